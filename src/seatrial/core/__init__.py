@@ -1,0 +1,1 @@
+"""What every other package stands on. Imports nothing of ours."""

@@ -1,0 +1,87 @@
+"""Figures as data. `seatrial.report` draws them, so a stored result can be drawn again."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from seatrial.core.record import Record, Text, plain_list
+
+MAX_POINTS = 2_000
+Numbers = Annotated[list[float | None], BeforeValidator(plain_list)]
+Scale = Literal["linear", "log"]
+
+
+class Series(Record):
+    """One line, cloud of points, set of bars or row of a heat map. Arrays are accepted for every list."""
+
+    label: Text = ""
+    x: Annotated[list[float | str | None], BeforeValidator(plain_list)]
+    y: Numbers
+    low: Numbers | None = None
+    """With `high`, an interval around each y: a band on a line, whiskers on bars and points."""
+    high: Numbers | None = None
+    names: Annotated[list[str], BeforeValidator(plain_list)] | None = None
+    """Text beside each point. An empty name is not drawn."""
+    mark: Literal["line", "dashed", "steps", "points"] | None = None
+    """Overrides the figure's kind in a line or scatter figure."""
+    muted: bool = False
+    """Drawn in grey, as context for the other series."""
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if any(len(part) != len(self.y) for part in (self.low, self.high, self.names) if part is not None):
+            raise ValueError("low, high and names need one entry for each y")
+        return self
+
+    @classmethod
+    def of(cls, label: str, x: Any, y: Any, **style: Any) -> "Series":
+        """A series of at most `MAX_POINTS`, taken evenly. Put points that must be seen in a series of their own."""
+        lists = {"x": x, "y": y} | {key: style.pop(key) for key in ("low", "high", "names") if key in style}
+        if len(y) > MAX_POINTS:
+            import numpy as np
+
+            kept = np.linspace(0, len(y) - 1, MAX_POINTS).round().astype(int)
+            lists = {key: np.asarray(values)[kept] for key, values in lists.items() if values is not None}
+        return cls(label=label, **lists, **style)
+
+
+class Guide(Record):
+    """A reference line across the figure, where the series' `axis` values equal `value`."""
+
+    axis: Literal["x", "y"]
+    value: float
+    label: Text = ""
+
+
+class Figure(Record):
+    """One picture.
+
+    - `line`, `scatter`: y against x.
+    - `bar`: x holds the categories, y the bars' lengths; drawn horizontally, one group of bars a category.
+    - `histogram`: x holds the bins' edges, one more than the heights in y.
+    - `heatmap`: each series is a row; x holds the columns' names.
+    - `network`: the series hold the nodes' places and `names`; `links` joins them.
+    """
+
+    kind: Literal["line", "scatter", "bar", "histogram", "heatmap", "network"]
+    title: Text
+    series: list[Series]
+    caption: Text = ""
+    """How to read it."""
+    x_label: Text = ""
+    y_label: Text = ""
+    x_scale: Scale = "linear"
+    y_scale: Scale = "linear"
+    equal_axes: bool = False
+    guides: list[Guide] = []
+    links: list[tuple[int, int, float]] = []
+    """Two nodes, counted through all series in order, and a weight: its size sets the width, its sign the colour."""
+
+    @model_validator(mode="after")
+    def _x_fits_y(self) -> Self:
+        extra = self.kind == "histogram"
+        if any(len(series.x) != len(series.y) + extra for series in self.series):
+            raise ValueError(
+                f"each series of a {self.kind} figure needs {'one more x than' if extra else 'an x for each'} y"
+            )
+        return self

@@ -1,0 +1,69 @@
+"""Writing files so that a reader sees the old one or the new one, never half of either."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from seatrial.core.errors import InputError
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name, with the same suffix, for a file or folder that takes `path`'s place on success."""
+    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        if partial.is_dir() and path.is_dir():
+            # A folder cannot be renamed over another, so the old one steps aside first.
+            retired = path.rename(partial.with_name(partial.name + ".old"))
+            partial.rename(path)
+            remove(retired)
+        else:
+            partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        # A file name that is not valid UTF-8 reaches us as lone surrogates.
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def make_folder(path: Path, flag: str) -> None:
+    """Create a folder that the user named with `flag`, and find out now if it cannot be written."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot create this folder ({error.strerror}).\nChoose another {flag}.") from error
+    if not os.access(path, os.W_OK):
+        raise InputError(f"{path}: cannot write to this folder.\nChoose another {flag}.")
+
+
+def shown(path: Path) -> str:
+    """A path as the user would type it: relative to the working folder, if it lies inside."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def require_exists(path: Path) -> None:
+    """Refuse a missing file, with the nearest name beside it."""
+    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
+        import difflib
+
+        siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []  # noqa: PTH208
+        near = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75)
+        advice = f'Did you mean "{shown(path.with_name(near[0]))}"?' if near else "Check the path."
+        raise InputError(f"{shown(path)}: no such file or folder.\n{advice}")

@@ -1,0 +1,62 @@
+"""Independent pieces of work on several cores, with results that do not depend on how many."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+from seatrial.core.errors import InputError
+from seatrial.core.progress import track
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+
+def worker_count(jobs: int | None) -> int:
+    """How many workers `jobs` asks for: `None` or -1 is every core that this process may use."""
+    if jobs is None or jobs == -1:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if jobs < 1:
+        raise InputError(f"jobs must be at least 1, found {jobs}.\nLeave it out to use every core.")
+    return jobs
+
+
+def parallel_map(
+    function: Callable[[Item], Answer], items: Iterable[Item], *, jobs: int | None = None, label: str | None = None
+) -> list[Answer]:
+    """Map over independent runs, in order, through joblib: threads, unless the caller chose another back end.
+
+    Give each item its own seed. `label` shows progress.
+    """
+    from joblib import Parallel, delayed
+
+    work = list(items)
+    pool = Parallel(n_jobs=max(1, min(worker_count(jobs), len(work))), prefer="threads", return_as="generator")
+    answers = pool(delayed(function)(item) for item in work)
+    return list(track(answers, label, total=len(work)) if label else answers)
+
+
+def thread_map(function: Callable[[Item], Answer], items: Iterable[Item], *, jobs: int | None = None) -> list[Answer]:
+    """Map a kernel that releases the GIL over shared memory, in order. Far cheaper to start than `parallel_map`."""
+    work = list(items)
+    workers = min(worker_count(jobs), len(work))
+    if workers <= 1:
+        return [function(item) for item in work]
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(function, work))
+
+
+@contextmanager
+def limit_threads(jobs: int | None) -> Iterator[None]:
+    """Hold the BLAS, OpenMP and numba pools that are already loaded to `jobs` threads. `None` leaves them alone."""
+    with ExitStack() as stack:
+        if jobs is not None:
+            from threadpoolctl import threadpool_limits
+
+            stack.enter_context(threadpool_limits(worker_count(jobs)))
+            if numba := sys.modules.get("numba"):
+                stack.callback(numba.set_num_threads, numba.get_num_threads())
+                numba.set_num_threads(min(worker_count(jobs), numba.config.NUMBA_NUM_THREADS))
+        yield

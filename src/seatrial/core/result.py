@@ -1,0 +1,136 @@
+"""The one result that every command returns and every report understands."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
+
+from seatrial.core.estimate import Estimate, IntervalKind
+from seatrial.core.figures import Figure
+from seatrial.core.record import Number, Record, Text, plain_list
+
+Better = Literal["higher", "lower"]
+
+
+class Metric(Record):
+    """A figure that a threshold can gate. An undefined one has no `value`, and a `reason`."""
+
+    value: Number
+    low: Number = None
+    """With `high`, the interval. An end that is missing while `interval` is set is unbounded."""
+    high: Number = None
+    interval: IntervalKind | None = None
+    n: int | None = None
+    unit: str | None = None
+    better: Better | None = None
+    reason: Text | None = None
+    about: str = ""
+    items: dict[Text, float] | None = Field(default=None, repr=False)
+    """Each item's score, by the item's name, when the value is their mean. Baselines are compared on these."""
+
+    @model_validator(mode="after")
+    def _undefined_has_a_reason(self) -> Self:
+        if self.value is None and not self.reason:
+            raise ValueError("a metric without a finite value needs a reason")
+        return self
+
+    @classmethod
+    def of(
+        cls,
+        figure: Estimate | float,
+        *,
+        better: Better | None = None,
+        unit: str | None = None,
+        items: Mapping[Any, float] | None = None,
+    ) -> "Metric":
+        """A metric from an estimate, or from a bare number that has no interval."""
+        if not math.isfinite(float(figure)):
+            return cls.undefined(f"the value is {float(figure)}", better=better, unit=unit)
+        scores = None if items is None else {str(name): float(score) for name, score in items.items()}
+        if not isinstance(figure, Estimate):
+            return cls(value=float(figure), better=better, unit=unit, items=scores)
+        bounds = {"low": figure.low, "high": figure.high, "interval": figure.interval, "n": figure.n}
+        return cls.model_validate({"value": figure.value, "better": better, "unit": unit, "items": scores} | bounds)
+
+    @classmethod
+    def undefined(cls, reason: str, *, better: Better | None = None, unit: str | None = None) -> "Metric":
+        return cls(value=None, reason=reason, better=better, unit=unit)
+
+    def estimate(self) -> Estimate:
+        """The defined value with both ends filled in: infinite where unbounded, the value itself with no interval."""
+        assert self.value is not None
+        if self.interval is None:
+            return Estimate.exact(self.value, self.n)
+        low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+        return Estimate(self.value, low, high, self.interval, self.n)
+
+
+class Table(Record):
+    columns: list[str]
+    rows: list[list[Any]] = Field(repr=False)
+    about: str = ""
+
+    @classmethod
+    def of(cls, /, **columns: Any) -> "Table":
+        """A table from columns of equal length: lists, arrays or series.
+
+        >>> Table.of(row=[17], distance=[float("nan")]).rows
+        [[17, None]]
+        """
+        rows = [list(row) for row in zip(*map(plain_list, columns.values()), strict=True)]
+        return cls.model_construct(columns=plain_list(columns), rows=rows)
+
+    def column(self, name: str) -> list[Any]:
+        place = self.columns.index(name)
+        return [row[place] for row in self.rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    """A file or folder that a command leaves in its output folder. It is stored as its `file` name."""
+
+    file: str
+    write: Callable[[Path], object] | None = None
+    """Creates it at the given temporary path; called only if there is an output folder. `None`: already there."""
+
+
+def _artifact(value: Any) -> Artifact:
+    if not isinstance(value, Artifact | str):
+        raise ValueError("expected a file name")
+    return value if isinstance(value, Artifact) else Artifact(value)
+
+
+class Input(Record):
+    path: Text
+    sha256: str | None = None
+    """Of the file's bytes, or of a folder's names and files. A pipe has none."""
+
+
+class Provenance(Record):
+    version: str = ""
+    options: dict[str, Any] = {}
+    inputs: dict[str, Input] = {}
+    seconds: float = 0.0
+    """The time of the work, without imports."""
+
+
+class Result(Record):
+    """What one command found."""
+
+    format: Literal["seatrial.result/1"] = "seatrial.result/1"
+    command: str = ""
+    headline: Text
+    """One plain sentence that answers the user's question."""
+    metrics: dict[Text, Metric] = {}
+    tables: dict[str, Table] = {}
+    figures: list[Figure] = Field(default=[], repr=False)
+    warnings: list[Text] = []
+    remedy: Text | None = None
+    """What to do next. Text between backticks is shown as code."""
+    artifacts: dict[
+        str, Annotated[Artifact, PlainValidator(_artifact), PlainSerializer(lambda made: made.file, return_type=str)]
+    ] = {}
+    provenance: Provenance = Provenance()

@@ -1,0 +1,1 @@
+"""Methods that measure data: point sets and tables."""
