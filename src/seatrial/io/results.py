@@ -1,0 +1,77 @@
+"""A result's files: its JSON, its tables as CSV, and its artifacts."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from seatrial.core.errors import InputError
+from seatrial.core.files import replacing, require_exists, shown, write_text
+from seatrial.core.result import Result, Table
+from seatrial.core.verdict import SuiteOutcome
+
+RESULT_FILE, SUITE_FILE = "result.json", "results.json"
+_FORMATS: dict[str, type[Result] | type[SuiteOutcome]] = {"seatrial.result/1": Result, "seatrial.suite/1": SuiteOutcome}
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_HARMLESS = re.compile(r"[+-]?[\d.]*(e[+-]?\d+)?")
+
+
+def file_names(result: Result) -> dict[str, str]:
+    """The file of each table and artifact, by the name that a later check refers to."""
+    return {name: f"{name}.csv" for name in result.tables} | {
+        name: made.file for name, made in result.artifacts.items()
+    }
+
+
+def save_result(result: Result, folder: Path) -> None:
+    """Write everything but the report. The JSON comes last: where it stands, the rest is whole."""
+    (folder / RESULT_FILE).unlink(missing_ok=True)
+    for name, table in result.tables.items():
+        write_table(table, folder / f"{name}.csv")
+    for artifact in result.artifacts.values():
+        if artifact.write:
+            with replacing(folder / artifact.file) as partial:
+                artifact.write(partial)
+    write_text(folder / RESULT_FILE, result.model_dump_json() + "\n")
+
+
+def write_table(table: Table, path: Path) -> None:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
+        rows: Iterable[list[Any]] = [table.columns, *table.rows]
+        csv.writer(stream).writerows([_inert(cell) for cell in row] for row in rows)
+
+
+def _inert(cell: Any) -> Any:
+    """Keep a spreadsheet from running a user's text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
+
+
+def load(path: str | PathLike[str]) -> Result | SuiteOutcome:
+    """Open the `result.json` of a command or the `results.json` of a suite, given the file or its folder."""
+    path = Path(path)
+    require_exists(path)
+    if path.is_dir():
+        held = [path / name for name in (SUITE_FILE, RESULT_FILE) if (path / name).is_file()]
+        if not held:
+            raise InputError(f"{shown(path)} holds no {SUITE_FILE} or {RESULT_FILE}.\nGive the --out folder of a run.")
+        path = held[0]
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{shown(path)} cannot be read as JSON ({error}).\nGive the --out folder of a run.") from error
+    version = str(stored.get("format")) if isinstance(stored, dict) else ""
+    if version not in _FORMATS:
+        if version.startswith(("seatrial.result/", "seatrial.suite/")):
+            raise InputError(f"{shown(path)} has the format {version}, of a later release.\nUpgrade seatrial.")
+        raise InputError(f"{shown(path)} is not a result of seatrial.\nGive the --out folder of a run.")
+    try:
+        return _FORMATS[version].model_validate(stored)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        place = ".".join(map(str, mistake["loc"]))
+        raise InputError(f"{shown(path)} is damaged at {place}: {mistake['msg']}.\nRun it again.") from error

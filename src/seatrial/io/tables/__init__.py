@@ -1,0 +1,7 @@
+"""The one table reader of every command: `read_table`, or `read_chunks` for a file larger than memory."""
+
+from seatrial.io.tables.read import read_chunks, read_table
+from seatrial.io.tables.source import TableFormat
+from seatrial.io.tables.table import DataTable
+
+__all__ = ["DataTable", "TableFormat", "read_chunks", "read_table"]

@@ -1,0 +1,176 @@
+"""CSV and its relatives, a block at a time: Arrow's parser for plain blocks, the csv module for awkward ones."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, pairwise
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from seatrial.core.errors import InputError
+from seatrial.core.wording import count
+from seatrial.io.tables.layout import SPACE, Layout, Record, find_layout, is_number, to_block, without_footer
+from seatrial.io.tables.source import MAX_LINE, Block, Decimal, TableFormat, read_lines
+
+# On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
+_SEPARATORS = "\t;|,"
+_SAMPLE_RECORDS = 200
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+
+
+def delimited_blocks(text: IO[str], name: str, stated: TableFormat) -> Iterator[Block]:
+    # The module's limit is global; it is only ever raised, so that long prompts fit in a cell.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    content, line = read_lines(text, name), 1
+    separator = _stated_separator(stated.separator)
+    if hint := re.match(r'"?sep=(.)"?\n', content):
+        separator, content, line = separator or hint[1], content[hint.end() :], 2
+    separator = separator or _sniff_separator(content)
+    sample = _sample(content, separator, line, _SAMPLE_RECORDS + (stated.header_line or 0))
+    layout = find_layout(sample, name, stated.header_line)
+    content, line = (
+        "".join(content.split("\n", layout.first_line - line)[layout.first_line - line :]),
+        layout.first_line,
+    )
+    decimal: Decimal | None = None if separator == ";" else "point"
+
+    held: Block | None = None
+    while content or (content := read_lines(text, name)):
+        block = _plain_block(content, line, separator, layout, decimal)
+        if block is None:
+            more = iter(lambda: read_lines(text, name, 0), "")
+            block, line = _careful_block(content, more, line, separator, layout, decimal, name)
+        else:
+            line += content.count("\n")
+        content = ""
+        if held is not None and len(block.cells):
+            yield held
+        held = block if len(block.cells) else held
+    if held is not None:
+        yield without_footer(held, name)
+
+
+def _stated_separator(stated: str | None) -> str | None:
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(stated or "", stated)
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise InputError(f'--separator must be one character, "tab" or "space", found "{stated}".')
+    return separator
+
+
+def _records(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:
+    if separator == " ":
+        lines = (line.strip(" \t\n").replace("\t", " ") + "\n" for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        yield first_line + reader.line_num - 1, [cell.strip(SPACE) for cell in cells]
+
+
+def _sample(content: str, separator: str, first_line: int = 1, size: int = _SAMPLE_RECORDS) -> list[Record]:
+    try:
+        return list(islice(_records(io.StringIO(content), separator, first_line), size))
+    except csv.Error:
+        return []
+
+
+def _sniff_separator(content: str) -> str:
+    """The separator that cuts the most rows into the same number of cells."""
+    content = content[: 1 << 20] if "\n" in content[: 1 << 18] else content
+
+    def rows(separator: str) -> list[list[str]]:
+        return [cells for _, cells in _sample(content, separator) if any(cells) and not cells[0].startswith("#")]
+
+    def agreeing(separator: str) -> tuple[bool, int]:
+        widths = Counter(map(len, rows(separator)))
+        most = max((times for width, times in widths.items() if width > 1), default=0)
+        return 2 * most >= widths.total() and most > 0, most
+
+    best = max(_SEPARATORS, key=agreeing)
+    whole = [cells[0] for cells in rows("\x1f")]
+    named_alone = len(whole) > 1 and "," not in whole[0] and not is_number(whole[0])
+    if best == "," and named_alone and any(map(_DECIMAL_COMMA.fullmatch, whole)) and all(map(is_number, whole[1:])):
+        return ";"  # One named column of numbers with decimal commas.
+    spaced = rows(" ")[-_SAMPLE_RECORDS // 2 :][1:] or rows(" ")
+    mostly_numbers = 2 * sum(map(is_number, chain(*spaced))) > sum(map(len, spaced))
+    even = all(len(above) == len(below) > 1 for above, below in pairwise(spaced))
+    if not agreeing(best)[0]:
+        return " " if mostly_numbers and even and agreeing(" ")[0] else ","
+    return best
+
+
+def _plain_block(content: str, line: int, separator: str, layout: Layout, decimal: Decimal | None) -> Block | None:
+    """Parse lines that hold no quote and each a whole row, or else decline."""
+    if '"' in content or separator == " " or not separator.isascii():
+        return None
+    places = [str(place) for place in range(len(layout.names))]
+    data = content.encode()
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(column_names=places, use_threads=False, block_size=len(data) + 1),
+            pyarrow.csv.ParseOptions(delimiter=separator, quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != content.rstrip("\n").count("\n") + 1:
+        return None
+    return to_block(
+        [column.combine_chunks() for column in table.columns], line + np.arange(len(table)), layout, decimal
+    )
+
+
+def _careful_block(
+    content: str, more: Iterator[str], line: int, separator: str, layout: Layout, decimal: Decimal | None, name: str
+) -> tuple[Block, int]:
+    """Parse `content`, and as much `more` as its last quoted cell needs. Also returns the next line's number."""
+    lines = io.StringIO(content).readlines()
+    ran_out: list[bool] = []
+
+    def feed() -> Iterator[str]:
+        yield from chain(lines, more)
+        ran_out.append(True)
+
+    width = len(layout.names)
+    needed = max(place for place, column in enumerate(layout.names) if column or not place) + 1
+    rows, ends, end = [], [], line - 1
+    lone: Record | None = None
+    try:
+        for next_end, cells in _records(feed(), separator, line):
+            start, end = end + 1, next_end
+            if ran_out:
+                raise csv.Error
+            is_comment = len(cells) != width and bool(cells) and cells[0].startswith("#")
+            if any(cells) and not is_comment:
+                if len(cells) == 1 < needed and not is_number(cells[0]):
+                    lone = lone or (start, cells)  # A note, if nothing but notes follows it.
+                elif lone or len(cells) < needed or any(cells[width:]):
+                    raise _ragged(name, lone or (start, cells), needed, separator)
+                rows.append(cells[:width] + [""] * (width - len(cells)))
+                ends.append(end)
+            if end >= line + len(lines) - 1:
+                break
+    except csv.Error:
+        raise InputError(
+            f"{name}, line {start if ran_out else end + 1}: a quote opens a cell and is never closed.\n"
+            'Close it, or write a quote inside a cell as "" within quotes.'
+        ) from None
+    columns = [pa.array(column, pa.string()) for column in (zip(*rows, strict=True) if rows else [[]] * width)]
+    return to_block(columns, np.array(ends, dtype=np.int64), layout, decimal), end + 1
+
+
+def _ragged(name: str, record: Record, width: int, separator: str) -> InputError:
+    line, cells = record
+    advice = (
+        f"Put quotes around a cell that holds {separator!r}, or name every column."
+        if len(cells) > width
+        else "Give the row a cell, even an empty one, for every column, or remove it."
+    )
+    return InputError(
+        f"{name}, line {line}: found {count(len(cells), 'cell')} where the table has {count(width, 'column')}.\n"
+        f"{advice} If {separator!r} is not the separator, give --separator."
+    )

@@ -1,0 +1,223 @@
+"""A table that was read. Columns get their types when asked for, so a flaw in an unused one stops nothing."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
+from seatrial.io.tables.cells import Parsed, decimal_evidence, parse_numbers, sample_of
+from seatrial.io.tables.layout import SPACE
+from seatrial.io.tables.source import Block, Decimal, TableFormat
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROW_LABELS = ("", "Unnamed: 0")
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+class DataTable:
+    """Rows under named columns, with errors that point into the file."""
+
+    def __init__(
+        self, block: Block, name: str, stated: TableFormat, first_row: int = 0, decimal: Decimal | None = None
+    ):
+        self.name = name
+        self.first_row = first_row
+        """The row of the file at which this chunk starts."""
+        self.named = block.named
+        """Whether the file names its columns. If not, they are "0", "1" and so on."""
+        self._block, self._stated, self._earlier_decimal = block, stated, decimal
+        self._cells: dict[str, pa.ChunkedArray] = {}
+        for place, (column, cells) in enumerate(zip(block.cells.column_names, block.cells.columns, strict=True)):
+            column = column.strip(SPACE)
+            if column in self._cells:
+                raise InputError(f'{name}: two columns are named "{column}".\nRename or remove one.')
+            if column not in _ROW_LABELS and (block.named or cells.null_count < len(cells) or len(cells) < 2):
+                self._cells[column] = _plain_type(cells)
+            elif cells.null_count < len(cells) and first_row == 0:
+                warn(
+                    f"{name}: column {place + 1} has no name, and was left out as the rows' labels. Name it to use it."
+                )
+        self._text = {found for column in stated.text if (found := self.lookup(column))}
+
+    def __len__(self) -> int:
+        return len(self._block.cells)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._cells)
+
+    def lookup(self, column: str) -> str | None:
+        """The file's spelling of a column's name, whatever its letter case and spacing, if it has that column."""
+        if column in self._cells:
+            return column
+        matches = [known for known in self._cells if _folded(known) == _folded(column)]
+        if len(matches) > 1:
+            raise InputError(f'{self.name}: "{column}" could be any of {listing(matches)}.\nSpell it exactly.')
+        return matches[0] if matches else None
+
+    def find(self, column: str) -> str:
+        """As `lookup`, but a missing column is an error that names the nearest one."""
+        if (found := self.lookup(column)) is None:
+            hint = "" if self.named else " The file has no header; if it should, give --header-line."
+            raise InputError(f'{self.name} has no column "{column}".\n{suggestion(column, self._cells)}{hint}')
+        return found
+
+    def without(self, columns: Iterable[str]) -> list[str]:
+        """The names of all other columns."""
+        left_out = {self.find(column) for column in columns}
+        return [column for column in self._cells if column not in left_out]
+
+    def place(self, row: int, column: str | None = None) -> str:
+        """Where a cell is, for a message. `row` counts from this chunk's start."""
+        line = "" if self._block.lines is None else f" (line {self._block.lines[row]})"
+        return f"{self.name}, row {self.first_row + row}{line}" + (f', column "{column}"' if column else "")
+
+    def labels(self, column: str, *, allow_missing: bool = False) -> NDArray[np.object_]:
+        """A column as it was written, for groups, classes and ids: "007" and "NA" stay as they are. A gap is `None`."""
+        column = self.find(column)
+        cells = self._cells[column]
+        if pa.types.is_nested(cells.type):
+            raise InputError(f'{self.name}, column "{column}": expected one value in each cell, found lists.')
+        if pa.types.is_floating(cells.type):
+            cells = pc.if_else(pc.is_nan(cells), None, cells)
+        if cells.null_count and not allow_missing:
+            row = int(np.asarray(cells.is_null()).argmax())
+            raise InputError(f"{self.place(row, column)}: the cell is empty.\nFill it in, or remove the row.")
+        encoded = pc.dictionary_encode(cells.cast(pa.string()).combine_chunks(), null_encoding="encode")
+        distinct = [cell and unicodedata.normalize("NFC", cell) for cell in encoded.dictionary.to_pylist()]
+        return np.array(distinct, dtype=object)[np.asarray(encoded.indices)]
+
+    def is_numeric(self, column: str) -> bool:
+        """Whether `frame` gives this column as numbers."""
+        column = self.find(column)
+        return self._is_list(column) or self._as_numbers_if_it_is(column) is not None
+
+    def numbers(self, columns: Sequence[str] | None = None, *, allow_missing: bool = False) -> NDArray[np.float64]:
+        """These columns, or all, as an (n, d) array. A column of equally long lists gives one column an entry."""
+        parts = []
+        for column in self.columns if columns is None else map(self.find, columns):
+            part = self._lists(column) if self._is_list(column) else self._strict_numbers(column)[:, None]
+            bad = np.isinf(part) if allow_missing else ~np.isfinite(part)
+            if bad.any():
+                raise self._not_a_number(int(bad.any(axis=1).argmax()), column, "Fill it in, or remove the row.")
+            parts.append(part.T)
+        if not parts:
+            raise InputError(f"{self.name}: no column of numbers is left to use.\nKeep at least one.")
+        return np.ascontiguousarray(np.concatenate(parts, dtype=np.float64).T)
+
+    def frame(self, columns: Sequence[str] | None = None) -> "pd.DataFrame":
+        """These columns, or all, typed: int64, float64 (NaN for a gap, 0 and 1 for false and true) or str."""
+        import pandas as pd
+
+        typed: dict[str, Any] = {}
+        for column in self.columns if columns is None else map(self.find, columns):
+            if self._is_list(column):
+                typed |= {f"{column}_{place}": entry for place, entry in enumerate(self._lists(column).T)}
+            elif (values := self._as_numbers_if_it_is(column)) is None:
+                typed[column] = pd.array(self._categories(column), dtype="str")
+            elif np.isinf(values).any():
+                raise self._not_a_number(int(np.isinf(values).argmax()), column, "Empty the cell, or remove the row.")
+            else:
+                whole = values.dtype.kind == "f" and (np.abs(values) < 2**53).all() and (values % 1 == 0).all()
+                typed[column] = values.astype(np.int64) if whole else values
+        return pd.DataFrame(typed, index=pd.RangeIndex(self.first_row, self.first_row + len(self)))
+
+    @cached_property
+    def decimal(self) -> Decimal | None:
+        """The decimal mark that the file's cells show, if they do."""
+        texts = [cells for cells in self._cells.values() if pa.types.is_string(cells.type)][:200]
+        return self._earlier_decimal or decimal_evidence(cell for cells in texts for cell in sample_of(cells, 100))
+
+    def _is_list(self, column: str) -> bool:
+        kind = self._cells[column].type
+        return hasattr(kind, "value_type") and (
+            pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
+        )
+
+    def _lists(self, column: str) -> NDArray[np.float64]:
+        cells = self._cells[column]
+        lengths = np.asarray(pc.list_value_length(cells).fill_null(0))
+        if (uneven := lengths != lengths[0]).any():
+            row = int(uneven.argmax())
+            raise InputError(
+                f"{self.place(row, column)}: found {lengths[row]} numbers where the first row has {lengths[0]}.\n"
+                "Give every row a list of the same length."
+            )
+        return pc.list_flatten(cells).to_numpy().astype(np.float64).reshape(len(cells), lengths[0])
+
+    def _parse(self, column: str) -> Parsed:
+        cells, none = self._cells[column], np.empty(0, dtype=np.intp)
+        if pa.types.is_string(cells.type):
+            parsed = parse_numbers(cells, self._stated.decimal, self.decimal, self._block.decimal)
+        elif pa.types.is_nested(cells.type):
+            parsed = Parsed(np.full(len(cells), np.nan), np.arange(len(cells)))
+        else:
+            parsed = Parsed(cells.cast(pa.float64(), safe=False).to_numpy(), none)
+        if parsed.ambiguous is not None and 2 * len(parsed.unreadable) < len(cells):
+            raise InputError(
+                f'{self.place(parsed.ambiguous, column)}: "{cells[parsed.ambiguous]}" could hold a decimal mark or a '
+                "thousands separator.\nSay which mark is the decimal one: --decimal point or --decimal comma."
+            )
+        return parsed
+
+    def _strict_numbers(self, column: str) -> NDArray[Any]:
+        parsed = self._parse(column)
+        if len(parsed.unreadable):
+            raise self._not_a_number(int(parsed.unreadable[0]), column, "Mend the cell, or leave the column out.")
+        return parsed.values
+
+    def _as_numbers_if_it_is(self, column: str) -> NDArray[Any] | None:
+        if column in self._text:
+            return None
+        parsed = self._parse(column)
+        numbers, words = parsed.values[~np.isnan(parsed.values)], len(parsed.unreadable)
+        if not words:
+            # "None" or "NA" with no number beside it is a category.
+            return parsed.values if len(numbers) or self._cells[column].null_count == len(self) else None
+        # A few codes such as 0, 1, 2 and "3+" are categories. A stray word among measurements is a mistake.
+        if len(numbers) > words and (len(np.unique(numbers)) > 10 or words == 1 or words < 0.01 * len(numbers)):
+            advice = f'Mend or empty the cell, or read the column as text with --text "{column}".'
+            raise self._not_a_number(int(parsed.unreadable[0]), column, advice)
+        if len(numbers) > words:
+            example = self._cells[column][int(parsed.unreadable[0])]
+            warn(f'{self.name}: column "{column}" mixes numbers with text such as "{example}", and was read as text.')
+        return None
+
+    def _categories(self, column: str) -> NDArray[np.object_]:
+        labels = self.labels(column, allow_missing=True)
+        distinct = [label for label in dict.fromkeys(labels) if label]
+        spellings = Counter(label.casefold() for label in distinct)
+        if twins := [label for label in distinct if spellings[label.casefold()] > 1]:
+            warn(f'{self.name}, column "{column}": {listing(twins, 4)} differ only in letter case, and count apart.')
+        return labels
+
+    def _not_a_number(self, row: int, column: str, advice: str) -> InputError:
+        cell = self._cells[column][row].as_py()
+        found = "an empty cell" if cell is None else f'"{clipped(str(cell))}"'
+        return InputError(f"{self.place(row, column)}: expected a finite number, found {found}.\n{advice}")
+
+
+def _plain_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Categories, dates and every width of string as plain text; numbers and lists as they are."""
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_nested)
+    if any(test(cells.type) for test in (pa.types.is_string, *tests)):
+        return cells
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowException:
+        return pa.chunked_array([[None if cell is None else repr(cell) for cell in cells.to_pylist()]], pa.string())
