@@ -1,0 +1,72 @@
+"""The command line. Until a command is chosen it imports only the standard library, so help is instant."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from seatrial._version import __version__
+from seatrial.cli.overview import VERBS, overview
+from seatrial.commands import registry
+from seatrial.core.errors import InputError, suggestion
+from seatrial.core.exits import BAD_INPUT, INTERRUPTED, OUR_FAULT, PASSED
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `seatrial` with these arguments, and return its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")  # A narrow console encoding must not turn a result into a crash.
+    try:
+        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        from seatrial.report.text import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone; keep Python's last flush quiet, and exit as SIGPIPE would.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception:
+        traceback.print_exc()
+        print("error: this is a fault in seatrial, not in your input. Please report the lines above.", file=sys.stderr)
+        return OUR_FAULT
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0] in ("-h", "--help", "help"):
+        if words[1:]:
+            return _dispatch([*words[1:], "--help"])
+        print(overview())
+        return PASSED
+    if words[0] in ("-V", "--version"):
+        print(f"seatrial {__version__}")
+        return PASSED
+    if words[0] in VERBS:
+        return getattr(import_module("seatrial.cli.verbs"), words[0].replace("list", "list_commands"))(words[1:])
+
+    known = registry.entries()
+    groups = [name.split()[0] for name in known]
+    if words[0] not in groups:
+        raise InputError(f'unknown command "{words[0]}".\n{suggestion(words[0], [*VERBS, *groups])}')
+    length = 2 if " ".join(words[:2]) in known else 1
+    if length == 1 and words[0] not in known and words[1:] in (["-h"], ["--help"]):
+        print(
+            "\n".join(
+                f"seatrial {name}: {entry.question}" for name, entry in known.items() if name.split()[0] == words[0]
+            )
+        )
+        return PASSED
+
+    from seatrial.cli.single import run_command
+
+    return run_command(registry.find(" ".join(words[:length])), words[length:])

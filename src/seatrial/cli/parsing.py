@@ -1,0 +1,101 @@
+"""Command-line words into validated models, through a cyclopts signature built from the models' fields."""
+
+from collections.abc import Sequence
+from inspect import Parameter as Slot
+from inspect import Signature
+from typing import Annotated, Any, get_origin
+
+import cyclopts
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from seatrial.commands.options import Options, Positional, TableOptions, validated
+from seatrial.core.errors import InputError
+
+_GROUPS = {
+    title: cyclopts.Group(title, sort_key=place)
+    for place, title in enumerate(("Arguments", "Options", "Reading tables", "Every command"))
+}
+
+
+def parse(
+    name: str,
+    about: str,
+    words: Sequence[str],
+    model: type[BaseModel],
+    common: type[BaseModel] | None = None,
+    epilogue: str = "",
+) -> list[Any] | None:
+    """An instance of `model`, and of `common` if given; or `None` if the words asked for help, which was printed."""
+    models = [model, common] if common else [model]
+    for each in models:
+        each.model_rebuild()
+    fields = {key: field for each in models for key, field in _fields(each).items()}
+    slots = sorted(
+        (_slot(key, field, _group(key, field, model)) for key, field in fields.items()), key=lambda slot: slot.kind
+    )
+
+    def command(*_: Any, **__: Any) -> None: ...
+
+    command.__signature__ = Signature(slots)  # type: ignore[attr-defined]
+    command.__annotations__ = {slot.name: slot.annotation for slot in slots}
+    arguments = [
+        key.upper() + "..." * (get_origin(field.annotation) is list) if field.is_required() else f"[{key.upper()}]"
+        for key, field in fields.items()
+        if Positional in field.metadata
+    ]
+    app = cyclopts.App(
+        name=f"seatrial {name}",
+        help=about,
+        usage=" ".join(["seatrial", name, *arguments, "[OPTIONS]"]),
+        help_format="plaintext",
+        help_epilogue=epilogue or None,
+        help_flags=[],
+        version_flags=[],
+        group_arguments=_GROUPS["Arguments"],
+        default_command=command,
+    )
+    if {"-h", "--help"} & set(words):
+        app.help_print([])
+        return None
+    try:
+        given = app.parse_args(words, exit_on_error=False, print_error=False)[1].arguments
+    except cyclopts.CycloptsError as error:
+        raise InputError(f"{str(error).strip()}\nSee `seatrial {name} --help`.") from None
+
+    def spell(key: str) -> str:
+        return key.upper() if Positional in fields[key].metadata else _flag(key)
+
+    return [validated(each, {key: given[key] for key in given.keys() & _fields(each)}, spell) for each in models]
+
+
+def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
+    return {field.alias or key: field for key, field in model.model_fields.items()}
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _group(key: str, field: FieldInfo, model: type[BaseModel]) -> str:
+    if Positional in field.metadata:
+        return "Arguments"
+    if key not in model.model_fields or (issubclass(model, Options) and key in Options.model_fields):
+        return "Every command"
+    return "Reading tables" if issubclass(model, TableOptions) and key in TableOptions.model_fields else "Options"
+
+
+def _slot(key: str, field: FieldInfo, group: str) -> Slot:
+    default = Slot.empty if field.is_required() else field.get_default(call_default_factory=True)
+    positional = Positional in field.metadata
+    # A switch that is on by default is spelled --no-name. Nothing else has a negative form.
+    parameter = cyclopts.Parameter(
+        name=key.upper() if positional else _flag(key),
+        help=" ".join((field.description or "").split()),
+        group=_GROUPS[group],
+        negative=f"--no-{_flag(key)[2:]}" if default is True else "",
+        show_default=not (default is Slot.empty or default is False or default in (None, [], (), {})),
+        json_list=False,
+    )
+    kind = Slot.POSITIONAL_ONLY if positional else Slot.KEYWORD_ONLY
+    return Slot(key, kind, default=default, annotation=Annotated[field.annotation, parameter])

@@ -1,0 +1,88 @@
+"""One command run by itself, from the command line or as a demo."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from seatrial.cli.parsing import parse
+from seatrial.commands.contract import Command
+from seatrial.commands.execute import execute, hash_inputs, with_inputs
+from seatrial.commands.options import Arguments, Options
+from seatrial.commands.registry import Entry
+from seatrial.core.errors import InputError
+from seatrial.core.exits import PASSED
+from seatrial.core.files import make_folder, shown
+from seatrial.core.result import Result
+from seatrial.io.results import RESULT_FILE, file_names, save_result
+from seatrial.report import terminal
+from seatrial.report.files import REPORT_FILE, remove_old_reports, write_check_report
+from seatrial.suite.gate import judge
+from seatrial.suite.thresholds import parse_requirements, require_known_metrics
+
+
+class Presentation(Arguments):
+    require: list[str] = Field(default=[])
+    """A threshold such as "name >= 0.9"; the exit status is 1 if the metric misses it. Repeatable."""
+    strict: bool = False
+    """Also fail when a metric's interval crosses its threshold."""
+    as_json: bool = Field(default=False, alias="json")
+    """Print the result as JSON, and nothing else, on standard output."""
+    quiet: bool = False
+    """Print no progress and no summary."""
+
+
+def run_command(entry: Entry, words: Sequence[str]) -> int:
+    command = entry.load()
+    about = "\n\n".join(filter(None, [entry.question, command.options.__doc__]))
+    parsed = parse(entry.name, about, words, command.options, Presentation, _outputs(command))
+    return PASSED if parsed is None else run_and_show(entry, *parsed)
+
+
+def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> int:
+    command, out = entry.load(), options.out
+    thresholds = parse_requirements(presentation.require)
+    if thresholds and not command.own_metrics:
+        require_known_metrics([threshold.metric for threshold in thresholds], command.metrics)
+    if out:
+        make_folder(out, "--out")
+        _protect_inputs(options, [out / name for name in (RESULT_FILE, REPORT_FILE)])
+        remove_old_reports(out, (RESULT_FILE, REPORT_FILE))
+    with terminal.progress(presentation.quiet):
+        result = execute(entry, options)
+    if out or presentation.as_json:
+        result = with_inputs(result, hash_inputs(options))
+    outcome = judge(entry.name, entry.question, command, result, thresholds, strict=presentation.strict)
+    if out:
+        _protect_inputs(options, _written(result, out))
+        save_result(result, out)
+        write_check_report(outcome, out)
+
+    terminal.show_warnings(result.warnings)
+    if presentation.as_json:
+        print(result.model_dump_json(ensure_ascii=True))
+        terminal.show_gates(outcome.gates, sys.stderr)
+    elif not presentation.quiet:
+        terminal.show_result(outcome, shown(out / REPORT_FILE) if out else None)
+    return outcome.exit_status
+
+
+def _written(result: Result, out: Path) -> list[Path]:
+    return [out / name for name in file_names(result).values()]
+
+
+def _protect_inputs(options: Options, targets: list[Path]) -> None:
+    for _, path in options.input_paths():
+        if any(target.exists() and path.resolve().is_relative_to(target.resolve()) for target in targets):
+            raise InputError(f"{shown(path)} is an input, and the output would overwrite it.\nChoose another --out.")
+
+
+def _outputs(command: Command[Any]) -> str:
+    sections = {"Metrics": command.metrics, "Tables": command.tables, "Artifacts": command.artifacts}
+    return "\n\n".join(
+        "\n".join([f"{title}:", *(f"  {name}: {about}" for name, about in parts.items())])
+        for title, parts in sections.items()
+        if parts
+    )

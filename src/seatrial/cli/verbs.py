@@ -1,0 +1,184 @@
+"""The commands that are about releases and about seatrial itself, not about one method."""
+
+import json
+import signal
+import tempfile
+import tomllib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from seatrial.cli.overview import VERBS, command_list
+from seatrial.cli.parsing import parse
+from seatrial.cli.single import Presentation, run_and_show
+from seatrial.commands import registry
+from seatrial.commands.options import Arguments, Options, Positional
+from seatrial.core.errors import InputError, suggestion
+from seatrial.core.exits import PASSED
+from seatrial.core.files import make_folder, shown, write_text
+from seatrial.core.verdict import SuiteOutcome
+from seatrial.io.results import load
+from seatrial.report import terminal
+from seatrial.report.files import REPORT_FILE, write_check_report, write_suite_reports
+from seatrial.suite.gate import judge
+
+
+class CheckArguments(Arguments):
+    suite: Annotated[Path, Positional] = Path("seatrial.toml")
+    """The suite file."""
+    out: Path = Path("seatrial-report")
+    """The folder for report.html, results.json, summary.md, junit.xml and each check's files."""
+    baseline: Path | None = None
+    """The --out folder of the last release, which `regress` compares with."""
+    only: list[str] = Field(default=[])
+    """Run just the check with this id, and those it takes artifacts from. Repeatable."""
+    set: list[str] = Field(default=[])
+    """KEY=VALUE replaces a default; ID.KEY=VALUE sets one check's option. Repeatable."""
+    strict: bool = False
+    """Also fail the checks that are uncertain."""
+    dry_run: bool = False
+    """Validate the suite and show what would run."""
+    cache: bool = True
+    """Reuse the results of checks whose options, inputs and libraries have not changed."""
+    cache_dir: Path | None = None
+    """Where the cache is (default: .seatrial-cache beside the suite)."""
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """The seed of every check that does not state its own."""
+    jobs: int | None = Field(default=None, ge=1)
+    """How many cores each check may use (default: all)."""
+    as_json: bool = Field(default=False, alias="json")
+    """Print results.json, and nothing else, on standard output."""
+    quiet: bool = False
+    """Print no progress and no summary."""
+
+
+def check(words: Sequence[str]) -> int:
+    from seatrial.suite.runner import Settings, preview, run_suite
+
+    if (parsed := parse("check", VERBS["check"], words, CheckArguments)) is None:
+        return PASSED
+    given: CheckArguments = parsed[0]
+    overrides = dict(map(_assignment, given.set)) | given.model_dump(include={"seed", "jobs"}, exclude_none=True)
+    settings = Settings(
+        overrides=overrides, **given.model_dump(exclude={"set", "seed", "jobs", "dry_run", "as_json", "quiet"})
+    )
+    if given.dry_run:
+        plan = preview(settings)
+        if given.as_json:
+            print(json.dumps({"checks": plan}))
+        elif not given.quiet:
+            terminal.show_plan(plan)
+        return PASSED
+
+    # CI runners cancel a job with SIGTERM; it deserves the same orderly stop as Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with terminal.progress(given.quiet):
+            outcome = run_suite(settings, None if given.quiet or given.as_json else terminal.show_check)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if given.as_json:
+        print(outcome.model_dump_json(ensure_ascii=True))
+    if given.as_json or given.quiet:
+        terminal.show_errors(outcome)
+    else:
+        terminal.show_verdict(outcome, shown(given.out / REPORT_FILE))
+    return outcome.exit_status
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f'--set: expected KEY=VALUE, found "{text}".\nFor example: --set model=models/candidate')
+    # Scalars stay text, for the option's own type to read: a revision such as 1.10 must not become 1.1.
+    if value.startswith(("[", "{")):
+        try:
+            return key.strip(), tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f'--set {key}: {error}.\nWrite a list as in TOML: ["a", "b"]') from error
+    return key.strip(), value
+
+
+class InitArguments(Arguments):
+    suite: Annotated[Path, Positional] = Path("seatrial.toml")
+    """The file to write."""
+
+
+def init(words: Sequence[str]) -> int:
+    if (parsed := parse("init", VERBS["init"], words, InitArguments)) is None:
+        return PASSED
+    path: Path = parsed[0].suite / "seatrial.toml" if parsed[0].suite.is_dir() else parsed[0].suite
+    if path.exists():
+        raise InputError(f"{shown(path)} already exists.\nGive another name, as in `seatrial init new.toml`.")
+    make_folder(path.parent, "folder")
+    write_text(path, files("seatrial.suite").joinpath("starter.toml").read_text(encoding="utf-8"))
+    print(f"Wrote {shown(path)}. Point it at your files, then run: seatrial check {shown(path)}")
+    return PASSED
+
+
+def list_commands(words: Sequence[str]) -> int:
+    if parse("list", VERBS["list"], words, Arguments) is not None:
+        print(f"{command_list()}\n\nTry one on example data with `seatrial demo NAME`.")
+    return PASSED
+
+
+def schema(words: Sequence[str]) -> int:
+    from seatrial.suite.schema import suite_schema
+
+    if parse("schema", VERBS["schema"], words, Arguments) is not None:
+        print(json.dumps(suite_schema(), indent=2))
+    return PASSED
+
+
+class DemoArguments(Options):
+    name: Annotated[str | None, Positional] = None
+    """The method. Without one, the demos are listed."""
+
+
+def demo(words: Sequence[str]) -> int:
+    if (parsed := parse("demo", VERBS["demo"], words, DemoArguments, Presentation)) is None:
+        return PASSED
+    given, presentation = parsed
+    if given.name is None:
+        print(f"Run `seatrial demo NAME`, and add --out DIR to keep its inputs and its report.\n\n{command_list()}")
+        return PASSED
+    methods = {name: name.split()[0] for name in registry.entries()}
+    entries = [registry.find(name) for name, method in methods.items() if method == given.name]
+    with_demo = [entry for entry in entries if entry.load().demo]
+    if not with_demo:
+        others = set(methods.values()) - {given.name}
+        raise InputError(f'there is no demo "{given.name}".\n{suggestion(given.name, sorted(others))}')
+    entry = with_demo[0]
+    entry.require_extra()
+    with ExitStack() as stack:
+        folder = given.out / "inputs" if given.out else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        make_folder(folder, "--out")
+        make_inputs = entry.load().demo
+        assert make_inputs is not None
+        with terminal.progress(presentation.quiet):
+            options = make_inputs(folder, given.seed)
+        return run_and_show(entry, options.model_copy(update=given.model_dump(exclude={"name"})), presentation)
+
+
+class ReportArguments(Arguments):
+    results: Annotated[Path, Positional]
+    """A result.json or results.json, or the folder that holds it."""
+
+
+def report(words: Sequence[str]) -> int:
+    if (parsed := parse("report", VERBS["report"], words, ReportArguments)) is None:
+        return PASSED
+    path: Path = parsed[0].results
+    stored, folder = load(path), path if path.is_dir() else path.parent
+    make_folder(folder, "folder")
+    if isinstance(stored, SuiteOutcome):
+        write_suite_reports(stored, folder)
+    else:
+        entry = registry.entries().get(stored.command)
+        write_check_report(judge(stored.command, entry.question if entry else stored.command, None, stored, []), folder)
+    print(f"Report: {shown(folder / REPORT_FILE)}")
+    return PASSED

@@ -1,0 +1,33 @@
+"""What a command declares, so that a suite can be validated before anything runs."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from seatrial.commands.options import Options
+from seatrial.core.result import Result
+
+Its = TypeVar("Its", bound=Options)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Command(Generic[Its]):
+    options: type[Its]
+    run: Callable[[Its], Result]
+    metrics: Mapping[str, str]
+    """Every metric that `run` can return, and what it means in a line."""
+    tables: Mapping[str, str] = field(default_factory=dict)
+    """Every table, likewise."""
+    artifacts: Mapping[str, str] = field(default_factory=dict)
+    """Every artifact, likewise. A later check can take an artifact or a table as `@id/name`."""
+    imports: tuple[str, ...] = ()
+    """The modules that `run` imports late. They are loaded before the clock starts."""
+    comparable_on: tuple[str, ...] = ()
+    """The options that change what the metrics mean. A baseline that differs in one is not compared."""
+    budget: str | None = None
+    """How to narrow the confidence intervals, as in "raise `rows`"."""
+    own_metrics: Callable[[Its], Iterable[str]] | None = None
+    """For a command whose input names the metrics: finds those names."""
+    demo: Callable[[Path, int], Its] | None = None
+    """Given an empty folder and a seed, writes example inputs there and returns the options that run on them."""

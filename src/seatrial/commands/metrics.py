@@ -1,0 +1,133 @@
+"""`seatrial metrics`: a user's own figures, or another tool's, as a result that the gate can judge."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from seatrial.commands.contract import Command
+from seatrial.commands.options import Positional, TableOptions
+from seatrial.core.figures import Figure, Series
+from seatrial.core.result import Better, Metric, Result, Table
+from seatrial.core.wording import count, number
+
+# Only names that leave no doubt. For any other, `regress` asks the user.
+_BETTER: dict[Better, re.Pattern[str]] = {
+    "higher": re.compile(
+        r"(balanced_)?(acc(uracy|_norm)?|correct|f1(_score|-score)?|precision|recall|(roc_)?auc|auroc|exact_match|r2|bleu)"
+    ),
+    "lower": re.compile(
+        r"((log|test|val|eval)_)?(loss|error(_rate)?|r?mse|mae|brier(_score)?|ece|perplexity|latency(_ms|_s)?)"
+    ),
+}
+
+
+class MetricsOptions(TableOptions):
+    """Reads figures or per-item scores from JSON, any table, or a log of lm-eval or Inspect."""
+
+    file: Annotated[Path, Positional]
+    """The figures or scores."""
+    item: str | None = None
+    """The column that names the items, for paired baselines (default: one such as id or doc_id, else the row)."""
+    column: list[str] = Field(default=[])
+    """Take only this column of scores. Repeatable."""
+
+
+def _read(options: MetricsOptions) -> dict[str, Metric]:
+    from seatrial.io.scores import read_scores
+
+    found = read_scores(options.file, options.table_format(), options.item, options.column)
+    return {
+        name: metric.model_copy(update={"better": metric.better or _direction(name)}) for name, metric in found.items()
+    }
+
+
+def _direction(name: str) -> Better | None:
+    last = name.lower().rpartition(".")[2].replace(" ", "_")
+    return next((better for better, names in _BETTER.items() if names.fullmatch(last)), None)
+
+
+def run(options: MetricsOptions) -> Result:
+    metrics = _read(options)
+    stated = [
+        f"{name} is {'undefined' if each.value is None else number(each.value, 3)}" for name, each in metrics.items()
+    ]
+    rest = f", with {count(len(stated) - 3, 'more figure')}" if len(stated) > 3 else ""
+    sizes = {len(metric.items) for metric in metrics.values() if metric.items}
+    over = f"Over {count(sizes.pop(), 'item')} in" if len(sizes) == 1 else "In"
+    return Result(
+        headline=f"{over} {options.file.name}, {', '.join(stated[:3])}{rest}.",
+        metrics=metrics,
+        tables={"worst_items": table} if (table := _worst_items(metrics)).rows else {},
+        figures=_figures(metrics),
+    )
+
+
+def _worst_items(metrics: dict[str, Metric]) -> Table:
+    rows = []
+    for name, metric in metrics.items():
+        if metric.items and metric.better:
+            ranked = sorted(metric.items.items(), key=lambda pair: pair[1], reverse=metric.better == "lower")
+            rows += [[name, item, score] for item, score in ranked[:10] if score != ranked[-1][1]]
+    return Table(columns=["metric", "item", "score"], rows=rows)
+
+
+def _figures(metrics: dict[str, Metric]) -> list[Figure]:
+    import numpy as np
+
+    defined = {name: metric for name, metric in metrics.items() if metric.value is not None}
+    shares = {name: metric for name, metric in defined.items() if 0 <= metric.estimate().value <= 1}
+    # Shares and counts on one axis would flatten the shares.
+    drawn = dict(list((shares or defined).items())[:20])
+    parts = {part: [getattr(metric, part) for metric in drawn.values()] for part in ("value", "low", "high")}
+    bars = Series(x=list(drawn), y=parts["value"], low=parts["low"], high=parts["high"])
+    figures = [
+        Figure(
+            kind="bar",
+            title="The file's figures",
+            series=[bars],
+            caption="Whiskers are the intervals, where there are any.",
+        )
+    ]
+    graded = [
+        (name, list(metric.items.values()))
+        for name, metric in defined.items()
+        if len(set((metric.items or {}).values())) > 2 and metric.items
+    ]
+    for name, scores in graded[:3]:
+        heights, edges = np.histogram(np.array(scores), bins=np.linspace(min(scores), max(scores), 31))
+        series = [Series.of(name, edges, heights)]
+        figures.append(
+            Figure(kind="histogram", title=f"{name}, item by item", series=series, x_label=name, y_label="items")
+        )
+    return figures
+
+
+def demo(folder: Path, seed: int) -> MetricsOptions:
+    import numpy as np
+    from sklearn.datasets import load_wine
+    from sklearn.model_selection import KFold, cross_val_predict
+    from sklearn.naive_bayes import GaussianNB
+
+    from seatrial.io.results import write_table
+
+    features, kinds = load_wine(return_X_y=True)
+    folds = KFold(5, shuffle=True, random_state=seed)
+    chances = cross_val_predict(GaussianNB(), features, kinds, cv=folds, method="predict_proba")
+    brier = ((chances - np.eye(3)[kinds]) ** 2).sum(axis=1)
+    scores = Table.of(id=range(len(kinds)), accuracy=(chances.argmax(axis=1) == kinds) * 1, brier=brier)
+    write_table(scores, folder / "wine-scores.csv")
+    return MetricsOptions(file=folder / "wine-scores.csv")
+
+
+COMMAND = Command(
+    options=MetricsOptions,
+    run=run,
+    metrics={},
+    own_metrics=_read,
+    tables={"worst_items": "The ten worst items of each metric that has items and a direction."},
+    imports=("seatrial.io.scores",),
+    budget="score more items",
+    demo=demo,
+)

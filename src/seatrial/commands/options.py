@@ -1,0 +1,127 @@
+"""The one definition from which a command's flags, suite keys, help, validation and schema all come."""
+
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from seatrial.core.errors import InputError, clipped, suggestion
+
+if TYPE_CHECKING:
+    from seatrial.io.tables import TableFormat
+
+
+class Marker(Enum):
+    POSITIONAL = "given without a flag on the command line"
+    NAME_OR_PATH = "text that names a file or folder if there is one, and else something built in"
+    HUB_MODEL = "text that names a folder if there is one, and else a model on the hub or behind `base_url`"
+
+
+Positional, NameOrPath, HubModel = Marker.POSITIONAL, Marker.NAME_OR_PATH, Marker.HUB_MODEL
+
+
+class Arguments(BaseModel):
+    """Validated arguments. Each field's docstring is its help."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+
+class Options(Arguments):
+    """What every command takes. Each `Path` field but `out` is an input: it must exist, and its content is hashed."""
+
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """The source of all randomness."""
+    jobs: int | None = Field(default=None, ge=1)
+    """How many cores to use (default: all)."""
+    out: Path | None = None
+    """Write result.json, report.html, each table as CSV and the command's artifacts to this folder."""
+
+    def side_files(self) -> list[Path]:
+        """Files that the run reads though no option names them, such as an ONNX file's external weights."""
+        return []
+
+    def input_paths(self) -> Iterator[tuple[str, Path]]:
+        """Each input that an option names, with the option's name."""
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            for place, each in enumerate(value) if isinstance(value, list | tuple) else [(None, value)]:
+                label = name if place is None else f"{name}[{place}]"
+                if name != "out" and (isinstance(each, Path) or (may_be_path(field) and is_on_disk(each))):
+                    yield label, Path(each)
+
+
+class TableOptions(Options):
+    """For commands that read tables. Each of these is found out from the file unless it is ambiguous."""
+
+    separator: str | None = None
+    """The character between cells, or "tab" or "space"."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark of numbers such as 1,234."""
+    encoding: str | None = None
+    """The text encoding, such as cp1251."""
+    header_line: int | None = Field(default=None, ge=0)
+    """The line that names the columns, counted from 1; 0 if none does."""
+    sheet: str | None = None
+    """The sheet of a workbook, or the array of an NPZ or safetensors file."""
+    text: list[str] = Field(default=[])
+    """Read this column as text, though it holds numbers. Repeatable."""
+
+    def table_format(self) -> "TableFormat":
+        from seatrial.io.tables import TableFormat
+
+        return TableFormat(self.separator, self.decimal, self.encoding, self.header_line, self.sheet, tuple(self.text))
+
+
+class SavedModelOptions(Options):
+    """For commands that open a saved scikit-learn model."""
+
+    allow_pickle: bool = False
+    """Open a pickle or joblib file. This runs any code that the file holds."""
+    trust: list[str] = Field(default=[])
+    """A type that a skops file may hold beyond the allow-list. Repeatable."""
+
+
+def is_on_disk(name: object) -> bool:
+    try:
+        return isinstance(name, str | Path) and name != "" and Path(name).exists()
+    except (OSError, ValueError):
+        return False
+
+
+def may_be_path(field: FieldInfo) -> bool:
+    return NameOrPath in field.metadata or HubModel in field.metadata
+
+
+def is_path(annotation: Any) -> bool:
+    """Whether a field holds a `Path`, alone or in a list or union."""
+    return annotation is Path or any(map(is_path, get_args(annotation)))
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], values: Mapping[str, Any], spell: Callable[[str], str] = str) -> Model:
+    """Build `model`, or explain every mistake in the user's terms. `spell` writes a field as the user would."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise InputError("\n".join(describe_mistake(mistake, model, spell) for mistake in error.errors())) from None
+
+
+def describe_mistake(mistake: Mapping[str, Any], model: type[BaseModel], spell: Callable[[str], str] = str) -> str:
+    message = mistake["msg"].removeprefix("Value error, ")
+    if not mistake["loc"]:
+        return message
+    name = str(mistake["loc"][0])
+    if mistake["type"] == "missing":
+        return f"{spell(name)} is required. {model.model_fields[name].description or ''}".strip()
+    if mistake["type"] == "extra_forbidden":
+        return f'unknown key "{name}". {suggestion(name, model.model_fields)}'
+    if mistake["type"] == "value_error":
+        return f"{spell(name)}: {message}"
+    return f"{spell(name)}: {message[0].lower()}{message[1:]}, found {clipped(repr(mistake['input']))}."

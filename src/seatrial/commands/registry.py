@@ -1,0 +1,79 @@
+"""The commands, by import path, so that listing them imports none of them."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from seatrial.core.errors import InputError, suggestion, warn
+
+if TYPE_CHECKING:
+    from seatrial.commands.contract import Command
+
+_EXTRA_MODULES = {"torch": ("torch",)}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    """One word, or two for one of a method's several commands."""
+    path: str
+    """Where the `Command` is, as "module:attribute"."""
+    question: str
+    """The question that it answers, in the user's words."""
+    topic: str = "Other packages"
+    extra: str | None = None
+    """The extra of seatrial that it needs."""
+
+    def load(self) -> "Command[Any]":
+        module, _, attribute = self.path.partition(":")
+        return getattr(import_module(module), attribute)
+
+    def require_extra(self) -> None:
+        if any(find_spec(module) is None for module in _EXTRA_MODULES.get(self.extra or "", ())):
+            raise InputError(
+                f'"{self.name}" needs the {self.extra} extra, which is not installed.\n'
+                f'In seatrial\'s folder, run: pip install ".[{self.extra}]"'
+            )
+
+
+def _ours(topic: str, name: str, question: str) -> Entry:
+    return Entry(name, f"seatrial.commands.{name.replace('-', '_')}:COMMAND", question, topic)
+
+
+BUILT_IN = (
+    _ours("Models", "shap", "Would this explanation be the same if I ran it again?"),
+    _ours("Models", "lipschitz", "How much can this network's output move when its input moves?"),
+    _ours("Models", "margin", "How close has training come to the max-margin classifier?"),
+    _ours("Data", "chamfer", "How far is this set of points from that one?"),
+    _ours("Data", "procrustes", "Which point is which, in a rotated and shuffled copy of a cloud?"),
+    _ours("Data", "fair-centers", "Which k rows represent everyone, with each group given its share?"),
+    _ours("Data", "graph", "Which columns depend directly on which?"),
+    _ours("Other tools", "metrics", "Do my own scores, or another tool's, pass the same gate?"),
+)
+
+
+@cache
+def entries() -> dict[str, Entry]:
+    """Our commands, then those of other packages. A broken plug-in is named and left out."""
+    from importlib.metadata import entry_points
+
+    found = {entry.name: entry for entry in BUILT_IN}
+    for point in entry_points(group="seatrial.commands"):
+        try:
+            entry = point.load()
+            if found.setdefault(entry.name, entry) is not entry:
+                warn(f'The plug-in {point.value} was left out: "{entry.name}" is already a command.')
+        except Exception as error:
+            warn(f"The plug-in {point.value} was left out: {error!r}.")
+    return found
+
+
+def find(name: str) -> Entry:
+    known = entries()
+    if name in known:
+        return known[name]
+    if actions := [other for other in known if other.split()[0] == name]:
+        raise InputError(f'"{name}" has several commands.\nChoose one: {", ".join(actions)}.')
+    raise InputError(f'unknown command "{name}".\n{suggestion(name, known)}')

@@ -1,0 +1,1 @@
+"""Results drawn for people and for CI: terminal, HTML, Markdown and JUnit."""

@@ -1,0 +1,79 @@
+"""`report.html`: one file with no script and no request, so it opens anywhere and runs nothing."""
+
+import re
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from seatrial.core.errors import clipped
+from seatrial.core.figures import Figure
+from seatrial.core.result import Metric
+from seatrial.core.verdict import CheckOutcome, Gate, SuiteOutcome
+from seatrial.core.wording import count, number
+from seatrial.report import text as words
+
+HEAD_ROWS, HEAD_COLUMNS = 20, 16
+_WORST_FIRST = ("error", "failed", "skipped", "uncertain", "passed", "measured")
+
+
+def suite_page(outcome: SuiteOutcome) -> str:
+    status, word = words.verdict(outcome)
+    checks = sorted(outcome.checks, key=lambda check: _WORST_FIRST.index(check.status))
+    return words.printable(
+        _templates().get_template("suite.html").render(suite=outcome, checks=checks, status=status, word=word)
+    )
+
+
+def check_page(check: CheckOutcome) -> str:
+    return words.printable(_templates().get_template("single.html").render(check=check))
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("seatrial.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals |= {"words": words, "count": count, "head_rows": HEAD_ROWS, "head_columns": HEAD_COLUMNS}
+    templates.filters |= {"svg": _svg, "with_code": _with_code, "gauge": _gauge, "clipped": clipped, "number": number}
+    return templates
+
+
+def _svg(figure: Figure, salt: str) -> Markup:
+    from seatrial.report.figures import draw
+
+    if not any(value is not None for series in figure.series for value in series.y):
+        return Markup('<p class="soft">Nothing to draw.</p>')
+    return Markup(draw(figure, salt))
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def _gauge(metric: Metric, gates: list[Gate]) -> dict[str, Any] | None:
+    """Where the value, its interval and the range that its thresholds allow lie along a bar, in percent."""
+    rules = [gate.rule.split() for gate in gates if gate.kind == "require"]
+    if metric.value is None or not rules:
+        return None
+    estimate, bounds = metric.estimate(), [float(bound) for _, bound in rules]
+    known = [point for point in (metric.value, metric.low, metric.high, *bounds) if point is not None]
+    span = max(known) - min(known) or 1.0
+
+    def place(point: float) -> float:
+        return round(min(100.0, max(0.0, 12 + 76 * (point - min(known)) / span)), 1)
+
+    return {
+        "value": place(estimate.value),
+        "interval": (place(estimate.low), place(estimate.high)),
+        "allowed": (
+            max((place(float(bound)) for sign, bound in rules if sign[0] != "<"), default=0),
+            min((place(float(bound)) for sign, bound in rules if sign[0] != ">"), default=100),
+        ),
+        "bounds": [place(bound) for bound in bounds],
+    }

@@ -1,0 +1,167 @@
+"""Results and progress in the terminal. Users' text is always passed as text, never as markup."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table as Grid
+from rich.text import Text
+
+from seatrial.core.errors import clipped
+from seatrial.core.progress import listening
+from seatrial.core.result import Table
+from seatrial.core.verdict import CheckOutcome, Gate, Status, SuiteOutcome
+from seatrial.core.wording import count
+from seatrial.report import text as words
+
+_STYLES: dict[Status, str] = {
+    "passed": "green",
+    "measured": "blue",
+    "uncertain": "yellow",
+    "failed": "red",
+    "error": "red",
+    "skipped": "dim",
+}
+_HEAD_ROWS, _HEAD_COLUMNS = 8, 7
+_LOG_EVERY_SECONDS = 20
+
+
+def _console(stream: IO[str] | None = None) -> Console:
+    stream = stream or sys.stdout
+    return Console(file=stream, highlight=False, width=None if stream.isatty() else 120)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(words.printable(text), style)
+
+
+def _say(console: Console, text: Text | str, indent: int = 0) -> None:
+    text = _text(text) if isinstance(text, str) else text
+    for line in text.wrap(console, console.width - indent):
+        line.rstrip()
+        console.print(Text(" " * indent) + line)
+
+
+def show_warnings(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        _console(sys.stderr).print(Text("warning: ", "yellow") + _text(warning), soft_wrap=True)
+
+
+def show_gates(gates: Sequence[Gate], stream: IO[str] | None = None) -> None:
+    for gate in gates:
+        _say(_console(stream), Text(f"{gate.status}: ", f"bold {_STYLES[gate.status]}") + _text(gate.message))
+
+
+def show_result(outcome: CheckOutcome, report: str | None) -> None:
+    """One command's sentence, metrics, first table and next step."""
+    console, result = _console(), outcome.result
+    assert result is not None
+    _say(console, _text(result.headline, "bold"))
+    metrics = Grid.grid(padding=(0, 2))
+    for justify in ("left", "right", "left"):
+        metrics.add_column(justify=justify, overflow="fold")  # type: ignore[arg-type]
+    for name, metric in result.metrics.items():
+        metrics.add_row(_text(name), _text(words.value_text(metric), "bold"), _text(words.interval_text(metric), "dim"))
+    console.print(Padding(metrics, (1, 0, 1, 2), expand=False))
+    for name, table in list(result.tables.items())[:1]:
+        if table.rows:
+            _show_head(console, name, table)
+    show_gates(outcome.gates)
+    if step := words.next_step(outcome):
+        _say(console, Text("Next: ", "bold") + _text(step))
+    console.print(
+        _text(f"Report: {report}") if report else Text("Add --out DIR for the full report.", "dim"), soft_wrap=True
+    )
+
+
+def _show_head(console: Console, name: str, table: Table) -> None:
+    grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, cell in zip(table.columns[:_HEAD_COLUMNS], table.rows[0], strict=False):
+        grid.add_column(_text(column), justify="left" if isinstance(cell, str) else "right", overflow="fold")
+    for row in table.rows[:_HEAD_ROWS]:
+        grid.add_row(*(_text(clipped(words.cell_text(cell), 40)) for cell in row[:_HEAD_COLUMNS]))
+    shown = f"first {_HEAD_ROWS} of " if len(table.rows) > _HEAD_ROWS else ""
+    _say(console, _text(f"{name} ({shown}{count(len(table.rows), 'row')})", "dim"), 2)
+    console.print(Padding(grid, (0, 0, 1, 2), expand=False))
+
+
+def show_check(check: CheckOutcome) -> None:
+    """A suite's check, as it finishes."""
+    console = _console()
+    took = "cached" if check.cached else words.seconds_text(check.result.provenance.seconds) if check.result else ""
+    label = Text(f"{words.SYMBOLS[check.status]} {check.status:<10}", f"bold {_STYLES[check.status]}")
+    _say(console, label + _text(check.name, "bold") + _text(f"  [{check.id}] {took}", "dim"))
+    if check.result:
+        _say(console, check.result.headline, 12)
+    for problem in words.problems(check):
+        _say(console, _text(problem, _STYLES[check.status]), 12)
+    if check.status == "failed" and (step := words.next_step(check)):
+        _say(console, f"Next: {step}", 12)
+    show_warnings(
+        [f"{check.id}: {warning}" for warning in (check.result.warnings if check.result else []) + check.notes]
+    )
+
+
+def show_errors(outcome: SuiteOutcome) -> None:
+    for check in outcome.checks:
+        if check.status == "error":
+            _console(sys.stderr).print(_text(f"error: {check.id}: {check.error}"), soft_wrap=True)
+
+
+def show_verdict(outcome: SuiteOutcome, report: str) -> None:
+    console, (status, word) = _console(), words.verdict(outcome)
+    _say(console, Text(f"\n{word}. ", f"bold {_STYLES[status]}") + _text(words.tally(outcome)))
+    console.print(_text(f"Report: {report}"), soft_wrap=True)
+
+
+def show_plan(plan: Sequence[Mapping[str, object]]) -> None:
+    grid = Grid(*plan[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for step in plan:
+        grid.add_row(
+            *(_text(", ".join(cell) if isinstance(cell, list) else words.cell_text(cell)) for cell in step.values())
+        )
+    _console().print(grid, f"\nThe suite is valid: {count(len(plan), 'check')}. Nothing was run.")
+
+
+@contextmanager
+def progress(quiet: bool) -> Iterator[None]:
+    """Show the current step on standard error: a bar in a terminal, and a line now and then in a log."""
+    if quiet:
+        yield
+    elif sys.stderr.isatty():
+        from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+        columns = (
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+        )
+        with Progress(
+            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+        ) as bar:
+            task = bar.add_task("working", total=None)
+
+            def update(label: str, done: int, total: int | None) -> None:
+                bar.tasks[0].total = total  # `update` takes None to mean "as before".
+                bar.update(task, description=words.printable(label), completed=done)
+
+            with listening(update):
+                yield
+    else:
+        last = time.monotonic()
+
+        def log(label: str, done: int, total: int | None) -> None:
+            nonlocal last
+            if time.monotonic() - last > _LOG_EVERY_SECONDS:
+                last = time.monotonic()
+                print(words.printable(f"{label}: {done:,}" + (f" of {total:,}" if total else "")), file=sys.stderr)
+
+        with listening(log):
+            yield

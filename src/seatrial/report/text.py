@@ -1,0 +1,104 @@
+"""The words and numbers that every report shares, so that they say the same thing in the same way."""
+
+import math
+import re
+from typing import Any
+
+from seatrial.core.exits import INTERRUPTED
+from seatrial.core.result import Metric
+from seatrial.core.verdict import Change, CheckOutcome, Status, SuiteOutcome
+from seatrial.core.wording import count, number
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]")
+SYMBOLS: dict[Status, str] = {
+    "passed": "✓",
+    "measured": "•",
+    "uncertain": "?",
+    "failed": "✗",
+    "error": "!",
+    "skipped": "-",
+}
+_TALLY: dict[Status, str] = {
+    "failed": "failed",
+    "error": "did not finish",
+    "skipped": "not run",
+    "uncertain": "uncertain",
+    "passed": "passed",
+    "measured": "measured without a threshold",
+}
+
+
+def printable(text: str) -> str:
+    """Without the control characters that steer a terminal, reorder text or break XML."""
+    return _UNPRINTABLE.sub("", text)
+
+
+def verdict(outcome: SuiteOutcome) -> tuple[Status, str]:
+    """The suite's colour and its word."""
+    counts = outcome.counts()
+    if outcome.exit_status == INTERRUPTED:
+        return "error", "Interrupted"
+    if not outcome.passed:
+        return "failed", "Failed"
+    if counts["uncertain"]:
+        return "uncertain", "Passed, with doubts"
+    return ("passed", "Passed") if counts["passed"] else ("measured", "Measured")
+
+
+def tally(outcome: SuiteOutcome) -> str:
+    counts = outcome.counts()
+    parts = ", ".join(f"{counts[status]} {words}" for status, words in _TALLY.items() if counts[status])
+    left_out = f" {count(len(outcome.left_out), 'other')} left out by --only." if outcome.left_out else ""
+    return f"{count(len(outcome.checks), 'check')}: {parts}.{left_out}"
+
+
+def problems(check: CheckOutcome) -> list[str]:
+    """Why a check did not plainly pass."""
+    return [check.error] if check.error else [gate.message for gate in check.gates if gate.status != "passed"]
+
+
+def next_step(check: CheckOutcome) -> str | None:
+    if check.result is None:
+        return None
+    if check.result.remedy or not any(gate.status == "failed" for gate in check.gates):
+        return check.result.remedy
+    return "Mend the model or its data and run the check again, or change the threshold if this figure is acceptable."
+
+
+def value_text(metric: Metric) -> str:
+    if metric.value is None:
+        return "undefined"
+    return f"{number(metric.value, _digits(metric))} {metric.unit or ''}".strip()
+
+
+def interval_text(metric: Metric) -> str:
+    if metric.value is None:
+        return metric.reason or ""
+    if metric.interval in (None, "exact"):
+        return metric.interval or ""
+    estimate, digits = metric.estimate(), _digits(metric)
+    kind = "95%" if metric.interval == "confidence" else "certified"
+    return f"{number(estimate.low, digits)} to {number(estimate.high, digits)} ({kind})"
+
+
+def _digits(metric: Metric) -> int:
+    """Enough that the two ends of a narrow interval differ."""
+    if not (metric.value and metric.low is not None and metric.high is not None and metric.high > metric.low):
+        return 4
+    return min(9, max(4, math.ceil(math.log10(abs(metric.value)) - math.log10(metric.high - metric.low)) + 1))
+
+
+def change_text(change: Change) -> str:
+    if not change.difference:
+        return "no change"
+    return f"{'+' if change.difference > 0 else ''}{number(change.difference, 3)} from {number(change.baseline)}"
+
+
+def cell_text(cell: Any) -> str:
+    if isinstance(cell, bool):
+        return "yes" if cell else "no"
+    return "" if cell is None else number(cell) if isinstance(cell, float) else str(cell)
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{number(seconds, 2)} s" if seconds < 99 else f"{number(seconds / 60, 3)} min"

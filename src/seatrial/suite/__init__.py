@@ -1,0 +1,1 @@
+"""The suite file, and the runner that gates a release on it."""
