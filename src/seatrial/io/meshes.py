@@ -1,0 +1,209 @@
+"""The vertices of PLY, OBJ, OFF and XYZ files, in file order and unmerged, a block at a time.
+
+Faces are never parsed: they are most of a file, and the part on which mesh libraries reject it.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import IO
+
+import numpy as np
+
+from seatrial.core.arrays import FloatArray
+from seatrial.core.errors import InputError, clipped, listing, warn
+from seatrial.io.tables.source import open_text, peek, read_lines
+
+Line = tuple[int, str]
+"""A line's number, counted from 1, and its text."""
+Reader = Callable[[Iterator[Line], str], Iterator[FloatArray]]
+
+_BLOCK_ROWS = 1 << 16
+_MAX_PLY_HEADER = 1 << 20
+_PLY_START = re.compile(rb"(\xef\xbb\xbf)?\s*ply\s+(format|comment)\s", re.IGNORECASE)
+_PLY_TYPES = {
+    spelling: code
+    for code, spellings in {
+        "i1": "char int8", "u1": "uchar uint8", "i2": "short int16", "u2": "ushort uint16", "i4": "int int32",
+        "u4": "uint uint32", "i8": "int64", "u8": "uint64", "f4": "float float32", "f8": "double float64",
+    }.items()
+    for spelling in spellings.split()
+}  # fmt: skip
+_OFF_HEADER = re.compile(r"(?:(?:ST)?C?N?OFF)?\s*(\d{1,15})\s+\d+(\s+\d+)?", re.ASCII)
+_MOLECULE = re.compile(r"\s*(\d{1,15})[ \t]*\n[^\n]*\n[ \t]*[A-Za-z]{1,3}\d*([ \t]+\S+){3}", re.ASCII)
+_ROW_COUNT = re.compile(r"\s*(\d{1,15})[ \t]*\n[ \t]*\S+[ \t]+\S", re.ASCII)
+
+
+def vertex_blocks(stream: IO[bytes], name: str, suffix: str, encoding: str | None) -> Iterator[FloatArray] | None:
+    """The (n, 3) blocks of a file in one of these formats. `None` for any other, and for XYZ saved as a table."""
+    if suffix == ".ply" or _PLY_START.match(peek(stream, 64)):
+        return _ply(stream, name, encoding)
+    reader = {".obj": _obj, ".off": _off, ".xyz": _xyz}.get(suffix)
+    if reader is None:
+        return None
+    blocks = _from_text(stream, name, encoding, reader)
+    if (first := next(blocks, None)) is not None:
+        return chain([first], blocks)
+    if suffix == ".xyz":
+        return None
+    raise InputError(f"{name} has no vertices.\nGive a mesh or point cloud with at least one.")
+
+
+def _from_text(stream: IO[bytes], name: str, encoding: str | None, reader: Reader) -> Iterator[FloatArray]:
+    with open_text(stream, name, encoding) as text:
+        yield from reader(_lines(text, name), name)
+
+
+def _lines(text: IO[str], name: str) -> Iterator[Line]:
+    blocks = iter(lambda: read_lines(text, name, 1 << 20), "")
+    return enumerate(chain.from_iterable(block.removesuffix("\n").split("\n") for block in blocks), 1)
+
+
+def _content(lines: Iterable[Line]) -> Iterator[Line]:
+    return ((at, kept) for at, line in lines if (kept := line.partition("#")[0].strip()))
+
+
+def _obj(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
+    return _parsed((each for each in lines if each[1].lstrip()[:2] in ("v ", "v\t", "v")), (1, 2, 3), name)
+
+
+def _off(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
+    lines = _content(lines)
+    at, header = next(lines, (1, ""))
+    if header.endswith("OFF"):  # Else the counts share its line, as in ModelNet.
+        at, header = next(lines, (at, header))
+    if not (counts := _OFF_HEADER.fullmatch(header)):
+        raise InputError(
+            f'{name}, line {at}: expected "OFF" and the counts of vertices and faces, found "{clipped(header)}".\n'
+            "Save it as a text OFF file of 3-D vertices, or as PLY."
+        )
+    return _parsed(_exactly(int(counts[1]), lines, name), (0, 1, 2), name)
+
+
+def _xyz(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
+    head = list(islice(lines, 200))
+    start = "\n".join(line for _, line in head)
+    lines = chain(head, lines)
+    if atoms := _MOLECULE.match(start):
+        rows = _content(islice(lines, start[: atoms.end(1)].count("\n") + 2, None))
+        yield from _parsed(_exactly(int(atoms[1]), rows, name), (1, 2, 3), name)
+        if next(rows, None):
+            warn(f"{name} holds several frames, and only the first was read.")
+        return
+    counted = _ROW_COUNT.match(start)
+    sample = [line for _, line in _content(head)][bool(counted) :]
+    try:
+        width = np.loadtxt(sample, ndmin=2).shape[1] if sample else 0
+    except ValueError:
+        return  # A header, other separators or decimal commas: the table reader's work.
+    if width:
+        warn_of_extra_columns(name, width)
+        rows = islice(_content(lines), bool(counted), None)
+        yield from _parsed(rows, range(min(width, 3)), name)
+
+
+def warn_of_extra_columns(name: str, width: int) -> None:
+    if width > 3:
+        warn(f"{name} has {width} columns; the first three were taken as x, y and z. To use all, name it .txt.")
+
+
+def _exactly(count: int, lines: Iterator[Line], name: str) -> Iterator[Line]:
+    found = 0
+    for line in islice(lines, count):
+        found += 1
+        yield line
+    if found < count:
+        raise _cut_short(name, count, found)
+
+
+def _parsed(lines: Iterator[Line], columns: Sequence[int], name: str) -> Iterator[FloatArray]:
+    while block := list(islice(lines, _BLOCK_ROWS)):
+        try:
+            yield np.loadtxt([line for _, line in block], usecols=columns, ndmin=2)
+        except ValueError:
+            yield np.array([_vertex(line, columns, name) for line in block])
+
+
+def _vertex(line: Line, columns: Sequence[int], name: str) -> list[float]:
+    # Exporters that follow the machine's locale write decimal commas, and never group thousands.
+    cells = line[1].replace(",", ".").replace("\u2212", "-").split()
+    try:
+        return [float(cells[column]) for column in columns]
+    except (ValueError, IndexError):
+        raise InputError(
+            f'{name}, line {line[0]}: expected the {len(columns)} coordinates of a vertex, found "{clipped(line[1])}".'
+            "\nMend the line, or export the file again."
+        ) from None
+
+
+@dataclass(slots=True)
+class _Element:
+    name: str
+    count: int
+    types: dict[str, str | None] = field(default_factory=dict)
+    """The NumPy code of each property, or `None` for a list."""
+
+    def record(self, byte_order: str, name: str) -> np.dtype[np.void]:
+        if None in self.types.values():
+            raise InputError(
+                f'{name}: the element "{clipped(self.name)}" holds lists, which hide where the vertices lie.\n'
+                "Export it again with the vertices first and without lists, or as ASCII PLY."
+            )
+        return np.dtype([(key, f"{byte_order}{code}") for key, code in self.types.items()])
+
+
+def _ply(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[FloatArray]:
+    head = peek(stream, _MAX_PLY_HEADER)
+    end = re.search(rb"end_header[ \t]*(\r\n|\n|\r)", head)
+    if end is None or b"format binary" not in head[: end.end()]:
+        yield from _from_text(stream, name, encoding, _ascii_ply)
+        return
+    *before, vertices = _ply_header(enumerate(head[: end.end()].decode("latin-1").splitlines(), 1), name)
+    byte_order = ">" if b"format binary_big" in head[: end.end()] else "<"
+    record = vertices.record(byte_order, name)
+    stream.seek(end.end() + sum(each.count * each.record(byte_order, name).itemsize for each in before))
+    for start in range(0, vertices.count, _BLOCK_ROWS):
+        size = min(_BLOCK_ROWS, vertices.count - start) * record.itemsize
+        if len(data := stream.read(size)) < size:
+            raise _cut_short(name, vertices.count, start + len(data) // record.itemsize)
+        records = np.frombuffer(data, record)
+        yield np.column_stack([records[axis] for axis in "xyz" if axis in vertices.types]).astype(np.float64)
+
+
+def _ascii_ply(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
+    *before, vertices = _ply_header(lines, name)
+    places = [list(vertices.types).index(axis) for axis in "xyz" if axis in vertices.types]
+    if None in list(vertices.types.values())[: max(places)]:
+        raise InputError(f"{name}: a list comes before the coordinates of each vertex.\nExport it again without it.")
+    rows = islice(_content(lines), sum(each.count for each in before), None)
+    return _parsed(_exactly(vertices.count, rows, name), places, name)
+
+
+def _ply_header(lines: Iterator[Line], name: str) -> list[_Element]:
+    """The elements up to the vertices, which come last."""
+    elements: list[_Element] = []
+    for at, line in lines:
+        match line.removeprefix("\xef\xbb\xbf").lower().split():
+            case ["end_header"]:
+                break
+            case ["element", kind, count] if count.isdecimal() and len(count) < 16:
+                elements.append(_Element(kind, int(count)))
+            case ["property", "list", _, _, key] if elements:
+                elements[-1].types[key] = None
+            case ["property", kind, key] if elements and kind in _PLY_TYPES and key not in elements[-1].types:
+                elements[-1].types[key] = _PLY_TYPES[kind]
+            case [] | ["ply" | "format" | "comment" | "obj_info", *_]:
+                pass
+            case _:
+                raise InputError(f'{name}, line {at}: "{clipped(line)}" is no line of a PLY header.\nExport it again.')
+    place = next((at for at, each in enumerate(elements) if each.name == "vertex" and each.count), None)
+    if place is None:
+        raise InputError(f"{name} has no vertices.\nGive a mesh or point cloud with at least one.")
+    if not {"x", "y"} <= elements[place].types.keys():
+        raise InputError(f"{name}: its vertices have {listing(elements[place].types)}.\nName the coordinates x, y, z.")
+    return elements[: place + 1]
+
+
+def _cut_short(name: str, promised: int, found: int) -> InputError:
+    return InputError(f"{name} is cut short: it promises {promised:,} vertices and holds {found:,}.\nSave it again.")
