@@ -1,6 +1,7 @@
 """Writing files so that a reader sees the old one or the new one, never half of either."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -40,6 +41,19 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Remove the temporary files of processes that were killed before they could."""
+    for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
+        owner = re.match(r"(\d{1,9})-[0-9a-f]{8}-", partial.name.removeprefix(PARTIAL_PREFIX))
+        if owner and os.name == "posix":
+            try:
+                os.kill(int(owner[1]), 0)
+            except ProcessLookupError:
+                remove(partial)
+            except PermissionError:
+                pass  # Alive, and somebody else's.
 
 
 def make_folder(path: Path, flag: str) -> None:

@@ -273,6 +273,6 @@ def _inspect_items(log: Mapping[str, Any], scorer: str) -> dict[str, float]:
     for sample in log.get("samples") or []:
         grade = _dig(sample, "scores", scorer, "value")
         grade = _INSPECT_GRADES.get(grade, _INSPECT_GRADES.get(grade.lower())) if isinstance(grade, str) else grade
-        if _is_number(grade):
+        if isinstance(grade, int | float):
             epochs[str(sample.get("id"))].append(float(grade))
     return {item: fmean(grades) for item, grades in epochs.items()}

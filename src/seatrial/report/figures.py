@@ -149,7 +149,7 @@ def _legend(canvas: Canvas, axes: Axes) -> None:
 def _name_points(axes: Axes, series: Series, **style: Any) -> None:
     for x, y, name in zip(series.x, series.y, series.names or [], strict=False):
         if name and x is not None and y is not None:
-            axes.annotate(_label(name, 18), (x, y), textcoords="offset points", fontsize=8, **style)  # type: ignore[arg-type]
+            axes.annotate(_label(name, 18), (x, y), textcoords="offset points", fontsize=8, **style)
 
 
 def _plot(axes: Axes, figure: Figure) -> None:
@@ -172,7 +172,9 @@ def _plot(axes: Axes, figure: Figure) -> None:
             if _whiskers(series) is not None:
                 axes.errorbar(x, y, _whiskers(series), fmt="none", ecolor=colour, elinewidth=1)
         else:
-            style = {"linestyle": "--"} if mark == "dashed" else {"drawstyle": "steps-post"} if mark == "steps" else {}
+            style: Any = (
+                {"linestyle": "--"} if mark == "dashed" else {"drawstyle": "steps-post"} if mark == "steps" else {}
+            )
             axes.plot(
                 x,
                 y,
@@ -182,7 +184,7 @@ def _plot(axes: Axes, figure: Figure) -> None:
                 markersize=3.5,
                 label=label,
                 **style,
-            )  # type: ignore[arg-type]
+            )
             if series.low is not None and series.high is not None:
                 step: Any = "post" if mark == "steps" else None
                 axes.fill_between(

@@ -64,7 +64,7 @@ def show_result(outcome: CheckOutcome, report: str | None) -> None:
     _say(console, _text(result.headline, "bold"))
     metrics = Grid.grid(padding=(0, 2))
     for justify in ("left", "right", "left"):
-        metrics.add_column(justify=justify, overflow="fold")  # type: ignore[arg-type]
+        metrics.add_column(justify=justify, overflow="fold")
     for name, metric in result.metrics.items():
         metrics.add_row(_text(name), _text(words.value_text(metric), "bold"), _text(words.interval_text(metric), "dim"))
     console.print(Padding(metrics, (1, 0, 1, 2), expand=False))

@@ -39,8 +39,10 @@ def compare(check_id: str, result: Result, baseline: SuiteOutcome | None, compar
         return _blocked(f"the baseline measured something else ({'; '.join(clashes)})")
 
     comparison = Comparison(obstacle=None)
-    if changed:
-        comparison.notes.append(f"Options that differ from the baseline's: {listing(changed)}.")
+    same_run = not changed and not now.get("base_url") and _contents(result) == _contents(old) != {}
+    # A new release is expected to bring new files.
+    if settings := [name for name in changed if not any(label.startswith(name) for label in _contents(result))]:
+        comparison.notes.append(f"Options that differ from the baseline's: {listing(settings)}.")
     for name, metric in result.metrics.items():
         before = old.metrics.get(name)
         if metric.value is None:
@@ -48,12 +50,18 @@ def compare(check_id: str, result: Result, baseline: SuiteOutcome | None, compar
         if before is None or before.value is None or before.unit != metric.unit:
             comparison.notes.append(f"The baseline has no comparable value of {name}.")
             continue
-        moved, pairs = _difference(name, metric, before, comparison.notes)
+        # The same inputs and seed share their sampling error, so two equal answers do not differ by chance.
+        is_rerun = same_run and metric == before
+        moved, pairs = (Estimate.exact(0), None) if is_rerun else _difference(name, metric, before, comparison.notes)
         comparison.differences[name] = moved
         comparison.changes[name] = Change(
             baseline=before.value, difference=moved.value, low=moved.low, high=moved.high, paired_items=pairs
         )
     return comparison
+
+
+def _contents(result: Result) -> dict[str, str | None]:
+    return {name: each.sha256 for name, each in result.provenance.inputs.items()}
 
 
 def _blocked(obstacle: str) -> Comparison:

@@ -18,13 +18,13 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 _SAMPLE = 2000
 _UNIT = re.compile(r"^([-+]?)\s*([$€£¥₹])\s*|\s*([$€£¥₹%])$")
 _SPACED_GROUPS = re.compile(r"[-+]?\d{1,3}([ \u00a0\u202f'\u2019]\d{3})+([.,]\d+)?")
-_SHAPES: dict[Decimal, re.Pattern[str]] = {
+_SHAPES = {
     mark: re.compile(
         rf"[-+]?((\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}})({point}\d*)?|{point}\d+)"
         r"([eE][-+]?\d+)?|[-+]?inf(inity)?",
         re.IGNORECASE | re.ASCII,
     )
-    for mark, point, group in (("point", r"\.", ","), ("comma", ",", r"\."))  # type: ignore[misc]
+    for mark, point, group in (("point", r"\.", ","), ("comma", ",", r"\."))
 }
 
 

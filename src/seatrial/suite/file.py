@@ -1,0 +1,154 @@
+"""Reading a suite file. Every mistake in it is found before anything runs."""
+
+import re
+import tomllib
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from seatrial.commands import registry
+from seatrial.commands.options import Arguments, validated
+from seatrial.core.errors import InputError, suggestion
+from seatrial.core.files import require_exists, shown
+from seatrial.core.limits import require_within
+from seatrial.core.wording import count
+from seatrial.suite.checks import Check, CheckKeys, Mistakes, Setting, add_options, add_thresholds, option_fields
+
+VERSION = 1
+MAX_BYTES = 1 << 20
+_SAFE_TO_IGNORE = ("seed", "jobs")
+
+
+class SuiteKeys(Arguments):
+    version: int = Field(default=VERSION, ge=1)
+    """The version of the suite format."""
+    name: str | None = None
+    """What the report calls this release."""
+    defaults: dict[str, Any] = {}
+    """Values for every check that has such an option and does not state it."""
+    check: list[dict[str, Any]] = []
+    """The checks, which run in this order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Suite:
+    name: str
+    folder: Path
+    checks: list[Check]
+
+    def selected(self, only: Sequence[str]) -> list[Check]:
+        """The checks with these ids and all that they refer to, in order; or every check."""
+        ids = [check.id for check in self.checks]
+        for check_id in only:
+            if check_id not in ids:
+                raise InputError(f'--only: no check has the id "{check_id}".\n{suggestion(check_id, ids)}')
+        wanted = set(only or ids)
+        for check in reversed(self.checks):
+            if check.id in wanted:
+                wanted.update(reference.check_id for reference in check.references)
+        return [check for check in self.checks if check.id in wanted]
+
+
+def read_suite(path: Path, overrides: Mapping[str, Any]) -> Suite:
+    """`overrides` replace defaults, or with a key such as "id.option" one check's option."""
+    top, folder, mistakes = _read_toml(path), path.absolute().parent, Mistakes()
+    defaults = _settings(top.defaults, folder)
+    # A path typed on the command line is relative to where it was typed.
+    general = _settings({key: value for key, value in overrides.items() if "." not in key}, Path.cwd())
+    particular = {key: Setting(value, Path.cwd()) for key, value in overrides.items() if "." in key}
+
+    checks: dict[str, Check] = {}
+    offered, inherited, every_command_known = {"timeout"}, set(), True
+    for position, table in enumerate(top.check, 1):
+        check_id = str(
+            table.get("id") or _slug(str(table.get("name") or table.get("command") or "")) or f"check-{position}"
+        )
+        where = f'check {position} ("{check_id}")'
+        own = _settings(table, folder)
+        for key in [key for key in particular if key.startswith(f"{check_id}.")]:
+            own[key.partition(".")[2].replace("-", "_")] = particular.pop(key)
+        check = None
+        with mistakes.noted(where):
+            shared = {key: setting for key, setting in (defaults | general).items() if key not in own}
+            stated = own | {key: shared[key] for key in shared.keys() & {"timeout"}}
+            keys = validated(CheckKeys, {key: stated[key].value for key in stated if key in CheckKeys.model_fields})
+            entry = registry.find(" ".join(keys.command.split()))
+            check = Check(check_id, keys.name or entry.question, entry, keys.timeout)
+            entry.require_extra()
+        if check is None:
+            every_command_known = False
+            continue
+        if check_id.casefold() in map(str.casefold, checks):
+            mistakes.append(f"{where}: an earlier check has this id. Give each check an id of its own.")
+        fields = option_fields(entry)
+        offered |= fields.keys()
+        inherited |= shared.keys() & {*fields, "timeout"}
+        options = {key: setting for key, setting in own.items() if key not in CheckKeys.model_fields}
+        options |= {key: setting for key, setting in shared.items() if key in fields}
+        add_thresholds(check, keys, add_options(check, options, checks, where, mistakes), where, mistakes)
+        checks[check_id] = check
+
+    if every_command_known:
+        for source, settings in (("[defaults]", defaults), ("--set", general)):
+            for key in sorted(settings.keys() - offered):
+                mistakes.append(f'{source}: no check has an option "{key}". {suggestion(key, sorted(offered))}')
+        # Gating the old model while the user believes it is the new one is the worst way to pass.
+        for key in sorted(general.keys() & offered - inherited - set(_SAFE_TO_IGNORE)):
+            mistakes.append(
+                f"--set {key}: every check states its own, so it changes nothing. Use --set ID.{key}=VALUE."
+            )
+    for key in particular:
+        check_id = key.partition(".")[0]
+        mistakes.append(f'--set {key}: no check has the id "{check_id}". {suggestion(check_id, checks)}')
+    if len(mistakes) == 1:
+        raise InputError(f"{shown(path)}, {mistakes[0]}")
+    if mistakes:
+        raise InputError(
+            "\n  ".join([f"{shown(path)} has {count(len(mistakes), 'mistake')}; nothing was run.", *mistakes])
+        )
+    return Suite(top.name or f"{folder.resolve().name}/{path.name}", folder, list(checks.values()))
+
+
+def _read_toml(path: Path) -> SuiteKeys:
+    name = shown(path)
+    if path.name == "seatrial.toml" and not path.exists():
+        raise InputError(f"{name}: no such file.\nGive a suite file, or write one with `seatrial init`.")
+    require_exists(path)
+    require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy="Is this the suite file?")
+    try:
+        content = path.read_bytes()
+        document = tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}.\nGive a suite file.") from error
+    except UnicodeError as error:
+        raise InputError(f"{name} is not UTF-8 text ({error}).\nSave it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        advice = "Text needs straight quotes, and a Windows path single quotes or forward slashes."
+        raise InputError(f"{name} is not valid TOML: {error}.\n{advice}") from error
+    if isinstance(version := document.get("version"), int) and version > VERSION:
+        raise InputError(
+            f"{name} is a suite of version {version}, and this release reads {VERSION}.\nUpgrade seatrial."
+        )
+    if isinstance(document.get("check"), dict):
+        raise InputError(f"{name}: found [check].\nWrite [[check]], with two brackets, above each check.")
+    try:
+        top = validated(SuiteKeys, document)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if not top.check:
+        raise InputError(f"{name} has no checks, and an empty suite never passes.\nAdd a [[check]].")
+    return top
+
+
+def _settings(table: Mapping[str, Any], folder: Path) -> dict[str, Setting]:
+    """Keys may be spelled as their flags are."""
+    return {key.replace("-", "_"): Setting(value, folder) for key, value in table.items()}
+
+
+def _slug(name: str) -> str:
+    letters = "".join(letter for letter in unicodedata.normalize("NFKD", name) if not unicodedata.combining(letter))
+    return re.sub(r"[^a-z0-9]+", "-", letters.lower())[:80].strip("-")

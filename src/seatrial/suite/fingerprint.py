@@ -1,0 +1,93 @@
+"""The cache key of a check: everything that its result could depend on."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import distributions
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from seatrial.commands.options import HubModel, Options
+from seatrial.commands.registry import Entry
+from seatrial.core.result import Input
+from seatrial.io.digest import digest
+
+
+def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> str | None:
+    """`None` if something that the result depends on has no stable identity, so that it must not be cached."""
+    values = options.model_dump(mode="json", exclude={"jobs", "out"})
+    if any(each.sha256 is None for each in inputs.values()):
+        return None
+    # A file counts by its content and its name (which picks its reader and stands in the headline), not by its folder.
+    for label, path in options.input_paths():
+        key, _, place = label.rstrip("]").partition("[")
+        if place:
+            values[key][int(place)] = path.name
+        else:
+            values[key] = path.name
+
+    commits = {}
+    if values.get("base_url"):
+        if not values.get("revision"):
+            return None
+    else:
+        for key, option in type(options).model_fields.items():
+            named = getattr(options, key) if HubModel in option.metadata else None
+            for model in named if isinstance(named, list) else [named]:
+                if model and not Path(model).is_absolute():
+                    commits[model] = hub_commit(model, values.get("revision"))
+    if None in commits.values():
+        return None
+
+    identity = {
+        "command": entry.name,
+        "options": values,
+        "inputs": {label: each.sha256 for label, each in inputs.items()},
+        "commits": commits,
+        "device": _accelerator() if "device" in values else None,
+        "code": [_source(package) for package in ("seatrial", entry.path.partition(":")[0].partition(".")[0])],
+        "libraries": _libraries(),
+    }
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+
+
+def hub_commit(model: str, revision: str | None) -> str | None:
+    """The commit that a hub name means now. A name alone is no identity: its branch moves."""
+    try:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        return get_hf_file_metadata(hf_hub_url(model, "config.json", revision=revision), timeout=10).commit_hash
+    except Exception:  # Offline, not installed or not found: the check itself will say, and nothing is cached.
+        return None
+
+
+@cache
+def _accelerator() -> Any:
+    """What "the best device there is" means on this machine."""
+    if find_spec("torch") is None:
+        return None
+    import torch
+
+    return [torch.cuda.get_device_name(place) for place in range(torch.cuda.device_count())] or torch.mps.is_available()
+
+
+@cache
+def _source(package: str) -> list[str | None]:
+    """A version number does not change while a checkout is edited."""
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        return []
+    origin = Path(spec.origin)
+    return [
+        digest(file) for file in (sorted(origin.parent.rglob("*.py")) if spec.submodule_search_locations else [origin])
+    ]
+
+
+@cache
+def _libraries() -> list[str]:
+    """Every installed package, since a user's model may use any of them."""
+    installed = {f"{about['Name']} {about['Version']}" for about in (each.metadata for each in distributions())}
+    return [platform.python_version(), platform.machine(), *sorted(installed)]

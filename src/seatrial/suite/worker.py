@@ -1,0 +1,68 @@
+"""The process in which one check runs: a job as JSON on standard input, messages as JSON lines on standard output."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import IO, Any
+
+from seatrial.commands import registry
+from seatrial.commands.execute import execute, gathered_warnings
+from seatrial.commands.options import validated
+from seatrial.core.errors import InputError
+from seatrial.core.exits import BAD_INPUT, OUR_FAULT, PASSED
+from seatrial.core.progress import listening
+from seatrial.io.results import save_result
+
+_PROGRESS_EVERY_SECONDS = 0.1
+
+
+def main() -> None:
+    # The check keeps neither stream: what it prints joins the log, and what it reads is empty.
+    jobs, messages = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    job = json.loads(jobs.readline())
+    folder = Path(job["options"]["out"])
+    threading.Thread(target=_end_with_the_runner, args=(jobs, folder), daemon=True).start()
+    last_sent = 0.0
+
+    def send(**message: Any) -> None:
+        print(json.dumps(message), file=messages, flush=True)
+
+    def send_progress(label: str, done: int, total: int | None) -> None:
+        nonlocal last_sent
+        if time.monotonic() - last_sent > _PROGRESS_EVERY_SECONDS:
+            last_sent = time.monotonic()
+            send(progress=[label, int(done), total and int(total)])
+
+    status, problem = PASSED, None
+    try:
+        with gathered_warnings():  # The runner has already named any broken plug-in.
+            entry = registry.find(job["command"])
+        with listening(send_progress):
+            save_result(execute(entry, validated(entry.load().options, job["options"])), folder)
+    except InputError as error:
+        status, problem = BAD_INPUT, str(error)
+    except Exception as error:
+        status, problem = OUR_FAULT, f"The check crashed with {error!r}.\n{traceback.format_exc()}"
+    sys.stdout.flush()
+    send(status=status, problem=problem)
+
+
+def _end_with_the_runner(jobs: IO[str], folder: Path) -> None:
+    """The pipe closes however the runner ends, even by SIGKILL."""
+    os.read(jobs.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    if hasattr(os, "killpg"):
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(OUR_FAULT)
+
+
+if __name__ == "__main__":
+    main()
