@@ -1,0 +1,195 @@
+"""A study as a result: its sentence, metrics, tables and remedy."""
+
+import math
+
+import numpy as np
+
+from seatrial.commands.margin.checkpoints import INTERCEPT
+from seatrial.commands.margin.figures import figures
+from seatrial.commands.margin.study import FROM_YOURS, Study
+from seatrial.core.errors import clipped, listing
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import wilson
+from seatrial.core.result import Metric, Result, Table
+from seatrial.core.wording import count, number
+from seatrial.models.margin import Descent, Milestone, Score
+from seatrial.models.margin.descent import LEVELS
+
+ALIGNED = 0.99
+
+
+def describe(study: Study) -> Result:
+    metrics = _metrics(study)
+    return Result(
+        headline=_headline(study),
+        metrics=metrics,
+        tables={name: table for name, table in _tables(study).items() if table.rows},
+        figures=figures(study),
+        warnings=_cautions(study),
+        remedy=_remedy(study, metrics),
+    )
+
+
+def _steps(milestone: Milestone) -> float | None:
+    """A forecast is rounded, so that it does not pass for a count."""
+    if milestone.steps is None:
+        return None
+    return milestone.steps if milestone.observed else float(f"{math.ceil(milestone.steps):.3g}")
+
+
+def _last(run: Descent) -> int:
+    return int(run.observed.sum()) - 1
+
+
+def _cosine(value: float) -> str:
+    return f"{value:.3f}" if value < 0.9995 else f"{value:.6f}".rstrip("0").rstrip(".")
+
+
+def _headline(study: Study) -> str:
+    limit, run = study.limit, study.runs["descent"]
+    positive = f'"{clipped(limit.positive, 30)}"'
+    if len(study.classes) == 2:
+        pair = f'{positive} and "{clipped(next(each for each in study.classes if each != limit.positive), 30)}"'
+    else:
+        pair = f"{positive}{', the hardest class,' if len(study.ranking) > 1 else ''} and the rest"
+    if limit.separability == "complete":
+        found, goal = f"{pair} are separable by a margin of {number(limit.margin.value, 3)}", "the max-margin direction"
+    else:
+        proof = f"{count(len(limit.conflict), 'row')} {'proves' if len(limit.conflict) == 1 else 'prove'}"
+        found, goal = f"{pair} are not separable, as {proof}", "the loss's finite minimiser"
+        if limit.separability == "partial":
+            found += f", though {count(len(limit.separable_rows), 'row')} can be split off"
+            goal = "the direction that does so"
+    if not limit.direction.any():
+        return f"{found}; the two have the same sum, so gradient descent never moves."
+    if study.scores:
+        if not study.scores[-1].norm:
+            return f"{found}; your weights are all zero."
+        state = f"your weights have a cosine of {_cosine(study.scores[-1].alignment)} with {goal}"
+        return (
+            f"{found}; {state}{_outlook(study.runs.get(FROM_YOURS), 'descent from them ', study.scores[-1].alignment)}."
+        )
+    alignment = run.alignment[_last(run)]
+    state = f"after {count(study.steps, 'step')} gradient descent has a cosine of {_cosine(alignment)} with {goal}"
+    return f"{found}; {state}{_outlook(run, '', alignment)}."
+
+
+def _outlook(run: Descent | None, who: str, alignment: float) -> str:
+    level = next((level for level in (ALIGNED, LEVELS[-1]) if alignment < level), None)
+    if run is None or level is None:
+        return ""
+    if (steps := _steps(run.milestones[level])) is None:
+        return f", and {who}does not reach {level} in {number(run.steps[-1], 1)} steps"
+    about = "" if run.milestones[level].observed else "about "
+    return f", and {who}needs {about}{number(steps, 3)} step{'s' * (steps != 1)} for {level}"
+
+
+def _metrics(study: Study) -> dict[str, Metric]:
+    limit, run = study.limit, study.runs["descent"]
+    last, overlap = _last(run), "the classes are not separable"
+
+    def higher(value: float, reason: str) -> Metric:
+        return Metric.of(value, better="higher") if np.isfinite(value) else Metric.undefined(reason, better="higher")
+
+    def steps(name: str, level: float = ALIGNED) -> Metric:
+        if name not in study.runs or level not in study.runs[name].milestones or not limit.direction.any():
+            return Metric.undefined(overlap if name == "momentum" else "there is no such run", better="lower")
+        if (value := _steps(study.runs[name].milestones[level])) is None:
+            return Metric.undefined(f"not within {number(study.runs[name].steps[-1], 3)} steps", better="lower")
+        return Metric.of(value, better="lower")
+
+    metrics = {"max_margin": Metric.of(limit.margin, better="higher")}
+    if study.scores:
+        score, zero = study.scores[-1], "the weights or their limit are zero"
+        metrics["weights_alignment"] = higher(score.alignment, zero)
+        metrics["weights_margin_share"] = higher(score.margin_share, zero if limit.margin.value else overlap)
+        metrics["weights_steps_to_align"] = steps(FROM_YOURS)
+        metrics["weights_equivalent_steps"] = steps("descent", score.alignment).model_copy(update={"better": "higher"})
+    metrics |= {
+        "alignment": higher(run.alignment[last], "descent never leaves zero"),
+        "margin_share": higher(run.margin[last] / (limit.margin.value or np.nan), overlap),
+        "steps_to_align": steps("descent"),
+        "momentum_steps": steps("momentum"),
+        "separable_share": Metric.of(Estimate.exact(len(limit.separable_rows) / len(study.labels)), better="higher"),
+    }
+    if study.held_out:
+        # Rows on a partial limit's boundary are decided by the finite part of the weights, which the run's end has.
+        end = (run.coef[-1], run.intercept[-1]) if limit.separability == "partial" else (limit.coef, limit.intercept)
+        judged = {"test_error": (run.coef[last], run.intercept[last]), "limit_test_error": end}
+        if study.checkpoints:
+            judged["weights_test_error"] = study.checkpoints.weights[-1, :-1], study.checkpoints.weights[-1, -1]
+        for name, weights in judged.items():
+            wrong = study.held_out.errors(*weights)
+            metrics[name] = Metric.of(
+                wilson(int(wrong.sum()), len(wrong)), better="lower", items=dict(enumerate(wrong))
+            )
+    return metrics
+
+
+def _milestones(study: Study) -> Table:
+    rows = []
+    for name, run in study.runs.items():
+        goals = {f"cosine {level}": run.milestones[level] for level in LEVELS}
+        if study.limit.separability == "complete":
+            goals["no errors"] = run.no_errors
+        for goal, milestone in goals.items():
+            missed = f"not within {number(run.steps[-1], 3)}"
+            how = "observed" if milestone.observed else missed if milestone.steps is None else "forecast"
+            rows.append([name, goal, _steps(milestone), how])
+    return Table(columns=["scheme", "goal", "steps", "source"], rows=rows)
+
+
+def _tables(study: Study) -> dict[str, Table]:
+    limit, run, labels = study.limit, study.runs["descent"], study.labels
+    split_off = limit.separable_rows if limit.separability == "partial" else limit.separable_rows[:0]
+    tables = {
+        "conflict": Table.of(row=limit.conflict, label=labels[limit.conflict], weight=limit.conflict_weights),
+        "milestones": _milestones(study),
+        "support": Table.of(row=limit.support, label=labels[limit.support], weight=limit.support_weights),
+        "separable": Table.of(row=split_off, label=labels[split_off]),
+        "classifier": Table.of(name=[*study.names, INTERCEPT], weight=[*limit.coef, limit.intercept]),
+    }
+    if len(study.ranking) > 1:
+        tables["classes"] = Table(
+            columns=["label", "max_margin", "separable_rows"], rows=list(map(list, study.ranking))
+        )
+    if study.checkpoints:
+        steps = study.checkpoints.steps
+        parts = {part: [getattr(score, part) for score in study.scores] for part in Score.__slots__}
+        tables["checkpoints"] = Table.of(step=range(len(study.scores)) if steps is None else steps, **parts)
+    kept = ("observed", "alignment", "margin", "loss", "error", "norm", "radial", "turning", "alignment_rate")
+    return tables | {"path": Table.of(step=run.steps, **{name: getattr(run, name) for name in kept})}
+
+
+def _cautions(study: Study) -> list[str]:
+    limit, cautions = study.limit, []
+    if limit.separability == "partial":
+        used = [study.names[column] for column in np.flatnonzero(limit.coef)]
+        cautions.append(
+            f"Without a penalty the weights of {listing(used, 6)} grow for ever, to fit "
+            f"{count(len(limit.separable_rows), 'row')}. The limit leaves all other rows on its boundary, so it is no "
+            "classifier by itself."
+        )
+    if study.scores and study.scores[-1].error > 0.5:
+        cautions.append(
+            f'Your weights put most rows wrong. They should score "{limit.positive}" above 0: see --positive.'
+        )
+    if study.checkpoints and study.checkpoints.steps is None and len(study.scores) == len(study.classes):
+        cautions.append("The weights' rows were read as checkpoints, not as classes. The metrics are of the last row.")
+    return cautions
+
+
+def _remedy(study: Study, metrics: dict[str, Metric]) -> str | None:
+    if study.limit.separability != "complete":
+        return "Check the labels of the rows in `conflict`. If they are right, add features or train with a penalty."
+    own = "weights_" if study.scores else ""
+    if (metrics[f"{own}alignment"].value or 0) >= ALIGNED and (metrics[f"{own}margin_share"].value or 0) >= 0.9:
+        return None
+    steps = metrics["momentum_steps"].value
+    faster = f", or train with momentum, which reaches a cosine of {ALIGNED} in {steps:,.0f} steps" if steps else ""
+    remedy = f"For the full margin, take the exact weights from the `classifier` table{faster}."
+    if study.held_out:
+        now, then = (metrics[f"{prefix}test_error"].estimate().value for prefix in (own, "limit_"))
+        if then >= now:
+            remedy += f" The held-out rows show no gain from it: their error is {now:.1%} now and {then:.1%} then."
+    return remedy

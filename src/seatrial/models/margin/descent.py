@@ -1,0 +1,199 @@
+"""One run of descent beside its limit: the path, the radial and tangential flows, and the milestones."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.optimize import brentq
+
+from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.progress import report_progress
+from seatrial.models.margin import schemes
+from seatrial.models.margin.forecast import HORIZON, Flow, flow
+from seatrial.models.margin.geometry import Floats, cosines, lengths
+from seatrial.models.margin.limit import MaxMargin
+from seatrial.models.margin.losses import find_loss
+
+Scheme = Literal["plain", "normalised", "momentum"]
+LEVELS = (0.5, 0.9, 0.99, 0.999)
+_KEPT_STEPS, _FORECAST_STEPS, _BLOCK = 120, 160, 250
+
+
+@dataclass(frozen=True, slots=True)
+class Milestone:
+    steps: float | None
+    """When it is first reached. `None`: not by the last step of the run or of its forecast."""
+    observed: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Descent:
+    """A run, as arrays with one entry for each of a few hundred log-spaced `steps`. What is undefined is NaN."""
+
+    learning_rate: float
+    milestones: dict[float, Milestone]
+    """By level of alignment. Every step that was run is tested, not only those kept here."""
+    no_errors: Milestone
+    steps: Floats = field(repr=False)
+    observed: NDArray[np.bool_] = field(repr=False)
+    """True for the steps that were run. The forecast ones follow them."""
+    alignment: Floats = field(repr=False)
+    margin: Floats = field(repr=False)
+    loss: Floats = field(repr=False)
+    error: Floats = field(repr=False)
+    norm: Floats = field(repr=False)
+    radial: Floats = field(repr=False)
+    """The growth of the norm in one step."""
+    turning: Floats = field(repr=False)
+    """The tangential flow: the angle, in radians, through which the direction turns in one step."""
+    alignment_rate: Floats = field(repr=False)
+    """The part of the turning that raises the alignment."""
+    coef: Floats = field(repr=False)
+    """With `intercept`, the classifier at each step in the features' own units."""
+    intercept: Floats = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class _Stretch:
+    """The observed or the forecast part of a run."""
+
+    steps: Floats
+    weights: Floats
+    velocities: Floats
+    reached: Floats
+    """The first step at each level, then the first without errors; NaN for never."""
+
+
+def descend(
+    limit: MaxMargin,
+    *,
+    scheme: Scheme = "plain",
+    steps: int = 10_000,
+    learning_rate: float | None = None,
+    start: tuple[ArrayLike, ArrayLike] | None = None,
+    levels: Sequence[float] = LEVELS,
+    forecast: bool = True,
+) -> Descent:
+    """Run full-batch descent on the rows of `limit`, from zero or from `start` = (coef, intercept).
+
+    `plain` follows the mean of `limit.loss` and, with `forecast`, goes on as a flow to step 1e100. `normalised` and
+    `momentum` follow the log of the exponential loss, and have no forecast. The learning rate defaults to the largest
+    that is known to be safe: 4n / |Z|^2 for the logistic loss, else 1 / max |z_i|^2.
+    """
+    if scheme not in get_args(Scheme):
+        raise InputError(f'unknown scheme "{scheme}".\n{suggestion(scheme, get_args(Scheme))}')
+    if not (isinstance(steps, int | np.integer) and steps >= 1):
+        raise InputError(f"steps: expected a whole number of at least 1, found {steps!r}.\nTry 10_000.")
+    if not all(-1 <= level <= 1 for level in levels):
+        raise InputError(f"levels: expected cosines, found {list(levels)}.\nKeep each between -1 and 1.")
+    rows, loss = limit._rows, find_loss(limit.loss)
+    rate = _rate(learning_rate, (loss if scheme == "plain" else find_loss("exponential")).safe_rate(rows))
+    first = np.zeros(rows.shape[1]) if start is None else limit._weights(*start)
+    if scheme == "plain":
+        iterates = schemes.plain(rows, first, rate, loss)
+    else:
+        iterates = schemes.normalised(rows, first, rate, momentum=scheme == "momentum")
+    parts = [run := _observe(iterates, int(steps), limit.direction, levels, f"{scheme} descent")]
+    if forecast and scheme == "plain" and limit.direction.any():
+        report_progress("forecast", 0)
+        onward = flow(rows, limit.separable_rows, limit._tangled, run.weights[-1], steps, rate, loss)
+        parts.append(_foresee(onward, run, limit, levels))
+    return _assemble(parts, limit, levels, rate)
+
+
+def _rate(chosen: float | None, safe: float) -> float:
+    if chosen is None:
+        return safe
+    if not 0 < chosen < math.inf:
+        raise InputError(f"learning rate: expected a positive number, found {chosen}.\nLeave it out for {safe:.3g}.")
+    if chosen > 2 * safe:
+        warn(f"Above a learning rate of {2 * safe:.3g} descent may oscillate, which the forecast does not follow.")
+    return float(chosen)
+
+
+def _observe(
+    iterates: schemes.Iterates, steps: int, direction: Floats, levels: Sequence[float], label: str
+) -> _Stretch:
+    kept = np.unique(np.append(np.geomspace(1, steps, _KEPT_STEPS).round().astype(int), steps))
+    reached, weights, velocities = np.full(len(levels) + 1, np.nan), [], []
+    for done in range(0, steps + 1, _BLOCK):
+        report_progress(label, done, steps)
+        with np.errstate(over="ignore", invalid="ignore"):
+            block, least, moves = map(np.array, zip(*islice(iterates, min(_BLOCK, steps + 1 - done)), strict=True))
+            if not (np.isfinite(lengths(block)).all() and np.isfinite(lengths(moves)).all()):
+                raise InputError("Descent overflowed.\nLower the learning rate, or use the logistic loss.")
+        met = np.column_stack([cosines(block, direction)[:, None] >= np.array(levels), least > 0])
+        reached = np.fmin(reached, np.where(met.any(axis=0), done + met.argmax(axis=0), np.nan))
+        here = kept[(kept >= done) & (kept < done + _BLOCK)] - done
+        weights.append(block[here])
+        velocities.append(moves[here])
+    return _Stretch(kept.astype(float), np.concatenate(weights), np.concatenate(velocities), reached)
+
+
+def _foresee(onward: Flow, run: _Stretch, limit: MaxMargin, levels: Sequence[float]) -> _Stretch:
+    begin = math.log(run.steps[-1])
+    if len(limit.separable_rows) and onward.end < math.log(HORIZON):
+        warn(f"The forecast ends at step {math.exp(onward.end):.0e}, where rounding overtook it.")
+    # Denser at first, where the direction still moves.
+    times = begin + (onward.end - begin) * np.linspace(0, 1, _FORECAST_STEPS + 1)[int(onward.end > begin) :] ** 2
+
+    def first_step(measure: Callable[[Floats], float], level: float) -> float:
+        def surplus(time: float) -> float:
+            return measure(onward.at(time)) - level
+
+        for before, time in pairwise([begin, *times]):
+            if surplus(time) > 0:
+                return math.exp(before if surplus(before) > 0 else brentq(surplus, before, time, xtol=1e-6))
+        return np.nan
+
+    reached = np.full(len(levels) + 1, np.nan)
+    for place in np.flatnonzero(np.isnan(run.reached[:-1])).tolist():
+        reached[place] = first_step(lambda weights: cosines(weights[None], limit.direction)[0], levels[place])
+    if np.isnan(run.reached[-1]) and limit.separability == "complete":
+        reached[-1] = first_step(lambda weights: (limit._rows @ weights).min(), 0)
+    weights, velocities = (np.array([part(time) for time in times]) for part in (onward.at, onward.velocity))
+    return _Stretch(np.exp(times), weights, velocities, reached)
+
+
+def _assemble(parts: list[_Stretch], limit: MaxMargin, levels: Sequence[float], rate: float) -> Descent:
+    steps, weights, velocities = (
+        np.concatenate([getattr(part, name) for part in parts]) for name in ("steps", "weights", "velocities")
+    )
+    norm = lengths(weights)
+    per_norm = np.divide(1, norm, out=np.full(len(norm), np.nan), where=norm > 0)
+    headings = weights * per_norm[:, None]
+    radial = np.einsum("ij,ij->i", headings, velocities)
+    sideways = (velocities - radial[:, None] * headings) * per_norm[:, None]
+    value, summaries = find_loss(limit.loss).value, []
+    for some in np.array_split(weights, len(weights) // 16 + 1):
+        margins = some @ limit._rows.T
+        with np.errstate(over="ignore"):
+            mean_loss = value(np.minimum(margins, 600)).mean(axis=1)
+        summaries.append([margins.min(axis=1), mean_loss, (margins <= 0).mean(axis=1)])
+    least, loss, error = np.concatenate(summaries, axis=1)
+    milestones = [
+        Milestone(None if np.isnan(step := np.fmin(seen, foreseen)) else float(step), not np.isnan(seen))
+        for seen, foreseen in zip(parts[0].reached, parts[-1].reached, strict=True)
+    ]
+    coef, intercept = limit._geometry.to_units(weights)
+    return Descent(
+        learning_rate=rate,
+        milestones=dict(zip(levels, milestones[:-1], strict=True)),
+        no_errors=milestones[-1],
+        steps=steps,
+        observed=np.arange(len(steps)) < len(parts[0].steps),
+        alignment=cosines(weights, limit.direction),
+        margin=least * per_norm,
+        loss=loss,
+        error=error,
+        norm=norm,
+        radial=radial,
+        turning=lengths(sideways),
+        alignment_rate=sideways @ limit.direction,
+        coef=coef,
+        intercept=intercept,
+    )
