@@ -1,0 +1,75 @@
+"""The figures of a graph's report."""
+
+import networkx as nx
+import numpy as np
+
+from seatrial.commands.graph.layout import legible, place_nodes
+from seatrial.core.errors import clipped
+from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.wording import count, number
+from seatrial.data.graph import GraphRecovery
+
+_MOST_NODES, _MOST_LINKS = 120, 200
+_ALL_NAMED, _HUBS_NAMED = 40, 14
+
+
+def network_figure(graph: nx.Graph, focus: str | None, seed: int) -> Figure:
+    """The graph, or as much of it as can be read. It must have an edge."""
+    centre = focus if focus and graph[focus] else None
+    drawn = _readable_part(graph, centre)
+    near = {centre, *graph[centre]} if centre else set(drawn)
+    nodes = sorted(drawn, key=lambda node: (node != centre, node not in near, -graph.degree[node]))
+    named = len(nodes) if len(nodes) <= _ALL_NAMED else _HUBS_NAMED
+    names = [clipped(node, 18) if place < named else "" for place, node in enumerate(nodes)]
+    places = place_nodes(nx.to_numpy_array(drawn, nodes, weight=None) > 0, names, seed).round(1)
+    names, split = legible(places, names), len(near & set(nodes))
+    series = [
+        Series(x=places[part, 0], y=places[part, 1], names=names[part], muted=muted)
+        for part, muted in ((slice(split), False), (slice(split, None), True))
+        if names[part]
+    ]
+    caption = "Blue joins columns that rise together, orange those that move apart; a wider line is a stronger one."
+    if len(drawn.edges) < len(graph.edges):
+        caption += f" Of {len(graph.edges):,} edges, {len(drawn.edges):,} are drawn: "
+        caption += "the nearest." if centre else "the strongest. Draw one column's surroundings with --focus."
+    if alone := nx.number_of_isolates(graph):
+        caption += f" Not drawn: {count(alone, 'column')} with no edge."
+    number_of = {node: place for place, node in enumerate(nodes)}
+    return Figure(
+        kind="network",
+        title=f"Around {clipped(centre)}" if centre else "Direct dependences",
+        series=series,
+        links=[(number_of[source], number_of[target], weight) for source, target, weight in drawn.edges(data="weight")],
+        caption=caption,
+    )
+
+
+def _readable_part(graph: nx.Graph, centre: str | None) -> nx.Graph:
+    edges = sorted(graph.edges(data="weight"), key=lambda edge: -abs(edge[2]))
+    most_nodes = _MOST_NODES
+    if centre:
+        steps, most_nodes = nx.single_source_shortest_path_length(graph, centre, cutoff=2), _ALL_NAMED
+        edges = [edge for edge in edges if min(steps.get(node, 2) for node in edge[:2]) < 2]
+        edges.sort(key=lambda edge: steps[edge[0]] + steps[edge[1]])
+    drawn = nx.Graph()
+    for source, target, weight in edges:
+        if len(drawn) + (source not in drawn) + (target not in drawn) > most_nodes or drawn.size() == _MOST_LINKS:
+            break
+        drawn.add_edge(source, target, weight=weight)
+    return drawn
+
+
+def evidence_figure(fitted: GraphRecovery) -> Figure:
+    evidence = fitted.edges_["evidence"].to_numpy()
+    training_rows = fitted.n_samples_ / (fitted.threshold_ - 1)
+    return Figure(
+        kind="scatter",
+        title="The evidence for each edge",
+        series=[Series.of("", np.arange(1, len(evidence) + 1), evidence)],
+        guides=[Guide(axis="y", value=fitted.threshold_, label=f"threshold, {number(fitted.threshold_, 3)}")],
+        x_label="edges, the best supported first",
+        y_label="evidence",
+        y_scale="log",
+        caption=f"Edges near the threshold may come and go with other rows. It stands for cross-validation that trains "
+        f"on {training_rows:,.0f} of the {fitted.n_samples_:,} rows, in the {fitted.family_} family.",
+    )

@@ -1,0 +1,120 @@
+"""From the table's file to the result."""
+
+from pathlib import Path
+
+import networkx as nx
+
+from seatrial.commands.graph.options import GraphOptions
+from seatrial.commands.graph.pictures import evidence_figure, network_figure
+from seatrial.core.errors import InputError, listing
+from seatrial.core.limits import require_within
+from seatrial.core.result import Artifact, Metric, Result, Table
+from seatrial.core.wording import count, number
+from seatrial.data.graph import GraphRecovery
+from seatrial.data.graph.intake import MAX_COLUMNS, MIN_ROWS, GapError, TextError
+from seatrial.io.graphs import Edge, read_edges, write_graphml
+from seatrial.io.tables import DataTable, read_table
+
+
+def recover(options: GraphOptions) -> Result:
+    table = read_table(options.data, options.table_format())
+    columns = table.without([*options.drop, *filter(None, [options.batch])])
+    focus = table.find(options.focus) if options.focus else None
+    if focus and focus not in columns:
+        raise InputError(f'--focus "{focus}" is also given to --drop or --batch.\nGive it to one of them.')
+    fitted, reference = _fit(table, columns, options)
+    edges, graph = fitted.edges_, fitted.to_networkx()
+
+    metrics = {"edge_count": Metric.of(len(edges))}
+    degrees = dict(sorted(graph.degree, key=lambda entry: -entry[1]))
+    tables = {
+        "edges": Table.of(**edges),
+        "columns": Table.of(column=degrees, edges=degrees.values(), left_out=map(fitted.left_out_.get, degrees)),
+    }
+    headline = _headline(graph, focus, fitted)
+    if reference is not None:
+        new = [(source, target) for source, target in graph.edges if not reference.has_edge(source, target)]
+        missing = [(source, target) for source, target in reference.edges if not graph.has_edge(source, target)]
+        shared, both = len(edges) - len(new), len(edges) + len(reference.edges)
+        metrics["reference_f1"] = Metric.of(2 * shared / both if both else 1.0, better="higher")
+        rows = [[*edge, change] for change, changed in (("new", new), ("missing", missing)) for edge in changed]
+        tables["differences"] = Table(columns=["source", "target", "change"], rows=rows)
+        headline += f"; the graph has {shared:,} of the reference's {count(len(reference.edges), 'edge')}"
+        headline += f" and {count(len(new), 'other')}" if new else " and no other"
+    metrics["strongest_weight"] = Metric.of(max(edges["weight"].abs(), default=0.0))
+    if focus:
+        metrics["focus_weight"] = Metric.of(max((abs(edge["weight"]) for edge in graph[focus].values()), default=0.0))
+    metrics["detection_limit"] = Metric.of(fitted.detection_limit_, better="lower")
+    metrics["isolated_columns"] = Metric.of(nx.number_of_isolates(graph) - len(fitted.left_out_))
+    return Result(
+        headline=headline + ".",
+        metrics=metrics,
+        tables=tables,
+        figures=[network_figure(graph, focus, options.seed), evidence_figure(fitted)] if len(edges) else [],
+        artifacts={"graphml": Artifact("graph.graphml", lambda path: write_graphml(graph, path))},
+    )
+
+
+def _fit(table: DataTable, columns: list[str], options: GraphOptions) -> tuple[GraphRecovery, nx.Graph | None]:
+    require_within(len(columns), MAX_COLUMNS, where=table.name, unit="columns", remedy="Keep those that matter most.")
+    frame = table.frame(columns)
+    if len(frame) < MIN_ROWS or frame.shape[1] < 2:
+        raise InputError(
+            f"{table.name}: found {count(len(frame), 'row')} and {count(frame.shape[1], 'column')} to use.\n"
+            f"Give at least {MIN_ROWS} rows and 2 columns."
+        )
+    if options.focus and table.find(options.focus) not in frame:
+        raise InputError(f'{table.name}: --focus "{options.focus}" holds lists.\nName a column of single values.')
+    reference = _reference(options.reference, table, list(frame.columns)) if options.reference else None
+    batch = table.labels(options.batch) if options.batch else None
+    try:
+        # `execute` already holds the BLAS pool to --jobs; this holds the search's own threads.
+        estimator = GraphRecovery(options.family, mode=options.mode, missing=options.missing, n_jobs=options.jobs)
+        return estimator.fit(frame, batch=batch), reference
+    except TextError as error:
+        raise InputError(
+            f"{table.name}: expected numbers or two values in each column, found other text in "
+            f'{listing(error.columns)}.\nLeave such a column out with --drop "{error.columns[0]}", or, if it names '
+            "each row's experiment or site, give it to --batch."
+        ) from error
+    except GapError as error:
+        raise InputError(
+            f"{table.place(error.row, str(error.column))}: the value is missing ({error.rows:,} of "
+            f"{count(len(table), 'row')} with a gap in all).\nUse only the complete rows with --missing drop, or "
+            f'leave the column out with --drop "{error.column}".'
+        ) from error
+
+
+def _reference(path: Path, table: DataTable, columns: list[str]) -> nx.Graph:
+    """The reference's edges in the table's spelling, without those of columns that the user left out."""
+    used, edges = set(columns), list[Edge]()
+    for names in read_edges(path):
+        source, target = (name if name in used else _column(name, table, path) for name in names)
+        if source != target and {source, target} <= used:
+            edges.append((source, target))
+    return nx.Graph(edges)
+
+
+def _column(name: str, table: DataTable, path: Path) -> str:
+    # Our own CSV files put an apostrophe before a name that a spreadsheet would run.
+    if found := table.lookup(name) or table.lookup(name.removeprefix("'")):
+        return found
+    raise InputError(
+        f'{path.name} has an edge at "{name}", which is not a column of {table.name}.\n'
+        "Mend the name, or remove the edge."
+    )
+
+
+def _headline(graph: nx.Graph, focus: str | None, fitted: GraphRecovery) -> str:
+    columns, edges = count(len(graph), "column"), len(graph.edges)
+    if not edges:
+        return (
+            f"No two of the {columns} depend directly on each other, as far as {count(fitted.n_samples_, 'row')} can "
+            f"show (partial correlations from about {number(fitted.detection_limit_, 2)})"
+        )
+    found = f"The {columns} have {count(edges, 'direct dependence')}"
+    if focus:
+        neighbours = sorted(graph[focus], key=lambda other: -abs(graph[focus][other]["weight"]))
+        return f'{found}, and "{focus}" depends directly on {listing(neighbours, 4) or "no other column"}'
+    *pair, weight = max(graph.edges(data="weight"), key=lambda edge: abs(edge[2]))
+    return f"{found}, the strongest between {listing(pair[:1])} and {listing(pair[1:])} ({weight:.2f})"

@@ -1,0 +1,191 @@
+"""The scikit-learn estimator."""
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from seatrial.core.arrays import as_numpy
+from seatrial.core.errors import InputError, listing, suggestion, warn
+from seatrial.core.limits import require_within
+from seatrial.core.parallel import limit_threads
+from seatrial.data.graph import intake
+from seatrial.data.graph.cautions import caution
+from seatrial.data.graph.sample import Flags, Floats, Indices, Sample, find_twins, standardise
+from seatrial.data.graph.select import Mode, select
+from seatrial.data.graph.weights import couplings, partial_correlations
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Family = Literal["auto", "gaussian", "copula", "ising"]
+Missing = Literal["refuse", "drop"]
+
+
+class GraphRecovery(BaseEstimator):
+    """Find the pairs of columns that stay dependent when all the others are held fixed.
+
+    An edge stays if it lowers the held-out loss of a regression trained on n_c of the n rows. One fit gives that loss,
+    as training loss + (1 + n / n_c) / 2 * (leave-one-out loss - training loss), and n_c follows from the data.
+
+    >>> first, second, third = np.random.default_rng(0).normal(size=(3, 500)).cumsum(axis=0)
+    >>> graph = GraphRecovery().fit(pd.DataFrame({"first": first, "second": second, "third": third}))
+    >>> graph.edges_[["source", "target"]].to_numpy().tolist()
+    [['second', 'third'], ['first', 'second']]
+
+    Parameters
+    ----------
+    family : "copula" takes ranks, so skew and outliers do no harm; "gaussian" takes the values as they are; "ising"
+        is for two-valued columns. "auto" is "ising" if every column has two values, and else "copula".
+    mode : "balanced" makes the fewest mistakes of both kinds; "strict" expects 1 / sqrt(n) false edges in all.
+    missing : "refuse" a table with a gap, or "drop" its incomplete rows with a warning.
+    n_jobs : how many cores to use; `None` is all. The graph does not depend on it.
+
+    Attributes
+    ----------
+    edges_ : data frame of `source`, `target`, `weight` and `evidence`, the best supported first. The weight is the
+        partial correlation, or the Ising coupling. The evidence is the 1 + n / n_c at which the edge would stop
+        paying; where there is no edge it is about chi-squared with one degree of freedom.
+    adjacency_ : the weights as a symmetric sparse (p, p) array.
+    threshold_ : the evidence that every edge exceeds.
+    detection_limit_ : the partial correlation of a lone edge that would be found half the time.
+    family_ : the family that was used.
+    left_out_ : why each constant or repeated column has no edges, by the column's name.
+    n_samples_, n_features_in_, feature_names_in_ : the rows that were used, and the columns that were given.
+    """
+
+    def __init__(
+        self,
+        family: Family = "auto",
+        *,
+        mode: Mode = "balanced",
+        missing: Missing = "refuse",
+        n_jobs: int | None = None,
+    ) -> None:
+        self.family = family
+        self.mode = mode
+        self.missing = missing
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: None = None, *, batch: Any = None) -> Self:
+        """Recover the graph of an (n, p) array or data frame. Rows are compared only within their `batch`."""
+        for name, choices in (("family", Family), ("mode", Mode), ("missing", Missing)):
+            if (value := getattr(self, name)) not in get_args(choices):
+                raise InputError(f"{name}: found {value!r}.\n{suggestion(str(value), get_args(choices))}")
+        columns = self._columns_of(X)
+        complete = intake.complete_rows(columns, self._names, drop=self.missing == "drop")
+        batches = None if batch is None else intake.batch_rows(batch, columns.shape[1], complete)
+        if complete is not None:
+            columns = np.ascontiguousarray(columns[:, complete])
+        with limit_threads(self.n_jobs):
+            sample, used = self._sample_of(columns, batches)
+            network, self.threshold_ = select(sample, self.mode, self.n_jobs)
+        caution(network, [self._names[place] for place in used], ranks=self.family_ != "gaussian")
+
+        weights = couplings(network) if self.family_ == "ising" else partial_correlations(network)
+        evidence = network.evidence[network.kept]
+        order = np.argsort(-evidence, kind="stable")
+        self._pairs = used[network.pairs[network.kept][order]]
+        self._weights, self._evidence = weights[order], evidence[order]
+        self.n_samples_ = columns.shape[1]
+        self.detection_limit_ = float(np.sqrt(-np.expm1(-self.threshold_ / (sample.freedom - 1.5))))
+        return self
+
+    @property
+    def edges_(self) -> pd.DataFrame:
+        check_is_fitted(self, "threshold_")
+        names = pd.Index(self._names, tupleize_cols=False)
+        source, target = (names[places] for places in self._pairs.T)
+        return pd.DataFrame({"source": source, "target": target, "weight": self._weights, "evidence": self._evidence})
+
+    @property
+    def adjacency_(self) -> csr_array:
+        check_is_fitted(self, "threshold_")
+        upper = csr_array((self._weights, tuple(self._pairs.T)), shape=(len(self._names),) * 2)
+        return upper + upper.T
+
+    def to_networkx(self) -> "nx.Graph":
+        """Every column as a node, and the edges with their `weight` and `evidence`."""
+        import networkx as nx
+
+        edges, graph = self.edges_, nx.Graph(family=self.family_, threshold=self.threshold_)
+        graph.add_nodes_from(self._names)
+        for source, target, weight, evidence in edges.itertuples(index=False):
+            graph.add_edge(source, target, weight=weight, evidence=evidence)
+        return graph
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing == "drop"
+        tags.input_tags.sparse = True
+        return tags
+
+    def _columns_of(self, table: Any) -> Floats:
+        """Our own (p, n) copy of the table."""
+        if len(shape := getattr(table, "shape", ())) == 2:
+            self._require_narrow(shape[1])
+        is_frame = isinstance(table, pd.DataFrame)
+        if is_frame:
+            table = intake.encoded(table)
+        elif hasattr(table, "detach") or hasattr(table, "toarray"):
+            table = as_numpy(table)
+        try:
+            rows = validate_data(
+                self, table, dtype=np.float64, ensure_all_finite=False, ensure_min_samples=intake.MIN_ROWS
+            )
+        except ValueError as error:
+            raise InputError(f"X: {error}") from error
+        self._require_narrow(rows.shape[1])
+        names = table.columns if is_frame else getattr(self, "feature_names_in_", range(rows.shape[1]))
+        self._names: list[Hashable] = list(names)
+        return np.array(rows.T, order="C")
+
+    @staticmethod
+    def _require_narrow(width: int) -> None:
+        require_within(width, intake.MAX_COLUMNS, where="X", unit="columns", remedy="Keep those that matter most.")
+
+    def _sample_of(self, columns: Floats, batches: list[Indices] | None) -> tuple[Sample, Indices]:
+        """The sample, and the places of the columns that it holds."""
+        binary, rows = intake.two_valued(columns), columns.shape[1]
+        self.family_ = self._family_for(binary, batched=batches is not None)
+        standardise(columns, batches, ranks=self.family_ != "gaussian")
+        correlations = columns @ columns.T
+        used = self._usable(correlations, "" if batches is None else " within each batch")
+        if len(used) < len(columns):
+            columns, correlations = columns[used], correlations[np.ix_(used, used)]
+        leverage = np.full(rows, 1 / rows)
+        for members in batches or []:
+            leverage[members] = 1 / len(members)
+        logistic = binary[used] & (batches is None and self.family_ != "gaussian")
+        return Sample(columns, correlations, leverage, rows - len(batches or [None]), logistic), used
+
+    def _family_for(self, binary: Flags, *, batched: bool) -> str:
+        if self.family == "auto":
+            return "ising" if binary.all() and not batched else "copula"
+        if self.family == "ising" and not binary.all():
+            others = listing([self._names[place] for place in np.flatnonzero(~binary)], 6)
+            raise InputError(
+                f"The ising family needs two values in each column, and there are more in {others}.\n"
+                "Use the copula family, which takes mixed tables."
+            )
+        if self.family == "ising" and batched:
+            raise InputError("The ising family does not take batches.\nUse the copula family.")
+        return self.family
+
+    def _usable(self, correlations: Floats, where: str) -> Indices:
+        names, twins = self._names, np.full(len(correlations), -1, np.intp)
+        find_twins(correlations, twins)
+        constant = correlations.diagonal() == 0
+        self.left_out_ = {names[place]: f"constant{where}" for place in np.flatnonzero(constant)}
+        if self.left_out_:
+            warn(f"Left out as empty or constant{where}: {listing(self.left_out_)}.")
+        if len(repeats := np.flatnonzero(twins >= 0)):
+            self.left_out_ |= {names[place]: f'repeats "{names[twins[place]]}"' for place in repeats}
+            copies, originals = ([names[place] for place in places] for places in (repeats, twins[repeats]))
+            alike = "values" if self.family_ == "gaussian" else "ranks"
+            warn(f"Left out for repeating an earlier column's {alike}: {listing(copies)} (as {listing(originals)}).")
+        return np.flatnonzero(~constant & (twins < 0))

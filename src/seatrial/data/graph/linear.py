@@ -1,0 +1,145 @@
+"""Step 3 for a measured column: least squares on its neighbours, and leave-one-out from that one fit."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from seatrial.data.graph.sample import RIDGE, Flags, Floats, Indices
+
+_ROWS_PER_BLOCK = 512
+_LEAST_SLACK = 1e-12
+
+
+@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+def _members(node: int, starts: Indices, others: Indices, alive: Flags) -> tuple[Indices, Indices]:
+    """A node's live ends, and their columns followed by its own."""
+    ends = np.empty(starts[node + 1] - starts[node], np.intp)
+    members, size = np.empty(len(ends) + 1, np.intp), 0
+    for end in range(starts[node], starts[node + 1]):
+        if alive[end]:
+            ends[size], members[size] = end, others[end]
+            size += 1
+    members[size] = node
+    return ends[:size], members[: size + 1]
+
+
+@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+def _whitener(correlations: Floats, members: Indices) -> Floats:
+    """The inverse Cholesky factor of the members' correlations. Row m regresses member m on those before it."""
+    factor, shared = np.empty((len(members), len(members))), np.empty(len(members))
+    for last in range(len(members)):
+        row, left = factor[last], 1 + RIDGE
+        for place in range(last):
+            shared[place], row[place] = correlations[members[last], members[place]], 0.0
+        row[last] = 1.0
+        for step in range(last):
+            earlier, overlap = factor[step], 0.0
+            for place in range(step + 1):
+                overlap += earlier[place] * shared[place]
+            for place in range(step + 1):
+                row[place] -= overlap * earlier[place]
+            left -= overlap**2
+        scale = 1 / math.sqrt(max(left, RIDGE))
+        for place in range(last + 1):
+            row[place] *= scale
+    return factor
+
+
+@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+def regress(
+    nodes: Indices,
+    correlations: Floats,
+    freedom: int,
+    starts: Indices,
+    others: Indices,
+    alive: Flags,
+    noise: Floats,
+    slope: Floats,
+    spread: Floats,
+    fit: Floats,
+) -> None:
+    """Regress each node on its neighbours, and write the node's `noise` variance and, for each of its ends:
+
+    the neighbour's `slope`; its `spread`, the variance that the other neighbours leave in it; and the `fit` lost
+    without it, a log-likelihood ratio with Bartlett's correction. A node with too many neighbours for the rows gets
+    no noise, spread or fit, which leaves the say to the edges' other ends.
+    """
+    for node in nodes:
+        ends, members = _members(node, starts, others, alive)
+        size = len(ends)
+        if 2 * size > freedom:
+            noise[node] = 0.0
+            for end in ends:
+                slope[end] = spread[end] = fit[end] = 0.0
+            continue
+        factor = _whitener(correlations, members)
+        left = 1 / factor[size, size] ** 2
+        noise[node] = left * freedom / (freedom - size)
+        for place, end in enumerate(ends):
+            precision = 0.0
+            for step in range(place, size):
+                precision += factor[step, place] ** 2
+            slope[end] = -factor[size, place] / factor[size, size]
+            spread[end] = freedom / (freedom - size + 1) / precision
+            fit[end] = (freedom - size - 0.5) * math.log1p(slope[end] ** 2 / precision / left)
+
+
+@njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+def leave_one_out(
+    nodes: Indices,
+    correlations: Floats,
+    columns: Floats,
+    mean_leverage: Floats,
+    starts: Indices,
+    others: Indices,
+    alive: Flags,
+    optimism: Floats,
+) -> None:
+    """Write, for each end of the nodes, how much that neighbour adds to log(PRESS / RSS).
+
+    With P the inverse of the neighbours' correlations and u = (P Z)_a, dropping neighbour a turns the residuals r
+    into r + b_a u / P_aa and the leverages h into h - u^2 / P_aa, so nothing is refitted.
+    """
+    count = columns.shape[1]
+    residual, slack = np.empty(_ROWS_PER_BLOCK), np.empty(_ROWS_PER_BLOCK)
+    for node in nodes:
+        ends, members = _members(node, starts, others, alive)
+        size = len(ends)
+        factor = _whitener(correlations, members)
+        inverse, unique = np.zeros((size, size)), np.empty((size + 1, _ROWS_PER_BLOCK))
+        for step in range(size):
+            for first in range(step + 1):
+                for second in range(step + 1):
+                    inverse[first, second] += factor[step, first] * factor[step, second]
+        # The last entry is for the whole model.
+        press, rss = np.zeros(size + 1), np.zeros(size + 1)
+        for start in range(0, count, _ROWS_PER_BLOCK):
+            rows = min(_ROWS_PER_BLOCK, count - start)
+            target, base = columns[node, start:], mean_leverage[start:]
+            for row in range(rows):
+                residual[row], slack[row], unique[size, row] = target[row], 1 - base[row], 0.0
+            for place in range(size):
+                own = unique[place]
+                for row in range(rows):
+                    own[row] = 0.0
+                for second in range(size):
+                    column, share = columns[members[second], start:], inverse[place, second]
+                    for row in range(rows):
+                        own[row] += share * column[row]
+                column, slope = columns[members[place], start:], -factor[size, place] / factor[size, size]
+                for row in range(rows):
+                    residual[row] -= slope * column[row]
+                    slack[row] -= own[row] * column[row]
+            for place in range(size + 1):
+                own, scale = unique[place], 1 / inverse[place, place] if place < size else 0.0
+                shift, held_out, fitted = -factor[size, place] / factor[size, size] * scale, 0.0, 0.0
+                for row in range(rows):
+                    error = residual[row] + shift * own[row]
+                    held_out += (error / max(slack[row] + scale * own[row] ** 2, _LEAST_SLACK)) ** 2
+                    fitted += error**2
+                press[place] += held_out
+                rss[place] += fitted
+        whole = math.log((press[size] + RIDGE) / (rss[size] + RIDGE))
+        for place, end in enumerate(ends):
+            optimism[end] = whole - math.log((press[place] + RIDGE) / (rss[place] + RIDGE))
