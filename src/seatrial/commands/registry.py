@@ -11,7 +11,7 @@ from seatrial.core.errors import InputError, suggestion, warn
 if TYPE_CHECKING:
     from seatrial.commands.contract import Command
 
-_EXTRA_MODULES = {"torch": ("torch",)}
+_EXTRA_MODULES = {"torch": ("torch",), "llm": ("torch", "transformers", "accelerate")}
 
 
 @dataclass(frozen=True, slots=True)
