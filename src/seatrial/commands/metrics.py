@@ -87,7 +87,7 @@ def _figures(metrics: dict[str, Metric]) -> list[Figure]:
             kind="bar",
             title="The file's figures",
             series=[bars],
-            caption="Whiskers are the intervals, where there are any.",
+            caption="Whiskers are the intervals." if any(parts["high"]) else "",
         )
     ]
     graded = [

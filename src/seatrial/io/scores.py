@@ -19,7 +19,7 @@ from seatrial.core.intervals import Z_95, mean_interval
 from seatrial.core.limits import require_within
 from seatrial.core.result import Metric
 from seatrial.io.tables import DataTable, TableFormat, read_table
-from seatrial.io.tables.formats import parse_json
+from seatrial.io.tables.formats import ZIP_ERRORS, parse_json
 from seatrial.io.tables.source import open_bytes, open_text, peek
 
 MAX_LOG_BYTES = 512 << 20
@@ -221,7 +221,9 @@ def _inspect_archive(path: Path) -> dict[str, Any]:
                 return {"eval": {}, "status": "unfinished"}
             parts = [_unzipped(archive, held[part], name) for part in ("header.json", "summaries.json") if part in held]
         return {"eval": {}, "status": None, **parts[0], "samples": parts[1] if parts[1:] else []}
-    except (zipfile.BadZipFile, OSError, TypeError) as error:
+    except InputError:
+        raise
+    except (*ZIP_ERRORS, TypeError) as error:
         raise InputError(f"{name} is not an Inspect log that can be read ({error}).\nCopy it again.") from error
 
 

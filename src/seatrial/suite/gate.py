@@ -31,9 +31,8 @@ def judge(
     budget, comparison = command.budget if command else None, comparison or Comparison()
     gates = [_require(result, threshold, budget) for threshold in thresholds]
     gates += [_regress(result, allowance, comparison, budget) for allowance in allowances]
-    status: Status = "measured"
-    if gates:
-        status = min((gate.status for gate in gates), key=_WORST_FIRST.index)
+    gates.sort(key=lambda gate: _WORST_FIRST.index(gate.status))
+    status: Status = gates[0].status if gates else "measured"
     if strict and status == "uncertain":
         status = "failed"
     return CheckOutcome(
@@ -120,11 +119,17 @@ def _doubt(estimate: Estimate, threshold: Threshold, budget: str | None, subject
         return f"{doubt} The value is too close to the threshold for any likely budget to settle it."
     times = (reach / margin) ** 2
     need = (
-        f"{number(float(f'{math.ceil(times * estimate.n):.2g}'))} samples instead of {estimate.n:,}"
+        f"{_rounded_up(times * estimate.n):,} samples instead of {estimate.n:,}"
         if estimate.n
         else f"{number(times, 2)} times the sample"
     )
     return f"{doubt} If the value holds, about {need} would settle it{how}."
+
+
+def _rounded_up(samples: float) -> int:
+    """To two significant figures, which is all that a forecast deserves."""
+    step = 10 ** max(0, int(math.log10(samples)) - 1)
+    return math.ceil(samples / step) * step
 
 
 def _told_apart(value: float, bound: float) -> str:

@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -19,6 +20,8 @@ from seatrial.io.tables.layout import SPACE, find_layout, to_block, without_foot
 from seatrial.io.tables.source import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, TOO_LARGE, Block, TableFormat, read_lines
 
 MAX_WORKBOOK_CELLS = 20_000_000
+ZIP_ERRORS = (zipfile.BadZipFile, OSError, RuntimeError, KeyError, ValueError, OverflowError, EOFError, zlib.error)
+"""What zipfile raises for an archive that is damaged, encrypted or packed in an unknown way."""
 _BLOCK_CELLS = 1 << 20
 
 
@@ -49,7 +52,9 @@ def archive_blocks(stream: IO[bytes], name: str, stated: TableFormat) -> Iterato
             for member in members:
                 if member.filename.startswith("xl/worksheets/"):
                     _require_small_sheet(archive.open(member).read(4096), name)
-    except zipfile.BadZipFile as error:
+    except InputError:
+        raise
+    except ZIP_ERRORS as error:
         raise InputError(f"{name} is damaged or cut short ({error}).\nSave it again.") from error
     stream.seek(0)
     yield workbook_block(stream, name, stated)

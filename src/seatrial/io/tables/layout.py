@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.limits import require_within
 from seatrial.core.wording import count
+from seatrial.io.tables.cells import MISSING
 from seatrial.io.tables.source import MAX_COLUMNS, Block, Decimal
 
 Record = tuple[int, list[str]]
@@ -20,6 +22,7 @@ Record = tuple[int, list[str]]
 
 SPACE = " \t\n\r\u00a0\u202f\u200b\ufeff"
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|NaN|inf)")
+_YEAR = re.compile(r"(19|20)\d\d")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ASK = "Give the header's line with --header-line N, or --header-line 0 if there is none."
 
@@ -62,7 +65,21 @@ def find_layout(records: list[Record], name: str, header_line: int | None) -> La
     for place, cell in enumerate(first[1:], 1):
         if not cell and any(first[:place]) and any(place < len(cells) and cells[place] for cells in below):
             raise InputError(f"{name}, line {line}: column {place + 1} has values but no name.\nName it. {_ASK}")
+    if _is_units_row(below):
+        line = records[start + 1][0]
+        warn(f"{name}, line {line}: skipped a row of units below the header.")
     return Layout(_names(first), line + 1, named=True)
+
+
+def _is_units_row(below: list[list[str]]) -> bool:
+    """A first row that has only words such as "kg" or "-" over the columns of numbers, and nothing over the others."""
+    if len(below) < 3:
+        return False
+    first, rest = below[0], below[1:]
+    filled = [place for place, cell in enumerate(first) if cell]
+    columns = [[cells[place] for cells in rest if place < len(cells) and cells[place]] for place in filled]
+    is_unit = [not is_number(first[place]) and first[place].lower() not in MISSING - {"-"} for place in filled]
+    return len(filled) > 1 and all(is_unit) and all(column and all(map(is_number, column)) for column in columns)
 
 
 def _first_table_row(records: list[Record]) -> int:
@@ -96,6 +113,8 @@ def _is_header(first: list[str], below: list[list[str]], where: str) -> bool:
         # Text over text and numbers over numbers: years as names, or a first row of data whose words recur.
         return not any(first[place] in columns[place] for place in texts)
     counted = first[1:] if not first[0] else first
+    if len(counted) > 1 and all(map(_YEAR.fullmatch, counted)) and not any(map(_YEAR.fullmatch, chain(*below[:1]))):
+        return True
     if counted != [str(place) for place in range(len(counted))]:
         return False
     # pandas names a bare array's columns 0, 1, 2, which a row of small whole numbers could equally be.
@@ -142,7 +161,10 @@ def without_footer(block: Block, name: str) -> Block:
         set_apart = block.lines[end - 1] > block.lines[end - 2] + 1
         reads_as_prose = " " in first and not pc.any(pc.match_substring(above.slice(0, max(1, end - 10)), " ")).as_py()
         alone = len(row) > 1 and place == 0 and not any(row[1:])
-        if not (_TOTAL.fullmatch(first) or (alone and (set_apart or reads_as_prose or first.startswith("#")))):
+        if not (
+            _TOTAL.fullmatch(first)
+            or (alone and (set_apart or reads_as_prose or first.startswith(("#", "```", "---"))))
+        ):
             break
         warn(f'{name}, line {block.lines[end - 1]}: skipped the footer "{clipped(first)}".')
         end -= 1

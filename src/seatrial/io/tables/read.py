@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.io.tables import formats
@@ -31,14 +31,14 @@ def read_table(path: Path, stated: TableFormat | None = None) -> DataTable:
         require_within(cells, MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
         require_within(size, 2 * MAX_BYTES, where=name, unit="bytes in memory", remedy=TOO_LARGE)
         blocks.append(block)
-    if len(blocks) == 1:
-        return DataTable(blocks[0], name, stated)
     lines = [block.lines for block in blocks if block.lines is not None]
     whole = replace(
         blocks[0],
         cells=_joined([block.cells for block in blocks], name),
         lines=np.concatenate(lines) if lines else None,
     )
+    if whole.cells.num_columns == 1 and whole.lines is not None and (np.diff(whole.lines) > 1).any():
+        warn(f"{name}: empty lines between the rows of its only column were skipped. Write NaN for a missing value.")
     return DataTable(whole, name, stated)
 
 
