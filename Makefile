@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests run side by side, so each keeps its numerical libraries to one thread.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto
+
+.PHONY: demo test test-slow lint bench-tools
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/tabular-model/prepare.py
+	$(BIN)/seatrial check examples/tabular-model/suite.toml --out seatrial-report
+
+test: lint
+	$(PYTEST)
+
+test-slow: lint
+	$(PYTEST) -m "slow or not slow"
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench-tools: $(VENV)/.test
+	$(PIP) --group bench
+
+# Dependency groups need pip 25.1.
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/.pip
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.test: pyproject.toml constraints.txt | $(VENV)/.pip
+	$(PIP) --editable ".[all]" --group test
+	touch $@
