@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from seatrial.commands.margin.study import Study
+from seatrial.commands.margin.study import FROM_YOURS, Study
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.wording import number
 from seatrial.models.margin import Descent
@@ -46,14 +46,15 @@ def _alignment(study: Study) -> Figure:
 
 
 def _forecast(study: Study) -> Figure:
-    run = study.runs["descent"]
+    name = FROM_YOURS if FROM_YOURS in study.runs else "descent"
+    run = study.runs[name]
     powers, gap = _horizon(run), np.maximum(1 - run.alignment, 1e-6)
     ahead = (run.steps >= study.steps) & np.isfinite(powers)
     return Figure(
         kind="line",
         title="How long the rest would take",
         series=[
-            Series.of("descent, observed", powers[run.observed], gap[run.observed]),
+            Series.of(name, powers[run.observed], gap[run.observed]),
             Series.of("forecast", powers[ahead], gap[ahead], mark="dashed"),
         ],
         guides=[Guide(axis="y", value=1 - level, label=f"cosine {level}") for level in (0.99, 0.999)],
@@ -99,7 +100,7 @@ def _flows(study: Study) -> Figure:
         y_label="change in one step",
         x_scale="log",
         y_scale="log",
-        caption="Turning is the sideways step over the norm, so it dies faster than growth. In a gap, the cosine falls.",
+        caption="Turning is the sideways step over the norm, so it dies faster. Where a line breaks, the cosine falls.",
     )
 
 

@@ -1,8 +1,8 @@
 """The shortest w with Zw >= 1, or rows that prove there is none.
 
-This is the dual active-set method of Goldfarb and Idnani (1983) with an identity Hessian. Its error grows with
-radius / margin, where that of a least-squares solver on the dual grows with the square, and it carries its
-factorisation from one working set to the next.
+This is the dual active-set method of Goldfarb and Idnani (1983) with an identity Hessian. Unlike a least-squares
+solver on the dual, it tests the margins themselves, whose rounding is far smaller than that of the dual's gradient
+when the gap is narrow, and it carries its factorisation from one working set to the next.
 """
 
 from dataclasses import dataclass

@@ -42,7 +42,7 @@ _LOSSES = {
     "logistic": Loss(
         value=lambda margins: _softplus(-margins),
         pull=_sigmoid_of_minus,
-        log_pull=lambda margins: -_softplus(margins),
+        log_pull=lambda margins: -np.maximum(margins, 0) - np.log(1 + np.exp(-np.minimum(np.abs(margins), 40))),
         bend=lambda margins: _sigmoid_of_minus(-margins),
         safe_rate=_inverse_smoothness,
     ),

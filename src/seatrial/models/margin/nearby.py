@@ -22,22 +22,27 @@ class Nearby:
     def at(self, weights: Floats) -> tuple[Floats, Floats]:
         """Those rows and their margins."""
         margins = self._near @ weights
-        if self._all.size < _FEWEST_CELLS:
+        if self._all.size < _FEWEST_CELLS or self._still_serves(weights, margins):
             return self._near, margins
-        if self._near is self._all:
-            if weights @ weights <= 1.5 * (self._anchor @ self._anchor):
-                return self._near, margins
-        else:
-            # A row that was left out had a margin of at least `cut` at the anchor.
-            along = weights @ self._anchor / (self._anchor @ self._anchor)
-            least = along * self._cut - self._radius * np.linalg.norm(weights - along * self._anchor)
-            if least >= max(margins.min(), 0) + self._reach:
-                return self._near, margins
-            margins = self._all @ weights
-        self._anchor, self._cut = weights.copy(), 3 * (max(margins.min(), 0) + self._reach)
+        margins = self._all @ weights
+        # Rows to spare cost little, and let the weights turn further before the next look.
+        spare = len(margins) // 25
+        self._cut = max(2 * (max(margins.min(), 0) + self._reach), np.partition(margins, spare)[spare])
+        self._anchor = weights.copy()
         near = margins < self._cut
-        if not 0 < 3 * near.sum() < len(near):
+        if not 0 < 2 * near.sum() < len(near):
             self._near = self._all
             return self._all, margins
         self._near = self._all[near]
         return self._near, margins[near]
+
+    def _still_serves(self, weights: Floats, margins: Floats) -> bool:
+        size = self._anchor @ self._anchor
+        if not size / 2 <= weights @ weights <= 2 * size:
+            return False  # Larger weights may need fewer rows.
+        if self._near is self._all:
+            return True
+        # A row that was left out had a margin of at least `cut` at the anchor.
+        along = weights @ self._anchor / size
+        least = along * self._cut - self._radius * np.linalg.norm(weights - along * self._anchor)
+        return bool(least >= max(margins.min(), 0) + self._reach)
