@@ -1,0 +1,92 @@
+"""A run's state in one safetensors file: tensors as they are, the rest as JSON in its header, and no pickled code."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from seatrial.core.errors import InputError, listing
+from seatrial.core.files import remove_abandoned, replacing, shown
+
+FORMAT = "seatrial.checkpoint/1"
+_START_AGAIN = "Delete it to start again, or choose another --out."
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoints:
+    """Where a run keeps its latest state. If the file is there, the run resumes from it."""
+
+    file: Path
+    every: int | None = None
+    """Save after every so many steps. Without it, every `seconds` of training."""
+    seconds: float = 300.0
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that define the run, beyond its plan, first weights, first batch and optimizer: the loss, say."""
+
+
+def save_state(file: Path, identity: Mapping[str, Any], state: Any) -> None:
+    tensors: dict[str, Tensor] = {}
+    tree = _packed(state, tensors, {})
+    file.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(file.parent)
+    with replacing(file) as partial:
+        save_file(tensors, partial, {"format": FORMAT, "identity": json.dumps(identity), "state": json.dumps(tree)})
+
+
+def load_state(file: Path, identity: Mapping[str, Any]) -> Any:
+    """What `save_state` stored, if it belongs to this very run."""
+    try:
+        with safe_open(file, "pt") as stored:
+            header = stored.metadata() or {}
+            _require_same_run(shown(file), header, json.loads(json.dumps(identity)))
+            return _unpacked(json.loads(header["state"]), stored)
+    except (SafetensorError, json.JSONDecodeError, KeyError, OSError) as error:
+        raise InputError(f"{shown(file)} is damaged or cut short ({error}).\n{_START_AGAIN}") from error
+
+
+def _require_same_run(name: str, header: Mapping[str, str], identity: Mapping[str, Any]) -> None:
+    version = header.get("format", "")
+    if version != FORMAT:
+        if version.startswith("seatrial.checkpoint/"):
+            raise InputError(f"{name} has the format {version}, of a later release.\nUpgrade seatrial.")
+        raise InputError(f"{name} is not a checkpoint of seatrial.\n{_START_AGAIN}")
+    theirs = json.loads(header["identity"])
+    if changed := [key for key in sorted({*theirs, *identity}) if theirs.get(key) != identity.get(key)]:
+        raise InputError(f"{name} is the checkpoint of a run that differs in {listing(changed)}.\n{_START_AGAIN}")
+
+
+def _packed(value: Any, tensors: dict[str, Tensor], seen: dict[Any, str]) -> Any:
+    if isinstance(value, Tensor):
+        # Tied weights are stored once. The strides are kept because they decide how a product is rounded.
+        view = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+        if view not in seen:
+            seen[view] = name = str(len(tensors))
+            tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+        return {"tensor": seen[view], "strides": torch.empty_like(value, device="meta").stride()}
+    if isinstance(value, Mapping):
+        return {"dict": [[key, _packed(each, tensors, seen)] for key, each in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [_packed(each, tensors, seen) for each in value]}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InputError(f"a checkpoint cannot hold a {type(value).__name__}.\nKeep state in tensors, numbers and text.")
+
+
+def _unpacked(tree: Any, stored: Any) -> Any:
+    match tree:
+        case {"tensor": name, "strides": strides}:
+            values = stored.get_tensor(name)
+            return torch.empty_strided(values.shape, strides, dtype=values.dtype).copy_(values)
+        case {"dict": pairs}:
+            return {key: _unpacked(each, stored) for key, each in pairs}
+        case {"list": items}:
+            return [_unpacked(each, stored) for each in items]
+        case {"tuple": items}:
+            return tuple(_unpacked(each, stored) for each in items)
+    return tree

@@ -1,0 +1,91 @@
+"""Next-token prediction: tokens, windows, batches and the loss."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seatrial.core.errors import InputError
+from seatrial.engines.devices import device_of, in_mode
+
+Batch = Mapping[str, Tensor]
+"""Tensors with one row for each example."""
+
+_PIECE = 1 << 16
+# Before a space between two words, where no common tokenizer joins the sides.
+_SEAM = re.compile(r"(?<=\S)(?= \S)")
+
+
+def encode(tokenizer: Any, text: str) -> Tensor:
+    """The text's tokens in one row, with none added. A piece at a time: a tokenizer needs 100 bytes a character."""
+    parts, start = [np.empty(0, np.int32)], 0
+    while start < len(text):
+        seam = _SEAM.search(text, start + _PIECE, start + 2 * _PIECE)
+        end = seam.start() if seam else start + 2 * _PIECE
+        ids = tokenizer(text[start:end], add_special_tokens=False, verbose=False)["input_ids"]
+        parts.append(np.asarray(ids, dtype=np.int32))
+        start = end
+    return torch.from_numpy(np.concatenate(parts))
+
+
+def require_windows(tokens: Tensor, context: int, least: int, name: str) -> None:
+    if len(tokens) < least * context:
+        raise InputError(
+            f"{name} has {len(tokens):,} tokens, and at least {least * context:,} are needed for windows of "
+            f"{context:,}.\nGive more text, or a shorter context."
+        )
+
+
+def spread_windows(tokens: Tensor, context: int, most: int | None = None) -> Tensor:
+    """Up to `most` windows (count, context) that do not overlap, taken evenly from the whole text.
+
+    >>> spread_windows(torch.arange(11), 2, most=3).tolist()
+    [[0, 1], [2, 3], [6, 7]]
+    """
+    require_windows(tokens, context, 1, "the text")
+    whole = len(tokens) // context
+    kept = min(whole, most or whole)
+    return tokens[: whole * context].reshape(whole, context)[torch.arange(kept) * whole // kept].long()
+
+
+def random_batches(tokens: Tensor, context: int, size: int, seed: int = 0) -> Callable[[int], Batch]:
+    """Each step's batch: `input_ids` (size, context) from random places, and `window`, a serial number for each row.
+
+    A batch depends on the seed and the step alone, so a resumed run needs no loader state.
+    """
+    require_windows(tokens, context, 1, "the training text")
+
+    def batch(step: int) -> Batch:
+        starts = np.random.default_rng([seed, step]).integers(len(tokens) - context + 1, size=size)
+        places = torch.from_numpy(starts)[:, None] + torch.arange(context)
+        return {"input_ids": tokens[places].long(), "window": torch.arange(size) + step * size}
+
+    return batch
+
+
+def logits_of(model: nn.Module, input_ids: Tensor) -> Tensor:
+    """(rows, tokens, vocabulary), from a Transformers model or from a module that maps tokens to logits."""
+    output = model(input_ids, use_cache=False) if hasattr(model, "save_pretrained") else model(input_ids)
+    return getattr(output, "logits", output)
+
+
+def window_losses(logits: Tensor, input_ids: Tensor) -> Tensor:
+    """Each row's mean cross-entropy in nats. A window of n tokens holds n - 1 predictions."""
+    # Rolling the targets, unlike slicing the logits, copies nothing large.
+    each = functional.cross_entropy(logits.flatten(0, 1).float(), input_ids.roll(-1, 1).flatten(), reduction="none")
+    return each.view_as(input_ids)[:, :-1].mean(dim=1)
+
+
+def next_token_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return window_losses(logits_of(model, batch["input_ids"]), batch["input_ids"]).mean()
+
+
+def held_out_losses(model: nn.Module, windows: Tensor, batch_size: int = 64) -> Tensor:
+    """Each window's mean loss, with dropout off, in float64 on the CPU."""
+    with in_mode(model, training=False), torch.no_grad():
+        batches = windows.to(device_of(model)).split(batch_size)
+        return torch.cat([window_losses(logits_of(model, ids), ids) for ids in batches]).cpu().double()

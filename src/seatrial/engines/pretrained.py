@@ -1,0 +1,91 @@
+"""Causal language models from a folder or the hub: safetensors weights only, and none of the model's own code."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from seatrial.core.errors import InputError, clipped, listing
+from seatrial.core.files import require_exists, shown
+
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+_SAVE = "Give a folder written by the model's and the tokenizer's save_pretrained, or a model's name on the hub."
+
+
+def load_language_model(name: str, device: torch.device, dtype: str = "auto") -> tuple[Any, Any]:
+    """The model, in evaluation mode on `device`, and its tokenizer. "auto" is the type that it was saved in."""
+    place = _checked(name)
+    with _quiet():
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            _require_causal(config, place)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model, found = AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+            cause = clipped(str(error).strip().partition("\n")[0], 240)
+            raise InputError(f"{place} cannot be loaded as a language model: {cause}\n{_SAVE}") from error
+    # Transformers fills in missing weights at random, and makes an empty tokenizer where it finds no files.
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(f"{place} lacks the weights {listing(missing, 3)}.\n{_SAVE}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{place} holds no tokenizer.\n{_SAVE}")
+    return model.to(device).eval(), tokenizer
+
+
+def save_language_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    with _quiet():
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def longest_context(model: Any) -> int | None:
+    return getattr(getattr(model, "config", None), "max_position_embeddings", None)
+
+
+def _checked(name: str) -> str:
+    """The name as messages show it. A mistyped folder is caught here where it can be, before the hub is asked."""
+    path = Path(name)
+    in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
+    if _HUB_NAME.fullmatch(name) and not path.exists() and not in_a_folder:
+        return f'"{clipped(name)}" is no folder, and the hub model of that name'
+    require_exists(path)
+    if not (path / "config.json").is_file():
+        found = "holds no config.json" if path.is_dir() else "is a file"
+        raise InputError(f"{shown(path)} {found}.\n{_SAVE}")
+    if not any(path.glob("*.safetensors")):
+        raise InputError(
+            f"{shown(path)} holds no safetensors weights. Pickled ones are not opened, since they can run code.\n"
+            "Load the model in Python, and write it again with save_pretrained."
+        )
+    return shown(path)
+
+
+def _require_causal(config: Any, place: str) -> None:
+    """BERT and BART also load as "causal" models, and give perplexities that mean nothing."""
+    is_encoder = any(kind.endswith("ForMaskedLM") for kind in config.architectures or ())
+    if is_encoder or getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"{place} is a {config.model_type} model, which does not predict the next token.\n{_SAVE}")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Transformers' bars and notes would ignore --quiet, and those that matter are errors here."""
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,64 @@
+"""Language models small enough to train on the spot, for demos, examples and tests."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seatrial.engines.language import random_batches
+from seatrial.engines.training import Plan, train
+
+END = 256
+"""The one token that is not a byte."""
+
+
+def sample_text() -> str:
+    """Some 400,000 characters of English that every Python carries: the topics of its `help`, each paragraph once."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n"))
+    prose = (part for part in paragraphs if sum(map(str.isalpha, part)) > 0.7 * len(part) > 20)
+    return "\n".join(dict.fromkeys(prose)) + "\n"
+
+
+def byte_tokens(text: str) -> Tensor:
+    """The tokens that `byte_tokenizer` gives.
+
+    >>> byte_tokens("aé").tolist()
+    [97, 195, 169]
+    """
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+
+def byte_tokenizer() -> Any:
+    """A Transformers tokenizer whose tokens are the bytes of UTF-8, so that it reads any text."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(END)}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>")
+
+
+def tiny_gpt(
+    *, layers: int = 3, width: int = 64, heads: int = 4, context: int = 32, seed: int = 0, **config: Any
+) -> Any:
+    """An untrained GPT-2 over bytes, without dropout. `config` overrides fields of `GPT2Config`."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "n_positions": context}
+    tokens = {"vocab_size": END + 1, "bos_token_id": None, "eos_token_id": END}
+    layout = {"activation_function": "gelu", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return GPT2LMHeadModel(GPT2Config(**(sizes | tokens | layout | config))).eval()
+
+
+def trained_tiny_gpt(text: str, *, steps: int, batch_size: int = 16, seed: int = 0, **sizes: Any) -> Any:
+    """A `tiny_gpt` trained on `text`."""
+    model = tiny_gpt(seed=seed, **sizes)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.95), fused=True)
+    batches = random_batches(byte_tokens(text), model.config.n_positions, batch_size, seed)
+    train(model, optimizer, batches, Plan(steps=steps, decay=0.4, seed=seed), label="Training a tiny model")
+    return model

@@ -1,0 +1,54 @@
+"""A corpus: plain text, or JSON Lines whose records have a "text"; either may be gzipped."""
+
+import json
+from pathlib import Path
+
+from seatrial.core.errors import InputError, listing
+from seatrial.core.files import shown
+from seatrial.core.limits import require_within
+from seatrial.io.tables.source import open_bytes, open_text, peek
+
+MAX_CHARACTERS = 250_000_000
+_SAVE = 'Save it as plain text, or as JSON Lines with a "text" in each record.'
+_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"{\\rtf": "an RTF file", b"PAR1": "Parquet"}
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file's text, with every kind of line end as a newline. Records are joined by an empty line."""
+    name = shown(path)
+    with open_bytes(path) as stream:
+        head = peek(stream, 8)
+        if kind := next((kind for mark, kind in _DOCUMENTS.items() if head.startswith(mark)), None):
+            raise InputError(f"{name} is {kind}.\n{_SAVE}")
+        with open_text(stream, name, encoding) as decoded:
+            blocks, size = [], 0
+            while block := decoded.read(1 << 22):
+                if "\0" in block:
+                    raise InputError(f"{name} holds binary data.\n{_SAVE}")
+                size += len(block)
+                require_within(size, MAX_CHARACTERS, where=name, unit="characters", remedy="Give a part of the text.")
+                blocks.append(block)
+    text = "".join(blocks)
+    if {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
+        # Not splitlines, which also breaks at separators that JSON allows inside a string.
+        lines = enumerate(text.split("\n"), 1)
+        text = "\n\n".join(_text_of(line, f"{name}, line {number}") for number, line in lines if line.strip())
+    if not text.strip():
+        raise InputError(f"{name} holds no text.\nCheck that it was written in full.")
+    return text
+
+
+def _text_of(line: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place}: expected one whole JSON record on the line.\n{_SAVE}") from error
+    text = record.get("text") if isinstance(record, dict) else record
+    if not isinstance(text, str):
+        keys = f" (its keys are {listing(record)})" if isinstance(record, dict) and record else ""
+        raise InputError(f'{place}: the record has no string under "text"{keys}.\n{_SAVE}')
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place}: the text holds half of a surrogate pair.\nRemove or mend the record.") from error
+    return text

@@ -1,0 +1,87 @@
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from seatrial.core.errors import InputError
+from seatrial.engines import language
+from seatrial.engines.devices import choose_device
+from seatrial.engines.pretrained import load_language_model, save_language_model
+from seatrial.engines.tiny import byte_tokenizer, byte_tokens, tiny_gpt
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    save_language_model(tiny_gpt(layers=1, width=16), byte_tokenizer(), folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def loaded(saved):
+    return load_language_model(str(saved), CPU)
+
+
+@given(st.text(min_size=1))
+def test_the_saved_tokenizer_gives_the_bytes_of_any_text(loaded, text):
+    tokens = language.encode(loaded[1], text)
+    assert tokens.tolist() == list(text.encode()) == byte_tokens(text).tolist()
+    assert loaded[1].decode(tokens) == text
+
+
+def test_encoding_in_pieces_loses_nothing(loaded, monkeypatch):
+    monkeypatch.setattr(language, "_PIECE", 5)
+    text = "some words,  spaces\n and averyveryverylongword é "
+    assert language.encode(loaded[1], text).tolist() == list(text.encode())
+
+
+def test_the_loss_is_that_of_transformers(loaded):
+    windows = language.spread_windows(byte_tokens("a tiny text to predict " * 4), 16)
+    theirs = loaded[0](windows, labels=windows).loss.item()
+    assert language.held_out_losses(loaded[0], windows, 2).mean().item() == pytest.approx(theirs, rel=1e-6)
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: each for name, each in weights.items() if "ln_f" not in name}, folder / "model.safetensors")
+
+
+def configure(**changes):
+    def change(folder):
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "no such file or folder"),
+        (lambda folder: (folder / "config.json").unlink(), "holds no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "cannot be loaded"),
+        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "Pickled ones"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (drop_a_weight, "lacks the weights"),
+        (configure(n_embd=32), "cannot be loaded"),
+        (configure(architectures=["BertForMaskedLM"]), "does not predict the next token"),
+        (configure(model_type="own", auto_map={"AutoConfig": "own.Config"}), "custom code"),
+    ],
+)
+def test_a_bad_model_folder_is_explained(saved, tmp_path, damage, message):
+    folder = shutil.copytree(saved, tmp_path / "model")
+    damage(folder)
+    with pytest.raises(InputError, match=message):
+        load_language_model(str(folder), CPU)
+
+
+@pytest.mark.parametrize(("name", "message"), [("gpu", "unknown device"), ("cuda:99", "finds no device")])
+def test_a_device_that_is_not_there_is_explained(name, message):
+    with pytest.raises(InputError, match=message):
+        choose_device(name)
