@@ -1,26 +1,41 @@
 """A user's saved scikit-learn model. Opening one runs none of its code unless the user allows that."""
 
+import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from seatrial.core.errors import InputError, listing
+import numpy as np
+
+from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
 
 MAX_UNPACKED_BYTES = 2 << 30
-# Plain data holders that ordinary fitted models contain and that skops does not trust by itself.
-_ALLOWED = {
-    "numpy.dtype",
-    "sklearn._loss.link.Interval",
-    "sklearn.compose._column_transformer._RemainderColsList",
-    "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
-    "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
-    "sklearn.neural_network._stochastic_optimizers.AdamOptimizer",
-    "sklearn.neural_network._stochastic_optimizers.SGDOptimizer",
-    "sklearn.tree._tree.Tree",
+# What ordinary fitted models contain and skops does not trust by itself: data holders, and functions of arrays.
+_ALLOWED_BY_MODULE = {
+    "functools": "partial",
+    "numpy": "dtype",
+    "sklearn._loss.link": "Interval",
+    "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
+    "sklearn.compose._column_transformer": "_RemainderColsList make_column_selector",
+    "sklearn.ensemble._hist_gradient_boosting.binning": "_BinMapper",
+    "sklearn.ensemble._hist_gradient_boosting.predictor": "TreePredictor",
+    "sklearn.feature_selection._mutual_info": "mutual_info_classif mutual_info_regression",
+    "sklearn.feature_selection._univariate_selection": "chi2 f_classif f_regression r_regression",
+    "sklearn.metrics._classification": "accuracy_score balanced_accuracy_score brier_score_loss f1_score log_loss",
+    "sklearn.metrics._ranking": "average_precision_score roc_auc_score",
+    "sklearn.metrics._regression": "mean_absolute_error mean_squared_error r2_score root_mean_squared_error",
+    "sklearn.metrics._scorer": "_CurveScorer _PassthroughScorer _Scorer",
+    "sklearn.model_selection._split": "GroupKFold KFold ShuffleSplit StratifiedKFold TimeSeriesSplit",
+    "sklearn.neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
+    "sklearn.tree._tree": "Tree",
+    "sklearn.utils._bunch": "Bunch",
+    "sklearn.utils._metadata_requests": "MetadataRequest MethodMetadataRequest",
+    "sklearn.utils.validation": "check_array",
 }
+_ALLOWED = {f"{module}.{name}" for module, names in _ALLOWED_BY_MODULE.items() for name in names.split()}
 
 
 def read_estimator(path: Path, *, allow_pickle: bool = False, trust: Sequence[str] = ()) -> Any:
@@ -29,9 +44,21 @@ def read_estimator(path: Path, *, allow_pickle: bool = False, trust: Sequence[st
     name = shown(path)
     if path.is_dir():
         raise InputError(f"{name} is a folder.\nGive the model's file.")
-    if zipfile.is_zipfile(path):
-        return _read_skops(path, name, trust)
-    if not allow_pickle:
+    with path.open("rb") as stream:
+        start = stream.read(4)
+    if not start:
+        raise InputError(f"{name} is empty.\nSave the model again.")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        # By its start, not its end: a skops file that was cut short is no pickle.
+        model = _read_skops(path, name, trust) if start == b"PK\x03\x04" else _read_pickle(path, name, allow_pickle)
+    for version in {getattr(each.message, "original_sklearn_version", "") for each in caught} - {""}:
+        warn(f"{name} was saved by scikit-learn {version}, and may predict otherwise in the version installed here.")
+    return model
+
+
+def _read_pickle(path: Path, name: str, allowed: bool) -> Any:
+    if not allowed:
         raise InputError(
             f"{name} is not a skops file, and opening a pickle runs whatever code it holds.\n"
             'Save the model with skops.io.dump(model, "model.skops"), or give --allow-pickle if you trust the file.'
@@ -57,10 +84,54 @@ def _read_skops(path: Path, name: str, trust: Sequence[str]) -> Any:
             raise InputError(
                 f"{name} holds types that are not on the allow-list: {listing(unknown)}.\nIf you trust them, give {flags}"
             )
-        return skops.io.load(path, trusted=needed)
+        model = skops.io.load(path, trusted=needed)
+        if not all(_is_sound(part, width) for part, width in _parts(model)):
+            raise InputError(f"{name} is damaged: a tree has a wrong index.\nSave the model again.")
+        return model
     except InputError:
         raise
     except Exception as error:  # skops has no error of its own for a damaged or foreign archive.
         raise InputError(
             f"{name} is not a skops model that can be read ({error!r}).\nSave it with skops.io.dump."
         ) from error
+
+
+def _parts(model: Any) -> Iterator[tuple[Any, int]]:
+    """Every object in a model, with the number of columns that the nearest estimator around it takes."""
+    pending, seen = [(model, 0)], set()
+    while pending:
+        part, width = pending.pop()
+        if id(part) in seen or isinstance(part, type):
+            continue
+        seen.add(id(part))
+        yield part, width
+        if isinstance(part, dict):
+            pending += [(inner, width) for inner in part.values()]
+        elif isinstance(part, list | tuple | set):
+            pending += [(inner, width) for inner in part]
+        elif isinstance(part, np.ndarray):
+            pending += [(inner, width) for inner in part.flat] if part.dtype == object else []
+        elif hasattr(part, "__dict__"):
+            pending.append((vars(part), vars(part).get("n_features_in_", width)))
+
+
+def _is_sound(part: Any, width: int) -> bool:
+    """scikit-learn follows a tree's indices unchecked, so a wrong one would crash or hang the process."""
+    kind = f"{type(part).__module__}.{type(part).__name__}"
+    if kind == "sklearn.tree._tree.Tree":
+        if not 0 < part.node_count <= part.capacity:
+            return False
+        inner, left, right, column = part.children_left != -1, part.children_left, part.children_right, part.feature
+    elif kind == "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor":
+        nodes = part.nodes
+        inner, left, right, column = nodes["is_leaf"] == 0, nodes["left"], nodes["right"], nodes["feature_idx"]
+        if (
+            not len(nodes)
+            or (nodes["bitset_idx"][nodes["is_categorical"] != 0] >= len(part.raw_left_cat_bitsets)).any()
+        ):
+            return False
+    else:
+        return True
+    children, columns = np.array([left, right])[:, inner], column[inner]
+    leads_down = (children > np.flatnonzero(inner)) & (children < len(inner))
+    return bool(leads_down.all() and ((columns >= 0) & (columns < width)).all())

@@ -1,0 +1,133 @@
+"""The games whose Shapley values SHAP estimates: v(S) = the mean over background rows b of f(x on S, b elsewhere)."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from seatrial.core.parallel import thread_map
+from seatrial.models.shap import trees
+from seatrial.models.shap.coding import Flags, Floats, Indices, differ
+from seatrial.models.shap.predictor import Predictor
+
+_TREE_ROWS, _TREE_BACKGROUND, _TREE_COALITIONS = 25, 256, 512
+_EXACT_BACKGROUND = 8192
+_MOST_EXACT_STEPS = 3e9
+
+
+@dataclass(frozen=True, slots=True)
+class Games:
+    """One game for each explained row, on one model."""
+
+    model: Predictor
+    rows: Floats
+    encoded: Floats
+    outputs: Indices
+    """The output that is explained in each row."""
+
+    @classmethod
+    def of(cls, model: Predictor, rows: Floats, outputs: Indices) -> Self:
+        return cls(model, rows, model.encode(rows), outputs)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, which: Any) -> Self:
+        return replace(self, rows=self.rows[which], encoded=self.encoded[which], outputs=self.outputs[which])
+
+    @property
+    def players(self) -> int:
+        return self.rows.shape[1]
+
+    def worth(self, coalitions: Flags, background: Floats, weights: Floats) -> Floats:
+        """v(S) up to a constant, as (rows, coalitions), for an encoded background."""
+        model, size = self.model, len(background)
+        if (forest := model.trees) is not None:
+            parts = thread_map(
+                lambda part: trees.coalition_values(
+                    forest, self.encoded, self.outputs, background, weights, coalitions[part]
+                ),
+                blocks(len(coalitions), _TREE_COALITIONS),
+                jobs=model.jobs,
+            )
+            return np.concatenate(parts, axis=1)
+        row, coalition = np.divmod(np.arange(len(self) * len(coalitions)), len(coalitions))
+
+        def average(part: slice) -> Floats:
+            masks, other = coalitions[coalition[part]].repeat(size, axis=0), np.tile(np.arange(size), len(row[part]))
+            mixed = model.mixed(self.encoded, background, row[part].repeat(size), other, masks, self.outputs)
+            return mixed.reshape(-1, size) @ weights
+
+        parts = thread_map(average, blocks(len(row), max(1, model.rows_a_call // size)), jobs=model.jobs)
+        return np.concatenate(parts).reshape(len(self), -1)
+
+    def pair_values(self, background: Floats, generator: np.random.Generator, walks: int = 1) -> Floats:
+        """Shapley values against each background row alone, as (rows, players, background).
+
+        Exact for a sum of trees; else the mean of `walks` random orders and their reverses.
+        """
+        others = self.model.encode(background)
+        if (forest := self.model.trees) is None:
+            return sum((self._walk(background, others, generator) for _ in range(walks)), np.zeros(1)) / walks
+        values = np.empty((len(self), self.players, len(others)))
+
+        def fill(tile: tuple[slice, slice]) -> None:
+            rows, part = tile
+            values[rows, :, part] = trees.pair_values(
+                forest, self.encoded[rows], self.outputs[rows], others[part], self.players
+            )
+
+        parts = blocks(len(others), _TREE_BACKGROUND)
+        thread_map(
+            fill, [(rows, part) for rows in blocks(len(self), _TREE_ROWS) for part in parts], jobs=self.model.jobs
+        )
+        return values
+
+    def exact_values(self, background: Floats) -> Floats | None:
+        """The Shapley values against the whole background, if the model is a sum of trees and that takes seconds."""
+        if (forest := self.model.trees) is None:
+            return None
+        size = len(background)
+        patterns = min(size, 2**forest.most_slots * (1 + size // _EXACT_BACKGROUND))
+        # Counted for a fixed number of rows, so that the answer for one row does not depend on its company.
+        if len(forest.leaves) * (size + 12 * patterns) > _MOST_EXACT_STEPS:
+            return None
+
+        def weighted(part: slice) -> Floats:
+            others = self.model.encode(background[part])
+            return len(others) / size * trees.mean_values(forest, self.encoded, self.outputs, others, self.players)
+
+        return np.sum(thread_map(weighted, blocks(size, _EXACT_BACKGROUND), jobs=self.model.jobs), axis=0)
+
+    def _walk(self, background: Floats, others: Floats, generator: np.random.Generator) -> Floats:
+        """Go from b to x one feature at a time, in a random order and in its reverse, and average the steps.
+
+        That is exact where features interact only in pairs. Features on which x and b agree need no step.
+        """
+        model, players = self.model, self.players
+        own = model.head(self.encoded)[np.arange(len(self)), self.outputs]
+        theirs = model.head(others)
+        row, other = np.divmod(np.arange(len(self) * len(others)), len(others))
+
+        def walk(work: tuple[slice, np.random.Generator]) -> Floats:
+            x, b = row[work[0]], other[work[0]]
+            moving = differ(self.rows[x], background[b])
+            rank = (work[1].random(moving.shape) - moving).argsort(axis=1).argsort(axis=1).astype(np.int16)
+            steps, stops = moving.sum(axis=1)[:, None], np.arange(players + 1, dtype=np.int16)
+            # The reverse walk passes the complements of the forward walk's sets, so one difference serves both.
+            lead = (own[x] - theirs[b, self.outputs[x]])[:, None] * np.where(stops < steps, -1.0, 1.0)
+            pair, stop = np.nonzero((stops > 0) & (stops < steps))
+            masks = rank[pair] < stops[stop, None]
+            lead[pair, stop] = model.mixed(self.encoded, others, x[pair], b[pair], masks, self.outputs)
+            lead[pair, stop] -= model.mixed(self.encoded, others, x[pair], b[pair], ~masks, self.outputs)
+            return np.take_along_axis(np.diff(lead, axis=1), rank, axis=1) / 2
+
+        parts = blocks(len(row), max(1, model.rows_a_call // players))
+        walked = thread_map(walk, zip(parts, generator.spawn(len(parts)), strict=True), jobs=model.jobs)
+        return np.concatenate(walked).reshape(len(self), len(others), players).transpose(0, 2, 1)
+
+
+def blocks(length: int, most: int) -> list[slice]:
+    """Slices of nearly one size, none longer than `most`."""
+    count = -(-length // most)
+    return [slice(place * length // count, (place + 1) * length // count) for place in range(count)]

@@ -1,0 +1,173 @@
+"""Any model as one function of coded rows, and of mixes of two rows."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numba import njit
+from sklearn import config_context
+from threadpoolctl import threadpool_limits
+
+from seatrial.core.arrays import as_numpy
+from seatrial.core.errors import InputError, clipped, suggestion, warn
+from seatrial.models.shap import pipelines
+from seatrial.models.shap.coding import Coding, Flags, Floats, Indices
+from seatrial.models.shap.trees import Trees, flatten
+
+_METHODS = ("predict_proba", "decision_function", "predict")
+_CELLS_A_CALL = 1 << 19
+
+
+@dataclass(frozen=True, slots=True)
+class Predictor:
+    encode: Callable[[Floats], Floats]
+    """From codes to what `head` takes. Each encoded column depends on one feature, its `owner`."""
+    owner: Indices
+    head: Callable[[Floats], Floats]
+    """From encoded rows to (rows, outputs)."""
+    estimator: Any
+    """The object behind `head`."""
+    classes: list[str] | None
+    """The name of each output, if they are class probabilities."""
+    jobs: int | None
+    trees: Trees | None = None
+
+    def __call__(self, codes: Floats) -> Floats:
+        step = self.rows_a_call
+        return np.concatenate([self.head(self.encode(codes[at : at + step])) for at in range(0, len(codes), step)])
+
+    @property
+    def rows_a_call(self) -> int:
+        return max(2048, _CELLS_A_CALL // max(32, len(self.owner)))
+
+    def mixed(
+        self, rows: Floats, others: Floats, row: Indices, other: Indices, masks: Flags, outputs: Indices
+    ) -> Floats:
+        """For each i, the output for `rows[row[i]]` on `masks[i]` and `others[other[i]]` elsewhere, both encoded."""
+        values = np.empty(len(row))
+        for start in range(0, len(row), self.rows_a_call):
+            part = slice(start, start + self.rows_a_call)
+            answers = self.head(_mix(rows, others, row[part], other[part], masks[part], self.owner))
+            values[part] = answers[np.arange(len(answers)), outputs[row[part]]]
+        return values
+
+    def outputs_for(self, predictions: Floats, wanted: Any) -> Indices:
+        """Which output to explain in each row: the wanted class, the second of two, or else the predicted one."""
+        width = predictions.shape[1]
+        if wanted is None:
+            return predictions.argmax(axis=1) if width > 2 else np.full(len(predictions), width - 1)
+        names = self.classes or [str(place) for place in range(width)]
+        if str(wanted) not in names:
+            raise InputError(f'the model has no class "{wanted}".\n{suggestion(str(wanted), names)}')
+        return np.full(len(predictions), names.index(str(wanted)))
+
+
+def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) -> Predictor:
+    """Wrap an estimator or a callable. `codes` holds every row that it will meet."""
+    method = next((name for name in _METHODS if hasattr(model, name)), None)
+    if method is None and not callable(model):
+        raise InputError(f"a {type(model).__name__} cannot predict.\nGive a fitted estimator or a function of rows.")
+    if method == "decision_function":
+        warn("The model gives no probabilities, so its decision function is explained.")
+    present = coding.frame if takes_frames(model, coding) else coding.array
+    function = getattr(model, method) if method else model
+    # Only scikit-learn's own models are known to be safe to call from several threads.
+    whole = Predictor(
+        np.ascontiguousarray,
+        np.arange(codes.shape[1]),
+        lambda rows: _checked(function, present(rows)),
+        model,
+        None,
+        jobs if _is_scikit_learn(model) else 1,
+    )
+    generator = np.random.default_rng(0)
+    first, second = codes[generator.integers(len(codes), size=(2, 256))]
+    masks = generator.random(first.shape) < 0.5
+    expected = whole(np.where(masks, first, second))
+    whole = replace(whole, classes=_classes(model, method, expected))
+    if method is None or not _is_scikit_learn(model):
+        return whole
+    # The short cut is taken only where it gives the model's own answers.
+    with suppress(ValueError, TypeError):
+        if short := _short_cut(whole, method, present, coding, codes):
+            found = short.head(np.where(masks[:, short.owner], short.encode(first), short.encode(second)))
+            if np.allclose(found, expected, rtol=0, atol=1e-6 * np.ptp(expected)):
+                return short
+    return whole
+
+
+def takes_frames(model: Any, coding: Coding) -> bool:
+    fitted_on_an_array = hasattr(model, "n_features_in_") and not hasattr(model, "feature_names_in_")
+    return coding.named and not fitted_on_an_array
+
+
+def one_thread_a_call(model: Any) -> AbstractContextManager[Any]:
+    """We run a scikit-learn model on several threads, which its BLAS must not multiply."""
+    return threadpool_limits(1, "blas") if isinstance(model, str) or _is_scikit_learn(model) else nullcontext()
+
+
+def _is_scikit_learn(model: Any) -> bool:
+    return type(model).__module__.startswith("sklearn.")
+
+
+def _short_cut(
+    whole: Predictor, method: str, present: Callable[[Floats], Any], coding: Coding, codes: Floats
+) -> Predictor | None:
+    steps, rest = pipelines.split(whole.estimator)
+
+    def encode(rows: Floats) -> Floats:
+        table = present(rows)
+        for step in steps:
+            table = step.transform(table)
+        return np.ascontiguousarray(as_numpy(table), dtype=np.float64)
+
+    if (owner := pipelines.owners(encode, codes, coding) if steps else whole.owner) is None:
+        return None
+    names = getattr(rest, "feature_names_in_", None)
+    label = np.asarray if names is None else partial(pd.DataFrame, columns=names, copy=False)
+    function = getattr(rest, method)
+    return replace(
+        whole,
+        encode=encode,
+        owner=owner,
+        head=lambda rows: _checked(function, label(rows)),
+        estimator=rest,
+        trees=flatten(rest, owner),
+    )
+
+
+def _checked(function: Callable[[Any], Any], rows: Any) -> Floats:
+    try:
+        with config_context(skip_parameter_validation=True):
+            answers = np.asarray(as_numpy(function(rows)), dtype=np.float64)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(
+            f"the model gives no numbers for these rows ({clipped(' '.join(str(error).split()), 300)}).\n"
+            "Give the columns that it was trained on, with the same types."
+        ) from error
+    if answers.ndim not in (1, 2) or len(answers) != len(rows):
+        raise InputError(f"the model gave shape {answers.shape} for {len(rows)} rows.\nReturn one output a row.")
+    if not np.isfinite(answers).all():
+        raise InputError("the model gave NaN or infinity for a mix of two rows.\nSHAP needs a number for every mix.")
+    return answers.reshape(len(rows), -1)
+
+
+def _classes(model: Any, method: str | None, sample: Floats) -> list[str] | None:
+    chances = sample.shape[1] > 1 and sample.min() >= 0 and np.allclose(sample.sum(axis=1), 1, atol=1e-4)
+    if method == "predict_proba" or (method is None and chances):
+        return [str(name) for name in getattr(model, "classes_", range(sample.shape[1]))]
+    return None
+
+
+@njit(cache=True, nogil=True)
+def _mix(rows: Floats, others: Floats, row: Indices, other: Indices, masks: Flags, owner: Indices) -> Floats:
+    mixed = np.empty((len(row), len(owner)))
+    for place in range(len(row)):
+        for column in range(len(owner)):
+            own, foreign = rows[row[place], column], others[other[place], column]
+            mixed[place, column] = own if masks[place, np.uint64(owner[column])] else foreign
+    return mixed

@@ -1,0 +1,79 @@
+"""Reruns at no cost. SHAP values are linear in the background, so each background row is explained once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from seatrial.models.shap.backgrounds import Background, Population
+from seatrial.models.shap.coding import Floats
+from seatrial.models.shap.game import Games, blocks
+
+_POOL, _LARGE_POOL = 256, 1024
+_MOST_LEAVES_FOR_LARGE_POOL = 30_000
+_WALKED_TWICE = 64
+_CELLS_AT_ONCE = 1 << 23
+
+
+class Plan(NamedTuple):
+    """Distinct background rows, and for each setting the weights (reruns, rows) that its reruns put on them."""
+
+    codes: Floats
+    settings: list[Floats]
+
+
+def plan_given(backgrounds: Sequence[Background]) -> Plan:
+    stacked = np.concatenate([background.codes for background in backgrounds])
+    _, first, place = np.unique(np.nan_to_num(stacked, nan=np.inf), axis=0, return_index=True, return_inverse=True)
+    rerun = np.repeat(np.arange(len(backgrounds)), [len(background.codes) for background in backgrounds])
+    weights = np.zeros((len(backgrounds), len(first)))
+    np.add.at(weights, (rerun, place.ravel()), np.concatenate([background.weights for background in backgrounds]))
+    return Plan(stacked[first], [weights])
+
+
+def plan_random(
+    games: Games, population: Population, sizes: Sequence[int], reruns: int, generator: np.random.Generator
+) -> Plan:
+    """Random backgrounds of each size, drawn from a pool that is the training set or is herded to resemble it."""
+    cheap = games.model.trees is not None and len(games.model.trees.leaves) <= _MOST_LEAVES_FOR_LARGE_POOL
+    wanted, count = _LARGE_POOL if cheap else _POOL, len(population)
+    # Herding chooses among 80% of the rows, so it needs room to choose.
+    pool = population.choose("herding", wanted if count > 1.5 * wanted else count, generator)
+    settings, even = [], np.full(len(pool), 1 / len(pool))
+    for size in np.minimum(sizes, count):
+        if len(pool) == count:
+            settings.append(generator.permuted(np.tile(np.arange(count) < size, (reruns, 1)), axis=1) / size)
+        else:
+            drawn = generator.multinomial(size, even, size=reruns) / size
+            settings.append(even + np.sqrt(1 - size / count) * (drawn - even))
+    return Plan(population.codes[pool], settings)
+
+
+def replay(games: Games, plan: Plan, seed: int, least_walks: int = _POOL) -> list[Floats]:
+    """For each setting, its reruns as (reruns, rows, players). Models that share `seed` share their walks."""
+    generator, walks = np.random.default_rng(seed), -(-least_walks // len(plan.codes))
+    spreads = [weights.var(axis=0).sum() for weights in plan.settings]
+    noisy = games.model.trees is None and len(plan.settings[0]) > 1
+    again = generator.permutation(len(plan.codes))[:_WALKED_TWICE]
+    settings = [np.empty((len(weights), len(games), games.players)) for weights in plan.settings]
+    for part in blocks(len(games), max(1, _CELLS_AT_ONCE // plan.codes.size)):
+        some = games.take(part)
+        pairs = some.pair_values(plan.codes, generator, walks)
+        if noisy:
+            noise = ((pairs[..., again] - some.pair_values(plan.codes[again], generator, walks)) ** 2).mean(axis=2) / 2
+        for runs, weights, spread in zip(settings, plan.settings, spreads, strict=True):
+            found = np.tensordot(weights, pairs, axes=(1, 2))
+            if noisy:
+                # The walks' own noise would pass for disagreement between reruns, so its share is taken out.
+                centre, variance = found.mean(axis=0), found.var(axis=0)
+                unwanted = np.divide(noise * spread, variance, out=np.ones_like(variance), where=variance > 0)
+                found = centre + (found - centre) * np.sqrt(np.clip(1 - unwanted, 0, 1))
+            runs[:, part] = found
+    return settings
+
+
+def estimate_reference(games: Games, population: Population, generator: np.random.Generator) -> Floats:
+    """Shapley values against the training set, or 1,024 rows herded from a larger one, where none are exact."""
+    size = _LARGE_POOL if len(population) > 1.5 * _LARGE_POOL else len(population)
+    plan = plan_given([population.draw("herding", size, generator)])
+    return replay(games, plan, int(generator.integers(2**32)), _LARGE_POOL)[0][0]

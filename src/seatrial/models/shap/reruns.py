@@ -1,0 +1,113 @@
+"""Real reruns, by shap's own explainers.
+
+The kernel and permutation explainers are handed the game itself: coalitions in, v(S) of many rows out. They choose the
+coalitions and solve as they always do, while text columns, gaps and weights stay on our side.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+
+from seatrial.core.errors import InputError, clipped, warn
+from seatrial.models.shap.backgrounds import Background
+from seatrial.models.shap.coding import Floats, differ
+from seatrial.models.shap.game import Games
+
+Explainer = Literal["kernel", "permutation", "tree"]
+_PROBED_ROWS = 4
+_global_state = threading.Lock()
+
+
+def rerun(games: Games, explainer: Explainer, background: Background, coalitions: int, seed: int) -> Floats:
+    """One run of shap, as (rows, players)."""
+    if explainer == "tree":
+        return _tree_explainer(games, background)
+    # shap leaves out of a row's game the features on which it agrees with the whole background.
+    varying = np.array([differ(row, background.codes).any(axis=0) for row in games.rows])
+    kinds, kind = np.unique(varying, axis=0, return_inverse=True)
+    values = np.zeros(varying.shape)
+    for place, players in enumerate(kinds):
+        if players.any():
+            rows = np.flatnonzero(kind == place)
+            found = _solve(games.take(rows), np.flatnonzero(players), explainer, background, coalitions, seed)
+            values[np.ix_(rows, players)] = found
+    return values
+
+
+def coalition_share(games: Games, replayed: Floats, background: Background, coalitions: int, seed: int) -> float:
+    """The share of a rerun's variance that comes from sampling coalitions, which replay leaves out.
+
+    KernelExplainer runs twice on one background, for a few rows that span the replayed variances.
+    """
+    if 2**games.players - 2 <= coalitions:
+        return 0.0
+    variance, count = replayed.var(axis=0, ddof=1).sum(axis=1), min(_PROBED_ROWS, len(games))
+    rows = np.argsort(variance, kind="stable")[((np.arange(count) + 0.5) * len(games) / count).astype(np.intp)]
+    noise = 0.0
+    for row, seeds in zip(rows, np.random.default_rng(seed).integers(2**32, size=(count, 2)), strict=True):
+        first, second = (rerun(games.take([row]), "kernel", background, coalitions, int(each)) for each in seeds)
+        noise += float(((first - second) ** 2).sum()) / 2
+    is_rounding = noise <= 1e-18 * (replayed[0] ** 2).sum()
+    return 0.0 if is_rounding else noise / (noise + float(variance[rows].sum()))
+
+
+def _solve(
+    games: Games, players: np.ndarray, explainer: Explainer, background: Background, coalitions: int, seed: int
+) -> Floats:
+    import shap
+
+    others = games.model.encode(background.codes)
+
+    def worth(switches: Floats) -> Floats:
+        members = np.zeros((len(switches), games.players), dtype=bool)
+        members[:, players] = switches
+        return np.ascontiguousarray(games.worth(members, others, background.weights).T)
+
+    nobody, everybody = np.zeros((1, len(players))), np.ones((1, len(players)))
+    with _seeded(seed):
+        if explainer == "kernel":
+            # By default shap keeps ten features and sets the rest to zero, which alone changes some top sets.
+            found = shap.KernelExplainer(worth, nobody).shap_values(everybody[0], nsamples=coalitions, l1_reg=False)
+        else:
+            found = shap.PermutationExplainer(worth, nobody)(everybody, max_evals=coalitions, silent=True).values
+    return found.reshape(len(players), len(games)).T
+
+
+def _tree_explainer(games: Games, background: Background) -> Floats:
+    import shap
+
+    model, others = games.model, games.model.encode(background.codes)
+    if np.ptp(background.weights) > 0:
+        raise InputError("shap's tree explainer takes no weighted background.\nChoose another background or explainer.")
+    # Left alone, the masker would cut the background to the same 100 rows every time.
+    masker = shap.maskers.Independent(others, max_samples=len(others))
+    output = "probability" if model.classes and not hasattr(model.estimator, "decision_path") else "raw"
+    try:
+        explainer = shap.TreeExplainer(model.estimator, masker, output, feature_perturbation="interventional")
+        found = explainer.shap_values(games.encoded, check_additivity=False)
+    except Exception as error:  # shap refuses a model with errors of several kinds, bare ones among them.
+        raise InputError(
+            f"shap's tree explainer cannot take this model ({clipped(str(error), 200)}).\nUse --explainer kernel."
+        ) from error
+    if found.ndim == 3:
+        found = found[np.arange(len(games)), :, games.outputs]
+    elif model.classes:
+        found = found * np.where(games.outputs == 0, -1, 1)[:, None]
+    if np.bincount(model.owner).max() > 1:
+        warn("The tree explainer plays with encoded columns. Their sums by feature are not quite the same estimand.")
+    return found @ np.eye(games.players)[model.owner]
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """shap draws from NumPy's global state, which belongs to the caller."""
+    with _global_state:
+        state = np.random.get_state()  # noqa: NPY002
+        np.random.seed(seed)  # noqa: NPY002
+        try:
+            yield
+        finally:
+            np.random.set_state(state)  # noqa: NPY002

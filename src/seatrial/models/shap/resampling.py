@@ -1,0 +1,50 @@
+"""Intervals from resampling rows and seeds. Pairs of runs are never resampled: they are not independent."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import wilson
+from seatrial.models.shap.coding import Floats, Indices
+
+_RESAMPLES = 400
+
+
+def resample(count: int, generator: np.random.Generator) -> Floats:
+    """The weight of each of `count` items in each resample."""
+    return generator.multinomial(count, np.full(count, 1 / count), size=_RESAMPLES) / count
+
+
+def resample_pairs(first: Indices, second: Indices, generator: np.random.Generator) -> Floats:
+    """Resample the runs, and weigh each pair by how often both were drawn. No run meets its own copy."""
+    drawn = resample(int(second.max()) + 1, generator)
+    weights = drawn[:, first] * drawn[:, second]
+    weights[weights.sum(axis=1) == 0] = 1
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def around(value: float, draws: Floats, rows: int) -> Estimate:
+    low, high = np.quantile(draws, [0.025, 0.975])
+    return Estimate(value, min(value, float(low)), max(value, float(high)), n=rows)
+
+
+class Bootstrap(NamedTuple):
+    """For scores of the shape (groups, runs or pairs, rows)."""
+
+    run_weights: Floats
+    row_weights: Floats
+    trials: int
+    """How many scores share no run."""
+
+    def draws(self, scores: np.ndarray) -> Floats:
+        return (self.run_weights @ scores.mean(axis=0) * self.row_weights).sum(axis=1)
+
+    def mean(self, scores: np.ndarray) -> Estimate:
+        return around(float(scores.mean()), self.draws(scores), scores.shape[2])
+
+    def share(self, scores: np.ndarray) -> Estimate:
+        """As `mean`, but where the scores are all 0 or all 1 the resamples agree, and Wilson's interval stands in."""
+        found = self.mean(scores)
+        bound = wilson(int(found.value) * self.trials, self.trials) if found.value in (0, 1) else found
+        return Estimate(found.value, bound.low, min(1.0, bound.high), n=found.n)

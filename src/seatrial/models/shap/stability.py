@@ -1,0 +1,192 @@
+"""How much runs disagree, and whether the explainer's seed or the model's is the cause."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from seatrial.core.arrays import as_numpy
+from seatrial.core.errors import InputError, warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.limits import require_within
+from seatrial.models.shap import chance
+from seatrial.models.shap.coding import MAX_FEATURES, Floats, Indices
+from seatrial.models.shap.ranking import TIE, rank_weights, ranks, usable_k
+from seatrial.models.shap.resampling import Bootstrap, around, resample, resample_pairs
+
+
+@dataclass(frozen=True, slots=True)
+class Stability:
+    """Agreement between two runs on one model, unless a name says otherwise. Intervals resample rows and seeds."""
+
+    k: int
+    top_k_jaccard: Estimate
+    top_k_changed: Estimate
+    """The share of pairs whose top-k sets differ."""
+    first_changed: Estimate
+    rbo: Estimate
+    l2_distance: Estimate
+    """A root mean square, in the output's units."""
+    explainer_share: Estimate | None
+    """The share of the variance that is left with the model fixed. `None`: one model, or no variance at all."""
+    model_jaccard: Estimate | None
+    """`top_k_jaccard` between two models under one explainer seed."""
+    features: pd.DataFrame = field(repr=False)
+    by_row: pd.DataFrame = field(repr=False)
+    chance: pd.DataFrame = field(repr=False)
+    """Each distance beside its Dirichlet or Mallows band."""
+
+
+class Pairs(NamedTuple):
+    """Pairs of runs, and their distances as (groups, pairs, rows)."""
+
+    first: Indices
+    second: Indices
+    jaccard: Floats
+    leader: Floats
+    rbo: Floats
+    squared: Floats
+
+
+def audit_attributions(values: Any, *, k: int = 3, features: Sequence[Any] | None = None, seed: int = 0) -> Stability:
+    """Audit attributions from any explainer: an array (models, seeds, rows, features), or (seeds, rows, features).
+
+    Runs with the same place on the seed axis must share their explainer seed.
+
+    >>> audit_attributions([[[3.0, 2.0, 1.0]], [[3.0, 1.0, 2.0]]], k=2).top_k_changed.value
+    1.0
+    """
+    runs = _as_runs(values)
+    models, seeds, rows, width = runs.shape
+    names = list(range(width) if features is None else features)
+    if len(names) != width:
+        raise InputError(f"features: expected {width} names, found {len(names)}.\nGive one for each.")
+    k, generator, places = usable_k(k, width), np.random.default_rng(seed), ranks(runs)
+    _flag_ties_at_zero(runs, k)
+    reruns = compare(runs, places, k)
+    row_weights = resample(rows, generator)
+    resampled = Bootstrap(resample_pairs(reruns.first, reruns.second, generator), row_weights, rows * (seeds // 2))
+    squared = resampled.mean(reruns.squared)
+    distances = {"reruns": reruns}
+    explainer_share = model_jaccard = None
+    if models > 1:
+        distances["models"] = refits = compare(runs.swapaxes(0, 1), places.swapaxes(0, 1), k)
+        across = Bootstrap(resample_pairs(refits.first, refits.second, generator), row_weights, rows * (models // 2))
+        model_jaccard = across.share(1 - refits.jaccard)
+        explainer_share = _explainer_share(runs, resampled.draws(reruns.squared), across.draws(refits.squared), across)
+    return Stability(
+        k=k,
+        top_k_jaccard=resampled.share(1 - reruns.jaccard),
+        top_k_changed=resampled.share(reruns.jaccard > 0),
+        first_changed=resampled.share(reruns.leader),
+        rbo=resampled.mean(1 - reruns.rbo),
+        l2_distance=Estimate(squared.value**0.5, squared.low**0.5, squared.high**0.5, n=rows),
+        explainer_share=explainer_share,
+        model_jaccard=model_jaccard,
+        features=_features(runs, places < k, names),
+        by_row=pd.DataFrame(
+            {
+                "top_k_jaccard": 1 - reruns.jaccard.mean(axis=(0, 1)),
+                "top_k_changed": (reruns.jaccard > 0).mean(axis=(0, 1)),
+            }
+        ),
+        chance=_chance(distances, float(np.abs(runs).sum(axis=3).mean()), width, k),
+    )
+
+
+def compare(runs: Floats, places: Indices, k: int, partners: int = 8) -> Pairs:
+    """Distances along the second axis. Of many runs each meets its next `partners`: nearly as sharp as all pairs."""
+    count, width = runs.shape[1], runs.shape[3]
+    first, second = np.triu_indices(count, 1)
+    near = np.minimum(second - first, count - second + first) <= partners
+    first, second = first[near], second[near]
+    # A feature is in both top-t sets from its worse place on.
+    missed = np.concatenate([[0], rank_weights(width).cumsum()])
+    places, distances = places.astype(np.int16), np.empty((4, len(runs), len(first), runs.shape[2]))
+    for pair, (one, other) in enumerate(zip(first, second, strict=True)):
+        worse = np.maximum(places[:, one], places[:, other])
+        overlap = (worse < k).sum(axis=-1)
+        distances[0, :, pair] = 1 - overlap / (2 * k - overlap)
+        distances[1, :, pair] = worse.min(axis=-1) > 0
+        distances[2, :, pair] = (missed[worse] - missed[places[:, one]]).sum(axis=-1)
+        distances[3, :, pair] = ((runs[:, one] - runs[:, other]) ** 2).sum(axis=-1)
+    return Pairs(first, second, *distances)
+
+
+def _explainer_share(runs: Floats, within: Floats, between: Floats, resampled: Bootstrap) -> Estimate | None:
+    """(V_e + MS_i) / (V_m + V_e + MS_i) of a two-way analysis of variance, summed over rows and features."""
+    models, seeds = runs.shape[:2]
+    by_model, by_seed = runs.mean(axis=1, keepdims=True), runs.mean(axis=0, keepdims=True)
+    residual = runs - by_model - by_seed + by_model.mean(axis=0)
+    interaction = (residual**2).sum(axis=(0, 1, 3)) / ((models - 1) * (seeds - 1))
+    of_model = max(0.0, by_model.var(axis=0, ddof=1).sum() - interaction.sum() / seeds)
+    of_explainer = max(0.0, by_seed.var(axis=1, ddof=1).sum() - interaction.sum() / models) + interaction.sum()
+    if of_model + of_explainer <= TIE**2 * (runs[0, 0] ** 2).sum():
+        return None
+    # Half the mean squared distance between reruns is V_e + MS_i; between models it is V_m + MS_i.
+    total = within + np.maximum(0, between - 2 * resampled.row_weights @ interaction)
+    draws = np.divide(within, total, out=np.zeros_like(total), where=total > 0)
+    return around(float(of_explainer / (of_model + of_explainer)), draws, runs.shape[2])
+
+
+def _features(runs: Floats, on_top: np.ndarray, names: list[Any]) -> pd.DataFrame:
+    models, seeds = runs.shape[:2]
+    named = on_top.mean(axis=1)
+    columns = {
+        "feature": names,
+        "mean_abs_shap": np.abs(runs).mean(axis=(0, 1, 2)),
+        "in_top_k": named.mean(axis=(0, 1)),
+        "flips": (2 * named * (1 - named) * seeds / (seeds - 1)).mean(axis=(0, 1)),
+        "rerun_sd": np.sqrt(runs.var(axis=1, ddof=1).mean(axis=(0, 1))),
+    }
+    if models > 1:
+        columns["model_sd"] = np.sqrt(runs.var(axis=0, ddof=1).mean(axis=(0, 1)))
+    return pd.DataFrame(columns).sort_values("mean_abs_shap", ascending=False, kind="stable", ignore_index=True)
+
+
+def _chance(compared: dict[str, Pairs], total: float, width: int, k: int) -> pd.DataFrame:
+    bands = {
+        "l2": [chance.dirichlet_l2(total, width, k, *shape) for shape in chance.DIRICHLET_GRID],
+        "jaccard": [chance.mallows_jaccard_distance(width, k, each) for each in chance.MALLOWS_DISPERSIONS],
+        "rbo": [chance.mallows_rbo_distance(width, each) for each in chance.MALLOWS_DISPERSIONS],
+    }
+    rows = []
+    for between, pairs in compared.items():
+        for name, distances in (("l2", np.sqrt(pairs.squared)), ("jaccard", pairs.jaccard), ("rbo", pairs.rbo)):
+            measured = np.sqrt(pairs.squared.mean()) if name == "l2" else distances.mean()
+            low, high = min(bands[name]), max(bands[name])
+            rows.append((between, name, measured, low, high, (distances > low).mean()))
+    return pd.DataFrame(rows, columns=["between", "distance", "measured", "chance_low", "chance_high", "pairs_beyond"])
+
+
+def _flag_ties_at_zero(runs: Floats, k: int) -> None:
+    sizes = np.abs(runs[0])
+    used = (sizes > TIE * sizes.max(axis=-1, keepdims=True)).sum(axis=-1)
+    if short := int((used < k).any(axis=0).sum()):
+        warn(
+            f"In {short} of {runs.shape[2]} rows fewer than {k} features have any effect. Column order fills the "
+            "top set there, which looks stable and means nothing: lower k."
+        )
+
+
+def _as_runs(values: Any) -> Floats:
+    try:
+        runs = np.asarray(as_numpy(values), dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"attributions: expected an array of numbers ({error}).") from error
+    runs = runs[None] if runs.ndim == 3 else runs
+    if runs.ndim != 4 or runs.size == 0 or runs.shape[1] < 2 or runs.shape[3] < 2:
+        raise InputError(
+            f"attributions: found shape {runs.shape}.\n"
+            "Give (models, seeds, rows, features), with at least two seeds and two features."
+        )
+    require_within(runs.shape[3], MAX_FEATURES, where="attributions", unit="features", remedy="Drop or merge some.")
+    require_within(max(runs.shape[:2]), 1000, where="attributions", unit="seeds or models", remedy="Give fewer.")
+    if not np.isfinite(runs).all():
+        model, seed, row, feature = np.argwhere(~np.isfinite(runs))[0]
+        raise InputError(
+            f"attributions, model {model}, seed {seed}, row {row}, feature {feature}: not a finite number."
+        )
+    return runs
