@@ -1,0 +1,74 @@
+"""The options of `seatrial fair-centers`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from seatrial.commands.options import Positional, TableOptions
+from seatrial.core.errors import clipped
+
+_BOUND = re.compile(r"(?P<group>.+)=\s*(?P<least>\d{0,9})\s*(?:(?P<colon>:)\s*(?P<most>\d{0,9})\s*)?", re.DOTALL)
+
+
+class FairCentersOptions(TableOptions):
+    """Chooses k rows so that the farthest row is as near as possible to one of them, within bounds for each group."""
+
+    data: Annotated[Path, Positional]
+    """The rows to choose from (the suppliers). Its numeric columns place them."""
+    k: int = Field(ge=1, le=2_000)
+    """How many rows to choose."""
+    group: list[str] = Field(min_length=1)
+    """The column that names each row's group. Repeat it for groups that overlap."""
+    bounds: list[str] = Field(default=[])
+    """GROUP=LO:HI, GROUP=LO:, GROUP=:HI or GROUP=N, where GROUP is a label or COLUMN=LABEL. Repeatable. Groups not
+    named are free (default: every group in proportion)."""
+    slack: float = Field(default=0.2, ge=0, le=1)
+    """How far the default bounds stray from proportion, as a share."""
+    clients: Path | None = None
+    """The rows to be served, with the same numeric columns (default: DATA itself)."""
+    metric: Literal["euclidean", "manhattan", "haversine"] = "euclidean"
+    """The distance. Haversine takes latitude and longitude in degrees, and gives kilometres."""
+    scale: bool = True
+    """Standardise each column by its mean and spread in DATA."""
+    column: list[str] = Field(default=[])
+    """Measure distance on this column. Repeatable (default: every numeric column that is not a group)."""
+    drop: list[str] = Field(default=[])
+    """Leave this column out of the distance. Repeatable."""
+    label: str | None = None
+    """The column that names the rows, shown beside each center."""
+    effort: float = Field(default=1.0, ge=0, le=1_000)
+    """Scales the work of the polish and the bound; 0 gives the bare approximation."""
+    stream: bool = False
+    """Read the files in several passes, holding few rows. The radius and its bound are looser."""
+    eps: float = Field(default=0.3, ge=0.01, le=100)
+    """With --stream, the radius is at most 3 + eps times the lower bound."""
+
+    @field_validator("group", "bounds", "column", "drop", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("bounds")
+    @classmethod
+    def _bounds_parse(cls, texts: list[str]) -> list[str]:
+        parse_bounds(texts)
+        return texts
+
+
+def parse_bounds(texts: list[str]) -> dict[str, tuple[int | None, int | None]]:
+    """
+    >>> parse_bounds(["income=<=50K=2:", "Female=3"])
+    {'income=<=50K': (2, None), 'Female': (3, 3)}
+    """
+    bounds = {}
+    for text in texts:
+        found = _BOUND.fullmatch(text)
+        if not found or not (found["least"] or found["most"]):
+            raise ValueError(f'expected GROUP=LO:HI with whole numbers, such as Female=3:5, found "{clipped(text)}".')
+        if (group := found["group"].strip()) in bounds:
+            raise ValueError(f'"{clipped(group)}" is given twice. Keep one.')
+        least, most = (int(end) if end else None for end in (found["least"], found["most"]))
+        bounds[group] = (least, most if found["colon"] else least)
+    return bounds

@@ -1,0 +1,89 @@
+"""The 3-approximation: spread pivots, find the least radius at which they match, and fill up to k."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from seatrial.data.fair_centers.matching import Matching, match
+from seatrial.data.fair_centers.problem import Problem, Solution
+from seatrial.data.fair_centers.scans import Floats, Rows, farthest, nearest_allowed
+
+
+@dataclass(frozen=True, slots=True)
+class Pivots:
+    rows: Rows
+    gaps: Floats
+    """Each pivot's distance to the earlier ones, which never rises."""
+    distances: Floats
+    """(pivots, types): to the nearest supplier of each type."""
+    suppliers: Rows
+    """(pivots, types): that supplier."""
+
+    def unconstrained(self) -> "Pivots":
+        best = self.distances.argmin(axis=1, keepdims=True)
+        distances = self.distances.min(axis=1, keepdims=True)
+        return Pivots(self.rows, self.gaps, distances, np.take_along_axis(self.suppliers, best, axis=1))
+
+
+class _Traversal:
+    """Finds the client farthest from a list of points that only grows."""
+
+    def __init__(self, problem: Problem):
+        self._clients, self._space = problem.clients, problem.space
+        self._ceilings = np.full(len(self._clients), np.inf)
+        self._seen = np.zeros(len(self._clients), dtype=np.int32)
+
+    def farthest_from(self, points: Floats) -> tuple[int, float]:
+        row = farthest(self._clients, points, self._space.squared, self._ceilings, self._seen)
+        return row, float(self._space.distance(self._ceilings[row]))
+
+
+def spread_pivots(problem: Problem, first: int) -> Pivots:
+    """Up to k + 1 distinct clients, farthest first."""
+    rows, gaps, traversal = [first], [np.inf], _Traversal(problem)
+    for _ in range(problem.quotas.k):
+        row, gap = traversal.farthest_from(problem.clients[rows])
+        if gap == 0:
+            break
+        rows.append(row)
+        gaps.append(gap)
+    return Pivots(np.array(rows), np.array(gaps), *problem.nearest_suppliers(problem.clients[rows]))
+
+
+def approximate(problem: Problem, pivots: Pivots) -> Solution:
+    """Centers within 3 times their lower bound.
+
+    Pivots over 2r apart need centers of their own at radius r, so the optimum passes the test, and the least r that
+    passes is at most the optimum. Every client is within 2r of such a pivot, and so within 3r of a center.
+    """
+    radii = np.unique(np.concatenate([pivots.distances.ravel(), pivots.gaps[1:] / 2]))
+    failed, passed, matching = -1, len(radii), None
+    while passed - failed > 1:
+        middle = (failed + passed) // 2
+        active = pivots.gaps > 2 * radii[middle]
+        if found := match(pivots.distances[active] <= radii[middle], problem.quotas, matching):
+            passed, matching = middle, found
+        else:
+            failed = middle
+    assert matching, "quotas that can be met pass at the greatest radius"
+    centers, radius = fill(problem, pivots.suppliers, matching)
+    return Solution(centers, radius, float(radii[passed]))
+
+
+def fill(problem: Problem, suppliers: Rows, matching: Matching) -> tuple[Rows, float]:
+    """Open the matched `suppliers` (pivots, types), then serve the worst-off client until there are k."""
+    k, traversal = problem.quotas.k, _Traversal(problem)
+    centers = np.unique(suppliers[np.arange(len(matching.types)), matching.types]).tolist()
+    taken = np.zeros(len(problem.suppliers), dtype=bool)
+    while True:
+        worst, radius = traversal.farthest_from(problem.suppliers[centers])
+        if len(centers) == k:
+            return np.array(centers), radius
+        taken[centers] = True
+        counts = np.bincount(problem.types[centers], minlength=len(matching.low))
+        allowed = counts < (matching.high if np.maximum(counts, matching.low).sum() < k else matching.low)
+        if problem.clients is problem.suppliers and allowed[problem.types[worst]] and not taken[worst]:
+            centers.append(worst)
+        else:
+            to = problem.clients[[worst]]
+            centers.append(nearest_allowed(problem.suppliers, problem.types, allowed, taken, to, problem.space.squared))

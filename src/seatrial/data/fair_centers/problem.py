@@ -1,0 +1,70 @@
+"""One instance, and an answer to it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from seatrial.data.fair_centers.quotas import Quotas
+from seatrial.data.fair_centers.scans import Floats, Rows, by_column, nearest_of_types
+from seatrial.data.fair_centers.space import Space
+
+TIE = 1e-9
+"""Radii nearer than this, relatively, count as equal."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    clients: Floats
+    """Embedded in `space`. The very array `suppliers`, if one table is both."""
+    suppliers: Floats
+    types: Rows
+    quotas: Quotas
+    space: Space
+
+    def unconstrained(self) -> "Problem":
+        return replace(self, types=np.zeros(len(self.types), dtype=np.int64), quotas=self.quotas.lifted())
+
+    def nearest_suppliers(self, points: Floats) -> tuple[Floats, Rows]:
+        """(points, types): the distance to the nearest supplier of each type, and its row."""
+        keys = np.full((len(self.quotas.sizes), len(points)), np.inf)
+        rows = np.zeros(keys.shape, dtype=np.int64)
+        nearest_of_types(self.suppliers, self.types, by_column(points), self.space.squared, keys, rows)
+        return self.space.distance(keys.T), rows.T
+
+
+@dataclass(frozen=True, slots=True)
+class Solution:
+    centers: Rows
+    radius: float
+    lower_bound: float
+
+    @property
+    def optimal(self) -> bool:
+        return self.radius <= self.lower_bound * (1 + 4 * TIE)
+
+    def with_best_of(self, other: "Solution") -> "Solution":
+        best = other if other.radius < self.radius else self
+        return Solution(best.centers, best.radius, max(self.lower_bound, other.lower_bound))
+
+
+def reconciled(fair: Solution, free: Solution, free_is_fair: bool) -> tuple[Solution, Solution]:
+    """Let the fair and the unconstrained solution gain from each other."""
+    radius = min(fair.radius, free.radius)
+    if free_is_fair:
+        fair = fair.with_best_of(free)
+    # Only rounding can put a bound above a radius.
+    return (
+        replace(fair, lower_bound=min(max(fair.lower_bound, free.lower_bound), fair.radius)),
+        replace(free, radius=radius, lower_bound=min(free.lower_bound, radius)),
+    )
+
+
+def worst_of_each(owners: Rows, badness: Floats) -> Rows:
+    """The place of the greatest `badness` of each owner, the first of equals."""
+    order = np.lexsort((-badness, owners))
+    return order[np.diff(owners[order], prepend=-1) != 0]
+
+
+def greatest(values: Floats, count: int) -> Rows:
+    """The places of the `count` greatest values, in their own order."""
+    return np.arange(len(values)) if len(values) <= count else np.sort(np.argpartition(values, -count)[-count:])

@@ -1,0 +1,154 @@
+"""The (3 + eps)-approximation in a few passes, holding a number of points that does not grow with the input."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from seatrial.core.arrays import FloatArray
+from seatrial.core.progress import track
+from seatrial.data.fair_centers.guesses import Guesses
+from seatrial.data.fair_centers.matching import match
+from seatrial.data.fair_centers.pivots import approximate, fill, spread_pivots
+from seatrial.data.fair_centers.polish import polish
+from seatrial.data.fair_centers.problem import Problem, Solution, reconciled, worst_of_each
+from seatrial.data.fair_centers.quotas import Quotas
+from seatrial.data.fair_centers.scans import Floats, Rows, by_column, nearest, nearest_of_types
+from seatrial.data.fair_centers.space import Space
+
+_REFINING_PASSES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    first_row: int
+    raw: FloatArray
+    points: Floats
+    types: Rows | None
+    """`None` for clients that are not suppliers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """One row kept from the stream."""
+
+    row: int
+    raw: FloatArray
+    point: Floats
+    type: int | None
+
+    @classmethod
+    def of(cls, chunk: Chunk, place: int) -> "Held":
+        kind = None if chunk.types is None else int(chunk.types[place])
+        return cls(chunk.first_row + int(place), chunk.raw[place].copy(), chunk.points[place].copy(), kind)
+
+
+@dataclass(frozen=True, slots=True)
+class Streamed:
+    fair: Solution
+    """Its centers are places in `suppliers`."""
+    free: Solution
+    suppliers: list[Held]
+    most_held: int
+
+
+Pass = Callable[[], Iterator[Chunk]]
+
+
+def solve_stream(
+    suppliers: Pass, clients: Pass, quotas: Quotas, space: Space, eps: float, effort: float, rng: np.random.Generator
+) -> Streamed:
+    guesses = Guesses(space, quotas.k, eps)
+    for chunk in track(clients(), "Choosing pivots"):
+        guesses.add(chunk.points, chunk.first_row)
+    pivots = np.array(list(guesses.points.values()))
+    held = _keep_suppliers(suppliers, pivots, quotas, space)
+    witnesses = dict(guesses.points)
+
+    def sketches() -> list[Problem]:
+        """The problem as far as the held points show it, with the quotas and without."""
+        points, types = np.array([each.point for each in held]), np.array([each.type for each in held])
+        problem = Problem(np.array(list(witnesses.values())), points, types, quotas, space)
+        return [problem, problem.unconstrained()][: 1 + quotas.binding]
+
+    candidates = [_guaranteed(problem, guesses) for problem in sketches()]
+    best = [Solution(each[0].centers, np.inf, 0) for each in candidates]
+    if suppliers is clients:
+        witnesses |= {each.row: each.point for each in held}
+    for left in track(range(round(_REFINING_PASSES * effort), -1, -1), "Measuring and refining"):
+        measured = [(task, solution) for task, solutions in enumerate(candidates) for solution in solutions]
+        points = np.array([each.point for each in held])
+        radii, worst = _measure(clients, [points[solution.centers] for _, solution in measured], space)
+        for (task, solution), radius in zip(measured, radii, strict=True):
+            best[task] = best[task].with_best_of(replace(solution, radius=radius))
+        witnesses |= {each.row: each.point for each in worst}
+        known = {each.row for each in held}
+        held += [each for each in worst if each.type is not None and each.row not in known]
+        if not left or all(solution.optimal for solution in best):
+            break
+        candidates = [[_polished(problem, start, rng)] for problem, start in zip(sketches(), best, strict=True)]
+    is_fair = quotas.met_by(np.array([held[center].type for center in best[-1].centers]))
+    count = len(witnesses) + (0 if suppliers is clients else len(held))
+    return Streamed(*reconciled(best[0], best[-1], is_fair), held, max(count, guesses.most_held))
+
+
+def _keep_suppliers(suppliers: Pass, pivots: Floats, quotas: Quotas, space: Space) -> list[Held]:
+    """Each pivot's nearest supplier of each type, and as many of each type as a fair set could need."""
+    keys = np.full((len(quotas.sizes), len(pivots)), np.inf)
+    rows, wanted = np.full(keys.shape, -1), quotas.high[quotas.groups_of].min(axis=1)
+    near: dict[int, Held] = {}
+    spare: dict[int, Held] = {}
+    for chunk in track(suppliers(), "Finding suppliers"):
+        assert chunk.types is not None
+        places = np.full(keys.shape, -1)
+        nearest_of_types(chunk.points, chunk.types, by_column(pivots), space.squared, keys, places)
+        rows = np.where(places < 0, rows, places + chunk.first_row)
+        near = {
+            row: near[row] if row in near else Held.of(chunk, row - chunk.first_row)
+            for row in np.unique(rows[rows >= 0]).tolist()
+        }
+        for kind in np.flatnonzero(wanted):
+            for place in np.flatnonzero(chunk.types == kind)[: wanted[kind]]:
+                spare[chunk.first_row + int(place)] = Held.of(chunk, place)
+                wanted[kind] -= 1
+    return [each for _, each in sorted((near | spare).items())]
+
+
+def _guaranteed(sketch: Problem, guesses: Guesses) -> list[Solution]:
+    """Solutions, one of which is within 3 + eps of the greatest of their bounds. Their radii are not yet measured.
+
+    That is the guess just above the greatest that dies or fails. If the top guess fails, or the clients were too few
+    for any guess, it is the offline answer for the pivots. Its bound holds because their nearest suppliers are held.
+    """
+    solutions = [approximate(sketch, spread_pivots(sketch, 0))]
+    distances, suppliers = sketch.nearest_suppliers(sketch.clients)
+    floor, passed = guesses.floor, None
+    # Guesses have different pivots, so the test is not monotone and cannot be bisected.
+    for radius, rows in guesses.live():
+        places = np.searchsorted(list(guesses.points), rows)
+        if not (matching := match(distances[places] <= radius, sketch.quotas, passed[1] if passed else None)):
+            floor = radius
+            break
+        passed = suppliers[places], matching
+    if passed:
+        solutions.append(Solution(*fill(sketch, *passed), floor))
+    return [replace(solution, lower_bound=max(solution.lower_bound, floor)) for solution in solutions]
+
+
+def _measure(clients: Pass, center_sets: list[Floats], space: Space) -> tuple[list[float], list[Held]]:
+    """The true radius of each set, and the farthest client of every center."""
+    keys = [np.zeros(len(centers)) for centers in center_sets]
+    worst: dict[tuple[int, int], Held] = {}
+    for chunk in clients():
+        for which, centers in enumerate(center_sets):
+            owners, found = nearest(chunk.points, centers, space.squared)
+            farther = np.flatnonzero(found > keys[which][owners])
+            for place in farther[worst_of_each(owners[farther], found[farther])]:
+                keys[which][owners[place]], worst[which, owners[place]] = found[place], Held.of(chunk, place)
+    by_row = {each.row: each for each in worst.values()}
+    return [float(space.distance(each.max())) for each in keys], [by_row[row] for row in sorted(by_row)]
+
+
+def _polished(sketch: Problem, start: Solution, rng: np.random.Generator) -> Solution:
+    # The sketch holds each center's farthest client, so `start` has its true radius there too.
+    return polish(sketch, start, np.arange(len(sketch.clients)), rng.random(len(sketch.suppliers)), 0.1, rng)
