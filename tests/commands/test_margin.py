@@ -95,6 +95,7 @@ WAYS_TO_SAVE = {
     "parts.npz": lambda path: np.savez(path, coef=[WEIGHTS], intercept=[4]),
     "column.txt": lambda path: np.savetxt(path, [*WEIGHTS, 4]),
     "pairs.csv": lambda path: Path(path).write_text("name,w\nIntercept,4\nd,-1\na,-0.5\nb2,1\n-c,-2\n"),
+    "turned.csv": lambda path: Path(path).write_text("coef,term,p\n-1,d,0\n-0.5,a,0\n1,b2,0\n-2,-c,0\n4,const,0\n"),
     "steps.csv": lambda path: Path(path).write_text("step,bias,d,a,b2,-c\n90,4,-1,-0.5,1,-2\n10,0,1,1,1,1\n"),
 }
 
@@ -104,6 +105,16 @@ def test_weights_are_read_in_every_layout(margin, iris, name):
     WAYS_TO_SAVE[name](name)
     expected = max_margin(iris[COLUMNS], iris.kind).score(WEIGHTS, 4)
     assert margin("--weights", name).value("weights_alignment") == pytest.approx(expected.alignment)
+
+
+def test_arrays_without_names_take_weights_by_place(cli, iris):
+    np.save("data.npy", iris[["-c", "d", "kind"]].to_numpy())
+    np.save("checkpoints.npy", [[0, 0], [-1, -1]])
+    words = ("margin", "data.npy", "--target", 2, "--steps", 10, "--json", "--weights")
+    expected = max_margin(iris[["-c", "d"]], iris.kind).score([-1, -1])
+    assert cli(*words, "checkpoints.npy").value("weights_alignment") == pytest.approx(expected.alignment)
+    Path("named.csv").write_text("name,weight\n1,-1\n0,-1\n(intercept),0\n")
+    assert cli(*words, "named.csv").value("weights_alignment") == pytest.approx(expected.alignment)
 
 
 def test_linear_model_is_matched_by_column_name_and_class(margin, iris):

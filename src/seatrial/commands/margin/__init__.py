@@ -47,7 +47,7 @@ COMMAND = Command(
     tables={
         "milestones": "The steps that each way of training needs for each goal.",
         "support": "The rows that alone fix the classifier, heaviest first: the labels to check first.",
-        "conflict": "Rows that no boundary can all put right: under these weights, their two classes have one mean.",
+        "conflict": "Rows that no boundary can all put right: under these weights, both sides have the same sum.",
         "separable": "The rows that can be separated, though the classes as a whole cannot.",
         "classifier": "The limit of training. A score above 0 means the positive class. `weights` reads this table.",
         "classes": "Each class against the rest, worst first.",

@@ -1,15 +1,18 @@
 """A user's weights in a table: a column of names beside one of values, or a row for each checkpoint."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.io.tables import DataTable
+from seatrial.io.tables.layout import is_number
 from seatrial.models.margin.geometry import Floats
 
 INTERCEPT = "(intercept)"
 _INTERCEPTS = (INTERCEPT, "intercept", "intercept_", "bias", "const", "b")
+_VALUES = ("weight", "weights", "coef", "coefficient", "estimate", "value")
 _STEPS = ("step", "epoch", "iteration")
 
 
@@ -22,9 +25,11 @@ class Checkpoints:
 
 def read_checkpoints(table: DataTable, features: list[str]) -> Checkpoints:
     columns = table.columns
-    if len(columns) == 2 and not any(map(table.lookup, _STEPS)) and _lists_names(table, features):
-        return Checkpoints(_by_name(table, features))
-    own = {found for feature in features if table.named and (found := table.lookup(feature))}
+    spelt = {column.casefold(): column for column in columns} | {column: column for column in columns}
+    found_as = [spelt.get(feature, spelt.get(feature.casefold())) if table.named else None for feature in features]
+    own = set(filter(None, found_as))
+    if len(own) < len(features) and (names := next((each for each in columns[:3] if _holds_names(table, each)), None)):
+        return Checkpoints(_by_name(table, names, features))
     intercept, step = (
         next((found for name in names if (found := table.lookup(name)) and found not in own), None)
         for names in (_INTERCEPTS, _STEPS)
@@ -35,7 +40,7 @@ def read_checkpoints(table: DataTable, features: list[str]) -> Checkpoints:
             warn(f"{table.name}: {listing(extra)} match no feature, and were left out.")
         values = table.numbers(features)
     elif own and not all(column.isdigit() for column in own):
-        missing = [feature for feature in features if not table.lookup(feature)]
+        missing = [feature for feature, found in zip(features, found_as, strict=True) if not found]
         raise InputError(f"{table.name} has no weight for {listing(missing)}.\nAdd each, or --drop it from the data.")
     else:
         values = table.numbers(rest)
@@ -56,17 +61,23 @@ def read_checkpoints(table: DataTable, features: list[str]) -> Checkpoints:
     return Checkpoints(values[np.argsort(steps, kind="stable")], np.sort(steps))
 
 
-def _lists_names(table: DataTable, features: list[str]) -> bool:
-    names = set(table.labels(table.columns[0], allow_missing=True))
-    return bool(names & {*features[:1], *_INTERCEPTS}) or not table.is_numeric(table.columns[0])
+def _holds_names(table: DataTable, column: str) -> bool:
+    # Features may be named by number, and then only the intercept's name is text.
+    with suppress(InputError):
+        if set(_INTERCEPTS) & set(table.labels(column, allow_missing=True)):
+            return True
+    return not table.is_numeric(column)
 
 
-def _by_name(table: DataTable, features: list[str]) -> Floats:
-    names, values = table.labels(table.columns[0]).tolist(), table.numbers(table.columns[1:])[:, 0].tolist()
-    first, second = table.columns
-    if table.named and first in features and second.lstrip("+-")[:1].isdigit():
+def _by_name(table: DataTable, column: str, features: list[str]) -> Floats:
+    others = table.without([column])
+    chosen = others if len(others) == 1 else [other for other in others if other.casefold() in _VALUES]
+    if len(chosen) != 1:
+        raise InputError(f'{table.name}: cannot tell the weights among {listing(table.columns)}.\nName them "weight".')
+    if column in features and is_number(chosen[0]):
         # Without a header, the first pair passes for one.
-        raise InputError(f'{table.name} starts with the weight of "{first}", not a header.\nAdd the line: name,weight')
+        raise InputError(f'{table.name} starts with the weight of "{column}", not a header.\nAdd the line: name,weight')
+    names, values = table.labels(column).tolist(), table.numbers(chosen)[:, 0].tolist()
     places = {name: place for place, name in enumerate(features)}
     weights = np.full(len(features) + 1, np.nan)
     for row, (name, value) in enumerate(zip(names, values, strict=True)):

@@ -51,7 +51,7 @@ def _headline(study: Study) -> str:
     if len(study.classes) == 2:
         pair = f'{positive} and "{clipped(next(each for each in study.classes if each != limit.positive), 30)}"'
     else:
-        pair = f"{positive}{', the hardest class,' if len(study.ranking) > 1 else ''} and the rest"
+        pair = f"{positive}{' (the hardest class)' if len(study.ranking) > 1 else ''} and the rest"
     if limit.separability == "complete":
         found, goal = f"{pair} are separable by a margin of {number(limit.margin.value, 3)}", "the max-margin direction"
     else:

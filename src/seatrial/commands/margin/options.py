@@ -18,9 +18,9 @@ class MarginOptions(TableOptions, SavedModelOptions):
     drop: list[str] = Field(default=[])
     """Leave this column out. Repeatable."""
     scale: bool = True
-    """Measure in the columns' own units, without standardising them."""
+    """Standardise the features. With --no-scale, margins and angles are measured in their own units."""
     intercept: bool = True
-    """Make the boundary pass through the origin, which is the columns' mean unless --no-scale is given."""
+    """Fit an intercept. With --no-intercept, the boundary passes through the origin (the mean, if standardised)."""
     loss: Literal["logistic", "exponential"] = "logistic"
     """The loss that plain descent follows."""
     steps: int | None = Field(default=None, ge=1, le=10_000_000)
