@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import connected_components, shortest_path
 
 Floats = NDArray[np.float64]
 
-_FRAME = np.array([290.0, 265.0])
+_FRAME = np.array([265.0, 270.0])
 _LETTER_WIDTH, _MOST_LETTERS = 4.5, 18
 _NODE, _NODE_AND_NAME = 7.0, 24.0
 _STARTS = 4

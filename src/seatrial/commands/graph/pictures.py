@@ -51,9 +51,10 @@ def _readable_part(graph: nx.Graph, centre: str | None) -> nx.Graph:
         steps, most_nodes = nx.single_source_shortest_path_length(graph, centre, cutoff=2), _ALL_NAMED
         edges = [edge for edge in edges if min(steps.get(node, 2) for node in edge[:2]) < 2]
         edges.sort(key=lambda edge: steps[edge[0]] + steps[edge[1]])
-    drawn = nx.Graph()
+    # More than two lines a node is a tangle.
+    drawn, most_links = nx.Graph(), min(_MOST_LINKS, max(30, 2 * min(len(graph), most_nodes)))
     for source, target, weight in edges:
-        if len(drawn) + (source not in drawn) + (target not in drawn) > most_nodes or drawn.size() == _MOST_LINKS:
+        if len(drawn) + (source not in drawn) + (target not in drawn) > most_nodes or drawn.size() == most_links:
             break
         drawn.add_edge(source, target, weight=weight)
     return drawn

@@ -1,5 +1,6 @@
 """From the table's file to the result."""
 
+from collections.abc import Hashable
 from pathlib import Path
 
 import networkx as nx
@@ -27,9 +28,11 @@ def recover(options: GraphOptions) -> Result:
 
     metrics = {"edge_count": Metric.of(len(edges))}
     degrees = dict(sorted(graph.degree, key=lambda entry: -entry[1]))
+    left_out = dict.fromkeys(fitted.constants_, "constant")
+    left_out |= {copy: f"repeats {original}" for copy, original in fitted.duplicates_.items()}
     tables = {
         "edges": Table.of(**edges),
-        "columns": Table.of(column=degrees, edges=degrees.values(), left_out=map(fitted.left_out_.get, degrees)),
+        "columns": Table.of(column=degrees, edges=degrees.values(), left_out=map(left_out.get, degrees)),
     }
     headline = _headline(graph, focus, fitted)
     if reference is not None:
@@ -43,9 +46,9 @@ def recover(options: GraphOptions) -> Result:
         headline += f" and {count(len(new), 'other')}" if new else " and no other"
     metrics["strongest_weight"] = Metric.of(max(edges["weight"].abs(), default=0.0))
     if focus:
-        metrics["focus_weight"] = Metric.of(max((abs(edge["weight"]) for edge in graph[focus].values()), default=0.0))
+        metrics["focus_weight"] = _focus_weight(graph, focus, fitted)
     metrics["detection_limit"] = Metric.of(fitted.detection_limit_, better="lower")
-    metrics["isolated_columns"] = Metric.of(nx.number_of_isolates(graph) - len(fitted.left_out_))
+    metrics["isolated_columns"] = Metric.of(nx.number_of_isolates(graph) - len(left_out))
     return Result(
         headline=headline + ".",
         metrics=metrics,
@@ -68,7 +71,6 @@ def _fit(table: DataTable, columns: list[str], options: GraphOptions) -> tuple[G
     reference = _reference(options.reference, table, list(frame.columns)) if options.reference else None
     batch = table.labels(options.batch) if options.batch else None
     try:
-        # `execute` already holds the BLAS pool to --jobs; this holds the search's own threads.
         estimator = GraphRecovery(options.family, mode=options.mode, missing=options.missing, n_jobs=options.jobs)
         return estimator.fit(frame, batch=batch), reference
     except TextError as error:
@@ -105,14 +107,29 @@ def _column(name: str, table: DataTable, path: Path) -> str:
     )
 
 
+def _twins(column: str | None, fitted: GraphRecovery) -> list[Hashable]:
+    pairs = fitted.duplicates_.items()
+    return [copy if original == column else original for copy, original in pairs if column in (copy, original)]
+
+
+def _focus_weight(graph: nx.Graph, focus: str, fitted: GraphRecovery) -> Metric:
+    if focus in fitted.constants_:
+        return Metric.undefined(f'"{focus}" is constant')
+    # A copy has no edge, and is the plainest leak of all.
+    weights = [abs(edge["weight"]) for edge in graph[focus].values()] + [1.0] * len(_twins(focus, fitted))
+    return Metric.of(max(weights, default=0.0))
+
+
 def _headline(graph: nx.Graph, focus: str | None, fitted: GraphRecovery) -> str:
     columns, edges = count(len(graph), "column"), len(graph.edges)
+    found = f"The {columns} have {count(edges, 'direct dependence')}"
+    if twins := _twins(focus, fitted):
+        return f'{found}, and "{focus}" is repeated by {listing(twins, 4)}'
     if not edges:
         return (
             f"No two of the {columns} depend directly on each other, as far as {count(fitted.n_samples_, 'row')} can "
             f"show (partial correlations from about {number(fitted.detection_limit_, 2)})"
         )
-    found = f"The {columns} have {count(edges, 'direct dependence')}"
     if focus:
         neighbours = sorted(graph[focus], key=lambda other: -abs(graph[focus][other]["weight"]))
         return f'{found}, and "{focus}" depends directly on {listing(neighbours, 4) or "no other column"}'

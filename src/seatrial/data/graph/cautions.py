@@ -6,6 +6,7 @@ import numpy as np
 
 from seatrial.core.errors import listing, warn
 from seatrial.data.graph.network import Network
+from seatrial.data.graph.sample import Flags
 
 _FEW_ROWS = 50
 
@@ -14,11 +15,11 @@ def caution(network: Network, names: Sequence[Hashable], *, ranks: bool) -> None
     sample, nodes = network.sample, len(names)
     columns, rows = sample.columns, sample.freedom + 1
 
-    def named(chosen: np.ndarray) -> str:
-        return listing([names[place] for place in np.flatnonzero(chosen)], 6)
+    def named(chosen: Flags) -> str:
+        return listing([names[place] for place in np.flatnonzero(chosen).tolist()], 6)
 
     if rows < _FEW_ROWS:
-        warn(f"With the worth of only {rows} rows, only very strong edges can be seen.")
+        warn(f"There are only {rows} rows to go on, so any but the strongest edges will be missed.")
     elif nodes:
         some = columns[:: nodes // 25 + 1]
         if (alike := np.einsum("ij,ij->", some[:, 1:], some[:, :-1]) / len(some)) > 0.2 + 2 / np.sqrt(rows):

@@ -54,7 +54,8 @@ class GraphRecovery(BaseEstimator):
     threshold_ : the evidence that every edge exceeds.
     detection_limit_ : the partial correlation of a lone edge that would be found half the time.
     family_ : the family that was used.
-    left_out_ : why each constant or repeated column has no edges, by the column's name.
+    constants_ : the columns that were left out for holding one value or none.
+    duplicates_ : the columns that were left out for repeating an earlier one, each with that one's name.
     n_samples_, n_features_in_, feature_names_in_ : the rows that were used, and the columns that were given.
     """
 
@@ -126,16 +127,19 @@ class GraphRecovery(BaseEstimator):
 
     def _columns_of(self, table: Any) -> Floats:
         """Our own (p, n) copy of the table."""
-        if len(shape := getattr(table, "shape", ())) == 2:
-            self._require_narrow(shape[1])
+        if getattr(table, "ndim", None) == 2:
+            self._require_narrow(table.shape[1])
         is_frame = isinstance(table, pd.DataFrame)
         if is_frame:
             table = intake.encoded(table)
         elif hasattr(table, "detach") or hasattr(table, "toarray"):
             table = as_numpy(table)
+        # Checking an array that needs no change would take a tenth of a small fit.
+        is_ready = type(table) is np.ndarray and table.dtype == np.float64 and table.ndim == 2
+        checks = {"dtype": np.float64, "ensure_all_finite": False, "ensure_min_samples": intake.MIN_ROWS}
         try:
             rows = validate_data(
-                self, table, dtype=np.float64, ensure_all_finite=False, ensure_min_samples=intake.MIN_ROWS
+                self, table, skip_check_array=is_ready and min(table.shape) >= intake.MIN_ROWS, **checks
             )
         except ValueError as error:
             raise InputError(f"X: {error}") from error
@@ -152,7 +156,7 @@ class GraphRecovery(BaseEstimator):
         """The sample, and the places of the columns that it holds."""
         binary, rows = intake.two_valued(columns), columns.shape[1]
         self.family_ = self._family_for(binary, batched=batches is not None)
-        standardise(columns, batches, ranks=self.family_ != "gaussian")
+        standardise(columns, batches, ranks=self.family_ != "gaussian", jobs=self.n_jobs)
         correlations = columns @ columns.T
         used = self._usable(correlations, "" if batches is None else " within each batch")
         if len(used) < len(columns):
@@ -180,12 +184,13 @@ class GraphRecovery(BaseEstimator):
         names, twins = self._names, np.full(len(correlations), -1, np.intp)
         find_twins(correlations, twins)
         constant = correlations.diagonal() == 0
-        self.left_out_ = {names[place]: f"constant{where}" for place in np.flatnonzero(constant)}
-        if self.left_out_:
-            warn(f"Left out as empty or constant{where}: {listing(self.left_out_)}.")
-        if len(repeats := np.flatnonzero(twins >= 0)):
-            self.left_out_ |= {names[place]: f'repeats "{names[twins[place]]}"' for place in repeats}
-            copies, originals = ([names[place] for place in places] for places in (repeats, twins[repeats]))
-            alike = "values" if self.family_ == "gaussian" else "ranks"
-            warn(f"Left out for repeating an earlier column's {alike}: {listing(copies)} (as {listing(originals)}).")
+        self.constants_ = [names[place] for place in np.flatnonzero(constant)]
+        self.duplicates_ = {names[place]: names[twins[place]] for place in np.flatnonzero(twins >= 0)}
+        if self.constants_:
+            warn(f"Left out as empty or constant{where}: {listing(self.constants_)}.")
+        if self.duplicates_:
+            warn(
+                f"Left out for repeating an earlier column's {'values' if self.family_ == 'gaussian' else 'ranks'}: "
+                f"{listing(self.duplicates_)} (as {listing(self.duplicates_.values())})."
+            )
         return np.flatnonzero(~constant & (twins < 0))

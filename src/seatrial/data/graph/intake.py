@@ -79,7 +79,7 @@ def complete_rows(columns: Floats, names: Sequence[Hashable], *, drop: bool) -> 
     gaps = np.isnan(columns)
     empty = gaps.all(axis=1)
     columns[empty], gaps[empty] = 0.0, False
-    complete = ~gaps.any(axis=0)
+    complete: Flags = gaps.sum(axis=0) == 0
     if complete.all():
         return None
     lost, worst = int((~complete).sum()), [names[place] for place in np.argsort(-gaps.sum(axis=1), kind="stable")]

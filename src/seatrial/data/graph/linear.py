@@ -107,8 +107,9 @@ def leave_one_out(
         ends, members = _members(node, starts, others, alive)
         size = len(ends)
         factor = _whitener(correlations, members)
-        inverse, unique = np.zeros((size, size)), np.empty((size + 1, _ROWS_PER_BLOCK))
+        inverse, slopes = np.zeros((size, size)), np.empty(size)
         for step in range(size):
+            slopes[step] = -factor[size, step] / factor[size, size]
             for first in range(step + 1):
                 for second in range(step + 1):
                     inverse[first, second] += factor[step, first] * factor[step, second]
@@ -116,24 +117,22 @@ def leave_one_out(
         press, rss = np.zeros(size + 1), np.zeros(size + 1)
         for start in range(0, count, _ROWS_PER_BLOCK):
             rows = min(_ROWS_PER_BLOCK, count - start)
-            target, base = columns[node, start:], mean_leverage[start:]
+            block, target, base = np.empty((size, rows)), columns[node, start:], mean_leverage[start:]
             for row in range(rows):
-                residual[row], slack[row], unique[size, row] = target[row], 1 - base[row], 0.0
+                residual[row], slack[row] = target[row], 1 - base[row]
             for place in range(size):
-                own = unique[place]
+                column, slope = columns[members[place], start:], slopes[place]
                 for row in range(rows):
-                    own[row] = 0.0
-                for second in range(size):
-                    column, share = columns[members[second], start:], inverse[place, second]
-                    for row in range(rows):
-                        own[row] += share * column[row]
-                column, slope = columns[members[place], start:], -factor[size, place] / factor[size, size]
-                for row in range(rows):
+                    block[place, row] = column[row]
                     residual[row] -= slope * column[row]
-                    slack[row] -= own[row] * column[row]
+            unique = np.dot(inverse, block)
+            for place in range(size):
+                for row in range(rows):
+                    slack[row] -= unique[place, row] * block[place, row]
             for place in range(size + 1):
-                own, scale = unique[place], 1 / inverse[place, place] if place < size else 0.0
-                shift, held_out, fitted = -factor[size, place] / factor[size, size] * scale, 0.0, 0.0
+                dropped = min(place, size - 1)
+                own, scale = unique[dropped], (place < size) / inverse[dropped, dropped]
+                shift, held_out, fitted = slopes[dropped] * scale, 0.0, 0.0
                 for row in range(rows):
                     error = residual[row] + shift * own[row]
                     held_out += (error / max(slack[row] + scale * own[row] ** 2, _LEAST_SLACK)) ** 2

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.core.parallel import thread_map, worker_count
+from seatrial.core.parallel import limit_threads, thread_map, worker_count
 from seatrial.data.graph.linear import leave_one_out, regress
 from seatrial.data.graph.logistic import weigh_neighbours
 from seatrial.data.graph.pool import drop_weakest, pool
@@ -13,6 +13,7 @@ from seatrial.data.graph.sample import Flags, Indices, Sample
 
 # Multiplications below which threads take longer to start than they save.
 _WORTH_THREADS = 5e6
+_WORTH_BLAS_THREADS = 1e9
 
 
 class Network:
@@ -119,4 +120,6 @@ def share_out(kernel: Callable[..., None], nodes: Indices, work: float, jobs: in
     else:
         shares = 4 * worker_count(jobs)
         parts = [nodes[first::shares].copy() for first in range(min(shares, len(nodes)))]
-        thread_map(lambda part: kernel(part, *arguments), parts, jobs=jobs)
+        # Products this large would start BLAS threads inside ours.
+        with limit_threads(1 if work > _WORTH_BLAS_THREADS else None):
+            thread_map(lambda part: kernel(part, *arguments), parts, jobs=jobs)

@@ -16,7 +16,7 @@ _EXPLAINED = 100 * RIDGE
 def propose(nodes: Indices, correlations: Floats, freedom: int, bar: float, proposed: Flags) -> None:
     """Mark, above the diagonal of `proposed`, the columns that each node takes while a step is worth `bar`."""
     count = len(correlations)
-    most = min(count - 1, int(freedom / max(2.0, math.log(freedom))))
+    most = min(count, int(freedom / max(2.0, math.log(freedom))))
     basis, taken = np.empty((most, count)), np.empty(most, np.intp)
     covariance, variance, worth = np.empty(count), np.empty(count), np.empty(count)
     for node in nodes:

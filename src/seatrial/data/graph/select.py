@@ -37,12 +37,12 @@ def balanced_bar(evidence: Floats, strict: float, lowest: float, pairs: int, row
     """Lower the strict bar to where it lets in the most true edges less false ones, if that clearly beats staying.
 
     Noise alone would put `pairs * P(chi2 > t)` edges over a bar t; the rest of those found are true. Their lead must
-    be over log(n) / 2, so the chance of lowering the bar for nothing vanishes as n grows.
+    be over 0.75 log n, so the chance of lowering the bar for nothing vanishes as n grows.
     """
     weak = np.sort(evidence[evidence <= strict])[::-1]
     false = (pairs - len(evidence) + len(weak)) * chdtrc(1, weak)
     lead = np.arange(1, len(weak) + 1) - 2 * false
-    if not len(weak) or lead.max() <= math.log(rows) / 2:
+    if not len(weak) or lead.max() <= 0.75 * math.log(rows):
         return strict
     last = int(lead.argmax())
     return float(weak[last] + (weak[last + 1] if last + 1 < len(weak) else lowest)) / 2
