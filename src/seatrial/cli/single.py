@@ -1,5 +1,6 @@
 """One command run by itself, from the command line or as a demo."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,6 +47,11 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
     thresholds = parse_requirements(presentation.require)
     if thresholds and not command.own_metrics:
         require_known_metrics([threshold.metric for threshold in thresholds], command.metrics)
+    if hasattr(options, "device") and int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0":
+        # Under torchrun every process does its share of the work, and only the first writes and prints.
+        return judge(
+            entry.name, "", command, execute(entry, options), thresholds, strict=presentation.strict
+        ).exit_status
     if out:
         make_folder(out, "--out")
         _protect_inputs(options, [out / name for name in (RESULT_FILE, REPORT_FILE)])

@@ -104,6 +104,9 @@ def _whiskers(series: Series) -> Any:
 def _frame(axes: Axes, figure: Figure, sideways: bool = False) -> None:
     """Labels, scales, ticks and guides. A sideways figure draws its y values along the horizontal axis."""
     along: dict[str, Any] = {"x": axes.yaxis, "y": axes.xaxis} if sideways else {"x": axes.xaxis, "y": axes.yaxis}
+    for guide, dashes in zip(figure.guides, cycle(("--", ":", "-."))):
+        line = axes.axvline if along[guide.axis] is axes.xaxis else axes.axhline
+        line(guide.value, color=_INK["soft"], linestyle=dashes, linewidth=1, label=_legend_label(guide.label))
     for key, label, scale in (("x", figure.x_label, figure.x_scale), ("y", figure.y_label, figure.y_scale)):
         axis, values = along[key], [value for series in figure.series for value in getattr(series, key)]
         axis.set_label_text(_label(label, 64))
@@ -124,9 +127,6 @@ def _frame(axes: Axes, figure: Figure, sideways: bool = False) -> None:
                 MaxNLocator(5, steps=[1, 2, 5, 10], integer=all(not value or value % 1 == 0 for value in values))
             )
         axis.set_major_formatter(FuncFormatter(lambda tick, _: number(tick, 6) if abs(tick) < 1e7 else f"{tick:.6g}"))
-    for guide, dashes in zip(figure.guides, cycle(("--", ":", "-."))):
-        line = axes.axvline if along[guide.axis] is axes.xaxis else axes.axhline
-        line(guide.value, color=_INK["soft"], linestyle=dashes, linewidth=1, label=_legend_label(guide.label))
     if figure.equal_axes:
         axes.set_aspect("equal", adjustable="datalim")
 
@@ -272,7 +272,7 @@ def _network(axes: Axes, figure: Figure) -> None:
             label=_legend_label(series.label),
         )
         _name_points(axes, series, xytext=(0, size / 2 + 3), ha="center", bbox=plate)
-    axes.margins(0.08)
+    axes.margins(x=0.15, y=0.06)
     axes.set_axis_off()
 
 

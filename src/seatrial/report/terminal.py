@@ -62,12 +62,13 @@ def show_result(outcome: CheckOutcome, report: str | None) -> None:
     console, result = _console(), outcome.result
     assert result is not None
     _say(console, _text(result.headline, "bold"))
-    metrics = Grid.grid(padding=(0, 2))
-    for justify in ("left", "right", "left"):
-        metrics.add_column(justify=justify, overflow="fold")
+    values = {name: words.value_text(metric) for name, metric in result.metrics.items()}
+    left, right = (max(map(len, column), default=0) for column in (values, values.values()))
+    console.print()
     for name, metric in result.metrics.items():
-        metrics.add_row(_text(name), _text(words.value_text(metric), "bold"), _text(words.interval_text(metric), "dim"))
-    console.print(Padding(metrics, (1, 0, 1, 2), expand=False))
+        figure = _text(f"{name:<{left}}  ") + _text(f"{values[name]:>{right}}  ", "bold")
+        _say(console, figure + _text(words.interval_text(metric), "dim"), 2)
+    console.print()
     for name, table in list(result.tables.items())[:1]:
         if table.rows:
             _show_head(console, name, table)
@@ -87,7 +88,8 @@ def _show_head(console: Console, name: str, table: Table) -> None:
         grid.add_row(*(_text(clipped(words.cell_text(cell), 40)) for cell in row[:_HEAD_COLUMNS]))
     shown = f"first {_HEAD_ROWS} of " if len(table.rows) > _HEAD_ROWS else ""
     _say(console, _text(f"{name} ({shown}{count(len(table.rows), 'row')})", "dim"), 2)
-    console.print(Padding(grid, (0, 0, 1, 2), expand=False))
+    console.print(Padding(grid, (0, 0, 0, 2), expand=False))
+    console.print()
 
 
 def show_check(check: CheckOutcome) -> None:
