@@ -1,0 +1,69 @@
+"""The options of `seatrial lipschitz`."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from seatrial.commands.options import Positional, SavedModelOptions, TableOptions
+
+
+class LipschitzOptions(TableOptions, SavedModelOptions):
+    """Bounds a chain of linear layers and activations, and refuses by name any step that it cannot bound soundly."""
+
+    network: Annotated[Path, Positional]
+    """An ONNX, safetensors or NPZ file, or a saved scikit-learn MLP."""
+    data: Path | None = None
+    """A table of real inputs, which helps the search for the lower bound."""
+    target: str | None = None
+    """The column of --data that holds the labels. Each row then gets a certified radius."""
+    radius: float | None = Field(default=None, gt=0)
+    """The length of move at which to report certified_accuracy."""
+    drop: list[str] = Field(default=[])
+    """A column of --data that is not an input. Repeatable."""
+    classes: list[str] = Field(default=[])
+    """The label of each class in order, if the network does not name them (default: 0, 1, 2...). Repeatable."""
+    after_scaler: bool = False
+    """Measure moves after the scaler that the network starts with, and not in the raw inputs' units."""
+    logits: bool = False
+    """Bound the scores that go into a final log-softmax or sigmoid. Those of a softmax always are."""
+    activation: list[str] = Field(default=[])
+    """For a file of weights alone: relu (default), leaky_relu:SLOPE, tanh, sigmoid, gelu, gelu_tanh, silu, elu:ALPHA,
+    softplus, clip:LOW:HIGH or none. Give one, or one for each hidden layer and optionally the output."""
+    layer: list[str] = Field(default=[])
+    """For a file of weights alone: the layers' names in order (default: by their numbers). Repeatable."""
+    transposed: bool = False
+    """For a file of weights alone: the matrices are stored inputs by outputs, as Keras and scikit-learn do."""
+    refine: bool = True
+    """Tighten the bound toward that of the full semidefinite program."""
+    evaluations: int | None = Field(default=None, ge=1)
+    """The most steps of refinement, each worth about four sweeps (default: 600, or what fits in 400 GFLOP)."""
+    verify: Path | None = None
+    """Check this saved certificate against the network, in place of the search."""
+
+    @field_validator("activation", "drop", "layer", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _labels_are_text(cls, value: object) -> object:
+        return [str(each) for each in value] if isinstance(value, list) else value
+
+    @model_validator(mode="after")
+    def _options_fit_together(self) -> Self:
+        needs = {"target": "data", "drop": "data", "radius": "target", "classes": "target"}
+        for option, needed in needs.items():
+            if getattr(self, option) and getattr(self, needed) is None:
+                raise ValueError(f"--{option} needs --{needed}.")
+        if self.evaluations and not self.refine:
+            raise ValueError("--evaluations is the budget of refinement. Leave it out, or leave out --no-refine.")
+        if self.verify and (self.data or self.evaluations):
+            raise ValueError("--verify only checks the certificate. Leave out --data and --evaluations.")
+        return self
+
+    def side_files(self) -> list[Path]:
+        from seatrial.io.networks.read import side_files
+
+        return side_files(self.network)

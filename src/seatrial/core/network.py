@@ -1,0 +1,84 @@
+"""A feedforward network as a chain of affine layers and activations, and the certificate of a bound on it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.arrays import FloatArray, as_matrix
+from seatrial.core.errors import InputError
+from seatrial.core.network_activations import Activation
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layer:
+    """x -> activation(weight @ x + bias)."""
+
+    name: str
+    weight: FloatArray = field(repr=False)
+    """Outputs by inputs."""
+    bias: FloatArray = field(repr=False)
+    activation: Activation | None
+    """Only the last layer may have none."""
+    rounding: FloatArray | None = field(default=None, repr=False)
+    """Where several maps were multiplied into `weight`: how far each entry can be from their exact product."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Network:
+    """What `as_network` and `read_network` make. Call it on rows (n, inputs) to get its outputs."""
+
+    layers: tuple[Layer, ...]
+    assumptions: tuple[str, ...] = ()
+    """What its source did not show, and was taken for granted. A bound holds only if these do."""
+    head: str | None = None
+    """The final softmax, log-softmax or sigmoid, if the outputs here are the logits that go into one."""
+    classes: tuple[str, ...] | None = None
+    """The label of each class, if the source names them. Empty if the outputs are known not to be classes."""
+    features: tuple[str, ...] | None = None
+    """The name of each input, if the source names them."""
+    scaler: tuple[FloatArray, FloatArray] | None = field(default=None, repr=False)
+    """The factor and shift of an input scaler that was set apart: distances are measured after it."""
+
+    @property
+    def inputs(self) -> int:
+        return int(self.layers[0].weight.shape[1])
+
+    @property
+    def outputs(self) -> int:
+        return int(self.layers[-1].weight.shape[0])
+
+    def scaled(self, rows: Any) -> NDArray[np.float64]:
+        """A caller's rows as the first layer takes them. A data frame's columns are matched by name."""
+        if self.features and hasattr(rows, "columns"):
+            if missing := [name for name in self.features if name not in rows.columns]:
+                raise InputError(f'data has no column "{missing[0]}", which the network takes.\nAdd it.')
+            rows = rows[list(self.features)]
+        if getattr(rows, "ndim", 0) > 2:
+            rows = rows.reshape(len(rows), -1)
+        matrix = as_matrix(rows, "data").astype(np.float64)
+        if matrix.shape[1] != self.inputs:
+            raise InputError(
+                f"data has {matrix.shape[1]:,} columns, and the network takes {self.inputs:,}.\n"
+                "Give one row an item, with the network's inputs in order."
+            )
+        return matrix if self.scaler is None else matrix * self.scaler[0] + self.scaler[1]
+
+    def __call__(self, rows: Any) -> NDArray[np.float64]:
+        values = self.scaled(rows)
+        for layer in self.layers:
+            values = values @ layer.weight.T + layer.bias
+            if layer.activation:
+                values = layer.activation(values)
+        return values
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Certificate:
+    """The multipliers that prove a Lipschitz bound: activation k has E_k = diag(multipliers[k]) * 4 ** exponents[k]."""
+
+    bound: float
+    multipliers: tuple[NDArray[np.float64], ...] = field(repr=False)
+    exponents: tuple[int, ...] = field(repr=False)
+    """Kept apart because E_k grows or shrinks exponentially with depth."""

@@ -1,0 +1,160 @@
+"""An ONNX file as a checked list of nodes, with the values of its constants."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, inliner, numpy_helper
+
+from seatrial.core.errors import InputError, clipped
+from seatrial.core.files import shown
+from seatrial.core.limits import require_within
+from seatrial.io.networks.tensors import MAX_BYTES, TOO_LARGE
+
+Array = NDArray[Any]
+# Before this, Add broadcast by other rules and Dropout was on by default.
+_OLDEST_OPSET = 7
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    op: str
+    """With its domain in front, unless that is one of ONNX's own."""
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+def parse(path: Path) -> onnx.ModelProto:
+    """The file without its external weights."""
+    content = path.read_bytes()
+    try:
+        model = onnx.load_model_from_string(content)
+        if model.graph.output:
+            return model
+    except Exception:  # Each protobuf back end has errors of its own.
+        pass
+    raise InputError(
+        f"{shown(path)} is not a network that can be read, or is cut short.\n"
+        "Give an ONNX, safetensors, NPZ or skops file."
+    )
+
+
+def external_files(model: onnx.ModelProto, path: Path) -> list[Path]:
+    places = {entry.value for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"}
+    files = [path.parent / place for place in sorted(places)]
+    if any(Path(place).is_absolute() or ".." in Path(place).parts or "\0" in place for place in places):
+        raise InputError(f"{shown(path)} keeps weights outside its own folder.\nSave them beside it.")
+    return files
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        yield from (attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t"))
+
+
+def load(path: Path) -> tuple[onnx.GraphProto, list[Node], dict[str, Array]]:
+    """The graph, the nodes that its outputs depend on in order, and its initializers."""
+    model, name = parse(path), shown(path)
+    files = external_files(model, path)
+    if missing := [file for file in files if not file.is_file()]:
+        raise InputError(
+            f"{name} keeps its weights in {shown(missing[0])}, which is missing.\nPut it beside the model."
+        )
+    require_within(sum(file.stat().st_size for file in files), MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
+    if any(each.version < _OLDEST_OPSET for each in model.opset_import if each.domain in ("", "ai.onnx")):
+        raise InputError(f"{name} has an opset older than {_OLDEST_OPSET}.\nUpgrade it with onnx.version_converter.")
+    try:
+        onnx.checker.check_model(path)
+        onnx.load_external_data_for_model(model, str(path.parent))
+        if model.functions:
+            model = inliner.inline_local_functions(model)
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        nodes = [_node(node) for node in model.graph.node]
+    except Exception as error:  # The checker, the inliner and the decoder share no error type.
+        problem = clipped(" ".join(str(error).split()), 300)
+        raise InputError(f"{name} is not a valid ONNX model ({problem}).\nExport it again.") from error
+    needed, live = {output.name for output in model.graph.output}, []
+    for node in reversed(nodes):
+        if needed.intersection(node.outputs):
+            needed.update(filter(None, node.inputs))
+            live.append(node)
+    return model.graph, live[::-1], constants
+
+
+def _node(node: onnx.NodeProto) -> Node:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(each) for each in value]
+        if isinstance(value, onnx.TensorProto):
+            return numpy_helper.to_array(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    op = node.op_type if node.domain in ("", "ai.onnx", "ai.onnx.ml") else f"{node.domain}.{node.op_type}"
+    attributes = {each.name: plain(helper.get_attribute_value(each)) for each in node.attribute}
+    return Node(op, node.name or node.output[0], list(node.input), list(node.output), attributes)
+
+
+def reshaped(node: Node, value: Array, *arguments: Array | None) -> Array:
+    """What Reshape, Flatten, Squeeze or Unsqueeze makes of a value."""
+    given = arguments[0] if arguments and arguments[0] is not None else node.attributes.get("axes")
+    numbers = None if given is None else tuple(int(each) for each in np.ravel(given))
+    if node.op == "Flatten":
+        return value.reshape(int(np.prod(value.shape[: node.attributes.get("axis", 1)])), -1)
+    if node.op == "Squeeze":
+        return value.squeeze(numbers or None)
+    if node.op == "Unsqueeze":
+        return np.expand_dims(value, numbers or ())
+    copies = not node.attributes.get("allowzero")
+    return value.reshape([value.shape[k] if size == 0 and copies else size for k, size in enumerate(numbers or ())])
+
+
+def _sliced(_: Node, value: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Array:
+    if value.ndim != 1 or steps not in (None, 1):
+        raise ValueError("only a slice of a list, in steps of 1, is read")
+    return value[starts.item() : ends.item()]
+
+
+def _constant(node: Node) -> Array:
+    ((kind, value),) = node.attributes.items()
+    return np.asarray(value, np.float32 if kind.startswith("value_float") else None)
+
+
+def _with_scalar(function: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    def apply(_: Node, left: Array, right: Array) -> Array:
+        if np.broadcast(left, right).size > max(left.size, right.size):
+            raise ValueError("its constants broadcast to a larger array")
+        return function(left, right)
+
+    return apply
+
+
+def _divide(left: Array, right: Array) -> Array:
+    return (np.trunc(left / right) if left.dtype.kind in "iu" else left / right).astype(left.dtype)
+
+
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+# Operations on constants whose results are the same, to the bit, in every runtime.
+FOLDS: dict[str, Callable[..., Array]] = {
+    "Constant": _constant,
+    "Identity": lambda _, value: value,
+    "Cast": lambda node, value: value.astype(helper.tensor_dtype_to_np_dtype(node.attributes["to"])),
+    "CastLike": lambda _, value, like: value.astype(like.dtype),
+    "Transpose": lambda node, value: value.transpose(node.attributes.get("perm")),
+    "Concat": lambda node, *values: np.concatenate(values, node.attributes["axis"]),
+    "Gather": lambda node, value, places: value.take(places, node.attributes.get("axis", 0)),
+    "Slice": _sliced,
+    "Neg": lambda _, value: -value,
+    "Sqrt": lambda _, value: np.sqrt(value),
+    "Add": _with_scalar(np.add),
+    "Sub": _with_scalar(np.subtract),
+    "Mul": _with_scalar(np.multiply),
+    "Div": _with_scalar(_divide),
+    **dict.fromkeys(RESHAPES, reshaped),
+}

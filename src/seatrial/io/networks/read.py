@@ -1,0 +1,108 @@
+"""Telling a network's format by its content."""
+
+import zipfile
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from seatrial.core.errors import InputError
+from seatrial.core.files import require_exists, shown
+from seatrial.core.limits import require_within
+from seatrial.core.network import Network
+from seatrial.core.network_models import from_estimator
+from seatrial.io.estimators import read_estimator
+from seatrial.io.networks.tensors import MAX_BYTES, TOO_LARGE, read_npy, read_npz, read_safetensors
+from seatrial.io.networks.weights import from_tensors
+
+Format = Literal["onnx", "safetensors", "npz", "npy", "estimator"]
+FORMATS = "Give an ONNX, safetensors, NPZ or skops file."
+_TENSOR_READERS = {"safetensors": read_safetensors, "npz": read_npz, "npy": read_npy}
+_PICKLE_SUFFIXES = {".pkl", ".pickle", ".joblib"}
+
+
+def read_network(
+    path: str | PathLike[str],
+    *,
+    activation: str | Sequence[str] | None = None,
+    layers: Sequence[str] = (),
+    transposed: bool = False,
+    logits: bool = False,
+    after_scaler: bool = False,
+    allow_pickle: bool = False,
+    trust: Sequence[str] = (),
+) -> Network:
+    """Read a network, or raise `InputError` naming the first step that cannot be bounded.
+
+    A file of weights alone is taken as ReLU layers stored outputs by inputs, in the order of their names, unless
+    `activation`, `transposed` or `layers` say otherwise. `logits` and `after_scaler` are as in `as_network`.
+    """
+    path = Path(path)
+    kind, name = format_of(path), shown(path)
+    if kind in _TENSOR_READERS:
+        tensors = _TENSOR_READERS[kind](path)
+        return from_tensors(tensors, name, activation, layers, transposed, logits=logits, after_scaler=after_scaler)
+    if activation or layers or transposed:
+        raise InputError(
+            f"{name} shows its own architecture.\n"
+            "Leave out --activation, --layer and --transposed, which are for files of weights alone."
+        )
+    if kind == "estimator":
+        model = read_estimator(path, allow_pickle=allow_pickle, trust=trust)
+        return from_estimator(model, name, after_scaler=after_scaler)
+    from seatrial.io.networks.onnx_graph import read_onnx
+
+    return read_onnx(path, logits=logits, after_scaler=after_scaler)
+
+
+def side_files(path: Path) -> list[Path]:
+    """The files that hold an ONNX model's external weights. A file that cannot be read is left to `read_network`."""
+    try:
+        if format_of(path) != "onnx":
+            return []
+        from seatrial.io.networks.onnx_file import external_files, parse
+
+        return [file for file in external_files(parse(path), path) if file.is_file()]
+    except InputError:
+        return []
+
+
+def format_of(path: Path) -> Format:
+    require_exists(path)
+    name = shown(path)
+    if not path.is_file():
+        raise InputError(f"{name} is {'a folder' if path.is_dir() else 'not a regular file'}.\n{FORMATS}")
+    require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
+    with path.open("rb") as stream:
+        start = stream.read(64)
+    if not start:
+        raise InputError(f"{name} is empty.\nSave the network again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself.\nRun: git lfs pull")
+    if start.startswith(b"\x89HDF"):
+        raise InputError(f"{name} is an HDF5 file.\nExport the model to ONNX.")
+    if start[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if start.startswith(b"PK"):
+        return _archive_format(path)
+    return "estimator" if start.startswith(b"\x80") or _PICKLE_SUFFIXES & set(path.suffixes) else "onnx"
+
+
+def _archive_format(path: Path) -> Format:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        raise InputError(f"{shown(path)} is damaged or cut short ({error}).\nSave it again.") from error
+    if "schema.json" in members:
+        return "estimator"
+    if any(member.endswith("/data.pkl") for member in members):
+        raise InputError(
+            f"{shown(path)} is a torch pickle, which can run code when it is opened.\n"
+            "Export the model with torch.onnx.export, or give the module itself to lipschitz_bound in Python."
+        )
+    if not all(member.endswith(".npy") for member in members):
+        raise InputError(f"{shown(path)} is an archive of something other than arrays.\n{FORMATS}")
+    return "npz"

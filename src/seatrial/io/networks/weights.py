@@ -1,0 +1,205 @@
+"""A chain of layers from named arrays, which show no architecture. Every array must find a place in it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, permutations
+
+from seatrial.core.errors import InputError, clipped, listing, suggestion
+from seatrial.core.network import Network
+from seatrial.core.network_builder import NetworkBuilder, refusal
+from seatrial.core.network_models import activations_after
+from seatrial.io.networks.tensors import Tensors
+
+_BATCH_NORM_EPSILON = 1e-5
+_ROLES = {
+    "weight": "weights|weight|kernel|coefs|coef|gamma|w",
+    "bias": "biases|bias|intercepts|intercept|beta|b",
+    "mean": "running_mean",
+    "variance": "running_var",
+    "counter": "num_batches_tracked",
+}
+_ROLE = re.compile(
+    "(?<![a-z])(?:" + "|".join(f"(?P<{role}>{words})" for role, words in _ROLES.items()) + ")(?![a-z])", re.IGNORECASE
+)
+# Matrices that chain like a linear layer's, but belong to something else.
+_NOT_LINEAR = re.compile(
+    r"emb(ed|\b)|attn|attention|lstm|gru|rnn|weight_(ih|hh|orig|[guv]\b)|parametrizations|lora|_proj\b|"
+    r"skip|shortcut|downsample|residual|res_?block",
+    re.IGNORECASE,
+)
+_USE_ONNX = "Export the model to ONNX, which shows its architecture."
+_STATE_ORDER = "Name every layer in order, each with --layer."
+
+
+@dataclass
+class _Part:
+    """A linear layer or a batch norm."""
+
+    name: str
+    arrays: Tensors = field(default_factory=dict)
+
+    @property
+    def is_norm(self) -> bool:
+        return "variance" in self.arrays
+
+    @property
+    def numbers(self) -> list[int]:
+        return [int(digits) for digits in re.findall(r"\d+", self.name)]
+
+    @property
+    def pattern(self) -> str:
+        return re.sub(r"\d+", "#", self.name)
+
+
+def from_tensors(
+    tensors: Tensors,
+    source: str,
+    activation: str | Sequence[str] | None,
+    order: Sequence[str],
+    transposed: bool,
+    **reading: bool,
+) -> Network:
+    parts = _parts(tensors, source, transposed)
+    if not order and (telling := next(filter(_NOT_LINEAR.search, sorted(tensors)), None)):
+        advice = f"{_USE_ONNX} If it is a plain chain, name every layer in order with --layer."
+        raise refusal(f'{source}, tensor "{clipped(telling)}"', "what by its name is no plain linear layer", advice)
+    if all(part.is_norm for part in parts):
+        raise InputError(f"{source} holds no weight matrix.\nSave each layer's weights as a 2-D array.")
+    parts = _stated_order(parts, order, source) if order else _found_order(parts, source)
+    linear = [part for part in parts if not part.is_norm]
+    _require_chain(linear, source, transposed)
+    following = activations_after(len(linear), activation)
+    builder = NetworkBuilder(source, linear[0].arrays["weight"].shape[1], **reading)
+    steps, waiting, remaining = [], None, iter(following)
+    for before, part in pairwise([None, *parts, None]):
+        if waiting and before and not (part and part.is_norm and _adjacent(before, part)):
+            builder.activation(before.name, waiting)
+            steps.append(str(waiting))
+            waiting = None
+        if part and part.is_norm:
+            mean, variance, gain, offset = map(part.arrays.get, ("mean", "variance", "weight", "bias"))
+            builder.batch_norm(part.name, mean, variance, _BATCH_NORM_EPSILON, gain, offset)
+            steps.append(f'batch norm "{clipped(part.name)}" (epsilon 1e-5)')
+        elif part:
+            builder.linear(part.name, part.arrays["weight"], part.arrays.get("bias"))
+            steps.append(f'"{clipped(part.name)}"')
+            waiting = next(remaining)
+    if len(steps) > 17:
+        steps[12:-4] = [f"{len(steps) - 16} more steps"]
+    assumed = (
+        f"{source} holds weights alone. The bound assumes that the network is {' → '.join(steps)} and nothing else, "
+        f"with matrices stored {'inputs by outputs' if transposed else 'outputs by inputs'}. "
+        "If it is not, give --activation, --layer or --transposed, or an ONNX file."
+    )
+    return builder.finish(assumptions=(assumed,))
+
+
+def _parts(tensors: Tensors, source: str, transposed: bool) -> list[_Part]:
+    parts: dict[str, _Part] = {}
+    for key in sorted(tensors, key=_natural):
+        array, where = tensors[key], f'{source}, tensor "{clipped(key)}"'
+        if array.ndim > 2:
+            raise refusal(where, f"a convolution or other array of shape {array.shape}", _USE_ONNX)
+        if found := list(_ROLE.finditer(key))[-1:]:
+            role, name = str(found[0].lastgroup), key[: found[0].start()] + key[found[0].end() :]
+            name = re.sub(r"([._/])[._/]+", r"\1", name.removesuffix(":0")).strip("._/")
+        elif array.ndim == 1 and re.fullmatch(r"arr_\d+", key) and f"arr_{int(key[4:]) - 1}" in parts:
+            role, name = "bias", f"arr_{int(key[4:]) - 1}"
+        else:
+            role, name = "weight", key
+        part = parts.setdefault(name, _Part(name or "weight"))
+        if role in part.arrays:
+            raise refusal(where, f'a second {role} for layer "{clipped(part.name)}"', _USE_ONNX)
+        part.arrays[role] = array.T if transposed else array
+    for part in parts.values():
+        _require_known(part, source)
+    return list(parts.values())
+
+
+def _require_known(part: _Part, source: str) -> None:
+    where, roles = f'{source}, layer "{clipped(part.name)}"', part.arrays.keys()
+    if part.is_norm and "mean" in roles and all(array.ndim <= 1 for array in part.arrays.values()):
+        return
+    if "weight" not in roles or not roles <= {"weight", "bias"}:
+        raise refusal(where, f"a layer that has only {listing(roles)}", _USE_ONNX)
+    if part.arrays["weight"].ndim != 2:
+        what = f"an array of shape {part.arrays['weight'].shape}, as of a layer norm, a PReLU or a scaler,"
+        raise refusal(where, what, f"Remove it if it is no part of the network. Otherwise: {_USE_ONNX}")
+
+
+def _natural(name: str) -> list[str | int]:
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"(\d+)", name))]
+
+
+def _stated_order(parts: list[_Part], order: Sequence[str], source: str) -> list[_Part]:
+    named = {part.name: part for part in parts}
+    stated = []
+    for name in order:
+        bare = name if name in named else _ROLE.sub("", name).strip("._/")
+        if bare not in named:
+            raise InputError(f'{source} has no layer "{clipped(name)}".\n{suggestion(name, named)}')
+        stated.append(named[bare])
+    if left_out := named.keys() - {part.name for part in stated}:
+        raise InputError(f"{source}: --layer leaves out {listing(sorted(left_out))}.\n{_STATE_ORDER}")
+    return stated
+
+
+def _found_order(parts: list[_Part], source: str) -> list[_Part]:
+    parts = sorted(parts, key=lambda part: _natural(part.name))
+    if len({part.pattern for part in parts}) == 1:
+        return parts
+    linear = _linear_order([part for part in parts if not part.is_norm], source)
+    ordered = list(linear)
+    for norm in (part for part in parts if part.is_norm):
+        # bn2 follows fc2, and in a Sequential, net.4 follows the nearest net.N below it.
+        siblings = [part for part in linear if part.pattern == norm.pattern and part.numbers < norm.numbers]
+        owners = siblings[-1:] or [part for part in linear if part.numbers == norm.numbers and norm.numbers]
+        if len(owners) != 1:
+            raise InputError(f'{source} does not show where batch norm "{clipped(norm.name)}" stands.\n{_STATE_ORDER}')
+        ordered.insert([part.name for part in ordered].index(owners[0].name) + 1, norm)
+    return ordered
+
+
+def _linear_order(linear: list[_Part], source: str) -> list[_Part]:
+    """Layers of one naming pattern go by their numbers, and the patterns in the one order in which they chain."""
+    runs: dict[str, list[_Part]] = {}
+    for part in linear:
+        # Keras names its layers dense, dense_1, dense_2.
+        runs.setdefault(part.pattern.removesuffix("_#"), []).append(part)
+    if len(runs) == 1:
+        return linear
+    orders = ([part for run in order for part in run] for order in permutations(runs.values()))
+    chained = [order for order in orders if _first_break(order) is None] if len(runs) <= 6 else []
+    if len(chained) == 1:
+        return chained[0]
+    names = listing(part.name for part in linear)
+    if chained:
+        raise InputError(f"{source}: the layers {names} fit together in more than one order.\n{_STATE_ORDER}")
+    raise InputError(
+        f"{source}: the layers {names} were not found to form a chain.\n"
+        f"If they are stored inputs by outputs, give --transposed. Otherwise: {_STATE_ORDER}"
+    )
+
+
+def _first_break(linear: list[_Part], axis: int = 0) -> tuple[_Part, _Part] | None:
+    def fit(first: _Part, second: _Part) -> bool:
+        return bool(first.arrays["weight"].shape[axis] == second.arrays["weight"].shape[1 - axis])
+
+    return next((pair for pair in pairwise(linear) if not fit(*pair)), None)
+
+
+def _require_chain(linear: list[_Part], source: str, transposed: bool) -> None:
+    if broken := _first_break(linear):
+        first, second = broken
+        turn = f"The shapes chain the other way round: {'leave out' if transposed else 'give'} --transposed."
+        raise InputError(
+            f'{source}: layer "{clipped(first.name)}" gives {len(first.arrays["weight"]):,} values, and the next, '
+            f'"{clipped(second.name)}", takes {second.arrays["weight"].shape[1]:,}.\n'
+            + (turn if _first_break(linear, axis=1) is None else f"{_STATE_ORDER} If they form no chain: {_USE_ONNX}")
+        )
+
+
+def _adjacent(before: _Part, norm: _Part) -> bool:
+    """In a Sequential, a gap in the numbers before a batch norm is where the activation stands."""
+    return before.pattern != norm.pattern or not norm.numbers or norm.numbers[-1] - before.numbers[-1] <= 1

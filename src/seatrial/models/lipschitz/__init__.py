@@ -1,0 +1,25 @@
+"""A certified bound on how far a network's output can move when its input moves (FLIP).
+
+>>> weights = [[[1.0, 2.0], [0.0, -1.0]], [[1.0, 1.0]]]
+>>> bound = lipschitz_bound(weights)
+>>> bound.lower <= bound.upper < bound.product, verify(weights, bound.certificate)
+(True, True)
+"""
+
+from seatrial.core.network import Certificate, Network
+from seatrial.core.network_models import as_network
+from seatrial.models.lipschitz.bound import LipschitzBound, certify, lipschitz_bound
+from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii
+from seatrial.models.lipschitz.verifier import verify
+
+__all__ = [
+    "Certificate",
+    "CertifiedRadii",
+    "LipschitzBound",
+    "Network",
+    "as_network",
+    "certified_radii",
+    "certify",
+    "lipschitz_bound",
+    "verify",
+]

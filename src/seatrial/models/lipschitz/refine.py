@@ -1,0 +1,158 @@
+"""Refinement toward full LipSDP: L-BFGS over every neuron's multiplier at once. It only proposes; a sweep proves.
+
+With E_k = exp(u_k) tr(G_k) / n_k and A_k = I - E_k^-1/2 G_k E_k^-1/2, the objective is
+
+    (1 / p) log tr(G_L^p) - (mu / n) sum_k log det A_k,
+
+which tends to the log of the squared bound as p rises and mu falls.
+"""
+
+import math
+from collections import deque
+from itertools import accumulate, pairwise
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from seatrial.core.arrays import FloatArray
+from seatrial.core.progress import report_progress
+from seatrial.models.lipschitz.chain import Chain
+from seatrial.models.lipschitz.spectrum import eigen
+from seatrial.models.lipschitz.sweep import Chooser, Sweep
+
+MOST_EVALUATIONS = 600
+_FLOP_BUDGET = 4e11
+_FLOPS_OF_OVERHEAD = 5e6
+_FEWEST_WORTH_A_SWEEP = 4
+# mu, p, the share of the remaining evaluations that the stage may use, and the progress at which it stops.
+_STAGES = ((1e-2, 100.0, 0.6, 1e-3), (1e-3, 1e3, 0.7, 1e-4), (1e-4, 1e4, 1.0, 2e-5))
+_MEMORY, _PATIENCE, _LONGEST_MOVE = 20, 10, 2.0
+
+
+def affordable_evaluations(chain: Chain) -> int:
+    """A budget in arithmetic rather than seconds, so that a result repeats on any machine."""
+    widths = [len(weight) for weight in chain.weights]
+    flops = 6 * widths[-1] ** 3 + sum(n**3 + 4 * n * m * (n + m) + _FLOPS_OF_OVERHEAD for n, m in pairwise(widths))
+    evaluations = min(MOST_EVALUATIONS, int(_FLOP_BUDGET / flops))
+    return evaluations if evaluations >= _FEWEST_WORTH_A_SWEEP else 0
+
+
+class Objective:
+    """Evaluates points, and remembers the one with the lowest bound."""
+
+    def __init__(self, chain: Chain):
+        self._slopes = [(each.middle**2, each.product) for each in chain.slopes]
+        self._transposes = [weight.T.astype(np.float64) for weight in chain.weights[1:]]
+        self._first = blas.dgemm(1.0, chain.weights[0].T, chain.weights[0].T, trans_a=1)
+        widths = [len(weight) for weight in chain.weights[:-1]]
+        self.parts = [slice(*ends) for ends in pairwise([0, *accumulate(widths)])]
+        self._identities = {width: np.eye(width, order="F") for width in widths}
+        self._mean_width = sum(widths) / len(widths)
+        self.evaluations, self.lowest = 0, math.inf
+        self.best: FloatArray | None = None
+
+    def __call__(self, point: FloatArray, barrier: float, power: float) -> tuple[float, FloatArray] | None:
+        """The value and the gradient, or `None` where some E_k - G_k is not positive definite."""
+        self.evaluations += 1
+        barrier /= self._mean_width
+        roots, gram = np.exp(point / 2), self._first
+        log_scale, log_determinant, tape = 0.0, 0.0, []
+        for part, transpose, (gain, product) in zip(self.parts, self._transposes, self._slopes, strict=True):
+            root, mean = roots[part], gram.trace() / len(gram)
+            if not mean > 0:
+                return None
+            unscale = (1 / (root[:, None] * root * mean)).T
+            taken, identity = gram * unscale, self._identities[len(gram)]
+            factor, failed = lapack.dpotrf(identity - taken, overwrite_a=1)
+            if failed:
+                return None
+            log_scale += math.log(mean)
+            log_determinant += 2 * np.log(factor.diagonal()).sum()
+            upper = lapack.dpotri(factor, overwrite_c=1)[0]
+            inverse = upper + upper.T - upper * identity
+            scaled = transpose * root[:, None]
+            solved = blas.dgemm(1.0, inverse, scaled)
+            passed = gain * solved - product * scaled if product else gain * solved
+            gram = blas.dgemm(1.0, scaled, passed, trans_a=1)
+            tape.append((part, mean, unscale, taken, identity, inverse, scaled, solved, gain, product))
+
+        values, vectors = eigen(gram)
+        if not 0 < values[-1] < math.inf:
+            return None
+        log_squared = log_scale + math.log(values[-1])
+        if log_squared < self.lowest:
+            self.lowest, self.best = log_squared, point
+        shares = np.maximum(values / values[-1], 0)
+        powers = shares ** (power - 1)
+        total = blas.ddot(powers, shares)
+        pull = blas.dgemm(1 / (total * values[-1]), vectors * powers, vectors, trans_b=1)
+
+        gradient = np.empty(len(point))
+        for part, mean, unscale, taken, identity, inverse, scaled, solved, gain, product in reversed(tape):
+            pulled = blas.dgemm(gain, solved, pull)
+            inner = blas.dgemm(1.0, pulled, solved, barrier, inverse, trans_b=1, overwrite_c=1)
+            if product:
+                pulled -= blas.dgemm(product, scaled, pull)
+            slope = np.einsum("ij,ij->i", pulled, scaled) - np.einsum("ij,ij->j", inner, taken)
+            gradient[part] = slope
+            pull = inner * unscale + identity * (slope.sum() / (mean * len(slope)))
+        return log_squared + math.log(total) / power - barrier * log_determinant, gradient
+
+
+def refined_multipliers(chain: Chain, start: Sweep, evaluations: int) -> tuple[Chooser | None, int]:
+    """The best multipliers found on the way from those of `start`, and the evaluations that it took."""
+    objective = Objective(chain)
+    point = np.log(np.concatenate(start.relative))
+    with np.errstate(all="ignore"):
+        for barrier, power, share, progress in _STAGES:
+            until = objective.evaluations + math.ceil(share * (evaluations - objective.evaluations))
+            point = _descend(objective, point, barrier, power, until, progress, evaluations)
+    best = objective.best
+    if best is None:
+        return None, objective.evaluations
+    return lambda k, negated, _: np.exp(best[objective.parts[k]]) * -negated.diagonal().mean(), objective.evaluations
+
+
+def _descend(
+    objective: Objective, point: FloatArray, barrier: float, power: float, until: int, progress: float, total: int
+) -> FloatArray:
+    """L-BFGS with backtracking. SciPy's cannot be told that a trial point lies outside the domain."""
+    if objective.evaluations >= until or (here := objective(point, barrier, power)) is None:
+        return point
+    value, gradient = here
+    pairs: deque[tuple[FloatArray, FloatArray, float]] = deque(maxlen=_MEMORY)
+    recent = deque([value], maxlen=_PATIENCE + 1)
+    while len(recent) <= _PATIENCE or recent[0] - value > progress:
+        direction = _direction(gradient, pairs)
+        descent = blas.ddot(direction, gradient)
+        if not descent < -1e-13:
+            break
+        step = min(1.0, _LONGEST_MOVE / np.abs(direction).max())
+        while True:
+            if objective.evaluations >= until or step < 1e-9:
+                return point
+            trial = point + step * direction
+            if (there := objective(trial, barrier, power)) and there[0] <= value + 1e-4 * step * descent:
+                break
+            step *= 0.3
+        move, change = trial - point, there[1] - gradient
+        if (curvature := blas.ddot(move, change)) > 0:
+            pairs.append((move, change, curvature))
+        point, (value, gradient) = trial, there
+        recent.append(value)
+        report_progress("Refining", objective.evaluations, total)
+    return point
+
+
+def _direction(gradient: FloatArray, pairs: deque[tuple[FloatArray, FloatArray, float]]) -> FloatArray:
+    if not pairs:
+        return gradient * (-0.1 / (np.abs(gradient).max() or 1.0))
+    direction, shares = -gradient, []
+    for move, change, curvature in reversed(pairs):
+        shares.append(blas.ddot(move, direction) / curvature)
+        direction = blas.daxpy(change, direction, a=-shares[-1])
+    _, change, curvature = pairs[-1]
+    direction *= curvature / blas.ddot(change, change)
+    for (move, change, curvature), share in zip(pairs, reversed(shares), strict=True):
+        direction = blas.daxpy(move, direction, a=share - blas.ddot(change, direction) / curvature)
+    return direction

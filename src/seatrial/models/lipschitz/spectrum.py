@@ -1,0 +1,79 @@
+"""Eigenvalue estimates. They choose multipliers and fill tables; no certified bound rests on them.
+
+Like the sweep, they use SciPy's BLAS alone: NumPy ships another, and the two thread pools slow each other down.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from seatrial.core.arrays import FloatArray
+
+DENSE_UP_TO = 256
+"""Wider matrices go to Lanczos."""
+_CHECK_EVERY = 8
+Operator = Callable[[FloatArray], FloatArray]
+
+
+def eigen(upper: FloatArray, *, vectors: bool = True) -> tuple[FloatArray, FloatArray]:
+    """The rising eigenvalues and the eigenvectors of a symmetric matrix, from its upper triangle."""
+    values, basis, _ = lapack.dsyevd(upper, compute_v=vectors)
+    return values, basis
+
+
+def lanczos(
+    apply: Operator, start: FloatArray, steps: int, tolerance: float = 0.0
+) -> tuple[FloatArray, FloatArray, list[FloatArray]]:
+    """Rising Ritz values, their vectors' coordinates, and the basis. Stops once the top one moves by `tolerance`."""
+    basis = [start / blas.dnrm2(start)]
+    diagonal: list[float] = []
+    beside: list[float] = []
+    top = 0.0
+    while True:
+        vector = apply(basis[-1])
+        diagonal.append(blas.ddot(vector, basis[-1]))
+        vector = blas.daxpy(basis[-1], vector, a=-diagonal[-1])
+        if beside:
+            vector = blas.daxpy(basis[-2], vector, a=-beside[-1])
+        size = blas.dnrm2(vector)
+        done = len(diagonal) == steps or size <= 1e-7 * max(diagonal)
+        if done or (tolerance and len(diagonal) % _CHECK_EVERY == 0):
+            values, coordinates, _ = lapack.dstev(diagonal, beside or [0.0])
+            if done or values[-1] - top <= tolerance * values[-1]:
+                return values, coordinates, basis
+            top = values[-1]
+        beside.append(size)
+        basis.append(vector / size)
+
+
+def top_eigenvalue(negated: FloatArray, tolerance: float) -> float:
+    """The largest eigenvalue of G, from the upper triangle of -G."""
+    if len(negated) <= DENSE_UP_TO:
+        return -float(eigen(negated, vectors=False)[0][0])
+    start = np.random.default_rng(0).normal(size=len(negated))
+    return float(lanczos(lambda vector: blas.dsymv(-1.0, negated, vector), start, 400, tolerance)[0][-1])
+
+
+def times(weight: FloatArray, vector: FloatArray, *, transposed: bool = False) -> FloatArray:
+    """weight @ vector in the weight's own precision, without a copy of it."""
+    gemv = blas.sgemv if weight.dtype == np.float32 else blas.dgemv
+    return gemv(1.0, weight.T, vector, trans=not transposed).astype(np.float64)
+
+
+def strongest_output(weight: FloatArray, steps: int, tolerance: float = 0.0) -> tuple[float, FloatArray]:
+    """The spectral norm from below, and a unit vector near the top left singular one."""
+    start = np.random.default_rng(0).normal(size=len(weight))
+    values, coordinates, basis = lanczos(
+        lambda vector: times(weight, times(weight, vector, transposed=True)), start, steps, tolerance
+    )
+    direction = np.einsum("k,kn->n", coordinates[:, -1], basis)
+    return max(float(values[-1]), 0.0) ** 0.5, direction / blas.dnrm2(direction)
+
+
+def spectral_norm(weight: FloatArray) -> float:
+    """To rounding if a side is at most `DENSE_UP_TO`, and else to about six digits."""
+    if min(weight.shape) > DENSE_UP_TO:
+        return strongest_output(weight, 400, 1e-5)[0]
+    negated = blas.dsyrk(-1.0, weight.T, trans=len(weight) <= weight.shape[1])
+    return max(top_eigenvalue(negated, 0.0), 0.0) ** 0.5

@@ -1,0 +1,127 @@
+"""The forward sweep, which is the proof: whatever chooses the multipliers, the bound that comes out is valid.
+
+G_1 = W_1 W_1'. With slopes in [a, b], m = (a + b) / 2 and any diagonal E_k above G_k,
+
+    G_{k+1} = W_{k+1} (m^2 E_k (E_k - G_k)^-1 E_k - a b E_k) W_{k+1}',    bound^2 = lambda_max(G_L).
+
+These steps are a Cholesky factorisation of one block-tridiagonal matrix. Its diagonal is lowered by `Chain.slack`,
+which exceeds the factorisation's backward error, so success in floating point implies success in exact arithmetic.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from seatrial.core.arrays import FloatArray
+from seatrial.core.network import Certificate
+from seatrial.core.progress import track
+from seatrial.models.lipschitz.chain import Chain, scaled_up
+from seatrial.models.lipschitz.spectrum import top_eigenvalue
+
+Chooser = Callable[[int, FloatArray, int], FloatArray]
+"""Given k, the upper triangle of -G_k / 4^x, and x, returns the diagonal of E_k / 4^x."""
+
+# Limits on the multipliers' range keep underflow far below the slack.
+_LEAST_SHARE, _NEGLIGIBLE = 2.0**-120, 2.0**-400
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    certificate: Certificate
+    log_bound: float
+    """In base 2. It compares bounds that are beyond the range of a float."""
+    relative: list[FloatArray]
+    """Each E_k over the mean of G_k's diagonal."""
+    so_far: list[float]
+    """If asked for: sqrt(lambda_max(G_k)) for each layer, as estimated."""
+    output: FloatArray
+    """The upper triangle of G_L / bound^2. The exact matrix is below this one plus slack times the identity."""
+
+
+class _Gram:
+    """-G for one layer after another, in buffers that are used again: fresh pages cost a tenth of a sweep."""
+
+    def __init__(self, chain: Chain):
+        self._chain = chain
+        self._square = np.zeros(chain.widest**2)
+        self._wide = np.empty(max(weight.size for weight in chain.weights))
+        self._solved = self._scaled(0, np.ones(chain.weights[0].shape[1]))
+        self._gain = 1.0
+        self._extra: tuple[float, FloatArray] | None = None
+
+    def _scaled(self, k: int, columns: FloatArray) -> FloatArray:
+        weight = self._chain.weights[k]
+        scaled = self._wide[: weight.size].reshape(weight.shape)
+        return np.einsum("ij,j->ij", weight, columns, out=scaled).T
+
+    def negated(self) -> FloatArray:
+        width = self._solved.shape[1]
+        square = self._square[: width**2].reshape(width, width).T
+        square = blas.dsyrk(-self._gain, self._solved, trans=1, c=square, overwrite_c=1)
+        if self._extra:
+            square = blas.dsyrk(*self._extra, beta=1.0, trans=1, c=square, overwrite_c=1)
+        return square
+
+    def advance(self, k: int, factor: FloatArray, multipliers: FloatArray, exponent: int) -> None:
+        """From the Cholesky factor of E_k - G_k to G_{k+1} / 4^exponent."""
+        slopes = self._chain.slopes[k]
+        scaled = self._scaled(k + 1, np.ldexp(multipliers, -exponent))
+        self._solved, self._gain = blas.dtrsm(1.0, factor, scaled, trans_a=1, overwrite_b=1), slopes.middle**2
+        self._extra = None
+        if slopes.product:
+            self._extra = slopes.product, (self._chain.weights[k + 1] * np.ldexp(np.sqrt(multipliers), -exponent)).T
+
+
+def sweep(chain: Chain, choose: Chooser, *, profile: bool = False) -> Sweep:
+    gram, last = _Gram(chain), len(chain.slopes)
+    exponent, entering = 0, np.ones(chain.weights[0].shape[1])
+    kept, exponents, relative, so_far = [], [], [], []
+    for k in track(range(last), "Bounding layers"):
+        exponent += chain.exponents[k]
+        negated = gram.negated()
+        if profile:
+            so_far.append(scaled_up(math.sqrt(max(top_eigenvalue(negated, 1e-2), 0)), exponent))
+        mean = -negated.diagonal().mean()
+        chosen = choose(k, negated, exponent) if mean > _NEGLIGIBLE else 0.0
+        wanted = np.maximum(chosen, _least_multipliers(chain, k, entering))
+        factor, multipliers = _factor(gram, negated, np.maximum(wanted, _LEAST_SHARE * wanted.max()), chain.slack)
+        shift = math.frexp(multipliers.max())[1] // 2
+        gram.advance(k, factor, multipliers, shift)
+        exponent += shift
+        kept.append(np.ldexp(multipliers, -2 * shift))
+        exponents.append(exponent)
+        relative.append(multipliers / max(mean, _NEGLIGIBLE))
+        entering = kept[-1] * chain.slopes[k].steepest ** 2
+
+    exponent += chain.exponents[last]
+    negated = gram.negated()
+    output = np.triu(-negated)
+    top = max(top_eigenvalue(negated, 1e-11), float(_least_multipliers(chain, last, entering).max()))
+    squared = _factor(gram, negated, np.full(len(negated), top * (1 + 2 * chain.slack)), chain.slack)[1][0]
+    root = math.nextafter(math.sqrt(squared), math.inf)
+    certificate = Certificate(scaled_up(root, exponent), tuple(kept), tuple(exponents))
+    return Sweep(certificate, math.log2(root) + exponent, relative, [*so_far, certificate.bound], output / squared)
+
+
+def _least_multipliers(chain: Chain, k: int, entering: FloatArray) -> FloatArray:
+    """Multipliers at which the rounding of a folded layer stays within its allowance."""
+    rounding, width = chain.roundings[k], len(chain.weights[k])
+    if rounding is None:
+        return np.full(width, _NEGLIGIBLE)
+    return np.einsum("ij,ij,j->i", rounding, rounding, entering) * (width / chain.fold_allowance**2) + _NEGLIGIBLE
+
+
+def _factor(gram: _Gram, negated: FloatArray, multipliers: FloatArray, slack: float) -> tuple[FloatArray, FloatArray]:
+    """The Cholesky factor of (1 - slack) E - G, and the E, raised if need be, at which there is one."""
+    # A near miss is rounding. Anything more is a poor estimate, and a nearly singular factor would loosen the bound.
+    for growth in (4 * slack, 1e-6, 1e-3, *[0.2] * 5, *[3.0] * 600):
+        np.einsum("ii->i", negated)[:] += multipliers * (1 - slack)
+        factor, failed = lapack.dpotrf(negated, clean=0, overwrite_a=1)
+        # Some LAPACKs let NaN through.
+        if not failed and np.isfinite(factor.diagonal()).all():
+            return factor, multipliers
+        negated, multipliers = gram.negated(), multipliers * (1 + growth)
+    raise AssertionError("no multiplier made the matrix positive definite")

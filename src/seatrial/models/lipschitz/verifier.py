@@ -1,0 +1,62 @@
+"""The check of a certificate. It shares no code with the search that made it, and needs only Cholesky."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.linalg import LinAlgError, cholesky, solve_triangular
+
+from seatrial.core.network import Certificate
+from seatrial.core.network_models import as_network
+
+
+def verify(network: Any, certificate: Certificate) -> bool:
+    """Whether `certificate` proves its bound for `network`, rounding included.
+
+    Let E_0 = I, E_L = bound^2 I and V_k = E_k^-1/2 W_k E_{k-1}^1/2, and let [a, b] hold the slopes of the activation
+    before layer k. The bound holds if the block-tridiagonal matrix with I + a b V_k V_k' on its diagonal and
+    (a + b) / 2 V_k below it is positive definite. That is so if Cholesky succeeds with the diagonal lowered by more
+    than its own backward error.
+    """
+    layers = as_network(network).layers
+    maps: list[tuple[Any, Any]] = [(layer.weight, layer.rounding) for layer in layers]
+    # The input acts as an activation with a b = 0 and a middle slope of 1.
+    slopes = [(0.0, 2.0)] + [layer.activation.slopes for layer in layers if layer.activation]
+    if len(slopes) > len(maps):
+        maps.append((np.eye(len(maps[-1][0])), None))
+    if certificate.bound == math.inf or any(rounding is None and not weight.any() for weight, rounding in maps):
+        return certificate.bound >= 0
+
+    sizes = [maps[0][0].shape[1], *(len(weight) for weight, _ in maps)]
+    mantissa, exponent = math.frexp(certificate.bound)
+    exponents = [0, *certificate.exponents, exponent]
+    if [np.shape(each) for each in certificate.multipliers] != [(size,) for size in sizes[1:-1]]:
+        return False
+    in_range = all(((each > 2.0**-200) & (each < 2.0**200)).all() for each in certificate.multipliers)
+    if not (in_range and mantissa > 0 and len(exponents) == len(sizes)):
+        return False
+    roots = [np.ones(sizes[0]), *(np.sqrt(each.astype(np.float64)) for each in certificate.multipliers)]
+    roots.append(np.full(sizes[-1], mantissa))
+
+    def scaled(matrix: Any, k: int) -> Any:
+        shift = max(-4000, min(4000, exponents[k] - exponents[k + 1]))
+        return np.ldexp(matrix, shift, dtype=np.float64) * roots[k] / roots[k + 1][:, None]
+
+    with np.errstate(all="ignore"):
+        steepest = [1.0] + [max(high, -low) for low, high in slopes[1:]]
+        folding = [
+            steepest[k] * np.linalg.norm(scaled(doubt, k)) for k, (_, doubt) in enumerate(maps) if doubt is not None
+        ]
+        cancellation = max(((low + high) ** 2 + 4 * abs(low * high)) / (high - low) ** 2 for low, high in slopes)
+        backward_error = 16 * (max(sizes[1:]) + 2) * (max(sizes) + 2) * 2.0**-53
+        slack = cancellation * (backward_error + 5 * max(folding, default=0.0))
+        factor = None
+        for k, ((weight, _), (low, high)) in enumerate(zip(maps, slopes, strict=True)):
+            block = scaled(weight, k)
+            try:
+                solved = block.T if factor is None else solve_triangular(factor, block.T, lower=True)
+                rest = (1 - slack) * np.eye(len(block)) - ((low + high) / 2) ** 2 * (solved.T @ solved)
+                factor = cholesky(rest + low * high * (block @ block.T) if low else rest, lower=True)
+            except (LinAlgError, ValueError):  # The second is SciPy's answer to an overflow.
+                return False
+    return bool(slack < 0.01 and np.isfinite(factor).all())
