@@ -32,20 +32,22 @@ class PointSet:
 
 def read_points(path: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = ()) -> PointSet:
     """Read one point a row. `stated.sheet` chooses among arrays; columns without names are dropped by number."""
-    whole = _whole(path, stated or TableFormat())
-    (kept,) = _kept_columns([(path, whole)], drop)
-    return _point_set(whole, kept, path)
+    return read_point_sets([path], stated, drop=drop)[0]
 
 
 def read_point_pair(
     first: Path, second: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = ()
 ) -> tuple[PointSet, PointSet]:
-    """Read two sets of one dimension. Columns of the same names are put in the first file's order."""
-    wholes = [(path, _whole(path, stated or TableFormat())) for path in (first, second)]
-    kept = _kept_columns(wholes, drop)
-    one, other = (_point_set(whole, columns, path) for (path, whole), columns in zip(wholes, kept, strict=True))
-    _require_one_width(first, one, second, other)
+    one, other = read_point_sets([first, second], stated, drop=drop)
     return one, other
+
+
+def read_point_sets(
+    paths: Sequence[Path], stated: TableFormat | None = None, *, drop: Sequence[str] = ()
+) -> list[PointSet]:
+    """Read sets of one dimension. Columns of the same names are put in the first file's order."""
+    wholes = [(path, _whole(path, stated or TableFormat())) for path in paths]
+    return _point_sets(wholes, _kept_columns(wholes, drop))
 
 
 def point_blocks(
@@ -84,9 +86,7 @@ def stream_point_pair(
             raise InputError(f"{shown(path)} is a pipe, which cannot be read twice.\nSave it to a file to stream it.")
     heads = [(path, next(_parts(path, stated, rows=1))) for path in (first, second)]
     kept = _kept_columns(heads, drop)
-    one, other = (_point_set(head, columns, path) for (path, head), columns in zip(heads, kept, strict=True))
-    _require_one_width(first, one, second, other)
-    width = one.values.shape[1]
+    width = _point_sets(heads, kept)[0].values.shape[1]
     return PointStream(first, width, stated, kept[0]), PointStream(second, width, stated, kept[1])
 
 
@@ -160,7 +160,7 @@ def _lookup(part: Part, column: str) -> str | None:
 
 
 def _kept_columns(files: Sequence[tuple[Path, Part]], drop: Sequence[str]) -> list[list[str]]:
-    """The columns to use of one file or two. A dropped column need be in only one of them."""
+    """The columns to use of each file. A dropped column need be in only one of them."""
     for column in drop:
         if not any(_lookup(part, column) for _, part in files):
             known = chain.from_iterable(_names(part) for _, part in files)
@@ -178,9 +178,9 @@ def _kept_columns(files: Sequence[tuple[Path, Part]], drop: Sequence[str]) -> li
                 warn_of_extra_columns(shown(path), len(columns))
             columns = axes if len(axes) == 3 else columns[:3]
         kept.append(columns)
-    tables = [part for _, part in files if isinstance(part, DataTable) and part.named]
-    if len(tables) == 2:
-        kept[1] = _in_order_of(tables[0], kept[0], tables[1], kept[1])
+    named = [(at, part) for at, (_, part) in enumerate(files) if isinstance(part, DataTable) and part.named]
+    for at, table in named[1:]:
+        kept[at] = _in_order_of(named[0][1], kept[named[0][0]], table, kept[at])
     return kept
 
 
@@ -198,6 +198,13 @@ def _in_order_of(first: DataTable, wanted: list[str], second: DataTable, held: l
     if found := [f"only {name} has {listing(columns, 6)}" for name, columns in lone.items() if columns]:
         raise InputError(f"The columns differ: {'; '.join(found)}.\nRename them, or leave each out with --drop NAME.")
     return list(twins.values())
+
+
+def _point_sets(files: Sequence[tuple[Path, Part]], kept: list[list[str]]) -> list[PointSet]:
+    sets = [_point_set(part, columns, path) for (path, part), columns in zip(files, kept, strict=True)]
+    for (path, _), points in zip(files, sets, strict=True):
+        _require_one_width(files[0][0], sets[0], path, points)
+    return sets
 
 
 def _point_set(part: Part, kept: list[str], path: Path, first_row: int = 0) -> PointSet:

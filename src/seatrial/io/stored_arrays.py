@@ -43,7 +43,7 @@ class StoredArray:
             require_within(size, MAX_BYTES, where=self.name, unit="unpacked bytes", remedy=f"Unpack it. {TOO_LARGE}")
             return next(self.blocks(self.rows))
         shape = (self.rows, self.width)
-        mapped = np.memmap(self.stream, self.dtype, "r", self.offset, shape, "F" if self.by_column else "C")  # type: ignore[call-overload]
+        mapped = np.memmap(self.stream, self.dtype, "r", self.offset, shape, "F" if self.by_column else "C")
         return self._as_floats(np.asarray(mapped))
 
     def blocks(self, rows: int) -> Iterator[FloatArray]:
@@ -66,7 +66,7 @@ class StoredArray:
         if self.bfloat16:  # The upper half of a float32.
             return np.left_shift(cells, 16, dtype=np.uint32).view(np.float32)
         fits = cells.itemsize <= (4 if cells.dtype.kind == "f" else 2)
-        floats = cells.astype(np.float32 if fits else np.float64, copy=False)
+        floats: FloatArray = cells.astype(np.float32 if fits else np.float64, copy=False)
         return floats if floats.flags.aligned else floats.copy()
 
 

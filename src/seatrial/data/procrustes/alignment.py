@@ -1,0 +1,142 @@
+"""From two clouds to the matching, the map and the verdict on both."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from seatrial.core.errors import InputError, warn
+from seatrial.core.parallel import worker_count
+from seatrial.core.wording import count
+from seatrial.data.procrustes.clouds import Cloud, checked_cloud, checked_pairs
+from seatrial.data.procrustes.judging import is_clear
+from seatrial.data.procrustes.matching import best_matching
+from seatrial.data.procrustes.search import Search
+from seatrial.data.procrustes.threads import blas_threads
+from seatrial.data.procrustes.transform import (
+    ANY_SCALE,
+    Floats,
+    Rows,
+    Transform,
+    fit_pairs,
+    moved,
+    squared_norms,
+)
+from seatrial.data.procrustes.trust import Doubt, find_doubt
+
+_THREADED_DIMENSIONS = 128
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Alignment:
+    """How the rows of x lie among those of y. Each array has one entry for each row of x."""
+
+    matching: Rows = field(repr=False)
+    """The partner's row in y. If x has more rows than y, those left over have -1."""
+    transform: Transform = field(repr=False)
+    """The map from x to y. Call it on new points."""
+    rms_residual: float
+    """The root mean squared distance of all pairs, outliers too, in the units of y."""
+    clear_share: float
+    """The share of pairs whose squared distance is under half the runner-up's."""
+    contrast: float
+    """How far a typical row's nearest leads its runner-up, as a multiple of chance. Trust needs about 2."""
+    doubt: Doubt | None
+    """Why the matching is not to be trusted, if it is not. A warning says it in full."""
+    distances: Floats = field(repr=False)
+    """From the mapped row to its partner; NaN without one."""
+    runner_up: Floats = field(repr=False)
+    """To the next best partner; NaN without a partner, or where it was so obvious that no other was looked for."""
+    outliers: NDArray[np.bool_] = field(repr=False)
+    """The rows that lie too far from their partner to be the same point. The map is fitted without them."""
+
+    @property
+    def trusted(self) -> bool:
+        return self.doubt is None
+
+
+def align(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    reflection: bool = True,
+    scale: bool = False,
+    pairs: ArrayLike | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+) -> Alignment:
+    """Match the rows of `x` (n, d) to those of `y` (m, d), which may be turned, shifted, shuffled and noisy.
+
+    Seeks the least sum of |s x_i Q + t - y_m(i)|^2 over orthogonal Q, shifts t and one-to-one matchings m of the
+    smaller cloud into the larger. Without `reflection`, det Q = 1; without `scale`, s = 1. `pairs` (k, 2) lists rows of
+    x and y known to be partners, as a start. A result that should not be trusted comes with a `SeatrialWarning`.
+
+    >>> x = np.random.default_rng(0).normal(size=(6, 2))
+    >>> fit = align(x, x[::-1] @ [[0, 1], [-1, 0]] + 5)
+    >>> fit.matching.tolist(), fit.trusted, fit.transform([1, 0]).round(9).tolist()
+    ([5, 4, 3, 2, 1, 0], True, [5.0, 6.0])
+    """
+    x, y = checked_cloud(x, "x"), checked_cloud(y, "y")
+    if x.shape[1] != y.shape[1]:
+        raise InputError(f"x has {count(x.shape[1], 'dimension')}, and y has {y.shape[1]:,}.\nGive both the same.")
+    known = None if pairs is None else checked_pairs(pairs, len(x), len(y), "pairs")
+    swapped, workers = len(x) > len(y), worker_count(jobs)
+    with blas_threads(1 if x.shape[1] <= _THREADED_DIMENSIONS else jobs and workers):
+        ours, theirs = Cloud.of(x), Cloud.of(y)
+        if not scale:
+            ours = replace(ours, radius=theirs.radius)
+        small, large = (theirs, ours) if swapped else (ours, theirs)
+        # With fewer rows than dimensions, each cloud fits in a smaller space, and a mirror there is a turn here.
+        width = min(len(large.points), x.shape[1])
+        search = Search(
+            small.within(width),
+            large.within(width),
+            known[:, ::-1] if swapped and known is not None else known,
+            reflection=reflection or width < x.shape[1],
+            scaled=scale,
+            seed=seed,
+            jobs=workers,
+        )
+        found, tied = best_matching(search)
+        doubt = find_doubt(search, found, tied, seed)
+        filled = len(search.directions.order)
+        del search
+        rows, partners = (found.partners, np.arange(len(y))) if swapped else (np.arange(len(x)), found.partners)
+        transform, distances = _final_fit(ours, theirs, rows, partners, found.kept, reflection, scale)
+
+    if doubt:
+        warn(f"Do not trust this matching: {doubt[1]}")
+    else:
+        if far := int((~found.kept).sum()):
+            warn(f"In {far:,} of {count(len(rows), 'pair')} the rows lie too far apart to be the same point.")
+        if x.shape[1] - filled > (not reflection):
+            warn(f"The points fill {filled:,} of {x.shape[1]:,} dimensions. In the rest, the map is arbitrary.")
+
+    def by_row(values: np.ndarray, missing: float) -> np.ndarray:
+        spread = np.full(len(x), missing, values.dtype)
+        spread[rows] = values
+        return spread
+
+    return Alignment(
+        matching=by_row(partners, -1),
+        transform=transform,
+        rms_residual=float(np.sqrt(np.mean((distances / theirs.radius) ** 2)) * theirs.radius),
+        clear_share=float((is_clear(found.squared, found.runner_up) | np.isnan(found.runner_up)).mean()),
+        contrast=found.start.contrast,
+        doubt=doubt[0] if doubt else None,
+        distances=by_row(distances, np.nan),
+        runner_up=by_row(np.sqrt(found.runner_up) * theirs.radius / (found.scale if swapped else 1), np.nan),
+        outliers=by_row(~found.kept, False),
+    )
+
+
+def _final_fit(
+    ours: Cloud, theirs: Cloud, rows: Rows, partners: Rows, kept: NDArray[np.bool_], reflection: bool, scale: bool
+) -> tuple[Transform, Floats]:
+    """The map from x to y in the user's own units and direction, and the distance of each pair under it."""
+    x, y = ours.normalised(rows), theirs.normalised(partners)
+    used = slice(None) if kept.all() else kept
+    fit = fit_pairs(x[used], y[used], reflection=reflection, scale=ANY_SCALE if scale else 1.0)
+    factor = fit.scale * theirs.radius / ours.radius
+    shift = theirs.centre + theirs.radius * fit.shift - factor * ours.centre @ fit.rotation
+    return Transform(fit.rotation, shift, factor), theirs.radius * np.sqrt(squared_norms(moved(x, fit) - y))

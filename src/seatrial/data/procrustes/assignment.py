@@ -1,0 +1,150 @@
+"""A least-cost one-to-one matching of n rows into m >= n, with no n-by-m matrix unless it is small."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from seatrial.data.procrustes.neighbours import Neighbours
+from seatrial.data.procrustes.shortcut import obvious_partners
+from seatrial.data.procrustes.transform import Floats, Rows, squared_norms
+
+DENSE_PAIRS = 4_000_000
+_SHORTCUT_PAIRS = 100_000_000
+_MOST_CANDIDATES = 128
+_EDGES_PER_ROW, _SPARE_EDGES = 32, 2_000_000
+_BLOCK_PAIRS = 250_000
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    partners: Rows
+    nearest: Rows
+    """(n, 2): each row's two nearest columns, or -1 where the shortcut spared it the search."""
+
+
+def assign(
+    x: Floats, targets: Neighbours, *, cutoff: float = np.inf, obvious: float = 0.0, thorough: bool = True
+) -> Assignment:
+    """Match every row of `x`, for the least sum of min(squared distance, `cutoff`).
+
+    The cutoff keeps a row without a true partner from pushing a chain of others off theirs; such rows then share out
+    the free columns. A column at a squared distance under `obvious` is taken to be the nearest. Without `thorough`,
+    a large problem is given up on sooner, for a somewhat higher cost.
+    """
+    y = targets.points
+    if len(x) * len(y) <= DENSE_PAIRS:
+        costs = _cost_matrix(x, y)
+        partners = _solved(np.minimum(costs, cutoff))
+        everyone, first = np.arange(len(x)), costs.argmin(axis=1)
+        partners[costs[everyone, partners] >= cutoff] = -1
+        costs[everyone, first] = np.inf
+        nearest = np.column_stack([first, costs.argmin(axis=1)])
+    else:
+        partners, nearest = _sparse(x, targets, cutoff, obvious, thorough)
+    return Assignment(_completed(x, y, partners, targets.jobs), nearest)
+
+
+def dense_partners(x: Floats, y: Floats) -> Rows:
+    return _solved(_cost_matrix(x, y))
+
+
+def _cost_matrix(x: Floats, y: Floats) -> Floats:
+    costs = x @ (-2 * y.T)
+    costs += squared_norms(y)
+    costs += squared_norms(x)[:, None]
+    return costs
+
+
+def _solved(costs: Floats) -> Rows:
+    nearest = costs.argmin(axis=1)
+    if np.bincount(nearest).max() == 1:
+        return nearest
+    if len(costs) == costs.shape[1]:
+        # Prices that every column starts from. They change no optimum, and spare SciPy most of its search.
+        costs = costs - costs.min(axis=0)
+    return linear_sum_assignment(costs)[1]
+
+
+class _Graph:
+    """Each row's candidate columns, which grow on demand, and the optimal matching among them."""
+
+    def __init__(self, n: int, m: int):
+        self.spans, self.skip_costs = np.zeros((n, 2), np.intp), np.zeros(n)
+        self.columns, self.costs, self.size = np.empty(0, np.int32), np.empty(0), 0
+        self.held, self.owners, self.prices = np.full(n, -1), np.full(m, -1), np.zeros(m)
+
+    def offer(self, rows: Rows, costs: Floats, columns: Rows, skip_costs: Floats | float) -> None:
+        """Replace the candidates of rows that hold no column."""
+        end = self.size + costs.size
+        if end > len(self.costs):
+            room = end + end // 2 - len(self.costs)
+            self.columns, self.costs = np.pad(self.columns, (0, room)), np.pad(self.costs, (0, room))
+        self.columns[self.size : end], self.costs[self.size : end] = columns.ravel(), costs.ravel()
+        self.spans[rows] = self.size + costs.shape[1] * (np.arange(len(rows))[:, None] + [0, 1])
+        self.skip_costs[rows], self.size = skip_costs, end
+
+    def add(self, rows: Rows) -> None:
+        from seatrial.data.procrustes.kernels import augment  # Late: small clouds never wait for numba.
+
+        augment(rows, self.spans, self.columns, self.costs, self.skip_costs, self.held, self.owners, self.prices)
+
+
+def _sparse(x: Floats, targets: Neighbours, cutoff: float, obvious: float, thorough: bool) -> tuple[Rows, Rows]:
+    """Offer each row a few nearest columns, and a way out that costs as much as the farthest of them.
+
+    No column that a row has not seen is cheaper than its way out. So a matching in which no row takes it is optimal
+    among all, and only the rows that do take it need more candidates.
+    """
+    n, y = len(x), targets.points
+    graph, nearest = _Graph(n, len(y)), np.full((n, 2), -1)
+    offered, final = np.zeros(n, np.intp), np.zeros(n, bool)
+    waiting = np.arange(n)
+    if obvious and targets.tree is None and n * len(y) > _SHORTCUT_PAIRS:
+        found = obvious_partners(x, y, obvious, targets.jobs)
+        if len(rows := np.flatnonzero(found >= 0)):
+            graph.offer(rows, squared_norms(x[rows] - y[found[rows]])[:, None], found[rows], obvious)
+            graph.add(rows)
+        waiting = np.flatnonzero(graph.held < 0)
+    fewest = 2 if targets.tree is not None and thorough else 16
+    while len(waiting):
+        wanted = np.maximum(4 * offered[waiting], fewest).clip(max=_MOST_CANDIDATES)
+        spent = graph.size + wanted.sum() > _EDGES_PER_ROW * n + _SPARE_EDGES
+        for k in np.unique(wanted):
+            rows = waiting[wanted == k]
+            costs, columns = targets.nearest(x[rows], min(k, 16) if spent else k)
+            last = spent or k == _MOST_CANDIDATES
+            graph.offer(rows, costs, columns, np.minimum(costs[:, -1] * (4 if last else 1), cutoff))
+            offered[rows], nearest[rows] = k, columns[:, :2]
+            final[rows] = last or not thorough or costs[:, -1] >= cutoff
+        graph.add(waiting)
+        waiting = np.flatnonzero((graph.held < 0) & ~final)
+    return np.where(graph.held < 0, -1, graph.columns[graph.held]).astype(np.intp), nearest
+
+
+def _completed(x: Floats, y: Floats, partners: Rows, jobs: int) -> Rows:
+    """Match the rows that have no column to the columns that have no row."""
+    stalled = False
+    while len(rows := np.flatnonzero(partners < 0)):
+        free = np.flatnonzero(np.bincount(partners[partners >= 0], minlength=len(y)) == 0)
+        if stalled or len(rows) * len(free) <= _BLOCK_PAIRS:
+            found = _in_blocks(x[rows], y[free])
+        else:
+            found, _ = _sparse(x[rows], Neighbours(y[free], jobs), np.inf, 0.0, thorough=False)
+            stalled = bool((found >= 0).mean() < 0.2)  # Copies of one point all ask for the same few columns.
+        partners[rows[found >= 0]] = free[found[found >= 0]]
+    return partners
+
+
+def _in_blocks(x: Floats, y: Floats) -> Rows:
+    """Halve both clouds across their widest direction until the parts are small enough to solve."""
+    if len(x) == 1 or len(x) * len(y) <= _BLOCK_PAIRS:
+        return dense_partners(x, y)
+    # Not a coordinate axis, along which different points often tie.
+    direction = x.std(axis=0) ** 2 * np.random.default_rng(len(x)).uniform(0.5, 1, x.shape[1])
+    rows, columns, half = np.argsort(x @ direction), np.argsort(y @ direction), len(x) // 2
+    cut = np.clip((y @ direction < x[rows[half]] @ direction).sum(), half, len(y) - (len(x) - half))
+    partners = np.empty(len(x), np.intp)
+    for ours, theirs in ((rows[:half], columns[:cut]), (rows[half:], columns[cut:])):
+        partners[ours] = theirs[_in_blocks(x[ours], y[theirs])]
+    return partners

@@ -1,0 +1,85 @@
+"""A map from a few rows, for clouds whose axes say nothing: a flat spectrum, or a symmetric shape.
+
+Lengths and inner products survive any turn. A beam search looks for rows of y that have those of some outlying rows
+of x, and the pairs it finds, or those that the user knows, are grown into a whole map.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from seatrial.data.procrustes.neighbours import Neighbours
+from seatrial.data.procrustes.transform import Floats, Rows, polar, squared_norms, svd
+
+_MOST_LANDMARKS = 24
+_GROWTH_ROWS = 1000
+
+
+def landmark_pairs(x: Floats, y: Floats, noise: float, *, work: int) -> Iterator[tuple[Rows, Rows, float]]:
+    """Rows of the centred `x`, with each distinct guess at their partners and its misfit, the likeliest first.
+
+    `noise` is the variance along one axis, and `work` the guesses weighed for each landmark. The misfit is the mean
+    squared error of the inner products, in units of what the noise explains.
+    """
+    width = x.shape[1]
+    x_lengths, y_lengths = squared_norms(x), squared_norms(y)
+    rows = _outlying(x, x_lengths, min(len(x), width + 3, _MOST_LANDMARKS))
+    choices = min(len(y), max(len(rows), int(np.sqrt(work) * (4 if width <= 4 else 0.25))))
+    products = x[rows] @ x[rows].T
+    errors = noise * (np.add.outer(x_lengths[rows], x_lengths[rows]) + noise * width)
+    errors[np.diag_indices(len(rows))] *= 2
+    by_length = np.argsort(y_lengths)
+    # Noise lengthens the rows of whichever cloud it was added to.
+    expected = x_lengths[rows] + (y_lengths.mean() - x_lengths.mean()) * (len(x) == len(y))
+    firsts = (np.searchsorted(y_lengths[by_length], expected) - choices // 2).clip(0, len(y) - choices)
+
+    guesses, misfits = np.empty((1, 0), np.intp), np.zeros(1)
+    for step, first in enumerate(firsts):
+        candidates = by_length[first : first + choices]
+        totals = misfits[:, None] + (y_lengths[candidates] - expected[step]) ** 2 / errors[step, step]
+        used, places = np.unique(guesses, return_inverse=True)
+        theirs = y[used] @ y[candidates].T
+        theirs[used[:, None] == candidates] = np.inf
+        for earlier, place in enumerate(places.reshape(guesses.shape).T):
+            if len(used) < len(guesses):
+                totals += ((theirs - products[earlier, step]) ** 2 / errors[earlier, step])[place]
+            else:
+                totals += (theirs[place] - products[earlier, step]) ** 2 / errors[earlier, step]
+        beam = min(max(1, work // choices), totals.size)
+        kept = np.argpartition(totals.ravel(), beam - 1)[:beam]
+        kept = kept[np.isfinite(totals.ravel()[kept])]
+        guesses = np.column_stack([guesses[kept // choices], candidates[kept % choices]])
+        misfits = totals.ravel()[kept]
+    while len(guesses):
+        best = misfits.argmin()
+        yield rows, guesses[best], misfits[best] / (len(rows) * (len(rows) + 1) / 2)
+        distinct = (guesses == guesses[best]).mean(axis=1) <= 0.5
+        guesses, misfits = guesses[distinct], misfits[distinct]
+
+
+def _outlying(x: Floats, lengths: Floats, count: int) -> Rows:
+    """Long rows, which have few look-alikes, each as far as can be from the span of those before it."""
+    pool = np.argsort(-lengths, kind="stable")[: 4096 if x.shape[1] <= 4 else 4 * count]
+    rest = x[pool]
+    taken: list[int] = []
+    for _ in range(count):
+        scores = squared_norms(rest) + 1e-6 * lengths[pool]
+        scores[taken] = -1
+        taken.append(int(scores.argmax()))
+        pivot = rest[taken[-1]]
+        rest = rest - np.outer(rest @ pivot, pivot / (pivot @ pivot + 1e-12))
+    return pool[taken]
+
+
+def rotation_from_pairs(x: Floats, y: Floats, rows: Rows, partners: Rows, reflection: bool, jobs: int) -> Floats:
+    """Pairs fix the turn within their span. The clearest matches in that span widen it, until it is the whole space."""
+    width = x.shape[1]
+    given = cross = x[rows].T @ y[partners]
+    pool, known = np.argsort(-squared_norms(x))[: max(_GROWTH_ROWS, 2 * width)], len(rows)
+    while known < min(width, len(pool)):
+        left, _, right = svd(cross)
+        squared, nearest = Neighbours(y @ right[:known].T, jobs).nearest(x[pool] @ left[:, :known], 2)
+        known = min(len(pool), known + max(2, known // 2))
+        clearest = np.argsort(squared[:, 0] - squared[:, 1], kind="stable")[:known]
+        cross = given + x[pool[clearest]].T @ y[nearest[clearest, 0]]
+    return polar(cross, reflection)

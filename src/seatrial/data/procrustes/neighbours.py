@@ -1,0 +1,71 @@
+"""The nearest rows of a fixed cloud: a k-d tree in few dimensions, else matrix products a tile at a time."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from seatrial.core.parallel import thread_map, worker_count
+from seatrial.core.progress import report_progress
+from seatrial.data.procrustes.threads import blas_threads
+from seatrial.data.procrustes.transform import Floats, Rows, squared_norms
+
+TREE_DIMENSIONS = 7
+_SMALL_PAIRS = 4_000_000
+_TILE_ROWS, _TILE_COLUMNS = 256, 768
+_PAIRS_PER_REPORT = 2_000_000_000
+
+
+def as_queries(points: Floats) -> NDArray[np.float32]:
+    """[x, 1], whose product with `as_targets` is |x - y|^2 - |x|^2."""
+    return np.concatenate([points, np.ones((len(points), 1))], axis=1, dtype=np.float32)
+
+
+def as_targets(points: Floats) -> NDArray[np.float32]:
+    # The cap keeps absurdly far clutter from overflowing.
+    return np.column_stack([-2 * points, squared_norms(points)]).clip(-1e18, 1e36).astype(np.float32)
+
+
+class Neighbours:
+    def __init__(self, points: Floats, jobs: int | None):
+        self.points, self.jobs = points, worker_count(jobs)
+        self.tree = KDTree(points, 24, balanced_tree=False) if points.shape[1] <= TREE_DIMENSIONS else None
+        self._targets = as_targets(points) if self.tree is None else np.empty(0, np.float32)
+
+    def nearest(self, queries: Floats, k: int) -> tuple[Floats, Rows]:
+        """The squared distances and the rows of each query's `k` nearest points, nearest first: (q, min(k, m))."""
+        k = min(k, len(self.points))
+        if self.tree is not None:
+            distances, rows = self.tree.query(queries, k, workers=self.jobs if len(queries) * k > 4000 else 1)
+            return distances.reshape(-1, k) ** 2, rows.reshape(-1, k)
+        if len(queries) * len(self.points) <= _SMALL_PAIRS:
+            scores = as_queries(queries) @ self._targets.T
+            rows = scores.argmin(axis=1)[:, None] if k == 1 else scores.argpartition(k - 1, axis=1)[:, :k]
+            return self._measured(queries, rows)
+        found: list[tuple[Floats, Rows]] = []
+        step = _TILE_ROWS * self.jobs * max(1, _PAIRS_PER_REPORT // (_TILE_ROWS * self.jobs * len(self.points)))
+        with blas_threads(1):
+            for start in range(0, len(queries), step):
+                stop = min(start + step, len(queries))
+                tiles = [queries[at : at + _TILE_ROWS] for at in range(start, stop, _TILE_ROWS)]
+                found += thread_map(lambda tile: self._scanned(tile, k), tiles, jobs=self.jobs)
+                if len(queries) > step:
+                    report_progress("searching for neighbours", stop, len(queries))
+        return np.concatenate([each[0] for each in found]), np.concatenate([each[1] for each in found])
+
+    def _scanned(self, queries: Floats, k: int) -> tuple[Floats, Rows]:
+        from seatrial.data.procrustes.kernels import keep_least  # Late: small clouds never wait for numba.
+
+        tile = as_queries(queries)
+        least, rows = np.full((len(tile), k), np.inf, np.float32), np.zeros((len(tile), k), np.intp)
+        buffer = np.empty(len(tile) * _TILE_COLUMNS, np.float32)
+        for start in range(0, len(self.points), _TILE_COLUMNS):
+            targets = self._targets[start : start + _TILE_COLUMNS]
+            scores = buffer[: len(tile) * len(targets)].reshape(len(tile), -1)
+            keep_least(np.matmul(tile, targets.T, out=scores), start, least, rows)
+        return self._measured(queries, rows)
+
+    def _measured(self, queries: Floats, rows: Rows) -> tuple[Floats, Rows]:
+        """float32 products only nominate: the distances come from differences, in float64."""
+        squared = np.column_stack([squared_norms(queries - self.points[column]) for column in rows.T])
+        order = squared.argsort(axis=1, kind="stable")
+        return np.take_along_axis(squared, order, axis=1), np.take_along_axis(rows, order, axis=1)

@@ -1,0 +1,189 @@
+"""Finding the map: cheap starts first, and dearer ones only while no map makes partners stand out."""
+
+from collections.abc import Iterable, Iterator
+from itertools import combinations, islice
+
+import numpy as np
+
+from seatrial.data.procrustes.axes import Directions, has_shape, trimmings
+from seatrial.data.procrustes.judging import NEIGHBOURS, ROUNDING, Candidate
+from seatrial.data.procrustes.landmarks import landmark_pairs, rotation_from_pairs
+from seatrial.data.procrustes.moments import moment_turns, sign_patterns
+from seatrial.data.procrustes.neighbours import Neighbours
+from seatrial.data.procrustes.polishing import Polisher
+from seatrial.data.procrustes.transform import (
+    ANY_SCALE,
+    Floats,
+    Rows,
+    Transform,
+    fit_pairs,
+    middle,
+    moved,
+    squared_norms,
+)
+
+FEW_AXES = 4
+_ONE_TO_ONE_PAIRS = 1_000_000
+
+
+class Search:
+    """The maps tried from the centred cloud `x` to the centred `y`, of radius about 1, with no more rows in x."""
+
+    def __init__(
+        self, x: Floats, y: Floats, known: Rows | None, *, reflection: bool, scaled: bool, seed: int, jobs: int
+    ):
+        self.x, self.y, self.known, self.reflection, self.scaled = x, y, known, reflection, scaled
+        self.width = x.shape[1]
+        self.targets = Neighbours(y, jobs)
+        self.directions = Directions.of(x, y, scaled=scaled)
+        self._polisher = Polisher(self.targets, reflection, scaled)
+        # Maps are fitted on some rows and judged on others, as far as there are enough.
+        self._order = np.random.default_rng(seed).permutation(len(x))
+        self._sample, self._training = x[self._order[:1000]], x[self._order[::-1][: max(1000, 4 * self.width)]]
+        self._sampling_error = 3 / float(np.sqrt(len(self._sample)))
+        # Chance gives 1 and a regular mesh somewhat more; a map with many angles for its rows adds to that.
+        self.needed_contrast = 1.7 + self._sampling_error + min(1.0, 5 * self.width / len(x))
+        self._candidates: list[Candidate] = []
+
+    def run(self) -> Candidate:
+        for view in self._attempts():
+            if self.stands_out(self._best()):
+                self._look_for_twins(view)
+                break
+        return self._best()
+
+    def stands_out(self, candidate: Candidate) -> bool:
+        return candidate.contrast >= self.needed_contrast
+
+    def rivals(self, best: Candidate) -> list[Candidate]:
+        """Different maps that fit the sample about as well as `best`, the closest first."""
+        found = [best]
+        for other in sorted(self._ties(best), key=lambda each: each.cost(best.cutoff)):
+            contradicted = self._known_error(other) > self._known_error(best) + best.cutoff / 9
+            if not contradicted and all(self._differ(other, each) for each in found):
+                found.append(other)
+        return found[1:]
+
+    def _best(self) -> Candidate:
+        cutoff = min(each.cutoff for each in self._candidates)
+        best = min(self._candidates, key=lambda each: each.cost(cutoff))
+        if self.known is None:
+            return best
+        # The known pairs choose among the maps that the clouds themselves cannot tell apart.
+        return min(self._ties(best), key=self._known_error)
+
+    def _attempts(self) -> Iterator[Directions]:
+        """Add candidates, pausing after each step with the rows and axes that it used."""
+        if self.known is not None:
+            self._try([self._from_pairs(self.directions, *self.known.T)])
+            yield self.directions
+        views = []
+        for x, y in trimmings(self.x, self.y):
+            view = self.directions if x is self.x else Directions.of(x, y, scaled=self.scaled)
+            views.append(view)
+            self._try_turns(view, _flips(view) if len(view.order) <= FEW_AXES else moment_turns(view, 1))
+            yield view
+        for view in views[:2]:
+            if len(view.order) <= FEW_AXES:
+                self._try_turns(view, [*moment_turns(view, 4), *_spins(view, alike=0.6)])
+                yield view
+            else:
+                for turn in islice(moment_turns(view, 4), 1, None):
+                    self._try_turns(view, [turn])
+                    yield view
+        for work in (1 << 14, 1 << 18):
+            for view in views[:2]:
+                self._try(self._from_landmarks(view, view.noise, work, most=2))
+                yield view
+
+    def _look_for_twins(self, view: Directions) -> None:
+        """A shape that is symmetric, or nearly, has other maps that stand out too. One of them may be the right one."""
+        best = self._best()
+        whole = len(self.x) == len(self.y) and (best.squared[:, 0] < best.cutoff).all()
+        if self.width <= FEW_AXES and not (whole and self.known is None):
+            # Rows without a partner bent the axes. The others, and their images, have the shape's own.
+            rows = self.x[self._order[:20_000]]
+            rows = rows[self.targets.nearest(moved(rows, best.transform), 1)[0][:, 0] < best.cutoff]
+            if has_shape(rows):
+                own = Directions.of(rows, moved(rows, best.transform), scaled=self.scaled)
+                self._try_turns(own, [*_flips(own), *_spins(own, alike=0.95)])
+                best = self._best()
+        noise = (best.cost(best.cutoff) + ROUNDING) / self.width
+        work = 1 << 14 if self.width <= FEW_AXES else 1 << 11
+        self._try(self._from_landmarks(view, noise, work, most=4, unlike=best))
+
+    def _from_landmarks(
+        self, view: Directions, noise: float, work: int, most: int, unlike: Candidate | None = None
+    ) -> Iterator[Transform]:
+        x, y = view.scale * (view.x.points - view.x.centre), view.y.points - view.y.centre
+        for rows, partners, misfit in islice(landmark_pairs(x, y, noise, work=work), most):
+            if unlike is not None:
+                misses = squared_norms(moved(view.x.points[rows], unlike.transform) - view.y.points[partners])
+                if misfit > 3 or middle(misses) < unlike.cutoff:
+                    continue
+            yield view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
+
+    def _from_pairs(self, view: Directions, rows: Rows, partners: Rows) -> Transform:
+        if len(rows) > self.width:  # Enough to fix the shift too, even if the clouds overlap only in part.
+            scale = ANY_SCALE if self.scaled else 1.0
+            return fit_pairs(self.x[rows], self.y[partners], reflection=self.reflection, scale=scale)
+        x, y = view.scale * (self.x - view.x.centre), self.y - view.y.centre
+        return view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
+
+    def _try_turns(self, view: Directions, turns: Iterable[Floats]) -> None:
+        self._try(view.transform(turn, reflection=self.reflection) for turn in turns)
+
+    def _try(self, starts: Iterable[Transform]) -> None:
+        """Polish the most promising of these starts, and keep them as candidates."""
+        distinct = list({(start.rotation.round(6) + 0.0).tobytes(): start for start in starts}.values())
+        if len(distinct) <= 2:
+            self._candidates += map(self._polished, distinct)
+            return
+        rough = [self._polisher.closest_points(start, self._training[:128], steps=4) for start in distinct]
+        for cost, start in sorted(rough, key=lambda each: each[0])[:8]:
+            best = self._best() if self._candidates else None
+            if best and self.stands_out(best) and cost > 4 * best.cost(best.cutoff) + 10 * ROUNDING:
+                break
+            if not best or self._gap(start, best.transform) > best.cutoff / 36:
+                self._candidates.append(self._polished(start))
+
+    def _polished(self, start: Transform) -> Candidate:
+        if self.width <= FEW_AXES and len(self.x) > 100:
+            _, end = self._polisher.closest_points(start, self._training[:500], steps=60)
+        elif len(self.x) * len(self.y) > _ONE_TO_ONE_PAIRS:
+            _, end = self._polisher.closest_points(start, self._training, steps=12, enough=0.02, momentum=False)
+        else:
+            end = self._polisher.one_to_one(start, self.x)
+        return Candidate(end, *self.targets.nearest(moved(self._sample, end), NEIGHBOURS))
+
+    def _gap(self, one: Transform, other: Transform) -> float:
+        return float(squared_norms(moved(self._sample[:64], one) - moved(self._sample[:64], other)).mean())
+
+    def _differ(self, one: Candidate, other: Candidate) -> bool:
+        apart = self._gap(one.transform, other.transform) > min(0.01, other.cutoff)
+        return apart and (one.nearest[:, 0] != other.nearest[:, 0]).mean() > 0.3
+
+    def _ties(self, best: Candidate) -> list[Candidate]:
+        bar = (1.15 + self._sampling_error) * best.cost(best.cutoff) + 10 * ROUNDING
+        return [each for each in self._candidates if each.cost(best.cutoff) <= bar]
+
+    def _known_error(self, candidate: Candidate) -> float:
+        if self.known is None:
+            return 0.0
+        rows, partners = self.known.T
+        return float(squared_norms(moved(self.x[rows], candidate.transform) - self.y[partners]).mean())
+
+
+def _flips(view: Directions) -> list[Floats]:
+    return [np.diag(signs) for signs in sign_patterns(len(view.order))]
+
+
+def _spins(view: Directions, alike: float) -> Iterator[Floats]:
+    """Each flip, turned by 15 to 165 degrees in each plane of two axes of near-equal variance."""
+    variances = view.y.variances[view.order]
+    for a, b in combinations(range(len(variances)), 2):
+        if min(variances[[a, b]]) > alike * max(variances[[a, b]]):
+            for angle in np.radians(np.arange(15, 180, 15)):
+                spin = np.eye(len(variances))
+                spin[[a, a, b, b], [a, b, a, b]] = np.cos(angle), np.sin(angle), -np.sin(angle), np.cos(angle)
+                yield from (flip @ spin for flip in _flips(view))

@@ -1,0 +1,70 @@
+"""The reasons not to trust a matching, each in the user's terms."""
+
+from typing import Literal
+
+import numpy as np
+
+from seatrial.core.wording import count, number
+from seatrial.data.procrustes.axes import has_shape
+from seatrial.data.procrustes.judging import ROUNDING, Candidate
+from seatrial.data.procrustes.matching import Matching, matched
+from seatrial.data.procrustes.search import Search
+
+Doubt = Literal["unclear", "symmetric", "few_rows"]
+
+
+def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[Doubt, str] | None:
+    """`tied` says that a different map fits as well as the best one."""
+    best = found.start
+    if not search.stands_out(best):
+        return "unclear", (
+            f"partners do not stand out from the rows around them (contrast {best.contrast:.1f}, where chance gives 1 "
+            f"and trust needs {search.needed_contrast:.1f}). {_why_unclear(search, best, tied)}"
+        )
+    if _fits_by_chance(search, found, seed):
+        return "few_rows", (
+            f"with {count(len(search.x), 'row')}, the map has such freedom that a scrambled cloud fits about as well."
+        )
+    if tied:
+        return "symmetric", (
+            "the shape is symmetric. A different map fits as well and pairs the rows differently, so this is one of "
+            "several equally good answers."
+        )
+    return None
+
+
+def _why_unclear(search: Search, best: Candidate, tied: bool) -> str:
+    view = search.directions
+    ratio = np.sqrt(view.y.variances.sum() / view.x.variances.sum())
+    if (best.squared[:, 1] - best.squared[:, 0] < ROUNDING).mean() > 0.3:
+        return "Many rows are copies of one another, and nothing tells copies apart."
+    if not search.scaled and not 2 / 3 < ratio < 3 / 2:
+        return f"One cloud is {number(max(ratio, 1 / ratio), 3)} times as wide as the other: is it in other units?"
+    if np.median(view.mixing.sum(axis=1)) > 1.5:
+        return "Either the spectrum is too flat to tell the axes apart at this noise, or the clouds are unrelated."
+    if tied:
+        return "A different map fits as well, so the clouds are unrelated, very noisy, or of a symmetric shape."
+    return (
+        "The clouds may be unrelated. If they sample one shape at different points, or the noise exceeds their "
+        "spacing, the map can still be right."
+    )
+
+
+def _fits_by_chance(search: Search, found: Matching, seed: int) -> bool:
+    """With few rows for its d^2 / 2 angles, some map makes any matching look clear. So try one that cannot be right."""
+    n, width = search.x.shape
+    if n >= max(6 * width, 100) or found.squared.mean() < ROUNDING:
+        return False
+    frame = search.directions.y
+    # Random signs keep each row's length and each axis's variance, and destroy the rest.
+    scrambled = (search.y - frame.centre) @ frame.axes * np.random.default_rng(seed).choice([-1, 1], search.y.shape)
+    if not has_shape(scrambled):
+        return True
+    settings = {"reflection": search.reflection, "scaled": search.scaled}
+    decoy = Search(search.x, scrambled, None, **settings, seed=seed, jobs=search.targets.jobs)
+    by_chance = matched(decoy, decoy.run())
+    ours, theirs = (each.squared[found.kept].mean() for each in (found, by_chance))
+    rank = min(width, n - 1)
+    freedom = max(1.0, n * rank - rank * (rank + 1) / 2)
+    # The bar falls with the degrees of freedom, since one decoy says less of a small cloud.
+    return bool(ours > 0.8 * np.exp(-6 / np.sqrt(freedom)) * theirs)
