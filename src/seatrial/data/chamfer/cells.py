@@ -1,0 +1,144 @@
+"""Crude upper bounds: sort both sets into small cells by their sketches, and look for a neighbour within the cell.
+
+A bound is the true distance to some reference row, so a poor sketch makes it loose and never too small.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.arrays import FloatArray
+from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
+from seatrial.data.chamfer.scan import distinct_rows
+from seatrial.data.chamfer.screens import PowerScreen, pair_cost, screen_for
+from seatrial.data.chamfer.sketch import WIDTH, Sketch, Sketched, sketch_map
+from seatrial.data.chamfer.threads import product_map, slices
+
+_BRANCHES = 48
+_TRAINING_ROWS_A_BRANCH = 24
+_LLOYD_STEPS = 2
+_CELLS_AT_ONCE = 1 << 17
+_ROWS_AT_ONCE = 4096
+
+
+def cell_size(count: int, reference_count: int) -> int:
+    """Reference rows in a cell. Searching the cells then costs about as much as the exact queries that follow."""
+    return int(np.clip(192 * reference_count / count, 48, 192))
+
+
+def bound_cost(count: int, reference_count: int, columns: int, p: float) -> float:
+    """About how many nanoseconds of one core `lower_bounds` takes."""
+    search = cell_size(count, reference_count) * pair_cost(columns, p) + 2 * columns
+    return 1e6 + (count + reference_count) * (250 + 2 * columns) + count * search
+
+
+def tighten(
+    bounds: Lengths,
+    points: FloatArray,
+    reference: FloatArray,
+    p: float,
+    sketch: Sketch,
+    rng: np.random.Generator,
+    jobs: int,
+) -> None:
+    """Lower each of `bounds` to the row's distance from its nearest cell-mate, under a fresh sketch."""
+    project = sketch_map(sketch, points.shape[1], p, rng)
+    middle = np.median(reference[rng.integers(len(reference), size=33)], axis=0)
+    width = min(WIDTH, points.shape[1]) if sketch == "gaussian" else WIDTH
+    # The last column stays 1, to carry each centre's own term through the product.
+    sketches = [np.empty((len(each), width + 1), np.float32) for each in (points, reference)]
+
+    def fill(task: tuple[FloatArray, Sketched]) -> None:
+        task[1][:, :-1] = project((task[0] - middle).astype(np.float32, copy=False))
+        task[1][:, -1] = 1
+
+    step = max(64, _CELLS_AT_ONCE // points.shape[1])
+    pairs = zip((points, reference), sketches, strict=True)
+    product_map(fill, [(rows[part], out[part]) for rows, out in pairs for part in slices(len(rows), step)], jobs)
+    size = cell_size(len(points), len(reference))
+    tree = _Tree(points, reference, sketches[0], sketches[1], bounds, p, sketch == "stable", size)
+    branches = tree.split(np.arange(len(points)), np.arange(len(reference)), rng, jobs)
+    tasks = sorted(zip(branches, rng.spawn(len(branches)), strict=True), key=lambda task: -len(task[0][0]))
+    product_map(lambda task: tree.descend(*task[0], task[1]), tasks, jobs)
+
+
+@dataclass(frozen=True, slots=True)
+class _Tree:
+    """A k-means tree that is walked as it is grown, and never stored."""
+
+    points: FloatArray
+    reference: FloatArray
+    point_sketch: Sketched
+    reference_sketch: Sketched
+    bounds: Lengths
+    p: float
+    compare_in_l1: bool
+    size: int
+
+    def descend(self, rows: Rows, mates: Rows, rng: np.random.Generator) -> None:
+        waiting = [(rows, mates)]
+        while waiting:
+            rows, mates = waiting.pop()
+            if len(mates) > 2 * self.size:
+                waiting += self.split(rows, mates, rng)
+                continue
+            block = self.reference.take(mates, axis=0)
+            screen = screen_for(block, self.p)
+            for part in slices(len(rows), 512):
+                mine = rows[part]
+                queries = self.points.take(mine, axis=0)
+                nearest = block.take(screen.scores(queries)[0].argmin(axis=1), axis=0)
+                self.bounds[mine] = np.minimum(self.bounds[mine], lengths_between(queries, nearest, self.p))
+
+    def split(self, rows: Rows, mates: Rows, rng: np.random.Generator, jobs: int = 0) -> list[tuple[Rows, Rows]]:
+        """Cells with fewer reference rows each, and at least one. `jobs` is for the root: the rest run in threads."""
+        branches = min(_BRANCHES, 1 + len(mates) // self.size)
+        training = self.reference_sketch[mates[rng.integers(len(mates), size=branches * _TRAINING_ROWS_A_BRANCH)]]
+        centres = (
+            product_map(lambda count: self._centres(training, count), [branches], 1)[0]
+            if jobs
+            else self._centres(training, branches)
+        )
+        of_mates = self._labels(self.reference_sketch, mates, centres, jobs)
+        mate_counts = np.bincount(of_mates, minlength=len(centres))
+        if mate_counts.max() == len(mates):
+            distinct = mates[distinct_rows(self.reference_sketch[mates])]
+            # With no copies to blame, the sketch cannot tell these rows apart, and any half is as good.
+            return [(rows, distinct if len(distinct) < len(mates) else mates[::2] if len(mates) > 1 else mates)]
+        used = np.flatnonzero(mate_counts)
+        of_rows = self._labels(self.point_sketch, rows, centres[used], jobs)
+        cells = zip(
+            _grouped(rows, of_rows, np.bincount(of_rows, minlength=len(used))),
+            _grouped(mates, of_mates, mate_counts[used]),
+            strict=True,
+        )
+        return [cell for cell in cells if len(cell[0])]
+
+    def _centres(self, training: Sketched, count: int) -> Sketched:
+        centres = training[:count]
+        # A mean of heavy-tailed sketches lies nowhere near them, so l1 keeps the rows that were drawn.
+        for _ in range(0 if self.compare_in_l1 else _LLOYD_STEPS):
+            members = self._nearest(training, centres) == np.arange(len(centres))[:, None]
+            sums = members.astype(np.float32) @ training
+            sums = sums[sums[:, -1] >= min(3, sums[:, -1].max())]
+            centres = sums / sums[:, -1:]
+        return centres
+
+    def _labels(self, sketches: Sketched, rows: Rows, centres: Sketched, jobs: int) -> NDArray[np.uint8]:
+        parts = slices(len(rows), _ROWS_AT_ONCE)
+        if jobs:
+            return np.concatenate(product_map(lambda part: self._nearest(sketches[part], centres), parts, jobs))
+        return np.concatenate([self._nearest(sketches.take(rows[part], axis=0), centres) for part in parts])
+
+    def _nearest(self, sketches: Sketched, centres: Sketched) -> NDArray[np.uint8]:
+        if self.compare_in_l1:
+            return PowerScreen(centres, 1.0).scores(sketches)[0][:, : len(centres)].argmin(axis=1).astype(np.uint8)
+        lifted = -centres
+        lifted[:, -1] = np.einsum("ij,ij->i", centres[:, :-1], centres[:, :-1]) / 2
+        return (sketches @ lifted.T).argmin(axis=1).astype(np.uint8)
+
+
+def _grouped(rows: Rows, labels: NDArray[np.uint8], counts: Rows) -> list[Rows]:
+    ordered, ends = rows[labels.argsort(kind="stable")], counts.cumsum().tolist()
+    return [ordered[start:end] for start, end in zip([0, *ends], ends, strict=False)]

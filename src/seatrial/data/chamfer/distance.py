@@ -1,0 +1,146 @@
+"""The two ways in: sets in memory, and sets read in blocks."""
+
+from collections.abc import Callable
+from typing import TypeVar, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seatrial.core.arrays import as_matrix
+from seatrial.core.errors import InputError, suggestion
+from seatrial.core.estimate import Estimate
+from seatrial.core.parallel import thread_map, worker_count
+from seatrial.data.chamfer.metric import Norm
+from seatrial.data.chamfer.result import Chamfer, Direction
+from seatrial.data.chamfer.sampling import Sampler, solve_all
+from seatrial.data.chamfer.search import Search, Settings, exact_is_cheaper, search_for
+from seatrial.data.chamfer.sketch import Sketch
+from seatrial.data.chamfer.stream import Blocks, Stream, StreamSearch
+
+PointSet = TypeVar("PointSet")
+_ALPHA = 0.05
+
+
+def chamfer(
+    points: ArrayLike,
+    reference: ArrayLike,
+    *,
+    metric: str = "l2",
+    eps: float = 0.01,
+    exact: bool = False,
+    symmetric: bool = False,
+    squared: bool = False,
+    sketch: Sketch | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+) -> Chamfer:
+    """The sum, over the rows of `points` (n, d), of the distance to the nearest row of `reference` (m, d).
+
+    The answer is within a share `eps` of the truth 95 times in 100, for any data. It is exact if you ask for that,
+    or if that is as quick.
+
+    Args:
+        metric: "l1", "l2", one between them such as "l1.5", or "angular" (the angle in radians).
+        symmetric: Add the distance from `reference` to `points`.
+        squared: Square each row's distance before summing.
+        sketch: Estimate through this sketch, whatever path would be quickest: "gaussian", "toeplitz" (the fast
+            Johnson-Lindenstrauss transform) or "stable" (the lopsided embedding of lp in l1).
+        jobs: How many threads to use (default: all cores). The result does not depend on it.
+
+    >>> found = chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]])
+    >>> found.distance.value, found.mean.value, found.distance.interval
+    (5.0, 2.5, 'exact')
+    >>> found.forward.neighbours.tolist()
+    [0, 0]
+    """
+    norm = Norm.named(metric, squared)
+    settings = _settings(norm, eps, sketch, seed, jobs)
+    first, second = thread_map(
+        lambda named: norm.prepared(as_matrix(*named), named[1]),
+        [(points, "points"), (reference, "reference")],
+        jobs=settings.jobs if getattr(points, "nbytes", 0) > 1 << 22 else 1,
+    )
+    _require_same_columns(first.shape[1], second.shape[1])
+    return _measure(first, second, lambda a, b: search_for(a, b, settings), norm, settings, eps, exact, symmetric)
+
+
+def chamfer_stream(
+    points: Blocks,
+    reference: Blocks,
+    *,
+    memory_mb: float = 256,
+    metric: str = "l2",
+    eps: float = 0.01,
+    exact: bool = False,
+    symmetric: bool = False,
+    squared: bool = False,
+    sketch: Sketch | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+) -> Chamfer:
+    """`chamfer` for sets larger than memory. Each is a function that yields its rows in blocks, anew at every call.
+
+    It holds about `memory_mb` of rows, and 8 bytes for each row of `points` (16 if angular or squared, 24 if exact).
+
+    >>> chamfer_stream(lambda: [[[0, 0]], [[3, 4]]], lambda: [[[0, 0], [0, -1]]]).distance.value
+    5.0
+    """
+    norm = Norm.named(metric, squared)
+    settings = _settings(norm, eps, sketch, seed, jobs)
+    if not 0 < memory_mb < np.inf:
+        raise InputError(f"memory_mb must be above 0, found {memory_mb}.\nThe default is 256.")
+    first, second = Stream(points, "points", norm), Stream(reference, "reference", norm)
+    _require_same_columns(first.columns, second.columns)
+    memory = int(memory_mb * 2**20)
+    return _measure(
+        first, second, lambda a, b: StreamSearch(a, b, settings, memory), norm, settings, eps, exact, symmetric
+    )
+
+
+def _settings(norm: Norm, eps: float, sketch: Sketch | None, seed: int, jobs: int | None) -> Settings:
+    if not 0 < eps < 1:
+        raise InputError(
+            f"eps must lie between 0 and 1, found {eps}.\nGive 0.01 for 1%, or ask for the exact distance."
+        )
+    if sketch not in (None, *get_args(Sketch)):
+        raise InputError(f'unknown sketch "{sketch}".\n{suggestion(str(sketch), get_args(Sketch))}')
+    return Settings(norm.p, sketch, np.random.default_rng(seed), worker_count(jobs))
+
+
+def _require_same_columns(first: int, second: int) -> None:
+    if first != second:
+        raise InputError(f"points has {first} columns and reference has {second}.\nGive both sets the same columns.")
+
+
+def _measure(
+    first: PointSet,
+    second: PointSet,
+    searcher: Callable[[PointSet, PointSet], Search],
+    norm: Norm,
+    settings: Settings,
+    eps: float,
+    exact: bool,
+    symmetric: bool,
+) -> Chamfer:
+    def one_way(search: Search) -> Direction:
+        if exact or (not settings.sketch and exact_is_cheaper(search, eps)):
+            return solve_all(search, norm)
+        # Each direction takes half the risk, so that the sum and the mean of the two are both covered.
+        return Sampler(search, norm, eps, _ALPHA / 2 if symmetric else _ALPHA, settings.rng).run()
+
+    # A sum that overflows is refused once it is known.
+    with np.errstate(over="ignore", invalid="ignore"):
+        ways = [one_way(searcher(*pair)) for pair in [(first, second), (second, first)][: 1 + bool(symmetric)]]
+    return Chamfer(_added(ways, [1] * len(ways)), _added(ways, [way.count for way in ways]), *ways)
+
+
+def _added(ways: list[Direction], divisors: list[int]) -> Estimate:
+    parts = [way.distance for way in ways]
+    value, low, high = (
+        sum(getattr(part, end) / divisor for part, divisor in zip(parts, divisors, strict=True))
+        for end in ("value", "low", "high")
+    )
+    sampled = [part for part in parts if part.interval != "exact"]
+    return Estimate(
+        value, low, high, "confidence" if sampled else "exact", sum(part.n or 0 for part in sampled or parts)
+    )

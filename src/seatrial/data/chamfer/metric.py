@@ -1,0 +1,72 @@
+"""What "distance" means: the norm that ranks neighbours, and the term that each row adds to the sum."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.arrays import FloatArray
+from seatrial.core.errors import InputError, clipped
+
+Lengths = NDArray[np.float64]
+Rows = NDArray[np.intp]
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    p: float
+    angular: bool = False
+    squared: bool = False
+
+    @classmethod
+    def named(cls, name: str, squared: bool = False) -> "Norm":
+        folded = str(name).lower()
+        if folded == "angular":
+            return cls(2.0, True, squared)
+        spelt = re.fullmatch(r"l(\d(\.\d+)?)", folded)
+        if not spelt or not 1 <= float(spelt[1]) <= 2:
+            advice = 'Choose "l1", "l2", one between them such as "l1.5", or "angular" (which ranks as cosine does).'
+            raise InputError(f'unknown metric "{clipped(str(name))}".\n{advice}')
+        return cls(float(spelt[1]), False, squared)
+
+    def prepared(self, points: FloatArray, name: str, first_row: int = 0) -> FloatArray:
+        """The rows as they are searched: at unit length for angles, since chords rank as angles do."""
+        if not self.angular:
+            return np.ascontiguousarray(points)
+        norms = np.sqrt(np.einsum("ij,ij->i", points, points))
+        if ((norms < 1e-15) | (norms > 1e15)).any():
+            peaks = np.abs(points).max(axis=1)
+            if not peaks.all():
+                raise InputError(
+                    f"{name}, row {first_row + int(peaks.argmin())}: a zero vector has no angle.\n"
+                    "Remove the row, or use the metric l2."
+                )
+            # The squares of these rows leave the range of their type. A power of two changes no digit.
+            points = np.ldexp(points, -np.frexp(peaks)[1][:, None])
+            norms = np.sqrt(np.einsum("ij,ij->i", points, points))
+        return np.divide(points, norms[:, None], order="C")
+
+    def terms(self, lengths: Lengths) -> Lengths:
+        """Turn lengths, in place, into what their rows add to the sum. It keeps their order, so bounds stay bounds."""
+        if self.angular:
+            np.minimum(lengths, 2.0, out=lengths)
+            lengths /= 2
+            np.arcsin(lengths, out=lengths)
+            lengths *= 2
+        if self.squared:
+            lengths *= lengths
+        return lengths
+
+
+def lengths_between(first: FloatArray, second: FloatArray, p: float) -> Lengths:
+    """The distance of each row of `first` from the same row of `second`, from differences in float64."""
+    gaps = np.subtract(first, second, dtype=np.float64)
+    if p == 2:
+        return np.sqrt(np.einsum("ij,ij->i", gaps, gaps))
+    np.abs(gaps, out=gaps)
+    if p == 1:
+        return gaps.sum(axis=1)
+    if p == 1.5:
+        return np.einsum("ij,ij->i", gaps, np.sqrt(gaps)) ** (1 / p)
+    return np.power(gaps, p, out=gaps).sum(axis=1) ** (1 / p)

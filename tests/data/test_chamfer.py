@@ -1,0 +1,226 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
+
+from seatrial.core.errors import InputError
+from seatrial.data.chamfer import chamfer, chamfer_stream
+
+METRICS = ["l1", "l1.3", "l1.5", "l2", "angular"]
+
+
+def mixture(rows, columns, seed=0):
+    rng = np.random.default_rng(seed)
+    return 2 * rng.normal(size=(20, columns))[rng.integers(20, size=(2, rows))] + rng.normal(size=(2, rows, columns))
+
+
+def nearest(a, b, metric="l2"):
+    if metric == "angular":
+        return np.arccos(np.clip(1 - cdist(a, b, "cosine").min(axis=1), -1, 1))
+    if a.shape[1] <= 7:
+        return KDTree(b).query(a, p=float(metric[1:]))[0]
+    return cdist(a, b, "minkowski", p=float(metric[1:])).min(axis=1)
+
+
+def in_blocks(points, rows=700):
+    return lambda: (points[start : start + rows] for start in range(0, len(points), rows))
+
+
+def assert_estimates(found, truth, eps=0.01):
+    assert found.interval == "confidence"
+    assert found.low <= truth <= found.high
+    assert found.value == pytest.approx(truth, rel=eps)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("sketch", [None, "gaussian"])
+def test_exact_equals_brute_force(metric, sketch):
+    a, b = mixture(700, 18)
+    found = chamfer(a[:150], b, metric=metric, exact=True, sketch=sketch)
+    np.testing.assert_allclose(found.forward.distances, nearest(a[:150], b, metric), rtol=1e-10)
+    assert found.distance.interval == "exact"
+    assert found.mean.value == pytest.approx(found.distance.value / 150)
+
+
+def test_neighbours_are_found_across_blocks_and_threads():
+    a, b = mixture(9000, 64)
+    found = chamfer(a[:100], b, exact=True, jobs=3).forward
+    assert found.neighbours.tolist() == cdist(a[:100], b).argmin(axis=1).tolist()
+
+
+@given(
+    st.integers(1, 9).flatmap(
+        lambda columns: st.tuples(
+            *[arrays(float, st.tuples(st.integers(1, 40), st.just(columns)), elements=st.integers(-3, 3))] * 2
+        )
+    ),
+    st.sampled_from(METRICS[:-1]),
+    st.sampled_from([1e-40, 1e-3, 1.0, 1e25, 1e60]),
+    st.sampled_from([None, "gaussian"]),
+)
+def test_ties_and_any_scale_are_exact(pair, metric, scale, sketch):
+    a, b = pair
+    found = chamfer(a * scale, b * scale, metric=metric, exact=True, sketch=sketch)
+    np.testing.assert_allclose(found.forward.distances / scale, nearest(a, b, metric), rtol=1e-10)
+
+
+def awkward(kind, rows, columns):
+    a, b = mixture(rows, columns)
+    if kind == "far clusters":
+        a[::2] += 1e7
+        b[::2] += 1e7
+    elif kind == "copies":
+        b[20:] = b[0]
+    elif kind == "near copies":
+        b[1::2] = b[::2] + 1e-5 * a[::2]
+        a = b[::-1] + 1e-6 * a
+    elif kind == "placeholder":
+        b[0] = 1e30
+    return a, b
+
+
+AWKWARD = ["far clusters", "copies", "near copies", "placeholder"]
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.parametrize("metric", ["l2", "l1"])
+def test_the_scan_loses_nothing_to_float32(kind, metric):
+    a, b = awkward(kind, 800, 12)
+    truth = nearest(a, b, metric)
+    found = chamfer(a, b, metric=metric, exact=True, sketch="gaussian")
+    np.testing.assert_allclose(found.forward.distances, truth, rtol=1e-10)
+    estimate = chamfer(a, b, metric=metric, eps=0.05, sketch="gaussian").distance
+    assert estimate.value == pytest.approx(truth.sum(), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["plain", *AWKWARD])
+def test_the_curve_agrees_with_a_kd_tree(kind):
+    a, b = awkward(kind, 12_000, 3)
+    found = chamfer(a, b, exact=True).forward
+    np.testing.assert_allclose(found.distances, nearest(a, np.unique(b, axis=0)), rtol=1e-10)
+    np.testing.assert_allclose(np.linalg.norm(a - b[found.neighbours], axis=1), found.distances, rtol=1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("columns", "metric"), [(1, "l2"), (2, "l1"), (2, "l1.5"), (3, "angular"), (7, "l2")])
+def test_the_curve_in_other_dimensions_and_metrics(columns, metric):
+    a, b = mixture(100_000, columns).astype(np.float32)
+    exact = chamfer(a, b, metric=metric, exact=True)
+    truth = nearest(a[:200].astype(float), b.astype(float), metric)
+    np.testing.assert_allclose(exact.forward.distances[:200], truth, rtol=1e-9, atol=1e-6 * (metric == "angular"))
+    assert_estimates(chamfer(a, b, metric=metric, eps=0.03).distance, exact.distance.value, 0.03)
+
+
+@pytest.mark.parametrize("gap", [0, 6])
+def test_the_curve_estimates_overlapping_and_distant_sets(gap):
+    a, b = mixture(60_000, 3)
+    truth = chamfer(a + gap, b, exact=True).forward
+    found = chamfer(a + gap, b, eps=0.02)
+    assert_estimates(found.distance, truth.distance.value, 0.02)
+    np.testing.assert_allclose(found.forward.distances, truth.distances[found.forward.rows])
+    assert np.delete(truth.distances, found.forward.rows).max() <= found.forward.ceiling
+
+
+@pytest.mark.parametrize("sketch", ["gaussian", "toeplitz", "stable"])
+@pytest.mark.parametrize("metric", ["l1", "l1.5", "l2", "angular"])
+def test_every_sketch_estimates_every_metric(metric, sketch):
+    a, b = mixture(2500, 40)
+    truth = chamfer(a, b, metric=metric, exact=True).distance.value
+    found = chamfer(a, b, metric=metric, sketch=sketch, eps=0.03)
+    assert_estimates(found.distance, truth, 0.03)
+    assert len(found.forward.rows) < len(a) / 2
+
+
+def test_symmetric_squared_is_the_convention_of_pytorch3d():
+    a, b = mixture(3000, 16)
+    squares = cdist(a, b[:2000], "sqeuclidean")
+    there, back = squares.min(axis=1), squares.min(axis=0)
+    found = chamfer(a, b[:2000], symmetric=True, squared=True, sketch="gaussian", eps=0.04)
+    assert_estimates(found.distance, there.sum() + back.sum(), 0.04)
+    assert_estimates(found.mean, there.mean() + back.mean(), 0.04)
+    assert_estimates(found.backward.distance, back.sum(), 0.04)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "metric"), [(50, 3, "l2"), (60_000, 3, "l2"), *[(3000, 40, m) for m in METRICS]]
+)
+def test_a_set_is_exactly_zero_from_itself(rows, columns, metric):
+    a = mixture(rows, columns)[0] + 100
+    found = chamfer(a, a[::-1], metric=metric, sketch="gaussian" if columns > 3 else None).distance
+    assert (found.low, found.value, found.high, found.interval) == (0, 0, 0, "exact")
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(60_000, 3), (6000, 64)])
+def test_neither_a_shift_nor_the_threads_change_the_estimate(rows, columns):
+    a, b = mixture(rows, columns)
+    found = chamfer(a, b, eps=0.02, jobs=1).distance
+    assert found.interval == "confidence"
+    assert chamfer(a, b, eps=0.02, jobs=3).distance == found
+    assert chamfer(a + 1e6, b + 1e6, eps=0.02).distance.value == pytest.approx(found.value, rel=1e-8)
+    assert chamfer(a, b, eps=0.02, seed=1).distance.value != found.value
+
+
+def test_outliers_are_listed_with_certainty():
+    a, b = mixture(5000, 32)
+    a[100:110] *= 40
+    found = chamfer(a, b, sketch="gaussian").forward
+    far = found.farthest()
+    assert found.rows[far].tolist() == (100 + np.argsort(-nearest(a[100:110], b))).tolist()
+    assert found.distances[far].min() >= found.ceiling
+    assert found.carried.sum() == pytest.approx(found.distance.value, rel=0.01)
+
+
+@pytest.mark.parametrize(("columns", "metric"), [(3, "l2"), (24, "l2"), (24, "l1"), (24, "angular")])
+def test_streaming_agrees_with_memory(columns, metric):
+    a, b = mixture(4000, columns)
+    truth = chamfer(a, b, metric=metric, exact=True).forward
+    how = {"metric": metric, "memory_mb": 1}
+    streamed = chamfer_stream(in_blocks(a), in_blocks(b, 333), exact=True, **how).forward
+    np.testing.assert_allclose(streamed.distances, truth.distances, rtol=1e-12)
+    assert streamed.neighbours.tolist() == truth.neighbours.tolist()
+    estimate = chamfer_stream(in_blocks(a), in_blocks(b), sketch="gaussian", eps=0.05, **how).distance
+    assert_estimates(estimate, truth.distance.value, 0.05)
+
+
+def test_streaming_finds_copies_in_other_blocks():
+    a = mixture(6000, 24)[0]
+    found = chamfer_stream(in_blocks(a), in_blocks(a[::-1]), memory_mb=1, sketch="gaussian")
+    assert found.distance.high == 0
+
+
+def test_lists_frames_integers_and_single_rows_are_accepted():
+    assert float(chamfer([1, 5], [2])) == 4
+    assert float(chamfer(pd.DataFrame({"x": [0, 3], "y": [0, 4]}), np.zeros((1, 2), np.uint8))) == 5
+    assert float(chamfer([[1e-200, 0]], [[0, 1e200]], metric="angular")) == pytest.approx(np.pi / 2)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "message"),
+    [
+        ([[1, 2]], [[1, 2, 3]], {}, "2 columns and reference has 3"),
+        ([[1, 2], [np.nan, 0]], [[1, 2]], {}, "points, row 1, column 0"),
+        ([[1, 2]], np.empty((0, 2)), {}, "reference is empty"),
+        ([[1, 2]], [[1, 2], [0, 0]], {"metric": "angular"}, "reference, row 1: a zero vector"),
+        ([[1]], [[2]], {"metric": "l3"}, 'unknown metric "l3"'),
+        ([[1]], [[2]], {"eps": 0}, "eps must lie"),
+        ([[1]], [[2]], {"sketch": "toplitz"}, 'Did you mean "toeplitz"'),
+        ([[1e300]], [[-1e300]], {}, "too large"),
+    ],
+)
+def test_bad_input_is_explained(a, b, options, message):
+    with pytest.raises(InputError, match=message):
+        chamfer(a, b, **options)
+    with pytest.raises(InputError, match=message):
+        chamfer_stream(in_blocks(a, 1), in_blocks(b, 1), **options)
+
+
+def test_a_stream_that_cannot_be_read_again_is_refused():
+    once = iter([np.ones((3, 2))])
+    with pytest.raises(InputError, match="when read again"):
+        chamfer_stream(lambda: once, in_blocks(np.ones((3, 2))))
+    with pytest.raises(InputError, match="expected a function"):
+        chamfer_stream(np.ones((3, 2)), np.ones((3, 2)))
