@@ -30,8 +30,10 @@ _PLY_TYPES = {
     }.items()
     for spelling in spellings.split()
 }  # fmt: skip
-_OFF_HEADER = re.compile(r"(?:(?:ST)?C?N?OFF)?\s*(\d{1,15})\s+\d+(\s+\d+)?", re.ASCII)
+_OFF = "(?:ST)?C?N?OFF"
+_OFF_HEADER = re.compile(rf"(?:{_OFF})?\s*(\d{{1,15}})\s+\d+(\s+\d+)?", re.ASCII)
 _MOLECULE = re.compile(r"\s*(\d{1,15})[ \t]*\n[^\n]*\n[ \t]*[A-Za-z]{1,3}\d*([ \t]+\S+){3}", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\d+\.|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _ROW_COUNT = re.compile(r"\s*(\d{1,15})[ \t]*\n[ \t]*\S+[ \t]+\S", re.ASCII)
 
 
@@ -71,7 +73,7 @@ def _obj(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
 def _off(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
     lines = _content(lines)
     at, header = next(lines, (1, ""))
-    if header.endswith("OFF"):  # Else the counts share its line, as in ModelNet.
+    if re.fullmatch(_OFF, header):  # Else the counts share its line, as in ModelNet.
         at, header = next(lines, (at, header))
     if not (counts := _OFF_HEADER.fullmatch(header)):
         raise InputError(
@@ -83,24 +85,23 @@ def _off(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
 
 def _xyz(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
     head = list(islice(lines, 200))
-    start = "\n".join(line for _, line in head)
-    lines = chain(head, lines)
-    if atoms := _MOLECULE.match(start):
-        rows = _content(islice(lines, start[: atoms.end(1)].count("\n") + 2, None))
-        yield from _parsed(_exactly(int(atoms[1]), rows, name), (1, 2, 3), name)
-        if next(rows, None):
-            warn(f"{name} holds several frames, and only the first was read.")
-        return
-    counted = _ROW_COUNT.match(start)
-    sample = [line for _, line in _content(head)][bool(counted) :]
-    try:
-        width = np.loadtxt(sample, ndmin=2).shape[1] if sample else 0
-    except ValueError:
-        return  # A header, other separators or decimal commas: the table reader's work.
-    if width:
+    start, lines = "\n".join(line for _, line in head), chain(head, lines)
+    columns: Sequence[int] = (1, 2, 3)
+    if counted := _MOLECULE.match(start):
+        rows = _content(islice(lines, start[: counted.end(1)].count("\n") + 2, None))
+    else:
+        counted = _ROW_COUNT.match(start)
+        sample = [line.split() for _, line in _content(head)][bool(counted) :]
+        width = len(sample[0]) if sample else 0
+        if width < 2 or not all(len(cells) == width and all(map(_NUMBER.fullmatch, cells)) for cells in sample):
+            if not counted:
+                return  # A header or other separators: the table reader's work.
+            width = max(width, 3)
         warn_of_extra_columns(name, width)
-        rows = islice(_content(lines), bool(counted), None)
-        yield from _parsed(rows, range(min(width, 3)), name)
+        rows, columns = islice(_content(lines), bool(counted), None), range(min(width, 3))
+    yield from _parsed(_exactly(int(counted[1]), rows, name) if counted else rows, columns, name)
+    if next(rows, None):
+        warn(f"{name} goes on after the points that its first line counts, and only those were read.")
 
 
 def warn_of_extra_columns(name: str, width: int) -> None:
@@ -108,13 +109,19 @@ def warn_of_extra_columns(name: str, width: int) -> None:
         warn(f"{name} has {width} columns; the first three were taken as x, y and z. To use all, name it .txt.")
 
 
-def _exactly(count: int, lines: Iterator[Line], name: str) -> Iterator[Line]:
-    found = 0
-    for line in islice(lines, count):
-        found += 1
-        yield line
+def _exactly(count: int, lines: Iterator[Line], name: str, even: bool = True) -> Iterator[Line]:
+    """The next `count` lines. If they are to be `even`, the last must be as wide as the first, and so is no face."""
+    found, first, last = 0, "", (0, "")
+    for last in islice(lines, count):
+        found, first = found + 1, first or last[1]
+        yield last
     if found < count:
         raise _cut_short(name, count, found)
+    if even and len(last[1].split()) != len(first.split()):
+        raise InputError(
+            f'{name}, line {last[0]}: expected the last of {count:,} vertices, found "{clipped(last[1])}".\n'
+            "Mend the count in the header, or export the file again."
+        )
 
 
 def _parsed(lines: Iterator[Line], columns: Sequence[int], name: str) -> Iterator[FloatArray]:
@@ -177,7 +184,7 @@ def _ascii_ply(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
     if None in list(vertices.types.values())[: max(places)]:
         raise InputError(f"{name}: a list comes before the coordinates of each vertex.\nExport it again without it.")
     rows = islice(_content(lines), sum(each.count for each in before), None)
-    return _parsed(_exactly(vertices.count, rows, name), places, name)
+    return _parsed(_exactly(vertices.count, rows, name, even=None not in vertices.types.values()), places, name)
 
 
 def _ply_header(lines: Iterator[Line], name: str) -> list[_Element]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from seatrial.core.arrays import FloatArray, as_matrix, as_numpy
+from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
 from seatrial.data.procrustes.axes import robust_centre
@@ -26,7 +26,8 @@ def checked_cloud(values: ArrayLike, name: str) -> FloatArray:
 
 
 def checked_pairs(pairs: ArrayLike, n: int, m: int, name: str) -> Rows:
-    if as_numpy(pairs).ndim != 2 or (known := as_matrix(pairs, name)).shape[1] != 2:
+    known = as_matrix(pairs, name)
+    if known.shape[1] != 2:
         raise InputError(f"{name}: expected two columns.\nGive each pair as a row of x and its partner's row in y.")
     if (wrong := (known < 0) | (known >= [n, m]) | (known % 1 != 0)).any():
         row, side = np.argwhere(wrong)[0]

@@ -55,7 +55,12 @@ class Candidate:
         """
         steps = np.diff(np.log(self.squared + ROUNDING), axis=1) * np.arange(1, self.squared.shape[1])
         chance = max(float(steps[:, 1:].mean()) if steps.shape[1] > 1 else 0.0, 2 / len(self.transform.shift))
-        return float(np.median(steps[:, 0]) / (np.log(2) * chance))
+        # A row can be the partner of only one. A cloud shrunk to a speck has the same clear nearest for all its rows.
+        order = np.argsort(self.squared[:, 0])
+        owners = order[np.unique(self.nearest[order, 0], return_index=True)[1]]
+        leads = np.zeros(len(steps))
+        leads[owners] = steps[owners, 0]
+        return float(np.median(leads) / (np.log(2) * chance))
 
     @property
     def obvious(self) -> float:

@@ -24,14 +24,17 @@ def landmark_pairs(x: Floats, y: Floats, noise: float, *, work: int) -> Iterator
     width = x.shape[1]
     x_lengths, y_lengths = squared_norms(x), squared_norms(y)
     rows = _outlying(x, x_lengths, min(len(x), width + 3, _MOST_LANDMARKS))
-    choices = min(len(y), max(len(rows), int(np.sqrt(work) * (4 if width <= 4 else 0.25))))
     products = x[rows] @ x[rows].T
     errors = noise * (np.add.outer(x_lengths[rows], x_lengths[rows]) + noise * width)
     errors[np.diag_indices(len(rows))] *= 2
     by_length = np.argsort(y_lengths)
     # Noise lengthens the rows of whichever cloud it was added to.
     expected = x_lengths[rows] + (y_lengths.mean() - x_lengths.mean()) * (len(x) == len(y))
-    firsts = (np.searchsorted(y_lengths[by_length], expected) - choices // 2).clip(0, len(y) - choices)
+    # The more rows there are of a landmark's length, the more of the work goes to them and the less to the beam.
+    reach = 2.5 * np.sqrt(errors.diagonal())
+    low, at, high = np.searchsorted(y_lengths[by_length], [expected - reach, expected, expected + reach])
+    choices = int(min(len(y), max(len(rows), min(2 * np.median(high - low), work // 8))))
+    firsts = (at - choices // 2).clip(0, len(y) - choices)
 
     guesses, misfits = np.empty((1, 0), np.intp), np.zeros(1)
     for step, first in enumerate(firsts):

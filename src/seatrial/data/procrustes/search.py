@@ -36,6 +36,7 @@ class Search:
         self.width = x.shape[1]
         self.targets = Neighbours(y, jobs)
         self.directions = Directions.of(x, y, scaled=scaled)
+        """Those of the whole clouds, until a match stands out; then those that found it."""
         self._polisher = Polisher(self.targets, reflection, scaled)
         # Maps are fitted on some rows and judged on others, as far as there are enough.
         self._order = np.random.default_rng(seed).permutation(len(x))
@@ -48,6 +49,7 @@ class Search:
     def run(self) -> Candidate:
         for view in self._attempts():
             if self.stands_out(self._best()):
+                self.directions = view
                 self._look_for_twins(view)
                 break
         return self._best()
@@ -109,8 +111,7 @@ class Search:
                 self._try_turns(own, [*_flips(own), *_spins(own, alike=0.95)])
                 best = self._best()
         noise = (best.cost(best.cutoff) + ROUNDING) / self.width
-        work = 1 << 14 if self.width <= FEW_AXES else 1 << 11
-        self._try(self._from_landmarks(view, noise, work, most=4, unlike=best))
+        self._try(self._from_landmarks(view, noise, 1 << 13, most=4, unlike=best))
 
     def _from_landmarks(
         self, view: Directions, noise: float, work: int, most: int, unlike: Candidate | None = None

@@ -5,10 +5,11 @@ from typing import Literal
 import numpy as np
 
 from seatrial.core.wording import count, number
-from seatrial.data.procrustes.axes import has_shape
+from seatrial.data.procrustes.axes import Frame, has_shape
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.matching import Matching, matched
 from seatrial.data.procrustes.search import Search
+from seatrial.data.procrustes.transform import middle, squared_norms
 
 Doubt = Literal["unclear", "symmetric", "few_rows"]
 
@@ -19,7 +20,7 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
     if not search.stands_out(best):
         return "unclear", (
             f"partners do not stand out from the rows around them (contrast {best.contrast:.1f}, where chance gives 1 "
-            f"and trust needs {search.needed_contrast:.1f}). {_why_unclear(search, best, tied)}"
+            f"and trust needs {search.needed_contrast:.1f}). {_why_unclear(search, best, tied)}{_other_units(search)}"
         )
     if _fits_by_chance(search, found, seed):
         return "few_rows", (
@@ -34,13 +35,9 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
 
 
 def _why_unclear(search: Search, best: Candidate, tied: bool) -> str:
-    view = search.directions
-    ratio = np.sqrt(view.y.variances.sum() / view.x.variances.sum())
     if (best.squared[:, 1] - best.squared[:, 0] < ROUNDING).mean() > 0.3:
         return "Many rows are copies of one another, and nothing tells copies apart."
-    if not search.scaled and not 2 / 3 < ratio < 3 / 2:
-        return f"One cloud is {number(max(ratio, 1 / ratio), 3)} times as wide as the other: is it in other units?"
-    if np.median(view.mixing.sum(axis=1)) > 1.5:
+    if np.median(search.directions.mixing.sum(axis=1)) > 1.5:
         return "Either the spectrum is too flat to tell the axes apart at this noise, or the clouds are unrelated."
     if tied:
         return "A different map fits as well, so the clouds are unrelated, very noisy, or of a symmetric shape."
@@ -50,12 +47,19 @@ def _why_unclear(search: Search, best: Candidate, tied: bool) -> str:
     )
 
 
+def _other_units(search: Search) -> str:
+    narrow, wide = sorted(np.sqrt(middle(squared_norms(cloud))) for cloud in (search.x, search.y))
+    if search.scaled or not wide > 1.15 * narrow > 0:
+        return ""
+    return f" One cloud is {number(wide / narrow, 3)} times as wide as the other: is it in other units?"
+
+
 def _fits_by_chance(search: Search, found: Matching, seed: int) -> bool:
     """With few rows for its d^2 / 2 angles, some map makes any matching look clear. So try one that cannot be right."""
     n, width = search.x.shape
     if n >= max(6 * width, 100) or found.squared.mean() < ROUNDING:
         return False
-    frame = search.directions.y
+    frame = Frame.of(search.y)
     # Random signs keep each row's length and each axis's variance, and destroy the rest.
     scrambled = (search.y - frame.centre) @ frame.axes * np.random.default_rng(seed).choice([-1, 1], search.y.shape)
     if not has_shape(scrambled):
