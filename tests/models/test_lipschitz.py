@@ -38,9 +38,9 @@ def holds_exactly(weights, slopes, certificate):
     matrix[blocks[0], blocks[0]] = exact(np.eye(ends[1]))
     for k, (low, high) in enumerate(exact(np.reshape(slopes, (-1, 2))) if slopes else []):
         middle = (low + high) / 2
-        # E_k and the sector condition's multiplier T are related by E_k = (m^2 T)^-1.
+        # The sector condition's multiplier T gives E_k = (r^2 T)^-1, r being half of the range.
         inverse = np.diag(1 / (exact(certificate.multipliers[k]) * Fraction(4) ** certificate.exponents[k]))
-        scale = 1 / middle**2
+        scale = 4 / (high - low) ** 2
         matrix[blocks[k], blocks[k]] += scale * low * high * weights[k].T @ inverse @ weights[k]
         matrix[blocks[k + 1], blocks[k]] -= scale * middle * inverse @ weights[k]
         matrix[blocks[k], blocks[k + 1]] -= scale * middle * weights[k].T @ inverse
@@ -88,7 +88,7 @@ def test_refined_bound_is_above_lipsdp_and_within_a_thousandth(widths, activatio
 
 
 @given(
-    sizes, seeds, st.sampled_from([name for name in ACTIVATIONS if name != "leaky_relu:-1"]), st.sampled_from([0, 60])
+    sizes, seeds, st.sampled_from(ACTIVATIONS), st.sampled_from([0, 60])
 )
 def test_every_certificate_passes_the_rational_check_and_the_verifier(widths, seed, activation, evaluations):
     random = np.random.default_rng(seed)

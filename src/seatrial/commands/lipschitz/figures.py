@@ -51,6 +51,6 @@ def accuracy_figure(curve: Table, radius: float | None, after_scaler: bool) -> F
         series=[Series.of("certified accuracy", curve.column("radius"), curve.column("certified_accuracy"))],
         x_label=f"radius, in the {'scaled ' * after_scaler}input's units",
         y_label="share of rows",
-        guides=[Guide(axis="x", value=radius, label="--radius")] if radius else [],
+        guides=[Guide(axis="x", value=radius, label=f"radius {radius:g}")] if radius else [],
         caption="The share of rows that are right, and stay so under every move shorter than the radius.",
     )

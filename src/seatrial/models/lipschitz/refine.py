@@ -1,4 +1,4 @@
-"""Refinement toward full LipSDP: L-BFGS over every neuron's multiplier at once. It only proposes; a sweep proves.
+"""Refinement toward full LipSDP: BFGS over every neuron's multiplier at once. It only proposes; a sweep proves.
 
 With E_k = exp(u_k) tr(G_k) / n_k and A_k = I - E_k^-1/2 G_k E_k^-1/2, the objective is
 
@@ -17,6 +17,7 @@ from scipy.linalg import blas, lapack
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import report_progress
 from seatrial.models.lipschitz.chain import Chain
+from seatrial.models.lipschitz.curvature import FullCurvature, RecentCurvature
 from seatrial.models.lipschitz.spectrum import eigen
 from seatrial.models.lipschitz.sweep import Chooser, Sweep
 
@@ -26,7 +27,8 @@ _FLOPS_OF_OVERHEAD = 5e6
 _FEWEST_WORTH_A_SWEEP = 4
 # mu, p, the share of the remaining evaluations that the stage may use, and the progress at which it stops.
 _STAGES = ((1e-2, 100.0, 0.6, 1e-3), (1e-3, 1e3, 0.7, 1e-4), (1e-4, 1e4, 1.0, 2e-5))
-_MEMORY, _PATIENCE, _LONGEST_MOVE = 20, 10, 2.0
+_FULL_UP_TO = 256
+_PATIENCE, _LONGEST_MOVE = 20, 2.0
 
 
 def affordable_evaluations(chain: Chain) -> int:
@@ -116,14 +118,14 @@ def refined_multipliers(chain: Chain, start: Sweep, evaluations: int) -> tuple[C
 def _descend(
     objective: Objective, point: FloatArray, barrier: float, power: float, until: int, progress: float, total: int
 ) -> FloatArray:
-    """L-BFGS with backtracking. SciPy's cannot be told that a trial point lies outside the domain."""
+    """Quasi-Newton descent with backtracking. SciPy's cannot be told that a trial point lies outside the domain."""
     if objective.evaluations >= until or (here := objective(point, barrier, power)) is None:
         return point
     value, gradient = here
-    pairs: deque[tuple[FloatArray, FloatArray, float]] = deque(maxlen=_MEMORY)
+    curvature = FullCurvature() if len(point) <= _FULL_UP_TO else RecentCurvature()
     recent = deque([value], maxlen=_PATIENCE + 1)
     while len(recent) <= _PATIENCE or recent[0] - value > progress:
-        direction = _direction(gradient, pairs)
+        direction = curvature.direction(gradient)
         descent = blas.ddot(direction, gradient)
         if not descent < -1e-13:
             break
@@ -135,24 +137,8 @@ def _descend(
             if (there := objective(trial, barrier, power)) and there[0] <= value + 1e-4 * step * descent:
                 break
             step *= 0.3
-        move, change = trial - point, there[1] - gradient
-        if (curvature := blas.ddot(move, change)) > 0:
-            pairs.append((move, change, curvature))
+        curvature.learn(trial - point, there[1] - gradient)
         point, (value, gradient) = trial, there
         recent.append(value)
         report_progress("Refining", objective.evaluations, total)
     return point
-
-
-def _direction(gradient: FloatArray, pairs: deque[tuple[FloatArray, FloatArray, float]]) -> FloatArray:
-    if not pairs:
-        return gradient * (-0.1 / (np.abs(gradient).max() or 1.0))
-    direction, shares = -gradient, []
-    for move, change, curvature in reversed(pairs):
-        shares.append(blas.ddot(move, direction) / curvature)
-        direction = blas.daxpy(change, direction, a=-shares[-1])
-    _, change, curvature = pairs[-1]
-    direction *= curvature / blas.ddot(change, change)
-    for (move, change, curvature), share in zip(pairs, reversed(shares), strict=True):
-        direction = blas.daxpy(move, direction, a=share - blas.ddot(change, direction) / curvature)
-    return direction

@@ -50,7 +50,7 @@ def verify(network: Any, certificate: Certificate) -> bool:
         cancellation = max(((low + high) ** 2 + 4 * abs(low * high)) / (high - low) ** 2 for low, high in slopes)
         backward_error = 16 * (max(sizes[1:]) + 2) * (max(sizes) + 2) * 2.0**-53
         slack = cancellation * (backward_error + 5 * max(folding, default=0.0))
-        factor = None
+        factor: Any = None
         for k, ((weight, _), (low, high)) in enumerate(zip(maps, slopes, strict=True)):
             block = scaled(weight, k)
             try:
