@@ -154,7 +154,7 @@ def test_a_set_is_exactly_zero_from_itself(rows, columns, metric):
     assert (found.low, found.value, found.high, found.interval) == (0, 0, 0, "exact")
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(60_000, 3), (6000, 64)])
+@pytest.mark.parametrize(("rows", "columns"), [(60_000, 3), (10_000, 40)])
 def test_neither_a_shift_nor_the_threads_change_the_estimate(rows, columns):
     a, b = mixture(rows, columns)
     found = chamfer(a, b, eps=0.02, jobs=1).distance
@@ -184,6 +184,15 @@ def test_streaming_agrees_with_memory(columns, metric):
     assert streamed.neighbours.tolist() == truth.neighbours.tolist()
     estimate = chamfer_stream(in_blocks(a), in_blocks(b), sketch="gaussian", eps=0.05, **how).distance
     assert_estimates(estimate, truth.distance.value, 0.05)
+
+
+def test_a_stream_with_more_bounds_than_fit_is_measured_in_runs():
+    a, b = mixture(24_000, 3)
+    truth = nearest(a, b[:3000])
+    found = chamfer_stream(in_blocks(a), in_blocks(b[:3000]), memory_mb=0.3, sketch="gaussian", eps=0.1).forward
+    assert_estimates(found.distance, truth.sum(), 0.1)
+    np.testing.assert_allclose(found.distances, truth[found.rows])
+    assert found.count == 24_000 > found.rows.max() > 20_000
 
 
 def test_streaming_finds_copies_in_other_blocks():

@@ -45,7 +45,7 @@ class ChamferOptions(PointOptions):
     stream: bool = False
     """Read the files in blocks, several times over, for sets larger than memory."""
     memory_mb: float = Field(default=256, gt=0)
-    """About how many megabytes of rows to hold when streaming."""
+    """About how many megabytes to work in when streaming, beside the program itself."""
     top: int = Field(default=10, ge=1)
     """How many of the farthest rows to list."""
 

@@ -31,9 +31,10 @@ class Bets:
             stake = min(self._stake(count, variance), _MOST_AT_RISK / max(room, 1e-9))
             return self._goal / (count * stake) + stake * variance / 2
 
-        count = 16.0
-        while count < 1e12 and reach(count, mean) + reach(count, 1 - mean) > width:
-            count *= 1.05
+        few, count = 16.0, 1e12
+        while count > 1.02 * few:
+            middle = math.sqrt(few * count)
+            few, count = (middle, count) if reach(middle, mean) + reach(middle, 1 - mean) > width else (few, middle)
         return count
 
     def stake_for(self, earlier: Draws, count: float) -> float:

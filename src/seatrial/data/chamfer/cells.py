@@ -13,7 +13,7 @@ from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
 from seatrial.data.chamfer.scan import distinct_rows
 from seatrial.data.chamfer.screens import PowerScreen, pair_cost, screen_for
 from seatrial.data.chamfer.sketch import WIDTH, Sketch, Sketched, sketch_map
-from seatrial.data.chamfer.threads import product_map, slices
+from seatrial.data.chamfer.threads import one_blas_thread, product_map, slices
 
 _BRANCHES = 48
 _TRAINING_ROWS_A_BRANCH = 24
@@ -28,7 +28,7 @@ def cell_size(count: int, reference_count: int) -> int:
 
 
 def bound_cost(count: int, reference_count: int, columns: int, p: float) -> float:
-    """About how many nanoseconds of one core `lower_bounds` takes."""
+    """About how many nanoseconds of one core `tighten` takes."""
     search = cell_size(count, reference_count) * pair_cost(columns, p) + 2 * columns
     return 1e6 + (count + reference_count) * (250 + 2 * columns) + count * search
 
@@ -58,7 +58,12 @@ def tighten(
     product_map(fill, [(rows[part], out[part]) for rows, out in pairs for part in slices(len(rows), step)], jobs)
     size = cell_size(len(points), len(reference))
     tree = _Tree(points, reference, sketches[0], sketches[1], bounds, p, sketch == "stable", size)
-    branches = tree.split(np.arange(len(points)), np.arange(len(reference)), rng, jobs)
+    rows, mates = np.arange(len(points)), np.arange(len(reference))
+    if len(reference) <= 2 * size:
+        branches = [(rows[part], mates) for part in slices(len(rows), _ROWS_AT_ONCE)]
+    else:
+        with one_blas_thread():
+            branches = tree.split(rows, mates, rng, jobs)
     tasks = sorted(zip(branches, rng.spawn(len(branches)), strict=True), key=lambda task: -len(task[0][0]))
     product_map(lambda task: tree.descend(*task[0], task[1]), tasks, jobs)
 
@@ -91,21 +96,17 @@ class _Tree:
                 nearest = block.take(screen.scores(queries)[0].argmin(axis=1), axis=0)
                 self.bounds[mine] = np.minimum(self.bounds[mine], lengths_between(queries, nearest, self.p))
 
-    def split(self, rows: Rows, mates: Rows, rng: np.random.Generator, jobs: int = 0) -> list[tuple[Rows, Rows]]:
-        """Cells with fewer reference rows each, and at least one. `jobs` is for the root: the rest run in threads."""
+    def split(self, rows: Rows, mates: Rows, rng: np.random.Generator, jobs: int = 1) -> list[tuple[Rows, Rows]]:
+        """Cells with fewer reference rows each, and at least one."""
         branches = min(_BRANCHES, 1 + len(mates) // self.size)
         training = self.reference_sketch[mates[rng.integers(len(mates), size=branches * _TRAINING_ROWS_A_BRANCH)]]
-        centres = (
-            product_map(lambda count: self._centres(training, count), [branches], 1)[0]
-            if jobs
-            else self._centres(training, branches)
-        )
+        centres = self._centres(training, branches)
         of_mates = self._labels(self.reference_sketch, mates, centres, jobs)
         mate_counts = np.bincount(of_mates, minlength=len(centres))
         if mate_counts.max() == len(mates):
             distinct = mates[distinct_rows(self.reference_sketch[mates])]
             # With no copies to blame, the sketch cannot tell these rows apart, and any half is as good.
-            return [(rows, distinct if len(distinct) < len(mates) else mates[::2] if len(mates) > 1 else mates)]
+            return [(rows, distinct if len(distinct) < len(mates) else mates[::2])]
         used = np.flatnonzero(mate_counts)
         of_rows = self._labels(self.point_sketch, rows, centres[used], jobs)
         cells = zip(
@@ -127,9 +128,12 @@ class _Tree:
 
     def _labels(self, sketches: Sketched, rows: Rows, centres: Sketched, jobs: int) -> NDArray[np.uint8]:
         parts = slices(len(rows), _ROWS_AT_ONCE)
-        if jobs:
-            return np.concatenate(product_map(lambda part: self._nearest(sketches[part], centres), parts, jobs))
-        return np.concatenate([self._nearest(sketches.take(rows[part], axis=0), centres) for part in parts])
+
+        def label(part: slice) -> NDArray[np.uint8]:
+            whole = len(rows) == len(sketches)
+            return self._nearest(sketches[part] if whole else sketches.take(rows[part], axis=0), centres)
+
+        return np.concatenate(product_map(label, parts, jobs) if jobs > 1 else [label(part) for part in parts])
 
     def _nearest(self, sketches: Sketched, centres: Sketched) -> NDArray[np.uint8]:
         if self.compare_in_l1:

@@ -29,32 +29,40 @@ class CurveSearch:
         self.tighten_cost = self.count * (self.query_cost / _ANCHOR_EVERY + 40)
 
         self._shift = (max(self.count, len(reference)) - 1).bit_length()
-        bits = min(2 * kernels.TABLE_BITS, (62 - self._shift) // columns)
+        # Enough cells that the points of a surface seldom share one.
+        self._digit = int(np.clip(self._shift // 2 + 2, 8, 12))
+        bits = min(16, min(3 * self._digit, 62 - self._shift) // columns)
         self._axes, side = _grid(reference)
-        scale, top, spread = 2.0**bits / side, 2.0**bits - 1, _spread_bits(columns)
-
-        def along_curve(rows: FloatArray) -> tuple[NDArray[np.int64], Lengths]:
-            # Mapped files are read-only, and numba would compile once more for them.
-            rows = rows.view(np.ndarray)
-            rows.flags.writeable = False
-            keys, ordered = np.empty(len(rows), np.int64), np.empty(rows.shape)
-            kernels.curve_keys(rows, self._axes, scale, top, spread, self._shift, keys)
-            keys.sort()
-            kernels.gather(rows, self._axes, keys, self._shift, ordered)
-            return keys, ordered
+        self._cells = 2.0**bits / side, 2.0**bits - 1, _spread_bits(columns, bits)
+        self._top_digit = self._shift + bits * columns - self._digit
+        self._depth = min(len(reference) + 2, 64 + columns * _HALVINGS_OF_A_FLOAT)
 
         def sort_points() -> None:
-            self._keys, self._points = along_curve(points)
+            self._keys, self._points = self._along_curve(points)
 
         def grow_tree() -> None:
-            self._their_keys, self._reference = along_curve(reference)
+            self._their_keys, self._reference = self._along_curve(reference)
             # Room for the worst case. The pages that stay untouched cost nothing.
             self._nodes = np.empty((2 * len(reference), 3), np.int64)
             self._boxes = np.empty((2 * len(reference), 2, columns))
-            size = kernels.grow(self._reference, self._their_keys, self._shift, self._axes, self._nodes, self._boxes)
-            self._depth = min(size + 1, 64 + columns * _HALVINGS_OF_A_FLOAT)
+            stack = np.empty(self._depth, np.int64)
+            kernels.grow(self._reference, self._their_keys, self._shift, self._axes, stack, self._nodes, self._boxes)
 
         thread_map(lambda step: step(), [grow_tree, sort_points], jobs=jobs if self.count > 4 * _RUN else 1)
+
+    def _along_curve(self, rows: FloatArray) -> tuple[NDArray[np.int64], Lengths]:
+        """The keys and the rows, sorted. The top digit goes first, so that the other two are sorted in cache."""
+        # Mapped files are read-only, and numba would compile once more for them.
+        rows = rows.view(np.ndarray)
+        rows.flags.writeable = False
+        unsorted, keys, ordered = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), np.empty(rows.shape)
+        ends, counts = np.empty((2, 1 << self._digit), np.int64)
+        kernels.curve_keys(rows, self._axes, *self._cells, self._shift, unsorted)
+        kernels.deal(rows, unsorted, self._axes, self._top_digit, ends, ordered, keys)
+        spare = np.empty((np.diff(ends, prepend=0).max(), rows.shape[1]))
+        lowest = max(0, self._top_digit - 2 * self._digit)
+        kernels.sort_piles(ordered, keys, self._axes, lowest, self._digit, ends, counts, spare, unsorted)
+        return keys, ordered
 
     def original(self, rows: Rows) -> Rows:
         return self._keys[rows] & ((1 << self._shift) - 1)
@@ -111,10 +119,9 @@ def _grid(reference: FloatArray) -> tuple[tuple[float, ...], float]:
 
 
 @cache
-def _spread_bits(columns: int) -> NDArray[np.int64]:
-    """For the low and the high half of a coordinate: its bits, `columns` places apart."""
-    values, table = np.arange(1 << kernels.TABLE_BITS), np.zeros((2, 1 << kernels.TABLE_BITS), np.int64)
-    for bit in range(min(2 * kernels.TABLE_BITS, 62 // columns)):
-        half, place = divmod(bit, kernels.TABLE_BITS)
-        table[half] |= (values >> place & 1) << (bit * columns)
+def _spread_bits(columns: int, bits: int) -> NDArray[np.int64]:
+    """For each coordinate of the grid: its bits, `columns` places apart."""
+    values, table = np.arange(1 << bits), np.zeros(1 << bits, np.int64)
+    for bit in range(bits):
+        table |= (values >> bit & 1) << (bit * columns)
     return table

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 Reals = NDArray[Any]
 Integers = NDArray[np.int64]
 Axes = tuple[float, ...]
-TABLE_BITS = 11
-_LEAF = 24
+_LEAF = 32
 _WINDOW = 8
 kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nsz", "nnan"})
 
@@ -28,18 +27,51 @@ def curve_keys(
         code = 0
         for axis in range(len(axes)):
             place = (points[row, axis] - axes[axis]) * scale
-            cell = np.uint64(np.int64(0.0 if place < 0 else top if place > top else place))
-            low, high = cell & np.uint64((1 << TABLE_BITS) - 1), cell >> np.uint64(TABLE_BITS)
-            code |= (spread[0, low] | spread[1, high]) << axis
+            code |= spread[np.uint64(np.int64(0.0 if place < 0 else top if place > top else place))] << axis
         keys[row] = code << shift | row
 
 
 @kernel
-def gather(points: Reals, axes: Axes, keys: Integers, shift: int, out: Reals) -> None:
-    for place in range(len(keys)):
-        row = np.uint64(keys[place] & ((1 << shift) - 1))
+def deal(
+    points: Reals, keys: Integers, axes: Axes, bit: int, ends: Integers, dealt_points: Reals, dealt_keys: Integers
+) -> None:
+    """One pass of a radix sort, by the digit of the keys that starts at `bit`. `ends` gets each digit's last row."""
+    mask, total = len(ends) - 1, 0
+    for digit in range(len(ends)):
+        ends[digit] = 0
+    for row in range(len(keys)):
+        ends[np.uint64(keys[row] >> bit & mask)] += 1
+    for digit in range(len(ends)):
+        ends[digit], total = total, total + ends[digit]
+    for row in range(len(keys)):
+        pile = np.uint64(keys[row] >> bit & mask)
+        place = np.uint64(ends[pile])
+        ends[pile] += 1
+        dealt_keys[place] = keys[row]
         for axis in range(len(axes)):
-            out[place, axis] = points[row, axis]
+            dealt_points[place, axis] = points[row, axis]
+
+
+@kernel
+def sort_piles(
+    points: Reals,
+    keys: Integers,
+    axes: Axes,
+    bit: int,
+    digit: int,
+    ends: Integers,
+    counts: Integers,
+    spare_points: Reals,
+    spare_keys: Integers,
+) -> None:
+    """Sort each pile that `deal` made by the two digits from `bit` up."""
+    start = 0
+    for end in ends:
+        if end - start > 1:
+            pile, its_keys = points[start:end], keys[start:end]
+            deal(pile, its_keys, axes, bit, counts, spare_points, spare_keys)
+            deal(spare_points, spare_keys[: end - start], axes, bit + digit, counts, pile, its_keys)
+        start = end
 
 
 @kernel
@@ -90,14 +122,16 @@ def window_bounds(
 
 
 @kernel
-def grow(points: Reals, keys: Integers, shift: int, axes: Axes, nodes: Integers, boxes: Reals) -> int:
-    """A tree of boxes over sorted points, and its size. A node is its first row, its end and its first child or 0.
+def grow(points: Reals, keys: Integers, shift: int, axes: Axes, stack: Integers, nodes: Integers, boxes: Reals) -> None:
+    """A tree of boxes over sorted points. A node is its first row, its end and its first child or 0.
 
     A node splits at the highest bit in which its codes differ. Where the grid is too coarse for that, it splits
     across its widest side, and its rows change places.
     """
-    nodes[0, 0], nodes[0, 1], count, node = 0, len(points), 1, 0
-    while node < count:
+    nodes[0, 0], nodes[0, 1], stack[0], count, height = 0, len(points), 0, 1, 1
+    while height:
+        height -= 1
+        node = stack[height]
         start, end = nodes[node, 0], nodes[node, 1]
         differing, cut = (keys[start] ^ keys[end - 1]) >> shift, start
         if end - start > _LEAF and differing:
@@ -134,14 +168,13 @@ def grow(points: Reals, keys: Integers, shift: int, axes: Axes, nodes: Integers,
         if cut > start:
             nodes[node, 2] = count
             nodes[count, 0], nodes[count, 1], nodes[count + 1, 0], nodes[count + 1, 1] = start, cut, cut, end
-            count += 2
-        node += 1
+            stack[height], stack[height + 1] = count + 1, count
+            count, height = count + 2, height + 2
     for parent in range(count - 1, -1, -1):
         child = nodes[parent, 2]
         for axis in range(len(axes) if child else 0):
             boxes[parent, 0, axis] = min(boxes[child, 0, axis], boxes[child + 1, 0, axis])
             boxes[parent, 1, axis] = max(boxes[child, 1, axis], boxes[child + 1, 1, axis])
-    return count
 
 
 @kernel

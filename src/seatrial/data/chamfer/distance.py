@@ -1,6 +1,6 @@
 """The two ways in: sets in memory, and sets read in blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar, get_args
 
 import numpy as np
@@ -15,7 +15,7 @@ from seatrial.data.chamfer.result import Chamfer, Direction
 from seatrial.data.chamfer.sampling import Sampler, solve_all
 from seatrial.data.chamfer.search import Search, Settings, exact_is_cheaper, search_for
 from seatrial.data.chamfer.sketch import Sketch
-from seatrial.data.chamfer.stream import Blocks, Stream, StreamSearch
+from seatrial.data.chamfer.stream import Blocks, Stream, strata
 
 PointSet = TypeVar("PointSet")
 _ALPHA = 0.05
@@ -61,7 +61,7 @@ def chamfer(
         jobs=settings.jobs if getattr(points, "nbytes", 0) > 1 << 22 else 1,
     )
     _require_same_columns(first.shape[1], second.shape[1])
-    return _measure(first, second, lambda a, b: search_for(a, b, settings), norm, settings, eps, exact, symmetric)
+    return _measure(first, second, lambda a, b: [search_for(a, b, settings)], norm, settings, eps, exact, symmetric)
 
 
 def chamfer_stream(
@@ -80,7 +80,7 @@ def chamfer_stream(
 ) -> Chamfer:
     """`chamfer` for sets larger than memory. Each is a function that yields its rows in blocks, anew at every call.
 
-    It holds about `memory_mb` of rows, and 8 bytes for each row of `points` (16 if angular or squared, 24 if exact).
+    It works in about `memory_mb` megabytes. An exact answer takes about 60 more bytes for each row of `points`.
 
     >>> chamfer_stream(lambda: [[[0, 0]], [[3, 4]]], lambda: [[[0, 0], [0, -1]]]).distance.value
     5.0
@@ -92,9 +92,7 @@ def chamfer_stream(
     first, second = Stream(points, "points", norm), Stream(reference, "reference", norm)
     _require_same_columns(first.columns, second.columns)
     memory = int(memory_mb * 2**20)
-    return _measure(
-        first, second, lambda a, b: StreamSearch(a, b, settings, memory), norm, settings, eps, exact, symmetric
-    )
+    return _measure(first, second, lambda a, b: strata(a, b, settings, memory), norm, settings, eps, exact, symmetric)
 
 
 def _settings(norm: Norm, eps: float, sketch: Sketch | None, seed: int, jobs: int | None) -> Settings:
@@ -115,23 +113,40 @@ def _require_same_columns(first: int, second: int) -> None:
 def _measure(
     first: PointSet,
     second: PointSet,
-    searcher: Callable[[PointSet, PointSet], Search],
+    searcher: Callable[[PointSet, PointSet], Sequence[Search]],
     norm: Norm,
     settings: Settings,
     eps: float,
     exact: bool,
     symmetric: bool,
 ) -> Chamfer:
-    def one_way(search: Search) -> Direction:
+    def measured(search: Search, alpha: float) -> Direction:
         if exact or (not settings.sketch and exact_is_cheaper(search, eps)):
             return solve_all(search, norm)
-        # Each direction takes half the risk, so that the sum and the mean of the two are both covered.
-        return Sampler(search, norm, eps, _ALPHA / 2 if symmetric else _ALPHA, settings.rng).run()
+        return Sampler(search, norm, eps, alpha, settings.rng).run()
+
+    def one_way(searches: Sequence[Search]) -> Direction:
+        # The parts share the risk, so that any sum of their intervals holds 95 times in 100.
+        alpha = _ALPHA / len(searches) / (2 if symmetric else 1)
+        return _joined([measured(search, alpha) for search in searches])
 
     # A sum that overflows is refused once it is known.
     with np.errstate(over="ignore", invalid="ignore"):
         ways = [one_way(searcher(*pair)) for pair in [(first, second), (second, first)][: 1 + bool(symmetric)]]
     return Chamfer(_added(ways, [1] * len(ways)), _added(ways, [way.count for way in ways]), *ways)
+
+
+def _joined(runs: list[Direction]) -> Direction:
+    """One direction from those of consecutive runs of its rows."""
+    if len(runs) == 1:
+        return runs[0]
+    starts = np.cumsum([0] + [run.count for run in runs])
+    rows = np.concatenate([start + run.rows for start, run in zip(starts, runs, strict=False)])
+    neighbours, distances, carried = (
+        np.concatenate([getattr(run, name) for run in runs]) for name in ("neighbours", "distances", "carried")
+    )
+    total, ceiling = _added(runs, [1] * len(runs)), max(run.ceiling for run in runs)
+    return Direction(total, int(starts[-1]), rows, neighbours, distances, carried, ceiling)
 
 
 def _added(ways: list[Direction], divisors: list[int]) -> Estimate:

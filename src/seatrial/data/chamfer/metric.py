@@ -63,7 +63,7 @@ def lengths_between(first: FloatArray, second: FloatArray, p: float) -> Lengths:
     """The distance of each row of `first` from the same row of `second`, from differences in float64."""
     gaps = np.subtract(first, second, dtype=np.float64)
     if p == 2:
-        return np.sqrt(np.einsum("ij,ij->i", gaps, gaps))
+        return np.sqrt(np.vecdot(gaps, gaps))
     np.abs(gaps, out=gaps)
     if p == 1:
         return gaps.sum(axis=1)

@@ -77,7 +77,8 @@ class Sampler:
         weights[top] = 0
         unsolved = _total(weights) + tops[::-1].cumsum()[::-1]
         light = np.flatnonzero(tops <= _HEAVY_SHARE * unsolved)
-        heavy = max(_ALWAYS_SOLVED, light[0] if len(light) else len(top))
+        always = max(_ALWAYS_SOLVED, int(min(self._search.count / 100, 5e5 / self._search.query_cost)))
+        heavy = max(always, light[0] if len(light) else len(top))
         weights[top[heavy:]] = tops[heavy:]
 
         urn = Urn(weights)
@@ -126,19 +127,13 @@ class Sampler:
 
     def _confirm_farthest(self, draws: int) -> float:
         """Solve the rows that could still be among the farthest, if they are few. Returns the largest bound left."""
-        search = self._search
-        budget = int(max(draws / 4, min(search.count / 100, 5e6 / search.query_cost), 32))
-        self._weights[self._rows] = 0
-        top = heaviest(self._weights, budget + 1)
-        for last in (False, True):
-            tenth = np.sort(self._terms)[-_FARTHEST:][0]
-            rivals = top[:budget][self._weights[top[:budget]] > tenth]
-            if len(rivals) == budget and search.query_cost * budget + search.batch_cost > 2e7:
-                break
-            chosen = rivals if last or len(rivals) < 256 else rivals[: budget // 4]
-            self._solve(chosen)
-            self._weights[chosen] = 0
-        return float(self._weights[top].max())
+        search, weights = self._search, self._weights
+        weights[self._rows] = 0
+        rivals = weights > np.sort(self._terms)[-_FARTHEST:][0]
+        if np.count_nonzero(rivals) <= max(draws / 4, min(search.count / 100, 5e6 / search.query_cost), 32):
+            self._solve(np.flatnonzero(rivals))
+            weights[rivals] = 0
+        return float(weights.max())
 
     def _solve(self, rows: Rows) -> None:
         rows = np.sort(rows)

@@ -113,5 +113,5 @@ def exact_is_cheaper(search: Search, eps: float) -> bool:
     """Whether solving every row costs less than sampling would on ordinary data."""
     draws = 100 + 4 / eps + 0.02 / eps**2
     sampling = search.tighten_cost + draws * search.query_cost + 4 * search.batch_cost
-    # An exact answer is worth a little more time.
-    return search.count * search.query_cost <= 1.25 * sampling + 5e6
+    # An exact answer is worth a little more time, and on a small set any time that goes unnoticed.
+    return search.count * search.query_cost <= 1.25 * sampling + (5e7 if search.count < _SMALL_ROWS else 5e6)

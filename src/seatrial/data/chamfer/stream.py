@@ -15,10 +15,12 @@ from seatrial.data.chamfer.metric import Lengths, Norm, Rows
 from seatrial.data.chamfer.scan import Nearest
 from seatrial.data.chamfer.screens import pair_cost
 from seatrial.data.chamfer.search import CURVE_COLUMNS, Settings, search_for
-from seatrial.data.chamfer.threads import slices
+from seatrial.data.chamfer.threads import even_slices, slices
 
 Blocks = Callable[[], Iterable[ArrayLike]]
 _READING_A_CELL_NS = 3.0
+_BYTES_A_BOUND = 16
+_FEWEST_IN_A_STRATUM = 10_000
 
 
 class Stream:
@@ -64,9 +66,8 @@ class Stream:
                 "Streaming reads a set several times: give a file that stays as it is, not a pipe or a spent iterator."
             )
 
-    def blocks(self, size: int, rows: Rows | slice = slice(None)) -> Iterator[tuple[slice, FloatArray]]:
+    def blocks(self, size: int, wanted: Rows | range) -> Iterator[tuple[slice, FloatArray]]:
         """These rows, in blocks of `size`, each with its place among them. A block lasts until the next is read."""
-        wanted = range(self.count)[rows] if isinstance(rows, slice) else rows
         buffer, done, held = np.empty((min(size, len(wanted)), self.columns), self.dtype), 0, 0
         for start, piece in self.pieces():
             if isinstance(wanted, range):
@@ -83,17 +84,26 @@ class Stream:
                             buffer[part] = self._norm.prepared(buffer[part], self.name)
                     yield slice(done, done + held), buffer[:held]
                     done, held = done + held, 0
+            if done == len(wanted):
+                return
+
+
+def strata(points: Stream, reference: Stream, settings: Settings, memory: int) -> list["StreamSearch"]:
+    """Searches over runs of `points`, each short enough that its bounds take at most half of the memory."""
+    runs = even_slices(points.count, math.ceil(points.count / max(_FEWEST_IN_A_STRATUM, memory // 2 // _BYTES_A_BOUND)))
+    for_blocks = max(memory // 2, memory - runs[0].stop * _BYTES_A_BOUND)
+    return [StreamSearch(points, run, reference, settings, for_blocks) for run in runs]
 
 
 class StreamSearch:
-    """Holds a block of each set at a time, and one bound for each row of the first."""
+    """Holds a block of each set at a time. Rows are numbered from the start of `run`."""
 
-    def __init__(self, points: Stream, reference: Stream, settings: Settings, memory: int):
-        self._points, self._reference, self._settings = points, reference, settings
-        self.count, columns = points.count, points.columns
+    def __init__(self, points: Stream, run: slice, reference: Stream, settings: Settings, memory: int):
+        self._points, self._run, self._reference, self._settings = points, range(points.count)[run], reference, settings
+        self.count, columns = len(self._run), points.columns
         itemsize = max(points.dtype.itemsize, reference.dtype.itemsize)
         # Beside its own numbers, a row takes its sketch or its sorted copy, and some indices.
-        self._size = max(256, memory // (2 * (columns * itemsize + 200)))
+        self._size = max(256, memory // (2 * (columns * itemsize + min(200, 60 + 16 * columns))))
         self._parts = math.ceil(reference.count / self._size)
 
         held = min(self._size, self.count), min(self._size, reference.count)
@@ -109,15 +119,15 @@ class StreamSearch:
     def bounds(self) -> Lengths:
         """From one block of reference rows, taken evenly from the whole set. Ordinary data needs no more."""
         bounds = np.full(self.count, np.inf)
-        self._lower(bounds, slice(None, None, self._parts))
+        self._lower(bounds, range(0, self._reference.count, self._parts))
         return bounds
 
     def tighten(self, bounds: Lengths) -> None:
-        self._lower(bounds, slice(None))
+        self._lower(bounds, range(self._reference.count))
 
-    def _lower(self, bounds: Lengths, reference_rows: slice) -> None:
+    def _lower(self, bounds: Lengths, reference_rows: range) -> None:
         for _, block in self._reference.blocks(self._size, reference_rows):
-            for part, chunk in self._points.blocks(self._size):
+            for part, chunk in self._points.blocks(self._size, self._run):
                 search = search_for(chunk, block, self._settings)
                 rows = part.start + search.original(np.arange(len(chunk)))
                 bounds[rows] = np.minimum(bounds[rows], search.bounds())
@@ -125,9 +135,10 @@ class StreamSearch:
                 report_progress("Bounding distances", part.stop, self.count)
 
     def solve(self, rows: Rows | slice) -> Nearest:
-        nearest = Nearest.unknown(len(range(self.count)[rows] if isinstance(rows, slice) else rows))
-        for part, queries in self._points.blocks(self._size, rows):
-            for span, block in self._reference.blocks(self._size):
+        wanted = self._run[rows] if isinstance(rows, slice) else self._run.start + rows
+        nearest = Nearest.unknown(len(wanted))
+        for part, queries in self._points.blocks(self._size, wanted):
+            for span, block in self._reference.blocks(self._size, range(self._reference.count)):
                 search = search_for(queries, block, replace(self._settings, sketch=None))
                 found = search.solve(slice(None))
                 nearest[part].offer(

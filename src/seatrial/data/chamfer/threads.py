@@ -1,6 +1,7 @@
 """Threads for work that is many small matrix products."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,6 +21,10 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+def one_blas_thread() -> AbstractContextManager[object]:
+    return _blas().limit(limits=1)
+
+
 def product_map(function: Callable[[Item], Answer], items: Iterable[Item], jobs: int) -> list[Answer]:
     """`thread_map` with BLAS held to one thread a call, so that the steps between products run in parallel too."""
 
@@ -28,7 +33,7 @@ def product_map(function: Callable[[Item], Answer], items: Iterable[Item], jobs:
         with np.errstate(over="ignore", invalid="ignore"):
             return function(item)
 
-    with _blas().limit(limits=1):
+    with one_blas_thread():
         return thread_map(quietly, items, jobs=jobs)
 
 
