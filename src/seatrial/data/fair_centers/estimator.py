@@ -239,5 +239,7 @@ def _price(fair: Solution, free: Solution) -> Estimate:
     def ratio(top: float, bottom: float) -> float:
         return 1.0 if top <= bottom else top / bottom if bottom else math.inf
 
+    if fair.optimal and free.optimal:
+        return Estimate.exact(ratio(fair.radius, free.radius))
     ends = ratio(fair.lower_bound, free.radius), ratio(fair.radius, free.lower_bound)
     return Estimate(ratio(fair.radius, free.radius), *ends, "certified")

@@ -106,9 +106,7 @@ def make_quotas(
     groups_of = np.array([[places[group] for group in zip(columns, each, strict=True)] for each in combinations])
     type_sizes = np.array([census[each] for each in combinations])
     sizes = np.bincount(groups_of.ravel(), np.repeat(type_sizes, len(columns))).astype(np.int64)
-    for (column, label), size in zip(groups, sizes, strict=True):
-        if label == MISSING:
-            warn(f'column "{column}" is empty in {count(size, "row")}, which form the group "{MISSING}".')
+    _caution(groups, sizes)
     if bounds:
         low, high = _stated(bounds, groups, k)
     else:
@@ -127,6 +125,15 @@ def make_quotas(
     quotas = Quotas(k, groups, groups_of, type_sizes, np.array(low), np.array(high))
     require_satisfiable(quotas)
     return quotas
+
+
+def _caution(groups: list[tuple[str, str]], sizes: Rows) -> None:
+    spellings: dict[tuple[str, str], str] = {}
+    for (column, label), size in zip(groups, sizes, strict=True):
+        if label == MISSING:
+            warn(f'column "{column}" is empty in {count(size, "row")}; they count as the group "{MISSING}".')
+        if (twin := spellings.setdefault((column, label.casefold().strip()), label)) != label:
+            warn(f'column "{column}": {listing([twin, label])} differ only in case or spacing, and count apart.')
 
 
 def _stated(bounds: Bounds, groups: list[tuple[str, str]], k: int) -> tuple[list[int], list[int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from seatrial.data.fair_centers.quotas import Quotas
-from seatrial.data.fair_centers.scans import Floats, Rows, by_column, nearest_of_types
+from seatrial.data.fair_centers.scans import Floats, Rows, nearest_of_types
 from seatrial.data.fair_centers.space import Space
 
 TIE = 1e-9
@@ -26,10 +26,10 @@ class Problem:
 
     def nearest_suppliers(self, points: Floats) -> tuple[Floats, Rows]:
         """(points, types): the distance to the nearest supplier of each type, and its row."""
-        keys = np.full((len(self.quotas.sizes), len(points)), np.inf)
+        keys = np.full((len(points), len(self.quotas.sizes)), np.inf)
         rows = np.zeros(keys.shape, dtype=np.int64)
-        nearest_of_types(self.suppliers, self.types, by_column(points), self.space.squared, keys, rows)
-        return self.space.distance(keys.T), rows.T
+        nearest_of_types(self.suppliers, self.types, points, self.space.squared, keys, rows)
+        return self.space.distance(keys), rows
 
 
 @dataclass(frozen=True, slots=True)

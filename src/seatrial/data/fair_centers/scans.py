@@ -8,8 +8,11 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from seatrial.core.arrays import FloatArray
+
 Floats = NDArray[np.float64]
 Rows = NDArray[np.int64]
+_BLOCK = 256
 
 
 def by_column(points: Floats) -> Floats:
@@ -30,7 +33,18 @@ def _key(left: Floats, row: int, right: Floats, other: int, squared: bool) -> fl
 def _keys(points: Floats, row: int, columns: Floats, squared: bool, keys: Floats) -> None:
     for other in range(len(keys)):
         keys[other] = 0.0
-    for axis in range(points.shape[1]):
+    # Four axes a sweep keep the running sum in a register.
+    whole = points.shape[1] // 4 * 4
+    for axis in range(0, whole, 4):
+        a, b, c, d = points[row, axis], points[row, axis + 1], points[row, axis + 2], points[row, axis + 3]
+        for other in range(len(keys)):
+            e, f = a - columns[axis, other], b - columns[axis + 1, other]
+            g, h = c - columns[axis + 2, other], d - columns[axis + 3, other]
+            if squared:
+                keys[other] = keys[other] + e * e + f * f + g * g + h * h
+            else:
+                keys[other] = keys[other] + abs(e) + abs(f) + abs(g) + abs(h)
+    for axis in range(whole, points.shape[1]):
         value = points[row, axis]
         for other in range(len(keys)):
             step = value - columns[axis, other]
@@ -45,11 +59,15 @@ def farthest(points: Floats, centers: Floats, squared: bool, ceilings: Floats, s
     """
     best, best_key = 0, -1.0
     for row in range(len(points)):
-        while ceilings[row] > best_key and seen[row] < len(centers):
-            ceilings[row] = min(ceilings[row], _key(points, row, centers, seen[row], squared))
-            seen[row] += 1
-        if ceilings[row] > best_key:
-            best, best_key = row, ceilings[row]
+        ceiling = ceilings[row]
+        if ceiling > best_key:
+            met = seen[row]
+            while ceiling > best_key and met < len(centers):
+                ceiling = min(ceiling, _key(points, row, centers, met, squared))
+                met += 1
+            ceilings[row], seen[row] = ceiling, met
+            if ceiling > best_key:
+                best, best_key = row, ceiling
     return best
 
 
@@ -69,25 +87,57 @@ def assign(points: Floats, centers: Floats, columns: Floats, squared: bool, enou
     return found
 
 
-def nearest(points: Floats, centers: Floats, squared: bool) -> tuple[Rows, Floats]:
-    """Each point's nearest center, the first of equals, and its key."""
-    owners = np.zeros(len(points), dtype=np.int64)
-    return owners, assign(points, centers, by_column(centers), squared, -1.0, owners)
+@njit(cache=True, nogil=True, inline="always")
+def _block(points: Floats, start: int, columns: Floats) -> int:
+    """Copy the next rows into `columns`, where a few others meet them at vector speed. Returns how many."""
+    size = min(columns.shape[1], len(points) - start)
+    for place in range(size):
+        for axis in range(points.shape[1]):
+            columns[axis, place] = points[start + place, axis]
+    return size
 
 
 @njit(cache=True, nogil=True)
-def nearest_of_types(points: Floats, types: Rows, columns: Floats, squared: bool, least: Floats, rows: Rows) -> None:
-    """Lower `least[type, pivot]` to the key of that type's nearest point, and note the point in `rows`."""
-    keys = np.empty(columns.shape[1])
-    for row in range(len(points)):
-        _keys(points, row, columns, squared, keys)
-        kind, nearer = types[row], 0
-        for pivot in range(len(keys)):
-            nearer += keys[pivot] < least[kind, pivot]
-        if nearer:
-            for pivot in range(len(keys)):
-                if keys[pivot] < least[kind, pivot]:
-                    least[kind, pivot], rows[kind, pivot] = keys[pivot], row
+def nearest(points: Floats, centers: Floats, squared: bool) -> tuple[Rows, Floats]:
+    """Each point's nearest center, the first of equals, and its key."""
+    owners, found = np.empty(len(points), dtype=np.int64), np.empty(len(points))
+    columns, keys = np.zeros((points.shape[1], _BLOCK)), np.empty(_BLOCK)
+    best, least = np.empty(_BLOCK, dtype=np.int64), np.empty(_BLOCK)
+    for start in range(0, len(points), _BLOCK):
+        size = _block(points, start, columns)
+        for center in range(len(centers)):
+            _keys(centers, center, columns, squared, keys)
+            for place in range(_BLOCK):
+                nearer = (center == 0) | (keys[place] < least[place])
+                best[place] = center if nearer else best[place]
+                least[place] = keys[place] if nearer else least[place]
+        for place in range(size):
+            owners[start + place], found[start + place] = best[place], least[place]
+    return owners, found
+
+
+@njit(cache=True, nogil=True)
+def nearest_of_types(points: Floats, types: Rows, pivots: Floats, squared: bool, least: Floats, rows: Rows) -> None:
+    """Lower `least[pivot, type]` to the key of that type's nearest point, and note the point in `rows`."""
+    columns, keys, ceilings = np.zeros((points.shape[1], _BLOCK)), np.empty(_BLOCK), np.empty(len(pivots))
+    for pivot in range(len(pivots)):
+        ceilings[pivot] = np.inf
+    for start in range(0, len(points), _BLOCK):
+        size = _block(points, start, columns)
+        for pivot in range(len(pivots)):
+            _keys(pivots, pivot, columns, squared, keys)
+            # Soon, few blocks hold a point nearer than the farthest of the types.
+            ceiling, nearer = ceilings[pivot], 0
+            for place in range(_BLOCK):
+                nearer += keys[place] < ceiling
+            if nearer:
+                for place in range(size):
+                    kind = types[start + place]
+                    if keys[place] < least[pivot, kind]:
+                        least[pivot, kind], rows[pivot, kind] = keys[place], start + place
+                ceilings[pivot] = 0.0
+                for kind in range(least.shape[1]):
+                    ceilings[pivot] = max(ceilings[pivot], least[pivot, kind])
 
 
 @njit(cache=True, nogil=True)
@@ -131,3 +181,11 @@ def neighbours(points: Floats, columns: Floats, squared: bool, limit: float) -> 
             count += keys[other] <= limit
         starts[row + 1] = count
     return starts, found[:count]
+
+
+@njit(cache=True, nogil=True)
+def standardise(points: FloatArray, origin: Floats, spread: Floats, scaled: Floats) -> None:
+    """NumPy broadcasts slowly along rows as short as these."""
+    for row in range(len(points)):
+        for axis in range(len(origin)):
+            scaled[row, axis] = (points[row, axis] - origin[axis]) / spread[axis]

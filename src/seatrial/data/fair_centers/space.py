@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError
-from seatrial.data.fair_centers.scans import Floats
+from seatrial.data.fair_centers.scans import Floats, standardise
 
 Distance = Literal["euclidean", "manhattan", "haversine"]
 EARTH_RADIUS_KM = 6371.0088
@@ -34,8 +34,8 @@ class Space:
         if self.origin is None or self.spread is None:
             # Numba would compile every scan again for a read-only array.
             return np.require(points, np.float64, ["C", "W"])
-        scaled = np.subtract(points, self.origin, dtype=np.float64, order="C")
-        scaled /= self.spread
+        scaled = np.empty(points.shape)
+        standardise(points, self.origin, self.spread, scaled)
         return scaled
 
     def distance(self, key: Any) -> Any:

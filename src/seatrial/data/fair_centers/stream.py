@@ -13,7 +13,7 @@ from seatrial.data.fair_centers.pivots import approximate, fill, spread_pivots
 from seatrial.data.fair_centers.polish import polish
 from seatrial.data.fair_centers.problem import Problem, Solution, reconciled, worst_of_each
 from seatrial.data.fair_centers.quotas import Quotas
-from seatrial.data.fair_centers.scans import Floats, Rows, by_column, nearest, nearest_of_types
+from seatrial.data.fair_centers.scans import Floats, Rows, nearest, nearest_of_types
 from seatrial.data.fair_centers.space import Space
 
 _REFINING_PASSES = 4
@@ -94,14 +94,14 @@ def solve_stream(
 
 def _keep_suppliers(suppliers: Pass, pivots: Floats, quotas: Quotas, space: Space) -> list[Held]:
     """Each pivot's nearest supplier of each type, and as many of each type as a fair set could need."""
-    keys = np.full((len(quotas.sizes), len(pivots)), np.inf)
+    keys = np.full((len(pivots), len(quotas.sizes)), np.inf)
     rows, wanted = np.full(keys.shape, -1), quotas.high[quotas.groups_of].min(axis=1)
     near: dict[int, Held] = {}
     spare: dict[int, Held] = {}
     for chunk in track(suppliers(), "Finding suppliers"):
         assert chunk.types is not None
         places = np.full(keys.shape, -1)
-        nearest_of_types(chunk.points, chunk.types, by_column(pivots), space.squared, keys, places)
+        nearest_of_types(chunk.points, chunk.types, pivots, space.squared, keys, places)
         rows = np.where(places < 0, rows, places + chunk.first_row)
         near = {
             row: near[row] if row in near else Held.of(chunk, row - chunk.first_row)
