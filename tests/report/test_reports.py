@@ -16,6 +16,7 @@ from seatrial.report.figures import draw
 from seatrial.report.html import check_page, suite_page
 from seatrial.report.junit import junit
 from seatrial.report.markdown import summary
+from seatrial.report.text import interval_text, value_text
 from seatrial.suite.gate import judge
 from seatrial.suite.thresholds import Threshold
 
@@ -113,6 +114,11 @@ def test_the_terminal_gets_neither_markup_nor_control_codes(capsys):
     shown = capsys.readouterr().out
     assert "[/red]" in shown
     assert "\x1b" not in shown
+
+
+def test_a_certified_bound_is_still_one_as_printed():
+    bound = Metric.of(Estimate(40.3149, 38.4399, 40.3149, "certified"))
+    assert (value_text(bound), interval_text(bound)) == ("40.32", "38.43 to 40.32 (certified)")
 
 
 def test_a_spreadsheet_runs_no_cell_of_a_table(tmp_path):

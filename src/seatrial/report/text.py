@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 from seatrial.core.exits import INTERRUPTED
@@ -68,7 +69,7 @@ def next_step(check: CheckOutcome) -> str | None:
 def value_text(metric: Metric) -> str:
     if metric.value is None:
         return "undefined"
-    return f"{number(metric.value, _digits(metric))} {metric.unit or ''}".strip()
+    return f"{_rounded(metric, metric.value)} {metric.unit or ''}".strip()
 
 
 def interval_text(metric: Metric) -> str:
@@ -76,9 +77,18 @@ def interval_text(metric: Metric) -> str:
         return metric.reason or ""
     if metric.interval in (None, "exact"):
         return metric.interval or ""
-    estimate, digits = metric.estimate(), _digits(metric)
+    estimate = metric.estimate()
     kind = "95%" if metric.interval == "confidence" else "certified"
-    return f"{number(estimate.low, digits)} to {number(estimate.high, digits)} ({kind})"
+    return f"{_rounded(metric, estimate.low)} to {_rounded(metric, estimate.high)} ({kind})"
+
+
+def _rounded(metric: Metric, figure: float) -> str:
+    """A certified end is rounded outward, so that it is still a bound as printed."""
+    digits = _digits(metric)
+    if metric.interval == "certified" and metric.low != metric.high and figure in (metric.low, metric.high):
+        outward = Context(digits, ROUND_CEILING if figure == metric.high else ROUND_FLOOR)
+        figure = float(outward.create_decimal(repr(figure)))
+    return number(figure, digits)
 
 
 def _digits(metric: Metric) -> int:
