@@ -14,7 +14,6 @@ from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.io.points import point_blocks, read_point_pair, read_points, stream_point_pair
 from seatrial.io.tables import TableFormat
 
-
 # Exact in bfloat16. One vertex is repeated and one belongs to no face: mesh libraries merge or drop those.
 POINTS = np.array([[0.5, -1, 2], [3, 4.25, 5], [0.5, -1, 2], [7, 8, -9.5], [1, 0, 0]])
 FACES = [("triangle", np.array([[4, 1, 0]], np.int32))]

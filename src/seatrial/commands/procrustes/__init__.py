@@ -20,7 +20,7 @@ _BY_PAIRS = "give rows that you know to be partners with `--pairs FILE`."
 _REMEDIES = {
     "unclear": f"If the units differ, add `--scale`. If the clouds hold the same points, {_BY_PAIRS}",
     "symmetric": f"To choose among the answers, rule out mirror images with `--no-reflection`, or {_BY_PAIRS}",
-    "few_rows": "Match more rows: six for each dimension, and 100, leave chance no room.",
+    "few_rows": "Match more rows, or keep only the leading dimensions of each cloud.",
 }
 _DOUBTS = {
     "unclear": "No trustworthy match was found",
@@ -164,7 +164,7 @@ COMMAND = Command(
         "relative_residual": "The same without the outliers, as a share of the radius of Y's matched rows.",
         "trusted": "1 if the matching can be trusted, else 0.",
         "clear_share": "The share of pairs whose squared distance is under half the runner-up's.",
-        "contrast": "How far a typical partner leads its runner-up, as a multiple of chance. Trust needs about 2.",
+        "contrast": "How far a typical partner leads its runner-up, as a multiple of chance. Trust needs 1.4 to 2.",
         "outlier_share": "The share of pairs too far apart to be the same point. The map is fitted without them.",
         "scale": "The factor that carries X to the units of Y: 1 without --scale.",
     },

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from seatrial.data.procrustes.neighbours import Neighbours
@@ -75,14 +76,20 @@ class _Graph:
         self.held, self.owners, self.prices = np.full(n, -1), np.full(m, -1), np.zeros(m)
 
     def offer(self, rows: Rows, costs: Floats, columns: Rows, skip_costs: Floats | float) -> None:
-        """Replace the candidates of rows that hold no column."""
+        """Replace these rows' candidates with more. A row keeps the column that it holds."""
         end = self.size + costs.size
         if end > len(self.costs):
             room = end + end // 2 - len(self.costs)
             self.columns, self.costs = np.pad(self.columns, (0, room)), np.pad(self.costs, (0, room))
         self.columns[self.size : end], self.costs[self.size : end] = columns.ravel(), costs.ravel()
+        # A held edge stays where it is in the arrays, outside the row's new span.
         self.spans[rows] = self.size + costs.shape[1] * (np.arange(len(rows))[:, None] + [0, 1])
         self.skip_costs[rows], self.size = skip_costs, end
+
+    def strained(self) -> NDArray[np.bool_]:
+        """The rows that are close to taking their way out."""
+        paid = self.costs[self.held] + self.prices[self.columns[self.held]]
+        return (self.held >= 0) & (paid > 0.7 * self.skip_costs)
 
     def add(self, rows: Rows) -> None:
         from seatrial.data.procrustes.kernels import augment  # Late: small clouds never wait for numba.
@@ -106,19 +113,21 @@ def _sparse(x: Floats, targets: Neighbours, cutoff: float, obvious: float, thoro
             graph.offer(rows, squared_norms(x[rows] - y[found[rows]])[:, None], found[rows], obvious)
             graph.add(rows)
         waiting = np.flatnonzero(graph.held < 0)
-    fewest = 2 if targets.tree is not None and thorough else 16
+    fewest, widening, phase = 2 if targets.tree is not None and thorough else 16, waiting, 0
     while len(waiting):
-        wanted = np.maximum(4 * offered[waiting], fewest).clip(max=_MOST_CANDIDATES)
+        wanted = np.maximum(4 * offered[widening], fewest).clip(max=_MOST_CANDIDATES)
         spent = graph.size + wanted.sum() > _EDGES_PER_ROW * n + _SPARE_EDGES
         for k in np.unique(wanted):
-            rows = waiting[wanted == k]
-            costs, columns = targets.nearest(x[rows], min(k, 16) if spent else k)
+            rows = widening[wanted == k]
+            costs, columns = targets.nearest(x[rows], max(fewest, k // 4) if spent else k)
             last = spent or k == _MOST_CANDIDATES
             graph.offer(rows, costs, columns, np.minimum(costs[:, -1] * (4 if last else 1), cutoff))
             offered[rows], nearest[rows] = k, columns[:, :2]
             final[rows] = last or not thorough or costs[:, -1] >= cutoff
         graph.add(waiting)
-        waiting = np.flatnonzero((graph.held < 0) & ~final)
+        widening = waiting = np.flatnonzero((graph.held < 0) & ~final)
+        if (phase := phase + 1) > 2:  # Else each row let in pushes the next one out, a phase at a time.
+            widening = np.union1d(waiting, np.flatnonzero(graph.strained() & (offered > 0) & ~final))
     return np.where(graph.held < 0, -1, graph.columns[graph.held]).astype(np.intp), nearest
 
 

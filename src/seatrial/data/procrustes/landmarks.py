@@ -23,7 +23,7 @@ def landmark_pairs(x: Floats, y: Floats, noise: float, *, work: int) -> Iterator
     """
     width = x.shape[1]
     x_lengths, y_lengths = squared_norms(x), squared_norms(y)
-    rows = _outlying(x, x_lengths, min(len(x), width + 3, _MOST_LANDMARKS))
+    rows = _outlying(x, x_lengths, min(len(x), 2 * width + 2, _MOST_LANDMARKS))
     products = x[rows] @ x[rows].T
     errors = noise * (np.add.outer(x_lengths[rows], x_lengths[rows]) + noise * width)
     errors[np.diag_indices(len(rows))] *= 2

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from seatrial.data.procrustes.assignment import DENSE_PAIRS, assign
 from seatrial.data.procrustes.judging import ROUNDING, Candidate, outlier_cutoff
-from seatrial.data.procrustes.search import FEW_AXES, Search
+from seatrial.data.procrustes.search import Search
 from seatrial.data.procrustes.transform import ANY_SCALE, Floats, Rows, fit_pairs, moved, squared_norms
 
 _MOST_RIVALS = 3
@@ -61,7 +61,7 @@ def matched(search: Search, start: Candidate) -> Matching:
             search.targets,
             cutoff=cutoff if clear else np.inf,
             obvious=start.obvious,
-            thorough=clear or search.width <= FEW_AXES,
+            thorough=clear,
         )
         partners = y[found.partners]
         before = squared_norms(image - partners)

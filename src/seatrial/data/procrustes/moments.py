@@ -21,13 +21,17 @@ def sign_patterns(axes: int) -> Floats:
     return np.array(list(product((1.0, -1.0), repeat=axes)))
 
 
-def moment_turns(directions: Directions, starts: int) -> Iterator[Floats]:
-    """Turns grown from the best `starts` sign patterns, the likeliest first, each computed when asked for."""
+def moment_turns(directions: Directions, *, widely: bool) -> Iterator[Floats]:
+    """Distinct turns, the likeliest first, grown from the best pattern of signs or, `widely`, from many."""
     x, y = directions.standardised(directions.x), directions.standardised(directions.y)
     tensors = _third_moments(x[:, :_TENSOR_AXES]), _third_moments(y[:, :_TENSOR_AXES])
-    for signs in _best_signs(*tensors, directions.trust)[:starts]:
-        turn = _grown(signs, *tensors, directions)
-        yield turn if len(turn) == x.shape[1] else _extended(turn, x, y, directions)
+    starts = min(256, max(16, 32_000 // len(tensors[0]) ** 2)) if widely else 1
+    grown = [_grown(signs, *tensors, directions) for signs in _best_signs(*tensors, directions.trust)[:starts]]
+    given: list[Floats] = []
+    for _, turn in sorted(grown, key=lambda each: -each[0]):
+        if all(np.vdot(turn, other) < 0.95 * len(turn) for other in given):
+            given.append(turn)
+            yield turn if len(turn) == x.shape[1] else _extended(turn, x, y, directions)
 
 
 def _third_moments(points: NDArray[np.float32]) -> Floats:
@@ -53,19 +57,23 @@ def _best_signs(ours: Floats, theirs: Floats, trust: Floats) -> Floats:
     return patterns[np.argsort(-scores, kind="stable")]
 
 
-def _grown(signs: Floats, ours: Floats, theirs: Floats, directions: Directions) -> Floats:
-    """Products of the axes known so far are features common to both clouds, and fix the other axes."""
+def _grown(signs: Floats, ours: Floats, theirs: Floats, directions: Directions) -> tuple[float, Floats]:
+    """Products of the axes known so far are features common to both clouds, and fix the other axes.
+
+    Returns how well the moments agree under the turn, and the turn.
+    """
     width, known = len(ours), len(signs)
     turn = np.diag(np.concatenate([signs, np.ones(width - known)]))
     for _ in range(_GROWTH_STEPS):
         onto = _onto_known_axes(turn, known, directions)
         turned = onto.T @ (onto.T @ ours.reshape(width, -1)).reshape(known, width, width)
         a, b, weights = _products(directions.trust[:known])
-        earlier, turn = turn, _turn_from(turned[a, b], theirs[a, b], weights, directions.mixing[:width, :width])
-        if known == min(width, _FEATURE_AXES) and np.abs(turn - earlier).max() < 0.02:
+        evidence = _evidence(turned[a, b], theirs[a, b], weights, directions.mixing[:width, :width])
+        earlier, turn = turn, polar(evidence)
+        if known == min(width, _FEATURE_AXES) and np.abs(turn - earlier).max() < 0.05:
             break
         known = min(known + 6, _FEATURE_AXES, width)
-    return turn
+    return float(np.vdot(evidence, turn)), turn
 
 
 def _extended(turn: Floats, x: NDArray[np.float32], y: NDArray[np.float32], directions: Directions) -> Floats:
@@ -81,7 +89,7 @@ def _extended(turn: Floats, x: NDArray[np.float32], y: NDArray[np.float32], dire
 
     onto = _onto_known_axes(turn, _FEATURE_AXES, directions).astype(np.float32)
     ours, theirs = moments(x[:, : len(turn)] @ onto, x), moments(y[:, :_FEATURE_AXES], y)
-    return _turn_from(ours, theirs, weights, directions.mixing)
+    return polar(_evidence(ours, theirs, weights, directions.mixing))
 
 
 def _onto_known_axes(turn: Floats, known: int, directions: Directions) -> Floats:
@@ -91,10 +99,10 @@ def _onto_known_axes(turn: Floats, known: int, directions: Directions) -> Floats
 
 
 def _products(trust: Floats) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
-    a, b = np.triu_indices(len(trust))
+    a, b = np.nonzero(np.tri(len(trust), dtype=bool))
     return a, b, trust[a] * trust[b] * np.where(a == b, 0.5, 1.0)  # A square has twice a product's variance.
 
 
-def _turn_from(ours: Floats, theirs: Floats, weights: Floats, mixing: Floats) -> Floats:
+def _evidence(ours: Floats, theirs: Floats, weights: Floats, mixing: Floats) -> Floats:
     # Each entry is shrunk by how much mixing was likely, beside the noise of its estimate.
-    return polar((ours.T * weights) @ theirs * mixing / (mixing + 1 / (weights @ weights)))
+    return (ours.T * weights) @ theirs * mixing / (mixing + 1 / (weights @ weights))

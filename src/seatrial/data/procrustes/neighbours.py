@@ -22,7 +22,26 @@ def as_queries(points: Floats) -> NDArray[np.float32]:
 
 def as_targets(points: Floats) -> NDArray[np.float32]:
     # The cap keeps absurdly far clutter from overflowing.
-    return np.column_stack([-2 * points, squared_norms(points)]).clip(-1e18, 1e36).astype(np.float32)
+    lengths = np.minimum(squared_norms(points), 1e36)[:, None]
+    return np.concatenate([-2 * points, lengths], axis=1, dtype=np.float32)
+
+
+def _least(scores: NDArray[np.float32], k: int) -> Rows:
+    """Repeated `argmin` is vectorised, and beats `argpartition` for the small k used here."""
+    rows = np.empty((len(scores), k), np.intp)
+    for place in range(k):
+        rows[:, place] = scores.argmin(axis=1)
+        scores[np.arange(len(scores)), rows[:, place]] = np.inf
+    return rows
+
+
+def _by_place(points: Floats) -> Rows:
+    """An order in which neighbours follow one another, so that the tree's nodes stay in the cache."""
+    cells = np.zeros(len(points), np.uint16)
+    for column in points.T[:3]:
+        low, high = np.quantile(column[::16], [0.01, 0.99])
+        cells = 32 * cells + ((column - low) * (32 / (high - low or 1))).clip(0, 31).astype(np.uint16)
+    return np.argsort(cells, kind="stable")
 
 
 class Neighbours:
@@ -35,12 +54,14 @@ class Neighbours:
         """The squared distances and the rows of each query's `k` nearest points, nearest first: (q, min(k, m))."""
         k = min(k, len(self.points))
         if self.tree is not None:
-            distances, rows = self.tree.query(queries, k, workers=self.jobs if len(queries) * k > 4000 else 1)
-            return distances.reshape(-1, k) ** 2, rows.reshape(-1, k)
+            order = _by_place(queries) if len(queries) > 10_000 else slice(None)
+            squared, rows = np.empty((len(queries), k)), np.empty((len(queries), k), np.intp)
+            workers = self.jobs if len(queries) * k > 10_000 else 1
+            squared[order], rows[order] = self.tree.query(queries[order], range(1, k + 1), workers=workers)
+            return squared**2, rows
         if len(queries) * len(self.points) <= _SMALL_PAIRS:
             scores = as_queries(queries) @ self._targets.T
-            rows = scores.argmin(axis=1)[:, None] if k == 1 else scores.argpartition(k - 1, axis=1)[:, :k]
-            return self._measured(queries, rows)
+            return self._measured(queries, _least(scores, k))
         found: list[tuple[Floats, Rows]] = []
         step = _TILE_ROWS * self.jobs * max(1, _PAIRS_PER_REPORT // (_TILE_ROWS * self.jobs * len(self.points)))
         with blas_threads(1):

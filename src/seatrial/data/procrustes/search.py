@@ -42,20 +42,28 @@ class Search:
         self._order = np.random.default_rng(seed).permutation(len(x))
         self._sample, self._training = x[self._order[:1000]], x[self._order[::-1][: max(1000, 4 * self.width)]]
         self._sampling_error = 3 / float(np.sqrt(len(self._sample)))
-        # Chance gives 1 and a regular mesh somewhat more; a map with many angles for its rows adds to that.
-        self.needed_contrast = 1.7 + self._sampling_error + min(1.0, 5 * self.width / len(x))
+        # Chance gives up to 1, and another sampling of a regular mesh up to 1.7.
+        self.needed_contrast = (1.7 if len(self.directions.order) <= FEW_AXES else 1.3) + self._sampling_error
         self._candidates: list[Candidate] = []
 
     def run(self) -> Candidate:
         for view in self._attempts():
-            if self.stands_out(self._best()):
+            best = self._best()
+            # With few rows no fit is beyond chance, and a longer search would mostly find a better fluke.
+            if self.stands_out(best) and (self.beyond_chance(best) or len(self.x) < 2 * self.width):
                 self.directions = view
-                self._look_for_twins(view)
                 break
+        if self.stands_out(self._best()):
+            self._look_for_twins(self.directions)
         return self._best()
 
     def stands_out(self, candidate: Candidate) -> bool:
         return candidate.contrast >= self.needed_contrast
+
+    def beyond_chance(self, candidate: Candidate) -> bool:
+        """A map fitted to random pairs brings them nearer too, but by under sqrt(d / n) of their squared distance."""
+        nearest, second = candidate.squared[:, :2].T
+        return bool(middle(nearest / (second + ROUNDING)) < 1 - np.sqrt(self.width / len(self.x)))
 
     def rivals(self, best: Candidate) -> list[Candidate]:
         """Different maps that fit the sample about as well as `best`, the closest first."""
@@ -83,14 +91,14 @@ class Search:
         for x, y in trimmings(self.x, self.y):
             view = self.directions if x is self.x else Directions.of(x, y, scaled=self.scaled)
             views.append(view)
-            self._try_turns(view, _flips(view) if len(view.order) <= FEW_AXES else moment_turns(view, 1))
+            self._try_turns(view, _flips(view) if len(view.order) <= FEW_AXES else moment_turns(view, widely=False))
             yield view
         for view in views[:2]:
             if len(view.order) <= FEW_AXES:
-                self._try_turns(view, [*moment_turns(view, 4), *_spins(view, alike=0.6)])
+                self._try_turns(view, [*moment_turns(view, widely=True), *_spins(view, alike=0.6)])
                 yield view
             else:
-                for turn in islice(moment_turns(view, 4), 1, None):
+                for turn in islice(moment_turns(view, widely=True), 4):
                     self._try_turns(view, [turn])
                     yield view
         for work in (1 << 14, 1 << 18):

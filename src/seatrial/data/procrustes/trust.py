@@ -19,8 +19,9 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
     best = found.start
     if not search.stands_out(best):
         return "unclear", (
-            f"partners do not stand out from the rows around them (contrast {best.contrast:.1f}, where chance gives 1 "
-            f"and trust needs {search.needed_contrast:.1f}). {_why_unclear(search, best, tied)}{_other_units(search)}"
+            f"partners do not stand out from the rows around them (contrast {best.contrast:.1f}, where chance gives "
+            f"up to 1 and trust needs {search.needed_contrast:.1f}). "
+            f"{_why_unclear(search, best, tied)}{_other_units(search)}"
         )
     if _fits_by_chance(search, found, seed):
         return "few_rows", (
@@ -57,7 +58,7 @@ def _other_units(search: Search) -> str:
 def _fits_by_chance(search: Search, found: Matching, seed: int) -> bool:
     """With few rows for its d^2 / 2 angles, some map makes any matching look clear. So try one that cannot be right."""
     n, width = search.x.shape
-    if n >= max(6 * width, 100) or found.squared.mean() < ROUNDING:
+    if (n >= max(100, 2 * width) and search.beyond_chance(found.start)) or found.squared.mean() < ROUNDING:
         return False
     frame = Frame.of(search.y)
     # Random signs keep each row's length and each axis's variance, and destroy the rest.
