@@ -16,6 +16,7 @@ from seatrial.core.errors import InputError
 from seatrial.core.progress import listening
 from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
 from seatrial.engines.language import held_out_losses, next_token_loss, random_batches, spread_windows
+from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
 from seatrial.engines.training import PATIENCE, Plan, train
 
 TOKENS = torch.arange(500) * 7 % 11
@@ -134,16 +135,36 @@ def test_a_checkpoint_of_another_run_or_release_is_refused_and_kept(tmp_path):
         run()
 
 
-def test_two_processes_with_a_resume_give_the_weights_of_one(tmp_path):
+def in_two_processes(*words):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, *launch, __file__, tmp_path], env=os.environ | loopback, capture_output=True, timeout=300
+        [sys.executable, *launch, *words], env=os.environ | loopback, capture_output=True, timeout=300
     )
     assert done.returncode == 0, done.stderr.decode()
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_a_command_in_two_processes_reports_once_and_as_one_process_does(cli, tmp_path):
+    for part in (tiny_gpt(layers=1, width=16), byte_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(999))))
+    command = ["faults", "harden", "model", "--text", "text.txt", "--steps", "5", "--rate", "0.2", "--json"]
+    results = [
+        json.loads(in_two_processes("-m", "seatrial", *command, "--compare", "saf", "--out", "two")),
+        cli(*command, "--compare", "saf", "--out", "one").json,
+    ]
+    two, one = ({row[0]: row[1] for row in each["tables"]["objectives"]["rows"]} for each in results)
+    assert two == pytest.approx(one, rel=1e-4)
+    assert (tmp_path / "two" / "model" / "model.safetensors").exists()
+
+
+def test_two_processes_with_a_resume_give_the_weights_of_one(tmp_path):
+    in_two_processes(__file__, tmp_path)
     model, losses = two_pass_run(None)
     for rank in "01":
         torch.testing.assert_close(load_file(tmp_path / f"{rank}.safetensors"), model.state_dict())

@@ -48,10 +48,6 @@ def save_language_model(model: Any, tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
-def longest_context(model: Any) -> int | None:
-    return getattr(getattr(model, "config", None), "max_position_embeddings", None)
-
-
 def _checked(name: str) -> str:
     """The name as messages show it. A mistyped folder is caught here where it can be, before the hub is asked."""
     path = Path(name)

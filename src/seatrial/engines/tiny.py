@@ -13,12 +13,18 @@ END = 256
 
 
 def sample_text() -> str:
-    """Some 400,000 characters of English that every Python carries: the topics of its `help`, each paragraph once."""
+    """Some 250,000 characters of English that every Python carries: the topics of its `help`, each paragraph once."""
     from pydoc_data.topics import topics
 
     paragraphs = (" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n"))
     prose = (part for part in paragraphs if sum(map(str.isalpha, part)) > 0.7 * len(part) > 20)
     return "\n".join(dict.fromkeys(prose)) + "\n"
+
+
+def sample_texts() -> tuple[str, str]:
+    """`sample_text` in two: the paragraphs to train on, and every tenth one, held out."""
+    paragraphs = list(enumerate(sample_text().splitlines(keepends=True)))
+    return "".join(part for place, part in paragraphs if place % 10), "".join(part for _, part in paragraphs[::10])
 
 
 def byte_tokens(text: str) -> Tensor:

@@ -1,0 +1,159 @@
+"""`seatrial faults harden`."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from seatrial.commands.faults.figures import survey_figures, trade_off, training_curve
+from seatrial.commands.faults.options import HardenOptions, Objective
+from seatrial.commands.faults.survey import (
+    faulty_metric,
+    metrics_of,
+    outcome,
+    percent,
+    rates_table,
+    setting,
+    sites_table,
+    survey,
+    windows_of,
+)
+from seatrial.core.errors import InputError, warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.files import remove, shown
+from seatrial.core.result import Artifact, Metric, Result, Table
+from seatrial.core.wording import number
+from seatrial.engines.devices import choose_device, in_float32
+from seatrial.engines.language import encode, require_windows
+from seatrial.engines.pretrained import load_language_model, save_language_model
+from seatrial.models.faults import Damage, Faults, harden, probe
+from seatrial.models.faults.damage import perplexity_change
+
+_MODEL, _BEFORE = "model", "before"
+_CLEAN_COST = 0.02
+
+
+def run(options: HardenOptions) -> Result:
+    _require_sound(options)
+    text, held_out = options.read_split()
+    model, tokenizer = load_language_model(options.model, choose_device(options.device), options.dtype)
+    name = shown(options.held_out) if options.held_out else f"the last tenth of {shown(options.text)}"
+    windows, tokens = windows_of(held_out, name, model, tokenizer, options), encode(tokenizer, text)
+    require_windows(tokens, windows.shape[1], 1, shown(options.text))
+    at_once = min(options.batch_size, options.micro_batch or options.batch_size)
+    look = partial(survey, windows=windows, options=options, batch_size=at_once)
+
+    before = look(model, label="Measuring before")
+    tables = {"probe": _probe(model, tokens, at_once, options)} if options.probe else {}
+    ranking = {_BEFORE: before.main}
+    for rival in dict.fromkeys(each for each in options.compare if each != options.objective):
+        trained = copy.deepcopy(model)
+        _train(trained, tokens, rival, options)
+        ranking[rival] = look(trained, label=f"Measuring {rival}", whole=False).main
+        del trained
+    losses = _train(model, tokens, options.objective, options)
+    after = look(model, label="Measuring after")
+    ranking[options.objective] = after.main
+
+    def write(folder: Path) -> None:
+        save_language_model(model, tokenizer, folder)
+        for objective in ranking:
+            remove(_checkpoint(options, objective))
+
+    metrics = metrics_of(after, options)
+    compared = _compared(before.main, after.main, ranking.get("plain"))
+    first = {name: (metrics | compared)[name] for name in ("degradation", "degradation_before", "clean_change")}
+    return Result(
+        headline=_headline(before.main, after.main, options),
+        metrics=first | {"faulty_change": compared["faulty_change"]} | metrics | compared,
+        tables={"objectives": _ranked(ranking), "sites": sites_table(after), "rates": rates_table(after)} | tables,
+        figures=[
+            *survey_figures({"before": before, "after": after}, options),
+            trade_off(ranking),
+            training_curve(losses),
+        ],
+        artifacts={"model": Artifact(_MODEL, write)},
+    )
+
+
+def _require_sound(options: HardenOptions) -> None:
+    target = (options.require_out() / _MODEL).resolve()
+    if any(path.resolve().is_relative_to(target) for _, path in options.input_paths()):
+        raise InputError(f"the hardened model would overwrite the input in {shown(target)}.\nChoose another --out.")
+    if not (options.train_rate or options.rate):
+        raise InputError("at a rate of 0 there is nothing to harden against.\nRaise --rate, or give --train-rate.")
+
+
+def _training_faults(options: HardenOptions) -> Faults:
+    kind = "erase" if options.kind == "bitflip" or options.checksums else options.kind
+    return replace(options.faults(), kind=kind, rate=options.train_rate or options.rate)
+
+
+def _checkpoint(options: HardenOptions, objective: str) -> Path:
+    return options.require_out() / f"checkpoint-{objective}.safetensors"
+
+
+def _train(model: Any, tokens: Tensor, objective: Objective, options: HardenOptions) -> list[float]:
+    shared = {"weight", "steps", "batch_size", "context", "learning_rate", "micro_batch", "bfloat16", "seed"}
+    with in_float32(model):
+        return harden(
+            model,
+            tokens,
+            _training_faults(options),
+            objective=objective,
+            checkpoint=_checkpoint(options, objective),
+            **options.model_dump(include=shared),
+        )
+
+
+def _probe(model: Any, tokens: Tensor, batch_size: int, options: HardenOptions) -> Table:
+    faults = _training_faults(options)
+    cosines = probe(model, tokens, faults, batch_size=batch_size, context=options.context, seed=options.seed)
+    rows = [(name, each.value, each.low, each.high) for name, each in cosines.items()]
+    return Table.of(**dict(zip(("objective", "cosine", "low", "high"), zip(*rows, strict=True), strict=True)))
+
+
+def _compared(before: Damage, after: Damage, plain: Damage | None) -> dict[str, Metric]:
+    clean = perplexity_change(before.clean_losses, after.clean_losses)
+    faulty = perplexity_change(before.faulty_losses, after.faulty_losses)
+    _caution(clean, "the model as it was")
+    if plain is not None:
+        _caution(perplexity_change(plain.clean_losses, after.clean_losses), "plain training")
+    if faulty.value > 0:
+        warn(f"Under faults the new model is {percent(faulty.value)} worse than the old one. Keep the old one.")
+    return {
+        "degradation_before": faulty_metric(before, before.degradation),
+        "clean_change": Metric.of(clean, better="lower"),
+        "faulty_change": faulty_metric(before if before.nonfinite_windows else after, faulty),
+    }
+
+
+def _caution(change: Estimate, other: str) -> None:
+    if change.value > _CLEAN_COST:
+        warn(
+            f"Clean perplexity is {percent(change.value)} worse than that of {other}, which flatters the degradation. "
+            "Lower --weight, --train-rate or --learning-rate."
+        )
+
+
+def _headline(before: Damage, after: Damage, options: HardenOptions) -> str:
+    if before.nonfinite_windows or after.nonfinite_windows or not after.hits:
+        return f"{setting(options)}, {outcome(after)} after hardening."
+    was, now = (percent(each.degradation.value) for each in (before, after))
+    clean_was, clean_now = (number(each.clean_perplexity.value) for each in (before, after))
+    return (
+        f"{setting(options)}, hardening takes the degradation from {was} to {now}, "
+        f"and clean perplexity from {clean_was} to {clean_now}."
+    )
+
+
+def _ranked(damages: dict[str, Damage]) -> Table:
+    names = sorted(damages, key=lambda name: np.nan_to_num(damages[name].faulty_perplexity.value, nan=np.inf))
+    figures = ("faulty_perplexity", "clean_perplexity", "degradation", "kl")
+    return Table.of(
+        objective=names, **{each: [getattr(damages[name], each).value for name in names] for each in figures}
+    )

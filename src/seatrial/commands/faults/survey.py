@@ -1,0 +1,140 @@
+"""One model measured at the chosen rate, over the sweep, and one site at a time."""
+
+from dataclasses import dataclass, replace
+from glob import escape
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from seatrial.commands.faults.options import FaultOptions
+from seatrial.core.errors import warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import wilson
+from seatrial.core.result import Metric, Table
+from seatrial.core.wording import count, number
+from seatrial.engines.language import encode, require_windows, spread_windows
+from seatrial.models.faults import Damage
+from seatrial.models.faults.damage import fault_budget, measure_each
+from seatrial.models.faults.intake import as_tokens, context_for
+from seatrial.models.faults.sites import find_sites
+
+_FEW_HITS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    main: Damage
+    sweep: list[Damage]
+    """By rising rate, with `main` among them."""
+    sites: dict[str, Damage]
+    """In the model's order."""
+
+
+def windows_of(text: str, name: str, model: Any, tokenizer: Any, options: FaultOptions) -> Tensor:
+    tokens, context = encode(tokenizer, text), context_for(model, options.context)
+    require_windows(tokens, context, 2, name)
+    return spread_windows(as_tokens(tokens, model), context, options.windows)
+
+
+def survey(
+    model: Any, windows: Tensor, options: FaultOptions, batch_size: int, label: str, *, whole: bool = True
+) -> Survey:
+    faults = options.faults()
+    how: dict[str, Any] = options.model_dump(include={"checksums", "draws", "seed"}) | {"batch_size": batch_size}
+    rates = sorted({options.rate, *(options.sweep if whole else ())})
+    sweep = measure_each(model, windows, [replace(faults, rate=rate) for rate in rates], label=label, **how)
+    sites = {}
+    if whole and options.site_windows:
+        names = [site.name for site in find_sites(model, faults.sites)]
+        alone = [replace(faults, sites=(escape(name),)) for name in names]
+        some = spread_windows(windows.flatten(), windows.shape[1], options.site_windows)
+        found = measure_each(model, some, alone, label=f"{label}, site by site", **how)
+        sites = {name: damage for name, damage in zip(names, found, strict=True) if damage.tiles}
+    return Survey(sweep[rates.index(options.rate)], sweep, sites)
+
+
+def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
+    main, windows = found.main, len(found.main.clean_losses)
+    if 0 < main.hits < _FEW_HITS:
+        warn(f"Only {count(main.hits, 'tile')} failed, too few to trust the interval. Raise --windows or --draws.")
+    if main.false_alarms:
+        warn(f"The checksums flagged {count(main.false_alarms, 'strip')} without faults: products round coarsely here.")
+    rises = dict(enumerate(main.faulty_losses - main.clean_losses))
+    metrics = {
+        "degradation": faulty_metric(main, main.degradation),
+        "clean_perplexity": Metric.of(main.clean_perplexity, better="lower"),
+        "faulty_perplexity": faulty_metric(main, main.faulty_perplexity),
+        "fault_budget": _budget(found, options.tolerance),
+        "kl": faulty_metric(main, main.kl, unit="nats"),
+        "loss_increase": faulty_metric(main, main.loss_increase, unit="nats", items=rises),
+        "nonfinite_share": Metric.of(wilson(main.nonfinite_windows, windows), better="lower"),
+        "failed_tiles": Metric.of(Estimate.exact(main.hits, main.tiles)),
+    }
+    if options.checksums:
+        metrics["false_alarms"] = Metric.of(Estimate.exact(main.false_alarms), better="lower")
+    return metrics
+
+
+def faulty_metric(damage: Damage, figure: Estimate, unit: str | None = None, items: Any = None) -> Metric:
+    """Undefined, so that no threshold passes, if the faulty passes broke down or held no fault at all."""
+    if damage.nonfinite_windows:
+        reason = f"the faults made the loss NaN or infinite in {count(damage.nonfinite_windows, 'window')}"
+    elif damage.faults.rate and not damage.hits:
+        reason = f"none of the {damage.tiles:,} tiles failed; raise `windows` or `draws`"
+    else:
+        return Metric.of(figure, better="lower", unit=unit, items=items)
+    return Metric.undefined(reason, better="lower", unit=unit)
+
+
+def _budget(found: Survey, tolerance: float) -> Metric:
+    if not (tried := [damage for damage in found.sweep if damage.hits]):
+        return Metric.undefined("no tile failed at any rate", better="higher")
+    return Metric.of(fault_budget(tried, tolerance), better="higher")
+
+
+def sites_table(found: Survey) -> Table:
+    """Worst first, by the divergence: unlike the degradation it is never negative, and far less noisy."""
+    ranked = sorted(
+        found.sites.items(), key=lambda pair: (-pair[1].nonfinite_windows, -np.nan_to_num(pair[1].kl.value))
+    )
+    return _table("site", dict(ranked))
+
+
+def rates_table(found: Survey) -> Table:
+    return _table("rate", {damage.faults.rate: damage for damage in found.sweep})
+
+
+def _table(key: str, damages: dict[Any, Damage]) -> Table:
+    each = damages.values()
+    return Table.of(
+        **{key: list(damages)},
+        kl=[damage.kl.value for damage in each],
+        degradation=[damage.degradation.value for damage in each],
+        low=[damage.degradation.low for damage in each],
+        high=[damage.degradation.high for damage in each],
+        failed_tiles=[damage.hits for damage in each],
+        nonfinite_windows=[damage.nonfinite_windows for damage in each],
+    )
+
+
+def percent(share: float) -> str:
+    return f"{number(100 * share, 3)}%"
+
+
+def setting(options: FaultOptions) -> str:
+    """The faults, as the start of a sentence."""
+    tiles = f"{percent(options.rate)} of tiles"
+    what = {"erase": f"{tiles} erased", "bitflip": f"a bit flipped in {tiles}", "noise": f"noise in {tiles}"}
+    return f"With {what[options.kind]}{' and checksums on' if options.checksums else ''}"
+
+
+def outcome(damage: Damage) -> str:
+    """The rest of that sentence."""
+    if damage.nonfinite_windows:
+        windows = count(len(damage.clean_losses), "window")
+        return f"the model's output is NaN or infinite in {damage.nonfinite_windows:,} of {windows}"
+    if not damage.hits:
+        return f"none of the {damage.tiles:,} tiles failed"
+    clean, faulty = (number(each.value) for each in (damage.clean_perplexity, damage.faulty_perplexity))
+    return f"perplexity goes from {clean} to {faulty}, a degradation of {percent(damage.degradation.value)}"

@@ -1,0 +1,87 @@
+"""Training a model to predict the same with and without faults."""
+
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from seatrial.core.errors import InputError, warn
+from seatrial.core.wording import count
+from seatrial.engines.checkpoints import Checkpoints
+from seatrial.engines.language import random_batches
+from seatrial.engines.training import Plan, fingerprint, train
+from seatrial.models.faults.intake import as_tokens, context_for
+from seatrial.models.faults.objectives import HardeningLoss, Objective
+from seatrial.models.faults.tiles import Faults
+
+
+def usual_learning_rate(model: nn.Module) -> float:
+    """A power law in the model's size, through 1.5e-3 at 170,000 weights and 1e-4 at distilgpt2's 82 million."""
+    size = sum(weight.numel() for weight in model.parameters())
+    return float(f"{min(3e-3, 1.5e-3 * (size / 170_000) ** -0.44):.1e}")
+
+
+def harden(
+    model: nn.Module,
+    tokens: ArrayLike | Tensor,
+    faults: Faults | None = None,
+    *,
+    objective: Objective = "output-kl",
+    weight: float = 1.0,
+    steps: int = 300,
+    batch_size: int = 16,
+    context: int | None = None,
+    learning_rate: float | None = None,
+    micro_batch: int | None = None,
+    bfloat16: bool = False,
+    checkpoint: str | PathLike[str] | None = None,
+    seed: int = 0,
+) -> list[float]:
+    """Train `model` in place on a row of `tokens` under `faults`, and return each step's loss.
+
+    The default minimises CE(p) + weight KL(p, q), with p the clean and q the faulty prediction. Weights with
+    `requires_grad` off stay as they are. `bfloat16` runs the passes under autocast. The run is saved to `checkpoint`
+    every five minutes, and resumes from it. Under torchrun, the processes share each batch.
+    """
+    faults = faults or Faults()
+    if faults.kind == "bitflip":
+        raise InputError("bit flips give no finite gradient.\nTrain on erase: checksums turn a flip into an erasure.")
+    if not (weights := [each for each in model.parameters() if each.requires_grad]):
+        raise InputError("every weight of the model is frozen.\nSwitch requires_grad on for those to train.")
+    if any(each.element_size() < 4 for each in weights):
+        raise InputError("small updates vanish in 16-bit weights.\nCall model.float(), and give bfloat16=True.")
+    rate = usual_learning_rate(model) if learning_rate is None else learning_rate
+    if not (rate > 0 and batch_size > 0 and weight >= 0):
+        raise InputError(
+            f"learning_rate and batch_size must be positive and weight not negative, found {rate}, {batch_size} "
+            f"and {weight}."
+        )
+    tokens = as_tokens(tokens, model)
+    batches = random_batches(tokens, context_for(model, context), batch_size, seed)
+    loss = HardeningLoss(model, objective, faults, weight, seed)
+    optimizer = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+    checkpoints = None
+    if checkpoint is not None:
+        identity = asdict(faults) | {"objective": objective, "weight": weight, "text": fingerprint([tokens])}
+        checkpoints = Checkpoints(Path(checkpoint), identity=identity)
+    with loss.dropout() as dropout:
+        plan = Plan(steps=steps, micro_batch=micro_batch, bfloat16=bfloat16, dropout=dropout, seed=seed)
+        history = train(
+            model,
+            optimizer,
+            batches,
+            plan,
+            loss=loss,
+            after_step=loss.after_step,
+            carried=loss.carried,
+            checkpoints=checkpoints,
+            label="Hardening",
+        )
+    if history.diverged or len(history.skipped) == steps:
+        raise InputError(f"training diverged by step {len(history.losses):,}.\nLower the learning rate or the weight.")
+    if history.skipped:
+        warn(f"{count(len(history.skipped), 'step')} had a gradient that was not finite, and changed nothing.")
+    return history.losses

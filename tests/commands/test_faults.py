@@ -1,0 +1,104 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from seatrial.engines.pretrained import save_language_model
+from seatrial.engines.tiny import byte_tokenizer, trained_tiny_gpt
+
+TEXT = "".join(f"the {number} quick brown foxes jump over the lazy dog.\n" for number in range(99))
+MEASURE = ("faults", "measure", "model", "--text", "text.txt", "--windows", 12, "--site-windows", 4, "--json")
+HARDEN = ("faults", "harden", *MEASURE[2:], "--steps", 3, "--batch-size", 4, "--rate", 0.1)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return trained_tiny_gpt(TEXT, steps=60, batch_size=4, layers=1, width=32)
+
+
+@pytest.fixture(autouse=True)
+def _inputs(trained, tmp_path):
+    save_language_model(trained, byte_tokenizer(), tmp_path / "model")
+    (tmp_path / "text.txt").write_text(TEXT)
+
+
+def column(run, table, name):
+    found = run.json["tables"][table]
+    return [row[found["columns"].index(name)] for row in found["rows"]]
+
+
+def test_measure_reports_by_site_and_rate_whatever_the_batch_size_and_jobs(cli):
+    run = cli(*MEASURE, "--rate", 0.2, "--out", "out")
+    again = cli(*MEASURE, "--rate", 0.2, "--batch-size", 1, "--jobs", 1)
+    assert run.value("degradation") == pytest.approx(again.value("degradation"), abs=1e-6)
+    assert run.value("degradation") == pytest.approx(math.expm1(run.value("loss_increase")))
+    assert run.json["metrics"]["degradation"]["low"] > 0
+    assert column(run, "rates", "rate") == [0.001, 0.005, 0.02, 0.2]
+    assert column(run, "sites", "kl") == sorted(column(run, "sites", "kl"), reverse=True)
+    assert len(column(run, "sites", "site")) == 4
+    assert "faults harden" in run.json["remedy"]
+    assert Path("out/report.html").exists()
+
+
+def test_nan_fails_the_threshold_and_checksums_pass_it(cli):
+    flips = (*MEASURE, "--kind", "bitflip", "--rate", 0.8, "--require", "degradation < 0.01")
+    bare, checked = cli(*flips, "--out", "out"), cli(*flips, "--checksums", "recompute", "--dtype", "bfloat16")
+    assert (bare.status, bare.value("degradation")) == (1, None)
+    assert bare.value("nonfinite_share") > 0
+    assert "--checksums" in bare.json["remedy"]
+    assert (checked.status, checked.value("false_alarms")) == (0, 0)
+
+
+def test_a_rate_too_low_to_meet_a_fault_passes_no_threshold(cli):
+    run = cli(*MEASURE, "--rate", 1e-9, "--require", "degradation < 0.01")
+    assert run.status == 1
+    assert "raise `windows`" in run.json["metrics"]["degradation"]["reason"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_hardened_model_loads_and_measures_as_reported(cli, dtype):
+    Path("held.txt").write_text(TEXT.replace("dog", "fox"))
+    extras = ("--compare", "plain", "--probe", "--dtype", dtype) + ("--bfloat16",) * (dtype == "bfloat16")
+    run = cli(*HARDEN, "--held-out", "held.txt", *extras, "--out", "out")
+    assert sorted(column(run, "objectives", "objective")) == ["before", "output-kl", "plain"]
+    assert column(run, "objectives", "faulty_perplexity") == sorted(column(run, "objectives", "faulty_perplexity"))
+    assert len(column(run, "probe", "cosine")) == 3
+    assert not list(Path("out").glob("checkpoint*"))
+    assert AutoModelForCausalLM.from_pretrained("out/model").dtype == getattr(torch, dtype)
+    assert AutoTokenizer.from_pretrained("out/model")("ab")["input_ids"] == [97, 98]
+    for model, metric in (("out/model", "degradation"), ("model", "degradation_before")):
+        same = ("--text", "held.txt", "--rate", 0.1, "--windows", 12, "--batch-size", 4, "--dtype", dtype, "--json")
+        assert cli("faults", "measure", model, *same).value("degradation") == pytest.approx(run.value(metric), abs=1e-6)
+
+
+def test_a_wrecked_model_is_called_so(cli):
+    run = cli(*HARDEN, "--learning-rate", 0.3, "--held-out", "text.txt", "--out", "out")
+    said = " ".join(run.json["warnings"])
+    assert all(part in said for part in ("flatters the degradation", "Keep the old one", "part of the training text"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (HARDEN, "--out"),
+        ((*HARDEN, "--out", "."), "would overwrite the input"),
+        ((*HARDEN[:-1], 0, "--out", "out"), "nothing to harden against"),
+        ((*MEASURE, "--site", "*conv*"), "matches no matrix product"),
+        ((*MEASURE, "--context", 64), "over the model's 32 positions"),
+        ((*MEASURE[:4], "short.txt"), "short.txt has 5 tokens"),
+    ],
+)
+def test_bad_input_is_explained(cli, words, message):
+    Path("short.txt").write_text("short")
+    run = cli(*words)
+    assert run.status == 2
+    assert message in run.err
+
+
+@pytest.mark.slow
+def test_the_demo_cuts_the_degradation(cli):
+    run = cli("demo", "faults", "--json")
+    assert run.value("degradation") < 0.75 * run.value("degradation_before")
+    assert column(run, "objectives", "objective")[0] == "output-kl"
