@@ -5,6 +5,7 @@ Seeds count from 0. The method's design and the peers' gammas were settled on se
 The data folder holds graph/sachs.csv and graph/sachs_edges.csv; docs/methods/graph.md says where they come from.
 """
 
+import time
 import warnings
 from functools import partial
 
@@ -12,12 +13,13 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 from graph_peers import glasso_cv, glasso_ebic, nodewise_lars, nodewise_lasso, nodewise_logistic
-from harness import peak_memory, print_table, run_parts, timed
+from harness import peak_memory, print_table, run_parts
 from scipy.linalg import solve_triangular
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import eigsh
 from scipy.special import expit, ndtri
 from scipy.stats import rankdata
+from threadpoolctl import threadpool_limits
 
 from seatrial.data.graph import GraphRecovery
 
@@ -100,12 +102,23 @@ def accuracy(_):
         print(f"Paired lead on scale-free graphs over gamma {gamma}: {np.mean(leads):.4f} +- {reach:.4f}")
 
 
+def cpu_timed(function, repeats):
+    """The least CPU time of `repeats` calls on one thread, which other work on the machine hardly moves."""
+    seconds = []
+    with threadpool_limits(1):
+        for _ in range(repeats):
+            started = time.process_time()
+            answer = function()
+            seconds.append(time.process_time() - started)
+    return min(seconds), answer
+
+
 def timing_rows(methods, draws):
     """Each method's F1 on each draw and its mean time, the best of its repeats."""
     rows = []
     for name, (method, repeats) in methods.items():
         method(draws[0][0][:, :20].copy())
-        runs = [timed(partial(method, data), repeats) for data, _ in draws]
+        runs = [cpu_timed(partial(method, data), repeats) for data, _ in draws]
         graphs = [found if isinstance(found, np.ndarray) else found.adjacency_.toarray() != 0 for _, found in runs]
         scores = [float(f1(graph, truth)) for graph, (_, truth) in zip(graphs, draws, strict=True)]
         rows.append([name, *scores, float(np.mean([seconds for seconds, _ in runs]))])
@@ -114,14 +127,15 @@ def timing_rows(methods, draws):
 
 def fast_methods(repeats):
     return {
-        "seatrial": (GraphRecovery().fit, repeats),
-        "seatrial, gaussian": (GraphRecovery("gaussian").fit, repeats),
+        "seatrial": (lambda rows: GraphRecovery(n_jobs=1).fit(rows), repeats),
+        "seatrial, gaussian": (lambda rows: GraphRecovery("gaussian", n_jobs=1).fit(rows), repeats),
         "nodewise lasso, compiled": (nodewise_lasso, repeats),
+        "the same, on ranks": (lambda rows: nodewise_lasso(normal_scores(rows)), repeats),
     }
 
 
 def speed(_):
-    print("F1 on one draw and mean seconds, p = 100, n = 400")
+    print("F1 on one draw and mean CPU seconds on one thread, p = 100, n = 400")
     methods = fast_methods(100) | {
         "nodewise lasso, scikit-learn": (nodewise_lars, 2),
         "GraphicalLassoCV": (glasso_cv, 1),
@@ -135,8 +149,8 @@ def _draw_and_fit():
 
 
 def wide(_):
-    print("F1 on one draw and mean seconds, p = 2,000, n = 1,000")
-    methods = fast_methods(3) | {"the same, gamma 0.75": (partial(nodewise_lasso, gamma=0.75), 1)}
+    print("F1 on one draw and mean CPU seconds on one thread, p = 2,000, n = 1,000")
+    methods = fast_methods(3) | {"the same, raw, gamma 0.6": (partial(nodewise_lasso, gamma=0.6), 3)}
     draws = [gaussian(shape, 2000, 1000, 0) for shape in SHAPES]
     print_table(["method", *SHAPES, "seconds", "times ours"], timing_rows(methods, draws))
     print(

@@ -11,8 +11,6 @@ from numba import njit
 from sklearn.covariance import GraphicalLassoCV, graphical_lasso
 from sklearn.linear_model import LogisticRegression, lars_path_gram
 
-from seatrial.core.parallel import thread_map, worker_count
-
 PATH_STEPS = 30
 PATIENCE = 5
 
@@ -24,19 +22,18 @@ def correlations(rows):
 
 
 def nodewise_lasso(rows, gamma=1.0, rule=np.logical_or):
-    """The adjacency matrix, by coordinate descent down a path of penalties, on every core."""
+    """The adjacency matrix, by coordinate descent down a path of penalties."""
     count, width = rows.shape
     gram, chosen = correlations(rows), np.zeros((width, width), bool)
     price = math.log(count) + 2 * gamma * math.log(width)
-    parts = np.array_split(np.arange(width), worker_count(None) if width > 200 else 1)
-    thread_map(lambda nodes: _paths(nodes, gram, count, price, chosen), parts)
+    _paths(gram, count, price, chosen)
     return rule(chosen, chosen.T)
 
 
-@njit(nogil=True, fastmath=True)
-def _paths(nodes, gram, count, price, chosen):
+@njit(fastmath=True)
+def _paths(gram, count, price, chosen):
     width = len(gram)
-    for node in nodes:
+    for node in range(width):
         gradient, slopes = gram[node].copy(), np.zeros(width)
         gradient[node] = 0.0
         active, size, is_active = np.empty(width, np.intp), 0, np.zeros(width, np.bool_)
@@ -70,7 +67,7 @@ def _paths(nodes, gram, count, price, chosen):
                 break
 
 
-@njit(nogil=True, fastmath=True)
+@njit(fastmath=True)
 def _violated(gradient, is_active, penalty):
     found = 0
     for column in range(len(gradient)):
@@ -78,7 +75,7 @@ def _violated(gradient, is_active, penalty):
     return found > 0
 
 
-@njit(nogil=True, fastmath=True)
+@njit(fastmath=True)
 def _descend(gram, active, gradient, slopes, penalty):
     for _ in range(200):
         largest = 0.0
@@ -94,7 +91,7 @@ def _descend(gram, active, gradient, slopes, penalty):
             return
 
 
-@njit(nogil=True, fastmath=True)
+@njit(fastmath=True)
 def _refit(gram, support, node):
     """The residual sum of squares: the last pivot of Gaussian elimination."""
     members = np.append(support, node)
@@ -132,7 +129,7 @@ def _edges_of(precision):
 
 def glasso_cv(rows):
     standard = (rows - rows.mean(axis=0)) / rows.std(axis=0)
-    return _edges_of(GraphicalLassoCV(n_jobs=worker_count(None)).fit(standard).precision_)
+    return _edges_of(GraphicalLassoCV().fit(standard).precision_)
 
 
 def glasso_ebic(rows, gamma=0.5):

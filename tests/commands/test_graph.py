@@ -123,3 +123,14 @@ def test_no_name_in_the_picture_covers_another(graph, least_named):
     for (x, y, letters), (other_x, other_y, other_letters) in itertools.combinations(named, 2):
         # Letters of 8 points are about 4.4 wide.
         assert abs(y - other_y) >= 8 or abs(x - other_x) >= 2.2 * (letters + other_letters)
+
+
+@pytest.mark.parametrize("focus", [None, "7"])
+def test_a_large_graph_is_drawn_in_one_piece(focus):
+    graph = nx.relabel_nodes(nx.barabasi_albert_graph(500, 3, 0), str)
+    nx.set_edge_attributes(graph, 0.2, "weight")
+    figure = network_figure(graph, focus, 0)
+    drawn = nx.Graph(link[:2] for link in figure.links)
+    assert (nx.is_connected(drawn), len(drawn)) == (True, 40 if focus else 120)
+    assert figure.series[0].names[0] == (focus or max(graph, key=graph.degree))
+    assert f"Of 1,491 edges, {len(figure.links)} are drawn" in figure.caption

@@ -36,8 +36,8 @@ def legible(places: Floats, names: list[str]) -> list[str]:
 
 def _least_stress(steps: Floats, rng: np.random.Generator) -> Floats:
     """Stress majorisation from a few starts, turned to lie along the x axis."""
-    # A power under 1 curls long chains, which would otherwise be one crowded line.
-    wanted = steps**0.8
+    # A power under 1 curls long chains, which would be one crowded line; a lower one opens up tight clusters.
+    wanted = steps ** (0.5 if (steps == 1).sum() > 3 * len(steps) else 0.8)
     weights = np.divide(1, wanted**2, out=np.zeros_like(wanted), where=wanted > 0)
     solve = np.linalg.pinv(np.diag(weights.sum(axis=1)) - weights, hermitian=True)
     squares = wanted**2 - (wanted**2).mean(axis=0)
@@ -82,14 +82,16 @@ def _boxes(names: list[str]) -> Floats:
 
 
 def _separated(places: Floats, boxes: Floats) -> Floats:
-    """Push overlapping boxes apart, each pair along the axis that takes the smaller move."""
+    """Push overlapping boxes apart, each pair along the axis on which it is nearer to being clear."""
     room = (boxes[:, None] + boxes) / 2
     order = np.sign(np.subtract.outer(np.arange(len(places)), np.arange(len(places))))[..., None]
-    for _ in range(200):
+    for sweep in range(200):
         offsets = places[:, None] - places + 1e-6 * order
         overlaps = np.maximum(room - np.abs(offsets), 0) * np.abs(order)
         if overlaps.min(axis=2).max() < 1:
             break
-        pushes = np.sign(offsets) * overlaps * (overlaps <= overlaps[..., ::-1])
+        # Going by shares of the box uses the whole width, but can jam; going by points then frees the last ones.
+        depths = overlaps / room if sweep < 100 else overlaps
+        pushes = np.sign(offsets) * overlaps * (depths <= depths[..., ::-1])
         places = np.clip(places + 0.3 * pushes.sum(axis=1), 0, _FRAME)
     return places

@@ -1,5 +1,8 @@
 """The figures of a graph's report."""
 
+from collections.abc import Iterator
+from itertools import chain, islice
+
 import networkx as nx
 import numpy as np
 
@@ -31,7 +34,11 @@ def network_figure(graph: nx.Graph, focus: str | None, seed: int) -> Figure:
     caption = "Blue joins columns that rise together, orange those that move apart; a wider line is a stronger one."
     if len(drawn.edges) < len(graph.edges):
         caption += f" Of {len(graph.edges):,} edges, {len(drawn.edges):,} are drawn: "
-        caption += "the nearest." if centre else "the strongest. Draw one column's surroundings with --focus."
+        is_cut = len(drawn) < len(graph) - nx.number_of_isolates(graph)
+        around = "those around the best connected columns. Choose another with --focus."
+        caption += "the nearest." if centre else around if is_cut else "the strongest, and enough to hold it together."
+    if split < len(nodes):
+        caption += " Grey columns are two steps away."
     if alone := nx.number_of_isolates(graph):
         caption += f" Not drawn: {count(alone, 'column')} with no edge."
     number_of = {node: place for place, node in enumerate(nodes)}
@@ -45,19 +52,38 @@ def network_figure(graph: nx.Graph, focus: str | None, seed: int) -> Figure:
 
 
 def _readable_part(graph: nx.Graph, centre: str | None) -> nx.Graph:
-    edges = sorted(graph.edges(data="weight"), key=lambda edge: -abs(edge[2]))
-    most_nodes = _MOST_NODES
     if centre:
-        steps, most_nodes = nx.single_source_shortest_path_length(graph, centre, cutoff=2), _ALL_NAMED
-        edges = [edge for edge in edges if min(steps.get(node, 2) for node in edge[:2]) < 2]
-        edges.sort(key=lambda edge: steps[edge[0]] + steps[edge[1]])
-    # More than two lines a node is a tangle.
-    drawn, most_links = nx.Graph(), min(_MOST_LINKS, max(30, 2 * min(len(graph), most_nodes)))
-    for source, target, weight in edges:
-        if len(drawn) + (source not in drawn) + (target not in drawn) > most_nodes or drawn.size() == most_links:
+        nodes = [centre, *(node for _, node in islice(_outwards(graph, centre, depth=2), _ALL_NAMED - 1))]
+    else:
+        nodes = []
+        for hub in sorted(graph, key=lambda node: -graph.degree[node]):
+            if graph[hub] and len(nodes) < _MOST_NODES - 1 and hub not in nodes:
+                nodes += [hub, *(node for _, node in islice(_outwards(graph, hub), _MOST_NODES - len(nodes) - 1))]
+    # Subgraph views order their nodes by hash, which differs from run to run.
+    part = nx.Graph()
+    part.add_weighted_edges_from(
+        (
+            (source, target, abs(graph[source][target]["weight"]))
+            for source in nodes
+            for target in nodes
+            if graph.has_edge(source, target)
+        ),
+        weight="size",
+    )
+    # A tree first, so that no node is left hanging; then the strongest, up to where lines become a tangle.
+    tree = _outwards(graph, centre, depth=2) if centre else nx.maximum_spanning_edges(part, weight="size", data=False)
+    strongest = sorted(part.edges, key=lambda edge: -part.edges[edge]["size"])
+    drawn, most_links = nx.Graph(), min(_MOST_LINKS, max(30, 2 * len(nodes)))
+    for source, target in chain(islice(tree, len(nodes) - 1), strongest):
+        if drawn.size() == most_links:
             break
-        drawn.add_edge(source, target, weight=weight)
+        drawn.add_edge(source, target, weight=graph[source][target]["weight"])
     return drawn
+
+
+def _outwards(graph: nx.Graph, start: str, depth: int | None = None) -> Iterator[tuple[str, str]]:
+    """Breadth first. A node's edges were added in order of evidence, so the best supported come first."""
+    return nx.bfs_edges(graph, start, depth_limit=depth)
 
 
 def evidence_figure(fitted: GraphRecovery) -> Figure:

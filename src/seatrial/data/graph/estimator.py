@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 Family = Literal["auto", "gaussian", "copula", "ising"]
 Missing = Literal["refuse", "drop"]
 
+_SMALL_TABLE = 100_000
+
 
 class GraphRecovery(BaseEstimator):
     """Find the pairs of columns that stay dependent when all the others are held fixed.
@@ -82,7 +84,8 @@ class GraphRecovery(BaseEstimator):
         batches = None if batch is None else intake.batch_rows(batch, columns.shape[1], complete)
         if complete is not None:
             columns = np.ascontiguousarray(columns[:, complete])
-        with limit_threads(self.n_jobs):
+        # Finding the thread pools takes longer than a small fit.
+        with limit_threads(self.n_jobs if columns.size > _SMALL_TABLE else None):
             sample, used = self._sample_of(columns, batches)
             network, self.threshold_ = select(sample, self.mode, self.n_jobs)
         caution(network, [self._names[place] for place in used], ranks=self.family_ != "gaussian")
