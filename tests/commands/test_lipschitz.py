@@ -63,7 +63,7 @@ def test_saved_pipeline_is_certified_on_its_own_columns(cli, example):
     assert run.value("certified_accuracy") == (radii["correct"] & (radii["radius"] >= 0.5)).mean() > 0.5
 
 
-def test_changed_external_weights_miss_the_suite_cache(cli):
+def test_external_weights_are_hashed_among_the_inputs(cli):
     def save(scale):
         model = onnx.parser.parse_model(
             '<ir_version: 9, opset_import: ["": 18]> g (float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, W) }'

@@ -87,9 +87,7 @@ def test_refined_bound_is_above_lipsdp_and_within_a_thousandth(widths, activatio
     assert 1 - 1e-5 < certify(as_network(weights, activation=activation)).bound / optimum < 1.001
 
 
-@given(
-    sizes, seeds, st.sampled_from(ACTIVATIONS), st.sampled_from([0, 60])
-)
+@given(sizes, seeds, st.sampled_from(ACTIVATIONS), st.sampled_from([0, 60]))
 def test_every_certificate_passes_the_rational_check_and_the_verifier(widths, seed, activation, evaluations):
     random = np.random.default_rng(seed)
     weights = [each * 10.0 ** random.integers(-3, 4, (len(each), 1)) for each in random_weights(widths, seed)]

@@ -41,6 +41,10 @@ class Network:
     scaler: tuple[FloatArray, FloatArray] | None = field(default=None, repr=False)
     """The factor and shift of an input scaler that was set apart: distances are measured after it."""
 
+    def __post_init__(self) -> None:
+        if not self.layers or not all(layer.activation for layer in self.layers[:-1]):
+            raise InputError("a Network needs an activation between every two layers.\nMake it with as_network.")
+
     @property
     def inputs(self) -> int:
         return int(self.layers[0].weight.shape[1])

@@ -25,6 +25,8 @@ def unrolled(
     before, after = np.reshape(attributes.get("pads", [0] * 2 * rank), (2, rank))
     if (mode := attributes.get("auto_pad", "NOTSET")) != "NOTSET":
         missing = (-(-np.array(sizes) // strides) - 1) * strides + spans - sizes
+        if mode not in ("VALID", "SAME_UPPER", "SAME_LOWER") or (mode != "VALID" and missing.min() < -1):
+            raise ValueError(f"runtimes disagree on where {mode} puts these windows")
         total = np.maximum(missing, 0) * (mode != "VALID")
         before = (total + (mode == "SAME_LOWER")) // 2
         after = total - before

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.linalg import LinAlgError, cholesky, solve_triangular
+from scipy.linalg import LinAlgError, blas, cholesky, solve_triangular
 
 from seatrial.core.network import Certificate
 from seatrial.core.network_models import as_network
@@ -54,9 +54,9 @@ def verify(network: Any, certificate: Certificate) -> bool:
         for k, ((weight, _), (low, high)) in enumerate(zip(maps, slopes, strict=True)):
             block = scaled(weight, k)
             try:
-                solved = block.T if factor is None else solve_triangular(factor, block.T, lower=True)
-                rest = (1 - slack) * np.eye(len(block)) - ((low + high) / 2) ** 2 * (solved.T @ solved)
-                factor = cholesky(rest + low * high * (block @ block.T) if low else rest, lower=True)
+                solved = block.T if factor is None else solve_triangular(factor, block.T, trans="T")
+                rest = (1 - slack) * np.eye(len(block)) - blas.dsyrk(((low + high) / 2) ** 2, solved, trans=1)
+                factor = cholesky(rest + blas.dsyrk(low * high, block) if low else rest)
             except (LinAlgError, ValueError):  # The second is SciPy's answer to an overflow.
                 return False
     return bool(slack < 0.01 and np.isfinite(factor).all())
