@@ -117,6 +117,16 @@ def test_polish_reaches_the_integer_programs_optimum_under_tight_bounds(columns)
     assert bare.lower_bound_ < 0.9 * fit.radius_ < fit.lower_bound_ <= fit.radius_ < bare.radius_
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_best_pair_is_found_in_many_columns(metric):
+    rng = np.random.default_rng(0)
+    suppliers, clients, groups = rng.normal(size=(300, 9)), rng.normal(size=(40, 9)), np.arange(300) % 2
+    table = distances(clients, suppliers, metric)
+    best = np.minimum(table[:, ::2, None], table[:, None, 1::2]).max(axis=0).min()
+    fit = FairCenters(2, slack=0, metric=metric, scale=False).fit(suppliers, groups=groups, clients=clients)
+    assert fit.lower_bound_ <= fit.radius_ == pytest.approx(best)
+
+
 def test_bound_holds_when_most_rounds_see_only_some_suppliers(monkeypatch):
     points, groups = population(150)
     whole = FairCenters(4).fit(points, groups=groups)
