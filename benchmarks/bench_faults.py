@@ -1,7 +1,7 @@
 """Fault tolerance: the cost of injection, checksums, the ranking of objectives, and what the gain depends on.
 
 The data folder holds text/tinyshakespeare.txt, text/wikitext2-valid.txt and text/wikitext2-test.txt. distilgpt2 comes
-from the hub. The peer needs `pip install --no-deps pytorchfi`. Times are CPU seconds on one thread.
+from the hub. The peer needs `pip install --no-deps pytorchfi`. `injection` uses every core, the rest one.
 """
 
 import copy
@@ -12,8 +12,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-from harness import print_table, run_parts
+from harness import print_table, run_parts, timed
 
+from seatrial.core.parallel import worker_count
 from seatrial.engines.language import encode, spread_windows
 from seatrial.engines.pretrained import load_language_model
 from seatrial.engines.tiny import byte_tokens, trained_tiny_gpt
@@ -51,36 +52,41 @@ def gpt2_tokens(data: Path, name: str):
     return encode(tokenizer, read_text(data / "text" / f"{name}.txt"))
 
 
-def injection(data: Path) -> None:
+def batches(data: Path) -> None:
     model, tokens = distilgpt2(), gpt2_tokens(data, "wikitext2-test")
     found = {size: measure(model, tokens, windows=8, batch_size=size) for size in (1, 3, 8)}
     rows = [[size, each.hits, f"{each.degradation.value:.7f}"] for size, each in found.items()]
     print_table(["Batch size", "Failed tiles", "Degradation"], rows)
 
-    ids, faults = spread_windows(tokens, 128, 1), Faults(rate=0.01)
-    injectors = {
-        "seatrial, erase": Injector(model, faults),
-        "seatrial, bit flips and checksums": Injector(model, Faults(rate=0.01, kind="bitflip"), checksums="strip"),
-    }
 
+def injection(data: Path) -> None:
+    model, ids = distilgpt2(), spread_windows(gpt2_tokens(data, "wikitext2-test"), 128, 1)
+    torch.set_num_threads(worker_count(None))
+    for rate in (0.01, 0.02):
+        with torch.no_grad():
+            time_passes(model, ids, rate)
+    torch.set_num_threads(1)
+
+
+def time_passes(model, ids, rate: float) -> None:
     def through(injector):
         with injector.at([0]):
             return model(ids, use_cache=False).logits
 
-    passes = {"clean pass": lambda: model(ids, use_cache=False).logits}
-    passes |= {name: lambda injector=injector: through(injector) for name, injector in injectors.items()}
-    passes["PyTorchFI, pass"], passes["PyTorchFI, set-up of each draw"] = pytorchfi(model, ids, faults)
+    checked = Injector(model, Faults(rate=rate, kind="bitflip"), checksums="strip")
+    passes = {
+        "clean pass": lambda: model(ids, use_cache=False).logits,
+        "seatrial, erase": lambda: through(Injector(model, Faults(rate=rate))),
+        "seatrial, bit flips and checksums": lambda: through(checked),
+    }
+    passes["PyTorchFI, pass"], passes["PyTorchFI, set-up of each draw"] = pytorchfi(model, ids, Faults(rate=rate))
+    gap = (passes["PyTorchFI, pass"]() - passes["seatrial, erase"]()).abs().max()
     seconds = {name: [] for name in passes}
-    with torch.no_grad():
-        gap = (passes["PyTorchFI, pass"]() - passes["seatrial, erase"]()).abs().max()
-        for name in [*passes] * 3 + [*passes][:3] * 6:
-            started = time.process_time()
-            passes[name]()
-            seconds[name].append(time.process_time() - started)
-    clean = np.median(seconds["clean pass"])
-    rows = [[name, float(np.median(each)), float(np.median(each) / clean)] for name, each in seconds.items()]
-    print_table(["One window, 1% of tiles", "Median seconds", "Clean passes"], rows)
-    print(f"Given the same elements, the two tools' logits differ by at most {gap:.1g}.")
+    for name in [*passes] * 3 + [*passes][:3] * 6:
+        seconds[name].append(timed(passes[name])[0])
+    rows = [[name, min(each), min(each) / min(seconds["clean pass"])] for name, each in seconds.items()]
+    print_table([f"One window, {rate:.0%} of tiles", "Best seconds", "Clean passes"], rows)
+    print(f"Given the same elements, the two tools' logits differ by at most {gap:.1g}.\n")
 
 
 def pytorchfi(model, ids, faults):
@@ -269,5 +275,5 @@ def levers(data: Path) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {"injection": injection, "checksums": checksums, "ranking": ranking, "levers": levers}
-    run_parts(__doc__, parts | {"distilgpt2": long_hardening})
+    parts = {"batches": batches, "injection": injection, "checksums": checksums, "ranking": ranking}
+    run_parts(__doc__, parts | {"levers": levers, "distilgpt2": long_hardening})

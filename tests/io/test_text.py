@@ -19,6 +19,7 @@ RECORDS = '{"id": 1, "text": "Un caf\\u00e9."}\n\n"Two teas."\n'
         ("wide.txt", TEXT.encode("utf-16")),
         ("packed.txt.gz", gzip.compress(TEXT.encode(), mtime=0)),
         ("records.jsonl", RECORDS.encode()),
+        ("array.json", '[\n  {"text": "Un café."},\n  "Two teas."\n]'.encode()),
         ("records.JSONL.gz", gzip.compress(RECORDS.encode(), mtime=0)),
     ],
 )
