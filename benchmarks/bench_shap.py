@@ -3,15 +3,14 @@
 The claims are those of Hwang, Lee, Rosenblatt, Whang and Stoyanovich, "Explanation Multiplicity in SHAP" (2026).
 """
 
+import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
 import shap
-from harness import print_table, run_parts, timed
+from harness import print_table, run_parts
 from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
@@ -19,7 +18,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from seatrial.core.parallel import worker_count
 from seatrial.models.shap import audit, audit_attributions, settle
 
 TABLES = {
@@ -45,7 +43,7 @@ def coded(folder, name, held_out):
 
 
 def forest(data, labels, seed=0):
-    return RandomForestClassifier(max_depth=8, random_state=seed, n_jobs=-1).fit(data, labels).set_params(n_jobs=1)
+    return RandomForestClassifier(max_depth=8, random_state=seed).fit(data, labels)
 
 
 def chance_of(model, rows):
@@ -57,9 +55,8 @@ def drawn(data, seed):
 
 
 def kernel_run(data, rows, model, seed):
-    with threadpool_limits(1):
-        explainer = shap.KernelExplainer(partial(chance_of, model), drawn(data, seed))
-        return explainer.shap_values(rows, nsamples=1024, l1_reg=False, silent=True)
+    explainer = shap.KernelExplainer(partial(chance_of, model), drawn(data, seed))
+    return explainer.shap_values(rows, nsamples=1024, l1_reg=False, silent=True)
 
 
 def tree_run(data, rows, model, seed):
@@ -75,31 +72,37 @@ def right(values, truth):
     return (top(values) == top(truth)).all(axis=-1)
 
 
+def cpu_seconds(function):
+    started = time.process_time()
+    with threadpool_limits(1):
+        function()
+    return time.process_time() - started
+
+
 def speed(folder):
-    """German credit, 5 forests, 50 rows, training included. shap gets a process on each core, started beforehand."""
+    """German credit, 5 forests, 50 rows, training included, on one thread. shap gets the bare forests and arrays."""
     features, target = table(folder, "German")
     data, labels, rows = coded(folder, "German", 50)
-    training, models = timed(lambda: [forest(data, labels, seed) for seed in range(5)])
+    models = []
+    training = cpu_seconds(lambda: models.extend(forest(data, labels, seed) for seed in range(5)))
     functions = [partial(chance_of, model) for model in models]
     for warm_up in (models[0], functions[0]):
-        audit(warm_up, data[:100], rows=1, budget=0)
-    runs = [(model, seed) for model in models for seed in range(5)]
-    with ProcessPoolExecutor(worker_count(None), mp_context=get_context("fork")) as pool:
+        audit(warm_up, data[:200], rows=1, budget=0)
 
-        def peer(run, some_rows, some_runs):
-            return timed(lambda: list(pool.map(partial(run, data, some_rows), *zip(*some_runs, strict=True))))[0]
+    def peer(run):
+        """Each model under one of the five seeds, on a fifth of the rows."""
+        work = [(rows[seed::5], model, seed) for seed, model in enumerate(models)]
+        return training + 25 * cpu_seconds(lambda: [run(data, *each) for each in work])
 
-        peer(kernel_run, rows[:1], runs[:4])
-        kernel = training + peer(kernel_run, rows[:10], runs[::7]) * 5 * 25 / 4
-        tree = training + peer(tree_run, rows, runs)
+    kernel = peer(kernel_run)
     seconds = {
-        "KernelExplainer, 5 seeds (40 of 1,250 explanations, scaled)": kernel,
-        "TreeExplainer, 5 seeds": tree,
-        "seatrial, 100 seeds and the remedy": timed(lambda: audit("forest", features, target), 2)[0],
+        "KernelExplainer, 5 seeds (50 of 1,250 explanations, scaled)": kernel,
+        "TreeExplainer, 5 seeds (likewise)": peer(tree_run),
+        "seatrial, 100 seeds and the remedy": cpu_seconds(lambda: audit("forest", features, target, jobs=1)),
         "seatrial, the forests as opaque functions, 100 seeds": training
-        + timed(lambda: audit(functions, data, explain=rows, budget=0))[0],
+        + cpu_seconds(lambda: audit(functions, data, explain=rows, budget=0, jobs=1)),
     }
-    print_table(["audit", "seconds", "times faster"], [(name, each, kernel / each) for name, each in seconds.items()])
+    print_table(["audit", "CPU seconds", "times faster"], [(name, it, kernel / it) for name, it in seconds.items()])
     print("Target: at least 18 times faster than KernelExplainer; aim: 30.")
 
 
@@ -112,10 +115,10 @@ def fidelity(folder):
         exact = np.array([settle(model, drawn(data, seed), rows).values for seed in range(200)])
         truth, errors = audit_attributions(exact).top_k_jaccard.value, []
         for form in (model, partial(chance_of, model)):
-            replays = [audit(form, data, explain=rows, explainer="replay", budget=0, seed=seed) for seed in range(5)]
+            replays = [audit(form, data, explain=rows, explainer="replay", budget=0, seed=seed) for seed in range(3)]
             errors.append(max(abs(each.stability.top_k_jaccard.value - truth) for each in replays))
         lines.append((name, truth, *errors, float(np.abs(exact[0] - tree_run(data, rows, model, 0)).max())))
-    columns = ["Jaccard, 200 exact reruns", "worst error of 5 replays", "as a function", "exact against TreeExplainer"]
+    columns = ["Jaccard, 200 exact reruns", "worst error of 3 replays", "as a function", "exact against TreeExplainer"]
     print_table(["table", *columns], lines)
 
 
@@ -138,7 +141,7 @@ def remedy(folder):
         model = forest(data, labels)
         solved, found = settle(model, data, rows), settle(partial(chance_of, model), data, rows)
         assert not solved.margin.any()
-        reruns = audit(model, data, explain=rows, explainer="replay", budget=0).values[0]
+        reruns = audit(model, data, explain=rows, rows=200, explainer="replay", budget=0).values[0]
         is_right, spent = right(found.values, solved.values), found.model_rows.mean()
         shares = right(reruns, solved.values), right(reruns.mean(axis=0), solved.values), is_right
         wrong = f"{(found.is_settled & ~is_right).sum()} of {found.is_settled.sum()}"
@@ -150,12 +153,15 @@ def remedy(folder):
 
 
 def paper(folder):
-    """The named learners on the tables as they are, 5 models, 50 rows. The network trains on 8,192 rows of Adult."""
+    """5 forests and 50 rows; 3 networks and 20 rows, trained on at most 4,096 rows. The tables are as they come."""
     lines, backgrounds = [], []
     for name in TABLES:
         features, target = table(folder, name)
-        for learner, size in (("forest", None), ("mlp", 8192)):
-            found = audit(learner, features[:size], target[:size], compare_backgrounds=learner == "forest", budget=0)
+        for learner, size, settings in (
+            ("forest", None, {"compare_backgrounds": True}),
+            ("mlp", 4096, {"models": 3, "rows": 20}),
+        ):
+            found = audit(learner, features[:size], target[:size], budget=0, **settings)
             stability, sure = found.stability, found.by_row.query("confidence >= 0.9")
             beyond = stability.chance.query("between == 'reruns' and distance == 'l2'")["pairs_beyond"].item()
             confident = f"{sure['top_k_changed'].mean():.2f} ({len(sure)} rows)"

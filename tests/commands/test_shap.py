@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import skops.io
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -55,6 +55,19 @@ def test_a_saved_model_has_no_variance_until_it_is_refitted(cli, loans):
     assert run.status == 1
     assert "--refit" in run.json["metrics"]["explainer_share"]["reason"]
     assert 0 < cli(*SAVED, "--target", "repaid", "--refit", "seeds", "--json").value("explainer_share") < 1
+
+
+def test_histogram_boosting_is_refitted_with_its_categories(cli, loans, tmp_path):
+    features = loans.drop(columns="repaid").astype({"plan": "category"})
+    skops.io.dump(HistGradientBoostingClassifier(max_iter=3).fit(features, loans["repaid"]), tmp_path / "model.skops")
+    features[:2].assign(plan="new").to_csv(tmp_path / "new.csv", index=False)
+    refit = ("--target", "repaid", "--refit", "bootstrap", "--models", 2, "--budget", 0)
+    assert 0 < cli(*SAVED, *refit, "--explain", "new.csv", "--json").value("explainer_share") < 1
+
+
+def test_a_saved_learner_that_was_never_fitted_is_trained(cli, loans, tmp_path):
+    skops.io.dump(RandomForestClassifier(3), tmp_path / "model.skops")
+    assert 0 < cli(*SAVED, "--target", "repaid", "--drop", "plan", "--k", 1, "--json").value("explainer_share") < 1
 
 
 def test_rows_to_explain_are_matched_by_name_and_keep_their_text(cli, loans, tmp_path):

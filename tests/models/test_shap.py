@@ -207,7 +207,7 @@ def test_a_random_background_has_the_textbook_error_on_a_linear_model():
     truth = WEIGHTS * (NORMAL[:30] - NORMAL.mean(axis=0))
     variance = (WEIGHTS**2 * NORMAL.var(axis=0)).sum() / 50 * (1 - 50 / 600)
     assert found.estimand_gap.value == pytest.approx(np.sqrt(variance / (truth**2).sum(axis=1).mean()), rel=0.1)
-    assert found.sizes["top_k_jaccard"].is_monotonic_increasing
+    assert found.sizes["estimand_gap"][:-1].is_monotonic_decreasing
     assert found.sizes.iloc[-1][["size", "top_k_jaccard"]].tolist() == [600, 1]
 
 

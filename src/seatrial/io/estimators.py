@@ -82,7 +82,7 @@ def _read_skops(path: Path, name: str, trust: Sequence[str]) -> Any:
         if unknown := sorted(set(needed) - _ALLOWED - set(trust)):
             flags = " ".join(f"--trust {kind}" for kind in unknown)
             raise InputError(
-                f"{name} holds types that are not on the allow-list: {listing(unknown)}.\nIf you trust them, give {flags}"
+                f"{name} holds types outside the allow-list: {listing(unknown)}.\nIf you trust them, give {flags}"
             )
         model = skops.io.load(path, trusted=needed)
         if not all(_is_sound(part, width) for part, width in _parts(model)):

@@ -114,9 +114,9 @@ def _remedy(found: Audit, goal: float, *, fixed: bool) -> str | None:
             steps.append("Most of the noise is from sampling coalitions: raise shap's `nsamples`, and `--coalitions`.")
         elif not fixed:
             steps.append("In shap itself, use the herded `background.parquet`, and measure again with `--background`.")
-        enough = found.sizes["size"][found.sizes["top_k_jaccard"] >= goal]
-        if len(enough):
-            steps.append(f"A random background needs {enough.min():,} rows for a Jaccard of {goal:g}.")
+        enough = [size for size, jaccard in found.sizes[["size", "top_k_jaccard"]].values if jaccard >= goal]
+        if enough and enough[0] > len(found.herded):
+            steps.append(f"A random background needs {enough[0]:,.0f} rows for a Jaccard of {goal:g}.")
     if settled is not None and (tied := int((~settled.is_settled).sum())):
         spend = ", or raise `--budget`" if settled.margin.any() else ""
         steps.append(f"Features are tied in {count(tied, 'row')}: name them all{spend}.")

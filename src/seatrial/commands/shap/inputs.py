@@ -13,6 +13,7 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import require_exists
 from seatrial.io.estimators import read_estimator
 from seatrial.io.tables import DataTable, read_table
+from seatrial.models.shap.learners import needs_training
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,9 @@ def read_inputs(options: ShapOptions) -> Inputs:
             f"the model takes {model.n_features_in_} columns, and {table.name} gives {data.shape[1]}.\n"
             "Name the target with --target, and other columns that are not features with --drop."
         )
+    if (categorical := getattr(model, "is_categorical_", None)) is not None and options.refit:
+        # Histogram boosting learns which columns are categories from their type, which a file does not keep.
+        data = data.astype(dict.fromkeys(data.columns[categorical], "category"))
     # A few rows of a text column can all look like numbers.
     texts = [name for name in names if not table.is_numeric(name)]
     stated = replace(options.table_format(), text=(*options.text, *texts))
@@ -45,7 +49,7 @@ def read_inputs(options: ShapOptions) -> Inputs:
     background: Any = options.background
     if _is_file(background):
         background = _features(read_table(Path(background), stated), names)
-    trained = isinstance(model, str) or options.refit
+    trained = options.refit or needs_training(model)
     return Inputs(
         model=model,
         data=data,

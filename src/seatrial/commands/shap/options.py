@@ -19,8 +19,8 @@ class ShapOptions(TableOptions, SavedModelOptions):
     """A learner to train (forest, boosting, mlp or linear), or the file of a saved scikit-learn model."""
     explain: Path | None = None
     """A table of rows to explain (default: rows of DATA, which a learner is then not trained on)."""
-    rows: int = Field(default=50, ge=1, le=5000)
-    """How many rows to explain, drawn at random."""
+    rows: int | None = Field(default=None, ge=1, le=5000)
+    """How many rows to explain, drawn at random (default: 50)."""
     k: int = Field(default=3, ge=1, le=50)
     """How many reasons you report for a prediction."""
     drop: list[str] = Field(default=[])

@@ -12,7 +12,7 @@ from seatrial.models.shap.learners import Task, as_target, named_learner, needs_
 from seatrial.models.shap.predictor import Predictor, as_predictor, takes_frames
 
 Refit = Literal["seeds", "bootstrap"]
-_FEWEST_ROWS = 10
+_FEWEST_ROWS, _USUAL_ROWS = 10, 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Tables:
 
     @classmethod
     def of(
-        cls, data: Any, explain: Any, background: Any, rows: int, hold_out: bool, generator: np.random.Generator
+        cls, data: Any, explain: Any, background: Any, rows: int | None, hold_out: bool, generator: np.random.Generator
     ) -> "Tables":
         given = {name: table for name, table in (("explain", explain), ("background", background)) if table is not None}
         coding, (codes, *others) = Coding.of(data, given)
@@ -36,6 +36,9 @@ class Tables:
             raise InputError(f"data has only {len(codes)} rows.\nGive the training table, of {_FEWEST_ROWS} or more.")
         coded = dict(zip(given, others, strict=True))
         source, hold_out = coded.get("explain", codes), hold_out and explain is None
+        if rows is None and explain is not None and len(source) > _USUAL_ROWS:
+            warn(f"{_USUAL_ROWS} of the {len(source):,} rows to explain were drawn. Give --rows to choose how many.")
+        rows = rows or _USUAL_ROWS
         if hold_out and rows > len(codes) // 2:
             rows = len(codes) // 2
             warn(f"Only {rows} rows are explained, so that half of the table is left to train on.")

@@ -50,6 +50,8 @@ class Coding:
         require_within(first.shape[1], MAX_FEATURES, where="data", unit="features", remedy="Drop or merge some.")
         frames = [first, *(_aligned(table, first, name) for name, table in others.items())]
         whole = pd.concat(frames, ignore_index=True)
+        # Joining a category column with new values gives plain objects.
+        whole = whole.astype(dict.fromkeys(first.select_dtypes("category").columns, "category"))
         codes, levels = np.empty(whole.shape), {}
         for place, (column, cells) in enumerate(whole.items()):
             if _is_number(cells):
@@ -95,8 +97,9 @@ def _aligned(table: Any, data: pd.DataFrame, name: str) -> pd.DataFrame:
     frame = frame[list(data.columns)]
     for column, ours in data.items():
         theirs = frame[column]
-        if isinstance(ours.dtype, pd.CategoricalDtype) and theirs.dropna().isin(ours.cat.categories).all():
-            frame[column] = theirs.astype(ours.dtype)
+        if isinstance(ours.dtype, pd.CategoricalDtype):
+            known = theirs.dropna().isin(ours.cat.categories).all()
+            frame[column] = theirs.astype(ours.dtype if known else object)
         elif theirs.isna().all():
             frame[column] = ours.iloc[:0].reindex(range(len(frame))).array  # Gaps of our type, if it can hold any.
         elif _is_number(ours) != _is_number(theirs):

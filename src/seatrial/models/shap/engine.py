@@ -15,7 +15,7 @@ from seatrial.models.shap.reruns import Explainer, coalition_share, rerun
 Engine = Literal["auto", "replay", "kernel", "permutation", "tree"]
 FREE_SEEDS, _DRAWN_SEEDS, _REAL_SEEDS = 100, 20, 5
 _MOST_COALITION_SHARE = 0.1
-_OTHER_SIZES = (25, 50, 100, 200, 400, 800, 1600, 3200)
+OTHER_SIZES = (25, 50, 100, 150, 200, 300, 400, 600, 800, 1600, 3200)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ def run(games: list[Games], design: Design, engine: Engine, coalitions: int) -> 
         return Runs(_real(games, design, engine, coalitions), engine, None)
     sizes, count = [], len(design.population)
     if design.method == "random":
-        others = {min(size, count) for size in _OTHER_SIZES}
+        others = {min(size, count) for size in OTHER_SIZES}
         sizes = [min(design.size, count), *(others - {min(design.size, count)})]
         generator = np.random.default_rng([design.seed, 2])
         plan = plan_random(games[0], design.population, sizes, design.seeds or FREE_SEEDS, generator)

@@ -19,7 +19,7 @@ from seatrial.models.shap.coding import Coding, Flags, Floats, Indices
 from seatrial.models.shap.trees import Trees, flatten
 
 _METHODS = ("predict_proba", "decision_function", "predict")
-_CELLS_A_CALL = 1 << 19
+_CELLS_A_CALL, _CELLS_IN_CACHE = 1 << 19, 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,9 @@ class Predictor:
 
     @property
     def rows_a_call(self) -> int:
-        return max(2048, _CELLS_A_CALL // max(32, len(self.owner)))
+        # A network or linear model is cheap to call, and twice as fast on a batch that stays in the cache.
+        dense = hasattr(self.estimator, "coefs_") or hasattr(self.estimator, "coef_")
+        return max(2048, (_CELLS_IN_CACHE if dense else _CELLS_A_CALL) // max(32, len(self.owner)))
 
     def mixed(
         self, rows: Floats, others: Floats, row: Indices, other: Indices, masks: Flags, outputs: Indices
@@ -75,14 +77,14 @@ def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) ->
         warn("The model gives no probabilities, so its decision function is explained.")
     present = coding.frame if takes_frames(model, coding) else coding.array
     function = getattr(model, method) if method else model
-    # Only scikit-learn's own models are known to be safe to call from several threads.
+    # Only scikit-learn's own models are known to be safe on several threads. For others the caller must ask.
     whole = Predictor(
         np.ascontiguousarray,
         np.arange(codes.shape[1]),
         lambda rows: _checked(function, present(rows)),
         model,
         None,
-        jobs if _is_scikit_learn(model) else 1,
+        jobs if _is_scikit_learn(model) else jobs or 1,
     )
     generator = np.random.default_rng(0)
     first, second = codes[generator.integers(len(codes), size=(2, 256))]

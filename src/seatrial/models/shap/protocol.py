@@ -14,7 +14,7 @@ from seatrial.models.shap import accuracy
 from seatrial.models.shap.backgrounds import METHODS, Population
 from seatrial.models.shap.cast import Refit, Tables, gather_models
 from seatrial.models.shap.coding import Floats
-from seatrial.models.shap.engine import FREE_SEEDS, Design, Engine, run
+from seatrial.models.shap.engine import FREE_SEEDS, OTHER_SIZES, Design, Engine, run
 from seatrial.models.shap.game import Games
 from seatrial.models.shap.learners import Task, needs_training
 from seatrial.models.shap.predictor import one_thread_a_call
@@ -23,7 +23,7 @@ from seatrial.models.shap.remedy import Settled, require_budget, settle_games
 from seatrial.models.shap.replay import estimate_reference
 from seatrial.models.shap.stability import Stability, audit_attributions
 
-_MOST_VALUES = 50_000_000
+_MOST_VALUES = 100_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ def audit(
     target: Any = None,
     *,
     explain: Any = None,
-    rows: int = 50,
+    rows: int | None = None,
     k: int = 3,
     models: int = 5,
     seeds: int | None = None,
@@ -79,10 +79,11 @@ def audit(
 
     `model` is "forest", "boosting", "mlp", "linear" or an unfitted estimator, which is trained on `data` and `target`
     under `models` seeds; or a fitted estimator, a function of rows, or a list of those. `refit` trains copies of a
-    fitted estimator too. `rows` rows are drawn from `explain`, or else from `data`, and then held out of training.
+    fitted estimator too. `rows` rows (50) are drawn from `explain`, or else from `data` and not trained on.
 
     `background` is "random", "stratified", "cte", "kmeans" or "herding", drawn anew for each of `seeds` reruns, or a
-    table that every rerun uses. `budget` is that of `settle`; 0 skips it.
+    table that every rerun uses. `budget` is that of `settle`; 0 skips it. A model from outside scikit-learn is
+    called from one thread, unless you give `jobs`.
 
     >>> data = np.random.default_rng(0).normal(size=(200, 4))
     >>> found = audit(lambda rows: rows @ [1.0, 1.0, 1.0, 1.0], data, k=2, background_size=200)
@@ -92,7 +93,11 @@ def audit(
     method: Any = background if isinstance(background, str) else None
     _require_choices(background=(method, METHODS), explainer=(explainer, get_args(Engine)))
     _require_choices(refit=(refit, get_args(Refit)), task=(task, get_args(Task)))
-    _require_ranges(rows=(rows, 1, 5000), models=(models, 1, 100), seeds=(2 if seeds is None else seeds, 2, 1000))
+    _require_ranges(
+        rows=(1 if rows is None else rows, 1, 5000),
+        models=(models, 1, 100),
+        seeds=(2 if seeds is None else seeds, 2, 1000),
+    )
     _require_ranges(background_size=(background_size, 1, 5000))
     choosing, training, drawing, *streams = np.random.default_rng(seed).spawn(6)
     tables = Tables.of(data, explain, None if method else background, rows, needs_training(model), choosing)
@@ -103,8 +108,8 @@ def audit(
         _require_ranges(background_size=(len(tables.background), 1, 5000))
     if budget:
         require_budget(budget, features)
-    most_models = models if refit or needs_training(model) else 1
-    cells = most_models * (seeds or FREE_SEEDS) * len(tables.rows) * max(features, 32)
+    held = len(OTHER_SIZES) + (models if refit or needs_training(model) else 1)
+    cells = held * (seeds or FREE_SEEDS) * len(tables.rows) * max(features, 32)
     require_within(cells, _MOST_VALUES, where="audit", unit="values", remedy="Lower rows, models or seeds.")
 
     with one_thread_a_call(model):

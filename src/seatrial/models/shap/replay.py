@@ -51,7 +51,7 @@ def plan_random(
 
 def replay(games: Games, plan: Plan, seed: int, least_walks: int = _POOL) -> list[Floats]:
     """For each setting, its reruns as (reruns, rows, players). Models that share `seed` share their walks."""
-    generator, walks = np.random.default_rng(seed), -(-least_walks // len(plan.codes))
+    generator, walks = np.random.default_rng(seed), max(1, round(least_walks / len(plan.codes)))
     spreads = [weights.var(axis=0).sum() for weights in plan.settings]
     noisy = games.model.trees is None and len(plan.settings[0]) > 1
     again = generator.permutation(len(plan.codes))[:_WALKED_TWICE]

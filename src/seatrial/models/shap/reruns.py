@@ -17,7 +17,7 @@ from seatrial.models.shap.coding import Floats, differ
 from seatrial.models.shap.game import Games
 
 Explainer = Literal["kernel", "permutation", "tree"]
-_PROBED_ROWS = 4
+_PROBED_ROWS, _BATCHES = 4, 10
 _global_state = threading.Lock()
 
 
@@ -27,12 +27,14 @@ def rerun(games: Games, explainer: Explainer, background: Background, coalitions
         return _tree_explainer(games, background)
     # shap leaves out of a row's game the features on which it agrees with the whole background.
     varying = np.array([differ(row, background.codes).any(axis=0) for row in games.rows])
-    kinds, kind = np.unique(varying, axis=0, return_inverse=True)
+    # Rows solved together share their coalitions, and so their luck. Where the model is the main cost, few do.
+    batch = np.arange(len(games)) % (_BATCHES if games.model.trees is None else 1)
+    kinds, kind = np.unique(np.column_stack([batch, varying]), axis=0, return_inverse=True)
     values = np.zeros(varying.shape)
-    for place, players in enumerate(kinds):
-        if players.any():
-            rows = np.flatnonzero(kind == place)
-            found = _solve(games.take(rows), np.flatnonzero(players), explainer, background, coalitions, seed)
+    for place, switches in enumerate(kinds[:, 1:]):
+        rows, players = np.flatnonzero(kind == place), np.flatnonzero(switches)
+        if len(players):
+            found = _solve(games.take(rows), players, explainer, background, coalitions, (seed + place) % 2**32)
             values[np.ix_(rows, players)] = found
     return values
 
