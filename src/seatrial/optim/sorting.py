@@ -1,0 +1,73 @@
+"""Which parameters are preconditioned, and on which side their inputs lie."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from torch import Tensor, nn
+
+Treatment = Literal["foam", "transposed", "adamw"]
+"""FOAM on a weight stored outputs by inputs, FOAM on one stored inputs by outputs, or plain AdamW."""
+
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_HEAD_NAMES = ("head", "lm_head", "classifier", "score")
+
+
+def treatments(model: nn.Module) -> dict[str, Treatment]:
+    """What `FOAM(model)` does with each parameter, by its name.
+
+    >>> treatments(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9, bias=False)))
+    {'0.weight': 'adamw', '1.weight': 'foam', '1.bias': 'adamw', '2.weight': 'adamw'}
+    """
+    found = sort_parameters(model)
+    return {name: found[weight] for name, weight in model.named_parameters()}
+
+
+def sort_parameters(model: nn.Module) -> dict[Tensor, Treatment]:
+    found: dict[Tensor, Treatment] = dict.fromkeys(model.parameters(), "adamw")
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if treatment := _by_owner(module, name):
+                found[weight] = treatment
+    # Last, so that a weight tied to an embedding is left out whoever else holds it.
+    for module in _ends(model):
+        found.update(dict.fromkeys(module.parameters(), "adamw"))
+    return found
+
+
+def by_shape(weight: Tensor) -> Treatment:
+    """For a parameter that comes without its module. Depthwise kernels and broadcast vectors have a side of 1."""
+    return "foam" if weight.ndim >= 2 and min(weight.shape[:2]) > 1 else "adamw"
+
+
+def _by_owner(module: nn.Module, name: str) -> Treatment | None:
+    if isinstance(module, nn.MultiheadAttention):
+        return "foam" if name.endswith("proj_weight") else None
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return "foam" if name.startswith("weight_") and not name.endswith("_g") else None
+    if name != "weight":
+        return None
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        # The groups of a grouped convolution see different inputs, so they share no basis.
+        return "foam" if module.groups == 1 else None
+    if isinstance(module, nn.Linear):
+        return "foam"
+    # GPT-2's layer, known by its name so that Transformers need not be imported.
+    return (
+        "transposed" if hasattr(module, "nf") and "Conv1D" in (kind.__name__ for kind in type(module).__mro__) else None
+    )
+
+
+def _ends(model: nn.Module) -> Iterator[nn.Module]:
+    """The embeddings and the output head."""
+    tables = [module for module in model.modules() if isinstance(module, _EMBEDDINGS)]
+    yield from tables
+    for module in model.modules():
+        if hasattr(module, "get_output_embeddings") and (head := module.get_output_embeddings()) is not None:
+            yield head
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    if layers:
+        name, last = layers[-1]
+        # A table with as many rows as columns may be one of positions, whose size says nothing about a head.
+        vocabularies = {table.num_embeddings for table in tables if table.num_embeddings != table.embedding_dim}
+        if last.out_features in vocabularies or name.rpartition(".")[2] in _HEAD_NAMES:
+            yield last
