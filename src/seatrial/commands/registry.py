@@ -50,6 +50,27 @@ BUILT_IN = (
     _ours("Data", "procrustes", "Which point is which, in a rotated and shuffled copy of a cloud?"),
     _ours("Data", "fair-centers", "Which k rows represent everyone, with each group given its share?"),
     _ours("Data", "graph", "Which columns depend directly on which?"),
+    Entry(
+        "foam",
+        "seatrial.commands.foam:COMMAND",
+        "Would the FOAM optimizer train my model in fewer steps than AdamW?",
+        topic="Training",
+        extra="llm",
+    ),
+    Entry(
+        "faults measure",
+        "seatrial.commands.faults:MEASURE",
+        "How much worse does my model get when its hardware silently miscomputes?",
+        topic="Training",
+        extra="llm",
+    ),
+    Entry(
+        "faults harden",
+        "seatrial.commands.faults:HARDEN",
+        "Can training make my model tolerate silent hardware faults?",
+        topic="Training",
+        extra="llm",
+    ),
     _ours("Other tools", "metrics", "Do my own scores, or another tool's, pass the same gate?"),
 )
 

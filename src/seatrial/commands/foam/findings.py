@@ -1,0 +1,143 @@
+"""From the runs to an answer."""
+
+import math
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+
+from seatrial.commands.foam.curves import mean_curve, reaching, winning_rates
+from seatrial.commands.foam.figures import draw
+from seatrial.commands.foam.options import FoamOptions
+from seatrial.commands.foam.sweep import ADAMW, FOAM, MUON, Trial
+from seatrial.core.intervals import mean_interval
+from seatrial.core.result import Better, Metric, Result, Table
+from seatrial.optim.memory import DEFAULT_MAX_BLOCK
+
+
+def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str) -> Result:
+    ours, adamw = trials[FOAM], trials[ADAMW]
+    metrics = {"validation_loss": _over_seeds(FOAM, {run.seed: run.loss for run in ours.best}, "lower", unit)}
+    metrics["gain"] = _gain(ours, adamw, ADAMW, unit)
+    metrics["step_share"], time_share = _shares(ours, adamw, options.steps)
+    metrics["state_bytes"] = Metric.of(ours.best[0].state_bytes, better="lower")
+    metrics["time_share"] = time_share
+    ratio = ours.best[0].state_bytes / (adamw.best[0].state_bytes or math.nan)
+    metrics["state_ratio"] = Metric.of(ratio, better="lower")
+    metrics["best_rate"] = Metric.of(ours.rate) if math.isfinite(ours.loss) else Metric.undefined("FOAM diverged")
+    winning = winning_rates(ours, adamw.best[0].loss)
+    metrics["rate_range"] = Metric.of(winning[-1] / winning[0] if winning else 0, better="higher")
+    if MUON in trials:
+        metrics["gain_over_muon"] = _gain(ours, trials[MUON], MUON, unit)
+    return Result(
+        headline=_headline(metrics, trials, options.steps, unit),
+        metrics=metrics,
+        tables={"optimizers": _optimizers(trials), "runs": _runs(trials), "curves": _curves(trials)},
+        figures=draw(trials, unit),
+        warnings=list(_cautions(trials)),
+        remedy=_remedy(metrics, options),
+    )
+
+
+def _over_seeds(name: str, scores: Mapping[int, float], better: Better, unit: str) -> Metric:
+    if not all(map(math.isfinite, scores.values())):
+        return Metric.undefined(f"{name} diverged", better=better, unit=unit)
+    items = {f"seed {seed}": score for seed, score in scores.items()}
+    return Metric.of(mean_interval(list(scores.values())), better=better, unit=unit, items=items)
+
+
+def _gain(ours: Trial, theirs: Trial, name: str, unit: str) -> Metric:
+    """Runs with one seed share their first weights and their batches, so they are compared in pairs."""
+    gaps = {mine.seed: other.loss - mine.loss for mine, other in zip(ours.best, theirs.best, strict=False)}
+    return _over_seeds(name if math.isfinite(ours.loss) else FOAM, gaps, "higher", unit)
+
+
+def _shares(ours: Trial, adamw: Trial, steps: int) -> tuple[Metric, Metric]:
+    reached = reaching(mean_curve(ours), adamw.loss)
+    if reached is None:
+        reason = "FOAM did not reach AdamW's final loss" if math.isfinite(adamw.loss) else "AdamW diverged"
+        return Metric.undefined(reason, better="lower"), Metric.undefined(reason, better="lower")
+    seconds = fmean(run.seconds for run in adamw.best)
+    return Metric.of(reached[0] / steps, better="lower"), Metric.of(reached[1] / seconds, better="lower")
+
+
+def _headline(metrics: Mapping[str, Metric], trials: Mapping[str, Trial], steps: int, unit: str) -> str:
+    gain, share = metrics["gain"], metrics["step_share"].value
+    if gain.value is None:
+        failed = " and ".join(name for name in (FOAM, ADAMW) if not math.isfinite(trials[name].loss))
+        return f"{failed} diverged even at the best of the rates tried, so there is nothing to compare."
+    side = "below" if gain.value > 0 else "above"
+    opening = f"After {steps:,} steps FOAM ends {abs(gain.value):.3f} {unit} {side} tuned AdamW"
+    if gain.n == 1:
+        return f"{opening}, on one seed."
+    if gain.estimate().low <= 0 <= gain.estimate().high:
+        return f"{opening}, which is within the noise of {gain.n} seeds."
+    if gain.value < 0 or share is None:
+        return f"{opening}, so it does not help here."
+    return f"{opening}, and reaches AdamW's final loss in {share:.0%} of the steps."
+
+
+def _remedy(metrics: Mapping[str, Metric], options: FoamOptions) -> str | None:
+    gain = metrics["gain"]
+    if gain.value is None:
+        return "Try lower learning rates with `--rates`."
+    if gain.value <= 0:
+        return None
+    if gain.estimate().low <= 0:
+        return "Raise `--seeds` to tell the gain from noise."
+    settings = f"lr={metrics['best_rate'].value:g}, weight_decay={options.weight_decay:g}"
+    if options.max_block != DEFAULT_MAX_BLOCK:
+        settings += f", max_block={options.max_block}"
+    larger = "" if options.model else " A larger model needs a lower rate: start from the one you give AdamW."
+    return f"Replace AdamW with `seatrial.optim.FOAM(model, {settings})`.{larger}"
+
+
+def _cautions(trials: Mapping[str, Trial]) -> Iterator[str]:
+    for name, trial in trials.items():
+        if failed := sorted({run.rate for run in trial.grid + trial.best if not math.isfinite(run.loss)}):
+            yield f"{name} diverged at {', '.join(f'{rate:g}' for rate in failed)}."
+    rates = [run.rate for run in trials[FOAM].grid]
+    if len(rates) == 1:
+        yield "Only one learning rate was tried, and it may suit one optimizer better than another."
+        return
+    for edge, word, beyond in ((rates[0], "lowest", "lower"), (rates[-1], "highest", "higher")):
+        if names := [name for name, trial in trials.items() if trial.rate == edge and math.isfinite(trial.loss)]:
+            who = "Every optimizer" if len(names) == len(trials) else " and ".join(names)
+            yield f"{who} did best at the {word} rate, {edge:g}. Add a {beyond} one to --rates."
+
+
+def _optimizers(trials: Mapping[str, Trial]) -> Table:
+    reached = [reaching(mean_curve(trial), trials[ADAMW].loss) or (math.nan, math.nan) for trial in trials.values()]
+    return Table.of(
+        optimizer=list(trials),
+        rate=[trial.rate for trial in trials.values()],
+        loss=[trial.loss for trial in trials.values()],
+        steps_to_match=[round(steps) if math.isfinite(steps) else None for steps, _ in reached],
+        seconds_to_match=[seconds for _, seconds in reached],
+        state_bytes=[trial.best[0].state_bytes for trial in trials.values()],
+    )
+
+
+def _runs(trials: Mapping[str, Trial]) -> Table:
+    return Table(
+        columns=["optimizer", "rate", "seed", "validation_loss", "choosing_loss", "seconds", "state_bytes"],
+        rows=[
+            [name, run.rate, run.seed, *map(_finite, (run.loss, run.choosing_loss)), run.seconds, run.state_bytes]
+            for name, trial in trials.items()
+            for run in trial.grid + trial.best[1:]
+        ],
+    )
+
+
+def _curves(trials: Mapping[str, Trial]) -> Table:
+    return Table(
+        columns=["optimizer", "rate", "seed", "step", "seconds", "validation_loss"],
+        rows=[
+            [name, run.rate, run.seed, step, seconds, _finite(loss)]
+            for name, trial in trials.items()
+            for run in trial.grid + trial.best[1:]
+            for step, seconds, loss in run.curve
+        ],
+    )
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

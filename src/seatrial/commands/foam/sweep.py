@@ -1,0 +1,125 @@
+"""Every rate on one seed, then the best rate on the others."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from seatrial._version import __version__
+from seatrial.commands.foam import contenders
+from seatrial.commands.foam.contenders import Contender, held_bytes
+from seatrial.commands.foam.options import FoamOptions
+from seatrial.commands.foam.task import Task
+from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
+from seatrial.engines.language import held_out_losses, random_batches
+from seatrial.engines.training import Plan, fingerprint, train
+
+FOAM, ADAMW, MUON = "FOAM", "AdamW", "Muon"
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    rate: float
+    seed: int
+    loss: float
+    """On the judging windows, at the end. Infinite if the run diverged."""
+    choosing_loss: float
+    curve: list[tuple[int, float, float]]
+    """Steps, seconds and loss on the judging windows."""
+    seconds: float
+    state_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One optimizer's runs."""
+
+    grid: list[Run]
+    """One for each rate, ascending, on the first seed."""
+    best: list[Run]
+    """One for each seed, at the chosen rate."""
+
+    @property
+    def rate(self) -> float:
+        return self.best[0].rate
+
+    @property
+    def loss(self) -> float:
+        return fmean(run.loss for run in self.best)
+
+
+def entrants(options: FoamOptions) -> dict[str, Contender]:
+    found: dict[str, Contender] = {
+        FOAM: partial(contenders.foam, weight_decay=options.weight_decay, max_block=options.max_block),
+        ADAMW: partial(contenders.adamw, weight_decay=options.weight_decay),
+    }
+    return found | ({MUON: partial(contenders.muon, weight_decay=options.weight_decay)} if options.muon else {})
+
+
+class Sweep:
+    """With `options.out`, finished runs and the current run's checkpoint are kept there until `close`."""
+
+    def __init__(self, task: Task, options: FoamOptions, points: int = 10) -> None:
+        self.task, self.options = task, options
+        self.evaluate_every = math.ceil(options.steps / points)
+        self.folder = options.out / f"sweep-{self._key()}" if options.out else None
+        self.writes = os.environ.get("RANK", "0") == "0"
+
+    def all_trials(self, field: Mapping[str, Contender]) -> dict[str, Trial]:
+        return {name: self.trial(name, contender) for name, contender in field.items()}
+
+    def trial(self, name: str, contender: Contender) -> Trial:
+        first, *others = range(self.options.seed, self.options.seed + self.options.seeds)
+        grid = [self.run(name, contender, rate, first) for rate in self.options.grid()]
+        chosen = min(grid, key=lambda run: run.choosing_loss)
+        repeats = [self.run(name, contender, chosen.rate, seed) for seed in others if math.isfinite(chosen.loss)]
+        return Trial(grid, [chosen, *repeats])
+
+    def run(self, name: str, contender: Contender, rate: float, seed: int) -> Run:
+        if self.folder is None:
+            return self._train(name, contender, rate, seed, None)
+        summary, checkpoint = (self.folder / f"{name}-{rate}-{seed}.{kind}.safetensors" for kind in ("done", "state"))
+        if summary.exists():
+            return Run(**load_state(summary, {}))
+        run = self._train(name, contender, rate, seed, checkpoint)
+        if self.writes:
+            save_state(summary, {}, asdict(run))
+            checkpoint.unlink(missing_ok=True)
+        return run
+
+    def close(self) -> None:
+        if self.folder and self.writes:
+            shutil.rmtree(self.folder)
+
+    def _train(self, name: str, contender: Contender, rate: float, seed: int, checkpoint: Path | None) -> Run:
+        options, task = self.options, self.task
+        model = task.build(seed)
+        optimizers = contender(model, rate)
+        halved = options.precision == "bfloat16"
+        history = train(
+            model,
+            optimizers,
+            random_batches(task.tokens, options.context, options.batch_size, seed),
+            Plan(steps=options.steps, decay=0.4, evaluate_every=self.evaluate_every, bfloat16=halved, seed=seed),
+            evaluate=lambda trained: float(held_out_losses(trained, task.judging, options.batch_size).mean()),
+            checkpoints=Checkpoints(checkpoint) if checkpoint else None,
+            label=f"{name} at {rate:g}, seed {seed}",
+        )
+        losses = history.evaluations[-1][2], float(held_out_losses(model, task.choosing, options.batch_size).mean())
+        if history.diverged or not all(map(math.isfinite, losses)):
+            losses = math.inf, math.inf
+        return Run(rate, seed, *losses, history.evaluations, history.seconds, held_bytes(optimizers))
+
+    def _key(self) -> str:
+        """Names what a run depends on, so that another sweep's runs are never taken for this one's."""
+        task = self.task
+        settings = self.options.model_dump(exclude={"out", "jobs", "text", "held_out", "rates", "seeds", "muon"})
+        content = fingerprint([task.tokens, task.choosing, task.judging, *task.build(0).parameters()])
+        described = json.dumps([__version__, settings, content, self.evaluate_every])
+        return hashlib.sha256(described.encode()).hexdigest()[:12]
