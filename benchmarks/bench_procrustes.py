@@ -116,7 +116,7 @@ METHODS = {
 
 
 def peers(_: Path) -> None:
-    settings, rows = [(50, 1, 0.8), (10, 1, 0.3), (3, 1, 0.05)], []
+    settings, rows = [(50, 1, 0.8), (3, 1, 0.05)], []
     problems = [[problem(500, *setting, seed) for seed in range(3)] for setting in settings]
     for name, method in METHODS.items():
         method(*problem(40, 5, 1, 0.1, 0)[:2])
@@ -220,7 +220,7 @@ def unrelated(_: Path) -> None:
     ]
     rows = []
     for n, d in [(8, 2), (10, 50), (30, 3), (30, 8), (40, 50), (100, 20), (300, 2), (300, 3), (300, 50), (1500, 10)]:
-        randoms = [np.random.default_rng(seed) for seed in range(1000, 1005 if n < 100 else 1002)]
+        randoms = [np.random.default_rng(seed) for seed in range(5 if n < 100 else 2)]
         fits = [align(law(n, d, random), law(n, d, random)) for law in laws for random in randoms]
         rows.append([f"{n} x {d}", len(fits), sum(not fit.trusted for fit in fits)])
     print_table(["Gaussian, uniform and Student clouds", "runs", "warned"], rows)

@@ -104,6 +104,14 @@ def test_a_tenth_of_far_clutter_does_not_break_the_match(d, sides):
     np.testing.assert_array_equal(fit.outliers, np.arange(len(fit.outliers)) >= 500)
 
 
+def test_a_weak_axis_that_clutter_turned_the_wrong_way_round_is_turned_back():
+    x, random = cloud(2000, 10), np.random.default_rng(1)
+    rotation, places, y = ortho_group.rvs(10, random_state=random), random.permutation(2000), np.empty_like(x)
+    y[places] = x @ rotation + 0.2 * np.sqrt(x.var(axis=0).mean()) * random.normal(size=x.shape)
+    random.permutation(2000)  # With these draws the first map pairs 77% of the rows, and stands out.
+    assert (align(x, with_clutter(y, random)).matching == places).mean() >= 0.999
+
+
 def test_a_sentinel_value_in_one_row_is_an_outlier_and_spoils_nothing():
     x = cloud(300, 12)
     y, places, rotation = planted(x, 0.05)

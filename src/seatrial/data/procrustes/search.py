@@ -53,6 +53,8 @@ class Search:
             if self.stands_out(best) and (self.beyond_chance(best) or len(self.x) < 2 * self.width):
                 self.directions = view
                 break
+        if self.width > FEW_AXES:
+            self._undo_flips()
         if self.stands_out(self._best()):
             self._look_for_twins(self.directions)
         return self._best()
@@ -105,6 +107,26 @@ class Search:
             for view in views[:2]:
                 self._try(self._from_landmarks(view, view.noise, work, most=2))
                 yield view
+
+    def _undo_flips(self) -> None:
+        """A map with a weak axis the wrong way round still pairs most rows, and no polishing turns it over.
+
+        The misses then lie mostly along that axis, so try the mirror across the widest one, and the widest two.
+        """
+        rows, best = self._sample[:200], self._best()
+        for _ in range(4):
+            kept = best.squared[:, 0] < best.cutoff
+            misses = moved(self._sample[kept], best.transform) - self.y[best.nearest[kept, 0]]
+            widest = np.linalg.eigh(misses.T @ misses).eigenvectors[:, ::-1]
+            bar = np.minimum(best.squared[: len(rows), 0], best.cutoff).mean()
+            for axes in [widest[:, :1], widest[:, :2]][not self.reflection :]:
+                mirror, fit = np.eye(self.width) - 2 * axes @ axes.T, best.transform
+                start = Transform(fit.rotation @ mirror, fit.shift @ mirror, fit.scale)
+                if np.minimum(self.targets.nearest(moved(rows, start), 1)[0], best.cutoff).mean() < 1.05 * bar:
+                    self._try([start])
+            earlier, best = best, self._best()
+            if best is earlier:
+                break
 
     def _look_for_twins(self, view: Directions) -> None:
         """A shape that is symmetric, or nearly, has other maps that stand out too. One of them may be the right one."""

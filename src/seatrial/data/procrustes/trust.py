@@ -6,7 +6,7 @@ import numpy as np
 
 from seatrial.core.wording import count, number
 from seatrial.data.procrustes.axes import Frame, has_shape
-from seatrial.data.procrustes.judging import ROUNDING, Candidate
+from seatrial.data.procrustes.judging import ROUNDING
 from seatrial.data.procrustes.matching import Matching, matched
 from seatrial.data.procrustes.search import Search
 from seatrial.data.procrustes.transform import middle, squared_norms
@@ -21,7 +21,7 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
         return "unclear", (
             f"partners do not stand out from the rows around them (contrast {best.contrast:.1f}, where chance gives "
             f"up to 1 and trust needs {search.needed_contrast:.1f}). "
-            f"{_why_unclear(search, best, tied)}{_other_units(search)}"
+            f"{_why_unclear(search, found, tied)}{_other_units(search)}"
         )
     if _fits_by_chance(search, found, seed):
         return "few_rows", (
@@ -35,17 +35,20 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
     return None
 
 
-def _why_unclear(search: Search, best: Candidate, tied: bool) -> str:
+def _why_unclear(search: Search, found: Matching, tied: bool) -> str:
+    best = found.start
     if (best.squared[:, 1] - best.squared[:, 0] < ROUNDING).mean() > 0.3:
         return "Many rows are copies of one another, and nothing tells copies apart."
+    if found.squared.mean() < 1e-3:
+        return (
+            "The shapes do fit closely, so they are sampled at different points or the noise exceeds their spacing. "
+            f"The map can still be right{', though a different one fits as well' if tied else ''}."
+        )
     if np.median(search.directions.mixing.sum(axis=1)) > 1.5:
         return "Either the spectrum is too flat to tell the axes apart at this noise, or the clouds are unrelated."
     if tied:
         return "A different map fits as well, so the clouds are unrelated, very noisy, or of a symmetric shape."
-    return (
-        "The clouds may be unrelated. If they sample one shape at different points, or the noise exceeds their "
-        "spacing, the map can still be right."
-    )
+    return "Either the clouds are unrelated, or the noise exceeds the spacing of their points."
 
 
 def _other_units(search: Search) -> str:
@@ -72,4 +75,4 @@ def _fits_by_chance(search: Search, found: Matching, seed: int) -> bool:
     rank = min(width, n - 1)
     freedom = max(1.0, n * rank - rank * (rank + 1) / 2)
     # The bar falls with the degrees of freedom, since one decoy says less of a small cloud.
-    return bool(ours > 0.8 * np.exp(-6 / np.sqrt(freedom)) * theirs)
+    return bool(ours > 0.6 * np.exp(-6 / np.sqrt(freedom)) * theirs)
