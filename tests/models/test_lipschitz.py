@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial import InputError
-from seatrial.core.network_activations import Activation
+from seatrial.core.network.activations import Activation
 from seatrial.models.lipschitz import as_network, certified_radii, certify, lipschitz_bound, verify
 from seatrial.models.lipschitz.chain import Chain, Slopes
 from seatrial.models.lipschitz.multipliers import best_multiplier, uniform, uniform_floor

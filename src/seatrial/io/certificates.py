@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown, write_text
 from seatrial.core.limits import require_within
-from seatrial.core.network import Certificate
+from seatrial.core.network.layers import Certificate
 from seatrial.core.record import Record
 
 __all__ = ["read_certificate", "write_certificate"]

@@ -9,8 +9,8 @@ from typing import Literal
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
-from seatrial.core.network import Network
-from seatrial.core.network_models import from_estimator
+from seatrial.core.network.layers import Network
+from seatrial.core.network.models import from_estimator
 from seatrial.io.estimators import read_estimator
 from seatrial.io.networks.tensors import MAX_BYTES, TOO_LARGE, read_npy, read_npz, read_safetensors
 from seatrial.io.networks.weights import from_tensors

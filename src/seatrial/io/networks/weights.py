@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise, permutations
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion
-from seatrial.core.network import Network
-from seatrial.core.network_builder import NetworkBuilder, refusal
-from seatrial.core.network_models import activations_after
+from seatrial.core.network.builder import NetworkBuilder, refusal
+from seatrial.core.network.layers import Network
+from seatrial.core.network.models import activations_after
 from seatrial.io.networks.tensors import Tensors
 
 _BATCH_NORM_EPSILON = 1e-5

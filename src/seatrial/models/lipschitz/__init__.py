@@ -6,8 +6,8 @@
 (True, True)
 """
 
-from seatrial.core.network import Certificate, Network
-from seatrial.core.network_models import as_network
+from seatrial.core.network.layers import Certificate, Network
+from seatrial.core.network.models import as_network
 from seatrial.models.lipschitz.bound import LipschitzBound, certify, lipschitz_bound
 from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii
 from seatrial.models.lipschitz.verifier import verify

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from seatrial.core.errors import InputError
-from seatrial.core.network import Certificate, Network
-from seatrial.core.network_models import as_network
+from seatrial.core.network.layers import Certificate, Network
+from seatrial.core.network.models import as_network
 from seatrial.models.lipschitz.chain import Chain, scaled_up
 from seatrial.models.lipschitz.lower import steepest_input
 from seatrial.models.lipschitz.multipliers import flip, uniform, uniform_floor

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.network import Network
-from seatrial.core.network_activations import Activation
+from seatrial.core.network.activations import Activation
+from seatrial.core.network.layers import Network
 
 Array = NDArray[Any]
 _STARTS, _STEPS, _FEWEST_STARTS = 64, 100, 4

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, clipped, listing
-from seatrial.core.network import Certificate, Layer, Network
-from seatrial.core.network_activations import Activation
-from seatrial.core.network_models import as_network
+from seatrial.core.network.activations import Activation
+from seatrial.core.network.layers import Certificate, Layer, Network
+from seatrial.core.network.models import as_network
 from seatrial.models.lipschitz.bound import certify, fitting_threads
 from seatrial.models.lipschitz.chain import Chain
 from seatrial.models.lipschitz.sweep import sweep

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from seatrial.core.arrays import FloatArray
-from seatrial.core.network import Certificate
+from seatrial.core.network.layers import Certificate
 from seatrial.core.progress import track
 from seatrial.models.lipschitz.chain import Chain, scaled_up
 from seatrial.models.lipschitz.spectrum import top_eigenvalue

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgError, blas, cholesky, solve_triangular
 
-from seatrial.core.network import Certificate
-from seatrial.core.network_models import as_network
+from seatrial.core.network.layers import Certificate
+from seatrial.core.network.models import as_network
 
 
 def verify(network: Any, certificate: Certificate) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from seatrial.core.errors import InputError
-from seatrial.core.network import Network
-from seatrial.core.network_activations import Activation
-from seatrial.core.network_builder import NetworkBuilder, real_array, refusal
+from seatrial.core.network.activations import Activation
+from seatrial.core.network.builder import NetworkBuilder, real_array, refusal
+from seatrial.core.network.layers import Network
 from seatrial.core.wording import count
 
 LINEAR = ("identity", "linear", "none")
@@ -40,7 +40,7 @@ def as_network(
             raise InputError("logits and after_scaler apply while a network is read.\nGive them to its reader.")
         return model
     if hasattr(model, "named_modules"):
-        from seatrial.core.network_torch import from_torch
+        from seatrial.core.network.torch_modules import from_torch
 
         return from_torch(model, logits=logits, after_scaler=after_scaler)
     if hasattr(model, "get_params"):

@@ -10,9 +10,9 @@ from torch import fx, nn
 from torch.nn import functional
 
 from seatrial.core.errors import InputError
-from seatrial.core.network import Network
-from seatrial.core.network_activations import Activation
-from seatrial.core.network_builder import NetworkBuilder, refusal
+from seatrial.core.network.activations import Activation
+from seatrial.core.network.builder import NetworkBuilder, refusal
+from seatrial.core.network.layers import Network
 
 # Each takes what follows the tensor in a call of torch's function of that name.
 _ACTIVATIONS: dict[str, Callable[..., Activation]] = {

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError
-from seatrial.core.network_activations import Activation
+from seatrial.core.network.activations import Activation
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -7,8 +7,8 @@ import numpy as np
 from seatrial.core.arrays import FloatArray, as_numpy
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.limits import require_within
-from seatrial.core.network import Layer, Network
-from seatrial.core.network_activations import Activation
+from seatrial.core.network.activations import Activation
+from seatrial.core.network.layers import Layer, Network
 
 MAX_WIDTH = 16_384
 _EPSILON = 2.0**-52
