@@ -70,7 +70,7 @@ def test_the_demo_finds_its_new_rows_on_any_number_of_cores(cli, tmp_path):
     files = [tmp_path / "demo" / "inputs" / name for name in ("production.npy", "training.npy")]
     distances = [row[1] for row in run.json["tables"]["farthest"]["rows"]]
     assert run.json["metrics"]["distance"]["interval"] == "confidence"
-    assert distances[7] > 3 * distances[8]
+    assert min(distances) > 3 * run.value("mean")
     assert cli("chamfer", *files, "--jobs", 1, "--json").json["metrics"] == run.json["metrics"]
 
 

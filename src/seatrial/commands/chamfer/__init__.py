@@ -98,13 +98,13 @@ def _files_named(options: ChamferOptions) -> Iterator[None]:
 
 
 def demo(folder: Path, seed: int) -> ChamferOptions:
-    """Embeddings from production beside those of the training set. Eight of them are about something new."""
+    """Embeddings from production beside those of the training set. One in a hundred is about something new."""
     import numpy as np
 
     rng = np.random.default_rng(seed)
     topics = rng.normal(size=(12, 64)) * np.geomspace(4, 0.3, 64)
     training, production = topics[rng.integers(12, size=(2, 20_000))] + 0.4 * rng.normal(size=(2, 20_000, 64))
-    production[rng.choice(20_000, 8, replace=False)] = 2.5 * topics[0] + rng.normal(size=(8, 64))
+    production[rng.choice(20_000, 200, replace=False)] = 2.5 * topics[0] + rng.normal(size=(200, 64))
     np.save(folder / "production.npy", production.astype(np.float32))
     np.save(folder / "training.npy", training.astype(np.float32))
     return ChamferOptions(a=folder / "production.npy", b=folder / "training.npy")

@@ -116,13 +116,13 @@ def _map(way: _Way, points: FloatArray, reference: FloatArray, angular: bool) ->
     others, ours, far = (flatten(cloud).T for cloud in clouds)
     series = [Series.of(way.target, *others, muted=True), Series.of(way.source, *ours)]
     if len(marked):
-        series.append(Series.of("farthest rows", *far, names=[str(row) for row in marked[:3]] + [""] * len(marked[3:])))
+        series.append(Series.of("farthest rows", *far, names=[f"row {marked[0]}"] + [""] * len(marked[1:])))
     flat = " Rows that look close here may lie apart along other axes." if points.shape[1] > 2 else ""
     return Figure(
         kind="scatter",
         title=f"The rows of {way.source} that lie farthest from {way.target}",
         series=series,
-        caption=f"A sample of each set, and the farthest rows found, the first three by number.{flat}",
+        caption=f"A sample of each set, and the farthest rows found.{flat}",
         x_label=x_label,
         y_label=y_label,
         equal_axes=True,

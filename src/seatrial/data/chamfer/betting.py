@@ -52,9 +52,12 @@ class Bets:
         return self._lowest_mean(self.draws), 1 - self._lowest_mean(1 - self.draws)
 
     def _lowest_mean(self, draws: Draws) -> float:
-        ruled_out, standing = 0.0, float(draws.mean())
+        sample_mean = float(draws.mean())
+        ruled_out, standing = 0.0, sample_mean
         # The fortune falls as the candidate rises. Bisection ends on the side that is ruled out.
-        for _ in range(18 if standing > 0 else 0):
+        for _ in range(40 if standing > 0 else 0):
+            if standing - ruled_out < (sample_mean - standing) / 100:
+                break
             mean = (ruled_out + standing) / 2
             stakes = np.minimum(self._stakes, _MOST_AT_RISK / mean)
             if np.log(1 + stakes * (draws - mean)).sum() >= self._goal:

@@ -4,6 +4,7 @@ A bound is the true distance to some reference row, so a poor sketch makes it lo
 """
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from seatrial.core.arrays import FloatArray
 from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
 from seatrial.data.chamfer.scan import distinct_rows
-from seatrial.data.chamfer.screens import PowerScreen, pair_cost, screen_for
+from seatrial.data.chamfer.screens import PowerScreen, ProductScreen, pair_cost
 from seatrial.data.chamfer.sketch import WIDTH, Sketch, Sketched, sketch_map
 from seatrial.data.chamfer.threads import one_blas_thread, product_map, slices
 
@@ -20,6 +21,7 @@ _TRAINING_ROWS_A_BRANCH = 24
 _LLOYD_STEPS = 2
 _CELLS_AT_ONCE = 1 << 17
 _ROWS_AT_ONCE = 4096
+_CELLS_WORTH_THREADS = 2_000_000
 
 
 def cell_size(count: int, reference_count: int) -> int:
@@ -43,6 +45,8 @@ def tighten(
     jobs: int,
 ) -> None:
     """Lower each of `bounds` to the row's distance from its nearest cell-mate, under a fresh sketch."""
+    if (len(points) + len(reference)) * points.shape[1] < _CELLS_WORTH_THREADS:
+        jobs = 1
     project = sketch_map(sketch, points.shape[1], p, rng)
     middle = np.median(reference[rng.integers(len(reference), size=33)], axis=0)
     width = min(WIDTH, points.shape[1]) if sketch == "gaussian" else WIDTH
@@ -82,19 +86,32 @@ class _Tree:
     size: int
 
     def descend(self, rows: Rows, mates: Rows, rng: np.random.Generator) -> None:
-        waiting = [(rows, mates)]
+        waiting, cells, held = [(rows, mates)], [], 0
         while waiting:
             rows, mates = waiting.pop()
             if len(mates) > 2 * self.size:
                 waiting += self.split(rows, mates, rng)
                 continue
-            block = self.reference.take(mates, axis=0)
-            screen = screen_for(block, self.p)
-            for part in slices(len(rows), 512):
-                mine = rows[part]
-                queries = self.points.take(mine, axis=0)
-                nearest = block.take(screen.scores(queries)[0].argmin(axis=1), axis=0)
-                self.bounds[mine] = np.minimum(self.bounds[mine], lengths_between(queries, nearest, self.p))
+            for part in slices(len(rows), 1024):
+                cells.append((rows[part], mates))
+                held += len(rows[part]) + len(mates)
+                if held * (self.points.shape[1] + 16) > 2 * _CELLS_AT_ONCE:
+                    self._search(cells)
+                    cells, held = [], 0
+        if cells:
+            self._search(cells)
+
+    def _search(self, cells: list[tuple[Rows, Rows]]) -> None:
+        """Many cells at once: threads that make short NumPy calls spend their time waiting for each other."""
+        rows, mates = (np.concatenate(side) for side in zip(*cells, strict=True))
+        runs = list(zip(*(_runs([len(each) for each in side]) for side in zip(*cells, strict=True)), strict=True))
+        queries, block = self.points.take(rows, axis=0), self.reference.take(mates, axis=0)
+        if self.p == 2:
+            best = ProductScreen(block).best_within(queries, runs)
+        else:
+            scores = ((PowerScreen(block[theirs], self.p).scores(queries[mine])[0], theirs) for mine, theirs in runs)
+            best = np.concatenate([each.argmin(axis=1) + theirs.start for each, theirs in scores])
+        self.bounds[rows] = np.minimum(self.bounds[rows], lengths_between(queries, block.take(best, axis=0), self.p))
 
     def split(self, rows: Rows, mates: Rows, rng: np.random.Generator, jobs: int = 1) -> list[tuple[Rows, Rows]]:
         """Cells with fewer reference rows each, and at least one."""
@@ -144,5 +161,9 @@ class _Tree:
 
 
 def _grouped(rows: Rows, labels: NDArray[np.uint8], counts: Rows) -> list[Rows]:
-    ordered, ends = rows[labels.argsort(kind="stable")], counts.cumsum().tolist()
-    return [ordered[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    ordered = rows[labels.argsort(kind="stable")]
+    return [ordered[run] for run in _runs(counts.tolist())]
+
+
+def _runs(lengths: list[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]

@@ -12,7 +12,7 @@ from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
 from seatrial.data.chamfer.scan import Nearest
 from seatrial.data.chamfer.threads import slices
 
-_RUN = 2048
+_RUN = 1024
 """Queries that one thread takes at a time. It does not depend on the threads, so neither does the choice among ties."""
 _ANCHOR_EVERY = 32
 _HALVINGS_OF_A_FLOAT = 2100
@@ -48,7 +48,7 @@ class CurveSearch:
             stack = np.empty(self._depth, np.int64)
             kernels.grow(self._reference, self._their_keys, self._shift, self._axes, stack, self._nodes, self._boxes)
 
-        thread_map(lambda step: step(), [grow_tree, sort_points], jobs=jobs if self.count > 4 * _RUN else 1)
+        thread_map(lambda step: step(), [grow_tree, sort_points], jobs=jobs if self.count > 8 * _RUN else 1)
 
     def _along_curve(self, rows: FloatArray) -> tuple[NDArray[np.int64], Lengths]:
         """The keys and the rows, sorted. The top digit goes first, so that the other two are sorted in cache."""
@@ -79,7 +79,7 @@ class CurveSearch:
             )
             out **= 1 / self._p
 
-        thread_map(fill, slices(self.count, 32 * _RUN), jobs=self._jobs)
+        thread_map(fill, slices(self.count, 64 * _RUN), jobs=self._jobs)
         return bounds
 
     def tighten(self, bounds: Lengths) -> None:
@@ -90,7 +90,7 @@ class CurveSearch:
             guesses = self._reference.take(anchors[np.arange(part.start, part.stop) // _ANCHOR_EVERY], axis=0)
             np.minimum(bounds[part], lengths_between(self._points[part], guesses, self._p), out=bounds[part])
 
-        thread_map(lower, slices(self.count, 8 * _RUN), jobs=self._jobs)
+        thread_map(lower, slices(self.count, 16 * _RUN), jobs=self._jobs)
         self.tighten_cost = np.inf
 
     def solve(self, rows: Rows | slice) -> Nearest:

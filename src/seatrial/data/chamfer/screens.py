@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray
-from seatrial.data.chamfer.metric import Lengths
+from seatrial.data.chamfer.metric import Lengths, Rows
 
 
 def _middle(block: FloatArray) -> FloatArray:
@@ -30,11 +30,20 @@ class ProductScreen:
 
     def scores(self, queries: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The scores, a row for each query, and the queries as `limits` needs them."""
+        lifted = self._lifted(queries)
+        return lifted @ self._rows.T, lifted[:, :-1]
+
+    def best_within(self, queries: FloatArray, cells: list[tuple[slice, slice]]) -> Rows:
+        """For each run of queries, the rows that score lowest in its own run of the block."""
+        lifted, rows = self._lifted(queries), self._rows
+        return np.concatenate([(lifted[mine] @ rows[mates].T).argmin(axis=1) + mates.start for mine, mates in cells])
+
+    def _lifted(self, queries: FloatArray) -> FloatArray:
         lifted = np.empty((len(queries), self._rows.shape[1]), self._rows.dtype)
         precision = np.result_type(queries, self._middle, lifted)
         np.subtract(self._middle, queries, out=lifted[:, :-1], dtype=precision, casting="same_kind")
         lifted[:, -1] = 0.5
-        return lifted @ self._rows.T, lifted[:, :-1]
+        return lifted
 
     def limits(self, centred: FloatArray, lengths: Lengths) -> Lengths:
         """The highest score that a row within `lengths` of each query can get."""

@@ -27,7 +27,7 @@ class Urn:
 
     def __init__(self, weights: Lengths):
         self._weights = weights
-        self._group = 32 if len(weights) <= 1 << 24 else 512
+        self._group = 16 if len(weights) <= 1 << 24 else 512
         self._ends = np.add.reduceat(weights, np.arange(0, len(weights), self._group)).cumsum()
         self.total = float(self._ends[-1])
 
