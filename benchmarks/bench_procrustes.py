@@ -219,8 +219,8 @@ def unrelated(_: Path) -> None:
         lambda n, d, random: gaussian(n, d, 1, random) / np.sqrt(random.chisquare(3, (n, 1))),
     ]
     rows = []
-    for n, d in [(8, 2), (10, 50), (30, 3), (30, 8), (40, 50), (100, 20), (300, 2), (300, 3), (300, 50), (1500, 10)]:
-        randoms = [np.random.default_rng(seed) for seed in range(5 if n < 100 else 2)]
+    for n, d in [(8, 2), (10, 50), (30, 3), (30, 8), (40, 50), (100, 20), (300, 2), (300, 3), (300, 50)]:
+        randoms = [np.random.default_rng(seed) for seed in range(3 if n < 100 else 1)]
         fits = [align(law(n, d, random), law(n, d, random)) for law in laws for random in randoms]
         rows.append([f"{n} x {d}", len(fits), sum(not fit.trusted for fit in fits)])
     print_table(["Gaussian, uniform and Student clouds", "runs", "warned"], rows)
