@@ -46,6 +46,18 @@ def hooked():
     return module
 
 
+def changes_an_alias(self, x):
+    alias = hidden = self.first(x)
+    hidden *= 5
+    return self.second(alias)
+
+
+def scales_in_place(self, x):
+    hidden = self.first(x)
+    hidden *= 5
+    return self.second(hidden)
+
+
 class Louder(nn.Linear):
     def forward(self, x):
         return 10 * super().forward(x)
@@ -55,6 +67,7 @@ class Louder(nn.Linear):
     "make",
     [
         lambda: nn.Linear(4, 3),
+        lambda: Custom(scales_in_place),
         lambda: between(nn.ReLU(inplace=True), nn.Dropout(), nn.Flatten(), nn.Tanh(), nn.Sigmoid()),
         lambda: between(trained_norm(4), nn.GELU(), trained_norm(4), nn.Linear(4, 4), nn.GELU("tanh")),
         lambda: between(nn.LeakyReLU(0.3), nn.SiLU(), nn.ELU(2.0), nn.PReLU(4), nn.ReLU6(), nn.Hardtanh(0.1, 0.5)),
@@ -72,6 +85,17 @@ def test_torch_module_is_read_as_it_runs_and_left_as_it_was(make):
     network = as_network(module)
     assert all(part.training for part in module.modules())
     assert network(ROWS) == pytest.approx(module.eval()(torch.as_tensor(ROWS)).detach().numpy(), abs=1e-12)
+
+
+def test_a_forward_that_depends_on_the_mode_is_said_to_be_read_in_evaluation_and_is_put_back():
+    class Merging(Custom):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    module = Merging(lambda self, x: self.first(x) * (10 if self.training else 1))
+    assert "evaluation mode" in as_network(module).assumptions[0]
+    assert not module.merged
 
 
 def test_batch_norm_counts_in_the_bound():
@@ -102,7 +126,15 @@ def test_batch_norm_counts_in_the_bound():
         (lambda: Custom(lambda self, x: (self.first(x), x)), "output"),
         (lambda: Custom(lambda self, x: functional.dropout(self.first(x))), "dropout"),
         (lambda: Custom(lambda self, x: self.first(x) if x.sum() > 0 else x), "does not trace"),
-        (lambda: Custom(lambda self, x: self.first(x) * (2 if type(x) is torch.Tensor else 1)), "outputs differ"),
+        (lambda: Custom(lambda self, x: self.first(x) * (2 if type(x) is torch.Tensor else 1)), "real run differs"),
+        (lambda: Custom(lambda self, x: self.first(x) * (3 if torch.is_tensor(x) else 1) + 1e4), "real run differs"),
+        (lambda: Custom(lambda self, x: self.first(9 * x if torch.is_tensor(x) and x.max() > 99 else x)), "real run"),
+        (lambda: Custom(lambda self, x: self.first(x) * (1 + 0.002 * torch.randn(4))), "real run differs"),
+        (lambda: Custom(lambda self, x: self.first(x) * self.spread.mul_(1.001).clone()), "real run differs"),
+        (lambda: Custom(lambda self, x: self.first(x).view(-1, 2, 2).softmax(1)), "outputs differ"),
+        (lambda: Custom(changes_an_alias), "branch"),
+        (lambda: nn.Linear(3, 3, device="meta"), "without values"),
+        (lambda: nn.LazyLinear(3), "without values"),
     ],
 )
 def test_torch_steps_without_a_bound_are_refused_by_name(make, message):

@@ -164,6 +164,34 @@ def test_onnx_steps_without_a_bound_are_refused_by_name(tmp_path, text, options,
         read_network(graph(tmp_path / "net.onnx", text, **options))
 
 
+def test_default_attributes_of_a_function_count(tmp_path):
+    text = """
+        <ir_version: 9, opset_import: ["": 20, "local": 1]>
+        net (float[n, 4] x) => (float[n, 4] y) { y = local.Outer(x) }
+        <domain: "local", opset_import: ["local": 1]> Outer <%s> (u) => (v) { v = local.Leak <a: float = @b> (u) }
+        <domain: "local", opset_import: ["": 20]>
+        Leak <a: float = 3.0> (u) => (v) { v = LeakyRelu <alpha: float = @a> (u) }
+    """
+    onnx.save(onnx.parser.parse_model(text % "b: float = 5.0"), tmp_path / "net.onnx")
+    assert certify(assert_runs_alike(tmp_path / "net.onnx")).bound == pytest.approx(5)
+    onnx.save(onnx.parser.parse_model(text % "b"), tmp_path / "net.onnx")
+    with pytest.raises(InputError, match="may be absent"):
+        read_network(tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize(
+    ("text", "depends"),
+    [
+        ("s = Shape x; n = Gather s first; f = Cast n to=1; y = Mul x f", True),
+        ("r = Reshape x K; y = GlobalAveragePool r", True),
+        ("s = Shape x; n = Gather s first; z = Concat n flat axis=0; r = Reshape x z; y = Gemm r W", False),
+    ],
+)
+def test_a_graph_that_depends_on_the_batch_is_said_to_be_bounded_for_one_item(tmp_path, text, depends):
+    network = assert_runs_alike(graph(tmp_path / "net.onnx", text, K=[1, 1, -1]))
+    assert ["batch of one" in each for each in network.assumptions] == [True] * depends
+
+
 def test_external_weights_are_read_and_listed(tmp_path):
     path = graph(tmp_path / "net.onnx", "a = Gemm x W; y = LogSoftmax a")
     assert side_files(path) == []
@@ -292,6 +320,12 @@ def test_batch_norm_in_a_state_dict_stands_where_its_number_says(tmp_path, linea
     assert read_network(saved(tmp_path, tensors, ".safetensors"))(ROWS) == pytest.approx(hidden @ C.T)
 
 
+def test_tied_layers_that_safetensors_saves_once_are_all_read(tmp_path):
+    tied = {"2.weight": "0.weight", "format": "pt"}
+    save_file({"0.weight": B, "4.weight": C}, tmp_path / "net.safetensors", metadata=tied)
+    assert np.array_equal([layer.weight for layer in read_network(tmp_path / "net.safetensors").layers[:-1]], [B, B])
+
+
 def test_half_precision_weights_are_read_exactly(tmp_path):
     import torch
     from safetensors.torch import save_file
@@ -308,6 +342,10 @@ def test_half_precision_weights_are_read_exactly(tmp_path):
         ({"0.weight": A, "1.weight": a, "1.bias": b, "3.weight": C}, {}, 'layer "1": an array of shape .* layer norm'),
         ({"conv.weight": np.ones((2, 1, 3, 3))}, {}, 'tensor "conv.weight": a convolution'),
         ({"W1": A, "W2": C, "temperature": np.array(2.0)}, {}, 'layer "temperature"'),
+        ({"0.weight": B, "0.weight_mask": B[:2]}, {}, 'tensor "0.weight_mask"'),
+        ({"0.weight": B, "ema.0.weight": B[:2]}, {}, 'tensor "ema.0.weight"'),
+        ({"W1": A, "W2": C, "X_test": np.ones((30, 2))}, {}, 'tensor "X_test"'),
+        ({"W1": np.ones((2, 2), np.int8)}, {}, "int8 values may be quantised"),
         ({"W1": A, "b2": a}, {}, 'only "bias"'),
         ({"embed.weight": A, "out.weight": C}, {}, "embed.weight"),
         ({"0.weight_orig": A, "0.weight_u": a}, {}, "cannot be bounded"),

@@ -4,15 +4,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx, nn
 from torch.nn import functional
 
 from seatrial.core.errors import InputError
 from seatrial.core.network.activations import Activation
-from seatrial.core.network.builder import NetworkBuilder, refusal
+from seatrial.core.network.builder import NetworkBuilder, real_array, refusal
 from seatrial.core.network.layers import Network
+from seatrial.core.network.torch_runs import require_same_runs
 
 # Each takes what follows the tensor in a call of torch's function of that name.
 _ACTIVATIONS: dict[str, Callable[..., Activation]] = {
@@ -58,21 +58,28 @@ def from_torch(module: Any, *, logits: bool = False, after_scaler: bool = False)
     """The module as it runs in evaluation mode on rows (n, inputs). It is left as it was."""
     source = type(module).__name__
     modes = {part: part.training for part in module.modules()}
-    _refuse_hooks(module, source)
+    _require_plain(module, source)
     # The wrapper makes a lone layer a call like any other.
     root = nn.Sequential(module)
     try:
         root.eval()
         with torch.no_grad():
-            network = _read(root, source, logits=logits, after_scaler=after_scaler)
-            _require_same_outputs(module, network, source)
+            graph = _trace(root, source)
+            network = _read(root, graph, source, logits=logits, after_scaler=after_scaler)
+            require_same_runs(root, graph, network, source)
     finally:
+        # A module's own `train` may do more than set the flag, as LoRA's does when it merges weights.
+        module.train(modes[module])
         for part, training in modes.items():
             part.training = training
     return network
 
 
-def _refuse_hooks(module: Any, source: str) -> None:
+def _require_plain(module: Any, source: str) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise refusal(source, "a TorchScript module", "Give the module that it was made from, or export it to ONNX.")
+    if any(nn.parameter.is_lazy(each) or each.is_meta for each in (*module.parameters(), *module.buffers())):
+        raise InputError(f"{source} has weights without values.\nLoad them, or run a lazy module once.")
     registry = nn.modules.module
     if registry._global_forward_hooks or registry._global_forward_pre_hooks:
         raise refusal(source, "a global forward hook", "Remove the hook.")
@@ -82,12 +89,16 @@ def _refuse_hooks(module: Any, source: str) -> None:
             raise refusal(f'{source}, layer "{name}"', "a forward hook or a replaced forward", advice)
 
 
-def _read(root: Any, source: str, **reading: bool) -> Network:
+def _trace(root: Any, source: str) -> Any:
     try:
-        first, *nodes, output = fx.Tracer().trace(root).nodes
+        return fx.Tracer().trace(root)
     except Exception as error:  # Tracing runs the user's own forward.
         advice = "Give a module of one input whose forward does not branch on it, or export it to ONNX."
         raise refusal(source, f"a forward that torch.fx does not trace ({error})", advice) from error
+
+
+def _read(root: Any, graph: Any, source: str, **reading: bool) -> Network:
+    first, *nodes, output = graph.nodes
     called = [root.get_submodule(node.target) for node in nodes if node.op == "call_module"]
     widths = [getattr(part, "in_features", None) or getattr(part, "num_features", None) for part in called]
     builder = NetworkBuilder(source, next(filter(None, widths), 1), **reading)
@@ -109,8 +120,8 @@ def _read(root: Any, source: str, **reading: bool) -> Network:
         raise refusal(source, "an output other than the last step's", "Return that one tensor.")
     if not any(widths):
         raise InputError(f"{source} has no linear layer.\nGive a module with at least one.")
-    modal = any(isinstance(part, nn.BatchNorm1d | nn.Dropout | nn.AlphaDropout) for part in called)
-    return builder.finish(assumptions=("The module runs in evaluation mode, on rows (n, inputs).",) if modal else ())
+    # Any forward can ask which mode it is in.
+    return builder.finish(assumptions=("The module runs in evaluation mode, on rows (n, inputs).",))
 
 
 def _asks_for_shape(node: Any) -> bool:
@@ -164,6 +175,7 @@ def _add_call(builder: NetworkBuilder, root: Any, node: Any, current: Any) -> No
     ):
         raise refusal(builder.place(node.name), f"this use of {function}")
     step = {"add": builder.shift, "sub": builder.shift, "mul": builder.scale, "truediv": builder.divide}[function]
+    other = real_array(other, builder.place(node.name))
     step(node.name, -other if function == "sub" else other)
 
 
@@ -176,22 +188,3 @@ def _add_function(builder: NetworkBuilder, name: str, function: str, /, *argumen
     # A reshape keeps distances, and one that changes a row's length fails the next layer's check of its width.
     elif function not in _RESHAPES or any(isinstance(each, torch.dtype) for each in given):
         raise refusal(builder.place(name), f"this use of {function}")
-
-
-def _require_same_outputs(module: Any, network: Network, source: str) -> None:
-    """Tracing can miss things, such as a branch on the input's type. Running the module shows them."""
-    like = next(each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point())
-    rows = torch.as_tensor(np.random.default_rng(0).normal(size=(4, network.inputs))).to(like)
-    try:
-        theirs = module(rows.clone()).double().cpu().reshape(len(rows), -1)
-    except Exception as error:  # The user's own forward.
-        advice = "Give a module that takes rows, or export it to ONNX."
-        raise refusal(source, f"a module that fails on rows of {network.inputs:,} numbers ({error})", advice) from error
-    ours = torch.as_tensor(network(rows))
-    heads = {"softmax": lambda z: z.softmax(1), "log-softmax": lambda z: z.log_softmax(1), "sigmoid": torch.sigmoid}
-    ours = heads[network.head](ours) if network.head else ours
-    precision = torch.finfo(like.dtype)
-    allowed = max(precision.eps**0.5, 1e-2) * float(ours.abs().max()) + precision.tiny
-    # Where the module itself overflows, it shows nothing.
-    if theirs.shape != ours.shape or bool(((theirs - ours).abs()[theirs.isfinite()] > allowed).any()):
-        raise refusal(source, "a module whose outputs differ from those of its traced layers")

@@ -74,6 +74,7 @@ def load(path: Path) -> tuple[onnx.GraphProto, list[Node], dict[str, Array]]:
         onnx.checker.check_model(path)
         onnx.load_external_data_for_model(model, str(path.parent))
         if model.functions:
+            _spell_out_defaults(model)
             model = inliner.inline_local_functions(model)
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         nodes = [_node(node) for node in model.graph.node]
@@ -86,6 +87,20 @@ def load(path: Path) -> tuple[onnx.GraphProto, list[Node], dict[str, Array]]:
             needed.update(filter(None, node.inputs))
             live.append(node)
     return model.graph, live[::-1], constants
+
+
+def _spell_out_defaults(model: onnx.ModelProto) -> None:
+    """The inliner drops a function's default attributes, so each call is given them first."""
+    defaults = {(each.domain, each.name, each.overload): each.attribute_proto for each in model.functions}
+    for caller in (model.graph, *model.functions):
+        always = {each.name for each in getattr(caller, "attribute_proto", ())}
+        for node in caller.node:
+            given = {each.name: each.ref_attr_name for each in node.attribute}
+            for default in defaults.get((node.domain, node.op_type, node.overload), ()):
+                if default.name not in given:
+                    node.attribute.append(default)
+                elif given[default.name] and given[default.name] not in always:
+                    raise ValueError(f"{node.op_type} is passed an attribute that may be absent; inline its functions")
 
 
 def _node(node: onnx.NodeProto) -> Node:

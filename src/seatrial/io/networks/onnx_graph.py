@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from seatrial.io.networks import onnx_gates
 from seatrial.io.networks.convolution import unrolled
 from seatrial.io.networks.onnx_file import FOLDS, RESHAPES, Array, Node, load, reshaped
 
-_MAX_INPUTS = 1 << 24
+_MAX_INPUTS, _OTHER_BATCH = 1 << 24, 7
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _PLAIN = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus"}
 # What a classifier does with its scores: pick the label, and lay out the probabilities.
@@ -39,13 +41,33 @@ def read_onnx(path: Path, *, logits: bool, after_scaler: bool) -> Network:
             f'{name}: the size of input "{inputs[0].name}" is not fixed.\n'
             "Export it with a fixed shape. Only the first of several axes, the batch, may be free."
         )
-    shape[0] = shape[0] or 1
-    batch = shape[0] if len(shape) > 1 else 1
-    width = math.prod(shape) // batch
+    width = math.prod(shape[len(shape) > 1 :])
     require_within(width, _MAX_INPUTS, where=name, unit="inputs", remedy="Bound a smaller network.")
-    builder = NetworkBuilder(name, width, logits=logits, after_scaler=after_scaler)
-    walk = _Walk(builder, nodes, constants, inputs[0].name, tuple(shape), batch, tensor.elem_type)
-    return walk.finish([each.name for each in graph.output])
+
+    def read(first: int) -> Network:
+        builder = NetworkBuilder(name, width, logits=logits, after_scaler=after_scaler)
+        batch = first if len(shape) > 1 else 1
+        walk = _Walk(builder, nodes, dict(constants), inputs[0].name, (first, *shape[1:]), batch, tensor.elem_type)
+        return walk.finish([each.name for each in graph.output])
+
+    network = read(shape[0] or 1)
+    if shape[0] or not any(node.op in ("Shape", *RESHAPES) for node in nodes):
+        return network
+    # A free batch can be mixed by a reshape, or its size can enter the arithmetic.
+    with suppress(InputError):
+        if _alike(network, read(_OTHER_BATCH)):
+            return network
+    alone = f"{name} may treat a batch otherwise than its items. The bound is for a batch of one."
+    return replace(network, assumptions=(alone,))
+
+
+def _alike(first: Network, second: Network) -> bool:
+    return len(first.layers) == len(second.layers) and all(
+        np.array_equal(one.weight, other.weight)
+        and np.array_equal(one.bias, other.bias)
+        and one.activation == other.activation
+        for one, other in zip(first.layers, second.layers, strict=True)
+    )
 
 
 class _Walk:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, permutations
+from itertools import chain, pairwise, permutations
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion
 from seatrial.core.network.builder import NetworkBuilder, refusal
@@ -61,8 +61,8 @@ def from_tensors(
     **reading: bool,
 ) -> Network:
     parts = _parts(tensors, source, transposed)
-    if not order and (telling := next(filter(_NOT_LINEAR.search, sorted(tensors)), None)):
-        advice = f"{_USE_ONNX} If it is a plain chain, name every layer in order with --layer."
+    if not order and (telling := _stranger(tensors)):
+        advice = f"Remove it if it is no part of the network. {_USE_ONNX} Or, for a plain chain: {_STATE_ORDER}"
         raise refusal(f'{source}, tensor "{clipped(telling)}"', "what by its name is no plain linear layer", advice)
     if all(part.is_norm for part in parts):
         raise InputError(f"{source} holds no weight matrix.\nSave each layer's weights as a 2-D array.")
@@ -93,6 +93,23 @@ def from_tensors(
         "If it is not, give --activation, --layer or --transposed, or an ONNX file."
     )
     return builder.finish(assumptions=(assumed,))
+
+
+def _stranger(tensors: Tensors) -> str | None:
+    """An array that might fit into the chain by its shape, while its name says that it does not belong."""
+    matrices = sorted(key for key, array in tensors.items() if array.ndim == 2)
+    # Beside "0.weight": its mask, scale or average, as in "0.weight_mask" and "ema.0.weight".
+    known = set(matrices)
+    copies = (
+        key
+        for key in matrices
+        if any(key[: mark.start()] in known for mark in re.finditer(r"[._/](?=\D)", key))
+        or any(key[mark.end() :] in known for mark in re.finditer(r"\.", key))
+    )
+    # Beside "W1" and "W2": data, as in "X_test".
+    unnamed = [key for key in matrices if not _ROLE.search(key)]
+    odd = unnamed if len(unnamed) < len(matrices) else []
+    return next(chain(filter(_NOT_LINEAR.search, sorted(tensors)), copies, odd), None)
 
 
 def _parts(tensors: Tensors, source: str, transposed: bool) -> list[_Part]:
@@ -151,7 +168,7 @@ def _found_order(parts: list[_Part], source: str) -> list[_Part]:
         return parts
     linear = _linear_order([part for part in parts if not part.is_norm], source)
     ordered = list(linear)
-    for norm in (part for part in parts if part.is_norm):
+    for norm in (part for part in reversed(parts) if part.is_norm):
         # bn2 follows fc2, and in a Sequential, net.4 follows the nearest net.N below it.
         siblings = [part for part in linear if part.pattern == norm.pattern and part.numbers < norm.numbers]
         owners = siblings[-1:] or [part for part in linear if part.numbers == norm.numbers and norm.numbers]
