@@ -153,3 +153,26 @@ def test_an_inspect_run_with_too_many_failed_samples_never_passes(cli):
         metrics_of(cli, "log.json", inspect_log(completed=3)[0])["match.accuracy"]["reason"]
         == "only 3 of 4 samples were scored"
     )
+
+
+@pytest.mark.parametrize(
+    "content",
+    ['accuracy\n1\n""\n1\n', 'accuracy\n1\n1\n""\n', "accuracy\n1\n\n1\n1\n", "accuracy,brier\n1,0.1\n,\n1,0.2\n"],
+)
+def test_an_item_saved_as_an_empty_row_never_leaves_the_mean(cli, content):
+    Path("scores.csv").write_text(content)
+    run = cli("metrics", "scores.csv", "--require", "accuracy >= 1")
+    assert (run.status, "could be an item without a score" in run.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,accuracy\na,1\n,\nb,0\nc,1\nd,1\n",
+        "accuracy,brier\n1,0\n\n0,1\n1,0\n1,0\n,\n,\n",
+        "accuracy\n\n1\n\n0\n\n1\n\n1\n\n",
+        '{"id": {"0": "a", "1": "b", "2": "c", "3": "d"}, "accuracy": {"0": 1, "1": 0, "2": 1, "3": 1}}',
+    ],
+)
+def test_spacing_is_no_item_and_a_data_frame_is_a_table(cli, content):
+    assert list(metrics_of(cli, "scores.txt", content)["accuracy"]["items"].values()) == SCORES

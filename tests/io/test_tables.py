@@ -304,3 +304,81 @@ def test_a_damaged_file_is_read_or_refused_but_never_a_crash(tmp_path_factory, c
     with suppress(InputError):
         found = read_table(path)
         assert len(found.frame()) == len(found) > 0
+
+
+PAIR = {"name": ["ann", "bo", "cy"], "score": [0.5, 1.5, 2.5]}
+CODE = "int a;\nint b;\nint c;\nint d;\nint e;\nend"
+EXPORTS = {
+    "R write.table": ('"name" "score"\n"1" "ann" 0.5\n"2" "bo" 1.5\n"3" "cy" 2.5\n', PAIR),
+    "R write.table with tabs": ("name\tscore\n1\tann\t0.5\n2\tbo\t1.5\n3\tcy\t2.5\n", PAIR),
+    "R, first value missing": ("x\nNA\n1\n2\n3\n4\n", {"x": [None, 1, 2, 3, 4]}),
+    "psql": (" name | score\n------+-------\n ann  |   0.5\n bo   |   1.5\n cy   |   2.5\n(3 rows)\n\n", PAIR),
+    "psql, one column": (" n\n---\n 1\n 2\n(2 rows)\n", {"n": [1, 2]}),
+    "sqlcmd": ("name,score\n----,-----\nann,0.5\nbo,1.5\ncy,2.5\n\n(3 rows affected)\n", PAIR),
+    "mysql": ("+---+---+\n| name | score |\n+---+---+\n| ann | .5 |\n| bo | 1.5 |\n| cy | 2.5 |\n+---+---+\n", PAIR),
+    "markdown": ("| name | score |\n|:---|---:|\n| ann | 0.5 |\n| bo | 1.5 |\n| cy | 2.5 |\n", PAIR),
+    "spark": ('q,n\n"say \\"hi\\", twice",1\nbye,2\n', {"q": ['say "hi", twice', "bye"], "n": [1, 2]}),
+    "unquoted tabs": ('q\tn\n"Hi" she said\t1\nbye\t2\n', {"q": ['"Hi" she said', "bye"], "n": [1, 2]}),
+    "to_json": (pd.DataFrame(PAIR).to_json(), PAIR),
+    "to_json, indented": (pd.DataFrame(PAIR).to_json(indent=2), PAIR),
+    "to_json, split": (pd.DataFrame(PAIR).to_json(orient="split"), PAIR),
+    "to_json, table": (pd.DataFrame(PAIR).to_json(orient="table", index=False), PAIR),
+    "saved with its index twice": ("Unnamed: 0.1,Unnamed: 0,x\n0,0,5\n1,1,6\n", {"x": [5, 6]}),
+    "no header, a gap first": ("NA,1.5\n2,3.5\n", {"0": [None, 2], "1": [1.5, 3.5]}),
+    "no header, words first": ("the,0.5,0.25\nof,1.5,2.5\n", {"0": ["the", "of"], "1": [0.5, 1.5], "2": [0.25, 2.5]}),
+    "numbered columns": ("word,0,1\nthe,0.5,2.5\n", {"word": ["the"], "0": [0.5], "1": [2.5]}),
+    "a note under an indented table": (
+        workbook(a=[[None, "x", "y"], [None, "a", 1], [None, "b", 2], [], [None, "Source"]]),
+        {"x": ["a", "b"], "y": [1, 2]},
+    ),
+}
+FRAMES = {
+    "code in cells": {"id": [1, 2], "prompt": [CODE, CODE + "!"]},
+    "a last prompt of two lines, unlabelled": {"prompt": ["hi", "yo", "two\nlines"], "label": ["a", "b", None]},
+    "a last prompt, unlabelled": {"prompt": ["hi", "how are you", "tell me more"], "label": ["a", "b", None]},
+    "a last sentence under words": {"prompt": ["hi", "tell me more"], "label": ["a", None]},
+    "a last heading, unlabelled": {"prompt": ["# A", "hi", "# B"], "label": ["a", "b", None]},
+    "a last name of two words": {"city": ["Oslo", "Rome", "New York"], "score": [0.5, 1.5, None]},
+    "a last word that is sum": {"word": ["add", "sum"], "kind": ["verb", "noun"]},
+    "one column with semicolons": {"prompt": ["stop; look", "think; then write", "hello", "a; b"]},
+    "one column of several lines": {"prompt": ["one\ntwo", "three\n\nfour", "five"]},
+}
+
+
+def cells_of(found):
+    frame = found.frame()
+    return frame.astype(object).where(frame.notna(), None).to_dict("list")
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_another_tools_export_is_read_as_it_was_meant(table, export):
+    content, expected = EXPORTS[export]
+    assert cells_of(table(content)) == expected
+
+
+@pytest.mark.filterwarnings("error::seatrial.SeatrialWarning")
+@pytest.mark.parametrize("frame", FRAMES)
+def test_text_and_sparse_tables_keep_every_row_and_raise_no_alarm(table, frame):
+    assert cells_of(table(pd.DataFrame(FRAMES[frame]).to_csv(index=False))) == FRAMES[frame]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [('"two\nlines",1\nb,2\n', {"0": ["two\nlines", "b"], "1": [1, 2]}), ("1,\n2,3\n", {"0": [1, 2], "1": [None, 3]})],
+)
+def test_a_table_said_to_have_no_header_keeps_its_first_row(table, content, expected):
+    assert cells_of(table(content, header_line=0)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("q1,0\nq2,1\nq3,0\n", "could be the columns' names or the first row"),
+        ('n\tq\n1\t"Hi\n2\tplain\n3\t5" tall\n4\tlast\n', "line 2: a quote opens"),
+        ('"a,b\n1,2\n', "line 1: a quote opens"),
+        ("id,score\n1,0,5\n2,0,7\n", "line 2: found 3 cells"),
+    ],
+)
+def test_no_row_is_lost_to_a_guess(table, content, message):
+    with pytest.raises(InputError, match=message):
+        table(content)

@@ -19,7 +19,7 @@ from seatrial.core.intervals import Z_95, mean_interval
 from seatrial.core.limits import require_within
 from seatrial.core.result import Metric
 from seatrial.io.tables import DataTable, TableFormat, read_table
-from seatrial.io.tables.formats import ZIP_ERRORS, parse_json
+from seatrial.io.tables.formats import ZIP_ERRORS, frame_rows, parse_json
 from seatrial.io.tables.source import open_bytes, open_text, peek
 
 MAX_LOG_BYTES = 512 << 20
@@ -65,7 +65,10 @@ def _document(path: Path, stated: TableFormat) -> dict[str, Any] | None:
     if re.search(r"\}[ \t]*\n\s*\{", content) or ".jsonl" in path.suffixes:
         return None
     require_within(len(content), MAX_LOG_BYTES, where=name, unit="characters", remedy="Export the scores as a table.")
-    return parse_json(content, name)
+    document = parse_json(content, name)
+    # Figures under numbers, such as recall at 1, 5 and 10, look like a frame's columns, but have no id column.
+    is_frame = "data" in document or document.keys() & _ID_COLUMNS
+    return None if is_frame and frame_rows(document) is not None else document
 
 
 def _is_number(value: object) -> bool:
@@ -136,6 +139,11 @@ def _from_table(table: DataTable, id_column: str | None, columns: Sequence[str])
     ids = table.find(id_column) if id_column else next(filter(None, map(table.lookup, _ID_COLUMNS)), None)
     if names and table.lookup("value") and not columns:
         return _from_long_table(table, names, ids)
+    if not ids and (line := table.doubtful_line()) is not None:
+        raise InputError(
+            f"{table.name}, line {line}: this empty row could be an item without a score.\n"
+            "Write NaN in it if it is, or else remove it; or add a column of ids."
+        )
     is_lm_eval = table.lookup("doc_id") and table.lookup("doc_hash")
     if not columns:
         columns = table.without([ids] if ids else [])

@@ -4,7 +4,10 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from itertools import chain, islice, pairwise
 from typing import IO
 
@@ -14,13 +17,15 @@ import pyarrow.csv
 
 from seatrial.core.errors import InputError
 from seatrial.core.wording import count
-from seatrial.io.tables.layout import SPACE, Layout, Record, find_layout, is_number, to_block, without_footer
+from seatrial.io.tables.layout import Layout, Record, find_layout, is_number, is_rule, to_block, without_footer
+from seatrial.io.tables.records import split_records
 from seatrial.io.tables.source import MAX_LINE, Block, Decimal, TableFormat, read_lines
 
 # On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
 _SAMPLE_RECORDS = 200
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_QUOTED_NAMES = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')
 
 
 def delimited_blocks(text: IO[str], name: str, stated: TableFormat) -> Iterator[Block]:
@@ -31,7 +36,12 @@ def delimited_blocks(text: IO[str], name: str, stated: TableFormat) -> Iterator[
     if hint := re.match(r'"?sep=(.)"?\n', content):
         separator, content, line = separator or hint[1], content[hint.end() :], 2
     separator = separator or _sniff_separator(content)
-    sample = _sample(content, separator, line, _SAMPLE_RECORDS + (stated.header_line or 0))
+    if stated.header_line != 0 and _has_row_names(content, separator):
+        content = f'""{separator}{content}'
+    size = _SAMPLE_RECORDS + (stated.header_line or 0)
+    sample = [(start, cells) for start, _, cells in _sample(content, separator, line, size)]
+    if '"' in content and not sample:
+        raise _unclosed(name, line)
     layout = find_layout(sample, name, stated.header_line)
     content, line = (
         "".join(content.split("\n", layout.first_line - line)[layout.first_line - line :]),
@@ -62,34 +72,59 @@ def _stated_separator(stated: str | None) -> str | None:
     return separator
 
 
-def _records(lines: Iterable[str], separator: str, first_line: int) -> Iterator[Record]:
-    if separator == " ":
-        lines = (line.strip(" \t\n").replace("\t", " ") + "\n" for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        yield first_line + reader.line_num - 1, [cell.strip(SPACE) for cell in cells]
+def _sample(
+    content: str, separator: str, first_line: int = 1, size: int = _SAMPLE_RECORDS
+) -> list[tuple[int, int, list[str]]]:
+    """The first records, as far as they can be read."""
+    records: list[tuple[int, int, list[str]]] = []
+    with suppress(csv.Error):
+        records.extend(islice(split_records(io.StringIO(content), separator, first_line), size))
+    return records
 
 
-def _sample(content: str, separator: str, first_line: int = 1, size: int = _SAMPLE_RECORDS) -> list[Record]:
-    try:
-        return list(islice(_records(io.StringIO(content), separator, first_line), size))
-    except csv.Error:
-        return []
+def _has_row_names(content: str, separator: str) -> bool:
+    """R's write.table starts each row with its name, and gives the header no cell for it."""
+    # Among bare commas or spaces, a cell too many is more likely a separator inside a cell.
+    if separator != "\t" and not re.match(r'"[^\n]*\n"', content):
+        return False
+    header, *rows = [cells for _, _, cells in _sample(content[: 1 << 20], separator) if cells] or [[]]
+    return (
+        len(header) > 1
+        and all(header)
+        and all(len(cells) == len(header) + 1 for cells in rows[:-1] or rows)
+        and any(cells[-1] for cells in rows)
+        and len({cells[0] for cells in rows if cells[0].isdigit() or not is_number(cells[0])}) == len(rows)
+    )
 
 
 def _sniff_separator(content: str) -> str:
-    """The separator that cuts the most rows into the same number of cells."""
+    """The separator that cuts the largest share of the lines into rows of one width."""
+    if _QUOTED_NAMES.match(content):
+        return " "
     content = content[: 1 << 20] if "\n" in content[: 1 << 18] else content
 
-    def rows(separator: str) -> list[list[str]]:
-        return [cells for _, cells in _sample(content, separator) if any(cells) and not cells[0].startswith("#")]
+    @cache
+    def spans(separator: str) -> list[tuple[int, list[str]]]:
+        return [
+            (end - start + 1, cells)
+            for start, end, cells in _sample(content, separator)
+            if any(cells) and not (cells[0].startswith("#") and start == end) and not is_rule(cells)
+        ]
 
-    def agreeing(separator: str) -> tuple[bool, int]:
-        widths = Counter(map(len, rows(separator)))
-        most = max((times for width, times in widths.items() if width > 1), default=0)
-        return 2 * most >= widths.total() and most > 0, most
+    def rows(separator: str) -> list[list[str]]:
+        return [cells for _, cells in spans(separator)]
+
+    def agreeing(separator: str) -> tuple[bool, float]:
+        # By lines, since the wrong separator cuts one long quoted cell into many rows.
+        widths: Counter[int] = Counter()
+        for lines, cells in spans(separator):
+            widths[len(cells)] += lines
+        share = max((lines / widths.total() for width, lines in widths.items() if width > 1), default=0)
+        return share >= 0.5, share
 
     best = max(_SEPARATORS, key=agreeing)
+    if best != "," and _is_one_column_of_prose(rows(best)) and all(len(cells) == 1 for cells in rows(",")):
+        return ","
     whole = [cells[0] for cells in rows("\x1f")]
     named_alone = len(whole) > 1 and "," not in whole[0] and not is_number(whole[0])
     if best == "," and named_alone and any(map(_DECIMAL_COMMA.fullmatch, whole)) and all(map(is_number, whole[1:])):
@@ -100,6 +135,13 @@ def _sniff_separator(content: str) -> str:
     if not agreeing(best)[0]:
         return " " if mostly_numbers and even and agreeing(" ")[0] else ","
     return best
+
+
+def _is_one_column_of_prose(rows: list[list[str]]) -> bool:
+    """A lone name over rows that the separator, a mere punctuation mark there, cuts unevenly or into sentences."""
+    if len(rows) < 2 or len(rows[0]) > 1 or " " in rows[0][0] or any(map(is_number, chain(*rows))):
+        return False
+    return len(set(map(len, rows[1:]))) > 1 or any(cell.count(" ") > 2 for cell in rows[1])
 
 
 def _plain_block(content: str, line: int, separator: str, layout: Layout, decimal: Decimal | None) -> Block | None:
@@ -137,30 +179,37 @@ def _careful_block(
 
     width = len(layout.names)
     needed = max(place for place, column in enumerate(layout.names) if column or not place) + 1
-    rows, ends, end = [], [], line - 1
+    rows, starts, blanks, start, end = [], [], [], line, line - 1
     lone: Record | None = None
     try:
-        for next_end, cells in _records(feed(), separator, line):
-            start, end = end + 1, next_end
+        for start, end, cells in split_records(feed(), separator, line):
             if ran_out:
                 raise csv.Error
-            is_comment = len(cells) != width and bool(cells) and cells[0].startswith("#")
-            if any(cells) and not is_comment:
+            is_aside = len(cells) != width and bool(cells) and (cells[0].startswith("#") or is_rule(cells))
+            if not any(cells) and len(cells) < needed:
+                blanks.append(start)
+            elif not is_aside:
                 if len(cells) == 1 < needed and not is_number(cells[0]):
                     lone = lone or (start, cells)  # A note, if nothing but notes follows it.
-                elif lone or len(cells) < needed or any(cells[width:]):
+                elif any(cells) and (lone or len(cells) < needed or any(cells[width:])):
                     raise _ragged(name, lone or (start, cells), needed, separator)
                 rows.append(cells[:width] + [""] * (width - len(cells)))
-                ends.append(end)
+                starts.append(start)
             if end >= line + len(lines) - 1:
                 break
+            start = end + 1
     except csv.Error:
-        raise InputError(
-            f"{name}, line {start if ran_out else end + 1}: a quote opens a cell and is never closed.\n"
-            'Close it, or write a quote inside a cell as "" within quotes.'
-        ) from None
+        raise _unclosed(name, start) from None
     columns = [pa.array(column, pa.string()) for column in (zip(*rows, strict=True) if rows else [[]] * width)]
-    return to_block(columns, np.array(ends, dtype=np.int64), layout, decimal), end + 1
+    block = to_block(columns, np.array(starts, dtype=np.int64), layout, decimal)
+    return replace(block, blank_lines=tuple(blanks)), end + 1
+
+
+def _unclosed(name: str, line: int) -> InputError:
+    return InputError(
+        f"{name}, line {line}: a quote opens a cell and is never closed.\n"
+        'Close it, or write a quote inside a cell as "" within quotes.'
+    )
 
 
 def _ragged(name: str, record: Record, width: int, separator: str) -> InputError:

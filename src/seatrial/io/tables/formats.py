@@ -6,8 +6,9 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
@@ -17,7 +18,16 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.limits import require_within
 from seatrial.io.tables.layout import SPACE, find_layout, to_block, without_footer
-from seatrial.io.tables.source import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, TOO_LARGE, Block, TableFormat, read_lines
+from seatrial.io.tables.source import (
+    BLOCK_CHARACTERS,
+    MAX_BYTES,
+    MAX_CELLS,
+    MAX_COLUMNS,
+    TOO_LARGE,
+    Block,
+    TableFormat,
+    read_lines,
+)
 
 MAX_WORKBOOK_CELLS = 20_000_000
 ZIP_ERRORS = (zipfile.BadZipFile, OSError, RuntimeError, KeyError, ValueError, OverflowError, EOFError, zlib.error)
@@ -168,8 +178,16 @@ def _columns_block(arrays: Mapping[str, NDArray[Any]], name: str) -> Block:
 
 
 def json_blocks(text: IO[str], name: str) -> Iterator[Block]:
-    """JSON Lines, or one JSON array of records. Nested objects become columns such as `scores.f1`."""
+    """JSON Lines, one JSON array of records, or a data frame. Nested objects become columns such as `scores.f1`."""
     first, line = read_lines(text, name), 1
+    if first.lstrip().startswith("{") and not re.search(r"\}[ \t]*\n\s*\{", first):
+        first += "".join(islice(iter(lambda: read_lines(text, name), ""), MAX_BYTES // 8 // BLOCK_CHARACTERS))
+        rows = None
+        with suppress(ValueError, RecursionError):
+            rows = frame_rows(json.loads(first))
+        if rows is not None:
+            yield records_block(rows, name)
+            return
     blocks = chain([first], iter(lambda: read_lines(text, name), ""))
     if first.lstrip().startswith("["):
         content = first + text.read(MAX_BYTES // 8)
@@ -185,6 +203,22 @@ def json_blocks(text: IO[str], name: str) -> Iterator[Block]:
             records = [parse_json(row.strip(SPACE), name, at) for at, row in numbered]
             yield records_block(records, name, np.array([at for at, _ in numbered]))
         line += content.count("\n")
+
+
+def frame_rows(document: dict[str, Any]) -> list[Any] | None:
+    """The records of a data frame as pandas' `to_json` writes it: by columns (its default), "split" or "table"."""
+    names, rows = document.get("columns"), document.get("data")
+    if isinstance(rows, list) and document.keys() == {"schema", "data"}:
+        return rows
+    if isinstance(rows, list) and isinstance(names, list) and len(set(map(str, names))) == len(names):
+        is_whole = all(isinstance(row, list) and len(row) == len(names) for row in rows)
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows] if is_whole else None
+    index = next(iter(document.values()), None)
+    if not (isinstance(index, dict) and len(index) > 1 and all(map(str.isdigit, index))):
+        return None
+    if not all(isinstance(column, dict) and column.keys() == index.keys() for column in document.values()):
+        return None
+    return [{name: column[row] for name, column in document.items()} for row in index]
 
 
 def parse_json(content: str, name: str, line: int | None = None) -> Any:

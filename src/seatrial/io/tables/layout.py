@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
-from itertools import chain
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +19,16 @@ from seatrial.io.tables.cells import MISSING
 from seatrial.io.tables.source import MAX_COLUMNS, Block, Decimal
 
 Record = tuple[int, list[str]]
-"""The line on which a row ends, and its cells without surrounding space."""
+"""The line on which a row starts, and its cells without surrounding space."""
 
 SPACE = " \t\n\r\u00a0\u202f\u200b\ufeff"
-_NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|NaN|inf)")
+_NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|NaN|inf|Inf)")
 _YEAR = re.compile(r"(19|20)\d\d")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
+_RULE = re.compile(r"[-+=: ]*")
+_ROW_COUNT = re.compile(r"\(\d+ rows?( affected)?\)|\d+ rows? (in set.*|selected\.?)")
+# What a note looks like, and what in the cells above it would make that look ordinary: a mark, or a sentence.
+_NOTE_LOOKS = ((r"^(#|---)", r"^(#|---)"), (r" \S+ |: ", " "))
 _ASK = "Give the header's line with --header-line N, or --header-line 0 if there is none."
 
 
@@ -40,9 +45,24 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
+def is_rule(cells: list[str]) -> bool:
+    """A line that an SQL shell or a Markdown table draws between rows."""
+    return all(map(_RULE.fullmatch, cells)) and any("---" in cell for cell in cells)
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or cell.lower() in MISSING
+
+
 def find_layout(records: list[Record], name: str, header_line: int | None) -> Layout:
     """Find the header among a file's first records."""
-    records = [(line, cells) for line, cells in records if any(cells)]
+    starts = [line for line, cells in records if not is_rule(cells)]
+    last_line = records[-1][0] + sum(cell.count("\n") for cell in records[-1][1]) if records else 0
+
+    def after(line: int) -> int:
+        return next((start for start in starts if start > line), last_line + 1)
+
+    records = [(line, cells) for line, cells in records if any(cells) and not is_rule(cells)]
     if not records:
         raise InputError(f"{name} is empty.\nGive a table with at least one row.")
     require_within(
@@ -52,8 +72,10 @@ def find_layout(records: list[Record], name: str, header_line: int | None) -> La
         stated = [cells for line, cells in records if line == header_line]
         if not stated:
             raise InputError(f"{name}, line {header_line}: there is no header here.\n{_ASK}")
-        return Layout(_names(stated[0]), header_line + 1, named=True)
+        return Layout(_names(stated[0]), after(header_line), named=True)
     start = _first_table_row(records)
+    while header_line == 0 and start and _is_sparse_row(records[start - 1][1], len(records[start][1])):
+        start -= 1
     (line, first), below = records[start], [cells for _, cells in records[start + 1 :]]
     if start:
         warn(f'{name}: skipped {count(start, "line")} above the table, from "{clipped("".join(records[0][1]))}".')
@@ -68,7 +90,11 @@ def find_layout(records: list[Record], name: str, header_line: int | None) -> La
     if _is_units_row(below):
         line = records[start + 1][0]
         warn(f"{name}, line {line}: skipped a row of units below the header.")
-    return Layout(_names(first), line + 1, named=True)
+    return Layout(_names(first), after(line), named=True)
+
+
+def _is_sparse_row(cells: list[str], width: int) -> bool:
+    return len(cells) == width > 1 and not cells[0].startswith("#")
 
 
 def _is_units_row(below: list[list[str]]) -> bool:
@@ -90,8 +116,8 @@ def _first_table_row(records: list[Record]) -> int:
     used = set().union(*(places for places, (_, cells) in zip(filled, records, strict=True) if len(cells) == width))
     if len(used) == 1:
         # A lone column has no width to tell a title by, but over numbers only the last text can be its name.
-        texts = [place for place, (_, cells) in enumerate(records[:10]) if not is_number("".join(cells))]
-        numeric = all(is_number("".join(cells)) for _, cells in records[len(texts) :])
+        texts = [place for place, (_, cells) in enumerate(records[:10]) if not _is_value("".join(cells))]
+        numeric = all(_is_value("".join(cells)) for _, cells in records[len(texts) :])
         return len(texts) - 1 if texts and numeric and len(texts) < len(records) / 2 else 0
     for place, ((_, cells), places) in enumerate(zip(records, filled, strict=True)):
         if not used:
@@ -105,13 +131,17 @@ def _first_table_row(records: list[Record]) -> int:
 
 
 def _is_header(first: list[str], below: list[list[str]], where: str) -> bool:
-    texts = [place for place, cell in enumerate(first) if cell and not is_number(cell)]
+    numbers = [place for place, cell in enumerate(first) if is_number(cell)]
+    # Beside numbers, NA is a gap in the first row and not a name.
+    texts = [place for place, cell in enumerate(first) if cell and not (numbers and _is_value(cell))]
     columns = [[cells[place] for cells in below if place < len(cells) and cells[place]] for place in range(len(first))]
     if texts:
         if len(texts) == sum(map(bool, first)) or any(all(map(is_number, columns[place])) for place in texts):
             return True
-        # Text over text and numbers over numbers: years as names, or a first row of data whose words recur.
-        return not any(first[place] in columns[place] for place in texts)
+        # Text over text and numbers over numbers: a first row of data, unless its numbers could be names.
+        if any(first[place] in columns[place] for place in texts):
+            return False
+        return _are_names([first[place] for place in numbers], [columns[place] for place in numbers], first, where)
     counted = first[1:] if not first[0] else first
     if len(counted) > 1 and all(map(_YEAR.fullmatch, counted)) and not any(map(_YEAR.fullmatch, chain(*below[:1]))):
         return True
@@ -122,7 +152,29 @@ def _is_header(first: list[str], below: list[list[str]], where: str) -> bool:
         return True
     if len(counted) == 1:
         return False
-    raise InputError(f"{where}: {','.join(first)} could be the columns' names or the first row.\n{_ASK}")
+    raise _unclear_header(first, where)
+
+
+def _are_names(numbers: list[str], columns: list[list[str]], first: list[str], where: str) -> bool:
+    """Numbers that name columns are years, count up or stand over text; others that rise may be names or data."""
+    if not any(map(is_number, chain(*columns))):
+        return True
+    are_years = all(map(_YEAR.fullmatch, numbers)) and not any(map(_YEAR.fullmatch, columns[0][:1]))
+    counts = any(numbers == [str(start + step) for step in range(len(numbers))] for start in (0, 1))
+    if are_years or (counts and (len(numbers) > 2 or not any(cell in ("0", "1") for cell in chain(*columns)))):
+        return True
+    with suppress(ValueError):
+        if any(float(left) >= float(right) for left, right in pairwise(cell.replace(",", ".") for cell in numbers)):
+            return False
+    raise _unclear_header(first, where)
+
+
+def _unclear_header(first: list[str], where: str) -> InputError:
+    # The flag holds for all of a command's tables, so the file itself may be the only place to settle it.
+    return InputError(
+        f"{where}: {clipped(','.join(first))} could be the columns' names or the first row.\n"
+        f"{_ASK} Or start the file with a line of names, such as name,weight."
+    )
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -144,28 +196,50 @@ def to_block(columns: list[pa.Array], lines: NDArray[np.int64], layout: Layout, 
         column if pc.all(has_text).as_py() else pc.if_else(has_text, column, None)
         for column, has_text in zip(trimmed, filled, strict=True)
     ]
-    table, keep = pa.table(cells, names=layout.names), keep & ~repeats
-    return Block(table if keep.all() else table.filter(keep), lines[keep], decimal, layout.named)
+    table, hollow, keep = pa.table(cells, names=layout.names), tuple(lines[~keep].tolist()), keep & ~repeats
+    return Block(table if keep.all() else table.filter(keep), lines[keep], decimal, layout.named, hollow)
 
 
 def without_footer(block: Block, name: str) -> Block:
-    """Drop the totals and the notes that spreadsheets carry below their last row."""
+    """Drop the totals and the notes that spreadsheets and SQL shells put below their last row."""
     assert block.lines is not None
     cells, end = block.cells, len(block.cells)
     while end > max(1, len(cells) - 10):
-        row = [column[end - 1].as_py() for column in cells.columns]
-        place, first = next((place, cell) for place, cell in enumerate(row) if cell is not None)
-        above = cells.column(place).slice(0, end - 1)
-        if is_number(first) or pc.any(pc.equal(above, first)).as_py():
+        line = int(block.lines[end - 1])
+        set_apart = line - 1 in block.blank_lines or line - 1 in block.hollow_lines
+        if (footer := _footer(cells.slice(0, end), set_apart)) is None:
             break
-        set_apart = block.lines[end - 1] > block.lines[end - 2] + 1
-        reads_as_prose = " " in first and not pc.any(pc.match_substring(above.slice(0, max(1, end - 10)), " ")).as_py()
-        alone = len(row) > 1 and place == 0 and not any(row[1:])
-        if not (
-            _TOTAL.fullmatch(first)
-            or (alone and (set_apart or reads_as_prose or first.startswith(("#", "```", "---"))))
-        ):
-            break
-        warn(f'{name}, line {block.lines[end - 1]}: skipped the footer "{clipped(first)}".')
+        warn(f'{name}, line {line}: skipped the footer "{clipped(footer)}".')
         end -= 1
-    return Block(cells.slice(0, end), block.lines[:end], block.decimal, block.named)
+    return replace(block, cells=cells.slice(0, end), lines=block.lines[:end])
+
+
+def _footer(cells: pa.Table, set_apart: bool) -> str | None:
+    """The text of the last row, if it is no row of data."""
+    row, above = [column[-1].as_py() for column in cells.columns], cells.slice(0, len(cells) - 1)
+    place, first = next((place, cell) for place, cell in enumerate(row) if cell is not None)
+    rest = list(filter(None, row[place + 1 :]))
+    if is_number(first) or pc.any(pc.equal(above.column(place), first)).as_py():
+        return None
+    if rest:
+        return first if _TOTAL.fullmatch(first) and any(map(str.isdigit, "".join(rest))) else None
+    if _ROW_COUNT.fullmatch(first):
+        return first
+    if any(column.null_count < len(above) for column in above.columns[:place]):
+        return None
+    has_more = np.zeros(len(above), dtype=bool)
+    for column in above.columns[place + 1 :]:
+        has_more |= np.asarray(column.is_valid())
+    if not has_more.any():
+        return None
+    if set_apart or _TOTAL.fullmatch(first):
+        return first
+    # In a table of text alone, or where other rows fill only their first cell or look alike, it is one more row.
+    last = int(np.flatnonzero(has_more)[-1])
+    is_dense = has_more[:last].all() and any(is_number(column[last].as_py() or "") for column in above.columns)
+    firsts = above.column(place).filter(has_more)
+    stands_out = any(
+        re.search(look, first) and not pc.any(pc.match_substring_regex(firsts, alike)).as_py()
+        for look, alike in _NOTE_LOOKS
+    )
+    return first if first == "```" or (stands_out and is_dense) else None

@@ -36,10 +36,13 @@ def read_table(path: Path, stated: TableFormat | None = None) -> DataTable:
         blocks[0],
         cells=_joined([block.cells for block in blocks], name),
         lines=np.concatenate(lines) if lines else None,
+        hollow_lines=tuple(line for block in blocks for line in block.hollow_lines),
+        blank_lines=tuple(line for block in blocks for line in block.blank_lines),
     )
-    if whole.cells.num_columns == 1 and whole.lines is not None and (np.diff(whole.lines) > 1).any():
+    table = DataTable(whole, name, stated)
+    if whole.cells.num_columns == 1 and table.doubtful_line() is not None:
         warn(f"{name}: empty lines between the rows of its only column were skipped. Write NaN for a missing value.")
-    return DataTable(whole, name, stated)
+    return table
 
 
 def read_chunks(path: Path, stated: TableFormat | None = None) -> Iterator[DataTable]:

@@ -46,11 +46,15 @@ class Block:
 
     cells: pa.Table
     lines: NDArray[np.int64] | None = None
-    """Each row's line in the file, counted from 1."""
+    """The line on which each row starts, counted from 1."""
     decimal: Decimal | None = "point"
     """The decimal mark that the format implies, failing evidence in the cells. `None`: either is as likely."""
     named: bool = True
     """Whether the file named the columns."""
+    hollow_lines: tuple[int, ...] = ()
+    """The lines of the skipped rows that had all their cells, each empty, as pandas writes a row of NaN."""
+    blank_lines: tuple[int, ...] = ()
+    """The skipped lines that had nothing at all."""
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from seatrial.io.tables.source import Block, Decimal, TableFormat
 if TYPE_CHECKING:
     import pandas as pd
 
-_ROW_LABELS = ("", "Unnamed: 0")
+_ROW_LABELS = re.compile(r"(Unnamed: 0(\.\d+)?)?")
 
 
 def _folded(name: str) -> str:
@@ -44,7 +44,7 @@ class DataTable:
             column = column.strip(SPACE)
             if column in self._cells:
                 raise InputError(f'{name}: two columns are named "{column}".\nRename or remove one.')
-            if column not in _ROW_LABELS and (block.named or cells.null_count < len(cells) or len(cells) < 2):
+            if not _ROW_LABELS.fullmatch(column) and (block.named or cells.null_count < len(cells) or len(cells) < 2):
                 self._cells[column] = _plain_type(cells)
             elif cells.null_count < len(cells) and first_row == 0:
                 warn(
@@ -84,6 +84,17 @@ class DataTable:
         """Where a cell is, for a message. `row` counts from this chunk's start."""
         line = "" if self._block.lines is None else f" (line {self._block.lines[row]})"
         return f"{self.name}, row {self.first_row + row}{line}" + (f', column "{column}"' if column else "")
+
+    def doubtful_line(self) -> int | None:
+        """The first skipped line that may be a row of missing values, and not mere spacing."""
+        block = self._block
+        if block.lines is None:
+            return None
+        if block.cells.num_columns > 1:
+            return next((line for line in block.hollow_lines if line < block.lines[-1]), None)
+        blanks = [line for line in block.blank_lines if block.lines[0] < line < block.lines[-1]]
+        is_double_spaced = len(self) > 2 and len(blanks) == len(self) - 1 and (np.diff(block.lines) > 1).all()
+        return min([*block.hollow_lines, *([] if is_double_spaced else blanks)], default=None)
 
     def labels(self, column: str, *, allow_missing: bool = False) -> NDArray[np.object_]:
         """A column as it was written, for groups, classes and ids: "007" and "NA" stay as they are. A gap is `None`."""
