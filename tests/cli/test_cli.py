@@ -123,3 +123,22 @@ def test_the_starting_suite_runs_and_is_never_overwritten(cli):
     Path("scores.csv").write_text("id,accuracy\n" + "".join(f"{item},1\n" for item in range(50)))
     assert cli("check").status == 0
     assert cli("init").status == 2
+
+
+def test_a_users_file_with_a_tables_name_is_kept_and_our_own_is_replaced(cli):
+    Path("scores.csv").write_text("accuracy\n1\n0\n")
+    Path("worst_items.csv").write_text("mine")
+    assert "renamed to worst_items.kept1.csv" in cli("metrics", "scores.csv", "--out", ".").err
+    assert cli("metrics", "absent.csv", "--out", ".").status == 2
+    assert cli("metrics", "scores.csv", "--out", ".").err == ""
+    assert {path.name: path.read_text() for path in Path().glob("*.kept*")} == {"worst_items.kept1.csv": "mine"}
+
+
+def test_neither_a_redrawn_report_nor_a_demo_overwrites_a_users_file(cli):
+    assert [cli("demo", "metrics", "--out", "out").status for _ in range(2)] == [0, 0]
+    mine = [Path("out/report.html"), Path("inputs/wine-scores.csv")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert cli("report", "out").status == cli("demo", "metrics", "--out", ".").status == 2
+    assert [path.read_text() for path in mine] == ["mine", "mine"]

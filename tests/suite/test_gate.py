@@ -128,3 +128,8 @@ def test_a_missing_or_incomparable_baseline_is_no_plain_pass(old, old_id, reason
     outcome = regress(result_of(Metric.of(1, better="higher"), k=3), old, 0.1, old_id)
     assert outcome.status == "uncertain"
     assert reason in outcome.gates[0].message
+
+
+def test_a_loss_among_the_items_that_only_this_run_has_is_no_plain_pass():
+    outcome = regress(result_of(scored([1] * 500 + [0] * 500)), result_of(scored([1] * 500)), 0.02)
+    assert (outcome.status, outcome.changes["score"].low) == ("uncertain", -0.5)

@@ -188,3 +188,31 @@ def test_a_stopped_run_keeps_its_finished_checks_and_resumes(cli, suite, tmp_pat
     (tmp_path / "release").touch()
     run = cli("check", "--json")
     assert (run.status, each(run, "cached")) == (0, {"first": True, "second": False, "third": False})
+
+
+def test_an_adapters_key_follows_the_model_that_it_adapts(tmp_path):
+    entry, base, adapter = registry.find("probe run"), tmp_path / "base", tmp_path / "adapter"
+    for folder in (base, adapter):
+        folder.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    options, keys = entry.load().options(model=str(adapter)), []
+    for weights in "121":
+        (base / "weights").write_text(weights)
+        keys.append(fingerprint.cache_key(entry, options, hash_inputs(options)))
+    assert keys[0] == keys[2] != keys[1]
+
+
+def test_a_package_installed_between_two_runs_of_one_process_is_seen(suite, tmp_path, monkeypatch):
+    path = suite(only="")
+    seatrial.check(path, out=tmp_path / "out")
+    about = tmp_path / "site" / "newcomer-1.0.dist-info"
+    about.mkdir(parents=True)
+    (about / "METADATA").write_text("Metadata-Version: 2.1\nName: newcomer\nVersion: 1.0\n")
+    monkeypatch.syspath_prepend(about.parent)
+    assert not seatrial.check(path, out=tmp_path / "out")["only"].cached
+
+
+def test_a_single_commands_folder_outlives_a_suite_around_it(cli, suite):
+    suite(only="")
+    assert cli("probe", "run", "--out", "checks/trained").status == cli("check", "--out", ".").status == 0
+    assert Path("checks/trained/number.txt").read_text() == "1.0"

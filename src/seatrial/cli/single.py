@@ -19,7 +19,14 @@ from seatrial.core.files import make_folder, shown
 from seatrial.core.result import Result
 from seatrial.io.results import RESULT_FILE, file_names, save_result
 from seatrial.report import terminal
-from seatrial.report.files import REPORT_FILE, remove_old_reports, write_check_report
+from seatrial.report.files import (
+    REPORT_FILE,
+    make_room,
+    note_written,
+    remove_old_reports,
+    write_check_report,
+    written_to,
+)
 from seatrial.suite.gate import judge
 from seatrial.suite.thresholds import parse_requirements, require_known_metrics
 
@@ -55,15 +62,19 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
     if out:
         make_folder(out, "--out")
         _protect_inputs(options, [out / name for name in (RESULT_FILE, REPORT_FILE)])
+        note_written(out, written_to(out))
         remove_old_reports(out, (RESULT_FILE, REPORT_FILE))
     with terminal.progress(presentation.quiet):
         result = execute(entry, options)
     if out or presentation.as_json:
         result = with_inputs(result, hash_inputs(options))
+    if out:
+        _protect_inputs(options, [out / name for name in file_names(result).values()])
+        result = result.model_copy(update={"warnings": result.warnings + make_room(out, _yet_to_write(result))})
     outcome = judge(entry.name, entry.question, command, result, thresholds, strict=presentation.strict)
     if out:
-        _protect_inputs(options, _written(result, out))
         save_result(result, out)
+        note_written(out, written_to(out) - set(file_names(result).values()))
         write_check_report(outcome, out)
 
     terminal.show_warnings(result.warnings)
@@ -75,8 +86,9 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
     return outcome.exit_status
 
 
-def _written(result: Result, out: Path) -> list[Path]:
-    return [out / name for name in file_names(result).values()]
+def _yet_to_write(result: Result) -> list[str]:
+    in_place = {artifact.file for artifact in result.artifacts.values() if artifact.write is None}
+    return [name for name in file_names(result).values() if name not in in_place]
 
 
 def _protect_inputs(options: Options, targets: list[Path]) -> None:

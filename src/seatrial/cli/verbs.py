@@ -23,7 +23,16 @@ from seatrial.core.files import make_folder, shown, write_text
 from seatrial.core.verdict import SuiteOutcome
 from seatrial.io.results import load
 from seatrial.report import terminal
-from seatrial.report.files import REPORT_FILE, write_check_report, write_suite_reports
+from seatrial.report.files import (
+    JUNIT_FILE,
+    REPORT_FILE,
+    SUMMARY_FILE,
+    note_written,
+    require_ours,
+    write_check_report,
+    write_suite_reports,
+    written_to,
+)
 from seatrial.suite.gate import judge
 
 
@@ -156,6 +165,13 @@ def demo(words: Sequence[str]) -> int:
     entry.require_extra()
     with ExitStack() as stack:
         folder = given.out / "inputs" if given.out else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if given.out:
+            if folder.exists() and folder.name not in written_to(given.out):
+                raise InputError(
+                    f"{shown(folder)} is not seatrial's, and the demo writes there.\nChoose another --out."
+                )
+            make_folder(given.out, "--out")
+            note_written(given.out, written_to(given.out) | {folder.name})
         make_folder(folder, "--out")
         make_inputs = entry.load().demo
         assert make_inputs is not None
@@ -175,6 +191,8 @@ def report(words: Sequence[str]) -> int:
     path: Path = parsed[0].results
     stored, folder = load(path), path if path.is_dir() else path.parent
     make_folder(folder, "folder")
+    drawn = (REPORT_FILE, SUMMARY_FILE, JUNIT_FILE) if isinstance(stored, SuiteOutcome) else (REPORT_FILE,)
+    require_ours(folder, drawn, "Move it, or copy the JSON to a folder of its own.")
     if isinstance(stored, SuiteOutcome):
         write_suite_reports(stored, folder)
     else:

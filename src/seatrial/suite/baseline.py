@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seatrial.core.errors import listing
 from seatrial.core.estimate import Estimate
@@ -70,6 +70,7 @@ def _blocked(obstacle: str) -> Comparison:
 
 def _difference(name: str, metric: Metric, before: Metric, notes: list[str]) -> tuple[Estimate, int | None]:
     now, then = metric.estimate(), before.estimate()
+    moved = 0.0 if math.isclose(now.value, then.value, rel_tol=1e-12) else now.value - then.value
     if metric.items and before.items:
         shared = [item for item in metric.items if item in before.items]
         total = max(len(metric.items), len(before.items))
@@ -80,10 +81,13 @@ def _difference(name: str, metric: Metric, before: Metric, notes: list[str]) -> 
             if len(shared) < total:
                 notes.append(f"{name} was compared on the {len(shared):,} of {total:,} items that both runs have.")
             pairs = [[items[item] for item in shared] for items in (metric.items, before.items)]
-            return paired_difference(*pairs), len(shared)
+            paired = paired_difference(*pairs)
+            if not math.isclose(moved, paired.value, rel_tol=1e-6, abs_tol=1e-6 * abs(then.value)):
+                # The items that only one run has may hold the whole loss, so the interval reaches the whole change.
+                paired = replace(paired, low=min(paired.low, moved), high=max(paired.high, moved))
+            return paired, len(shared)
         notes.append(f"{name} was compared whole: the two runs share only {len(shared):,} of {total:,} items.")
 
-    moved = 0.0 if math.isclose(now.value, then.value, rel_tol=1e-12) else now.value - then.value
     reaches = [(now.value - now.low, then.high - then.value), (now.high - now.value, then.value - then.low)]
     if "certified" in (now.interval, then.interval):
         return Estimate(moved, moved - sum(reaches[0]), moved + sum(reaches[1]), "certified"), None

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from seatrial.commands.options import HubModel, Options
+from seatrial.commands.options import HubModel, Options, is_on_disk
 from seatrial.commands.registry import Entry
 from seatrial.core.result import Input
 from seatrial.io.digest import digest
@@ -29,7 +29,7 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
         else:
             values[key] = path.name
 
-    commits = {}
+    commits: dict[str, str | None] = {}
     if values.get("base_url"):
         if not values.get("revision"):
             return None
@@ -39,6 +39,8 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
             for model in named if isinstance(named, list) else [named]:
                 if model and not Path(model).is_absolute():
                     commits[model] = hub_commit(model, values.get("revision"))
+                elif model and (base := _adapted_model(Path(model))):
+                    commits[base] = _base_identity(base)
     if None in commits.values():
         return None
 
@@ -52,6 +54,27 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
         "libraries": _libraries(),
     }
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+
+
+def forget_environment() -> None:
+    """A notebook outlives the packages and the code that it started with."""
+    _source.cache_clear()
+    _libraries.cache_clear()
+
+
+def _adapted_model(folder: Path) -> str | None:
+    """The model that a PEFT adapter is loaded onto. Its weights are not in the adapter's folder."""
+    try:
+        return str(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _base_identity(base: str) -> str | None:
+    """A relative folder has none, since what it names depends on where the check runs."""
+    if Path(base).is_absolute():
+        return digest(Path(base))
+    return None if is_on_disk(base) else hub_commit(base, None)
 
 
 def hub_commit(model: str, revision: str | None) -> str | None:

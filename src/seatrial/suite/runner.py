@@ -18,12 +18,12 @@ from seatrial.core.progress import report_progress
 from seatrial.core.result import Input, Result
 from seatrial.core.verdict import CheckOutcome, Status, SuiteOutcome
 from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load
-from seatrial.report.files import SUITE_REPORTS, is_ours, remove_old_reports, write_suite_reports
+from seatrial.report.files import REPORT_FILE, SUITE_REPORTS, is_ours, remove_old_reports, write_suite_reports
 from seatrial.suite.baseline import compare
 from seatrial.suite.cache import Cache
 from seatrial.suite.checks import Check, Reference
 from seatrial.suite.file import Suite, read_suite
-from seatrial.suite.fingerprint import cache_key
+from seatrial.suite.fingerprint import cache_key, forget_environment
 from seatrial.suite.gate import judge
 from seatrial.suite.isolation import CheckError, run_isolated
 
@@ -148,6 +148,7 @@ class _Run:
     """One pass over a validated suite."""
 
     def __init__(self, settings: Settings):
+        forget_environment()
         self.settings = settings
         self.suite: Suite = read_suite(settings.suite, settings.overrides)
         self.checks = self.suite.selected(settings.only)
@@ -167,7 +168,9 @@ class _Run:
         if foreign := [folder for folder in old if not is_ours(folder / RESULT_FILE)]:
             raise InputError(f"{shown(foreign[0])} is not seatrial's, and would be overwritten.\nChoose another --out.")
         if self.folder.is_dir() and not self.settings.only:
-            old = [folder for folder in self.folder.iterdir() if is_ours(folder / RESULT_FILE)]
+            # A folder with a report is the --out of a single command, and may hold the only copy of a trained model.
+            others = [folder for folder in self.folder.iterdir() if not (folder / REPORT_FILE).exists()]
+            old += [folder for folder in others if is_ours(folder / RESULT_FILE)]
         for path in (path for each in self.checks for _, path in each.options().input_paths()):
             if any(path.resolve().is_relative_to(folder.resolve()) for folder in old):
                 raise InputError(
