@@ -4,32 +4,19 @@ The data folder holds tabular/german_credit.csv and tabular/adult_income.csv. Ti
 """
 
 import itertools
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import print_table, run_parts
+from harness import cpu_timed, print_table, run_parts
 from numba import njit
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
-from threadpoolctl import threadpool_limits
 
 from seatrial.core.errors import InputError
 from seatrial.data.fair_centers import FairCenters
-
-
-def timed(function, repeats: int = 1):
-    """The least CPU time of `repeats` calls, and the answer. No method here gains from a second core."""
-    times = []
-    with threadpool_limits(1):
-        for _ in range(repeats):
-            started = time.process_time()
-            answer = function()
-            times.append(time.process_time() - started)
-    return min(times), answer
 
 
 def load(data: Path, name: str, columns: list[str]):
@@ -119,12 +106,12 @@ def exact_radius(points, labels, quotas: pd.DataFrame, start: FairCenters) -> fl
 
 def german(data: Path) -> None:
     points, groups = load(data, "german_credit", ["personal_status"])
-    runs = [timed(partial(FairCenters(10, random_state=seed).fit, points, groups=groups)) for seed in range(5)]
+    runs = [cpu_timed(partial(FairCenters(10, random_state=seed).fit, points, groups=groups)) for seed in range(5)]
     ours = float(np.median([seconds for seconds, _ in runs]))
     worst = max(fit.radius_ for _, fit in runs), min(fit.lower_bound_ for _, fit in runs)
     rows = [["seatrial (worst of 5 seeds, median time)", *worst, ours, 1.0]]
     start, scaled = FairCenters(10, effort=0).fit(points, groups=groups), points / points.std(axis=0)
-    seconds, radius = timed(partial(exact_radius, scaled, groups.iloc[:, 0], start.groups_, start))
+    seconds, radius = cpu_timed(partial(exact_radius, scaled, groups.iloc[:, 0], start.groups_, start))
     rows.append(["MILP", radius, radius, seconds, seconds / ours])
     print_table(["method", "radius", "lower bound", "seconds", "times seatrial's"], rows)
 
@@ -138,8 +125,8 @@ def real(data: Path) -> None:
         ("adult_income", ["race"], 50),
     ):
         points, groups = load(data, name, columns)
-        bare_seconds, bare = timed(partial(FairCenters(k, effort=0, n_init=1).fit, points, groups=groups))
-        seconds, fit = timed(partial(FairCenters(k).fit, points, groups=groups))
+        bare_seconds, bare = cpu_timed(partial(FairCenters(k, effort=0, n_init=1).fit, points, groups=groups))
+        seconds, fit = cpu_timed(partial(FairCenters(k).fit, points, groups=groups))
         stream, gap = in_stream(FairCenters(k), points, groups), f"{fit.radius_ / fit.lower_bound_ - 1:.1%}"
         row = [f"{name}, {' and '.join(columns)}, k = {k}", bare.radius_, bare_seconds, fit.radius_, fit.lower_bound_]
         rows.append([*row, gap, seconds, fit.price_of_fairness_.value, stream.radius_, stream.points_held_])
@@ -182,14 +169,14 @@ def million(_: Path) -> None:
     """Our time includes checking and scaling the input, labelling every row and the unconstrained answer."""
     points, groups = million_rows()
     plain = {
-        "farthest-first, NumPy": timed(partial(farthest_first_numpy, points, 50), 3),
-        "farthest-first, compiled": timed(partial(farthest_first_compiled, points, 50), 4),
+        "farthest-first, NumPy": cpu_timed(partial(farthest_first_numpy, points, 50), 3),
+        "farthest-first, compiled": cpu_timed(partial(farthest_first_compiled, points, 50), 4),
     }
     fastest = min(seconds for seconds, _ in plain.values())
     rows = [[name, radius, "", seconds, seconds / fastest, ""] for name, (seconds, radius) in plain.items()]
     for name, (seconds, fit) in {
-        "one bare start": timed(partial(FairCenters(50, effort=0, n_init=1).fit, points, groups=groups), 3),
-        "stream": timed(partial(in_stream, FairCenters(50), points, groups)),
+        "one bare start": cpu_timed(partial(FairCenters(50, effort=0, n_init=1).fit, points, groups=groups), 3),
+        "stream": cpu_timed(partial(in_stream, FairCenters(50), points, groups)),
     }.items():
         rows.append([name, fit.radius_, fit.lower_bound_, seconds, seconds / fastest, getattr(fit, "points_held_", "")])
     print_table(["method", "radius", "bound", "seconds", "times the fastest plain", "held"], rows)
@@ -197,7 +184,7 @@ def million(_: Path) -> None:
 
 def million_polished(_: Path) -> None:
     points, groups = million_rows()
-    seconds, fit = timed(partial(FairCenters(50).fit, points, groups=groups))
+    seconds, fit = cpu_timed(partial(FairCenters(50).fit, points, groups=groups))
     print_table(["radius", "bound", "seconds"], [[fit.radius_, fit.lower_bound_, seconds]])
 
 

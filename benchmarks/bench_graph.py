@@ -5,7 +5,6 @@ Seeds count from 0. The method's design and the peers' gammas were settled on se
 The data folder holds graph/sachs.csv and graph/sachs_edges.csv; docs/methods/graph.md says where they come from.
 """
 
-import time
 import warnings
 from functools import partial
 
@@ -13,13 +12,12 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 from graph_peers import glasso_cv, glasso_ebic, nodewise_lars, nodewise_lasso, nodewise_logistic
-from harness import peak_memory, print_table, run_parts
+from harness import cpu_timed, peak_memory, print_table, run_parts
 from scipy.linalg import solve_triangular
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import eigsh
 from scipy.special import expit, ndtri
 from scipy.stats import rankdata
-from threadpoolctl import threadpool_limits
 
 from seatrial.data.graph import GraphRecovery
 
@@ -100,17 +98,6 @@ def accuracy(_):
         leads = [f1(ours(rows), truth) - f1(nodewise_lasso(rows, gamma), truth) for rows, truth in draws[-1]]
         reach = 1.96 * np.std(leads, ddof=1) / np.sqrt(len(leads))
         print(f"Paired lead on scale-free graphs over gamma {gamma}: {np.mean(leads):.4f} +- {reach:.4f}")
-
-
-def cpu_timed(function, repeats):
-    """The least CPU time of `repeats` calls on one thread, which other work on the machine hardly moves."""
-    seconds = []
-    with threadpool_limits(1):
-        for _ in range(repeats):
-            started = time.process_time()
-            answer = function()
-            seconds.append(time.process_time() - started)
-    return min(seconds), answer
 
 
 def timing_rows(methods, draws):

@@ -10,6 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from seatrial.core.parallel import worker_count
 from seatrial.core.wording import number
 
@@ -33,6 +35,17 @@ def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
         started = time.perf_counter()
         answer = function()
         best = min(best, time.perf_counter() - started)
+    return best, answer
+
+
+def cpu_timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
+    """As `timed`, in CPU time with the loaded pools held to one thread. Other work on the machine moves it less."""
+    best, answer = float("inf"), None
+    with threadpool_limits(1):
+        for _ in range(repeats):
+            started = time.process_time()
+            answer = function()
+            best = min(best, time.process_time() - started)
     return best, answer
 
 
