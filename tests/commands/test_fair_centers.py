@@ -115,6 +115,12 @@ def test_bad_input_is_named(cli, people, words, message):
     assert message in " ".join(run.err.split())
 
 
+def test_a_number_too_large_is_placed_in_its_file(cli, people):
+    Path("clients.csv").write_text("age,pay\n1,2\n3,1e200\n")
+    run = cli("fair-centers", "people.csv", "--k", 1, "--group", "sex", "--clients", "clients.csv")
+    assert (run.status, 'clients.csv, row 1, column "pay": 1e+200 is too large' in run.err) == (2, True)
+
+
 def test_latitude_out_of_range_is_placed(cli):
     Path("cities.csv").write_text(CITIES.replace("48.8", "148.8"))
     run = cli("fair-centers", "cities.csv", "--k", 1, "--group", "side", "--metric", "haversine")

@@ -1,5 +1,6 @@
 import itertools
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -229,6 +230,8 @@ def test_bad_settings_are_named(settings, message):
     [
         ([[0.0], [np.nan]], {}, "NaN"),
         ([[0.0], [1e200]], {}, "row 1, column 0: 1e[+]200 is too large"),
+        ([[0.0], [1e-90]], {"clients": [[1e90]]}, "clients, row 0, column 0: 1e[+]90 is too large"),
+        ([[0.0, 0.0], [1.0, 1e-170]], {}, "column 1: a spread under 1e-100 is too small"),
         ([[0.0], [1.0]], {"groups": ["a"]}, "1 label for 2 rows"),
         ([[0.0], [1.0]], {"groups": "sex"}, "Give the column itself"),
         ([[0.0], [1.0]], {"clients": [[0.0, 1.0]]}, "clients: .* 2 features"),
@@ -247,5 +250,24 @@ def test_frames_keep_their_names_through_a_pickle():
     assert fit.predict(frame.iloc[fit.center_indices_]).tolist() == [0, 1, 2]
 
 
-def test_follows_the_scikit_learn_conventions():
-    check_estimator(FairCenters(3, effort=0), on_skip=None)
+def test_unscaled_columns_are_too_small_only_if_all_are():
+    assert FairCenters(1, scale=False).fit([[0, 0], [2, 1e-170]]).radius_ == 2
+    with pytest.raises(InputError, match="too small"):
+        streamed(FairCenters(1, scale=False), np.array([[5, 0], [5, 1e-170]]), [0, 0])
+
+
+def test_a_false_proof_is_not_passed_off_as_the_optimum(monkeypatch):
+    monkeypatch.setattr(bound.Relaxation, "tighten", lambda _, found: replace(found, lower_bound=1.01 * found.radius))
+    with pytest.raises(AssertionError, match="no bound is above"):
+        FairCenters(3).fit(population(40)[0])
+
+
+def test_groups_given_as_y_are_pointed_out():
+    with pytest.warns(SeatrialWarning, match="groups=y"):
+        FairCenters(1).fit(np.eye(2), ["a", "b"])
+
+
+@pytest.mark.filterwarnings("ignore:y is ignored")
+@pytest.mark.parametrize("effort", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_follows_the_scikit_learn_conventions(effort):
+    check_estimator(FairCenters(3, effort=effort), on_skip=None)

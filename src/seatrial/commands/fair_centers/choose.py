@@ -11,13 +11,18 @@ from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.data.fair_centers import FairCenters
 from seatrial.data.fair_centers.groups import label_of
+from seatrial.data.fair_centers.space import SizeError
 
 _OPTIMAL, _LOOSE, _DEAR = 1e-8, 0.2, 1.1
 
 
 def choose(options: FairCentersOptions) -> Result:
     inputs = Inputs(options)
-    fit = _fit(options, inputs)
+    try:
+        fit = _fit(options, inputs)
+    except SizeError as error:
+        table = (inputs.clients if error.name == "clients" else inputs.suppliers).head
+        raise SizeError(table.name, error.row, f'"{inputs.axes()[int(error.column)]}"', error.complaint) from error
     service, cells = measure_service(fit, inputs), labels_of_centers(fit, inputs)
     groups = [
         ", ".join(map(label_of, each)) for each in zip(*map(cells.__getitem__, inputs.group_columns), strict=True)
@@ -76,10 +81,7 @@ def _tables(
     named = {"label": cells[inputs.label]} if inputs.label else {}
     radii = [service.group_radii.get(group) for group in zip(fit.groups_["column"], fit.groups_["group"], strict=True)]
     distances, rows, owners, _ = zip(*service.farthest, strict=True)
-    features = inputs.features
-    if len(features) != fit.n_features_in_:
-        # A column of lists gives one column an entry.
-        features = list(inputs.suppliers.head.frame(features).columns)
+    features = inputs.features if len(inputs.features) == fit.n_features_in_ else inputs.axes()
     chosen = dict(zip(features, fit.cluster_centers_.T, strict=True))
     return {
         "centers": Table.of(

@@ -51,6 +51,10 @@ class Inputs:
                 )
         return self._last[1]
 
+    def axes(self) -> list[str]:
+        """The name of each column of `points`. A feature of lists gives one an entry."""
+        return list(self.suppliers.head.frame(self.features).columns)
+
     def groups(self, table: DataTable) -> Groups:
         """The labels in those group columns that the table has. Clients need none."""
         return {name: table.labels(name, allow_missing=True) for name in self.group_columns if table.lookup(name)}

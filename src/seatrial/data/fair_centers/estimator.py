@@ -13,7 +13,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from seatrial.core.arrays import FloatArray, as_numpy
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.limits import require_within
 from seatrial.data.fair_centers.groups import Bounds, Combination, Labels, make_quotas
@@ -88,15 +88,17 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         `groups` holds each row's label (n,), or several columns of labels (n, c) for groups that overlap.
         """
         self._start()
+        if y is not None and groups is None:
+            warn("y is ignored, so no group has a share. To give each label its share, call fit(X, groups=y).")
         raw = self._matrix(X, "X", reset=True)
         labels = Labels.of(groups, len(raw))
         census: Counter[Combination] = Counter()
         labels.count_into(census)
         quotas = make_quotas(labels.columns, census, int(self.n_clusters), self.bounds, self.slack)
         moments = Moments()
-        if self._scales:
+        if self.metric != "haversine":
             moments.add(raw, "X")
-        space = moments.space(self.metric) if self._scales else Space(self.metric)
+        space = self._space_of(moments)
         suppliers, types = space.embed(raw, "X"), labels.types(census)
         served = suppliers if clients is None else space.embed(self._matrix(clients, "clients"), "clients")
         fair, free = solve(Problem(served, suppliers, types, quotas, space), self.n_init, self.effort, self._rng())
@@ -121,12 +123,12 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
             assert labels
             labels.count_into(census)
             columns = labels.columns
-            if self._scales:
+            if self.metric != "haversine":
                 moments.add(raw, "X")
         if not census:
             raise InputError("the stream of suppliers is empty.\nGive at least one row.")
         quotas = make_quotas(columns, census, int(self.n_clusters), self.bounds, self.slack)
-        space = moments.space(self.metric) if self._scales else Space(self.metric)
+        space = self._space_of(moments)
         lengths = {"X": census.total()}
 
         def chunks(source: Callable[[], Iterable[Any]], name: str) -> Iterator[Chunk]:
@@ -167,9 +169,8 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         _, keys = nearest(self._embed(X), self._centers, self._space.squared)
         return -float(self._space.distance(keys.max()))
 
-    @property
-    def _scales(self) -> bool:
-        return self.scale and self.metric != "haversine"
+    def _space_of(self, moments: Moments) -> Space:
+        return Space(self.metric) if self.metric == "haversine" else moments.space(self.metric, "X", scale=self.scale)
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))

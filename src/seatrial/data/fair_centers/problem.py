@@ -52,7 +52,9 @@ def reconciled(fair: Solution, free: Solution, free_is_fair: bool) -> tuple[Solu
     radius = min(fair.radius, free.radius)
     if free_is_fair:
         fair = fair.with_best_of(free)
-    # Only rounding can put a bound above a radius.
+    # Only rounding may put a bound above a radius. Cutting off more would pass a false proof as "the best possible".
+    for bound, reached in ((fair.lower_bound, fair.radius), (free.lower_bound, radius)):
+        assert bound <= reached * (1 + 1e-6) + 1e-150, "no bound is above a radius that was reached"
     return (
         replace(fair, lower_bound=min(max(fair.lower_bound, free.lower_bound), fair.radius)),
         replace(free, radius=radius, lower_bound=min(free.lower_bound, radius)),
