@@ -5,6 +5,8 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import spearmanr
+from sklearn.metrics import roc_auc_score
 
 from seatrial.commands.graph.pictures import network_figure
 
@@ -82,7 +84,20 @@ def test_focus_shows_a_leak_and_a_copy(cli, chain):
     assert runs["a"].value("focus_weight") < 0.7 < 0.99 < runs["d"].value("focus_weight")
     assert '"d" depends directly on "leak"' in runs["d"].json["headline"]
     assert [runs[name].value("focus_weight") for name in ("b", "twin", "one")] == [1, 1, None]
-    assert ["twin", 0, "repeats b"] in runs["a"].json["tables"]["columns"]["rows"]
+    assert [runs[name].value("focus_separation") for name in ("b", "twin", "one")] == [1, 1, None]
+    assert ["twin", 0, "repeats b", pytest.approx(spearmanr(chain["a"], chain["b"])[0])] in (
+        runs["a"].json["tables"]["columns"]["rows"]
+    )
+
+
+def test_separation_shows_a_rare_label_leaked_twice(cli, chain):
+    label = np.where(chain["a"] > 1.7, "ill", "well")
+    chain.assign(again=chain["a"].round(2), label=label).to_csv("leaky.csv", index=False)
+    run = cli("graph", "leaky.csv", "--focus", "label", "--json")
+    assert run.value("focus_weight") < 0.5 < run.value("focus_separation") == 1
+    assert run.json["headline"].endswith('"label" can be read from each of "a", "again" alone.')
+    run = cli("graph", "leaky.csv", "--focus", "label", "--drop", "a", "--drop", "again", "--json")
+    assert run.value("focus_separation") == pytest.approx(2 * roc_auc_score(label == "ill", chain["b"]) - 1)
 
 
 @pytest.mark.parametrize(

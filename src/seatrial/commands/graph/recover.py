@@ -1,10 +1,11 @@
 """From the table's file to the result."""
 
-from collections.abc import Hashable
 from pathlib import Path
 
 import networkx as nx
+import pandas as pd
 
+from seatrial.commands.graph.focus import focus_weight, separations, twins_of
 from seatrial.commands.graph.options import GraphOptions
 from seatrial.commands.graph.pictures import evidence_figure, network_figure
 from seatrial.core.errors import InputError, listing
@@ -16,6 +17,8 @@ from seatrial.data.graph.intake import MAX_COLUMNS, MIN_ROWS, GapError, TextErro
 from seatrial.io.graphs import Edge, read_edges, write_graphml
 from seatrial.io.tables import DataTable, read_table
 
+_GIVES_AWAY = 0.99
+
 
 def recover(options: GraphOptions) -> Result:
     table = read_table(options.data, options.table_format())
@@ -23,18 +26,24 @@ def recover(options: GraphOptions) -> Result:
     focus = table.find(options.focus) if options.focus else None
     if focus and focus not in columns:
         raise InputError(f'--focus "{focus}" is also given to --drop or --batch.\nGive it to one of them.')
-    fitted, reference = _fit(table, columns, options)
+    require_within(len(columns), MAX_COLUMNS, where=table.name, unit="columns", remedy="Keep those that matter most.")
+    frame = table.frame(columns)
+    fitted, reference = _fit(table, frame, options)
     edges, graph = fitted.edges_, fitted.to_networkx()
 
     metrics = {"edge_count": Metric.of(len(edges))}
     degrees = dict(sorted(graph.degree, key=lambda entry: -entry[1]))
     left_out = dict.fromkeys(fitted.constants_, "constant")
     left_out |= {copy: f"repeats {original}" for copy, original in fitted.duplicates_.items()}
+    alone = separations(frame, focus) if focus else {}
+    of_focus = {"focus_separation": map(alone.get, degrees)} if focus else {}
     tables = {
         "edges": Table.of(**edges),
-        "columns": Table.of(column=degrees, edges=degrees.values(), left_out=map(left_out.get, degrees)),
+        "columns": Table.of(column=degrees, edges=degrees.values(), left_out=map(left_out.get, degrees), **of_focus),
     }
     headline = _headline(graph, focus, fitted)
+    if not twins_of(focus, fitted) and (leaks := [name for name in alone if alone[name] >= _GIVES_AWAY]):
+        headline += f'; "{focus}" can be read from {"each of " * (len(leaks) > 1)}{listing(leaks, 4)} alone'
     if reference is not None:
         new = [(source, target) for source, target in graph.edges if not reference.has_edge(source, target)]
         missing = [(source, target) for source, target in reference.edges if not graph.has_edge(source, target)]
@@ -46,7 +55,10 @@ def recover(options: GraphOptions) -> Result:
         headline += f" and {count(len(new), 'other')}" if new else " and no other"
     metrics["strongest_weight"] = Metric.of(max(edges["weight"].abs(), default=0.0))
     if focus:
-        metrics["focus_weight"] = _focus_weight(graph, focus, fitted)
+        metrics["focus_weight"] = focus_weight(graph, focus, fitted)
+        metrics["focus_separation"] = (
+            Metric.of(max(alone.values())) if alone else Metric.undefined(f'"{focus}" is constant, or the only column')
+        )
     metrics["detection_limit"] = Metric.of(fitted.detection_limit_, better="lower")
     metrics["isolated_columns"] = Metric.of(nx.number_of_isolates(graph) - len(left_out))
     return Result(
@@ -58,9 +70,7 @@ def recover(options: GraphOptions) -> Result:
     )
 
 
-def _fit(table: DataTable, columns: list[str], options: GraphOptions) -> tuple[GraphRecovery, nx.Graph | None]:
-    require_within(len(columns), MAX_COLUMNS, where=table.name, unit="columns", remedy="Keep those that matter most.")
-    frame = table.frame(columns)
+def _fit(table: DataTable, frame: pd.DataFrame, options: GraphOptions) -> tuple[GraphRecovery, nx.Graph | None]:
     if len(frame) < MIN_ROWS or frame.shape[1] < 2:
         raise InputError(
             f"{table.name}: found {count(len(frame), 'row')} and {count(frame.shape[1], 'column')} to use.\n"
@@ -107,23 +117,10 @@ def _column(name: str, table: DataTable, path: Path) -> str:
     )
 
 
-def _twins(column: str | None, fitted: GraphRecovery) -> list[Hashable]:
-    pairs = fitted.duplicates_.items()
-    return [copy if original == column else original for copy, original in pairs if column in (copy, original)]
-
-
-def _focus_weight(graph: nx.Graph, focus: str, fitted: GraphRecovery) -> Metric:
-    if focus in fitted.constants_:
-        return Metric.undefined(f'"{focus}" is constant')
-    # A copy has no edge, and is the plainest leak of all.
-    weights = [abs(edge["weight"]) for edge in graph[focus].values()] + [1.0] * len(_twins(focus, fitted))
-    return Metric.of(max(weights, default=0.0))
-
-
 def _headline(graph: nx.Graph, focus: str | None, fitted: GraphRecovery) -> str:
     columns, edges = count(len(graph), "column"), len(graph.edges)
     found = f"The {columns} have {count(edges, 'direct dependence')}"
-    if twins := _twins(focus, fitted):
+    if twins := twins_of(focus, fitted):
         return f'{found}, and "{focus}" is repeated by {listing(twins, 4)}'
     if not edges:
         return (
