@@ -124,7 +124,7 @@ def _frame(axes: Axes, figure: Figure, sideways: bool = False) -> None:
             axis.set_tick_params(which="minor", length=0)
         else:
             axis.set_major_locator(
-                MaxNLocator(5, steps=[1, 2, 5, 10], integer=all(not value or value % 1 == 0 for value in values))
+                MaxNLocator(6, steps=[1, 2, 5, 10], integer=all(not value or value % 1 == 0 for value in values))
             )
         axis.set_major_formatter(FuncFormatter(lambda tick, _: number(tick, 6) if abs(tick) < 1e7 else f"{tick:.6g}"))
     if figure.equal_axes:

@@ -63,6 +63,8 @@ def _gauge(metric: Metric, gates: list[Gate]) -> dict[str, Any] | None:
         return None
     estimate, bounds = metric.estimate(), [float(bound) for _, bound in rules]
     known = [point for point in (metric.value, metric.low, metric.high, *bounds) if point is not None]
+    if estimate.low == estimate.high:
+        known.append(0.0)  # Two points alone would sit at the two ends, however near they are.
     span = max(known) - min(known) or 1.0
 
     def place(point: float) -> float:

@@ -163,7 +163,7 @@ def progress(quiet: bool) -> Iterator[None]:
             nonlocal last
             if time.monotonic() - last > _LOG_EVERY_SECONDS:
                 last = time.monotonic()
-                print(words.printable(f"{label}: {done:,}" + (f" of {total:,}" if total else "")), file=sys.stderr)
+                print(words.printable(f"{label}: {done:,} of {total:,}" if total else f"{label}…"), file=sys.stderr)
 
         with listening(log):
             yield

@@ -92,10 +92,10 @@ def _rounded(metric: Metric, figure: float) -> str:
 
 
 def _digits(metric: Metric) -> int:
-    """Enough that the two ends of a narrow interval differ."""
+    """More for a narrow interval, so that its ends differ."""
     if not (metric.value and metric.low is not None and metric.high is not None and metric.high > metric.low):
         return 4
-    return min(9, max(4, math.ceil(math.log10(abs(metric.value)) - math.log10(metric.high - metric.low)) + 1))
+    return min(6, max(4, math.ceil(math.log10(abs(metric.value)) - math.log10(metric.high - metric.low)) + 1))
 
 
 def change_text(change: Change) -> str:
