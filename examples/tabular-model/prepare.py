@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import skops.io
+from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
@@ -39,6 +40,11 @@ def main() -> None:
         "brier": (1 - chances[np.arange(len(test)), truth]) ** 2,
     }
     pd.DataFrame(scores).to_csv(BUILD / "scores.csv", index=False)
+
+    retrained = clone(model).set_params(mlpclassifier__random_state=1).fit(train[features], train["diagnosis"])
+    for name, (scaler, layers) in (("hidden", model), ("hidden-retrained", retrained)):
+        inputs = scaler.transform(test[features])
+        np.save(BUILD / f"{name}.npy", np.maximum(inputs @ layers.coefs_[0] + layers.intercepts_[0], 0))
 
 
 def save_if_changed(model, path: Path, rows: pd.DataFrame) -> None:
