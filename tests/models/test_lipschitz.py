@@ -12,8 +12,10 @@ from seatrial import InputError
 from seatrial.core.network.activations import Activation
 from seatrial.models.lipschitz import as_network, certified_radii, certify, lipschitz_bound, verify
 from seatrial.models.lipschitz.chain import Chain, Slopes
-from seatrial.models.lipschitz.multipliers import best_multiplier, uniform, uniform_floor
-from seatrial.models.lipschitz.refine import Objective
+from seatrial.models.lipschitz.interior import optimal_multipliers
+from seatrial.models.lipschitz.lower import _probe
+from seatrial.models.lipschitz.multipliers import best_multiplier, flip, uniform, uniform_floor
+from seatrial.models.lipschitz.refine import Objective, refined_multipliers
 from seatrial.models.lipschitz.sweep import sweep
 
 ACTIVATIONS = [
@@ -84,10 +86,17 @@ def test_refined_bound_is_above_lipsdp_and_within_a_thousandth(widths, activatio
     weights = [2 * weight for weight in random_weights(widths)]
     optimum = lipsdp(weights, *Activation.parse(activation).slopes)
     # The solver's own answer is good to about 1e-6.
-    assert 1 - 1e-5 < certify(as_network(weights, activation=activation)).bound / optimum < 1.001
+    network = as_network(weights, activation=activation)
+    chain = Chain.of(network)
+    start = sweep(chain, flip(chain, 0))
+    interior, steps = optimal_multipliers(chain, start.certificate, 600)
+    assert 1 - 1e-5 < certify(network).bound / optimum < 1.0001
+    assert steps < 15
+    assert sweep(chain, interior).certificate.bound / optimum < 1.0001
+    assert 1 - 1e-5 < sweep(chain, refined_multipliers(chain, start, 600)[0]).certificate.bound / optimum < 1.001
 
 
-@given(sizes, seeds, st.sampled_from(ACTIVATIONS), st.sampled_from([0, 60]))
+@given(sizes, seeds, st.sampled_from(ACTIVATIONS), st.sampled_from([0, 15, 60]))
 def test_every_certificate_passes_the_rational_check_and_the_verifier(widths, seed, activation, evaluations):
     random = np.random.default_rng(seed)
     weights = [each * 10.0 ** random.integers(-3, 4, (len(each), 1)) for each in random_weights(widths, seed)]
@@ -216,6 +225,14 @@ def test_lower_bound_is_the_slope_at_the_witness(activation):
     bound = lipschitz_bound(network, refine=False)
     jacobian = (network(bound.witness + 1e-7 * np.eye(4)) - network(bound.witness - 1e-7 * np.eye(4))) / 2e-7
     assert np.linalg.norm(jacobian, 2) == pytest.approx(bound.lower, rel=1e-5)
+
+
+def test_lower_bound_of_wide_single_precision_layers_is_that_of_their_doubles():
+    weights = [each.astype(np.float32) for each in random_weights((300, 500, 3))]
+    rows = np.random.default_rng(0).normal(size=(4, 300))
+    single, double = (_probe(as_network(each), rows, rows, 0.1) for each in (weights, [w.tolist() for w in weights]))
+    assert np.hstack(single[1:]) == pytest.approx(np.hstack(double[1:]), abs=1e-12)
+    assert single[0] == pytest.approx(double[0], rel=1e-12)
 
 
 def test_a_row_on_a_kink_gives_no_slope_that_the_network_lacks():

@@ -1,7 +1,7 @@
 """The steps in order: sweep, compare with the uniform rule, refine, and then measure the gap."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
+from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError
 from seatrial.core.network.layers import Certificate, Network
 from seatrial.core.network.models import as_network
 from seatrial.models.lipschitz.chain import Chain, scaled_up
+from seatrial.models.lipschitz.interior import optimal_multipliers
 from seatrial.models.lipschitz.lower import steepest_input
 from seatrial.models.lipschitz.multipliers import flip, uniform, uniform_floor
 from seatrial.models.lipschitz.refine import affordable_evaluations, refined_multipliers
@@ -59,7 +61,7 @@ def certify(network: Any, *, refine: bool = True, evaluations: int | None = None
     >>> round(certify([[[3.0, 4.0]]]).bound, 9)
     5.0
     """
-    found, _, _ = _search(Chain.of(as_network(network)), refine, evaluations, seed, profile=False)
+    found, _, _ = _search(Chain.of(as_network(network)), refine, evaluations, seed)
     return found.certificate
 
 
@@ -79,9 +81,10 @@ def lipschitz_bound(
     network = as_network(network)
     rows = None if data is None else network.scaled(data)
     chain = Chain.of(network)
-    found, used, converged = _search(chain, refine, evaluations, seed, profile=True)
     with fitting_threads(chain):
-        layers = list(_layer_bounds(chain, found.so_far))
+        norms, strongest = zip(*map(spectral_norm, chain.weights), strict=True)
+        found, used, converged = _search(chain, refine, evaluations, seed, strongest)
+        layers = list(_layer_bounds(chain, norms, found.so_far))
         lower, witness = steepest_input(network, rows, seed)
     if network.scaler is not None:
         factor, shift = network.scaler
@@ -93,8 +96,10 @@ def lipschitz_bound(
 
 
 def _search(
-    chain: Chain, refine: bool, evaluations: int | None, seed: int, *, profile: bool
+    chain: Chain, refine: bool, evaluations: int | None, seed: int, strongest: Sequence[FloatArray | None] = ()
 ) -> tuple[Sweep, int, bool]:
+    """`strongest` is given for a whole `LipschitzBound`, which also needs the bound up to each layer."""
+    profile = bool(strongest)
     if evaluations is not None and evaluations < 0:
         raise InputError(f"evaluations must be at least 0, found {evaluations}.\nLeave it out for the default budget.")
     if chain.constant:
@@ -107,11 +112,14 @@ def _search(
     with fitting_threads(chain):
         found, used = sweep(chain, flip(chain, seed), profile=profile), 0
         if chain.slopes and budget:
-            choose, used = refined_multipliers(chain, found, budget)
+            choose, used = optimal_multipliers(chain, found.certificate, budget)
+            if choose is None:
+                choose, more = refined_multipliers(chain, found, budget - used)
+                used += more
             if choose:
                 found = _tighter(found, sweep(chain, choose, profile=profile))
         # The uniform rule sometimes wins on trained networks. It is skipped only where it provably cannot.
-        if chain.slopes and (chain.widest <= DENSE_UP_TO or found.log_bound > uniform_floor(chain) - 0.01):
+        if chain.slopes and (chain.widest <= DENSE_UP_TO or found.log_bound > uniform_floor(chain, strongest) - 0.01):
             found = _tighter(found, sweep(chain, uniform(chain), profile=profile))
     return found, used, used < budget or not chain.slopes
 
@@ -120,11 +128,10 @@ def _tighter(first: Sweep, second: Sweep) -> Sweep:
     return first if first.log_bound <= second.log_bound else second
 
 
-def _layer_bounds(chain: Chain, so_far: list[float]) -> Iterator[LayerBound]:
+def _layer_bounds(chain: Chain, norms: Sequence[float], so_far: list[float]) -> Iterator[LayerBound]:
     mantissa, exponent = 1.0, 0
     steepest = [1.0, *(slopes.steepest for slopes in chain.slopes)]
-    for weight, scale, slope, bound in zip(chain.weights, chain.exponents, steepest, so_far, strict=True):
-        norm = spectral_norm(weight)
+    for norm, scale, slope, bound in zip(norms, chain.exponents, steepest, so_far, strict=True):
         # The sweep's own allowance for rounding, so that the product is not the lower one where both are tight.
         mantissa, shift = math.frexp(mantissa * norm * slope * (1 + 4 * chain.slack))
         exponent += shift + scale

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import blas
 
 from seatrial.core.network.activations import Activation
 from seatrial.core.network.layers import Network
@@ -14,6 +15,7 @@ _FLOP_BUDGET = 4e10
 # What a neuron's elementwise work, and a layer's calls, cost in the time of one weight.
 _NEURON_COST, _LAYER_COST = 200, 2_000
 _POLISHED = 4
+_CACHED_WEIGHTS = 1 << 16
 
 
 def steepest_input(network: Network, rows: Array | None, seed: int) -> tuple[float, Array]:
@@ -80,7 +82,7 @@ def _probe(network: Network, points: Array, directions: Array, softness: float) 
     both = np.concatenate([points, directions])
     sound = np.ones(count, dtype=bool)
     for layer in network.layers:
-        both = both @ layer.weight.T.astype(np.float64, copy=False)
+        both = _forward(both, layer.weight)
         values, tangents = both[:count] + layer.bias, both[count:]
         sound &= np.isfinite(values).all(axis=1)
         if layer.activation:
@@ -92,9 +94,26 @@ def _probe(network: Network, points: Array, directions: Array, softness: float) 
         if layer.activation:
             slopes, bend = tape.pop()
             both = np.concatenate([slopes * both[:count], slopes * both[count:] + bend * both[:count]])
-        both = both @ layer.weight.astype(np.float64, copy=False)
+        both = _backward(both, layer.weight)
     pulled, norms = _unit(both[:count])
     return norms * sound, np.where(norms[:, None] > 0, pulled, directions), both[count:]
+
+
+def _bands(weight: Array) -> list[slice]:
+    """Few enough rows at a time to stay in cache while they are widened to double precision."""
+    height = len(weight) if weight.dtype == np.float64 else max(64, _CACHED_WEIGHTS // weight.shape[1])
+    return [slice(start, start + height) for start in range(0, len(weight), height)]
+
+
+def _forward(rows: Array, weight: Array) -> Array:
+    return np.hstack([blas.dgemm(1.0, weight[band].T, rows.T, trans_a=1).T for band in _bands(weight)])
+
+
+def _backward(rows: Array, weight: Array) -> Array:
+    total = np.zeros((weight.shape[1], len(rows)), order="F")
+    for band in _bands(weight):
+        total = blas.dgemm(1.0, weight[band].T, rows[:, band].T, 1.0, total, overwrite_c=1)
+    return total.T
 
 
 def _curvature(activation: Activation, values: Array, softness: float) -> Array:

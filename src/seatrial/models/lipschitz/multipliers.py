@@ -1,6 +1,7 @@
 """FLIP's choice of multipliers: a backward pass, then one convex problem in one variable a layer."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.linalg import blas
@@ -35,14 +36,17 @@ def _backward(chain: Chain, random: np.random.Generator) -> tuple[list[FloatArra
     """For each hidden layer: rows of the later layers' Jacobian under random slopes, and each neuron's mean square."""
     any_narrow = any(len(weight) <= DENSE_UP_TO for weight in chain.weights[:-1])
     rows = random.normal(size=(_PROBES if any_narrow else _WIDE_PROBES, len(chain.weights[-1])))
-    influence = np.ones(rows.shape[1])
+    influence: FloatArray = np.ones(rows.shape[1])
     probes, influences = [], []
+    squares = np.empty(0)
     for weight, slopes in zip(chain.weights[:0:-1], chain.slopes[::-1], strict=True):
         if any_narrow:
             rows = blas.get_blas_funcs("gemm", (weight,))(1.0, weight.T, rows.T).T.astype(np.float64)
         else:
             rows = np.array([times(weight, row, transposed=True) for row in rows])
-        influence = np.einsum("ij,ij,i->j", weight, weight, influence.astype(weight.dtype)).astype(np.float64)
+        same = (squares.shape, squares.dtype) == (weight.shape, weight.dtype)
+        squares = np.square(weight, out=squares if same else None)
+        influence = times(squares, influence, transposed=True)
         rows /= np.abs(rows).max() or 1.0
         influence /= influence.max() or 1.0
         probes.append(rows)
@@ -107,16 +111,18 @@ def uniform(chain: Chain) -> Chooser:
     return lambda k, negated, _: np.full(len(negated), top_eigenvalue(negated, 1e-11) * (1 + chain.slopes[k].headroom))
 
 
-def uniform_floor(chain: Chain) -> float:
+def uniform_floor(chain: Chain, strongest: Sequence[FloatArray | None] = ()) -> float:
     """log2 of a number that the `uniform` sweep's bound cannot be below, from a few matrix-vector products a layer.
 
     For a unit v and x = W_{k+1}' v, Jensen's inequality gives lambda_max(G_{k+1}) >= |x|^2 gain(e_k, x' G_k x / |x|^2).
     The gain rises with both of its arguments, and P_{k-1} >= gain(e_{k-1}, 0) I bounds the second from below.
+    `strongest` holds a good v for each layer where one is known.
     """
     # In units of the floor on lambda_max(G_k), `least` is a floor on the eigenvalues of P_{k-1}.
     log_squared, least = 0.0, 1.0
     for k, weight in enumerate(chain.weights):
-        pulled = times(weight, strongest_output(weight, _FLOOR_STEPS)[1], transposed=True)
+        known = strongest[k] if strongest else None
+        pulled = times(weight, strongest_output(weight, _FLOOR_STEPS)[1] if known is None else known, transposed=True)
         top = squared = blas.dnrm2(pulled) ** 2
         if not squared > 0:
             return -math.inf

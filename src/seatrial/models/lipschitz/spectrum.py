@@ -71,9 +71,9 @@ def strongest_output(weight: FloatArray, steps: int, tolerance: float = 0.0) -> 
     return max(float(values[-1]), 0.0) ** 0.5, direction / blas.dnrm2(direction)
 
 
-def spectral_norm(weight: FloatArray) -> float:
-    """To rounding if a side is at most `DENSE_UP_TO`, and else to about six digits."""
+def spectral_norm(weight: FloatArray) -> tuple[float, FloatArray | None]:
+    """To rounding if a side is at most `DENSE_UP_TO`. Else to about four digits, with the vector that shows it."""
     if min(weight.shape) > DENSE_UP_TO:
-        return strongest_output(weight, 400, 1e-5)[0]
+        return strongest_output(weight, 400, 3e-3)
     negated = blas.dsyrk(-1.0, weight.T, trans=len(weight) <= weight.shape[1])
-    return max(top_eigenvalue(negated, 0.0), 0.0) ** 0.5
+    return max(top_eigenvalue(negated, 0.0), 0.0) ** 0.5, None

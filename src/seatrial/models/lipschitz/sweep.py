@@ -83,7 +83,7 @@ def sweep(chain: Chain, choose: Chooser, *, profile: bool = False) -> Sweep:
         exponent += chain.exponents[k]
         negated = gram.negated()
         if profile:
-            so_far.append(scaled_up(math.sqrt(max(top_eigenvalue(negated, 1e-2), 0)), exponent))
+            so_far.append(scaled_up(math.sqrt(max(top_eigenvalue(negated, 5e-2), 0)), exponent))
         mean = -negated.diagonal().mean()
         chosen = choose(k, negated, exponent) if mean > _NEGLIGIBLE else 0.0
         wanted = np.maximum(chosen, _least_multipliers(chain, k, entering))
