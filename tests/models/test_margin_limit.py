@@ -190,3 +190,10 @@ def test_weights_that_do_not_fit_the_geometry_are_refused():
 def test_wide_data_is_flagged():
     with pytest.warns(SeatrialWarning, match="almost any labels"):
         max_margin(*planted(5, 9))
+
+
+def test_a_column_too_small_to_square_is_not_taken_for_constant():
+    rows, labels = np.array([[1, 1], [1, 3], [2, 1], [2, 3]]), [0, 1, 0, 1]
+    assert max_margin(rows * [1, 1e-90], labels).margin.value == pytest.approx(1)
+    with pytest.raises(InputError, match=r"column 1 .* less than 1e-100"):
+        max_margin(rows * [1, 1e-170], labels)

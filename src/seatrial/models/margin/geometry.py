@@ -50,6 +50,9 @@ def embed(features: NDArray[Any], *, scale: bool, intercept: bool) -> tuple[Geom
         mean = points.mean(axis=0)
         points -= mean
         centre, deviation = (first + mean)[:width], np.sqrt(np.einsum("ij,ij->j", points, points) / count)
+        # Their squares underflow, so they would pass for constant.
+        if faint := [column for column in np.flatnonzero(deviation < 1 / _LARGEST) if points[:, column].any()]:
+            raise InputError(f"features: column {faint[0]} (from 0) varies by less than 1e-100.\nChange its units.")
         varies = deviation > np.finfo(float).eps * np.abs(first)
         deviation[~varies] = 1
         points /= deviation
