@@ -151,14 +151,18 @@ def crossover(_):
     rows = []
     for count in (1000, 10_000, 30_000):
         sets = {f"mixture, d = {columns}": mixture(count, columns) for columns in (2, 3, 5, 7, 8, 12, 32, 128)}
-        sets["a plane in d = 16"] = (rng.random((2, count, 2)) @ rng.normal(size=(2, 16))).astype(np.float32)
-        near = mixture(count, 16)[0]
-        sets["a near-copy, d = 16"] = near + 1e-3 * rng.standard_normal(near.shape, np.float32), near
+        for flat, columns in ((2, 7), (2, 16), (4, 16), (2, 64)):
+            hidden = rng.random((2, count, flat)) @ rng.normal(size=(flat, columns))
+            sets[f"{flat} dimensions in d = {columns}"] = hidden.astype(np.float32)
+        for columns in (3, 7, 8, 16, 64):
+            near = mixture(count, columns)[0]
+            sets[f"a near-copy, d = {columns}"] = near + 1e-3 * rng.standard_normal(near.shape, np.float32), near
         for name, (a, b) in sets.items():
             seconds, found = ours(a, b)
             peers = {"faiss": with_faiss(a, b)}
-            if a.shape[1] <= 32:
-                peers["pykdtree"] = with_pykdtree(a, b, 2000 if a.shape[1] > 7 else None, 3)
+            if a.shape[1] <= 64:
+                crawls = a.shape[1] > 7 and name.startswith("mixture")
+                peers["pykdtree"] = with_pykdtree(a, b, 2000 if crawls else None, 3)
             if a.shape[1] <= 3:
                 peers["cKDTree"] = with_ckdtree(a, b, 3)
             best = min(peers, key=peers.get)
@@ -178,7 +182,8 @@ def coverage(_):
             exact = chamfer(points, b, exact=True).forward.distances
             truth, held, uniform_held, errors, queries = exact.sum(), 0, 0, [], []
             for seed in range(200):
-                found = chamfer(points, b, seed=seed, jobs=1).forward
+                # Left to itself, the method would solve the wide near-copy exactly.
+                found = chamfer(points, b, sketch="gaussian" if columns > 7 else None, seed=seed, jobs=1).forward
                 assert found.distance.interval == "confidence"
                 held += found.distance.low <= truth <= found.distance.high * (1 + 1e-12)
                 errors.append(100 * abs(found.distance.value / truth - 1))

@@ -41,6 +41,10 @@ def test_tables_are_matched_by_column_name(cli, sets, tmp_path, stream):
     assert run.json["tables"]["farthest"]["rows"][0][:2] == ["A", 17]
 
 
+def test_a_memory_limit_without_streaming_is_not_silently_ignored(cli, sets):
+    assert "no effect" in cli("chamfer", "a.npy", "b.npy", "--memory-mb", 64, "--json").json["warnings"][0]
+
+
 @pytest.mark.parametrize("metric", ["l2", "angular"])
 def test_a_file_is_zero_from_itself(cli, sets, metric):
     assert cli("chamfer", "a.npy", "a.npy", "--metric", metric, "--json").value("distance") == 0

@@ -42,6 +42,7 @@ def test_a_scaled_mirror_image_matches_unless_reflection_is_ruled_out(cli, cloud
     assert allowed.value("scale") == pytest.approx(2)
     assert (ruled_out.status, ruled_out.value("trusted")) == (0, 0)
     assert "Do not trust" in ruled_out.json["warnings"][0]
+    assert ruled_out.json["remedy"].startswith("If one cloud may be a mirror image, leave out `--no-reflection`.")
 
 
 def test_the_remedy_for_a_symmetric_shape_works(cli):

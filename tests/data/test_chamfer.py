@@ -9,6 +9,8 @@ from scipy.spatial.distance import cdist
 
 from seatrial.core.errors import InputError
 from seatrial.data.chamfer import chamfer, chamfer_stream
+from seatrial.data.chamfer.kd import KdTree, may_prune
+from seatrial.data.chamfer.search import KdSearch, Settings, probed_search
 
 METRICS = ["l1", "l1.3", "l1.5", "l2", "angular"]
 
@@ -115,6 +117,58 @@ def test_the_curve_in_other_dimensions_and_metrics(columns, metric):
     assert_estimates(chamfer(a, b, metric=metric, eps=0.03).distance, exact.distance.value, 0.03)
 
 
+def hidden(kind, columns=16):
+    """Sets of 10,000 rows whose many columns hide an easy problem."""
+    rng = np.random.default_rng(0)
+    a, b = rng.random((2, 10_000, 2)) @ rng.normal(size=(2, columns))
+    if kind != "plane":
+        new, b = mixture(10_000, columns)
+        a = rng.permutation(b) + 1e-3 * new
+        a[:20] = 3 * new[:20]
+    if kind == "copies and a shift":
+        b[:3000] = b[0]
+        a, b = rng.permutation(b) + 1e6 + (a - a.round(1)) / 100, b + 1e6
+    return a, b
+
+
+def assert_exact_through_a_kd_tree(a, b, metric="l2"):
+    p = float(metric[1:])
+    assert isinstance(probed_search(a, b, Settings(p, None, np.random.default_rng(0), 1)), KdSearch)
+    found = chamfer(a, b, metric=metric, exact=True, jobs=3).forward
+    np.testing.assert_allclose(found.distances, KDTree(np.unique(b, axis=0)).query(a, p=p)[0], rtol=1e-10)
+    gaps = a.astype(float) - b[found.neighbours]
+    np.testing.assert_allclose(np.linalg.norm(gaps, p, axis=1), found.distances, rtol=1e-10)
+    assert chamfer(a, b, metric=metric, exact=True, jobs=1).forward.neighbours.tolist() == found.neighbours.tolist()
+
+
+@pytest.mark.parametrize("kind", ["plane", "near-copy with new rows", "copies and a shift"])
+def test_easy_problems_in_many_columns_are_solved_through_a_kd_tree(kind):
+    assert_exact_through_a_kd_tree(*hidden(kind))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("metric", "dtype"), [("l1", float), ("l1.5", float), ("l2", np.float32)])
+def test_the_kd_tree_in_other_metrics_and_types(metric, dtype):
+    assert_exact_through_a_kd_tree(*(each.astype(dtype) for each in hidden("near-copy", 40)), metric)
+
+
+@pytest.mark.parametrize("kind", ["plain", *AWKWARD, "ties", "deep"])
+def test_the_kd_tree_is_exact_on_data_that_does_not_suit_it(kind):
+    a, b = awkward(kind, 600, 9)
+    if kind == "ties":
+        a, b = a.round() // 3, b.round() // 3
+    elif kind == "deep":
+        a, b = np.eye(300) + 0.01 * mixture(300, 300)[0], np.eye(300)
+    for scan_cost in (1e3, 1e9):
+        found = KdTree(a, b, 2.0, scan_cost, 1).solve(a)
+        np.testing.assert_allclose(found.lengths, nearest(a, b), rtol=1e-10)
+
+
+@pytest.mark.parametrize("columns", [16, 64])
+def test_the_probe_turns_down_ordinary_data(columns):
+    assert not may_prune(*mixture(10_000, columns))
+
+
 @pytest.mark.parametrize("gap", [0, 6])
 def test_the_curve_estimates_overlapping_and_distant_sets(gap):
     a, b = mixture(60_000, 3)
@@ -207,6 +261,14 @@ def test_lists_frames_integers_and_single_rows_are_accepted():
     assert float(chamfer([[1e-200, 0]], [[0, 1e200]], metric="angular")) == pytest.approx(np.pi / 2)
 
 
+def test_frames_are_paired_by_column_name():
+    assert float(chamfer(pd.DataFrame({"x": [3], "y": [14]}), pd.DataFrame({"y": [10], "x": [0]}))) == 5
+
+
+def test_the_smallest_error_gives_the_exact_answer():
+    assert float(chamfer([1, 5], [2], eps=1e-300)) == 4
+
+
 @pytest.mark.parametrize(
     ("a", "b", "options", "message"),
     [
@@ -218,6 +280,7 @@ def test_lists_frames_integers_and_single_rows_are_accepted():
         ([[1]], [[2]], {"eps": 0}, "eps must lie"),
         ([[1]], [[2]], {"sketch": "toplitz"}, 'Did you mean "toeplitz"'),
         ([[1e300]], [[-1e300]], {}, "too large"),
+        ([[1e-200]], [[3e-200]], {}, "would round to 0"),
     ],
 )
 def test_bad_input_is_explained(a, b, options, message):

@@ -216,6 +216,14 @@ def test_known_pairs_choose_among_the_symmetries():
     np.testing.assert_array_equal(fit.matching, places)
 
 
+def test_known_pairs_that_the_map_contradicts_are_reported():
+    x = cloud(100, 3)
+    y, places, _ = planted(x, 0.001)
+    with pytest.warns(SeatrialWarning, match="contradicts 5 of 5 known pairs"):
+        fit = align(x, y, pairs=np.column_stack([np.arange(5), places[1:6]]))
+    np.testing.assert_array_equal(fit.matching, places)
+
+
 def test_known_pairs_rescue_a_flat_spectrum_under_heavy_noise():
     x = cloud(400, 40, exponent=0)
     y, places, _ = planted(x, 0.7)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.io.points import point_blocks, read_point_pair, read_points, stream_point_pair
+from seatrial.io.points import read_point_pair, read_points, stream_point_pair
 from seatrial.io.tables import TableFormat
 
 # Exact in bfloat16. One vertex is repeated and one belongs to no face: mesh libraries merge or drop those.
@@ -87,12 +87,16 @@ def saved(tmp_path, monkeypatch):
     return save
 
 
+def in_blocks(path, rows):
+    return stream_point_pair(path, path)[0].blocks(rows)
+
+
 @pytest.mark.filterwarnings("error::seatrial.core.errors.SeatrialWarning")
 @pytest.mark.parametrize("name", [*CONTENTS, *WRITERS])
 def test_every_format_gives_the_points_in_file_order_whole_and_in_blocks(saved, name):
     path = saved(name)
     np.testing.assert_array_equal(read_points(path).values, POINTS)
-    blocks = list(point_blocks(path, rows=2))
+    blocks = list(in_blocks(path, rows=2))
     assert [len(block) for block in blocks] == [2, 2, 1]
     np.testing.assert_array_equal(np.concatenate(blocks), POINTS)
 
@@ -112,7 +116,7 @@ def test_a_gzipped_array_is_read(saved):
 def test_blocks_take_a_small_part_of_the_files_size_in_memory(saved):
     path = saved("large.npy", np.ones((100_000, 16), np.float32))
     tracemalloc.start()
-    total = sum(block.sum() for block in point_blocks(path, rows=1000))
+    total = sum(block.sum() for block in in_blocks(path, rows=1000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert total == 1_600_000
@@ -166,7 +170,7 @@ def test_a_pair_that_does_not_fit_is_refused(saved, read, second, drop, message)
         read(saved("a.csv", "x,y,z\n1,2,3\n"), saved("b.csv", second), drop=drop)
 
 
-@pytest.mark.parametrize("read", [read_points, lambda path: list(point_blocks(path, rows=2))], ids=["whole", "blocks"])
+@pytest.mark.parametrize("read", [read_points, lambda path: list(in_blocks(path, rows=2))], ids=["whole", "blocks"])
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

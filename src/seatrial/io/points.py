@@ -50,18 +50,6 @@ def read_point_sets(
     return _point_sets(wholes, _kept_columns(wholes, drop))
 
 
-def point_blocks(
-    path: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = (), rows: int
-) -> Iterator[FloatArray]:
-    """Read `rows` points at a time (the last block may hold fewer), in bounded memory and without mapping the file."""
-    parts = _parts(path, stated or TableFormat(), rows)
-    head = next(parts)
-    (kept,) = _kept_columns([(path, head)], drop)
-    parts = chain([head], parts)
-    del head
-    yield from _blocks(parts, kept, path, rows)
-
-
 @dataclass(frozen=True, slots=True)
 class PointStream:
     """A file whose columns are settled, to be read as often as needed in bounded memory."""
@@ -72,7 +60,7 @@ class PointStream:
     _kept: list[str]
 
     def blocks(self, rows: int) -> Iterator[FloatArray]:
-        """As `point_blocks`."""
+        """Read `rows` points at a time (the last block may hold fewer), without mapping the file."""
         return _blocks(_parts(self.path, self._stated, rows), self._kept, self.path, rows)
 
 

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional
 from seatrial.commands.point_sets import PointOptions
-from seatrial.core.errors import InputError, clipped
+from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import shown
 from seatrial.core.result import Result
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from seatrial.data.chamfer import Chamfer
 
 _CELLS_A_READ = 1 << 18
+_MEMORY_MB = 256
 
 
 class ChamferOptions(PointOptions):
@@ -44,7 +45,7 @@ class ChamferOptions(PointOptions):
     """Estimate through this sketch (default: whichever path is quickest)."""
     stream: bool = False
     """Read the files in blocks, several times over, for sets larger than memory."""
-    memory_mb: float = Field(default=256, gt=0)
+    memory_mb: float = Field(default=_MEMORY_MB, gt=0)
     """About how many megabytes to work in when streaming, beside the program itself."""
     top: int = Field(default=10, ge=1)
     """How many of the farthest rows to list."""
@@ -64,6 +65,8 @@ class ChamferOptions(PointOptions):
 def run(options: ChamferOptions) -> Result:
     from seatrial.commands.chamfer.present import present
 
+    if options.memory_mb != _MEMORY_MB and not options.stream:
+        warn("--memory-mb has no effect without --stream.")
     return present(options, *_measure(options))
 
 

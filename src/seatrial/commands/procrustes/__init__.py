@@ -16,12 +16,6 @@ if TYPE_CHECKING:
     from seatrial.data.procrustes import Alignment
 
 MAP_FORMAT = "seatrial.map/1"
-_BY_PAIRS = "give rows that you know to be partners with `--pairs FILE`."
-_REMEDIES = {
-    "unclear": f"If the units differ, add `--scale`. If the clouds hold the same points, {_BY_PAIRS}",
-    "symmetric": f"To choose among the answers, rule out mirror images with `--no-reflection`, or {_BY_PAIRS}",
-    "few_rows": "Match more rows, or keep only the leading dimensions of each cloud.",
-}
 _DOUBTS = {
     "unclear": "No trustworthy match was found",
     "symmetric": "The shape is symmetric, so several matchings fit equally well",
@@ -89,7 +83,7 @@ def run(options: ProcrustesOptions) -> Result:
         metrics=metrics,
         tables={"matching": matching},
         figures=figures(x, y, fit, options.x.name, options.y.name),
-        remedy=_REMEDIES[fit.doubt] if fit.doubt else None,
+        remedy=_remedy(options, fit.doubt) if fit.doubt else None,
         artifacts=artifacts,
     )
 
@@ -133,6 +127,19 @@ def _headline(options: ProcrustesOptions, fit: "Alignment", pairs: int, relative
     if relative.value is None:
         return f"{matched}."
     return f"{matched} with a residual of {number(round(100 * relative.value, 4), 3)}% of its radius."
+
+
+def _remedy(options: ProcrustesOptions, doubt: str) -> str:
+    """Only what the user has not tried yet."""
+    if doubt == "few_rows":
+        return "Match more rows, or keep only the leading dimensions of each cloud."
+    by_pairs = f"give {'more ' * bool(options.pairs)}rows that you know to be partners with `--pairs FILE`."
+    if doubt == "symmetric":
+        mirrors = "rule out mirror images with `--no-reflection`, or " * options.reflection
+        return f"To choose among the answers, {mirrors}{by_pairs}"
+    units = "If the units differ, add `--scale`. " * (not options.scale)
+    mirrors = "If one cloud may be a mirror image, leave out `--no-reflection`. " * (not options.reflection)
+    return f"{units}{mirrors}If the clouds hold the same points, {by_pairs}"
 
 
 def demo(folder: Path, seed: int) -> ProcrustesOptions:

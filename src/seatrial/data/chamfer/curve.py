@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from seatrial.core.arrays import FloatArray
 from seatrial.core.parallel import thread_map
 from seatrial.data.chamfer import curve_kernels as kernels
-from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
+from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between, read_only
 from seatrial.data.chamfer.scan import Nearest
 from seatrial.data.chamfer.threads import slices
 
@@ -52,9 +52,7 @@ class CurveSearch:
 
     def _along_curve(self, rows: FloatArray) -> tuple[NDArray[np.int64], Lengths]:
         """The keys and the rows, sorted. The top digit goes first, so that the other two are sorted in cache."""
-        # Mapped files are read-only, and numba would compile once more for them.
-        rows = rows.view(np.ndarray)
-        rows.flags.writeable = False
+        rows = read_only(rows)
         unsorted, keys, ordered = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64), np.empty(rows.shape)
         ends, counts = np.empty((2, 1 << self._digit), np.int64)
         kernels.curve_keys(rows, self._axes, *self._cells, self._shift, unsorted)

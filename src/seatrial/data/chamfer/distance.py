@@ -1,7 +1,7 @@
 """The two ways in: sets in memory, and sets read in blocks."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from seatrial.core.parallel import thread_map, worker_count
 from seatrial.data.chamfer.metric import Norm
 from seatrial.data.chamfer.result import Chamfer, Direction
 from seatrial.data.chamfer.sampling import Sampler, solve_all
-from seatrial.data.chamfer.search import Search, Settings, exact_is_cheaper, search_for
+from seatrial.data.chamfer.search import Search, Settings, exact_is_cheaper, probed_search
 from seatrial.data.chamfer.sketch import Sketch
 from seatrial.data.chamfer.stream import Blocks, Stream, strata
 
@@ -37,7 +37,7 @@ def chamfer(
     """The sum, over the rows of `points` (n, d), of the distance to the nearest row of `reference` (m, d).
 
     The answer is within a share `eps` of the truth 95 times in 100, for any data. It is exact if you ask for that,
-    or if that is as quick.
+    or if that is as quick. Data frames with the same column names are paired by name.
 
     Args:
         metric: "l1", "l2", one between them such as "l1.5", or "angular" (the angle in radians).
@@ -57,11 +57,11 @@ def chamfer(
     settings = _settings(norm, eps, sketch, seed, jobs)
     first, second = thread_map(
         lambda named: norm.prepared(as_matrix(*named), named[1]),
-        [(points, "points"), (reference, "reference")],
+        [(points, "points"), (_in_column_order(reference, points), "reference")],
         jobs=settings.jobs if getattr(points, "nbytes", 0) > 1 << 22 else 1,
     )
     _require_same_columns(first.shape[1], second.shape[1])
-    return _measure(first, second, lambda a, b: [search_for(a, b, settings)], norm, settings, eps, exact, symmetric)
+    return _measure(first, second, lambda a, b: [probed_search(a, b, settings)], norm, settings, eps, exact, symmetric)
 
 
 def chamfer_stream(
@@ -103,6 +103,13 @@ def _settings(norm: Norm, eps: float, sketch: Sketch | None, seed: int, jobs: in
     if sketch not in (None, *get_args(Sketch)):
         raise InputError(f'unknown sketch "{sketch}".\n{suggestion(str(sketch), get_args(Sketch))}')
     return Settings(norm.p, sketch, np.random.default_rng(seed), worker_count(jobs))
+
+
+def _in_column_order(frame: Any, model: Any) -> Any:
+    """Data frames with the same named columns are paired by name, as files are."""
+    names, wanted = (list(getattr(each, "columns", ())) for each in (frame, model))
+    reordered = names != wanted and len(names) == len(wanted) == len(set(names)) and set(names) == set(wanted)
+    return frame[wanted] if reordered and all(isinstance(name, str) for name in names) else frame
 
 
 def _require_same_columns(first: int, second: int) -> None:

@@ -11,6 +11,7 @@ from seatrial.core.errors import InputError, clipped
 
 Lengths = NDArray[np.float64]
 Rows = NDArray[np.intp]
+_TINY = 1e-140
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,11 @@ class Norm:
     def prepared(self, points: FloatArray, name: str, first_row: int = 0) -> FloatArray:
         """The rows as they are searched: at unit length for angles, since chords rank as angles do."""
         if not self.angular:
+            if float(np.abs(points[0]).max()) < _TINY and 0 < float(max(points.max(), -points.min())) < _TINY:
+                raise InputError(
+                    f"{name}, row {first_row} and on: all values are under {_TINY}, so their distances would round "
+                    "to 0.\nScale both sets up."
+                )
             return np.ascontiguousarray(points)
         norms = np.sqrt(np.einsum("ij,ij->i", points, points))
         if ((norms < 1e-15) | (norms > 1e15)).any():
@@ -70,3 +76,10 @@ def lengths_between(first: FloatArray, second: FloatArray, p: float) -> Lengths:
     if p == 1.5:
         return np.einsum("ij,ij->i", gaps, np.sqrt(gaps)) ** (1 / p)
     return np.power(gaps, p, out=gaps).sum(axis=1) ** (1 / p)
+
+
+def read_only(rows: FloatArray) -> FloatArray:
+    """A view for the kernels. Mapped files are read-only, and numba would compile once more for them."""
+    rows = rows.view(np.ndarray)
+    rows.flags.writeable = False
+    return rows

@@ -10,6 +10,7 @@ import numpy as np
 
 from seatrial.core.arrays import FloatArray
 from seatrial.data.chamfer import cells
+from seatrial.data.chamfer.kd import KdTree, may_prune
 from seatrial.data.chamfer.metric import Lengths, Rows
 from seatrial.data.chamfer.scan import Nearest, distinct_rows, scan
 from seatrial.data.chamfer.screens import pair_cost
@@ -17,6 +18,7 @@ from seatrial.data.chamfer.sketch import Sketch
 
 CURVE_COLUMNS = 7
 _SMALL_ROWS = 10_000
+_FEWEST_FOR_A_TREE = 500
 _LOADING_NUMBA_NS = 3e8
 
 
@@ -95,6 +97,28 @@ class SmallSearch(CellSearch):
         return Nearest(lengths, distinct.take(places, mode="clip"))
 
 
+class KdSearch(CellSearch):
+    """Bounds from cells, and exact answers from a k-d tree."""
+
+    def __init__(self, points: FloatArray, reference: FloatArray, settings: Settings):
+        super().__init__(points, reference, settings)
+        self._tree = KdTree(points, reference, settings.p, self.query_cost, settings.jobs)
+        self.query_cost = self._tree.query_cost
+
+    def solve(self, rows: Rows | slice) -> Nearest:
+        return self._tree.solve(self._points[rows])
+
+
+def probed_search(points: FloatArray, reference: FloatArray, settings: Settings) -> Search:
+    """`search_for`, which goes by the sets' shapes alone, or a k-d tree where a look at the rows favours one."""
+    usual = search_for(points, reference, settings)
+    large = max(len(points), len(reference)) >= _SMALL_ROWS and min(len(points), len(reference)) >= _FEWEST_FOR_A_TREE
+    if settings.sketch or points.shape[1] <= CURVE_COLUMNS or not large or not may_prune(points, reference):
+        return usual
+    tree = KdSearch(points, reference, settings)
+    return tree if tree.query_cost < usual.query_cost else usual
+
+
 def search_for(points: FloatArray, reference: FloatArray, settings: Settings) -> Search:
     if settings.sketch:
         return CellSearch(points, reference, settings)
@@ -111,7 +135,7 @@ def search_for(points: FloatArray, reference: FloatArray, settings: Settings) ->
 
 def exact_is_cheaper(search: Search, eps: float) -> bool:
     """Whether solving every row costs less than sampling would on ordinary data."""
-    draws = 100 + 4 / eps + 0.02 / eps**2
+    draws = 100 + 4 / eps + 0.02 / eps / eps
     sampling = search.tighten_cost + draws * search.query_cost + 4 * search.batch_cost
     # An exact answer is worth a little more time, and on a small set any time that goes unnoticed.
     return search.count * search.query_cost <= 1.25 * sampling + (5e7 if search.count < _SMALL_ROWS else 5e6)

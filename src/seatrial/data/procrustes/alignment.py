@@ -9,7 +9,7 @@ from seatrial.core.errors import InputError, warn
 from seatrial.core.parallel import worker_count
 from seatrial.core.wording import count
 from seatrial.data.procrustes.clouds import Cloud, checked_cloud, checked_pairs
-from seatrial.data.procrustes.judging import is_clear
+from seatrial.data.procrustes.judging import is_clear, outlier_cutoff
 from seatrial.data.procrustes.matching import best_matching
 from seatrial.data.procrustes.search import Search
 from seatrial.data.procrustes.threads import blas_threads
@@ -109,6 +109,8 @@ def align(
     else:
         if far := int((~found.kept).sum()):
             warn(f"In {far:,} of {count(len(rows), 'pair')} the rows lie too far apart to be the same point.")
+        if known is not None:
+            _warn_of_contradicted(transform(x[known[:, 0]]) - y[known[:, 1]], distances, theirs.radius)
         if x.shape[1] - filled > (not reflection):
             warn(f"The points fill {filled:,} of {x.shape[1]:,} dimensions. In the rest, the map is arbitrary.")
 
@@ -128,6 +130,15 @@ def align(
         runner_up=by_row(np.sqrt(found.runner_up) * theirs.radius / (found.scale if swapped else 1), np.nan),
         outliers=by_row(~found.kept, False),
     )
+
+
+def _warn_of_contradicted(misses: Floats, distances: Floats, radius: float) -> None:
+    """`misses` are those of the known pairs under the map, and `distances` those of the pairs found."""
+    if far := int((squared_norms(misses / radius) > outlier_cutoff((distances / radius) ** 2)).sum()):
+        warn(
+            f"The map found contradicts {far:,} of {count(len(misses), 'known pair')}. "
+            "Check that their rows count from 0, and that the row of x comes first."
+        )
 
 
 def _final_fit(
