@@ -101,7 +101,7 @@ def test_the_scan_loses_nothing_to_float32(kind, metric):
 
 @pytest.mark.parametrize("kind", ["plain", *AWKWARD])
 def test_the_curve_agrees_with_a_kd_tree(kind):
-    a, b = awkward(kind, 12_000, 3)
+    a, b = awkward(kind, 22_000, 3)
     found = chamfer(a, b, exact=True).forward
     np.testing.assert_allclose(found.distances, nearest(a, np.unique(b, axis=0)), rtol=1e-10)
     np.testing.assert_allclose(np.linalg.norm(a - b[found.neighbours], axis=1), found.distances, rtol=1e-10)
@@ -117,7 +117,7 @@ def test_the_curve_in_other_dimensions_and_metrics(columns, metric):
     assert_estimates(chamfer(a, b, metric=metric, eps=0.03).distance, exact.distance.value, 0.03)
 
 
-def hidden(kind, columns=16):
+def hidden(kind, columns):
     """Sets of 10,000 rows whose many columns hide an easy problem."""
     rng = np.random.default_rng(0)
     a, b = rng.random((2, 10_000, 2)) @ rng.normal(size=(2, columns))
@@ -141,9 +141,9 @@ def assert_exact_through_a_kd_tree(a, b, metric="l2"):
     assert chamfer(a, b, metric=metric, exact=True, jobs=1).forward.neighbours.tolist() == found.neighbours.tolist()
 
 
-@pytest.mark.parametrize("kind", ["plane", "near-copy with new rows", "copies and a shift"])
-def test_easy_problems_in_many_columns_are_solved_through_a_kd_tree(kind):
-    assert_exact_through_a_kd_tree(*hidden(kind))
+@pytest.mark.parametrize(("kind", "columns"), [("plane", 40), ("near-copy", 6), ("copies and a shift", 16)])
+def test_easy_problems_in_many_columns_are_solved_through_a_kd_tree(kind, columns):
+    assert_exact_through_a_kd_tree(*hidden(kind, columns))
 
 
 @pytest.mark.slow
@@ -166,7 +166,7 @@ def test_the_kd_tree_is_exact_on_data_that_does_not_suit_it(kind):
 
 @pytest.mark.parametrize("columns", [16, 64])
 def test_the_probe_turns_down_ordinary_data(columns):
-    assert not may_prune(*mixture(10_000, columns))
+    assert not may_prune(*mixture(10_000, columns), most=300)
 
 
 @pytest.mark.parametrize("gap", [0, 6])

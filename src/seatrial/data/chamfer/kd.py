@@ -11,7 +11,6 @@ from seatrial.data.chamfer.threads import even_slices, one_blas_thread, slices
 _PROBES = 7
 _WINDOW = 16
 _REACH = 3
-_SMALL_CROWD = 300
 _CELLS_AT_ONCE = 1 << 17
 _TRIAL_QUERIES = 64
 
@@ -21,20 +20,20 @@ def _evenly(rows: FloatArray, count: int) -> FloatArray:
     return rows[(np.arange(1, count + 1) * 0.6180339887 % 1 * len(rows)).astype(np.intp)]
 
 
-def may_prune(points: FloatArray, reference: FloatArray) -> bool:
-    """Whether few reference rows are nearly as close to a typical point as its neighbour. It needs no numba."""
+def may_prune(points: FloatArray, reference: FloatArray, most: int) -> bool:
+    """Whether at most `most` reference rows are nearly as close to a typical point as its neighbour. No numba."""
     probes = _evenly(points, _PROBES)
     if reference.shape[1] > 2 * _WINDOW:
         # Most wide data is turned down on a few adjacent columns, which are a fraction of the memory.
         spreads = np.convolve(_evenly(reference, 32).std(axis=0), np.ones(_WINDOW), "valid")
         window = slice(start := int(spreads.argmax()), start + _WINDOW)
-        if _crowd(probes[:, window], reference[:, window]) > _SMALL_CROWD:
+        if _crowd(probes[:, window], reference[:, window]) > most:
             return False
-    return _crowd(probes, reference) <= _SMALL_CROWD
+    return _crowd(probes, reference) <= most
 
 
 def _crowd(probes: FloatArray, reference: FloatArray) -> int:
-    """How many rows lie within `_REACH` times the nearest distance of the median probe. About 3^k in k dimensions."""
+    """For the median probe: the other rows within `_REACH` times its nearest distance. About 3^k in k dimensions."""
     middle = np.sort(probes, axis=0)[len(probes) // 2]
     probes, squares = probes - middle, np.empty((len(probes), len(reference)), np.result_type(probes, reference))
     own = np.vecdot(probes, probes)[:, None]

@@ -111,12 +111,17 @@ class KdSearch(CellSearch):
 
 def probed_search(points: FloatArray, reference: FloatArray, settings: Settings) -> Search:
     """`search_for`, which goes by the sets' shapes alone, or a k-d tree where a look at the rows favours one."""
-    usual = search_for(points, reference, settings)
-    large = max(len(points), len(reference)) >= _SMALL_ROWS and min(len(points), len(reference)) >= _FEWEST_FOR_A_TREE
-    if settings.sketch or points.shape[1] <= CURVE_COLUMNS or not large or not may_prune(points, reference):
-        return usual
-    tree = KdSearch(points, reference, settings)
-    return tree if tree.query_cost < usual.query_cost else usual
+    fewer, more = sorted((len(points), len(reference)))
+    columns = points.shape[1]
+    # The curve is the stronger rival: it yields only on modest sets, and in under 5 columns only to a near-copy.
+    wide = columns > CURVE_COLUMNS
+    worth_a_look = fewer >= _FEWEST_FOR_A_TREE and more >= _SMALL_ROWS and (wide or more <= 7000 * columns)
+    largest_crowd = 300 if wide else 16 if columns >= 5 else 0
+    if worth_a_look and not settings.sketch and may_prune(points, reference, largest_crowd):
+        tree = KdSearch(points, reference, settings)
+        if tree.query_cost < len(reference) * pair_cost(columns, settings.p):
+            return tree
+    return search_for(points, reference, settings)
 
 
 def search_for(points: FloatArray, reference: FloatArray, settings: Settings) -> Search:
