@@ -4,8 +4,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from seatrial.core.errors import InputError
 from seatrial.core.progress import track
@@ -48,14 +49,25 @@ def thread_map(function: Callable[[Item], Answer], items: Iterable[Item], *, job
         return list(pool.map(function, work))
 
 
+@lru_cache(maxsize=1)
+def _pools(modules_loaded: int) -> Any:
+    """Finding the libraries takes longer than a small job, so it is done again only after an import."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+def blas_threads(count: int | None) -> AbstractContextManager[object]:
+    """Hold BLAS to `count` threads: its own only slow down small matrices, and fight ours over large ones."""
+    return _pools(len(sys.modules)).limit(limits=count, user_api="blas")
+
+
 @contextmanager
 def limit_threads(jobs: int | None) -> Iterator[None]:
     """Hold the BLAS, OpenMP and numba pools that are already loaded to `jobs` threads. `None` leaves them alone."""
     with ExitStack() as stack:
         if jobs is not None:
-            from threadpoolctl import threadpool_limits
-
-            stack.enter_context(threadpool_limits(worker_count(jobs)))
+            stack.enter_context(_pools(len(sys.modules)).limit(limits=worker_count(jobs)))
             if numba := sys.modules.get("numba"):
                 stack.callback(numba.set_num_threads, numba.get_num_threads())
                 numba.set_num_threads(min(worker_count(jobs), numba.config.NUMBA_NUM_THREADS))

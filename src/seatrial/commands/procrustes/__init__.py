@@ -168,7 +168,7 @@ COMMAND = Command(
     run=run,
     metrics={
         "rms_residual": "The root mean squared distance of all pairs, outliers too, in the units of Y.",
-        "relative_residual": "The same without the outliers, as a share of the radius of Y's matched rows.",
+        "relative_residual": "The residual without the outliers, as a share of the radius of Y's matched rows.",
         "trusted": "1 if the matching can be trusted, else 0.",
         "clear_share": "The share of pairs whose squared distance is under half the runner-up's.",
         "contrast": "How far a typical partner leads its runner-up, as a multiple of chance. Trust needs 1.4 to 2.",

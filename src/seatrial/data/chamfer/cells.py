@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray
+from seatrial.core.parallel import blas_threads
 from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
 from seatrial.data.chamfer.scan import distinct_rows
 from seatrial.data.chamfer.screens import PowerScreen, ProductScreen, pair_cost
 from seatrial.data.chamfer.sketch import WIDTH, Sketch, Sketched, sketch_map
-from seatrial.data.chamfer.threads import one_blas_thread, product_map, slices
+from seatrial.data.chamfer.threads import product_map, slices
 
 _BRANCHES = 48
 _TRAINING_ROWS_A_BRANCH = 24
@@ -66,7 +67,7 @@ def tighten(
     if len(reference) <= 2 * size:
         branches = [(rows[part], mates) for part in slices(len(rows), _ROWS_AT_ONCE)]
     else:
-        with one_blas_thread():
+        with blas_threads(1):
             branches = tree.split(rows, mates, rng, jobs)
     tasks = sorted(zip(branches, rng.spawn(len(branches)), strict=True), key=lambda task: -len(task[0][0]))
     product_map(lambda task: tree.descend(*task[0], task[1]), tasks, jobs)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
-from seatrial.core.parallel import thread_map
+from seatrial.core.parallel import blas_threads, thread_map
 from seatrial.data.chamfer.metric import Lengths, Rows, read_only
 from seatrial.data.chamfer.scan import Nearest, scan
-from seatrial.data.chamfer.threads import even_slices, one_blas_thread, slices
+from seatrial.data.chamfer.threads import even_slices, slices
 
 _PROBES = 7
 _WINDOW = 16
@@ -37,7 +37,7 @@ def _crowd(probes: FloatArray, reference: FloatArray) -> int:
     middle = np.sort(probes, axis=0)[len(probes) // 2]
     probes, squares = probes - middle, np.empty((len(probes), len(reference)), np.result_type(probes, reference))
     own = np.vecdot(probes, probes)[:, None]
-    with one_blas_thread():
+    with blas_threads(1):
         for part in slices(len(reference), max(1, _CELLS_AT_ONCE // reference.shape[1])):
             block = reference[part] - middle
             np.add(-2 * probes @ block.T, np.einsum("ij,ij->i", block, block), out=squares[:, part])

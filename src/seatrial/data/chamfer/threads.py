@@ -1,28 +1,14 @@
 """Threads for work that is many small matrix products."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from seatrial.core.parallel import thread_map
+from seatrial.core.parallel import blas_threads, thread_map
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
-
-
-@cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    # Finding the libraries takes longer than a small search, so it is done once.
-    return ThreadpoolController().select(user_api="blas")
-
-
-def one_blas_thread() -> AbstractContextManager[object]:
-    return _blas().limit(limits=1)
 
 
 def product_map(function: Callable[[Item], Answer], items: Iterable[Item], jobs: int) -> list[Answer]:
@@ -33,7 +19,7 @@ def product_map(function: Callable[[Item], Answer], items: Iterable[Item], jobs:
         with np.errstate(over="ignore", invalid="ignore"):
             return function(item)
 
-    with one_blas_thread():
+    with blas_threads(1):
         return thread_map(quietly, items, jobs=jobs)
 
 

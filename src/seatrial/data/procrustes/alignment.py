@@ -6,13 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.errors import InputError, warn
-from seatrial.core.parallel import worker_count
+from seatrial.core.parallel import blas_threads, worker_count
 from seatrial.core.wording import count
 from seatrial.data.procrustes.clouds import Cloud, checked_cloud, checked_pairs
 from seatrial.data.procrustes.judging import is_clear, outlier_cutoff
 from seatrial.data.procrustes.matching import best_matching
 from seatrial.data.procrustes.search import Search
-from seatrial.data.procrustes.threads import blas_threads
 from seatrial.data.procrustes.transform import (
     ANY_SCALE,
     Floats,

@@ -4,9 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from seatrial.core.parallel import thread_map, worker_count
+from seatrial.core.parallel import blas_threads, thread_map, worker_count
 from seatrial.core.progress import report_progress
-from seatrial.data.procrustes.threads import blas_threads
 from seatrial.data.procrustes.transform import Floats, Rows, squared_norms
 
 TREE_DIMENSIONS = 7

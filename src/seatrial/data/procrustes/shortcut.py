@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seatrial.core.parallel import thread_map
+from seatrial.core.parallel import blas_threads, thread_map
 from seatrial.data.procrustes.axes import Frame
 from seatrial.data.procrustes.neighbours import as_queries, as_targets
-from seatrial.data.procrustes.threads import blas_threads
 from seatrial.data.procrustes.transform import Floats, Rows, squared_norms
 
 _CELL_PAIRS = 600_000

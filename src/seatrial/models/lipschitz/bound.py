@@ -4,17 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError
 from seatrial.core.network.layers import Certificate, Network
 from seatrial.core.network.models import as_network
+from seatrial.core.parallel import blas_threads
 from seatrial.models.lipschitz.chain import Chain, scaled_up
 from seatrial.models.lipschitz.interior import optimal_multipliers
 from seatrial.models.lipschitz.lower import steepest_input
@@ -142,10 +141,5 @@ def _layer_bounds(chain: Chain, norms: Sequence[float], so_far: list[float]) -> 
 @contextmanager
 def fitting_threads(chain: Chain) -> Iterator[None]:
     """One thread for a narrow network: more are slower there, and would make the result depend on their number."""
-    with _pools().limit(limits=1 if chain.widest <= DENSE_UP_TO else None, user_api="blas"):
+    with blas_threads(1 if chain.widest <= DENSE_UP_TO else None):
         yield
-
-
-@cache
-def _pools() -> Any:
-    return ThreadpoolController()

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from numba import njit
 from sklearn import config_context
-from threadpoolctl import threadpool_limits
 
 from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, clipped, suggestion, warn
+from seatrial.core.parallel import blas_threads
 from seatrial.models.shap import pipelines
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices
 from seatrial.models.shap.trees import Trees, flatten
@@ -109,7 +109,7 @@ def takes_frames(model: Any, coding: Coding) -> bool:
 
 def one_thread_a_call(model: Any) -> AbstractContextManager[Any]:
     """We run a scikit-learn model on several threads, which its BLAS must not multiply."""
-    return threadpool_limits(1, "blas") if isinstance(model, str) or _is_scikit_learn(model) else nullcontext()
+    return blas_threads(1) if isinstance(model, str) or _is_scikit_learn(model) else nullcontext()
 
 
 def _is_scikit_learn(model: Any) -> bool:
