@@ -1,7 +1,7 @@
 """FOAM beside AdamW, torch's Muon and pytorch-optimizer's SOAP: loss, state and step time.
 
-The data folder holds text/tinyshakespeare.txt and text/wikitext2-valid.txt. The training parts take about half an
-hour of one core in all.
+The data folder holds text/tinyshakespeare.txt and text/wikitext2-valid.txt. The training parts take about 20
+minutes of one core in all.
 """
 
 import time
@@ -60,13 +60,13 @@ class DenseMoment(Optimizer):
             weight.sub_(update.clamp(-LARGEST, LARGEST) @ state["Q"].T, alpha=group["lr"])
 
 
-def output_side(body, **settings):
-    return FOAM([{"params": body, "treatment": "transposed"}], betas=BETAS, **settings)
+def output_side(body, **shared):
+    return FOAM([{"params": body, "treatment": "transposed"}], betas=BETAS, **shared)
 
 
-def compete(text, field, points=1, **settings):
+def compete(text, field, points=1, **sizes):
     """The command's own sweep. Each row is printed as it ends, since the whole takes minutes."""
-    options = FoamOptions(text=text, **settings)
+    options = FoamOptions(text=text, **sizes)
     sweep, trials = Sweep(prepare(options), options, points), {}
     print(f"{sum(weight.numel() for weight in sweep.task.build(0).parameters()):,} weights")
     print("| optimizer | first seed at", *options.grid(), "| best rate | each seed there | mean |")
@@ -86,23 +86,29 @@ def small(data):
 
 
 def large(data):
-    compete(data / SHAKESPEARE, FIELD, layers=6, width=128, rates=[0.002, 0.005, 0.01], seeds=1, precision="bfloat16")
+    sizes = {"layers": 6, "width": 128, "steps": 200, "precision": "bfloat16"}
+    compete(data / SHAKESPEARE, FIELD, rates=[0.002, 0.005, 0.01], seeds=1, **sizes)
 
 
 def wikitext(data):
     compete(data / WIKITEXT, FIELD, rates=[0.005, 0.01, 0.025, 0.05], seeds=1)
 
 
-def design(data):
-    """The paper's two choices, each at its own best rate, then ours at FOAM's."""
-    theirs = {"output side": partial(on_the_body, output_side), "dense moment": partial(on_the_body, DenseMoment)}
-    compete(data / SHAKESPEARE, theirs, rates=[0.005, 0.01, 0.025])
-    ours = {
-        "nesterov=False": partial(contenders.foam, nesterov=False),
+def sides(data):
+    compete(data / SHAKESPEARE, {"output side": partial(on_the_body, output_side)}, rates=[0.005, 0.01, 0.025])
+
+
+def moments(data):
+    compete(data / SHAKESPEARE, {"dense moment": partial(on_the_body, DenseMoment)}, rates=[0.005, 0.01, 0.025])
+
+
+def settings(data):
+    compete(data / SHAKESPEARE, {"nesterov=False": partial(contenders.foam, nesterov=False)}, rates=[0.01, 0.025])
+    others = {
         "refresh_every=30": partial(contenders.foam, refresh_every=30),
         "plain parameters()": lambda model, rate: [FOAM(model.parameters(), rate, BETAS, weight_decay=0)],
     }
-    compete(data / SHAKESPEARE, ours, rates=[0.01])
+    compete(data / SHAKESPEARE, others, rates=[0.01])
 
 
 def stepper(contender, model):
@@ -160,4 +166,6 @@ def speed(_):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (state, speed, small, design, wikitext, large)})
+    run_parts(
+        __doc__, {part.__name__: part for part in (state, speed, small, large, sides, moments, settings, wikitext)}
+    )

@@ -120,6 +120,13 @@ def test_figures_of_a_clear_gain():
     assert result.warnings == []
 
 
+@pytest.mark.parametrize(("muon", "named"), [(1.5, True), (2.0, False)])
+def test_the_remedy_says_when_muon_is_clearly_better(muon, named):
+    finals = {"FOAM": 2.0, "AdamW": 2.5, "Muon": muon}
+    trials = {name: made_up((3.0, loss, 3.0), (loss, loss)) for name, loss in finals.items()}
+    assert ("Muon" in describe(trials, FoamOptions(text=Path("text.txt")), "nats/byte").remedy) == named
+
+
 @pytest.mark.parametrize(
     ("ours", "words", "remedy"),
     [

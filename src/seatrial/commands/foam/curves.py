@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, median
 
 from seatrial.commands.foam.sweep import Trial
 
@@ -12,11 +12,11 @@ Point = tuple[float, float, float]
 
 
 def mean_curve(trial: Trial) -> list[Point]:
-    """Over the seeds at the best rate, and empty if one of them diverged."""
+    """Over the seeds at the best rate, and empty if one diverged. Times are medians, which one stall cannot move."""
     if not math.isfinite(trial.loss):
         return []
     moments = zip(*(run.curve for run in trial.best), strict=True)
-    return [(at[0][0], fmean(point[1] for point in at), fmean(point[2] for point in at)) for at in moments]
+    return [(at[0][0], median(point[1] for point in at), fmean(point[2] for point in at)) for at in moments]
 
 
 def reaching(curve: Sequence[Point], goal: float) -> tuple[float, float] | None:

@@ -42,6 +42,6 @@ def draw(trials: Mapping[str, Trial], unit: str) -> list[Figure]:
     )
     figures = [
         against(0, "steps", "Each optimizer at its best rate, as the mean over the seeds."),
-        against(1, "seconds", "The same runs, in training time on this machine, without evaluation."),
+        against(1, "seconds", "The same runs, in median training time on this machine, without evaluation."),
     ]
     return [figure for figure in figures if figure.series] + [by_rate] * (len(trials[ADAMW].grid) > 1) + [state]

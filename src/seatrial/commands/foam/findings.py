@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from statistics import fmean
+from statistics import median
 
 from seatrial.commands.foam.curves import mean_curve, reaching, winning_rates
 from seatrial.commands.foam.figures import draw
@@ -55,7 +55,7 @@ def _shares(ours: Trial, adamw: Trial, steps: int) -> tuple[Metric, Metric]:
     if reached is None:
         reason = "FOAM did not reach AdamW's final loss" if math.isfinite(adamw.loss) else "AdamW diverged"
         return Metric.undefined(reason, better="lower"), Metric.undefined(reason, better="lower")
-    seconds = fmean(run.seconds for run in adamw.best)
+    seconds = median(run.seconds for run in adamw.best)
     return Metric.of(reached[0] / steps, better="lower"), Metric.of(reached[1] / seconds, better="lower")
 
 
@@ -87,7 +87,10 @@ def _remedy(metrics: Mapping[str, Metric], options: FoamOptions) -> str | None:
     if options.max_block != DEFAULT_MAX_BLOCK:
         settings += f", max_block={options.max_block}"
     larger = "" if options.model else " A larger model needs a lower rate: start from the one you give AdamW."
-    return f"Replace AdamW with `seatrial.optim.FOAM(model, {settings})`.{larger}"
+    rival = metrics.get("gain_over_muon")
+    beaten = rival is not None and rival.high is not None and rival.high < 0
+    muon = " Here `torch.optim.Muon` did better still, with less state." if beaten else ""
+    return f"Replace AdamW with `seatrial.optim.FOAM(model, {settings})`.{larger}{muon}"
 
 
 def _cautions(trials: Mapping[str, Trial]) -> Iterator[str]:
