@@ -153,7 +153,7 @@ def checksums(data: Path) -> None:
 
 
 def hardened_distilgpt2(data: Path, objective: str):
-    model, how = distilgpt2(), {"weight": 2, "steps": 240, "batch_size": 2, "bfloat16": True}
+    model, how = distilgpt2(), {"weight": 2, "steps": 180, "batch_size": 2, "bfloat16": True}
     started = time.process_time()
     harden(model, gpt2_tokens(data, "wikitext2-valid"), Faults(rate=0.05), objective=objective, **how)
     print(f"{objective}: trained in {time.process_time() - started:.0f} s", flush=True)
@@ -237,19 +237,18 @@ def ranking(data: Path) -> None:
 LONG = {"steps": 1200, "learning_rate": 4e-3}
 LEVERS = {
     "weight 2": {},
+    "long, weight 4, trained at 4%": LONG | {"weight": 4, "rate": 0.04},
     "weight 8": {"weight": 8},
+    "trained at 8%": {"rate": 0.08},
+    "tiles 4 columns wide": {"tile": (16, 4)},
     "weight 8, no gradient through p": {"weight": 8, "through_clean": 0.0},
     "weight 8, all of it": {"weight": 8, "through_clean": 1.0},
-    "trained at rate 8%": {"rate": 0.08},
-    "tiles 4 columns wide": {"tile": (16, 4)},
-    "tiles 64 columns wide": {"tile": (16, 64)},
-    "long": LONG,
-    **{f"long, weight 4, rate 4%, seed {seed}": LONG | {"weight": 4, "rate": 0.04, "seed": seed} for seed in (0, 1)},
+    "long, weight 2": LONG,
 }
 
 
 def levers(data: Path) -> None:
-    """Each row stands beside plain training with the same steps, learning rate and seed."""
+    """Each row stands beside plain training with the same steps and learning rate."""
     base, held_out, rows = pretrained(data), plays(data)[2], []
 
     @cache
@@ -257,10 +256,10 @@ def levers(data: Path) -> None:
         return tuned_copy(base, data, objective="plain", **how)
 
     for name, how in LEVERS.items():
-        plain = control(**{key: how[key] for key in ("steps", "learning_rate", "seed") if how.get(key)})
+        plain = control(**(LONG if "steps" in how else {"learning_rate": 1.5e-3}))
         hardened = tuned_copy(base, data, objective="output-kl", **({"weight": 2} | how))
         faults = Faults(tile=how.get("tile", (16, 16)))
-        was, theirs, ours = (tiny_damage(model, held_out, faults, windows=2048) for model in (base, plain, hardened))
+        was, theirs, ours = (tiny_damage(model, held_out, faults) for model in (base, plain, hardened))
         changes = [
             perplexity_change(was.clean_losses, ours.clean_losses),
             perplexity_change(theirs.clean_losses, ours.clean_losses),

@@ -100,5 +100,6 @@ def test_bad_input_is_explained(cli, words, message):
 @pytest.mark.slow
 def test_the_demo_cuts_the_degradation(cli):
     run = cli("demo", "faults", "--json")
-    assert run.value("degradation") < 0.75 * run.value("degradation_before")
+    assert run.json["metrics"]["degradation"]["high"] < run.value("degradation_before")
+    assert run.json["metrics"]["faulty_change"]["high"] < 0
     assert column(run, "objectives", "objective")[0] == "output-kl"

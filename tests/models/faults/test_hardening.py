@@ -155,7 +155,7 @@ def test_output_kl_beats_plain_training_under_faults_at_little_clean_cost():
     base, found = trained_tiny_gpt(text, steps=700, layers=2), {}
     for objective in ("plain", "output-kl"):
         model = copy.deepcopy(base)
-        harden(model, byte_tokens(text), objective=objective, steps=200)
+        harden(model, byte_tokens(text), objective=objective, weight=1, steps=200)
         found[objective] = measure(model, byte_tokens(held_out), windows=700, batch_size=64)
     assert found["output-kl"].degradation.value < 0.75 * found["plain"].degradation.value
     assert found["output-kl"].clean_perplexity.value < 1.02 * found["plain"].clean_perplexity.value

@@ -32,8 +32,6 @@ def demo(folder: Path, seed: int) -> HardenOptions:
         model=str(folder / "model"),
         text=folder / "train.txt",
         held_out=folder / "held-out.txt",
-        weight=2.0,
-        compare=["plain"],
         windows=512,
         site_windows=256,
     )

@@ -67,8 +67,8 @@ class HardenOptions(TrainingOptions, FaultOptions):
 
     objective: Objective = "output-kl"
     """What to minimise. `distill` keeps the original's predictions and learns nothing from the text."""
-    weight: float = Field(default=1.0, ge=0)
-    """The weight of the objective's penalty. More of it trades clean perplexity for tolerance."""
+    weight: float | None = Field(default=None, ge=0)
+    """The penalty's weight (default: 2 for output-kl, else 1). More of it trades clean perplexity for tolerance."""
     train_rate: Rate | None = None
     """The share of tiles that fail in training (default: `rate`)."""
     learning_rate: float | None = Field(default=None, gt=0)

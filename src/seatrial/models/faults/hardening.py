@@ -30,7 +30,7 @@ def harden(
     faults: Faults | None = None,
     *,
     objective: Objective = "output-kl",
-    weight: float = 1.0,
+    weight: float | None = None,
     steps: int = 300,
     batch_size: int = 16,
     context: int | None = None,
@@ -42,9 +42,10 @@ def harden(
 ) -> list[float]:
     """Train `model` in place on a row of `tokens` under `faults`, and return each step's loss.
 
-    The default minimises CE(p) + weight KL(p, q), with p the clean and q the faulty prediction. Weights with
-    `requires_grad` off stay as they are. `bfloat16` runs the passes under autocast. The run is saved to `checkpoint`
-    every five minutes, and resumes from it. Under torchrun, the processes share each batch.
+    The default minimises CE(p) + weight KL(p, q), with p the clean and q the faulty prediction. `weight`
+    defaults to 2 there, and to 1 for the other objectives. Parameters with `requires_grad` off stay as they are.
+    `bfloat16` runs the passes under autocast. The run is saved to `checkpoint` every five minutes, and resumes from
+    it. Under torchrun, the processes share each batch.
     """
     faults = faults or Faults()
     if faults.kind == "bitflip":
@@ -54,6 +55,8 @@ def harden(
     if any(each.element_size() < 4 for each in weights):
         raise InputError("small updates vanish in 16-bit weights.\nCall model.float(), and give bfloat16=True.")
     rate = usual_learning_rate(model) if learning_rate is None else learning_rate
+    if weight is None:
+        weight = 2.0 if objective == "output-kl" else 1.0
     if not (rate > 0 and batch_size > 0 and weight >= 0):
         raise InputError(
             f"learning_rate and batch_size must be positive and weight not negative, found {rate}, {batch_size} "
@@ -78,7 +81,7 @@ def harden(
             after_step=loss.after_step,
             carried=loss.carried,
             checkpoints=checkpoints,
-            label="Hardening",
+            label=f"Training on {objective}",
         )
     if history.diverged or len(history.skipped) == steps:
         raise InputError(f"training diverged by step {len(history.losses):,}.\nLower the learning rate or the weight.")
