@@ -118,7 +118,7 @@ COMMAND = Command(
     run=run,
     metrics={
         "distance": "The sum, over the rows of A, of the distance to the nearest row of B; both ways if symmetric.",
-        "mean": "The mean distance of a row to the nearest row of the other set; if symmetric, the two directions' means added.",
+        "mean": "The mean distance to the nearest row; if symmetric, the two directions' means added.",
         "largest": "The largest distance of any one row from the other set: the Hausdorff distance.",
         "a_to_b": "If symmetric: the mean from A to B.",
         "b_to_a": "If symmetric: the mean from B to A.",
