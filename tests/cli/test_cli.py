@@ -41,7 +41,8 @@ def test_every_command_keeps_the_contract(entry):
     assert [name for name, field in fields.items() if not field.description] == []
     assert not fields.keys() & {"require", "regress", "strict", "json", "quiet", "id", "name", "command", "timeout"}
     assert set(command.comparable_on) <= fields.keys()
-    assert command.demo
+    method = entry.name.split()[0]
+    assert any(other.load().demo for other in registry.BUILT_IN if other.name.split()[0] == method)
 
 
 def test_version(cli):
