@@ -1,5 +1,7 @@
 import csv
+import io
 import re
+import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -126,3 +128,14 @@ def test_a_spreadsheet_runs_no_cell_of_a_table(tmp_path):
     with (tmp_path / "table.csv").open(newline="") as stream:
         cells = [row[0] for row in csv.reader(stream)]
     assert cells == ["'=head", "'=1+1", "' @SUM(A1)", "'-2+3", "-2.5", "-", "-4", "a,\nb"]
+
+
+def test_a_finished_check_clears_the_progress_bar_before_it_is_printed(monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    for stream in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, stream, screen)
+    with terminal.progress(quiet=False):
+        terminal.show_check(outcome_with("text").checks[0])
+    assert "\x1b[2K" in screen.getvalue().partition("A fine check")[0].rpartition("working")[2]

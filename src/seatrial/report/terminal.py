@@ -29,10 +29,14 @@ _STYLES: dict[Status, str] = {
 }
 _HEAD_ROWS, _HEAD_COLUMNS = 8, 7
 _LOG_EVERY_SECONDS = 20
+_bar_consoles: list[Console] = []
 
 
 def _console(stream: IO[str] | None = None) -> Console:
     stream = stream or sys.stdout
+    # A console of its own would write on the progress bar's line; the bar's console writes above it.
+    if _bar_consoles and stream.isatty():
+        return _bar_consoles[-1]
     return Console(file=stream, highlight=False, width=None if stream.isatty() else 120)
 
 
@@ -146,7 +150,7 @@ def progress(quiet: bool) -> Iterator[None]:
             TimeElapsedColumn(),
         )
         with Progress(
-            *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+            *columns, console=Console(stderr=True, highlight=False), transient=True, redirect_stdout=sys.stdout.isatty()
         ) as bar:
             task = bar.add_task("working", total=None)
 
@@ -154,8 +158,12 @@ def progress(quiet: bool) -> Iterator[None]:
                 bar.tasks[0].total = total  # `update` takes None to mean "as before".
                 bar.update(task, description=words.printable(label), completed=done)
 
-            with listening(update):
-                yield
+            _bar_consoles.append(bar.console)
+            try:
+                with listening(update):
+                    yield
+            finally:
+                _bar_consoles.pop()
     else:
         last = time.monotonic()
 
