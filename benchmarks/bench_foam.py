@@ -1,7 +1,6 @@
 """FOAM beside AdamW, torch's Muon and pytorch-optimizer's SOAP: loss, state and step time.
 
-The data folder holds text/tinyshakespeare.txt and text/wikitext2-valid.txt. The training parts take about 20
-minutes of one core in all.
+The data folder holds text/tinyshakespeare.txt. The training parts take about 20 minutes of one core in all.
 """
 
 import time
@@ -24,7 +23,7 @@ from seatrial.optim import FOAM, state_bytes
 from seatrial.optim.basis import first_basis, next_basis
 from seatrial.optim.update import EARLY_REFRESHES, FLOOR, LARGEST
 
-SHAKESPEARE, WIKITEXT = "text/tinyshakespeare.txt", "text/wikitext2-valid.txt"
+SHAKESPEARE = "text/tinyshakespeare.txt"
 FIELD = {
     "AdamW": contenders.adamw,
     "FOAM": contenders.foam,
@@ -87,11 +86,10 @@ def small(data):
 
 def large(data):
     sizes = {"layers": 6, "width": 128, "steps": 200, "precision": "bfloat16"}
-    compete(data / SHAKESPEARE, FIELD, rates=[0.002, 0.005, 0.01], seeds=1, **sizes)
-
-
-def wikitext(data):
-    compete(data / WIKITEXT, FIELD, rates=[0.005, 0.01, 0.025, 0.05], seeds=1)
+    for name, contender in FIELD.items():
+        # The baseline's grid reaches lower, so that its best rate does not lie at the edge.
+        rates = [0.001] * (name == "AdamW") + [0.002, 0.005, 0.01]
+        compete(data / SHAKESPEARE, {name: contender}, rates=rates, seeds=1, **sizes)
 
 
 def sides(data):
@@ -166,6 +164,4 @@ def speed(_):
 
 
 if __name__ == "__main__":
-    run_parts(
-        __doc__, {part.__name__: part for part in (state, speed, small, large, sides, moments, settings, wikitext)}
-    )
+    run_parts(__doc__, {part.__name__: part for part in (state, speed, small, large, sides, moments, settings)})
