@@ -162,7 +162,7 @@ def hardened_distilgpt2(data: Path, objective: str):
 
 def long_hardening(data: Path) -> None:
     models = {each: hardened_distilgpt2(data, each) for each in ("output-kl", "plain")} | {"before": distilgpt2()}
-    for corpus, windows in (("wikitext2-test", 64), ("tinyshakespeare", 24)):
+    for corpus, windows in (("wikitext2-test", 48), ("tinyshakespeare", 16)):
         found = {name: measure(model, gpt2_tokens(data, corpus), windows=windows) for name, model in models.items()}
         rows = [
             [name, each.clean_perplexity.value, each.faulty_perplexity.value, percent(each.degradation), each.kl.value]
@@ -235,31 +235,35 @@ def ranking(data: Path) -> None:
 
 
 LONG = {"steps": 1200, "learning_rate": 4e-3}
+BEST = "long, weight 4, trained at 4%"
 LEVERS = {
     "weight 2": {},
-    "long, weight 4, trained at 4%": LONG | {"weight": 4, "rate": 0.04},
+    BEST: LONG | {"weight": 4, "rate": 0.04},
     "weight 8": {"weight": 8},
     "trained at 8%": {"rate": 0.08},
     "tiles 4 columns wide": {"tile": (16, 4)},
     "weight 8, no gradient through p": {"weight": 8, "through_clean": 0.0},
     "weight 8, all of it": {"weight": 8, "through_clean": 1.0},
-    "long, weight 2": LONG,
 }
 
 
 def levers(data: Path) -> None:
     """Each row stands beside plain training with the same steps and learning rate."""
-    base, held_out, rows = pretrained(data), plays(data)[2], []
+    base, (_, tuning, held_out), rows = pretrained(data), plays(data), []
 
     @cache
     def control(**how):
         return tuned_copy(base, data, objective="plain", **how)
 
-    for name, how in LEVERS.items():
+    @cache
+    def hardened(name):
+        return tuned_copy(base, data, objective="output-kl", **({"weight": 2} | LEVERS[name]))
+
+    for name, tokens in [*((name, held_out) for name in LEVERS), (BEST, tuning)]:
+        how = LEVERS[name]
         plain = control(**(LONG if "steps" in how else {"learning_rate": 1.5e-3}))
-        hardened = tuned_copy(base, data, objective="output-kl", **({"weight": 2} | how))
         faults = Faults(tile=how.get("tile", (16, 16)))
-        was, theirs, ours = (tiny_damage(model, held_out, faults) for model in (base, plain, hardened))
+        was, theirs, ours = (tiny_damage(model, tokens, faults) for model in (base, plain, hardened(name)))
         changes = [
             perplexity_change(was.clean_losses, ours.clean_losses),
             perplexity_change(theirs.clean_losses, ours.clean_losses),
@@ -267,7 +271,8 @@ def levers(data: Path) -> None:
         ]
         damage = [f"{was.degradation.value:.1%}", f"{theirs.degradation.value:.1%}", percent(ours.degradation)]
         fold = f"{theirs.degradation.value / ours.degradation.value:.1f}"
-        rows.append([name, *damage, fold, *(f"{change.value:+.1%}" for change in changes)])
+        label = name if tokens is held_out else f"{name}, on the tuning text"
+        rows.append([label, *damage, fold, *(f"{change.value:+.1%}" for change in changes)])
     against = ["Clean against before", "Clean against plain", "Faulty against plain"]
     print_table(["Output KL", "Degradation before", "After plain", "Hardened", "Fold", *against], rows)
 
