@@ -87,8 +87,8 @@ def small(data):
 def large(data):
     sizes = {"layers": 6, "width": 128, "steps": 200, "precision": "bfloat16"}
     for name, contender in FIELD.items():
-        # The baseline's grid reaches lower, so that its best rate does not lie at the edge.
-        rates = [0.001] * (name == "AdamW") + [0.002, 0.005, 0.01]
+        # Each grid reaches far enough that its best rate does not lie at the edge.
+        rates = [0.001] * (name in ("AdamW", "FOAM")) + [0.002, 0.005, 0.01] + [0.025] * (name == "Muon")
         compete(data / SHAKESPEARE, {name: contender}, rates=rates, seeds=1, **sizes)
 
 
