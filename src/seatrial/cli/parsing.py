@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from inspect import Parameter as Slot
 from inspect import Signature
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_origin, get_type_hints
 
 import cyclopts
 from pydantic import BaseModel
@@ -98,4 +98,13 @@ def _slot(key: str, field: FieldInfo, group: str) -> Slot:
         json_list=False,
     )
     kind = Slot.POSITIONAL_ONLY if positional else Slot.KEYWORD_ONLY
-    return Slot(key, kind, default=default, annotation=Annotated[field.annotation, parameter])
+    return Slot(key, kind, default=default, annotation=Annotated[_bare(field.annotation), parameter])
+
+
+def _bare(annotation: Any) -> Any:
+    """The type without its constraints at any depth. Cyclopts would check them too, in pydantic's raw words."""
+
+    def holder(value: Any) -> None: ...
+
+    holder.__annotations__ = {"value": annotation}
+    return get_type_hints(holder)["value"]
