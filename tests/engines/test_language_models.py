@@ -59,6 +59,25 @@ def configure(**changes):
     return change
 
 
+def name_a_pickle_in_the_config(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "adapter_model.bin")
+    configure(transformers_weights="adapter_model.bin")(folder)
+
+
+def name_a_pickle_in_the_index(folder):
+    weights = load_file((folder / "model.safetensors").rename(folder / "unused.safetensors"))
+    torch.save(weights, folder / "shard.bin")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "shard.bin")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def test_a_model_in_shards_loads(loaded, tmp_path):
+    loaded[0].save_pretrained(tmp_path, max_shard_size="10KB")
+    loaded[1].save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    torch.testing.assert_close(load_language_model(str(tmp_path), CPU)[0].state_dict(), loaded[0].state_dict())
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -68,6 +87,10 @@ def configure(**changes):
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "Pickled ones"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (name_a_pickle_in_the_config, '"adapter_model.bin". Pickled ones'),
+        (name_a_pickle_in_the_index, '"shard.bin". Pickled ones'),
+        (configure(attn_implementation="someone/kernel"), "code from the hub"),
+        (configure(architectures=["BertForPreTraining"]), "does not predict the next token"),
         (drop_a_weight, "lacks the weights"),
         (configure(n_embd=32), "cannot be loaded"),
         (configure(architectures=["BertForMaskedLM"]), "does not predict the next token"),

@@ -1,21 +1,26 @@
 """Causal language models from a folder or the hub: safetensors weights only, and none of the model's own code."""
 
+import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file, logging
 
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import require_exists, shown
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 _SAVE = "Give a folder written by the model's and the tokenizer's save_pretrained, or a model's name on the hub."
+_NO_PICKLES = (
+    "Pickled ones are not opened, since they can run code.\n"
+    "Load the model in Python, and write it again with save_pretrained."
+)
 
 
 def load_language_model(name: str, device: torch.device, dtype: str = "auto") -> tuple[Any, Any]:
@@ -25,6 +30,7 @@ def load_language_model(name: str, device: torch.device, dtype: str = "auto") ->
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             _require_causal(config, place)
+            _require_no_code(name, config, place)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model, found = AutoModelForCausalLM.from_pretrained(
                 name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
@@ -59,18 +65,33 @@ def _checked(name: str) -> str:
         found = "holds no config.json" if path.is_dir() else "is a file"
         raise InputError(f"{shown(path)} {found}.\n{_SAVE}")
     if not any(path.glob("*.safetensors")):
-        raise InputError(
-            f"{shown(path)} holds no safetensors weights. Pickled ones are not opened, since they can run code.\n"
-            "Load the model in Python, and write it again with save_pretrained."
-        )
+        raise InputError(f"{shown(path)} holds no safetensors weights. {_NO_PICKLES}")
     return shown(path)
 
 
 def _require_causal(config: Any, place: str) -> None:
     """BERT and BART also load as "causal" models, and give perplexities that mean nothing."""
-    is_encoder = any(kind.endswith("ForMaskedLM") for kind in config.architectures or ())
+    is_encoder = any(kind.endswith(("ForMaskedLM", "ForPreTraining")) for kind in config.architectures or ())
     if is_encoder or getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{place} is a {config.model_type} model, which does not predict the next token.\n{_SAVE}")
+
+
+def _require_no_code(name: str, config: Any, place: str) -> None:
+    """Whatever `use_safetensors` and `trust_remote_code` say, Transformers opens what a config or an index names."""
+    if "/" in (kernel := str(config._attn_implementation)):
+        raise InputError(
+            f'{place} asks for the attention kernel "{clipped(kernel)}", which is code from the hub.\n'
+            'Remove "attn_implementation" from its config.json.'
+        )
+    named = str(getattr(config, "transformers_weights", None) or SAFE_WEIGHTS_INDEX_NAME)
+    files = {named}
+    if named.endswith(".safetensors.index.json"):
+        files = set()
+        with suppress(OSError):  # A model in one file has no index.
+            if index := cached_file(name, named):
+                files = set(map(str, dict(json.loads(Path(index).read_bytes())["weight_map"]).values()))
+    if others := sorted(file for file in files if not file.endswith(".safetensors")):
+        raise InputError(f"{place} keeps weights in {listing(others, 3)}. {_NO_PICKLES}")
 
 
 @contextmanager
