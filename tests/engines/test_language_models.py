@@ -104,6 +104,13 @@ def test_a_bad_model_folder_is_explained(saved, tmp_path, damage, message):
         load_language_model(str(folder), CPU)
 
 
+def test_weights_that_the_config_leaves_out_are_named(saved, tmp_path):
+    folder = shutil.copytree(saved, tmp_path / "model")
+    configure(n_layer=0)(folder)
+    with pytest.warns(UserWarning, match=r"no place for.*h\.0"):
+        load_language_model(str(folder), CPU)
+
+
 @pytest.mark.parametrize(("name", "message"), [("gpu", "unknown device"), ("cuda:99", "finds no device")])
 def test_a_device_that_is_not_there_is_explained(name, message):
     with pytest.raises(InputError, match=message):

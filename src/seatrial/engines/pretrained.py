@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file, logging
 
-from seatrial.core.errors import InputError, clipped, listing
+from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import require_exists, shown
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
@@ -43,6 +43,11 @@ def load_language_model(name: str, device: torch.device, dtype: str = "auto") ->
     # Transformers fills in missing weights at random, and makes an empty tokenizer where it finds no files.
     if missing := sorted(found["missing_keys"]):
         raise InputError(f"{place} lacks the weights {listing(missing, 3)}.\n{_SAVE}")
+    # Old checkpoints also hold attention masks, which are no weights.
+    if unused := sorted(key for key in found["unexpected_keys"] if key.endswith("weight")):
+        warn(
+            f"{place} holds weights that its config.json has no place for, and they are left out: {listing(unused, 3)}."
+        )
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{place} holds no tokenizer.\n{_SAVE}")
     return model.to(device).eval(), tokenizer

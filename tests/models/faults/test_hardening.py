@@ -159,3 +159,10 @@ def test_output_kl_beats_plain_training_under_faults_at_little_clean_cost():
         found[objective] = measure(model, byte_tokens(held_out), windows=700, batch_size=64)
     assert found["output-kl"].degradation.value < 0.75 * found["plain"].degradation.value
     assert found["output-kl"].clean_perplexity.value < 1.02 * found["plain"].clean_perplexity.value
+
+
+def test_a_diverged_run_does_not_block_one_at_a_lower_rate(tmp_path):
+    how = {"steps": 20, "batch_size": 1, "checkpoint": tmp_path / "run.safetensors"}
+    with pytest.raises(InputError, match="diverged"):
+        harden(small(), TOKENS, learning_rate=1e30, **how)
+    assert len(harden(small(), TOKENS, learning_rate=1e-3, **how)) == 20

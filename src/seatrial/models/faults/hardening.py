@@ -84,6 +84,8 @@ def harden(
             label=f"Training on {objective}",
         )
     if history.diverged or len(history.skipped) == steps:
+        if checkpoints:
+            checkpoints.file.unlink(missing_ok=True)  # It cannot resume, and would block a run at a lower rate.
         raise InputError(f"training diverged by step {len(history.losses):,}.\nLower the learning rate or the weight.")
     if history.skipped:
         warn(f"{count(len(history.skipped), 'step')} had a gradient that was not finite, and changed nothing.")
