@@ -5,26 +5,18 @@ UCI handwritten digits, so no data folder is needed.
 """
 
 import math
-import time
 import warnings
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
-from harness import print_table, run_parts, timed
+from harness import cpu_timed, print_table, run_parts, timed
 from scipy.linalg import blas, lapack
 
 from seatrial.models.lipschitz import as_network, certify, lipschitz_bound, verify
 from seatrial.models.lipschitz.chain import Chain
 from seatrial.models.lipschitz.multipliers import uniform
 from seatrial.models.lipschitz.sweep import sweep
-
-
-def cpu_timed(function):
-    """Processor time, for the parts that are best run on one thread."""
-    started = time.process_time()
-    answer = function()
-    return time.process_time() - started, answer
 
 
 def random_network(widths, activation="relu", seed=0):

@@ -3,20 +3,18 @@
 The claims are those of Hwang, Lee, Rosenblatt, Whang and Stoyanovich, "Explanation Multiplicity in SHAP" (2026).
 """
 
-import time
 import warnings
 from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 import shap
-from harness import print_table, run_parts
+from harness import cpu_timed, print_table, run_parts
 from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
 
 from seatrial.models.shap import audit, audit_attributions, settle
 
@@ -72,19 +70,12 @@ def right(values, truth):
     return (top(values) == top(truth)).all(axis=-1)
 
 
-def cpu_seconds(function):
-    started = time.process_time()
-    with threadpool_limits(1):
-        function()
-    return time.process_time() - started
-
-
 def speed(folder):
     """German credit, 5 forests, 50 rows, training included, on one thread. shap gets the bare forests and arrays."""
     features, target = table(folder, "German")
     data, labels, rows = coded(folder, "German", 50)
     models = []
-    training = cpu_seconds(lambda: models.extend(forest(data, labels, seed) for seed in range(5)))
+    training = cpu_timed(lambda: models.extend(forest(data, labels, seed) for seed in range(5)))[0]
     functions = [partial(chance_of, model) for model in models]
     for warm_up in (models[0], functions[0]):
         audit(warm_up, data[:200], rows=1, budget=0)
@@ -92,15 +83,15 @@ def speed(folder):
     def peer(run):
         """Each model under one of the five seeds, on a fifth of the rows."""
         work = [(rows[seed::5], model, seed) for seed, model in enumerate(models)]
-        return training + 25 * cpu_seconds(lambda: [run(data, *each) for each in work])
+        return training + 25 * cpu_timed(lambda: [run(data, *each) for each in work])[0]
 
     kernel = peer(kernel_run)
     seconds = {
         "KernelExplainer, 5 seeds (50 of 1,250 explanations, scaled)": kernel,
         "TreeExplainer, 5 seeds (likewise)": peer(tree_run),
-        "seatrial, 100 seeds and the remedy": cpu_seconds(lambda: audit("forest", features, target, jobs=1)),
+        "seatrial, 100 seeds and the remedy": cpu_timed(lambda: audit("forest", features, target, jobs=1))[0],
         "seatrial, the forests as opaque functions, 100 seeds": training
-        + cpu_seconds(lambda: audit(functions, data, explain=rows, budget=0, jobs=1)),
+        + cpu_timed(lambda: audit(functions, data, explain=rows, budget=0, jobs=1))[0],
     }
     print_table(["audit", "CPU seconds", "times faster"], [(name, it, kernel / it) for name, it in seconds.items()])
     print("Target: at least 18 times faster than KernelExplainer; aim: 30.")
