@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-import zlib
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
-from seatrial.io.tables.formats import read_array
+from seatrial.io.tables.formats import ZIP_ERRORS, read_array
 
 Tensors = dict[str, NDArray[Any]]
 MAX_BYTES = 2 << 30
@@ -67,7 +66,7 @@ def read_npz(path: Path) -> Tensors:
                     tensors[key] = _read_array(stream, path, key, f'{name}, array "{clipped(key)}"')
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError, ValueError) as error:
+    except ZIP_ERRORS as error:
         raise InputError(f"{name} is damaged or cut short ({error}).\nSave it again with numpy.savez.") from error
     return tensors
 
