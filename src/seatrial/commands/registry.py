@@ -11,7 +11,22 @@ from seatrial.core.errors import InputError, suggestion, warn
 if TYPE_CHECKING:
     from seatrial.commands.contract import Command
 
-_EXTRA_MODULES = {"torch": ("torch",), "llm": ("torch", "transformers", "accelerate")}
+_EXTRA_MODULES = {
+    "torch": ("torch",),
+    "endpoint": ("openai",),
+    "llm": ("torch", "transformers", "accelerate", "peft", "trl", "openai"),
+    "federated": ("flwr",),
+    "serve": ("httpx", "starlette", "uvicorn"),
+}
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """For a command, or for one of its options, that the base install cannot run."""
+    if any(find_spec(module) is None for module in _EXTRA_MODULES.get(extra, ())):
+        raise InputError(
+            f"{purpose} needs the {extra} extra, which is not installed.\n"
+            f'In seatrial\'s folder, run: pip install ".[{extra}]"'
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +46,7 @@ class Entry:
         return getattr(import_module(module), attribute)
 
     def require_extra(self) -> None:
-        if any(find_spec(module) is None for module in _EXTRA_MODULES.get(self.extra or "", ())):
-            raise InputError(
-                f'"{self.name}" needs the {self.extra} extra, which is not installed.\n'
-                f'In seatrial\'s folder, run: pip install ".[{self.extra}]"'
-            )
+        require_extra(self.extra or "", f'"{self.name}"')
 
 
 def _ours(topic: str, name: str, question: str) -> Entry:
