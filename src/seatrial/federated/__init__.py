@@ -1,0 +1,1 @@
+"""Methods for parties that cannot pool their data."""
