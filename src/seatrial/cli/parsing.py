@@ -9,7 +9,7 @@ import cyclopts
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from seatrial.commands.options import Options, Positional, TableOptions, validated
+from seatrial.commands.options import Flag, Options, Positional, TableOptions, validated
 from seatrial.core.errors import InputError
 
 _GROUPS = {
@@ -64,7 +64,7 @@ def parse(
         raise InputError(f"{str(error).strip()}\nSee `seatrial {name} --help`.") from None
 
     def spell(key: str) -> str:
-        return key.upper() if Positional in fields[key].metadata else _flag(key)
+        return key.upper() if Positional in fields[key].metadata else _flag(key, fields[key])
 
     return [validated(each, {key: given[key] for key in given.keys() & _fields(each)}, spell) for each in models]
 
@@ -73,8 +73,8 @@ def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
     return {field.alias or key: field for key, field in model.model_fields.items()}
 
 
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+def _flag(key: str, field: FieldInfo) -> str:
+    return next((mark.name for mark in field.metadata if isinstance(mark, Flag)), "--" + key.replace("_", "-"))
 
 
 def _group(key: str, field: FieldInfo, model: type[BaseModel]) -> str:
@@ -90,10 +90,10 @@ def _slot(key: str, field: FieldInfo, group: str) -> Slot:
     positional = Positional in field.metadata
     # A switch that is on by default is spelled --no-name. Nothing else has a negative form.
     parameter = cyclopts.Parameter(
-        name=key.upper() if positional else _flag(key),
+        name=key.upper() if positional else _flag(key, field),
         help=" ".join((field.description or "").split()),
         group=_GROUPS[group],
-        negative=f"--no-{_flag(key)[2:]}" if default is True else "",
+        negative=f"--no-{_flag(key, field)[2:]}" if default is True else "",
         show_default=not (default is Slot.empty or default is False or default in (None, [], (), {})),
         json_list=False,
     )

@@ -1,6 +1,7 @@
 """The one definition from which a command's flags, suite keys, help, validation and schema all come."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
@@ -21,6 +22,13 @@ class Marker(Enum):
 
 
 Positional, NameOrPath, HubModel = Marker.POSITIONAL, Marker.NAME_OR_PATH, Marker.HUB_MODEL
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    """An option's flag, where that name is taken in a suite: `id_column: Annotated[str, Flag("--id")]`."""
+
+    name: str
 
 
 class Arguments(BaseModel):
