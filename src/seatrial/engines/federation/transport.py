@@ -62,8 +62,7 @@ class Transport(ABC):
 
     def __init__(self, names: Iterable[str], *, record: bool = False) -> None:
         self._names = sorted(names)
-        if repeated := [name for name, times in Counter(self._names).items() if times > 1]:
-            raise FederationError(f"Several parties are called {listing(repeated)}.\nGive each a name of its own.")
+        self.require_distinct(self._names)
         self.failures: dict[str, str] = {}
         """Why each lost client was lost."""
         self.exchanges: list[Exchange] = []
@@ -71,6 +70,11 @@ class Transport(ABC):
         self.record = record
         self._rounds = 0
         self._uploaded, self._downloaded = dict.fromkeys(self._names, 0), dict.fromkeys(self._names, 0)
+
+    @staticmethod
+    def require_distinct(names: Iterable[str]) -> None:
+        if repeated := [name for name, times in Counter(names).items() if times > 1]:
+            raise FederationError(f"Several parties are called {listing(repeated)}.\nGive each a name of its own.")
 
     @property
     def clients(self) -> list[str]:

@@ -1,0 +1,188 @@
+"""The server's end: admit the parties, carry the rounds, and say goodbye."""
+
+import hmac
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import httpx
+from flwr.proto.runtime_pb2 import GetNodesRequest, PullAppMessagesRequest
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
+
+from seatrial._version import __version__
+from seatrial.core.errors import clipped, listing, warn
+from seatrial.core.progress import report_progress
+from seatrial.core.wording import count
+from seatrial.engines.federation.address import Address
+from seatrial.engines.federation.flower.link import Run, free_address, open_run
+from seatrial.engines.federation.flower.party import take_part
+from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Letter, pauses, proof
+from seatrial.engines.federation.message import Message, decode, encode
+from seatrial.engines.federation.transport import Client, FederationError, Transport
+
+_COURTESY_SECONDS = 2 * HEARTBEAT_SECONDS
+
+
+class _Flower(Transport):
+    def __init__(self, run: Run, nodes: Mapping[str, int], seconds: float) -> None:
+        super().__init__(nodes)
+        self._run, self._nodes, self._seconds = run, nodes, seconds
+
+    def _deliver(self, handler: str, requests: Mapping[str, bytes]) -> dict[str, bytes | str]:
+        letters = {self._nodes[name]: Letter("round", handler, request) for name, request in requests.items()}
+        replies = _exchange(self._run, letters, self._seconds)
+        return {name: replies[self._nodes[name]] for name in requests}
+
+
+@contextmanager
+def listen(
+    address: Address,
+    method: str,
+    parties: int,
+    *,
+    certificate: tuple[Path, Path] | None = None,
+    secret: str = "",
+    wait: float = 600,
+    round_timeout: float = 600,
+    on_ready: Callable[[], object] = lambda: None,
+) -> Iterator[Transport]:
+    """A transport to the first `parties` that join within `wait` seconds, for `method`, knowing the `secret`."""
+    nodes: dict[str, int] = {}
+    try:
+        with open_run(address, certificate) as run:
+            farewell, lost = "it stopped before the end; see its own output", {}
+            try:
+                on_ready()
+                _admit(run, nodes, method, parties, secret, wait, round_timeout)
+                transport = _Flower(run, nodes, round_timeout)
+                lost = transport.failures
+                yield transport
+                farewell = ""
+            finally:
+                with suppress(httpx.HTTPError):
+                    for name, reason in lost.items():
+                        _send(run, nodes[name], Letter("bye", f"it went on without this party: {reason}"))
+                    byes = {node: Letter("bye", farewell) for name, node in nodes.items() if name not in lost}
+                    _exchange(run, byes, _COURTESY_SECONDS)
+    except httpx.HTTPError as error:
+        raise FederationError(f"Flower's SuperLink at {address} stopped answering ({error!r}).\nRun again.") from error
+
+
+@contextmanager
+def rehearse(clients: Sequence[Client], method: str, *, round_timeout: float = 600) -> Iterator[Transport]:
+    """A transport to clients in this process, each on a thread, through a real SuperLink on loopback."""
+    Transport.require_distinct([client.name for client in clients])
+    address, secret, turn = free_address(), secrets.token_hex(), threading.Lock()
+    faults: list[Exception] = []
+
+    def in_turn(handler: Callable[[Message], Message], message: Message) -> Message:
+        with turn:  # Handlers may set process-wide thread limits.
+            try:
+                return handler(message)
+            except Exception as error:
+                if not isinstance(error, ConnectionError | TimeoutError):
+                    faults.append(error)
+                raise
+
+    def start() -> None:
+        for client in clients:
+            handlers = {name: partial(in_turn, handler) for name, handler in client.handlers.items()}
+            pool.submit(take_part, Client(client.name, handlers), method, address, secret=secret, wait=60)
+
+    with ThreadPoolExecutor(len(clients)) as pool:
+        try:
+            with listen(
+                address, method, len(clients), secret=secret, round_timeout=round_timeout, on_ready=start
+            ) as transport:
+                yield transport
+        finally:
+            if faults:
+                raise faults[0]  # As in one process, the user's own bad input is an error and no lost party.
+
+
+def _admit(
+    run: Run, nodes: dict[str, int], method: str, parties: int, secret: str, wait: float, round_timeout: float
+) -> None:
+    deadline, challenge = time.monotonic() + wait, secrets.token_hex()
+    hello = Letter("hello", body=encode({"challenge": challenge, "patience": wait + round_timeout}))
+    greeted: set[int] = set()
+    refusals = []
+    for _ in pauses():
+        online = _online(run)
+        for name in [name for name, node in nodes.items() if node not in online]:
+            del nodes[name]  # It may start again and take its place back.
+        for node, reply in _exchange(run, dict.fromkeys(online - greeted, hello), _COURTESY_SECONDS).items():
+            greeted.add(node)
+            name, refusal = _examine(reply, method, secret, challenge)
+            if not refusal and (name in nodes or len(nodes) == parties):
+                refusal = f'another party is called "{name}"' if name in nodes else "every place is taken"
+            if refusal:
+                refusals.append(f"A party was turned away: {refusal}.")
+                _send(run, node, Letter("bye", f"it turned this party away: {refusal}"))
+            else:
+                nodes[name] = node
+        report_progress("Waiting for the parties", len(nodes), parties)
+        if len(nodes) == parties or time.monotonic() > deadline:
+            break
+    refusals = list(dict.fromkeys(refusals))
+    if len(nodes) < parties:
+        joined = f" ({listing(nodes)})" if nodes else ""
+        raise FederationError(
+            " ".join([f"{len(nodes)} of {count(parties, 'party', 'parties')} joined in {wait:g} s{joined}.", *refusals])
+            + f"\nStart each with `seatrial {method} join`, raise --wait, or lower --parties."
+        )
+    for refusal in refusals:
+        warn(refusal)
+
+
+def _examine(reply: bytes | str, method: str, secret: str, challenge: str) -> tuple[str, str]:
+    """A party's name, and why it may not join, if it may not."""
+    if isinstance(reply, str):
+        return "", reply
+    try:
+        card = decode(reply)
+        name, its_method, version, its_proof = (str(card[key]) for key in ("name", "method", "version", "proof"))
+    except (ValueError, KeyError):
+        return "", "it is not a seatrial party"
+    if not hmac.compare_digest(its_proof.encode(errors="replace"), proof(secret, challenge, name).encode()):
+        return name, "its secret is not the server's"
+    if (its_method, version) != (method, __version__):
+        return name, f"it runs {clipped(f'{its_method} {version}')}, and the server {method} {__version__}"
+    return name, ""
+
+
+def _online(run: Run) -> set[int]:
+    return {node.node_id for node in run.post.client.GetNodes(GetNodesRequest()).nodes}
+
+
+def _send(run: Run, node: int, letter: Letter) -> str | None:
+    return run.post.send(letter, run=run.id, to=node, task=run.task) if node in _online(run) else None
+
+
+def _exchange(run: Run, letters: Mapping[int, Letter], seconds: float) -> dict[int, bytes | str]:
+    """Each node's reply, or as text the reason why there is none."""
+    gone = "its process ended or lost the connection"
+    outcomes: dict[int, bytes | str] = dict.fromkeys(letters, gone)
+    waiting = {sent: node for node, letter in letters.items() if (sent := _send(run, node, letter))}
+    deadline = time.monotonic() + seconds
+    for _ in pauses():
+        if not waiting:
+            break
+        # Both are read before the replies, so that a node that answers and then leaves is still heard.
+        online, late = _online(run), time.monotonic() > deadline
+        pulled = run.post.client.PullMessages(PullAppMessagesRequest(message_ids=list(waiting)))
+        for head, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):
+            node = waiting.pop(head.metadata.reply_to_message_id, None)
+            if node is not None and not head.HasField("error"):
+                with suppress(ObjectPullError, KeyError, ValueError):
+                    reply = run.post.fetch(tree, run=run.id, seconds=max(deadline - time.monotonic(), 5))
+                    outcomes[node] = clipped(reply.subject, 200) or reply.body
+        waiting = {sent: node for sent, node in waiting.items() if node in online}
+        if late:
+            return outcomes | dict.fromkeys(waiting.values(), f"it gave no answer in {seconds:g} s")
+    return outcomes

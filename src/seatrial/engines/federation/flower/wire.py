@@ -1,0 +1,128 @@
+"""What both ends need of Flower: its clients, its message format, its object store and its heartbeats."""
+
+import hashlib
+import hmac
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import httpx
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, RecordDict
+from flwr.app.message import make_message, remove_content_from_message
+from flwr.common.serde import message_to_proto
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, no_object_id_recompute
+from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
+
+from seatrial.engines.federation.address import Address
+
+HEARTBEAT_SECONDS = 10
+"""Flower's shortest. It takes a node for dead after two."""
+_REQUEST_SECONDS = 30
+_MESSAGE_LIFETIME = 7 * 24 * 3600
+
+Kind = Literal["hello", "round", "bye"]
+
+
+@dataclass(frozen=True, slots=True)
+class Letter:
+    kind: Kind
+    subject: str = ""
+    """A round's handler; in a reply or a goodbye, what went wrong."""
+    body: bytes = b""
+
+
+def connect(kind: Any, address: Address, tls: ssl.SSLContext | None, interceptors: Sequence[Any], *, own: bool) -> Any:
+    """One of Flower's clients, without its retries, which never give up. `own` addresses bypass any web proxy."""
+    client = kind(f"{'https' if tls else 'http'}://{address}", interceptors=interceptors, verify=tls or False)
+    client.close()
+    client._client = httpx.Client(verify=tls or False, timeout=_REQUEST_SECONDS, trust_env=not own)
+    return client
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    """Sends and fetches letters as one node. `push` is the one call in which the server and a party differ."""
+
+    client: Any
+    node: int
+    push: Callable[[Any, Any], Any]
+
+    def send(self, letter: Letter, *, run: int, to: int, reply_to: Any = None, task: int | None = None) -> str:
+        """Returns the message's id. `reply_to` is the metadata of the message that it answers."""
+        body = Array(dtype="uint8", shape=(len(letter.body),), stype="bytes", data=letter.body)
+        content = RecordDict({"head": ConfigRecord({"subject": letter.subject}), "body": ArrayRecord({"body": body})})
+        # A reply is dated by its request, so the machines' clocks need not agree.
+        metadata = Metadata(
+            run_id=run,
+            message_id="",
+            src_node_id=self.node,
+            dst_node_id=to,
+            reply_to_message_id=reply_to.message_id if reply_to else "",
+            group_id="",
+            created_at=reply_to.created_at if reply_to else time.time(),
+            ttl=_MESSAGE_LIFETIME,
+            message_type=f"query.{letter.kind}",
+            src_task_id=task,
+        )
+        message = make_message(metadata=metadata, content=content)
+        with no_object_id_recompute():
+            message.metadata.__dict__["_message_id"] = message.object_id
+            receipt = self.push(message_to_proto(remove_content_from_message(message)), get_object_tree(message))
+            upload = calls.make_push_object_fn_protobuf(
+                self.client.PushObject, Node(node_id=self.node), run, receipt.session_id
+            )
+            push_objects(get_all_nested_objects(message), upload, object_ids_to_push=set(receipt.objects_to_push))
+        return message.metadata.message_id
+
+    def fetch(self, tree: Any, *, run: int, seconds: float) -> Letter:
+        node = Node(node_id=self.node)
+        message = pull_and_inflate_object_from_tree(
+            tree,
+            calls.make_pull_object_fn_protobuf(self.client.PullObject, node, run),
+            calls.make_confirm_message_received_fn_protobuf(self.client.ConfirmMessageReceived, node, run),
+            return_type=Message,
+            max_time=seconds,
+            initial_backoff=0.05,
+            backoff_cap=1,
+        )
+        content = message.content
+        kind = message.metadata.message_type.removeprefix("query.")
+        return Letter(kind, str(content["head"]["subject"]), content["body"]["body"].data)
+
+
+@contextmanager
+def beating(beat: Callable[[], object]) -> Iterator[None]:
+    """Tell the SuperLink that this process lives, however long its work takes."""
+    done = threading.Event()
+
+    def keep_on() -> None:
+        while not done.wait(HEARTBEAT_SECONDS / 4):
+            with suppress(httpx.HTTPError, RuntimeError):  # The main thread meets the same fault, and explains it.
+                beat()
+
+    threading.Thread(target=keep_on, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def pauses() -> Iterator[None]:
+    """For polling: quick at first, then easy on the SuperLink."""
+    seconds = 0.02
+    while True:
+        yield
+        time.sleep(seconds)
+        seconds = min(1.3 * seconds, 0.5)
+
+
+def proof(secret: str, challenge: str, name: str) -> str:
+    """Shows that a party knows the secret, without sending it."""
+    key, text = (part.encode(errors="backslashreplace") for part in (secret, f"{challenge}\n{name}"))
+    return hmac.new(key, text, hashlib.sha256).hexdigest()
