@@ -1,12 +1,16 @@
 """Figures as data. `seatrial.report` draws them, so a stored result can be drawn again."""
 
+import base64
+import io
+import struct
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from seatrial.core.record import Record, Text, plain_list
 
 MAX_POINTS = 2_000
+MAX_PICTURES, MAX_PICTURE_SIDE = 48, 256
 Numbers = Annotated[list[float | None], BeforeValidator(plain_list)]
 Scale = Literal["linear", "log"]
 
@@ -53,6 +57,32 @@ class Guide(Record):
     label: Text = ""
 
 
+class Picture(Record):
+    """A thumbnail. A stored result may come from anyone, so only a small PNG is let in."""
+
+    png: str = Field(pattern=r"^iVBORw0KGgoAAAANSUhEU[A-Za-z0-9+/]{11,}={0,2}$", max_length=400_000, repr=False)
+    """The file, in base 64."""
+    label: Text = ""
+    note: Text = ""
+    """A fainter line below the label."""
+
+    @model_validator(mode="after")
+    def _is_small(self) -> Self:
+        if max(struct.unpack(">II", base64.b64decode(self.png[:32])[16:])) > MAX_PICTURE_SIDE:
+            raise ValueError(f"a picture has at most {MAX_PICTURE_SIDE} pixels a side")
+        return self
+
+    @classmethod
+    def of(cls, pixels: Any, label: str = "", note: str = "", side: int = 96) -> "Picture":
+        """A picture of 8-bit pixels, (h, w) or (h, w, 3), shrunk to at most `side`."""
+        from PIL import Image
+
+        image, file = Image.fromarray(pixels), io.BytesIO()
+        image.thumbnail((side, side), Image.Resampling.BOX)
+        image.save(file, "PNG", compress_level=1)
+        return cls(png=base64.b64encode(file.getvalue()).decode(), label=label, note=note)
+
+
 class Figure(Record):
     """One picture.
 
@@ -61,11 +91,12 @@ class Figure(Record):
     - `histogram`: x holds the bins' edges, one more than the heights in y.
     - `heatmap`: each series is a row; x holds the columns' names.
     - `network`: the series hold the nodes' places and `names`; `links` joins them.
+    - `pictures`: a grid of `pictures`, and no series.
     """
 
-    kind: Literal["line", "scatter", "bar", "histogram", "heatmap", "network"]
+    kind: Literal["line", "scatter", "bar", "histogram", "heatmap", "network", "pictures"]
     title: Text
-    series: list[Series]
+    series: list[Series] = []
     caption: Text = ""
     """How to read it."""
     x_label: Text = ""
@@ -76,6 +107,7 @@ class Figure(Record):
     guides: list[Guide] = []
     links: list[tuple[int, int, float]] = []
     """Two nodes, counted through all series in order, and a weight: its size sets the width, its sign the colour."""
+    pictures: list[Picture] = Field(default=[], max_length=MAX_PICTURES)
 
     @model_validator(mode="after")
     def _x_fits_y(self) -> Self:

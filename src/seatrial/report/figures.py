@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from html import escape
 from itertools import cycle
 from typing import Any
 
@@ -24,6 +25,7 @@ _NAMES = ("text", "soft", "line", "faint", "card", "c0", "c1", "c2", "c3", "c4",
 _INK = {name: f"#0102{place:02x}" for place, name in enumerate(_NAMES)}
 _VARIABLES = {colour: f"var(--{name})" for name, colour in _INK.items()}
 _WIDTH, _HEIGHT = 4.9, 3.1
+_GRID = "gap:8px;margin:8px 0;font-size:12px;line-height:1.3"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -50,7 +52,9 @@ _STYLE: dict[Any, Any] = {
 
 
 def draw(figure: Figure, salt: str) -> str:
-    """The figure's SVG. `salt` keeps its ids apart from those of the page's other figures."""
+    """The figure's SVG, or HTML for pictures. `salt` keeps its ids apart from those of the page's other figures."""
+    if figure.kind == "pictures":
+        return _pictures(figure)
     with mpl.rc_context(), warnings.catch_warnings():
         mpl.rcdefaults()
         mpl.rcParams.update(_STYLE | {"svg.hashsalt": salt})
@@ -65,6 +69,17 @@ def draw(figure: Figure, salt: str) -> str:
     svg = drawn.getvalue()
     svg = re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], count=1, flags=re.DOTALL)
     return re.sub(r"<[^>]*>", _themed, svg)
+
+
+def _pictures(figure: Figure) -> str:
+    cells = "".join(
+        f'<div><img src="data:image/png;base64,{escape(picture.png)}" alt="" '
+        'style="display:block;width:100%;aspect-ratio:1;object-fit:contain;image-rendering:pixelated">'
+        f'{escape(_label(picture.label, 40))}<div class="soft">{escape(_label(picture.note, 60))}</div></div>'
+        for picture in figure.pictures
+    )
+    columns = f"repeat({4 if len(figure.pictures) > 3 else 3},minmax(0,1fr))"
+    return f'<div style="display:grid;grid-template-columns:{columns};{_GRID}">{cells}</div>'
 
 
 def _themed(tag: re.Match[str]) -> str:

@@ -47,7 +47,7 @@ def _templates() -> Environment:
 def _svg(figure: Figure, salt: str) -> Markup:
     from seatrial.report.figures import draw
 
-    if not any(value is not None for series in figure.series for value in series.y):
+    if not figure.pictures and not any(value is not None for series in figure.series for value in series.y):
         return Markup('<p class="soft">Nothing to draw.</p>')
     return Markup(draw(figure, salt))
 
