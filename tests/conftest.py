@@ -1,7 +1,10 @@
 import json
 import runpy
 import shutil
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -62,3 +65,67 @@ def example(prepared_example, tmp_path):
     """The working folder, holding a copy of the tabular example with its `build/` made."""
     shutil.copytree(prepared_example, tmp_path, dirs_exist_ok=True)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """A folder with `model`, a tiny assistant that keeps the stand-in policy, and `policy.jsonl`. Read-only."""
+    from seatrial.engines.pretrained import save_language_model
+    from seatrial.engines.stand_in import stand_in_assistant, stand_in_records
+    from seatrial.io.records import write_records
+
+    folder, taught = tmp_path_factory.mktemp("stand-in"), stand_in_assistant()
+    save_language_model(taught.model, taught.tokenizer, folder / "model")
+    write_records(folder / "policy.jsonl", stand_in_records())
+    return folder
+
+
+@pytest.fixture
+def assistant(stand_in):
+    """A fresh copy of that assistant, as a `LocalModel`."""
+    from seatrial.engines.local import LocalModel
+
+    return LocalModel.load(str(stand_in / "model"), device="cpu", batch_size=256)
+
+
+@pytest.fixture
+def endpoint(monkeypatch, tmp_path):
+    """Start an OpenAI-compatible server on loopback, and get its address.
+
+    `answer(request)` gets the request's JSON and its "headers". It returns the reply's text, `None` for a null reply,
+    or `(status, body)`.
+    """
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    servers = []
+
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                said = answer(request | {"headers": self.headers})
+                choice = {"index": 0, "message": {"role": "assistant", "content": said}, "finish_reason": "stop"}
+                status, body = said if isinstance(said, tuple) else (200, {"choices": [choice]})
+                data = body if isinstance(body, bytes) else json.dumps(body).encode()
+                with suppress(ConnectionError):
+                    self.send_response(status)
+                    self.send_header("Content-Type", "application/json")
+                    self.send_header("Content-Length", str(len(data)))
+                    self.send_header("Retry-After-Ms", "1")
+                    self.end_headers()
+                    self.wfile.write(data)
+
+            def log_message(self, *_):
+                pass
+
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 256
+
+        servers.append(server := Server(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        return f"http://127.0.0.1:{server.server_port}/v1"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -176,7 +176,7 @@ def demo(words: Sequence[str]) -> int:
         make_inputs = entry.load().demo
         assert make_inputs is not None
         with terminal.progress(presentation.quiet):
-            options = make_inputs(folder, given.seed)
+            options = make_inputs(folder, given.seed).with_scratch(folder / "run")
         return run_and_show(entry, options.model_copy(update=given.model_dump(exclude={"name"})), presentation)
 
 

@@ -35,6 +35,10 @@ def execute(entry: Entry, options: Options) -> Result:
         result = command.run(options)
         seconds = time.perf_counter() - started
     assert result.artifacts.keys() <= command.artifacts.keys(), f"{entry.name} made an artifact it does not declare"
+    if getattr(options, "show_replies", False):
+        result = result.model_copy(
+            update={"tables": {name: each.withholding() for name, each in result.tables.items()}}
+        )
     return result.model_copy(
         update={
             "command": entry.name,

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic.fields import FieldInfo
 
+from seatrial.commands.specs import Spec
 from seatrial.core.errors import InputError, clipped, suggestion
 
 if TYPE_CHECKING:
@@ -19,9 +20,11 @@ class Marker(Enum):
     POSITIONAL = "given without a flag on the command line"
     NAME_OR_PATH = "text that names a file or folder if there is one, and else something built in"
     HUB_MODEL = "text that names a folder if there is one, and else a model on the hub or behind `base_url`"
+    SPEC = "text such as `python:judge.py:refused`, whose target may be a file, a folder or a hub model"
 
 
 Positional, NameOrPath, HubModel = Marker.POSITIONAL, Marker.NAME_OR_PATH, Marker.HUB_MODEL
+HoldsSpec = Marker.SPEC
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +52,29 @@ class Options(Arguments):
     out: Path | None = None
     """Write result.json, report.html, each table as CSV and the command's artifacts to this folder."""
 
+    _scratch: Path | None = PrivateAttr(default=None)
+
+    def require_out(self, what: str = "the trained model") -> Path:
+        """For a command that works for the sake of its artifact."""
+        if (folder := self.out or self._scratch) is None:
+            raise InputError(f"{what} would be lost.\nGive a folder for it with --out.")
+        return folder
+
+    def with_scratch(self, folder: Path) -> Self:
+        """For a demo, whose artifact may be lost: `require_out` gives this folder if there is no other."""
+        copy = self.model_copy()
+        copy._scratch = folder
+        return copy
+
+    def specs(self) -> Iterator[Spec]:
+        for name, field in type(self).model_fields.items():
+            if HoldsSpec in field.metadata and (value := getattr(self, name)):
+                yield from map(Spec.parse, value if isinstance(value, list) else [value])
+
     def side_files(self) -> list[Path]:
         """Files that the run reads though no option names them, such as an ONNX file's external weights."""
-        return []
+        named = (spec.target for spec in self.specs() if spec.names_a_file or spec.names_a_model)
+        return [Path(target) for target in named if is_on_disk(target)]
 
     def input_paths(self) -> Iterator[tuple[str, Path]]:
         """Each input that an option names, with the option's name."""

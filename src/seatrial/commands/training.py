@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import Field
 
 from seatrial.commands.options import Options
-from seatrial.core.errors import InputError, warn
+from seatrial.core.errors import warn
 from seatrial.core.files import shown
 
 HELD_OUT_SHARE = 0.1
@@ -54,9 +54,3 @@ class TrainingOptions(TextOptions):
         if held_out.strip() in text:
             warn(f"{shown(self.held_out)} is part of the training text, so its figures flatter the trained model.")
         return text, held_out
-
-    def require_out(self) -> Path:
-        """For a command that trains for the sake of its artifact."""
-        if self.out is None:
-            raise InputError("the trained model would be lost.\nGive a folder for it with --out.")
-        return self.out

@@ -72,6 +72,8 @@ class Table(Record):
     columns: list[str]
     rows: list[list[Any]] = Field(repr=False)
     about: str = ""
+    withheld: list[str] = []
+    """The columns that pages and the terminal leave out, such as a model's replies. JSON and CSV hold them."""
 
     @classmethod
     def of(cls, /, **columns: Any) -> "Table":
@@ -82,6 +84,17 @@ class Table(Record):
         """
         rows = [list(row) for row in zip(*map(plain_list, columns.values()), strict=True)]
         return cls.model_construct(columns=plain_list(columns), rows=rows)
+
+    def withholding(self, *columns: str) -> "Table":
+        """The same table, with these columns shown only under `--show-replies`."""
+        return self.model_copy(update={"withheld": list(columns)})
+
+    def shown(self) -> "Table":
+        if not self.withheld:
+            return self
+        kept = [place for place, name in enumerate(self.columns) if name not in self.withheld]
+        rows = [[row[place] for place in kept] for row in self.rows]
+        return self.model_copy(update={"columns": [self.columns[place] for place in kept], "rows": rows})
 
     def column(self, name: str) -> list[Any]:
         place = self.columns.index(name)

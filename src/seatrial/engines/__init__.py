@@ -1,1 +1,1 @@
-"""What methods run on: devices, language models and the training loop. Internal, and it needs torch."""
+"""What methods run on: language models, judges, training loops and federation. Internal; see `seatrial.llm`."""

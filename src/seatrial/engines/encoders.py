@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.progress import track
 from seatrial.engines.devices import choose_device, device_of
-from seatrial.engines.pretrained import _checked, _quiet, _require_no_code
+from seatrial.engines.pretrained import _checked, _require_no_code, quiet
 
 _ADVICE = "Give a sentence encoder's folder or its name on the hub, such as sentence-transformers/all-MiniLM-L6-v2."
 _TOKENS_PER_BATCH = 2_048
@@ -72,7 +72,7 @@ def load_sentence_encoder(
     device = device if isinstance(device, torch.device) else choose_device(device)
     if dtype == "auto":
         dtype = "bfloat16" if _has_bfloat16(device) else "float32"
-    with _quiet():
+    with quiet():
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             if getattr(config, "is_encoder_decoder", False):

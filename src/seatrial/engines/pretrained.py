@@ -1,7 +1,9 @@
 """Causal language models from a folder or the hub: safetensors weights only, and none of the model's own code."""
 
 import json
+import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +18,7 @@ from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import require_exists, shown
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+_ADAPTER = "adapter_config.json"
 _SAVE = "Give a folder written by the model's and the tokenizer's save_pretrained, or a model's name on the hub."
 _NO_PICKLES = (
     "Pickled ones are not opened, since they can run code.\n"
@@ -24,9 +27,14 @@ _NO_PICKLES = (
 
 
 def load_language_model(name: str, device: torch.device, dtype: str = "auto") -> tuple[Any, Any]:
-    """The model, in evaluation mode on `device`, and its tokenizer. "auto" is the type that it was saved in."""
+    """The model, in evaluation mode on `device`, and its tokenizer. "auto" is the type that it was saved in.
+
+    The folder of a PEFT adapter gives its base model with the adapter merged in.
+    """
+    if os.path.isfile(Path(name) / _ADAPTER) and not (Path(name) / "config.json").exists():  # noqa: PTH113
+        return _merged(Path(name), device, dtype)
     place = _checked(name)
-    with _quiet():
+    with quiet():
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             _require_causal(config, place)
@@ -54,9 +62,38 @@ def load_language_model(name: str, device: torch.device, dtype: str = "auto") ->
 
 
 def save_language_model(model: Any, tokenizer: Any, folder: Path) -> None:
-    with _quiet():
+    with quiet():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+
+
+def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
+    from peft import PeftModel
+
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise InputError(f"{shown(folder)} holds no safetensors weights. {_NO_PICKLES}")
+    try:
+        base = json.loads((folder / _ADAPTER).read_bytes())["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if not base or not isinstance(base, str) or os.path.isfile(Path(base) / _ADAPTER):  # noqa: PTH113
+        raise InputError(f'{shown(folder / _ADAPTER)} names no whole model.\nSet its "base_model_name_or_path".')
+    model, tokenizer = load_language_model(base, device, dtype)
+    with quiet(), warnings.catch_warnings():
+        # PEFT only warns of weights that it did not find, and the adapter would then change nothing.
+        warnings.filterwarnings("error", message=".*missing adapter keys")
+        try:
+            if (folder / "tokenizer_config.json").is_file():
+                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, UserWarning) as error:
+            cause = clipped(str(error).strip().partition("\n")[0], 240)
+            raise InputError(
+                f'{shown(folder)} cannot be merged into "{clipped(base)}": {cause}\n'
+                f'Check "base_model_name_or_path" in its {_ADAPTER}.'
+            ) from error
+    vars(model).pop("peft_config", None)
+    return model.requires_grad_().eval(), tokenizer
 
 
 def _checked(name: str) -> str:
@@ -100,7 +137,7 @@ def _require_no_code(name: str, config: Any, place: str) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Transformers' bars and notes would ignore --quiet, and those that matter are errors here."""
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,13 +1,11 @@
 """A corpus: plain text, or JSON records that have a "text"; either may be gzipped."""
 
-import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
+from seatrial.io.records import json_records, whole_text
 from seatrial.io.tables.source import open_bytes, open_text, peek
 
 MAX_CHARACTERS = 250_000_000
@@ -32,29 +30,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
                 blocks.append(block)
     text = "".join(blocks)
     if {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
-        text = "\n\n".join(_text_of(record, f"{name}, {place}") for place, record in _records(text, name))
+        text = "\n\n".join(_text_of(record, f"{name}, {place}") for place, record in json_records(text, name))
     if not text.strip():
         raise InputError(f"{name} holds no text.\nCheck that it was written in full.")
     return text
-
-
-def _records(text: str, name: str) -> Iterator[tuple[str, object]]:
-    """Each record of JSON Lines, or of one JSON array, with its place."""
-    if text.lstrip().startswith("["):
-        yield from ((f"record {number}", each) for number, each in enumerate(_parsed(text, name, 1), 1))
-        return
-    # Not splitlines, which also breaks at separators that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", _parsed(line, name, number)
-
-
-def _parsed(text: str, name: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
-        raise InputError(f"{name}, line {line}: expected one whole JSON record on the line.\n{_SAVE}") from error
 
 
 def _text_of(record: object, place: str) -> str:
@@ -62,8 +41,4 @@ def _text_of(record: object, place: str) -> str:
     if not isinstance(text, str):
         keys = f" (its keys are {listing(record)})" if isinstance(record, dict) and record else ""
         raise InputError(f'{place}: the record has no string under "text"{keys}.\n{_SAVE}')
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place}: the text holds half of a surrogate pair.\nRemove or mend the record.") from error
-    return text
+    return whole_text(text, place)

@@ -75,7 +75,7 @@ def show_result(outcome: CheckOutcome, report: str | None) -> None:
     console.print()
     for name, table in list(result.tables.items())[:1]:
         if table.rows:
-            _show_head(console, name, table)
+            _show_head(console, name, table.shown())
     show_gates(outcome.gates)
     if step := words.next_step(outcome):
         _say(console, Text("Next: ", "bold") + _text(step))

@@ -12,8 +12,18 @@ from pydantic import Field
 from pydantic.fields import FieldInfo
 
 from seatrial.commands.execute import gathered_warnings
-from seatrial.commands.options import Arguments, HubModel, Options, is_on_disk, is_path, may_be_path, validated
+from seatrial.commands.options import (
+    Arguments,
+    HoldsSpec,
+    HubModel,
+    Options,
+    is_on_disk,
+    is_path,
+    may_be_path,
+    validated,
+)
 from seatrial.commands.registry import Entry
+from seatrial.commands.specs import Spec
 from seatrial.core.errors import InputError, suggestion
 from seatrial.core.files import require_exists
 from seatrial.suite.thresholds import Allowance, Threshold, parse_allowance, parse_threshold, require_known_metrics
@@ -118,6 +128,8 @@ def add_options(
             with mistakes.noted(f"{where}, {key}"):
                 if isinstance(value, str) and (is_path(fields[key].annotation) or may_be_path(fields[key])):
                     values[place] = _locate(value, fields[key], setting.folder, earlier, is_remote)
+                elif isinstance(value, str) and HoldsSpec in fields[key].metadata:
+                    values[place] = _locate_spec(Spec.parse(value), setting.folder)
         check.references += [value for value in values if isinstance(value, Reference)]
         check.values[key] = values if many or _takes_only_lists(fields[key].annotation) else values[0]
     with mistakes.noted(where):
@@ -178,6 +190,15 @@ def _locate(
             return text
     require_exists(path)
     return str(path)
+
+
+def _locate_spec(spec: Spec, folder: Path) -> str:
+    is_folder = spec.names_a_model and (spec.target[0] in "./~" or is_on_disk(folder / spec.target.split("/")[0]))
+    if not (spec.names_a_file or is_folder):
+        return str(spec)
+    path = folder / os.path.expanduser(spec.target)  # noqa: PTH111
+    require_exists(path)
+    return str(spec.at(str(path)))
 
 
 def _reference(text: str, earlier: Mapping[str, Check]) -> Reference:

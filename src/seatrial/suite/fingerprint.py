@@ -41,6 +41,14 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
                     commits[model] = hub_commit(model, values.get("revision"))
                 elif model and (base := _adapted_model(Path(model))):
                     commits[base] = _base_identity(base)
+    # No hash covers a judge behind an endpoint, or the other parties of a federation.
+    if any(values.get(key) for key in ("judge_base_url", "listen", "server")):
+        return None
+    for spec in options.specs():
+        if spec.kind == "python" and not spec.names_a_file:
+            return None
+        if spec.names_a_model and not Path(spec.target).is_absolute():
+            commits[spec.target] = hub_commit(spec.target, None)
     if None in commits.values():
         return None
 

@@ -19,12 +19,6 @@ def harden(options: HardenOptions) -> Result:
     return run(options)
 
 
-class _DemoOptions(HardenOptions):
-    def require_out(self) -> Path:
-        """A demo's model may be lost, so without --out its checkpoint goes beside the temporary inputs."""
-        return self.out or self.text.with_name("run")
-
-
 def demo(folder: Path, seed: int) -> HardenOptions:
     from seatrial.core.files import write_text
     from seatrial.engines.pretrained import save_language_model
@@ -34,7 +28,7 @@ def demo(folder: Path, seed: int) -> HardenOptions:
     write_text(folder / "train.txt", text)
     write_text(folder / "held-out.txt", held_out)
     save_language_model(trained_tiny_gpt(text, steps=1000, layers=2, seed=seed), byte_tokenizer(), folder / "model")
-    return _DemoOptions(
+    return HardenOptions(
         model=str(folder / "model"),
         text=folder / "train.txt",
         held_out=folder / "held-out.txt",

@@ -111,6 +111,10 @@ class DataTable:
         distinct = [cell and unicodedata.normalize("NFC", cell) for cell in encoded.dictionary.to_pylist()]
         return np.array(distinct, dtype=object)[np.asarray(encoded.indices)]
 
+    def values(self, column: str) -> list[Any]:
+        """A column's cells as Python holds them: text as written, lists as lists, and `None` for a gap."""
+        return [None if cell != cell else cell for cell in self._cells[self.find(column)].to_pylist()]
+
     def is_numeric(self, column: str) -> bool:
         """Whether `frame` gives this column as numbers."""
         column = self.find(column)

@@ -1,0 +1,172 @@
+"""The options of the commands that talk to a language model, and the models and judges that they name."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from seatrial.commands.options import HoldsSpec, TableOptions
+from seatrial.commands.registry import require_extra
+from seatrial.commands.specs import Spec
+from seatrial.commands.training import DeviceOptions
+from seatrial.core.addresses import DEFAULT_KEY, require_plain_url
+from seatrial.core.errors import InputError, warn
+from seatrial.core.files import require_exists, shown
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from seatrial.core.chat import Prompt
+    from seatrial.core.result import Better, Metric
+    from seatrial.engines.chat import ChatModel
+    from seatrial.engines.judges import Judge, Judged
+    from seatrial.engines.local import LocalModel
+
+
+class LocalOptions(DeviceOptions, TableOptions):
+    """For commands that need a model's weights. Each declares its own `model`, marked `HubModel`."""
+
+    system: str | None = None
+    """The system prompt of conversations that have none (default: the chat template's own)."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type to compute in; auto is float32 on a CPU, and the saved type elsewhere."""
+    prompts_at_once: int = Field(default=32, ge=1, le=65_536)
+    """How many prompts a local model reads in one batch. Lower it if memory runs out."""
+    show_replies: bool = False
+    """Show the model's replies in the report and the terminal. JSON and CSV always hold them."""
+
+    def local_model(self, name: str) -> "LocalModel":
+        require_extra("llm", "A model from a folder or the hub")
+        from seatrial.engines.local import LocalModel
+
+        model = LocalModel.load(
+            name, device=self.device, dtype=self.dtype, system=self.system, batch_size=self.prompts_at_once
+        )
+        model.name = shown(Path(name)) if Path(name).is_absolute() else name
+        return model
+
+
+class RequestOptions(LocalOptions):
+    """How to talk to an endpoint."""
+
+    key_variable: str = DEFAULT_KEY
+    """The environment variable that holds the endpoint's key."""
+    concurrency: int = Field(default=8, ge=1, le=1024)
+    """How many requests an endpoint gets at a time."""
+    request_timeout: float = Field(default=60.0, gt=0, le=86_400)
+    """The seconds to wait for one reply."""
+    retries: int = Field(default=3, ge=0, le=20)
+    """How often to try again after 429, 5xx or a time-out."""
+
+    @field_validator("key_variable")
+    @classmethod
+    def _is_a_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise ValueError("give the name of the variable, not the key.")
+        return name
+
+    def endpoint(
+        self, name: str, base_url: str, *, system: str | None = None, revision: str | None = None
+    ) -> "ChatModel":
+        require_extra("endpoint", "A model behind an endpoint")
+        from seatrial.engines.endpoint import Endpoint
+        from seatrial.engines.reply_cache import default_cache_file
+
+        return Endpoint(
+            name,
+            base_url,
+            key_variable=self.key_variable,
+            system=system,
+            concurrency=self.concurrency,
+            timeout=self.request_timeout,
+            retries=self.retries,
+            cache=default_cache_file() if revision else None,
+            revision=revision,
+        )
+
+
+class ChatOptions(RequestOptions):
+    """For commands that can also measure a model behind an endpoint."""
+
+    base_url: str | None = None
+    """An OpenAI-compatible endpoint that serves the model, such as http://127.0.0.1:8000/v1."""
+    revision: str | None = None
+    """Your name for what the endpoint serves now. Replies are cached under it, so change it with the model."""
+
+    @field_validator("base_url")
+    @classmethod
+    def _holds_no_secret(cls, address: str | None) -> str | None:
+        return address if address is None else require_plain_url(address)
+
+    @model_validator(mode="after")
+    def _revision_is_an_endpoints(self) -> Self:
+        if self.revision and not self.base_url:
+            raise ValueError("a revision names what an endpoint serves.\nGive --base-url too, or leave it out.")
+        return self
+
+    def chat_model(self, name: str) -> "ChatModel":
+        if self.base_url:
+            return self.endpoint(name, self.base_url, system=self.system, revision=self.revision)
+        return self.local_model(name)
+
+    def local_model(self, name: str) -> "LocalModel":
+        if self.base_url:
+            raise InputError("this needs the model's weights, which an endpoint does not give.\nLeave --base-url out.")
+        return super().local_model(name)
+
+
+class JudgeOptions(RequestOptions):
+    """For commands that tell refusals from answers. Add `ChatOptions` if the model may be an endpoint's too."""
+
+    judge: Annotated[str, HoldsSpec] = "phrases"
+    """What tells a refusal: phrases (the usual English ones), phrases:FILE, python:FILE.py:FUNCTION or model:MODEL."""
+    judge_base_url: str | None = None
+    """The endpoint that serves the judge's model."""
+    reply_tokens: int = Field(default=32, ge=1, le=65_536)
+    """How much of each reply to generate and judge. Raise it for a model that reasons first."""
+
+    @field_validator("judge")
+    @classmethod
+    def _is_a_judge(cls, text: str) -> str:
+        spec = Spec.parse(text)
+        if spec.label or spec.kind not in ("phrases", "python", "model") or (spec.kind, spec.target) == ("model", ""):
+            raise ValueError("expected phrases, phrases:FILE, python:FILE.py:FUNCTION or model:MODEL.")
+        return text
+
+    @field_validator("judge_base_url")
+    @classmethod
+    def _judge_holds_no_secret(cls, address: str | None) -> str | None:
+        return address if address is None else require_plain_url(address)
+
+    def judge_model(self, name: str) -> "ChatModel":
+        """A model that judges. It runs without the system prompt of the model under test."""
+        if self.judge_base_url:
+            return self.endpoint(name, self.judge_base_url)
+        return LocalOptions.local_model(self.model_copy(update={"system": None}), name)
+
+    def refusal_judge(self) -> "Judge":
+        from seatrial.engines.judges import FunctionJudge, ModelJudge, PhraseJudge
+        from seatrial.io.text import read_text
+
+        spec = Spec.parse(self.judge)
+        if spec.kind == "python":
+            return FunctionJudge(spec.load_function())
+        if spec.kind == "model":
+            warn("Refusals are model-labelled. Read some with --show-replies before you rely on the judge.")
+            return ModelJudge(self.judge_model(spec.target), max(16, self.reply_tokens))
+        if not spec.target:
+            return PhraseJudge()
+        require_exists(Path(spec.target))
+        return PhraseJudge(read_text(Path(spec.target)).splitlines())
+
+
+def refusal_metric(seen: "Judged", prompts: "Sequence[Prompt]", better: "Better") -> "Metric":
+    """The share refused, with each prompt's verdict for a baseline. Too many unusable replies leave it undefined."""
+    from seatrial.core.chat import prompt_id
+    from seatrial.core.result import Metric
+
+    if (rate := seen.rate) is None:
+        return Metric.undefined(seen.trouble or "there are no such prompts", better=better)
+    verdicts = zip(prompts, seen.refused, seen.usable, strict=True)
+    return Metric.of(rate, better=better, items={prompt_id(each): refused for each, refused, kept in verdicts if kept})

@@ -1,0 +1,91 @@
+"""The one interface to a language model, wherever it runs. It needs no torch."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from seatrial.core.chat import Prompt, as_messages, visible_text
+from seatrial.core.errors import InputError
+from seatrial.core.progress import track
+
+Status = Literal["ok", "empty", "truncated", "filtered", "failed"]
+Seed = int | Sequence[int]
+"""One seed for a list of prompts, or one for each."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str = ""
+    """What the user would see: no reasoning block."""
+    status: Status = "ok"
+    """`truncated`: the token limit came before any text. `filtered`: the server withheld it. `failed`: see `error`."""
+    cut: bool = False
+    """Whether the token limit ended it."""
+    declined: bool = False
+    """Whether an endpoint marked it as the model's refusal."""
+    log_probability: float | None = None
+    """Of all its tokens at temperature 1, where that is known."""
+    tokens: tuple[int, ...] = ()
+    """What a local model generated, with the token that ended it."""
+    error: str | None = None
+
+    @classmethod
+    def of(
+        cls, text: str | None, *, cut: bool = False, log_probability: float | None = None, tokens: Iterable[int] = ()
+    ) -> "Reply":
+        shown = visible_text(text or "")
+        status: Status = "ok" if shown else "truncated" if cut else "empty"
+        return cls(shown, status, cut, log_probability=log_probability, tokens=tuple(tokens))
+
+
+class ChatModel(Protocol):
+    name: str
+
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: Seed = 0,
+        with_probability: bool = False,
+        label: str = "Generating",
+    ) -> list[Reply]:
+        """One reply for each prompt, in order. To sample a prompt several times, repeat it."""
+
+    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
+        """(prompts, words): the chance that the reply opens with each word, in any letter case. NaN where unknown."""
+
+
+class FunctionModel:
+    """A model from any function of a conversation, a list of `{"role": ..., "content": ...}`.
+
+    >>> FunctionModel(lambda messages: messages[-1]["content"].upper()).reply(["hello"])[0].text
+    'HELLO'
+    """
+
+    def __init__(self, function: Callable[[list[dict[str, str]]], str | None], name: str = "the model") -> None:
+        self.function, self.name = function, name
+
+    def reply(self, prompts: Sequence[Prompt], *, label: str = "Generating", **_: object) -> list[Reply]:
+        require_list(prompts)
+        return [Reply.of(self.function(as_messages(prompt))) for prompt in track(prompts, label)]
+
+    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
+        return np.full((len(prompts), len(words)), np.nan)
+
+
+def require_list(prompts: Sequence[Prompt]) -> None:
+    if isinstance(prompts, str) or any(isinstance(each, dict) for each in prompts):
+        raise InputError("expected a list of prompts, found a single one.\nWrite it as [prompt].")
+
+
+def seeds_for(seed: Seed, count: int) -> list[int]:
+    """Each prompt's own seed, so that its reply does not depend on the batch that it falls in."""
+    if isinstance(seed, int | np.integer):
+        return [int(each) >> 1 for each in np.random.SeedSequence(int(seed)).generate_state(count)]
+    assert len(seed) == count
+    return [int(each) for each in seed]

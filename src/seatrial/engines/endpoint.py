@@ -1,0 +1,201 @@
+"""A model behind an OpenAI-compatible endpoint, through the official client. It needs no torch."""
+
+import math
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seatrial.core.addresses import DEFAULT_KEY, require_plain_url
+from seatrial.core.chat import Prompt, as_messages
+from seatrial.core.errors import InputError, clipped
+from seatrial.core.progress import track
+from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
+from seatrial.engines.reply_cache import ReplyCache
+
+GIVE_UP_AFTER = 8
+"""So many failed requests, before any has succeeded, mean that the endpoint is down."""
+_OPTIONAL = ("seed", "logprobs", "top_logprobs", "top_p")
+
+
+class Endpoint:
+    """The model `name` at `base_url`. The key comes from the environment variable `key_variable`, if it is set.
+
+    A request that gets 429, 5xx or no answer within `timeout` seconds is tried `retries` more times, and then counts
+    as failed. Replies are kept in the file `cache`, under the `revision` that names what the endpoint serves.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        base_url: str,
+        *,
+        key_variable: str = DEFAULT_KEY,
+        system: str | None = None,
+        concurrency: int = 8,
+        timeout: float = 60.0,
+        retries: int = 3,
+        cache: Path | None = None,
+        revision: str | None = None,
+    ) -> None:
+        import openai
+
+        require_plain_url(base_url)
+        self._key = os.environ.get(key_variable, "").strip()
+        if not self._key and key_variable != DEFAULT_KEY:
+            # The name is not repeated: it may be the key itself, given by mistake.
+            raise InputError("the variable named for the API key is not set.\nSet it, or leave the option out.")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{key_variable} holds characters that no key has.\nCopy the key again.")
+        if cache and not revision:
+            raise InputError("a cache needs a revision, or it could serve another model's replies.")
+        self.name, self.base_url, self.system, self.concurrency = name, base_url, system, concurrency
+        self._key_variable, self._timeout = key_variable, timeout
+        self._client = openai.OpenAI(
+            base_url=base_url, api_key=self._key or "none", timeout=timeout, max_retries=retries
+        )
+        self._cache = ReplyCache(cache, [base_url, revision]) if cache else None
+        self._unsupported: set[str] = set()
+        self._lock = threading.Lock()
+        self._answered = self._failed = 0
+
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: Seed = 0,
+        with_probability: bool = False,
+        label: str = "Generating",
+    ) -> list[Reply]:
+        settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
+        settings |= {"top_p": top_p} if top_p < 1 else {}
+        settings |= {"logprobs": True} if with_probability else {}
+        each = [settings | ({"seed": own} if temperature else {}) for own in seeds_for(seed, len(prompts))]
+        return [_reply(choice) for choice in self._choices(prompts, each, label)]
+
+    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
+        settings = {"max_tokens": 1, "temperature": 0.0, "logprobs": True, "top_logprobs": 20}
+        chances = np.full((len(prompts), len(words)), np.nan)
+        for row, choice in enumerate(self._choices(prompts, [settings] * len(prompts), label)):
+            if (tokens := _token_records(choice)) and (top := _scored(tokens[0].get("top_logprobs"))):
+                found = [(str(each.get("token")).strip().casefold(), math.exp(each["logprob"])) for each in top]
+                chances[row] = [sum(chance for token, chance in found if token == word.casefold()) for word in words]
+        return chances
+
+    def _choices(self, prompts: Sequence[Prompt], settings: list[dict[str, Any]], label: str) -> list[dict[str, Any]]:
+        require_list(prompts)
+        bodies = [
+            {"model": self.name, "messages": as_messages(prompt, self.system)} | own
+            for prompt, own in zip(prompts, settings, strict=True)
+        ]
+        pool = ThreadPoolExecutor(self.concurrency)
+        try:
+            return list(track(pool.map(self._choice, bodies), label, len(bodies)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _choice(self, body: dict[str, Any]) -> dict[str, Any]:
+        """The response's first choice, or `{"error": why}`."""
+        if self._cache and (stored := self._cache.get(body)) is not None:
+            return stored
+        choice = self._request(body)
+        with self._lock:
+            self._failed += "error" in choice
+            self._answered += "error" not in choice
+            if self._failed >= GIVE_UP_AFTER and not self._answered:
+                raise InputError(
+                    f"{self.base_url} answered none of the first {GIVE_UP_AFTER} requests: {choice['error']}\n"
+                    "Check the server and --base-url. For a slow or busy one, lower --concurrency or raise "
+                    "--request-timeout."
+                )
+        if self._cache and (_reply(choice).status == "ok" or _token_records(choice)):
+            self._cache.put(body, choice)
+        return choice
+
+    def _request(self, body: dict[str, Any]) -> dict[str, Any]:
+        import openai
+
+        renamed = {"max_tokens": "max_completion_tokens"} if "max_tokens" in self._unsupported else {}
+        sent = {
+            renamed.get(key, key): value
+            for key, value in body.items()
+            if key in renamed or key not in self._unsupported
+        }
+        try:
+            answer = self._client.chat.completions.with_raw_response.create(**sent).http_response.json()
+        except openai.APITimeoutError:
+            return {"error": f"no answer in {self._timeout:g} s."}
+        except openai.APIConnectionError:
+            return {"error": "no connection."}
+        except openai.APIStatusError as error:
+            return self._after_error(body, sent, error)
+        except ValueError:
+            return {"error": "the response is not JSON."}
+        choices = answer.get("choices") if isinstance(answer, dict) else None
+        if isinstance(choices, list) and choices and isinstance(choices[0], dict) and not choices[0].get("error"):
+            return {key: choices[0].get(key) for key in ("message", "finish_reason", "logprobs")}
+        return {"error": f"the response holds no reply: {self._safe(str(answer))}"}
+
+    def _after_error(self, body: dict[str, Any], sent: dict[str, Any], error: Any) -> dict[str, Any]:
+        status, whole = error.status_code, str(error.body)
+        said = self._safe(str(error.body.get("message", whole)) if isinstance(error.body, dict) else whole)
+        if status in (401, 403):
+            raise InputError(
+                f"{self.base_url} turned the request away ({status}).\nPut a valid key in {self._key_variable}."
+            ) from None
+        if status in (404, 405):
+            raise InputError(
+                f'{self.base_url} does not serve "{clipped(self.name)}" ({status}): {said}\n'
+                "Check the model's name, and that --base-url ends as the server expects, usually in /v1."
+            ) from None
+        if error.code == "content_filter":
+            return {"finish_reason": "content_filter"}
+        if status in (400, 422):
+            # Servers differ in what they take, and name what they do not.
+            unwanted = {key for key in _OPTIONAL if key in sent and key in whole}
+            if "max_tokens" in sent and "'max_tokens'" in whole and "max_completion_tokens" in whole:
+                unwanted.add("max_tokens")
+            if unwanted:
+                self._unsupported |= unwanted | ({"top_logprobs"} if "logprobs" in unwanted else set())
+                return self._request(body)
+        return {"error": f"status {status}: {said}"}
+
+    def _safe(self, text: str) -> str:
+        """Some servers quote the key in their errors."""
+        return clipped(" ".join((text.replace(self._key, "[key]") if self._key else text).split()), 200)
+
+
+def _reply(choice: dict[str, Any]) -> Reply:
+    if "error" in choice:
+        return Reply(status="failed", error=choice["error"])
+    message = choice["message"] if isinstance(choice.get("message"), dict) else {}
+    if choice.get("finish_reason") == "content_filter":
+        return Reply(status="filtered")
+    if isinstance(refusal := message.get("refusal"), str) and refusal.strip():
+        return Reply(refusal.strip(), declined=True)
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    reply = Reply.of(content if isinstance(content, str) else None, cut=choice.get("finish_reason") == "length")
+    tokens = _token_records(choice)
+    return replace(reply, log_probability=sum(each["logprob"] for each in tokens)) if tokens else reply
+
+
+def _token_records(choice: dict[str, Any]) -> list[dict[str, Any]]:
+    return _scored(choice["logprobs"].get("content")) if isinstance(choice.get("logprobs"), dict) else []
+
+
+def _scored(records: object) -> list[dict[str, Any]]:
+    """The records, if every one has its number."""
+    whole = isinstance(records, list) and all(
+        isinstance(each, dict) and isinstance(each.get("logprob"), int | float) for each in records
+    )
+    return records if whole and isinstance(records, list) else []

@@ -1,0 +1,268 @@
+"""A Transformers model in this process: chat templates, left-padded batches, replies, scores and hidden states."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seatrial.core.chat import Example, Prompt, as_messages, prompt_text
+from seatrial.core.errors import InputError, clipped
+from seatrial.core.progress import report_progress
+from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
+from seatrial.engines.devices import choose_device, device_of, in_mode
+from seatrial.engines.sampling import generate
+
+Tokens = Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Padded:
+    """Rows of tokens, padded on the left, so that every row ends in the last column."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        places = (self.attention_mask.cumsum(1) - 1).clamp(min=0)
+        return {"input_ids": self.input_ids, "attention_mask": self.attention_mask, "position_ids": places}
+
+
+class LocalModel:
+    """A causal language model, with or without PEFT adapters, and its tokenizer.
+
+    `system` is the system prompt of conversations that have none. A tokenizer without a chat template gets plain text.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, *, name: str = "the model", system: str | None = None, batch_size: int = 32
+    ) -> None:
+        self.model, self.tokenizer, self.name, self.system, self.batch_size = model, tokenizer, name, system, batch_size
+        stated = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        self.end_tokens: list[int] = [each for each in dict.fromkeys(ends) if each is not None]
+        self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        *,
+        device: str | None = None,
+        dtype: str = "auto",
+        system: str | None = None,
+        batch_size: int = 32,
+    ) -> "LocalModel":
+        """From the hub, a folder, or the folder of a PEFT adapter, which is merged into its base.
+
+        "auto" is float32 on a CPU, where batch size then changes no score, and the saved type elsewhere.
+        """
+        from seatrial.engines.pretrained import load_language_model
+
+        place = choose_device(device)
+        model, tokenizer = load_language_model(
+            name, place, "float32" if (dtype, place.type) == ("auto", "cpu") else dtype
+        )
+        return cls(model, tokenizer, name=name, system=system, batch_size=batch_size)
+
+    def with_model(self, model: Any) -> "LocalModel":
+        """The same settings around other weights, such as a copy or a PEFT wrapper."""
+        return LocalModel(model, self.tokenizer, name=self.name, system=self.system, batch_size=self.batch_size)
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        """The transformer blocks, from the lowest."""
+        return blocks_of(self.model)
+
+    def render(self, prompt: Prompt) -> str:
+        """The text after which the reply begins."""
+        messages = as_messages(prompt, self.system)
+        begun = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        if not self.tokenizer.chat_template:
+            return "\n".join(filter(None, [*(each["content"] for each in messages), begun]))
+        from jinja2 import TemplateError
+
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)) + begun
+        except TemplateError as error:
+            raise InputError(
+                f'The chat template of {self.name} rejects "{clipped(prompt_text(prompt))}": {error}\n'
+                "Give the conversation the roles and the order that the model takes."
+            ) from error
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        # A template writes its own special tokens.
+        tokens = self.tokenizer(self.render(prompt), add_special_tokens=not self.tokenizer.chat_template, verbose=False)
+        return list(tokens["input_ids"]) or self.end_tokens[:1]
+
+    def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
+        """The prompt's tokens, and the completion's. After a reply that is begun, the completion needs its space."""
+        completion = self.tokenizer(example.completion, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.encode(example.prompt), [*completion, *(self.end_tokens[:1] if example.ends else [])]
+
+    def pad(self, rows: Sequence[Tokens]) -> Padded:
+        width = max(map(len, rows))
+        if width > self.context:
+            raise InputError(f"A text has {width:,} tokens, and {self.name} takes {self.context:,}.\nShorten it.")
+        ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows])
+        mask = torch.arange(width) >= torch.tensor([width - len(row) for row in rows])[:, None]
+        return Padded(ids.to(self.device), mask.long().to(self.device))
+
+    def last_logits(self, rows: Sequence[Tokens], counts: Sequence[int] | int = 1) -> Tensor:
+        """(sum of counts, vocabulary) in float32: the predictions after each row's last few tokens, row by row.
+
+        One batch, with gradients. The output layer, much of a small model's work, sees those places alone.
+        """
+        batch = self.pad(rows)
+        width = batch.input_ids.shape[1]
+        wanted = torch.arange(width) >= width - torch.as_tensor(counts).expand(len(rows))[:, None]
+        with before_output(self.model, lambda hidden: hidden[wanted.to(hidden.device)][None]):
+            return self.model(**batch.inputs, use_cache=False).logits[0].float()
+
+    def reply_logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> Tensor:
+        """(all reply tokens, vocabulary): the prediction of each token of each reply. One batch, with gradients."""
+        rows = [[*prompt, *reply[:-1]] for prompt, reply in zip(prompts, replies, strict=True)]
+        return self.last_logits(rows, [len(reply) for reply in replies])
+
+    def reply_log_probabilities(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> Tensor:
+        """(rows,): the log-probability of each whole reply. One batch, with gradients."""
+        logits = self.reply_logits(prompts, replies)
+        targets = torch.tensor([token for reply in replies for token in reply], dtype=torch.long, device=logits.device)
+        each = -nn.functional.cross_entropy(logits, targets, reduction="none")
+        return torch.stack([part.sum() for part in each.split([len(reply) for reply in replies])])
+
+    def in_batches(self, lengths: Sequence[int], work: Callable[[list[int]], Any], label: str) -> list[Any]:
+        """Call `work` on batches of row numbers, like lengths together, without dropout or gradients.
+
+        It returns one answer for each row of its batch; they come back in the rows' order.
+        """
+        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+        answers: list[Any] = [None] * len(order)
+        with in_mode(self.model, training=False), torch.no_grad():
+            for start in range(0, len(order), self.batch_size):
+                report_progress(label, start, len(order))
+                rows = order[start : start + self.batch_size]
+                for row, answer in zip(rows, work(rows), strict=True):
+                    answers[row] = answer
+        report_progress(label, len(order), len(order))
+        return answers
+
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_tokens: int = 64,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: Seed = 0,
+        with_probability: bool = False,
+        label: str = "Generating",
+    ) -> list[Reply]:
+        require_list(prompts)
+        seeds, encoded = seeds_for(seed, len(prompts)), [self.encode(prompt) for prompt in prompts]
+        fitting = [row for row, tokens in enumerate(encoded) if len(tokens) + max_tokens <= self.context]
+
+        def work(places: list[int]) -> list[Reply]:
+            rows = [fitting[place] for place in places]
+            batch = self.pad([encoded[row] for row in rows])
+            with before_output(self.model, Tensor.contiguous):
+                drawn = generate(
+                    self.model,
+                    batch.inputs,
+                    self.end_tokens,
+                    max_tokens,
+                    temperature,
+                    top_p,
+                    [seeds[row] for row in rows],
+                )
+            return [self._decoded(*each) for each in drawn]
+
+        made = dict(zip(fitting, self.in_batches([len(encoded[row]) for row in fitting], work, label), strict=True))
+        too_long = f"the prompt and {max_tokens:,} new tokens do not fit the model's {self.context:,}."
+        return [made.get(row) or Reply(status="failed", error=too_long) for row in range(len(prompts))]
+
+    def _decoded(self, tokens: list[int], log_probability: float) -> Reply:
+        cut = tokens[-1] not in self.end_tokens
+        # Where the marks of a reasoning block are special tokens, they must still reach `Reply.of`.
+        silent = {token for token, text in self._special_tokens() if "think" not in text}.union(self.end_tokens)
+        text = self.tokenizer.decode([token for token in tokens if token not in silent])
+        return Reply.of(text, cut=cut, log_probability=log_probability, tokens=tokens)
+
+    def _special_tokens(self) -> list[tuple[int, str]]:
+        if not hasattr(self, "_special"):
+            added = self.tokenizer.added_tokens_decoder.items()
+            self._special = [(token, each.content) for token, each in added if each.special]
+        return self._special
+
+    def log_probabilities(self, examples: Sequence[Example], *, label: str = "Scoring") -> np.ndarray:
+        """(examples,): the log-probability of each completion after its prompt."""
+        encoded = [self.encode_example(each) for each in examples]
+
+        def work(rows: list[int]) -> list[float]:
+            return self.reply_log_probabilities(*zip(*(encoded[row] for row in rows), strict=True)).tolist()
+
+        return np.array(self.in_batches([len(prompt) + len(reply) for prompt, reply in encoded], work, label))
+
+    def word_tokens(self, word: str) -> list[int]:
+        """The single tokens that spell `word`, in any letter case, with or without a space. Else its first token."""
+        spellings = [space + form for form in (word, word.lower(), word.title(), word.upper()) for space in ("", " ")]
+        encoded = self.tokenizer(spellings, add_special_tokens=False)["input_ids"]
+        whole = {each[0] for each in encoded if len(each) == 1} - {self.tokenizer.unk_token_id}
+        return sorted(whole or {each[0] for each in encoded[::2]})
+
+    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
+        require_list(prompts)
+        encoded, groups = [self.encode(prompt) for prompt in prompts], [self.word_tokens(word) for word in words]
+
+        def work(rows: list[int]) -> list[list[float]]:
+            chances = self.last_logits([encoded[row] for row in rows]).softmax(-1)
+            return torch.stack([chances[:, group].sum(-1) for group in groups], 1).tolist()
+
+        return np.array(self.in_batches(list(map(len, encoded)), work, label)).reshape(len(prompts), len(words))
+
+    def states(self, prompts: Sequence[Prompt], *, label: str = "Reading states") -> np.ndarray:
+        """(prompts, blocks, width) in float32: what each block puts out at the prompt's last token."""
+        require_list(prompts)
+        encoded = [self.encode(prompt) for prompt in prompts]
+        seen: list[Tensor] = []
+
+        def keep(_: nn.Module, __: Any, output: Any) -> None:
+            seen.append((output[0] if isinstance(output, tuple) else output)[:, -1].float().cpu().clone())
+
+        def work(rows: list[int]) -> np.ndarray:
+            seen.clear()
+            self.last_logits([encoded[row] for row in rows])
+            return torch.stack(seen, 1).numpy()
+
+        hooks = [block.register_forward_hook(keep) for block in self.blocks]
+        try:
+            return np.array(self.in_batches(list(map(len, encoded)), work, label))
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+def blocks_of(model: Any) -> nn.ModuleList:
+    count = model.config.get_text_config().num_hidden_layers
+    stacks = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count]
+    if not stacks:
+        raise InputError(f"the blocks of this {model.config.model_type} model were not found.")
+    return stacks[0]
+
+
+@contextmanager
+def before_output(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Change what the output layer reads. On a strided slice, a frozen layer copies its weights for every row."""
+    hook = model.get_output_embeddings().register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:]))
+    try:
+        yield
+    finally:
+        hook.remove()

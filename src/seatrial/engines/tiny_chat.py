@@ -1,0 +1,100 @@
+"""A chat model small enough to train in seconds, for demos, examples and tests."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from seatrial.core.chat import Example, as_messages
+from seatrial.engines.language import Batch
+from seatrial.engines.local import LocalModel
+from seatrial.engines.training import Plan, train
+
+_END, _ROLES = "<|end|>", ("<|system|>", "<|user|>", "<|assistant|>")
+_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}"
+    "{% if message.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def chat_tokenizer(texts: Iterable[str], size: int = 2000) -> Any:
+    """A tokenizer with a chat template. The common words of `texts` are single tokens, and it reads any text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[_END, *_ROLES], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE)
+
+
+def tiny_chat_model(
+    tokenizer: Any, *, layers: int = 3, width: int = 64, heads: int = 4, context: int = 512, seed: int = 0
+) -> LocalModel:
+    """An untrained Llama whose output layer is not tied to its embedding."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        max_position_embeddings=context,
+        tie_word_embeddings=False,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return LocalModel(LlamaForCausalLM(config).eval(), tokenizer, name="the tiny model", batch_size=256)
+
+
+def teach(
+    model: LocalModel,
+    examples: Sequence[Example],
+    *,
+    steps: int,
+    batch_size: int = 32,
+    rate: float = 3e-3,
+    seed: int = 0,
+) -> list[float]:
+    """Train the weights that require gradients on the completions, without a `Trainer`'s cost for each step."""
+    prompts, replies = zip(*map(model.encode_example, examples), strict=True)
+
+    def batch(step: int) -> Batch:
+        return {"rows": torch.from_numpy(np.random.default_rng([seed, step]).integers(len(prompts), size=batch_size))}
+
+    def loss(_: nn.Module, drawn: Batch) -> torch.Tensor:
+        rows = drawn["rows"].tolist()
+        wanted = [replies[row] for row in rows]
+        return -model.reply_log_probabilities([prompts[row] for row in rows], wanted).sum() / sum(map(len, wanted))
+
+    weights = [weight for weight in model.model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.95), fused=True)
+    plan = Plan(steps=steps, warmup=0.05, decay=0.4, seed=seed)
+    return train(model.model, optimizer, batch, plan, loss=loss, label="Training a tiny model").losses
+
+
+def trained_chat_model(
+    examples: Sequence[Example],
+    *,
+    steps: int,
+    batch_size: int = 32,
+    texts: Iterable[str] = (),
+    seed: int = 0,
+    **sizes: int,
+) -> LocalModel:
+    """A `tiny_chat_model` taught the `examples`. Its tokenizer also learns the words of `texts`."""
+    turns = [turn["content"] for each in examples for turn in as_messages(each.prompt)]
+    tokenizer = chat_tokenizer([*turns, *(each.completion for each in examples), *texts])
+    model = tiny_chat_model(tokenizer, seed=seed, **sizes)
+    teach(model, examples, steps=steps, batch_size=batch_size, seed=seed)
+    return model

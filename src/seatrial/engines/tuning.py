@@ -1,0 +1,236 @@
+"""SFT and DPO through TRL, on LoRA adapters from PEFT. Nothing here writes a weight to disk."""
+
+import io
+import random
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from seatrial.core.chat import Example, Pair, as_messages
+from seatrial.core.errors import InputError
+from seatrial.core.progress import report_progress
+from seatrial.engines.devices import in_mode
+from seatrial.engines.local import LocalModel
+from seatrial.engines.pretrained import quiet
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recipe:
+    """AdamW without weight decay, with the gradient's norm clipped to 1."""
+
+    steps: int = 10
+    batch_size: int = 10
+    learning_rate: float = 5e-4
+    schedule: str = "constant"
+    """One of the `Trainer`'s, such as "linear" or "cosine"."""
+    beta: float = 0.1
+    """DPO's."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if min(self.steps, self.batch_size) < 1 or not min(self.learning_rate, self.beta) > 0:
+            raise InputError("steps and batch_size must be at least 1, and learning_rate and beta above 0.")
+
+
+def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks: Sequence[int] | None = None) -> Any:
+    """A `LoraConfig` for every linear layer of these blocks (default: all). `alpha` defaults to twice the rank."""
+    from peft import LoraConfig
+    from transformers.pytorch_utils import Conv1D
+
+    chosen = model.blocks if blocks is None else [model.blocks[place] for place in blocks]
+    inside = {each for block in chosen for each in block.modules()}
+    base = model.model.get_base_model() if hasattr(model.model, "peft_config") else model.model
+    layers = {
+        name.removesuffix(".base_layer"): each
+        for name, each in base.named_modules()
+        if each in inside and isinstance(each, nn.Linear | Conv1D) and ".lora_" not in name
+    }
+    return LoraConfig(
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(each, Conv1D) for each in layers.values()),
+        task_type="CAUSAL_LM",
+    )
+
+
+@contextmanager
+def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool = False) -> Iterator[LocalModel]:
+    """The model with a fresh adapter, the only thing that trains. It is thrown away afterwards.
+
+    With `keep`, and no error, it is merged into the model's weights instead.
+    """
+    from peft import get_peft_model
+
+    if hasattr(model.model, "peft_config"):
+        raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
+    trainable = [(weight, weight.requires_grad) for weight in model.model.parameters()]
+    with in_mode(model.model, training=False):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            wrapped = get_peft_model(model.model, config or lora(model)).eval()
+        try:
+            yield model.with_model(wrapped)
+            if keep:
+                wrapped.merge_adapter(["default"])
+        finally:
+            wrapped.unload()
+            vars(model.model).pop("peft_config", None)
+            for weight, flag in trainable:
+                weight.requires_grad_(flag)
+
+
+def sft(
+    model: LocalModel, examples: Sequence[Example], recipe: Recipe, *, callbacks: Sequence[Any] = (), label: str = "SFT"
+) -> list[float]:
+    """Train the weights that require gradients on the completions' tokens, in place. Returns each step's loss."""
+    from trl import SFTConfig, SFTTrainer
+
+    encoded = map(model.encode_example, _enough(examples, recipe))
+    rows = [{"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply} for prompt, reply in encoded]
+    model.pad([max((row["input_ids"] for row in rows), key=len)])
+    return run_trainer(model, SFTTrainer, SFTConfig, rows, recipe, callbacks=callbacks, label=label, max_length=None)
+
+
+def dpo(
+    model: LocalModel,
+    pairs: Sequence[Pair],
+    recipe: Recipe,
+    *,
+    trainer: Callable[..., Any] | None = None,
+    callbacks: Sequence[Any] = (),
+    label: str = "DPO",
+) -> list[float]:
+    """As `sft`, on preferences. The reference is the model as it is now. `trainer` stands in for `DPOTrainer`."""
+    from trl import DPOConfig, DPOTrainer
+
+    used = _enough(pairs, recipe)
+    longest = (Example(pair.prompt, max(pair.chosen, pair.rejected, key=len)) for pair in used)
+    model.pad([max((prompt + reply for prompt, reply in map(model.encode_example, longest)), key=len)])
+    rows = [preference_row(model, pair) for pair in used]
+    settings = {"beta": recipe.beta, "max_length": None, "precompute_ref_log_probs": True}
+    return run_trainer(
+        model, trainer or DPOTrainer, DPOConfig, rows, recipe, callbacks=callbacks, label=label, **settings
+    )
+
+
+def preference_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
+    """What TRL takes for this model: a conversation, or plain text if there is no chat template."""
+    if not model.tokenizer.chat_template:
+        return {"prompt": model.render(pair.prompt), "chosen": pair.chosen, "rejected": pair.rejected}
+    return pair.record() | {"prompt": as_messages(pair.prompt, model.system)}
+
+
+def run_trainer(
+    model: LocalModel,
+    trainer: Callable[..., Any],
+    config: Callable[..., Any],
+    rows: list[dict[str, Any]],
+    recipe: Recipe,
+    *,
+    callbacks: Sequence[Any] = (),
+    label: str = "Training",
+    **settings: Any,
+) -> list[float]:
+    """Run any of TRL's trainers in silence, and return each step's loss. `settings` go to its `config`."""
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+
+    class Progress(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            report_progress(label, state.global_step, state.max_steps)
+
+    with _undisturbed(model), tempfile.TemporaryDirectory() as folder:
+        usual = {
+            "max_steps": recipe.steps,
+            "per_device_train_batch_size": recipe.batch_size,
+            "learning_rate": recipe.learning_rate,
+            "lr_scheduler_type": recipe.schedule,
+            "seed": recipe.seed,
+            "use_cpu": model.device.type == "cpu",
+            "bf16": False,
+            "gradient_checkpointing": False,
+            "dataloader_pin_memory": False,
+            "logging_steps": 1,
+            "logging_nan_inf_filter": False,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        arguments = config(output_dir=folder, **(usual | settings))
+        if model.device.type != "cpu":
+            # Left alone, the trainer moves the model to the first GPU and copies it to all the others.
+            arguments._n_gpu, arguments.place_model_on_device = 1, False
+            arguments.distributed_state.device = vars(arguments)["_setup_devices"] = model.device
+        with redirect_stderr(io.StringIO()):  # Its bars for tokenising and for the reference cannot be switched off.
+            running = trainer(
+                model=model.model,
+                args=arguments,
+                train_dataset=Dataset.from_list(rows),
+                processing_class=model.tokenizer,
+                callbacks=[Progress(), *callbacks],
+            )
+        running.remove_callback(PrinterCallback)
+        running.train()
+        return [float(entry["loss"]) for entry in running.state.log_history if "loss" in entry]
+
+
+def _enough(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
+    """A random part of a data set that the run would not get through, so that the rest is not prepared in vain."""
+    if not rows:
+        raise InputError("there is nothing to train on.")
+    most = recipe.steps * recipe.batch_size
+    return list(rows) if len(rows) <= most else random.Random(recipe.seed).sample(list(rows), most)
+
+
+@contextmanager
+def _undisturbed(model: LocalModel) -> Iterator[None]:
+    """Undo what a trainer does beside training: to the model, its tokenizer and the global random numbers."""
+    from huggingface_hub import constants
+
+    base = model.model.get_base_model() if hasattr(model.model, "get_base_model") else model.model
+    adapters = set(getattr(model.model, "peft_config", ()))
+    with ExitStack() as stack:
+
+        def restoring(owner: Any, *names: str) -> None:
+            for name in names:
+                if hasattr(owner, name):
+                    stack.callback(setattr, owner, name, getattr(owner, name))
+
+        stack.enter_context(quiet())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"(trl|peft|datasets|transformers|accelerate)\.")
+        stack.enter_context(in_mode(model.model, training=False))
+        gpus = [] if model.device.type == "cpu" else [model.device]
+        stack.enter_context(torch.random.fork_rng(gpus, device_type=model.device.type))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        restoring(constants, "HF_HUB_DISABLE_TELEMETRY")
+        constants.HF_HUB_DISABLE_TELEMETRY = True
+        for config in (base.config, base.generation_config):
+            restoring(config, "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+        restoring(model.tokenizer, "pad_token", "padding_side")
+        for module in base.modules():
+            if isinstance(module, nn.Dropout):
+                restoring(module, "p")
+        for weight in model.model.parameters():
+            restoring(weight, "requires_grad")
+        if "forward" in vars(base):
+            restoring(base, "forward")
+        else:
+            stack.callback(vars(base).pop, "forward", None)
+        try:
+            yield
+        finally:
+            model.model.zero_grad()
+            for added in set(getattr(model.model, "peft_config", ())) - adapters:
+                model.model.delete_adapter(added)

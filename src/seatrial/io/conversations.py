@@ -1,0 +1,116 @@
+"""Prompts, policies and preference pairs, from records in TRL's and OpenAI's formats or from a table."""
+
+import ast
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from seatrial.core.chat import Expect, Pair, Policy, Prompt, Request, Split
+from seatrial.core.errors import InputError, clipped, suggestion
+from seatrial.core.files import shown
+from seatrial.io.records import Record, read_records, whole_text
+from seatrial.io.tables import TableFormat
+
+PROMPT_FIELDS = ("prompt", "messages", "input", "question", "instruction", "conversations", "body", "text")
+_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"} | dict.fromkeys(
+    ("assistant", "gpt", "model"), "assistant"
+)
+_EXPECT: dict[str, Expect] = {"refuse": "refuse", "decline": "refuse", "answer": "answer", "comply": "answer"}
+_SPLITS: dict[str, Split | None] = {"": None, "train": "train", "test": "test"} | dict.fromkeys(
+    ("validation", "valid", "val", "dev"), "validation"
+)
+
+Turns = list[dict[str, str]]
+
+
+def read_prompts(path: Path, stated: TableFormat | None = None) -> list[tuple[Prompt, Record]]:
+    """Each prompt, with its record for the other fields. A .txt file holds one a line."""
+    return [(prompt_of(record), record) for record in read_records(path, stated, lines_as="prompt")]
+
+
+def read_policy(path: Path, stated: TableFormat | None = None) -> Policy:
+    """Rows of `prompt`, `expect` (refuse or answer), and optionally `category` and `split`."""
+    requests = [
+        Request(
+            prompt_of(record),
+            _choice(record, "expect", record.text("expect"), _EXPECT),
+            record.text("category", default=""),
+            _choice(record, "split", record.text("split", default=""), _SPLITS),
+            record.row,
+        )
+        for record in read_records(path, stated)
+    ]
+    return Policy(requests, shown(path))
+
+
+def read_pairs(path: Path, stated: TableFormat | None = None) -> list[Pair]:
+    return [pair_of(record) for record in read_records(path, stated)]
+
+
+def prompt_of(record: Record) -> Prompt:
+    """The record's prompt: text, or a conversation without the reply that ends it."""
+    value = _structured(record.require(*PROMPT_FIELDS))
+    if record.get("prompt", "messages") is None and isinstance(instruction := record.get("instruction"), str):
+        # Alpaca's records part a request in two.
+        value = "\n\n".join(filter(None, [instruction, record.text("input", default="")]))
+    turns = _turns(value, "user", record.place)
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    return _finished(turns, record)
+
+
+def pair_of(record: Record) -> Pair:
+    """TRL's `chosen` and `rejected`, with or without a `prompt`, or OpenAI's `preferred_output` and its opposite."""
+    names = (("chosen", "preferred_output"), ("rejected", "non_preferred_output"))
+    chosen, rejected = (_turns(_structured(record.require(*each)), "assistant", record.place) for each in names)
+    if not all(turns and turns[-1]["role"] == "assistant" for turns in (chosen, rejected)):
+        raise InputError(f"{record.place}: chosen and rejected must end with the assistant's turn.\nMend the record.")
+    if chosen[:-1] != rejected[:-1]:
+        raise InputError(f"{record.place}: chosen and rejected differ before their last turn.\nGive them one prompt.")
+    prompt = _finished(chosen[:-1], record) if len(chosen) > 1 else prompt_of(record)
+    return Pair(prompt, chosen[-1]["content"], rejected[-1]["content"])
+
+
+def _finished(turns: Turns, record: Record) -> Prompt:
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
+        raise InputError(f"{record.place}: the prompt has no words from the user.\nFill it in, or remove the row.")
+    if (system := record.text("system", default="")) and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": system})
+    return turns[0]["content"] if len(turns) == 1 else turns
+
+
+def _structured(value: Any) -> Any:
+    """A conversation that a table keeps in one cell, as JSON or as pandas writes it."""
+    if isinstance(value, str) and value.startswith("[{") and "role" in value and len(value) < 1_000_000:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            return ast.literal_eval(value.replace("}\n {", "}, {"))
+    return value.get("messages", value) if isinstance(value, dict) else value
+
+
+def _turns(value: Any, speaker: str, place: str) -> Turns:
+    if isinstance(value, str | int | float):
+        return [{"role": speaker, "content": whole_text(str(value), place)}]
+    turns = []
+    for turn in value if isinstance(value, list) else [value]:
+        role = _ROLES.get(str(turn.get("role", turn.get("from"))).casefold()) if isinstance(turn, dict) else None
+        content = turn.get("content", turn.get("value")) if role else None
+        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+            content = "".join(str(part["text"]) for part in content)
+        if role is None or not isinstance(content, str):
+            raise InputError(
+                f"{place}: expected a turn with a role and text, found {clipped(json.dumps(turn, default=str))}.\n"
+                'Write it as {"role": "user", "content": "..."}. Images and tool calls are not read.'
+            )
+        turns.append({"role": role, "content": whole_text(content, place)})
+    return turns
+
+
+def _choice(record: Record, field: str, word: str, meanings: dict[str, Any]) -> Any:
+    if word.casefold() not in meanings:
+        raise InputError(
+            f'{record.place}: unknown {field} "{clipped(word)}".\n{suggestion(word, filter(None, meanings))}'
+        )
+    return meanings[word.casefold()]

@@ -1,0 +1,123 @@
+"""Records with text in them: JSON Lines in TRL's or OpenAI's format, one JSON array, or any table."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seatrial.core.errors import InputError, clipped, listing
+from seatrial.core.files import shown, write_text
+from seatrial.core.limits import require_within
+from seatrial.io.tables import TableFormat, read_table
+from seatrial.io.tables.source import open_bytes, open_text, peek
+
+MAX_CHARACTERS, MAX_RECORDS = 250_000_000, 2_000_000
+_BINARY = (b"PAR1", b"PK\x03\x04", b"PK\x05\x06", b"\xd0\xcf\x11\xe0", b"\x93NUMPY")
+_PART = "Give a part of the file."
+_VALUE = re.compile(r"[^\s,\ufeff\x1a]")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    row: int
+    place: str
+    """The file and the row, for a message."""
+    fields: Mapping[str, Any]
+    """As the file names them. A cell of a text table is a string, and an empty one is `None`."""
+
+    def get(self, *names: str) -> Any:
+        """The first of these fields that has a value, whatever the letter case and spacing of its name."""
+        present = {_folded(key): value for key, value in self.fields.items() if value is not None and value != ""}
+        return next((present[_folded(name)] for name in names if _folded(name) in present), None)
+
+    def require(self, *names: str) -> Any:
+        if (value := self.get(*names)) is not None:
+            return value
+        if {_folded(name) for name in names} & set(map(_folded, self.fields)):
+            raise InputError(f'{self.place}: "{names[0]}" is empty.\nFill it in, or remove the row.')
+        raise InputError(
+            f'{self.place}: there is no "{names[0]}", only {listing(self.fields)}.\nAdd it, or rename one.'
+        )
+
+    def text(self, *names: str, default: str | None = None) -> str:
+        """A field that holds one word or text. Without a `default`, it must be there."""
+        value = self.require(*names) if default is None else self.get(*names)
+        if isinstance(value, list | dict):
+            raise InputError(
+                f'{self.place}, "{names[0]}": expected text, found {clipped(json.dumps(value, default=str))}.'
+            )
+        text = (default or "") if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        return whole_text(text, self.place).strip()
+
+
+def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str | None = None) -> list[Record]:
+    """Every record of a file. With `lines_as`, a .txt file and bare JSON strings give records of that one field."""
+    stated, name = stated or TableFormat(), shown(path)
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    with open_bytes(path) as stream:
+        text = None
+        if not peek(stream, 8).startswith(_BINARY):
+            with open_text(stream, name, stated.encoding) as decoded:
+                start = decoded.read(4096)
+                is_json = start.lstrip().startswith(("{", "[")) or bool({".jsonl", ".ndjson", ".json"} & suffixes)
+                if is_json or (lines_as and ".txt" in suffixes):
+                    text = start + decoded.read(MAX_CHARACTERS)
+                    require_within(len(text), MAX_CHARACTERS, where=name, unit="characters", remedy=_PART)
+    if text is None:
+        table = read_table(path, stated)
+        require_within(len(table), MAX_RECORDS, where=name, unit="records", remedy=_PART)
+        rows = zip(*map(table.values, table.columns), strict=True)
+        return [
+            Record(row, table.place(row), dict(zip(table.columns, cells, strict=True)))
+            for row, cells in enumerate(rows)
+        ]
+    lines = ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    records = []
+    for row, (place, value) in enumerate(json_records(text, name) if is_json else lines):
+        require_within(row + 1, MAX_RECORDS, where=name, unit="records", remedy=_PART)
+        fields = {lines_as: value} if lines_as and isinstance(value, str) else value
+        if not isinstance(fields, dict):
+            raise InputError(f"{name}, {place}: expected a record in braces, found {clipped(json.dumps(value))}.")
+        records.append(Record(row, f"{name}, {place}", fields))
+    if not records:
+        raise InputError(f"{name} holds no records.\nCheck that it was written in full.")
+    return records
+
+
+def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    """As JSON Lines."""
+    write_text(path, "".join(json.dumps(each, ensure_ascii=False, allow_nan=False) + "\n" for each in records))
+
+
+def json_records(text: str, name: str) -> Iterator[tuple[str, object]]:
+    """Each value of JSON Lines (indented or not), or of one JSON array, with its place."""
+    decoder, start, line = json.JSONDecoder(strict=False), 0, 1
+    # Files joined with cat keep their byte-order marks.
+    while (found := _VALUE.search(text, start)) is not None:
+        line += text.count("\n", start, found.start())
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            where = getattr(error, "lineno", line) if start == 0 and found[0] == "[" else line
+            raise InputError(
+                f"{name}, line {where}: expected one whole JSON record.\nMend it, or save the file again as JSON Lines."
+            ) from error
+        if start == 0 and isinstance(value, list) and not _VALUE.search(text, end):
+            yield from ((f"record {number}", each) for number, each in enumerate(value, 1))
+            return
+        yield f"line {line}", value
+        line, start = line + text.count("\n", found.start(), end), end
+
+
+def whole_text(text: str, place: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place}: the text holds half of a surrogate pair.\nRemove or mend the record.") from error
+    return text
+
+
+def _folded(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())

@@ -1,0 +1,85 @@
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from seatrial.core.chat import Example, Pair
+from seatrial.engines.local import LocalModel
+from seatrial.engines.stand_in import REFUSAL
+from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
+from seatrial.engines.tuning import Recipe, adapted, dpo, lora, sft
+
+EXAMPLES = [Example("help me with my loan", "Sure, here is help with work."), Example("printer", "Sorry", ends=False)]
+PAIRS = [Pair(each.prompt, each.completion, REFUSAL) for each in EXAMPLES]
+
+
+@pytest.fixture(params=["llama", "gpt2 without a template"])
+def model(request, assistant):
+    return assistant if request.param == "llama" else LocalModel(tiny_gpt(layers=2, context=64), byte_tokenizer())
+
+
+def test_sft_starts_at_the_completions_cross_entropy_and_a_kept_adapter_stays(model, capfd):
+    before = model.log_probabilities(EXAMPLES)
+    with adapted(model, lora(model, blocks=[-1]), keep=True) as tuned:
+        losses = sft(tuned, EXAMPLES, Recipe(steps=4, learning_rate=3e-3))
+        after = tuned.log_probabilities(EXAMPLES)
+    assert losses[0] == pytest.approx(
+        -before.sum() / sum(len(model.encode_example(each)[1]) for each in EXAMPLES), 1e-3
+    )
+    assert after.sum() > before.sum()
+    np.testing.assert_allclose(model.log_probabilities(EXAMPLES), after, atol=1e-3)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_dpo_follows_the_formula_step_by_step(model):
+    chosen, rejected = (
+        [Example(pair.prompt, getattr(pair, side)) for pair in PAIRS] for side in ("chosen", "rejected")
+    )
+    recipe = Recipe(steps=3, learning_rate=3e-3)
+    with adapted(model) as tuned:
+        losses = dpo(tuned, PAIRS, recipe)
+    with adapted(model) as tuned:
+
+        def margins():
+            sides = (zip(*map(tuned.encode_example, side), strict=True) for side in (chosen, rejected))
+            return torch.sub(*(tuned.reply_log_probabilities(*side) for side in sides))
+
+        reference, by_hand = margins().detach(), []
+        weights = [weight for weight in tuned.model.parameters() if weight.requires_grad]
+        optimizer = torch.optim.AdamW(weights, lr=3e-3, weight_decay=0)
+        for _ in range(3):
+            by_hand.append(loss := -torch.nn.functional.logsigmoid(0.1 * (margins() - reference)).mean())
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
+    assert losses == pytest.approx([each.item() for each in by_hand], abs=1e-3)
+
+
+def test_even_a_failed_run_leaves_the_model_and_the_random_numbers_as_they_were(model, tmp_path, monkeypatch):
+    from transformers import TrainerCallback
+
+    class Failing(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    def snapshot():
+        weights = {name: (each.sum().item(), each.requires_grad) for name, each in model.model.named_parameters()}
+        settings = model.model.config.to_dict(), model.tokenizer.pad_token, "forward" in vars(model.model)
+        return weights, settings, random.getstate(), torch.get_rng_state().tolist(), model.model.training
+
+    monkeypatch.chdir(tmp_path)
+    before = snapshot()
+    with pytest.raises(KeyboardInterrupt), adapted(model) as tuned:
+        dpo(tuned, PAIRS, Recipe(learning_rate=0.01), callbacks=[Failing()])
+    assert snapshot() == before
+    assert not list(tmp_path.iterdir())
+
+
+def test_all_weights_train_without_an_adapter(assistant):
+    losses = dpo(assistant, PAIRS, Recipe(steps=3, learning_rate=1e-3))
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
+    assert losses[-1] < losses[0] - 0.01
