@@ -1,0 +1,122 @@
+"""The server's mathematics: from the views' graphs to a cluster for every row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.arrays import FloatArray
+from seatrial.core.progress import track
+from seatrial.federated.multiview.anchors import Labels, best_order, crosstab, one_hot
+from seatrial.federated.multiview.categories import FEWEST_FOR_SHAPE, CategoryMatch, match_categories
+from seatrial.federated.multiview.contrast import paired_core
+from seatrial.federated.multiview.fusion import attend_by_categories, attend_by_pairs, fuse
+from seatrial.federated.multiview.pairs import vouched_for
+from seatrial.federated.multiview.view import View
+
+TRUSTED = 0.5
+_NEIGHBOURS_SHARE = 0.45
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """What became of one view."""
+
+    view: View
+    labels: Labels
+    aligned: NDArray[np.bool_]
+    """For each row, whether its cluster can be trusted to mean what it does in the reference."""
+    confidence: float | None
+    """`None` if it has no pairs, and there are too few clusters for a shape."""
+    basis: Literal["reference", "pairs", "shape"]
+    fused: bool
+    contrast: float | None
+    """Its score in the contrastive test, if it has enough pairs to take it."""
+    match: CategoryMatch | None
+
+    @property
+    def is_guess(self) -> bool:
+        return self.basis != "reference" and (self.confidence or 0) < TRUSTED
+
+
+@dataclass(frozen=True, slots=True)
+class Clustering:
+    views: dict[str, Placed]
+    reference: str
+    renaming: Labels
+    """The cluster that each of the reference's own categories became."""
+    fused: FloatArray
+    """The joined embeddings, for the reference's rows."""
+
+    @property
+    def confidence(self) -> float | None:
+        """The lowest view's."""
+        figures = [placed.confidence for placed in self.views.values() if placed.basis != "reference"]
+        return None if None in figures else min(figure or 0.0 for figure in figures)
+
+
+def align(views: Sequence[View], rng: np.random.Generator) -> Clustering:
+    """Well-paired views meet in a shared space. Each of the rest is matched to the reference by its categories."""
+    core, tests = paired_core(views, rng)
+    reference = max(core or views, key=lambda view: view.best.quality)
+    attentions = attend_by_pairs(reference, [view for view in core if view is not reference], rng) if core else {}
+    settled = {view.name: vouched_for(view, core) for view in core}
+    confidences: dict[str, float | None] = {
+        name: tests[name].confidence * float(rows.mean()) for name, rows in settled.items()
+    }
+    matches = {}
+    for view in track([view for view in views if view.name not in (reference.name, *confidences)], "Matching views"):
+        matches[view.name] = found = match_categories(view, reference, rng)
+        has_no_shape = found.basis == "shape" and view.clusters < FEWEST_FOR_SHAPE
+        confidences[view.name] = None if has_no_shape else found.confidence
+        settled[view.name] = found.evidence[view.best.labels, found.order[view.best.labels]] >= TRUSTED
+        if found.confidence >= TRUSTED:
+            attentions[view.name] = attend_by_categories(reference, view, found.order, rng)
+    leading, fused = fuse(reference, [view for view in views if view.name in attentions], attentions, rng)
+
+    leading = _by_size(leading, reference.clusters)
+    renaming = best_order(crosstab(reference.best.labels, leading, reference.clusters))
+    members = one_hot(leading, reference.clusters)
+    votes = {reference.name: members}
+    for view in views:
+        if view.name in attentions:
+            attended = attentions[view.name].backward @ members
+            # A row's few keys are a noisy witness, so its neighbours in its own view vote too.
+            votes[view.name] = (1 - _NEIGHBOURS_SHARE) * attended + _NEIGHBOURS_SHARE * view.best.graph.diffuse(
+                attended, 1
+            )
+    pooled = _pooled(views, votes)
+    placed = {}
+    for view in views:
+        name, match, by_id = view.name, matches.get(view.name), pooled[view.objects]
+        own = votes[name].argmax(axis=1) if name in votes else renaming[matches[name].order[view.best.labels]]
+        confidence = None if view is reference else confidences[name]
+        trusted = np.ones(len(view), bool) if view is reference else settled[name] & ((confidence or 0) >= TRUSTED)
+        placed[name] = Placed(
+            view,
+            labels=np.where(by_id.any(axis=1), by_id.argmax(axis=1), own),
+            aligned=trusted | (np.isin(view.objects, reference.objects[reference.objects >= 0]) & (name in votes)),
+            confidence=confidence,
+            basis="reference" if view is reference else match.basis if match else "pairs",
+            fused=name in votes,
+            contrast=tests[name].score if name in tests else None,
+            match=match,
+        )
+    return Clustering(placed, reference.name, renaming, fused)
+
+
+def _pooled(views: Sequence[View], votes: Mapping[str, FloatArray]) -> FloatArray:
+    """Each object's votes from all the fused views that hold it. The last row, for "no object", is empty."""
+    pooled = np.zeros((max(view.objects.max() for view in views) + 2, views[0].clusters), np.float32)
+    for view in views:
+        if view.name in votes:
+            pooled[view.objects] += votes[view.name]
+    pooled[-1] = 0
+    return pooled
+
+
+def _by_size(labels: Labels, clusters: int) -> Labels:
+    """Number the clusters from the largest down."""
+    return np.argsort(np.argsort(-np.bincount(labels, minlength=clusters), kind="stable"))[labels]

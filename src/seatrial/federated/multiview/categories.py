@@ -1,0 +1,125 @@
+"""Category alignment: which of a view's categories is which of the reference's, and how sure that is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Literal
+
+import numpy as np
+from scipy.special import expit, gammaln, logsumexp, softmax
+
+from seatrial.core.arrays import FloatArray
+from seatrial.federated.multiview.anchors import Labels, best_order, crosstab
+from seatrial.federated.multiview.pairs import agreement_beyond_chance, known_pairs, vouched_for
+from seatrial.federated.multiview.search import correlations, local_optima, rivals
+from seatrial.federated.multiview.topology import look_alike, signatures
+from seatrial.federated.multiview.view import View
+
+FEWEST_FOR_SHAPE = 4
+"""Any three distances can be put in the same order as any other three."""
+_LOOK_ALIKES = 12
+_COINCIDENCE = 0.002
+"""A fit that unrelated arrangements reach this often gets half the evidence."""
+
+
+@dataclass(frozen=True, slots=True)
+class CategoryMatch:
+    order: Labels
+    """The view's category a is the reference's order[a]."""
+    evidence: FloatArray
+    """At [a, b], the support from 0 to 1 for a being the reference's b."""
+    confidence: float
+    basis: Literal["shape", "pairs"]
+    shapes: tuple[FloatArray, FloatArray] | None = None
+    """The distances between categories in the view and in the reference."""
+
+
+def match_categories(view: View, reference: View, rng: np.random.Generator) -> CategoryMatch:
+    """By the views' shapes or by their few known pairs, whichever is the surer."""
+    by_shape = _by_shape(view, reference, rng)
+    own_rows, reference_rows = known_pairs(view, reference)
+    if len(own_rows) == 0:
+        return by_shape
+    own, other = view.best.labels[own_rows], reference.best.labels[reference_rows]
+    by_pairs = _by_pairs(own, other, by_shape.evidence, float(vouched_for(view, [reference]).mean()))
+    # Known pairs outrank a resemblance that most of them contradict.
+    contradicted = (by_shape.order[own] != other).sum() > max(1, len(own) / 2)
+    return by_pairs if contradicted or by_pairs.confidence >= by_shape.confidence else by_shape
+
+
+def _by_pairs(own: Labels, other: Labels, hints: FloatArray, coverage: float) -> CategoryMatch:
+    counts = crosstab(own, other, len(hints))
+    # Each pair is foretold by the match that the others give. Where they give none, it counts as missed.
+    foretold = np.zeros_like(counts, dtype=bool)
+    for first, second in np.argwhere(counts > 1):
+        rest = counts + hints / 2
+        rest[first, second] -= 1.01
+        foretold[first, second] = best_order(rest)[first] == second
+    order = best_order(counts + hints / 2)
+    chance = counts.sum(axis=1) @ counts.sum(axis=0)[order] / len(own) ** 2
+    confidence = coverage * agreement_beyond_chance(int(counts[foretold].sum()), len(own), chance)
+    return CategoryMatch(order, counts / (counts.sum(axis=1, keepdims=True) + 1), confidence, "pairs")
+
+
+def _by_shape(view: View, reference: View, rng: np.random.Generator) -> CategoryMatch:
+    clusters = view.clusters
+    if clusters < FEWEST_FOR_SHAPE or len(view.sketches) < 2:
+        return CategoryMatch(np.arange(clusters), np.zeros((clusters, clusters)), 0.0, "shape")
+    sketches = list(zip(view.sketches, reference.sketches, strict=True))
+    matches = [_vote(view, reference, [(own.gaps, other.gaps) for own, other in sketches], rng)]
+    # Paths survive a bending of the space, but clusters that lie far apart have none between them.
+    paths = [(own.paths, other.paths) for own, other in sketches if own.paths is not None and other.paths is not None]
+    if len(paths) == len(sketches):
+        matches.append(_vote(view, reference, paths, rng))
+    return max(matches, key=lambda match: match.confidence)
+
+
+def _vote(
+    view: View, reference: View, shapes: Sequence[tuple[FloatArray, FloatArray]], rng: np.random.Generator
+) -> CategoryMatch:
+    """Match each pair of graphs, and let them vote by their evidence."""
+    clusters = view.clusters
+    chance = np.array([_chance_misfit(*shape, rng) for shape in shapes for _ in range(_LOOK_ALIKES)])
+    chance = chance.reshape(len(shapes), -1)
+    # The best of many chance fits has a Gumbel law, whose scale also tells how many free numbers a shape has.
+    scale = max(float(np.sqrt(6 * chance.var(axis=1, ddof=1).mean()) / np.pi), 1e-3)
+
+    votes, guesses = np.zeros((clusters, clusters)), []
+    for shape, typical, own, other in zip(shapes, chance.mean(axis=1), view.sketches, reference.sketches, strict=True):
+        order, evidence = _weigh(*map(signatures, shape), typical + np.euler_gamma * scale, scale, rng)
+        # Each graph numbers its categories in its own way. A view's own rows carry them onto its best graph's.
+        to_own = best_order(crosstab(view.best.labels, own.labels, clusters))
+        from_other = best_order(crosstab(other.labels, reference.best.labels, clusters))
+        votes[:, from_other] += evidence[to_own] / len(shapes)
+        guesses.append(from_other[order[own.labels]])
+    # With no evidence at all, the graphs' plain guesses still decide.
+    plain = sum(crosstab(view.best.labels, guess, clusters) for guess in guesses) / len(view)
+    order = best_order(votes + 1e-9 * plain)
+    stability = np.mean([np.mean(first == second) for first, second in combinations(guesses, 2)])
+    confidence = float(votes[np.arange(clusters), order].mean() * stability)
+    return CategoryMatch(order, votes, confidence, "shape", shapes[0])
+
+
+def _weigh(
+    own: FloatArray, reference: FloatArray, chance_level: float, scale: float, rng: np.random.Generator
+) -> tuple[Labels, FloatArray]:
+    """The best order, and the evidence for each match: that the shapes are shared, and that no rival fits as well."""
+    clusters = len(own)
+    orders = rivals(own, reference, local_optima(own, reference, rng))
+    misfits = _misfit(correlations(own, reference, orders))
+    freedom = clusters * (clusters - 3) / 2
+    above_any_order = expit(logsumexp(-freedom / 2 * misfits) - gammaln(clusters + 1))
+    above_look_alikes = expit(np.log(_COINCIDENCE) - (misfits.min() - chance_level) / scale)
+    shares = softmax(-min(freedom / 2, 1 / scale) * misfits)
+    evidence = np.zeros((clusters, clusters))
+    np.add.at(evidence, (np.arange(clusters), orders), shares[:, None])
+    return orders[misfits.argmin()], evidence * min(above_any_order, above_look_alikes)
+
+
+def _chance_misfit(own: FloatArray, reference: FloatArray, rng: np.random.Generator) -> float:
+    unrelated, fixed = signatures(look_alike(own, rng)), signatures(reference)
+    return float(_misfit(correlations(unrelated, fixed, local_optima(unrelated, fixed, rng))).min())
+
+
+def _misfit(correlation: FloatArray) -> FloatArray:
+    return np.log(1.0001 - np.clip(correlation, 0, 1) ** 2)

@@ -1,0 +1,89 @@
+"""Known pairs: the rows that views share, and the space in which those rows coincide."""
+
+from collections.abc import Sequence
+from itertools import combinations, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
+from scipy.sparse.csgraph import connected_components
+
+from seatrial.core.arrays import FloatArray
+from seatrial.core.intervals import wilson
+from seatrial.federated.multiview.anchors import Labels, unit_rows
+from seatrial.federated.multiview.party import NO_ID
+from seatrial.federated.multiview.view import View
+
+_RIDGE = 0.1
+_DIMENSIONS = 20
+_PAIRS_PER_CLUSTER = 6
+_FEWEST_PAIRS = 40
+
+
+def number_objects(tokens: Sequence[NDArray[np.uint64]]) -> list[Labels]:
+    """For each view's rows, a number for each id that several views hold, and -1 for the rest."""
+    ids, first, places, counts = np.unique(
+        np.concatenate(tokens), return_index=True, return_inverse=True, return_counts=True
+    )
+    # Numbered as they are met, so that the key of the hashes changes nothing.
+    shared = np.flatnonzero((counts > 1) & (ids != NO_ID))
+    numbers = np.full(len(ids), -1)
+    numbers[shared[np.argsort(first[shared])]] = np.arange(len(shared))
+    return np.split(numbers[places], np.cumsum([len(each) for each in tokens])[:-1])
+
+
+def known_pairs(first: View, second: View) -> tuple[Labels, Labels]:
+    return common_rows(first.objects, second.objects)
+
+
+def common_rows(first: Labels, second: Labels) -> tuple[Labels, Labels]:
+    """The rows of the objects that both hold."""
+    row_of = np.full(max(first.max(), second.max()) + 2, -1)
+    row_of[second] = np.arange(len(second))
+    rows = np.flatnonzero((first >= 0) & (row_of[first] >= 0))
+    return rows, row_of[first[rows]]
+
+
+def well_paired(objects: Sequence[Labels], clusters: int) -> list[int]:
+    """The largest group of views that enough pairs join, directly or through others, to fit a shared space."""
+    enough = max(_FEWEST_PAIRS, _PAIRS_PER_CLUSTER * clusters)
+    joined = [[len(common_rows(first, second)[0]) >= enough for second in objects] for first in objects]
+    groups = connected_components(np.array(joined), directed=False)[1]
+    members = np.flatnonzero(groups == np.bincount(groups).argmax()).tolist()
+    return members if len(members) > 1 else []
+
+
+def shared_profiles(views: Sequence[View], usable: NDArray[np.bool_]) -> list[FloatArray]:
+    """Every row's place in one space, by generalised CCA on the `usable` objects. Views may overlap in any pattern."""
+    edges = np.cumsum([0, *(view.embedding.shape[1] for view in views)])
+    blocks = [slice(start, end) for start, end in pairwise(edges)]
+    between, within = np.zeros((edges[-1], edges[-1])), np.zeros((edges[-1], edges[-1]))
+    for first, second in combinations(range(len(views)), 2):
+        own_rows, other_rows = known_pairs(views[first], views[second])
+        if (kept := usable[views[first].objects[own_rows]]).any():
+            own, other = views[first].embedding[own_rows[kept]], views[second].embedding[other_rows[kept]]
+            own, other = own - own.mean(axis=0), other - other.mean(axis=0)
+            between[blocks[first], blocks[second]] = own.T @ other
+            within[blocks[first], blocks[first]] += own.T @ own
+            within[blocks[second], blocks[second]] += other.T @ other
+    for block in blocks:
+        own = within[block, block]
+        own += (_RIDGE * np.trace(own) / len(own) + 1e-9) * np.eye(len(own))
+    count = min(max(_DIMENSIONS, views[0].clusters), edges[-1] // 2)
+    values, vectors = linalg.eigh(between + between.T, within, subset_by_index=(edges[-1] - count, edges[-1] - 1))
+    heads = (vectors * np.sqrt(np.maximum(values, 1e-3))).astype(np.float32)
+    return [
+        unit_rows((view.embedding - view.embedding.mean(axis=0)) @ heads[block])
+        for view, block in zip(views, blocks, strict=True)
+    ]
+
+
+def vouched_for(view: View, partners: Sequence[View]) -> NDArray[np.bool_]:
+    """The rows whose category holds two known pairs. Pairs of some kinds say nothing of the other kinds."""
+    paired = np.unique(np.concatenate([known_pairs(view, other)[0] for other in partners if other is not view]))
+    return (np.bincount(view.best.labels[paired], minlength=view.clusters) >= 2)[view.best.labels]
+
+
+def agreement_beyond_chance(agreeing: int, pairs: int, chance: float) -> float:
+    """Cohen's kappa, at the low end of the agreement's 95% interval, so that a few lucky pairs prove little."""
+    return max(0.0, (wilson(agreeing, pairs).low - chance) / (1 - chance)) if pairs and chance < 1 else 0.0

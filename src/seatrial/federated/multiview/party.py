@@ -1,0 +1,145 @@
+"""A client: it keeps its rows and its anchors, and sends graphs."""
+
+import hashlib
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+from sklearn.metrics import silhouette_score
+
+from seatrial.core.arrays import FloatArray, as_matrix
+from seatrial.core.errors import InputError, clipped
+from seatrial.core.parallel import limit_threads
+from seatrial.engines.federation import Client, Message
+from seatrial.federated.multiview.anchors import ROWS_PER_ANCHOR, AnchorGraph, Labels, link, one_hot, place_anchors
+
+NO_ID = 0
+_ANCHORS_PER_CLUSTER = 2
+_FEWEST_ROWS = 20
+_SILHOUETTE_ROWS = 1000
+
+
+class Party:
+    """One view. Its `ids`, `None` where unknown, leave it only as hashes, keyed by `id_key`.
+
+    Errors call it by its `source`, if it has one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: Any,
+        *,
+        ids: Sequence[Any] | None = None,
+        scale: bool = True,
+        id_key: str = "",
+        source: str = "",
+    ):
+        self.name = name
+        self._source = name = source or name
+        matrix = as_matrix(rows, name)
+        # Rounding leaves a constant column a tiny spread, which scaling would blow up.
+        varies = matrix.max(axis=0) > matrix.min(axis=0)
+        if not varies.any():
+            raise InputError(f"{name}: all its rows are the same.\nGive columns that tell them apart.")
+        self._centre = matrix.mean(axis=0, dtype=np.float64)
+        spreads = matrix.std(axis=0, dtype=np.float64)
+        self._gain = varies / np.where(varies, spreads if scale else spreads.max(), 1)
+        self._rows = self._standard(matrix)
+        self._tokens = None if ids is None else _tokens(ids, len(matrix), name, id_key)
+        self._home: tuple[FloatArray, AnchorGraph] | None = None
+        self.outcome: Message = {}
+        """What the server sent last: `labels`, `aligned`, `confidence`, `clusters` and `caution`."""
+
+    def client(self) -> Client:
+        return Client(self.name, {"describe": self._describe, "graphs": self._graphs, "labels": self._labels})
+
+    def predict(self, rows: Any) -> Labels:
+        """The clusters of new rows, by the votes of their nearest anchors."""
+        assert self._home is not None
+        matrix, (anchors, graph) = as_matrix(rows, self._source), self._home
+        if matrix.shape[1] != len(self._gain):
+            raise InputError(f"{self._source} was fitted on {len(self._gain)} columns, found {matrix.shape[1]}.")
+        votes = graph.at_anchors(one_hot(self.outcome["labels"], self.outcome["clusters"]))
+        return (link(self._standard(matrix), anchors).matrix @ votes).argmax(axis=1)
+
+    def _standard(self, matrix: FloatArray) -> FloatArray:
+        return (matrix - self._centre) * self._gain
+
+    def _describe(self, ask: Message) -> Message:
+        needed = max(_FEWEST_ROWS, ask["clusters"] * _ANCHORS_PER_CLUSTER * ROWS_PER_ANCHOR)
+        if len(self._rows) < needed:
+            raise InputError(
+                f"{self._source}: {ask['clusters']} clusters need at least {needed} rows, found {len(self._rows)}.\n"
+                "Ask for fewer clusters, or give more rows."
+            )
+        return {"rows": len(self._rows), "ids": self._tokens}
+
+    def _graphs(self, ask: Message) -> Message:
+        with limit_threads(1):
+            made = [
+                self._graph(ask["clusters"], np.random.default_rng([*ask["seed"], at])) for at in range(ask["count"])
+            ]
+        self._home = max(made, key=lambda each: each[2]["quality"])[:2]
+        return {"graphs": [sketch for _, _, sketch in made]}
+
+    def _graph(self, clusters: int, rng: np.random.Generator) -> tuple[FloatArray, AnchorGraph, Message]:
+        anchors = place_anchors(self._rows, clusters, rng)
+        if len(anchors) < max(clusters, 2):
+            raise InputError(
+                f"{self._source}: too few of its rows differ to make {clusters} clusters.\n"
+                "Ask for fewer clusters, or give more columns."
+            )
+        graph = link(self._rows, anchors)
+        labels, points = graph.categories(clusters, rng)
+        members = one_hot(labels, clusters)
+        sizes = np.maximum(members.sum(axis=0), 1)
+        means = members.T @ self._rows / sizes[:, None]
+        gaps = cdist(means, means)
+        some = rng.permutation(len(labels))[:_SILHOUETTE_ROWS]
+        crispness = silhouette_score(points[some], labels[some]) if len(set(labels[some])) > 1 else -1
+        sketch = {
+            "nearest": graph.nearest,
+            "weights": graph.weights,
+            "anchors": graph.anchor_count,
+            "labels": labels.astype(np.uint8),
+            "gaps": gaps / (gaps.max() or 1),
+            # The second term keeps a view with one giant category and a few specks from leading.
+            "quality": crispness + np.log(sizes * clusters / len(labels)).mean(),
+        }
+        return anchors, graph, sketch
+
+    def _labels(self, outcome: Message) -> Message:
+        self.outcome = outcome
+        return {}
+
+
+def _tokens(ids: Sequence[Any], rows: int, name: str, key: str) -> NDArray[np.uint64]:
+    values = np.asarray(ids, dtype=object)
+    if values.shape != (rows,):
+        raise InputError(f"{name}: expected one id for each of its {rows:,} rows, found shape {values.shape}.")
+    keyed = hashlib.blake2b(key=hashlib.sha256(key.encode(errors="replace")).digest(), digest_size=8)
+    tokens, seen = np.full(rows, NO_ID, np.uint64), dict[str, int]()
+    for row in np.flatnonzero(~pd.isna(values)).tolist():
+        if not (text := _spelling(values[row])):
+            continue
+        if seen.setdefault(text, row) != row:
+            raise InputError(
+                f'{name}: rows {seen[text]} and {row} have the same id, "{clipped(text)}".\n'
+                "Give each object one row, and leave an unknown id empty."
+            )
+        digest = keyed.copy()
+        digest.update(text.encode(errors="replace"))
+        tokens[row] = int.from_bytes(digest.digest()) or 1
+    return tokens
+
+
+def _spelling(value: Any) -> str:
+    """A column of whole numbers with gaps is often saved as floats, so 17.0 is 17."""
+    text = unicodedata.normalize("NFC", str(value)).strip()
+    whole, point, zeros = text.partition(".")
+    return whole if point and zeros == "0" and whole.removeprefix("-").isdecimal() else text

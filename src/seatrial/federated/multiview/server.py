@@ -1,0 +1,89 @@
+"""The server's three rounds: who holds what, the anchor graphs, and each party's labels."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.parallel import limit_threads
+from seatrial.core.progress import report_progress
+from seatrial.engines.federation import FederationError, Transport
+from seatrial.federated.multiview.alignment import Clustering, align
+from seatrial.federated.multiview.cautions import caution
+from seatrial.federated.multiview.pairs import number_objects, well_paired
+from seatrial.federated.multiview.view import Sketch, View
+
+MAX_CLUSTERS = 100
+_GRAPHS_FOR_SHAPE = 3
+
+
+def cluster(transport: Transport, clusters: int, *, aligned: bool = False, seed: int = 0) -> Clustering:
+    """With `aligned`, row i is the same object in every view."""
+    if not isinstance(clusters, int | np.integer) or not 2 <= clusters <= MAX_CLUSTERS:
+        raise InputError(f"The number of clusters must be a whole number from 2 to {MAX_CLUSTERS}, found {clusters}.")
+    views = _gather(transport, int(clusters), aligned, seed)
+    with limit_threads(1):  # Rounding that moved with the number of cores would move the labels.
+        found = align(views, np.random.default_rng(seed))
+    outcomes = {}
+    for name, placed in found.views.items():
+        if doubt := caution(placed, found.reference):
+            warn(doubt)
+        outcomes[name] = {
+            "labels": placed.labels.astype(np.uint8),
+            "aligned": placed.aligned,
+            "clusters": clusters,
+            "confidence": found.confidence if name == found.reference else placed.confidence,
+            "caution": doubt,
+        }
+    transport.send("labels", outcomes)
+    return found
+
+
+def _gather(transport: Transport, clusters: int, aligned: bool, seed: int) -> list[View]:
+    tokens = {}
+    for name, card in transport.broadcast("describe", {"clusters": clusters}).items():
+        rows, ids = card.get("rows"), card.get("ids")
+        if isinstance(rows, int) and rows > 0 and (ids is None or np.shape(ids) == (rows,)):
+            tokens[name] = np.zeros(rows, np.uint64) if ids is None else np.asarray(ids, np.uint64)
+        else:
+            transport.drop(name, "it did not describe a view")
+    if aligned:
+        tokens = _by_position(tokens)
+    _require_two(transport)
+
+    objects = number_objects(list(tokens.values()))
+    if strangers := [name for name, own in zip(tokens, objects, strict=True) if tokens[name].any() and own.max() < 0]:
+        warn(f"No id of {listing(strangers)} is in another view. Check that all write their ids alike, under one key.")
+    # Only a view that must be placed by its shape needs several graphs, but then so does the reference.
+    count = 1 if len(well_paired(objects, clusters)) == len(objects) else _GRAPHS_FOR_SHAPE
+    asks = {name: {"clusters": clusters, "count": count, "seed": [seed, at]} for at, name in enumerate(tokens)}
+    report_progress("Building anchor graphs", 0)
+    sketches = {}
+    for name, reply in transport.send("graphs", asks).items():
+        try:
+            sent = [Sketch.read(reply["graphs"][at], len(tokens[name]), clusters) for at in range(count)]
+            sketches[name] = sorted(sent, key=lambda sketch: -sketch.quality)
+        except (ValueError, TypeError, LookupError):
+            transport.drop(name, "it did not send anchor graphs")
+    _require_two(transport)
+    objects = number_objects([tokens[name] for name in sketches])
+    return [View(name, sketches[name], own, clusters) for name, own in zip(sketches, objects, strict=True)]
+
+
+def _by_position(tokens: Mapping[str, NDArray[np.uint64]]) -> dict[str, NDArray[np.uint64]]:
+    if len({len(own) for own in tokens.values()}) > 1:
+        sizes = ", ".join(f'"{name}" has {len(own):,}' for name, own in tokens.items())
+        raise InputError(f"Aligned views need the same number of rows: {sizes}.\nPair the rows by an id column.")
+    if named := [name for name, own in tokens.items() if own.any()]:
+        raise InputError(f"Aligned views are paired by position, yet {listing(named)} gave ids.\nUse one of the two.")
+    return {name: np.arange(1, len(own) + 1, dtype=np.uint64) for name, own in tokens.items()}
+
+
+def _require_two(transport: Transport) -> None:
+    if len(transport.clients) < 2:
+        lost = "".join(f' "{name}" was lost: {reason}.' for name, reason in transport.failures.items())
+        raise FederationError(
+            f"Aligning takes two views or more, and there is only {listing(transport.clients)}.{lost}\n"
+            "Run again with another."
+        )

@@ -1,0 +1,63 @@
+"""A view as the server knows it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from seatrial.core.arrays import FloatArray
+from seatrial.engines.federation import Message
+from seatrial.federated.multiview.anchors import MAX_ANCHORS, AnchorGraph, Labels
+from seatrial.federated.multiview.topology import path_distances
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """One anchor graph, with the categories that its party found in it."""
+
+    graph: AnchorGraph
+    labels: Labels
+    gaps: FloatArray
+    """The distances between the categories' means, as shares of the largest."""
+    quality: float
+
+    @cached_property
+    def paths(self) -> FloatArray | None:
+        return path_distances(self.graph, self.labels, len(self.gaps))
+
+    @classmethod
+    def read(cls, sent: Message, rows: int, clusters: int) -> "Sketch":
+        """Raises `ValueError` for what no party of ours would send."""
+        nearest, weights, labels, gaps = (np.asarray(sent[key]) for key in ("nearest", "weights", "labels", "gaps"))
+        if not (
+            (nearest.dtype, labels.dtype, nearest.ndim) == (np.uint16, np.uint8, 2)
+            and (nearest.shape, labels.shape, gaps.shape) == (weights.shape, (rows,), (clusters, clusters))
+            and len(nearest) == rows
+            and max(nearest.max(), 1) < sent["anchors"] <= MAX_ANCHORS
+            and labels.max() < clusters
+            and weights.min() >= 0
+            and np.isfinite([weights.sum(), gaps.sum(), sent["quality"]]).all()
+        ):
+            raise ValueError("not an anchor graph")
+        return cls(AnchorGraph(nearest, weights, sent["anchors"]), labels.astype(np.intp), gaps, sent["quality"])
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    sketches: list[Sketch]
+    """The best first. The others show how much of it is chance."""
+    objects: Labels
+    """For each row, the number of its object if another view has that too, else -1."""
+    clusters: int
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    @property
+    def best(self) -> Sketch:
+        return self.sketches[0]
+
+    @cached_property
+    def embedding(self) -> FloatArray:
+        return self.best.graph.embedding(self.clusters)
