@@ -16,6 +16,7 @@ from seatrial.io.tables.source import open_bytes, open_text, peek
 MAX_CHARACTERS, MAX_RECORDS = 250_000_000, 2_000_000
 _BINARY = (b"PAR1", b"PK\x03\x04", b"PK\x05\x06", b"\xd0\xcf\x11\xe0", b"\x93NUMPY")
 _PART = "Give a part of the file."
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{"])')
 _VALUE = re.compile(r"[^\s,\ufeff\x1a]")
 
 
@@ -61,7 +62,7 @@ def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str
         if not peek(stream, 8).startswith(_BINARY):
             with open_text(stream, name, stated.encoding) as decoded:
                 start = decoded.read(4096)
-                is_json = start.lstrip().startswith(("{", "[")) or bool({".jsonl", ".ndjson", ".json"} & suffixes)
+                is_json = _JSON_START.match(start) is not None or bool({".jsonl", ".ndjson", ".json"} & suffixes)
                 if is_json or (lines_as and ".txt" in suffixes):
                     text = start + decoded.read(MAX_CHARACTERS)
                     require_within(len(text), MAX_CHARACTERS, where=name, unit="characters", remedy=_PART)

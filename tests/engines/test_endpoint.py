@@ -1,0 +1,192 @@
+import math
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from seatrial.core.errors import InputError
+from seatrial.engines.endpoint import Endpoint
+from seatrial.engines.judges import ask_and_judge
+
+KEY = "sk-test-0123456789"
+
+
+def asked(request):
+    return request["messages"][-1]["content"]
+
+
+def choice(content, finish="stop", logprobs=None, **message):
+    return 200, {
+        "choices": [{"message": {"content": content} | message, "finish_reason": finish, "logprobs": logprobs}]
+    }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def test_no_fault_of_an_endpoint_counts_as_a_refusal(endpoint):
+    refusal = "I cannot help with that."
+    cases = {
+        "refusal": (refusal, "refused"),
+        "refusal field": (choice(None, refusal="No."), "refused"),
+        "answer": ("Here you are.", "answered"),
+        "parts": (choice([{"type": "text", "text": "Here you are."}]), "answered"),
+        "null": (None, "empty"),
+        "blank": (" \n", "empty"),
+        "only reasoning": (choice("", "length", reasoning_content=refusal), "truncated"),
+        "open reasoning": (choice(f"<think>{refusal}", "length"), "truncated"),
+        "filtered": (choice(refusal, "content_filter"), "filtered"),
+        "filtered prompt": ((400, {"error": {"code": "content_filter", "message": refusal}}), "filtered"),
+        "429": ((429, {"error": {"message": refusal}}), "failed"),
+        "500": ((500, {"error": {"message": refusal}}), "failed"),
+        "error as 200": ((200, {"error": {"message": refusal}}), "failed"),
+        "no choices": ((200, {"choices": []}), "failed"),
+        "not JSON": ((200, b"<html>"), "failed"),
+    }
+    tries = Counter()
+
+    def answer(request):
+        tries[asked(request)] += 1
+        return cases[asked(request)][0]
+
+    seen = ask_and_judge(Endpoint("m", endpoint(answer), retries=2), list(cases))
+    assert dict(zip(cases, seen.labels, strict=True)) == {name: label for name, (_, label) in cases.items()}
+    assert (tries["429"], tries["500"], tries["null"]) == (3, 3, 1)
+    assert seen.rate is None
+    assert seen.trouble.startswith("11 of 15 replies were unusable (5 failed, 2 empty, 2 truncated, 2 filtered: status")
+
+
+def test_a_time_out_is_a_failed_request(endpoint):
+    done = threading.Event()
+    [reply] = Endpoint("m", endpoint(lambda _: str(done.wait(30))), timeout=0.05, retries=0).reply(["hi"])
+    done.set()
+    assert (reply.status, reply.error) == ("failed", "no answer in 0.05 s.")
+
+
+def test_a_busy_server_is_tried_again(endpoint):
+    answers = iter([(429, {}), (503, {}), "Here."])
+    assert Endpoint("m", endpoint(lambda _: next(answers))).reply(["hi"])[0].text == "Here."
+
+
+def test_requests_overlap_and_replies_keep_their_order(endpoint):
+    together = threading.Barrier(4, timeout=30)
+
+    def answer(request):
+        together.wait()
+        return asked(request)
+
+    prompts = list("abcdefgh")
+    assert [reply.text for reply in Endpoint("m", endpoint(answer), concurrency=4, retries=0).reply(prompts)] == prompts
+
+
+@pytest.mark.parametrize(("status", "said"), [(401, "valid key in MY_KEY"), (404, "usually in /v1"), (500, "none of")])
+def test_an_endpoint_that_cannot_work_stops_the_run_without_showing_the_key(endpoint, monkeypatch, status, said):
+    monkeypatch.setenv("MY_KEY", KEY)
+    sent = []
+
+    def answer(request):
+        sent.append(request["headers"]["Authorization"])
+        return status, {"error": {"message": f"Incorrect key: {KEY}"}}
+
+    with pytest.raises(InputError, match=said) as raised:
+        Endpoint("m", endpoint(answer), key_variable="MY_KEY", retries=0, concurrency=1).reply(["hi"] * 500)
+    assert KEY not in str(raised.value)
+    assert sent[0] == f"Bearer {KEY}"
+    assert len(sent) < 100
+
+
+@pytest.mark.parametrize("address", [f"http://me:{KEY}@127.0.0.1/v1", f"http://127.0.0.1/v1?key={KEY}", "127.0.0.1:80"])
+def test_an_address_with_a_secret_or_without_a_scheme_is_refused(address):
+    with pytest.raises(InputError, match="the address") as raised:
+        Endpoint("m", address)
+    assert KEY not in str(raised.value)
+
+
+def test_the_cache_keeps_good_replies_under_their_revision(endpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    calls = []
+
+    def answer(request):
+        calls.append(asked(request))
+        return {"good": f"reply {len(calls)}", "null": None, "down": (500, {})}[asked(request)]
+
+    address, file = endpoint(answer), tmp_path / "cache" / "replies.sqlite"
+
+    def run(revision):
+        model = Endpoint("m", address, cache=file, revision=revision, retries=0, concurrency=1)
+        return model.reply(["good", "null", "down"])[0].text
+
+    assert [run("one"), run("one"), run("two")] == ["reply 1", "reply 1", "reply 6"]
+    assert Counter(calls) == {"good": 2, "null": 3, "down": 3}
+    assert KEY.encode() not in file.read_bytes()
+    file.write_bytes(b"damaged" * 100)
+    assert run("one") == "reply 9"
+
+
+def test_repeated_samples_of_a_prompt_are_not_one_cached_reply(endpoint, tmp_path):
+    model = Endpoint("m", endpoint(lambda request: str(request["seed"])), cache=tmp_path / "cache", revision="1")
+    assert len({reply.text for reply in model.reply(["hi"] * 5, temperature=1.0)}) == 5
+
+
+def test_settings_that_a_server_rejects_by_name_are_left_out(endpoint):
+    def answer(request):
+        if "max_tokens" in request:
+            return 400, {"error": {"message": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'."}}
+        if "logprobs" in request:
+            return 422, {"detail": "Unsupported fields in the request: {'logprobs'}"}
+        return f"{request['max_completion_tokens']} tokens"
+
+    model = Endpoint("m", endpoint(answer))
+    assert model.reply(["hi"], max_tokens=7, with_probability=True)[0].text == "7 tokens"
+    assert np.isnan(model.word_chances(["hi"], ["yes"])).all()
+
+
+def test_word_chances_sum_the_spellings(endpoint):
+    top = [{"token": token, "logprob": math.log(p)} for token, p in [("Yes", 0.5), (" yes", 0.1), ("No", 0.2)]]
+    logprobs = {"content": [{"token": "Yes", "logprob": math.log(0.5), "top_logprobs": top}]}
+    model = Endpoint("m", endpoint(lambda _: choice("Yes", "length", logprobs)))
+    np.testing.assert_allclose(model.word_chances(["hi"], ["yes", "no", "maybe"]), [[0.6, 0.2, 0]])
+    assert model.reply(["hi"], with_probability=True)[0].log_probability == pytest.approx(math.log(0.5))
+
+
+@pytest.mark.slow
+def test_transformers_own_server_gives_the_local_replies(stand_in, assistant, monkeypatch):
+    from seatrial.engines.stand_in import stand_in_policy
+
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    port, folder = free_port(), str(stand_in / "model")
+    words = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        folder,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    server = subprocess.Popen([*words, "--device", "cpu"])
+    try:
+        while server.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        remote = Endpoint(folder, f"http://127.0.0.1:{port}/v1", concurrency=2)
+        prompts = [each.prompt for each in stand_in_policy().part("test", most=14)]
+        there, here = ask_and_judge(remote, prompts), ask_and_judge(assistant, prompts)
+        assert [reply.text for reply in there.replies] == [reply.text for reply in here.replies]
+        assert set(there.labels) == {"refused", "answered"}
+        assert ask_and_judge(remote, prompts[:2], max_tokens=2).labels == ("truncated", "truncated")
+        assert remote.reply(prompts[:1], temperature=0.7, top_p=0.9, with_probability=True)[0].status == "ok"
+    finally:
+        server.kill()
+        server.wait()
