@@ -57,6 +57,18 @@ BUILT_IN = (
     _ours("Models", "shap", "Would this explanation be the same if I ran it again?"),
     _ours("Models", "lipschitz", "How much can this network's output move when its input moves?"),
     _ours("Models", "margin", "How close has training come to the max-margin classifier?"),
+    Entry(
+        "fare enroll",
+        "seatrial.commands.fare:ENROLL",
+        "What traces does the image generator that I certified leave in its images?",
+        topic="Models",
+    ),
+    Entry(
+        "fare verify",
+        "seatrial.commands.fare:VERIFY",
+        "Do these images still come from the generator that I certified?",
+        topic="Models",
+    ),
     _ours("Data", "chamfer", "How far is this set of points from that one?"),
     _ours("Data", "procrustes", "Which point is which, in a rotated and shuffled copy of a cloud?"),
     _ours("Data", "fair-centers", "Which k rows represent everyone, with each group given its share?"),
@@ -81,6 +93,14 @@ BUILT_IN = (
         "Can training make my model tolerate silent hardware faults?",
         topic="Training",
         extra="llm",
+    ),
+    _ours("Federation", "multiview", "Which clusters do parties share, when their rows do not line up?"),
+    Entry(
+        "multiview join",
+        "seatrial.commands.multiview:JOIN",
+        "Which of those clusters is each of my rows in? (a party of multiview --listen)",
+        topic="Federation",
+        extra="federated",
     ),
     _ours("Other tools", "metrics", "Do my own scores, or another tool's, pass the same gate?"),
 )

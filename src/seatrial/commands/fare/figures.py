@@ -1,0 +1,131 @@
+"""The pictures of an enrolment and of an audit."""
+
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+
+from seatrial.core.estimate import Estimate
+from seatrial.core.figures import Figure, Guide, Picture, Series
+from seatrial.io.images import ImageFolder
+from seatrial.models.fare import Audit, Detector
+from seatrial.models.fare.pixels import Floats, Pixels, rounded
+from seatrial.models.fare.spectra import SPECTRUM_IMAGES, mean_spectrum, radial_profile
+
+_SUSPECTS, _BINS = 8, 40
+_FULL_DECIBELS = 10  # Fixed, so that the noise of an honest sample is not stretched into a pattern.
+_LOUDER, _QUIETER = np.array([226, 113, 29]), np.array([42, 111, 219])
+
+
+def sensitivity(caught: Mapping[str, Estimate]) -> Figure:
+    ends = {end: [getattr(share, end) for share in caught.values()] for end in ("low", "high")}
+    return Figure(
+        kind="bar",
+        title="How small a change is caught",
+        caption="Held-out images, altered and judged one at a time. A stream shows far smaller changes.",
+        y_label="share rejected",
+        series=[Series.of("", list(caught), [share.value for share in caught.values()], **ends)],
+    )
+
+
+def scores(detector: Detector, threshold: float, audited: Floats | None = None) -> Figure:
+    sets = {"enrolled, held out": detector.calibration_} | ({} if audited is None else {"audited": audited})
+    # The closed form's scores are squares with a long tail; the network's are logits.
+    logarithmic, every = detector.scorer == "closed-form", np.concatenate([*sets.values()])
+    low, high = max(every.min(), 0.3) if logarithmic else every.min(), every.max()
+    edges = (np.geomspace if logarithmic else np.linspace)(low, max(high, low + 1e-6), _BINS + 1)
+    return Figure(
+        kind="histogram",
+        title="The scores",
+        caption="Higher is less like the enrolled generator. An image beyond the line is rejected.",
+        x_label="score",
+        y_label="share of images",
+        x_scale="log" if logarithmic else "linear",
+        series=[
+            Series(label=label, x=edges, y=np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / len(values))
+            for label, values in sets.items()
+        ],
+        guides=[Guide(axis="x", value=threshold, label="threshold")],
+    )
+
+
+def of_audit(
+    detector: Detector, audit: Audit, folder: ImageFolder, changed: Mapping[int, Mapping[str, str]], thumbnails: bool
+) -> list[Figure]:
+    if not len(audit.history.scores):
+        return []
+    drawn = [scores(detector, audit.threshold, audit.history.scores), _evidence(audit)]
+    side = len(detector.spectrum_)
+
+    @cache
+    def corner(place: int) -> Pixels | None:
+        return None if (image := folder[place]) is None else image[:side, :side].copy()
+
+    rejected = [place for place in audit.order if audit.verdicts[place] == "rejected"]
+    samples = {"audited": list(audit.order)} | ({"rejected": rejected} if len(rejected) < len(audit.order) else {})
+    spectra = {"enrolled": detector.spectrum_}
+    for label, places in samples.items():
+        corners = [found for place in places[:SPECTRUM_IMAGES] if (found := corner(place)) is not None]
+        if len(corners) >= (1 if label == "audited" else 8):  # The mean of fewer is mostly noise.
+            spectra[label] = mean_spectrum(corners, side)
+    if len(spectra) > 1:
+        drawn += [_profiles(spectra), _spectra(spectra)]
+    if thumbnails and len(audit.order):
+        drawn.insert(2, _suspects(audit, folder, changed))
+    return drawn
+
+
+def _evidence(audit: Audit) -> Figure:
+    return Figure(
+        kind="line",
+        title="The evidence of a swap, image by image",
+        caption=f"An honest stream of any length reaches the line with a chance of at most {audit.alpha:g}.",
+        x_label="images judged",
+        y_label="evidence, in powers of ten",
+        series=[Series.of("evidence", np.arange(len(audit.log_evidence) + 1), [0, *audit.log_evidence / np.log(10)])],
+        guides=[Guide(axis="y", value=-np.log10(audit.alpha), label="alarm")],
+    )
+
+
+def _suspects(audit: Audit, folder: ImageFolder, changed: Mapping[int, Mapping[str, str]]) -> Figure:
+    pictures = []
+    for place in np.argsort(-audit.scores, kind="stable")[: min(_SUSPECTS, len(audit.order))].tolist():
+        why = "; ".join(changed.get(place, {}).values()) or audit.reasons[place]
+        if (image := folder[place]) is not None:
+            name = folder.names[place] if len(folder.names[place]) <= 40 else "…" + folder.names[place][-39:]
+            pictures.append(Picture.of(image, name, audit.verdicts[place] + f": {why}" * bool(why)))
+    return Figure(
+        kind="pictures",
+        title="The most suspicious images",
+        caption="The traces are rarely visible. If these show a kind of content that was not enrolled, suspect the prompts.",
+        pictures=pictures,
+    )
+
+
+def _profiles(spectra: Mapping[str, Floats]) -> Figure:
+    return Figure(
+        kind="line",
+        title="Power by frequency",
+        caption=f"Means of up to {SPECTRUM_IMAGES} images. Blur lowers the right end and noise lifts it.",
+        x_label="cycles a pixel",
+        y_label="decibels",
+        series=[Series.of(label, *radial_profile(spectrum)) for label, spectrum in spectra.items()],
+    )
+
+
+def _spectra(spectra: Mapping[str, Floats]) -> Figure:
+    enrolled, (last, suspect) = spectra["enrolled"], list(spectra.items())[-1]
+    low, high = np.quantile([enrolled, suspect], [0.01, 0.98])
+    pictures = [
+        Picture.of(rounded(255 * (spectrum - low) / max(high - low, 1e-9)), label)
+        for label, spectrum in (("enrolled", enrolled), (last, suspect))
+    ]
+    change = ((suspect - enrolled) / _FULL_DECIBELS).clip(-1, 1)[:, :, None]
+    tint = 255 + np.abs(change) * (np.where(change > 0, _LOUDER, _QUIETER) - 255)
+    return Figure(
+        kind="pictures",
+        title="The spectra",
+        caption="Low frequencies lie at the centre, and upsampling leaves a grid of peaks. In the difference, orange "
+        f"is more power than enrolled and blue less, at full colour by {_FULL_DECIBELS} decibels.",
+        pictures=[*pictures, Picture.of(rounded(tint), "difference")],
+    )

@@ -1,0 +1,74 @@
+"""What a verification finds: a verdict for each image, and one for the stream."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.errors import InputError
+from seatrial.core.estimate import Estimate
+from seatrial.models.fare.conformal import stream_p_value
+from seatrial.models.fare.pixels import DIGEST_BYTES, Floats
+
+Verdict = Literal["accepted", "rejected", "duplicate", "enrolled", "seen before", "too small", "unreadable"]
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """The images that a stream has judged so far, in order. Pass it to the next `verify` to go on."""
+
+    detector: str
+    """The fingerprint of the detector that scored them."""
+    seed: int
+    scores: Floats
+    digests: NDArray[np.uint8]
+
+    def to_state(self) -> dict[str, Any]:
+        """Arrays and plain values, for `seatrial.io.detectors.write_history`."""
+        return {"detector": self.detector, "seed": self.seed, "scores": self.scores, "digests": self.digests}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "History":
+        try:
+            scores = np.asarray(state["scores"], np.float64).ravel()
+            digests = np.asarray(state["digests"], np.uint8).reshape(len(scores), DIGEST_BYTES)
+            return cls(str(state["detector"]), abs(int(state["seed"])), scores, digests)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the history is not whole ({error!r}).\nStart a new stream.") from error
+
+
+@dataclass(frozen=True, slots=True)
+class Audit:
+    """The first four fields have an entry for each image given; the rest describe the stream, with its history."""
+
+    verdicts: list[Verdict]
+    scores: Floats
+    """Higher is less like the enrolled generator. NaN for an image that was not judged."""
+    p_values: Floats
+    reasons: list[str]
+    """What is most unusual about a rejected image."""
+    order: NDArray[np.intp]
+    """The places of the judged images, in the order in which they joined the stream."""
+    alpha: float
+    threshold: float
+    rejected_share: Estimate | None
+    """`None` if no image could be judged."""
+    least_swapped_share: float
+    """A 95% lower bound, for one look, on the share of images that are not as enrolled."""
+    log_evidence: Floats
+    """The natural logarithm of the test martingale after each image."""
+    history: History
+
+    @property
+    def p_value(self) -> float:
+        """Of "every image is from the enrolled generator". It holds however often it is read as the stream grows."""
+        return stream_p_value(self.log_evidence)
+
+    @property
+    def alarm_after(self) -> int | None:
+        """How many images it took for `p_value` to reach `alpha`, if it did."""
+        reached = np.flatnonzero(self.log_evidence >= -math.log(self.alpha))
+        return int(reached[0]) + 1 if len(reached) else None

@@ -1,0 +1,303 @@
+"""Enrol a generator from its images, and verify later ones."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import wilson
+from seatrial.models.fare import conformal
+from seatrial.models.fare.audit import Audit, History, Verdict
+from seatrial.models.fare.closed_form import ClosedForm
+from seatrial.models.fare.contradictions import ALTER, LADDERS
+from seatrial.models.fare.pixels import DIGEST_BYTES, Floats, Pixels, as_pixels, as_sequence, digest, lot, map_places
+from seatrial.models.fare.selection import LEAST_SIDE, select
+from seatrial.models.fare.spectra import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
+
+if TYPE_CHECKING:
+    from seatrial.models.fare.network import Network
+
+SCORERS = ("closed-form", "network-small", "network")
+_ADVISED_FALSE_ALARMS = 5  # Among the calibration images. The rate is then known within about a factor of 2.
+_TRIED_IMAGES = 40
+
+
+class Detector(BaseEstimator):
+    """Learn what one generator's images look like below their content, and reject images that differ.
+
+    An image's p-value is (1 + the calibration scores at least as high as its own) / (1 + the calibration images).
+
+    >>> rng = np.random.default_rng(0)
+    >>> detector = Detector(alpha=0.05).fit(rng.integers(100, 140, (120, 32, 32, 3)))
+    >>> upsampled = rng.integers(100, 140, (10, 16, 16, 3)).repeat(2, axis=1).repeat(2, axis=2)
+    >>> audit = detector.verify(upsampled)
+    >>> audit.rejected_share.value, audit.p_value < 0.001
+    (1.0, True)
+
+    Parameters
+    ----------
+    scorer : "closed-form", or with torch "network-small" or the paper's "network".
+    alpha : the share of honest images that may be rejected.
+    calibration_share : of the images, held out from all fitting. It is raised to what `alpha` needs.
+    crop : the most pixels a side that are read, from the top left. Nothing is ever resized.
+    period : 4 or 8; the closed form looks for patterns that repeat after this many pixels, or a divisor of it.
+    steps, mining, device : a network's training steps, whether it mines near-boundary samples, and where it runs.
+    random_state : the seed of the split, the contradictions and the network.
+    n_jobs : how many cores to use; `None` is all.
+
+    Attributes
+    ----------
+    crop_ : the height and width that are read. A smaller image cannot be judged.
+    calibration_ : the sorted scores of the held-out images.
+    threshold_ : the score above which an image is rejected.
+    false_alarm_rate_ : the share of honest images above that threshold, with its interval.
+    spectrum_ : the mean power spectrum in decibels, with frequency 0 at the centre.
+    roles_ : after `fit`, for each image "fitted", "calibration", "duplicate", "too small" or "unreadable".
+    sensitivity_ : after `fit`, the share of held-out images that is rejected after each (alteration, strength).
+    """
+
+    def __init__(
+        self,
+        scorer: str = "closed-form",
+        *,
+        alpha: float = 0.01,
+        calibration_share: float = 0.4,
+        crop: int = 512,
+        period: int = 4,
+        steps: int | None = None,
+        mining: bool = True,
+        device: str | None = None,
+        random_state: int = 0,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.scorer, self.alpha, self.calibration_share, self.crop = scorer, alpha, calibration_share, crop
+        self.period, self.steps, self.mining, self.device = period, steps, mining, device
+        self.random_state, self.n_jobs = random_state, n_jobs
+
+    def fit(self, images: Any, y: None = None) -> Self:
+        """Enrol `images`: arrays, tensors or Pillow images of any sizes, with `None` for one that cannot be read."""
+        self._check_parameters()
+        images, seed, jobs = as_sequence(images), self.random_state, self.n_jobs
+        chosen = select(
+            images, alpha=self.alpha, share=self.calibration_share, most_side=self.crop, seed=seed, jobs=jobs
+        )
+
+        def load(place: int) -> Pixels:
+            if (image := images[place]) is None:
+                raise InputError(f"image {place} can no longer be read.\nLeave the images alone while they enrol.")
+            return as_pixels(image, f"image {place}")[: chosen.crop[0], : chosen.crop[1]]
+
+        def fitted(order: int) -> Pixels:
+            return load(chosen.fitted[order])
+
+        scorer: ClosedForm | Network
+        if self.scorer == "closed-form":
+            scorer = ClosedForm.fit(fitted, len(chosen.fitted), period=self.period, seed=seed, jobs=jobs)
+        else:
+            training: Any = {"name": self.scorer, "steps": self.steps, "mining": self.mining, "device": self.device}
+            scorer = _network().fit(fitted, len(chosen.fitted), seed=seed, jobs=jobs, **training)
+        held = chosen.held_out
+        features = map_places(lambda order: scorer.describe(load(held[order])), len(held), jobs, "Calibrating")
+        spectrum = mean_spectrum(map(load, held[:SPECTRUM_IMAGES]), spectrum_side(chosen.crop))
+        self._adopt(scorer, chosen.crop, _finite(scorer.scores(np.array(features))), chosen.digests, spectrum)
+        self.roles_ = chosen.roles
+        self.sensitivity_ = self._sensitivity([load(place).copy() for place in held[:_TRIED_IMAGES]])
+        if len(held) < (advised := conformal.least_calibration(self.alpha / _ADVISED_FALSE_ALARMS)):
+            rate = self.false_alarm_rate_
+            warn(
+                f"With {len(held):,} calibration images, the false-alarm rate of single images may be anywhere from "
+                f"{rate.low:.2%} to {rate.high:.2%}. {advised:,} or more would pin it down."
+            )
+        return self
+
+    def verify(
+        self,
+        images: Any,
+        *,
+        alpha: float | None = None,
+        history: History | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> Audit:
+        """Judge each image, and the stream that they form after those of `history`, whose seed then holds.
+
+        An image counts once, and not at all if it was enrolled. Without `shuffle`, the order is taken as the order in
+        time, and images that are sorted by content raise the alarm.
+        """
+        check_is_fitted(self)
+        images, alpha = as_sequence(images), self.alpha if alpha is None else alpha
+        threshold = conformal.threshold(self.calibration_, alpha)
+        history = history or History(self._fingerprint, seed, np.empty(0), np.empty((0, DIGEST_BYTES), np.uint8))
+        if history.detector != self._fingerprint:
+            raise InputError("the stream to resume was judged by another detector.\nUse that one, or start anew.")
+        verdicts, fresh = self._examine(images, set(map(bytes, history.digests)))
+        order = sorted(fresh, key=lambda place: lot(fresh[place][0], history.seed)) if shuffle else list(fresh)
+        scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
+        if order:
+            scores[order] = _finite(self._scorer.scores(np.array([fresh[place][1] for place in order])))
+            p_values[order] = conformal.p_values(self.calibration_, scores[order])
+        if rejected := np.flatnonzero(scores > threshold).tolist():
+            found = self._scorer.reasons(np.array([fresh[place][1] for place in rejected]))
+            for place, reason in zip(rejected, found, strict=True):
+                verdicts[place], reasons[place] = "rejected", reason
+        stream = np.concatenate([history.scores, scores[order]])
+        digests = np.concatenate([history.digests, _rows([fresh[place][0] for place in order])])
+        above, honest_rate = int((stream > threshold).sum()), conformal.false_alarm_rate(len(self.calibration_), alpha)
+        return Audit(
+            verdicts=verdicts,
+            scores=scores,
+            p_values=p_values,
+            reasons=reasons,
+            order=np.array(order, np.intp),
+            alpha=alpha,
+            threshold=threshold,
+            rejected_share=wilson(above, len(stream)) if len(stream) else None,
+            least_swapped_share=conformal.least_swapped_share(above, len(stream), honest_rate),
+            log_evidence=conformal.log_evidence(self.calibration_, stream, history.seed),
+            history=History(self._fingerprint, history.seed, stream, digests),
+        )
+
+    def score_samples(self, images: Any) -> Floats:
+        """As in scikit-learn, lower is more abnormal: the scores of `verify`, negated, with no image left out."""
+        check_is_fitted(self)
+        images = as_sequence(images)
+
+        def describe(place: int) -> Floats:
+            if (features := self._describe(as_pixels(images[place], f"image {place}"))) is None:
+                raise InputError(
+                    f"image {place} is smaller than the enrolled {self.crop_[1]} x {self.crop_[0]} pixels.\n"
+                    "Leave it out, or use `verify`."
+                )
+            return features
+
+        features = map_places(describe, len(images), self.n_jobs, "Scoring")
+        return -_finite(self._scorer.scores(np.array(features))) if features else np.empty(0)
+
+    def predict(self, images: Any) -> NDArray[np.int_]:
+        """1 for an accepted image and -1 for a rejected one."""
+        return np.where(-self.score_samples(images) > self.threshold_, -1, 1)
+
+    def to_state(self) -> dict[str, Any]:
+        """Arrays and plain values, for `seatrial.io.detectors.write_detector`."""
+        check_is_fitted(self)
+        parameters = {key: value for key, value in self.get_params().items() if key not in ("device", "n_jobs")}
+        return {
+            "parameters": parameters,
+            "crop": list(self.crop_),
+            "calibration": self.calibration_,
+            "digests": _rows(sorted(self._enrolled)),
+            "spectrum": self.spectrum_,
+        } | {f"scorer.{key}": array for key, array in self._scorer.arrays().items()}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], *, device: str | None = None, n_jobs: int | None = None) -> Self:
+        """The detector that `to_state` described."""
+        try:
+            detector = cls(**state["parameters"], device=device, n_jobs=n_jobs)
+            detector._check_parameters()
+            arrays = {key.removeprefix("scorer."): value for key, value in state.items()}
+            scorer = (
+                ClosedForm.restore(arrays, detector.period)
+                if detector.scorer == "closed-form"
+                else _network().restore(arrays, detector.scorer, device)
+            )
+            height, width = map(int, state["crop"])
+            if min(height, width) < LEAST_SIDE:
+                raise ValueError("the crop is too small")
+            digests = [*map(bytes, state["digests"].reshape(-1, DIGEST_BYTES))]
+            spectrum = state["spectrum"].reshape((spectrum_side((height, width)),) * 2)
+            detector._adopt(scorer, (height, width), state["calibration"].ravel(), digests, spectrum)
+        except InputError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the detector is not whole ({error!r}).\nEnrol again.") from error
+        return detector
+
+    def _check_parameters(self) -> None:
+        if self.scorer not in SCORERS:
+            raise InputError(f'unknown scorer "{self.scorer}".\n{suggestion(str(self.scorer), SCORERS)}')
+        conformal.least_calibration(self.alpha)
+        whole = int | np.integer
+        for name, holds, rule in (
+            ("calibration_share", 0 < self.calibration_share < 1, "between 0 and 1"),
+            ("crop", isinstance(self.crop, whole) and self.crop >= LEAST_SIDE, f"an integer from {LEAST_SIDE}"),
+            ("period", isinstance(self.period, whole) and self.period in (4, 8), "4 or 8"),
+            ("steps", self.steps is None or self.steps >= 1, "at least 1"),
+            ("random_state", isinstance(self.random_state, whole) and self.random_state >= 0, "an integer from 0"),
+        ):
+            if not holds:
+                raise InputError(f"{name} must be {rule}, found {getattr(self, name)!r}.")
+
+    def _adopt(
+        self,
+        scorer: "ClosedForm | Network",
+        crop: tuple[int, int],
+        held: Floats,
+        digests: list[bytes],
+        spectrum: Floats,
+    ) -> None:
+        self._scorer, self._enrolled = scorer, frozenset(digests)
+        self.crop_, self.calibration_, self.spectrum_ = crop, np.sort(held), spectrum
+        self.threshold_ = conformal.threshold(self.calibration_, self.alpha)
+        self.false_alarm_rate_ = conformal.false_alarm_rate(len(held), self.alpha)
+        self._fingerprint = hashlib.sha256(self.calibration_.tobytes()).hexdigest()
+
+    def _describe(self, pixels: Pixels) -> Floats | None:
+        corner = pixels[: self.crop_[0], : self.crop_[1]]
+        return self._scorer.describe(corner) if corner.shape[:2] == self.crop_ else None
+
+    def _examine(
+        self, images: Sequence[Any], earlier: set[bytes]
+    ) -> tuple[list[Verdict], dict[int, tuple[bytes, Floats]]]:
+        """Why each image is left out, else "accepted" for now; and the digest and features of the latter, by place."""
+
+        def examine(place: int) -> tuple[Verdict, bytes, Floats | None]:
+            if (image := images[place]) is None:
+                return "unreadable", b"", None
+            pixels = as_pixels(image, f"image {place}")
+            if (identity := digest(pixels)) in self._enrolled or identity in earlier:
+                return "seen before" if identity in earlier else "enrolled", identity, None
+            features = self._describe(pixels)
+            return "too small" if features is None else "accepted", identity, features
+
+        verdicts: list[Verdict] = []
+        fresh, met = {}, set()
+        for place, (verdict, identity, features) in enumerate(map_places(examine, len(images), self.n_jobs, "Judging")):
+            verdicts.append("duplicate" if features is not None and identity in met else verdict)
+            if features is not None and identity not in met:
+                fresh[place] = identity, features
+                met.add(identity)
+        return verdicts, fresh
+
+    def _sensitivity(self, images: list[Pixels]) -> dict[tuple[str, float], Estimate]:
+        rungs = [(name, strength) for name, ladder in LADDERS.items() for strength in ladder]
+
+        def caught(place: int) -> NDArray[np.bool_]:
+            altered = (ALTER[name](images[place], strength, place) for name, strength in rungs)
+            return self._scorer.scores(np.array([*map(self._scorer.describe, altered)])) > self.threshold_
+
+        counts = np.sum(map_places(caught, len(images), self.n_jobs, "Trying alterations"), axis=0)
+        return {rung: wilson(int(found), len(images)) for rung, found in zip(rungs, counts, strict=True)}
+
+
+def _network() -> "type[Network]":
+    from seatrial.models.fare.network import Network  # Late: the closed form runs without torch.
+
+    return Network
+
+
+def _rows(digests: list[bytes]) -> NDArray[np.uint8]:
+    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, DIGEST_BYTES)
+
+
+def _finite(scores: Floats) -> Floats:
+    """A NaN exceeds no threshold, so it would be accepted."""
+    if not np.isfinite(scores).all():
+        raise InputError("the detector gives scores that are not finite.\nEnrol again, or with another scorer.")
+    return scores

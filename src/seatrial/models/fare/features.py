@@ -1,0 +1,236 @@
+"""The statistics of one image's residual, in compiled loops that work along rows.
+
+With R a plane's residual and v the 5 x 5 local mean of R^2 (plus a floor), N = R / sqrt(v) has the content divided
+out, and M = R / v is the weighting that best finds a faint pattern in noise of uneven strength.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from seatrial.models.fare.pixels import Floats, Pixels
+from seatrial.models.fare.residuals import PLANES
+
+Reals = NDArray[Any]
+FLOOR = 0.05
+LAGS = ((0, 0), (0, 1), (0, 2), *((down, right) for down in (1, 2) for right in range(-2, 3)))
+_TEXTURE = 3 + len(LAGS)
+_MIX = PLANES.astype(np.float32)
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nsz", "nnan", "reassoc"})
+
+
+@cache
+def feature_groups(period: int) -> dict[str, NDArray[np.intp]]:
+    """The places of each group in the vector of `describe`."""
+    ends = np.cumsum([3, period**2, period**2, _TEXTURE])
+    places = np.arange(3 * ends[-1]).reshape(3, -1)
+    checkerboard, pattern, grain, texture, _ = (part.ravel() for part in np.split(places, ends, axis=1))
+    return {
+        "checkerboard": checkerboard,
+        "pattern": pattern,
+        "grain": grain,
+        "texture": np.concatenate([texture, places.size + np.arange(3)]),
+    }
+
+
+def describe(image: Pixels, filters: NDArray[np.float32], period: int) -> Floats:
+    """The features of an image, given filters whose residuals have a spread of about 1."""
+    rows = np.ascontiguousarray(image).reshape(len(image), -1)
+    rows.flags.writeable = False  # Decoded images are read-only, and one compilation should serve all.
+    return _describe(rows, filters, _hartley(period))
+
+
+@cache
+def _hartley(period: int) -> NDArray[np.float32]:
+    """A real, orthogonal Fourier basis. Its row period / 2 alternates in sign."""
+    angles = 2 * np.pi * np.outer(range(period), range(period)) / period
+    return ((np.cos(angles) + np.sin(angles)) / np.sqrt(period)).astype(np.float32)
+
+
+@_kernel
+def _describe(rows: Reals, filters: Reals, basis: Reals) -> Reals:
+    height, width, period = rows.shape[0] - 4, rows.shape[1] // 3 - 4, len(basis)
+    cells = period * period
+    size = 3 + 2 * cells + _TEXTURE
+    features = np.zeros(3 * size + 3)
+    residual = np.empty((height, width), np.float32)
+    weighted = np.empty((height, width), np.float32)
+    # Zeros beside and below N let every lag run over whole rows.
+    normal = np.zeros((3, height + 2, width + 4), np.float32)
+    for plane in range(3):
+        own = features[plane * size : (plane + 1) * size]
+        _filter(rows, _MIX[plane], filters[plane], residual)
+        _normalise(residual, normal[plane], weighted, own[3 + 2 * cells :])
+        _periodic(weighted, basis, own[:3], own[3 : 3 + cells])
+        _grain(normal[plane], period, own[3 + cells : 3 + 2 * cells])
+        _lags(normal[plane], own[6 + 2 * cells :])
+    for y in range(height):
+        first, second, third = normal[0, y], normal[1, y], normal[2, y]
+        a = b = c = _ZERO
+        for x in range(width + 4):
+            a += first[x] * second[x]
+            b += first[x] * third[x]
+            c += second[x] * third[x]
+        features[-3] += a / residual.size
+        features[-2] += b / residual.size
+        features[-1] += c / residual.size
+    return features
+
+
+@_kernel
+def _filter(rows: Reals, mix: Reals, weights: Reals, residual: Reals) -> None:
+    width = residual.shape[1]
+    recent = np.empty((5, width + 4), np.float32)
+    red, green, blue = mix[0], mix[1], mix[2]
+    for y in range(len(rows)):
+        source, line = rows[y], recent[y % 5]
+        for x in range(width + 4):
+            line[x] = (
+                red * np.float32(source[3 * x])
+                + green * np.float32(source[3 * x + 1])
+                + blue * np.float32(source[3 * x + 2])
+            )
+        if y >= 4:
+            out = residual[y - 4]
+            for x in range(width):
+                out[x] = 0
+            for down in range(5):
+                line = recent[(y - 4 + down) % 5]
+                a, b, c, d, e = weights[down, 0], weights[down, 1], weights[down, 2], weights[down, 3], weights[down, 4]
+                for x in range(width):
+                    out[x] += a * line[x] + b * line[x + 1] + c * line[x + 2] + d * line[x + 3] + e * line[x + 4]
+
+
+@_kernel
+def _normalise(residual: Reals, normal: Reals, weighted: Reals, levels: Reals) -> None:
+    """Fill N and M, and the logarithms of the means of v, 1 / sqrt(v) and 1 / v. Edges are mirrored."""
+    height, width = residual.shape
+    column = np.empty(width + 4, np.float32)
+    weights = np.empty(width, np.float32)
+    for y in range(height):
+        a, b, c = residual[max(y - 2, 1 - y)], residual[max(y - 1, 0)], residual[y]
+        d, e = residual[min(y + 1, height - 1)], residual[min(y + 2, 2 * height - 3 - y)]
+        for x in range(width):
+            column[x + 2] = a[x] * a[x] + b[x] * b[x] + c[x] * c[x] + d[x] * d[x] + e[x] * e[x]
+        column[0], column[1], column[-2], column[-1] = column[3], column[2], column[-3], column[-4]
+        loud = middle = quiet = _ZERO
+        for x in range(width):
+            total = column[x] + column[x + 1] + column[x + 2] + column[x + 3] + column[x + 4]
+            variance = total * np.float32(1 / 25) + np.float32(FLOOR)
+            weights[x] = _ONE / np.sqrt(variance)
+            loud += variance
+        n, m = normal[y], weighted[y]
+        for x in range(width):
+            weight = weights[x]
+            n[x + 2] = c[x] * weight
+            m[x] = c[x] * weight * weight
+            middle += weight
+            quiet += weight * weight
+        levels[0] += loud
+        levels[1] += middle
+        levels[2] += quiet
+    for place in range(3):
+        levels[place] = np.log(levels[place] / residual.size)
+
+
+@_kernel
+def _periodic(weighted: Reals, basis: Reals, checkerboard: Reals, pattern: Reals) -> None:
+    """Transform each tile of M; a frequency's feature is its mean over the tiles, over its spread.
+
+    Only the transform down the columns is done for each tile. The one along the rows is applied at the end, to the
+    sums and to the products of neighbours, which keeps every long loop contiguous.
+    """
+    period = len(basis)
+    bands, across = weighted.shape[0] // period, weighted.shape[1] // period
+    width = across * period
+    line = np.zeros(width + period, np.float32)
+    sums = np.zeros((period, width), np.float32)
+    products = np.zeros((period, period, width), np.float32)
+    for band in range(bands):
+        for u in range(period):
+            for x in range(width):
+                line[x] = 0
+            for down in range(period):
+                factor, source = basis[u, down], weighted[band * period + down]
+                for x in range(width):
+                    line[x] += factor * source[x]
+            out = sums[u]
+            for x in range(width):
+                out[x] += line[x]
+            for lag in range(period):
+                out, shifted = products[u, lag], line[lag:]
+                for x in range(width):
+                    out[x] += line[x] * shifted[x]
+    means, squares = np.zeros((period, period)), np.zeros((period, period))
+    for u in range(period):
+        for phase in range(period):
+            total = _tile_sum(sums[u], phase, period) / (bands * across)
+            for v in range(period):
+                means[u, v] += basis[v, phase] * total
+            for lag in range(period - phase):
+                total = _tile_sum(products[u, lag], phase, period) / (bands * across) * (2 if lag else 1)
+                for v in range(period):
+                    squares[u, v] += basis[v, phase] * basis[v, phase + lag] * total
+    strength, half = np.sqrt(squares.sum() / period**2 + 1e-3), period // 2
+    for u in range(period):
+        for v in range(period):
+            spread = np.sqrt(max(squares[u, v] - means[u, v] ** 2, 0.0))
+            pattern[u * period + v] = means[u, v] / (spread + 0.01 * strength)
+    checkerboard[0] = means[0, half] / strength
+    checkerboard[1] = means[half, 0] / strength
+    checkerboard[2] = means[half, half] / strength
+
+
+@_kernel
+def _grain(normal: Reals, period: int, grain: Reals) -> None:
+    """The log of the mean of N^2 at each place in the tile, less the mean of these logs."""
+    bands, across = (normal.shape[0] - 2) // period, (normal.shape[1] - 4) // period
+    sums = np.zeros((period, across * period), np.float32)
+    for y in range(bands * period):
+        out, line = sums[y % period], normal[y]
+        for x in range(across * period):
+            out[x] += line[x + 2] * line[x + 2]
+    for place in range(len(grain)):
+        grain[place] = np.log(_tile_sum(sums[place // period], place % period, period) / (bands * across) + 0.01)
+    level = grain.sum() / len(grain)
+    for place in range(len(grain)):
+        grain[place] -= level
+
+
+@_kernel
+def _tile_sum(line: Reals, phase: int, period: int) -> float:
+    total = 0.0
+    for x in range(phase, len(line), period):
+        total += line[x]
+    return total
+
+
+@_kernel
+def _lags(normal: Reals, means: Reals) -> None:
+    """The mean product of N with its shift by each of `LAGS`."""
+    height, width = normal.shape[0] - 2, normal.shape[1] - 4
+    for y in range(height):
+        here = normal[y]
+        for down in range(3):
+            there = normal[y + down]
+            a = b = c = d = e = _ZERO
+            for x in range(width):
+                value = here[x + 2]
+                a += value * there[x]
+                b += value * there[x + 1]
+                c += value * there[x + 2]
+                d += value * there[x + 3]
+                e += value * there[x + 4]
+            if down:  # Within a row, the lags to the left repeat those to the right.
+                means[5 * down - 2] += a
+                means[5 * down - 1] += b
+            means[5 * down] += c
+            means[5 * down + 1] += d
+            means[5 * down + 2] += e
+    for place in range(len(means)):
+        means[place] /= height * width

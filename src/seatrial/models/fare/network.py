@@ -1,0 +1,195 @@
+"""The paper's scorer: a patch classifier behind Bayar filters, trained against altered enrolled images."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from seatrial.core.errors import InputError, warn
+from seatrial.core.progress import track
+from seatrial.engines.devices import choose_device, device_of
+from seatrial.models.fare.contradictions import CONTRADICTIONS, contradictions
+from seatrial.models.fare.pixels import Floats, Pixels, map_places
+
+RADII = 0.03, 0.036
+_MINING_RATE, _HARD_WEIGHT, _TOP_PATCHES, _BATCH_IMAGES = 0.005, 0.1, 10, 32
+_TRAINING_BYTES = 2 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    patch: int
+    stride: int
+    """Between the patches that are scored."""
+    filters: int
+    """For each colour channel."""
+    padding: int
+    gain: float
+    widths: tuple[int, ...]
+    strides: tuple[int, ...]
+    groups: int
+    steps: int
+    warm_up: int
+    rate: float
+    decays: bool
+    mining_steps: int
+    patches_an_image: int
+    hard_share: float
+    """The near-boundary samples of a step, and its contradictions, as a share of its enrolled patches."""
+
+
+RECIPES = {
+    "network-small": Recipe(
+        patch=20, stride=12, filters=4, padding=0, gain=64, widths=(16, 32, 32, 32), strides=(2, 2, 1), groups=4,
+        steps=700, warm_up=0, rate=3e-3, decays=True, mining_steps=2, patches_an_image=1, hard_share=0.5,
+    ),
+    "network": Recipe(
+        patch=32, stride=32, filters=8, padding=2, gain=1, widths=(64, 64, 128, 128, 256, 256, 256),
+        strides=(1, 2, 1, 2, 1, 1), groups=32,
+        steps=20_000, warm_up=2000, rate=1e-3, decays=False, mining_steps=5, patches_an_image=64, hard_share=1,
+    ),
+}  # fmt: skip
+
+
+class PatchNetwork(nn.Module):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.bayar = nn.Conv2d(3, 3 * recipe.filters, 5, padding=recipe.padding, groups=3, bias=False)
+        layers = [nn.Conv2d(3 * recipe.filters, recipe.widths[0], 1), nn.ReLU()]
+        for inputs, outputs, stride in zip(recipe.widths[:-1], recipe.widths[1:], recipe.strides, strict=True):
+            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(recipe.groups, outputs), nn.ReLU()]
+        self.body, self.head = nn.Sequential(*layers), nn.Linear(recipe.widths[-1], 1)
+        self.project()
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.head(self.body(self.recipe.gain * self.bayar(patches)).mean(dim=(2, 3)))[:, 0]
+
+    @torch.no_grad()
+    def project(self) -> None:
+        """Give each Bayar filter the centre -1, and shift its other weights to a sum of 1."""
+        weight = self.bayar.weight
+        weight[:, :, 2, 2] = 0
+        weight += (1 - weight.sum(dim=(2, 3), keepdim=True)) / 24
+        weight[:, :, 2, 2] = -1
+
+
+def near_boundary(network: PatchNetwork, patches: Tensor, noise: Tensor) -> Tensor:
+    """Patches moved by a length within `RADII`, the way that leaves them looking most accepted (as in DROCC)."""
+
+    def lengths(moves: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(moves, dim=(1, 2, 3), keepdim=True).clamp_min(1e-20)
+
+    move = noise * RADII[0] / lengths(noise)
+    for _ in range(network.recipe.mining_steps):
+        move.requires_grad_()
+        # Normalised, the gradient of the cross-entropy is that of the logit, which cannot underflow.
+        (slope,) = torch.autograd.grad(network(patches + move).sum(), move)
+        move = move.detach() - _MINING_RATE * slope / lengths(slope)
+        move = move * lengths(move).clamp(*RADII) / lengths(move)
+    return patches + move
+
+
+@dataclass(frozen=True)
+class Network:
+    module: PatchNetwork
+
+    @classmethod
+    def fit(
+        cls,
+        load: Callable[[int], Pixels],
+        count: int,
+        *,
+        name: str,
+        steps: int | None,
+        mining: bool,
+        device: str | None,
+        seed: int,
+        jobs: int | None,
+    ) -> "Network":
+        recipe, (height, width, _) = RECIPES[name], load(0).shape
+        if min(height, width) < recipe.patch:
+            raise InputError(
+                f"the {name} scorer needs {recipe.patch} pixels a side, and the images have {width} x {height}.\n"
+                "Use the closed-form scorer."
+            )
+        held = min(count, max(1, _TRAINING_BYTES // (3 * height * width * (1 + len(CONTRADICTIONS)))))
+        if held < count:
+            warn(f"The network learns from {held:,} of the {count:,} images, which fill 2 GB. A lower crop fits more.")
+        versions = map_places(
+            lambda place: np.array([image := load(place), *contradictions(image, seed + place)]), held, jobs, "Reading"
+        )
+        module = _new(name, seed).to(choose_device(device))
+        _train(module, versions, steps or recipe.steps, mining, np.random.default_rng(seed))
+        return cls(module.requires_grad_(False))
+
+    def describe(self, image: Pixels) -> Floats:
+        """The image's score, the mean of its highest patch logits, as its only feature."""
+        size, stride = self.module.recipe.patch, self.module.recipe.stride
+        patches = _tensor(image[None], self.module)[0].unfold(1, size, stride).unfold(2, size, stride)
+        logits = torch.cat([self.module(part) for part in patches.flatten(1, 2).transpose(0, 1).split(256)])
+        return np.array([logits.topk(min(_TOP_PATCHES, len(logits))).values.mean().item()])
+
+    def scores(self, features: Floats) -> Floats:
+        return features[:, 0]
+
+    def reasons(self, features: Floats) -> list[str]:
+        return [""] * len(features)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {key: weight.cpu().numpy() for key, weight in self.module.state_dict().items()}
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, NDArray[Any]], name: str, device: str | None) -> "Network":
+        module = _new(name, 0)
+        blank = module.state_dict()
+        module.load_state_dict({key: torch.tensor(arrays[key].reshape(blank[key].shape)) for key in blank})
+        return cls(module.requires_grad_(False).to(choose_device(device)))
+
+
+def _new(name: str, seed: int) -> PatchNetwork:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return PatchNetwork(RECIPES[name])
+
+
+def _tensor(images: Pixels, module: PatchNetwork) -> Tensor:
+    return torch.tensor(np.ascontiguousarray(images), device=device_of(module)).permute(0, 3, 1, 2) / 255
+
+
+def _train(module: PatchNetwork, versions: list[Pixels], steps: int, mining: bool, rng: np.random.Generator) -> None:
+    """`versions` holds each image followed by its contradictions."""
+    recipe, size = module.recipe, module.recipe.patch
+    rows, columns = ((side - size) // recipe.stride + 1 for side in versions[0].shape[1:3])
+    each = min(recipe.patches_an_image, rows * columns)
+
+    def draw(images: int, altered: bool) -> Tensor:
+        patches = []
+        for image in rng.integers(len(versions), size=images):
+            version = versions[image][rng.integers(1, len(versions[image])) if altered else 0]
+            corners = recipe.stride * np.array(np.divmod(rng.permutation(rows * columns)[:each], columns))
+            patches += [version[top : top + size, left : left + size] for top, left in corners.T]
+        return _tensor(np.array(patches), module)
+
+    optimizer = torch.optim.AdamW(module.parameters(), recipe.rate, weight_decay=0.01)
+    hard_images, warm_up = round(recipe.hard_share * _BATCH_IMAGES), min(recipe.warm_up, steps // 10)
+    for step in track(range(steps), "Training"):
+        optimizer.param_groups[0]["lr"] = recipe.rate * (1 - step / steps if recipe.decays else 1)
+        enrolled, hard = draw(_BATCH_IMAGES, altered=False), []
+        if step >= warm_up:
+            hard.append(draw(hard_images, altered=True))
+            if mining:
+                start = enrolled[: hard_images * each]
+                noise = torch.from_numpy(rng.standard_normal(tuple(start.shape), np.float32)).to(start.device)
+                hard.append(near_boundary(module, start, noise))
+        accept, *reject = module(torch.cat([enrolled, *hard])).split([len(part) for part in (enrolled, *hard)])
+        loss = softplus(accept).mean() + _HARD_WEIGHT * sum(softplus(-logits).mean() for logits in reject)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        module.project()
