@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import wraps
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -71,6 +72,7 @@ class Spec:
             known = [name for name, each in vars(module).items() if callable(each) and not name.startswith("_")]
             raise InputError(f'{place} has no function "{self.function}".\n{suggestion(self.function, known)}')
 
+        @wraps(function)  # A reward is given those arguments that its signature takes.
         def guarded(*given: Any, **named: Any) -> Any:
             try:
                 return function(*given, **named)
