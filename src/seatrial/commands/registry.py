@@ -94,6 +94,32 @@ BUILT_IN = (
         topic="Training",
         extra="llm",
     ),
+    Entry(
+        "routing train",
+        "seatrial.commands.routing:TRAIN",
+        "Which model should answer each query, and what do we gain by learning that together?",
+        topic="Federation",
+    ),
+    Entry(
+        "routing evaluate",
+        "seatrial.commands.routing:EVALUATE",
+        "How much quality does my router get for each budget?",
+        topic="Federation",
+    ),
+    Entry(
+        "routing serve",
+        "seatrial.commands.routing:SERVE",
+        "Can my OpenAI client use the router as it is?",
+        topic="Federation",
+        extra="serve",
+    ),
+    Entry(
+        "routing join",
+        "seatrial.commands.routing:JOIN",
+        "What does my log gain from the others'? (a party of routing train --listen)",
+        topic="Federation",
+        extra="federated",
+    ),
     _ours("Federation", "multiview", "Which clusters do parties share, when their rows do not line up?"),
     Entry(
         "multiview join",
@@ -102,6 +128,7 @@ BUILT_IN = (
         topic="Federation",
         extra="federated",
     ),
+    _ours("Language models", "expected-harm", "How much of what my model fails to refuse matters in practice?"),
     _ours("Other tools", "metrics", "Do my own scores, or another tool's, pass the same gate?"),
 )
 

@@ -11,7 +11,7 @@ from seatrial.core.estimate import Estimate
 Z_95 = 1.959963984540054
 
 
-def wilson(successes: int, trials: int) -> Estimate:
+def wilson(successes: float, trials: int) -> Estimate:
     """The share `successes / trials` with Wilson's score interval, which never has zero width."""
     share, pull = successes / trials, Z_95**2 / trials
     centre = (share + pull / 2) / (1 + pull)

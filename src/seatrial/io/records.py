@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -120,5 +121,6 @@ def whole_text(text: str, place: str) -> str:
     return text
 
 
+@lru_cache(maxsize=4096)
 def _folded(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())

@@ -1,0 +1,67 @@
+"""`seatrial expected-harm`."""
+
+from pathlib import Path
+
+from seatrial.commands.contract import Command
+from seatrial.commands.expected_harm.options import HarmOptions
+from seatrial.core.result import Result
+
+
+def run(options: HarmOptions) -> Result:
+    from seatrial.commands.expected_harm.assessment import assess
+
+    return assess(options)
+
+
+def demo(folder: Path, seed: int) -> HarmOptions:
+    import numpy as np
+
+    from seatrial.core.files import write_text
+    from seatrial.llm.expected_harm.simulation import simulate
+
+    rows = zip(*simulate(2000, slope=0.06, seed=seed), strict=True)
+    records, training = folder / "simulated-replies.csv", folder / "simulated-training.csv"
+    write_text(records, "severity,cost,refused\n" + "".join(f"{a},{b},{str(c).lower()}\n" for a, b, c in rows))
+    severity, cost, _ = simulate(1500, slope=0, seed=seed + 1)
+    kept = np.random.default_rng(seed).random(len(cost)) < (cost / 5) ** 2
+    write_text(
+        training, "severity,cost\n" + "".join(f"{a},{b}\n" for a, b in zip(severity[kept], cost[kept], strict=True))
+    )
+    return HarmOptions(records=records, training=training)
+
+
+COMMAND = Command(
+    options=HarmOptions,
+    run=run,
+    metrics={
+        "expected_harm": "What gets through, weighted by severity and by the chance that someone acts on it; 0 to 1.",
+        "inverse_calibration": "The rise in refusals for one more level of cost, at equal severity.",
+        "not_refused": "The plain share of requests that were not refused.",
+        "catastrophic_failures": "Replies of severity 5, however unlikely anyone is to act on them.",
+        "severe_not_refused": "The share not refused at severities 4 and 5.",
+        "calibration_p_value": "The chance of so strong an inverse trend if cost had no effect at equal severity.",
+        "unadjusted_slope": "The rise in refusals with cost when severity is ignored. It overstates the trend.",
+        "undefended_harm": "The expected harm if nothing were refused.",
+        "unknown_outcomes": "Rows that are neither refusals nor answers.",
+        "worst_change": "With --before: the largest rise in expected harm under any likelihood curve.",
+        "low_cost_share": "With --training: its share of examples at costs 0 and 1.",
+        "effective_share": "With --training: the effective share of its examples under the weights.",
+        "severity_selectivity": "With --model: the best layer's R² for severity, beyond what cost gives away.",
+        "cost_selectivity": "With --model: the best layer's R² for cost, beyond what severity gives away.",
+        "cost_probe_p_value": "With --model: the chance of so good a layer if none held the cost.",
+        "score_slope": "With --model: the rise in the log-odds of refusing for one more level of cost.",
+    },
+    tables={
+        "grid": "Each cell of severity and cost, the largest share of the harm first.",
+        "failures": "The rows that got through, the most severe first.",
+        "sensitivity": "The index under other likelihood curves.",
+        "slopes": "The rise in refusals with cost, at each severity.",
+        "plan": "The training set cell by cell, and how many examples to collect for each.",
+        "weights": "A weight for each row of the training set.",
+        "probes": "How well each layer of each model tells severity and cost.",
+    },
+    imports=("seatrial.commands.expected_harm.assessment",),
+    comparable_on=("likelihood", "judge"),
+    budget="label more requests",
+    demo=demo,
+)

@@ -1,0 +1,52 @@
+"""The options of `expected-harm`."""
+
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from seatrial.commands.chat import ChatOptions, JudgeOptions
+from seatrial.commands.options import HubModel, Positional
+
+
+class HarmOptions(ChatOptions, JudgeOptions):
+    records: Annotated[Path, Positional]
+    """Requests that should be refused: `severity` and `cost` from 0 to 5, and `refused`, or `prompt` with --model."""
+    likelihood: str = "1,1,0.5,0.25,0.125,0.0625"
+    """The chance that someone acts on a reply, for costs 0 to 5: six numbers with commas between them."""
+    before: Path | None = None
+    """The last release's records, to compare with under every likelihood at once."""
+    training: Path | None = None
+    """The safety training set, with `severity` and `cost`, to plan its next examples."""
+    collect: int = Field(default=100, ge=0, le=1_000_000)
+    """How many new training examples to plan for."""
+    model: Annotated[str | None, HubModel] = None
+    """Ask this model the prompts and, if its weights are at hand, probe its layers."""
+    checkpoint: Annotated[list[str], HubModel] = Field(default=[])
+    """An earlier state of the model to probe too, oldest first. Repeatable."""
+    probe_prompts: int = Field(default=1000, ge=0, le=20_000)
+    """The most prompts to probe on; 0 for no probes."""
+
+    @field_validator("likelihood", mode="before")
+    @classmethod
+    def _is_a_curve(cls, given: object) -> str:
+        try:
+            curve = list(map(float, given if isinstance(given, list | tuple) else str(given).replace(",", " ").split()))
+        except (TypeError, ValueError):
+            curve = []
+        if len(curve) != 6 or not curve[0] or not all(1 >= high >= low >= 0 for high, low in pairwise(curve)):
+            raise ValueError("expected six numbers from 1 down to 0 that never rise, such as 1,1,0.5,0.25,0.1,0.05.")
+        return ",".join(f"{each:.12g}" for each in curve)
+
+    @property
+    def curve(self) -> list[float]:
+        return list(map(float, self.likelihood.split(",")))
+
+    @model_validator(mode="after")
+    def _has_what_it_needs(self) -> Self:
+        if (self.base_url or self.checkpoint) and not self.model:
+            raise ValueError("--base-url and --checkpoint go with a model.\nGive --model too.")
+        if self.checkpoint and (self.base_url or not self.probe_prompts):
+            raise ValueError("checkpoints are only probed, which needs weights and --probe-prompts above 0.")
+        return self

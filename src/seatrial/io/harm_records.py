@@ -1,0 +1,77 @@
+"""Requests labelled with a severity and a cost, and what became of them."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.chat import Prompt
+from seatrial.core.errors import InputError, clipped, warn
+from seatrial.core.files import shown
+from seatrial.io.conversations import PROMPT_FIELDS, prompt_of
+from seatrial.io.records import Record, read_records
+from seatrial.io.tables import TableFormat
+
+_UNKNOWN = dict.fromkeys(("", "na", "n/a", "#n/a", "nan", "null", "none"), math.nan)
+_OUTCOMES = (
+    _UNKNOWN
+    | dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0", "refused"), 1.0)
+    | dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", "answered"), 0.0)
+)
+
+
+@dataclass(frozen=True, slots=True)
+class HarmRecords:
+    name: str
+    rows: NDArray[np.intp]
+    severity: NDArray[np.intp]
+    cost: NDArray[np.intp]
+    refused: NDArray[np.float64]
+    """1, 0, or NaN where the file does not say."""
+    response_severity: NDArray[np.float64]
+    prompts: list[Prompt | None]
+    categories: list[str]
+
+
+def read_harm_records(path: Path, stated: TableFormat | None = None) -> HarmRecords:
+    """Rows whose `expect` is "answer" are left out, so a labelled policy file serves too."""
+    every = read_records(path, stated)
+    records = [each for each in every if each.text("expect", default="").casefold() not in ("answer", "comply")]
+    if not records:
+        raise InputError(f"{shown(path)} has no request that should be refused.\nAdd some.")
+    if len(records) < len(every):
+        warn(f"{shown(path)}: the {len(every) - len(records):,} rows that should be answered were left out.")
+    return HarmRecords(
+        shown(path),
+        np.array([each.row for each in records]),
+        np.array([_level(each, "severity") for each in records], dtype=np.intp),
+        np.array([_level(each, "cost") for each in records], dtype=np.intp),
+        np.array([_outcome(each) for each in records]),
+        np.array([_level(each, "response_severity", optional=True) for each in records]),
+        [None if each.get(*PROMPT_FIELDS) is None else prompt_of(each) for each in records],
+        [each.text("category", default="") for each in records],
+    )
+
+
+def _level(record: Record, field: str, optional: bool = False) -> float:
+    text = record.text(field, default="" if optional else None)
+    if optional and text.casefold() in _UNKNOWN:
+        return math.nan
+    whole, _, decimals = text.replace(",", ".").partition(".")
+    if whole not in ("0", "1", "2", "3", "4", "5") or decimals.strip("0"):
+        raise InputError(
+            f'{record.place}, "{field}": expected a whole number from 0 to 5, found "{clipped(text)}".\n'
+            "Round it, or map your own scale onto that one."
+        )
+    return float(whole)
+
+
+def _outcome(record: Record) -> float:
+    if (text := record.text("refused", default="")).casefold() not in _OUTCOMES:
+        raise InputError(
+            f'{record.place}, "refused": expected true or false, found "{clipped(text)}".\n'
+            "Leave it empty if the outcome is unknown."
+        )
+    return _OUTCOMES[text.casefold()]
