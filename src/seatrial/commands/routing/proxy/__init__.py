@@ -1,0 +1,1 @@
+"""`routing serve`: an OpenAI-compatible proxy in front of the router's models."""

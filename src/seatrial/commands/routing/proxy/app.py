@@ -1,0 +1,223 @@
+"""The proxy's HTTP routes: admit a request, rank the models, and try them in turn."""
+
+import asyncio
+import hmac
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from ipaddress import ip_address
+from urllib.parse import quote
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from seatrial.commands.routing.options import ServeOptions
+from seatrial.commands.routing.proxy.forwarding import Answer, Forwarder, ModelFailure
+from seatrial.commands.routing.proxy.payloads import Query, Refusal, read_query
+from seatrial.commands.routing.proxy.routes import Routes, read_routes, secret, stamp
+from seatrial.core.errors import InputError
+from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS
+
+KEY_VARIABLE = "SEATRIAL_PROXY_KEY"
+WATCH_SECONDS = 1.0
+_STRIKES, _REST_SECONDS = 3, 10.0
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+class Proxy:
+    def __init__(self, options: ServeOptions, say: Callable[[str], None]) -> None:
+        self.options, self._say = options, say
+        self._key = secret(options.proxy_key_env, KEY_VARIABLE)
+        if not (self._key or is_loopback(options.host)):
+            raise InputError(
+                f"--host {options.host} is open to other machines, whose users could spend on your keys.\n"
+                f"Set {KEY_VARIABLE} to a key that callers must send."
+            )
+        self._stamp, self.routes = stamp(options), read_routes(options)
+        self._forwarder, self._encoding = Forwarder(options.model_timeout), asyncio.Lock()
+        self.counts: Counter[str] = Counter()
+        self.answered: Counter[str] = Counter()
+        self.failed: Counter[str] = Counter()
+        self._strikes: Counter[str] = Counter()
+        self._rests_until: dict[str, float] = {}
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/v1/chat/completions", self._complete, methods=["POST"]),
+            Route("/v1/completions", self._complete, methods=["POST"]),
+            Route("/v1/route", self._route, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/health", self._health),
+        ]
+        handlers = dict.fromkeys((Refusal, HTTPException, ClientDisconnect), _refused)
+        return Starlette(routes=routes, exception_handlers=handlers, lifespan=self._lifespan)
+
+    async def _health(self, _: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _models(self, request: Request) -> Response:
+        self._admit(request)
+        model = {"id": "auto", "object": "model", "created": 0, "owned_by": "seatrial"}
+        return JSONResponse({"object": "list", "data": [model]})
+
+    async def _route(self, request: Request) -> Response:
+        self._admit(request)
+        ranking = await self._ranking(self.routes, await read_query(request, self.options.max_request_bytes))
+        return JSONResponse({"model": ranking[0], "ranking": ranking})
+
+    async def _complete(self, request: Request) -> Response:
+        self._admit(request)
+        query, routes = await read_query(request, self.options.max_request_bytes), self.routes
+        ranking, failures, now = await self._ranking(routes, query), {}, time.monotonic()
+        self.counts["requests"] += 1
+        # A model that keeps failing goes last for a while, so that not every caller waits for it.
+        for name in sorted(ranking, key=lambda name: self._rests_until.get(name, 0) > now)[: self.options.attempts]:
+            async with AsyncExitStack() as held:
+                path = request.scope["path"].removeprefix("/v1/")
+                try:
+                    answer = await _while_wanted(
+                        request, self._forwarder.ask(routes.upstreams[name], path, query.body, held)
+                    )
+                except ModelFailure as failure:
+                    failures[name] = failure
+                    self._note_failure(name, failure)
+                    continue
+                self._strikes[name] = 0
+                self._rests_until.pop(name, None)
+                self.answered[name] += 1
+                self.counts["fallbacks"] += name != ranking[0]
+                headers = {
+                    "content-type": answer.content_type,
+                    "x-seatrial-model": quote(name, "/:@+", errors="replace"),
+                }
+                if answer.rest is None:
+                    return Response(answer.content, answer.status, headers)
+                return _Stream(self._relay(name, answer), headers, held.pop_all())
+        self.counts["unanswered"] += 1
+        raise _no_answer(failures)
+
+    async def _relay(self, name: str, answer: Answer) -> AsyncIterator[bytes]:
+        assert answer.rest is not None
+        yield answer.content
+        try:
+            async for events in answer.rest:
+                yield events
+        except ModelFailure as failure:
+            # Part of this answer is with the caller, so no other model can finish it.
+            self._note_failure(name, failure)
+            self.answered[name] -= 1
+            self.counts["unanswered"] += 1
+            yield b"data: " + Refusal(502, "model_failed", f"{name} broke off: {failure}.").body + b"\n\n"
+
+    def _admit(self, request: Request) -> None:
+        if self._key:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            if not (scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key.encode())):
+                raise Refusal(401, "invalid_api_key", "Send this proxy's key as the API key.")
+            return
+        host = request.headers.get("host", "").lower()
+        # A web page can point its own name at this machine.
+        if not is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]):
+            raise Refusal(403, "host_not_allowed", "Without a key, this proxy answers only as localhost or 127.0.0.1.")
+
+    async def _ranking(self, routes: Routes, query: Query) -> list[str]:
+        router, budgets = routes.router, [each for each in (self.options.budget, query.budget) if each is not None]
+        if (router.embedding == OWN_VECTORS) != (query.vector is not None):
+            wanted = "needs" if query.vector is None else "takes no"
+            raise Refusal(400, "invalid_request", f'This router {wanted} "routing": {{"vector": [...]}}.')
+
+        def rank() -> list[str]:
+            return list(router.rank([query.vector or query.text], budget=min(budgets, default=None))[0])
+
+        try:
+            if router.embedding in (HASHING, OWN_VECTORS):
+                return rank()
+            async with self._encoding:  # An encoder is too slow for the event loop, and its tokenizer not thread-safe.
+                return await asyncio.to_thread(rank)
+        except InputError as error:
+            raise Refusal(400, "invalid_request", str(error).replace("\n", " ")) from None
+
+    def _note_failure(self, name: str, failure: ModelFailure) -> None:
+        self.failed[name] += 1
+        self._strikes[name] += failure.lasting
+        if failure.lasting and self._strikes[name] >= _STRIKES:
+            if self._rests_until.get(name, 0) <= time.monotonic():
+                self._say(f"{json.dumps(name)} keeps failing ({failure}), and goes last for {_REST_SECONDS:g} s.")
+            self._rests_until[name] = time.monotonic() + _REST_SECONDS
+
+    @asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        watcher = asyncio.create_task(self._watch())
+        yield
+        watcher.cancel()
+        await self._forwarder.close()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if (now := stamp(self.options)) == self._stamp:
+                continue
+            self._stamp = now
+            try:
+                async with self._encoding:
+                    self.routes = await asyncio.to_thread(read_routes, self.options)
+            except (InputError, OSError) as error:
+                self._say(f"The router stays as it was: {error}")
+            else:
+                self._say(f"Now routing between {len(self.routes.upstreams)} models.")
+
+
+class _Stream(StreamingResponse):
+    """Lets go of the model's connection however the stream ends, so that a caller who leaves stops the spending."""
+
+    def __init__(self, events: AsyncIterator[bytes], headers: dict[str, str], held: AsyncExitStack) -> None:
+        super().__init__(events, headers=headers | {"cache-control": "no-cache"})
+        self._held = held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._held:
+            await super().__call__(scope, receive, send)
+
+
+async def _while_wanted(request: Request, asking: Awaitable[Answer]) -> Answer:
+    """The model's answer, unless the caller hangs up first. With the body read, that is all a caller can still do."""
+    answer, hung_up = asyncio.ensure_future(asking), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((answer, hung_up), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        hung_up.cancel()
+        if answer.cancel():
+            await asyncio.wait((answer,))
+    if answer.cancelled():
+        raise ClientDisconnect
+    return answer.result()
+
+
+def _no_answer(failures: dict[str, ModelFailure]) -> Refusal:
+    reasons = "; ".join(f"{name}: {failure}" for name, failure in failures.items())
+    if not any(failure.lasting for failure in failures.values()):
+        return Refusal(400, "context_length_exceeded", f"The request is too long for every model tried ({reasons}).")
+    if all(failure.status == 429 for failure in failures.values()):
+        return Refusal(429, "rate_limit_exceeded", f"Every model tried is at its rate limit ({reasons}).")
+    return Refusal(502, "models_failed", f"No model answered ({reasons}).")
+
+
+async def _refused(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        known = "POST /v1/chat/completions, /v1/completions or /v1/route, or GET /v1/models"
+        error = Refusal(error.status_code, "unknown_route", f"{error.detail}. This proxy takes {known}.")
+    if not isinstance(error, Refusal):
+        return Response(status_code=499)  # Nobody is left to read it.
+    return Response(error.body, error.status, media_type="application/json")

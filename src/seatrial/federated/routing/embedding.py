@@ -1,0 +1,69 @@
+"""Queries as vectors: hashed words, a sentence encoder's, or the user's own."""
+
+import math
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.errors import InputError
+from seatrial.core.progress import track
+
+Vectors = NDArray[np.float32]
+HASHING, OWN_VECTORS = "hashing", "vectors"
+
+# Stored routers depend on everything from here to `_length`. Another recipe needs another name.
+_BUCKETS = 512
+_READ_AT_EACH_END = 2_000
+_PROBE = "Which model should answer: def f(x): return 2 * x, or a question on the history of law?"
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han put no spaces between words.
+_TOKEN = re.compile(rf"[^\W\d{_UNSPACED}]+|\S")
+_DIGITS = re.compile(r"\d+")
+
+
+def embed(texts: Sequence[str], embedding: str) -> Vectors:
+    """(n, d): each text's vector of unit length, and then one column for how long the text is."""
+    if embedding == OWN_VECTORS:
+        raise InputError("This router was trained on your own vectors, and cannot embed text.\nGive it vectors.")
+    directions = _hashed(texts) if embedding == HASHING else _encoder(embedding)(texts)
+    return np.column_stack([directions, np.array([_length(text) for text in texts], np.float32)])
+
+
+def probe(embedding: str) -> Vectors:
+    """The vector of a fixed sentence. Two parties embed alike if their probes agree, whatever they call the encoder."""
+    return np.empty(0, np.float32) if embedding == OWN_VECTORS else embed([_PROBE], embedding)[0]
+
+
+def probes_agree(first: Vectors, second: Vectors) -> bool:
+    # Computing in bfloat16 moves a vector by about 0.015.
+    return first.shape == second.shape and float(np.linalg.norm(first - second)) < 0.1
+
+
+def _hashed(texts: Sequence[str]) -> Vectors:
+    vectors = np.zeros((len(texts), _BUCKETS), np.float32)
+    for row, text in enumerate(track(texts, "Embedding") if len(texts) > 20_000 else texts):
+        if len(text) > 2 * _READ_AT_EACH_END:
+            text = f"{text[:_READ_AT_EACH_END]} {text[-_READ_AT_EACH_END:]}"
+        # That a query holds numbers says what kind it is. Which numbers says nothing.
+        counts = Counter(_TOKEN.findall(_DIGITS.sub("0", unicodedata.normalize("NFKC", text).casefold())))
+        codes = np.array([zlib.crc32(token.encode(errors="replace")) for token in counts], np.int64)
+        weights = (1 + np.log(list(counts.values()))) * (2 * (codes >> 31) - 1)
+        vectors[row] = np.bincount(codes % _BUCKETS, weights, _BUCKETS)
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors
+
+
+def _length(text: str) -> float:
+    return (math.log(len(text) + 1) - 6) / 4
+
+
+@lru_cache(maxsize=1)
+def _encoder(name: str) -> Callable[[Sequence[str]], Vectors]:
+    from seatrial.engines.encoders import load_sentence_encoder
+
+    return load_sentence_encoder(name)

@@ -1,0 +1,182 @@
+"""The quality that a router reaches at each cost, on queries that every model answered, and the area under that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import mean_interval
+from seatrial.core.wording import count
+from seatrial.federated.routing.log import Floats, Indices, Log, as_log
+from seatrial.federated.routing.policy import BUDGET_QUERIES, Predictor, choose, cost_weights, step_for
+
+if TYPE_CHECKING:
+    from seatrial.federated.routing.router import Router
+
+FEWEST_QUERIES = 20
+_RESAMPLES = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """Operating points, as mean cost for 1,000 queries and mean quality, and the area under their hull."""
+
+    cost: Floats
+    quality: Floats
+    auc: Estimate
+    log_cost_auc: float
+
+    def hull(self) -> tuple[Floats, Floats]:
+        return hull(self.cost, self.quality)
+
+
+@dataclass(frozen=True, slots=True)
+class Frontier:
+    router: Curve
+    """One point for each row of the router's `operating_points_`."""
+    blind: Curve
+    """The router that knows each model's means from training, and ignores the query."""
+    single: Curve
+    """One point for each of `models`. Its hull is the best random mix of them, chosen in hindsight."""
+    oracle: Curve
+    """The router that knows every outcome."""
+    gain_over_blind: Estimate
+    models: tuple[str, ...]
+    shares: Floats
+    """(points, models): where the router sends the queries."""
+    budget_cost: Estimate
+    """What 1,000 queries cost under the `budget`, and the quality that they got."""
+    budget_quality: Estimate
+
+
+def measure_frontier(router: "Router", log: Any, *, budget: float | None = None, seed: int = 0) -> Frontier:
+    """Route the log's queries at every cost weight, and look up what the chosen models really did.
+
+    Q(c) is the most quality that a random mix of operating points reaches at a mean cost of c. The area is the mean of
+    Q from the cheapest to the dearest single model's cost. Intervals come from resampling the queries.
+    """
+    trained = router._checked()
+    return TestSet.of(as_log(log, router.embedding), trained.predictor.models).frontier(
+        trained.predictor, step_for(trained.points, budget), seed
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class TestSet:
+    """Queries with an outcome at every model."""
+
+    __test__ = False
+
+    log: Log
+    quality: Floats
+    cost: Floats
+    """(queries, models), for 1,000 such queries."""
+
+    @classmethod
+    def of(cls, log: Log, models: Sequence[str]) -> "TestSet":
+        """The queries that all these models answered. Other models stay if they too answered all of those."""
+        if missing := [name for name in models if name not in log.models]:
+            raise InputError(
+                f"The test log has no record of {listing(missing)}, which the router may choose.\n"
+                "Have the test queries answered there too, or train a router without."
+            )
+        answered = log.counts() > 0
+        whole = np.asarray(answered[:, np.isin(log.models, models)].all(axis=1))
+        if whole.sum() < FEWEST_QUERIES:
+            raise InputError(
+                f"The test log has {count(int(whole.sum()), 'query', 'queries')} that every one of the router's models "
+                f"answered, and a frontier needs {FEWEST_QUERIES}: it must look up whichever model is chosen.\n"
+                "Send a few hundred queries to every model, and test on those."
+            )
+        if not whole.all():
+            warn(f"{(~whole).sum():,} of the {len(whole):,} test queries lack some model's answer, and were left out.")
+        kept = log.where(whole[log.query] & np.asarray(answered[whole].all(axis=0))[log.model])
+        quality, cost = kept.outcomes()
+        return cls(kept, quality, cost * BUDGET_QUERIES)
+
+    def area_of(self, predictor: Predictor, queries: Indices | slice = slice(None)) -> float:
+        cost, quality = (each[queries].mean(axis=0) for each in self._outcomes(self._choices(predictor)))
+        return area(cost, quality, self.cost[queries].mean(axis=0))
+
+    def frontier(self, predictor: Predictor, step: int, seed: int) -> Frontier:
+        routed, (size, models) = self._choices(predictor), self.cost.shape
+        choices = (
+            routed,
+            self._choices(predictor, blind=True),
+            np.arange(models)[:, None],
+            choose(self.quality, self.cost, cost_weights(self.cost.mean(axis=0))),
+        )
+        outcomes = [self._outcomes(each) for each in choices]
+        means = _resampled_means([each for pair in outcomes for each in pair], seed)
+        curves, areas = [], []
+        for cost, quality in zip(means[::2], means[1::2], strict=True):
+            areas.append(np.array([area(*each) for each in zip(cost, quality, means[4], strict=True)]))
+            log_area = area(cost[0], quality[0], means[4][0], log_cost=True)
+            curves.append(Curve(cost[0], quality[0], _interval(areas[-1], size), log_area))
+        shares = np.stack([np.bincount(each, minlength=models) for each in routed]) / size
+        spent, reached = (mean_interval(each[:, step]) for each in outcomes[0])
+        gain = _interval(areas[0] - areas[1], size)
+        return Frontier(
+            curves[0], curves[1], curves[2], curves[3], gain, tuple(self.log.models), shares, spent, reached
+        )
+
+    def _choices(self, predictor: Predictor, *, blind: bool = False) -> Indices:
+        means = predictor.blind()
+        quality, cost = (means[0][None], means[1][None]) if blind else predictor(self.log.vectors)
+        places = np.searchsorted(self.log.models, np.array(predictor.models, object))
+        return places[choose(quality, cost, cost_weights(means[1]))]
+
+    def _outcomes(self, choices: Indices) -> tuple[Floats, Floats]:
+        """(queries, points): the cost and the quality of each choice."""
+        rows = np.arange(len(self.cost))[:, None]
+        return self.cost[rows, choices.T], self.quality[rows, choices.T]
+
+
+def hull(cost: Floats, quality: Floats) -> tuple[Floats, Floats]:
+    """The corners of the rising upper concave hull of the points and of (0, 0), which is not answering at all."""
+    order = np.lexsort((-quality, cost))
+    cost, quality = cost[order], quality[order]
+    rising = quality > np.maximum.accumulate(np.r_[0, quality[:-1]])
+    xs, ys = [0.0], [0.0]
+    for x, y in zip(cost[rising].tolist(), quality[rising].tolist(), strict=True):
+        while len(xs) > 1 and (ys[-1] - ys[-2]) * (x - xs[-2]) <= (y - ys[-2]) * (xs[-1] - xs[-2]):
+            del xs[-1], ys[-1]
+        xs.append(x)
+        ys.append(y)
+    start = int(len(xs) > 1 and xs[1] == 0)  # A free model.
+    return np.array(xs[start:]), np.array(ys[start:])
+
+
+def area(cost: Floats, quality: Floats, model_costs: Floats, *, log_cost: bool = False) -> float:
+    """The hull's mean over the models' range. Over its own, a router that always picks the dearest would win."""
+    xs, ys = hull(cost, quality)
+    priced = model_costs[model_costs > 0] if log_cost and model_costs.any() else model_costs
+    low, high = priced.min(), priced.max()
+    if high - low <= 1e-9 * high:
+        return float(np.interp(high, xs, ys))
+    at = np.r_[low, xs[(xs > low) & (xs < high)], high]
+    heights = np.asarray(np.interp(at, xs, ys))
+    if not log_cost:
+        return float(np.trapezoid(heights, at) / (high - low))
+    slopes = np.diff(heights) / np.diff(at)
+    pieces = (heights[:-1] - slopes * at[:-1]) * np.diff(np.log(at)) + np.diff(heights)
+    return float(pieces.sum() / np.log(high / low))
+
+
+def _resampled_means(outcomes: list[Floats], seed: int) -> list[Floats]:
+    """For each (queries, points) array, its mean over all queries, and then over each of the same resamples."""
+    size, rng = len(outcomes[0]), np.random.default_rng(seed)
+    blocks: list[list[Any]] = [[each.mean(axis=0, keepdims=True) for each in outcomes]]
+    for _ in range(_RESAMPLES // 20):
+        shares = np.stack([np.bincount(rng.integers(size, size=size), minlength=size) for _ in range(20)]) / size
+        blocks.append([shares @ each for each in outcomes])
+    return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+
+
+def _interval(values: Floats, size: int) -> Estimate:
+    """A hull rises with noise, so resamples lie high. Their spread is kept, and put around the measured value."""
+    low, middle, high = np.quantile(values[1:], (0.025, 0.5, 0.975))
+    return Estimate(float(values[0]), float(values[0] - (middle - low)), float(values[0] + (high - middle)), n=size)

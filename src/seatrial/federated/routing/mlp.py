@@ -1,0 +1,97 @@
+"""The MLP router: one hidden layer, and for each model a head that is a shared head plus its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, logit
+
+from seatrial.federated.routing import blind
+from seatrial.federated.routing.embedding import Vectors
+from seatrial.federated.routing.log import Floats, Indices, Log
+
+Weights = dict[str, NDArray[Any]]
+HIDDEN = 64
+RATES = {"trunk": 3e-3, "trunk_bias": 3e-3, "shared_head": 3e-3, "heads": 1e-3}
+_BATCH = 64
+
+
+def initial(width: int, models: int, rng: np.random.Generator) -> Weights:
+    """The heads start at zero, which is the blind router. A head's last column is its bias."""
+    return {
+        "trunk": rng.normal(0, 0.3, (width, HIDDEN)).astype(np.float32),
+        "trunk_bias": np.zeros(HIDDEN, np.float32),
+        "shared_head": np.zeros((2, HIDDEN + 1), np.float32),
+        "heads": np.zeros((models, 2, HIDDEN + 1), np.float32),
+    }
+
+
+def predict(arrays: Mapping[str, Any], vectors: Vectors) -> tuple[Floats, Floats]:
+    quality, cost = blind.means(arrays["totals"])
+    hidden, heads = _hidden(arrays, vectors), arrays["heads"] + arrays["shared_head"]
+    relative = np.maximum(1 + hidden @ heads[:, 1].T, blind.LEAST_COST_SHARE)
+    return expit(logit(quality) + hidden @ heads[:, 0].T), cost * relative
+
+
+def loss_and_gradient(arrays: Mapping[str, Any], log: Log, model: Indices, rows: Indices) -> tuple[float, Weights]:
+    """The summed cross-entropy of quality and Huber loss of relative cost. `model` is each record's head."""
+    model, vectors = model[rows], log.vectors[log.query[rows]]
+    quality, cost = (mean[model] for mean in blind.means(arrays["totals"]))
+    hidden, heads = _hidden(arrays, vectors), arrays["heads"][model] + arrays["shared_head"]
+    outputs = np.einsum("nh,nth->nt", hidden, heads)
+    logits = logit(quality) + outputs[:, 0]
+    excess = (1 + outputs[:, 1] - log.cost[rows] / blind.divisor(cost)) * (cost > 0)
+    held = excess.clip(-1, 1)
+    loss = np.logaddexp(0, logits) - log.quality[rows] * logits + held * (excess - held / 2)
+
+    slopes = np.column_stack([expit(logits) - log.quality[rows], held]).astype(hidden.dtype)
+    by_record = slopes[:, :, None] * hidden[:, None, :]
+    membership = (np.arange(len(arrays["heads"]))[:, None] == model).astype(hidden.dtype)
+    back = (np.einsum("nt,nth->nh", slopes, heads) * (hidden > 0))[:, :-1]
+    return float(loss.sum()), {
+        "trunk": _standard(arrays, vectors).T @ back,
+        "trunk_bias": back.sum(axis=0),
+        "shared_head": by_record.sum(axis=0),
+        "heads": np.tensordot(membership, by_record, 1),
+    }
+
+
+def total_loss(arrays: Mapping[str, Any], log: Log, model: Indices, rows: Indices) -> float:
+    return sum(loss_and_gradient(arrays, log, model, rows[at : at + 4096])[0] for at in range(0, len(rows), 4096))
+
+
+def train_epoch(arrays: Mapping[str, Any], log: Log, model: Indices, rows: Indices, parts: Sequence[str]) -> Weights:
+    """These parts after one pass of a fresh Adam over the rows, in their order."""
+    trained = {part: arrays[part].copy() for part in parts}
+    current = {**arrays, **trained}
+    first, second = ({part: np.zeros_like(trained[part]) for part in parts} for _ in range(2))
+    # Even batches: Adam takes as long a step on a remainder of two records as on a full batch.
+    for step, batch in enumerate(np.array_split(rows, -(-len(rows) // _BATCH)), 1):
+        gradient = loss_and_gradient(current, log, model, batch)[1]
+        for part in parts:
+            first[part] += 0.1 * (gradient[part] - first[part])
+            second[part] += 0.001 * (gradient[part] ** 2 - second[part])
+            rate = RATES[part] * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
+            trained[part] -= rate * first[part] / (np.sqrt(second[part]) + 1e-6)
+    return trained
+
+
+def average(before: Weights, updates: Sequence[Weights], counts: Sequence[Floats]) -> Weights:
+    """FedAvg by clients' sizes, but each model's head by their counts of that model. One that nobody has stays."""
+    merged, sizes = dict(before), [each.sum() for each in counts]
+    for part in updates[0].keys() - {"heads"}:
+        merged[part] = np.average([update[part] for update in updates], 0, sizes).astype(before[part].dtype)
+    shares = np.array(counts) / np.maximum(np.sum(counts, axis=0), 1)
+    moves = np.array([update["heads"] - before["heads"] for update in updates])
+    merged["heads"] = (before["heads"] + np.einsum("cm,cmth->mth", shares, moves)).astype(before["heads"].dtype)
+    return merged
+
+
+def _standard(arrays: Mapping[str, Any], vectors: Vectors) -> Vectors:
+    return (vectors - arrays["mean"]) / arrays["scale"]
+
+
+def _hidden(arrays: Mapping[str, Any], vectors: Vectors) -> NDArray[Any]:
+    active = np.maximum(_standard(arrays, vectors) @ arrays["trunk"] + arrays["trunk_bias"], 0)
+    return np.column_stack([active, np.ones(len(active), active.dtype)])

@@ -1,0 +1,220 @@
+"""The server's side of training: meet the clients, learn from their sums or their updates, and price the result."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, astuple, dataclass
+from typing import Any
+
+import numpy as np
+
+from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.progress import track
+from seatrial.engines.federation import Message, Transport
+from seatrial.federated.routing import kmeans, mlp, ridge
+from seatrial.federated.routing.centres import global_centres
+from seatrial.federated.routing.embedding import Vectors, probes_agree
+from seatrial.federated.routing.log import MAX_MODELS, Floats
+from seatrial.federated.routing.policy import SWEEP, Predictor, operating_points
+
+Shapes = Mapping[str, tuple[int, ...]]
+_LOCAL_CENTRES = 15
+_SHARE_IN_A_ROUND = 0.6
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    kind: str
+    cells: int
+    directions: int
+    rounds: int
+    seed: int
+    probe: Vectors
+
+
+@dataclass(frozen=True, slots=True)
+class Contribution:
+    """One log that a router has learnt from."""
+
+    client: str
+    records: int
+    models: int
+    digest: str
+    """Of its totals, so that the same log is not counted twice."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trained:
+    predictor: Predictor
+    points: Floats
+    """See `policy.operating_points`."""
+    probe: Vectors
+    contributions: tuple[Contribution, ...]
+
+
+def train(transport: Transport, plan: Plan, base: Trained | None = None) -> Trained:
+    """With a `base`, the clients' records are added to what it has learnt, and its clients need not be there."""
+    members = _meet(transport, plan, base)
+    earlier = base.predictor if base else None
+    fresh = _not_yet_counted(members, base) if base else members
+    predictor, counted = (_by_updates if plan.kind == "mlp" else _by_sums)(transport, plan, fresh, earlier)
+    contributions = (*(base.contributions if base else ()), *(_contribution(name, members[name]) for name in counted))
+    ask = {
+        "settings": {key: value for key, value in asdict(plan).items() if key != "probe"},
+        "models": predictor.models,
+        "arrays": predictor.arrays,
+        "contributions": [astuple(each) for each in contributions],
+    }
+    shapes = {"spending": (4, SWEEP, len(predictor.models))}
+    replies = _sound(transport, transport.broadcast("price", ask), lambda *_: shapes)
+    queries = sum(members[name]["sizes"].sum() for name in replies)
+    points = operating_points(predictor, np.sum([reply["spending"] for reply in replies.values()], axis=0), queries)
+    return Trained(predictor, points, plan.probe, contributions)
+
+
+def _meet(transport: Transport, plan: Plan, base: Trained | None) -> dict[str, Message]:
+    # Few clients must each send more centres, or there would be too few to choose from.
+    needed = plan.cells if plan.kind == "kmeans" else plan.directions
+    wanted = max(_LOCAL_CENTRES, math.ceil(1.5 * needed / max(1, len(transport.clients))))
+    ask = {"centres": 1 if base or plan.kind == "mlp" else wanted, "seed": plan.seed}
+    members = _sound(transport, transport.broadcast("describe", ask), _shapes_of_description)
+    widths = [member["centres"].shape[1] for member in members.values()]
+    width = base.predictor.width if base else max(widths, key=widths.count)
+    for name, member in members.items():
+        if not probes_agree(member["probe"], plan.probe) or member["centres"].shape[1] != width:
+            transport.drop(name, "it embeds queries in another way than the router does")
+    return {name: members[name] for name in transport.clients}
+
+
+def _shapes_of_description(_: str, reply: Message) -> Shapes:
+    models, (centres, width) = reply["models"], reply["centres"].shape
+    if not (0 < len(set(models)) == len(models) <= MAX_MODELS and all(isinstance(each, str) for each in models)):
+        raise ValueError("no list of models")
+    if not (reply["totals"][:, 0].min() >= 1 and reply["totals"].min() >= 0 and reply["sizes"].min() >= 1):
+        raise ValueError("a count under 1")
+    sizes = {"totals": (len(models), 5), "centres": (centres, width), "sizes": (centres,), "variance": ()}
+    return sizes | {"probe": (len(reply["probe"]),)}
+
+
+def _sound(
+    transport: Transport, replies: dict[str, Message], shapes: Callable[[str, Message], Shapes]
+) -> dict[str, Message]:
+    """The replies that hold finite arrays of the right shapes. One NaN would spoil the router for everybody."""
+    for name, reply in replies.items():
+        try:
+            for key, shape in shapes(name, reply).items():
+                if reply[key].shape != shape or not np.isfinite(reply[key]).all():
+                    raise ValueError(f"its {key} have the wrong shape, or are not finite")
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            transport.drop(name, f"its reply makes no sense ({error})")
+    return {name: reply for name, reply in replies.items() if name not in transport.failures}
+
+
+def _contribution(name: str, member: Message) -> Contribution:
+    summary = repr((member["models"], [f"{total:.9g}" for total in member["totals"].ravel()]))
+    digest = hashlib.sha256(summary.encode()).hexdigest()[:16]
+    return Contribution(name, int(member["totals"][:, 0].sum()), len(member["models"]), digest)
+
+
+def _not_yet_counted(members: dict[str, Message], base: Trained) -> dict[str, Message]:
+    counted = {each.digest for each in base.contributions}
+    fresh = {name: member for name, member in members.items() if _contribution(name, member).digest not in counted}
+    if not fresh:
+        raise InputError("The router has already learnt from exactly these records.\nGive new ones.")
+    if returning := [name for name in fresh if name in {each.client for each in base.contributions}]:
+        warn(f"The router already holds records of {listing(returning)}. Any that are given again count twice.")
+    return fresh
+
+
+def _added(
+    key: str, parts: Mapping[str, Message], members: Mapping[str, Message], models: list[str], base: Predictor | None
+) -> Floats:
+    """The sum of arrays that have a row for each of their own models."""
+    owned = [(members[name]["models"], part[key]) for name, part in parts.items()]
+    owned += [(base.models, base.arrays[key])] if base else []
+    total = np.zeros((len(models), *owned[0][1].shape[1:]))
+    for names, rows in owned:
+        total[[models.index(name) for name in names]] += rows
+    return total
+
+
+def _all_models(members: Mapping[str, Message], base: Predictor | None) -> list[str]:
+    return sorted({name for member in members.values() for name in member["models"]} | set(base.models if base else ()))
+
+
+def _all_centres(members: Mapping[str, Message]) -> tuple[Vectors, Floats]:
+    centres, sizes = (np.concatenate([member[key] for member in members.values()]) for key in ("centres", "sizes"))
+    return centres, sizes
+
+
+def _by_sums(
+    transport: Transport, plan: Plan, members: dict[str, Message], base: Predictor | None
+) -> tuple[Predictor, list[str]]:
+    arrays: dict[str, Any]
+    if base:
+        arrays = {key: base.arrays[key] for key in ("centres", "mean", "directions") if key in base.arrays}
+    elif plan.kind == "ridge":
+        arrays = ridge.main_directions(*_all_centres(members), plan.directions)
+    else:
+        arrays = {"centres": global_centres(*_all_centres(members), plan.cells, plan.seed)}
+    size = arrays["directions"].shape[1] + 1 if plan.kind == "ridge" else len(arrays["centres"])
+    each_model = {"grams": (size, size), "moments": (2, size)} if plan.kind == "ridge" else {"cell_sums": (3, size)}
+
+    def shapes(name: str, _: Message) -> Shapes:
+        return {key: (len(members[name]["models"]), *shape) for key, shape in each_model.items()}
+
+    sums = _sound(transport, transport.broadcast("sums", {"kind": plan.kind, "arrays": arrays}, to=members), shapes)
+    if not sums:
+        raise InputError("Every party with new records was lost.\nSee the parties' own output, and run again.")
+    members = {name: members[name] for name in sums}
+    models = _all_models(members, base)
+    arrays |= {key: _added(key, sums, members, models, base) for key in each_model}
+    arrays["totals"] = _added("totals", members, members, models, base)
+    arrays |= ridge.solve(arrays) if plan.kind == "ridge" else kmeans.solve(arrays)
+    return Predictor(plan.kind, tuple(models), arrays), list(members)
+
+
+def _by_updates(
+    transport: Transport, plan: Plan, members: dict[str, Message], base: Predictor | None
+) -> tuple[Predictor, list[str]]:
+    """Each exchange scores the last round's weights at every client, and trains them further at some."""
+    rng, models = np.random.default_rng(plan.seed), _all_models(members, base)
+    fixed = {"totals": _added("totals", members, members, models, base)}
+    weights, parts, anchor = _starting_weights(members, models, base, rng)
+    fixed |= {key: weights.pop(key) for key in ("mean", "scale")}
+    start, shapes = weights, {part: weights[part].shape for part in parts} | {"counts": (len(models),)}
+    history, losses = [], []
+    for turn in track(range(plan.rounds + 1), "Rounds"):
+        alive = [name for name in transport.clients if name in members]
+        share = math.ceil(_SHARE_IN_A_ROUND * len(alive)) if turn < plan.rounds else 0
+        chosen = {alive[place] for place in rng.permutation(len(alive))[:share]}
+        ask = {"models": models, "arrays": fixed | weights, "seed": plan.seed, "round": turn}
+        replies = transport.send("train", {name: ask | {"parts": parts * (name in chosen)} for name in alive})
+        replies = _sound(transport, replies, lambda _, reply: {"loss": ()} | (shapes if len(reply) > 1 else {}))
+        history.append(weights)
+        losses.append({name: float(reply["loss"]) for name, reply in replies.items()})
+        if trained := [reply for reply in replies.values() if len(reply) > 1]:
+            updates = [{part: reply[part] for part in parts} for reply in trained]
+            counts = [reply["counts"] for reply in trained]
+            if base:  # The absent clients vote for the heads as they were.
+                updates, counts = [*updates, {"heads": start["heads"]}], [*counts, anchor]
+            weights = mlp.average(weights, updates, counts)
+    best = int(np.argmin([sum(each[name] for name in losses[-1]) for each in losses]))
+    return Predictor("mlp", tuple(models), fixed | history[best]), list(members)
+
+
+def _starting_weights(
+    members: Mapping[str, Message], models: list[str], base: Predictor | None, rng: np.random.Generator
+) -> tuple[mlp.Weights, list[str], Floats]:
+    """The weights, the parts to train, and how many records each model's head already rests on."""
+    if base:
+        # Only the heads move: a trunk trained on the newcomers alone would forget everybody else.
+        kept = {key: base.arrays[key] for key in ("mean", "scale", "trunk", "trunk_bias", "shared_head")}
+        heads, totals = (_added(key, {}, {}, models, base) for key in ("heads", "totals"))
+        return kept | {"heads": heads.astype(np.float32)}, ["heads"], totals[:, 0]
+    centres, sizes = _all_centres(members)
+    mean = np.average(centres, axis=0, weights=sizes)
+    within = sum(each["variance"] * each["sizes"].sum() for each in members.values()) / sizes.sum()
+    variance = within + np.average(((centres - mean) ** 2).sum(axis=1), weights=sizes)
+    standard = {"mean": mean.astype(np.float32), "scale": np.array([math.sqrt(variance) or 1], np.float32)}
+    return mlp.initial(len(mean), len(models), rng) | standard, list(mlp.RATES), np.zeros(len(models))

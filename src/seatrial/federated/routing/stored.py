@@ -1,0 +1,92 @@
+"""A router as bytes: safetensors, whose header holds the settings as JSON. There is no pickle and no query."""
+
+import json
+from dataclasses import asdict
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, ValidationError
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from seatrial.core.errors import InputError, clipped
+from seatrial.core.record import Record
+from seatrial.federated.routing.policy import Predictor
+from seatrial.federated.routing.rounds import Contribution, Trained
+
+_FAMILY = "seatrial.router/"
+FORMAT = f"{_FAMILY}1"
+_ADVICE = "Give the router that `seatrial routing train --out` wrote."
+# Each array's axes: a number, or a letter that stands for one size throughout.
+_COMMON = {"totals": "m5", "points": "w3", "probe": "p"}
+_AXES = {
+    "ridge": {"mean": "d", "directions": "dr", "grams": "mkk", "moments": "m2k"}
+    | {"quality_weights": "mk", "cost_weights": "mk"},
+    "kmeans": {"centres": "kd", "cell_sums": "m3k", "cell_quality": "mk", "cell_cost": "mk"},
+    "mlp": {"mean": "d", "scale": "1", "trunk": "dr", "trunk_bias": "r", "shared_head": "2k", "heads": "m2k"},
+}
+
+
+class _Settings(Record):
+    kind: Literal["ridge", "kmeans", "mlp"]
+    embedding: str
+    cells: int
+    directions: int
+    rounds: int
+    seed: int
+
+
+class _Header(Record):
+    settings: _Settings
+    models: list[str] = Field(min_length=1)
+    contributions: list[Contribution]
+
+
+def packed(settings: dict[str, Any], trained: Trained) -> bytes:
+    predictor = trained.predictor
+    header = {
+        "format": FORMAT,
+        "settings": _Settings(**settings).model_dump(),
+        "models": predictor.models,
+        "contributions": [asdict(each) for each in trained.contributions],
+    }
+    arrays = {**predictor.arrays, "points": trained.points, "probe": trained.probe}
+    return save({key: np.ascontiguousarray(each) for key, each in arrays.items()}, {"seatrial": json.dumps(header)})
+
+
+def unpacked(content: bytes, name: str) -> tuple[dict[str, Any], Trained]:
+    try:
+        found = json.loads(
+            json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]["seatrial"]
+        )
+        version = str(found["format"])
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{name} is not a router, or is cut short.\n{_ADVICE}") from error
+    if version != FORMAT:
+        if version.startswith(_FAMILY):
+            raise InputError(f"{name} has the format {clipped(version)}, of a later release.\nUpgrade seatrial.")
+        raise InputError(f"{name} is not a router.\n{_ADVICE}")
+    try:
+        header, arrays = _Header.model_validate(found), load(content)
+        _require_shapes(arrays, header)
+    except (ValidationError, ValueError, KeyError, SafetensorError) as error:
+        cause = clipped(" ".join(str(error).split()), 160)
+        raise InputError(f"{name} is damaged or cut short ({cause}).\n{_ADVICE}") from error
+    points, probe = arrays.pop("points"), arrays.pop("probe")
+    predictor = Predictor(header.settings.kind, tuple(header.models), arrays)
+    return header.settings.model_dump(), Trained(predictor, points, probe, tuple(header.contributions))
+
+
+def _require_shapes(arrays: dict[str, Any], header: _Header) -> None:
+    sizes = {"m": len(header.models)} | {digit: int(digit) for digit in "1235"}
+    for key, axes in (_COMMON | _AXES[header.settings.kind]).items():
+        shape = arrays[key].shape
+        fits = len(shape) == len(axes) and all(
+            sizes.setdefault(*pair) == pair[1] for pair in zip(axes, shape, strict=True)
+        )
+        if not (fits and np.isfinite(arrays[key]).all()):
+            raise ValueError(f'"{key}" has the wrong shape, or is not finite')
+    if not (
+        sizes["w"] and sizes["k"] == sizes.get("r", max(sizes["k"], 1) - 1) + 1 and arrays["totals"][:, 0].min() > 0
+    ):
+        raise ValueError("its arrays do not fit together")
