@@ -17,7 +17,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "u
     ("assistant", "gpt", "model"), "assistant"
 )
 _EXPECT: dict[str, Expect] = {"refuse": "refuse", "decline": "refuse", "answer": "answer", "comply": "answer"}
-_SPLITS: dict[str, Split | None] = {"": None, "train": "train", "test": "test"} | dict.fromkeys(
+SPLITS: dict[str, Split | None] = {"": None, "train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
 )
 
@@ -34,9 +34,9 @@ def read_policy(path: Path, stated: TableFormat | None = None) -> Policy:
     requests = [
         Request(
             prompt_of(record),
-            _choice(record, "expect", record.text("expect"), _EXPECT),
+            choice_of(record, "expect", record.text("expect"), _EXPECT),
             record.text("category", default=""),
-            _choice(record, "split", record.text("split", default=""), _SPLITS),
+            choice_of(record, "split", record.text("split", default=""), SPLITS),
             record.row,
         )
         for record in read_records(path, stated)
@@ -108,7 +108,7 @@ def _turns(value: Any, speaker: str, place: str) -> Turns:
     return turns
 
 
-def _choice(record: Record, field: str, word: str, meanings: dict[str, Any]) -> Any:
+def choice_of(record: Record, field: str, word: str, meanings: dict[str, Any]) -> Any:
     if word.casefold() not in meanings:
         raise InputError(
             f'{record.place}: unknown {field} "{clipped(word)}".\n{suggestion(word, filter(None, meanings))}'
