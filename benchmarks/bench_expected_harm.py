@@ -33,9 +33,8 @@ def calibration(_: Path) -> None:
     design = np.column_stack([cost, np.eye(6)[severity][:, 1:]])
     seconds, ours = cpu_timed(lambda: inverse_calibration(severity, cost, refused), 3)
     slower, fit = cpu_timed(lambda: sm.OLS(refused * 1.0, design).fit(cov_type="HC3"), 2)
-    print(
-        f"A million rows: {seconds:.3f} CPU s, statsmodels {slower:.3f}; errors differ by {abs(ours.standard_error - fit.bse[0]):.1e}"
-    )
+    gap = abs(ours.standard_error - fit.bse[0])
+    print(f"A million rows: {seconds:.3f} CPU s, statsmodels {slower:.3f}; their errors differ by {gap:.1e}")
 
 
 def interval(_: Path) -> None:
@@ -95,7 +94,7 @@ def remedies(data: Path) -> None:
         start, spare = np.flatnonzero(held), draws.permutation(np.flatnonzero(~held))
         plan = plan_collection(*levels[:, start], 150, cells=by_cell(*levels) > 0)
         planned = [
-            row for cell in np.argwhere(plan) for row in spare[(levels[:, spare].T == cell).all(1)][: plan[*cell]]
+            row for cell in np.argwhere(plan) for row in spare[(cell == levels[:, spare].T).all(1)][: plan[*cell]]
         ]
         weights = training_weights(*levels[:, start])
         arms = {

@@ -42,7 +42,7 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
                 elif model and (base := _adapted_model(Path(model))):
                     commits[base] = _base_identity(base)
     # No hash covers a judge behind an endpoint, or the other parties of a federation.
-    if any(values.get(key) for key in ("judge_base_url", "listen", "server")):
+    if any(value for key, value in values.items() if key.endswith("_base_url") or key in ("listen", "server")):
         return None
     for spec in options.specs():
         if spec.kind == "python" and not spec.names_a_file:
