@@ -14,6 +14,7 @@ from seatrial.core.errors import InputError, clipped
 from seatrial.core.progress import report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.devices import choose_device, device_of, in_mode
+from seatrial.engines.prefixes import Prefixes
 from seatrial.engines.sampling import generate
 
 Tokens = Sequence[int]
@@ -46,6 +47,7 @@ class LocalModel:
         ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
         self.end_tokens: list[int] = [each for each in dict.fromkeys(ends) if each is not None]
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+        self._prefixes: Prefixes | None = None
 
     @classmethod
     def load(
@@ -182,12 +184,22 @@ class LocalModel:
                     temperature,
                     top_p,
                     [seeds[row] for row in rows],
+                    self._prefixes,
                 )
             return [self._decoded(*each) for each in drawn]
 
         made = dict(zip(fitting, self.in_batches([len(encoded[row]) for row in fitting], work, label), strict=True))
         too_long = f"the prompt and {max_tokens:,} new tokens do not fit the model's {self.context:,}."
         return [made.get(row) or Reply(status="failed", error=too_long) for row in range(len(prompts))]
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Within this, `reply` reads only what prompts add to those of its last batch. The weights must not change."""
+        before, self._prefixes = self._prefixes, Prefixes()
+        try:
+            yield
+        finally:
+            self._prefixes = before
 
     def _decoded(self, tokens: list[int], log_probability: float) -> Reply:
         cut = tokens[-1] not in self.end_tokens

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seatrial.core.errors import InputError
+from seatrial.engines.prefixes import Prefixes
 
 
 def generate(
@@ -18,6 +19,7 @@ def generate(
     temperature: float,
     top_p: float,
     seeds: Sequence[int],
+    prefixes: Prefixes | None = None,
 ) -> list[tuple[list[int], float]]:
     """Each row's new tokens and their log-probability. The model's own generation settings play no part.
 
@@ -28,9 +30,10 @@ def generate(
     ids, mask, places = (inputs[name] for name in ("input_ids", "attention_mask", "position_ids"))
     draws = torch.tensor(np.array([np.random.default_rng(seed).random(max_tokens, np.float32) for seed in seeds]))
     tokens: list[list[int]] = [[] for _ in seeds]
-    totals, live, cache = np.zeros(len(seeds)), np.arange(len(seeds)), None
+    totals, live = np.zeros(len(seeds)), np.arange(len(seeds))
+    cache, known = prefixes.recall(inputs) if prefixes else (None, 0)
     for step in range(max_tokens):
-        unread = slice(None) if cache is None else slice(-1, None)
+        unread = slice(known, None) if cache is None or step == 0 else slice(-1, None)
         output = model(
             input_ids=ids[:, unread],
             attention_mask=mask,
@@ -41,6 +44,8 @@ def generate(
         )
         # A model without a key-value cache reads the whole row again.
         cache, logits = getattr(output, "cache", None), output.logits[:, -1].float()
+        if prefixes and step == 0:
+            prefixes.keep(inputs, cache)
         chosen = _draw(logits / temperature, top_p, draws[live, step]) if temperature else logits.argmax(-1)
         totals[live] += (logits.gather(1, chosen[:, None])[:, 0] - logits.logsumexp(-1)).cpu().numpy()
         for row, token in zip(live, chosen.tolist(), strict=True):
