@@ -17,7 +17,6 @@ from seatrial.federated.multiview.pairs import vouched_for
 from seatrial.federated.multiview.view import View
 
 TRUSTED = 0.5
-_NEIGHBOURS_SHARE = 0.45
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,22 +70,16 @@ def align(views: Sequence[View], rng: np.random.Generator) -> Clustering:
         matches[view.name] = found = match_categories(view, reference, rng)
         has_no_shape = found.basis == "shape" and view.clusters < FEWEST_FOR_SHAPE
         confidences[view.name] = None if has_no_shape else found.confidence
-        settled[view.name] = found.evidence[view.best.labels, found.order[view.best.labels]] >= TRUSTED
+        settled[view.name] = found.settled[view.best.labels]
         if found.confidence >= TRUSTED:
             attentions[view.name] = attend_by_categories(reference, view, found.order, rng)
-    leading, fused = fuse(reference, [view for view in views if view.name in attentions], attentions, rng)
+    blind = ~settled[reference.name] if core else None
+    leading, fused = fuse(reference, [view for view in views if view.name in attentions], attentions, blind, rng)
 
     leading = _by_size(leading, reference.clusters)
     renaming = best_order(crosstab(reference.best.labels, leading, reference.clusters))
     members = one_hot(leading, reference.clusters)
-    votes = {reference.name: members}
-    for view in views:
-        if view.name in attentions:
-            attended = attentions[view.name].backward @ members
-            # A row's few keys are a noisy witness, so its neighbours in its own view vote too.
-            votes[view.name] = (1 - _NEIGHBOURS_SHARE) * attended + _NEIGHBOURS_SHARE * view.best.graph.diffuse(
-                attended, 1
-            )
+    votes = {name: attention.backward @ members for name, attention in attentions.items()} | {reference.name: members}
     pooled = _pooled(views, votes)
     placed = {}
     for view in views:

@@ -90,20 +90,34 @@ class AnchorGraph:
 
     def categories(self, clusters: int, rng: np.random.Generator) -> tuple[Labels, FloatArray]:
         """Spectral clustering: each row's category, and the points that were clustered."""
-        vectors = self.spectrum(clusters - 1)[1]
-        points = unit_rows(np.column_stack([np.full(len(self), len(self) ** -0.5), vectors]))
-        return nearest_centre(points, k_means(points, clusters, rng, n_init=10)), points
+        values, vectors = self.spectrum(clusters - 1 + clusters // 2)
+        vectors = np.column_stack([np.full(len(self), len(self) ** -0.5), vectors])
+        # The next few eigenvectors fade in, since one that nearly ties with the last may be the one that matters.
+        gaps = np.maximum(1 - np.append(1, values), 1e-9)
+        faded = vectors * np.minimum(1, gaps[clusters - 1] / gaps) ** 2
+        tries = [
+            (nearest_centre(points, k_means(points, clusters, rng, n_init=5)), points)
+            for points in (unit_rows(vectors[:, :clusters]), unit_rows(faded))
+        ]
+        return max(tries, key=lambda found: self._cohesion(found[0], clusters))
+
+    def _cohesion(self, labels: Labels, clusters: int) -> float:
+        """The number of clusters less their normalised cut."""
+        mass = self.matrix.T @ one_hot(labels, clusters)
+        return float(((mass**2 / self.degrees[:, None]).sum(axis=0) / np.maximum(mass.sum(axis=0), 1e-12)).sum())
 
 
 def place_anchors(rows: FloatArray, clusters: int, rng: np.random.Generator) -> FloatArray:
     count = min(max(_USUAL_ANCHORS, 10 * clusters), MAX_ANCHORS, len(rows) // ROWS_PER_ANCHOR)
-    # Copies of one row would tie for its nearest anchors.
-    return np.unique(k_means(rows, count, rng, init="random", n_init=1, max_iter=10), axis=0)
+    anchors = k_means(rows, count, rng, init="random", n_init=1, max_iter=10)
+    # Copies of an anchor would tie for its rows. Sorted anchors would give away their order along the first column.
+    return anchors[np.sort(np.unique(anchors, axis=0, return_index=True)[1])]
 
 
-def link(rows: FloatArray, anchors: FloatArray, neighbours: int = NEIGHBOURS) -> AnchorGraph:
+def link(rows: FloatArray, anchors: FloatArray, clusters: int, neighbours: int = NEIGHBOURS) -> AnchorGraph:
     """A row gives each near anchor the weight by which it is nearer, in squared distance, than the next one."""
-    count = min(neighbours, len(anchors) - 1)
+    # As many neighbours as a cluster has anchors would tie the clusters together.
+    count = min(neighbours, max(2, len(anchors) // (2 * clusters)), len(anchors) - 1)
     nearest, weights = np.empty((len(rows), count), np.uint16), np.empty((len(rows), count), np.float32)
     lengths = np.einsum("ij,ij->i", anchors, anchors)
     for start in range(0, len(rows), _BLOCK):
@@ -145,11 +159,11 @@ def best_order(scores: FloatArray | Labels) -> Labels:
     return linear_sum_assignment(scores, maximize=True)[1]
 
 
-def most_typical(tries: Sequence[Labels], clusters: int) -> Labels:
-    """The clustering that agrees most with the others. Now and then a graph splits one cluster and joins two."""
+def most_typical(tries: Sequence[Labels], clusters: int) -> int:
+    """Which clustering agrees most with the others. Now and then a graph splits one cluster and joins two."""
 
     def agreement(first: Labels, second: Labels) -> int:
         counts = crosstab(first, second, clusters)
         return int(counts[np.arange(clusters), best_order(counts)].sum())
 
-    return max(tries, key=lambda labels: sum(agreement(labels, other) for other in tries))
+    return int(np.argmax([sum(agreement(labels, other) for other in tries) for labels in tries]))

@@ -9,8 +9,8 @@ from scipy import sparse
 from seatrial.core.arrays import FloatArray
 from seatrial.federated.multiview.anchors import Labels
 
-KEYS = 16
-_TEMPERATURE = 0.05
+KEYS = 24
+_TEMPERATURE = 0.15
 _PASSES = 10
 _EXACT_KEYS = 2048
 _LEAF_KEYS = 512

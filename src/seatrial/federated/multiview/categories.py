@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import expit, gammaln, logsumexp, softmax
 
 from seatrial.core.arrays import FloatArray
@@ -18,6 +19,7 @@ from seatrial.federated.multiview.view import View
 FEWEST_FOR_SHAPE = 4
 """Any three distances can be put in the same order as any other three."""
 _LOOK_ALIKES = 12
+_NOISE_MARGIN = 1.5
 _COINCIDENCE = 0.002
 """A fit that unrelated arrangements reach this often gets half the evidence."""
 
@@ -28,6 +30,8 @@ class CategoryMatch:
     """The view's category a is the reference's order[a]."""
     evidence: FloatArray
     """At [a, b], the support from 0 to 1 for a being the reference's b."""
+    settled: NDArray[np.bool_]
+    """For each category, whether its match stands clear of the others."""
     confidence: float
     basis: Literal["shape", "pairs"]
     shapes: tuple[FloatArray, FloatArray] | None = None
@@ -58,13 +62,16 @@ def _by_pairs(own: Labels, other: Labels, hints: FloatArray, coverage: float) ->
     order = best_order(counts + hints / 2)
     chance = counts.sum(axis=1) @ counts.sum(axis=0)[order] / len(own) ** 2
     confidence = coverage * agreement_beyond_chance(int(counts[foretold].sum()), len(own), chance)
-    return CategoryMatch(order, counts / (counts.sum(axis=1, keepdims=True) + 1), confidence, "pairs")
+    evidence = counts / (counts.sum(axis=1, keepdims=True) + 1)
+    return CategoryMatch(order, evidence, evidence[np.arange(len(order)), order] >= 0.5, confidence, "pairs")
 
 
 def _by_shape(view: View, reference: View, rng: np.random.Generator) -> CategoryMatch:
     clusters = view.clusters
     if clusters < FEWEST_FOR_SHAPE or len(view.sketches) < 2:
-        return CategoryMatch(np.arange(clusters), np.zeros((clusters, clusters)), 0.0, "shape")
+        return CategoryMatch(
+            np.arange(clusters), np.zeros((clusters, clusters)), np.zeros(clusters, bool), 0.0, "shape"
+        )
     sketches = list(zip(view.sketches, reference.sketches, strict=True))
     matches = [_vote(view, reference, [(own.gaps, other.gaps) for own, other in sketches], rng)]
     # Paths survive a bending of the space, but clusters that lie far apart have none between them.
@@ -86,7 +93,14 @@ def _vote(
 
     votes, guesses = np.zeros((clusters, clusters)), []
     for shape, typical, own, other in zip(shapes, chance.mean(axis=1), view.sketches, reference.sketches, strict=True):
-        order, evidence = _weigh(*map(signatures, shape), typical + np.euler_gamma * scale, scale, rng)
+        order, evidence = _weigh(
+            signatures(shape[0]),
+            signatures(shape[1]),
+            typical + np.euler_gamma * scale,
+            scale,
+            own.noise + other.noise,
+            rng,
+        )
         # Each graph numbers its categories in its own way. A view's own rows carry them onto its best graph's.
         to_own = best_order(crosstab(view.best.labels, own.labels, clusters))
         from_other = best_order(crosstab(other.labels, reference.best.labels, clusters))
@@ -96,12 +110,13 @@ def _vote(
     plain = sum(crosstab(view.best.labels, guess, clusters) for guess in guesses) / len(view)
     order = best_order(votes + 1e-9 * plain)
     stability = np.mean([np.mean(first == second) for first, second in combinations(guesses, 2)])
-    confidence = float(votes[np.arange(clusters), order].mean() * stability)
-    return CategoryMatch(order, votes, confidence, "shape", shapes[0])
+    chosen = np.eye(clusters, dtype=bool)[order]
+    leads = np.maximum(votes[chosen] - np.where(chosen, 0, votes).max(axis=1), 0)
+    return CategoryMatch(order, votes, leads >= 0.25, float(leads.mean() * stability), "shape", shapes[0])
 
 
 def _weigh(
-    own: FloatArray, reference: FloatArray, chance_level: float, scale: float, rng: np.random.Generator
+    own: FloatArray, reference: FloatArray, chance_level: float, scale: float, noise: float, rng: np.random.Generator
 ) -> tuple[Labels, FloatArray]:
     """The best order, and the evidence for each match: that the shapes are shared, and that no rival fits as well."""
     clusters = len(own)
@@ -110,7 +125,8 @@ def _weigh(
     freedom = clusters * (clusters - 3) / 2
     above_any_order = expit(logsumexp(-freedom / 2 * misfits) - gammaln(clusters + 1))
     above_look_alikes = expit(np.log(_COINCIDENCE) - (misfits.min() - chance_level) / scale)
-    shares = softmax(-min(freedom / 2, 1 / scale) * misfits)
+    # Orders that both fit within sampling error are tied, as a layout and its mirror image are.
+    shares = softmax(-min(freedom / 2, 1 / scale) * np.maximum(misfits, np.log(_NOISE_MARGIN * noise + 1e-4)))
     evidence = np.zeros((clusters, clusters))
     np.add.at(evidence, (np.arange(clusters), orders), shares[:, None])
     return orders[misfits.argmin()], evidence * min(above_any_order, above_look_alikes)

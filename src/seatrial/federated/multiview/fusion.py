@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import track
@@ -38,23 +39,30 @@ def attend_by_categories(reference: View, view: View, order: Labels, rng: np.ran
 
 
 def fuse(
-    reference: View, others: Sequence[View], attentions: Mapping[str, Attention], rng: np.random.Generator
+    reference: View,
+    others: Sequence[View],
+    attentions: Mapping[str, Attention],
+    blind: NDArray[np.bool_] | None,
+    rng: np.random.Generator,
 ) -> tuple[Labels, FloatArray]:
-    """The clusters of the reference's rows, and the joined embeddings in which they were found."""
+    """The clusters of the reference's rows, and the joined embeddings in which they were found.
+
+    The `blind` rows are of kinds that no pair vouches for, so what they attend to is left out.
+    """
     if not others:
         return reference.best.labels, reference.embedding
     # A mean of several rows is shorter than one, which would set paired and unpaired rows apart.
     carried = [unit_rows(attentions[view.name].forward @ view.embedding) for view in others]
     joined = np.hstack([reference.embedding, *carried])
+    if blind is not None:
+        joined[blind, reference.embedding.shape[1] :] = 0
     clusters, tries = reference.clusters, []
     for _ in track(range(_TRIES), "Fusing"):
         anchors = place_anchors(joined, clusters, rng)
         if len(anchors) < clusters:
             return reference.best.labels, joined
-        # More neighbours than a cluster has anchors would tie the clusters together.
-        neighbours = int(np.clip(len(anchors) // (2 * clusters), 2, _FUSED_NEIGHBOURS))
-        tries.append(link(joined, anchors, neighbours).categories(clusters, rng)[0])
-    return most_typical(tries, clusters), joined
+        tries.append(link(joined, anchors, clusters, _FUSED_NEIGHBOURS).categories(clusters, rng)[0])
+    return tries[most_typical(tries, clusters)], joined
 
 
 def _profile(view: View, labels: Labels) -> FloatArray:

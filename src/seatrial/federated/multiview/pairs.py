@@ -14,7 +14,7 @@ from seatrial.federated.multiview.anchors import Labels, unit_rows
 from seatrial.federated.multiview.party import NO_ID
 from seatrial.federated.multiview.view import View
 
-_RIDGE = 0.1
+_RIDGE = 0.4
 _DIMENSIONS = 20
 _PAIRS_PER_CLUSTER = 6
 _FEWEST_PAIRS = 40
@@ -86,4 +86,4 @@ def vouched_for(view: View, partners: Sequence[View]) -> NDArray[np.bool_]:
 
 def agreement_beyond_chance(agreeing: int, pairs: int, chance: float) -> float:
     """Cohen's kappa, at the low end of the agreement's 95% interval, so that a few lucky pairs prove little."""
-    return max(0.0, (wilson(agreeing, pairs).low - chance) / (1 - chance)) if pairs and chance < 1 else 0.0
+    return max(0.0, float((wilson(agreeing, pairs).low - chance) / (1 - chance))) if pairs and chance < 1 else 0.0

@@ -15,7 +15,16 @@ from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.parallel import limit_threads
 from seatrial.engines.federation import Client, Message
-from seatrial.federated.multiview.anchors import ROWS_PER_ANCHOR, AnchorGraph, Labels, link, one_hot, place_anchors
+from seatrial.federated.multiview.anchors import (
+    ROWS_PER_ANCHOR,
+    AnchorGraph,
+    Labels,
+    link,
+    most_typical,
+    one_hot,
+    place_anchors,
+)
+from seatrial.federated.multiview.topology import signatures
 
 NO_ID = 0
 _ANCHORS_PER_CLUSTER = 2
@@ -65,7 +74,7 @@ class Party:
         if matrix.shape[1] != len(self._gain):
             raise InputError(f"{self._source} was fitted on {len(self._gain)} columns, found {matrix.shape[1]}.")
         votes = graph.at_anchors(one_hot(self.outcome["labels"], self.outcome["clusters"]))
-        return (link(self._standard(matrix), anchors).matrix @ votes).argmax(axis=1)
+        return (link(self._standard(matrix), anchors, self.outcome["clusters"]).matrix @ votes).argmax(axis=1)
 
     def _standard(self, matrix: FloatArray) -> FloatArray:
         return (matrix - self._centre) * self._gain
@@ -84,7 +93,8 @@ class Party:
             made = [
                 self._graph(ask["clusters"], np.random.default_rng([*ask["seed"], at])) for at in range(ask["count"])
             ]
-        self._home = max(made, key=lambda each: each[2]["quality"])[:2]
+        made.insert(0, made.pop(most_typical([sketch["labels"] for _, _, sketch in made], ask["clusters"])))
+        self._home = made[0][:2]
         return {"graphs": [sketch for _, _, sketch in made]}
 
     def _graph(self, clusters: int, rng: np.random.Generator) -> tuple[FloatArray, AnchorGraph, Message]:
@@ -94,12 +104,12 @@ class Party:
                 f"{self._source}: too few of its rows differ to make {clusters} clusters.\n"
                 "Ask for fewer clusters, or give more columns."
             )
-        graph = link(self._rows, anchors)
+        graph = link(self._rows, anchors, clusters)
         labels, points = graph.categories(clusters, rng)
-        members = one_hot(labels, clusters)
-        sizes = np.maximum(members.sum(axis=0), 1)
-        means = members.T @ self._rows / sizes[:, None]
-        gaps = cdist(means, means)
+        sizes = np.maximum(np.bincount(labels, minlength=clusters), 1)
+        # Two halves of the rows show how much of the shape is sampling error.
+        half = rng.random(len(labels)) < 0.5
+        gaps, *halves = (self._gaps(np.where(kept, labels, -1), clusters) for kept in (True, half, ~half))
         some = rng.permutation(len(labels))[:_SILHOUETTE_ROWS]
         crispness = silhouette_score(points[some], labels[some]) if len(set(labels[some])) > 1 else -1
         sketch = {
@@ -108,14 +118,27 @@ class Party:
             "anchors": graph.anchor_count,
             "labels": labels.astype(np.uint8),
             "gaps": gaps / (gaps.max() or 1),
+            "noise": 1 - np.sum(signatures(halves[0]) * signatures(halves[1])) ** 2,
             # The second term keeps a view with one giant category and a few specks from leading.
             "quality": crispness + np.log(sizes * clusters / len(labels)).mean(),
         }
         return anchors, graph, sketch
 
+    def _gaps(self, labels: Labels, clusters: int) -> FloatArray:
+        means = np.array([_trimmed_mean(self._rows[labels == category]) for category in range(clusters)])
+        return cdist(means, means)
+
     def _labels(self, outcome: Message) -> Message:
         self.outcome = outcome
         return {}
+
+
+def _trimmed_mean(rows: FloatArray) -> FloatArray:
+    """Without rows so far out that they alone would move it."""
+    if len(rows) == 0:
+        return np.zeros(rows.shape[1])
+    distances = cdist(rows, rows.mean(axis=0, keepdims=True))[:, 0]
+    return rows[distances <= 5 * np.median(distances)].mean(axis=0)
 
 
 def _tokens(ids: Sequence[Any], rows: int, name: str, key: str) -> NDArray[np.uint64]:

@@ -62,8 +62,7 @@ def _gather(transport: Transport, clusters: int, aligned: bool, seed: int) -> li
     sketches = {}
     for name, reply in transport.send("graphs", asks).items():
         try:
-            sent = [Sketch.read(reply["graphs"][at], len(tokens[name]), clusters) for at in range(count)]
-            sketches[name] = sorted(sent, key=lambda sketch: -sketch.quality)
+            sketches[name] = [Sketch.read(reply["graphs"][at], len(tokens[name]), clusters) for at in range(count)]
         except (ValueError, TypeError, LookupError):
             transport.drop(name, "it did not send anchor graphs")
     _require_two(transport)

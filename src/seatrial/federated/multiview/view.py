@@ -19,6 +19,8 @@ class Sketch:
     labels: Labels
     gaps: FloatArray
     """The distances between the categories' means, as shares of the largest."""
+    noise: float
+    """One less the squared correlation of those distances in two halves of the rows."""
     quality: float
 
     @cached_property
@@ -30,23 +32,25 @@ class Sketch:
         """Raises `ValueError` for what no party of ours would send."""
         nearest, weights, labels, gaps = (np.asarray(sent[key]) for key in ("nearest", "weights", "labels", "gaps"))
         if not (
-            (nearest.dtype, labels.dtype, nearest.ndim) == (np.uint16, np.uint8, 2)
+            (nearest.dtype.name, labels.dtype.name, nearest.ndim) == ("uint16", "uint8", 2)
             and (nearest.shape, labels.shape, gaps.shape) == (weights.shape, (rows,), (clusters, clusters))
             and len(nearest) == rows
             and max(nearest.max(), 1) < sent["anchors"] <= MAX_ANCHORS
             and labels.max() < clusters
             and weights.min() >= 0
-            and np.isfinite([weights.sum(), gaps.sum(), sent["quality"]]).all()
+            and np.isfinite([weights.sum(), gaps.sum(), sent["noise"], sent["quality"]]).all()
         ):
             raise ValueError("not an anchor graph")
-        return cls(AnchorGraph(nearest, weights, sent["anchors"]), labels.astype(np.intp), gaps, sent["quality"])
+        return cls(
+            AnchorGraph(nearest, weights, sent["anchors"]), labels.astype(np.intp), gaps, sent["noise"], sent["quality"]
+        )
 
 
 @dataclass(frozen=True)
 class View:
     name: str
     sketches: list[Sketch]
-    """The best first. The others show how much of it is chance."""
+    """The most typical first. The others show how much of it is chance."""
     objects: Labels
     """For each row, the number of its object if another view has that too, else -1."""
     clusters: int
