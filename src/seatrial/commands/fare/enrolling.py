@@ -23,8 +23,7 @@ _UNITS = {"blur": "sigma {:g}", "noise": "{:g} levels", "JPEG": "quality {:g}"}
 
 
 def run(options: EnrollOptions) -> Result:
-    if options.out is None:
-        raise InputError("the detector would be lost.\nGive a folder for it with --out.")
+    options.require_out("the detector")
     if options.scorer != "closed-form":
         require_extra("torch", f"the {options.scorer} scorer")
     folder = ImageFolder(options.images)

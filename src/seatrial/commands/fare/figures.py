@@ -97,7 +97,7 @@ def _suspects(audit: Audit, folder: ImageFolder, changed: Mapping[int, Mapping[s
     return Figure(
         kind="pictures",
         title="The most suspicious images",
-        caption="The traces are rarely visible. If these show a kind of content that was not enrolled, suspect the prompts.",
+        caption="The traces are rarely visible. If these show content that was not enrolled, suspect the prompts.",
         pictures=pictures,
     )
 

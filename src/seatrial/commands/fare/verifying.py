@@ -33,7 +33,7 @@ def run(options: VerifyOptions) -> Result:
     changes = {delivery: expected.changes(delivery) for delivery in set(folder.deliveries.values())}
     changed = {place: changes[delivery] for place, delivery in sorted(folder.deliveries.items()) if changes[delivery]}
     _warn_of_changes(changed, expected)
-    tally = Counter(audit.verdicts)
+    tally = Counter[str](audit.verdicts)
     doubt = _why_undefined(audit, tally)
     if not doubt and audit.alarm_after is None and len(audit.history.scores) < _SHORT_STREAM:
         warn(f"A stream of {count(len(audit.history.scores), 'image')} is too short for `p_value` to show most swaps.")
@@ -110,8 +110,14 @@ def _finding(
             f"The {aspects} changed, which can raise the alarm without a new generator: {alarm}.",
             f"A change of delivery can also hide a swap. {as_enrolled}",
         )
+    # Where single images stand out, they say more than the drift that they bring about.
+    finding = (
+        f"Taken together, these images have {audit.drift} than the enrolled generator's"
+        if audit.drift and not audit.least_swapped_share
+        else "These images are not all from the enrolled generator"
+    )
     return (
-        f"These images are not all from the enrolled generator: {alarm}.",
+        f"{finding}: {alarm}.",
         "Check that the prompts are drawn as at enrolment, and that nothing filtered or recompressed the images on "
         "their way. If so, ask the provider what changed. Run `seatrial fare enroll` on a version that you certify.",
     )
@@ -119,8 +125,8 @@ def _finding(
 
 def _alarms_without(detector: Detector, audit: Audit, changed: dict[int, dict[str, str]]) -> bool:
     """Whether this run's images that were delivered as enrolled raise the alarm by themselves."""
-    scores = audit.scores[[place for place in audit.order if place not in changed]]
-    evidence = conformal.log_evidence(detector.calibration_, scores, audit.history.seed)
+    measures = audit.history.measures[-len(audit.order) :][[place not in changed for place in audit.order]]
+    evidence = conformal.stream_evidence(detector.reference_, measures, audit.history.seed)
     return conformal.stream_p_value(evidence) <= audit.alpha
 
 

@@ -23,19 +23,24 @@ class History:
     detector: str
     """The fingerprint of the detector that scored them."""
     seed: int
-    scores: Floats
+    measures: Floats
+    """Each image's score and its amount of fine detail, (n, 2)."""
     digests: NDArray[np.uint8]
+
+    @property
+    def scores(self) -> Floats:
+        return self.measures[:, 0]
 
     def to_state(self) -> dict[str, Any]:
         """Arrays and plain values, for `seatrial.io.detectors.write_history`."""
-        return {"detector": self.detector, "seed": self.seed, "scores": self.scores, "digests": self.digests}
+        return {"detector": self.detector, "seed": self.seed, "measures": self.measures, "digests": self.digests}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "History":
         try:
-            scores = np.asarray(state["scores"], np.float64).ravel()
-            digests = np.asarray(state["digests"], np.uint8).reshape(len(scores), DIGEST_BYTES)
-            return cls(str(state["detector"]), abs(int(state["seed"])), scores, digests)
+            measures = np.asarray(state["measures"], np.float64).reshape(-1, 2)
+            digests = np.asarray(state["digests"], np.uint8).reshape(len(measures), DIGEST_BYTES)
+            return cls(str(state["detector"]), abs(int(state["seed"])), measures, digests)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"the history is not whole ({error!r}).\nStart a new stream.") from error
 
@@ -59,7 +64,9 @@ class Audit:
     least_swapped_share: float
     """A 95% lower bound, for one look, on the share of images that are not as enrolled."""
     log_evidence: Floats
-    """The natural logarithm of the test martingale after each image."""
+    """The natural logarithm of the evidence against the stream after each image."""
+    drift: Literal["less detail", "more detail"] | None
+    """How the images differ as a whole, if that alone is enough for an alarm."""
     history: History
 
     @property

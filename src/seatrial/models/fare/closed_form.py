@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sklearn.covariance import ledoit_wolf
 
 from seatrial.models.fare.contradictions import CONTRADICTIONS, contradictions
-from seatrial.models.fare.features import describe, feature_groups
+from seatrial.models.fare.features import describe, detail, feature_groups
 from seatrial.models.fare.pixels import Floats, Pixels, map_places
 from seatrial.models.fare.residuals import fit_filters
 
@@ -112,6 +112,9 @@ class ClosedForm:
 
     def scores(self, features: Floats) -> Floats:
         return (self.surprises(features) * list(WEIGHTS.values())).sum(axis=1)
+
+    def details(self, features: Floats) -> Floats:
+        return detail(features)
 
     def reasons(self, features: Floats) -> list[str]:
         """The contradiction that each image's texture resembles, if that is unusual; else the most unusual group."""

@@ -108,6 +108,21 @@ def log_evidence(calibration: Floats, scores: Floats, seed: int) -> Floats:
     return np.logaddexp(logsumexp(staked, axis=1) - np.log(gains.shape[1]), -np.log(starts + 1))
 
 
+def stream_evidence(reference: Floats, measures: Floats, seed: int) -> Floats:
+    """The log evidence (3, t) of higher scores, of less detail and of more, each scaled by its share of alpha.
+
+    Both arrays have a column of scores and one of detail. Fewer sampling steps give smoother images, each of which
+    is usual enough: only their detail, taken together, shows it.
+    """
+    tests = ((0, 1, 0.8), (1, -1, 0.1), (1, 1, 0.1))
+    return np.array(
+        [
+            log_evidence(np.sort(sign * reference[:, column]), sign * measures[:, column], seed) + math.log(share)
+            for column, sign, share in tests
+        ]
+    )
+
+
 def stream_p_value(evidence: Floats) -> float:
     """1 over the highest evidence so far. It stops at 1e-300, since 0 would claim a proof."""
     return max(1e-300, math.exp(-evidence.max(initial=0.0)))

@@ -54,7 +54,8 @@ class Detector(BaseEstimator):
     Attributes
     ----------
     crop_ : the height and width that are read. A smaller image cannot be judged.
-    calibration_ : the sorted scores of the held-out images.
+    reference_ : the score and the amount of fine detail of each held-out image, (n, 2).
+    calibration_ : those scores, sorted.
     threshold_ : the score above which an image is rejected.
     false_alarm_rate_ : the share of honest images above that threshold, with its interval.
     spectrum_ : the mean power spectrum in decibels, with frequency 0 at the centre.
@@ -105,7 +106,7 @@ class Detector(BaseEstimator):
         held = chosen.held_out
         features = map_places(lambda order: scorer.describe(load(held[order])), len(held), jobs, "Calibrating")
         spectrum = mean_spectrum(map(load, held[:SPECTRUM_IMAGES]), spectrum_side(chosen.crop))
-        self._adopt(scorer, chosen.crop, _finite(scorer.scores(np.array(features))), chosen.digests, spectrum)
+        self._adopt(scorer, chosen.crop, _measures(scorer, features), chosen.digests, spectrum)
         self.roles_ = chosen.roles
         self.sensitivity_ = self._sensitivity([load(place).copy() for place in held[:_TRIED_IMAGES]])
         if len(held) < (advised := conformal.least_calibration(self.alpha / _ADVISED_FALSE_ALARMS)):
@@ -133,22 +134,24 @@ class Detector(BaseEstimator):
         check_is_fitted(self)
         images, alpha = as_sequence(images), self.alpha if alpha is None else alpha
         threshold = conformal.threshold(self.calibration_, alpha)
-        history = history or History(self._fingerprint, seed, np.empty(0), np.empty((0, DIGEST_BYTES), np.uint8))
+        history = history or History(self._fingerprint, seed, np.empty((0, 2)), np.empty((0, DIGEST_BYTES), np.uint8))
         if history.detector != self._fingerprint:
             raise InputError("the stream to resume was judged by another detector.\nUse that one, or start anew.")
         verdicts, fresh = self._examine(images, set(map(bytes, history.digests)))
         order = sorted(fresh, key=lambda place: lot(fresh[place][0], history.seed)) if shuffle else list(fresh)
         scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
-        if order:
-            scores[order] = _finite(self._scorer.scores(np.array([fresh[place][1] for place in order])))
-            p_values[order] = conformal.p_values(self.calibration_, scores[order])
+        measures = _measures(self._scorer, [fresh[place][1] for place in order])
+        scores[order], p_values[order] = measures[:, 0], conformal.p_values(self.calibration_, measures[:, 0])
         if rejected := np.flatnonzero(scores > threshold).tolist():
             found = self._scorer.reasons(np.array([fresh[place][1] for place in rejected]))
             for place, reason in zip(rejected, found, strict=True):
                 verdicts[place], reasons[place] = "rejected", reason
-        stream = np.concatenate([history.scores, scores[order]])
+        stream = np.concatenate([history.measures, measures])
+        evidence = conformal.stream_evidence(self.reference_, stream, history.seed)
+        less, more = (conformal.stream_p_value(each) <= alpha for each in evidence[1:])
         digests = np.concatenate([history.digests, _rows([fresh[place][0] for place in order])])
-        above, honest_rate = int((stream > threshold).sum()), conformal.false_alarm_rate(len(self.calibration_), alpha)
+        above = int((stream[:, 0] > threshold).sum())
+        honest_rate = conformal.false_alarm_rate(len(self.calibration_), alpha)
         return Audit(
             verdicts=verdicts,
             scores=scores,
@@ -159,7 +162,8 @@ class Detector(BaseEstimator):
             threshold=threshold,
             rejected_share=wilson(above, len(stream)) if len(stream) else None,
             least_swapped_share=conformal.least_swapped_share(above, len(stream), honest_rate),
-            log_evidence=conformal.log_evidence(self.calibration_, stream, history.seed),
+            log_evidence=evidence.max(axis=0),
+            drift="less detail" if less else "more detail" if more else None,
             history=History(self._fingerprint, history.seed, stream, digests),
         )
 
@@ -176,8 +180,7 @@ class Detector(BaseEstimator):
                 )
             return features
 
-        features = map_places(describe, len(images), self.n_jobs, "Scoring")
-        return -_finite(self._scorer.scores(np.array(features))) if features else np.empty(0)
+        return -_measures(self._scorer, map_places(describe, len(images), self.n_jobs, "Scoring"))[:, 0]
 
     def predict(self, images: Any) -> NDArray[np.int_]:
         """1 for an accepted image and -1 for a rejected one."""
@@ -190,7 +193,7 @@ class Detector(BaseEstimator):
         return {
             "parameters": parameters,
             "crop": list(self.crop_),
-            "calibration": self.calibration_,
+            "reference": self.reference_,
             "digests": _rows(sorted(self._enrolled)),
             "spectrum": self.spectrum_,
         } | {f"scorer.{key}": array for key, array in self._scorer.arrays().items()}
@@ -212,7 +215,7 @@ class Detector(BaseEstimator):
                 raise ValueError("the crop is too small")
             digests = [*map(bytes, state["digests"].reshape(-1, DIGEST_BYTES))]
             spectrum = state["spectrum"].reshape((spectrum_side((height, width)),) * 2)
-            detector._adopt(scorer, (height, width), state["calibration"].ravel(), digests, spectrum)
+            detector._adopt(scorer, (height, width), state["reference"].reshape(-1, 2), digests, spectrum)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -243,7 +246,7 @@ class Detector(BaseEstimator):
         spectrum: Floats,
     ) -> None:
         self._scorer, self._enrolled = scorer, frozenset(digests)
-        self.crop_, self.calibration_, self.spectrum_ = crop, np.sort(held), spectrum
+        self.crop_, self.reference_, self.calibration_, self.spectrum_ = crop, held, np.sort(held[:, 0]), spectrum
         self.threshold_ = conformal.threshold(self.calibration_, self.alpha)
         self.false_alarm_rate_ = conformal.false_alarm_rate(len(held), self.alpha)
         self._fingerprint = hashlib.sha256(self.calibration_.tobytes()).hexdigest()
@@ -296,8 +299,12 @@ def _rows(digests: list[bytes]) -> NDArray[np.uint8]:
     return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, DIGEST_BYTES)
 
 
-def _finite(scores: Floats) -> Floats:
-    """A NaN exceeds no threshold, so it would be accepted."""
-    if not np.isfinite(scores).all():
+def _measures(scorer: "ClosedForm | Network", features: list[Floats]) -> Floats:
+    """Each image's score and detail."""
+    if not features:
+        return np.empty((0, 2))
+    rows = np.array(features)
+    measures = np.column_stack([scorer.scores(rows), scorer.details(rows)])
+    if not np.isfinite(measures).all():  # A NaN exceeds no threshold, so it would be accepted.
         raise InputError("the detector gives scores that are not finite.\nEnrol again, or with another scorer.")
-    return scores
+    return measures

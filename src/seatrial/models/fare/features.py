@@ -38,6 +38,12 @@ def feature_groups(period: int) -> dict[str, NDArray[np.intp]]:
     }
 
 
+def detail(features: Floats) -> Floats:
+    """For each row of features, the log of the residual's power, averaged over the planes."""
+    size = features.shape[1] // 3 - 1
+    return features[:, size - _TEXTURE : 3 * size : size].mean(axis=1)
+
+
 def describe(image: Pixels, filters: NDArray[np.float32], period: int) -> Floats:
     """The features of an image, given filters whose residuals have a spread of about 1."""
     rows = np.ascontiguousarray(image).reshape(len(image), -1)
@@ -180,7 +186,9 @@ def _periodic(weighted: Reals, basis: Reals, checkerboard: Reals, pattern: Reals
     for u in range(period):
         for v in range(period):
             spread = np.sqrt(max(squares[u, v] - means[u, v] ** 2, 0.0))
-            pattern[u * period + v] = means[u, v] / (spread + 0.01 * strength)
+            ratio = means[u, v] / (spread + 0.01 * strength)
+            # Bounded, since a flat image has almost no spread and would otherwise stretch the enrolled region.
+            pattern[u * period + v] = ratio / np.sqrt(0.25 + ratio * ratio)
     checkerboard[0] = means[0, half] / strength
     checkerboard[1] = means[half, 0] / strength
     checkerboard[2] = means[half, half] / strength

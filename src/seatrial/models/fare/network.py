@@ -129,14 +129,19 @@ class Network:
         return cls(module.requires_grad_(False))
 
     def describe(self, image: Pixels) -> Floats:
-        """The image's score, the mean of its highest patch logits, as its only feature."""
+        """The image's score, which is the mean of its highest patch logits, and the log of its residuals' power."""
         size, stride = self.module.recipe.patch, self.module.recipe.stride
-        patches = _tensor(image[None], self.module)[0].unfold(1, size, stride).unfold(2, size, stride)
+        whole = _tensor(image[None], self.module)
+        patches = whole[0].unfold(1, size, stride).unfold(2, size, stride)
         logits = torch.cat([self.module(part) for part in patches.flatten(1, 2).transpose(0, 1).split(256)])
-        return np.array([logits.topk(min(_TOP_PATCHES, len(logits))).values.mean().item()])
+        power = self.module.bayar(whole)[:, :, 2:-2, 2:-2].square().mean().item()
+        return np.array([logits.topk(min(_TOP_PATCHES, len(logits))).values.mean().item(), np.log(power + 1e-12)])
 
     def scores(self, features: Floats) -> Floats:
         return features[:, 0]
+
+    def details(self, features: Floats) -> Floats:
+        return features[:, 1]
 
     def reasons(self, features: Floats) -> list[str]:
         return [""] * len(features)

@@ -33,7 +33,8 @@ def select(
         pixels = as_pixels(image, f"image {place}")
         return digest(pixels), pixels.shape[0], pixels.shape[1]
 
-    roles, distinct = ["unreadable"] * len(images), {}
+    roles = ["unreadable"] * len(images)
+    distinct: dict[bytes, tuple[int, tuple[int, int]]] = {}
     for place, found in enumerate(map_places(survey, len(images), jobs, "Reading")):
         if found is not None:
             roles[place] = "duplicate" if found[0] in distinct else "too small"

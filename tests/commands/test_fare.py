@@ -1,0 +1,126 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from seatrial.cli import main
+from seatrial.commands.fare.sample import Generator, write_images
+from seatrial.io.detectors import read_detector
+from seatrial.models.fare import Detector
+
+CERTIFIED = Generator.trained(0)
+HONEST, SWAPPED = CERTIFIED.images(40, 1, 32), CERTIFIED.quantised(5).images(20, 2, 32)
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fare")
+    write_images(CERTIFIED.images(200, 0, 32), folder / "own")
+    assert main(["fare", "enroll", str(folder / "own"), "--out", str(folder / "detector"), "--quiet"]) == 0
+    return folder / "detector"
+
+
+@pytest.fixture
+def served(tmp_path):
+    write_images(HONEST, tmp_path / "served")
+    return tmp_path / "served"
+
+
+def recompress(images, folder):
+    folder.mkdir(exist_ok=True)
+    for place, image in enumerate(images):
+        Image.fromarray(image).save(folder / f"{place}.jpg", quality=80)
+
+
+def test_the_demo_finds_the_swapped_fifth(cli):
+    found = cli("demo", "fare", "--json").json
+    assert found["metrics"]["p_value"]["value"] < 1e-6
+    assert sum(int(row[0][:4]) % 5 == 4 for row in found["tables"]["images"]["rows"][:30]) >= 28
+
+
+def test_an_untidy_honest_folder_passes_and_each_odd_file_is_named(cli, detector, served):
+    (served / "cut.png").write_bytes((served / "0000.png").read_bytes()[:200])
+    (served / "notes.txt").write_text("prompts")
+    Image.fromarray(HONEST[1]).save(served / "copy.webp", lossless=True)
+    one, two = (
+        cli("fare", "verify", detector, served, "--json", "--jobs", jobs, "--require", "p_value>0.01")
+        for jobs in (1, 2)
+    )
+    assert (one.status, one.value("judged_images"), one.value("changed_share")) == (0, 40, 0)
+    assert all(name in " ".join(one.json["warnings"]) for name in ("cut.png", "notes.txt", "copy.webp"))
+    assert (one.json["tables"], one.json["figures"]) == (two.json["tables"], two.json["figures"])
+
+
+def test_recompression_is_reported_as_such_and_does_not_excuse_a_swap_beside_it(cli, detector, tmp_path):
+    recompress(HONEST, tmp_path / "served")
+    run = cli("fare", "verify", detector, "served", "--json", "--require", "p_value>0.01")
+    assert (run.status, run.value("changed_share")) == (1, 1)
+    assert run.json["headline"].startswith("The compression changed")
+    assert "JPEG quality 80" in run.json["warnings"][0]
+    write_images(SWAPPED, tmp_path / "served")
+    assert "not all from the enrolled generator" in cli("fare", "verify", detector, "served").out
+
+
+def test_a_stream_of_usual_but_smooth_images_alarms_and_says_why(cli, detector, tmp_path):
+    found = Detector.from_state(read_detector(detector))
+    images = CERTIFIED.images(200, 5, 32)
+    audit = found.verify(images)
+    scores, details = audit.history.measures.T
+    write_images(images[audit.order[(scores < audit.threshold) & (details < np.median(details))]], tmp_path / "smooth")
+    run = cli("fare", "verify", detector, "smooth", "--json")
+    assert (run.value("rejected_share"), run.value("p_value") < 0.01) == (0, True)
+    assert "less detail" in run.json["headline"]
+
+
+def test_images_that_cannot_be_judged_fail_the_gate(cli, detector, served):
+    write_images(SWAPPED[:, :24, :24], served / "small")
+    for folder, cause in ((served, "too small, and the size changed"), (detector.parent / "own", "was enrolled on")):
+        run = cli("fare", "verify", detector, folder, "--json", "--require", "p_value>0.01")
+        assert (run.status, run.value("p_value")) == (1, None)
+        assert cause in run.json["headline"]
+
+
+def test_a_stream_goes_on_in_one_folder_and_keeps_its_alarm(cli, detector, served):
+    assert cli("fare", "verify", detector, served, "--out", "watch").status == 0
+    write_images(SWAPPED, served / "later")
+    second = cli("fare", "verify", detector, served, "--resume", "watch", "--out", "watch", "--json")
+    assert (second.value("judged_images"), second.value("unjudged_share")) == (60, 0)
+    third = cli("fare", "verify", detector, served, "--resume", "watch", "--json")
+    assert third.value("p_value") == second.value("p_value") < 0.01
+    assert "before these images" in third.json["headline"]
+
+
+def test_thumbnails_can_be_left_out(cli, detector, served):
+    for flags, shown in (([], True), (["--no-thumbnails"], False)):
+        figures = cli("fare", "verify", detector, served, "--json", *flags).json["figures"]
+        assert any("suspicious" in figure["title"] for figure in figures) == shown
+
+
+def test_mistakes_are_explained(cli, detector, served):
+    for words, message in [
+        (["enroll", served], "--out"),
+        (["enroll", served, "--out", "few"], "raise alpha to 0.091"),
+        (["enroll", served, "--out", "few", "--steps", 5], "networks"),
+        (["verify", served, detector], "holds no detector"),
+        (["verify", detector, detector], "found no images"),
+        (["verify", detector, served, "--alpha", 0.001], "999 calibration images"),
+        (["verify", detector, served, "--resume", detector], "holds no history"),
+    ]:
+        run = cli("fare", *words)
+        assert run.status == 2
+        assert message in run.err
+
+
+def test_a_network_enrols_and_verifies(cli, served):
+    flags = ["--scorer", "network-small", "--steps", 2, "--alpha", 0.1]
+    assert cli("fare", "enroll", served, "--out", "net", *flags).status == 0
+    write_images(SWAPPED, served / "later")
+    assert cli("fare", "verify", "net", served, "--json").value("judged_images") == 20
+
+
+@pytest.mark.slow
+def test_the_default_scorer_never_loads_torch():
+    code = "import sys; from seatrial.cli import main; sys.exit(main(['demo', 'fare']) or 'torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
