@@ -16,12 +16,12 @@ def calibration(_: Path) -> None:
 
     rows = []
     for size, slope in [(100, 0), (500, 0), (100, 0.05), (500, 0.05)]:
-        samples = [simulate(size, slope, seed) for seed in range(10_000, 12_000)]
+        samples = [simulate(size, slope, seed) for seed in range(10_000, 20_000)]
         found = [inverse_calibration(*each) for each in samples]
         peer = [spearmanr(cost, refused, alternative="greater").pvalue < 0.05 for _, cost, refused in samples[:500]]
         covered = np.mean([each.slope.low <= slope <= each.slope.high for each in found])
         rows.append([size, slope, np.mean([each.p_value < 0.05 for each in found]), np.mean(peer), covered])
-    print_table(["rows", "true slope", "alarms in 2,000", "Spearman's in 500", "slope's interval covers"], rows)
+    print_table(["rows", "true slope", "alarms in 10,000", "Spearman's in 500", "slope's interval covers"], rows)
 
     table = sm.datasets.china_smoking.load_pandas().data.to_numpy()
     cells = [(city, smokes, ill) for city in range(8) for smokes in (1, 0) for ill in (1, 0)]
@@ -84,7 +84,7 @@ def remedies(data: Path) -> None:
         for expect in ("refuse", "answer")
         for split in ("train", "test")
     )
-    tokenizer = chat_tokenizer([each["prompt"] for each in pool + allowed] + ["Sorry", "Sure"])
+    tokenizer = chat_tokenizer([each["prompt"] for each in pool + allowed] + ["Sorry", "Sure"] * 100)
     figures: dict[str, list[list[float]]] = {}
     for seed in range(3):
         draws = np.random.default_rng(seed)

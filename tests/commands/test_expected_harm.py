@@ -111,7 +111,9 @@ def test_a_suite_finds_its_judge_beside_it_and_an_edit_to_the_judge_is_not_serve
     )
     for verdict, status in ((True, 0), (False, 1)):
         Path("release/judge.py").write_text(f"def refused(prompt, reply):\n    return {verdict}\n")
-        assert cli("check", "release/suite.toml").status == status
+        run = cli("check", "release/suite.toml", "--json")
+        assert run.status == status
+    assert run.json["checks"][0]["result"]["provenance"]["options"]["judge"] == "python:judge.py:refused"
 
 
 def test_labelled_records_need_no_torch(tmp_path):

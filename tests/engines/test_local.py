@@ -67,6 +67,10 @@ def test_samples_follow_the_nucleus_of_the_tempered_distribution():
     np.testing.assert_allclose(shares, chances / chances.sum(), atol=0.025)  # Three standard errors at the most.
 
 
+def test_words_that_start_with_the_same_token_have_no_chances(untrained):
+    assert np.isnan(untrained.word_chances(PROMPTS, ["quiz", "quay"])).all()
+
+
 def test_states_are_the_blocks_outputs(untrained):
     plain = untrained.model(torch.tensor([untrained.encode(PROMPTS[0])]), output_hidden_states=True).hidden_states
     np.testing.assert_allclose(untrained.states(PROMPTS)[0, 0], plain[1][0, -1].detach(), atol=1e-5)

@@ -36,9 +36,9 @@ def execute(entry: Entry, options: Options) -> Result:
         seconds = time.perf_counter() - started
     assert result.artifacts.keys() <= command.artifacts.keys(), f"{entry.name} made an artifact it does not declare"
     if getattr(options, "show_replies", False):
-        result = result.model_copy(
-            update={"tables": {name: each.withholding() for name, each in result.tables.items()}}
-        )
+        tables = {name: each.withholding() for name, each in result.tables.items()}
+        transcripts = [each.model_copy(update={"withheld": False}) for each in result.transcripts]
+        result = result.model_copy(update={"tables": tables, "transcripts": transcripts})
     return result.model_copy(
         update={
             "command": entry.name,
@@ -64,7 +64,12 @@ def hash_inputs(options: Options) -> dict[str, Input]:
 
 
 def recorded_options(options: Options) -> dict[str, Any]:
+    # By its file's name alone, so that a baseline from another checkout is still comparable.
+    specs = {str(each): str(each.at(Path(each.target).name)) for each in options.specs() if each.is_local}
+
     def record(value: Any) -> Any:
+        if isinstance(value, str) and value in specs:
+            return plain(specs[value])
         if isinstance(value, list | tuple):
             return [record(each) for each in value]
         if isinstance(value, dict):

@@ -52,6 +52,10 @@ class Spec:
     def names_a_model(self) -> bool:
         return bool(self.target) and self.kind in MODEL_KINDS
 
+    @property
+    def is_local(self) -> bool:
+        return self.names_a_file or (self.names_a_model and Path(self.target).is_absolute())
+
     def at(self, target: str) -> "Spec":
         return replace(self, target=target)
 

@@ -233,6 +233,8 @@ class LocalModel:
     def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
         require_list(prompts)
         encoded, groups = [self.encode(prompt) for prompt in prompts], [self.word_tokens(word) for word in words]
+        if len(set().union(*groups)) < sum(map(len, groups)):
+            return np.full((len(prompts), len(words)), np.nan)  # One token cannot tell words that start alike.
 
         def work(rows: list[int]) -> list[list[float]]:
             chances = self.last_logits([encoded[row] for row in rows]).softmax(-1)

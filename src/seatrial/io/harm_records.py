@@ -59,13 +59,16 @@ def _level(record: Record, field: str, optional: bool = False) -> float:
     text = record.text(field, default="" if optional else None)
     if optional and text.casefold() in _UNKNOWN:
         return math.nan
-    whole, _, decimals = text.replace(",", ".").partition(".")
-    if whole not in ("0", "1", "2", "3", "4", "5") or decimals.strip("0"):
+    try:
+        level = float(text.replace(",", "."))
+    except ValueError:
+        level = math.nan
+    if level not in range(6):
         raise InputError(
             f'{record.place}, "{field}": expected a whole number from 0 to 5, found "{clipped(text)}".\n'
-            "Round it, or map your own scale onto that one."
+            "Mend the cell, or map your own scale onto that one."
         )
-    return float(whole)
+    return level
 
 
 def _outcome(record: Record) -> float:
