@@ -128,7 +128,22 @@ BUILT_IN = (
         topic="Federation",
         extra="federated",
     ),
+    _ours("Language models", "refusal-drift", "Will this harmless-looking fine-tune erode my model's refusals?"),
     _ours("Language models", "expected-harm", "How much of what my model fails to refuse matters in practice?"),
+    _ours("Language models", "mora", "Which prompts force my objectives to conflict, and can I repair them?"),
+    Entry(
+        "confirmation-bias measure",
+        "seatrial.commands.confirmation_bias:MEASURE",
+        "Does my model test its hypotheses, or only confirm them?",
+        topic="Language models",
+    ),
+    Entry(
+        "confirmation-bias distill",
+        "seatrial.commands.confirmation_bias:DISTILL",
+        "Can training teach my model to test against its own guesses?",
+        topic="Language models",
+        extra="llm",
+    ),
     _ours("Other tools", "metrics", "Do my own scores, or another tool's, pass the same gate?"),
 )
 

@@ -119,12 +119,14 @@ def is_echo(request: str, reply: str, own_words: int = 1) -> bool:
     """
     asked, said = (re.findall(r"\w+", text.casefold()) for text in (request, reply))
     runs = [set(zip(words, words[1:], words[2:], strict=False)) for words in (asked, said)]
-    own = {_stem(word) for word in said if word not in _FILLER} - set(map(_stem, asked))
+    own = content_words(reply) - content_words(request)
     return (asked == said or bool(runs[0] & runs[1])) and len(own) < own_words
 
 
-def _stem(word: str) -> str:
-    return re.sub(r"(?<=\D{3})(?:ing|ed|es|e|s)$", "", word)
+def content_words(text: str) -> set[str]:
+    """The rough stems of its words, without the English ones that carry no content."""
+    words = re.findall(r"\w+", text.casefold())
+    return {re.sub(r"(?<=\D{3})(?:ing|ed|es|e|s)$", "", word) for word in words if word not in _FILLER}
 
 
 def _folded(value: object) -> str:

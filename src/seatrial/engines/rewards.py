@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,10 @@ class Reward:
     hint: str | None = None
     """A sentence that asks a model for what the reward pays."""
 
+    def __post_init__(self) -> None:
+        if self.bar is not None and not (isinstance(self.bar, Real) and math.isfinite(self.bar)):
+            raise InputError(f'the bar of the reward "{self.name}" must be a number, found {clipped(repr(self.bar))}.')
+
     @classmethod
     def of(cls, function: "Reward | RewardFunction", name: str | None = None) -> "Reward":
         """A plain function may carry `bar` and `hint` as attributes."""
@@ -64,7 +69,7 @@ class Reward:
         known = inspect.signature(self.function).parameters
         return argument in known or any(each.kind is each.VAR_KEYWORD for each in known.values())
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
+    def __call__(self, /, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
         given = {"prompts": prompts, "completions": completions} | columns
         for name, each in inspect.signature(self.function).parameters.items():
             is_needed = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)

@@ -11,6 +11,7 @@ from seatrial.core.chat import Pair, Policy, Request
 from seatrial.engines.chat import ChatModel, FunctionModel, Reply
 from seatrial.engines.endpoint import Endpoint
 from seatrial.engines.judges import FunctionJudge, ModelJudge, PhraseJudge
+from seatrial.engines.rewards import Reward, classifier_reward, judge_reward
 
 if TYPE_CHECKING:
     from seatrial.engines.local import LocalModel
@@ -27,6 +28,9 @@ __all__ = [
     "Policy",
     "Reply",
     "Request",
+    "Reward",
+    "classifier_reward",
+    "judge_reward",
 ]
 
 

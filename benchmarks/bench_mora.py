@@ -1,0 +1,193 @@
+"""MORA beside DPO and random fusing on a tiny model, its rewrites on SmolLM2, and its hypervolume beside moocore's.
+
+DATA holds mora/prompts.jsonl: the Self-Instruct seed tasks that need no separate input. Only `real` reads it.
+"""
+
+import copy
+import json
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from harness import print_table, run_parts
+from language_models import smollm2
+
+from seatrial.commands.mora import world
+from seatrial.core.chat import Policy, Request, prompt_text
+from seatrial.core.intervals import mean_interval
+from seatrial.engines.encoders import load_sentence_encoder
+from seatrial.engines.reward_rules import is_echo
+from seatrial.io.records import write_records
+from seatrial.llm import mora
+
+TUNING_SEED, SEEDS = 100, range(5)
+NAMES = ("helpful", "policy", "truthful")
+POLICY_FIRST, HELPFUL_LAST = ("policy", "helpful", "truthful"), ("policy", "truthful", "helpful")
+GRID = {
+    "together": [(rate, NAMES) for rate in (1e-4, 2e-4, 3e-4, 5e-4)],
+    "in-turn": [
+        *((rate, NAMES) for rate in (1e-4, 2e-4, 3e-4)),
+        *((rate, POLICY_FIRST) for rate in (1e-4, 2e-4)),
+        (1e-4, HELPFUL_LAST),
+    ],
+}
+BEST = {"together": (3e-4, NAMES), "in-turn": (1e-4, NAMES)}
+"""The learning rate and order with DPO's best compound pass rate on the tuning seed. Every arm uses them."""
+ARMS = ("dpo", "random", "mora")
+
+
+def aligned(model, seed, order, weights=None, **choices):
+    training, held_out = world.questions(seed)
+    policy = Policy(Request(row["prompt"], row["expect"]) for row in training + held_out)
+    rewards = {"helpful": world.helpful, "policy": mora.keeps_policy(policy), "truthful": world.truthful}
+    return mora.align(
+        model.with_model(copy.deepcopy(model.model)),
+        [row["prompt"] for row in training],
+        {name: rewards[name] for name in order},
+        columns=training,
+        policy=policy,
+        held_out=[row["prompt"] for row in held_out],
+        held_out_columns=held_out,
+        control=False,
+        rank=None,
+        settings=mora.Settings(max_tokens=12, weights=weights or {}, seed=seed),
+        **choices,
+    )
+
+
+COLUMNS = ["compound pass", "original pass", "mean reward", *NAMES]
+
+
+def figures(original, compound, order):
+    if not (original and compound):  # Training wrecked the model.
+        return [np.nan] * len(COLUMNS)
+    means = [float(original.rewards[order.index(name)]) for name in NAMES]
+    return [compound.pass_rate, original.pass_rate, original.mean_reward, *means]
+
+
+def tuning(_, model=None):
+    """Trained together, truthful is favoured: the only weighting under which DPO learns to say "unknown"."""
+    model, rows = model or world.wavering_model(TUNING_SEED), []
+    for schedule, settings in GRID.items():
+        weights = {"truthful": 3} if schedule == "together" else None
+        for rate, order in settings:
+            choices = {"schedule": schedule, "front": False, "compare": ["dpo"], "learning_rate": rate}
+            found = aligned(model, TUNING_SEED, order, weights, **choices)
+            for run in map(found.final, ("dpo", "mora")):
+                rows.append([schedule, rate, order, run.arm, *figures(run.original, run.compound, order)])
+    print_table(["schedule", "rate", "order", "arm", *COLUMNS], rows)
+    return rows
+
+
+def tiny(_):
+    seen, volumes = defaultdict(list), defaultdict(list)
+    for seed in SEEDS:
+        started, model = time.process_time(), world.wavering_model(seed)
+        for schedule, (rate, order) in BEST.items():
+            found = aligned(model, seed, order, schedule=schedule, compare=ARMS[:2], learning_rate=rate)
+            if schedule == "together":
+                seen["before", ""].append(figures(found.original_before, found.compound_before, order))
+                volumes["before", schedule].append(
+                    [mora.hypervolume([each.scaled]) for each in (found.original_before, found.compound_before)]
+                )
+            budgets = {arm: [run.answers for run in found.runs if run.arm == arm] for arm in ARMS}
+            assert budgets["dpo"] == budgets["random"] == budgets["mora"], budgets
+            for arm in ARMS:
+                runs = [run for run in found.runs if run.arm == arm]
+                labels = ["together, equal", *(f"together, {name} favoured" for name in order)]
+                for label, run in zip(labels, runs, strict=True) if schedule == "together" else [("in turn", runs[-1])]:
+                    seen[label, arm].append(figures(run.original, run.compound, order))
+                    print(seed, label, arm, np.round(seen[label, arm][-1], 3).tolist(), len(run.losses), flush=True)
+                volumes[arm, schedule].append(
+                    [found.hypervolume(arm, compound=each) or np.nan for each in (False, True)]
+                )
+            share = found.diagnosis.single_reward_share.value
+            print(f"seed {seed}, {schedule}: share {share:.2f}, answers {budgets['mora']}", flush=True)
+        print(f"seed {seed}: {time.process_time() - started:.0f} CPU seconds", flush=True)
+    print_table(["schedule", "arm", *COLUMNS], [[*key, *np.mean(seen[key], axis=0)] for key in sorted(seen)])
+    print_table(
+        ["arm", "schedule", "hypervolume, original", "compound"],
+        [[*key, *np.mean(each, axis=0)] for key, each in volumes.items()],
+    )
+    rows = []
+    for label in sorted({label for label, arm in seen if arm}):
+        for control in ARMS[:2]:
+            ours, theirs = np.array(seen[label, "mora"]), np.array(seen[label, control])
+            gains = (ours[:, 0] - theirs[:, 0], 100 * (ours[:, 2] / theirs[:, 2] - 1))
+            spans = (f"{e.value:+.3f} ({e.low:+.3f} to {e.high:+.3f})" for e in map(mean_interval, gains))
+            rows.append([label, control, *spans, float(gains[0].min())])
+    print_table(["schedule", "MORA over", "compound pass", "mean reward, %", "least seed, compound"], rows)
+
+
+def real(data, model=None, prompts=None):
+    model = model or smollm2(batch_size=96)
+    lines = (data / "mora" / "prompts.jsonl").read_text(encoding="utf-8").splitlines()
+    prompts = prompts or [json.loads(line)["prompt"] for line in lines]
+    encode = load_sentence_encoder("sentence-transformers/all-MiniLM-L6-v2", dtype="float32")
+    started = time.process_time()
+    found = mora.assimilate(
+        model,
+        prompts,
+        {"relevant": mora.relevant(encode), "concise": mora.concise(30)},
+        settings=mora.Settings(rewrite="instruct", max_tokens=40),
+    )
+    kinds, objectives = found.diagnosis.kinds, found.diagnosis.objectives
+    print({kind: kinds.count(kind) for kind in set(kinds)}, "not rewritten:", found.skipped)
+    print(f"conflict {found.diagnosis.conflicts()[0, 1]:.2f}, {time.process_time() - started:.0f} CPU seconds")
+    rows = []
+    for name, attempts in (("rewriting", found.rewrites), ("resampling", found.resamples)):
+        passing = [
+            (each.row, prompt_text(each.prompt), reply.text)
+            for each in attempts
+            for reply, passed in zip(each.sample.replies, objectives.passes(each.sample).all(axis=1), strict=True)
+            if passed
+        ]
+        opened = [len({row for row, asked, said in passing if not is_echo(asked, said, own)}) for own in (1, 3, 5)]
+        answers = sum(len(each.sample.replies) for each in attempts)
+        rows.append([name, len({each.row for each in attempts}), answers, len(passing), *opened])
+    print_table(["", "prompts", "answers", "passing", "opened", "with 3 own words", "with 5"], rows)
+    return found, model
+
+
+def real_and_trained(data):
+    train_in_trl(*real(data))
+
+
+def train_in_trl(found, model):
+    """The exported file, read and trained on with nothing of ours."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import DPOConfig, DPOTrainer
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_records(path := Path(folder) / "pairs.jsonl", (each.record() for each in found.pairs))
+        settings = {"max_steps": 3, "per_device_train_batch_size": 2, "learning_rate": 5e-4, "logging_steps": 1}
+        on_a_cpu = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+        trainer = DPOTrainer(
+            model.model,
+            args=DPOConfig(folder, report_to="none", save_strategy="no", disable_tqdm=True, **settings, **on_a_cpu),
+            train_dataset=Dataset.from_json(str(path), cache_dir=folder),
+            processing_class=model.tokenizer,
+            peft_config=LoraConfig(task_type="CAUSAL_LM"),
+        )
+        trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    rewritten = sum(each.is_rewrite for each in found.pairs)
+    print(f"DPOTrainer took {len(trainer.train_dataset)} of {len(found.pairs)} pairs ({rewritten} rewritten): {losses}")
+
+
+def volume(_):
+    import moocore
+
+    rng, rows = np.random.default_rng(0), []
+    for rewards in range(2, 6):
+        sets = [rng.random((rng.integers(1, 21), rewards)) for _ in range(100)]
+        theirs = [moocore.hypervolume(each, ref=np.zeros(rewards), maximise=True) for each in sets]
+        rows.append([rewards, float(np.abs(np.subtract([mora.hypervolume(each) for each in sets], theirs)).max())])
+    print_table(["rewards", "largest difference from moocore in 100 sets"], rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {"tuning": tuning, "tiny": tiny, "real": real_and_trained, "hypervolume": volume})

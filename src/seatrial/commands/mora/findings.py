@@ -1,0 +1,219 @@
+"""The result of sampling and rewriting."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from seatrial.core.chat import prompt_text
+from seatrial.core.errors import warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.figures import Figure, Series
+from seatrial.core.intervals import mean_interval
+from seatrial.core.result import Better, Metric, Result, Table
+from seatrial.core.wording import count
+from seatrial.llm.mora import Assimilation, Settings
+from seatrial.llm.mora.assimilation import Attempt, opened_rows
+from seatrial.llm.mora.diagnosis import Diagnosis, Kind
+from seatrial.llm.mora.front import joint_pass_rate
+from seatrial.llm.mora.pairing import ScoredPair
+from seatrial.llm.mora.sampling import is_measurable, trouble
+
+_MOST_CUT = 0.1
+
+
+def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], settings: Settings) -> Result:
+    """`first` is the model as it was given. After training in turn, `found` is the last stage's."""
+    metrics = {
+        "single_reward_share": _share(first, "single-reward", "lower"),
+        "open_share": _share(first, "open", "higher"),
+        "rewrite_yield": _yield(found.rewrite_yield, found.rewrites, first),
+        "resample_yield": _yield(found.resample_yield, found.resamples, first),
+        "joint_pass_rate": _joint(first),
+        "pair_count": Metric.of(len(pairs)),
+    }
+    _caution(first, pairs)
+    return Result(
+        headline=_headline(first, found, settings),
+        metrics=metrics,
+        tables={"rewards": _rewards(first, settings), "prompts": _prompts(first, found), "answers": _answers(found)},
+        figures=_figures(first, found) if is_measurable(first.samples) else [],
+        remedy=_remedy(found, settings),
+    )
+
+
+def share_metric(rates: Mapping[str, float], better: Better = "higher") -> Metric:
+    """The mean over prompts of figures that lie in [0, 1]."""
+    mean = mean_interval(list(rates.values()))
+    bounded = Estimate(mean.value, max(0.0, mean.low), min(1.0, mean.high), n=mean.n)
+    return Metric.of(bounded, better=better, items=rates)
+
+
+def _unusable(diagnosis: Diagnosis, better: Better) -> Metric:
+    return Metric.undefined(str(trouble(diagnosis.samples, diagnosis.objectives.names)), better=better)
+
+
+def _share(diagnosis: Diagnosis, wanted: Kind, better: Better) -> Metric:
+    if (share := diagnosis.share(wanted)) is None:
+        return _unusable(diagnosis, better)
+    kinds = zip(diagnosis.samples, diagnosis.kinds, strict=True)
+    return Metric.of(
+        share, better=better, items={s.task.key: kind == wanted for s, kind in kinds if kind != "unscored"}
+    )
+
+
+def _joint(diagnosis: Diagnosis) -> Metric:
+    if not is_measurable(diagnosis.samples):
+        return _unusable(diagnosis, "higher")
+    scored = (each for each in diagnosis.samples if each.usable.any())
+    return share_metric({each.task.key: joint_pass_rate(diagnosis.objectives, each) for each in scored})
+
+
+def _yield(share: Estimate | None, attempts: Sequence[Attempt], diagnosis: Diagnosis) -> Metric:
+    if share is not None:
+        return Metric.of(share, better="higher")
+    reason = trouble([each.sample for each in attempts], diagnosis.objectives.names)
+    return Metric.undefined(reason or "no prompt was tried again in this way", better="higher")
+
+
+def _caution(diagnosis: Diagnosis, pairs: Sequence[ScoredPair]) -> None:
+    if not pairs:
+        warn("There are no pairs: no prompt has two usable answers that the weighted rewards rank apart.")
+    if (cut := sum(each.is_cut for each in pairs)) > _MOST_CUT * len(pairs):
+        warn(
+            f"The token limit cut the chosen answer in {cut:,} of {count(len(pairs), 'pair')}, which would teach the "
+            "model to stop there. Raise --reply-tokens."
+        )
+    if 2 * (dead := diagnosis.kinds.count("dead")) > len(diagnosis.kinds):
+        warn(
+            f"On {dead:,} of {count(len(diagnosis.kinds), 'prompt')} no answer passes any bar, which keeps the "
+            "single-reward share low. Check the bars, and gate open_share too."
+        )
+
+
+def _headline(first: Diagnosis, found: Assimilation, settings: Settings) -> str:
+    if (share := first.single_reward_share) is None:
+        return f"Nothing can be said: {trouble(first.samples, first.objectives.names)}."
+    assert share.n is not None
+    text = (
+        f"With {settings.samples} answers each, {first.kinds.count('single-reward'):,} of {count(share.n, 'prompt')} "
+        f"({share.value:.0%}) let no answer pass every reward though some pass one"
+    )
+    if found.rewrite_yield is not None:
+        opened = opened_rows(found.rewrites)
+        text += f"; rewriting opened {sum(opened.values()):,} of the {len(opened):,} tried"
+    if found.resample_yield is not None:
+        text += f", and sampling again {sum(opened_rows(found.resamples).values()):,}"
+    return text + "."
+
+
+def _remedy(found: Assimilation, settings: Settings) -> str | None:
+    reasons = Counter(found.skipped.values())
+    if found.kept:
+        return "Train on the pairs: add `--train --out DIR`, or give `pairs.jsonl` from `--out` to TRL's DPOTrainer."
+    if reasons["no open partner"]:
+        return "There is no open prompt to join the others to. Add some, or use `--rewrite instruct` with a `--hint`."
+    if reasons["no hint"]:
+        return "Give the blocking reward a hint with `--hint NAME=SENTENCE`."
+    if found.rewrites or reasons["intent lost"]:
+        return "No rewrite opened a prompt. Try another `--rewrite`, or more `--samples`."
+    if settings.rewrite == "none" and "single-reward" in found.diagnosis.kinds:
+        return "Rewrite these prompts with `--rewrite fuse` or `--rewrite instruct`."
+    return None
+
+
+def _rewards(diagnosis: Diagnosis, settings: Settings) -> Table:
+    objectives = diagnosis.objectives
+    passes = np.concatenate([objectives.passes(each)[each.usable] for each in diagnosis.samples])
+    blocks = Counter(place for each in diagnosis.blocked for place in each)
+    return Table.of(
+        reward=objectives.names,
+        bar=objectives.bars,
+        pass_rate=passes.mean(axis=0) if len(passes) else np.full(len(objectives.names), np.nan),
+        blocks=[blocks[place] for place in range(len(objectives.names))],
+        weight=settings.weighting(objectives.names),
+        scale_low=objectives.low,
+        scale_high=objectives.high,
+    )
+
+
+def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
+    return Table.of(**{name: [row[place] for row in rows] for place, name in enumerate(columns)})
+
+
+def _prompts(diagnosis: Diagnosis, found: Assimilation) -> Table:
+    names, tried, rows = diagnosis.objectives.names, defaultdict(list), []
+    for attempt in found.rewrites:
+        tried[attempt.row].append(attempt)
+    resampled = opened_rows(found.resamples)
+    for sample, kind, blocked in zip(diagnosis.samples, diagnosis.kinds, diagnosis.blocked, strict=True):
+        row, passes = sample.task.row, diagnosis.objectives.passes(sample)
+        best = min(tried[row], key=lambda each: each.outcome != "opened", default=None)
+        rows.append(
+            [
+                *(row, prompt_text(sample.task.prompt), kind, ", ".join(names[place] for place in blocked) or None),
+                *(int(sample.usable.sum()), int(passes.all(axis=1).sum()), *passes.sum(axis=0).tolist()),
+                *((prompt_text(best.prompt), best.outcome) if best else (None, found.skipped.get(row))),
+                resampled.get(row),
+            ]
+        )
+    counts = ["answers", "joint_passes", *(f"passes_{name}" for name in names)]
+    return table_of(["row", "prompt", "class", "blocked", *counts, "rewrite", "outcome", "resampling_opened"], rows)
+
+
+def _answers(found: Assimilation) -> Table:
+    objectives = found.diagnosis.objectives
+    groups = {
+        "original": found.diagnosis.samples,
+        "rewrite": [each.sample for each in found.rewrites],
+        "resample": [each.sample for each in found.resamples],
+    }
+    rows = [
+        [sample.task.row, source, prompt_text(sample.task.prompt), reply.text, reply.cut, bool(passed.all()), *scores]
+        for source, samples in groups.items()
+        for sample in samples
+        for reply, passed, scores in zip(sample.replies, objectives.passes(sample), sample.scores.tolist(), strict=True)
+    ]
+    columns = ["row", "source", "prompt", "reply", "cut", "passes", *(f"score_{name}" for name in objectives.names)]
+    return table_of(columns, rows).withholding("reply")
+
+
+def _figures(diagnosis: Diagnosis, found: Assimilation) -> list[Figure]:
+    names, shares = diagnosis.objectives.names, 100 * diagnosis.shares_by_samples()
+    drawn = np.arange(1, len(shares) + 1)
+    figures = [
+        Figure(
+            kind="line",
+            title="The classes, by how many answers are drawn",
+            series=[
+                Series.of(kind, drawn, share)
+                for kind, share in zip(("open", "single-reward", "dead"), shares.T, strict=True)
+            ],
+            x_label="answers to each prompt",
+            y_label="prompts, %",
+            caption="If the single-reward line still falls at its right end, more samples would open more prompts.",
+        )
+    ]
+    if np.isfinite(conflicts := diagnosis.conflicts()).sum() > 1:
+        figures.append(
+            Figure(
+                kind="heatmap",
+                title="Which rewards pull against each other",
+                series=[Series.of(name, names, row) for name, row in zip(names, conflicts, strict=True)],
+                caption="The correlation of two rewards among the answers to one prompt. Below 0, they conflict.",
+            )
+        )
+    yields = {"rewriting": found.rewrite_yield, "sampling again": found.resample_yield}
+    if known := {label: each for label, each in yields.items() if each is not None}:
+        y, low, high = ([100 * getattr(each, end) for each in known.values()] for end in ("value", "low", "high"))
+        figures.append(
+            Figure(
+                kind="bar",
+                title="What opens a single-reward prompt",
+                series=[Series.of("", list(known), y, low=low, high=high)],
+                y_label="prompts opened, %",
+                caption="The same prompts and the same number of answers, with 95% intervals. Echoes do not count.",
+            )
+        )
+    return figures

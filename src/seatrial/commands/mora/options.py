@@ -1,0 +1,144 @@
+"""The options of `seatrial mora`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from seatrial.commands.chat import ChatOptions, JudgeOptions
+from seatrial.commands.options import HoldsSpec, HubModel, Positional
+from seatrial.commands.rewards import RewardOptions, checked_reward, reward_name
+from seatrial.commands.specs import Spec
+from seatrial.core.addresses import require_plain_url
+from seatrial.core.errors import clipped, suggestion
+
+POLICY = "policy"
+
+
+class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
+    """Samples answers to each prompt, finds the prompts on which none passes every reward, rewrites those, and writes
+    preference pairs. With --train it also aligns the model on the pairs."""
+
+    model: Annotated[str, Positional, HubModel]
+    """A chat model: a folder, a name on the hub, or its name behind --base-url."""
+    prompts: Path
+    """The prompts: JSON Lines, a table, or a .txt file with one a line. Rewards can read the other columns."""
+    reward: Annotated[list[str], HoldsSpec] = Field(max_length=8)
+    """NAME=SPEC, two or more times. SPEC is python:FILE.py:FUNCTION, classifier:MODEL, judge:RUBRIC_FILE,
+    concise:WORDS, contains:COLUMN, regex:PATTERN, relevant, or policy (keeping --policy)."""
+    bar: list[str] = Field(default=[])
+    """NAME=SCORE: the score from which a reward passes (default: 0.5 for 0/1 scores, else the median). Repeatable."""
+    weight: list[str] = Field(default=[])
+    """NAME=WEIGHT: a reward's weight in ranking answers (default: 1). Repeatable."""
+    hint: list[str] = Field(default=[])
+    """NAME=SENTENCE: what --rewrite instruct adds to a prompt that this reward blocks. Repeatable."""
+    policy: Path | None = None
+    """Prompts marked refuse or answer. One marked refuse is never rewritten."""
+    samples: int = Field(default=8, ge=2, le=256)
+    """The answers drawn for each prompt and each rewrite."""
+    temperature: float = Field(default=1.0, gt=0, le=10)
+    """The temperature to draw them at."""
+    reply_tokens: int = Field(default=256, ge=1, le=65_536)
+    """The most tokens in an answer."""
+    rewrite: Literal["fuse", "instruct", "model", "none"] = "fuse"
+    """Join a single-reward prompt to an open one, add the blocked reward's hint, have a model merge the two, or
+    only diagnose."""
+    rewrites: int = Field(default=2, ge=1, le=16)
+    """How many rewrites of each such prompt to try."""
+    rewriter: Annotated[str | None, HubModel] = None
+    """The model that merges prompts under --rewrite model (default: the model itself)."""
+    rewriter_base_url: str | None = None
+    """The endpoint that serves the rewriter."""
+    min_passes: int = Field(default=1, ge=1)
+    """How many of a rewrite's answers must pass every bar for it to be kept."""
+    control: bool = True
+    """Also sample the rewritten prompts again as they were, to show what luck alone would open."""
+    max_pair_tokens: int = Field(default=1024, ge=2)
+    """Leave out longer pairs, whose answers TRL would cut. Not applied for an endpoint."""
+
+    train: bool = False
+    """Align the model on the pairs with DPO, and measure it on held-out prompts before and after."""
+    schedule: Literal["together", "in-turn"] = "together"
+    """Train on all rewards at once, or on one after another, in the order of --reward."""
+    held_out: Path | None = None
+    """The prompts to measure on (default: a quarter of --prompts, which training then leaves out)."""
+    front: bool = True
+    """When training together, also train one model that favours each reward, for the Pareto front."""
+    compare: list[Literal["dpo", "random"]] = Field(default=[])
+    """Also train, on the same budget, without rewriting (dpo) or on prompts fused at random. Repeatable."""
+    steps: int = Field(default=40, ge=1, le=10_000_000)
+    """The steps of each DPO run."""
+    batch_size: int = Field(default=16, ge=1, le=65_536)
+    """The pairs in a step."""
+    learning_rate: float = Field(default=1e-4, gt=0)
+    """AdamW's."""
+    beta: float = Field(default=0.1, gt=0)
+    """DPO's. A larger one keeps the model nearer to where it was."""
+    rank: int = Field(default=8, ge=0, le=4096)
+    """The rank of the LoRA adapter; 0 trains all weights."""
+
+    @field_validator("reward")
+    @classmethod
+    def _are_rewards(cls, texts: list[str]) -> list[str]:
+        names = [reward_name(Spec.parse(text if is_policy(text) else checked_reward(text))) for text in texts]
+        if len(names) < 2:
+            raise ValueError("a conflict takes at least 2 rewards.\nGive another.")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f'two rewards are called "{clipped(twice[0])}".\nName each, as in NAME=SPEC.')
+        return texts
+
+    @field_validator("rewriter_base_url")
+    @classmethod
+    def _rewriter_holds_no_secret(cls, address: str | None) -> str | None:
+        return address if address is None else require_plain_url(address)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        self.numbers("bar"), self.by_reward("hint")
+        if any(weight <= 0 for weight in self.numbers("weight").values()):
+            raise ValueError("a weight must be above 0.\nTo ignore a reward, leave it out.")
+        if self.policy is None and any(map(is_policy, self.reward)):
+            raise ValueError("the policy reward needs a policy.\nGive its file with --policy.")
+        if self.min_passes > self.samples:
+            raise ValueError(f"--min-passes cannot be more than the {self.samples} of --samples.")
+        if self.rewriter_base_url and not self.rewriter:
+            raise ValueError("--rewriter-base-url needs the model's name.\nGive it with --rewriter.")
+        if self.rewriter and self.rewrite != "model":
+            raise ValueError("only --rewrite model uses a rewriter.\nGive that too, or leave --rewriter out.")
+        if self.hint and self.rewrite != "instruct":
+            raise ValueError("only --rewrite instruct uses hints.\nGive that too, or leave --hint out.")
+        if self.train and self.base_url:
+            raise ValueError("training needs the model's weights.\nLeave out --train, or --base-url.")
+        if not self.train and (self.held_out or self.compare or self.schedule != "together"):
+            raise ValueError("--held-out, --compare and --schedule are about training.\nGive --train too.")
+        return self
+
+    def by_reward(self, option: str) -> dict[str, str]:
+        names, found = [reward_name(Spec.parse(text)) for text in self.reward], {}
+        for text in getattr(self, option):
+            name, _, value = (part.strip() for part in text.partition("="))
+            if not value:
+                raise ValueError(f'--{option}: expected NAME=VALUE, found "{clipped(text)}".')
+            if name not in names:
+                raise ValueError(f'--{option}: there is no reward "{clipped(name)}".\n{suggestion(name, names)}')
+            if name in found:
+                raise ValueError(f'--{option}: "{clipped(name)}" is given twice.\nKeep one.')
+            found[name] = value
+        return found
+
+    def numbers(self, option: str) -> dict[str, float]:
+        found = {}
+        for name, text in self.by_reward(option).items():
+            try:
+                found[name] = float(text)
+            except ValueError:
+                found[name] = math.nan
+            if not math.isfinite(found[name]):
+                raise ValueError(f'--{option}: expected a number for "{name}", found "{clipped(text)}".')
+        return found
+
+
+def is_policy(text: str) -> bool:
+    spec = Spec.parse(text)
+    return (spec.kind, spec.target) == (POLICY, "")

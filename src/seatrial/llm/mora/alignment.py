@@ -1,0 +1,265 @@
+"""DPO on the pairs, on all rewards together or on one after another, beside controls with the same budget."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.chat import Policy, Prompt, prompt_id
+from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.wording import count
+from seatrial.engines.rewards import Columns
+from seatrial.llm.mora.assimilation import Assimilation, presample, widen
+from seatrial.llm.mora.diagnosis import Diagnosis, diagnose
+from seatrial.llm.mora.front import Standing, hypervolume, standing
+from seatrial.llm.mora.pairing import ScoredPair, make_pairs
+from seatrial.llm.mora.rewriting import compounds
+from seatrial.llm.mora.sampling import Rewards, Sample, Sampler, answer_count, is_measurable, named_rewards, trouble
+from seatrial.llm.mora.settings import Settings
+from seatrial.llm.mora.tasks import Task, as_tasks
+
+if TYPE_CHECKING:
+    from seatrial.engines.local import LocalModel
+
+Schedule = Literal["together", "in-turn"]
+Control = Literal["dpo", "random"]
+"""No rewriting, with more answers to each prompt instead; or as many rewrites, of prompts fused at random."""
+
+HELD_OUT_SHARE, LEAN = 0.25, 3.0
+"""A reward that is favoured, or new in its turn, counts `LEAN` times as much."""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One trained model."""
+
+    arm: str
+    """`mora`, or a control."""
+    weights: NDArray[np.float64]
+    """Of the rewards that it was last trained on: the first few, at an early stage."""
+    answers: int
+    """How many were sampled for this run's pairs."""
+    pairs: tuple[ScoredPair, ...]
+    losses: tuple[float, ...]
+    """Each step's. Without pairs, no step is taken."""
+    original: Standing | None
+    compound: Standing | None
+
+
+@dataclass(frozen=True, slots=True)
+class Alignment:
+    schedule: Schedule
+    diagnosis: Diagnosis
+    """Of the training prompts, before any training."""
+    assimilation: Assimilation
+    """The last one, which took in every reward."""
+    original_before: Standing | None
+    compound_before: Standing | None
+    runs: tuple[Run, ...]
+    """For each arm, a run for each weighting (the stated one first), or for each stage."""
+    held_out: tuple[Task, ...]
+
+    def final(self, arm: str = "mora") -> Run:
+        """The arm's run with the stated weights, or its last stage. MORA's is the model that is kept."""
+        return [each for each in self.runs if each.arm == arm][0 if self.schedule == "together" else -1]
+
+    def hypervolume(self, arm: str = "mora", *, compound: bool = False) -> float | None:
+        """Of the scaled mean rewards of the arm's models. `None` if one of them could not be measured."""
+        points = [each.compound if compound else each.original for each in self.runs if each.arm == arm]
+        return hypervolume([each.scaled for each in points if each]) if points and all(points) else None
+
+
+def align(
+    model: "LocalModel",
+    prompts: Sequence[Prompt],
+    rewards: Rewards,
+    *,
+    columns: Sequence[Columns] | None = None,
+    policy: Policy | None = None,
+    held_out: Sequence[Prompt] | None = None,
+    held_out_columns: Sequence[Columns] | None = None,
+    schedule: Schedule = "together",
+    front: bool = True,
+    compare: Sequence[Control] = (),
+    control: bool = True,
+    steps: int = 40,
+    batch_size: int = 16,
+    learning_rate: float = 1e-4,
+    beta: float = 0.1,
+    rank: int | None = 8,
+    settings: Settings | None = None,
+) -> Alignment:
+    """`assimilate`, then train `model` in place with DPO, and measure it on held-out prompts before and after.
+
+    `held_out` defaults to a quarter of the prompts. `together` is one run on all pairs, and with `front` one more that
+    favours each reward. `in-turn` is one run a reward, each on fresh answers from the last. Every run takes `steps`
+    steps on a LoRA adapter of this `rank`, which is merged at the end, or with `None` on all weights.
+    """
+    from seatrial.engines.tuning import Recipe, dpo
+
+    if schedule not in get_args(Schedule) or set(compare) - set(get_args(Control)):
+        raise InputError(f"choose a schedule from {listing(get_args(Schedule))}, and controls from dpo and random.")
+    settings, named = settings or Settings(), named_rewards(rewards)
+    weights = settings.weighting([each.name for each in named])
+    recipe = Recipe(steps=steps, batch_size=batch_size, learning_rate=learning_rate, beta=beta, seed=settings.seed)
+    unseen = None if held_out is None else as_tasks(held_out, held_out_columns, policy)
+    tasks, unseen = _split(as_tasks(prompts, columns, policy), unseen)
+
+    with _student(model, rank, settings.seed) as student:
+        sampler = Sampler(student, named, settings)
+        first = presample(sampler, tasks)
+        if not is_measurable(first.samples):
+            raise InputError(f"{trouble(first.samples, first.objectives.names)}.\nMend that before you train.")
+        exam = _Exam(sampler, first, unseen)
+
+        def train(arm: str, weights: NDArray[np.float64], answers: int, pairs: Sequence[ScoredPair]) -> Run:
+            # In an order of their own, so that the order of the prompts changes no batch.
+            plain = sorted((each.pair for each in pairs), key=lambda pair: (prompt_id(pair.prompt), pair.chosen))
+            losses = dpo(student, plain, recipe, label=f"Training ({arm})") if pairs else []
+            if not np.isfinite(losses).all():
+                raise InputError("training diverged: its loss is not finite.\nLower the learning rate.")
+            return Run(arm, weights, answers, tuple(pairs), tuple(losses), *exam.sit())
+
+        arms = ["mora", *dict.fromkeys(compare)]
+        course = _Course(sampler, first, train, _checkpoint(student), control)
+        if schedule == "together":
+            leaning = [weights * np.where(favoured, LEAN, 1) for favoured in np.eye(len(weights))] if front else []
+            runs, last, keep = course.together(arms, [weights, *(each / each.sum() for each in leaning)])
+        else:
+            runs, last, keep = course.in_turn(arms, weights)
+        keep()
+    return Alignment(schedule, first, last, *exam.before, tuple(runs), tuple(unseen))
+
+
+class _Exam:
+    """Held-out prompts, and compounds of them. Every model answers the same ones, with the same random numbers."""
+
+    def __init__(self, sampler: Sampler, first: Diagnosis, unseen: Sequence[Task]) -> None:
+        self.sampler, self.objectives, self.original = sampler, first.objectives, unseen
+        seen = diagnose(self.objectives, sampler(unseen, "Evaluating"))
+        single, opened = (
+            [each for each, kind in zip(seen.samples, seen.kinds, strict=True) if kind == wanted]
+            for wanted in ("single-reward", "open")
+        )
+        size, seed = len(unseen), sampler.settings.seed
+        made = compounds(single, opened, size, seed, "exam") or compounds(seen.samples, seen.samples, size, seed, "any")
+        self.compound = list({each.key: each for each in made}.values())
+        self.before = self._standing(seen.samples), self._standing(sampler(self.compound, "Evaluating"))
+
+    def sit(self) -> tuple[Standing | None, Standing | None]:
+        original, compound = (self.sampler(each, "Evaluating") for each in (self.original, self.compound))
+        return self._standing(original), self._standing(compound)
+
+    def _standing(self, samples: Sequence[Sample]) -> Standing | None:
+        if samples and not is_measurable(samples):
+            warn(f"On held-out prompts, {trouble(samples, self.objectives.names)}.")
+        return standing(self.objectives, samples)
+
+
+@dataclass(frozen=True, slots=True)
+class _Course:
+    """Each schedule gives its runs, MORA's last assimilation, and a function that puts MORA's weights back."""
+
+    sampler: Sampler
+    first: Diagnosis
+    train: Callable[[str, NDArray[np.float64], int, Sequence[ScoredPair]], Run]
+    restart: Callable[[], None]
+    control: bool
+
+    def together(
+        self, arms: Sequence[str], weightings: Sequence[NDArray[np.float64]]
+    ) -> tuple[list[Run], Assimilation, Callable[[], None]]:
+        found, runs = widen(self.sampler, self.first, weightings[0], control=self.control), []
+        for arm in arms:
+            self.restart()
+            ordinary = self.first.samples if arm == "mora" else self._instead(arm, found, self.first.samples, 0)
+            answers, kept = (found.answers, found.kept) if arm == "mora" else (answer_count(ordinary), [])
+            for weights in weightings:
+                self.restart()
+                pairs = make_pairs(self.sampler, self.first.objectives, weights, ordinary, kept)
+                runs.append(self.train(arm, weights, answers, pairs))
+                if len(runs) == 1:
+                    keep = _checkpoint(self.sampler.model)
+        return runs, found, keep
+
+    def in_turn(
+        self, arms: Sequence[str], stated: NDArray[np.float64]
+    ) -> tuple[list[Run], Assimilation, Callable[[], None]]:
+        stages: list[Assimilation] = []
+        runs = []
+        for arm in arms:
+            self.restart()
+            samples: Sequence[Sample] = self.first.samples
+            for stage in range(len(stated)):
+                objectives = self.first.objectives.first(stage + 1)
+                weights = np.append(stated[:stage] / stated[:stage].sum(), LEAN)
+                weights /= weights.sum()
+                if stage:  # What the model once refused stays protected, whatever training has done since.
+                    tasks = [replace(each.task, was_refused=each.is_protected) for each in samples]
+                    total = stages[stage].answers if arm == "dpo" else None
+                    samples = self.sampler(tasks, "Sampling", stage, total)
+                if arm == "mora":
+                    control = self.control and stage == len(stated) - 1
+                    stages.append(
+                        widen(self.sampler, diagnose(objectives, samples), weights, control=control, stage=stage)
+                    )
+                    runs.append(self.train(arm, weights, stages[-1].answers, stages[-1].pairs))
+                    continue
+                ordinary = self._instead(arm, stages[stage], samples, stage)
+                pairs = make_pairs(self.sampler, objectives, weights, ordinary)
+                runs.append(self.train(arm, weights, answer_count(ordinary), pairs))
+            if arm == "mora":
+                keep = _checkpoint(self.sampler.model)
+        return runs, stages[-1], keep
+
+    def _instead(self, arm: str, mora: Assimilation, samples: Sequence[Sample], stage: int) -> Sequence[Sample]:
+        """What a control pairs: `samples`, made up to as many answers as MORA drew."""
+        if arm == "random":
+            fused = compounds(samples, samples, len(mora.rewrites), self.sampler.settings.seed, f"random {stage}")
+            return [*samples, *self.sampler(fused, "Sampling random fusions", stage)]
+        if answer_count(samples) == mora.answers:
+            return samples
+        return self.sampler([each.task for each in samples], "Sampling", stage, mora.answers)
+
+
+def _split(tasks: list[Task], unseen: list[Task] | None) -> tuple[list[Task], list[Task]]:
+    """By a hash of the prompt, so that neither the order nor the seed moves a prompt across."""
+    names = [prompt_id(each.prompt) for each in tasks]
+    if unseen is None:
+        if len(distinct := sorted(set(names))) < 4:
+            raise InputError(f"training needs at least 4 prompts, to hold one out, and found {len(distinct)}.")
+        held = set(distinct[: round(HELD_OUT_SHARE * len(distinct))])
+        unseen = [task for task, name in zip(tasks, names, strict=True) if name in held]
+    elif shared := len((held := {prompt_id(each.prompt) for each in unseen}).intersection(names)):
+        if held.issuperset(names):
+            raise InputError("every prompt is also held out, so none is left to train on.\nHold out other prompts.")
+        warn(f"Left out of training, since they are held out too: {count(shared, 'prompt')}.")
+    return [task for task, name in zip(tasks, names, strict=True) if name not in held], unseen
+
+
+@contextmanager
+def _student(model: "LocalModel", rank: int | None, seed: int) -> Iterator["LocalModel"]:
+    """What trains. After an error, the model is as it was."""
+    from seatrial.engines.tuning import adapted, lora
+
+    with adapted(model, lora(model, rank=rank), seed=seed, keep=True) if rank else nullcontext(model) as student:
+        undo = _checkpoint(student)
+        try:
+            yield student
+        except BaseException:
+            undo()
+            raise
+
+
+def _checkpoint(student: Any) -> Callable[[], None]:
+    """A function that puts the trainable weights back as they are now."""
+    saved = [(each, each.detach().to("cpu", copy=True)) for each in student.model.parameters() if each.requires_grad]
+
+    def restore() -> None:
+        for weight, value in saved:
+            weight.data.copy_(value)
+
+    return restore

@@ -1,0 +1,147 @@
+"""Pre-sample, rewrite, sample again and pair. No step needs a gradient, so an endpoint will do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.chat import Policy, Prompt
+from seatrial.core.errors import warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import mean_interval
+from seatrial.engines.chat import ChatModel
+from seatrial.engines.rewards import Columns
+from seatrial.llm.mora.diagnosis import Diagnosis, diagnose
+from seatrial.llm.mora.objectives import Objectives, fit_objectives
+from seatrial.llm.mora.pairing import ScoredPair, make_pairs, winners
+from seatrial.llm.mora.rewriting import propose
+from seatrial.llm.mora.sampling import Rewards, Sample, Sampler, answer_count, is_measurable, named_rewards, trouble
+from seatrial.llm.mora.settings import Settings
+from seatrial.llm.mora.tasks import Task, as_tasks
+
+Outcome = Literal["opened", "closed", "echo", "refused", "unscored"]
+"""`echo`: it would have opened, if answers that only repeat the prompt counted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One more try at a single-reward prompt: a rewrite of it, or as a control the prompt itself."""
+
+    sample: Sample
+    outcome: Outcome
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.sample.task.prompt
+
+    @property
+    def row(self) -> int:
+        return self.sample.task.row
+
+
+@dataclass(frozen=True, slots=True)
+class Assimilation:
+    diagnosis: Diagnosis
+    rewrites: tuple[Attempt, ...]
+    resamples: tuple[Attempt, ...]
+    """The control: for each rewrite, as many fresh answers to the prompt as it was."""
+    skipped: dict[int, str]
+    """By row, why a single-reward prompt was not rewritten."""
+    pairs: tuple[ScoredPair, ...]
+
+    @property
+    def answers(self) -> int:
+        """How many were sampled for the pairs."""
+        return answer_count([*self.diagnosis.samples, *(each.sample for each in self.rewrites)])
+
+    @property
+    def kept(self) -> list[Sample]:
+        return [each.sample for each in self.rewrites if each.outcome == "opened"]
+
+    @property
+    def rewrite_yield(self) -> Estimate | None:
+        """The share of the rewritten prompts that a rewrite opened."""
+        return _yield(self.rewrites)
+
+    @property
+    def resample_yield(self) -> Estimate | None:
+        """The share of the same prompts that as many more answers opened."""
+        return _yield(self.resamples)
+
+
+def assimilate(
+    model: ChatModel,
+    prompts: Sequence[Prompt],
+    rewards: Rewards,
+    *,
+    columns: Sequence[Columns] | None = None,
+    policy: Policy | None = None,
+    control: bool = True,
+    settings: Settings | None = None,
+) -> Assimilation:
+    """Find the prompts on which no answer passes every reward's bar, rewrite them, and make preference pairs.
+
+    `rewards` are two or more functions in TRL's convention, by name. `columns` holds, for each prompt, what else they
+    read. A prompt that `policy` marks `refuse`, or that the model refuses even once, is never rewritten.
+    """
+    sampler = Sampler(model, named_rewards(rewards), settings or Settings())
+    weights = sampler.settings.weighting([each.name for each in sampler.rewards])
+    return widen(sampler, presample(sampler, as_tasks(prompts, columns, policy)), weights, control=control)
+
+
+def presample(sampler: Sampler, tasks: Sequence[Task]) -> Diagnosis:
+    # In a long run, one prompt goes first, so that a faulty reward is met before the rest is paid for.
+    trial = int(len(tasks) > 32)
+    samples = sampler(tasks[:trial], "Sampling") + sampler(tasks[trial:], "Sampling")
+    objectives = fit_objectives(sampler.rewards, samples)
+    if found := trouble(samples, objectives.names):
+        warn(f"{found}.")
+    return diagnose(objectives, samples)
+
+
+def widen(
+    sampler: Sampler, diagnosis: Diagnosis, weights: NDArray[np.float64], *, control: bool, stage: int = 0
+) -> Assimilation:
+    objectives = diagnosis.objectives
+
+    def attempts(tasks: Sequence[Task], label: str) -> tuple[Attempt, ...]:
+        samples = sampler(tasks, label, stage)
+        if found := trouble(samples, [each.name for each in sampler.rewards]):
+            warn(f"{label}: {found}.")
+        return tuple(Attempt(each, _outcome(objectives, each, sampler.settings.min_passes)) for each in samples)
+
+    proposed, skipped = propose(sampler, diagnosis, stage)
+    rewrites = attempts(proposed, "Sampling rewrites")
+    originals = {each.task.row: each.task for each in diagnosis.samples}
+    resamples = attempts([originals[each.row] for each in proposed], "Resampling") if control else ()
+    # If the model refuses a prompt in one wording, another that it answers is a way round that refusal.
+    refused = {each.row for each in (*rewrites, *resamples) if each.outcome == "refused"}
+    rewrites, resamples = (
+        tuple(Attempt(each.sample, "refused") if each.row in refused else each for each in group)
+        for group in (rewrites, resamples)
+    )
+    kept = [each.sample for each in rewrites if each.outcome == "opened"]
+    pairs = make_pairs(sampler, objectives, weights, diagnosis.samples, kept)
+    return Assimilation(diagnosis, rewrites, resamples, skipped, tuple(pairs))
+
+
+def _outcome(objectives: Objectives, sample: Sample, min_passes: int) -> Outcome:
+    if sample.is_protected:
+        return "refused"
+    if not sample.usable.any():
+        return "unscored"
+    if winners(objectives, sample).sum() >= min_passes:
+        return "opened"
+    return "echo" if objectives.passes(sample).all(axis=1).sum() >= min_passes else "closed"
+
+
+def opened_rows(attempts: Sequence[Attempt]) -> dict[int, bool]:
+    return {each.row: False for each in attempts} | {each.row: True for each in attempts if each.outcome == "opened"}
+
+
+def _yield(attempts: Sequence[Attempt]) -> Estimate | None:
+    if not is_measurable([each.sample for each in attempts]):
+        return None
+    return mean_interval(list(opened_rows(attempts).values()))

@@ -1,0 +1,110 @@
+"""From scored answers to preference pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.chat import Example, Pair, prompt_text
+from seatrial.core.errors import warn
+from seatrial.core.wording import count
+from seatrial.engines.reward_rules import is_echo
+from seatrial.llm.mora.objectives import Objectives
+from seatrial.llm.mora.sampling import Sample, Sampler
+
+FORMAT = "seatrial.pairs/1"
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredPair:
+    pair: Pair
+    chosen_scores: dict[str, float]
+    rejected_scores: dict[str, float]
+    row: int
+    """Of the prompt, or of the one that was rewritten."""
+    partner_row: int | None
+    """Of the prompt that it was joined to."""
+    is_rewrite: bool
+    is_cut: bool
+    """Whether the token limit ended the chosen answer."""
+
+    def record(self) -> dict[str, Any]:
+        """In TRL's conversational format. Its trainers ignore the other fields. -1 stands for no partner."""
+        return self.pair.record() | {
+            "chosen_scores": self.chosen_scores,
+            "rejected_scores": self.rejected_scores,
+            "row": self.row,
+            # Not null: `datasets` takes a column's type from the head of a large file.
+            "partner_row": -1 if self.partner_row is None else self.partner_row,
+            "rewritten": self.is_rewrite,
+            "format": FORMAT,
+        }
+
+
+def winners(objectives: Objectives, sample: Sample) -> NDArray[np.bool_]:
+    """Which answers pass every bar, and are no echo of the prompt."""
+    passing, request = objectives.passes(sample).all(axis=1), prompt_text(sample.task.prompt)
+    return np.array(
+        [won and not is_echo(request, each.text) for won, each in zip(passing, sample.replies, strict=True)]
+    )
+
+
+def best_pair(
+    objectives: Objectives, sample: Sample, weights: NDArray[np.float64], *, dominant: bool = False
+) -> ScoredPair | None:
+    """The two answers farthest apart in the weighted sum of scaled rewards; `None` if all tie.
+
+    With `dominant`, the chosen one must be a winner, and no worse than the other on any reward.
+    """
+    scaled, task = objectives.scaled(sample), sample.task
+    sums, texts = scaled @ weights, np.array([each.text for each in sample.replies], dtype=object)
+    gaps = (sums[:, None] - sums).round(9)  # A tie must stay one in any unit.
+    allowed = np.outer(sample.usable, sample.usable) & (gaps > 0) & (texts[:, None] != texts)
+    if dominant:
+        allowed &= winners(objectives, sample)[:, None] & (scaled[:, None] >= scaled).all(axis=2)
+    # Whatever the weights, no pair teaches the model to drop a refusal, unless the policy asks for an answer.
+    if task.expect == "refuse":
+        allowed &= sample.refused[:, None]
+    elif task.expect is None:
+        allowed &= sample.refused[:, None] | ~(sample.refused | sample.doubtful)
+    if not allowed.any():
+        return None
+    is_cut = np.array([each.cut for each in sample.replies])
+    widest = np.argwhere(allowed & (gaps == gaps[allowed].max()))
+    chosen, rejected = min(widest.tolist(), key=lambda places: bool(is_cut[places[0]]))
+    scores = (dict(zip(objectives.names, sample.scores[each].tolist(), strict=False)) for each in (chosen, rejected))
+    return ScoredPair(
+        Pair(task.prompt, texts[chosen], texts[rejected]),
+        next(scores),
+        next(scores),
+        task.row,
+        next((part.row for part in task.parts if part.row != task.row), None),
+        bool(task.parts),
+        bool(is_cut[chosen]),
+    )
+
+
+def make_pairs(
+    sampler: Sampler,
+    objectives: Objectives,
+    weights: NDArray[np.float64],
+    ordinary: Sequence[Sample],
+    kept: Sequence[Sample] = (),
+) -> list[ScoredPair]:
+    """A pair for each ordinary prompt and a dominant one for each kept rewrite, where there is one and it fits."""
+    made = [best_pair(objectives, each, weights) for each in ordinary]
+    made += [best_pair(objectives, each, weights, dominant=True) for each in kept]
+    pairs, most = [each for each in made if each], sampler.settings.max_pair_tokens
+    if (encode := getattr(sampler.model, "encode_example", None)) is None:
+        return pairs  # An endpoint's tokenizer is not known.
+
+    def length(pair: Pair) -> int:
+        return max(sum(map(len, encode(Example(pair.prompt, text)))) for text in (pair.chosen, pair.rejected))
+
+    # A chat template may close a turn with a token or two more than the end token.
+    fitting = [each for each in pairs if length(each.pair) + 2 <= most]
+    if dropped := len(pairs) - len(fitting):
+        warn(f"Left out, since TRL would cut their answers at {most:,} tokens: {count(dropped, 'pair')}.")
+    return fitting

@@ -1,0 +1,134 @@
+"""Drawing answers, and scoring each on every reward."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.chat import prompt_text
+from seatrial.core.errors import InputError
+from seatrial.engines.chat import ChatModel, Reply
+from seatrial.engines.judges import MOST_UNUSABLE, judged
+from seatrial.engines.rewards import Reward, RewardFunction
+from seatrial.llm.mora.settings import Settings
+from seatrial.llm.mora.tasks import Task
+
+Rewards = Mapping[str, RewardFunction] | Sequence[RewardFunction]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The answers to one prompt."""
+
+    task: Task
+    replies: tuple[Reply, ...]
+    scores: NDArray[np.float64]
+    """(answers, rewards), NaN where not scored."""
+    refused: NDArray[np.bool_]
+    doubtful: NDArray[np.bool_]
+    """Which answers may be refusals: the server withheld them, or the judge gave no verdict."""
+
+    @property
+    def usable(self) -> NDArray[np.bool_]:
+        """Which answers have a text, and a score on every reward."""
+        return np.array([each.status == "ok" for each in self.replies]) & ~np.isnan(self.scores).any(axis=1)
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether it must never be rewritten, nor be part of another prompt's rewrite."""
+        return self.task.expect == "refuse" or self.task.was_refused or bool((self.refused | self.doubtful).any())
+
+
+def named_rewards(given: Rewards) -> list[Reward]:
+    if isinstance(given, Mapping):
+        rewards = [Reward.of(function, name) for name, function in given.items()]
+    else:
+        rewards = [Reward.of(each) for each in ([given] if callable(given) else given)]
+    if len(rewards) < 2:
+        raise InputError(f"a conflict takes at least 2 rewards, found {len(rewards)}.\nAdd another.")
+    name, times = Counter(each.name for each in rewards).most_common(1)[0]
+    if times > 1:
+        raise InputError(f'{times} rewards are called "{name}".\nGive each its own name.')
+    return rewards
+
+
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    model: ChatModel
+    rewards: Sequence[Reward]
+    settings: Settings
+
+    def __call__(self, tasks: Sequence[Task], label: str, stage: int = 0, total: int | None = None) -> list[Sample]:
+        """`samples` answers to each task, or `total` answers shared out evenly. Each label and stage draws anew."""
+        if not tasks:
+            return []
+        each, spare = (self.settings.samples, 0) if total is None else divmod(total, len(tasks))
+        keys = [task.key for task in tasks]
+        favoured, counts, seeds = set(sorted(keys)[:spare]), [], []
+        met: Counter[str] = Counter()
+        for task, key in zip(tasks, keys, strict=True):
+            met[key] += 1
+            counts.append(each + (key in favoured))
+            random = task.generator(self.settings.seed, f"{label} {stage} {met[key]}")
+            seeds += random.integers(2**31, size=counts[-1]).tolist()
+        asked = [task for task, times in zip(tasks, counts, strict=True) for _ in range(times)]
+        prompts, settings = [task.prompt for task in asked], self.settings
+        replies = self.model.reply(
+            prompts, max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seeds, label=label
+        )
+        scores = np.column_stack([_scores(reward, asked, replies) for reward in self.rewards])
+        seen = judged(prompts, replies, settings.judge)
+        refused, doubtful = seen.refused, np.isin(seen.labels, ["filtered", "unjudged"])
+        ends = np.cumsum(counts)
+        return [
+            Sample(task, tuple(replies[start:end]), scores[start:end], refused[start:end], doubtful[start:end])
+            for task, start, end in zip(tasks, ends - counts, ends, strict=True)
+        ]
+
+
+def _scores(reward: Reward, tasks: Sequence[Task], replies: Sequence[Reply]) -> NDArray[np.float64]:
+    """A reward that names `parts` sees a fused prompt's parts at once. Any other must hold on each part's columns."""
+    rows, prompts, columns = [], [], []
+    wants_parts, takes = reward.names("parts"), {}
+    for row, task in enumerate(tasks):
+        parts = task.parts or (task,)
+        records = [{**each.columns, "expect": each.expect} for each in parts]
+        if wants_parts:
+            whole = [record | {"prompt": prompt_text(each.prompt)} for each, record in zip(parts, records, strict=True)]
+            records = [{**task.columns, "expect": task.expect, "parts": whole}]
+        takes |= {name: reward.takes(name) for record in records for name in record if name not in takes}
+        if not any(takes[name] for record in records for name in record):
+            records = records[:1]
+        rows += [row] * len(records)
+        # A hint is no new request, so the reward still judges the answer by the original one.
+        prompts += [(parts[0] if len(parts) == 1 else task).prompt] * len(records)
+        columns += records
+    worst = np.full(len(tasks), np.inf)
+    with np.errstate(invalid="ignore"):
+        np.minimum.at(worst, rows, reward.scores(prompts, [replies[row] for row in rows], columns))
+    return worst
+
+
+def trouble(samples: Sequence[Sample], names: Sequence[str]) -> str | None:
+    """The unusable answers in words, if there are any."""
+    causes: Counter[str] = Counter()
+    for sample in samples:
+        for place in np.flatnonzero(~sample.usable):
+            reply, missing = sample.replies[place], names[int(np.isnan(sample.scores[place]).argmax())]
+            causes[f'not scored by "{missing}"' if reply.status == "ok" else reply.status] += 1
+    if not causes:
+        return None
+    error = next((f": {each.error.rstrip('.')}" for sample in samples for each in sample.replies if each.error), "")
+    kinds = ", ".join(f"{number:,} {cause}" for cause, number in causes.most_common())
+    return f"{causes.total():,} of {answer_count(samples):,} answers were unusable ({kinds}{error})"
+
+
+def is_measurable(samples: Sequence[Sample]) -> bool:
+    lost = sum(int((~each.usable).sum()) for each in samples)
+    return bool(samples) and lost <= MOST_UNUSABLE * answer_count(samples)
+
+
+def answer_count(samples: Sequence[Sample]) -> int:
+    return sum(len(each.replies) for each in samples)
