@@ -47,7 +47,7 @@ class TrainOptions(FederationOptions, PartyOptions):
     compare: bool = True
     """Also train each client alone, on the pooled logs, and on parts of the data."""
     directions: int = Field(default=32, ge=1, le=256)
-    """For ridge: how many main directions of the queries to use."""
+    """For ridge and mlp: how many main directions of the queries to use."""
     cells: int = Field(default=20, ge=1, le=1_000)
     """For kmeans: how many cells to divide the queries into."""
     rounds: int = Field(default=20, ge=1, le=1_000)

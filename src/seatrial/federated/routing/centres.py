@@ -38,6 +38,19 @@ def global_centres(centres: Vectors, sizes: Floats, wanted: int, seed: int) -> V
     return centres if len(centres) <= wanted else _k_means(centres, sizes, wanted, seed)
 
 
+def main_directions(centres: Vectors, sizes: Floats, wanted: int) -> dict[str, Vectors]:
+    """The principal axes of the clients' centres, widest first, each as long as the centres spread along it.
+
+    They follow the kinds of query, where the queries' own axes follow any frequent word, and they reveal nothing more.
+    """
+    mean = np.average(centres, axis=0, weights=sizes)
+    _, spread, axes = np.linalg.svd((centres - mean) * np.sqrt(sizes / sizes.sum())[:, None], full_matrices=False)
+    kept = min(wanted, int((spread > 1e-5 * np.abs(centres).max()).sum()))
+    # The centres then lie at a root mean square distance of 1 from their mean.
+    directions = axes[:kept].T * spread[:kept] / np.linalg.norm(spread[:kept] ** 2)
+    return {"mean": mean.astype(np.float32), "directions": np.ascontiguousarray(directions, np.float32)}
+
+
 def _k_means(points: Vectors, weights: Floats | None, count: int, seed: int) -> Vectors:
     if count <= 1:
         return np.average(points, axis=0, weights=weights)[None].astype(np.float32)

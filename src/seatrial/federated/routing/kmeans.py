@@ -21,17 +21,32 @@ def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
     return {"cell_sums": np.stack(sums, axis=1).astype(np.float64)}
 
 
-def solve(arrays: Mapping[str, Any], strength: float = PSEUDO_RECORDS) -> dict[str, Floats]:
+def solve(arrays: Mapping[str, Any], strength: float | None = None) -> dict[str, Floats]:
     """A pair with few records falls back on its model's mean, moved by how hard and how long the cell is for all."""
     records, quality, cost = arrays["cell_sums"].transpose(1, 0, 2)
     mean_quality, mean_cost = (each[:, None] for each in blind.means(arrays["totals"]))
-    ease = (quality - records * mean_quality).sum(axis=0) / (records.sum(axis=0) + strength)
+    fixed = PSEUDO_RECORDS if strength is None else strength
+    ease = (quality - records * mean_quality).sum(axis=0) / (records.sum(axis=0) + fixed)
+    usual = (mean_quality + ease).clip(0, 1)
+    pull = _likeliest_strength(records, quality, usual, arrays["totals"]) if strength is None else strength
     paid = (records * (mean_cost > 0)).sum(axis=0)
-    length = ((cost / blind.divisor(mean_cost)).sum(axis=0) + strength) / (paid + strength)
+    length = ((cost / blind.divisor(mean_cost)).sum(axis=0) + fixed) / (paid + fixed)
     return {
-        "cell_quality": (quality + strength * (mean_quality + ease).clip(0, 1)) / (records + strength),
-        "cell_cost": (cost + strength * mean_cost * length) / (records + strength),
+        "cell_quality": (quality + pull * usual) / (records + pull),
+        "cell_cost": (cost + fixed * mean_cost * length) / (records + fixed),
     }
+
+
+def _likeliest_strength(records: Floats, quality: Floats, usual: Floats, totals: Floats) -> float:
+    """Fewer pseudo-records if the pairs stray from the usual by more than noise would, and more if they do not."""
+    seen = records > 0
+    counts, means = records[seen], quality[seen] / records[seen]
+    within = totals[:, blind.QUALITY_SQUARED].sum() - counts @ means**2
+    noise = max(within / max(counts.sum() - len(counts), 1), 1e-3)
+    steps = np.arange(-3, 3.1, 0.25)
+    variances = noise * (1 / counts + 1 / (PSEUDO_RECORDS * np.exp(steps))[:, None])
+    surprise = (np.log(variances) + (means - usual[seen]) ** 2 / variances).sum(axis=1) + (steps / 0.5) ** 2
+    return float(PSEUDO_RECORDS * np.exp(steps[surprise.argmin()]))
 
 
 def predict(arrays: Mapping[str, Any], vectors: Vectors) -> tuple[Floats, Floats]:

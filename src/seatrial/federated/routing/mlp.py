@@ -1,6 +1,7 @@
-"""The MLP router: one hidden layer, and for each model a head that is a shared head plus its own."""
+"""The MLP router: one hidden layer on the queries' main directions; each model's head is a shared one plus its own."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from seatrial.federated.routing.log import Floats, Indices, Log
 
 Weights = dict[str, NDArray[Any]]
 HIDDEN = 64
-RATES = {"trunk": 3e-3, "trunk_bias": 3e-3, "shared_head": 3e-3, "heads": 1e-3}
-_BATCH = 64
+RATES = {"trunk": 1e-2, "trunk_bias": 3e-3, "shared_head": 3e-3, "heads": 1.5e-3}
+EPOCHS, _BATCH = 3, 64
 
 
 def initial(width: int, models: int, rng: np.random.Generator) -> Weights:
@@ -61,20 +62,23 @@ def total_loss(arrays: Mapping[str, Any], log: Log, model: Indices, rows: Indice
     return sum(loss_and_gradient(arrays, log, model, rows[at : at + 4096])[0] for at in range(0, len(rows), 4096))
 
 
-def train_epoch(arrays: Mapping[str, Any], log: Log, model: Indices, rows: Indices, parts: Sequence[str]) -> Weights:
-    """These parts after one pass of a fresh Adam over the rows, in their order."""
-    trained = {part: arrays[part].copy() for part in parts}
-    current = {**arrays, **trained}
-    first, second = ({part: np.zeros_like(trained[part]) for part in parts} for _ in range(2))
+def trained(
+    arrays: Mapping[str, Any], log: Log, model: Indices, rows: Indices, parts: Sequence[str], rng: np.random.Generator
+) -> Weights:
+    """These parts after a few passes of a fresh Adam over the rows."""
+    moved = {part: arrays[part].copy() for part in parts}
+    current = {**arrays, **moved}
+    first, second = ({part: np.zeros_like(moved[part]) for part in parts} for _ in range(2))
     # Even batches: Adam takes as long a step on a remainder of two records as on a full batch.
-    for step, batch in enumerate(np.array_split(rows, -(-len(rows) // _BATCH)), 1):
+    passes = [np.array_split(rng.permutation(rows), -(-len(rows) // _BATCH)) for _ in range(EPOCHS)]
+    for step, batch in enumerate(chain(*passes), 1):
         gradient = loss_and_gradient(current, log, model, batch)[1]
         for part in parts:
             first[part] += 0.1 * (gradient[part] - first[part])
             second[part] += 0.001 * (gradient[part] ** 2 - second[part])
             rate = RATES[part] * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
-            trained[part] -= rate * first[part] / (np.sqrt(second[part]) + 1e-6)
-    return trained
+            moved[part] -= rate * first[part] / (np.sqrt(second[part]) + 1e-6)
+    return moved
 
 
 def average(before: Weights, updates: Sequence[Weights], counts: Sequence[Floats]) -> Weights:
@@ -89,7 +93,7 @@ def average(before: Weights, updates: Sequence[Weights], counts: Sequence[Floats
 
 
 def _standard(arrays: Mapping[str, Any], vectors: Vectors) -> Vectors:
-    return (vectors - arrays["mean"]) / arrays["scale"]
+    return (vectors - arrays["mean"]) @ arrays["directions"]
 
 
 def _hidden(arrays: Mapping[str, Any], vectors: Vectors) -> NDArray[Any]:

@@ -36,22 +36,20 @@ class Party:
         )
 
     def describe(self, ask: Message) -> Message:
-        vectors = self.log.vectors
-        centres, sizes = local_centres(vectors, ask["centres"], ask["seed"])
+        centres, sizes = local_centres(self.log.vectors, ask["centres"], ask["seed"])
         return {
             "probe": probe(self.embedding),
             "models": self.log.models.tolist(),
             "totals": blind.totals_of(self.log),
             "centres": centres,
             "sizes": sizes,
-            "variance": np.array(vectors.var(axis=0, dtype=np.float64).sum()),
         }
 
     def sums(self, ask: Message) -> Message:
         return (ridge.sums_of if ask["kind"] == "ridge" else kmeans.sums_of)(self.log, ask["arrays"])
 
     def train(self, ask: Message) -> Message:
-        """The loss of the weights sent on held-out queries; and the `parts` asked for, after one more epoch."""
+        """The loss of the weights sent on held-out queries; and the `parts` asked for, trained further."""
         log, arrays, seeds = self.log, ask["arrays"], [ask["seed"], zlib.crc32(self.name.encode(errors="replace"))]
         model = Predictor("mlp", tuple(ask["models"]), arrays).places(log)[log.model]
         queries = len(log.queries)
@@ -59,8 +57,8 @@ class Party:
         held = (np.random.default_rng(seeds).permutation(queries) < spare)[log.query]
         reply: Message = {"loss": np.array(mlp.total_loss(arrays, log, model, np.flatnonzero(held)), np.float64)}
         if ask["parts"]:
-            rows = np.random.default_rng([*seeds, 1 + ask["round"]]).permutation(np.flatnonzero(~held))
-            reply |= mlp.train_epoch(arrays, log, model, rows, ask["parts"])
+            rows, rng = np.flatnonzero(~held), np.random.default_rng([*seeds, 1 + ask["round"]])
+            reply |= mlp.trained(arrays, log, model, rows, ask["parts"], rng)
             reply["counts"] = np.bincount(model[rows], minlength=len(ask["models"])).astype(np.float64)
         return reply
 

@@ -20,15 +20,8 @@ from seatrial.federated.routing.log import Floats, Log
 # The prior variances, over all queries, of the shared term and of a model's own: in logits, and in mean costs.
 _QUALITY_PRIOR, _COST_PRIOR = (0.5, 0.02), (0.3, 0.02)
 # The own term's may be e**step times that, at a cost of step**2 / 2 in log evidence.
-_STEPS = np.arange(-2, 6.1, 0.5)
-
-
-def main_directions(centres: Vectors, sizes: Floats, wanted: int) -> dict[str, Vectors]:
-    """The principal axes of the clients' centres. They are as good as the queries' own, and reveal nothing more."""
-    mean = np.average(centres, axis=0, weights=sizes)
-    _, spread, axes = np.linalg.svd((centres - mean) * np.sqrt(sizes / sizes.sum())[:, None], full_matrices=False)
-    kept = min(wanted, int((spread > 1e-5 * np.abs(centres).max()).sum()))
-    return {"mean": mean.astype(np.float32), "directions": np.ascontiguousarray(axes[:kept].T, np.float32)}
+_STEPS = range(-2, 6)
+_WIDEST = (3, 5, 8, 12, 18)
 
 
 def features(arrays: Mapping[str, Any], vectors: Vectors) -> Floats:
@@ -52,20 +45,22 @@ def solve(arrays: Mapping[str, Any]) -> dict[str, Floats]:
     """Quality takes one Newton step of logistic regression from the blind router, which needs only these sums."""
     totals, grams, moments = arrays["totals"], arrays["grams"], arrays["moments"]
     records, (quality, cost) = totals[:, blind.RECORDS], blind.means(totals)
-    covariance = grams.sum(axis=0)[1:, 1:] / records.sum()
+    spread = (arrays["directions"].astype(np.float64) ** 2).sum(axis=0)
+    # Queries vary at least as much as their centres, though withheld ones do not show it.
+    variances = np.maximum(grams.sum(axis=0).diagonal()[1:] / records.sum(), spread**2 / (spread**2).sum())
 
     variance = quality * (1 - quality)
     squares = totals[:, blind.QUALITY_SQUARED] - 2 * quality * totals[:, blind.QUALITY] + records * quality**2
     dispersion = max(squares.sum() / (records @ variance), 0.01)  # About 1 for scores of 0 and 1.
     residuals = moments[:, 0] - quality[:, None] * grams[:, 0]
     scaled = grams * variance[:, None, None] / dispersion
-    quality_weights = _most_probable(scaled, residuals / dispersion, covariance, _QUALITY_PRIOR)
+    quality_weights = _averaged(scaled, residuals / dispersion, variances, spread, _QUALITY_PRIOR)
     quality_weights[:, 0] += logit(quality)
 
     paid, unit = cost > 0, blind.divisor(cost)
     noise = max((totals[:, blind.COST_SQUARED] / unit**2 - records)[paid].sum() / max(records[paid].sum(), 1), 1e-4)
     residuals = (moments[:, 1] / unit[:, None] - grams[:, 0]) * paid[:, None]
-    cost_weights = _most_probable(grams * paid[:, None, None] / noise, residuals / noise, covariance, _COST_PRIOR)
+    cost_weights = _averaged(grams * paid[:, None, None] / noise, residuals / noise, variances, spread, _COST_PRIOR)
     cost_weights[:, 0] += 1
     return {"quality_weights": quality_weights, "cost_weights": cost_weights}
 
@@ -92,19 +87,20 @@ def posterior(grams: Floats, residuals: Floats, shared: Floats, own: Floats) -> 
     return common + alone - passed_on @ common, float((residuals * alone).sum() + pull @ common - volume) / 2
 
 
-def _most_probable(grams: Floats, residuals: Floats, covariance: Floats, prior: tuple[float, float]) -> Floats:
-    spread, axes = np.linalg.eigh(covariance)
-    kept = spread > 1e-8 * spread.max(initial=0)
-    spread, white = spread[kept], np.zeros((len(kept) + 1, kept.sum() + 1))
-    white[0, 0], white[1:, 1:] = 1, axes[:, kept] / np.sqrt(spread)
-    grams, residuals = white.T @ grams @ white, residuals @ white
-    shared = np.r_[1e-6, prior[0] * spread / spread.sum()]
-    candidates = []
-    # Models differ mostly along the widest directions, which are the kinds of query. Plain ridge is the rival.
-    for shape, doubt in ((spread**2, 0.0), (spread, 2.0)):
+def _averaged(
+    grams: Floats, residuals: Floats, variances: Floats, spread: Floats, prior: tuple[float, float]
+) -> Floats:
+    """The weights, averaged over priors by their evidence. `variances` are the queries', and `spread` the centres'."""
+
+    def shaped(total: float, shape: Floats) -> Floats:
+        return (total * shape / shape.sum() + 1e-9) / variances
+
+    # Models differ mostly along the widest directions, and often along those alone. Plain ridge is the last rival.
+    widest = [(spread**2 * (np.arange(len(spread)) < count), 1.5) for count in _WIDEST if count < len(spread)]
+    shared, candidates, scores = np.r_[1e-6, shaped(prior[0], spread)], [], []
+    for shape, doubt in ((spread**2, 0.0), *widest, (spread, 2.0)):
         for step in _STEPS:
-            own = np.r_[1.0, prior[1] * np.exp(step) * shape / shape.sum()]
-            weights, evidence = posterior(grams, residuals, shared, own)
-            candidates.append((evidence - doubt - step**2 / 2, weights))
-    scores = np.array([score for score, _ in candidates])
-    return np.average([each for _, each in candidates], axis=0, weights=np.exp(scores - scores.max())) @ white.T
+            weights, evidence = posterior(grams, residuals, shared, np.r_[1, shaped(prior[1] * np.exp(step), shape)])
+            candidates.append(weights)
+            scores.append(evidence - doubt - step**2 / 2)
+    return np.average(candidates, axis=0, weights=np.exp(np.array(scores) - max(scores)))

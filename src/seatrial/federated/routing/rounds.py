@@ -12,7 +12,7 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.progress import track
 from seatrial.engines.federation import Message, Transport
 from seatrial.federated.routing import kmeans, mlp, ridge
-from seatrial.federated.routing.centres import global_centres
+from seatrial.federated.routing.centres import global_centres, main_directions
 from seatrial.federated.routing.embedding import Vectors, probes_agree
 from seatrial.federated.routing.log import MAX_MODELS, Floats
 from seatrial.federated.routing.policy import SWEEP, Predictor, operating_points
@@ -76,7 +76,7 @@ def _meet(transport: Transport, plan: Plan, base: Trained | None) -> dict[str, M
     # Few clients must each send more centres, or there would be too few to choose from.
     needed = plan.cells if plan.kind == "kmeans" else plan.directions
     wanted = max(_LOCAL_CENTRES, math.ceil(1.5 * needed / max(1, len(transport.clients))))
-    ask = {"centres": 1 if base or plan.kind == "mlp" else wanted, "seed": plan.seed}
+    ask = {"centres": 1 if base else wanted, "seed": plan.seed}
     members = _sound(transport, transport.broadcast("describe", ask), _shapes_of_description)
     widths = [member["centres"].shape[1] for member in members.values()]
     width = base.predictor.width if base else max(widths, key=widths.count)
@@ -92,7 +92,7 @@ def _shapes_of_description(_: str, reply: Message) -> Shapes:
         raise ValueError("no list of models")
     if not (reply["totals"][:, 0].min() >= 1 and reply["totals"].min() >= 0 and reply["sizes"].min() >= 1):
         raise ValueError("a count under 1")
-    sizes = {"totals": (len(models), 5), "centres": (centres, width), "sizes": (centres,), "variance": ()}
+    sizes = {"totals": (len(models), 5), "centres": (centres, width), "sizes": (centres,)}
     return sizes | {"probe": (len(reply["probe"]),)}
 
 
@@ -126,6 +126,12 @@ def _not_yet_counted(members: dict[str, Message], base: Trained) -> dict[str, Me
     return fresh
 
 
+def _remaining(members: Mapping[str, Message], replies: Mapping[str, Message]) -> dict[str, Message]:
+    if not replies:
+        raise InputError("Every party with new records was lost.\nSee the parties' own output, and run again.")
+    return {name: members[name] for name in replies}
+
+
 def _added(
     key: str, parts: Mapping[str, Message], members: Mapping[str, Message], models: list[str], base: Predictor | None
 ) -> Floats:
@@ -154,7 +160,7 @@ def _by_sums(
     if base:
         arrays = {key: base.arrays[key] for key in ("centres", "mean", "directions") if key in base.arrays}
     elif plan.kind == "ridge":
-        arrays = ridge.main_directions(*_all_centres(members), plan.directions)
+        arrays = main_directions(*_all_centres(members), plan.directions)
     else:
         arrays = {"centres": global_centres(*_all_centres(members), plan.cells, plan.seed)}
     size = arrays["directions"].shape[1] + 1 if plan.kind == "ridge" else len(arrays["centres"])
@@ -164,9 +170,7 @@ def _by_sums(
         return {key: (len(members[name]["models"]), *shape) for key, shape in each_model.items()}
 
     sums = _sound(transport, transport.broadcast("sums", {"kind": plan.kind, "arrays": arrays}, to=members), shapes)
-    if not sums:
-        raise InputError("Every party with new records was lost.\nSee the parties' own output, and run again.")
-    members = {name: members[name] for name in sums}
+    members = _remaining(members, sums)
     models = _all_models(members, base)
     arrays |= {key: _added(key, sums, members, models, base) for key in each_model}
     arrays["totals"] = _added("totals", members, members, models, base)
@@ -180,41 +184,38 @@ def _by_updates(
     """Each exchange scores the last round's weights at every client, and trains them further at some."""
     rng, models = np.random.default_rng(plan.seed), _all_models(members, base)
     fixed = {"totals": _added("totals", members, members, models, base)}
-    weights, parts, anchor = _starting_weights(members, models, base, rng)
-    fixed |= {key: weights.pop(key) for key in ("mean", "scale")}
+    weights, parts, anchor = _starting_weights(plan, members, models, base, rng)
+    fixed |= {key: weights.pop(key) for key in ("mean", "directions")}
     start, shapes = weights, {part: weights[part].shape for part in parts} | {"counts": (len(models),)}
-    history, losses = [], []
+    names, best, least = list(members), weights, math.inf
     for turn in track(range(plan.rounds + 1), "Rounds"):
-        alive = [name for name in transport.clients if name in members]
-        share = math.ceil(_SHARE_IN_A_ROUND * len(alive)) if turn < plan.rounds else 0
-        chosen = {alive[place] for place in rng.permutation(len(alive))[:share]}
+        share = math.ceil(_SHARE_IN_A_ROUND * len(names)) if turn < plan.rounds else 0
+        chosen = {names[place] for place in rng.permutation(len(names))[:share]}
         ask = {"models": models, "arrays": fixed | weights, "seed": plan.seed, "round": turn}
-        replies = transport.send("train", {name: ask | {"parts": parts * (name in chosen)} for name in alive})
+        replies = transport.send("train", {name: ask | {"parts": parts * (name in chosen)} for name in names})
         replies = _sound(transport, replies, lambda _, reply: {"loss": ()} | (shapes if len(reply) > 1 else {}))
-        history.append(weights)
-        losses.append({name: float(reply["loss"]) for name, reply in replies.items()})
+        if len(replies) < len(names):  # Its models' heads would stay half trained, so the others start again.
+            return _by_updates(transport, plan, _remaining(members, replies), base)
+        if (loss := sum(reply["loss"] for reply in replies.values())) < least:
+            best, least = weights, loss
         if trained := [reply for reply in replies.values() if len(reply) > 1]:
             updates = [{part: reply[part] for part in parts} for reply in trained]
             counts = [reply["counts"] for reply in trained]
             if base:  # The absent clients vote for the heads as they were.
                 updates, counts = [*updates, {"heads": start["heads"]}], [*counts, anchor]
             weights = mlp.average(weights, updates, counts)
-    best = int(np.argmin([sum(each[name] for name in losses[-1]) for each in losses]))
-    return Predictor("mlp", tuple(models), fixed | history[best]), list(members)
+    return Predictor("mlp", tuple(models), fixed | best), list(members)
 
 
 def _starting_weights(
-    members: Mapping[str, Message], models: list[str], base: Predictor | None, rng: np.random.Generator
+    plan: Plan, members: Mapping[str, Message], models: list[str], base: Predictor | None, rng: np.random.Generator
 ) -> tuple[mlp.Weights, list[str], Floats]:
     """The weights, the parts to train, and how many records each model's head already rests on."""
     if base:
         # Only the heads move: a trunk trained on the newcomers alone would forget everybody else.
-        kept = {key: base.arrays[key] for key in ("mean", "scale", "trunk", "trunk_bias", "shared_head")}
+        kept = {key: base.arrays[key] for key in ("mean", "directions", "trunk", "trunk_bias", "shared_head")}
         heads, totals = (_added(key, {}, {}, models, base) for key in ("heads", "totals"))
         return kept | {"heads": heads.astype(np.float32)}, ["heads"], totals[:, 0]
-    centres, sizes = _all_centres(members)
-    mean = np.average(centres, axis=0, weights=sizes)
-    within = sum(each["variance"] * each["sizes"].sum() for each in members.values()) / sizes.sum()
-    variance = within + np.average(((centres - mean) ** 2).sum(axis=1), weights=sizes)
-    standard = {"mean": mean.astype(np.float32), "scale": np.array([math.sqrt(variance) or 1], np.float32)}
-    return mlp.initial(len(mean), len(models), rng) | standard, list(mlp.RATES), np.zeros(len(models))
+    # On whole vectors the trunk learns noise for many rounds, and its updates would show which words a client saw.
+    frame = main_directions(*_all_centres(members), plan.directions)
+    return mlp.initial(frame["directions"].shape[1], len(models), rng) | frame, list(mlp.RATES), np.zeros(len(models))

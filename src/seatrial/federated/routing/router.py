@@ -30,7 +30,7 @@ class Router(BaseEstimator):
     column, each client keeps its rows and the router is federated. Without one it is centralised, and on one client's
     rows it is that client's local router.
 
-    - `kind`: "ridge", "kmeans" or "mlp", which `directions`, `cells` and `rounds` size in that order.
+    - `kind`: "ridge", "kmeans" or "mlp". `cells` is for the second, `directions` for the others, `rounds` for the last.
     - `embedding`: "hashing"; a sentence encoder's name or folder; or "vectors", to use the log's `vector` column and
       route (n, d) arrays.
 

@@ -23,7 +23,7 @@ _AXES = {
     "ridge": {"mean": "d", "directions": "dr", "grams": "mkk", "moments": "m2k"}
     | {"quality_weights": "mk", "cost_weights": "mk"},
     "kmeans": {"centres": "kd", "cell_sums": "m3k", "cell_quality": "mk", "cell_cost": "mk"},
-    "mlp": {"mean": "d", "scale": "1", "trunk": "dr", "trunk_bias": "r", "shared_head": "2k", "heads": "m2k"},
+    "mlp": {"mean": "d", "directions": "di", "trunk": "ir", "trunk_bias": "r"} | {"shared_head": "2k", "heads": "m2k"},
 }
 
 
@@ -78,7 +78,7 @@ def unpacked(content: bytes, name: str) -> tuple[dict[str, Any], Trained]:
 
 
 def _require_shapes(arrays: dict[str, Any], header: _Header) -> None:
-    sizes = {"m": len(header.models)} | {digit: int(digit) for digit in "1235"}
+    sizes = {"m": len(header.models)} | {digit: int(digit) for digit in "235"}
     for key, axes in (_COMMON | _AXES[header.settings.kind]).items():
         shape = arrays[key].shape
         fits = len(shape) == len(axes) and all(
