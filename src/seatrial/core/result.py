@@ -101,6 +101,28 @@ class Table(Record):
         return [row[place] for row in self.rows]
 
 
+class Line(Record):
+    """One turn of a transcript."""
+
+    label: Text
+    text: Text = ""
+    """What happened, in the command's words."""
+    note: Text = ""
+    tone: Literal["passed", "uncertain", "failed", "measured"] | None = None
+    reply: Text = ""
+    """The model's own words."""
+
+
+class Transcript(Record):
+    """A conversation that the report lets one read turn by turn. The page shows the first few, so order them."""
+
+    title: Text
+    summary: Text = ""
+    lines: list[Line] = Field(default=[], repr=False)
+    withheld: bool = True
+    """Whether the page leaves out each line's `reply`, as it does without `--show-replies`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Artifact:
     """A file or folder that a command leaves in its output folder. It is stored as its `file` name."""
@@ -140,6 +162,7 @@ class Result(Record):
     metrics: dict[Text, Metric] = {}
     tables: dict[str, Table] = {}
     figures: list[Figure] = Field(default=[], repr=False)
+    transcripts: list[Transcript] = Field(default=[], repr=False)
     warnings: list[Text] = []
     remedy: Text | None = None
     """What to do next. Text between backticks is shown as code."""

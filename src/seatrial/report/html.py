@@ -9,12 +9,14 @@ from markupsafe import Markup, escape
 
 from seatrial.core.errors import clipped
 from seatrial.core.figures import Figure
-from seatrial.core.result import Metric
+from seatrial.core.result import Line, Metric, Transcript
 from seatrial.core.verdict import CheckOutcome, Gate, SuiteOutcome
 from seatrial.core.wording import count, number
 from seatrial.report import text as words
 
 HEAD_ROWS, HEAD_COLUMNS = 20, 16
+MOST_LINES, MOST_CHARACTERS = 4_000, 600_000
+"""Of all the transcripts of one result."""
 _WORST_FIRST = ("error", "failed", "skipped", "uncertain", "passed", "measured")
 
 
@@ -41,6 +43,7 @@ def _templates() -> Environment:
     )
     templates.globals |= {"words": words, "count": count, "head_rows": HEAD_ROWS, "head_columns": HEAD_COLUMNS}
     templates.filters |= {"svg": _svg, "with_code": _with_code, "gauge": _gauge, "clipped": clipped, "number": number}
+    templates.filters["readable"] = _readable
     return templates
 
 
@@ -50,6 +53,28 @@ def _svg(figure: Figure, salt: str) -> Markup:
     if not figure.pictures and not any(value is not None for series in figure.series for value in series.y):
         return Markup('<p class="soft">Nothing to draw.</p>')
     return Markup(draw(figure, salt))
+
+
+def _readable(transcripts: list[Transcript]) -> list[tuple[Transcript, list[Line]]]:
+    """The first transcripts, whole, and as the page shows their lines. Only one that is too long alone is cut."""
+    kept: list[tuple[Transcript, list[Line]]] = []
+    lines_left, characters_left = MOST_LINES, MOST_CHARACTERS
+    for transcript in transcripts:
+        lines: list[Line] = []
+        lines_left -= 1
+        for line in transcript.lines:
+            texts = {name: clipped(getattr(line, name), 500) for name in ("label", "text", "note")}
+            # A reply ends with its answer, so its middle goes.
+            reply = line.reply if len(line.reply) <= 2000 else f"{line.reply[:1000]} […] {line.reply[-1000:]}"
+            texts["reply"] = "" if transcript.withheld else reply
+            lines_left, characters_left = lines_left - 1, characters_left - sum(map(len, texts.values()))
+            if min(lines_left, characters_left) < 0:
+                break
+            lines.append(line.model_copy(update=texts))
+        if min(lines_left, characters_left) < 0:
+            return kept or [(transcript, lines)]
+        kept.append((transcript, lines))
+    return kept
 
 
 def _with_code(text: str) -> Markup:
