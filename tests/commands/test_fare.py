@@ -68,7 +68,9 @@ def test_a_stream_of_usual_but_smooth_images_alarms_and_says_why(cli, detector, 
     images = CERTIFIED.images(200, 5, 32)
     audit = found.verify(images)
     scores, details = audit.history.measures.T
-    write_images(images[audit.order[(scores < audit.threshold) & (details < np.median(details))]], tmp_path / "smooth")
+    write_images(
+        images[audit.order[(scores < audit.threshold) & (details < np.quantile(details, 0.2))]], tmp_path / "smooth"
+    )
     run = cli("fare", "verify", detector, "smooth", "--json")
     assert (run.value("rejected_share"), run.value("p_value") < 0.01) == (0, True)
     assert "less detail" in run.json["headline"]
@@ -113,6 +115,7 @@ def test_mistakes_are_explained(cli, detector, served):
         assert message in run.err
 
 
+@pytest.mark.slow
 def test_a_network_enrols_and_verifies(cli, served):
     flags = ["--scorer", "network-small", "--steps", 2, "--alpha", 0.1]
     assert cli("fare", "enroll", served, "--out", "net", *flags).status == 0

@@ -85,7 +85,8 @@ def _finding(
     detector: Detector, audit: Audit, changed: dict[int, dict[str, str]], doubt: str | None
 ) -> tuple[str, str | None]:
     """The headline and the remedy."""
-    aspects = " and ".join(sorted({aspect for change in changed.values() for aspect in change}))
+    kinds = sorted({aspect for change in changed.values() for aspect in change}, reverse=True)
+    aspects = " and ".join(kinds).replace(" and", ",", max(0, len(kinds) - 2))
     as_enrolled = (
         "Get the images as they were delivered at enrolment, or enrol the certified generator in the new form."
     )
@@ -93,7 +94,7 @@ def _finding(
         cause = f", and the {aspects} changed" if changed else ""
         return f"There is no verdict: {doubt}{cause}.", as_enrolled if changed else "Verify new, whole images."
     judged, rejected = len(audit.history.scores), int((audit.history.scores > audit.threshold).sum())
-    tally = f"{rejected:,} of {count(judged, 'image')} {'is' if rejected == 1 else 'are'} rejected"
+    tally = f"{rejected:,} of {count(judged, 'image')} {'is' if 1 in (rejected, judged) else 'are'} rejected"
     if audit.alarm_after is None:
         chance = judged * conformal.false_alarm_rate(len(detector.calibration_), audit.alpha).value
         opening = "The stream raises no alarm" if rejected > 2 * chance else "No sign of a swap"
