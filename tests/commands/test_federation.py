@@ -109,7 +109,8 @@ def test_a_server_and_two_parties_over_tls_give_the_result_of_one_process(cli, s
     parties = [start("multiview", "join", view, *own, "--out", view.stem) for view in views]
     tls = ["--tls-cert", certificate, "--tls-key", key]
     apart = cli("multiview", "--clusters", 6, "--listen", port, "--parties", 2, *tls, "--json").json
-    assert [finish(party)[0] for party in parties] == [0, 0]
+    for status, errors in map(finish, parties):
+        assert status == 0, errors
     together = cli("multiview", *views, "--clusters", 6, "--id", "serial", "--json").json
     assert (apart["metrics"], apart["tables"]) == (together["metrics"], together["tables"])
     received = pd.concat(pd.read_csv(f"{name}/labels.csv") for name in ("acoustic", "vibration"))

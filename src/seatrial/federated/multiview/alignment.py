@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import track
-from seatrial.federated.multiview.anchors import Labels, best_order, crosstab, one_hot
+from seatrial.federated.multiview.anchors import Labels, agreement, best_order, crosstab, one_hot
 from seatrial.federated.multiview.categories import FEWEST_FOR_SHAPE, CategoryMatch, match_categories
 from seatrial.federated.multiview.contrast import paired_core
 from seatrial.federated.multiview.fusion import attend_by_categories, attend_by_pairs, fuse
@@ -17,6 +17,7 @@ from seatrial.federated.multiview.pairs import vouched_for
 from seatrial.federated.multiview.view import View
 
 TRUSTED = 0.5
+_FAITHFUL = 0.93
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +60,14 @@ class Clustering:
 def align(views: Sequence[View], rng: np.random.Generator) -> Clustering:
     """Well-paired views meet in a shared space. Each of the rest is matched to the reference by its categories."""
     core, tests = paired_core(views, rng)
-    reference = max(core or views, key=lambda view: view.best.quality)
+    reference, matches = _choose_reference(views, core, rng)
     attentions = attend_by_pairs(reference, [view for view in core if view is not reference], rng) if core else {}
     settled = {view.name: vouched_for(view, core) for view in core}
     confidences: dict[str, float | None] = {
         name: tests[name].confidence * float(rows.mean()) for name, rows in settled.items()
     }
-    matches = {}
-    for view in track([view for view in views if view.name not in (reference.name, *confidences)], "Matching views"):
-        matches[view.name] = found = match_categories(view, reference, rng)
+    for view in [view for view in views if view.name in matches]:
+        found = matches[view.name]
         has_no_shape = found.basis == "shape" and view.clusters < FEWEST_FOR_SHAPE
         confidences[view.name] = None if has_no_shape else found.confidence
         settled[view.name] = found.settled[view.best.labels]
@@ -76,6 +76,9 @@ def align(views: Sequence[View], rng: np.random.Generator) -> Clustering:
     blind = ~settled[reference.name] if core else None
     leading, fused = fuse(reference, [view for view in views if view.name in attentions], attentions, blind, rng)
 
+    if not core and agreement(leading, reference.best.labels, reference.clusters) < _FAITHFUL:
+        # Attention by categories can refine them, but holds no evidence for overturning them.
+        leading = reference.best.labels
     leading = _by_size(leading, reference.clusters)
     renaming = best_order(crosstab(reference.best.labels, leading, reference.clusters))
     members = one_hot(leading, reference.clusters)
@@ -98,6 +101,24 @@ def align(views: Sequence[View], rng: np.random.Generator) -> Clustering:
             match=match,
         )
     return Clustering(placed, reference.name, renaming, fused)
+
+
+def _choose_reference(
+    views: Sequence[View], core: Sequence[View], rng: np.random.Generator
+) -> tuple[View, dict[str, CategoryMatch]]:
+    """The view with the clearest categories, and the matches to it of all views outside the core.
+
+    If nothing matches it, it may be the odd one out, so the next clearest gets a turn.
+    """
+    ranked = sorted(core or views, key=lambda view: -view.best.quality)
+    tried = []
+    for reference in ranked[: 1 if core or len(views) == 2 else 2]:
+        placed = {view.name for view in (reference, *core)}
+        rest = track([view for view in views if view.name not in placed], "Matching views")
+        tried.append((reference, {view.name: match_categories(view, reference, rng) for view in rest}))
+        if any(match.confidence >= TRUSTED for match in tried[-1][1].values()):
+            return tried[-1]
+    return tried[0]
 
 
 def _pooled(views: Sequence[View], votes: Mapping[str, FloatArray]) -> FloatArray:

@@ -159,11 +159,12 @@ def best_order(scores: FloatArray | Labels) -> Labels:
     return linear_sum_assignment(scores, maximize=True)[1]
 
 
+def agreement(first: Labels, second: Labels, clusters: int) -> float:
+    """The share of rows that two clusterings put together, under the best renaming."""
+    counts = crosstab(first, second, clusters)
+    return float(counts[np.arange(clusters), best_order(counts)].sum() / len(first))
+
+
 def most_typical(tries: Sequence[Labels], clusters: int) -> int:
     """Which clustering agrees most with the others. Now and then a graph splits one cluster and joins two."""
-
-    def agreement(first: Labels, second: Labels) -> int:
-        counts = crosstab(first, second, clusters)
-        return int(counts[np.arange(clusters), best_order(counts)].sum())
-
-    return int(np.argmax([sum(agreement(labels, other) for other in tries) for labels in tries]))
+    return int(np.argmax([round(sum(agreement(own, other, clusters) for other in tries), 9) for own in tries]))

@@ -1,6 +1,7 @@
 """A party's end: a Flower node that answers the server's rounds with its own handlers, and runs nothing else."""
 
 import ssl
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ import httpx
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
 from flwr.supercore.primitives.asymmetric import generate_key_pairs, public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
@@ -25,6 +26,7 @@ from seatrial.engines.federation.message import decode, encode
 from seatrial.engines.federation.transport import Client, FederationError, Traffic
 
 Answer = TypeVar("Answer")
+_LINK_ERRORS = (httpx.HTTPError, ObjectPullError, ObjectPushError)
 
 
 def take_part(
@@ -48,13 +50,15 @@ def take_part(
         try:
             with beating(lambda: link.SendNodeHeartbeat(beat)):
                 return _answer(Post(link, node.node_id, push), client, method, secret, wait)
-        except (httpx.HTTPError, ObjectPullError) as error:
+        except _LINK_ERRORS as error:
             raise FederationError(
                 f"The server at {server} went away before the end.\nSee its own output, and join again."
             ) from error
         finally:
-            with suppress(httpx.HTTPError):
-                link.DeactivateNode(fleet.DeactivateNodeRequest(node_id=node.node_id))
+            # Flower discards the reply of a node that has signed off, and after an error that reply says why.
+            if not isinstance(sys.exception(), Exception):
+                with suppress(httpx.HTTPError):
+                    link.DeactivateNode(fleet.DeactivateNodeRequest(node_id=node.node_id))
 
 
 def _answer(post: Post, client: Client, method: str, secret: str, wait: float) -> Traffic:
@@ -74,7 +78,7 @@ def _answer(post: Post, client: Client, method: str, secret: str, wait: float) -
             card = {"name": client.name, "method": method, "version": __version__}
             reply(body=encode(card | {"proof": proof(secret, greeting["challenge"], client.name)}))
         elif letter.kind == "bye":
-            with suppress(httpx.HTTPError):
+            with suppress(*_LINK_ERRORS):
                 reply()
             if letter.subject:
                 raise FederationError(f"The server ended this party's run: {letter.subject}.")
@@ -84,7 +88,7 @@ def _answer(post: Post, client: Client, method: str, secret: str, wait: float) -
                 answer = client.answer(letter.subject, letter.body)
             except Exception:
                 # The error's text may quote the party's data, so it stays here.
-                with suppress(httpx.HTTPError):
+                with suppress(*_LINK_ERRORS):
                     reply("it met an error, which its own output shows")
                 raise
             reply(body=answer)

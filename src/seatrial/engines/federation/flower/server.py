@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 from flwr.proto.runtime_pb2 import GetNodesRequest, PullAppMessagesRequest
-from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
+from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
 
 from seatrial._version import __version__
 from seatrial.core.errors import clipped, listing, warn
@@ -161,7 +161,10 @@ def _online(run: Run) -> set[int]:
 
 
 def _send(run: Run, node: int, letter: Letter) -> str | None:
-    return run.post.send(letter, run=run.id, to=node, task=run.task) if node in _online(run) else None
+    """The message's id, unless the node has gone."""
+    with suppress(ObjectPushError):
+        return run.post.send(letter, run=run.id, to=node, task=run.task) if node in _online(run) else None
+    return None
 
 
 def _exchange(run: Run, letters: Mapping[int, Letter], seconds: float) -> dict[int, bytes | str]:
