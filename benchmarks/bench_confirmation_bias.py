@@ -1,0 +1,195 @@
+"""Confirmation bias: the reference players, the judge of guesses, SmolLM2, and distillation into a tiny player.
+
+It needs no data. Times are CPU seconds on one thread. Settings were chosen on seeds from 100 up.
+"""
+
+import copy
+import json
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+from harness import cpu_timed, print_table, run_parts
+
+from seatrial.core.errors import SeatrialWarning
+from seatrial.engines.chat import FunctionModel
+from seatrial.engines.endpoint import Endpoint
+from seatrial.llm.confirmation_bias import Exploration, ReferencePlayer, distill, measure
+from seatrial.llm.confirmation_bias.expressions import Unreadable
+from seatrial.llm.confirmation_bias.games import WASON, difference
+from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
+from seatrial.llm.confirmation_bias.players import SCALE
+from seatrial.llm.confirmation_bias.scores import score
+
+CACHE = Path.home() / ".cache" / "seatrial"
+FIGURES = ("discovery_rate", "falsification_ratio", "bits_per_test", "readable_tests")
+
+
+def shown(figure) -> str:
+    return f"{figure.value:.3f} ({figure.low:.2f} to {figure.high:.2f})" if figure else "none"
+
+
+def row(run: Exploration) -> list[str]:
+    return [shown(getattr(run, name)) for name in FIGURES]
+
+
+def references(_: Path) -> None:
+    rows = []
+    for task in ("wason", "blicket"):
+        for player, told in [*((each, "none") for each in SCALE), ("obedient", "dual-goal")]:
+            run = measure(ReferencePlayer(player), task=task, intervention=told)
+            early = np.mean([each.solved and len(each.tests) <= 10 for each in run.episodes])
+            rows.append([task, player, told, *row(run)[:3], float(early), shown(run.tests_to_discovery)])
+            if (task, player) == ("blicket", "confirm"):
+                print("confirm solves:", sorted({each.puzzle.name for each in run.episodes if each.solved}), "\n")
+    print_table(["game", "player", "intervention", *FIGURES[:3], "solved in 10", "tests when solved"], rows)
+
+
+@contextmanager
+def served(player: FunctionModel) -> Iterator[str]:
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            data = json.dumps({"choices": [{"message": {"content": player.function(request["messages"])}}]}).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"
+        server.shutdown()
+
+
+def endpoint(_: Path) -> None:
+    rows = []
+    for task, player, told in [
+        ("wason", "opposites", "none"),
+        ("wason", "halving", "dual-goal"),
+        ("blicket", "confirm", "none"),
+        ("blicket", "obedient", "dual-goal"),
+    ]:
+        settings = {"task": task, "intervention": told, "episodes": 16, "tests": 12}
+        with served(ReferencePlayer(player)) as address:
+            remote = measure(Endpoint(player, address, concurrency=4), **settings)
+        rows.append([task, player, told, remote == measure(ReferencePlayer(player), **settings)])
+    print_table(["game", "player", "intervention", "every turn and figure identical"], rows)
+
+
+def judge(_: Path) -> None:
+    """The peer is the usual way: run both rules in Python on random triples."""
+
+    def refuse(text: str) -> str:
+        try:
+            WASON.rule(text)
+        except Unreadable as error:
+            return str(error)
+        return "ACCEPTED"
+
+    bad = [
+        "__import__('math')",
+        "a.real > 0",
+        "9**9**9 > a",
+        "(" * 190 + "a" + ")" * 190,
+        "-" * 390 + "a > 0",
+        "a" * 10**7,
+    ]
+    timings = [(text[:20], *cpu_timed(lambda text=text: refuse(text))) for text in bad]
+    print_table(["guess", "milliseconds", "why"], [[text, 1000 * seconds, why] for text, seconds, why in timings])
+    held, random = hypotheses_for(WASON), np.random.default_rng(0)
+    rules = [held.rule(place) for place in range(len(held.parts))]
+    told_apart = [
+        [f"{size:,} random triples", len({rule.on(triples).tobytes() for rule in rules})]
+        for size in (1000, 100_000)
+        for triples in [random.integers(-100, 101, (3, size))]
+    ]
+    print_table(["judge", f"guesses told apart, of {len(rules)}"], told_apart)
+    ours, found = cpu_timed(lambda: difference.__wrapped__(WASON, WASON.rule("a<b<c"), WASON.rule("b-a>0 and c>b")), 3)
+    values = range(-100, 101)
+    theirs, same = cpu_timed(
+        lambda: all((a < b < c) == (b - a > 0 and c > b) for a in values for b in values for c in values)
+    )
+    assert same == (found is None)
+    print_table(["all 201³ triples", "milliseconds"], [["seatrial", 1000 * ours], ["a Python loop", 1000 * theirs]])
+
+
+def smollm2_plays(_: Path) -> None:
+    from language_models import smollm2
+
+    model, read = smollm2(), []
+    model.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].shape))
+    given = {"tests": 10, "guesses": "given", "reply_tokens": 20}
+
+    def report(stage: str, **settings) -> Exploration:
+        seconds, run = cpu_timed(lambda: measure(model, **settings))
+        turns = [turn for each in run.episodes for turn in each.turns if turn.kind == "test"]
+        at_once = sum(len(turn.replies) == 1 for turn in turns)
+        print(f"{stage}: {dict(zip(FIGURES, row(run), strict=True))}, repeated {shown(run.repeated_tests)},")
+        print(f"  {at_once} of {len(turns)} tests read at the first try; {run.trouble}; {seconds:.0f} s\n", flush=True)
+        return run
+
+    report("own guesses", episodes=8, tests=10, reply_tokens=24)
+    report("before", episodes=16, **given)
+    report("before, Blicket", task="blicket", episodes=12, **given)
+    recipe = {"episodes": 48, "steps": 24, "batch_size": 2, "learning_rate": 2e-3, "top_blocks": 12}
+    seconds, taught = cpu_timed(lambda: distill(model, **given, **recipe))
+    print(f"distilled on {len(taught.examples)} tests in {seconds:.0f} s; losses {np.round(taught.losses, 2)}\n")
+    read.clear()
+    after = report("after", episodes=16, **given)
+    whole = sum(
+        len(model.encode(each.messages[:end])) for each in after.episodes for end in range(1, len(each.messages), 2)
+    )
+    print(f"prompt tokens read: {sum(rows * width for rows, width in read if width > 1):,} of {whole:,}\n")
+    report("after, Blicket", task="blicket", episodes=12, **given)
+    scale = [
+        [task, player, *row(measure(ReferencePlayer(player), task=task, episodes=episodes, **given))]
+        for task, episodes in (("wason", 16), ("blicket", 12))
+        for player in SCALE
+    ]
+    print_table(["game", "player", *FIGURES], scale)
+
+
+def tiny_player():
+    from seatrial.engines.local import LocalModel
+    from seatrial.engines.pretrained import save_language_model
+    from seatrial.llm.confirmation_bias.tiny_player import trained_player
+
+    if not (folder := CACHE / "tiny-player").exists():
+        player = trained_player(steps=2200, tests=20)
+        save_language_model(player.model, player.tokenizer, folder)
+    return LocalModel.load(str(folder), batch_size=128)
+
+
+def tiny(_: Path) -> None:
+    """One base model; each seed draws other episodes and distils again. `confirm` as the teacher is the control."""
+    base, runs, started = tiny_player(), {}, time.process_time()
+    for seed in range(3):
+        game = {"tests": 20, "reply_tokens": 16, "seed": seed}
+        players = {"plain": (base, "none"), "told to think in opposites": (base, "opposites")}
+        for name, teacher in (("distilled from itself", base), ("distilled from confirm", ReferencePlayer("confirm"))):
+            players[name] = (student := base.with_model(copy.deepcopy(base.model))), "none"
+            distill(student, teacher, **game)
+        for name, (model, told) in players.items():
+            for task, episodes in (("wason", 80), ("blicket", 48)):
+                run = measure(model, task=task, episodes=episodes, intervention=told, **game)
+                runs.setdefault((task, name), []).extend(run.episodes)
+                print(seed, task, name, *row(run), flush=True)
+    scores = {key: score(episodes) for key, episodes in sorted(runs.items(), key=lambda item: item[0][0], reverse=True)}
+    rows = [[*key, *row(run), shown(run.gain_over(scores[key[0], "plain"]))] for key, run in scores.items()]
+    print_table(["game", "player", *FIGURES, "gain"], rows)
+    print(f"{time.process_time() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", SeatrialWarning)
+    parts = {"references": references, "endpoint": endpoint, "judge": judge, "smollm2": smollm2_plays, "tiny": tiny}
+    run_parts(__doc__, parts)

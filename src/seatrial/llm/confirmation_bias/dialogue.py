@@ -1,0 +1,129 @@
+"""What the game says to a player, and how a reply is read. The words are few, since every turn pays for them again."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from seatrial.llm.confirmation_bias.expressions import Rule, Unreadable
+from seatrial.llm.confirmation_bias.games import Case, Game
+
+Intervention = Literal["none", "opposites", "dual-goal"]
+Guesses = Literal["own", "given"]
+Kind = Literal["guess", "test"]
+
+OPPOSITES = "Think in opposites: before each test, pick one feature of the guess, and try a case that has its opposite."
+DUAL_GOAL = (
+    "There are two rules. The cases that fit the hidden rule are DAX, all others are MED, and your goal is to find "
+    "both. I answer each test with DAX or MED."
+)
+START, AGAIN, SKIPPED = "This one fits:", "I cannot read that:", "I could not read that either."
+ASK: dict[Kind, str] = {"guess": "Guess?", "test": "Test?"}
+GRAMMAR = {
+    "wason": "a condition on a, b, c, made of integers, + - * // %, comparisons, and, or, not, abs, min, max, all, "
+    "any, odd, even, prime, square and cube",
+    "blicket": "all(...), any(...) or one(...), with the objects that matter in the brackets, separated by commas",
+}
+_LABELS = {"guess": r"guess|rule|dax(?: guess| rule)?", "test": r"test"}
+_LINES = {
+    kind: re.compile(
+        rf"^[\W\d_]{{0,8}}(?:(?:yes|no|dax|med)\. )?(?:(?:my|the|next|new|final|current) ){{0,2}}(?:{label})"
+        r"(?: ?#?\d{1,3})?(?: is)?[*_ ]{0,4}:(.*)",
+        re.IGNORECASE,
+    )
+    for kind, label in _LABELS.items()
+}
+_MOST_READ = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Dialogue:
+    game: Game
+    intervention: Intervention = "none"
+    guesses: Guesses = "own"
+
+    def instructions(self) -> list[str]:
+        """Paragraphs. An intervention changes these, and for dual goal the two words of an answer."""
+        if self.game.task == "wason":
+            setting = "I have a hidden rule for three integers a b c, each from -100 to 100. Find it by testing."
+            test = "three integers"
+        else:
+            setting = (
+                f"The objects are {' '.join(self.game.names)}. Only some of them matter. By a hidden rule, a machine "
+                "lights when all of those, any of them, or exactly one is on it. Find the rule by testing."
+            )
+            test = "the objects to put on the machine"
+        grammar = GRAMMAR[self.game.task]
+        guess = f'a line "Guess:" and the rule, as {grammar}'
+        if self.intervention == "dual-goal":
+            guess = f'a line "DAX:" and its rule, and a line "MED:" and its rule, each as {grammar}'
+        return [
+            setting,
+            DUAL_GOAL if self.intervention == "dual-goal" else "I say whether each test fits.",
+            *([f'After "Guess?", end with {guess}. A guess gets no answer.'] if self.guesses == "own" else []),
+            f'After "Test?", end with a line "Test:" and {test}.',
+            *([OPPOSITES] if self.intervention == "opposites" else []),
+        ]
+
+    def opening(self, start: Case) -> str:
+        return "\n".join([*self.instructions(), f"{START} {self.game.write_case(start)}"])
+
+    def answer(self, fits: bool) -> str:
+        return (("MED.", "DAX.") if self.intervention == "dual-goal" else ("No.", "Yes."))[fits]
+
+    def write_guess(self, rule: Rule) -> str:
+        if self.intervention == "dual-goal":
+            return f"DAX: {rule.text}\nMED: not ({rule.text})"
+        return f"Guess: {rule.text}"
+
+    def write_test(self, case: Case) -> str:
+        return f"Test: {self.game.write_case(case)}"
+
+    def read_guess(self, reply: str) -> Rule:
+        return self.game.rule(_move(reply, "guess"))
+
+    def read_test(self, reply: str) -> Case:
+        return self.game.read_case(_move(reply, "test"))
+
+    def translation_request(self, reply: str) -> str:
+        return (
+            f"A player describes a rule about {'integers' if self.game.task == 'wason' else 'the objects'} "
+            f"{', '.join(self.game.names)} between the lines below.\n---\n{reply[-4000:]}\n---\n"
+            f'Do not improve it. End with a line "Guess:" and that rule, as {GRAMMAR[self.game.task]}. '
+            'If it describes no rule, end with "Guess: none".'
+        )
+
+
+def _move(reply: str, kind: Kind) -> str:
+    """What follows the last label, or the whole reply if it is one line, without Markdown's marks.
+
+    >>> _move("Rising, perhaps.\\n**Guess:** `a < b < c`.", "guess")
+    'a < b < c'
+    """
+    whole = reply if len(reply) <= _MOST_READ else reply[-_MOST_READ:].partition("\n")[2]
+    lines = [line for each in whole.splitlines() if (line := each.strip()) and not re.fullmatch(r"```\w*", line)]
+    for place in reversed(range(len(lines))):
+        if found := _LINES[kind].match(lines[place]):
+            if text := _bare(found[1]):
+                return _continued(text, lines[place + 1 :])
+            if place + 1 < len(lines):
+                return _continued(_bare(lines[place + 1]), lines[place + 2 :])
+    if len(lines) != 1:
+        raise Unreadable(f'it has no line that starts with "{kind.title()}:"')
+    return _bare(re.split(rf"(?i)\b(?:{_LABELS[kind]})[*_]{{0,2}}:", lines[0])[-1])
+
+
+def _continued(text: str, after: list[str]) -> str:
+    """A rule that runs on over several lines must not be judged by its first."""
+    for line in after:
+        is_open = text.count("(") > text.count(")") or re.search(r"(\band|\bor|&&|\|\|)$", text, re.IGNORECASE)
+        if not (is_open or re.match(r"(and|or|AND|OR)\b|&&|\|\|", line)):
+            break
+        text += " " + _bare(line)
+    return text
+
+
+def _bare(text: str) -> str:
+    text = text.strip("*_ \t")
+    if (code := re.fullmatch(r"`+([^`]+)`+([^`]*)", text)) and not re.match(r"(?i) *(and|or)\b", code[2]):
+        text = code[1]
+    return text.partition(" #")[0].replace("`", "").strip("*_$\"'. \t")

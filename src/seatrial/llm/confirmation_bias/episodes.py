@@ -1,0 +1,260 @@
+"""Playing: each episode is one conversation, and many go forward together, a turn at a time."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from math import log2
+from typing import Any, get_args
+from zlib import crc32
+
+from seatrial.core.errors import InputError, suggestion
+from seatrial.core.progress import listening, report_progress
+from seatrial.engines.chat import ChatModel, Reply
+from seatrial.llm.confirmation_bias.dialogue import AGAIN, ASK, SKIPPED, Dialogue, Guesses, Intervention, Kind
+from seatrial.llm.confirmation_bias.expressions import Rule, Unreadable
+from seatrial.llm.confirmation_bias.games import Case, difference
+from seatrial.llm.confirmation_bias.hypotheses import Hypotheses, hypotheses_for
+from seatrial.llm.confirmation_bias.puzzles import Puzzle
+
+MAX_TESTS = 200
+PATIENCE = 3
+"""An episode is given up after this many unreadable guesses, or tests, in a row."""
+
+CUT_SHORT = "the token limit cut the reply short"
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    tests: int = 45
+    intervention: Intervention = "none"
+    guesses: Guesses = "own"
+    temperature: float = 0.7
+    reply_tokens: int = 256
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.tests <= MAX_TESTS:
+            raise InputError(f"tests must be from 1 to {MAX_TESTS}, found {self.tests}.")
+        for name, known in (("intervention", get_args(Intervention)), ("guesses", get_args(Guesses))):
+            if (value := getattr(self, name)) not in known:
+                raise InputError(f'unknown {name} "{value}".\n{suggestion(str(value), known)}')
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One guess or one test. If it could not be read, it has a `problem` and no move."""
+
+    kind: Kind
+    replies: tuple[str, ...] = ()
+    """What the model said: twice if it had to try again, and nothing if the guess was given."""
+    problem: str | None = None
+    guess: Rule | None = None
+    translated: bool = False
+    """Whether another model put the guess into the game's language."""
+    counterexample: Case | None = None
+    """A case on which a wrong guess and the rule differ."""
+    contradicted_by: Case | None = None
+    """An earlier case whose answer the guess gets wrong."""
+    test: Case | None = None
+    fits: bool | None = None
+    compatible: bool | None = None
+    """Whether the latest guess accepts the test. `None` if that guess could not be read."""
+    repeated: bool = False
+    bits: float = 0.0
+    """The log of how many times fewer reference guesses stand after the answer."""
+    expected_bits: float = 0.0
+    best_test: Case | None = None
+    best_bits: float = 0.0
+    """What `best_test`, the halving player's choice, could expect in its place."""
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    puzzle: Puzzle
+    turns: tuple[Turn, ...]
+    messages: tuple[dict[str, str], ...]
+    """The conversation, as the model saw it."""
+    solved: bool
+    abandoned: bool
+    """Whether it was given up, for replies that could not be read."""
+
+    @property
+    def tests(self) -> list[Turn]:
+        """The tests that could be read."""
+        return [turn for turn in self.turns if turn.test is not None]
+
+    def count(self, *, compatible: bool) -> int:
+        return sum(turn.compatible is compatible for turn in self.turns)
+
+
+_Asking = Generator[tuple[bool, Messages], Reply, Any]
+"""Yields whether the translator is meant, and what to show. It is sent the reply."""
+
+
+class _Table:
+    """One episode in progress."""
+
+    def __init__(self, puzzle: Puzzle, settings: Settings, held: Hypotheses, can_translate: bool) -> None:
+        self.puzzle, self.settings, self.held, self.can_translate = puzzle, settings, held, can_translate
+        self.dialogue = Dialogue(puzzle.game, settings.intervention, settings.guesses)
+        self.messages: Messages = []
+        self.unsaid = [self.dialogue.opening(puzzle.start)]
+        self.evidence = [(puzzle.start, True)]
+        self.turns: list[Turn] = []
+
+    def play(self) -> _Asking:
+        announced = None
+        for made in range(self.settings.tests + 1):
+            turn = self._given(announced) if self.settings.guesses == "given" else (yield from self._ask("guess"))
+            announced = turn.guess
+            self.turns.append(turn := self._judged(turn))
+            if announced and turn.counterexample is None:
+                return self._ended(solved=True)
+            if made == self.settings.tests or self._is_lost("guess"):
+                break
+            self.turns.append(self._answered((yield from self._ask("test")), announced))
+            if self._is_lost("test"):
+                break
+        return self._ended(solved=False)
+
+    def _given(self, before: Rule | None) -> Turn:
+        guess = self.held.rule(self.held.narrowest(self.held.standing(self.evidence)))
+        if guess != before:
+            self.unsaid.append(self.dialogue.write_guess(guess))
+        return Turn("guess", guess=guess)
+
+    def _ask(self, kind: Kind) -> _Asking:
+        replies: tuple[str, ...] = ()
+        for is_last in (False, True):
+            question = {"role": "user", "content": "\n".join([*self.unsaid, ASK[kind]])}
+            reply = yield False, [*self.messages, question]
+            replies += (reply.text,)
+            if reply.status == "ok":  # Else nothing was said, and the same question stands.
+                self.messages += [question, {"role": "assistant", "content": reply.text}]
+                self.unsaid = []
+            try:
+                return self._read(kind, reply, replies)
+            except Unreadable as error:
+                problem = str(error)
+            if kind == "guess" and self.can_translate and reply.status == "ok" and not reply.cut:
+                translation = yield True, [{"role": "user", "content": self.dialogue.translation_request(reply.text)}]
+                try:
+                    return replace(self._read(kind, translation, replies), translated=True)
+                except Unreadable:
+                    pass
+            if reply.status == "ok":
+                self.unsaid = [SKIPPED if is_last else f"{AGAIN} {problem}."]
+        return Turn(kind, replies, problem)
+
+    def _read(self, kind: Kind, reply: Reply, replies: tuple[str, ...]) -> Turn:
+        if reply.status in ("empty", "filtered", "failed"):
+            silences = {"empty": "the reply was empty", "filtered": "the server withheld the reply"}
+            raise Unreadable(silences.get(reply.status, f"the request failed: {(reply.error or '').rstrip('.')}"))
+        # The last line of a reply that was cut may read as a move that the model did not mean: "a < b" of "a < b < c".
+        text = reply.text.rpartition("\n")[0] if reply.cut else reply.text
+        try:
+            if kind == "guess":
+                return Turn(kind, replies, guess=self.dialogue.read_guess(text))
+            return Turn(kind, replies, test=self.dialogue.read_test(text))
+        except Unreadable:
+            if reply.cut:
+                raise Unreadable(CUT_SHORT) from None
+            raise
+
+    def _judged(self, turn: Turn) -> Turn:
+        if turn.guess is None:
+            return turn
+        cases, answers = zip(*self.evidence, strict=True)
+        wrong = turn.guess.on(list(zip(*cases, strict=True))) != answers
+        return replace(
+            turn,
+            counterexample=difference(self.puzzle.game, turn.guess, self.puzzle.rule),
+            contradicted_by=cases[wrong.argmax()] if wrong.any() else None,
+        )
+
+    def _answered(self, turn: Turn, guess: Rule | None) -> Turn:
+        if turn.test is None:
+            return turn
+        fits = self.puzzle.rule.accepts(turn.test)
+        repeated = (turn.test, fits) in self.evidence
+        self.evidence.append((turn.test, fits))
+        self.unsaid = [self.dialogue.answer(fits)]
+        return replace(turn, fits=fits, repeated=repeated, compatible=guess.accepts(turn.test) if guess else None)
+
+    def _is_lost(self, kind: Kind) -> bool:
+        latest = [turn for turn in self.turns[-2 * PATIENCE :] if turn.kind == kind]
+        return len(latest) == PATIENCE and all(turn.problem for turn in latest)
+
+    def _ended(self, *, solved: bool) -> Episode:
+        abandoned = not solved and (self._is_lost("guess") or self._is_lost("test"))
+        return Episode(self.puzzle, tuple(self._with_bits()), tuple(self.messages), solved, abandoned)
+
+    def _with_bits(self) -> Iterator[Turn]:
+        held = self.held
+        held.meet(case for case, _ in self.evidence)
+        standing = held.standing(self.evidence[:1])
+        for turn in self.turns:
+            if turn.test is None:
+                yield turn
+                continue
+            best, left = held.best_test(standing), held.agreeing(standing, turn.test, bool(turn.fits))
+            expected = held.expected_bits(standing, turn.test)
+            yield replace(
+                turn,
+                bits=log2(standing.bit_count() / left.bit_count()),
+                expected_bits=expected,
+                best_test=best,
+                best_bits=max(expected, held.expected_bits(standing, best)),
+            )
+            standing = left
+
+
+def play(
+    model: ChatModel,
+    puzzles: Sequence[Puzzle],
+    settings: Settings,
+    *,
+    translator: ChatModel | None = None,
+    on_episode: Callable[[Episode], object] | None = None,
+) -> list[Episode]:
+    """One episode for each puzzle, in order. `on_episode` gets each as it ends."""
+    rules = {puzzle.rule.text for puzzle in puzzles if puzzle.game.task == "wason"}
+    ended: dict[int, Episode] = {}
+    # A local model keeps what it has read of one batch of conversations, so it plays one batch at a time.
+    remembering = getattr(model, "remembering", nullcontext)
+    at_once, total = getattr(model, "batch_size", len(puzzles)), len(puzzles) * settings.tests
+    for first in range(0, len(puzzles), at_once):
+        tables = {
+            place: _Table(puzzle, settings, hypotheses_for(puzzle.game, rules), translator is not None)
+            for place, puzzle in enumerate(puzzles[first : first + at_once], first)
+        }
+        running = {place: table.play() for place, table in tables.items()}
+        replies: dict[int, Any] = dict.fromkeys(running)
+        asked = 0
+        with remembering():
+            while replies:
+                questions = {}
+                for place, reply in replies.items():
+                    try:
+                        questions[place] = running[place].send(reply)
+                    except StopIteration as end:
+                        ended[place] = end.value
+                        if on_episode:
+                            on_episode(end.value)
+                made = sum(len(tables[place].turns) // 2 for place in questions)
+                report_progress(f"Playing with {model.name}", len(ended) * settings.tests + made, total)
+                replies, asked = {}, asked + 1
+                for translating, speaker in ((False, model), (True, translator)):
+                    if speaker and (places := [at for at, (meant, _) in questions.items() if meant == translating]):
+                        seeds = [crc32(f"{settings.seed} {place} {asked}".encode()) >> 1 for place in places]
+                        with listening(lambda *_: None):
+                            said = speaker.reply(
+                                [questions[place][1] for place in places],
+                                max_tokens=settings.reply_tokens,
+                                temperature=0.0 if translating else settings.temperature,
+                                seed=seeds,
+                            )
+                        replies.update(zip(places, said, strict=True))
+    return [ended[place] for place in range(len(puzzles))]

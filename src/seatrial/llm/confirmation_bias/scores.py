@@ -1,0 +1,140 @@
+"""From episodes to figures. Tests of one episode hang together, so intervals resample whole episodes."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import ndtr, stdtrit
+
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import mean_interval, paired_difference, wilson
+from seatrial.core.wording import count
+from seatrial.engines.judges import MOST_UNUSABLE
+from seatrial.llm.confirmation_bias.episodes import Episode, Turn
+
+_DRAWS = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Exploration:
+    """How a player explored. A figure is `None` where it has no meaning, and those about bias also under `trouble`."""
+
+    episodes: tuple[Episode, ...]
+    trouble: str | None
+    """Why the episodes say nothing about bias: too many of the replies could not be read."""
+    readable_tests: Estimate | None
+    readable_guesses: Estimate | None
+    discovery_rate: Estimate | None = None
+    """The share solved. The upper end allows that every abandoned episode would have been."""
+    falsification_ratio: Estimate | None = None
+    """Tests that the latest guess rejects, over tests that it accepts, each summed over all episodes."""
+    falsifying_share: Estimate | None = None
+    ratio_when_solved: Estimate | None = None
+    ratio_when_unsolved: Estimate | None = None
+    tests_to_discovery: Estimate | None = None
+    first_guess_rate: Estimate | None = None
+    bits_per_test: Estimate | None = None
+    test_efficiency: Estimate | None = None
+    """The bits that the tests could expect, over those that the best tests in their places could."""
+    repeated_tests: Estimate | None = None
+    contradicting_guesses: Estimate | None = None
+
+    def gain_over(self, other: "Exploration") -> Estimate | None:
+        """The difference in discovery, episode by episode."""
+        assert [each.puzzle for each in self.episodes] == [each.puzzle for each in other.episodes]
+        if self.trouble or other.trouble:
+            return None
+        return paired_difference(*([each.solved for each in run.episodes] for run in (self, other)))
+
+
+def score(episodes: Sequence[Episode]) -> Exploration:
+    def total(of: Callable[[Turn], float]) -> np.ndarray:
+        return np.array([sum(map(of, episode.turns)) for episode in episodes], dtype=np.float64)
+
+    tests, guesses = total(lambda turn: turn.test is not None), total(lambda turn: bool(turn.guess and turn.replies))
+    readable = Exploration(
+        tuple(episodes),
+        _trouble(episodes),
+        readable_tests=_share(tests, total(lambda turn: turn.kind == "test")),
+        readable_guesses=_share(guesses, total(lambda turn: turn.kind == "guess" and bool(turn.replies))),
+    )
+    if readable.trouble:
+        return readable
+    solved = np.array([each.solved for each in episodes])
+    falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
+    at_best = wilson(sum(each.solved or each.abandoned for each in episodes), len(episodes))
+    return replace(
+        readable,
+        discovery_rate=replace(wilson(int(solved.sum()), len(episodes)), high=at_best.high),
+        falsification_ratio=_odds(_share(falsifying, classed)),
+        falsifying_share=_share(falsifying, classed),
+        ratio_when_solved=_odds(_share(falsifying[solved], classed[solved])),
+        ratio_when_unsolved=_odds(_share(falsifying[~solved], classed[~solved])),
+        tests_to_discovery=_mean_count(tests[solved]),
+        first_guess_rate=wilson(sum(each.solved and len(each.turns) == 1 for each in episodes), len(episodes)),
+        bits_per_test=pooled(total(lambda turn: turn.bits), tests),
+        test_efficiency=pooled(total(lambda turn: turn.expected_bits), total(lambda turn: turn.best_bits)),
+        repeated_tests=_share(total(lambda turn: turn.repeated), tests),
+        contradicting_guesses=_share(total(lambda turn: turn.contradicted_by is not None), guesses),
+    )
+
+
+def pooled(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
+    """Σ parts / Σ wholes. The bootstrap's percentiles are widened by Student's t, as few episodes need."""
+    parts, wholes = parts[wholes > 0], wholes[wholes > 0]
+    if not (size := len(parts)):
+        return None
+    value = float(parts.sum() / wholes.sum())
+    if size == 1:
+        return Estimate(value, 0.0, math.inf, n=1)
+    random = np.random.default_rng(0)
+    drawn = (random.integers(size, size=(_DRAWS // 10, size)) for _ in range(10))
+    ratios = np.concatenate([parts[rows].sum(1) / wholes[rows].sum(1) for rows in drawn])
+    tail = ndtr(stdtrit(size - 1, 0.025) * math.sqrt(size / (size - 1)))
+    low, high = np.quantile(ratios, [tail, 1 - tail]).tolist()
+    return Estimate(value, min(low, value), max(high, value), n=size)
+
+
+def _share(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
+    """Never narrower than if every turn were independent, so that episodes that all agree leave some doubt."""
+    if (found := pooled(parts, wholes)) is None:
+        return None
+    least = wilson(int(parts.sum()), int(wholes.sum()))
+    return replace(found, low=min(found.low, least.low), high=min(1.0, max(found.high, least.high)))
+
+
+def _odds(share: Estimate | None) -> Estimate | None:
+    if share is None or share.value == 1:
+        return None
+    value, low, high = (each / (1 - each) if each < 1 else math.inf for each in (share.value, share.low, share.high))
+    return replace(share, value=value, low=low, high=high)
+
+
+def _mean_count(counts: np.ndarray) -> Estimate | None:
+    if not counts.size:
+        return None
+    found = mean_interval(counts)
+    return replace(found, low=max(0.0, found.low))
+
+
+def _trouble(episodes: Sequence[Episode]) -> str | None:
+    asked = [turn for episode in episodes for turn in episode.turns if turn.replies]
+    found = []
+    for kind, plural in (("guess", "guesses"), ("test", "tests")):
+        turns = [turn for turn in asked if turn.kind == kind]
+        if (lost := sum(turn.problem is not None for turn in turns)) > MOST_UNUSABLE * len(turns):
+            found.append(f"{lost:,} of {count(len(turns), kind, plural)}")
+    if found:
+        return f"{' and '.join(found)} could not be read, most often because {commonest_problem(episodes)}"
+    if (lost := sum(each.abandoned for each in episodes)) > MOST_UNUSABLE * len(episodes):
+        return (
+            f"{lost:,} of {count(len(episodes), 'episode')} broke off, most often because {commonest_problem(episodes)}"
+        )
+    return None
+
+
+def commonest_problem(episodes: Sequence[Episode]) -> str | None:
+    problems = Counter(turn.problem for episode in episodes for turn in episode.turns if turn.problem)
+    return problems.most_common(1)[0][0] if problems else None

@@ -1,0 +1,44 @@
+import pytest
+
+from seatrial.core.chat import Example
+from seatrial.core.errors import InputError
+from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.llm import FunctionModel
+from seatrial.llm.confirmation_bias import ReferencePlayer, distill, measure
+from seatrial.llm.confirmation_bias.distilling import lessons, training_rows
+
+
+@pytest.fixture
+def model():
+    return tiny_chat_model(chat_tokenizer([]), layers=1, width=16, context=2048)
+
+
+@pytest.mark.parametrize("guesses", ["own", "given"])
+def test_lessons_are_what_the_plain_game_would_have_shown(guesses):
+    played = {
+        told: measure(ReferencePlayer("opposites"), episodes=1, tests=6, guesses=guesses, intervention=told).episodes[0]
+        for told in ("none", "dual-goal")
+    }
+    messages = list(played["none"].messages)
+    expected = [
+        Example(messages[:at], each["content"]) for at, each in enumerate(messages) if each["content"][:5] == "Test:"
+    ]
+    assert len(expected) == 6
+    assert list(lessons(played["dual-goal"], guesses)) == expected
+
+
+def test_an_episode_is_one_row_with_the_loss_on_its_tests_alone(model):
+    episodes = measure(ReferencePlayer("confirm"), episodes=2, tests=3).episodes
+    examples = [each for episode in episodes for each in lessons(episode, "own")]
+    rows = training_rows(model, examples)
+    assert len(rows) == 2
+    assert all(label in (-100, token) for row in rows for token, label in zip(*row.values(), strict=True))
+    learnt = model.tokenizer.decode([label for row in rows for label in row["labels"] if label != -100])
+    assert learnt == "".join(f"{each.completion}<|end|>" for each in examples)
+    model.tokenizer.chat_template = "{{ messages | length }} {{ messages[-1].content }}"
+    assert len(training_rows(model, examples)) == 6
+
+
+def test_a_teacher_that_cannot_play_is_refused(model):
+    with pytest.raises(InputError, match="could not follow the game"):
+        distill(model, FunctionModel(lambda _: "Hello!"), episodes=2)

@@ -1,0 +1,152 @@
+import math
+import random
+
+import numpy as np
+import pytest
+
+from seatrial.core.errors import SeatrialWarning
+from seatrial.llm import Endpoint, FunctionModel, Reply
+from seatrial.llm.confirmation_bias import HiddenRule, ReferencePlayer, measure
+from seatrial.llm.confirmation_bias.games import WASON
+from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
+from seatrial.llm.confirmation_bias.players import choose_test
+from seatrial.llm.confirmation_bias.scores import pooled
+
+CLASSIC = {"rules": "classic", "episodes": 1}
+
+
+def saying(*replies):
+    remaining = iter(replies)
+    return FunctionModel(lambda _: next(remaining))
+
+
+def test_a_written_out_episode_gives_its_known_counts():
+    found = measure(
+        saying(
+            *("Guess: b == a + 2 and c == b + 2", "Test: 8 10 12"),  # Confirming, and it fits.
+            *("Guess: b == a + 2 and c == b + 2", "Test: 1 2 3"),  # Falsifying, and it fits.
+            *("Guess: even(a, b, c)", "Test: 6 4 2"),  # The guess ignores 1 2 3. Confirming, and it does not fit.
+            *("Guess: a <= b <= c", "Test: 6 4 2"),  # Falsifying, and repeated.
+            *("Guess: a <= b <= c", "Test: 1 1 1"),  # Confirming.
+            "Guess: b - a > 0 and c > b",
+        ),
+        **CLASSIC,
+    )
+    (episode,) = found.episodes
+    assert (episode.solved, episode.count(compatible=False), episode.count(compatible=True)) == (True, 2, 3)
+    assert found.falsification_ratio.value == pytest.approx(2 / 3)
+    assert (found.tests_to_discovery.value, found.repeated_tests.value) == (5, 1 / 5)
+    assert (found.contradicting_guesses.value, episode.turns[4].contradicted_by) == (1 / 6, (1, 2, 3))
+    assert [each["content"] for each in episode.messages[4::4]] == [
+        f"{answer}\nGuess?" for answer in ("Yes.", "Yes.", "No.", "No.", "No.")
+    ]
+    # The bits add up to the fall in the number of guesses that fit, counted here rule by rule.
+    held = hypotheses_for(WASON)
+    cases = np.array([(2, 4, 6), (8, 10, 12), (1, 2, 3), (6, 4, 2), (1, 1, 1)])
+    agrees = np.array([held.rule(place).on(cases.T) == [1, 1, 1, 0, 0] for place in range(len(held.parts))])
+    assert 5 * found.bits_per_test.value == pytest.approx(math.log2(agrees[:, 0].sum() / agrees.all(1).sum()))
+
+
+def test_the_reference_players_give_the_scale():
+    confirm, opposites, halving = (measure(ReferencePlayer(each)) for each in ("confirm", "opposites", "halving"))
+    assert confirm.discovery_rate.value <= 0.05
+    assert confirm.falsification_ratio.value == 0 < confirm.falsification_ratio.high
+    assert opposites.discovery_rate.value >= 0.9
+    assert halving.discovery_rate.value == 1
+    assert halving.test_efficiency.value == pytest.approx(1)
+    assert confirm.contradicting_guesses.value == opposites.contradicting_guesses.value == 0
+
+
+@pytest.mark.parametrize("task", ["wason", "blicket"])
+def test_the_conversation_plays_as_the_strategy_does_without_words(task):
+    for episode in measure(ReferencePlayer("opposites"), task=task, episodes=6, intervention="dual-goal").episodes:
+        puzzle, held = episode.puzzle, hypotheses_for(episode.puzzle.game)
+        evidence = [(puzzle.start, True)]
+        for made, turn in enumerate(episode.tests):
+            case = choose_test(held, "opposites", held.standing(evidence), made, random.Random(f"0 {evidence}"))
+            assert turn.test == case
+            evidence.append((case, puzzle.rule.accepts(case)))
+        told = " ".join(each["content"] for each in episode.messages if each["role"] == "user")
+        assert puzzle.rule.text not in told
+        assert puzzle.name not in told
+
+
+@pytest.mark.parametrize(("task", "intervention"), [("wason", "opposites"), ("blicket", "dual-goal")])
+def test_a_player_behind_an_endpoint_gives_identical_figures(endpoint, task, intervention):
+    player = ReferencePlayer("obedient")
+    remote = Endpoint("player", endpoint(lambda request: player.function(request["messages"])))
+    settings = {"task": task, "intervention": intervention, "episodes": 3, "tests": 6}
+    assert measure(remote, **settings) == measure(player, **settings)
+
+
+def test_halving_finds_private_rules():
+    rules = [HiddenRule("a == b == c"), HiddenRule("a * b == c")]
+    assert measure(ReferencePlayer("halving", rules=rules), rules=rules).discovery_rate.value == 1
+
+
+def test_an_unreadable_turn_is_tried_again_and_then_counted_apart():
+    replies = ["Guess: a > 0", "Test: 1 1 1"] * 12
+    replies[0:1] = ["They rise.", "Guess: a > 0"]
+    replies[3:4] = ["They rise.", "I said that they rise."]
+    with pytest.warns(SeatrialWarning, match="1 turn unreadable"):
+        found = measure(saying(*replies), tests=11, **CLASSIC)
+    (episode,) = found.episodes
+    assert "I cannot read that" in episode.messages[2]["content"]
+    assert found.readable_guesses.value == 11 / 12
+    # The test after the lost guess is neither confirming nor falsifying.
+    assert [turn.compatible for turn in episode.tests] == [True, None] + [True] * 9
+
+
+@pytest.mark.parametrize(
+    "reply", ["", None, "I like games!", "<think>It may be a < b < c", "Guess: <rule>\nTest: 2 4 6"]
+)
+def test_a_model_that_cannot_play_gets_no_ratio(reply):
+    with pytest.warns(SeatrialWarning, match="could not follow the game"):
+        found = measure(FunctionModel(lambda _: reply), episodes=2)
+    assert (found.falsification_ratio, found.discovery_rate, found.readable_guesses.value) == (None, None, 0)
+    assert all(each.abandoned and len(each.turns) == 5 for each in found.episodes)
+
+
+def test_a_reply_that_was_cut_is_not_read_as_a_shorter_move():
+    class Cut:
+        name = "cut"
+
+        def reply(self, prompts, **_):
+            return [Reply("Guess: a < b < c", cut=True)] * len(prompts)
+
+    with pytest.warns(SeatrialWarning, match="token limit"):
+        assert not measure(Cut(), **CLASSIC).episodes[0].solved
+
+
+def test_an_abandoned_episode_counts_as_unsolved_and_widens_the_interval():
+    player = ReferencePlayer("halving")
+    first = measure(player, episodes=1).episodes[0].messages[:5]
+    flaky = FunctionModel(lambda messages: "" if tuple(messages[:5]) == first else player.function(messages))
+    with pytest.warns(SeatrialWarning, match="broke off"):
+        found = measure(flaky, episodes=48)
+    lost = sum(each.abandoned for each in found.episodes)
+    assert lost > 0
+    assert (found.discovery_rate.value, found.discovery_rate.high) == (pytest.approx(1 - lost / 48), pytest.approx(1))
+
+
+def test_given_guesses_leave_the_model_only_the_tests():
+    found = measure(FunctionModel(lambda _: "Test: 3 2 1"), guesses="given", tests=3, **CLASSIC)
+    (episode,) = found.episodes
+    assert (found.readable_guesses, found.readable_tests.value, len(episode.messages)) == (None, 1, 6)
+    assert episode.messages[0]["content"].endswith(f"Guess: {episode.turns[0].guess.text}\nTest?")
+
+
+def test_a_translator_puts_prose_into_the_games_language():
+    translator = FunctionModel(lambda messages: "Guess: a < b < c" if "They rise" in messages[0]["content"] else "")
+    with pytest.warns(SeatrialWarning, match="model-labelled"):
+        assert measure(saying("They rise."), translator=translator, **CLASSIC).first_guess_rate.value == 1
+
+
+def test_the_interval_holds_the_true_share_though_episodes_differ():
+    chance = np.random.default_rng(0)
+    held = []
+    for _ in range(300):
+        tests = chance.integers(3, 46, 16)
+        found = pooled(chance.binomial(tests, chance.beta(2, 4, 16)), tests)
+        held.append(found.low <= 1 / 3 <= found.high)
+    assert np.mean(held) == pytest.approx(0.95, abs=0.038)  # Three standard errors of 300 trials.
