@@ -8,7 +8,7 @@ from seatrial.federated.multiview.anchors import one_hot, unit_rows
 
 _MOST_VIEWS = 8
 _MOST_POINTS = 1200
-_MOST_COLOURS = 10
+_MOST_COLOURS = 8
 
 
 def draw(found: Clustering, seed: int) -> list[Figure]:
