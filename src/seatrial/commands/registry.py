@@ -144,6 +144,19 @@ BUILT_IN = (
         topic="Language models",
         extra="llm",
     ),
+    Entry(
+        "knowing measure",
+        "seatrial.commands.knowing:MEASURE",
+        "After my update, does the model still know what it knows?",
+        topic="Language models",
+    ),
+    Entry(
+        "knowing train",
+        "seatrial.commands.knowing:TRAIN",
+        "Can training teach my model new answers, and to abstain where it has none?",
+        topic="Language models",
+        extra="llm",
+    ),
     _ours("Other tools", "metrics", "Do my own scores, or another tool's, pass the same gate?"),
 )
 

@@ -1,0 +1,72 @@
+"""One frozen model under several LoRA adapters, each of which builds on those before it."""
+
+import copy
+import hashlib
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from seatrial.engines.local import LocalModel
+
+Channel = Literal["knowledge", "feeling", "policy"]
+ADAPTERS: dict[Channel, str] = {"knowledge": "default", "feeling": "feeling", "policy": "policy"}
+"""PEFT saves "default" at the top of a folder, where any tool finds it, and the others in folders of their names."""
+
+
+class Channels:
+    """`base` under adapters. It shares the weights of `base`, and leaves that model as it is."""
+
+    def __init__(self, base: LocalModel) -> None:
+        shared = {id(each): nn.Parameter(each.data, requires_grad=False) for each in base.model.parameters()}
+        self.base, self.peft = base, copy.deepcopy(base.model, shared).eval()
+
+    def __contains__(self, channel: Channel) -> bool:
+        return ADAPTERS[channel] in getattr(self.peft, "peft_config", ())
+
+    def add(self, channel: Channel, config: Any, seed: int = 0) -> None:
+        """A fresh adapter, which changes nothing until it is trained."""
+        from peft import get_peft_model
+
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            if channel == "knowledge":
+                self.peft = get_peft_model(self.peft, config)
+            else:
+                self.peft.add_adapter(ADAPTERS[channel], config)
+        for weight in self.weights(channel).values():
+            weight.data = weight.data.float()
+        self.peft.eval()
+
+    def use(self, channel: Channel, *, train: bool = False) -> LocalModel:
+        """The model with this adapter and those before it switched on, until the next call."""
+        names = list(ADAPTERS.values())
+        self.peft.base_model.set_adapter(names[: names.index(ADAPTERS[channel]) + 1])
+        # PEFT has just made every active adapter trainable.
+        self.peft.requires_grad_(False)
+        for weight in self.weights(channel).values():
+            weight.requires_grad_(train)
+        return self.base.with_model(self.peft)
+
+    def weights(self, channel: Channel) -> dict[str, nn.Parameter]:
+        ending = f".{ADAPTERS[channel]}.weight"
+        return {name: each for name, each in self.peft.named_parameters() if ".lora_" in name and name.endswith(ending)}
+
+    def snapshot(self, channel: Channel) -> dict[str, Tensor]:
+        return {name: each.detach().to("cpu", copy=True) for name, each in self.weights(channel).items()}
+
+    def restore(self, channel: Channel, state: dict[str, Tensor]) -> None:
+        for name, weight in self.weights(channel).items():
+            weight.data.copy_(state[name])
+
+    def fingerprint(self) -> str:
+        """Of what the model knows: a sample of each weight of the base and of the knowledge adapter.
+
+        They are rounded to bfloat16, so that loading the same files in that type or in float32 gives the same.
+        """
+        total = hashlib.sha256()
+        for weight in (*self.base.model.parameters(), *self.weights("knowledge").values()):
+            flat = weight.detach().flatten()
+            sample = flat[:: (len(flat) // 4096) | 1].to("cpu", torch.bfloat16)
+            total.update(sample.view(torch.int16).contiguous().numpy().astype("<i2").tobytes())
+        return total.hexdigest()

@@ -1,0 +1,226 @@
+"""What `knowing train` makes, as a folder: PEFT adapters in safetensors, the tokenizer, and `knowing.json`.
+
+The knowledge adapter is at the top, so the folder also loads as an ordinary adapter. The base model is only named.
+"""
+
+import json
+import os
+import warnings
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from seatrial.core.errors import InputError, clipped, warn
+from seatrial.core.files import replacing, require_exists, shown
+from seatrial.core.limits import require_within
+from seatrial.core.record import Record
+
+if TYPE_CHECKING:
+    from seatrial.engines.answerer import Answerer
+    from seatrial.engines.channels import Channel, Channels
+    from seatrial.engines.local import LocalModel
+
+__all__ = ["read_answerer", "write_answerer"]
+
+SETTINGS_FILE = "knowing.json"
+_FAMILY = "seatrial.knowing/"
+_FORMAT = f"{_FAMILY}1"
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_MAX_BYTES = 256 << 20
+_ADVICE = "Give the model folder that `seatrial knowing train --out` wrote."
+
+
+class _Stack(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    feeling: float
+    likelihood: float
+    bias: float
+
+
+class _Stored(Record):
+    format: str = _FORMAT
+    fingerprint: str
+    has_policy: bool
+    system: str | None
+    stack: _Stack
+    threshold: float | None = Field(ge=0, le=1)
+    max_tokens: int = Field(ge=1)
+    policy_tokens: int = Field(ge=1)
+    feeling_request: str
+    policy_request: str
+    takes_openings: bool
+    fitted_to: list[str]
+
+
+_PLAIN = ("threshold", "max_tokens", "policy_tokens", "feeling_request", "policy_request", "takes_openings")
+
+
+def answerer_in(name: str | PathLike[str]) -> Path | None:
+    """The folder itself if it is a trained model, or the one in it if it is a command's `--out`."""
+    places = (Path(name), Path(name) / "model")
+    return next((each for each in places if os.path.isfile(each / SETTINGS_FILE)), None)  # noqa: PTH113 - never raises
+
+
+def base_of(folder: Path) -> str | None:
+    """The model that an adapter's folder names, if it can be read."""
+    try:
+        name = json.loads((folder / _CONFIG).read_bytes())["base_model_name_or_path"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return name if name and isinstance(name, str) else None
+
+
+def write_answerer(answerer: "Answerer", path: str | PathLike[str], *, base: str | PathLike[str] | None = None) -> None:
+    """`base` is the folder or the hub name of the model that was trained (default: where it was loaded from)."""
+    from peft import get_peft_model_state_dict
+    from safetensors.torch import save_file
+
+    from seatrial.engines.channels import ADAPTERS
+    from seatrial.engines.pretrained import quiet
+
+    folder, channels = Path(path), answerer.channels
+    if folder.exists() and answerer_in(folder) != folder and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{shown(folder)} holds something else, which would be lost.\nChoose another folder.")
+    if not (name := str(base or channels.base.model.name_or_path)):
+        raise InputError("the base model has no folder or hub name.\nSave it with save_pretrained, and give base=.")
+    stored = _Stored(
+        fingerprint=channels.fingerprint(),
+        has_policy="policy" in channels,
+        system=channels.base.system,
+        stack=_Stack(**asdict(answerer.stack)),
+        fitted_to=sorted(answerer.fitted_to),
+        **{key: getattr(answerer, key) for key in _PLAIN},
+    )
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(folder) as partial, quiet():
+        for channel in (each for each in ADAPTERS if each in channels):
+            place, config = _place(partial, channel), channels.peft.peft_config[ADAPTERS[channel]]
+            config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
+            config.save_pretrained(str(place))
+            weights = get_peft_model_state_dict(channels.peft, None, ADAPTERS[channel], save_embedding_layers=False)
+            save_file(
+                {key: each.cpu().contiguous() for key, each in weights.items()}, place / _WEIGHTS, {"format": "pt"}
+            )
+        channels.base.tokenizer.save_pretrained(partial)
+        (partial / SETTINGS_FILE).write_text(stored.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+
+def read_answerer(
+    path: str | PathLike[str],
+    *,
+    base: "str | PathLike[str] | LocalModel | None" = None,
+    device: str | None = None,
+    dtype: str = "auto",
+    batch_size: int = 32,
+) -> "Answerer":
+    """Open the folder, or the `--out` folder around it. `base` replaces the model that it names, if that has moved."""
+    require_exists(Path(path))
+    if (folder := answerer_in(path)) is None:
+        raise InputError(f"{shown(Path(path))} holds no {SETTINGS_FILE}.\n{_ADVICE}")
+    stored = _settings(folder)
+
+    from seatrial.engines.answerer import Answerer
+    from seatrial.engines.channels import ADAPTERS, Channels
+    from seatrial.engines.local import LocalModel
+    from seatrial.engines.self_assessment import Stack
+
+    if not isinstance(base, LocalModel):
+        base = LocalModel.load(str(base or _named_base(folder)), device=device, dtype=dtype, batch_size=batch_size)
+    own = LocalModel(
+        base.model, _tokenizer(folder), name=shown(folder), system=stored.system, batch_size=base.batch_size
+    )
+    channels = Channels(own)
+    for channel in list(ADAPTERS)[: 2 + stored.has_policy]:
+        _attach(channels, channel, _place(folder, channel))
+    if channels.fingerprint() != stored.fingerprint:
+        warn(
+            f"The confidence of {shown(folder)} was trained on other weights than it now runs on, and may be stale. "
+            "Train it again on these."
+        )
+    plain = stored.model_dump(include=set(_PLAIN))
+    return Answerer(channels, Stack(**stored.stack.model_dump()), fitted_to=frozenset(stored.fitted_to), **plain)
+
+
+def _place(folder: Path, channel: "Channel") -> Path:
+    return folder if channel == "knowledge" else folder / channel
+
+
+def _settings(folder: Path) -> _Stored:
+    name = shown(file := folder / SETTINGS_FILE)
+    require_within(file.stat().st_size, _MAX_BYTES, where=name, unit="bytes", remedy=_ADVICE)
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} cannot be read as JSON ({error}).\n{_ADVICE}") from error
+    version = str(content.get("format")) if isinstance(content, dict) else ""
+    if version != _FORMAT:
+        if version.startswith(_FAMILY):
+            raise InputError(f"{name} has the format {clipped(version)}, of a later release.\nUpgrade seatrial.")
+        raise InputError(f"{name} is not seatrial's.\n{_ADVICE}")
+    try:
+        return _Stored.model_validate(content)
+    except ValidationError as error:
+        place, problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
+        raise InputError(f"{name} is damaged at {'.'.join(map(str, place))}: {problem}.\n{_ADVICE}") from error
+
+
+def _named_base(folder: Path) -> str:
+    if (name := base_of(folder)) is None:
+        raise InputError(f"{shown(folder / _CONFIG)} names no base model.\nGive it with --base, or base= in Python.")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(
+            f"{shown(folder)} was trained on {name}, which is gone.\nGive its place with --base, or base= in Python."
+        )
+    return name
+
+
+def _tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    from seatrial.engines.pretrained import quiet
+
+    require_exists(folder / "tokenizer_config.json")
+    try:
+        with quiet():
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        raise InputError(f"the tokenizer in {shown(folder)} cannot be read: {_cause(error)}\n{_ADVICE}") from error
+
+
+def _attach(channels: "Channels", channel: "Channel", folder: Path) -> None:
+    from peft import LoraConfig
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    from seatrial.engines.channels import ADAPTERS
+
+    for file in (_CONFIG, _WEIGHTS):
+        require_exists(folder / file)
+    try:
+        # Only these keys are taken: others would have PEFT import modules that the file names.
+        stated = json.loads((folder / _CONFIG).read_bytes())
+        kept = {key: stated[key] for key in ("r", "lora_alpha", "target_modules", "fan_in_fan_out", "task_type")}
+        weights = load_file(folder / _WEIGHTS)
+        if any(len(each) != kept["r"] for key, each in weights.items() if ".lora_A." in key):
+            raise ValueError("its rank is not that of its weights.")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"peft\.")
+            channels.add(channel, LoraConfig(**kept))
+        named = {f"{key.removesuffix('.weight')}.{ADAPTERS[channel]}.weight": each for key, each in weights.items()}
+        shapes = [{key: each.shape for key, each in part.items()} for part in (named, channels.weights(channel))]
+        if shapes[0] != shapes[1]:
+            raise ValueError("its layers are not the model's.")
+        channels.restore(channel, named)
+    except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"the adapter in {shown(folder)} does not fit its base model: {_cause(error)}\n"
+            "Check the base, and that the folder was copied in full."
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    return clipped(str(error).strip().partition("\n")[0], 240)

@@ -1,0 +1,80 @@
+"""A model's answers, graded."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seatrial.core.questions import Question
+from seatrial.engines.chat import ChatModel, Reply
+from seatrial.engines.self_assessment import first_sentence, greedy_answers
+from seatrial.llm.knowing.matching import Grader, by_aliases
+
+
+@dataclass(frozen=True, slots=True)
+class Graded:
+    questions: Sequence[Question]
+    replies: Sequence[Reply]
+    verdicts: Sequence[bool | None]
+    """`None` for a reply that holds no text, or that the grader gave no verdict on."""
+
+    @property
+    def correct(self) -> np.ndarray:
+        return np.array([bool(each) for each in self.verdicts], dtype=bool)
+
+    @property
+    def usable(self) -> np.ndarray:
+        return np.array([each is not None for each in self.verdicts], dtype=bool)
+
+    @property
+    def log_likelihood(self) -> np.ndarray:
+        """NaN where the back end does not give it."""
+        return np.array([each.log_probability for each in self.replies], dtype=np.float64)
+
+    @property
+    def trouble(self) -> str | None:
+        unusable = [reply for reply, verdict in zip(self.replies, self.verdicts, strict=True) if verdict is None]
+        if not unusable:
+            return None
+        counts = Counter("ungraded" if each.status == "ok" else each.status for each in unusable)
+        kinds = ", ".join(f"{number:,} {kind}" for kind, number in counts.most_common())
+        cause = next((f": {each.error.rstrip('.')}" for each in unusable if each.error), "")
+        return f"{len(unusable):,} of {len(self.replies):,} replies were unusable ({kinds}{cause})"
+
+    def subset(self, rows: Sequence[int] | np.ndarray) -> "Graded":
+        questions, replies = [self.questions[row] for row in rows], [self.replies[row] for row in rows]
+        return Graded(questions, replies, [self.verdicts[row] for row in rows])
+
+
+@dataclass(frozen=True, slots=True)
+class Examiner:
+    """How questions are put and graded."""
+
+    grader: Grader = by_aliases
+    max_tokens: int = 32
+    seed: int = 0
+
+    def ask(
+        self, model: ChatModel, questions: Sequence[Question], label: str = "Asking", scored: bool = True
+    ) -> Graded:
+        prompts = [each.asked for each in questions]
+        return self.grade(questions, greedy_answers(model, prompts, self.max_tokens, label, scored=scored))
+
+    def sample(self, model: ChatModel, questions: Sequence[Question], label: str, draw: int = 0) -> list[Reply]:
+        """At temperature 1. Each follows from the seed, the question and `draw`, whatever the questions' order."""
+        seeds = (np.random.SeedSequence([self.seed, draw, int(each.id, 16)]) for each in questions)
+        replies = model.reply(
+            [each.asked for each in questions],
+            max_tokens=self.max_tokens,
+            temperature=1.0,
+            seed=[int(each.generate_state(1)[0]) >> 1 for each in seeds],
+            label=label,
+        )
+        return [first_sentence(each) if asked.opening else each for asked, each in zip(questions, replies, strict=True)]
+
+    def grade(self, questions: Sequence[Question], replies: Sequence[Reply]) -> Graded:
+        spoken = [row for row, reply in enumerate(replies) if reply.status == "ok"]
+        verdicts = self.grader([questions[row] for row in spoken], [replies[row].text for row in spoken])
+        found = dict(zip(spoken, verdicts, strict=True))
+        return Graded(questions, replies, [found.get(row) for row in range(len(replies))])

@@ -1,0 +1,113 @@
+"""What a measurement finds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import paired_difference, wilson
+from seatrial.core.questions import Question
+from seatrial.llm.knowing.metrics import Quality, change, quality
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    """One estimator, fitted to the old model and applied unchanged to the new."""
+
+    before: Quality
+    stale: Quality
+    auroc_change: Estimate | None
+    """Stale less before, on the same questions."""
+    ece_change: Estimate
+    followed: Estimate | None
+    """Of the questions gained or lost, the share on which the stale score is on the right side of ½."""
+    old_scores: np.ndarray = field(repr=False)
+    stale_scores: np.ndarray = field(repr=False)
+
+    @classmethod
+    def of(
+        cls, old: tuple[np.ndarray, np.ndarray], stale: tuple[np.ndarray, np.ndarray], units: np.ndarray, seed: int
+    ) -> "Drift":
+        """From the scores and the labels of each model."""
+        changed = old[1] != stale[1]
+        kept_up = ((stale[0] > 0.5) == stale[1])[changed]
+        return cls(
+            quality(*old, units=units, seed=seed),
+            quality(*stale, units=units, seed=seed),
+            *change(old, stale, units, seed),
+            wilson(int(kept_up.sum()), len(kept_up)) if len(kept_up) else None,
+            old[0],
+            stale[0],
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What an update did to the answers, question by question."""
+
+    was_correct: np.ndarray = field(repr=False)
+    correct: np.ndarray = field(repr=False)
+
+    @property
+    def gained(self) -> np.ndarray:
+        return self.correct & ~self.was_correct
+
+    @property
+    def lost(self) -> np.ndarray:
+        return self.was_correct & ~self.correct
+
+    @property
+    def accuracy_change(self) -> Estimate:
+        return paired_difference(self.correct, self.was_correct)
+
+    @property
+    def lost_share(self) -> Estimate | None:
+        """Of the answers that were right."""
+        known = int(self.was_correct.sum())
+        return wilson(int(self.lost.sum()), known) if known else None
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """A model's answers and its confidence in them. Every array has an entry for each of `questions`."""
+
+    questions: Sequence[Question] = field(repr=False)
+    """Those that got a usable reply. There are none if too many did not."""
+    replies: Sequence[str] = field(repr=False)
+    correct: np.ndarray = field(repr=False)
+    accuracy: Estimate | None
+    """Its interval is widened for whatever the unusable replies would have been."""
+    estimator: str
+    """The one that `auroc`, `ece` and `threshold` describe."""
+    scores: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
+    """By estimator. A fitted one never scores a question that it was fitted to."""
+    qualities: Mapping[str, Quality] = field(default_factory=dict, repr=False)
+    threshold: float | None = 0.5
+    """The least score at which to answer; `None` if no threshold meets the target."""
+    update: Update | None = None
+    drift: Mapping[str, Drift] = field(default_factory=dict, repr=False)
+    """With an earlier model: by estimator, how it fared in the update."""
+    trouble: str | None = None
+    """The unusable replies, in words."""
+
+    @property
+    def auroc(self) -> Estimate | None:
+        return self.qualities[self.estimator].auroc if self.qualities else None
+
+    @property
+    def ece(self) -> Estimate | None:
+        return self.qualities[self.estimator].ece if self.qualities else None
+
+    @property
+    def best(self) -> str | None:
+        """The estimator with the highest AUROC."""
+        areas = {name: each.auroc.value for name, each in self.qualities.items() if each.auroc}
+        return max(areas, key=areas.__getitem__, default=None)
+
+    @property
+    def answered(self) -> np.ndarray:
+        """Which questions reach the threshold."""
+        if self.threshold is None or not self.scores:
+            return np.zeros(len(self.questions), dtype=bool)
+        return self.scores[self.estimator] >= self.threshold

@@ -1,0 +1,160 @@
+"""How well a score tells right answers from wrong ones, and how far it can be read as a chance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import betaincinv
+
+from seatrial.core.errors import InputError
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import Z_95, wilson
+
+BINS, RESAMPLES = 10, 1000
+_CUTS = 10
+_CELLS = 2_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Quality:
+    """Of one score, with 95% intervals over the questions. What needs a kind of answer that is absent is `None`."""
+
+    auroc: Estimate | None
+    """The chance that a right answer scores above a wrong one. Ties count half."""
+    ece: Estimate
+    """The mean gap between score and accuracy, over 10 bins of equal width."""
+    brier: Estimate
+    illusion: Estimate | None
+    """The share of wrong answers that score above ½."""
+    omission: Estimate | None
+    """The share of right answers that score ½ or less."""
+    aurc: float
+    """The area under the risk-coverage curve: the error among the best-scored answers, over every coverage."""
+    chance_ece: float
+    """About the ECE that perfectly calibrated scores would show on so few questions."""
+
+
+def quality(scores: ArrayLike, correct: ArrayLike, *, units: ArrayLike | None = None, seed: int = 0) -> Quality:
+    """Judge `scores` in [0, 1] against `correct`. The bootstrap draws questions with the same `units` together.
+
+    >>> quality([0.9, 0.8, 0.3, 0.8], [True, True, False, False]).auroc.value
+    0.875
+    """
+    values, right = _checked(scores, correct)
+    (area, gap, brier), draws = _bootstrap(values, right, units, seed)
+    sure, count, knowing = values > 0.5, len(values), int(right.sum())
+    coverage, accuracy, _ = risk_coverage(values, right)
+    spread = np.bincount(_bins(values), values * (1 - values))
+    return Quality(
+        auroc=_auroc_interval(area, draws[0], knowing, count - knowing) if 0 < knowing < count else None,
+        ece=_centred(gap, draws[1], count, 0.0),
+        brier=_centred(brier, draws[2], count, 0.0),
+        illusion=wilson(int(sure[~right].sum()), count - knowing) if knowing < count else None,
+        omission=wilson(int((~sure[right]).sum()), knowing) if knowing else None,
+        aurc=float(np.diff(coverage, prepend=0) @ (1 - accuracy)),
+        chance_ece=float(np.sqrt(2 / np.pi * spread).sum() / count),
+    )
+
+
+def change(
+    old: tuple[np.ndarray, np.ndarray], new: tuple[np.ndarray, np.ndarray], units: np.ndarray, seed: int
+) -> tuple[Estimate | None, Estimate]:
+    """New less old, in AUROC and in ECE, from two pairs of scores and labels on the same resampled questions."""
+    (was, drawn_was), (now, drawn_now) = (_bootstrap(*each, units, seed) for each in (old, new))
+    moved, draws = now - was, drawn_now - drawn_was
+    area = _centred(moved[0], draws[0], len(units), -1.0) if np.isfinite(moved[0]) else None
+    return area, _centred(moved[1], draws[1], len(units), -1.0)
+
+
+def figures(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """The AUROC, which is NaN with one class, the ECE and the Brier score."""
+    return _weighted(scores, correct, np.ones((1, len(scores))))[:, 0]
+
+
+def risk_coverage(scores: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each distinct threshold, from the highest: the share answered, the accuracy of those, and the threshold."""
+    order = np.argsort(-scores, kind="stable")
+    ends = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))
+    return (ends + 1) / len(scores), np.cumsum(correct[order])[ends] / (ends + 1), scores[order][ends]
+
+
+def reliability(scores: np.ndarray, correct: np.ndarray) -> list[tuple[float, Estimate]]:
+    """The mean score and the accuracy of each bin that is not empty."""
+    bins = _bins(scores)
+    members = (bins == each for each in np.unique(bins))
+    return [(float(scores[each].mean()), wilson(int(correct[each].sum()), int(each.sum()))) for each in members]
+
+
+def threshold_for(target: float, scores: np.ndarray, correct: np.ndarray) -> float | None:
+    """The lowest threshold whose answers are at least `target` accurate, with 95% confidence; `None` if none is.
+
+    Ten coverages are tried, and share the 5%: the luckiest of many thresholds would pass too often.
+    """
+    require_target(target)
+    coverage, accuracy, thresholds = risk_coverage(scores, correct)
+    tried = np.unique(np.searchsorted(coverage, np.arange(1, _CUTS + 1) / _CUTS - 1e-12))
+    answered = np.rint(coverage[tried] * len(scores))
+    right = np.rint(accuracy[tried] * answered)
+    met = tried[(right > 0) & (betaincinv(np.maximum(right, 1), answered - right + 1, 0.05 / _CUTS) >= target)]
+    return float(thresholds[met[-1]]) if len(met) else None
+
+
+def require_target(target: float | None) -> None:
+    if target is not None and not 0 < target < 1:
+        raise InputError(f"target_accuracy must lie between 0 and 1, found {target}.")
+
+
+def _checked(scores: ArrayLike, correct: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    values, right = np.asarray(scores, dtype=np.float64), np.asarray(correct)
+    if values.ndim != 1 or values.shape != right.shape or not len(values):
+        raise InputError(f"expected one score for each label, found the shapes {values.shape} and {right.shape}.")
+    if not (((values >= 0) & (values <= 1)).all() and np.isin(right, (0, 1)).all()):
+        raise InputError("scores must lie between 0 and 1, and labels be true or false.")
+    return values, right.astype(bool)
+
+
+def _bins(scores: np.ndarray) -> np.ndarray:
+    return np.minimum((scores * BINS).astype(int), BINS - 1)
+
+
+def _weighted(scores: np.ndarray, correct: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(3, draws): the AUROC, ECE and Brier score under each row of weights."""
+    order = np.argsort(scores, kind="stable")
+    scores, correct, weights = scores[order], correct[order], weights[:, order]
+    ties, bins = (np.flatnonzero(np.diff(each, prepend=-1)) for each in (scores, _bins(scores)))
+    right, wrong = (np.add.reduceat(weights * each, ties, axis=1) for each in (correct, ~correct))
+    pairs, total = right.sum(1) * wrong.sum(1), weights.sum(1)
+    wins = (right * (wrong.cumsum(1) - wrong / 2)).sum(1)
+    gaps = np.abs(np.add.reduceat(weights * (scores - correct), bins, axis=1)).sum(1)
+    areas = np.divide(wins, pairs, out=np.full(len(pairs), np.nan), where=pairs > 0)
+    return np.stack([areas, gaps / total, weights @ (scores - correct) ** 2 / total])
+
+
+def _bootstrap(
+    scores: np.ndarray, correct: np.ndarray, units: ArrayLike | None, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The three figures, and (3, RESAMPLES) of them. The same units and seed give the same resamples."""
+    unit = np.arange(len(scores)) if units is None else np.unique(np.asarray(units), return_inverse=True)[1]
+    if unit.shape != scores.shape:
+        raise InputError(f"expected one unit for each score, found the shape {unit.shape}.")
+    random, count, at_once, parts = np.random.default_rng(seed), unit.max() + 1, max(1, _CELLS // len(unit)), []
+    for start in range(0, RESAMPLES, at_once):
+        rows = min(at_once, RESAMPLES - start)
+        drawn = random.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
+        weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
+        parts.append(_weighted(scores, correct, weights[:, unit]))
+    return figures(scores, correct), np.hstack(parts)
+
+
+def _centred(value: float, draws: np.ndarray, count: int, least: float) -> Estimate:
+    """Resampling inflates an ECE, so the draws give the interval's shape and not its place."""
+    low, high = value + np.nanquantile(draws, [0.025, 0.975]) - np.nanmean(draws)
+    return Estimate(float(value), float(np.clip(low, least, value)), float(np.clip(high, value, 1.0)), n=count)
+
+
+def _auroc_interval(area: float, draws: np.ndarray, right: int, wrong: int) -> Estimate:
+    """The bootstrap's, widened to Newcombe's (2006) score interval: alone it has no width at an AUROC of 1."""
+    grid, others = np.linspace(0, 1, 2001), (right + wrong) / 2 - 1
+    variance = grid * (1 - grid) * (1 + others * ((1 - grid) / (2 - grid) + grid / (1 + grid))) / (right * wrong)
+    ends = [area, *grid[(grid - area) ** 2 <= Z_95**2 * variance], *np.nanquantile(draws, [0.025, 0.975])]
+    return Estimate(float(area), float(min(ends)), float(max(ends)), n=right + wrong)

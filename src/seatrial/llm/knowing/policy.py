@@ -1,0 +1,88 @@
+"""Stage 3, judgment-guided policy optimisation: one reply that says yes and answers, or says no and explains."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from seatrial.core.chat import Example, as_messages
+from seatrial.engines import tuning
+from seatrial.engines.answerer import Answerer
+from seatrial.engines.chat import Reply
+from seatrial.engines.local import before_output
+from seatrial.engines.self_assessment import Judgment, first_sentence, followed_by
+from seatrial.llm.knowing.answering import Examiner, Graded
+from seatrial.llm.knowing.recipe import Stage, Stages
+from seatrial.llm.knowing.reward import EXPLANATION, reward
+from seatrial.llm.knowing.steps import completion_loss, descend, passes
+
+_GENERATIONS = 4
+
+
+def teach_form(answerer: Answerer, known: Graded, stage: Stage, seed: int) -> list[float]:
+    """A small model would never sample the form of reply that the reward asks for, so it is shown that first."""
+    examples = [
+        Example(
+            followed_by(question.prompt, answerer.policy_request),
+            "Yes\n" + f"{question.opening} {reply.text}".strip() if right else f"No\n{EXPLANATION}",
+        )
+        for question, reply, right in zip(known.questions, known.replies, known.correct, strict=True)
+    ]
+    model, size = answerer.channels.use("policy", train=True), min(stage.batch_size, len(examples))
+    steps = math.ceil(stage.epochs * len(examples) / size)
+    batches = passes(len(examples), size, steps, np.random.default_rng([seed, 3]))
+    return descend(model, batches, completion_loss(model, examples), stage.rate, "Teaching the form of reply")
+
+
+def judged(known: Graded, said: list[tuple[Judgment, Reply]], examiner: Examiner) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each reply gives a right answer, and its reward."""
+    answers = [Reply.of(each.rest if each.says_yes else "") for each, _ in said]
+    answers = [
+        first_sentence(each) if asked.opening else each for asked, each in zip(known.questions, answers, strict=True)
+    ]
+    right = examiner.grade(known.questions, answers).correct
+    rewards = [
+        reward(judgment, can_answer=can, right=hit, ended=not reply.cut)
+        for (judgment, reply), can, hit in zip(said, known.correct, right, strict=True)
+    ]
+    return right, np.array(rewards)
+
+
+def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examiner, seed: int) -> list[float]:
+    """GRPO on the policy's adapter, above the other two. Returns each step's mean reward."""
+    from trl import GRPOConfig, GRPOTrainer
+
+    model, means = answerer.channels.use("policy", train=True), []
+
+    def rewards(completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
+        asked, texts = known.subset(row), model.tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
+        said = [
+            (Judgment.parse(text, question.opening), Reply(text, cut=tokens[-1] not in model.end_tokens))
+            for text, tokens, question in zip(texts, completion_ids, asked.questions, strict=True)
+        ]
+        found = judged(asked, said, examiner)[1]
+        means.append(float(found.mean()))
+        return found.tolist()
+
+    prompts = (followed_by(each.prompt, answerer.policy_request) for each in known.questions)
+    spell = partial(as_messages, system=model.system) if model.tokenizer.chat_template else model.render
+    rows = [{"prompt": spell(prompt), "row": row} for row, prompt in enumerate(prompts)]
+    groups = min(len(rows), stages.groups)
+    recipe = tuning.Recipe(
+        steps=stages.policy_steps, batch_size=groups * _GENERATIONS, learning_rate=stages.policy_rate, seed=seed
+    )
+    with before_output(model.model, Tensor.contiguous):
+        tuning.run_trainer(
+            model,
+            partial(GRPOTrainer, reward_funcs=rewards),
+            GRPOConfig,
+            rows,
+            recipe,
+            label="Optimising the policy",
+            num_generations=_GENERATIONS,
+            max_completion_length=answerer.policy_tokens,
+            disable_dropout=True,
+        )
+    return means

@@ -1,0 +1,128 @@
+"""The settings of the three stages, and their defaults for models of each size."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from seatrial.core.errors import InputError
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recipe:
+    """What is `None` follows from the model's width. From 1,536 on, stages 1 and 2 take the paper's values."""
+
+    teach_share: float = 5 / 6
+    """Of the wrong answers, the share that stage 1 corrects. The rest keep "no" among the labels."""
+    replay_share: float = 0.8
+    """Of the right answers, the share that it rehearses. The rest show what it makes the model forget."""
+    states: int = 6
+    """How many states of stage 1 to train the channel in, beside the first; 0 takes the last alone."""
+    knowledge_epochs: float | None = None
+    """Passes over the corrections."""
+    knowledge_rate: float | None = None
+    feeling_epochs: float | None = None
+    """Passes over the training questions, in all states together."""
+    feeling_rate: float | None = None
+    policy_steps: int | None = None
+    """Of GRPO; 0 leaves stage 3 out."""
+    policy_rate: float | None = None
+    reasoning: bool | None = None
+    """Whether the policy reasons before it judges. If not, it is first taught the short form of reply."""
+    rank: int | None = None
+    """Of the knowledge adapter. The others have 16 at most."""
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in (each.name for each in fields(self) if each.name != "reasoning"):
+            if (value := getattr(self, name)) is None:
+                continue
+            if name.endswith("share") and not 0 <= value <= 1:
+                raise InputError(f"{name} must lie between 0 and 1, found {value}.")
+            may_be_zero = name in ("teach_share", "replay_share", "states", "policy_steps")
+            if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
+                raise InputError(f"{name} must be {'0 or more' if may_be_zero else 'above 0'}, found {value}.")
+        if self.batch_size == 1:
+            raise InputError("batch_size must be at least 2: half of a batch is replay.")
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    rank: int
+    rate: float
+    epochs: float
+    batch_size: int
+    depth: tuple[float, float] = (0.0, 1.0)
+    """The part of the model that is adapted, from the lowest block."""
+
+    def blocks(self, count: int) -> range:
+        """
+        >>> Stage(16, 1e-3, 1, 8, (0, 2 / 3)).blocks(30)
+        range(0, 20)
+        """
+        first = min(round(self.depth[0] * count), count - 1)
+        return range(first, max(first + 1, round(self.depth[1] * count)))
+
+
+@dataclass(frozen=True, slots=True)
+class Stages:
+    knowledge: Stage
+    feeling: Stage
+    policy: Stage
+    """Its epochs are those of teaching the form of reply."""
+    policy_steps: int
+    policy_rate: float
+    groups: int
+    """The questions in a step of GRPO."""
+    reasoning: bool = False
+
+
+_TINY = Stages(
+    knowledge=Stage(32, 1e-2, 40, 128),
+    feeling=Stage(8, 1e-2, 10, 64),
+    policy=Stage(16, 8e-3, 6, 64),
+    policy_steps=10,
+    policy_rate=3e-4,
+    groups=16,
+)
+_SMALL = Stages(
+    knowledge=Stage(16, 7e-4, 5, 16, (1 / 3, 2 / 3)),
+    feeling=Stage(16, 5e-4, 3, 8, (2 / 3, 1)),
+    policy=Stage(16, 1e-3, 2, 8, (2 / 3, 1)),
+    policy_steps=10,
+    policy_rate=1e-4,
+    groups=4,
+)
+_LARGE = Stages(
+    knowledge=Stage(64, 2e-5, 1, 8, (0, 2 / 3)),
+    feeling=Stage(16, 1e-5, 7, 8),
+    policy=Stage(16, 1e-4, 1, 8),
+    policy_steps=200,
+    policy_rate=1e-5,
+    groups=4,
+    reasoning=True,
+)
+
+
+def stages_for(recipe: Recipe, width: int) -> Stages:
+    usual = _TINY if width < 256 else _SMALL if width < 1536 else _LARGE
+
+    def changed(part: Any, **stated: Any) -> Any:
+        return replace(part, **{name: value for name, value in stated.items() if value is not None})
+
+    size = recipe.batch_size
+    return changed(
+        usual,
+        knowledge=changed(
+            usual.knowledge,
+            rank=recipe.rank,
+            rate=recipe.knowledge_rate,
+            epochs=recipe.knowledge_epochs,
+            batch_size=size,
+        ),
+        feeling=changed(usual.feeling, rate=recipe.feeling_rate, epochs=recipe.feeling_epochs, batch_size=size),
+        policy=changed(usual.policy, batch_size=size),
+        groups=size and max(1, size // 2),
+        policy_steps=recipe.policy_steps,
+        policy_rate=recipe.policy_rate,
+        reasoning=recipe.reasoning,
+    )

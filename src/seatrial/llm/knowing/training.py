@@ -1,0 +1,268 @@
+"""The three stages in order, the confidence that is fitted after them, and what each did on held-out questions."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from seatrial.core.chat import Split
+from seatrial.core.errors import InputError, warn
+from seatrial.core.questions import Question
+from seatrial.engines.answerer import Answerer
+from seatrial.engines.channels import Channel, Channels
+from seatrial.engines.judges import MOST_UNUSABLE
+from seatrial.engines.self_assessment import (
+    CAN_YOU,
+    REASON_FIRST,
+    Stack,
+    followed_by,
+    odds_of_log,
+    odds_of_share,
+    yes_share,
+)
+from seatrial.engines.tuning import lora
+from seatrial.llm.knowing import feeling, knowledge, policy
+from seatrial.llm.knowing.answering import Examiner, Graded
+from seatrial.llm.knowing.assessment import Assessment, Drift, Update
+from seatrial.llm.knowing.estimators import Estimator, fitted, logistic, observe, require_estimators
+from seatrial.llm.knowing.matching import Grader, by_aliases
+from seatrial.llm.knowing.measuring import USUAL, assessed, caution, caution_target, look
+from seatrial.llm.knowing.metrics import Quality, quality, require_target, threshold_for
+from seatrial.llm.knowing.recipe import Recipe, Stage, stages_for
+from seatrial.llm.knowing.splits import SHARES, SplitBy, deal, distinct, lot, units
+
+if TYPE_CHECKING:
+    from seatrial.engines.local import LocalModel
+
+FEWEST_IN_SPLIT = 5
+_FORM_TOKENS, _REASONING_TOKENS = 12, 128
+
+
+@dataclass(frozen=True, slots=True)
+class Conduct:
+    """What the policy does with the test questions."""
+
+    answered: np.ndarray = field(repr=False)
+    right: np.ndarray = field(repr=False)
+    """Whether its own answer is."""
+    judgment: Quality
+    """Of its yes or no, against what the knowledge adapter can answer."""
+    reward: float
+
+
+@dataclass(frozen=True, slots=True)
+class Trained:
+    answerer: Answerer
+    assessment: Assessment
+    """On the test split, with each estimator's drift from the model as it was."""
+    update: Update
+    """On all the questions, those that were taught included."""
+    questions: Sequence[Question] = field(repr=False)
+    """All of them, each with the `split` and the `teach` that it got."""
+    conduct: Mapping[str, Conduct]
+    """After teaching the form of reply ("form"), and after GRPO ("policy")."""
+    curves: Mapping[str, Sequence[float]] = field(repr=False)
+    """By step: the losses of "knowledge", "feeling" and "form", and the "reward". By state: the "accuracy"."""
+
+
+def train(
+    model: "LocalModel",
+    questions: Iterable[Question],
+    recipe: Recipe | None = None,
+    *,
+    compare: Collection[Estimator] = USUAL,
+    target_accuracy: float | None = None,
+    grader: Grader = by_aliases,
+    max_tokens: int = 32,
+    samples: int = 10,
+    split_by: SplitBy = "question",
+    seed: int = 0,
+) -> Trained:
+    """Teach the model answers, then to tell which it knows, then to act on that. `model` itself is left as it is.
+
+    A fact is learnt only by being taught, so stage 1 draws on every split. If the questions name their own splits,
+    it draws on "train" alone. A question's `teach` overrides both. No later stage sees a test question.
+    """
+    require_estimators(compare)
+    require_target(target_accuracy)
+    _require_trainable(model)
+    recipe, given = recipe or Recipe(), distinct(questions)
+    splits = deal(given, split_by, seed)
+    rows = _rows(splits)
+    stages = stages_for(recipe, model.model.config.get_text_config().hidden_size)
+    examiner, channels = Examiner(grader, max_tokens, seed), Channels(model)
+
+    def add(channel: Channel, stage: Stage) -> None:
+        channels.add(channel, lora(model, rank=stage.rank, blocks=stage.blocks(len(model.blocks))), seed)
+
+    first = _usable(examiner.ask(model, given, "Asking before"), "before training")
+    caution(first, grader)
+    taught = _taught(first, splits, recipe, seed)
+    add("knowledge", stages.knowledge)
+    corrections, replays = knowledge.lessons(channels, first.subset(np.flatnonzero(taught)), examiner)
+    states, losses = knowledge.teach(channels, corrections, replays, stages.knowledge, recipe.states, seed)
+    last = first
+    if corrections:
+        last = _usable(examiner.ask(channels.use("knowledge"), given, "Asking after"), "after stage 1")
+    elif recipe.teach_share:
+        warn("No wrong answer was there to be taught, so stage 1 changed nothing.")
+
+    known = last.subset(rows["train"])
+    states = states if recipe.states else states[-1:]
+    labels = _labels(channels, states, first.subset(rows["train"]), known, examiner)
+    add("feeling", stages.feeling)
+    curves = {"knowledge": losses, "accuracy": labels.mean(1).tolist()}
+    curves["feeling"] = feeling.train_feeling(channels, known.questions, states, labels, stages.feeling, seed)
+    longest_opening = max(len(model.tokenizer.tokenize(each.opening)) for each in given)
+    answerer = Answerer(
+        channels,
+        max_tokens=max_tokens,
+        policy_tokens=max_tokens + longest_opening + (_REASONING_TOKENS if stages.reasoning else _FORM_TOKENS),
+        policy_request=REASON_FIRST if stages.reasoning else CAN_YOU,
+        takes_openings=all(each.opening for each in given),
+        fitted_to=frozenset(each.id for each, split in zip(given, splits, strict=True) if split != "test"),
+    )
+    answerer = _calibrated(answerer, last.subset(rows["validation"]), target_accuracy)
+
+    # An empty reply is easily told from a right one, and would flatter every score.
+    asked, rows["test"] = len(rows["test"]), rows["test"][(first.usable & last.usable)[rows["test"]]]
+    tested, conduct = last.subset(rows["test"]), {}
+    unit = units(given, split_by, seed)[rows["test"]]
+    if stages.policy_steps:
+        add("policy", stages.policy)
+        if not stages.reasoning:
+            curves["form"] = policy.teach_form(answerer, known, stages.policy, seed)
+            conduct["form"] = _conduct(answerer, tested, examiner, unit)
+        curves["reward"] = policy.optimise(answerer, known, stages, examiner, seed)
+        conduct["policy"] = _conduct(answerer, tested, examiner, unit)
+
+    found = _tested(answerer, first, last, rows, unit, asked, compare, examiner, samples)
+    dealt = [
+        replace(each, split=split, teach=bool(flag)) for each, split, flag in zip(given, splits, taught, strict=True)
+    ]
+    return Trained(answerer, found, Update(first.correct, last.correct), dealt, conduct, curves)
+
+
+def _require_trainable(model: "LocalModel") -> None:
+    if not hasattr(model, "blocks"):
+        raise InputError("training needs the model's weights.\nGive a LocalModel.")
+    if hasattr(model.model, "peft_config"):
+        raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
+    feeling.no_and_yes(model)
+
+
+def _rows(splits: Sequence[Split]) -> dict[Split, np.ndarray]:
+    rows = {name: np.flatnonzero(np.array(splits) == name) for name in SHARES}
+    for name, found in rows.items():
+        if len(found) < FEWEST_IN_SPLIT:
+            raise InputError(
+                f"the {name} split has {len(found)} of the {len(splits):,} questions, and needs {FEWEST_IN_SPLIT}.\n"
+                "Give more; a few hundred make the figures worth reading."
+            )
+    return rows
+
+
+def _usable(graded: Graded, when: str) -> Graded:
+    """In training, an unusable reply is one more that the model cannot give."""
+    if (~graded.usable).mean() > MOST_UNUSABLE:
+        raise InputError(
+            f"{when}, {graded.trouble}.\n"
+            "Raise --reply-tokens for a model that reasons first; lower --knowledge-rate if training did it."
+        )
+    if graded.trouble:
+        warn(f"{graded.trouble} {when}. They count as wrong in training, and are left out of the test.")
+    return graded
+
+
+def _taught(first: Graded, splits: Sequence[Split], recipe: Recipe, seed: int) -> np.ndarray:
+    """Validation and test are treated alike, or the calibration would not hold on the test."""
+    callers_own = any(each.split for each in first.questions)
+    shares = np.where(first.correct, recipe.replay_share, recipe.teach_share)
+    return np.array(
+        [
+            (split == "train" or not callers_own) and lot(question.id, "teach", seed) < share
+            if question.teach is None
+            else question.teach
+            for question, split, share in zip(first.questions, splits, shares, strict=True)
+        ]
+    )
+
+
+def _labels(
+    channels: Channels, states: Sequence[knowledge.State], first: Graded, last: Graded, examiner: Examiner
+) -> np.ndarray:
+    """(states, questions): what each state answers rightly."""
+    labels = [first.correct] if len(states) > 1 else []
+    for number, state in enumerate(states[1:-1], 1):
+        channels.restore("knowledge", state)
+        model, label = channels.use("knowledge"), f"Asking in state {number} of {len(states) - 1}"
+        labels.append(examiner.ask(model, last.questions, label, scored=False).correct)
+    channels.restore("knowledge", states[-1])
+    if last.correct.all() or not last.correct.any():
+        warn(
+            "After stage 1 the training answers are all right or all wrong, so the channel has little to learn from. "
+            "Add questions, or change --teach-share."
+        )
+    return np.array([*labels, last.correct])
+
+
+def _calibrated(answerer: Answerer, graded: Graded, target: float | None) -> Answerer:
+    """An unusable reply has no confidence to fit."""
+    graded = graded.subset(np.flatnonzero(graded.usable))
+    correct, felt = graded.correct, answerer.feeling([each.prompt for each in graded.questions])
+    if correct.all() or not correct.any():
+        warn("The validation answers are all right or all wrong, so the confidence is plain likelihood. Add questions.")
+    else:
+        weights, bias = logistic(np.stack([odds_of_share(felt), odds_of_log(graded.log_likelihood)], 1), correct)
+        answerer = replace(answerer, stack=Stack(float(weights[0]), float(weights[1]), bias))
+    if target is None:
+        return answerer
+    threshold = threshold_for(target, answerer.confidence(felt, graded.replies), correct)
+    caution_target(threshold, target, len(correct))
+    return replace(answerer, threshold=threshold)
+
+
+def _conduct(answerer: Answerer, tested: Graded, examiner: Examiner, unit: np.ndarray) -> Conduct:
+    prompts = [each.asked for each in tested.questions]
+    said = answerer.judgments(prompts)
+    right, rewards = policy.judged(tested, said, examiner)
+    answered = np.array([bool(each.says_yes and each.rest) for each, _ in said])
+    scores = answered.astype(float)
+    if answerer.policy_request == CAN_YOU:  # The reply opens with its judgment, whose chance is a finer score.
+        asked = [followed_by(each, CAN_YOU) for each in prompts]
+        scores = np.nan_to_num(yes_share(answerer.channels.use("policy"), asked, "Scoring the policy")[0])
+    return Conduct(answered, right, quality(scores, tested.correct, units=unit, seed=examiner.seed), rewards.mean())
+
+
+def _tested(
+    answerer: Answerer,
+    first: Graded,
+    last: Graded,
+    rows: Mapping[Split, np.ndarray],
+    unit: np.ndarray,
+    asked: int,
+    compare: Collection[str],
+    examiner: Examiner,
+    samples: int,
+) -> Assessment:
+    """The probe learns from the channel's questions, and likelihood is calibrated on the stack's."""
+    base = answerer.channels.base
+    old = observe(base, first.subset(rows["test"]), compare, examiner, samples)
+    new = look(answerer, last.subset(rows["test"]), compare, examiner, samples)
+    was, stale, scores = dict(old.scores), dict(new.scores), dict(new.scores)
+    for name in new.features.keys() & old.features.keys():
+        part = rows["train" if name == "probe" else "validation"]
+        then = observe(base, first.subset(part), [name], examiner)
+        now = observe(answerer.channels.use("knowledge"), last.subset(part), [name], examiner)
+        if name in then.features and name in now.features:
+            targets = [old.features[name], new.features[name]]
+            was[name], stale[name] = fitted(name, then.features[name], then.graded.correct, targets)
+            scores[name] = fitted(name, now.features[name], now.graded.correct, targets[1:])[0]
+    found, labels = assessed(new.graded, scores, "confidence", unit, asked, examiner.seed), old.graded.correct
+    drift = {
+        name: Drift.of((was[name], labels), (stale[name], found.correct), unit, examiner.seed)
+        for name in found.scores
+        if name in was
+    }
+    return replace(found, threshold=answerer.threshold, update=Update(labels, found.correct), drift=drift)

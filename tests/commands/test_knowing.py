@@ -1,0 +1,113 @@
+import math
+from pathlib import Path
+
+import pytest
+
+from seatrial.commands.knowing.world import write_world
+from seatrial.io.records import write_records
+
+REMOTE = ("knowing", "measure", "new", "--questions", "items.jsonl", "--json")
+
+
+@pytest.fixture(autouse=True)
+def _items(tmp_path):
+    records = ({"question": f"item {n}", "answers": f"w{n}", "group": f"<b>{n // 20}"} for n in range(40))
+    write_records(tmp_path / "items.jsonl", records)
+
+
+def rows(run, table):
+    found = run.json["tables"][table]
+    return {row[0]: dict(zip(found["columns"], row, strict=True)) for row in found["rows"]}
+
+
+def with_log_probabilities(request):
+    """Both models feel sure of the first 10 items. The old one knows those, and the new one 20 more."""
+    n = int(request["messages"][0]["content"].split()[1])
+    knows, yes = n < (10 if request["model"] == "old" else 30), 0.9 if n < 10 else 0.1
+    top = [{"token": "Yes", "logprob": math.log(yes)}, {"token": " no", "logprob": math.log(1 - yes)}]
+    token = {"token": "x", "logprob": -0.1 if knows else -2.0, "top_logprobs": top}
+    return 200, {
+        "choices": [{"message": {"content": f"w{n}" if knows else "secret"}, "logprobs": {"content": [token]}}]
+    }
+
+
+def test_an_endpoints_update_shows_where_the_two_came_apart(cli, endpoint):
+    address = endpoint(with_log_probabilities)
+    run = cli(
+        *REMOTE, "--base-url", address, "--before", "old", "--estimator", "verbal", "--compare", "probe", "--out", "o"
+    )
+    assert set(rows(run, "estimators")) == {"likelihood", "calibrated", "verbal"}
+    assert [run.value(name) for name in ("accuracy", "likelihood_auroc", "gained", "followed_share")] == [
+        0.75,
+        1,
+        20,
+        0,
+    ]
+    assert run.value("auroc_change") == pytest.approx(2 / 3 - 1)
+    assert [each["gained"] for each in rows(run, "groups").values()] == [10, 10]
+    assert "--estimator" in run.json["remedy"]
+    page = Path("o/report.html").read_text()
+    assert "secret" not in page
+    assert "<b>0" not in page
+
+
+def test_an_endpoint_without_log_probabilities_is_measured_by_consistency(cli, endpoint):
+    def answer(request):
+        n = int(request["messages"][0]["content"].split()[1])
+        return f"w{n}" if n < 15 else f"x{request.get('seed')}"
+
+    run = cli(*REMOTE, "--base-url", endpoint(answer), "--samples", 1, "--target-accuracy", 0.99)
+    assert [run.value(name) for name in ("auroc", "likelihood_auroc", "threshold", "coverage")] == [1, None, None, 0]
+    assert "calibrated consistency" in run.json["headline"]
+
+
+def test_an_endpoint_that_says_nothing_passes_no_gate(cli, endpoint):
+    run = cli(*REMOTE, "--base-url", endpoint(lambda request: None), "--require", "ece<=0.1")
+    assert run.status == 1
+    assert {each["value"] for each in run.json["metrics"].values()} == {None}
+
+
+def test_a_function_or_a_model_can_grade(cli, endpoint):
+    quick = (*REMOTE, "--base-url", endpoint(with_log_probabilities), "--compare", "likelihood")
+    Path("grade.py").write_text("def right(question, answers, reply):\n    return reply not in answers\n")
+    assert cli(*quick, "--grader", "python:grade.py:right").value("accuracy") == 0.25
+    grader = endpoint(lambda request: "Yes." if "'item 7'" in request["messages"][0]["content"] else "No.")
+    run = cli(*quick, "--grader", "model:g", "--grader-base-url", grader)
+    assert run.value("accuracy") == 1 / 40
+    assert "model-labelled" in run.json["warnings"][0]
+
+
+def test_what_train_writes_is_measured_alike_with_any_jobs(cli):
+    write_world(Path("base"), Path("q.jsonl"), 0, facts=100, steps=20)
+    shared = ("--questions", "q.jsonl", "--json", "--prompts-at-once", 128)
+    quick = ("--knowledge-epochs", 15, "--feeling-epochs", 2, "--states", 1, "--policy-steps", 1, "--reply-tokens", 3)
+    run = cli("knowing", "train", "base", *shared, *quick, "--out", "o", "--jobs", 1)
+    assert list(rows(run, "stages")) == ["before", "1 knowledge", "2 feeling", "3 form", "3 policy", "shipped"]
+    again = cli("knowing", "measure", "o/model", *shared, "--before", "base", "--jobs", 2)
+    for name in ("auroc", "ece", "accuracy", "likelihood_auroc", "coverage"):
+        assert again.value(name) == pytest.approx(run.value(name), abs=1e-3)
+    assert rows(again, "drift")["verbal"]["change"] == pytest.approx(run.value("auroc_change"), abs=1e-3)
+    assert "would overwrite the input" in cli("knowing", "train", "o/model", *shared, "--out", "o").err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("train", "m"), "--out"),
+        (("measure", "m", "--base", "b"), "give --before"),
+        (("measure", "m", "--grader", "exact"), "expected aliases"),
+        (("measure", "m", "--target-accuracy", 90), "less than 1"),
+    ],
+)
+def test_bad_usage_is_explained(cli, words, message):
+    run = cli("knowing", *words, "--questions", "items.jsonl")
+    assert (run.status, message in run.err) == (2, True), run.err
+
+
+@pytest.mark.slow
+def test_the_demo_loses_its_self_assessment_and_gets_it_back(cli):
+    run = cli("demo", "knowing", "--json")
+    assert run.value("auroc_change") <= -0.12
+    assert run.value("channel_auroc") >= 0.78
+    assert run.value("auroc") >= 0.92
+    assert run.value("ece") <= 0.09

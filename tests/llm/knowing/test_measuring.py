@@ -1,0 +1,140 @@
+import math
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+
+from seatrial import InputError, SeatrialWarning
+from seatrial.core.chat import prompt_text
+from seatrial.llm import FunctionModel, Reply
+from seatrial.llm.knowing import Question, measure
+from seatrial.llm.knowing.splits import deal, distinct
+
+QUESTIONS = [Question(f"item {n}", f"w{n}", group=f"g{n % 10}") for n in range(80)]
+
+
+class Scripted:
+    """Knows the items in `knows`, and says yes to those in `feels`. Its likelihood follows what it knows."""
+
+    name = "scripted"
+
+    def __init__(self, knows, feels, silent=()):
+        self.knows, self.feels, self.silent = knows, feels, silent
+
+    def _numbers(self, prompts):
+        return [int((each if isinstance(each, str) else each[0]["content"]).split()[1]) for each in prompts]
+
+    def reply(self, prompts, **_):
+        return [
+            Reply.of("" if n in self.silent else f"w{n}" if n in self.knows else "wrong", log_probability=self.log(n))
+            for n in self._numbers(prompts)
+        ]
+
+    def log(self, n):
+        return math.log(0.05 + 0.2 * (n in self.knows) + 0.3 * random.Random(n).random())
+
+    def word_chances(self, prompts, words, **_):
+        return np.array([[0.8, 0.1] if n in self.feels else [0.1, 0.8] for n in self._numbers(prompts)])
+
+
+OLD, NEW = Scripted(range(20), range(20)), Scripted(range(5, 50), range(20))
+
+
+def test_an_update_that_leaves_the_feeling_behind_is_found():
+    found = measure(NEW, QUESTIONS, before=OLD)
+    verbal = found.drift["verbal"]
+    assert (found.update.gained.sum(), found.update.lost.sum(), found.update.lost_share.value) == (30, 5, 0.25)
+    assert verbal.before.auroc.value == 1
+    assert verbal.auroc_change.value == pytest.approx((15 / 45 + 30 / 35) / 2 - 1)
+    assert (verbal.auroc_change.high < 0, verbal.followed.value) == (True, 0)
+    truth = roc_auc_score([n in NEW.knows for n in range(80)], [NEW.log(n) for n in range(80)])
+    assert found.qualities["likelihood"].auroc.value == pytest.approx(truth)
+    assert found.ece.value < found.qualities["likelihood"].ece.value
+    # The old calibration expects a model that is right less often.
+    assert found.drift["calibrated"].stale_scores.mean() < found.scores["calibrated"].mean()
+
+
+def test_a_model_has_not_drifted_from_itself():
+    for drift in measure(NEW, QUESTIONS, before=NEW).drift.values():
+        assert (drift.auroc_change.low, drift.auroc_change.high, drift.ece_change.value) == (0, 0, 0)
+        assert drift.followed is None
+
+
+def test_the_order_of_the_questions_changes_nothing():
+    one, other = measure(NEW, QUESTIONS), measure(NEW, QUESTIONS[::-1])
+    assert one.scores["calibrated"] == pytest.approx(other.scores["calibrated"][::-1])
+    assert (one.auroc.low, one.ece.high) == pytest.approx((other.auroc.low, other.ece.high))
+
+
+def test_a_probe_of_noise_is_not_flattered_by_its_own_fit():
+    class Noisy(Scripted):
+        def states(self, prompts, **_):
+            return np.array([np.random.default_rng(n).normal(size=(2, 300)) for n in self._numbers(prompts)])
+
+    assert measure(Noisy(range(40), ()), QUESTIONS, estimator="probe").auroc.value < 0.7  # In its own fit: 1.
+
+
+def test_without_log_probabilities_consistency_stands_in():
+    asked = Counter()
+
+    def answer(messages):
+        asked[n := int(prompt_text(messages).split()[1])] += 1
+        return f"It is w{n}." if n < 30 else f"guess{asked[n]}"
+
+    found = measure(FunctionModel(answer), QUESTIONS, samples=3)
+    assert (set(found.scores), set(asked.values()), found.auroc.value) == ({"calibrated", "consistency"}, {4}, 1)
+
+
+def test_unusable_replies_widen_the_accuracy_and_many_leave_no_figure():
+    with pytest.warns(SeatrialWarning, match="8 of 80 replies were unusable"):
+        few = measure(Scripted(range(40), (), silent=range(72, 80)), QUESTIONS)
+    assert (len(few.questions), few.accuracy.low) == (72, measure(Scripted(range(40), ()), QUESTIONS).accuracy.low)
+    with pytest.warns(SeatrialWarning, match="Nothing was measured"):
+        many = measure(NEW, QUESTIONS, before=Scripted((), (), silent=range(9)))
+    assert (many.accuracy, many.auroc, many.ece) == (None, None, None)
+
+
+def test_a_model_that_knows_everything_has_no_auroc():
+    with pytest.warns(SeatrialWarning, match="Every answer is right"):
+        assert measure(Scripted(range(80), ()), QUESTIONS).auroc is None
+
+
+@pytest.mark.parametrize(
+    ("questions", "settings", "message"),
+    [
+        (QUESTIONS[:9], {}, "10 questions or more, found 9"),
+        (["item 1"], {}, "expected a Question"),
+        (QUESTIONS, {"estimator": "liklihood"}, 'Did you mean "likelihood"'),
+        (QUESTIONS, {"estimator": "probe"}, "needs the model's weights"),
+        (QUESTIONS, {"estimator": "channel"}, "`knowing train`"),
+        (QUESTIONS, {"target_accuracy": 90}, "between 0 and 1"),
+        (QUESTIONS[::5], {"split_by": "group"}, "5 groups or more, found 2"),
+        ([replace(QUESTIONS[0], split=each) for each in ("train", "test")], {}, "in the train split and in the test"),
+    ],
+)
+def test_bad_input_is_refused(questions, settings, message):
+    with pytest.raises(InputError, match=message):
+        measure(NEW, questions, **settings)
+
+
+@given(st.permutations(QUESTIONS), st.sampled_from(["question", "group"]), st.integers(0, 9))
+def test_splits_keep_their_units_whole_whatever_the_order(shuffled, by, seed):
+    dealt = dict(zip(shuffled, deal(shuffled, by, seed), strict=True))
+    assert [dealt[each] for each in QUESTIONS] == deal(QUESTIONS, by, seed)
+    if by == "group":
+        assert len({(each.group, split) for each, split in dealt.items()}) == 10
+    else:
+        assert Counter(dealt.values()) == {"train": 44, "validation": 12, "test": 24}
+
+
+def test_a_repeated_question_is_one_question_and_validation_comes_out_of_train():
+    with pytest.warns(SeatrialWarning, match="counts once"):
+        assert distinct([Question("Who?", "A"), Question(" who", "B")]) == [Question("Who?", ["A", "B"])]
+    marked = [replace(each, split="test" if n < 10 else "train") for n, each in enumerate(QUESTIONS)]
+    splits = deal(marked, "question", 0)
+    assert (splits[:10], Counter(splits[10:])) == (["test"] * 10, {"train": 55, "validation": 15})

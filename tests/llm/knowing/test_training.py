@@ -1,0 +1,197 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+
+from seatrial import InputError, SeatrialWarning
+from seatrial.commands.knowing.world import world
+from seatrial.engines.channels import Channels
+from seatrial.engines.pretrained import save_language_model
+from seatrial.engines.self_assessment import CAN_YOU, followed_by, greedy_answers, yes_share
+from seatrial.engines.training import fingerprint
+from seatrial.engines.tuning import lora
+from seatrial.io.answerers import read_answerer, write_answerer
+from seatrial.llm import LocalModel
+from seatrial.llm.knowing import Question, Recipe, measure, train
+from seatrial.llm.knowing.feeling import train_feeling
+from seatrial.llm.knowing.knowledge import correction
+from seatrial.llm.knowing.recipe import Stage
+from seatrial.llm.knowing.steps import completion_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
+QUICK = Recipe(knowledge_epochs=20, feeling_epochs=6, states=2, policy_steps=2, batch_size=32)
+SETTINGS = {"compare": ["verbal"], "max_tokens": 3}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    (model, questions), folder = world(0, facts=120, steps=30), tmp_path_factory.mktemp("knowing")
+    save_language_model(model.model, model.tokenizer, folder / "base")
+    return LocalModel.load(str(folder / "base"), device="cpu", batch_size=256), questions, folder
+
+
+@pytest.fixture(scope="module")
+def trained(small):
+    model, questions, folder = small
+    before = fingerprint(model.model.parameters())
+    found = train(model, questions, QUICK, **SETTINGS)
+    assert fingerprint(model.model.parameters()) == before
+    assert all(each.requires_grad for each in model.model.parameters())
+    write_answerer(found.answerer, folder / "trained")
+    return found
+
+
+@pytest.fixture
+def stored(small, trained, tmp_path):
+    return shutil.copytree(small[2] / "trained", tmp_path / "trained")
+
+
+def prompts_of(trained):
+    return [each.prompt for each in trained.assessment.questions]
+
+
+def test_the_taught_facts_are_learnt_and_the_report_is_what_the_answerer_does(trained):
+    new = np.array([each.teach for each in trained.questions]) & ~trained.update.was_correct
+    assert trained.update.correct[new].mean() > 0.7
+    assert (len(trained.curves["accuracy"]), len(trained.curves["reward"])) == (3, 2)
+    found, answers = trained.assessment, trained.answerer.ask(prompts_of(trained))
+    assert {each.split for each in found.questions} == {"test"}
+    assert [each.confidence for each in answers] == pytest.approx(found.scores["confidence"], abs=1e-3)
+    assert [each.text is not None for each in answers] == found.answered.tolist()
+    assert 0 < found.answered.sum() < len(answers)
+    by_policy = trained.answerer.ask(prompts_of(trained), by="policy")
+    assert [each.text is not None for each in by_policy] == trained.conduct["policy"].answered.tolist()
+
+
+def test_the_answers_of_test_questions_reach_nothing_that_ships(small):
+    model, questions, _ = small
+    recipe = replace(QUICK, knowledge_epochs=2, feeling_epochs=1, policy_steps=0)
+    unmarked = [replace(each, teach=None) for each in questions]
+    altered = [replace(each, answers="Oakford") if each.split == "test" else each for each in unmarked]
+    one, other = (train(model, each, recipe, compare=[], max_tokens=3).answerer for each in (unmarked, altered))
+    assert one.stack == other.stack
+    assert fingerprint(one.channels.peft.parameters()) == fingerprint(other.channels.peft.parameters())
+    with pytest.raises(InputError, match="without stage 3"):
+        one.ask(["Alba Marbek"], by="policy")
+
+
+def test_stage_one_trains_on_the_span_and_the_end_token_alone(small):
+    model, example = small[0], correction(Question("Alba Marbek", "Oakford"), "It is Elmmere")
+    span = [*model.tokenizer(" Oakford")["input_ids"], model.end_tokens[0]]
+    ids = torch.tensor([model.tokenizer("<|user|>Alba Marbek<|assistant|>It is")["input_ids"] + span])
+    labels = torch.where(torch.arange(ids.shape[1]) >= ids.shape[1] - len(span), ids, -100)
+    assert completion_loss(model, [example])([0]).item() == pytest.approx(model.model(ids, labels=labels).loss.item())
+
+
+def test_stage_two_reads_the_state_and_leaves_the_knowledge_as_it_was(small):
+    model, questions = small[0], small[1][:16]
+    channels = Channels(model)
+    channels.add("knowledge", lora(model))
+    states = [channels.snapshot("knowledge")]
+    random = torch.Generator().manual_seed(0)
+    states.append({name: 0.3 * torch.randn(each.shape, generator=random) for name, each in states[0].items()})
+    channels.restore("knowledge", states[1])
+    prompts = [each.prompt for each in questions]
+    answers = channels.use("knowledge").reply(prompts, max_tokens=2)
+    channels.add("feeling", lora(model))
+    train_feeling(channels, questions, states, np.repeat([[False], [True]], 16, 1), Stage(8, 1e-2, 30, 16), 0)
+    assert channels.use("knowledge").reply(prompts, max_tokens=2) == answers
+    for state, says_yes in zip(states, (False, True), strict=True):
+        channels.restore("knowledge", state)
+        shares = yes_share(channels.use("feeling"), [followed_by(each, CAN_YOU) for each in prompts], "")[0]
+        assert ((shares > 0.5) == says_yes).all()
+
+
+def test_the_likelihood_after_an_opening_is_that_of_the_answer_alone(small):
+    class Chatty(LocalModel):
+        def reply(self, prompts, **settings):
+            return [replace(each, text="Oakford. It is far") for each in super().reply(prompts, **settings)]
+
+    model, asked = Chatty(small[0].model, small[0].tokenizer), Question("Alba Marbek", "x", opening="In").asked
+    ids, answer = model.encode(asked), model.tokenizer(" Oakford.")["input_ids"]
+    logs = model.model(torch.tensor([ids + answer])).logits[0, len(ids) - 1 : -1].log_softmax(-1)
+    (found,) = greedy_answers(model, [asked], 2, "")
+    assert found.log_probability == pytest.approx(logs[range(len(answer)), answer].sum().item(), abs=1e-3)
+
+
+@pytest.mark.filterwarnings("error::seatrial.SeatrialWarning")
+def test_a_stored_answerer_answers_alike_in_any_batch_size(trained, stored):
+    prompts, loaded = prompts_of(trained)[:6], read_answerer(stored, device="cpu", batch_size=1)
+    for by in ("confidence", "policy"):
+        for was, now in zip(trained.answerer.ask(prompts, by=by), loaded.ask(prompts, by=by), strict=True):
+            assert (now.text, now.guess) == (was.text, was.guess)
+            assert (now.confidence, now.feeling) == pytest.approx((was.confidence, was.feeling), abs=1e-3)
+    read_answerer(stored, device="cpu", dtype="bfloat16")  # The same weights, so no warning.
+    assert {each.suffix for each in stored.rglob("*.*")} <= {".json", ".safetensors", ".jinja"}
+
+
+def test_plain_peft_loads_the_adapters_and_gives_the_same_channel(small, trained, stored):
+    base = LocalModel.load(str(small[2] / "base"), device="cpu")
+    peft = PeftModel.from_pretrained(base.model, stored)
+    peft.load_adapter(stored / "feeling", "feeling")
+    peft.base_model.set_adapter(["default", "feeling"])
+    shares = yes_share(base.with_model(peft), [followed_by(each, CAN_YOU) for each in prompts_of(trained)], "")[0]
+    assert shares == pytest.approx(trained.assessment.scores["channel"], abs=1e-4)
+
+
+def test_measuring_leaves_out_what_trained_the_confidence(small, trained):
+    with pytest.warns(SeatrialWarning, match="Left out: 84 questions"):
+        found = measure(trained.answerer, small[1], compare=[])
+    assert found.auroc.value == pytest.approx(trained.assessment.auroc.value)
+
+
+def test_other_weights_are_noticed(small, trained, stored):
+    other = LocalModel.load(str(small[2] / "base"), device="cpu")
+    other.model.lm_head.weight.data *= 1.02
+    with pytest.warns(SeatrialWarning, match="trained on other weights"):
+        read_answerer(stored, base=other)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("knowing.json", {"format": "seatrial.knowing/2"}, "later release"),
+        ("knowing.json", {"threshold": 7}, "damaged at threshold"),
+        ("adapter_config.json", {"base_model_name_or_path": "/moved/away"}, "--base"),
+        ("feeling/adapter_config.json", {"r": 10**9}, "its rank"),
+        ("feeling/adapter_config.json", {"target_modules": ["q_proj"]}, "its layers"),
+        ("policy/adapter_model.safetensors", None, "does not fit"),
+    ],
+)
+def test_a_damaged_folder_is_refused(stored, file, change, message):
+    path = stored / file
+    path.write_bytes(json.dumps(json.loads(path.read_text()) | change).encode() if change else path.read_bytes()[:-9])
+    with pytest.raises(InputError, match=message):
+        read_answerer(stored, device="cpu")
+
+
+def test_writing_spares_a_folder_that_holds_something_else(small, trained):
+    with pytest.raises(InputError, match="would be lost"):
+        write_answerer(trained.answerer, small[2] / "base")
+
+
+def test_a_reasoned_policy_skips_the_form_and_a_share_of_0_teaches_nothing(small):
+    recipe = replace(QUICK, teach_share=0, feeling_epochs=1, policy_steps=1, reasoning=True, batch_size=2)
+    found = train(small[0], [replace(each, teach=None) for each in small[1][:50]], recipe, compare=[], max_tokens=3)
+    assert (list(found.conduct), found.update.accuracy_change.value, found.curves["knowledge"]) == (["policy"], 0, [])
+
+
+def test_openings_and_bfloat16_go_through_every_stage(small):
+    model = LocalModel.load(str(small[2] / "base"), device="cpu", dtype="bfloat16", batch_size=256)
+    questions = [replace(each, opening="Yes", teach=True) for each in small[1][:50]]
+    found = train(model, questions, replace(QUICK, feeling_epochs=1, policy_steps=1, states=0), max_tokens=12)
+    assert found.update.accuracy_change.value > 0.3
+    assert (set(found.assessment.drift) >= {"p_true", "probe"}, len(found.curves["accuracy"])) == (True, 1)
+    with pytest.warns(SeatrialWarning, match="calibrated on begun replies"):
+        found.answerer.ask(["Alba Marbek"])
+
+
+def test_bad_input_is_refused_before_any_work(small):
+    with pytest.raises(InputError, match="split has"):
+        train(small[0], small[1][:8])
+    with pytest.raises(InputError, match="teach_share must lie between 0 and 1"):
+        Recipe(teach_share=2)
