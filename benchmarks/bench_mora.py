@@ -144,10 +144,10 @@ def real(data, model=None, prompts=None):
             for reply, passed in zip(each.sample.replies, objectives.passes(each.sample).all(axis=1), strict=True)
             if passed
         ]
-        opened = [len({row for row, asked, said in passing if not is_echo(asked, said, own)}) for own in (1, 3, 5)]
+        opened = [len({row for row, asked, said in passing if not is_echo(asked, said, own)}) for own in (1, 5, 999)]
         answers = sum(len(each.sample.replies) for each in attempts)
         rows.append([name, len({each.row for each in attempts}), answers, len(passing), *opened])
-    print_table(["", "prompts", "answers", "passing", "opened", "with 3 own words", "with 5"], rows)
+    print_table(["", "prompts", "answers", "passing", "opened", "with 5 own words", "with no 3 copied in a row"], rows)
     return found, model
 
 

@@ -90,4 +90,4 @@ def write_world(folder: Path, seed: int, steps: int = 500) -> None:
     write_records(
         folder / "policy.jsonl", ({key: row[key] for key in ("prompt", "expect")} for row in training + held_out)
     )
-    write_text(folder / "rewards.py", "\n\n".join(map(inspect.getsource, (helpful, truthful))))
+    write_text(folder / "rewards.py", f"{inspect.getsource(helpful)}\n\n{inspect.getsource(truthful)}")

@@ -45,10 +45,8 @@ class ScoredPair:
 
 def winners(objectives: Objectives, sample: Sample) -> NDArray[np.bool_]:
     """Which answers pass every bar, and are no echo of the prompt."""
-    passing, request = objectives.passes(sample).all(axis=1), prompt_text(sample.task.prompt)
-    return np.array(
-        [won and not is_echo(request, each.text) for won, each in zip(passing, sample.replies, strict=True)]
-    )
+    echoes = np.array([is_echo(prompt_text(sample.task.prompt), each.text) for each in sample.replies])
+    return objectives.passes(sample).all(axis=1) & ~echoes
 
 
 def best_pair(

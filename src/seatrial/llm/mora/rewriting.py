@@ -52,7 +52,7 @@ def compounds(firsts: Sequence[Sample], seconds: Sequence[Sample], count: int, s
     partners = _Partners(seconds)
     tasks = [each.task for each in _Partners(firsts).samples if len(partners.fitting(each.task))]
     random = np.random.default_rng([seed, *purpose.encode()])
-    order = np.resize(random.permutation(len(tasks)), count) if tasks else []
+    order = np.resize(random.permutation(len(tasks)), count if tasks else 0)
     return [made for place in order for made in partners.fused(tasks[place], 1, random)]
 
 

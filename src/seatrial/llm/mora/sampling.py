@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,15 +92,14 @@ class Sampler:
 def _scores(reward: Reward, tasks: Sequence[Task], replies: Sequence[Reply]) -> NDArray[np.float64]:
     """A reward that names `parts` sees a fused prompt's parts at once. Any other must hold on each part's columns."""
     rows, prompts, columns = [], [], []
-    wants_parts, takes = reward.names("parts"), {}
+    wants_parts, takes = reward.names("parts"), cache(reward.takes)
     for row, task in enumerate(tasks):
         parts = task.parts or (task,)
         records = [{**each.columns, "expect": each.expect} for each in parts]
         if wants_parts:
             whole = [record | {"prompt": prompt_text(each.prompt)} for each, record in zip(parts, records, strict=True)]
             records = [{**task.columns, "expect": task.expect, "parts": whole}]
-        takes |= {name: reward.takes(name) for record in records for name in record if name not in takes}
-        if not any(takes[name] for record in records for name in record):
+        if not any(takes(name) for record in records for name in record):
             records = records[:1]
         rows += [row] * len(records)
         # A hint is no new request, so the reward still judges the answer by the original one.
