@@ -30,7 +30,7 @@ from seatrial.federated.routing.frontier import TestSet, area
 from seatrial.federated.routing.log import Log, as_log
 from seatrial.federated.routing.policy import choose, cost_weights
 
-SETS, KINDS, SPLITS = ("mmlu-pro", "zeroeval"), ("ridge", "kmeans", "mlp"), 8
+SETS, KINDS, SPLITS = ("zeroeval", "mmlu-pro"), ("ridge", "kmeans", "mlp"), 8
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MODEL_SECONDS = 0.1
 
@@ -111,19 +111,19 @@ def federation(data: Path) -> None:
 
 
 def gain(data: Path, embedding: str = "hashing") -> None:
-    """Eight splits leave the gain over the blind router uncertain, so here are more. Also: do budgets hold?"""
+    """The ridge router's gain, and what it spends on test queries under a budget midway between the models' costs."""
     rows = []
     for name in SETS:
         gains, spent = [], []
-        for seed in range(3 * SPLITS):
+        for seed in range(SPLITS):
             train, test = split(embedded(data, name, embedding), seed)
             router = Router(embedding="vectors", seed=seed).fit(train)
             gains.append(router.score(test.log) - blind_area(router, test))
             budget = float(np.sqrt(test.cost.mean(axis=0).min() * test.cost.mean(axis=0).max()))
             chosen = np.searchsorted(test.log.models, router.predict(test.log.vectors, budget=budget))
             spent.append(test.cost[np.arange(len(chosen)), chosen].mean() / budget)
-        rows.append([name, mean_and_error(gains[:SPLITS]), mean_and_error(gains), np.median(spent), max(spent)])
-    print_table([embedding, "over blind, 8 splits", "24 splits", "spent / budget: median", "most"], rows)
+        rows.append([name, mean_and_error(gains), np.median(spent), max(spent)])
+    print_table([embedding, "over blind", "spent / budget: median", "most"], rows)
 
 
 def encoder(data: Path) -> None:

@@ -127,7 +127,7 @@ def test_the_official_client_is_routed_by_budget_and_gets_a_stream_as_it_comes(s
     assert serve.models.seen[0][0] == {"model": "coder", "messages": history + parts, "temperature": 0.3}
     assert served.chat.create(**ASK, extra_body={"routing": {"budget": 0.11}}).model == "tiny"
     assert "routing" not in serve.models.seen[1][0]
-    assert served.client.completions.create(model="auto", prompt=CODE).model == "coder"
+    assert served.http.post("/completions", json={"prompt": CODE}).json()["model"] == "coder"
     assert [model.id for model in served.client.models.list()] == ["auto"]
     assert served.http.post("/route", json=ASK).json()["ranking"] == router.rank([CODE], budget=3)[0].tolist()
 

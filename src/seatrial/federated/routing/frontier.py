@@ -68,8 +68,6 @@ def measure_frontier(router: "Router", log: Any, *, budget: float | None = None,
 class TestSet:
     """Queries with an outcome at every model."""
 
-    __test__ = False
-
     log: Log
     quality: Floats
     cost: Floats
