@@ -1,5 +1,6 @@
 import runpy
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,15 +17,21 @@ def assert_gated_and_passed(run):
     assert all(check["result"]["figures"] for check in run.json["checks"])
 
 
-def test_the_tabular_release_passes_and_uses_every_command_of_the_base_install(cli, example):
+def test_the_tabular_release_passes_on_the_base_install(cli, example):
     assert_gated_and_passed(cli("check", "suite.toml", "--json"))
-    used = {check.entry.name for check in read_suite(example / "suite.toml", {}).checks}
-    assert used == {entry.name for entry in registry.BUILT_IN if entry.extra is None}
+    assert not any(check.entry.extra for check in read_suite(example / "suite.toml", {}).checks)
+
+
+def test_every_method_has_a_check_in_one_of_the_releases():
+    suites = [tomllib.loads(path.read_text()) for path in EXAMPLES.glob("*/suite.toml")]
+    used = {check["command"].split()[0] for suite in suites for check in suite["check"]}
+    assert used == {entry.name.split()[0] for entry in registry.BUILT_IN}
 
 
 @pytest.mark.slow
 def test_the_assistant_release_passes(cli, tmp_path):
-    for name in ("prepare.py", "suite.toml"):
-        shutil.copy(EXAMPLES / "assistant" / name, tmp_path)
+    for path in (EXAMPLES / "assistant").glob("*.*"):
+        if path.is_file():
+            shutil.copy(path, tmp_path)
     runpy.run_path("prepare.py", run_name="__main__")
     assert_gated_and_passed(cli("check", "suite.toml", "--json"))

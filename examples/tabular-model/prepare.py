@@ -28,6 +28,12 @@ def main() -> None:
     train.to_csv(BUILD / "train.csv", index=False)
     test.to_csv(BUILD / "test.csv", index=False)
 
+    # Two labs measured the same tumours; half of the case numbers are known to both, and the row order is lost.
+    cases = train.assign(case=train.index.astype("string").where(np.arange(len(train)) % 2 == 0))
+    for seed, lab in enumerate(("mean", "worst")):
+        columns = ["case", *(name for name in features if name.startswith(lab))]
+        cases[columns].sample(frac=1, random_state=seed).to_csv(BUILD / f"lab-{lab}.csv", index=False)
+
     network = MLPClassifier((32, 16), alpha=1.0, max_iter=1000, random_state=0)
     model = make_pipeline(StandardScaler(), network).fit(train[features], train["diagnosis"])
     save_if_changed(model, BUILD / "model.skops", test[features])
