@@ -41,7 +41,9 @@ def connect(kind: Any, address: Address, tls: ssl.SSLContext | None, interceptor
     """One of Flower's clients, without its retries, which never give up. `own` addresses bypass any web proxy."""
     client = kind(f"{'https' if tls else 'http'}://{address}", interceptors=interceptors, verify=tls or False)
     client.close()
-    client._client = httpx.Client(verify=tls or False, timeout=_REQUEST_SECONDS, trust_env=not own)
+    # The SuperLink closes a connection after 5 idle seconds, and httpx would reuse one until that same moment.
+    limits = httpx.Limits(keepalive_expiry=2)
+    client._client = httpx.Client(verify=tls or False, timeout=_REQUEST_SECONDS, trust_env=not own, limits=limits)
     return client
 
 
