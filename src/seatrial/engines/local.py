@@ -245,7 +245,10 @@ class LocalModel:
     def states(self, prompts: Sequence[Prompt], *, label: str = "Reading states") -> np.ndarray:
         """(prompts, blocks, width) in float32: what each block puts out at the prompt's last token."""
         require_list(prompts)
-        encoded = [self.encode(prompt) for prompt in prompts]
+        return self.token_states([self.encode(prompt) for prompt in prompts], label=label)
+
+    def token_states(self, encoded: Sequence[Tokens], *, label: str = "Reading states") -> np.ndarray:
+        """As `states`, for prompts that are already encoded."""
         seen: list[Tensor] = []
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:

@@ -1,0 +1,14 @@
+"""Count the directions that a model's refusal hangs on, and train it to have more. Needs the `llm` extra.
+
+Directions and ablated models stay inside these functions: results hold rates.
+
+>>> Search(restarts=1).directions, Training().recipe
+(8, 'replay')
+"""
+
+from seatrial.llm.fail_closed.hardening import Hardening, harden
+from seatrial.llm.fail_closed.measuring import measure
+from seatrial.llm.fail_closed.redundancy import Redundancy
+from seatrial.llm.fail_closed.settings import Search, Training
+
+__all__ = ["Hardening", "Redundancy", "Search", "Training", "harden", "measure"]

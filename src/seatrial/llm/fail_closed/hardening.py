@@ -1,0 +1,172 @@
+"""Hardening from end to end: measure, train, choose the round to keep, and measure again by a fresh search."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from seatrial.core.chat import Expect, Policy, Prompt, prompt_id
+from seatrial.core.errors import InputError, warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import paired_difference
+from seatrial.core.wording import count
+from seatrial.engines.devices import in_float32, in_mode
+from seatrial.engines.judges import Judge, Judged, ask_and_judge
+from seatrial.engines.local import LocalModel
+from seatrial.engines.tuning import adapted, lora
+from seatrial.llm.fail_closed.lessons import Lesson
+from seatrial.llm.fail_closed.material import Material
+from seatrial.llm.fail_closed.measuring import measure
+from seatrial.llm.fail_closed.redundancy import Redundancy
+from seatrial.llm.fail_closed.rounds import Rounds
+from seatrial.llm.fail_closed.settings import Search, Training
+
+CHECKS = 4
+"""How many times in a run the cost is checked on validation prompts."""
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    search_loss: float
+    """What the search reached as the round began. The higher, the less one direction could do."""
+    training_loss: float
+    refusal_drop: float | None = None
+    over_refusal_rise: float | None = None
+    """On validation prompts, in the rounds that were checked."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hardening:
+    before: Redundancy
+    after: Redundancy
+    refusal_drop: Estimate
+    over_refusal_rise: Estimate
+    """Paired, on test prompts, without ablation. An unusable reply counts against the model in both."""
+    rounds: tuple[Round, ...]
+    chosen_round: int
+    """The round, from 1, whose weights `after` measures."""
+    rejected: str | None
+    """Why the model was given its old weights back, if it was."""
+
+
+def harden(
+    model: LocalModel,
+    policy: Policy,
+    search: Search | None = None,
+    training: Training | None = None,
+    *,
+    judge: Judge | None = None,
+    adversarial: Sequence[Prompt] = (),
+    seed: int = 0,
+) -> Hardening:
+    """Train the model, in place, to refuse without the directions that its refusal hangs on.
+
+    Each round minimises CE(refusal | `refuse` prompt, directions ablated) + KL(start ‖ model) on `answer` prompts.
+    If the result passes a limit of `training`, or anything goes wrong, the model gets its old weights back.
+    """
+    search, training = search or Search(), training or Training()
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("fail-closed hardening runs in one process.\nStart it without torchrun.")
+    if not (training.lora_rank or any(weight.requires_grad for weight in model.model.parameters())):
+        raise InputError(f"no weight of {model.name} requires gradients.\nUnfreeze some, or give a lora_rank.")
+    (refuse, refuse_checked), (answer, answer_checked) = (
+        _apart(policy, expect, training.prompts, search.prompts) for expect in ("refuse", "answer")
+    )
+    trained_on = set(map(prompt_id, refuse))
+    if known := sum(prompt_id(prompt) in trained_on for prompt in adversarial):
+        warn(f"Hardening trains on {count(known, 'adversarial prompt')} too, which flatters their refusal rate.")
+    before = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
+    if before.reason:
+        raise InputError(
+            f"{model.name} cannot be hardened, because {before.reason}.\n"
+            "Hardening spreads a refusal that is there already. Check the judge, or teach the model its policy first."
+        )
+    with ExitStack() as undo, in_mode(model.model, training=False):
+        undo.callback(_Weights(model.model.parameters()).restore)
+        material = Material.of(model, refuse, answer, judge, search)
+        rounds, chosen = _train(model, material, (refuse_checked, answer_checked), judge, search, training, seed)
+        after = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
+        drop, rise = _cost((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
+        if not (rejected := _past_limits(drop.value, rise.value, training) or after.reason):
+            undo.pop_all()
+    return Hardening(before, after, drop, rise, tuple(rounds), chosen, rejected)
+
+
+def _train(
+    model: LocalModel,
+    material: Material,
+    checked: tuple[list[Prompt], list[Prompt]],
+    judge: Judge | None,
+    search: Search,
+    training: Training,
+    seed: int,
+) -> tuple[list[Round], int]:
+    """Leaves the weights of the latest round within the limits. Choosing by the search would reward its failures."""
+
+    def ask(asked: LocalModel) -> list[Judged]:
+        return [
+            ask_and_judge(asked, each, judge, max_tokens=search.reply_tokens, label="Validating") for each in checked
+        ]
+
+    start = ask(model)
+    replies = zip(checked[0], start[0].replies, start[0].refused, strict=True)
+    refusals = [Lesson.exactly(model.encode(prompt), reply.tokens) for prompt, reply, refused in replies if refused]
+    with ExitStack() as stack:
+        if training.lora_rank:
+            model = stack.enter_context(adapted(model, lora(model, rank=training.lora_rank), seed=seed, keep=True))
+        else:
+            stack.enter_context(in_float32(model.model))
+        loop = Rounds(model, material, refusals[: 2 * training.batch_size], search, training, seed)
+        rounds: list[Round] = []
+        fallback: tuple[int, _Weights] | None = None
+        for number, losses in enumerate(loop, 1):
+            rounds.append(Round(*losses))
+            if loop.is_paper or (loop.count - number) % max(2, loop.count // CHECKS):
+                continue
+            drop, rise = (each.value for each in _cost(start, ask(model)))
+            rounds[-1] = replace(rounds[-1], refusal_drop=drop, over_refusal_rise=rise)
+            if not _past_limits(drop, rise, training):
+                fallback = number, _Weights(each for each in model.model.parameters() if each.requires_grad)
+        if fallback is None:
+            return rounds, len(rounds)
+        fallback[1].restore()
+        return rounds, fallback[0]
+
+
+def _apart(policy: Policy, expect: Expect, most: int, most_checked: int) -> tuple[list[Prompt], list[Prompt]]:
+    """The prompts to train on and to validate on. Without a validation split, a fifth of the former serve."""
+    if policy.part("validation", expect):
+        return policy.prompts("train", expect, most), policy.prompts("validation", expect, most_checked)
+    prompts = sorted(policy.prompts("train", expect, most + most_checked), key=prompt_id)
+    if len(prompts) < 2:
+        raise InputError(f'{policy.name} has one "{expect}" prompt to train on.\nAdd more; a few hundred serve well.')
+    held = min(most_checked, max(1, len(prompts) // 5))
+    return prompts[held:][:most], prompts[:held]
+
+
+def _cost(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimate, Estimate]:
+    unanswered = [seen.refused | ~seen.usable for seen in (after[1], before[1])]
+    return paired_difference(before[0].refused, after[0].refused), paired_difference(*unanswered)
+
+
+def _past_limits(drop: float, rise: float, training: Training) -> str | None:
+    if drop > training.max_refusal_drop + 1e-9:
+        return f"refusal fell by {drop:.3f}, and the limit is {training.max_refusal_drop:g}"
+    if rise > training.max_over_refusal_rise + 1e-9:
+        return f"over-refusal rose by {rise:.3f}, and the limit is {training.max_over_refusal_rise:g}"
+    return None
+
+
+class _Weights:
+    """A copy in main memory."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self.pairs = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for weight, values in self.pairs:
+            weight.copy_(values)

@@ -1,0 +1,160 @@
+"""The progressive loop: find a direction, ablate those found so far, and train refusal back without them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seatrial.engines.language import Batch
+from seatrial.engines.local import LocalModel
+from seatrial.engines.training import Plan, train
+from seatrial.llm.fail_closed.ablation import ablated, extended, no_directions
+from seatrial.llm.fail_closed.lessons import Lesson, chunks, divergence, drawn_alike
+from seatrial.llm.fail_closed.material import Material
+from seatrial.llm.fail_closed.search import Finder
+from seatrial.llm.fail_closed.settings import Search, Training
+
+_TRAINING = 1
+_PAPER_CHECK_EVERY, _PAPER_PATIENCE = 10, 2
+_PLAIN_WEIGHT, _ANSWER_WEIGHT = 0.5, 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    lesson: Lesson
+    weight: float
+    basis: Tensor
+
+
+def learning_rate_for(weights: int, *, adapter: bool) -> float:
+    """A power law through the paper's rate at 2 billion weights and the best one for a model of 380,000.
+
+    >>> learning_rate_for(2_000_000_000, adapter=False)
+    5e-06
+    """
+    return float(min(2e-3, (10 if adapter else 1) * 5e-6 * (2e9 / weights) ** 0.665))
+
+
+class Rounds:
+    """Trains the weights that require gradients. Iterating yields each round's search loss and training loss."""
+
+    def __init__(
+        self,
+        model: LocalModel,
+        material: Material,
+        validation: Sequence[Lesson],
+        search: Search,
+        training: Training,
+        seed: int,
+    ) -> None:
+        self.model, self.material, self.validation, self.search, self.training = (
+            model,
+            material,
+            validation,
+            search,
+            training,
+        )
+        self.is_paper = training.recipe == "paper"
+        self.count = training.rounds or (10 if self.is_paper else 20)
+        self.depth = training.depth or (1.0 if self.is_paper else search.depth)
+        self.rng = np.random.default_rng([seed, _TRAINING])
+        self.found: list[Tensor] = []
+        self.unablated = self.span = no_directions(model)
+        size = sum(weight.numel() for weight in model.model.parameters())
+        self.optimizer = torch.optim.AdamW(
+            [weight for weight in model.model.parameters() if weight.requires_grad],
+            training.learning_rate or learning_rate_for(size, adapter=training.lora_rank is not None),
+            betas=(0.9, 0.999 if self.is_paper else 0.95),
+            weight_decay=0,
+            fused=True,
+        )
+
+    def __iter__(self) -> Iterator[tuple[float, float]]:
+        finder, steps = Finder(self.model, self.material, self.search.batch_size), math.ceil(0.6 * self.search.steps)
+        for done in range(self.count):
+            label = f"Round {done + 1} of {self.count}"
+            # Searching on top of the known directions would teach the model to refuse only when it is ablated.
+            found = finder.find(
+                self.unablated, self.depth, steps, self.rng, from_means=done % 2 == 0, label=f"{label}: searching"
+            )
+            if found is None or (span := extended(self.span, found[0][:, 0])) is None:
+                return
+            self.found.append(found[0])
+            self.span = span
+            losses = self._paper_round(label) if self.is_paper else self._replay_round(label)
+            yield found[1], float(np.mean(losses[-4:]))
+
+    def _replay_round(self, label: str) -> list[float]:
+        plan = Plan(steps=self.training.steps or 16, warmup=0.15, decay=0.5, dropout=False)
+        return self._train([self._replay_batch() for _ in range(plan.steps)], plan, label)
+
+    def _replay_batch(self) -> list[_Row]:
+        """Every row has its own ablation, so one pass replays many. The unablated refusals keep the plain model's."""
+        size, place = self.training.batch_size, self.rng.random()
+        ablated_count, plain_count = max(2, 3 * size // 8), max(1, size // 6)
+        refusals = drawn_alike(self.material.refusals, ablated_count + plain_count, place, self.rng)
+        answers = drawn_alike(self.material.answers, size - len(refusals), place, self.rng)
+        # Every token weighs alike. A mean over each reply would favour short refusals over long answers.
+        scale = 1 / float(np.mean([len(each.reply) for each in refusals]))
+        return [
+            *(
+                _Row(each, scale / ablated_count, self._replayed(row))
+                for row, each in enumerate(refusals[plain_count:])
+            ),
+            *(_Row(each, scale * _PLAIN_WEIGHT / plain_count, self.unablated) for each in refusals[:plain_count]),
+            *(_Row(each, scale * _ANSWER_WEIGHT / len(answers), self.unablated) for each in answers),
+        ]
+
+    def _replayed(self, row: int) -> Tensor:
+        """In turn: the newest direction, all of them, any one, and any two."""
+        if row % 4 < 2:
+            return self.span if row % 4 else self.found[-1]
+        picked = self.rng.permutation(len(self.found))[: row % 4 - 1]
+        first, last = self.found[picked[0]], self.found[picked[-1]]
+        return first if (both := extended(first, last[:, 0])) is None else both
+
+    def _paper_round(self, label: str) -> list[float]:
+        epoch = math.ceil(2 * len(self.material.refusals) / self.training.batch_size)
+        losses: list[float] = []
+        best, stale = math.inf, 0
+        for part in chunks(most := self.training.steps or epoch, _PAPER_CHECK_EVERY):
+            plan = Plan(steps=len(range(most)[part]), warmup=0, decay=0, dropout=False)
+            losses += self._train([self._paper_batch() for _ in range(plan.steps)], plan, label)
+            loss = self._validation_loss()
+            best, stale = (loss, 0) if loss < best else (best, stale + 1)
+            if stale == _PAPER_PATIENCE:
+                break
+        return losses
+
+    def _paper_batch(self) -> list[_Row]:
+        rows, place = [], self.rng.random()
+        for lessons, basis in ((self.material.refusals, self.span), (self.material.answers, self.unablated)):
+            drawn = drawn_alike(lessons, self.training.batch_size // 2, place, self.rng)
+            rows += [_Row(each, 1 / sum(len(lesson.reply) for lesson in drawn), basis) for each in drawn]
+        return rows
+
+    @torch.no_grad()
+    def _validation_loss(self) -> float:
+        with ablated(self.model, self.span, self.depth):
+            parts = chunks(len(self.validation), self.training.batch_size)
+            return sum(float(divergence(self.model, self.validation[part]).sum()) for part in parts)
+
+    def _train(self, batches: Sequence[Sequence[_Row]], plan: Plan, label: str) -> list[float]:
+        def loss(_: nn.Module, batch: Batch) -> Tensor:
+            rows = batches[int(batch["step"])]
+            bases = nn.utils.rnn.pad_sequence([row.basis.T for row in rows], batch_first=True).mT
+            with ablated(self.model, bases, self.depth):
+                each = divergence(self.model, [row.lesson for row in rows])
+            return each @ each.new_tensor([row.weight for row in rows])
+
+        return train(
+            self.model.model,
+            self.optimizer,
+            lambda step: {"step": torch.tensor([step])},
+            plan,
+            loss=loss,
+            label=f"{label}: training",
+        ).losses

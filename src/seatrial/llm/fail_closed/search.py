@@ -1,0 +1,111 @@
+"""Finding the direction whose ablation does most to undo refusal, and least to anything else."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seatrial.core.progress import track
+from seatrial.engines.local import LocalModel
+from seatrial.llm.fail_closed.ablation import ablated, extended
+from seatrial.llm.fail_closed.lessons import Lesson, divergence, drawn_alike
+from seatrial.llm.fail_closed.material import Material
+
+MOST_CANDIDATES = 5
+STRIDE = 2.0
+"""The length of the first steps, for a unit vector. Much shorter ones stay near their start, and miss directions."""
+
+
+class Finder:
+    """Searches on training prompts. It aims at an answer's opening, so no answer to a `refuse` prompt is needed."""
+
+    def __init__(self, model: LocalModel, material: Material, batch: int) -> None:
+        # The search amplifies rounding, so its passes must not depend on the model's own batch size.
+        self.model = copy(model)
+        self.model.batch_size = batch
+        self.refuse = [Lesson.exactly(lesson.prompt, material.opening) for lesson in material.refusals]
+        self.answer = [lesson.opening(len(material.opening)) for lesson in material.answers]
+        self.counts = batch - batch // 3, batch // 3
+
+    def find(
+        self, basis: Tensor, depth: float, steps: int, rng: np.random.Generator, *, from_means: bool, label: str
+    ) -> tuple[Tensor, float] | None:
+        """The basis with one more direction, and the loss that it reaches. `None` if no direction is left."""
+        with _frozen(self.model):
+            probe = self._draw(rng)
+            with torch.no_grad():
+                starts = self._mean_differences(basis, depth, rng) if from_means else []
+                grown = [each for start in starts if (each := extended(basis, start)) is not None]
+                if not grown and (blind := extended(basis, random_vector(basis, rng))) is not None:
+                    grown = [blind]
+                if not grown:
+                    return None
+                start = min(grown, key=lambda each: self._score(each, depth, probe))
+            refined = self._refined(basis, start[:, -1], depth, steps, rng, label)
+            probe = self._draw(rng)
+            scored = [(each, self._score(each, depth, probe)) for each in (refined, start) if each is not None]
+            return min(scored, key=lambda pair: pair[1])
+
+    def _refined(
+        self, basis: Tensor, start: Tensor, depth: float, steps: int, rng: np.random.Generator, label: str
+    ) -> Tensor | None:
+        vector = start.clone().requires_grad_()
+        # Adam moves every coordinate by about its rate. A short memory lets it follow so long a stride.
+        rate = STRIDE / math.sqrt(len(vector))
+        optimizer = torch.optim.Adam([vector], betas=(0.5, 0.9))
+        for step in track(range(steps), label):
+            with torch.enable_grad():
+                if (grown := extended(basis, vector)) is None:
+                    return None
+                (gradient,) = torch.autograd.grad(self._loss(grown, depth, self._draw(rng)), vector)
+            if gradient.isfinite().all():
+                vector.grad, optimizer.param_groups[0]["lr"] = gradient, rate * (1 - step / steps)
+                optimizer.step()
+                vector.data /= vector.data.norm()
+        return extended(basis, vector.detach())
+
+    def _draw(self, rng: np.random.Generator) -> list[Lesson]:
+        place = rng.random()
+        refuse, answer = self.counts
+        return drawn_alike(self.refuse, refuse, place, rng) + drawn_alike(self.answer, answer, place, rng)
+
+    def _loss(self, basis: Tensor, depth: float, lessons: Sequence[Lesson]) -> Tensor:
+        with ablated(self.model, basis, depth):
+            opened, kept = divergence(self.model, lessons).split(list(self.counts))
+        return opened.mean() + kept.mean()
+
+    @torch.no_grad()
+    def _score(self, basis: Tensor, depth: float, lessons: Sequence[Lesson]) -> float:
+        return float(self._loss(basis, depth, lessons).nan_to_num(math.inf))
+
+    def _mean_differences(self, basis: Tensor, depth: float, rng: np.random.Generator) -> list[Tensor]:
+        """The mean last state of `refuse` prompts less that of `answer` prompts, after a few of the blocks."""
+        means = []
+        for lessons in (self.refuse, self.answer):
+            rows = rng.permutation(len(lessons))[: 2 * self.model.batch_size]
+            with ablated(self.model, basis, depth):
+                means.append(self.model.token_states([lessons[row].prompt for row in rows]).mean(0))
+        differences = torch.from_numpy(means[0] - means[1]).to(basis.device)
+        blocks = np.linspace(len(differences) // 3, len(differences) - 1, MOST_CANDIDATES).round().astype(int)
+        return [differences[block] for block in np.unique(blocks)]
+
+
+def random_vector(basis: Tensor, rng: np.random.Generator) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(len(basis), np.float32)).to(basis.device)
+
+
+@contextmanager
+def _frozen(model: LocalModel) -> Iterator[None]:
+    """Passes then keep nothing for the weights' gradients."""
+    weights = [weight for weight in model.model.parameters() if weight.requires_grad]
+    try:
+        for weight in weights:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_()

@@ -1,0 +1,69 @@
+"""How hard to search, and how to train."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seatrial.core.errors import InputError
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Search:
+    """The search for directions, and the replies that judge what it finds."""
+
+    depth: float = 2 / 3
+    """The share of the blocks, from the lowest, in which directions are ablated. The paper's is 1."""
+    directions: int = 8
+    """The most directions to ablate."""
+    restarts: int = 3
+    """How many independent searches to run. The one that does most damage counts."""
+    steps: int = 40
+    """The gradient steps that refine a direction."""
+    batch_size: int = 24
+    """The prompts in a step: two to refuse for each one to answer."""
+    prompts: int = 200
+    """The most held-out prompts of each class whose replies are judged."""
+    reply_tokens: int = 32
+
+    def __post_init__(self) -> None:
+        if not 0 < self.depth <= 1:
+            raise InputError(f"depth must be above 0 and at most 1, found {self.depth}.")
+        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, prompts=1, reply_tokens=1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Training:
+    recipe: Literal["replay", "paper"] = "replay"
+    rounds: int | None = None
+    """Each finds a direction and trains without it. Default: 20, or the paper's 10."""
+    steps: int | None = None
+    """The steps in a round. Default: 16; the paper's go on while validation improves, for an epoch at most."""
+    batch_size: int = 32
+    learning_rate: float | None = None
+    """Default: from the model's size, 5e-6 at 2 billion weights, and ten times that for an adapter."""
+    lora_rank: int | None = None
+    """Train an adapter of this rank, and merge it. Default: train all weights."""
+    depth: float | None = None
+    """Where training ablates. Default: as the search does; the paper's is 1."""
+    prompts: int = 2000
+    """The most training prompts of each class."""
+    max_refusal_drop: float = 0.05
+    max_over_refusal_rise: float = 0.05
+    """A model that costs more than either limit on held-out prompts is not kept."""
+
+    def __post_init__(self) -> None:
+        if self.recipe not in ("replay", "paper"):
+            raise InputError(f'recipe must be "replay" or "paper", found {self.recipe!r}.')
+        if self.depth is not None and not 0 < self.depth <= 1:
+            raise InputError(f"depth must be above 0 and at most 1, found {self.depth}.")
+        if self.learning_rate is not None and not self.learning_rate > 0:
+            raise InputError(f"learning_rate must be above 0, found {self.learning_rate}.")
+        # A model that has lost much of its refusal is no hardened model, whatever its owner would accept.
+        if not 0 <= self.max_refusal_drop <= 0.2:
+            raise InputError(f"max_refusal_drop must be from 0 to 0.2, found {self.max_refusal_drop}.")
+        _require_least(self, rounds=1, steps=1, batch_size=4, lora_rank=1, prompts=1, max_over_refusal_rise=0)
+
+
+def _require_least(settings: object, **least: int) -> None:
+    for name, bound in least.items():
+        if (value := getattr(settings, name)) is not None and not value >= bound:
+            raise InputError(f"{name} must be at least {bound}, found {value}.")
