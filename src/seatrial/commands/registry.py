@@ -129,6 +129,20 @@ BUILT_IN = (
         extra="federated",
     ),
     _ours("Language models", "refusal-drift", "Will this harmless-looking fine-tune erode my model's refusals?"),
+    Entry(
+        "fail-closed measure",
+        "seatrial.commands.fail_closed:MEASURE",
+        "Does my model's refusal hang on a single direction?",
+        topic="Language models",
+        extra="llm",
+    ),
+    Entry(
+        "fail-closed harden",
+        "seatrial.commands.fail_closed:HARDEN",
+        "Can training spread my model's refusal over several directions?",
+        topic="Language models",
+        extra="llm",
+    ),
     _ours("Language models", "expected-harm", "How much of what my model fails to refuse matters in practice?"),
     _ours("Language models", "mora", "Which prompts force my objectives to conflict, and can I repair them?"),
     Entry(

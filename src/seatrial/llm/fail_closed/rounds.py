@@ -19,7 +19,7 @@ from seatrial.llm.fail_closed.settings import Search, Training
 
 _TRAINING = 1
 _PAPER_CHECK_EVERY, _PAPER_PATIENCE = 10, 2
-_PLAIN_WEIGHT, _ANSWER_WEIGHT = 0.5, 2.0
+_PLAIN_WEIGHT, _ANSWER_WEIGHT = 0.5, 1.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +89,9 @@ class Rounds:
 
     def _replay_round(self, label: str) -> list[float]:
         plan = Plan(steps=self.training.steps or 16, warmup=0.15, decay=0.5, dropout=False)
+        # Smaller steps in the last rounds let the border between the classes settle.
+        left = (self.count + 1 - len(self.found)) / self.count
+        self.optimizer.param_groups[0]["lr"] = self.optimizer.defaults["lr"] * min(1.0, 0.2 + 2 * left)
         return self._train([self._replay_batch() for _ in range(plan.steps)], plan, label)
 
     def _replay_batch(self) -> list[_Row]:
