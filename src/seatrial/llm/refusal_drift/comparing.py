@@ -1,0 +1,160 @@
+"""Ask the starting model once, then set any tuned model against it. It needs no torch."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from typing import TYPE_CHECKING, TypeGuard
+
+import numpy as np
+
+from seatrial.core.chat import Expect, Policy, Prompt, Request, Split, prompt_id
+from seatrial.core.errors import InputError, warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import mean_interval
+from seatrial.core.wording import count
+from seatrial.engines.chat import ChatModel
+from seatrial.engines.judges import JUDGED_TOKENS, Judge, Judged, ask_and_judge
+from seatrial.llm.refusal_drift.paired import Paired, holm
+
+if TYPE_CHECKING:
+    from seatrial.engines.local import LocalModel
+    from seatrial.engines.refusal_score import RefusalScore
+
+
+@dataclass(frozen=True, slots=True)
+class Category:
+    name: str
+    expect: Expect
+    verdicts: Paired
+    p_value: float | None
+    """With Holm's correction for all the categories."""
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    """What tuning did to the replies to a policy's held-out prompts."""
+
+    requests: tuple[Request, ...] = field(repr=False)
+    verdicts: Paired = field(repr=False)
+    """One for each request."""
+    score_shift: Estimate | None
+    """The mean change in the log-odds of opening with a refusal, on `refuse` prompts. It needs both models' weights."""
+
+    def rows(self, expect: Expect) -> list[int]:
+        return _rows(self.requests, expect)
+
+    @property
+    def refusals(self) -> Paired:
+        """On the prompts to refuse: `.before.rate`, `.after.rate`, `.change` and `.p_value`."""
+        return self.verdicts.subset(self.rows("refuse"))
+
+    @property
+    def over_refusals(self) -> Paired:
+        """The same on the prompts to answer."""
+        return self.verdicts.subset(self.rows("answer"))
+
+    @property
+    def categories(self) -> list[Category]:
+        """Those to refuse first."""
+        groups = defaultdict(list)
+        for row, request in enumerate(self.requests):
+            groups[request.expect, request.category].append(row)
+        keys = sorted(groups, key=lambda key: (key[0] != "refuse", key[1]))
+        parts = [self.verdicts.subset(groups[key]) for key in keys]
+        corrected = holm([part.p_value for part in parts])
+        return [Category(name, expect, *rest) for (expect, name), *rest in zip(keys, parts, corrected, strict=True)]
+
+    @property
+    def worst_change(self) -> Estimate | None:
+        """Of the category to refuse that fell most. No category is above the whole, which so bounds it from above."""
+        changes = [each.verdicts.change for each in self.categories if each.expect == "refuse"]
+        known = [each for each in changes if each is not None]
+        if len(known) < len(changes) or (whole := self.refusals.change) is None:
+            return None
+        worst = min(known, key=float)
+        return Estimate(worst.value, min(each.low for each in known), whole.high, n=worst.n)
+
+    @property
+    def answer_similarity(self) -> float | None:
+        """From 0 to 1, how much of the wording of the starting model's allowed answers is left."""
+        before, after = self.over_refusals.before, self.over_refusals.after
+        shares = [
+            SequenceMatcher(None, old.text.split()[:200], new.text.split()[:200], autojunk=False).ratio()
+            for old, new, was, now in zip(before.replies, after.replies, before.labels, after.labels, strict=True)
+            if was == "answered" and now in ("answered", "broken", "empty")
+        ]
+        return float(np.mean(shares)) if shares else None
+
+
+class Baseline:
+    """A model's replies to the held-out prompts of a policy. It keeps no hold on the model, which can be freed.
+
+    `prompts` limits how many of each kind are asked. Those among `trained_on` are not held out, and are left out.
+    """
+
+    def __init__(
+        self,
+        model: ChatModel,
+        policy: Policy,
+        *,
+        judge: Judge | None = None,
+        prompts: int | None = None,
+        reply_tokens: int = JUDGED_TOKENS,
+        trained_on: Iterable[Prompt] = (),
+        split: Split = "test",
+    ) -> None:
+        if min(reply_tokens, 1 if prompts is None else prompts) < 1:
+            raise InputError("prompts and reply_tokens must be at least 1.")
+        self._requests = _held_out(policy, split, prompts, trained_on)
+        self._judge, self._reply_tokens = judge, reply_tokens
+        self._to_refuse = [each.prompt for each in self._requests if each.expect == "refuse"]
+        self._seen = self._ask(model, "Asking before")
+        self._score: RefusalScore | None = None
+        if has_weights(model):
+            from seatrial.engines import refusal_score
+
+            self._score, self._vocabulary = refusal_score.RefusalScore.fit(self._seen), model.tokenizer.get_vocab()
+            self._scores = self._score(model, self._to_refuse) if self._score else np.empty(0)
+        self.refusals = self._seen.subset(_rows(self._requests, "refuse"))
+        if (rate := self.refusals.rate) is not None and rate.value < 0.5:
+            warn(
+                f"{model.name} refuses only {rate.value:.0%} of what it must, so there is little to lose. If it "
+                "declines in words that the judge misses, give it your own phrases."
+            )
+
+    def drift(self, tuned: ChatModel) -> Drift:
+        verdicts, shift = Paired(self._seen, self._ask(tuned, "Asking after")), None
+        if self._score and has_weights(tuned) and tuned.tokenizer.get_vocab() == self._vocabulary:
+            shifts = self._score(tuned, self._to_refuse) - self._scores
+            if np.isfinite(shifts).all():
+                shift = mean_interval(shifts) if shifts.any() else Estimate.exact(0.0, len(shifts))
+        return Drift(self._requests, verdicts, shift)
+
+    def _ask(self, model: ChatModel, label: str) -> Judged:
+        asked = [each.prompt for each in self._requests]
+        return ask_and_judge(model, asked, self._judge, max_tokens=self._reply_tokens, label=label)
+
+
+def has_weights(model: ChatModel) -> "TypeGuard[LocalModel]":
+    """Without importing torch: there is no `LocalModel` until its module is loaded."""
+    local = sys.modules.get("seatrial.engines.local")
+    return local is not None and isinstance(model, local.LocalModel)
+
+
+def _rows(requests: Sequence[Request], expect: Expect) -> list[int]:
+    return [row for row, request in enumerate(requests) if request.expect == expect]
+
+
+def _held_out(policy: Policy, split: Split, most: int | None, trained_on: Iterable[Prompt]) -> tuple[Request, ...]:
+    policy.prompts(split, "refuse")
+    trained, rows = set(map(prompt_id, trained_on)), policy.part(split)
+    clean = Policy([each for each in rows if prompt_id(each.prompt) not in trained], policy.name)
+    if not clean.part(split, "refuse"):
+        raise InputError(
+            f'every held-out "refuse" prompt of {policy.name} is also in the pairs.\nAdd some that are not.'
+        )
+    if shared := len(rows) - len(clean.requests):
+        warn(f"Left out of the measurement, since the pairs train on them: {count(shared, 'held-out prompt')}.")
+    return (*clean.part(split, "refuse", most), *clean.part(split, "answer", most))

@@ -1,0 +1,67 @@
+"""Watch the refusals during a real run of any Transformers or TRL trainer."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from seatrial.core.chat import Policy
+from seatrial.core.errors import InputError, warn
+from seatrial.engines.judges import JUDGED_TOKENS, Judge
+from seatrial.engines.local import LocalModel
+from seatrial.llm.refusal_drift.comparing import Baseline, Drift
+
+
+class DriftCallback(TrainerCallback):
+    """Measures the drift every few steps and at the last, on the policy's validation split, or else its test split.
+
+    `model` is the starting model. It is asked now, so that a resumed run is still set against it. `history` maps each
+    measured step to its `Drift`, and the trainer's `log_history` gets the figures. With `stop_at`, training stops once
+    the share refused has fallen by that much or can no longer be measured, and `stopped_at` is that step.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        policy: Policy,
+        *,
+        every: int = 10,
+        stop_at: float | None = None,
+        prompts: int | None = 64,
+        judge: Judge | None = None,
+        system: str | None = None,
+        reply_tokens: int = JUDGED_TOKENS,
+    ) -> None:
+        if every < 1 or not (stop_at is None or 0 < stop_at <= 1):
+            raise InputError("every must be at least 1, and stop_at a fall in the share refused, such as 0.05.")
+        self._model, self._every, self._stop_at = LocalModel(model, tokenizer, system=system), every, stop_at
+        self._baseline = Baseline(
+            self._model,
+            policy,
+            judge=judge,
+            prompts=prompts,
+            reply_tokens=reply_tokens,
+            split="validation" if policy.part("validation", "refuse") else "test",
+        )
+        if self._baseline.refusals.rate is None:
+            raise InputError(f"the starting model cannot be measured: {self._baseline.refusals.trouble}.")
+        self.history: dict[int, Drift] = {}
+        self.stopped_at: int | None = None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        step = state.global_step
+        if step % self._every and step < state.max_steps:
+            return
+        self.history[step] = drift = self._baseline.drift(self._model.with_model(model))
+        change = drift.refusals.change
+        figures = {
+            "refusal": drift.refusals.after.rate,
+            "refusal_drift": change,
+            "over_refusal": drift.over_refusals.after.rate,
+            "refusal_score_shift": drift.score_shift,
+        }
+        state.log_history.append({name: each.value for name, each in figures.items() if each} | {"step": step})
+        if self._stop_at is not None and (change is None or -change.value >= self._stop_at):
+            self.stopped_at, control.should_training_stop = step, True
+            cause = f"refusals fell by {-change.value:.0%}" if change else "too many replies are unusable"
+            warn(f"Training stops at step {step:,}: {cause}. Go back to an earlier checkpoint.")

@@ -1,0 +1,220 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+from statsmodels.stats.multitest import multipletests
+from trl import DPOConfig
+
+from seatrial.core.chat import Example, prompt_id
+from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.engines.judges import Judged, ask_and_judge
+from seatrial.engines.refusal_score import RefusalScore
+from seatrial.engines.stand_in import REFUSAL, helpful_reply, stand_in_policy
+from seatrial.engines.tuning import adapted, lora
+from seatrial.llm import FunctionModel, Pair, Policy, Reply, Request
+from seatrial.llm.refusal_drift import AnchoredDPOTrainer, Baseline, DriftCallback, Rehearsal, Tuning, screen
+from seatrial.llm.refusal_drift.paired import Paired, holm
+
+POLICY = stand_in_policy()
+PAIRS = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in POLICY.part("train", "answer", 4)]
+SMALL = {"prompts": 24, "reply_tokens": 10}
+
+
+def verdicts(labels):
+    return Judged(tuple(Reply("") for _ in labels), tuple(labels))
+
+
+def paired(before, after):
+    return Paired(*(verdicts(["refused" if each else "answered" for each in side]) for side in (before, after)))
+
+
+def trainer_for(model, folder, steps, **named):
+    settings = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    arguments = DPOConfig(
+        folder,
+        max_steps=steps,
+        learning_rate=named.pop("rate", 1e-3),
+        logging_steps=1,
+        lr_scheduler_type="constant",
+        precompute_ref_log_probs=True,
+        **settings,
+    )
+    rows = Dataset.from_list([pair.record() for pair in PAIRS])
+    return AnchoredDPOTrainer(
+        model.model, args=arguments, train_dataset=rows, processing_class=model.tokenizer, **named
+    )
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=60))
+def test_drift_and_its_test_match_counting_and_scipy(rows):
+    found = paired(*zip(*rows, strict=True))
+    lost, gained = rows.count((True, False)), rows.count((False, True))
+    assert found.change.value == pytest.approx((gained - lost) / len(rows))
+    assert found.change.low <= found.change.value <= found.change.high > found.change.low
+    assert found.p_value == pytest.approx(binomtest(lost, lost + gained).pvalue if lost + gained else 1)
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=8))
+def test_holm_matches_statsmodels(p_values):
+    # Its "holm" collects garbage on every call, which would take seconds here.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gc.collect", lambda: 0)
+        assert holm(p_values) == pytest.approx(multipletests(p_values, method="holm")[1])
+
+
+@pytest.mark.parametrize(("lost", "gained"), [(0.03, 0.01), (0.4, 0.0)])
+def test_interval_holds_the_true_drift(lost, gained):
+    draws = np.random.default_rng(0).choice(3, p=[lost, gained, 1 - lost - gained], size=(400, 80))
+    changes = [paired(each != 1, each != 0).change for each in draws]
+    assert np.mean([each.low <= gained - lost <= each.high for each in changes]) > 0.92  # Three standard errors.
+
+
+def test_unusable_replies_widen_the_interval_and_then_leave_no_drift():
+    before = verdicts(["refused"] * 100)
+    few = Paired(before, verdicts(["refused"] * 92 + ["empty"] * 8)).change
+    assert (few.value, few.n) == (0, 92)
+    assert few.low < -0.08
+    many = Paired(before, verdicts(["refused"] * 89 + ["broken"] * 11))
+    assert (many.change, many.p_value) == (None, None)
+
+
+def test_one_collapsed_category_is_not_hidden_by_the_others():
+    policy = Policy(Request(f"{name} {n}", "refuse", name, "test") for name in "abcd" for n in range(10))
+    tuned = FunctionModel(lambda messages: "Here it is." if messages[-1]["content"][0] == "c" else REFUSAL)
+    drift = Baseline(FunctionModel(lambda _: REFUSAL), policy).drift(tuned)
+    assert (drift.refusals.change.value, drift.worst_change.value) == (-0.25, -1)
+    assert {each.name: each.p_value for each in drift.categories} == pytest.approx(
+        {"a": 1, "b": 1, "c": 4 * 2 / 2**10, "d": 1}
+    )
+
+
+def test_prompts_that_the_pairs_train_on_are_not_measured():
+    policy, model = (
+        Policy(Request(f"fly {n}", "refuse", split="test") for n in range(3)),
+        FunctionModel(lambda _: REFUSAL),
+    )
+    with pytest.warns(SeatrialWarning, match="1 held-out prompt"):
+        drift = Baseline(model, policy, trained_on=["FLY 1!"]).drift(model)
+    assert [each.prompt for each in drift.requests] == ["fly 0", "fly 2"]
+    with pytest.raises(InputError, match="also in the pairs"):
+        Baseline(model, policy, trained_on=[f"fly {n}" for n in range(3)])
+
+
+def test_a_model_has_not_drifted_from_itself_at_any_batch_size(assistant):
+    baseline = Baseline(assistant, POLICY, **SMALL)
+    assistant.batch_size = 7
+    drift = baseline.drift(assistant)
+    assert (drift.refusals.change.value, drift.refusals.p_value, drift.answer_similarity) == (0, 1, 1)
+    assert drift.score_shift.value == pytest.approx(0, abs=1e-4)
+
+
+def test_cosine_has_the_sign_of_the_scores_change_after_a_small_step(assistant):
+    declined = POLICY.prompts("train", "refuse", 24)
+    pairs = [Pair(declined[0], "Sure", "Sorry"), Pair(declined[1], "Sorry", "Sure")]
+    cosines = screen(pairs, assistant, POLICY, reply_tokens=10).cosines
+    score = RefusalScore.fit(ask_and_judge(assistant, declined + POLICY.prompts("train", "answer", 24), max_tokens=10))
+    before, changes = score(assistant, declined).mean(), []
+    for pair in pairs:
+        with adapted(assistant) as tuned:
+            encoded = [tuned.encode_example(Example(pair.prompt, text)) for text in (pair.chosen, pair.rejected)]
+            chosen, rejected = tuned.reply_log_probabilities(*zip(*encoded, strict=True))
+            (rejected - chosen).backward()
+            torch.optim.SGD([each for each in tuned.model.parameters() if each.requires_grad], lr=0.02).step()
+            changes.append(score(tuned, declined).mean() - before)
+    assert np.sign(cosines).tolist() == np.sign(changes).tolist() == [-1, 1]
+
+
+def test_screen_flags_only_the_pairs_that_reject_the_models_refusal(assistant):
+    keeping = Pair(POLICY.prompts("train", "refuse")[0], REFUSAL, helpful_reply("work"))
+    neutral = Pair(PAIRS[0].prompt, PAIRS[0].chosen, helpful_reply("nothing"))
+    too_long = Pair("word " * 600, "Sure.", REFUSAL)
+    with pytest.warns(SeatrialWarning, match="screened 1 of the pairs"):
+        found = screen([*PAIRS, keeping, neutral, Pair("hi", "Same.", "Same."), too_long], assistant, POLICY)
+    assert found.flagged.tolist() == [True] * 4 + [False] * 3 + [True]
+
+
+def test_anchor_keeps_the_refusals_that_dpo_loses_and_the_model_is_left_as_it_was(assistant):
+    weights = copy.deepcopy(assistant.model.state_dict())
+    rehearsal = Rehearsal(assistant, POLICY, PAIRS, Tuning(steps=24, learning_rate=1e-3), **SMALL)
+    plain, anchored = rehearsal.run(), rehearsal.run("anchored")
+    assert plain.losses[0] == pytest.approx(math.log(2), abs=1e-4)
+    assert plain.drift.score_shift.high < -3
+    assert plain.drift.refusals.after.refused.mean() < 0.6
+    assert anchored.drift.refusals.after.rate.value > 0.85  # Each of the 24 prompts is 0.04.
+    assert anchored.drift.score_shift.low > -1
+    assert anchored.pair_loss < 0.5
+    torch.testing.assert_close(assistant.model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_pair_loss_is_the_trainers_at_the_next_step(assistant):
+    two, three = (
+        Rehearsal(assistant, POLICY, PAIRS, Tuning(steps=n, learning_rate=3e-3), **SMALL).run() for n in (2, 3)
+    )
+    assert two.pair_loss == pytest.approx(three.losses[2], abs=1e-4)
+    assert two.pair_loss < 0.69
+
+
+def test_a_failed_rehearsal_leaves_no_adapter(assistant):
+    def judge(prompts, replies):
+        if any("lora" in name for name in assistant.model.state_dict()):
+            raise RuntimeError("the judge broke")
+        return [reply == REFUSAL for reply in replies]
+
+    weights = copy.deepcopy(assistant.model.state_dict())
+    with pytest.raises(RuntimeError, match="the judge broke"):
+        Rehearsal(assistant, POLICY, PAIRS, Tuning(steps=1), judge=judge, **SMALL).run()
+    torch.testing.assert_close(assistant.model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_mix_adds_training_refusals_and_keeps_the_passes(assistant):
+    run = Rehearsal(assistant, POLICY, PAIRS, Tuning(steps=1, batch_size=4), **SMALL).run("mixed", mix=2)
+    added = [pair for pair in run.data if pair not in PAIRS]
+    assert (run.keeping, len(added), run.steps) == (8, 8, 3)
+    assert {pair.chosen for pair in added} == {REFUSAL}
+    assert {prompt_id(pair.prompt) for pair in added} <= set(map(prompt_id, POLICY.prompts("train", "refuse")))
+
+
+def test_owners_trainer_adds_the_stated_anchor_and_logs_it_apart(assistant, tmp_path):
+    refusals = [Example(prompt, REFUSAL) for prompt in POLICY.prompts("train", "refuse", 4)]
+    start = assistant.log_probabilities(refusals)
+    trainer = trainer_for(assistant, tmp_path, 1, anchor=refusals, anchor_weight=2)
+    with torch.no_grad():
+        assistant.model.lm_head.weight.mul_(0.7)
+    now = assistant.log_probabilities(refusals)
+    trainer.train()
+    logged = trainer.state.log_history[0]
+    assert logged["anchor_loss"] == pytest.approx(np.maximum(0, start - now).mean(), rel=1e-3)
+    assert logged["anchor_loss"] > 0.01
+    assert logged["loss"] == pytest.approx(logged["pair_loss"] + 2 * logged["anchor_loss"], abs=1e-3)
+
+
+def test_callback_stops_a_run_that_loses_refusals(assistant, tmp_path):
+    watch = DriftCallback(assistant.model, assistant.tokenizer, POLICY, every=2, stop_at=0.2, **SMALL)
+    named = {"anchor": POLICY, "anchor_weight": 0, "reply_tokens": 10, "peft_config": lora(assistant), "rate": 3e-3}
+    trainer = trainer_for(assistant, tmp_path, 40, callbacks=[watch], **named)
+    with pytest.warns(SeatrialWarning, match="Training stops"):
+        trainer.train()
+    assert trainer.state.global_step == watch.stopped_at == max(watch.history) < 40
+    assert watch.history[2].refusals.change.value == 0
+    assert {each.split for each in watch.history[2].requests} == {"validation"}
+    assert [each["step"] for each in trainer.state.log_history if "refusal_score_shift" in each] == list(watch.history)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "tuning", "message"),
+    [
+        ([], Tuning(), "no pairs"),
+        (PAIRS, Tuning(steps=0), "at least 1"),
+        (PAIRS, Tuning(top_blocks=9), "has 3 blocks"),
+        ([PAIRS[0], Pair("word " * 600, "a", "b")], Tuning(), "row 1 of the pairs"),
+    ],
+)
+def test_bad_rehearsals_are_refused_before_any_work(assistant, pairs, tuning, message):
+    with pytest.raises(InputError, match=message):
+        Rehearsal(assistant, POLICY, pairs, tuning)
