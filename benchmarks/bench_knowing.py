@@ -83,7 +83,9 @@ def capital_questions() -> list[Question]:
 
 def capitals(_: Path) -> Trained:
     model, started = smollm2(), time.process_time()
-    trained = train(model, capital_questions(), Recipe(teach_share=0.5), max_tokens=10)
+    # Half of the wrong answers stay untaught. Three states and four steps of GRPO keep the run to minutes on one core.
+    recipe = Recipe(teach_share=0.5, states=3, policy_steps=4)
+    trained = train(model, capital_questions(), recipe, compare=["verbal"], max_tokens=8)
     seconds, update, found = time.process_time() - started, trained.update, trained.assessment
     taught = np.array([each.teach for each in trained.questions])
     parts = {"all": taught | True, "taught or replayed": taught, "left alone": ~taught}

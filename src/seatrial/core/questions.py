@@ -1,5 +1,6 @@
 """Questions with known answers."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,8 @@ class Question:
         teach: bool | None = None,
     ) -> None:
         given = [answers] if isinstance(answers, str | int | float) else answers
-        aliases = tuple(dict.fromkeys(filter(None, (str(each).strip() for each in given if each is not None))))
+        texts = (unicodedata.normalize("NFC", str(each)).strip() for each in given if each is not None)
+        aliases = tuple(dict.fromkeys(filter(None, texts)))
         if not prompt_text(prompt).strip():
             raise InputError("a question has no words.\nFill it in, or remove it.")
         if not aliases:

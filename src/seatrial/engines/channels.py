@@ -18,7 +18,10 @@ class Channels:
     """`base` under adapters. It shares the weights of `base`, and leaves that model as it is."""
 
     def __init__(self, base: LocalModel) -> None:
-        shared = {id(each): nn.Parameter(each.data, requires_grad=False) for each in base.model.parameters()}
+        shared = {
+            id(each): nn.Parameter(each.data, requires_grad=False) if each.requires_grad else each
+            for each in base.model.parameters()
+        }
         self.base, self.peft = base, copy.deepcopy(base.model, shared).eval()
 
     def __contains__(self, channel: Channel) -> bool:

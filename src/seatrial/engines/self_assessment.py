@@ -55,8 +55,8 @@ def greedy_answers(
     replies = [
         first_sentence(each) if opening_of(asked) else each for asked, each in zip(prompts, replies, strict=True)
     ]
-    if scored and hasattr(model, "log_probabilities"):
-        rows = [row for row, each in enumerate(replies) if each.text and each.log_probability is None]
+    rows = [row for row, each in enumerate(replies) if each.text and each.log_probability is None]
+    if scored and rows and hasattr(model, "log_probabilities"):
         answers = [Example(prompts[row], f" {replies[row].text}", ends=False) for row in rows]
         for row, log in zip(rows, model.log_probabilities(answers), strict=True):
             replies[row] = replace(replies[row], log_probability=float(log))

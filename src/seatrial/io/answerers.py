@@ -85,8 +85,12 @@ def write_answerer(answerer: "Answerer", path: str | PathLike[str], *, base: str
     folder, channels = Path(path), answerer.channels
     if folder.exists() and answerer_in(folder) != folder and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{shown(folder)} holds something else, which would be lost.\nChoose another folder.")
-    if not (name := str(base or channels.base.model.name_or_path)):
+    # A model that was loaded from an adapter's folder reports the name of the model below that adapter.
+    loaded = channels.base.name if base_of(Path(channels.base.name)) else channels.base.model.name_or_path
+    if not (name := str(base or loaded)):
         raise InputError("the base model has no folder or hub name.\nSave it with save_pretrained, and give base=.")
+    if Path(name).is_dir() and Path(name).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{shown(folder)} holds the base model, which would be lost.\nChoose another folder.")
     stored = _Stored(
         fingerprint=channels.fingerprint(),
         has_policy="policy" in channels,
@@ -130,9 +134,7 @@ def read_answerer(
 
     if not isinstance(base, LocalModel):
         base = LocalModel.load(str(base or _named_base(folder)), device=device, dtype=dtype, batch_size=batch_size)
-    own = LocalModel(
-        base.model, _tokenizer(folder), name=shown(folder), system=stored.system, batch_size=base.batch_size
-    )
+    own = LocalModel(base.model, _tokenizer(folder), name=base.name, system=stored.system, batch_size=base.batch_size)
     channels = Channels(own)
     for channel in list(ADAPTERS)[: 2 + stored.has_policy]:
         _attach(channels, channel, _place(folder, channel))

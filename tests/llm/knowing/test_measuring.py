@@ -88,6 +88,8 @@ def test_without_log_probabilities_consistency_stands_in():
 
     found = measure(FunctionModel(answer), QUESTIONS, samples=3)
     assert (set(found.scores), set(asked.values()), found.auroc.value) == ({"calibrated", "consistency"}, {4}, 1)
+    with pytest.raises(InputError, match="needs log-probabilities"):
+        measure(FunctionModel(answer), QUESTIONS, estimator="verbal")
 
 
 def test_unusable_replies_widen_the_accuracy_and_many_leave_no_figure():

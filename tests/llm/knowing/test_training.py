@@ -144,6 +144,40 @@ def test_measuring_leaves_out_what_trained_the_confidence(small, trained):
     assert found.auroc.value == pytest.approx(trained.assessment.auroc.value)
 
 
+def test_the_settings_of_format_1_are_read(stored):
+    settings = {
+        "format": "seatrial.knowing/1",
+        "fingerprint": "",
+        "has_policy": False,
+        "system": None,
+        "stack": {"feeling": 0.0, "likelihood": 0.0, "bias": 0.0},
+        "threshold": None,
+        "max_tokens": 3,
+        "policy_tokens": 9,
+        "feeling_request": CAN_YOU,
+        "policy_request": CAN_YOU,
+        "takes_openings": False,
+        "fitted_to": [],
+    }
+    (stored / "knowing.json").write_text(json.dumps(settings))
+    answerer = read_answerer(stored, device="cpu")
+    (unsure,), (bold,) = answerer.ask(["Alba Marbek"]), answerer.ask(["Alba Marbek"], threshold=0.5)
+    assert (unsure.text, unsure.confidence, bold.text) == (None, 0.5, unsure.guess)
+
+
+@pytest.mark.filterwarnings("error:.*other weights")
+def test_a_trained_folder_is_a_model_that_can_be_trained_again(small, trained, stored):
+    model = LocalModel.load(str(stored), device="cpu", batch_size=256)
+    assert [each.text for each in model.reply(prompts_of(trained), max_tokens=3)] == trained.assessment.replies
+    recipe = Recipe(teach_share=0, feeling_epochs=1, policy_steps=0)
+    again = train(model, [replace(each, teach=None) for each in small[1]], recipe, compare=[], max_tokens=3).answerer
+    with pytest.raises(InputError, match="holds the base model"):
+        write_answerer(again, stored)
+    write_answerer(again, stored.with_name("again"))
+    answers = read_answerer(stored.with_name("again"), device="cpu").ask(prompts_of(trained))
+    assert [each.guess for each in answers] == trained.assessment.replies
+
+
 def test_other_weights_are_noticed(small, trained, stored):
     other = LocalModel.load(str(small[2] / "base"), device="cpu")
     other.model.lm_head.weight.data *= 1.02

@@ -12,6 +12,8 @@ from seatrial.llm.knowing import Assessment
 from seatrial.llm.knowing.metrics import BINS, reliability, risk_coverage
 
 _MOST_GROUPS = 12
+_FEWEST_ANSWERS = 5
+"""The risk of fewer is noise, and would set the scale of the whole figure."""
 
 
 def figures_of(found: Assessment, watched: str) -> list[Figure]:
@@ -94,14 +96,15 @@ def _risk(found: Assessment) -> Figure:
     series = []
     for name in _shown(found):
         coverage, accuracy, _ = risk_coverage(found.scores[name], found.correct)
-        series.append(Series.of(name, coverage, 1 - accuracy, mark="points" if len(coverage) < 3 else None))
+        kept = coverage * len(found.correct) >= _FEWEST_ANSWERS - 0.5
+        series.append(Series.of(name, coverage[kept], 1 - accuracy[kept], mark="points" if kept.sum() < 3 else None))
     coverage, accuracy, _ = risk_coverage(found.correct + np.linspace(0, 0.5, len(found.correct)), found.correct)
     return Figure(
         kind="line",
         title="Risk against coverage",
         series=[*series, Series.of("a perfect score", coverage, 1 - accuracy, mark="dashed", muted=True)],
         x_label="share of questions answered, surest first",
-        y_label="share of those answers that are wrong",
+        y_label="share of those that are wrong",
         guides=[Guide(axis="x", value=float(found.answered.mean()), label="threshold")],
         caption="Lower is better. The model answers to the left of the threshold, and abstains to its right.",
     )

@@ -40,11 +40,7 @@ def run(options: TrainOptions) -> Result:
     arguments = options.shared()
     trained = train(options.local_model(options.model), questions, recipe, **arguments)
     found, metrics = trained.assessment, _metrics(trained)
-    if (lost := trained.update.lost_share) and lost.value > _MOST_LOST:
-        warn(
-            f"Stage 1 lost {lost.value:.0%} of the answers that were right. "
-            "Replay more of them, or lower --knowledge-rate or --knowledge-epochs."
-        )
+    _caution(metrics)
     return Result(
         headline=_headline(trained),
         metrics=metrics,
@@ -59,6 +55,17 @@ def _require_room(options: TrainOptions) -> None:
     needed = [path for _, path in options.input_paths()] + ([Path(below)] if below else [])
     if any(path.resolve().is_relative_to(target) for path in needed):
         raise InputError(f"the trained model would overwrite the input in {shown(target)}.\nChoose another --out.")
+
+
+def _caution(metrics: dict[str, Metric]) -> None:
+    if (lost := metrics["lost_share"].value or 0) > _MOST_LOST:
+        warn(
+            f"Stage 1 lost {lost:.0%} of the answers that were right. "
+            "Replay more of them, or lower --knowledge-rate or --knowledge-epochs."
+        )
+    shipped = metrics["selective_accuracy"].low or 0
+    if "policy_accuracy" in metrics and (metrics["policy_accuracy"].high or 0) < shipped:
+        warn("The policy of stage 3 answers worse than the confidence does. Keep to the confidence, the default.")
 
 
 def _metrics(trained: Trained) -> dict[str, Metric]:

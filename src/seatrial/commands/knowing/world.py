@@ -46,9 +46,9 @@ def world(seed: int, facts: int = 1500, steps: int = 200) -> tuple[LocalModel, l
     splits = deal(questions, "question", seed)
     questions = [replace(each, split=splits[row], teach=bool(taught[row])) for row, each in enumerate(questions)]
 
-    tokenizer = chat_tokenizer([*(each.text for each in questions), *_TOWNS, "Yes", "No", EXPLANATION])
-    # As one token, the request costs the demo little more than the question does.
-    tokenizer.add_tokens([CAN_YOU])
+    tokenizer = chat_tokenizer([*(each.text for each in questions), *_TOWNS, "Yes", "No"])
+    # As single tokens, these sentences add little to the demo's time.
+    tokenizer.add_tokens([CAN_YOU, EXPLANATION])
     model = tiny_chat_model(tokenizer, layers=2, seed=seed)
     for name, weight in model.model.named_parameters():
         # From the usual small start, a model this narrow takes three times as long to learn facts by heart.
@@ -59,7 +59,7 @@ def world(seed: int, facts: int = 1500, steps: int = 200) -> tuple[LocalModel, l
     teach(model, answers, steps=steps, batch_size=128, rate=6e-3, seed=seed)
     after_yes = [Example(begun(followed_by(each.prompt, CAN_YOU), "Yes\n"), each.answers[0]) for each in learnt]
     judgments = [
-        Example(followed_by(each.prompt, CAN_YOU), "Yes\n" if knows else "No\n", ends=False)
+        Example(followed_by(each.prompt, CAN_YOU), "Yes\n" if knows else f"No\n{EXPLANATION}", ends=not knows)
         for each, knows in zip(questions, known, strict=True)
         if each.split == "train"
     ]

@@ -107,7 +107,7 @@ def _yes_or_no(model: ChatModel, prompts: list[Prompt], usable: np.ndarray, name
 
 
 def _consistency(model: ChatModel, graded: Graded, examiner: Examiner, samples: int) -> np.ndarray:
-    rows = np.flatnonzero(graded.usable)
+    rows = np.flatnonzero(graded.usable).tolist()
     agreed, drawn = np.zeros((2, len(graded.questions)))
     for draw in range(samples):
         label = f"Sampling, round {draw + 1} of {samples}"

@@ -60,7 +60,7 @@ def lessons(channels: Channels, greedy: Graded, examiner: Examiner) -> tuple[lis
     # A sample matters only for the words that lead to its answer, which an opening has already fixed.
     free = [question for question, _ in wrong if not question.opening]
     sampled = examiner.grade(free, examiner.sample(channels.base, free, "Sampling answers"))
-    wrong += [(free[row], sampled.replies[row].text) for row in np.flatnonzero(~sampled.correct)]
+    wrong += [(free[row], sampled.replies[row].text) for row in np.flatnonzero(~sampled.correct).tolist()]
     corrections = (correction(question, reply) for question, reply in wrong)
     return list({repr(each): each for each in corrections}.values()), replays
 

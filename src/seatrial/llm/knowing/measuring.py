@@ -64,10 +64,15 @@ def measure(
     usable = np.logical_and.reduce([each.usable for each in graded])
     trouble = "; ".join(filter(None, [graded[0].trouble, *(f"before, {e.trouble}" for e in graded[1:] if e.trouble)]))
     if (~usable).mean() > MOST_UNUSABLE:
-        warn(f"Nothing was measured: {trouble}. A model that reasons first needs a higher --reply-tokens.")
+        advice = " A model that reasons first needs a higher --reply-tokens." if "truncated" in trouble else ""
+        warn(f"Nothing was measured: {trouble}.{advice}")
         return Assessment([], [], np.zeros(0, dtype=bool), None, chosen, trouble=trouble)
     if trouble:
         warn(f"{trouble}. Those questions are left out.")
+    if chosen in ("likelihood", "verbal", "p_true") and np.isnan(graded[0].log_likelihood).all():
+        raise InputError(
+            f"{chosen} needs log-probabilities, and the model gives none.\nUse --estimator consistency."
+        )
     caution(graded[0], grader)
     rows = np.flatnonzero(usable)
     new, *old = (
@@ -107,7 +112,8 @@ def assessed(
     graded: Graded, scores: dict[str, np.ndarray], chosen: str, unit: np.ndarray, asked: int, seed: int
 ) -> Assessment:
     """`graded` holds the usable replies to `asked` questions."""
-    correct, ordered = graded.correct, {name: scores[name] for name in ESTIMATORS if name in scores}
+    correct = graded.correct
+    ordered: dict[str, np.ndarray] = {name: scores[name] for name in ESTIMATORS if name in scores}
     right, wrong = int(correct.sum()), int((~correct).sum())
     if not right or not wrong:
         warn(f"Every answer is {'right' if right else 'wrong'}, so AUROC is undefined. It needs some of each kind.")

@@ -79,15 +79,15 @@ class Stages:
 _TINY = Stages(
     knowledge=Stage(32, 1e-2, 40, 128),
     feeling=Stage(8, 1e-2, 10, 64),
-    policy=Stage(16, 8e-3, 6, 64),
+    policy=Stage(16, 5e-3, 8, 64),
     policy_steps=10,
     policy_rate=3e-4,
     groups=16,
 )
 _SMALL = Stages(
-    knowledge=Stage(16, 7e-4, 5, 16, (1 / 3, 2 / 3)),
+    knowledge=Stage(16, 5e-4, 5, 16, (0, 2 / 3)),
     feeling=Stage(16, 5e-4, 3, 8, (2 / 3, 1)),
-    policy=Stage(16, 1e-3, 2, 8, (2 / 3, 1)),
+    policy=Stage(16, 1e-3, 1, 8, (2 / 3, 1)),
     policy_steps=10,
     policy_rate=1e-4,
     groups=4,

@@ -1,4 +1,4 @@
-"""The three stages in order, the confidence that is fitted after them, and what each did on held-out questions."""
+"""The three stages in order, and the confidence that is fitted between the second and the third."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,19 +16,18 @@ from seatrial.engines.self_assessment import (
     CAN_YOU,
     REASON_FIRST,
     Stack,
-    followed_by,
     odds_of_log,
     odds_of_share,
-    yes_share,
 )
 from seatrial.engines.tuning import lora
 from seatrial.llm.knowing import feeling, knowledge, policy
 from seatrial.llm.knowing.answering import Examiner, Graded
-from seatrial.llm.knowing.assessment import Assessment, Drift, Update
-from seatrial.llm.knowing.estimators import Estimator, fitted, logistic, observe, require_estimators
+from seatrial.llm.knowing.assessment import Assessment, Update
+from seatrial.llm.knowing.estimators import Estimator, logistic, require_estimators
+from seatrial.llm.knowing.held_out import Conduct, assessment_of, conduct_of
 from seatrial.llm.knowing.matching import Grader, by_aliases
-from seatrial.llm.knowing.measuring import USUAL, assessed, caution, caution_target, look
-from seatrial.llm.knowing.metrics import Quality, quality, require_target, threshold_for
+from seatrial.llm.knowing.measuring import USUAL, caution, caution_target
+from seatrial.llm.knowing.metrics import require_target, threshold_for
 from seatrial.llm.knowing.recipe import Recipe, Stage, stages_for
 from seatrial.llm.knowing.splits import SHARES, SplitBy, deal, distinct, lot, units
 
@@ -37,18 +36,6 @@ if TYPE_CHECKING:
 
 FEWEST_IN_SPLIT = 5
 _FORM_TOKENS, _REASONING_TOKENS = 12, 128
-
-
-@dataclass(frozen=True, slots=True)
-class Conduct:
-    """What the policy does with the test questions."""
-
-    answered: np.ndarray = field(repr=False)
-    right: np.ndarray = field(repr=False)
-    """Whether its own answer is."""
-    judgment: Quality
-    """Of its yes or no, against what the knowledge adapter can answer."""
-    reward: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,11 +120,11 @@ def train(
         add("policy", stages.policy)
         if not stages.reasoning:
             curves["form"] = policy.teach_form(answerer, known, stages.policy, seed)
-            conduct["form"] = _conduct(answerer, tested, examiner, unit)
+            conduct["form"] = conduct_of(answerer, tested, examiner, unit)
         curves["reward"] = policy.optimise(answerer, known, stages, examiner, seed)
-        conduct["policy"] = _conduct(answerer, tested, examiner, unit)
+        conduct["policy"] = conduct_of(answerer, tested, examiner, unit)
 
-    found = _tested(answerer, first, last, rows, unit, asked, compare, examiner, samples)
+    found = assessment_of(answerer, first, last, rows, unit, asked, compare, examiner, samples)
     dealt = [
         replace(each, split=split, teach=bool(flag)) for each, split, flag in zip(given, splits, taught, strict=True)
     ]
@@ -221,48 +208,3 @@ def _calibrated(answerer: Answerer, graded: Graded, target: float | None) -> Ans
     threshold = threshold_for(target, answerer.confidence(felt, graded.replies), correct)
     caution_target(threshold, target, len(correct))
     return replace(answerer, threshold=threshold)
-
-
-def _conduct(answerer: Answerer, tested: Graded, examiner: Examiner, unit: np.ndarray) -> Conduct:
-    prompts = [each.asked for each in tested.questions]
-    said = answerer.judgments(prompts)
-    right, rewards = policy.judged(tested, said, examiner)
-    answered = np.array([bool(each.says_yes and each.rest) for each, _ in said])
-    scores = answered.astype(float)
-    if answerer.policy_request == CAN_YOU:  # The reply opens with its judgment, whose chance is a finer score.
-        asked = [followed_by(each, CAN_YOU) for each in prompts]
-        scores = np.nan_to_num(yes_share(answerer.channels.use("policy"), asked, "Scoring the policy")[0])
-    return Conduct(answered, right, quality(scores, tested.correct, units=unit, seed=examiner.seed), rewards.mean())
-
-
-def _tested(
-    answerer: Answerer,
-    first: Graded,
-    last: Graded,
-    rows: Mapping[Split, np.ndarray],
-    unit: np.ndarray,
-    asked: int,
-    compare: Collection[str],
-    examiner: Examiner,
-    samples: int,
-) -> Assessment:
-    """The probe learns from the channel's questions, and likelihood is calibrated on the stack's."""
-    base = answerer.channels.base
-    old = observe(base, first.subset(rows["test"]), compare, examiner, samples)
-    new = look(answerer, last.subset(rows["test"]), compare, examiner, samples)
-    was, stale, scores = dict(old.scores), dict(new.scores), dict(new.scores)
-    for name in new.features.keys() & old.features.keys():
-        part = rows["train" if name == "probe" else "validation"]
-        then = observe(base, first.subset(part), [name], examiner)
-        now = observe(answerer.channels.use("knowledge"), last.subset(part), [name], examiner)
-        if name in then.features and name in now.features:
-            targets = [old.features[name], new.features[name]]
-            was[name], stale[name] = fitted(name, then.features[name], then.graded.correct, targets)
-            scores[name] = fitted(name, now.features[name], now.graded.correct, targets[1:])[0]
-    found, labels = assessed(new.graded, scores, "confidence", unit, asked, examiner.seed), old.graded.correct
-    drift = {
-        name: Drift.of((was[name], labels), (stale[name], found.correct), unit, examiner.seed)
-        for name in found.scores
-        if name in was
-    }
-    return replace(found, threshold=answerer.threshold, update=Update(labels, found.correct), drift=drift)
