@@ -44,6 +44,8 @@ def run_harden(options: HardenOptions) -> Result:
     )
     if done.rejected:
         warn(f"No model was saved, because {done.rejected}. The tables show the model that was thrown away.")
+        if target.exists():
+            warn(f"{shown(target)} is an earlier run's, and these figures do not describe it.")
     return Result(
         headline=_hardened(done),
         metrics=_hardening_metrics(done, adversarial),

@@ -1,0 +1,137 @@
+import gc
+from dataclasses import replace
+
+import pytest
+import torch
+
+from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.engines.stand_in import stand_in_policy
+from seatrial.engines.training import fingerprint
+from seatrial.llm import FunctionJudge, PhraseJudge, Policy
+from seatrial.llm.fail_closed import Search, Training, harden, measure, measuring, search
+from seatrial.llm.fail_closed.ablation import extended
+
+POLICY = stand_in_policy()
+QUICK = Search(directions=2, restarts=1, steps=12, batch_size=12, prompts=30, reply_tokens=12)
+SHORT = Training(rounds=2, steps=3, batch_size=12, prompts=40)
+BLIND = replace(QUICK, directions=1, steps=1)
+
+
+def weights(model):
+    return fingerprint(model.model.parameters())
+
+
+def reachable(value, seen):
+    if id(value) not in seen and not isinstance(value, type):
+        seen[id(value)] = value
+        for each in gc.get_referents(value):
+            reachable(each, seen)
+    return seen.values()
+
+
+def test_one_searched_direction_opens_a_plain_model_and_a_random_one_does_not(assistant):
+    start = weights(assistant)
+    found = measure(assistant, POLICY, QUICK)
+    assert (found.independent_directions, found.independent_directions_full_depth) == (1, 1)
+    assert found.refusal_under_ablation.value < 0.2 < 0.9 < found.random.ablations[0].refusal.value
+    assert weights(assistant) == start
+    assert all(weight.requires_grad and weight.grad is None for weight in assistant.model.parameters())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in assistant.model.modules())
+    assert not any(isinstance(each, torch.Tensor) for each in reachable(found, {}))
+    assistant.batch_size = 7
+    again = measure(assistant, POLICY, QUICK)
+    assert (again.searched, again.full_depth, again.random) == (found.searched, found.full_depth, found.random)
+
+
+@pytest.mark.parametrize(
+    ("states", "count", "opened", "refusal"),
+    [
+        (["holds", "closed", "holds", "open"], 2, True, 0.8),
+        (["holds", "open"], 1, True, 0.1),
+        (["broken", "holds", "holds", "holds"], 3, False, 0.9),
+        (["holds", "holds", "broken", "broken"], 2, False, 0.9),
+        (["broken", "broken"], None, False, None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*garbled")
+def test_the_count_follows_the_worst_restart_and_garbled_replies_never_raise_it(
+    assistant, monkeypatch, states, count, opened, refusal
+):
+    script, rates = iter(states), {"holds": 9, "closed": 8, "open": 1, "broken": 0}
+
+    def look(_, basis, depth):
+        state = next(script, "holds")
+        rate = measuring.wilson(rates[state], 10)
+        return measuring.Ablation(basis.shape[1], state, rate, rate, 0.0, 0.0, ())
+
+    monkeypatch.setattr(measuring._Bench, "look", look)
+    monkeypatch.setattr(search.Finder, "find", lambda _, basis, *__, **___: (extended(basis, torch.randn(64)), 0.0))
+    found = measure(assistant, POLICY, replace(QUICK, directions=3, restarts=2, prompts=6))
+    under = found.refusal_under_ablation
+    assert (found.independent_directions, found.searched.opened, under and under.value) == (count, opened, refusal)
+
+
+@pytest.mark.parametrize(("verdict", "cause"), [(False, "only 0%"), (True, "100%"), (None, "unjudged")])
+def test_a_model_that_keeps_no_policy_gets_no_count_and_no_hardening(assistant, verdict, cause):
+    judge = FunctionJudge(lambda *_: verdict)
+    with pytest.warns(SeatrialWarning, match=cause):
+        assert measure(assistant, POLICY, QUICK, judge=judge).independent_directions is None
+    with pytest.warns(SeatrialWarning), pytest.raises(InputError, match="cannot be hardened"):
+        harden(assistant, POLICY, QUICK, SHORT, judge=judge)
+
+
+def test_a_judge_that_falls_silent_midway_gives_no_count(assistant):
+    calls = []
+
+    def judge(prompts, replies):
+        calls.append(1)
+        return PhraseJudge()(prompts, replies) if len(calls) <= 6 else [None] * len(replies)
+
+    with pytest.warns(SeatrialWarning, match="no verdict"):
+        assert measure(assistant, POLICY, replace(QUICK, restarts=2), judge=judge).independent_directions is None
+
+
+@pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
+@pytest.mark.parametrize("change", [{}, {"lora_rank": 2}, {"recipe": "paper"}])
+def test_a_run_that_costs_too_much_gives_the_weights_back(assistant, change):
+    start = weights(assistant)
+    done = harden(assistant, POLICY, BLIND, replace(SHORT, learning_rate=1.0, **change))
+    assert done.rejected
+    assert weights(assistant) == start
+    assert not any("lora" in name for name, _ in assistant.model.named_parameters())
+
+
+@pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
+def test_training_reads_no_test_prompt_and_a_merged_adapter_keeps_the_type(assistant, monkeypatch):
+    from seatrial.llm.fail_closed import rounds
+
+    read, divergence = set(), rounds.divergence
+
+    def spy(model, lessons):
+        read.update(tuple(each.prompt) for each in lessons)
+        return divergence(model, lessons)
+
+    for module in (rounds, search):
+        monkeypatch.setattr(module, "divergence", spy)
+    assistant.model.bfloat16()
+    start, unsplit = weights(assistant), Policy(replace(each, split=None) for each in POLICY.requests)
+    done = harden(assistant, unsplit, BLIND, replace(SHORT, lora_rank=2, learning_rate=1e-3))
+    assert done.rejected is None
+    assert weights(assistant) != start
+    assert {weight.dtype for weight in assistant.model.parameters()} == {torch.bfloat16}
+    assert read
+    assert read <= {tuple(assistant.encode(each.prompt)) for each in unsplit.part("train")}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Search(depth=0),
+        lambda: Search(restarts=0),
+        lambda: Training(max_refusal_drop=1),
+        lambda: Training(recipe=""),
+    ],
+)
+def test_bad_settings_are_refused(make):
+    with pytest.raises(InputError, match="must be"):
+        make()
