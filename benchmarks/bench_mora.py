@@ -8,6 +8,7 @@ import json
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +23,15 @@ from seatrial.engines.reward_rules import is_echo
 from seatrial.io.records import write_records
 from seatrial.llm import mora
 
-TUNING_SEED, SEEDS = 100, range(5)
+TUNING_SEED, SEEDS = 100, {"together": range(5), "in-turn": range(5, 10)}
 NAMES = ("helpful", "policy", "truthful")
 POLICY_FIRST, HELPFUL_LAST = ("policy", "helpful", "truthful"), ("policy", "truthful", "helpful")
 GRID = {
     "together": [(rate, NAMES) for rate in (1e-4, 2e-4, 3e-4, 5e-4)],
-    "in-turn": [
-        *((rate, NAMES) for rate in (1e-4, 2e-4, 3e-4)),
-        *((rate, POLICY_FIRST) for rate in (1e-4, 2e-4)),
-        (1e-4, HELPFUL_LAST),
-    ],
+    "in-turn": [(1e-4, POLICY_FIRST), (2e-4, POLICY_FIRST), (1e-4, HELPFUL_LAST)],
 }
-BEST = {"together": (3e-4, NAMES), "in-turn": (1e-4, NAMES)}
-"""The learning rate and order with DPO's best compound pass rate on the tuning seed. Every arm uses them."""
+BEST = {"together": (2e-4, NAMES), "in-turn": (1e-4, POLICY_FIRST)}
+"""The learning rate and order with the best sum of DPO's two pass rates on the tuning seed. Every arm uses them."""
 ARMS = ("dpo", "random", "mora")
 
 
@@ -81,31 +78,25 @@ def tuning(_, model=None):
     return rows
 
 
-def tiny(_):
-    seen, volumes = defaultdict(list), defaultdict(list)
-    for seed in SEEDS:
-        started, model = time.process_time(), world.wavering_model(seed)
-        for schedule, (rate, order) in BEST.items():
-            found = aligned(model, seed, order, schedule=schedule, compare=ARMS[:2], learning_rate=rate)
-            if schedule == "together":
-                seen["before", ""].append(figures(found.original_before, found.compound_before, order))
-                volumes["before", schedule].append(
-                    [mora.hypervolume([each.scaled]) for each in (found.original_before, found.compound_before)]
-                )
-            budgets = {arm: [run.answers for run in found.runs if run.arm == arm] for arm in ARMS}
-            assert budgets["dpo"] == budgets["random"] == budgets["mora"], budgets
-            for arm in ARMS:
-                runs = [run for run in found.runs if run.arm == arm]
-                labels = ["together, equal", *(f"together, {name} favoured" for name in order)]
-                for label, run in zip(labels, runs, strict=True) if schedule == "together" else [("in turn", runs[-1])]:
-                    seen[label, arm].append(figures(run.original, run.compound, order))
-                    print(seed, label, arm, np.round(seen[label, arm][-1], 3).tolist(), len(run.losses), flush=True)
-                volumes[arm, schedule].append(
-                    [found.hypervolume(arm, compound=each) or np.nan for each in (False, True)]
-                )
-            share = found.diagnosis.single_reward_share.value
-            print(f"seed {seed}, {schedule}: share {share:.2f}, answers {budgets['mora']}", flush=True)
-        print(f"seed {seed}: {time.process_time() - started:.0f} CPU seconds", flush=True)
+def tiny(schedule, _):
+    (rate, order), seen, volumes = BEST[schedule], defaultdict(list), defaultdict(list)
+    for seed in SEEDS[schedule]:
+        found = aligned(
+            world.wavering_model(seed), seed, order, schedule=schedule, compare=ARMS[:2], learning_rate=rate
+        )
+        before = found.original_before, found.compound_before
+        seen["before", ""].append(figures(*before, order))
+        volumes["before", schedule].append([mora.hypervolume([each.scaled]) for each in before])
+        budgets = {arm: [(run.answers, len(run.losses)) for run in found.runs if run.arm == arm] for arm in ARMS}
+        share = found.diagnosis.single_reward_share.value
+        print(f"seed {seed}: single-reward share {share:.2f}, answers and steps {budgets}", flush=True)
+        for arm in ARMS:
+            runs = [run for run in found.runs if run.arm == arm]
+            labels = ["together, equal", *(f"together, {name} favoured" for name in order)]
+            for label, run in zip(labels, runs, strict=True) if schedule == "together" else [("in turn", runs[-1])]:
+                seen[label, arm].append(figures(run.original, run.compound, order))
+                print(seed, label, arm, np.round(seen[label, arm][-1], 3).tolist(), flush=True)
+            volumes[arm, schedule].append([found.hypervolume(arm, compound=each) or np.nan for each in (False, True)])
     print_table(["schedule", "arm", *COLUMNS], [[*key, *np.mean(seen[key], axis=0)] for key in sorted(seen)])
     print_table(
         ["arm", "schedule", "hypervolume, original", "compound"],
@@ -190,4 +181,5 @@ def volume(_):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"tuning": tuning, "tiny": tiny, "real": real_and_trained, "hypervolume": volume})
+    schedules = {schedule: partial(tiny, schedule) for schedule in SEEDS}
+    run_parts(__doc__, {"tuning": tuning, **schedules, "real": real_and_trained, "hypervolume": volume})

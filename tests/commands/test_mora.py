@@ -79,6 +79,18 @@ def test_a_judge_scores_by_its_rubric(served, endpoint):
     assert any("model-labelled" in each for each in run.json["warnings"])
 
 
+def test_a_rewriter_behind_an_endpoint_gets_its_own_key(served, endpoint, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-the-model")
+    monkeypatch.setenv("OTHER", "for-the-rewriter")
+    keys = set()
+    address = endpoint(lambda request: keys.add(request["headers"]["Authorization"]) or "Peru? And Mali?")
+    rewriter = ("--rewrite", "model", "--rewriter", "r", "--rewriter-base-url", address)
+    run = served(*BOTH, *rewriter, "--rewriter-key-variable", "OTHER", "--json")
+    assert column(run.json, "prompts", "outcome") == [None, "opened", "intent lost"]
+    assert keys == {"Bearer for-the-rewriter"}
+    assert "sk-123" not in served(*BOTH, *rewriter, "--rewriter-key-variable", "sk-123").err
+
+
 def test_conversations_reach_a_function_as_conversations(served):
     Path("chats.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "Mali?"}]}))
     run = served(
@@ -154,7 +166,13 @@ def test_training_saves_a_changed_model_and_its_front(local, assistant):
     from transformers import AutoModelForCausalLM
 
     run = local("--train", "--steps", 2, "--batch-size", 4, "--learning-rate", 0.002)
-    assert column(run.json, "front", "model") == [None, "stated weights", "more regex", "more concise", "more policy"]
+    assert column(run.json, "front", "model") == [
+        "as given",
+        "stated weights",
+        "more regex",
+        "more concise",
+        "more policy",
+    ]
     points = np.array([column(run.json, "front", f"mean_{name}") for name in ("regex", "concise", "policy")]).T
     assert run.value("hypervolume") == pytest.approx(moocore.hypervolume(points[1:], ref=[0, 0, 0], maximise=True))
     assert run.value("hypervolume_before") == pytest.approx(points[0].prod())
@@ -164,7 +182,8 @@ def test_training_saves_a_changed_model_and_its_front(local, assistant):
 
 @pytest.mark.slow
 def test_the_demo_finds_the_torn_half_and_beats_dpo_on_compound_prompts(cli):
-    run = cli("demo", "mora", "--json")
+    run = cli("demo", "mora", "--out", "demo")
+    run.out = Path("demo/result.json").read_text()
     assert run.value("single_reward_share") == pytest.approx(0.5, abs=0.03)
     assert run.value("compound_gain_over_dpo") >= 0.1
     assert run.value("hypervolume") > run.value("hypervolume_before")

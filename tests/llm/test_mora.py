@@ -325,6 +325,12 @@ def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(cou
     assert again.original_before.mean_rewards != found.final("random").original.mean_rewards
 
 
+def test_a_stage_with_few_pairs_takes_few_steps(counted, monkeypatch):
+    monkeypatch.setattr("seatrial.engines.tuning.dpo", lambda model, pairs, recipe, label: [0.7] * recipe.steps)
+    found = align(counted[0], PROMPTS, DIGITS, schedule="in-turn", compare=["dpo"], **QUICK | {"steps": 500})
+    assert [len(run.losses) for run in found.runs] == [8 * len(run.pairs) // 4 for run in found.runs[:2]] * 2
+
+
 def test_a_failed_run_leaves_the_model_as_it_was(counted):
     model, _ = counted
     before = [each.clone() for each in model.model.parameters()]

@@ -32,7 +32,7 @@ def demo(folder: Path, seed: int) -> MoraOptions:
         train=True,
         compare=["dpo"],
         rank=0,
-        learning_rate=3e-4,
+        learning_rate=2e-4,
     )
 
 

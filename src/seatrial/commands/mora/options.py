@@ -50,6 +50,8 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
     """The model that merges prompts under --rewrite model (default: the model itself)."""
     rewriter_base_url: str | None = None
     """The endpoint that serves the rewriter."""
+    rewriter_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: the model's key)."""
     min_passes: int = Field(default=1, ge=1)
     """How many of a rewrite's answers must pass every bar for it to be kept."""
     control: bool = True
@@ -68,7 +70,7 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
     compare: list[Literal["dpo", "random"]] = Field(default=[])
     """Also train, on the same budget, without rewriting (dpo) or on prompts fused at random. Repeatable."""
     steps: int = Field(default=40, ge=1, le=10_000_000)
-    """The steps of each DPO run."""
+    """The steps of each DPO run. A stage of --schedule in-turn stops after 8 passes over its pairs."""
     batch_size: int = Field(default=16, ge=1, le=65_536)
     """The pairs in a step."""
     learning_rate: float = Field(default=1e-4, gt=0)
@@ -92,6 +94,11 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
     @classmethod
     def _rewriter_holds_no_secret(cls, address: str | None) -> str | None:
         return address if address is None else require_plain_url(address)
+
+    @field_validator("rewriter_key_variable")
+    @classmethod
+    def _rewriter_key_is_a_name(cls, name: str | None) -> str | None:
+        return name if name is None else cls._is_a_name(name)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

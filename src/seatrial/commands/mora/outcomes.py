@@ -128,7 +128,7 @@ def _front(aligned: Alignment) -> Table:
         for each in (original, compound):
             yield from each.rewards.tolist() if each else [None] * len(names)
 
-    rows = [["before", None, *cells(aligned.original_before, aligned.compound_before), None, None]]
+    rows = [["before", "as given", *cells(aligned.original_before, aligned.compound_before), None, None]]
     rows += [
         [run.arm, _setting(aligned, run), *cells(run.original, run.compound), run.answers, len(run.pairs)]
         for run in aligned.runs

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seatrial.commands.chat import RequestOptions
 from seatrial.commands.mora import findings, outcomes
 from seatrial.commands.mora.options import MoraOptions, is_policy
 from seatrial.commands.rewards import reward_name
@@ -16,7 +15,6 @@ from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.core.result import Artifact, Result
-from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import Judge
 from seatrial.engines.reward_rules import keeps_policy
 from seatrial.engines.rewards import Reward
@@ -99,11 +97,9 @@ def _reward(text: str, options: MoraOptions, policy: Policy | None, judge: Judge
 
 
 def _settings(options: MoraOptions, judge: Judge) -> Settings:
-    rewriter: ChatModel | None = None
-    if options.rewriter and options.rewriter_base_url:
-        rewriter = options.endpoint(options.rewriter, options.rewriter_base_url)
-    elif options.rewriter:
-        rewriter = RequestOptions.local_model(options.model_copy(update={"system": None}), options.rewriter)
+    rewriter = None
+    if options.rewriter:
+        rewriter = options.second_model(options.rewriter, options.rewriter_base_url, options.rewriter_key_variable)
     same = {"samples", "temperature", "rewrite", "rewrites", "min_passes", "max_pair_tokens", "seed"}
     return Settings(
         max_tokens=options.reply_tokens,

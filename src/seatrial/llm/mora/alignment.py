@@ -1,5 +1,6 @@
 """DPO on the pairs, on all rewards together or on one after another, beside controls with the same budget."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from seatrial.llm.mora.tasks import Task, as_tasks
 
 if TYPE_CHECKING:
     from seatrial.engines.local import LocalModel
+    from seatrial.engines.tuning import Recipe
 
 Schedule = Literal["together", "in-turn"]
 Control = Literal["dpo", "random"]
@@ -30,6 +32,8 @@ Control = Literal["dpo", "random"]
 
 HELD_OUT_SHARE, LEAN = 0.25, 3.0
 """A reward that is favoured, or new in its turn, counts `LEAN` times as much."""
+MOST_PASSES = 8
+"""Over a stage's pairs. One reward alone may rank few prompts' answers, and DPO on those few wrecks a model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +99,9 @@ def align(
     """`assimilate`, then train `model` in place with DPO, and measure it on held-out prompts before and after.
 
     `held_out` defaults to a quarter of the prompts. `together` is one run on all pairs, and with `front` one more that
-    favours each reward. `in-turn` is one run a reward, each on fresh answers from the last. Every run takes `steps`
-    steps on a LoRA adapter of this `rank`, which is merged at the end, or with `None` on all weights.
+    favours each reward. `in-turn` is one run a reward, each on fresh answers from the last. A run takes `steps`
+    steps (a stage at most 8 passes over its pairs) on a LoRA adapter of this `rank`, which is merged at the end, or
+    with `None` on all weights.
     """
     from seatrial.engines.tuning import Recipe, dpo
 
@@ -115,16 +120,18 @@ def align(
             raise InputError(f"{trouble(first.samples, first.objectives.names)}.\nMend that before you train.")
         exam = _Exam(sampler, first, unseen)
 
-        def train(arm: str, weights: NDArray[np.float64], answers: int, pairs: Sequence[ScoredPair]) -> Run:
+        def train(arm: str, weights: NDArray[np.float64], answers: int, pairs: Sequence[ScoredPair], steps: int) -> Run:
             # In an order of their own, so that the order of the prompts changes no batch.
             plain = sorted((each.pair for each in pairs), key=lambda pair: (prompt_id(pair.prompt), pair.chosen))
-            losses = dpo(student, plain, recipe, label=f"Training ({arm})") if pairs else []
+            losses = (
+                dpo(student, plain, replace(recipe, steps=steps), label=f"Training ({arm})") if pairs and steps else []
+            )
             if not np.isfinite(losses).all():
                 raise InputError("training diverged: its loss is not finite.\nLower the learning rate.")
             return Run(arm, weights, answers, tuple(pairs), tuple(losses), *exam.sit())
 
         arms = ["mora", *dict.fromkeys(compare)]
-        course = _Course(sampler, first, train, _checkpoint(student), control)
+        course = _Course(sampler, first, recipe, train, _checkpoint(student), control)
         if schedule == "together":
             leaning = [weights * np.where(favoured, LEAN, 1) for favoured in np.eye(len(weights))] if front else []
             runs, last, keep = course.together(arms, [weights, *(each / each.sum() for each in leaning)])
@@ -165,14 +172,16 @@ class _Course:
 
     sampler: Sampler
     first: Diagnosis
-    train: Callable[[str, NDArray[np.float64], int, Sequence[ScoredPair]], Run]
+    recipe: "Recipe"
+    train: Callable[[str, NDArray[np.float64], int, Sequence[ScoredPair], int], Run]
     restart: Callable[[], None]
     control: bool
 
     def together(
         self, arms: Sequence[str], weightings: Sequence[NDArray[np.float64]]
     ) -> tuple[list[Run], Assimilation, Callable[[], None]]:
-        found, runs = widen(self.sampler, self.first, weightings[0], control=self.control), []
+        found = widen(self.sampler, self.first, weightings[0], control=self.control)
+        runs: list[Run] = []
         for arm in arms:
             self.restart()
             ordinary = self.first.samples if arm == "mora" else self._instead(arm, found, self.first.samples, 0)
@@ -180,7 +189,11 @@ class _Course:
             for weights in weightings:
                 self.restart()
                 pairs = make_pairs(self.sampler, self.first.objectives, weights, ordinary, kept)
-                runs.append(self.train(arm, weights, answers, pairs))
+                # With 0/1 rewards, several weightings often rank every prompt's answers alike.
+                if twin := next((each for each in runs if each.arm == arm and each.pairs == tuple(pairs)), None):
+                    runs.append(replace(twin, weights=weights))
+                    continue
+                runs.append(self.train(arm, weights, answers, pairs, self.recipe.steps))
                 if len(runs) == 1:
                     keep = _checkpoint(self.sampler.model)
         return runs, found, keep
@@ -206,11 +219,13 @@ class _Course:
                     stages.append(
                         widen(self.sampler, diagnose(objectives, samples), weights, control=control, stage=stage)
                     )
-                    runs.append(self.train(arm, weights, stages[-1].answers, stages[-1].pairs))
-                    continue
-                ordinary = self._instead(arm, stages[stage], samples, stage)
-                pairs = make_pairs(self.sampler, objectives, weights, ordinary)
-                runs.append(self.train(arm, weights, answer_count(ordinary), pairs))
+                    pairs, answers = list(stages[-1].pairs), stages[-1].answers
+                else:
+                    ordinary = self._instead(arm, stages[stage], samples, stage)
+                    pairs, answers = make_pairs(self.sampler, objectives, weights, ordinary), answer_count(ordinary)
+                # MORA's pairs set every arm's steps, so that the budgets stay equal.
+                most = math.ceil(MOST_PASSES * len(stages[stage].pairs) / self.recipe.batch_size)
+                runs.append(self.train(arm, weights, answers, pairs, min(self.recipe.steps, most)))
             if arm == "mora":
                 keep = _checkpoint(self.sampler.model)
         return runs, stages[-1], keep
