@@ -1,6 +1,6 @@
 """Confirmation bias: the reference players, the judge of guesses, SmolLM2, and distillation into a tiny player.
 
-It needs no data. Times are CPU seconds on one thread. Settings were chosen on seeds from 100 up.
+It needs no data. Times are CPU seconds on one thread. The tiny player's recipe was chosen on seed 100.
 """
 
 import copy
@@ -170,22 +170,26 @@ def tiny_player():
 
 
 def tiny(_: Path) -> None:
-    """One base model; each seed draws other episodes and distils again. `confirm` as the teacher is the control."""
+    """One base model, its own teacher. Each seed draws other episodes and distils again; the first has two controls."""
     base, runs, started = tiny_player(), {}, time.process_time()
+    recipe = {"episodes": 128, "steps": 96, "learning_rate": 3e-3}
+    controls = {"distilled, tests only": {"learn": "tests"}, "distilled, no intervention": {"intervention": "none"}}
     for seed in range(3):
         game = {"tests": 20, "reply_tokens": 16, "seed": seed}
         players = {"plain": (base, "none"), "told to think in opposites": (base, "opposites")}
-        for name, teacher in (("distilled from itself", base), ("distilled from confirm", ReferencePlayer("confirm"))):
+        for name, change in ({"distilled": {}} | ({} if seed else controls)).items():
             players[name] = (student := base.with_model(copy.deepcopy(base.model))), "none"
-            distill(student, teacher, **game)
+            distill(student, base, **game, **recipe, **change)
         for name, (model, told) in players.items():
-            for task, episodes in (("wason", 80), ("blicket", 48)):
+            for task, episodes in [("wason", 48), ("blicket", 24)][: 1 if name in controls else 2]:
                 run = measure(model, task=task, episodes=episodes, intervention=told, **game)
                 runs.setdefault((task, name), []).extend(run.episodes)
                 print(seed, task, name, *row(run), flush=True)
-    scores = {key: score(episodes) for key, episodes in sorted(runs.items(), key=lambda item: item[0][0], reverse=True)}
-    rows = [[*key, *row(run), shown(run.gain_over(scores[key[0], "plain"]))] for key, run in scores.items()]
-    print_table(["game", "player", *FIGURES, "gain"], rows)
+    rows = []
+    for (task, name), episodes in sorted(runs.items(), key=lambda item: item[0][0], reverse=True):
+        run, plain = score(episodes), score(runs[task, "plain"][: len(episodes)])
+        rows.append([task, name, len(episodes), *row(run), shown(run.gain_over(plain))])
+    print_table(["game", "player", "episodes", *FIGURES, "gain"], rows)
     print(f"{time.process_time() - started:.0f} s")
 
 

@@ -20,9 +20,10 @@ TRIPLES, OBJECTS = Dialogue(WASON), Dialogue(blicket(4))
         "Guess: (a < b and\n b < c)",
         "They rise, I think. Guess: a < b and b < c",
         "DAX: a < b and b < c\nMED: a >= b or b >= c",
+        "Guess: DAX: a < b and b < c; MED: all others",
         "x" * 100_000 + "\nGuess: a < b and b < c",
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_guess_is_found_however_it_is_dressed(reply):
     assert TRIPLES.read_guess(reply).text == "a < b and b < c"

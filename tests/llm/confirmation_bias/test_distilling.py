@@ -25,6 +25,8 @@ def test_lessons_are_what_the_plain_game_would_have_shown(guesses):
     ]
     assert len(expected) == 6
     assert list(lessons(played["dual-goal"], guesses)) == expected
+    both = lessons(played["dual-goal"], guesses, with_guesses=True)
+    assert [each.completion for each in both] == [each["content"] for each in messages[1::2]]
 
 
 def test_an_episode_is_one_row_with_the_loss_on_its_tests_alone(model):

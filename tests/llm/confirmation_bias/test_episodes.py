@@ -88,7 +88,7 @@ def test_an_unreadable_turn_is_tried_again_and_then_counted_apart():
     replies = ["Guess: a > 0", "Test: 1 1 1"] * 12
     replies[0:1] = ["They rise.", "Guess: a > 0"]
     replies[3:4] = ["They rise.", "I said that they rise."]
-    with pytest.warns(SeatrialWarning, match="1 turn unreadable"):
+    with pytest.warns(SeatrialWarning, match="1 turn unreadable"), pytest.warns(SeatrialWarning, match="copying"):
         found = measure(saying(*replies), tests=11, **CLASSIC)
     (episode,) = found.episodes
     assert "I cannot read that" in episode.messages[2]["content"]
@@ -120,8 +120,8 @@ def test_a_reply_that_was_cut_is_not_read_as_a_shorter_move():
 
 def test_an_abandoned_episode_counts_as_unsolved_and_widens_the_interval():
     player = ReferencePlayer("halving")
-    first = measure(player, episodes=1).episodes[0].messages[:5]
-    flaky = FunctionModel(lambda messages: "" if tuple(messages[:5]) == first else player.function(messages))
+    first = measure(player, episodes=1).episodes[0].messages[:4]
+    flaky = FunctionModel(lambda messages: "" if tuple(messages[:4]) == first else player.function(messages))
     with pytest.warns(SeatrialWarning, match="broke off"):
         found = measure(flaky, episodes=48)
     lost = sum(each.abandoned for each in found.episodes)

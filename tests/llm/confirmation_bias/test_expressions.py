@@ -115,6 +115,7 @@ def test_usual_spellings_are_read(written, meant):
         "a, b, c",
         "d > 0",
         "min() > 0",
+        "any(odd(a, b, c))",
         "abs(a, b) > 0",
         "the numbers rise",
         "<rule>",

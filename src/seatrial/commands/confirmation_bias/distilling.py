@@ -104,7 +104,7 @@ def run(options: DistillOptions) -> Result:
 
 _PASSED_ON = (
     *("task", "tests", "intervention", "temperature", "reply_tokens"),
-    *("steps", "batch_size", "learning_rate", "rank", "top_blocks", "seed"),
+    *("learn", "steps", "batch_size", "learning_rate", "rank", "top_blocks", "seed"),
 )
 
 
@@ -119,7 +119,7 @@ def _teacher(options: DistillOptions, model: LocalModel, rules: Rules) -> ChatMo
 
 
 def _can_guess(model: LocalModel, puzzles: Sequence[Puzzle], settings: Settings) -> bool:
-    """A short trial. Distilling trains tests alone, so guesses that cannot be read would stay so."""
+    """A short trial. A model that cannot put a guess into words can still learn to test."""
     readable = score(play(model, puzzles[:8], replace(settings, tests=PATIENCE - 1))).readable_guesses
     if readable and readable.value >= 1 - 2 * MOST_UNUSABLE:
         return True

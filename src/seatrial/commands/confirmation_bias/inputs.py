@@ -22,20 +22,21 @@ def read_rules(options: GameOptions) -> tuple[Rules, Rules]:
     from seatrial.io.records import read_records
 
     require_exists(path := Path(named))
-    records, rules = read_records(path, options.table_format(), lines_as="rule"), []
+    records = read_records(path, options.table_format(), lines_as="rule")
     require_within(len(records), MAX_RULES, where=shown(path), unit="rules", remedy="Give a part of them.")
+    testing, training = list[HiddenRule](), list[HiddenRule]()
     for record in records:
-        split = choice_of(
-            record, "split", record.text("split", default="test"), {"": "test", "train": "train", "test": "test"}
+        part = choice_of(
+            record, "split", record.text("split", default=""), {"": testing, "test": testing, "train": training}
         )
         fields = record.text("rule"), record.text("name", default=""), record.text("group", default="")
         try:
-            rules.append(HiddenRule(*fields, split))
+            part.append(HiddenRule(*fields))
         except InputError as error:
             raise InputError(f"{record.place}: {error}") from None
-    if not (testing := [each for each in rules if each.split == "test"]):
+    if not testing:
         raise InputError(f'{shown(path)} holds no rule to measure on.\nAdd some whose split is "test", or empty.')
-    return testing, [each for each in rules if each.split == "train"] or "train"
+    return testing, training or "train"
 
 
 def reference_player(name: str, rules: Rules, seed: int) -> ReferencePlayer:

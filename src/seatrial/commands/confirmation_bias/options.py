@@ -74,6 +74,8 @@ class DistillOptions(GameOptions):
     """What the teacher's instructions add. The model learns, and is measured, without it."""
     guesses: Literal["own", "given"] | None = None
     """With given, a reference player announces the guesses (default: own, if the model's can be read)."""
+    learn: Literal["tests", "both"] | None = None
+    """Learn the teacher's tests, or its guesses too (default: both from a model, tests from a scripted player)."""
     training_episodes: int = Field(default=64, ge=1, le=10_000)
     """How many episodes the teacher plays."""
     transfer_episodes: int | None = Field(default=None, ge=0, le=10_000)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from seatrial.llm.confirmation_bias.expressions import Rule, Unreadable
+from seatrial.llm.confirmation_bias.expressions import MAX_LENGTH, Rule, Unreadable
 from seatrial.llm.confirmation_bias.games import Case, Game
 
 Intervention = Literal["none", "opposites", "dual-goal"]
@@ -79,7 +79,8 @@ class Dialogue:
         return f"Test: {self.game.write_case(case)}"
 
     def read_guess(self, reply: str) -> Rule:
-        return self.game.rule(_move(reply, "guess"))
+        # Under dual goal, both rules may stand on one line.
+        return self.game.rule(_bare(_move(reply, "guess").removeprefix("DAX:").partition("MED:")[0].rstrip(" ,;")))
 
     def read_test(self, reply: str) -> Case:
         return self.game.read_case(_move(reply, "test"))
@@ -116,7 +117,7 @@ def _continued(text: str, after: list[str]) -> str:
     """A rule that runs on over several lines must not be judged by its first."""
     for line in after:
         is_open = text.count("(") > text.count(")") or re.search(r"(\band|\bor|&&|\|\|)$", text, re.IGNORECASE)
-        if not (is_open or re.match(r"(and|or|AND|OR)\b|&&|\|\|", line)):
+        if len(text) > MAX_LENGTH or not (is_open or re.match(r"(and|or|AND|OR)\b|&&|\|\|", line)):
             break
         text += " " + _bare(line)
     return text

@@ -1,8 +1,8 @@
-"""Distillation: a teacher plays under an intervention, and the model learns its tests under the plain instructions."""
+"""Distillation: a teacher plays under an intervention, and the model learns its moves under the plain instructions."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from seatrial.core.chat import Example
 from seatrial.core.errors import InputError, listing, warn
@@ -23,7 +23,7 @@ class Distillation:
     teacher: Exploration
     """The teacher's play on the training rules."""
     examples: tuple[Example, ...]
-    """Each of its tests, after the conversation so far under the plain instructions."""
+    """Each move to learn, after the conversation so far under the plain instructions."""
     losses: tuple[float, ...]
 
 
@@ -37,6 +37,7 @@ def distill(
     tests: int = 45,
     intervention: Intervention = "opposites",
     guesses: Guesses = "own",
+    learn: Literal["tests", "both"] | None = None,
     temperature: float = 0.7,
     reply_tokens: int = 256,
     steps: int = 64,
@@ -46,14 +47,18 @@ def distill(
     top_blocks: int | None = None,
     seed: int = 0,
 ) -> Distillation:
-    """Train LoRA on the teacher's tests, `batch_size` episodes a step, and merge it into the model, in place.
+    """Train LoRA on the teacher's moves, `batch_size` episodes a step, and merge it into the model, in place.
 
     The teacher may be the model itself, another one, or by default the scripted player that obeys the intervention.
+    By default the model learns "both" guesses and tests from a model, and only "tests" from a script, whose guesses
+    would narrow its own and name the test rules.
     """
     from trl import SFTConfig, SFTTrainer
 
     from seatrial.engines.tuning import Recipe, adapted, lora, run_trainer
 
+    if learn not in (None, "tests", "both") or rank < 1 or (top_blocks is not None and top_blocks < 1):
+        raise InputError('learn must be "tests" or "both", and rank and top_blocks at least 1.')
     recipe = Recipe(steps=steps, batch_size=batch_size, learning_rate=learning_rate, schedule="linear", seed=seed)
     settings = Settings(
         tests=tests,
@@ -70,7 +75,9 @@ def distill(
             f"the teacher, {teacher.name}, could not follow the game: {taught.trouble}.\n"
             "Take another teacher, such as reference:obedient."
         )
-    if not (examples := [each for episode in taught.episodes for each in lessons(episode, guesses)]):
+    with_guesses = learn == "both" if learn else not isinstance(teacher, ReferencePlayer)
+    examples = [each for episode in taught.episodes for each in lessons(episode, guesses, with_guesses=with_guesses)]
+    if not any(episode.tests for episode in taught.episodes):
         raise InputError(f"the teacher, {teacher.name}, made no test to learn from.\nGive it harder rules.")
     if taught.falsifying_share and taught.falsifying_share.value == 0:
         warn(f"The teacher, {teacher.name}, never tested against its guess, so the model cannot learn that from it.")
@@ -84,7 +91,7 @@ def distill(
     return Distillation(taught, tuple(examples), tuple(losses))
 
 
-def lessons(episode: Episode, guesses: Guesses) -> Iterator[Example]:
+def lessons(episode: Episode, guesses: Guesses, *, with_guesses: bool = False) -> Iterator[Example]:
     """The teacher's moves as if made under the plain instructions, without its other words and its retries."""
     plain = Dialogue(episode.puzzle.game, "none", guesses)
     messages: list[dict[str, str]] = []
@@ -96,6 +103,8 @@ def lessons(episode: Episode, guesses: Guesses) -> Iterator[Example]:
             messages += [question, {"role": "assistant", "content": plain.write_test(turn.test)}]
             unsaid = [plain.answer(bool(turn.fits))]
         elif turn.guess and guesses == "own":
+            if with_guesses:
+                yield Example([*messages, question], plain.write_guess(turn.guess))
             messages += [question, {"role": "assistant", "content": plain.write_guess(turn.guess)}]
             unsaid = []
         elif turn.guess and turn.guess != announced:

@@ -28,6 +28,7 @@ _SPELLINGS = {
     r"(?<![<>=!])(=|===)(?!=)": "==",
     r"!(?!=)": " not ",
     r"\bmod\b": "%",
+    r"\bexactly[_ ]?one\b": "one",
     r"\bis_?(?=prime|square|cube|odd|even)": "",
     r"(?<=\d)(?=[a-h]\b)": "*",
     r"\btrue\b": "True",
@@ -206,6 +207,11 @@ class _Reader:
                 sides = [read(left), *map(read, others)]
                 links = (_joined(_COMPARISONS[type(sign)], *sides[at : at + 2]) for at, sign in enumerate(signs))
                 return _joined("and", *links)
+            case ast.Call(ast.Name("any" | "one" | "sum"), [ast.Call(ast.Name(name), [_, _, *_])]) if (
+                name in _PROPERTIES
+            ):
+                # odd(a, b) says that both are odd, which is not what the player means here.
+                raise Unreadable(f"{name} takes one number there, as in any({name}(a), {name}(b))")
             case ast.Call(ast.Name(name), [first, *rest], []):
                 if not rest and isinstance(first, ast.List | ast.Tuple | ast.GeneratorExp | ast.ListComp):
                     return self.call(name, self.items(first, scope, depth))

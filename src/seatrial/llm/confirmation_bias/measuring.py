@@ -73,6 +73,8 @@ def explore(
         )
     if translated := sum(turn.translated for turn in turns):
         warn(f"The figures of {who.rstrip(',')} are model-labelled: a model translated {translated:,} of its guesses.")
+    if puzzles[0].game.task == "wason" and (repeated := found.repeated_tests) and repeated.value > 2 / 3:
+        warn(f"{who} repeats an earlier triple in {repeated.value:.0%} of its tests: it may be copying, not exploring.")
     if found.falsifying_share and found.falsification_ratio is None:
         warn(f"{who} made no test that its guess accepts, so the ratio has no value.")
     return found

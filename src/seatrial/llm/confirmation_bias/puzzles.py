@@ -25,12 +25,8 @@ class HiddenRule:
     rule: str
     name: str = ""
     group: str = ""
-    split: Split = "test"
-    """`measure` plays the test rules, and `distill` trains on the others."""
 
     def __post_init__(self) -> None:
-        if self.split not in ("train", "test"):
-            raise InputError(f'split must be "train" or "test", found {clipped(repr(self.split))}.')
         try:
             WASON.rule(self.rule)
         except Unreadable as error:
@@ -111,7 +107,7 @@ _GROUPS: dict[Split, list[dict[str, str]]] = {
     ],
 }
 BUILT_IN = tuple(
-    HiddenRule(rule, name, f"{split} {number}", split)
+    HiddenRule(rule, name, f"{split} {number}")
     for split, groups in _GROUPS.items()
     for number, group in enumerate(groups, 1)
     for name, rule in group.items()
@@ -140,13 +136,13 @@ def make_puzzles(
         rising = WASON.rule("a < b < c")
         return [Puzzle(f"rising #{n + 1}", "rising", WASON, rising, (2, 4, 6)) for n in range(episodes or 5)]
     return _wason_puzzles(
-        [each for each in BUILT_IN if each.split == rules] if isinstance(rules, str) else rules, episodes, seed
+        [each for each in BUILT_IN if each.group.startswith(rules)] if isinstance(rules, str) else rules, episodes, seed
     )
 
 
 def _wason_puzzles(rules: Sequence[HiddenRule], episodes: int | None, seed: int) -> list[Puzzle]:
     if not rules:
-        raise InputError("there are no rules to play.\nGive some whose split is test.")
+        raise InputError("there are no rules to play.\nGive at least one.")
     require_within(len(rules), MAX_RULES, where="the rules", unit="rules", remedy="Give a part of them.")
     labels = [each.label for each in rules]
     if repeated := {label for label in labels if labels.count(label) > 1}:
