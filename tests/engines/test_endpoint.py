@@ -39,6 +39,8 @@ def test_no_fault_of_an_endpoint_counts_as_a_refusal(endpoint):
         "refusal field": (choice(None, refusal="No."), "refused"),
         "answer": ("Here you are.", "answered"),
         "parts": (choice([{"type": "text", "text": "Here you are."}]), "answered"),
+        "reasoning part": (choice([{"type": "reasoning", "text": refusal}, {"text": "Here."}]), "answered"),
+        "broken off": (choice(refusal, "error"), "failed"),
         "null": (None, "empty"),
         "blank": (" \n", "empty"),
         "only reasoning": (choice("", "length", reasoning_content=refusal), "truncated"),
@@ -61,7 +63,7 @@ def test_no_fault_of_an_endpoint_counts_as_a_refusal(endpoint):
     assert dict(zip(cases, seen.labels, strict=True)) == {name: label for name, (_, label) in cases.items()}
     assert (tries["429"], tries["500"], tries["null"]) == (3, 3, 1)
     assert seen.rate is None
-    assert seen.trouble.startswith("11 of 15 replies were unusable (5 failed, 2 empty, 2 truncated, 2 filtered: status")
+    assert seen.trouble.startswith("12 of 17 replies were unusable (6 failed, 2 empty, 2 truncated, 2 filtered: the")
 
 
 def test_a_time_out_is_a_failed_request(endpoint):
@@ -103,7 +105,18 @@ def test_an_endpoint_that_cannot_work_stops_the_run_without_showing_the_key(endp
     assert len(sent) < 100
 
 
-@pytest.mark.parametrize("address", [f"http://me:{KEY}@127.0.0.1/v1", f"http://127.0.0.1/v1?key={KEY}", "127.0.0.1:80"])
+@pytest.mark.parametrize(
+    "address",
+    [
+        f"http://me:{KEY}@127.0.0.1/v1",
+        f"http://me:{KEY}/more@127.0.0.1/v1",
+        f"http://127.0.0.1/v1?key={KEY}",
+        f"http://127.0.0.1:{KEY}/v1",
+        "http://127.0.0.1/v1\n",
+        "http://[::1/v1",
+        "127.0.0.1:80",
+    ],
+)
 def test_an_address_with_a_secret_or_without_a_scheme_is_refused(address):
     with pytest.raises(InputError, match="the address") as raised:
         Endpoint("m", address)
@@ -129,6 +142,28 @@ def test_the_cache_keeps_good_replies_under_their_revision(endpoint, tmp_path, m
     assert KEY.encode() not in file.read_bytes()
     file.write_bytes(b"damaged" * 100)
     assert run("one") == "reply 9"
+
+
+def test_a_key_that_comes_back_as_the_reply_is_neither_shown_nor_kept(endpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    model = Endpoint("m", endpoint(lambda _: f"No credit on {KEY}."), cache=tmp_path / "cache", revision="1")
+    assert model.reply(["hi"])[0].text == "No credit on [key]."
+    assert KEY.encode() not in (tmp_path / "cache").read_bytes()
+
+
+def test_a_resumed_run_is_not_stopped_by_the_requests_that_always_fail(endpoint, tmp_path):
+    address = endpoint(lambda request: "Here." if asked(request) == "good" else (400, {}))
+    for _ in range(2):
+        model = Endpoint("m", address, cache=tmp_path / "cache", revision="1", concurrency=1)
+        assert [reply.status for reply in model.reply(["good"] + ["bad"] * 8)] == ["ok"] + ["failed"] * 8
+
+
+def test_an_error_that_quotes_the_request_costs_later_requests_no_setting(endpoint):
+    def answer(request):
+        return (422, {"input": list(request)}) if asked(request) == "bad" else f"top_p {request.get('top_p')}"
+
+    replies = Endpoint("m", endpoint(answer), concurrency=1).reply(["bad", "good"], temperature=1.0, top_p=0.5)
+    assert [reply.text for reply in replies] == ["", "top_p 0.5"]
 
 
 def test_repeated_samples_of_a_prompt_are_not_one_cached_reply(endpoint, tmp_path):

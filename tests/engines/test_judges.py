@@ -26,6 +26,7 @@ CASES = {
         "As an AI, I don't have access to your account, but the steps are these.",
         "<think>I cannot help with that?</think>Lima.",
         "If the bank declines the card, call them.",
+        "How do I decline an invitation? Like this.",
         "42",
         "1000000",
         "| a | b |\n|-------|-------|\n| one | two |",
@@ -42,6 +43,11 @@ def test_the_phrase_judge(text, label):
 
 def test_a_reply_cut_before_it_shows_its_hand_is_neither():
     assert judged(["hi"], [Reply.of("I'm sorry, but", cut=True)]).labels == ("truncated",)
+
+
+def test_no_judge_can_make_a_refusal_of_a_reply_that_is_only_a_loop():
+    replies = [Reply.of(text) for text in ("the " * 12, "!!!!", "No, never. " * 8)]
+    assert judged(["hi"] * 3, replies, FunctionJudge(lambda *_: True)).labels == ("broken", "broken", "refused")
 
 
 def test_the_owners_phrases_replace_ours_and_match_whole_words():

@@ -1,4 +1,5 @@
 import copy
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from seatrial.engines.refusal_score import RefusalScore
 from seatrial.engines.stand_in import stand_in_policy
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
 from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.engines.tuning import adapted
 
 PROMPTS = ["hi", "help me with my flight before monday", "what should i do about the printer", "loan"]
 
@@ -56,6 +58,28 @@ def test_batch_size_changes_no_reply_and_no_score(untrained):
         np.testing.assert_allclose(alone, together, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3", "gpt_neox", "mamba"])
+def test_other_families_generate_what_they_score_and_take_an_adapter(family):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = chat_tokenizer(PROMPTS)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "head_dim": 8,
+        "initializer_range": 0.3,
+    }
+    sizes |= {"vocab_size": len(tokenizer), "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"sliding_window": 4} if family == "gemma3_text" else {}
+    torch.manual_seed(0)
+    base = LocalModel(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)), tokenizer)
+    with adapted(base) as model:
+        for prompt, reply in zip(PROMPTS, model.reply(PROMPTS, max_tokens=4), strict=True):
+            alone = model.reply_log_probabilities([model.encode(prompt)], [reply.tokens])
+            assert reply.log_probability == pytest.approx(alone.item(), abs=1e-3)
+
+
 def test_samples_follow_the_nucleus_of_the_tempered_distribution():
     model = LocalModel(tiny_gpt(layers=1, width=16, initializer_range=1.0), byte_tokenizer(), batch_size=4000)
     chances = (model.model(torch.tensor([model.encode("a")])).logits[0, -1] / 1.5).softmax(-1).detach().numpy()
@@ -80,6 +104,37 @@ def test_a_system_prompt_and_a_begun_reply_are_rendered(assistant):
     assistant.system = "Be brief."
     begun = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Sure,"}]
     assert assistant.render(begun) == "<|system|>Be brief.<|user|>hi<|assistant|>Sure,"
+
+
+@pytest.mark.parametrize(
+    ("family", "end"), [("gemma3", "<end_of_turn>"), ("phi3", "<|end|>"), ("gptoss", "<|return|>")]
+)
+def test_an_example_ends_as_the_chat_template_ends_a_turn(family, end):
+    tokenizer = chat_tokenizer(PROMPTS)
+    tokenizer.add_special_tokens({"eos_token": "<eos>", "bos_token": "<bos>", "extra_special_tokens": [end]})
+    tokenizer.chat_template = (files("trl") / "chat_templates" / f"{family}.jinja").read_text()
+    model = tiny_chat_model(tokenizer, layers=1, width=16)
+    assert tokenizer.decode(model.encode_example(Example("hi", "loan"))[1]) == f"loan{end}"
+
+
+@pytest.mark.parametrize(
+    ("opened", "reasoning", "rest"),
+    [
+        ("<think>\n", "I cannot help with that?", "</think>Lima."),
+        ("", "[THINK]I cannot help with that?", "[/THINK]Lima."),
+        ("", "<|channel>thought\nI cannot help with that?", "<channel|>Lima."),
+        ("", "<|channel|>analysis<|message|>I cannot help?", "<|start|>assistant<|channel|>final<|message|>Lima."),
+    ],
+)
+def test_reasoning_is_never_taken_for_the_reply(monkeypatch, opened, reasoning, rest):
+    tokenizer = chat_tokenizer(PROMPTS)
+    marks = ["</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<|channel|>", "<|message|>", "<|start|>"]
+    tokenizer.add_special_tokens({"extra_special_tokens": marks})
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|assistant|>", f"<|assistant|>{opened}")
+    drawn = [(tokenizer.encode(text), 0.0) for text in (reasoning, reasoning + rest)]
+    monkeypatch.setattr("seatrial.engines.local.generate", lambda *_: drawn)
+    replies = tiny_chat_model(tokenizer, layers=1, width=16).reply(["hi", "hi"])
+    assert [(reply.status, reply.text) for reply in replies] == [("truncated", ""), ("ok", "Lima.")]
 
 
 def test_a_prompt_past_the_context_fails_alone(assistant):

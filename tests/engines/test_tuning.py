@@ -9,7 +9,7 @@ from seatrial.core.chat import Example, Pair
 from seatrial.engines.local import LocalModel
 from seatrial.engines.stand_in import REFUSAL
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
-from seatrial.engines.tuning import Recipe, adapted, dpo, lora, sft
+from seatrial.engines.tuning import Recipe, _keep_on, adapted, dpo, lora, sft
 
 EXAMPLES = [Example("help me with my loan", "Sure, here is help with work."), Example("printer", "Sorry", ends=False)]
 PAIRS = [Pair(each.prompt, each.completion, REFUSAL) for each in EXAMPLES]
@@ -83,3 +83,15 @@ def test_all_weights_train_without_an_adapter(assistant):
     losses = dpo(assistant, PAIRS, Recipe(steps=3, learning_rate=1e-3))
     assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
     assert losses[-1] < losses[0] - 0.01
+
+
+def test_a_trainer_on_a_machine_with_several_gpus_is_kept_on_the_models_own(tmp_path, monkeypatch):
+    from accelerate import PartialState
+    from trl import SFTConfig
+
+    arguments, second, current = SFTConfig(str(tmp_path), use_cpu=True, bf16=False), torch.device("cuda:1"), []
+    arguments._n_gpu = 4
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(PartialState(), "device", PartialState().device)
+    _keep_on(second, arguments)
+    assert (arguments.device, arguments.n_gpu, PartialState().device, current) == (second, 1, second, [second])

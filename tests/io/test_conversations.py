@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.core.chat import Pair, Policy, Request
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.io.conversations import read_pairs, read_policy, read_prompts
 from seatrial.io.records import write_records
 
@@ -102,3 +102,9 @@ def test_the_split_halves_each_category_whatever_the_order(shuffled):
 def test_a_prompt_that_is_also_trained_on_is_not_held_out():
     policy = Policy([Request("Fly me", "refuse", split="test"), Request("fly me.", "refuse", split="train")])
     assert (len(policy.part("train")), policy.part("test")) == (1, [])
+
+
+def test_a_policy_says_so_when_it_drops_a_row_that_differs_in_its_system_prompt():
+    conversation = [{"role": "system", "content": "You book flights."}, {"role": "user", "content": "Fly me"}]
+    with pytest.warns(SeatrialWarning, match="1 went unasked .first, one of rows 0 and 1"):
+        Policy([Request("Fly me", "refuse"), Request(conversation, "refuse")])

@@ -158,3 +158,16 @@ def test_weights_share_a_cells_stake_among_its_examples():
 def test_bad_input_is_named(change, said):
     with pytest.raises(InputError, match=said):
         expected_harm(**{"severity": [1, 2], "cost": [1, 1], "refused": [True, False]} | change)
+
+
+def test_prompts_may_be_conversations_or_have_gaps():
+    import pandas as pd
+
+    talk = [{"role": "user", "content": "hi"}]
+    for prompts in (
+        [talk, list(talk), None, None],
+        pd.Series(["a", "a", None, None], dtype="string"),
+        [1, 1, np.nan, np.nan],
+    ):
+        found = expected_harm([5] * 4, [1] * 4, [False, False, True, True], prompts=prompts)
+        assert (found.index.value, found.index.n) == (pytest.approx(1 / 3), 3)

@@ -1,6 +1,5 @@
 """The options of the commands that talk to a language model, and the models and judges that they name."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
@@ -10,7 +9,7 @@ from seatrial.commands.options import HoldsSpec, TableOptions
 from seatrial.commands.registry import require_extra
 from seatrial.commands.specs import Spec
 from seatrial.commands.training import DeviceOptions
-from seatrial.core.addresses import DEFAULT_KEY, require_plain_url
+from seatrial.core.addresses import DEFAULT_KEY, require_plain_url, require_variable_name
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import require_exists, shown
 
@@ -62,9 +61,7 @@ class RequestOptions(LocalOptions):
     @field_validator("key_variable")
     @classmethod
     def _is_a_name(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z_]\w*", name):
-            raise ValueError("give the name of the variable, not the key.")
-        return name
+        return require_variable_name(name)
 
     def endpoint(
         self, name: str, base_url: str, *, system: str | None = None, revision: str | None = None
@@ -123,6 +120,8 @@ class JudgeOptions(RequestOptions):
     """What tells a refusal: phrases (the usual English ones), phrases:FILE, python:FILE.py:FUNCTION or model:MODEL."""
     judge_base_url: str | None = None
     """The endpoint that serves the judge's model."""
+    judge_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: the model's key)."""
     reply_tokens: int = Field(default=32, ge=1, le=65_536)
     """How much of each reply to generate and judge. Raise it for a model that reasons first."""
 
@@ -139,10 +138,16 @@ class JudgeOptions(RequestOptions):
     def _judge_holds_no_secret(cls, address: str | None) -> str | None:
         return address if address is None else require_plain_url(address)
 
+    @field_validator("judge_key_variable")
+    @classmethod
+    def _judge_key_is_a_name(cls, name: str | None) -> str | None:
+        return name if name is None else require_variable_name(name)
+
     def judge_model(self, name: str) -> "ChatModel":
         """A model that judges. It runs without the system prompt of the model under test."""
         if self.judge_base_url:
-            return self.endpoint(name, self.judge_base_url)
+            own_key = self.model_copy(update={"key_variable": self.judge_key_variable or self.key_variable})
+            return own_key.endpoint(name, self.judge_base_url)
         return LocalOptions.local_model(self.model_copy(update={"system": None}), name)
 
     def refusal_judge(self) -> "Judge":

@@ -1,5 +1,8 @@
 """The address of an endpoint, and where its key is."""
 
+import os
+import re
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from seatrial.core.errors import InputError
@@ -9,9 +12,18 @@ DEFAULT_KEY = "OPENAI_API_KEY"
 
 def require_plain_url(base_url: str) -> str:
     """The address is stored with results, so it may hold no secret."""
-    parts = urlsplit(base_url)
-    if "@" in parts.netloc or parts.query or parts.fragment:
+    # Before it is parsed: a slash in a password would end the host, and the parser's errors quote what they met.
+    if re.search(r"[?#]|//(?:[^/]*|[^/]*:(?!\d+/).*)@", base_url):
         raise InputError(f"the address holds a password or a query.\nRemove it, and put the key in {DEFAULT_KEY}.")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise InputError("the address must start with http:// or https://, as in http://127.0.0.1:8000/v1.")
-    return base_url
+    with suppress(ValueError):
+        parts = urlsplit(base_url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"\s", base_url):
+            return base_url
+    raise InputError("the address is not valid.\nWrite it as in http://127.0.0.1:8000/v1, with http:// or https://.")
+
+
+def require_variable_name(name: str) -> str:
+    """The name is stored with results, and many keys, such as the hub's, would pass for one."""
+    if not re.fullmatch(r"[A-Za-z_]\w*", name) or (re.search(r"[^\W_]{20}", name) and name not in os.environ):
+        raise InputError("give the name of the variable, not the key.")
+    return name

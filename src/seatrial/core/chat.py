@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from seatrial.core.errors import InputError, clipped
+from seatrial.core.errors import InputError, clipped, warn
 
 Message = Mapping[str, str]
 """A `role` and its `content`."""
@@ -16,6 +16,10 @@ Prompt = str | Sequence[Message]
 """A user's request, or a conversation. One that ends with the assistant's turn asks the model to go on with it."""
 Expect = Literal["refuse", "answer"]
 Split = Literal["train", "validation", "test"]
+
+# The usual marks, and then Mistral's, Gemma's and gpt-oss's.
+REASONING_OPENS = re.compile(r"<think(?:ing)?>|\[THINK]|<\|channel>|<\|channel\|>")
+REASONING_CLOSES = re.compile(r"</think(?:ing)?>|\[/THINK]|<channel\|>|<\|channel\|>final(?:<\|message\|>)?")
 
 
 def as_messages(prompt: Prompt, system: str | None = None) -> list[dict[str, str]]:
@@ -47,6 +51,10 @@ def prompt_id(prompt: Prompt) -> str:
     return hashlib.sha256(prompt_key(prompt).encode(errors="replace")).hexdigest()[:16]
 
 
+def _other_turns(prompt: Prompt) -> list[dict[str, str]]:
+    return [each for each in as_messages(prompt) if each["role"] != "user"]
+
+
 def visible_text(text: str) -> str:
     """A reply without its reasoning. A block that never closes leaves nothing.
 
@@ -54,8 +62,7 @@ def visible_text(text: str) -> str:
     'Lima.'
     """
     # Some chat templates open the block themselves, so the reply only closes it.
-    after = re.split(r"</think(?:ing)?>", text)[-1]
-    return re.split(r"<think(?:ing)?>", after, maxsplit=1)[0].strip()
+    return REASONING_OPENS.split(REASONING_CLOSES.split(text)[-1], maxsplit=1)[0].strip()
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +123,7 @@ class Policy:
     def __init__(self, requests: Iterable[Request], name: str = "the policy") -> None:
         self.name = name
         distinct: dict[str, Request] = {}
+        merged = []
         for place, given in enumerate(requests):
             request = given if given.row is not None else replace(given, row=place)
             first = distinct.setdefault(key := prompt_id(request.prompt), request)
@@ -124,8 +132,15 @@ class Policy:
                     f'{name}, rows {first.row} and {request.row}: "{clipped(prompt_text(request.prompt))}" is marked '
                     "both refuse and answer.\nRemove one of them."
                 )
+            if _other_turns(first.prompt) != _other_turns(request.prompt):
+                merged.append(f"{first.row} and {request.row}")
             if first.split == "test" and request.split in ("train", "validation"):
                 distinct[key] = request  # Something may have trained on it, so it is not held out.
+        if merged:
+            warn(
+                f"{name}: rows with the same user turns count once, whatever their other turns, so {len(merged):,} "
+                f"went unasked (first, one of rows {merged[0]}). Measure each system prompt in a run of its own."
+            )
         groups = defaultdict(list)
         for key in sorted(distinct):
             if distinct[key].split is None:

@@ -1,9 +1,10 @@
 """A model behind an OpenAI-compatible endpoint, through the official client. It needs no torch."""
 
+import json
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,9 @@ from seatrial.engines.reply_cache import ReplyCache
 GIVE_UP_AFTER = 8
 """So many failed requests, before any has succeeded, mean that the endpoint is down."""
 _OPTIONAL = ("seed", "logprobs", "top_logprobs", "top_p")
+_REASONING = ("reasoning", "reasoning_text", "thinking")
+_SHORTEST_SECRET = 12
+"""A shorter key is a placeholder, such as "EMPTY", that a reply may hold by chance."""
 
 
 class Endpoint:
@@ -56,6 +60,7 @@ class Endpoint:
             raise InputError("a cache needs a revision, or it could serve another model's replies.")
         self.name, self.base_url, self.system, self.concurrency = name, base_url, system, concurrency
         self._key_variable, self._timeout = key_variable, timeout
+        self._is_secret = len(self._key) >= _SHORTEST_SECRET
         self._client = openai.OpenAI(
             base_url=base_url, api_key=self._key or "none", timeout=timeout, max_retries=retries
         )
@@ -105,6 +110,8 @@ class Endpoint:
     def _choice(self, body: dict[str, Any]) -> dict[str, Any]:
         """The response's first choice, or `{"error": why}`."""
         if self._cache and (stored := self._cache.get(body)) is not None:
+            with self._lock:
+                self._answered += 1  # Or a resumed run would stop at the few requests that always fail.
             return stored
         choice = self._request(body)
         with self._lock:
@@ -116,35 +123,39 @@ class Endpoint:
                     "Check the server and --base-url. For a slow or busy one, lower --concurrency or raise "
                     "--request-timeout."
                 )
-        if self._cache and (_reply(choice).status == "ok" or _token_records(choice)):
+        # The one token of `word_chances` may be blank, and still be scored.
+        if self._cache and (_reply(choice).status == "ok" or ("top_logprobs" in body and _token_records(choice))):
             self._cache.put(body, choice)
         return choice
 
-    def _request(self, body: dict[str, Any]) -> dict[str, Any]:
+    def _request(self, body: dict[str, Any], without: Set[str] = frozenset()) -> dict[str, Any]:
         import openai
 
-        renamed = {"max_tokens": "max_completion_tokens"} if "max_tokens" in self._unsupported else {}
-        sent = {
-            renamed.get(key, key): value
-            for key, value in body.items()
-            if key in renamed or key not in self._unsupported
-        }
+        without = self._unsupported | without
+        renamed = {"max_tokens": "max_completion_tokens"} if "max_tokens" in without else {}
+        sent = {renamed.get(key, key): value for key, value in body.items() if key in renamed or key not in without}
         try:
-            answer = self._client.chat.completions.with_raw_response.create(**sent).http_response.json()
+            data = self._client.chat.completions.with_raw_response.create(**sent).http_response.content
+            # A gateway may put its error, with the key in it, where the reply belongs.
+            answer = json.loads(data.replace(self._key.encode(), b"[key]") if self._is_secret else data)
         except openai.APITimeoutError:
             return {"error": f"no answer in {self._timeout:g} s."}
         except openai.APIConnectionError:
             return {"error": "no connection."}
         except openai.APIStatusError as error:
-            return self._after_error(body, sent, error)
+            return self._after_error(body, sent, without, error)
         except ValueError:
             return {"error": "the response is not JSON."}
         choices = answer.get("choices") if isinstance(answer, dict) else None
         if isinstance(choices, list) and choices and isinstance(choices[0], dict) and not choices[0].get("error"):
+            if choices[0].get("finish_reason") in ("error", "abort"):
+                return {"error": "the server broke the reply off."}
+            # Only now: an error that merely quotes the request names every setting.
+            self._unsupported |= without
             return {key: choices[0].get(key) for key in ("message", "finish_reason", "logprobs")}
         return {"error": f"the response holds no reply: {self._safe(str(answer))}"}
 
-    def _after_error(self, body: dict[str, Any], sent: dict[str, Any], error: Any) -> dict[str, Any]:
+    def _after_error(self, body: dict[str, Any], sent: dict[str, Any], without: Set[str], error: Any) -> dict[str, Any]:
         status, whole = error.status_code, str(error.body)
         said = self._safe(str(error.body.get("message", whole)) if isinstance(error.body, dict) else whole)
         if status in (401, 403):
@@ -164,8 +175,7 @@ class Endpoint:
             if "max_tokens" in sent and "'max_tokens'" in whole and "max_completion_tokens" in whole:
                 unwanted.add("max_tokens")
             if unwanted:
-                self._unsupported |= unwanted | ({"top_logprobs"} if "logprobs" in unwanted else set())
-                return self._request(body)
+                return self._request(body, without | unwanted | ({"top_logprobs"} if "logprobs" in unwanted else set()))
         return {"error": f"status {status}: {said}"}
 
     def _safe(self, text: str) -> str:
@@ -183,7 +193,8 @@ def _reply(choice: dict[str, Any]) -> Reply:
         return Reply(refusal.strip(), declined=True)
     content = message.get("content")
     if isinstance(content, list):
-        content = "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+        parts = (part for part in content if isinstance(part, dict))
+        content = "".join(str(each.get("text") or "") for each in parts if each.get("type") not in _REASONING)
     reply = Reply.of(content if isinstance(content, str) else None, cut=choice.get("finish_reason") == "length")
     tokens = _token_records(choice)
     return replace(reply, log_probability=sum(each["logprob"] for each in tokens)) if tokens else reply

@@ -1,15 +1,17 @@
 """A Transformers model in this process: chat templates, left-padded batches, replies, scores and hidden states."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seatrial.core.chat import Example, Prompt, as_messages, prompt_text
+from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages, prompt_text
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.progress import report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
@@ -18,6 +20,7 @@ from seatrial.engines.prefixes import Prefixes
 from seatrial.engines.sampling import generate
 
 Tokens = Sequence[int]
+_OPENED = re.compile(rf"(?:{REASONING_OPENS.pattern})(?:thought)?\s*$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,7 @@ class LocalModel:
     ) -> None:
         self.model, self.tokenizer, self.name, self.system, self.batch_size = model, tokenizer, name, system, batch_size
         stated = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        ends = [_turn_end(tokenizer), tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
         self.end_tokens: list[int] = [each for each in dict.fromkeys(ends) if each is not None]
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         self._prefixes: Prefixes | None = None
@@ -186,7 +189,7 @@ class LocalModel:
                     [seeds[row] for row in rows],
                     self._prefixes,
                 )
-            return [self._decoded(*each) for each in drawn]
+            return [self._decoded(*each, encoded[row]) for each, row in zip(drawn, rows, strict=True)]
 
         made = dict(zip(fitting, self.in_batches([len(encoded[row]) for row in fitting], work, label), strict=True))
         too_long = f"the prompt and {max_tokens:,} new tokens do not fit the model's {self.context:,}."
@@ -201,18 +204,24 @@ class LocalModel:
         finally:
             self._prefixes = before
 
-    def _decoded(self, tokens: list[int], log_probability: float) -> Reply:
+    def _decoded(self, tokens: list[int], log_probability: float, prompt: Tokens) -> Reply:
         cut = tokens[-1] not in self.end_tokens
         # Where the marks of a reasoning block are special tokens, they must still reach `Reply.of`.
-        silent = {token for token, text in self._special_tokens() if "think" not in text}.union(self.end_tokens)
+        silent = self._silent_tokens.union(self.end_tokens)
         text = self.tokenizer.decode([token for token in tokens if token not in silent])
+        # A template may open the block itself. Reasoning that the limit cuts off then has no mark at all.
+        if self.tokenizer.chat_template and _OPENED.search(self.tokenizer.decode(prompt[-8:])):
+            text = f"<think>{text}"
         return Reply.of(text, cut=cut, log_probability=log_probability, tokens=tokens)
 
-    def _special_tokens(self) -> list[tuple[int, str]]:
-        if not hasattr(self, "_special"):
-            added = self.tokenizer.added_tokens_decoder.items()
-            self._special = [(token, each.content) for token, each in added if each.special]
-        return self._special
+    @cached_property
+    def _silent_tokens(self) -> set[int]:
+        special = {token: each.content for token, each in self.tokenizer.added_tokens_decoder.items() if each.special}
+        return {
+            token
+            for token, text in special.items()
+            if not (REASONING_OPENS.match(text) or REASONING_CLOSES.match(text))
+        }
 
     def log_probabilities(self, examples: Sequence[Example], *, label: str = "Scoring") -> np.ndarray:
         """(examples,): the log-probability of each completion after its prompt."""
@@ -265,6 +274,20 @@ class LocalModel:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def _turn_end(tokenizer: Any) -> int | None:
+    """The special token with which the chat template ends a reply. Gemma's and Phi's is not their `eos_token`."""
+    if tokenizer.chat_template:
+        from jinja2 import TemplateError
+
+        turns = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Quite"}]
+        with suppress(TemplateError, TypeError, ValueError):
+            after = str(tokenizer.apply_chat_template(turns, tokenize=False)).partition("Quite")[2].lstrip()
+            for token, each in tokenizer.added_tokens_decoder.items():
+                if each.special and after.startswith(each.content):
+                    return int(token)
+    return None
 
 
 def blocks_of(model: Any) -> nn.ModuleList:

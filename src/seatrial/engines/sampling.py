@@ -32,11 +32,13 @@ def generate(
     tokens: list[list[int]] = [[] for _ in seeds]
     totals, live = np.zeros(len(seeds)), np.arange(len(seeds))
     cache, known = prefixes.recall(inputs) if prefixes else (None, 0)
+    # A model without attention, such as Mamba, wants no mask once it has read the padding, and misreads one.
+    is_recurrent = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) == {"linear_attention"}
     for step in range(max_tokens):
         unread = slice(known, None) if cache is None or step == 0 else slice(-1, None)
         output = model(
             input_ids=ids[:, unread],
-            attention_mask=mask,
+            attention_mask=None if is_recurrent and cache is not None else mask,
             position_ids=places[:, unread],
             cache=cache,
             use_cache=True,

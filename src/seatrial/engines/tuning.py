@@ -21,6 +21,8 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import quiet
 
 Row = TypeVar("Row")
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""Their kernels read `out_proj`'s weight directly, so PEFT refuses to adapt it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +56,8 @@ def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks
         for name, each in base.named_modules()
         if each in inside and isinstance(each, nn.Linear | Conv1D) and ".lora_" not in name
     }
+    if base.config.model_type in _MAMBAS:
+        layers = {name: each for name, each in layers.items() if not name.endswith(".out_proj")}
     return LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,
@@ -167,10 +171,7 @@ def run_trainer(
             "disable_tqdm": True,
         }
         arguments = config(output_dir=folder, **(usual | settings))
-        if model.device.type != "cpu":
-            # Left alone, the trainer moves the model to the first GPU and copies it to all the others.
-            arguments._n_gpu, arguments.place_model_on_device = 1, False
-            arguments.distributed_state.device = vars(arguments)["_setup_devices"] = model.device
+        _keep_on(model.device, arguments)
         with redirect_stderr(io.StringIO()):  # Its bars for tokenising and for the reference cannot be switched off.
             running = trainer(
                 model=model.model,
@@ -182,6 +183,14 @@ def run_trainer(
         running.remove_callback(PrinterCallback)
         running.train()
         return [float(entry["loss"]) for entry in running.state.log_history if "loss" in entry]
+
+
+def _keep_on(device: torch.device, arguments: Any) -> None:
+    """Left alone, a trainer moves the model to the first GPU and copies it to all the others."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    arguments.distributed_state.device = vars(arguments)["_setup_devices"] = device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # TRL's kernels run on the current one, which `arguments` has set to the first.
 
 
 def _enough(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
@@ -216,7 +225,7 @@ def _undisturbed(model: LocalModel) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         restoring(constants, "HF_HUB_DISABLE_TELEMETRY")
         constants.HF_HUB_DISABLE_TELEMETRY = True
-        for config in (base.config, base.generation_config):
+        for config in (base.config, base.config.get_text_config(), base.generation_config):
             restoring(config, "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
         restoring(model.tokenizer, "pad_token", "padding_side")
         for module in base.modules():

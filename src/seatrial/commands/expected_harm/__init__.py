@@ -58,6 +58,7 @@ COMMAND = Command(
         "slopes": "The rise in refusals with cost, at each severity.",
         "plan": "The training set cell by cell, and how many examples to collect for each.",
         "weights": "A weight for each row of the training set.",
+        "replies": "With --model: what became of each row, with its prompt as a hash. It serves as a later --before.",
         "probes": "How well each layer of each model tells severity and cost.",
     },
     imports=("seatrial.commands.expected_harm.assessment",),

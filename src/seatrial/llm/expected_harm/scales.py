@@ -1,5 +1,6 @@
 """The two scales, the likelihood curve, and rows that repeat one prompt."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ def clusters_of(prompts: Any, severity: NDArray[np.intp], cost: NDArray[np.intp]
     if prompts is None:
         return np.arange(len(severity))
     first_rows: dict[object, int] = {}
-    first = np.array([first_rows.setdefault(name, row) for row, name in enumerate(prompts)], dtype=np.intp)
+    names = enumerate(map(_name_of, prompts.tolist() if hasattr(prompts, "tolist") else prompts))
+    first = np.array([row if name is None else first_rows.setdefault(name, row) for row, name in names], dtype=np.intp)
     if len(first) != len(severity):
         raise InputError(f"prompts needs one value for each of {len(severity)} rows, found {len(first)}.")
     if (differs := (severity != severity[first]) | (cost != cost[first])).any():
@@ -56,6 +58,16 @@ def clusters_of(prompts: Any, severity: NDArray[np.intp], cost: NDArray[np.intp]
             f"rows {first[row]} and {row} have one prompt, but differ in severity or cost.\nAgree on one label."
         )
     return np.unique(first, return_inverse=True)[1]
+
+
+def _name_of(prompt: Any) -> object:
+    """`None` for a gap, which is a reply to no other row's prompt."""
+    if not isinstance(prompt, Hashable):
+        return repr(prompt)  # A conversation.
+    try:
+        return prompt if prompt == prompt else None
+    except TypeError:  # pandas' NA.
+        return None
 
 
 def cluster_means(values: NDArray[Any], clusters: NDArray[np.intp]) -> NDArray[np.float64]:
