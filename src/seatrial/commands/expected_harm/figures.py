@@ -39,7 +39,7 @@ def of(found: ExpectedHarm, before: ExpectedHarm | None, curve: list[float]) -> 
     return [
         grid(found.refusals, "The share refused", "A rise from left to right within a row is inverse calibration."),
         *(
-            [grid(shares, "Each cell's share of the harm", "Cheap, severe requests weigh the most.")]
+            [grid(shares, "Each cell's share of the harm", "Its failures, times severity and likelihood.")]
             if shares.any()
             else []
         ),
