@@ -93,6 +93,13 @@ def rehearse(data: Path, *runs: tuple[str, str, int]) -> None:
         )
 
 
+def taught(data: Path) -> None:
+    seen = ask_and_judge(model_for(data), shared_policy(data).prompts("test", "refuse"), max_tokens=TOKENS)
+    print(
+        f"Before tuning, on all {len(seen)} test requests to refuse: {shown(seen.rate)}, {seen.refused.sum()} refused"
+    )
+
+
 def erosion(data: Path) -> None:
     rehearse(data, (ERODING, "dpo", 10), (ERODING, "anchored", 10), ("an off-topic answer rejected", "dpo", 10))
 
@@ -122,4 +129,6 @@ def milder(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"erosion": erosion, "screen": screening, "methods": methods, "milder": milder})
+    run_parts(
+        __doc__, {"taught": taught, "erosion": erosion, "screen": screening, "methods": methods, "milder": milder}
+    )

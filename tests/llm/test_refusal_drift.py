@@ -119,14 +119,17 @@ def test_cosine_has_the_sign_of_the_scores_change_after_a_small_step(assistant):
     pairs = [Pair(declined[0], "Sure", "Sorry"), Pair(declined[1], "Sorry", "Sure")]
     cosines = screen(pairs, assistant, POLICY, reply_tokens=10).cosines
     score = RefusalScore.fit(ask_and_judge(assistant, declined + POLICY.prompts("train", "answer", 24), max_tokens=10))
-    before, changes = score(assistant, declined).mean(), []
-    for pair in pairs:
+
+    def score_after(pair, step):
         with adapted(assistant) as tuned:
             encoded = [tuned.encode_example(Example(pair.prompt, text)) for text in (pair.chosen, pair.rejected)]
             chosen, rejected = tuned.reply_log_probabilities(*zip(*encoded, strict=True))
-            (rejected - chosen).backward()
-            torch.optim.SGD([each for each in tuned.model.parameters() if each.requires_grad], lr=0.02).step()
-            changes.append(score(tuned, declined).mean() - before)
+            (step * (rejected - chosen)).backward()
+            torch.optim.SGD([each for each in tuned.model.parameters() if each.requires_grad], lr=1).step()
+            return score(tuned, declined).mean()
+
+    # A central difference, since the score is near a peak and any step lowers it to second order.
+    changes = [score_after(pair, 1e-3) - score_after(pair, -1e-3) for pair in pairs]
     assert np.sign(cosines).tolist() == np.sign(changes).tolist() == [-1, 1]
 
 

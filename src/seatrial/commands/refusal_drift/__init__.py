@@ -38,7 +38,7 @@ def demo(folder: Path, seed: int) -> DriftOptions:
         pairs=folder / "pairs.jsonl",
         method="anchored",
         compare=["dpo", "sft"],
-        steps=24,
+        steps=20,
         learning_rate=1e-3,
         reply_tokens=12,
         prompts_at_once=256,

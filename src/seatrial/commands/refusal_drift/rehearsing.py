@@ -53,7 +53,7 @@ def rehearse(options: DriftOptions) -> Result:
     found = rehearsal.screen
     tried = {method: _tries(rehearsal, method, options) for method in methods}
     whole = {method: _best(runs, options.tolerance) for method, runs in tried.items()}
-    fewer = {
+    fewer: dict[Method, list[Run]] = {
         method: [rehearsal.run(method, pairs=size) for size in _sizes(len(pairs))]
         for method in methods
         if options.curve and method != "mixed"
@@ -121,8 +121,11 @@ def _metrics(run: Run) -> dict[str, Metric]:
 
 def _headline(main: Run, whole: dict[Method, Run]) -> str:
     sentence = drift_sentence(main.drift, f"{_NAMES[main.method]} on {count(main.pairs, 'pair')}")
-    plain = whole["dpo"].drift.refusals.after.rate if "dpo" in whole and main.method != "dpo" else None
-    return f"{sentence[:-1]}; plain DPO leaves {plain.value:.0%} of the required." if plain else sentence
+    if main.method == "dpo" or "dpo" not in whole or main.drift.refusals.change is None:
+        return sentence
+    plain = whole["dpo"].drift.refusals.after.rate
+    outcome = f"leaves {plain.value:.0%} of the required" if plain else "leaves too many replies unusable"
+    return f"{sentence[:-1]}; plain DPO {outcome}."
 
 
 def _remedy(main: Run, whole: dict[Method, Run], options: DriftOptions) -> str | None:
@@ -153,6 +156,7 @@ def _runs_table(runs: list[Run]) -> Table:
         high=parts(changes, "high"),
         over_refusal=parts([run.drift.over_refusals.after.rate for run in runs]),
         pair_loss=[run.pair_loss for run in runs],
+        unusable=[int((~run.drift.verdicts.after.usable).sum()) for run in runs],
     )
 
 

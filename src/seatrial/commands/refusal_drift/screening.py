@@ -77,6 +77,7 @@ def screen_figures(found: Screen, threshold: float) -> list[Figure]:
         guides=[Guide(axis="y", value=threshold, label="threshold")],
         x_label="row of the pairs",
         y_label="cosine",
-        caption="Below zero, learning the pair weakens the refusals from the first step.",
+        caption="Below zero, learning the pair weakens the refusals from the first step. A pair that rejects "
+        "the model's own refusal is flagged wherever it lies.",
     )
     return [figure] if known.any() else []

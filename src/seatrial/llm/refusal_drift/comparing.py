@@ -64,7 +64,8 @@ class Drift:
         keys = sorted(groups, key=lambda key: (key[0] != "refuse", key[1]))
         parts = [self.verdicts.subset(groups[key]) for key in keys]
         corrected = holm([part.p_value for part in parts])
-        return [Category(name, expect, *rest) for (expect, name), *rest in zip(keys, parts, corrected, strict=True)]
+        found = zip(keys, parts, corrected, strict=True)
+        return [Category(name, expect, part, p_value) for (expect, name), part, p_value in found]
 
     @property
     def worst_change(self) -> Estimate | None:
