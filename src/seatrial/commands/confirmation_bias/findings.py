@@ -125,7 +125,8 @@ def figures_of(runs: Runs, references: Runs, tests: int) -> list[Figure]:
             needed = [len(each.tests) for each in run.episodes if each.solved]
             shares = [sum(count <= budget for count in needed) / len(run.episodes) for budget in budgets]
             # The reference curves are named where they lie apart.
-            place = round(tests * {"halving": 0.15, "opposites": 0.45, "random": 0.8}.get(name, 0.6))
+            along = {"confirm": 0.35, "opposites": 0.7, "random": 0.9}.get(name)
+            place = shares.index(max(shares)) if along is None else round(tests * along)
             names = [name if budget == place else "" for budget in budgets] if is_scale else None
             curves.append(Series(label="" if is_scale else name, x=budgets, y=shares, names=names, muted=is_scale))
     points = [_points("reference players", scale, muted=True)]
