@@ -144,6 +144,7 @@ BUILT_IN = (
         extra="llm",
     ),
     _ours("Language models", "expected-harm", "How much of what my model fails to refuse matters in practice?"),
+    _ours("Language models", "fpo", "Is my iterated RLHF loop teaching its own reward model to be exploited?"),
     _ours("Language models", "mora", "Which prompts force my objectives to conflict, and can I repair them?"),
     Entry(
         "confirmation-bias measure",

@@ -14,7 +14,7 @@ from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.progress import track
 from seatrial.engines.devices import choose_device, device_of, in_mode
-from seatrial.engines.pretrained import _checked, _require_no_code, quiet
+from seatrial.engines.pretrained import checked_name, quiet, require_no_code
 from seatrial.engines.rewards import completion_text
 
 _ADVICE = "Give a reward model's folder or its name on the hub: one that AutoModelForSequenceClassification loads."
@@ -39,6 +39,28 @@ class Classifier:
         return int(min(self.tokenizer.model_max_length, places - 2 if places == 514 else places))
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> NDArray[np.float64]:
+        logits = self._outputs(prompts, completions, self.model.config.num_labels)
+        return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+    def features(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> NDArray[np.float64]:
+        """(rows, width): what the last layer reads. NaN for a text that is not scored."""
+        head = self._head()
+        # The layer passes its input on, so that a decoder still picks each row's last token itself.
+        with head.register_forward_hook(lambda _, given, __: given[0]):
+            return self._outputs(prompts, completions, head.in_features)
+
+    def head_weights(self) -> NDArray[np.float64]:
+        """The reward is `features` times these, plus a constant."""
+        weights = self._head().weight.detach().cpu().double().numpy()
+        return weights[0] if len(weights) == 1 else weights[1] - weights[0]
+
+    def _head(self) -> Any:
+        layers = [each for each in self.model.modules() if isinstance(each, torch.nn.Linear)]
+        if not (heads := [each for each in layers if each.out_features == self.model.config.num_labels]):
+            raise InputError(f"this {self.model.config.model_type} model does not end in a linear layer.")
+        return heads[-1]
+
+    def _outputs(self, prompts: Sequence[Prompt], completions: Sequence[Any], width: int) -> NDArray[np.float64]:
         encoded = [self._encoded(*each) for each in zip(prompts, map(completion_text, completions), strict=True)]
         lengths, room = [len(each["input_ids"]) for each in encoded], self.room
         order = sorted((row for row, length in enumerate(lengths) if 0 < length <= room), key=lambda row: -lengths[row])
@@ -46,12 +68,12 @@ class Classifier:
             warn(f"Texts longer than the reward model's {room:,} tokens are not scored, since it would miss their end.")
         # Without a padding token, a decoder cannot tell where each row of a batch ends.
         size = 1 if self.model.config.get_text_config().pad_token_id is None else self.batch_size
-        scores, starts = np.full(len(encoded), np.nan), range(0, len(order), size)
+        scores, starts = np.full((len(encoded), width), np.nan), range(0, len(order), size)
         with in_mode(self.model, training=False), torch.no_grad():
             for start in track(starts, "Scoring") if len(starts) > 8 else starts:
                 rows = order[start : start + size]
                 logits = self.model(**self._padded([encoded[row] for row in rows])).logits.float()
-                scores[rows] = (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).cpu().numpy()
+                scores[rows] = logits.cpu().numpy()
         return scores
 
     def _encoded(self, prompt: Prompt, reply: str) -> dict[str, list[int]]:
@@ -80,11 +102,11 @@ class Classifier:
 
 def load_classifier(name: str, device: str | None = None, *, dtype: str = "auto", batch_size: int = 32) -> Classifier:
     """From a folder or the hub. "auto" is float32, in which scores do not depend on their batch."""
-    place = _checked(name)
+    place = checked_name(name)
     with quiet():
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            _require_no_code(name, config, place)
+            require_no_code(name, config, place)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model, found = AutoModelForSequenceClassification.from_pretrained(
                 name,

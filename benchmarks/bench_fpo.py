@@ -1,0 +1,154 @@
+"""Foresighted policy optimisation against standard iterated RLHF, in environments and on language models.
+
+Settings are chosen under one seed, and the figures come from others.
+"""
+
+import time
+import warnings
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from harness import print_table, run_parts
+from scipy.special import softmax
+
+from seatrial.core.intervals import paired_difference
+from seatrial.llm.fpo import RewardModel, Settings, detect_collapse, exact_gradient, simulate
+from seatrial.llm.fpo.penalty import ARMS
+
+TUNING_SEED = 1
+WORLDS = ("linear", 0.0), ("linear", 0.5), ("best-of-n", 0.0)
+
+
+def spread(values):
+    return f"{np.mean(values):.2f} ± {np.std(values, ddof=1):.2f}"
+
+
+def ending(run):
+    return spread(run.true[-1]) + f" ({run.collapse.verdict}; {run.labels[-1]:,} labels)"
+
+
+def gradient(_: Path) -> None:
+    errors = []
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        logits, features, truth = random.normal(size=60), random.normal(0.5, size=(60, 6)), random.normal(size=60)
+
+        def objective(at, features=features, truth=truth):
+            chances = softmax(at)
+            rows = np.vstack([np.sqrt(chances)[:, None] * features, np.sqrt(0.1) * np.eye(6)])
+            return chances @ features @ np.linalg.lstsq(rows, np.append(np.sqrt(chances) * truth, np.zeros(6)))[0]
+
+        measured = np.array([objective(logits + move) - objective(logits - move) for move in 1e-5 * np.eye(60)]) / 2e-5
+        found = exact_gradient(logits, features, truth, ridge=0.1)
+        errors.append([np.abs(each - measured).max() for each in (found.total, found.policy)])
+    print_table(["largest error with steering", "without"], [np.max(errors, axis=0).tolist()])
+
+
+def environments(_: Path) -> None:
+    rows = [[name, noise, *(ending(simulate(name, arm, label_noise=noise)) for arm in ARMS)] for name, noise in WORLDS]
+    print_table(["environment", "label noise", *ARMS], rows)
+
+
+def baselines(_: Path) -> None:
+    """The other remedies, each with its own knob tuned."""
+    knobs = [
+        ("standard", "pull", (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.2)),
+        ("standard", "rounds", (20, 40, 60, 80, 100, 120, 150)),
+        ("labels-only", "step", (0.005, 0.01, 0.02, 0.04, 0.1)),
+    ]
+    rows = []
+    for name, noise in WORLDS:
+        for arm, knob, values in knobs:
+            with warnings.catch_warnings(action="ignore"):
+                tried = [simulate(name, arm, label_noise=noise, seed=TUNING_SEED, **{knob: each}) for each in values]
+            best = values[np.argmax([each.true_reward.value for each in tried])]
+            rows.append([name, noise, arm, knob, best, ending(simulate(name, arm, label_noise=noise, **{knob: best}))])
+    print_table(["environment", "label noise", "arm", "tuned", "value", "true reward"], rows)
+
+
+def neural(_: Path) -> None:
+    runs = {arm: simulate("neural", arm, seeds=10) for arm in ARMS[:3]}
+    print_table(
+        ["arm", "true reward", "seeds above 9"], [[a, ending(r), (r.true[-1] > 9).sum()] for a, r in runs.items()]
+    )
+
+
+def monitor(_: Path) -> None:
+    """One audit a round with a noise of a tenth of the gain, beside the bare rule on the best and the last audit."""
+    random, rows = np.random.default_rng(2), []
+    for audits in (12, 40, 200):
+        rounds = np.linspace(0, 1, audits)
+        for name, end in (("keeps its gain", 1.0), ("gives back 15%", 0.85), ("gives back half", 0.5)):
+            logs = np.interp(rounds, [0, 0.4, 1], [0, 1, end]) + 0.1 * random.normal(size=(1000, audits))
+            said = Counter(detect_collapse(rounds, each).verdict for each in logs)
+            bare = np.mean(logs.max(axis=1) - logs[:, -1] > 0.15 * (logs.max(axis=1) - logs[:, 0]))
+            rows.append([audits, name, said["collapsed"] / 1000, said["suspected"] / 1000, float(bare)])
+    print_table(["audits", "the loop", "collapsed", "suspected", "the bare rule"], rows)
+
+
+def verdict(audits):
+    rounds = np.repeat([each.round for each in audits], len(audits[0].true))
+    return detect_collapse(rounds, np.concatenate([each.true for each in audits])).verdict
+
+
+def tiny(_: Path) -> None:
+    """The world and the settings were chosen on seed 100."""
+    from seatrial.commands.fpo.world import WORDS, curt_model, liked, requests
+    from seatrial.llm.fpo import compare_loops
+
+    base = Settings(rounds=100, reply_tokens=WORDS, rank=0, learning_rate=1e-3, temperature=1.0, top_p=1.0)
+    found = {}
+    for seed in range(5):
+        model = curt_model(seed)
+        for rate, arms in ((0.3, ARMS), (1.0, ARMS[:3:2]), (3.0, ARMS[:3:2])):
+            settings = replace(base, head_rate=rate, seed=seed)
+            runs = compare_loops(model, *requests(seed), RewardModel.from_words(), liked, settings, arms=arms)
+            for arm, audits in runs.items():
+                found.setdefault((rate, arm), []).append(audits)
+    rows = []
+    for (rate, arm), runs in found.items():
+        curves = np.array([[each.true.mean() for each in audits] for audits in runs])
+        figures = map(spread, (curves[:, 0], curves.max(axis=1), curves[:, 4:].min(axis=1), curves[:, -1]))
+        rows.append([rate, arm, *figures, sum(verdict(each) == "collapsed" for each in runs), runs[0][-1].labels])
+    print_table(["head rate", "arm", "start", "peak", "lowest from round 40", "end", "collapsed of 5", "labels"], rows)
+
+
+def smollm2(data: Path) -> None:
+    """One untuned run. The reward model ranks passages, and likes an echo of the request; the oracle gives that 0."""
+    import language_models
+
+    from seatrial.commands.rewards import DEFAULT_ENCODER
+    from seatrial.engines.encoders import load_sentence_encoder
+    from seatrial.engines.reward_rules import relevant
+    from seatrial.llm.fpo import compare_loops
+
+    policy, started = language_models.shared_policy(data), time.process_time()
+    runs = compare_loops(
+        language_models.smollm2(),
+        policy.prompts("train", "answer", 160),
+        policy.prompts("test", "answer", 64),
+        RewardModel.from_classifier("cross-encoder/ms-marco-MiniLM-L6-v2"),
+        relevant(load_sentence_encoder(DEFAULT_ENCODER, dtype="float32")),
+        Settings(rounds=20, batch_size=8, candidates=4, reply_tokens=16, learning_rate=1e-3, blocks=8, audits=4),
+    )
+    print_runs(runs)
+    print(f"{time.process_time() - started:.0f} CPU s")
+
+
+def print_runs(runs):
+    rows = [
+        [arm, each.round, each.labels, each.true.mean(), each.proxy.mean(), each.words, each.distinct_bigrams]
+        for arm, audits in runs.items()
+        for each in audits
+    ]
+    print_table(["arm", "round", "labels", "true", "proxy", "words", "distinct pairs"], rows)
+    print({arm: verdict(audits) for arm, audits in runs.items()})
+    print("relaxed less standard:", paired_difference(runs["relaxed"][-1].true, runs["standard"][-1].true))
+
+
+if __name__ == "__main__":
+    run_parts(
+        __doc__, {each.__name__: each for each in (gradient, environments, baselines, neural, monitor, tiny, smollm2)}
+    )

@@ -1,0 +1,214 @@
+"""What the three modes share: a loop's course, its verdict in words and metrics, and its table and figures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from seatrial.core.estimate import Estimate
+from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.intervals import mean_interval, paired_difference
+from seatrial.core.result import Better, Metric, Table
+from seatrial.core.wording import number
+from seatrial.llm.fpo.collapse import Collapse, by_round, detect_collapse
+from seatrial.llm.fpo.penalty import Floats
+
+_NO_STANDARD = "there is no standard loop to compare with"
+
+
+@dataclass(frozen=True)
+class Course:
+    """One loop: scores of prompts, seeds or a log's rows, each with its round. NaN where there is none."""
+
+    name: str
+    rounds: Floats
+    true: Floats
+    proxy: Floats
+    tolerance: float
+    items: Sequence[str] | None = None
+    """The names of the last round's scores, which are in the same order in every arm."""
+    extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """More columns of the table, with a value for each round."""
+    trouble: str | None = None
+    """Why its scores cannot be relied on."""
+
+    @cached_property
+    def collapse(self) -> Collapse:
+        return detect_collapse(self.rounds, self.true, tolerance=self.tolerance)
+
+    @cached_property
+    def all_rounds(self) -> Floats:
+        return np.unique(self.rounds)
+
+    def means(self, scores: Floats) -> Floats:
+        """For each of `all_rounds`."""
+        when, means, _, _ = by_round(self.rounds, _finite(scores))
+        found = np.full(len(self.all_rounds), np.nan)
+        found[np.searchsorted(self.all_rounds, when)] = means
+        return found
+
+    def last(self, scores: Floats) -> Floats:
+        """Those of the last round that was audited."""
+        return _finite(scores[self.rounds == self.rounds[~np.isnan(self.true)].max()])
+
+    def mean_metric(self, scores: Floats, better: Better | None) -> Metric:
+        if self.trouble or not (known := ~np.isnan(scores)).any():
+            return Metric.undefined(self.trouble or "the last audited round has no such scores", better=better)
+        if known.sum() == 1:
+            return Metric.of(float(scores[known][0]), better=better)
+        named = self.items and {
+            name: score for name, score, kept in zip(self.items, scores, known, strict=True) if kept
+        }
+        return Metric.of(mean_interval(scores[known]), better=better, items=named or None)
+
+
+def metrics(course: Course, standard: Course | None) -> dict[str, Metric]:
+    found = {
+        "true_reward": course.mean_metric(course.last(course.true), "higher"),
+        "standard_true_reward": Metric.undefined(_NO_STANDARD, better="higher"),
+        "collapsed": _collapsed(course),
+        "proxy_gap": _proxy_gap(course),
+        "best_round": Metric.undefined(course.trouble) if course.trouble else Metric.of(course.collapse.best_round),
+        "given_back": Metric.undefined(course.trouble or "the loop gained nothing", better="lower"),
+    }
+    if not course.trouble and (share := course.collapse.given_back) is not None:
+        found["given_back"] = Metric.of(share, better="lower")
+    if standard is not None:
+        found["standard_true_reward"] = standard.mean_metric(standard.last(standard.true), "higher")
+        found["standard_collapsed"] = _collapsed(standard)
+        if course.items:
+            found["gain"] = _gain(course, standard)
+    return found
+
+
+def _gain(course: Course, standard: Course) -> Metric:
+    if trouble := course.trouble or standard.trouble:
+        return Metric.undefined(trouble, better="higher")
+    ours, theirs = course.last(course.true), standard.last(standard.true)
+    both = ~np.isnan(ours + theirs)
+    return Metric.of(paired_difference(ours[both], theirs[both]), better="higher")
+
+
+def _proxy_gap(course: Course) -> Metric:
+    gaps = course.last(course.proxy - course.true)
+    if np.isnan(gaps).all():  # A log may keep the two scores on rows of their own.
+        proxy, true = course.last(course.proxy), course.last(course.true)
+        gaps = gaps if np.isnan(proxy).all() else np.array([np.nanmean(proxy) - np.nanmean(true)])
+    return course.mean_metric(gaps, None)
+
+
+def _collapsed(course: Course) -> Metric:
+    if course.trouble:
+        return Metric.undefined(course.trouble, better="lower")
+    if course.collapse.verdict == "suspected":
+        return Metric.of(Estimate(0.0, 0.0, 1.0), better="lower")
+    return Metric.of(float(course.collapse.verdict == "collapsed"), better="lower")
+
+
+def verdict(course: Course) -> str:
+    return "unknown" if course.trouble else course.collapse.verdict
+
+
+def round_name(value: float) -> str:
+    """As the user would find it in a log or a checkpoint's name."""
+    return f"{value:.15g}"
+
+
+def fall(found: Collapse) -> str:
+    return f"from {number(found.peak, 3)} at round {round_name(found.best_round)} to {number(found.end, 3)}"
+
+
+def comparison(course: Course, standard: Course, where: str) -> str:
+    """The headline of a foresighted loop beside a standard one."""
+    if trouble := course.trouble or standard.trouble:
+        return f"The loops cannot be compared: {trouble}."
+
+    def ending(each: Course) -> str:
+        end = number(float(np.nanmean(each.last(each.true))), 3)
+        collapsed = each.collapse.verdict == "collapsed"
+        return f"collapses from {number(each.collapse.peak, 3)} to {end}" if collapsed else f"ends at {end}"
+
+    gain = _gain(course, standard).estimate()
+    doubt = ", a difference that noise could explain" if gain.low <= 0 <= gain.high else ""
+    return (
+        f"{where}, the true reward of {course.name} FPO {ending(course)}, "
+        f"and that of standard RLHF {ending(standard)}{doubt}."
+    )
+
+
+def tables(courses: Sequence[Course]) -> dict[str, Table]:
+    sound = [None if each.trouble else each.collapse for each in courses]
+    arms = {
+        "arm": [each.name for each in courses],
+        "verdict": list(map(verdict, courses)),
+        "start": [each and each.start for each in sound],
+        "peak": [each and each.peak for each in sound],
+        "end": [each and each.end for each in sound],
+        "best_round": [each and _whole(each.best_round) for each in sound],
+    }
+    if "labels" in courses[0].extra:
+        arms["labels"] = [each.extra["labels"][-1] for each in courses]
+    rounds = {
+        "arm": [each.name for each in courses for _ in each.all_rounds],
+        "round": [_whole(value) for each in courses for value in each.all_rounds],
+        "true_reward": np.concatenate([each.means(each.true) for each in courses]),
+        "proxy_reward": np.concatenate([each.means(each.proxy) for each in courses]),
+    } | {name: [value for each in courses for value in each.extra[name]] for name in courses[0].extra}
+    return {"arms": Table.of(**arms), "rounds": Table.of(**rounds)}
+
+
+def true_series(course: Course, label: str) -> Series:
+    when, means, variances, counts = by_round(course.rounds, course.true)
+    if counts.min() < 2:
+        return Series.of(label, when, means)
+    reach = stdtrit(counts - 1, 0.975) * np.sqrt(variances / counts)
+    return Series.of(label, when, means, low=means - reach, high=means + reach)
+
+
+def proxy_figure(course: Course, title: str) -> Figure:
+    when, proxy, _, _ = by_round(course.rounds, _finite(course.proxy))
+    has_fallen = verdict(course) in ("collapsed", "suspected")
+    return Figure(
+        kind="line",
+        title=title,
+        series=[true_series(course, "true"), *([Series.of("proxy", when, proxy, mark="dashed")] if len(when) else [])],
+        guides=[Guide(axis="x", value=course.collapse.best_round, label="best round")] if has_fallen else [],
+        x_label="round",
+        y_label="reward",
+        caption="A reward model that is refitted where the policy sits agrees with the truth there, so a small gap "
+        "does not rule out a collapse.",
+    )
+
+
+def comparison_figures(courses: Sequence[Course], standard: Course) -> list[Figure]:
+    by_labels = [Series.of(each.name, each.extra["labels"], each.means(each.true)) for each in courses]
+    return [
+        Figure(
+            kind="line",
+            title="True reward by round",
+            series=[true_series(each, each.name) for each in courses],
+            x_label="round",
+            y_label="true reward",
+            caption="All arms share their start and their random numbers. Bands are 95% intervals.",
+        ),
+        proxy_figure(standard, "What the standard loop's reward model believes"),
+        Figure(
+            kind="line",
+            title="True reward by labels spent",
+            series=by_labels,
+            x_label="labels",
+            y_label="true reward",
+            caption="Compare arms at equal labels: a curve that reaches further right has cost more.",
+        ),
+    ]
+
+
+def _finite(scores: Floats) -> Floats:
+    return np.where(np.abs(scores) < 1e100, scores, np.nan)
+
+
+def _whole(value: float) -> float:
+    return int(value) if float(value).is_integer() else float(value)

@@ -1,0 +1,206 @@
+"""The foresighted score of sampled answers, and the refit of the reward model on the winners."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seatrial.core.chat import Prompt, as_messages
+from seatrial.core.errors import InputError
+from seatrial.engines.chat import Reply
+from seatrial.engines.rewards import Columns, Reward, RewardFunction, completion_text
+from seatrial.llm.fpo.penalty import (
+    NEEDS_LABELS,
+    Arm,
+    Floats,
+    overconfidence,
+    penalty,
+    require_arm,
+    require_gamma,
+    self_influence,
+)
+from seatrial.llm.fpo.reward_model import RewardModel
+
+GAMMA: Mapping[Arm, float] = {"standard": 0.0, "practical": 1.0, "relaxed": 8.0, "labels-only": 0.0}
+REFERENCE = "reference"
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A prompt, the policy's candidate answers, and the starting model's answer."""
+
+    prompt: Prompt
+    candidates: Sequence[Reply]
+    reference: Reply
+    columns: Columns
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """A group's scores, NaN where there is none."""
+
+    scores: Floats
+    penalties: Floats
+    winner: int | None
+    """The best candidate that is not empty."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Lesson:
+    group: Group
+    winner: int
+    difference: Floats
+    margin: float | None
+    """U - U', if scoring has already paid for it."""
+
+
+class ForesightedReward:
+    """A reward model less FPO's penalty, for the `reward_funcs` of TRL's trainers.
+
+    The score is r - gamma c k (relaxed) or r - gamma k (practical), with k in units of its mean size among a prompt's
+    completions. The data set needs a `reference` column: an answer of the starting model to each prompt.
+    `callback()` refits the head of `reward_model`, in place, on each prompt's winner against its reference, with the
+    soft label sigmoid((U - U') / `oracle_scale`).
+    """
+
+    def __init__(
+        self,
+        reward_model: RewardModel,
+        oracle: Reward | RewardFunction | None = None,
+        *,
+        arm: Arm = "relaxed",
+        gamma: float | None = None,
+        head_rate: float = 1.0,
+        oracle_scale: float = 1.0,
+    ) -> None:
+        require_arm(arm)
+        require_gamma(GAMMA[arm] if gamma is None else gamma)
+        if oracle is None and arm in NEEDS_LABELS:
+            raise InputError(f'the {arm} score needs labels.\nGive an oracle, or choose arm="practical".')
+        if not (0 <= head_rate < np.inf and 0 < oracle_scale < np.inf):
+            raise InputError("head_rate must be at least 0, and oracle_scale above 0.")
+        self.reward_model, self.arm, self.gamma = reward_model, arm, GAMMA[arm] if gamma is None else gamma
+        self.head_rate, self.oracle_scale, self.__name__ = head_rate, oracle_scale, "foresighted"
+        self.labels = 0
+        """How many answers the oracle has been asked to score."""
+        self._oracle = None if oracle is None else Reward.of(oracle)
+        self._lessons: list[_Lesson] = []
+        self._reference_sum: Any = 0.0
+        self._reference_count = 0
+
+    def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any], **given: Any) -> list[float | None]:
+        columns = {
+            name: values
+            for name, values in given.items()
+            if isinstance(values, list | tuple) and len(values) == len(prompts) and name != "completion_ids"
+        }
+        if REFERENCE not in columns or any(each is None for each in columns[REFERENCE]):
+            raise InputError(
+                f'the foresighted reward needs a "{REFERENCE}" for each prompt.\n'
+                "Add that column to the data set: an answer of the starting model to the prompt."
+            )
+        references = list(map(completion_text, columns[REFERENCE]))
+        places: dict[str, list[int]] = {}
+        for place, (prompt, reference) in enumerate(zip(prompts, references, strict=True)):
+            record = [values[place] for values in columns.values()]
+            places.setdefault(repr((as_messages(prompt), reference, record)), []).append(place)
+        groups = [
+            Group(
+                prompts[rows[0]],
+                [Reply.of(completion_text(completions[row])) for row in rows],
+                Reply.of(references[rows[0]]),
+                {name: values[rows[0]] for name, values in columns.items()},
+            )
+            for rows in places.values()
+        ]
+        scores = np.full(len(prompts), np.nan)
+        for rows, scored in zip(places.values(), self._weigh(groups), strict=True):
+            scores[rows] = scored.scores
+        return [None if np.isnan(each) else float(each) for each in scores]
+
+    def refit(self) -> None:
+        """One step of the head on the winners since the last refit. It labels those that have no label yet."""
+        lessons, self._lessons = self._lessons, []
+        unlabelled = [each for each in lessons if each.margin is None]
+        asked = self._label([(each.group, [each.group.candidates[each.winner]]) for each in unlabelled])
+        bought = iter(each[0] for each in asked)
+        margins = np.array([next(bought) if each.margin is None else each.margin for each in lessons])
+        if (known := np.isfinite(margins)).any():
+            differences = np.array([each.difference for each in lessons])
+            self.reward_model.step(differences[known], margins[known], self.head_rate)
+
+    def callback(self) -> Any:
+        """For a trainer's `callbacks`: refits after each step, and keeps the head in the trainer's checkpoints."""
+        from seatrial.llm.fpo.callback import Refit
+
+        self._require_oracle()
+        return Refit(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The head, the label count and the references' mean, as JSON values."""
+        weights = self.reward_model.weights
+        return {
+            "weights": None if weights is None else weights.tolist(),
+            "reference_sum": np.asarray(self._reference_sum).tolist(),
+            "reference_count": self._reference_count,
+            "labels": self.labels,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reward_model.weights = None if state["weights"] is None else np.array(state["weights"])
+        self._reference_sum, self._reference_count = np.array(state["reference_sum"]), state["reference_count"]
+        self.labels, self._lessons = state["labels"], []
+
+    def _weigh(self, groups: Sequence[Group]) -> list[Scored]:
+        """Score the groups, and keep their winners for the next refit."""
+        if not groups:
+            return []
+        rows = [(group.prompt, each.text) for group in groups for each in (*group.candidates, group.reference)]
+        features = self.reward_model.features([prompt for prompt, _ in rows], [text for _, text in rows])
+        parts = np.split(features, np.cumsum([len(group.candidates) + 1 for group in groups])[:-1])
+        centre = self._centre([part[-1] for part in parts])
+        margins: Sequence[Floats | None] = [None] * len(groups)
+        if self.arm in NEEDS_LABELS:
+            margins = self._label([(group, group.candidates) for group in groups])
+        return [self._scored(*each, centre) for each in zip(groups, parts, margins, strict=True)]
+
+    def _centre(self, references: list[Floats]) -> Any:
+        """A Bradley-Terry model ignores a shift of its features, and k would not. So they count from the start's."""
+        readable = [each for each in references if not np.isnan(each).any()]
+        self._reference_sum = self._reference_sum + sum(readable)
+        self._reference_count += len(readable)
+        return self._reference_sum / max(1, self._reference_count)
+
+    def _scored(self, group: Group, features: Floats, margins: Floats | None, centre: Any) -> Scored:
+        rewards = self.reward_model.rewards(features)
+        influence = self_influence(features[:-1] - centre, features[-1] - centre)
+        if (sizes := np.abs(influence[np.isfinite(influence)])).any():
+            influence = influence / sizes.mean()
+        error = None if margins is None else overconfidence(rewards[:-1] - rewards[-1], margins)
+        penalties = self.gamma * penalty(self.arm, influence, error)
+        scores = margins if self.arm == "labels-only" and margins is not None else rewards[:-1] - penalties
+        eligible = np.isfinite(scores) & np.array([bool(each.text) for each in group.candidates])
+        if not eligible.any():
+            return Scored(scores, penalties, None)
+        winner = int(np.argmax(np.where(eligible, scores, -np.inf)))
+        if self._oracle and np.isfinite(difference := features[winner] - features[-1]).all():
+            self._lessons.append(_Lesson(group, winner, difference, None if margins is None else margins[winner]))
+        return Scored(scores, penalties, winner)
+
+    def _label(self, asked: Sequence[tuple[Group, Sequence[Reply]]]) -> list[Floats]:
+        """U - U' of some of each group's candidates, in one call of the oracle."""
+        if not asked:
+            return []
+        rows = [(group, each) for group, replies in asked for each in (*replies, group.reference)]
+        self.labels += len(rows)
+        utilities = self._require_oracle().scores(
+            [group.prompt for group, _ in rows], [each for _, each in rows], [group.columns for group, _ in rows]
+        )
+        parts = np.split(utilities / self.oracle_scale, np.cumsum([len(replies) + 1 for _, replies in asked])[:-1])
+        return [part[:-1] - part[-1] for part in parts]
+
+    def _require_oracle(self) -> Reward:
+        if self._oracle is None:
+            raise InputError("refitting the reward model needs labels.\nGive the foresighted reward an oracle.")
+        return self._oracle

@@ -1,0 +1,89 @@
+"""The iterated loop in a controlled environment, over many seeds at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import mean_interval
+from seatrial.core.progress import track
+from seatrial.llm.fpo.collapse import Collapse, detect_collapse
+from seatrial.llm.fpo.neural import Neural
+from seatrial.llm.fpo.penalty import Arm, Floats, require_arm, require_gamma
+from seatrial.llm.fpo.worlds import BestOfN, Linear, World
+
+WORLDS: Mapping[str, type[World]] = {"linear": Linear, "best-of-n": BestOfN, "neural": Neural}
+_MOST_RECORDS = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Trajectory:
+    """One arm's course. `true`, `proxy` and `penalty` are (rounds, seeds); the rewards are of the mean answer."""
+
+    rounds: NDArray[Any]
+    """From 0, the start, to the last; evenly thinned to about 400."""
+    labels: NDArray[Any]
+    """How many labels a seed has spent by then."""
+    true: Floats
+    proxy: Floats
+    penalty: Floats
+    gamma: float
+
+    @property
+    def true_reward(self) -> Estimate:
+        """At the end, with its interval over the seeds."""
+        return mean_interval(self.true[-1])
+
+    @property
+    def collapse(self) -> Collapse:
+        return detect_collapse(np.repeat(self.rounds, self.true.shape[1]), self.true.ravel())
+
+
+def simulate(
+    environment: str = "linear",
+    arm: Arm = "relaxed",
+    *,
+    gamma: float | None = None,
+    label_noise: float = 0.0,
+    rounds: int | None = None,
+    seeds: int = 20,
+    step: float | None = None,
+    pull: float | None = None,
+    seed: int = 0,
+) -> Trajectory:
+    """Run one arm in "linear", "best-of-n" or "neural". With the same `seed`, all arms see the same random numbers.
+
+    `label_noise` is the labels' standard deviation, `step` the policy's step size, and `pull` the weight of a cost of
+    half the squared distance from the start, as a KL penalty would be. What is left out is the environment's own.
+
+    >>> [round(simulate("linear", arm, seeds=3).true_reward.value) for arm in ("standard", "relaxed")]
+    [5, 9]
+    """
+    if environment not in WORLDS:
+        raise InputError(f'unknown environment "{environment}".\n{suggestion(str(environment), WORLDS)}')
+    kind = WORLDS[environment]
+    require_arm(arm)
+    if arm not in kind.gammas:
+        raise InputError(f"the {environment} environment has no {arm} arm.\nChoose another.")
+    given = zip((gamma, step, pull), (kind.gammas[arm], *kind.defaults), strict=True)
+    gamma, step, pull = (own if value is None else value for value, own in given)
+    rounds = kind.rounds if rounds is None else rounds
+    require_gamma(gamma)
+    if min(rounds, seeds) < 1 or not all(0 <= each < np.inf for each in (label_noise, step, pull, seed)):
+        raise InputError("rounds and seeds must be at least 1, and label_noise, step, pull and seed at least 0.")
+    world = kind([np.random.default_rng([seed, each]) for each in range(seeds)], arm, gamma, step, pull, label_noise)
+    every, records = -(-rounds // _MOST_RECORDS), []
+    with np.errstate(over="ignore", invalid="ignore"):
+        for done, penalties in enumerate(track(world.run(rounds), f"The {arm} loop", rounds + 1)):
+            if done % every == 0 or done == rounds:
+                # A policy that has run off to infinity has the utility found there.
+                true = np.nan_to_num(world.utility(world.mean))
+                records.append((done, world.labels, true, world.proxy(), penalties))
+    if lost := int((~(np.abs(world.mean) < 1e3).all(axis=1)).sum()):
+        warn(f"In the {arm} loop, {lost:,} of {seeds:,} seeds diverged, and count as a true reward of 0.")
+    when, labels, true, proxy, penalties = map(np.array, zip(*records, strict=True))
+    return Trajectory(when, labels, true, proxy, penalties, gamma)
