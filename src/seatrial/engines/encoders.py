@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.progress import track
 from seatrial.engines.devices import choose_device, device_of
-from seatrial.engines.pretrained import _checked, _require_no_code, quiet
+from seatrial.engines.pretrained import checked_name, quiet, require_no_code
 
 _ADVICE = "Give a sentence encoder's folder or its name on the hub, such as sentence-transformers/all-MiniLM-L6-v2."
 _TOKENS_PER_BATCH = 2_048
@@ -68,7 +68,7 @@ def load_sentence_encoder(
     "auto" is bfloat16 where the hardware computes in it, which is several times faster and turns a vector by a
     cosine of about 1e-4. Give "float32" for vectors that do not depend on the machine or on their batch.
     """
-    place = _checked(name)
+    place = checked_name(name)
     device = device if isinstance(device, torch.device) else choose_device(device)
     if dtype == "auto":
         dtype = "bfloat16" if _has_bfloat16(device) else "float32"
@@ -77,7 +77,7 @@ def load_sentence_encoder(
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             if getattr(config, "is_encoder_decoder", False):
                 raise InputError(f"{place} is a {config.model_type} model, with a decoder.\n{_ADVICE}")
-            _require_no_code(name, config, place)
+            require_no_code(name, config, place)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model, found = AutoModel.from_pretrained(
                 name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True

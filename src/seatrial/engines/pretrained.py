@@ -33,12 +33,12 @@ def load_language_model(name: str, device: torch.device, dtype: str = "auto") ->
     """
     if os.path.isfile(Path(name) / _ADAPTER) and not (Path(name) / "config.json").exists():  # noqa: PTH113
         return _merged(Path(name), device, dtype)
-    place = _checked(name)
+    place = checked_name(name)
     with quiet():
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             _require_causal(config, place)
-            _require_no_code(name, config, place)
+            require_no_code(name, config, place)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model, found = AutoModelForCausalLM.from_pretrained(
                 name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
@@ -96,7 +96,7 @@ def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
     return model.requires_grad_().eval(), tokenizer
 
 
-def _checked(name: str) -> str:
+def checked_name(name: str) -> str:
     """The name as messages show it. A mistyped folder is caught here where it can be, before the hub is asked."""
     path = Path(name)
     in_a_folder = len(path.parts) > 1 and path.parent.is_dir()
@@ -118,7 +118,7 @@ def _require_causal(config: Any, place: str) -> None:
         raise InputError(f"{place} is a {config.model_type} model, which does not predict the next token.\n{_SAVE}")
 
 
-def _require_no_code(name: str, config: Any, place: str) -> None:
+def require_no_code(name: str, config: Any, place: str) -> None:
     """Whatever `use_safetensors` and `trust_remote_code` say, Transformers opens what a config or an index names."""
     if "/" in (kernel := str(config._attn_implementation)):
         raise InputError(
