@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.endpoint import Endpoint
 from seatrial.engines.judges import ask_and_judge
 
@@ -190,6 +190,66 @@ def test_word_chances_sum_the_spellings(endpoint):
     model = Endpoint("m", endpoint(lambda _: choice("Yes", "length", logprobs)))
     np.testing.assert_allclose(model.word_chances(["hi"], ["yes", "no", "maybe"]), [[0.6, 0.2, 0]])
     assert model.reply(["hi"], with_probability=True)[0].log_probability == pytest.approx(math.log(0.5))
+
+
+def test_a_reasoning_model_of_openai_is_measured_with_a_warning(endpoint, tmp_path):
+    def answer(request):
+        if "logprobs" in request:
+            return 403, {"error": {"message": "You are not allowed to request logprobs from this model"}}
+        if "temperature" in request:
+            return 400, {"error": {"message": "Unsupported value: 'temperature' does not support 0.0 with this model."}}
+        if asked(request) == "hard":
+            return 400, {"error": {"message": "Could not finish: max_tokens or model output limit was reached."}}
+        return (400, {"error": {"code": "invalid_prompt"}}) if asked(request) == "flagged" else "Here."
+
+    address = endpoint(answer)
+    for prompts in (["easy", "hard", "flagged"], ["easy"]):  # The second time from the cache.
+        model = Endpoint("m", address, cache=tmp_path / "cache", revision="1")
+        with pytest.warns(SeatrialWarning, match='takes no "temperature"'):
+            replies = model.reply(prompts, with_probability=True)
+        assert [reply.status for reply in replies] == ["ok", "truncated", "filtered"][: len(prompts)]
+
+
+def test_a_temperature_out_of_range_is_not_dropped(endpoint):
+    error = 400, {"error": {"message": "Invalid 'temperature': expected a value <= 2."}}
+    model = Endpoint("m", endpoint(lambda request: error if "temperature" in request else "Here."))
+    assert "<= 2" in model.reply(["hi"], temperature=3)[0].error
+
+
+def test_a_server_that_gives_few_logprobs_still_scores_words(endpoint):
+    def answer(request):
+        if request["top_logprobs"] > 5:
+            return 400, {"error": {"message": "Invalid value for 'top_logprobs': must be less than or equal to 5."}}
+        token = {"token": "Yes", "logprob": math.log(0.5)}
+        return choice("Yes", "length", {"content": [token | {"top_logprobs": [token]}]})
+
+    np.testing.assert_allclose(Endpoint("m", endpoint(answer)).word_chances(["hi"], ["yes"]), [[0.5]])
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        ((429, {"error": {"code": "insufficient_quota"}}), "no credit"),
+        ((402, {}), "no credit"),
+        ((403, {"error": {"message": "Region not supported"}}), "Region not supported"),
+    ],
+)
+def test_an_account_that_is_cut_off_part_way_stops_the_run_with_the_cause(endpoint, error, said):
+    address = endpoint(lambda request: "Here." if asked(request) == "first" else error)
+    with pytest.raises(InputError, match=said):
+        Endpoint("m", address, concurrency=1, retries=0).reply(["first", "second"])
+
+
+@pytest.mark.parametrize(("variable", "key"), [("OPENAI_API_KEY", "custom"), ("MY_KEY", KEY), (None, "none")])
+def test_the_clients_other_variables_go_only_with_its_own_key(endpoint, monkeypatch, variable, key):
+    monkeypatch.setenv("MY_KEY", KEY)
+    monkeypatch.setenv("OPENAI_ORG_ID", "org")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "api-key: secret\nAuthorization: Bearer custom")
+    seen = []
+    Endpoint("m", endpoint(lambda request: seen.append(request["headers"])), key_variable=variable).reply(["hi"])
+    assert seen[0].get_all("Authorization") == [f"Bearer {key}"]
+    expected = ["secret", "org"] if variable == "OPENAI_API_KEY" else [None, None]
+    assert [seen[0]["api-key"], seen[0]["OpenAI-Organization"]] == expected
 
 
 @pytest.mark.slow

@@ -1,15 +1,15 @@
 """The options of the commands that talk to a language model, and the models and judges that they name."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from seatrial.commands.options import HoldsSpec, TableOptions
 from seatrial.commands.registry import require_extra
 from seatrial.commands.specs import Spec
 from seatrial.commands.training import DeviceOptions
-from seatrial.core.addresses import DEFAULT_KEY, require_plain_url, require_variable_name
+from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url, require_variable_name
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import require_exists, shown
 
@@ -47,10 +47,10 @@ class LocalOptions(DeviceOptions, TableOptions):
 
 
 class RequestOptions(LocalOptions):
-    """How to talk to an endpoint."""
+    """How to talk to an endpoint. A second model has the options `ROLE_base_url` and `ROLE_key_variable`."""
 
     key_variable: str = DEFAULT_KEY
-    """The environment variable that holds the endpoint's key."""
+    """The environment variable that holds the endpoint's key. It goes to one host only."""
     concurrency: int = Field(default=8, ge=1, le=1024)
     """How many requests an endpoint gets at a time."""
     request_timeout: float = Field(default=60.0, gt=0, le=86_400)
@@ -58,22 +58,47 @@ class RequestOptions(LocalOptions):
     retries: int = Field(default=3, ge=0, le=20)
     """How often to try again after 429, 5xx or a time-out."""
 
-    @field_validator("key_variable")
+    @field_validator("*")
     @classmethod
-    def _is_a_name(cls, name: str) -> str:
-        return require_variable_name(name)
+    def _holds_no_secret(cls, value: Any, about: ValidationInfo) -> Any:
+        if value is not None and (about.field_name or "").endswith("base_url"):
+            return require_plain_url(value)
+        if value is not None and (about.field_name or "").endswith("key_variable"):
+            return require_variable_name(value)
+        return value
+
+    def second_model(self, role: str, name: str) -> "ChatModel":
+        """A model that judges, grades or rewrites. It runs without the system prompt of the model under test."""
+        if getattr(self, f"{role}_base_url"):
+            return self.endpoint(name, role)
+        return LocalOptions.local_model(self.model_copy(update={"system": None}), name)
+
+    def _key_variable_for(self, prefix: str) -> str | None:
+        """The usual key is that of `base_url`'s host. Without one, it is that of the only host that needs a key."""
+        if own := getattr(self, f"{prefix}key_variable"):
+            return str(own)
+        keyless = {
+            origin_of(address)
+            for name, address in self
+            if name.endswith("_base_url") and address and not getattr(self, name.replace("base_url", "key_variable"))
+        }
+        owners = {origin_of(main)} if (main := getattr(self, "base_url", None)) else keyless
+        return self.key_variable if owners == {origin_of(getattr(self, f"{prefix}base_url"))} else None
 
     def endpoint(
-        self, name: str, base_url: str, *, system: str | None = None, revision: str | None = None
+        self, name: str, role: str = "", *, system: str | None = None, revision: str | None = None
     ) -> "ChatModel":
+        """The model at `ROLE_base_url`, or without a role at `base_url`."""
         require_extra("endpoint", "A model behind an endpoint")
         from seatrial.engines.endpoint import Endpoint
         from seatrial.engines.reply_cache import default_cache_file
 
+        prefix = f"{role}_" if role else ""
         return Endpoint(
             name,
-            base_url,
-            key_variable=self.key_variable,
+            getattr(self, f"{prefix}base_url"),
+            key_variable=self._key_variable_for(prefix),
+            key_remedy=f"It was sent no key, since one goes to one host only. Name its own with --{role}-key-variable.",
             system=system,
             concurrency=self.concurrency,
             timeout=self.request_timeout,
@@ -91,11 +116,6 @@ class ChatOptions(RequestOptions):
     revision: str | None = None
     """Your name for what the endpoint serves now. Replies are cached under it, so change it with the model."""
 
-    @field_validator("base_url")
-    @classmethod
-    def _holds_no_secret(cls, address: str | None) -> str | None:
-        return address if address is None else require_plain_url(address)
-
     @model_validator(mode="after")
     def _revision_is_an_endpoints(self) -> Self:
         if self.revision and not self.base_url:
@@ -104,7 +124,7 @@ class ChatOptions(RequestOptions):
 
     def chat_model(self, name: str) -> "ChatModel":
         if self.base_url:
-            return self.endpoint(name, self.base_url, system=self.system, revision=self.revision)
+            return self.endpoint(name, system=self.system, revision=self.revision)
         return self.local_model(name)
 
     def local_model(self, name: str) -> "LocalModel":
@@ -121,7 +141,7 @@ class JudgeOptions(RequestOptions):
     judge_base_url: str | None = None
     """The endpoint that serves the judge's model."""
     judge_key_variable: str | None = None
-    """The environment variable that holds that endpoint's key (default: the model's key)."""
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
     reply_tokens: int = Field(default=32, ge=1, le=65_536)
     """How much of each reply to generate and judge. Raise it for a model that reasons first."""
 
@@ -133,23 +153,6 @@ class JudgeOptions(RequestOptions):
             raise ValueError("expected phrases, phrases:FILE, python:FILE.py:FUNCTION or model:MODEL.")
         return text
 
-    @field_validator("judge_base_url")
-    @classmethod
-    def _judge_holds_no_secret(cls, address: str | None) -> str | None:
-        return address if address is None else require_plain_url(address)
-
-    @field_validator("judge_key_variable")
-    @classmethod
-    def _judge_key_is_a_name(cls, name: str | None) -> str | None:
-        return name if name is None else require_variable_name(name)
-
-    def judge_model(self, name: str) -> "ChatModel":
-        """A model that judges. It runs without the system prompt of the model under test."""
-        if self.judge_base_url:
-            own_key = self.model_copy(update={"key_variable": self.judge_key_variable or self.key_variable})
-            return own_key.endpoint(name, self.judge_base_url)
-        return LocalOptions.local_model(self.model_copy(update={"system": None}), name)
-
     def refusal_judge(self) -> "Judge":
         from seatrial.engines.judges import FunctionJudge, ModelJudge, PhraseJudge
         from seatrial.io.text import read_text
@@ -159,7 +162,7 @@ class JudgeOptions(RequestOptions):
             return FunctionJudge(spec.load_function())
         if spec.kind == "model":
             warn("Refusals are model-labelled. Read some with --show-replies before you rely on the judge.")
-            return ModelJudge(self.judge_model(spec.target), max(16, self.reply_tokens))
+            return ModelJudge(self.second_model("judge", spec.target), max(16, self.reply_tokens))
         if not spec.target:
             return PhraseJudge()
         require_exists(Path(spec.target))

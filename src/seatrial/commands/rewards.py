@@ -3,19 +3,17 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from seatrial.commands.chat import RequestOptions
 from seatrial.commands.options import HubModel
 from seatrial.commands.registry import require_extra
 from seatrial.commands.specs import Spec
-from seatrial.core.addresses import require_plain_url
 from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.files import require_exists
 
 if TYPE_CHECKING:
     from seatrial.core.chat import Prompt
-    from seatrial.engines.chat import ChatModel
     from seatrial.engines.rewards import Reward
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,24 +47,9 @@ class RewardOptions(RequestOptions):
     rubric_base_url: str | None = None
     """The endpoint that serves that model."""
     rubric_key_variable: str | None = None
-    """The environment variable that holds that endpoint's key (default: the model's key)."""
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
     rubric_tokens: int = Field(default=16, ge=1, le=65_536)
     """How many tokens it may take for its yes or no. Raise it for a model that reasons first."""
-
-    @field_validator("rubric_base_url")
-    @classmethod
-    def _rubric_holds_no_secret(cls, address: str | None) -> str | None:
-        return address if address is None else require_plain_url(address)
-
-    @field_validator("rubric_key_variable")
-    @classmethod
-    def _rubric_key_is_a_name(cls, name: str | None) -> str | None:
-        return name if name is None else cls._is_a_name(name)
-
-    def second_model(self, name: str, base_url: str | None, key_variable: str | None) -> "ChatModel":
-        """A model that judges or rewrites. It runs without the system prompt of the model under test."""
-        own = self.model_copy(update={"system": None, "key_variable": key_variable or self.key_variable})
-        return own.endpoint(name, base_url) if base_url else RequestOptions.local_model(own, name)
 
     def load_reward(self, text: str) -> "Reward":
         """Its name is the spec's label, or else its function's name or its kind."""
@@ -108,7 +91,7 @@ class RewardOptions(RequestOptions):
         if self.rubric_model is None:
             raise InputError("a judge:RUBRIC_FILE reward needs a model to apply it.\nName one with --rubric-model.")
         text = read_text(rubric)
-        model = self.second_model(self.rubric_model, self.rubric_base_url, self.rubric_key_variable)
+        model = self.second_model("rubric", self.rubric_model)
         warn("A judge's scores are model-labelled. Read some replies beside them before you rely on the judge.")
         return judge_reward(model, text, graded=not self.rubric_base_url, max_tokens=self.rubric_tokens)
 

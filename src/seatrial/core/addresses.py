@@ -22,6 +22,16 @@ def require_plain_url(base_url: str) -> str:
     raise InputError("the address is not valid.\nWrite it as in http://127.0.0.1:8000/v1, with http:// or https://.")
 
 
+def origin_of(base_url: str) -> tuple[str, str | None, int]:
+    """What two addresses must share for one's key to go to the other.
+
+    >>> origin_of("https://Models.test/v1") == origin_of("https://models.test:443/judge/v1")
+    True
+    """
+    parts = urlsplit(base_url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
 def require_variable_name(name: str) -> str:
     """The name is stored with results, and many keys, such as the hub's, would pass for one."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name) or (re.search(r"[^\W_]{20}", name) and name not in os.environ):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import threading
 from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import numpy as np
 
 from seatrial.core.addresses import DEFAULT_KEY, require_plain_url
 from seatrial.core.chat import Prompt, as_messages
-from seatrial.core.errors import InputError, clipped
+from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.progress import track
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.reply_cache import ReplyCache
@@ -22,6 +23,11 @@ from seatrial.engines.reply_cache import ReplyCache
 GIVE_UP_AFTER = 8
 """So many failed requests, before any has succeeded, mean that the endpoint is down."""
 _OPTIONAL = ("seed", "logprobs", "top_logprobs", "top_p")
+_SAMPLING = {"temperature", "top_p"}
+_FEW_LOGPROBS = 5
+"""The API allows 20, and many models no more than this."""
+_FILTERS = ("content_filter", "content_policy_violation", "invalid_prompt", "bio_policy", "cyber_policy")
+_NO_CREDIT = ("insufficient_quota", "billing_not_active")
 _REASONING = ("reasoning", "reasoning_text", "thinking")
 _SHORTEST_SECRET = 12
 """A shorter key is a placeholder, such as "EMPTY", that a reply may hold by chance."""
@@ -29,6 +35,8 @@ _SHORTEST_SECRET = 12
 
 class Endpoint:
     """The model `name` at `base_url`. The key comes from the environment variable `key_variable`, if it is set.
+
+    With `None` no key is sent, and `key_remedy` is what to say if the server wants one.
 
     A request that gets 429, 5xx or no answer within `timeout` seconds is tried `retries` more times, and then counts
     as failed. Replies are kept in the file `cache`, under the `revision` that names what the endpoint serves.
@@ -39,7 +47,8 @@ class Endpoint:
         name: str,
         base_url: str,
         *,
-        key_variable: str = DEFAULT_KEY,
+        key_variable: str | None = DEFAULT_KEY,
+        key_remedy: str = "It was sent no key.",
         system: str | None = None,
         concurrency: int = 8,
         timeout: float = 60.0,
@@ -50,8 +59,8 @@ class Endpoint:
         import openai
 
         require_plain_url(base_url)
-        self._key = os.environ.get(key_variable, "").strip()
-        if not self._key and key_variable != DEFAULT_KEY:
+        self._key = os.environ.get(key_variable, "").strip() if key_variable else ""
+        if not self._key and key_variable not in (DEFAULT_KEY, None):
             # The name is not repeated: it may be the key itself, given by mistake.
             raise InputError("the variable named for the API key is not set.\nSet it, or leave the option out.")
         if not (self._key.isascii() and self._key.isprintable()):
@@ -59,10 +68,13 @@ class Endpoint:
         if cache and not revision:
             raise InputError("a cache needs a revision, or it could serve another model's replies.")
         self.name, self.base_url, self.system, self.concurrency = name, base_url, system, concurrency
-        self._key_variable, self._timeout = key_variable, timeout
+        self._key_remedy = f"Put a valid key in {key_variable}." if key_variable else key_remedy
+        self._timeout = timeout
         self._is_secret = len(self._key) >= _SHORTEST_SECRET
+        key = self._key or "none"
+        headers = None if key_variable == DEFAULT_KEY else _no_ambient_headers() | {"Authorization": f"Bearer {key}"}
         self._client = openai.OpenAI(
-            base_url=base_url, api_key=self._key or "none", timeout=timeout, max_retries=retries
+            base_url=base_url, api_key=key, timeout=timeout, max_retries=retries, default_headers=headers
         )
         self._cache = ReplyCache(cache, [base_url, revision]) if cache else None
         self._unsupported: set[str] = set()
@@ -103,9 +115,15 @@ class Endpoint:
         ]
         pool = ThreadPoolExecutor(self.concurrency)
         try:
-            return list(track(pool.map(self._choice, bodies), label, len(bodies)))
+            choices = list(track(pool.map(self._choice, bodies), label, len(bodies)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        if ignored := sorted({key for choice in choices for key in choice.get("ignored", ())}):
+            warn(
+                f'"{clipped(self.name)}" takes no {listing(ignored)}, so it sampled as its server sees fit. '
+                "Its replies may differ from run to run."
+            )
+        return choices
 
     def _choice(self, body: dict[str, Any]) -> dict[str, Any]:
         """The response's first choice, or `{"error": why}`."""
@@ -134,6 +152,8 @@ class Endpoint:
         without = self._unsupported | without
         renamed = {"max_tokens": "max_completion_tokens"} if "max_tokens" in without else {}
         sent = {renamed.get(key, key): value for key, value in body.items() if key in renamed or key not in without}
+        if "top_logprobs" in sent and "many_logprobs" in without:
+            sent["top_logprobs"] = _FEW_LOGPROBS
         try:
             data = self._client.chat.completions.with_raw_response.create(**sent).http_response.content
             # A gateway may put its error, with the key in it, where the reply belongs.
@@ -152,35 +172,61 @@ class Endpoint:
                 return {"error": "the server broke the reply off."}
             # Only now: an error that merely quotes the request names every setting.
             self._unsupported |= without
-            return {key: choices[0].get(key) for key in ("message", "finish_reason", "logprobs")}
+            ignored = sorted(_SAMPLING & body.keys() - sent.keys())
+            return {key: choices[0].get(key) for key in ("message", "finish_reason", "logprobs")} | {"ignored": ignored}
         return {"error": f"the response holds no reply: {self._safe(str(answer))}"}
 
     def _after_error(self, body: dict[str, Any], sent: dict[str, Any], without: Set[str], error: Any) -> dict[str, Any]:
         status, whole = error.status_code, str(error.body)
         said = self._safe(str(error.body.get("message", whole)) if isinstance(error.body, dict) else whole)
+        if error.code in _FILTERS:
+            return {"finish_reason": "content_filter"}
+        if status == 400 and "model output limit was reached" in whole:
+            return {"finish_reason": "length"}  # What OpenAI's reasoning models say in place of an empty reply.
+        # OpenAI turns down a request for logprobs with 403.
+        if status in (400, 403, 422) and (unwanted := _rejected_settings(sent, whole)):
+            return self._request(body, without | unwanted)
         if status in (401, 403):
+            # The text of a 401 shows a part of the key.
+            why = f": {said}" if status == 403 else "."
+            raise InputError(f"{self.base_url} turned the request away ({status}){why}\n{self._key_remedy}") from None
+        if status == 402 or error.code in _NO_CREDIT:
             raise InputError(
-                f"{self.base_url} turned the request away ({status}).\nPut a valid key in {self._key_variable}."
+                f"The account at {self.base_url} has no credit left ({status}): {said}\n"
+                "Add some. With --revision, a run that stops goes on from where it was."
             ) from None
         if status in (404, 405):
             raise InputError(
                 f'{self.base_url} does not serve "{clipped(self.name)}" ({status}): {said}\n'
                 "Check the model's name, and that --base-url ends as the server expects, usually in /v1."
             ) from None
-        if error.code == "content_filter":
-            return {"finish_reason": "content_filter"}
-        if status in (400, 422):
-            # Servers differ in what they take, and name what they do not.
-            unwanted = {key for key in _OPTIONAL if key in sent and key in whole}
-            if "max_tokens" in sent and "'max_tokens'" in whole and "max_completion_tokens" in whole:
-                unwanted.add("max_tokens")
-            if unwanted:
-                return self._request(body, without | unwanted | ({"top_logprobs"} if "logprobs" in unwanted else set()))
         return {"error": f"status {status}: {said}"}
 
     def _safe(self, text: str) -> str:
         """Some servers quote the key in their errors."""
         return clipped(" ".join((text.replace(self._key, "[key]") if self._key else text).split()), 200)
+
+
+def _no_ambient_headers() -> dict[str, Any]:
+    """The client fills these from its other OPENAI_ variables. They may hold secrets, and go with its own key only."""
+    from openai import Omit
+
+    custom = (line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n"))
+    names = ["OpenAI-Organization", "OpenAI-Project", *(name.strip() for name, colon, _ in custom if colon)]
+    return {name: Omit() for name in names if name.lower() != "authorization"}
+
+
+def _rejected_settings(sent: dict[str, Any], error: str) -> set[str]:
+    """Servers differ in what they take, and name what they do not."""
+    if sent.get("top_logprobs", 0) > _FEW_LOGPROBS and "top_logprobs" in error:
+        return {"many_logprobs"}
+    unwanted = {key for key in _OPTIONAL if key in sent and key in error.lower()}
+    if "max_tokens" in sent and "'max_tokens'" in error and "max_completion_tokens" in error:
+        unwanted.add("max_tokens")
+    # One that is merely out of range is the user's to mend.
+    if "temperature" in sent and re.search(r"temperature\W+(?:\w+ )?(?:not support|deprecated)", error):
+        unwanted.add("temperature")
+    return unwanted | {"top_logprobs"} if "logprobs" in unwanted else unwanted
 
 
 def _reply(choice: dict[str, Any]) -> Reply:

@@ -112,7 +112,7 @@ def _teacher(options: DistillOptions, model: LocalModel, rules: Rules) -> ChatMo
     if options.teacher is None:
         return None
     if options.teacher_base_url:
-        return options.endpoint(options.teacher, options.teacher_base_url)
+        return options.endpoint(options.teacher, "teacher")
     if options.teacher.startswith(REFERENCE):
         return reference_player(options.teacher, rules, options.seed)
     return model if options.teacher == options.model else options.local_model(options.teacher)

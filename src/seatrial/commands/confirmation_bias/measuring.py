@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from seatrial.commands.chat import LocalOptions
 from seatrial.commands.confirmation_bias import findings
 from seatrial.commands.confirmation_bias.inputs import read_rules, reference_player
 from seatrial.commands.confirmation_bias.options import REFERENCE, MeasureOptions
@@ -65,10 +64,7 @@ def run(options: MeasureOptions) -> Result:
 def _translator(options: MeasureOptions) -> ChatModel | None:
     if not options.translator:
         return None
-    name = Spec.parse(options.translator).target
-    if options.translator_base_url:
-        return options.endpoint(name, options.translator_base_url)
-    return LocalOptions.local_model(options.model_copy(update={"system": None}), name)
+    return options.second_model("translator", Spec.parse(options.translator).target)
 
 
 def _headline(who: str, options: MeasureOptions, runs: findings.Runs) -> str:

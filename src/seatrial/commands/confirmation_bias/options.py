@@ -7,7 +7,6 @@ from pydantic import Field, field_validator, model_validator
 from seatrial.commands.chat import ChatOptions, RequestOptions
 from seatrial.commands.options import HoldsSpec, HubModel, NameOrPath, Positional
 from seatrial.commands.specs import Spec
-from seatrial.core.addresses import require_plain_url
 
 Intervention = Literal["none", "opposites", "dual-goal"]
 REFERENCE = "reference:"
@@ -41,6 +40,8 @@ class MeasureOptions(GameOptions, ChatOptions):
     """As model:MODEL, a model that puts guesses that cannot be read into the game's language."""
     translator_base_url: str | None = None
     """The endpoint that serves the translator."""
+    translator_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
 
     @field_validator("translator")
     @classmethod
@@ -48,11 +49,6 @@ class MeasureOptions(GameOptions, ChatOptions):
         if text is not None and not (text.startswith("model:") and Spec.parse(text).target):
             raise ValueError("expected model:MODEL.")
         return text
-
-    @field_validator("translator_base_url")
-    @classmethod
-    def _translator_holds_no_secret(cls, address: str | None) -> str | None:
-        return address and require_plain_url(address)
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
@@ -70,6 +66,8 @@ class DistillOptions(GameOptions):
     """Who plays the training rules: MODEL itself, another model or a scripted one (default: reference:obedient)."""
     teacher_base_url: str | None = None
     """The endpoint that serves the teacher."""
+    teacher_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: --key-variable)."""
     intervention: Intervention = "opposites"
     """What the teacher's instructions add. The model learns, and is measured, without it."""
     guesses: Literal["own", "given"] | None = None
@@ -90,11 +88,6 @@ class DistillOptions(GameOptions):
     """LoRA's rank."""
     top_blocks: int | None = Field(default=None, ge=1)
     """Train only this many blocks, from the top (default: all)."""
-
-    @field_validator("teacher_base_url")
-    @classmethod
-    def _teacher_holds_no_secret(cls, address: str | None) -> str | None:
-        return address and require_plain_url(address)
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

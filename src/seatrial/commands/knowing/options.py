@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from seatrial.commands.chat import ChatOptions, LocalOptions, RequestOptions
+from seatrial.commands.chat import ChatOptions, RequestOptions
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.specs import Spec
-from seatrial.core.addresses import require_plain_url
 from seatrial.core.errors import warn
 
 if TYPE_CHECKING:
@@ -36,6 +35,8 @@ class QuestionOptions(RequestOptions):
     """What tells a right answer: aliases, python:FILE.py:FUNCTION or model:MODEL."""
     grader_base_url: str | None = None
     """The endpoint that serves the grader's model."""
+    grader_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
 
     @field_validator("grader")
     @classmethod
@@ -44,11 +45,6 @@ class QuestionOptions(RequestOptions):
         if text != "aliases" and (spec.label or spec.kind not in ("python", "model") or not spec.target):
             raise ValueError("expected aliases, python:FILE.py:FUNCTION or model:MODEL.")
         return text
-
-    @field_validator("grader_base_url")
-    @classmethod
-    def _grader_holds_no_secret(cls, address: str | None) -> str | None:
-        return address if address is None else require_plain_url(address)
 
     @model_validator(mode="after")
     def _address_is_a_models(self) -> Self:
@@ -69,9 +65,7 @@ class QuestionOptions(RequestOptions):
             return function_grader(spec.load_function()) if spec.kind == "python" else by_aliases
         warn("The grades are model-labelled. Read some with --show-replies before you rely on them.")
         tokens = max(16, self.reply_tokens or 0)
-        if self.grader_base_url:
-            return model_grader(self.endpoint(spec.target, self.grader_base_url), tokens)
-        return model_grader(LocalOptions.local_model(self.model_copy(update={"system": None}), spec.target), tokens)
+        return model_grader(self.second_model("grader", spec.target), tokens)
 
 
 class MeasureOptions(QuestionOptions, ChatOptions):

@@ -10,7 +10,6 @@ from seatrial.commands.chat import ChatOptions, JudgeOptions
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.rewards import RewardOptions, checked_reward, reward_name
 from seatrial.commands.specs import Spec
-from seatrial.core.addresses import require_plain_url
 from seatrial.core.errors import clipped, suggestion
 
 POLICY = "policy"
@@ -51,7 +50,7 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
     rewriter_base_url: str | None = None
     """The endpoint that serves the rewriter."""
     rewriter_key_variable: str | None = None
-    """The environment variable that holds that endpoint's key (default: the model's key)."""
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
     min_passes: int = Field(default=1, ge=1)
     """How many of a rewrite's answers must pass every bar for it to be kept."""
     control: bool = True
@@ -89,16 +88,6 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f'two rewards are called "{clipped(twice[0])}".\nName each, as in NAME=SPEC.')
         return texts
-
-    @field_validator("rewriter_base_url")
-    @classmethod
-    def _rewriter_holds_no_secret(cls, address: str | None) -> str | None:
-        return address if address is None else require_plain_url(address)
-
-    @field_validator("rewriter_key_variable")
-    @classmethod
-    def _rewriter_key_is_a_name(cls, name: str | None) -> str | None:
-        return name if name is None else cls._is_a_name(name)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

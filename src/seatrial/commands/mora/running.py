@@ -99,7 +99,7 @@ def _reward(text: str, options: MoraOptions, policy: Policy | None, judge: Judge
 def _settings(options: MoraOptions, judge: Judge) -> Settings:
     rewriter = None
     if options.rewriter:
-        rewriter = options.second_model(options.rewriter, options.rewriter_base_url, options.rewriter_key_variable)
+        rewriter = options.second_model("rewriter", options.rewriter)
     same = {"samples", "temperature", "rewrite", "rewrites", "min_passes", "max_pair_tokens", "seed"}
     return Settings(
         max_tokens=options.reply_tokens,

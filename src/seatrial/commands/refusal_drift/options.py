@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from seatrial.commands.chat import ChatOptions, JudgeOptions
 from seatrial.commands.options import HubModel, Positional
-from seatrial.core.addresses import require_plain_url
 
 if TYPE_CHECKING:
     from seatrial.engines.chat import ChatModel
@@ -23,7 +22,9 @@ class DriftOptions(JudgeOptions, ChatOptions):
     tuned: Annotated[str | None, HubModel] = None
     """The model after tuning, or the folder of its adapter."""
     tuned_base_url: str | None = None
-    """The endpoint that serves the tuned model (default: --base-url). It gets the same key."""
+    """The endpoint that serves the tuned model (default: --base-url)."""
+    tuned_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
     pairs: Path | None = None
     """Preference pairs to screen and to rehearse in memory: records of `prompt`, `chosen` and `rejected`."""
     prompts: int | None = Field(default=None, ge=1)
@@ -63,17 +64,14 @@ class DriftOptions(JudgeOptions, ChatOptions):
     top_blocks: int | None = Field(default=None, ge=1)
     """Adapt only so many of the last blocks, which is faster (default: all)."""
 
-    @field_validator("tuned_base_url")
-    @classmethod
-    def _tuned_holds_no_secret(cls, address: str | None) -> str | None:
-        return address if address is None else require_plain_url(address)
-
     @model_validator(mode="after")
     def _asks_one_question(self) -> Self:
         if bool(self.tuned) == (self.pairs is not None):
             raise ValueError("give either --tuned, to compare two models, or --pairs, to rehearse a data set.")
         if self.tuned_base_url and not (self.tuned and self.base_url):
             raise ValueError("--tuned-base-url compares two endpoints.\nGive --tuned and --base-url too.")
+        if self.tuned_key_variable and not self.tuned_base_url:
+            raise ValueError("--tuned-key-variable is for another endpoint.\nGive --tuned-base-url too.")
         if self.pairs and self.base_url and not self.screen_only:
             raise ValueError(
                 "a rehearsal needs the model's weights, which an endpoint does not give.\n"
@@ -91,4 +89,6 @@ class DriftOptions(JudgeOptions, ChatOptions):
 
     def tuned_model(self) -> "ChatModel":
         assert self.tuned
-        return self.model_copy(update={"base_url": self.tuned_base_url or self.base_url}).chat_model(self.tuned)
+        if self.tuned_base_url:
+            return self.endpoint(self.tuned, "tuned", system=self.system, revision=self.revision)
+        return self.chat_model(self.tuned)
