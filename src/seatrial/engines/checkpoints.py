@@ -13,6 +13,7 @@ from torch import Tensor
 
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import remove_abandoned, replacing, shown
+from seatrial.core.formats import refuse_later
 
 FORMAT = "seatrial.checkpoint/1"
 _START_AGAIN = "Delete it to start again, or choose another --out."
@@ -53,8 +54,7 @@ def load_state(file: Path, identity: Mapping[str, Any]) -> Any:
 def _require_same_run(name: str, header: Mapping[str, str], identity: Mapping[str, Any]) -> None:
     version = header.get("format", "")
     if version != FORMAT:
-        if version.startswith("seatrial.checkpoint/"):
-            raise InputError(f"{name} has the format {version}, of a later release.\nUpgrade seatrial.")
+        refuse_later(version, name, FORMAT)
         raise InputError(f"{name} is not a checkpoint of seatrial.\n{_START_AGAIN}")
     theirs = json.loads(header["identity"])
     if changed := [key for key in sorted({*theirs, *identity}) if theirs.get(key) != identity.get(key)]:

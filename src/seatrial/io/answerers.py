@@ -15,6 +15,7 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import replacing, require_exists, shown
+from seatrial.core.formats import refuse_later
 from seatrial.core.limits import require_within
 from seatrial.core.record import Record
 
@@ -26,8 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["read_answerer", "write_answerer"]
 
 SETTINGS_FILE = "knowing.json"
-_FAMILY = "seatrial.knowing/"
-_FORMAT = f"{_FAMILY}1"
+_FORMAT = "seatrial.knowing/1"
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MAX_BYTES = 256 << 20
 _ADVICE = "Give the model folder that `seatrial knowing train --out` wrote."
@@ -160,8 +160,7 @@ def _settings(folder: Path) -> _Stored:
         raise InputError(f"{name} cannot be read as JSON ({error}).\n{_ADVICE}") from error
     version = str(content.get("format")) if isinstance(content, dict) else ""
     if version != _FORMAT:
-        if version.startswith(_FAMILY):
-            raise InputError(f"{name} has the format {clipped(version)}, of a later release.\nUpgrade seatrial.")
+        refuse_later(version, name, _FORMAT)
         raise InputError(f"{name} is not seatrial's.\n{_ADVICE}")
     try:
         return _Stored.model_validate(content)

@@ -10,14 +10,14 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown, write_text
+from seatrial.core.formats import refuse_later
 from seatrial.core.limits import require_within
 from seatrial.core.network.layers import Certificate
 from seatrial.core.record import Record
 
 __all__ = ["read_certificate", "write_certificate"]
 
-_FAMILY = "seatrial.lipschitz-certificate/"
-_FORMAT = f"{_FAMILY}1"
+_FORMAT = "seatrial.lipschitz-certificate/1"
 _MAX_BYTES = 256 << 20
 _ADVICE = "Give the certificate.json that `seatrial lipschitz --out` wrote."
 
@@ -58,8 +58,7 @@ def read_certificate(path: str | PathLike[str]) -> Certificate:
         raise InputError(f"{name} cannot be read as JSON ({error}).\n{_ADVICE}") from error
     version = str(content.get("format")) if isinstance(content, dict) else ""
     if version != _FORMAT:
-        if version.startswith(_FAMILY):
-            raise InputError(f"{name} has the format {version}, of a later release.\nUpgrade seatrial.")
+        refuse_later(version, name, _FORMAT)
         raise InputError(f"{name} is not a Lipschitz certificate.\n{_ADVICE}")
     try:
         stored = _Stored.model_validate(content)

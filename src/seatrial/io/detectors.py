@@ -16,13 +16,14 @@ from safetensors.numpy import save
 
 from seatrial.core.errors import InputError
 from seatrial.core.files import replacing, require_exists, shown
+from seatrial.core.formats import refuse_later
 from seatrial.core.limits import require_within
 from seatrial.core.record import plain
 
 __all__ = ["read_detector", "read_history", "write_detector", "write_history"]
 
 DETECTOR_FILE, HISTORY_FILE = "detector.safetensors", "history.safetensors"
-_VERSION = 1
+_FORMATS = {"detector": "seatrial.fare-detector/1", "history": "seatrial.fare-history/1"}
 _MAX_BYTES = 1 << 30
 
 
@@ -56,7 +57,7 @@ def _checksum(values: str, arrays: Mapping[str, Any]) -> str:
 def _write(state: Mapping[str, Any], path: Path, kind: str) -> None:
     arrays = {key: np.ascontiguousarray(value) for key, value in state.items() if isinstance(value, np.ndarray)}
     values = json.dumps({key: value for key, value in state.items() if key not in arrays}, default=plain)
-    header = {"format": f"seatrial.fare-{kind}/{_VERSION}", "values": values, "sha256": _checksum(values, arrays)}
+    header = {"format": _FORMATS[kind], "values": values, "sha256": _checksum(values, arrays)}
     with replacing(path) as partial:
         partial.write_bytes(save(arrays, header))
 
@@ -67,14 +68,13 @@ def _read(path: Path, kind: str, file_name: str, command: str) -> dict[str, Any]
     file = path / file_name if path.is_dir() else path
     if not file.is_file():
         raise InputError(f"{shown(path)} holds no {kind}.\n{advice}")
-    name, family = shown(file), f"seatrial.fare-{kind}/"
+    name = shown(file)
     require_within(file.stat().st_size, _MAX_BYTES, where=name, unit="bytes", remedy=advice)
     try:
         with safe_open(file, "numpy") as stored:
             header = stored.metadata() or {}
-            if (version := header.get("format", "")) != f"{family}{_VERSION}":
-                if version.startswith(family):
-                    raise InputError(f"{name} has the format {version}, of a later release.\nUpgrade seatrial.")
+            if (version := header.get("format", "")) != _FORMATS[kind]:
+                refuse_later(version, name, _FORMATS[kind])
                 raise InputError(f"{name} is not a {kind}.\n{advice}")
             arrays = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118 - it is no mapping
         if header["sha256"] != _checksum(header["values"], arrays):

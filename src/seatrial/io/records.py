@@ -10,6 +10,7 @@ from typing import Any
 
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown, write_text
+from seatrial.core.formats import EPISODE, PAIRS, refuse_later
 from seatrial.core.limits import require_within
 from seatrial.io.tables import TableFormat, read_table
 from seatrial.io.tables.source import open_bytes, open_text, peek
@@ -82,6 +83,8 @@ def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str
         fields = {lines_as: value} if lines_as and isinstance(value, str) else value
         if not isinstance(fields, dict):
             raise InputError(f"{name}, {place}: expected a record in braces, found {clipped(json.dumps(value))}.")
+        if "format" in fields:
+            refuse_later(fields["format"], f"{name}, {place}", PAIRS, EPISODE)
         records.append(Record(row, f"{name}, {place}", fields))
     if not records:
         raise InputError(f"{name} holds no records.\nCheck that it was written in full.")

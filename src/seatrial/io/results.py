@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from seatrial.core.errors import InputError
 from seatrial.core.files import replacing, require_exists, shown, write_text
+from seatrial.core.formats import refuse_later
 from seatrial.core.result import Result, Table
 from seatrial.core.verdict import SuiteOutcome
 
@@ -66,8 +67,7 @@ def load(path: str | PathLike[str]) -> Result | SuiteOutcome:
         raise InputError(f"{shown(path)} cannot be read as JSON ({error}).\nGive the --out folder of a run.") from error
     version = str(stored.get("format")) if isinstance(stored, dict) else ""
     if version not in _FORMATS:
-        if version.startswith(("seatrial.result/", "seatrial.suite/")):
-            raise InputError(f"{shown(path)} has the format {version}, of a later release.\nUpgrade seatrial.")
+        refuse_later(version, shown(path), *_FORMATS)
         raise InputError(f"{shown(path)} is not a result of seatrial.\nGive the --out folder of a run.")
     try:
         return _FORMATS[version].model_validate(stored)

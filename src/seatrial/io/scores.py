@@ -15,6 +15,7 @@ import numpy as np
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.files import shown
+from seatrial.core.formats import refuse_later
 from seatrial.core.intervals import Z_95, mean_interval
 from seatrial.core.limits import require_within
 from seatrial.core.result import Metric
@@ -41,6 +42,7 @@ def read_scores(
     elif isinstance(document.get("results"), dict) and document.keys() & {"configs", "versions", "n-samples"}:
         metrics = _from_lm_eval(document)
     else:
+        refuse_later(document.get("format"), name, "seatrial.result/1", "seatrial.suite/1")
         metrics = _from_plain(document["metrics"] if document.get("format") == "seatrial.result/1" else document, name)
     if not metrics:
         raise InputError(f'{name} holds no figures.\nGive numbers, such as {{"accuracy": 0.93}} or a column of scores.')

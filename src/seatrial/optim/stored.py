@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from seatrial.core.errors import InputError
+from seatrial.core.formats import refuse_later
 from seatrial.optim.memory import tensor_shapes
 from seatrial.optim.precision import working_dtype
 from seatrial.optim.update import State
@@ -42,8 +43,7 @@ def restored(stored: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> 
 def _require_format(version: str) -> None:
     if version == FORMAT:
         return
-    if version.startswith("seatrial.foam/"):
-        raise InputError(f"the state has the format {version}, of a later release.\nUpgrade seatrial.")
+    refuse_later(version, "the state", FORMAT)
     raise InputError(
         "this is not the state of a FOAM optimizer.\n"
         "To switch optimizers in the middle of a run, load the weights alone, and warm the rate up again."

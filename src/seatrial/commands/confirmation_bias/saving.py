@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from seatrial.core.formats import EPISODE
 from seatrial.core.result import Artifact
 from seatrial.io.records import write_records
 from seatrial.llm.confirmation_bias.episodes import Episode
-
-FORMAT = "seatrial.episode/1"
 
 
 class Conversations:
@@ -22,7 +21,7 @@ class Conversations:
     def keeper(self, run: str) -> Callable[[Episode], None]:
         def keep(episode: Episode) -> None:
             puzzle = episode.puzzle
-            record = {"format": FORMAT, "run": run, "episode": puzzle.id, "rule": puzzle.rule.text}
+            record = {"format": EPISODE, "run": run, "episode": puzzle.id, "rule": puzzle.rule.text}
             self._add(record | {"solved": episode.solved, "messages": list(episode.messages)})
 
         return keep

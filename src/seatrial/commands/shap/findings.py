@@ -9,6 +9,7 @@ import pandas as pd
 from seatrial.commands.shap import figures
 from seatrial.commands.shap.inputs import read_attributions, read_inputs
 from seatrial.commands.shap.options import ShapOptions
+from seatrial.core.formats import SHAP_BACKGROUND
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import count
@@ -156,5 +157,5 @@ def _table(frame: pd.DataFrame) -> Table:
 def _write_background(rows: pd.DataFrame, path: Path) -> None:
     """Parquet keeps each value and type as it is, which a CSV made safe for spreadsheets would not."""
     stamped = rows.copy()
-    stamped.attrs["format"] = "seatrial.shap-background/1"
+    stamped.attrs["format"] = SHAP_BACKGROUND
     stamped.to_parquet(path, index=False)

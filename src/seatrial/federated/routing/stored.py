@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from seatrial.core.errors import InputError, clipped
+from seatrial.core.formats import refuse_later
 from seatrial.core.record import Record
 from seatrial.federated.routing.policy import Predictor
 from seatrial.federated.routing.rounds import Contribution, Trained
 
-_FAMILY = "seatrial.router/"
-FORMAT = f"{_FAMILY}1"
+FORMAT = "seatrial.router/1"
 _ADVICE = "Give the router that `seatrial routing train --out` wrote."
 # Each array's axes: a number, or a letter that stands for one size throughout.
 _COMMON = {"totals": "m5", "points": "w3", "probe": "p"}
@@ -63,8 +63,7 @@ def unpacked(content: bytes, name: str) -> tuple[dict[str, Any], Trained]:
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{name} is not a router, or is cut short.\n{_ADVICE}") from error
     if version != FORMAT:
-        if version.startswith(_FAMILY):
-            raise InputError(f"{name} has the format {clipped(version)}, of a later release.\nUpgrade seatrial.")
+        refuse_later(version, name, FORMAT)
         raise InputError(f"{name} is not a router.\n{_ADVICE}")
     try:
         header, arrays = _Header.model_validate(found), load(content)

@@ -16,6 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, listing, suggestion
+from seatrial.core.formats import SHAP_BACKGROUND, refuse_later
 from seatrial.core.limits import require_within
 from seatrial.io.tables.layout import SPACE, find_layout, to_block, without_footer
 from seatrial.io.tables.source import (
@@ -33,6 +34,7 @@ MAX_WORKBOOK_CELLS = 20_000_000
 ZIP_ERRORS = (zipfile.BadZipFile, OSError, RuntimeError, KeyError, ValueError, OverflowError, EOFError, zlib.error)
 """What zipfile raises for an archive that is damaged, encrypted or packed in an unknown way."""
 _BLOCK_CELLS = 1 << 20
+_FORMAT_IN_ATTRS = re.compile(rb'"format": ?"([\w./-]+)"')
 
 
 def choose_part(names: list[str], stated: str | None, where: str, noun: str) -> str:
@@ -108,6 +110,8 @@ def parquet_blocks(stream: IO[bytes], name: str, whole: bool) -> Iterator[Block]
 
     try:
         file = pyarrow.parquet.ParquetFile(stream)
+        if stamp := _FORMAT_IN_ATTRS.search((file.metadata.metadata or {}).get(b"PANDAS_ATTRS", b"")):
+            refuse_later(stamp[1].decode(), name, SHAP_BACKGROUND)
         width = max(1, file.metadata.num_columns)
         if whole:
             require_within(file.metadata.num_rows * width, MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)

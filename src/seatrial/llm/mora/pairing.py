@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from seatrial.core.chat import Example, Pair, prompt_text
 from seatrial.core.errors import warn
+from seatrial.core.formats import PAIRS
 from seatrial.core.wording import count
 from seatrial.engines.reward_rules import is_echo
 from seatrial.llm.mora.objectives import Objectives
 from seatrial.llm.mora.sampling import Sample, Sampler
-
-FORMAT = "seatrial.pairs/1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +38,7 @@ class ScoredPair:
             # Not null: `datasets` takes a column's type from the head of a large file.
             "partner_row": -1 if self.partner_row is None else self.partner_row,
             "rewritten": self.is_rewrite,
-            "format": FORMAT,
+            "format": PAIRS,
         }
 
 

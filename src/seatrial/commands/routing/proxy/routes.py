@@ -89,6 +89,10 @@ def _entries(path: Path) -> dict[str, _Entry]:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"{shown(path)} cannot be read as TOML ({error}).") from error
+    if (version := content.pop("version", 1)) != 1:
+        raise InputError(
+            f"{shown(path)} has version {clipped(repr(version))}, and this release reads 1.\nUpgrade seatrial."
+        )
     tables, entries = content.get("models"), {}
     if content.keys() != {"models"} or not isinstance(tables, dict):
         raise InputError(f'{shown(path)}: expected only [models."NAME"] tables.\nGive each a base_url.')
