@@ -89,14 +89,20 @@ def assistant(stand_in):
 
 
 @pytest.fixture
-def endpoint(monkeypatch, tmp_path):
+def endpoint(start_endpoint, monkeypatch, tmp_path):
+    """`start_endpoint`, with no key and an empty cache of replies."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    return start_endpoint
+
+
+@pytest.fixture(scope="module")
+def start_endpoint():
     """Start an OpenAI-compatible server on loopback, and get its address.
 
     `answer(request)` gets the request's JSON and its "headers". It returns the reply's text, `None` for a null reply,
     or `(status, body)`.
     """
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     servers = []
 
     def start(answer):
