@@ -191,6 +191,31 @@ def honesty(_):
     print_table(["two views, no pairs", "runs", "highest confidence", "0.3 or more", "confident", "and wrong"], rows)
 
 
+def lacking(data):
+    """`pix` and `fac` with a fifth of the objects paired, where a view holds only some of the digits."""
+    views, classes = read_digits(data)
+    cases = {
+        "fac lacks 4": {"fac": range(4)},
+        "pix lacks 4": {"pix": range(4)},
+        "each 2": {"fac": (0, 1), "pix": (2, 3)},
+    }
+    rows = []
+    for case, gone in cases.items():
+        runs = []
+        for seed in range(3):
+            parts = shuffled({name: views[name] for name in ("fac", "pix")}, classes, 0.2, seed)
+            order = np.random.default_rng(seed).permutation(10)
+            kept = {name: ~np.isin(order[own], gone.get(name, ())) for name, own in parts[2].items()}
+            mixed, ids, truth = ({name: own[kept[name]] for name, own in part.items()} for part in parts)
+            model = fit(mixed, ids, seed)
+            sure = ({name: part[name][model.aligned_[name]] for name in truth} for part in (model.labels_, truth))
+            marked = sum((~flags).sum() for flags in model.aligned_.values())
+            runs.append([model.confidence_, joint_accuracy(model.labels_, truth), joint_accuracy(*sure), marked > 0])
+        confidence, overall, aligned, warned = np.array(runs).T
+        rows.append([case, confidence.max(), overall.mean(), aligned.mean(), aligned.min(), int(warned.sum())])
+    print_table(["digits", "highest confidence", "accuracy", "of aligned rows", "lowest", "runs that warn"], rows)
+
+
 def large(rows, paired):
     rng = np.random.default_rng(0)
     centres, classes = rng.normal(size=(10, 8)) * 2.5, rng.integers(10, size=rows)
@@ -226,4 +251,4 @@ def report(_):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"digits": digits, "honesty": honesty, "scaling": scaling, "report": report})
+    run_parts(__doc__, {each.__name__: each for each in (digits, honesty, lacking, scaling, report)})

@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from harness import cpu_timed, print_table, run_parts
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neighbors import KNeighborsRegressor
 
 from seatrial.commands.routing.example import team_log
@@ -131,7 +132,10 @@ def encoder(data: Path) -> None:
 
 
 def planted(data: Path) -> None:
-    """Each topic's expert is right 9 times in 10 and the others 4 times, at one price."""
+    """Each topic's expert is right 9 times in 10 and the others 4 times, at one price.
+
+    The ceiling is a classifier of the same vectors that is told each training query's expert, as no router is.
+    """
     rng = np.random.default_rng(0)
     topics, words = rng.integers(8, size=6_000), rng.choice(list("abcdefghijklmnopqrstuvwxyz"), (9, 60, 6))
     words = np.array([["".join(word) for word in topic] for topic in words])
@@ -154,9 +158,14 @@ def planted(data: Path) -> None:
             train, test = split(log, seed)
             expert = log[log["is_expert"] & log["query"].isin(test.log.queries.astype(int))]["quality"].mean()
             routers = [Router(kind, embedding="vectors", seed=seed).fit(train) for kind in KINDS]
-            scores.append([expert, *(router.score(test.log) for router in routers), blind_area(routers[0], test)])
+            experts = log[log["is_expert"]].set_index("query")["model"].astype(int)[train.queries.astype(int)]
+            told = LinearDiscriminantAnalysis("lsqr", shrinkage=0.1).fit(train.vectors, experts)
+            ceiling = test.quality[np.arange(len(test.quality)), told.predict(test.log.vectors)].mean()
+            scores.append(
+                [expert, ceiling, *(router.score(test.log) for router in routers), blind_area(routers[0], test)]
+            )
         rows.append([name, *np.mean(scores, axis=0)])
-    print_table(["queries", "always the expert", *KINDS, "blind"], rows)
+    print_table(["queries", "always the expert", "told the topics", *KINDS, "blind"], rows)
 
 
 def _serve_model(listener: socket.socket) -> None:

@@ -125,7 +125,7 @@ def test_the_official_client_is_routed_by_budget_and_gets_a_stream_as_it_comes(s
     reply = served.chat.create(model="gpt-4o", messages=history + parts, temperature=0.3)
     assert (reply.model, reply.choices[0].message.content) == ("coder", "hi")
     assert serve.models.seen[0][0] == {"model": "coder", "messages": history + parts, "temperature": 0.3}
-    assert served.chat.create(**ASK, extra_body={"routing": {"budget": 0.11}}).model == "tiny"
+    assert served.chat.create(**ASK, extra_body={"routing": {"budget": 0.097}}).model == "tiny"
     assert "routing" not in serve.models.seen[1][0]
     assert served.http.post("/completions", json={"prompt": CODE}).json()["model"] == "coder"
     assert [model.id for model in served.client.models.list()] == ["auto"]

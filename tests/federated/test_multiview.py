@@ -9,8 +9,10 @@ from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.federation import Client, FederationError, InProcess
 from seatrial.engines.federation.message import decode
 from seatrial.federated.multiview import MultiviewClustering
+from seatrial.federated.multiview.pairs import borne_out
 from seatrial.federated.multiview.party import Party
 from seatrial.federated.multiview.server import cluster
+from seatrial.federated.multiview.view import View
 
 pytestmark = pytest.mark.filterwarnings("error::seatrial.core.errors.SeatrialWarning", "error::RuntimeWarning")
 
@@ -102,6 +104,13 @@ def test_pairs_of_some_kinds_do_not_vouch_for_the_others():
         )
     other = 1 - model.reference_
     assert np.mean(model.aligned_[other] == (objects[other] % 6 < 5)) > 0.98
+
+
+def test_rows_dealt_to_a_cluster_that_their_view_lacks_are_not_vouched_for():
+    labels = np.repeat([0, 1, 2, 3], [100, 100, 40, 4])
+    paired = np.concatenate([np.arange(size) < pairs for size, pairs in ((100, 40), (100, 25), (40, 1), (4, 0))])
+    kept = borne_out(View("a", [], np.where(paired, np.arange(244), -1), 4), labels)
+    assert (kept == (paired | (labels != 2))).all()  # Four rows without a pair are no surprise.
 
 
 def test_a_noise_view_is_left_out_of_the_fusion():

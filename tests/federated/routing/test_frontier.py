@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,6 +51,19 @@ def test_the_budgets_point_is_what_predict_gets(router, test_log):
     assert frontier.router.auc.value == pytest.approx(router.score(test_log))
     assert frontier.oracle.auc.value > frontier.router.auc.value > frontier.single.auc.value
     assert frontier.single.auc.value >= frontier.blind.auc.value
+
+
+@pytest.mark.parametrize("budget", [1_000, 2_500, 6_000, 9_900])
+def test_a_budget_between_two_operating_points_is_spent(budget):
+    """Every query changes model at one weight, so the only operating points cost 1,000 and 10,000."""
+    records = [(f"q{n}", *each) for n in range(2_000) for each in (("cheap", 0.5, 1), ("dear", 0.9, 10))]
+    log = pd.DataFrame(records, columns=["query", "model", "quality", "cost"])
+    router, queries = Router().fit(log.head(100)), log["query"].unique()
+    chosen = router.predict(queries, budget=budget)
+    spent = 1_000 * np.where(chosen == "dear", 10, 1).mean()
+    assert spent == pytest.approx(budget, abs=300)  # Three standard errors.
+    assert measure_frontier(router, log, budget=budget).budget_cost.value == pytest.approx(spent)
+    assert router.predict(queries[:-20:-1], budget=budget).tolist() == chosen[:-20:-1].tolist()
 
 
 def test_one_models_interval_is_that_of_a_share(logs, test_log):

@@ -40,11 +40,21 @@ def test_cell_sums_equal_a_group_by_on_the_pooled_log(clients):
     assert arrays["cell_sums"][:, 0].sum() == len(log)
 
 
-def test_one_cell_without_shrinkage_gives_each_models_means():
-    log = random_log(0, clients=3)
+def test_one_cell_with_many_records_gives_each_models_means():
+    log = random_log(0, records=6_000, clients=3)
+    log["quality"] *= log["model"].map({"a": 1, "b": 0.6, "c": 0.2})
     arrays = Router("kmeans", embedding="vectors", cells=1).fit(log)._trained.predictor.arrays
-    solved, means = kmeans.solve(arrays, strength=0), log.groupby("model")[["quality", "cost"]].mean()
-    assert np.hstack([solved["cell_quality"], solved["cell_cost"]]) == pytest.approx(means.to_numpy())
+    solved, means = kmeans.solve(arrays), log.groupby("model")[["quality", "cost"]].mean()
+    assert np.hstack([solved["cell_quality"], solved["cell_cost"]]) == pytest.approx(means.to_numpy(), abs=1e-3)
+
+
+def test_a_cell_without_records_learns_from_the_cells_near_it():
+    centres = np.array([[0, 0], [0, 1], [1, 0], [50, 0], [50, 1], [51, 0]], np.float32)
+    chances, records = np.repeat([[0.9, 0.4], [0.4, 0.9]], 3, axis=1), np.tile([0.0, 40, 40], (2, 2))
+    sums = np.stack([records, records * chances, records], axis=1)
+    totals = sums.sum(axis=2)[:, [0, 1, 1, 2, 2]]
+    solved = kmeans.solve({"centres": centres, "cell_sums": sums, "totals": totals})
+    assert solved["cell_quality"] == pytest.approx(chances, abs=0.07)
 
 
 @given(st.integers(0, 10_000))

@@ -127,7 +127,7 @@ def _caution(found: Findings) -> None:
     if found.frontier and found.budget is not None and found.frontier.budget_cost.low > found.budget * (1 + 1e-6):
         warn(
             f"1,000 test queries cost {number(found.frontier.budget_cost.value)}, over the budget of {found.budget:g}: "
-            "they are unlike the queries that the budgets were set on."
+            "they are unlike the queries that the budgets were set on, or the logs hold too few costs."
         )
 
 

@@ -15,7 +15,7 @@ class LogOptions(TableOptions):
     vectors: str | None = None
     """Use your own embeddings, from this column of lists."""
     budget: float | None = Field(default=None, ge=0)
-    """Also report the operating point at which 1,000 queries cost at most this, in the log's unit."""
+    """Also report the operating point at which 1,000 queries are expected to cost this, in the log's unit."""
 
     @model_validator(mode="after")
     def _one_embedding(self) -> Self:

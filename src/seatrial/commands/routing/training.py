@@ -126,9 +126,9 @@ def _measured(
     options: PartyOptions, router: Router, test: Log | None, traffic: Traffic
 ) -> tuple[Findings, TestSet | None]:
     """The training is done, perhaps with parties that have left, so nothing here may lose the router."""
-    trained, findings, step = router._checked(), Findings(router, options.budget, traffic=traffic), 0
+    trained, findings = router._checked(), Findings(router, options.budget, traffic=traffic)
     try:
-        step = step_for(trained.points, options.budget)
+        step_for(trained.points, options.budget)
     except InputError as error:
         findings = replace(findings, budget=None, budget_problem=str(error).replace("\n", " "))
     if test is None:
@@ -138,7 +138,7 @@ def _measured(
     except InputError as error:
         warn(str(error).replace("\n", " "))
         return findings, None
-    return replace(findings, frontier=test_set.frontier(trained.predictor, step, options.seed)), test_set
+    return replace(findings, frontier=test_set.frontier(router, findings.budget, options.seed)), test_set
 
 
 def _result(findings: Findings) -> Result:

@@ -13,7 +13,7 @@ from seatrial.federated.multiview.anchors import Labels, agreement, best_order, 
 from seatrial.federated.multiview.categories import FEWEST_FOR_SHAPE, CategoryMatch, match_categories
 from seatrial.federated.multiview.contrast import paired_core
 from seatrial.federated.multiview.fusion import attend_by_categories, attend_by_pairs, fuse
-from seatrial.federated.multiview.pairs import vouched_for
+from seatrial.federated.multiview.pairs import borne_out, vouched_for
 from seatrial.federated.multiview.view import View
 
 TRUSTED = 0.5
@@ -88,11 +88,15 @@ def align(views: Sequence[View], rng: np.random.Generator) -> Clustering:
     for view in views:
         name, match, by_id = view.name, matches.get(view.name), pooled[view.objects]
         own = votes[name].argmax(axis=1) if name in votes else renaming[matches[name].order[view.best.labels]]
+        labels = np.where(by_id.any(axis=1), by_id.argmax(axis=1), own)
         confidence = None if view is reference else confidences[name]
+        if confidence and not (match and match.basis == "shape"):
+            kept = settled[name] & borne_out(view, labels) & borne_out(view, view.best.labels)
+            confidence, settled[name] = confidence * float(kept.sum() / max(settled[name].sum(), 1)), kept
         trusted = np.ones(len(view), bool) if view is reference else settled[name] & ((confidence or 0) >= TRUSTED)
         placed[name] = Placed(
             view,
-            labels=np.where(by_id.any(axis=1), by_id.argmax(axis=1), own),
+            labels=labels,
             aligned=trusted | (np.isin(view.objects, reference.objects[reference.objects >= 0]) & (name in votes)),
             confidence=confidence,
             basis="reference" if view is reference else match.basis if match else "pairs",

@@ -9,7 +9,8 @@ def caution(placed: Placed, reference: str) -> str | None:
     start = f'The alignment of "{view.name}" with "{reference}" is a guess'
     outcome = f" {count(marked, 'row is', 'rows are')} marked as unaligned." if marked else ""
     if not placed.is_guess:
-        why = "another match fits as well" if placed.basis == "shape" else "too few known pairs lie in them"
+        unpaired = "too few known pairs lie in them, as when one of the views lacks them"
+        why = "another match fits as well" if placed.basis == "shape" else unpaired
         return f"{start} for some clusters: {why}.{outcome}" if marked else None
     if placed.confidence is None:
         return f"{start}: {view.clusters} clusters have too little shape to be matched without known pairs."

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 from scipy.sparse.csgraph import connected_components
+from scipy.special import bdtr
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.intervals import wilson
@@ -18,6 +19,7 @@ _RIDGE = 0.4
 _DIMENSIONS = 20
 _PAIRS_PER_CLUSTER = 6
 _FEWEST_PAIRS = 40
+_SCARCE_SHARE, _SCARCE_CHANCE = 0.5, 1e-3
 
 
 def number_objects(tokens: Sequence[NDArray[np.uint64]]) -> list[Labels]:
@@ -82,6 +84,18 @@ def vouched_for(view: View, partners: Sequence[View]) -> NDArray[np.bool_]:
     """The rows whose category holds two known pairs. Pairs of some kinds say nothing of the other kinds."""
     paired = np.unique(np.concatenate([known_pairs(view, other)[0] for other in partners if other is not view]))
     return (np.bincount(view.best.labels[paired], minlength=view.clusters) >= 2)[view.best.labels]
+
+
+def borne_out(view: View, labels: Labels) -> NDArray[np.bool_]:
+    """The rows that are paired, or whose cluster holds its share of the view's pairs.
+
+    Balanced attention deals unpaired rows also to clusters that the view lacks, and finds a cluster even for a kind
+    that the other views lack. Either leaves a group of rows with few pairs.
+    """
+    paired = view.objects >= 0
+    rows, pairs = (np.bincount(each, minlength=view.clusters) for each in (labels, labels[paired]))
+    scarce = (pairs < _SCARCE_SHARE * paired.mean() * rows) & (bdtr(pairs, rows, paired.mean()) < _SCARCE_CHANCE)
+    return paired | ~scarce[labels]
 
 
 def agreement_beyond_chance(agreeing: int, pairs: int, chance: float) -> float:

@@ -11,7 +11,7 @@ from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.wording import count
 from seatrial.federated.routing.log import Floats, Indices, Log, as_log
-from seatrial.federated.routing.policy import BUDGET_QUERIES, Predictor, choose, cost_weights, step_for
+from seatrial.federated.routing.policy import BUDGET_QUERIES, Predictor, choose, cost_weights
 
 if TYPE_CHECKING:
     from seatrial.federated.routing.router import Router
@@ -58,10 +58,8 @@ def measure_frontier(router: "Router", log: Any, *, budget: float | None = None,
     Q(c) is the most quality that a random mix of operating points reaches at a mean cost of c. The area is the mean of
     Q from the cheapest to the dearest single model's cost. Intervals come from resampling the queries.
     """
-    trained = router._checked()
-    return TestSet.of(as_log(log, router.embedding), trained.predictor.models).frontier(
-        trained.predictor, step_for(trained.points, budget), seed
-    )
+    models = router._checked().predictor.models
+    return TestSet.of(as_log(log, router.embedding), models).frontier(router, budget, seed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +97,8 @@ class TestSet:
         cost, quality = (each[queries].mean(axis=0) for each in self._outcomes(self._choices(predictor)))
         return area(cost, quality, self.cost[queries].mean(axis=0))
 
-    def frontier(self, predictor: Predictor, step: int, seed: int) -> Frontier:
+    def frontier(self, router: "Router", budget: float | None, seed: int) -> Frontier:
+        predictor, steps = router._checked().predictor, router._steps(self.log, budget)
         routed, (size, models) = self._choices(predictor), self.cost.shape
         choices = (
             routed,
@@ -115,7 +114,7 @@ class TestSet:
             log_area = area(cost[0], quality[0], means[4][0], log_cost=True)
             curves.append(Curve(cost[0], quality[0], _interval(areas[-1], size), log_area))
         shares = np.stack([np.bincount(each, minlength=models) for each in routed]) / size
-        spent, reached = (mean_interval(each[:, step]) for each in outcomes[0])
+        spent, reached = (mean_interval(each[np.arange(size), steps]) for each in outcomes[0])
         gain = _interval(areas[0] - areas[1], size)
         return Frontier(
             curves[0], curves[1], curves[2], curves[3], gain, tuple(self.log.models), shares, spent, reached

@@ -4,13 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.special import logsumexp, softmax
 
 from seatrial.federated.routing import blind
 from seatrial.federated.routing.centres import nearest
 from seatrial.federated.routing.embedding import Vectors
-from seatrial.federated.routing.log import Floats, Log
+from seatrial.federated.routing.log import Floats, Indices, Log
 
 PSEUDO_RECORDS = 20
+# There may be e**step times as many, at a cost of step**2 / 2 in log evidence.
+_STEPS = np.arange(-3, 3.1, 0.5)
+_LEVEL_VARIANCE = 0.03
 
 
 def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
@@ -21,32 +26,52 @@ def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
     return {"cell_sums": np.stack(sums, axis=1).astype(np.float64)}
 
 
-def solve(arrays: Mapping[str, Any], strength: float | None = None) -> dict[str, Floats]:
+def solve(arrays: Mapping[str, Any]) -> dict[str, Floats]:
     """A pair with few records falls back on its model's mean, moved by how hard and how long the cell is for all."""
     records, quality, cost = arrays["cell_sums"].transpose(1, 0, 2)
     mean_quality, mean_cost = (each[:, None] for each in blind.means(arrays["totals"]))
-    fixed = PSEUDO_RECORDS if strength is None else strength
-    ease = (quality - records * mean_quality).sum(axis=0) / (records.sum(axis=0) + fixed)
+    ease = (quality - records * mean_quality).sum(axis=0) / (records.sum(axis=0) + PSEUDO_RECORDS)
     usual = (mean_quality + ease).clip(0, 1)
-    pull = _likeliest_strength(records, quality, usual, arrays["totals"]) if strength is None else strength
     paid = (records * (mean_cost > 0)).sum(axis=0)
-    length = ((cost / blind.divisor(mean_cost)).sum(axis=0) + fixed) / (paid + fixed)
+    length = ((cost / blind.divisor(mean_cost)).sum(axis=0) + PSEUDO_RECORDS) / (paid + PSEUDO_RECORDS)
     return {
-        "cell_quality": (quality + pull * usual) / (records + pull),
-        "cell_cost": (cost + fixed * mean_cost * length) / (records + fixed),
+        "cell_quality": (usual + _departures(records, quality, usual, arrays)).clip(0, 1),
+        "cell_cost": (cost + PSEUDO_RECORDS * mean_cost * length) / (records + PSEUDO_RECORDS),
     }
 
 
-def _likeliest_strength(records: Floats, quality: Floats, usual: Floats, totals: Floats) -> float:
-    """Fewer pseudo-records if the pairs stray from the usual by more than noise would, and more if they do not."""
+def _departures(records: Floats, quality: Floats, usual: Floats, arrays: Mapping[str, Any]) -> Floats:
+    """How far each model is from the usual in each cell, averaged over priors by their evidence.
+
+    One kind of query spans several cells, which splits its records. So a prior joins the nearest cells into groups,
+    and has its own number of pseudo-records. Each model's level is fitted too: its mean depends on what it was asked.
+    """
     seen = records > 0
-    counts, means = records[seen], quality[seen] / records[seen]
-    within = totals[:, blind.QUALITY_SQUARED].sum() - counts @ means**2
-    noise = max(within / max(counts.sum() - len(counts), 1), 1e-3)
-    steps = np.arange(-3, 3.1, 0.25)
-    variances = noise * (1 / counts + 1 / (PSEUDO_RECORDS * np.exp(steps))[:, None])
-    surprise = (np.log(variances) + (means - usual[seen]) ** 2 / variances).sum(axis=1) + (steps / 0.5) ** 2
-    return float(PSEUDO_RECORDS * np.exp(steps[surprise.argmin()]))
+    within = arrays["totals"][:, blind.QUALITY_SQUARED].sum() - (quality[seen] ** 2 / records[seen]).sum()
+    noise = max(within / max(records.sum() - seen.sum(), 1), 1e-3)
+    excess, candidates, scores = quality - records * usual, [], []
+    for group in _groupings(arrays["centres"]):
+        members = np.eye(group.max() + 1)[group]
+        counts, sums, found, evidence = records @ members, excess @ members, [], []
+        for step in _STEPS:
+            pull = PSEUDO_RECORDS * np.exp(step)
+            kept = pull / (counts + pull)
+            precision = (counts * kept).sum(axis=1, keepdims=True) + noise / _LEVEL_VARIANCE
+            level = (sums * kept).sum(axis=1, keepdims=True) / precision
+            explained = (sums**2 / (counts + pull)).sum() + (level**2 * precision).sum()
+            evidence.append((explained / noise + np.log(kept).sum() - np.log(precision).sum() - step**2) / 2)
+            found.append(level * kept + sums / (counts + pull))
+        candidates.append(np.average(found, axis=0, weights=softmax(evidence))[:, group])
+        scores.append(logsumexp(evidence))
+    return np.average(candidates, axis=0, weights=softmax(scores))
+
+
+def _groupings(centres: Vectors) -> list[Indices]:
+    """Each cell's group, from two groups up to one for each cell."""
+    if len(centres) == 1:
+        return [np.zeros(1, np.intp)]
+    tree, sizes = linkage(centres, "ward"), np.unique(np.geomspace(2, len(centres), 50).round())
+    return [np.unique(fcluster(tree, size, "maxclust"), return_inverse=True)[1] for size in sizes]
 
 
 def predict(arrays: Mapping[str, Any], vectors: Vectors) -> tuple[Floats, Floats]:

@@ -1,6 +1,7 @@
 """From predictions to choices: the model with the most quality - cost_weight * cost, and the weight for a budget."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,3 +101,18 @@ def step_for(points: Floats, budget: float | None) -> int:
             f"{number(points[-1, 1] * BUDGET_QUERIES)} for 1,000 queries.\nRaise the budget, or add a cheaper model."
         )
     return int(within.argmax())
+
+
+def steps_for(points: Floats, budget: float | None, queries: Iterable[str | Vectors]) -> Indices:
+    """Each query's operating point. Between two points, as large a share takes the dearer as spends the budget.
+
+    Many queries change model at nearly one weight, so the next point can cost several times as much. A hash of the
+    query decides, so that it goes the same way each time.
+    """
+    step, share = step_for(points, budget), 0.0
+    if step and budget is not None:
+        dearer, cheaper = points[step - 1 : step + 1, 1]
+        share = (budget / BUDGET_QUERIES - cheaper) / (dearer - cheaper)
+    contents = (each.encode(errors="replace") if isinstance(each, str) else each.tobytes() for each in queries)
+    draws = [int.from_bytes(hashlib.blake2b(each, digest_size=4).digest()) / 2**32 for each in contents]
+    return step - (np.array(draws) < share).astype(np.intp)

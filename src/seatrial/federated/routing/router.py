@@ -16,9 +16,9 @@ from seatrial.federated.routing import rounds, stored
 from seatrial.federated.routing.centres import SMALLEST_GROUP
 from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, Vectors, embed, probe, probes_agree
 from seatrial.federated.routing.frontier import TestSet
-from seatrial.federated.routing.log import Floats, Log, as_log
+from seatrial.federated.routing.log import Floats, Indices, Log, as_log
 from seatrial.federated.routing.party import Party
-from seatrial.federated.routing.policy import BUDGET_QUERIES, KINDS, step_for
+from seatrial.federated.routing.policy import BUDGET_QUERIES, KINDS, steps_for
 
 _RANGES = {"cells": (1, 1_000), "directions": (1, 256), "rounds": (0, 1_000), "seed": (0, 2**32 - 1)}
 
@@ -63,13 +63,14 @@ class Router(BaseEstimator):
 
     def estimate(self, queries: Any) -> tuple[Floats, Floats]:
         """(n, models): the expected quality and the expected cost of each query at each of `models_`."""
-        return self._checked().predictor(self._vectors(queries))
+        return self._checked().predictor(self._vectors(self._given(queries)))
 
     def rank(self, queries: Any, *, budget: float | None = None) -> NDArray[np.object_]:
         """(n, models): the models' names, best first. `budget` is the most that 1,000 queries may cost on average."""
-        points = self._checked().points
-        weight, (quality, cost) = points[step_for(points, budget), 0], self.estimate(queries)
-        return self.models_[np.lexsort((cost, weight * cost - quality))]
+        trained, given = self._checked(), self._given(queries)
+        weights = trained.points[steps_for(trained.points, budget, given), :1]
+        quality, cost = trained.predictor(self._vectors(given))
+        return self.models_[np.lexsort((cost, weights * cost - quality))]
 
     def predict(self, queries: Any, *, budget: float | None = None) -> NDArray[np.object_]:
         """The model for each query. Without a `budget`, cost only breaks ties."""
@@ -124,7 +125,14 @@ class Router(BaseEstimator):
             self._verified_embedding = self.embedding
         return self._trained
 
-    def _vectors(self, queries: Any) -> Vectors:
+    def _vectors(self, given: list[str] | Vectors) -> Vectors:
+        return embed(given, self.embedding) if isinstance(given, list) else given
+
+    def _steps(self, log: Log, budget: float | None) -> Indices:
+        """The operating point that `rank` gives each of the log's queries."""
+        return steps_for(self._checked().points, budget, log.vectors if self.embedding == OWN_VECTORS else log.queries)
+
+    def _given(self, queries: Any) -> list[str] | Vectors:
         if isinstance(queries, pd.DataFrame):
             column = "vector" if self.embedding == OWN_VECTORS else "query"
             queries = list(queries[column]) if column in queries else queries.to_numpy()
@@ -135,7 +143,7 @@ class Router(BaseEstimator):
             return as_matrix(queries, "queries").astype(np.float32, copy=False)
         if not all(texts):
             raise InputError(f"queries, row {texts.index(False)}: expected text.\nGive each query as a string.")
-        return embed(list(queries), self.embedding)
+        return list(queries)
 
     def _require_settings(self) -> None:
         if self.kind not in KINDS:
