@@ -12,6 +12,8 @@ from seatrial.core.files import shown
 from seatrial.io.records import Record, read_records, whole_text
 from seatrial.io.tables import TableFormat
 
+__all__ = ["read_pairs", "read_policy"]
+
 PROMPT_FIELDS = ("prompt", "messages", "input", "question", "instruction", "conversations", "body", "text")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"} | dict.fromkeys(
     ("assistant", "gpt", "model"), "assistant"
