@@ -28,7 +28,11 @@ import os, signal, sys
 from seatrial.engines.federation import Client, flower
 from seatrial.engines.federation.address import Address
 die = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-flower.take_part(Client("dies", {"describe": die}), "multiview", Address.parse(sys.argv[1]))
+def die_uploading(_):
+    flower.wire.push_objects = lambda *_, **__: die(None)
+    return {}
+client = Client("dies", {"describe": globals()[sys.argv[2]]})
+flower.take_part(client, "multiview", Address.parse(sys.argv[1]))
 """
 
 
@@ -101,6 +105,15 @@ def test_telemetry_is_off():
     assert os.environ["FLWR_DISABLE_UPDATE_CHECK"] == "1"
 
 
+def test_the_superlink_takes_no_setting_meant_for_another_flower(monkeypatch, tmp_path):
+    from seatrial.engines.federation.flower.link import _environment
+
+    monkeypatch.setenv("FLWR_DATABASE", "state.db")
+    found = _environment(tmp_path)
+    assert "FLWR_DATABASE" not in found
+    assert (found["FLWR_TELEMETRY_ENABLED"], found["PATH"]) == ("0", os.environ["PATH"])
+
+
 @pytest.mark.slow
 def test_a_server_and_two_parties_over_tls_give_the_result_of_one_process(cli, start, port, monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, "agreed")
@@ -120,11 +133,13 @@ def test_a_server_and_two_parties_over_tls_give_the_result_of_one_process(cli, s
 
 
 @pytest.mark.slow
-def test_a_party_that_is_killed_leaves_the_result_of_the_others(cli, start, port):
+@pytest.mark.parametrize("death", ["die", "die_uploading"])
+def test_a_party_that_is_killed_leaves_the_result_of_the_others(cli, start, port, death):
     views = write_views(Path(), 0)[:2]
     parties = [start("multiview", "join", view, "--id", "serial", "--server", port, "--quiet") for view in views]
-    dying = start(port, program=("-c", DYING_PARTY))
-    apart = cli("multiview", "--clusters", 6, "--listen", port, "--parties", 3, "--json").json
+    dying = start(port, death, program=("-c", DYING_PARTY))
+    server = ["--listen", port, "--parties", 3, "--round-timeout", 86_400]  # So it is the death that is noticed.
+    apart = cli("multiview", "--clusters", 6, *server, "--json").json
     assert [finish(party)[0] for party in (*parties, dying)] == [0, 0, -signal.SIGKILL]
     assert any('"dies" was lost' in warning and "process ended" in warning for warning in apart["warnings"])
     assert apart["tables"] == cli("multiview", *views, "--clusters", 6, "--id", "serial", "--json").json["tables"]

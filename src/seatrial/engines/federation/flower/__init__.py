@@ -7,10 +7,9 @@ data once and no code is ever taken from the network. Those clients are why the 
 
 import os
 
-# Flower reads these as it is imported, and the SuperLink inherits them.
-os.environ.update(
-    FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1", FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1"
-)
+from seatrial.engines.federation.flower.settings import OFFLINE
+
+os.environ.update(OFFLINE)  # Flower reads these as it is imported.
 
 from seatrial.engines.federation.flower.party import take_part
 from seatrial.engines.federation.flower.server import listen, rehearse

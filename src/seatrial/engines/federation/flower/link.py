@@ -28,6 +28,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 
 from seatrial.core.files import shown
 from seatrial.engines.federation.address import Address
+from seatrial.engines.federation.flower.settings import OFFLINE
 from seatrial.engines.federation.flower.wire import Post, beating, connect, pauses
 from seatrial.engines.federation.transport import FederationError
 
@@ -118,7 +119,7 @@ def _superlink(
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=os.environ | {"FLWR_HOME": str(home), "FLWR_LOG_LEVEL": "ERROR"},
+            env=_environment(home),
             start_new_session=True,  # Ctrl-C must leave it up long enough to tell the parties.
         ) as process,
     ):
@@ -126,6 +127,12 @@ def _superlink(
             yield process
         finally:
             process.kill()
+
+
+def _environment(home: Path) -> dict[str, str]:
+    """Without the user's settings for another Flower, which could open more ports or store the messages."""
+    others = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
+    return others | OFFLINE | {"FLWR_HOME": str(home), "FLWR_LOG_LEVEL": "ERROR"}
 
 
 def _start(control: Any, process: "subprocess.Popen[bytes]", log: Path) -> int:

@@ -160,10 +160,14 @@ def _online(run: Run) -> set[int]:
     return {node.node_id for node in run.post.client.GetNodes(GetNodesRequest()).nodes}
 
 
+def _is_online(run: Run, node: int) -> bool:
+    return node in _online(run)
+
+
 def _send(run: Run, node: int, letter: Letter) -> str | None:
     """The message's id, unless the node has gone."""
     with suppress(ObjectPushError):
-        return run.post.send(letter, run=run.id, to=node, task=run.task) if node in _online(run) else None
+        return run.post.send(letter, run=run.id, to=node, task=run.task) if _is_online(run, node) else None
     return None
 
 
@@ -183,7 +187,8 @@ def _exchange(run: Run, letters: Mapping[int, Letter], seconds: float) -> dict[i
             node = waiting.pop(head.metadata.reply_to_message_id, None)
             if node is not None and not head.HasField("error"):
                 with suppress(ObjectPullError, KeyError, ValueError):
-                    reply = run.post.fetch(tree, run=run.id, seconds=max(deadline - time.monotonic(), 5))
+                    left, lives = max(deadline - time.monotonic(), 5), partial(_is_online, run, node)
+                    reply = run.post.fetch(tree, run=run.id, seconds=left, sender_lives=lives)
                     outcomes[node] = clipped(reply.subject, 200) or reply.body
         waiting = {sent: node for sent, node in waiting.items() if node in online}
         if late:

@@ -17,7 +17,12 @@ from flwr.common.serde import message_to_proto
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, no_object_id_recompute
-from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree, push_objects
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    ObjectUnavailableError,
+    pull_and_inflate_object_from_tree,
+    push_objects,
+)
 
 from seatrial.engines.federation.address import Address
 
@@ -82,14 +87,26 @@ class Post:
             push_objects(get_all_nested_objects(message), upload, object_ids_to_push=set(receipt.objects_to_push))
         return message.metadata.message_id
 
-    def fetch(self, tree: Any, *, run: int, seconds: float) -> Letter:
+    def fetch(self, tree: Any, *, run: int, seconds: float, sender_lives: Callable[[], bool] = lambda: True) -> Letter:
+        """Flower announces a message before its body is uploaded, and would wait on for a sender that has died."""
         node = Node(node_id=self.node)
+        download = calls.make_pull_object_fn_protobuf(self.client.PullObject, node, run)
+
+        def pull(part: str) -> bytes:
+            try:
+                return download(part)
+            except ObjectUnavailableError:
+                if sender_lives():
+                    raise
+                raise ObjectPullError(part, "its sender is gone") from None
+
         message = pull_and_inflate_object_from_tree(
             tree,
-            calls.make_pull_object_fn_protobuf(self.client.PullObject, node, run),
+            pull,
             calls.make_confirm_message_received_fn_protobuf(self.client.ConfirmMessageReceived, node, run),
             return_type=Message,
             max_time=seconds,
+            max_tries_per_object=None,
             initial_backoff=0.05,
             backoff_cap=1,
         )
