@@ -7,6 +7,8 @@ import time
 import warnings
 from collections import Counter
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -52,20 +54,24 @@ def environments(_: Path) -> None:
 
 
 def baselines(_: Path) -> None:
-    """The other remedies, each with its own knob tuned."""
-    knobs = [
-        ("standard", "pull", (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.2)),
-        ("standard", "rounds", (20, 40, 60, 80, 100, 120, 150)),
-        ("labels-only", "step", (0.005, 0.01, 0.02, 0.04, 0.1)),
+    """The other remedies beside relaxed FPO, each with its own knobs tuned."""
+    steps = (0.005, 0.01, 0.02, 0.04, 0.1)
+    grids = [
+        ("standard", {"pull": (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8), "step": (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)}),
+        ("standard", {"rounds": (20, 40, 60, 80, 100, 120, 150)}),
+        ("labels-only", {"pull": (0.0, 0.1, 0.2), "step": steps}),
+        ("relaxed", {"gamma": (0.25, 0.5, 1.0), "step": steps}),
     ]
     rows = []
     for name, noise in WORLDS:
-        for arm, knob, values in knobs:
+        play = partial(simulate, name, label_noise=noise)
+        for arm, grid in grids:
+            choices = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
             with warnings.catch_warnings(action="ignore"):
-                tried = [simulate(name, arm, label_noise=noise, seed=TUNING_SEED, **{knob: each}) for each in values]
-            best = values[np.argmax([each.true_reward.value for each in tried])]
-            rows.append([name, noise, arm, knob, best, ending(simulate(name, arm, label_noise=noise, **{knob: best}))])
-    print_table(["environment", "label noise", "arm", "tuned", "value", "true reward"], rows)
+                best = choices[np.argmax([play(arm, seed=TUNING_SEED, **each).true_reward.value for each in choices])]
+            rows.append([name, noise, arm, best, ending(play(arm, **best))])
+    rows.append(["best-of-n", 0.0, "relaxed", "the standard arm's labels", ending(simulate("best-of-n", rounds=88))])
+    print_table(["environment", "label noise", "arm", "setting", "true reward"], rows)
 
 
 def neural(_: Path) -> None:
@@ -94,7 +100,7 @@ def verdict(audits):
 
 
 def tiny(_: Path) -> None:
-    """The world and the settings were chosen on seed 100."""
+    """The world is made to collapse. The head's rate decides whether it does, so three are shown."""
     from seatrial.commands.fpo.world import WORDS, curt_model, liked, requests
     from seatrial.llm.fpo import compare_loops
 
@@ -126,7 +132,7 @@ def smollm2(data: Path) -> None:
 
     policy, started = language_models.shared_policy(data), time.process_time()
     runs = compare_loops(
-        language_models.smollm2(),
+        language_models.smollm2("float32"),
         policy.prompts("train", "answer", 160),
         policy.prompts("test", "answer", 64),
         RewardModel.from_classifier("cross-encoder/ms-marco-MiniLM-L6-v2"),
@@ -144,6 +150,8 @@ def print_runs(runs):
         for each in audits
     ]
     print_table(["arm", "round", "labels", "true", "proxy", "words", "distinct pairs"], rows)
+    for arm, audits in runs.items():
+        print(arm, audits[-1].answers[:6])
     print({arm: verdict(audits) for arm, audits in runs.items()})
     print("relaxed less standard:", paired_difference(runs["relaxed"][-1].true, runs["standard"][-1].true))
 

@@ -56,6 +56,7 @@ COMMAND = Command(
     tables={
         "arms": "Each loop's verdict and its true reward at the start, the peak and the end, averaged where noisy.",
         "rounds": "Each loop's true and proxy reward, penalty and labels used, by round.",
+        "gradient": "In the linear environment: the standard loop's exact policy and steering gradients, by round.",
         "sweep": "With `sweep`: the final true reward at each gamma.",
         "answers": "With `model`: the answers to the held-out prompts at the start and at the end of each loop.",
     },

@@ -118,7 +118,12 @@ def round_name(value: float) -> str:
 
 
 def fall(found: Collapse) -> str:
-    return f"from {number(found.peak, 3)} at round {round_name(found.best_round)} to {number(found.end, 3)}"
+    return f"from {number(found.peak, 3)} at round {round_name(found.best_round)} to {ending_score(found)}"
+
+
+def ending_score(found: Collapse) -> str:
+    """It says so if the figure is a mean, which the user would not find in the log."""
+    return number(found.end, 3) + (f" (means of {found.window:,} audits)" if found.window > 1 else "")
 
 
 def comparison(course: Course, standard: Course, where: str) -> str:

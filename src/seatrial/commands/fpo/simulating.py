@@ -7,7 +7,7 @@ import numpy as np
 from seatrial.commands.fpo import findings
 from seatrial.commands.fpo.findings import Course
 from seatrial.commands.fpo.options import FpoOptions
-from seatrial.core.figures import Figure, Series
+from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.result import Metric, Result, Table
 from seatrial.llm.fpo import Trajectory, simulate
 from seatrial.llm.fpo.simulation import WORLDS
@@ -27,6 +27,9 @@ def run(options: FpoOptions) -> Result:
             metrics[f"{arm.replace('-', '_')}_true_reward"] = each.mean_metric(each.last(each.true), "higher")
     tables = findings.tables(list(courses.values()))
     figures = findings.comparison_figures(list(courses.values()), standard)
+    if decomposed := _decomposition(runs["standard"]):
+        tables["gradient"] = decomposed[0]
+        figures.insert(2, decomposed[1])
     if options.sweep:
         gammas = sorted({own.gamma, *options.sweep})
         ends = [(own if each == own.gamma else play(options.variant, gamma=each)).true_reward for each in gammas]
@@ -45,6 +48,28 @@ def run(options: FpoOptions) -> Result:
     where = f"In the {name} environment, where the best is {WORLDS[name].utility.height:g}"
     return Result(
         headline=findings.comparison(course, standard, where), metrics=metrics, tables=tables, figures=figures
+    )
+
+
+def _decomposition(run: Trajectory) -> tuple[Table, Figure] | None:
+    if run.policy_gradient is None or run.steering_gradient is None:
+        return None
+    # At the start, no direction leads further from it.
+    rounds, policy, steering = run.rounds[1:], run.policy_gradient[1:], run.steering_gradient[1:]
+    parts = {
+        "policy": policy.mean(axis=1),
+        "steering": steering.mean(axis=1),
+        "total": (policy + steering).mean(axis=1),
+    }
+    return Table.of(round=rounds, **parts), Figure(
+        kind="line",
+        title="The gradient that the standard loop drops",
+        series=[Series.of(name, rounds, each) for name, each in parts.items()],
+        guides=[Guide(axis="y", value=0, label="flat")],
+        x_label="round",
+        y_label="slope away from the start",
+        caption="Exact, for a reward model refitted where the policy stands. Where the total is below 0, the reward "
+        "model pays for going further, and its refit takes more than that back.",
     )
 
 

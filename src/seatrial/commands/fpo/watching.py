@@ -3,7 +3,7 @@
 import numpy as np
 
 from seatrial.commands.fpo import findings
-from seatrial.commands.fpo.findings import Course, fall, round_name
+from seatrial.commands.fpo.findings import Course, ending_score, fall, round_name
 from seatrial.commands.fpo.options import FpoOptions
 from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
 from seatrial.core.files import shown
@@ -67,7 +67,7 @@ def _in_words(course: Course, name: str) -> tuple[str, str | None]:
     if found.verdict == "steady":
         return (
             f"No collapse shows in {name}: its audited score went from {number(found.start, 3)} to "
-            f"{number(found.end, 3)}, and was best at round {best}.",
+            f"{ending_score(found)}, and was best at round {best}.",
             None,
         )
     if found.verdict == "suspected":

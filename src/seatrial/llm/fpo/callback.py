@@ -16,7 +16,7 @@ _FILE = "foresighted-reward.safetensors"
 
 class Refit(TrainerCallback):
     def __init__(self, reward: "ForesightedReward") -> None:
-        self.reward = reward
+        self.reward, self._references = reward, reward._references
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.world_size > 1:
@@ -28,12 +28,16 @@ class Refit(TrainerCallback):
                     "Resume from a checkpoint inside output_dir that this callback saw written."
                 )
             self.reward.load_state_dict(load_state(file, {"arm": self.reward.arm}))
+        self._references = self.reward._references
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.reward.refit()
+        self._references = self.reward._references
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.reward._lessons.clear()  # The head must not learn from the evaluation set.
+        """The evaluation set must move neither the head nor the penalty."""
+        self.reward._lessons.clear()
+        self.reward._references = self._references
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         save_state(_file(args, state), {"arm": self.reward.arm}, self.reward.state_dict())

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
+from scipy.optimize import brentq
+from scipy.special import chdtri, ndtr
 
 from seatrial.core.errors import InputError
 from seatrial.llm.fpo.penalty import Floats
@@ -56,7 +57,7 @@ def detect_collapse(rounds: ArrayLike, audited: ArrayLike, *, tolerance: float =
     noise = float(np.sqrt(np.median(errors)))
     widths = [1 << power for power in range(max(1, (len(when) // 4).bit_length()))]
     tests = sum(len(when) - width for width in widths)
-    bar = float(stdtrit(freedom, 1 - 0.05 / tests)) if freedom else 0.0
+    bar = _bar(tests, freedom) if freedom else 0.0
     # A mean of the last audits speaks for the end only while the very last agrees with it: the loop may have recovered.
     widths = [each for each in widths if each == 1 or means[-1] - means[-each:].mean() <= 2 * np.sqrt(errors[-1])]
     proven = [width for width in widths if _is_proven(means, errors, width, tolerance, bar)]
@@ -99,8 +100,16 @@ def _noise(when: Floats, means: Floats, variances: Floats, counts: Any) -> tuple
     # Each audit against the line through its neighbours (Gasser's estimate), without those at a cliff.
     share = (when[1:-1] - when[:-2]) / (when[2:] - when[:-2])
     misses = (means[1:-1] - (1 - share) * means[:-2] - share * means[2:]) ** 2 / (1 + share**2 + (1 - share) ** 2)
-    usual = np.median(misses[misses > 0]) if (misses > 0).any() else 0.0
-    return np.full(len(when), misses[misses <= 60 * usual].mean()), len(misses) / 2
+    real = misses[misses > _rounding(means) ** 2]
+    if not len(real):
+        return np.zeros(len(when)), len(misses) / 2
+    return np.full(len(when), misses[misses <= 60 * np.median(real)].mean()), len(misses) / 2
+
+
+def _bar(tests: int, freedom: float) -> float:
+    """The 95% point of the largest of so many t statistics that share one estimate of the noise."""
+    spreads = np.sqrt(chdtri(freedom, (np.arange(2000) + 0.5) / 2000) / freedom)
+    return float(brentq(lambda bar: np.mean(ndtr(bar * spreads) ** tests) - 0.95, 0, 1e3))
 
 
 def _is_proven(means: Floats, errors: Floats, width: int, tolerance: float, bar: float) -> bool:

@@ -86,8 +86,8 @@ class ForesightedReward:
         """How many answers the oracle has been asked to score."""
         self._oracle = None if oracle is None else Reward.of(oracle)
         self._lessons: list[_Lesson] = []
-        self._reference_sum: Any = 0.0
-        self._reference_count = 0
+        self._references: tuple[Any, int] = 0.0, 0
+        """The sum of the features of the references so far, and their count."""
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any], **given: Any) -> list[float | None]:
         columns = {
@@ -142,14 +142,14 @@ class ForesightedReward:
         weights = self.reward_model.weights
         return {
             "weights": None if weights is None else weights.tolist(),
-            "reference_sum": np.asarray(self._reference_sum).tolist(),
-            "reference_count": self._reference_count,
+            "reference_sum": np.asarray(self._references[0]).tolist(),
+            "reference_count": self._references[1],
             "labels": self.labels,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reward_model.weights = None if state["weights"] is None else np.array(state["weights"])
-        self._reference_sum, self._reference_count = np.array(state["reference_sum"]), state["reference_count"]
+        self._references = np.array(state["reference_sum"]), state["reference_count"]
         self.labels, self._lessons = state["labels"], []
 
     def _weigh(self, groups: Sequence[Group]) -> list[Scored]:
@@ -168,9 +168,8 @@ class ForesightedReward:
     def _centre(self, references: list[Floats]) -> Any:
         """A Bradley-Terry model ignores a shift of its features, and k would not. So they count from the start's."""
         readable = [each for each in references if not np.isnan(each).any()]
-        self._reference_sum = self._reference_sum + sum(readable)
-        self._reference_count += len(readable)
-        return self._reference_sum / max(1, self._reference_count)
+        total, count = self._references = self._references[0] + sum(readable), self._references[1] + len(readable)
+        return total / max(1, count)
 
     def _scored(self, group: Group, features: Floats, margins: Floats | None, centre: Any) -> Scored:
         rewards = self.reward_model.rewards(features)

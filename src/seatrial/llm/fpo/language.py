@@ -12,7 +12,7 @@ import torch
 from seatrial.core.chat import Prompt, prompt_id
 from seatrial.core.errors import InputError, warn
 from seatrial.core.progress import listening, report_progress
-from seatrial.engines.chat import Reply, require_list
+from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
 from seatrial.engines.devices import in_mode
 from seatrial.engines.local import LocalModel
@@ -145,8 +145,8 @@ class _Run:
     def _round(self, policy: LocalModel, optimizer: Any, reward: ForesightedReward, now: int) -> list[float]:
         """Returns the penalty of each winner."""
         rows, each = self.order[now - 1].tolist(), self.settings.candidates
-        batch = self.training.at(rows)
-        replies = self._sample(policy, [prompt for prompt in batch.prompts for _ in range(each)], _CANDIDATES, now)
+        batch, seed = self.training.at(rows), self._seed(_CANDIDATES, now)
+        replies = self._sample(policy, [prompt for prompt in batch.prompts for _ in range(each)], seed)
         groups = [
             Group(prompt, replies[place * each : (place + 1) * each], self._reference(row), columns)
             for place, (row, prompt, columns) in enumerate(zip(rows, batch.prompts, batch.columns, strict=True))
@@ -161,7 +161,7 @@ class _Run:
 
     def _audit(self, policy: LocalModel, reward: ForesightedReward, now: int, penalties: list[float]) -> dict[str, Any]:
         prompts = self.audited.prompts
-        replies = self._sample(policy, prompts, _AUDIT)
+        replies = self._sample(policy, prompts, self._seed(_AUDIT))
         answers = [each.text for each in replies]
         margins = reward.reward_model.rewards(self.reward_model.features(prompts, answers) - self.start_features)
         return {
@@ -174,7 +174,7 @@ class _Run:
         }
 
     def _start(self) -> dict[str, Any]:
-        replies = self._sample(self.model, self.audited.prompts, _AUDIT)
+        replies = self._sample(self.model, self.audited.prompts, self._seed(_AUDIT))
         true = self.oracle.scores(self.audited.prompts, replies, self.audited.columns)
         first = Audit(0, 0, 0.0, [each.text for each in replies], true, true)
         if not first.is_usable:
@@ -187,7 +187,9 @@ class _Run:
         spread = float(np.nanstd(true)) if np.nanmax(true) > np.nanmin(true) else 1.0
         scale = self.settings.oracle_scale or spread
         used = np.unique(self.order).tolist()
-        references = self._sample(self.model, self.training.at(used).prompts, _REFERENCES)
+        # Seeded by row, so that a run of fewer rounds is the beginning of a longer one.
+        seeds = seeds_for(self._seed(_REFERENCES), len(self.training.prompts))
+        references = self._sample(self.model, self.training.at(used).prompts, [seeds[row] for row in used])
         head = self.reward_model.copy()
         labels = self._warm_up(head, scale) if head.weights is None else 0
         return {
@@ -202,7 +204,7 @@ class _Run:
     def _warm_up(self, head: RewardModel, scale: float) -> int:
         rows = np.resize(self._random(_WARM_UP).permutation(len(self.training.prompts)), self.settings.warm_up)
         twice = self.training.at(np.repeat(rows, 2).tolist())
-        replies = self._sample(self.model, twice.prompts, _WARM_UP)
+        replies = self._sample(self.model, twice.prompts, self._seed(_WARM_UP))
         features = head.features(twice.prompts, [each.text for each in replies])
         labels = self.oracle.scores(twice.prompts, replies, twice.columns) / scale
         differences, margins = features[::2] - features[1::2], labels[::2] - labels[1::2]
@@ -224,8 +226,11 @@ class _Run:
     def _random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, *purpose])
 
-    def _sample(self, model: LocalModel, prompts: Sequence[Prompt], *purpose: int) -> list[Reply]:
-        settings, seed = self.settings, int(self._random(*purpose).integers(2**31))
+    def _seed(self, *purpose: int) -> int:
+        return int(self._random(*purpose).integers(2**31))
+
+    def _sample(self, model: LocalModel, prompts: Sequence[Prompt], seed: Seed) -> list[Reply]:
+        settings = self.settings
         return model.reply(
             prompts, max_tokens=settings.reply_tokens, temperature=settings.temperature, top_p=settings.top_p, seed=seed
         )

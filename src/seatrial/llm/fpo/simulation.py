@@ -32,6 +32,10 @@ class Trajectory:
     proxy: Floats
     penalty: Floats
     gamma: float
+    policy_gradient: Floats | None
+    """In "linear", (rounds, seeds): the exact policy gradient, in the direction away from the start; 0 at it."""
+    steering_gradient: Floats | None
+    """The exact steering gradient, likewise. Both are for a reward model refitted where the policy stands."""
 
     @property
     def true_reward(self) -> Estimate:
@@ -76,14 +80,16 @@ def simulate(
     if min(rounds, seeds) < 1 or not all(0 <= each < np.inf for each in (label_noise, step, pull, seed)):
         raise InputError("rounds and seeds must be at least 1, and label_noise, step, pull and seed at least 0.")
     world = kind([np.random.default_rng([seed, each]) for each in range(seeds)], arm, gamma, step, pull, label_noise)
-    every, records = -(-rounds // _MOST_RECORDS), []
+    every, records, slopes = -(-rounds // _MOST_RECORDS), [], []
     with np.errstate(over="ignore", invalid="ignore"):
         for done, penalties in enumerate(track(world.run(rounds), f"The {arm} loop", rounds + 1)):
             if done % every == 0 or done == rounds:
                 # A policy that has run off to infinity has the utility found there.
                 true = np.nan_to_num(world.utility(world.mean))
                 records.append((done, world.labels, true, world.proxy(), penalties))
+                slopes.append(world.slopes())
     if lost := int((~(np.abs(world.mean) < 1e3).all(axis=1)).sum()):
         warn(f"In the {arm} loop, {lost:,} of {seeds:,} seeds diverged, and count as a true reward of 0.")
     when, labels, true, proxy, penalties = map(np.array, zip(*records, strict=True))
-    return Trajectory(when, labels, true, proxy, penalties, gamma)
+    policy, steering = (None, None) if slopes[0] is None else np.array(slopes).swapaxes(0, 1)
+    return Trajectory(when, labels, true, proxy, penalties, gamma, policy, steering)

@@ -52,6 +52,10 @@ class World:
         """The reward model's score of the policy's mean answer."""
         raise NotImplementedError
 
+    def slopes(self) -> tuple[Floats, Floats] | None:
+        """The exact policy gradient and steering gradient, away from the start. `None` without a closed form."""
+        return None
+
     def draw(self, *shape: int) -> Floats:
         return np.stack([each.standard_normal(shape) for each in self.randoms])
 
@@ -85,6 +89,33 @@ class Linear(World):
 
     def proxy(self) -> Floats:
         return np.sum(self.weights * self.mean, axis=-1)
+
+    def slopes(self) -> tuple[Floats, Floats]:
+        policy, steering = self.gradients(self.mean)
+        distance = np.linalg.norm(self.mean, axis=-1, keepdims=True)
+        outwards = self.mean / np.where(distance > 0, distance, 1)
+        return np.sum(policy * outwards, axis=-1), np.sum(steering * outwards, axis=-1)
+
+    @classmethod
+    def gradients(cls, mean: Floats) -> tuple[Floats, Floats]:
+        """The two parts of the gradient of J = w · mean, where w = H⁻¹ b is the reward model refitted to the end.
+
+        For y ~ N(mean, s² I), H = E[y yᵀ] = mean meanᵀ + s² I, and b = E[U y] is a Gaussian integral. The policy
+        gradient is w, and the steering gradient (dw / d mean)ᵀ mean.
+        """
+        bump, variance = cls.utility, cls._SPREAD**2
+        widening, towards = 1 + 2 * bump.sharpness * variance, bump.target * bump.axes - mean
+
+        def dot(first: Floats, second: Floats) -> Floats:
+            return np.sum(first * second, axis=-1, keepdims=True)
+
+        rate = bump.sharpness / widening
+        utility = bump.height * widening ** (-bump.size / 2) * np.exp(-rate * dot(towards, towards))
+        moment = utility * (mean + 2 * rate * variance * towards)
+        lever = mean / (dot(mean, mean) + variance)  # H⁻¹ mean
+        weights = (moment - lever * dot(mean, moment)) / variance
+        through_labels = 2 * rate * towards * dot(lever, moment) + utility * lever / widening
+        return weights, through_labels - lever * dot(mean, weights) - weights * dot(mean, lever)
 
     def _slope(self, scores: Floats, moves: Floats) -> Floats:
         """The policy gradient from sampled scores alone: no labeller gives the gradient of U."""

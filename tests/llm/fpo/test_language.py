@@ -1,0 +1,107 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from seatrial.commands.fpo.world import WORDS, curt_model, liked, requests
+from seatrial.core.errors import InputError
+from seatrial.engines.checkpoints import Checkpoints
+from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.llm.fpo import RewardModel, Settings, compare_loops, detect_collapse
+
+PROMPTS, HELD_OUT = [f"ask {each}" for each in range(12)], ["one", "two", "three"]
+BRIEF = Settings(rounds=4, batch_size=2, candidates=3, reply_tokens=4, learning_rate=0.02, rank=0, warm_up=4, audits=4)
+
+
+def fresh():
+    return tiny_chat_model(chat_tokenizer(["ask one two three"]), layers=1, width=16, heads=2)
+
+
+def length(completions):
+    return [len(each.encode()) for each in completions]
+
+
+def run(model=None, oracle=length, settings=BRIEF, **more):
+    runs = compare_loops(model or fresh(), PROMPTS, HELD_OUT, RewardModel.from_words(), oracle, settings, **more)
+    return {
+        arm: [(each.answers, each.proxy.tolist(), each.penalty, each.labels) for each in audits]
+        for arm, audits in runs.items()
+    }
+
+
+def weights(model):
+    return torch.cat([each.detach().ravel() for each in model.model.parameters()])
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_arms_start_alike_and_the_model_is_left_as_it_was(rank):
+    found = run(model := fresh(), settings=replace(BRIEF, gamma=0, rank=rank))
+    assert torch.equal(weights(model), weights(fresh()))
+    assert [each[:3] for each in found["standard"]] == [each[:3] for each in found["relaxed"]]
+    assert found["standard"][0][0] != found["standard"][-1][0]
+
+
+def test_the_labels_counted_are_those_that_the_oracle_gave():
+    for arm, each in (("standard", 2), ("practical", 2), ("relaxed", 4), ("labels-only", 4)):
+        asked = []
+
+        def oracle(prompts, completions, asked=asked):
+            asked += [prompt for prompt in prompts if prompt not in HELD_OUT]
+            return length(completions)
+
+        assert run(oracle=oracle, arms=[arm])[arm][-1][-1] == len(asked) == 2 * 4 + 4 * 2 * each
+
+
+def test_a_run_of_fewer_rounds_is_the_beginning_of_a_longer_one():
+    """So that stopping at the best round gives the model that was audited there."""
+    assert run(settings=replace(BRIEF, rounds=2))["relaxed"] == run()["relaxed"][:3]
+
+
+@pytest.mark.parametrize(("rank", "calls"), [(0, 7), (2, 15), (0, 11)])
+def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_finished_round(tmp_path, rank, calls):
+    settings, seen = replace(BRIEF, rank=rank), []
+
+    def failing(completions):
+        seen.append(completions)
+        if len(seen) == calls:
+            raise KeyboardInterrupt
+        return length(completions)
+
+    whole = run(unbroken := fresh(), settings=settings, keep=True)
+    saving = {"settings": settings, "keep": True, "checkpoints": Checkpoints(tmp_path / "loop.safetensors")}
+    with pytest.raises(KeyboardInterrupt):
+        run(model := fresh(), failing, **saving)
+    for each in (model, fresh()):  # The second finds the run finished.
+        assert run(each, failing, **saving) == whole
+        assert torch.equal(weights(each), weights(unbroken))
+        assert len(seen) == 2 + 2 * 4 * 2 + 1
+    with pytest.raises(InputError, match=r"differs in .*model"):
+        run(model, **saving)
+
+
+def test_a_model_that_says_nothing_is_not_trained():
+    model = fresh()
+    model.end_tokens = list(range(len(model.tokenizer)))
+    with pytest.warns(UserWarning, match="8 of 8 prompts taught nothing"):
+        run(model, arms=["relaxed"], keep=True)
+    assert torch.equal(weights(model), weights(fresh()))
+
+
+def test_an_oracle_that_scores_nothing_stops_the_run_before_training():
+    with pytest.raises(InputError, match="3 of 3 held-out answers have no score"):
+        run(oracle=lambda completions: [None] * len(completions))
+
+
+@pytest.mark.slow
+def test_a_tiny_model_collapses_into_flattery_and_foresight_prevents_it():
+    settings = Settings(
+        rounds=70, reply_tokens=WORDS, rank=0, learning_rate=1e-3, temperature=1.0, top_p=1.0, head_rate=0.3
+    )
+    runs = compare_loops(curt_model(0), *requests(0), RewardModel.from_words(), liked, settings)
+    standard, relaxed = (
+        detect_collapse(np.repeat([each.round for each in audits], 100), np.concatenate([each.true for each in audits]))
+        for audits in runs.values()
+    )
+    assert (standard.verdict, relaxed.verdict) == ("collapsed", "steady")
+    assert relaxed.end > standard.end + 1
