@@ -176,6 +176,22 @@ def test_the_tree_explainer_keeps_a_background_of_over_100_rows(kind):
     assert rerun(games, "tree", Background.even(codes), 0, 0) == pytest.approx(games.exact_values(codes), abs=1e-6)
 
 
+@pytest.mark.parametrize("settings", [{"loss": "poisson"}, {"categorical_features": [1]}])
+def test_the_tree_explainer_is_refused_where_it_would_explain_another_model(settings):
+    data = np.column_stack([NORMAL[:, 0], np.arange(600) % 5])
+    model = ensemble.HistGradientBoostingRegressor(max_iter=5, **settings).fit(data, 50 + 30 * (data[:, 1] % 2))
+    games, codes = games_of(model, data, [0, 1])
+    with pytest.raises(InputError, match="does not add up"):
+        rerun(games, "tree", Background.even(codes[:20]), 0, 0)
+
+
+def test_a_tree_that_would_crash_the_tree_explainer_is_refused():
+    data = np.arange(34_000.0).reshape(-1, 2)
+    games, codes = games_of(DecisionTreeRegressor().fit(data, data[:, 0]), data, [0, 1])
+    with pytest.raises(InputError, match="33,999 nodes"):
+        rerun(games, "tree", Background.even(codes[-20:]), 0, 0)
+
+
 @pytest.mark.slow
 def test_the_permutation_explainer_gives_a_linear_model_its_closed_form():
     found = audit(linear, NORMAL, explain=NORMAL[:3], background=NORMAL[:9], explainer="permutation", coalitions=26)

@@ -18,6 +18,9 @@ from seatrial.models.shap.game import Games
 
 Explainer = Literal["kernel", "permutation", "tree"]
 _PROBED_ROWS, _BATCHES = 4, 10
+_MOST_NODES = 2**15 - 1
+"""shap's interventional code numbers a tree's nodes in 16 bits, and crashes the process beyond them."""
+_NOTABLE_GAP, _WRONG_GAP = 0.01, 0.2
 _global_state = threading.Lock()
 
 
@@ -89,6 +92,8 @@ def _tree_explainer(games: Games, background: Background) -> Floats:
     output = "probability" if model.classes and not hasattr(model.estimator, "decision_path") else "raw"
     try:
         explainer = shap.TreeExplainer(model.estimator, masker, output, feature_perturbation="interventional")
+        if (nodes := explainer.model.children_left.shape[1]) > _MOST_NODES:
+            raise ValueError(f"a tree has {nodes:,} nodes, and it takes {_MOST_NODES:,}")
         found = explainer.shap_values(games.encoded, check_additivity=False)
     except Exception as error:  # shap refuses a model with errors of several kinds, bare ones among them.
         raise InputError(
@@ -98,9 +103,25 @@ def _tree_explainer(games: Games, background: Background) -> Floats:
         found = found[np.arange(len(games)), :, games.outputs]
     elif model.classes:
         found = found * np.where(games.outputs == 0, -1, 1)[:, None]
+    _check_sums(games, others, found)
     if np.bincount(model.owner).max() > 1:
         warn("The tree explainer plays with encoded columns. Their sums by feature are not quite the same estimand.")
     return found @ np.eye(games.players)[model.owner]
+
+
+def _check_sums(games: Games, others: Floats, found: Floats) -> None:
+    """The values must add up to f(x) less the background's mean, or shap has read the trees as another model."""
+    own = games.model.head(games.encoded)[np.arange(len(games)), games.outputs]
+    theirs = games.model.head(others)[:, games.outputs]
+    spread = np.abs(own - theirs).max()
+    gap = np.abs(found.sum(axis=1) - own + theirs.mean(axis=0)).max() / spread if spread else 0.0
+    if not gap <= _WRONG_GAP:
+        raise InputError(
+            "shap's tree explainer does not add up to this model's predictions, as happens with categorical splits or "
+            "a log link.\nUse --explainer kernel."
+        )
+    if gap > _NOTABLE_GAP:
+        warn("shap's tree explainer does not quite add up to the predictions, as when it rounds a split's threshold.")
 
 
 @contextmanager
