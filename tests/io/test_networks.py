@@ -201,9 +201,24 @@ def test_external_weights_are_read_and_listed(tmp_path):
     (tmp_path / "net.data").write_bytes(b"short")
     with pytest.raises(InputError, match="not a valid"):
         read_network(path)
-    (tmp_path / "net.data").unlink()
+    (tmp_path / "net.data").rename(tmp_path / "blob")
     with pytest.raises(InputError, match=r"net\.data, which is missing"):
         read_network(path)
+    (tmp_path / "net.data").symlink_to("blob")  # As in the hub's cache.
+    with pytest.raises(InputError, match="cp -L"):
+        read_network(path)
+
+
+def test_a_model_of_a_later_onnx_is_not_read_by_older_rules(tmp_path):
+    with pytest.raises(InputError, match="Upgrade the onnx package"):
+        read_network(graph(tmp_path / "net.onnx", "y = Gemm x W", opset=onnx.defs.onnx_opset_version() + 1))
+
+
+def test_bfloat16_weights_are_read_as_numbers_and_not_as_their_bits(tmp_path):
+    weights = np.diag([1.5, -2, 0.25, 3]).astype(helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
+    text = f"a = Cast x to={TensorProto.BFLOAT16}; z = MatMul a B; y = Cast z to={TensorProto.FLOAT}"
+    network = read_network(graph(tmp_path / "net.onnx", text, B=weights))
+    assert np.diag(network.layers[0].weight).tolist() == [1.5, -2, 0.25, 3]
 
 
 @pytest.mark.slow

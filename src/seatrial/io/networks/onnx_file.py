@@ -67,9 +67,13 @@ def load(path: Path) -> tuple[onnx.GraphProto, list[Node], dict[str, Array]]:
         raise InputError(
             f"{name} keeps its weights in {shown(missing[0])}, which is missing.\nPut it beside the model."
         )
+    if linked := [file for file in files if file.is_symlink() or file.stat().st_nlink > 1]:
+        raise InputError(
+            f"{name} keeps its weights in {shown(linked[0])}, which is a link, and ONNX opens none.\n"
+            "Copy the model and its weights to a folder of their own, as with cp -L."
+        )
     require_within(sum(file.stat().st_size for file in files), MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
-    if any(each.version < _OLDEST_OPSET for each in model.opset_import if each.domain in ("", "ai.onnx")):
-        raise InputError(f"{name} has an opset older than {_OLDEST_OPSET}.\nUpgrade it with onnx.version_converter.")
+    _require_known_version(model, name)
     try:
         onnx.checker.check_model(path)
         onnx.load_external_data_for_model(model, str(path.parent))
@@ -87,6 +91,18 @@ def load(path: Path) -> tuple[onnx.GraphProto, list[Node], dict[str, Array]]:
             needed.update(filter(None, node.inputs))
             live.append(node)
     return model.graph, live[::-1], constants
+
+
+def _require_known_version(model: onnx.ModelProto, name: str) -> None:
+    """The checker takes a later opset for the last that it knows, though an operator's meaning may have changed."""
+    opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+    if any(version < _OLDEST_OPSET for version in opsets):
+        raise InputError(f"{name} has an opset older than {_OLDEST_OPSET}.\nUpgrade it with onnx.version_converter.")
+    if model.ir_version > onnx.IR_VERSION or any(version > onnx.defs.onnx_opset_version() for version in opsets):
+        raise InputError(
+            f"{name} is of a later ONNX than the installed {onnx.__version__}.\n"
+            f"Upgrade the onnx package, or export to opset {onnx.defs.onnx_opset_version()} or lower."
+        )
 
 
 def _spell_out_defaults(model: onnx.ModelProto) -> None:
