@@ -111,6 +111,42 @@ def test_weights_that_the_config_leaves_out_are_named(saved, tmp_path):
         load_language_model(str(folder), CPU)
 
 
+def save_adapter(saved, folder, config, tokens=None):
+    from peft import get_peft_model
+
+    model = load_language_model(str(saved), CPU)[0]
+    if tokens:
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+    wrapped = get_peft_model(model, config).eval()
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("more", [{}, {"modules_to_save": ["wte", "lm_head"]}, {"trainable_token_indices": [300]}])
+def test_an_adapter_with_new_tokens_and_a_config_beside_it_loads_as_it_was_trained(saved, tmp_path, more):
+    from peft import LoraConfig
+
+    config = LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False, **more)
+    wrapped, ids = save_adapter(saved, tmp_path, config, tokens=320), torch.tensor([[1, 300, 7]])
+    shutil.copy(saved / "config.json", tmp_path)
+    torch.testing.assert_close(load_language_model(str(tmp_path), CPU)[0](ids).logits, wrapped(ids).logits)
+
+
+def test_an_adapter_that_cannot_be_merged_or_whose_base_is_in_doubt_is_explained(saved, tmp_path):
+    from peft import PromptTuningConfig
+
+    save_adapter(saved, folder := tmp_path / "adapter", PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(InputError, match="PROMPT_TUNING adapter"):
+        load_language_model(str(folder), CPU)
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "org/base", "revision": "v1"}))
+    with pytest.raises(InputError, match='revision "v1"'):
+        load_language_model(str(folder), CPU)
+    shutil.copytree(saved, folder, dirs_exist_ok=True)
+    with pytest.raises(InputError, match="both a whole model and an adapter"):
+        load_language_model(str(folder), CPU)
+
+
 @pytest.mark.parametrize(("name", "message"), [("gpu", "unknown device"), ("cuda:99", "finds no device")])
 def test_a_device_that_is_not_there_is_explained(name, message):
     with pytest.raises(InputError, match=message):

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file, logging
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, logging
 
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import require_exists, shown
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
-_ADAPTER = "adapter_config.json"
+_ADAPTER, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SAVE = "Give a folder written by the model's and the tokenizer's save_pretrained, or a model's name on the hub."
 _NO_PICKLES = (
     "Pickled ones are not opened, since they can run code.\n"
@@ -31,7 +31,7 @@ def load_language_model(name: str, device: torch.device, dtype: str = "auto") ->
 
     The folder of a PEFT adapter gives its base model with the adapter merged in.
     """
-    if os.path.isfile(Path(name) / _ADAPTER) and not (Path(name) / "config.json").exists():  # noqa: PTH113
+    if _holds(name, _ADAPTER) and not _holds(name, SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
         return _merged(Path(name), device, dtype)
     place = checked_name(name)
     with quiet():
@@ -46,6 +46,7 @@ def load_language_model(name: str, device: torch.device, dtype: str = "auto") ->
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+            _require_no_adapter(name, place)  # One on the hub has no config.json.
             cause = clipped(str(error).strip().partition("\n")[0], 240)
             raise InputError(f"{place} cannot be loaded as a language model: {cause}\n{_SAVE}") from error
     # Transformers fills in missing weights at random, and makes an empty tokenizer where it finds no files.
@@ -67,17 +68,27 @@ def save_language_model(model: Any, tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
+def _holds(folder: str, *names: str) -> bool:
+    return any(os.path.isfile(Path(folder) / name) for name in names)  # noqa: PTH113 - it never raises
+
+
 def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
     from peft import PeftModel
 
-    if not (folder / "adapter_model.safetensors").is_file():
+    if not (folder / _ADAPTER_WEIGHTS).is_file():
         raise InputError(f"{shown(folder)} holds no safetensors weights. {_NO_PICKLES}")
     try:
-        base = json.loads((folder / _ADAPTER).read_bytes())["base_model_name_or_path"]
+        settings = json.loads((folder / _ADAPTER).read_bytes())
+        base = settings["base_model_name_or_path"]
     except (ValueError, KeyError, TypeError):
         base = None
-    if not base or not isinstance(base, str) or os.path.isfile(Path(base) / _ADAPTER):  # noqa: PTH113
+    if not base or not isinstance(base, str) or _holds(base, _ADAPTER):
         raise InputError(f'{shown(folder / _ADAPTER)} names no whole model.\nSet its "base_model_name_or_path".')
+    if (revision := settings.get("revision")) not in (None, "main") and not _holds(base, "config.json"):
+        raise InputError(
+            f'{shown(folder)} was trained on revision "{clipped(str(revision))}" of "{clipped(base)}".\n'
+            f'Download that with `hf download --revision`, and set "base_model_name_or_path" in its {_ADAPTER}.'
+        )
     model, tokenizer = load_language_model(base, device, dtype)
     with quiet(), warnings.catch_warnings():
         # PEFT only warns of weights that it did not find, and the adapter would then change nothing.
@@ -85,7 +96,16 @@ def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
         try:
             if (folder / "tokenizer_config.json").is_file():
                 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            model = PeftModel.from_pretrained(model, folder).merge_and_unload()
+            _fit_vocabulary(model, folder / _ADAPTER_WEIGHTS)
+            wrapped = PeftModel.from_pretrained(model, folder)
+            if not hasattr(wrapped, "merge_and_unload"):
+                raise InputError(
+                    f"{shown(folder)} holds a {settings.get('peft_type')} adapter, which no weights can stand for.\n"
+                    "Serve the model behind an endpoint, or tune it with LoRA."
+                )
+            model = wrapped.merge_and_unload()
+        except InputError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, UserWarning) as error:
             cause = clipped(str(error).strip().partition("\n")[0], 240)
             raise InputError(
@@ -94,6 +114,18 @@ def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
             ) from error
     vars(model).pop("peft_config", None)
     return model.requires_grad_().eval(), tokenizer
+
+
+def _fit_vocabulary(model: Any, adapter: Path) -> None:
+    """If tokens were added for the tuning, PEFT saves the whole embedding, and expects a base of that size."""
+    embedding = model.get_input_embeddings()
+    path = next(name for name, each in model.named_modules() if each is embedding)
+    names = [f"base_model.model.{path}{inner}.weight" for inner in ("", ".base_layer", ".token_adapter.base_layer")]
+    with safe_open(adapter, "pt") as stored:
+        shapes = [stored.get_slice(name).get_shape() for name in set(names) & set(stored.keys())]
+    if shapes and shapes[0][0] != embedding.num_embeddings and shapes[0][1:] == [embedding.embedding_dim]:
+        with torch.random.fork_rng([]):
+            model.resize_token_embeddings(shapes[0][0], mean_resizing=False)
 
 
 def checked_name(name: str) -> str:
@@ -111,6 +143,18 @@ def checked_name(name: str) -> str:
     return shown(path)
 
 
+def _require_no_adapter(name: str, place: str) -> None:
+    """Transformers would put it on unasked, also from a pickle, and on the hub onto a base that was not checked."""
+    with suppress(OSError):
+        if cached_file(name, _ADAPTER):
+            if _holds(name, _ADAPTER):
+                raise InputError(
+                    f"{place} holds both a whole model and an adapter, which may be merged into it already.\n"
+                    "Move the adapter's files to a folder of their own, and give the one that you mean."
+                )
+            raise InputError(f"{place} is an adapter.\nGive its folder, or a model that it is merged into.")
+
+
 def _require_causal(config: Any, place: str) -> None:
     """BERT and BART also load as "causal" models, and give perplexities that mean nothing."""
     is_encoder = any(kind.endswith(("ForMaskedLM", "ForPreTraining")) for kind in config.architectures or ())
@@ -120,6 +164,7 @@ def _require_causal(config: Any, place: str) -> None:
 
 def require_no_code(name: str, config: Any, place: str) -> None:
     """Whatever `use_safetensors` and `trust_remote_code` say, Transformers opens what a config or an index names."""
+    _require_no_adapter(name, place)
     if "/" in (kernel := str(config._attn_implementation)):
         raise InputError(
             f'{place} asks for the attention kernel "{clipped(kernel)}", which is code from the hub.\n'
