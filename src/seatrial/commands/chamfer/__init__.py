@@ -32,7 +32,7 @@ class ChamferOptions(PointOptions):
     b: Annotated[Path, Positional]
     """The points among which their neighbours are sought."""
     metric: str = "l2"
-    """l1, l2, one between them such as l1.5, or angular (the angle in radians)."""
+    """The distance between two rows: l1, l2, one between them such as l1.5, or angular (in radians)."""
     eps: float = Field(default=0.01, gt=0, lt=1)
     """The relative error to stay within, 95 times in 100."""
     exact: bool = False

@@ -20,13 +20,13 @@ class HarmOptions(ChatOptions, JudgeOptions):
     training: Path | None = None
     """The safety training set, with `severity` and `cost`, to plan its next examples."""
     collect: int = Field(default=100, ge=0, le=1_000_000)
-    """How many new training examples to plan for."""
+    """With --training: how many new examples to plan for."""
     model: Annotated[str | None, HubModel] = None
     """Ask this model the prompts and, if its weights are at hand, probe its layers."""
     checkpoint: Annotated[list[str], HubModel] = Field(default=[])
     """An earlier state of the model to probe too, oldest first. Repeatable."""
     probe_prompts: int = Field(default=1000, ge=0, le=20_000)
-    """The most prompts to probe on; 0 for no probes."""
+    """With a local --model: the most prompts to probe its layers on; 0 for no probes."""
 
     @field_validator("likelihood", mode="before")
     @classmethod

@@ -33,7 +33,7 @@ class FairCentersOptions(TableOptions):
     scale: bool = True
     """Standardise each column by its mean and spread in DATA."""
     column: list[str] = Field(default=[])
-    """Measure distance on this column. Repeatable (default: every numeric column that is not a group)."""
+    """Measure distance on this column (default: every numeric one that is not a group or the label). Repeatable."""
     drop: list[str] = Field(default=[])
     """Leave this column out of the distance. Repeatable."""
     label: str | None = None

@@ -26,19 +26,19 @@ class FaultOptions(TextOptions):
     checksums: Literal["strip", "tile", "recompute"] | None = None
     """Check every product, and erase a wrong strip, erase its whole tile, or compute it again."""
     site: list[str] = Field(default=[])
-    """Only layers that match this glob fail (default: all but the output head). Repeatable."""
+    """Only the layers (sites) that match this glob fail (default: all but the output head). Repeatable."""
     tile_rows: int = Field(default=16, ge=1, le=2**20)
     """The tokens in a tile."""
     tile_columns: int = Field(default=16, ge=1, le=2**20)
     """The outputs in a tile."""
     noise: float = Field(default=1.0, ge=0)
-    """The deviation of the noise, as a multiple of its row's root mean square."""
+    """With --kind noise: its standard deviation, as a multiple of the row's root mean square."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type to measure in; auto is the one that the model was saved in."""
     context: int | None = Field(default=None, ge=2)
     """The tokens in a window (default: 128, or all that the model takes if that is less)."""
     windows: int = Field(default=64, ge=2)
-    """How many windows to measure on, taken evenly from the text."""
+    """How many windows of --context tokens to measure on, taken evenly from the text."""
     draws: int = Field(default=1, ge=1)
     """How many times to draw the faults of each window."""
     sweep: list[Rate] = Field(default=[0.001, 0.005, 0.02], max_length=50)
@@ -70,7 +70,7 @@ class HardenOptions(TrainingOptions, FaultOptions):
     weight: float | None = Field(default=None, ge=0)
     """The penalty's weight (default: 2 for output-kl, else 1). More of it trades clean perplexity for tolerance."""
     train_rate: Rate | None = None
-    """The share of tiles that fail in training (default: `rate`)."""
+    """The share of tiles that fail in training (default: --rate)."""
     learning_rate: float | None = Field(default=None, gt=0)
     """The peak learning rate of AdamW (default: from the model's size; 1e-4 at 82 million weights)."""
     micro_batch: int | None = Field(default=None, ge=1)

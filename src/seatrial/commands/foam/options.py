@@ -17,13 +17,13 @@ class FoamOptions(TrainingOptions):
     model: Annotated[str | None, HubModel] = None
     """A language model to go on training: a folder, or a name on the hub (default: a small GPT, from scratch)."""
     rates: list[Annotated[float, Field(gt=0, le=10)]] = Field(default=[], max_length=50)
-    """A learning rate to try. Repeatable (default: five from 0.002 to 0.05; with a model, from 0.00003 to 0.003)."""
+    """A learning rate to try (default: five from 0.002 to 0.05; with --model, from 0.00003 to 0.003). Repeatable."""
     seeds: int = Field(default=3, ge=1, le=100)
     """How many runs each optimizer gets at its best rate. The intervals are over these."""
     batch_size: int = Field(default=32, ge=1, le=65_536)
     """Windows in a step, over all processes."""
     context: int = Field(default=32, ge=2, le=131_072)
-    """Tokens in a window."""
+    """The tokens in a window."""
     layers: int = Field(default=2, ge=1, le=128)
     """The small GPT's layers."""
     width: int = Field(default=64, ge=4, le=8192)
@@ -31,13 +31,13 @@ class FoamOptions(TrainingOptions):
     heads: int = Field(default=4, ge=1)
     """The small GPT's attention heads."""
     max_block: int = Field(default=2048, ge=1)
-    """FOAM cuts more inputs than this into blocks. The model's width gives about AdamW's memory."""
+    """FOAM cuts a matrix with more inputs than this into blocks. The model's width gives about AdamW's memory."""
     weight_decay: float = Field(default=0.0, ge=0, le=10)
-    """For every optimizer, on all but biases and norms."""
+    """The weight decay of every optimizer. Biases and norms get none."""
     muon: bool = True
     """Compare with Muon too."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the forward and backward passes. The weights stay in float32."""
+    """The type that the forward and backward passes compute in. The weights stay in float32."""
     windows: int = Field(default=768, ge=1, le=1_000_000)
     """The most held-out windows that the losses are measured on. As many others choose the rates."""
 

@@ -171,7 +171,7 @@ COMMAND = Command(
         "relative_residual": "The residual without the outliers, as a share of the radius of Y's matched rows.",
         "trusted": "1 if the matching can be trusted, else 0.",
         "clear_share": "The share of pairs whose squared distance is under half the runner-up's.",
-        "contrast": "How far a typical partner leads its runner-up, as a multiple of chance. Trust needs 1.4 to 2.",
+        "contrast": "How far a typical partner leads its runner-up, as a multiple of chance. Trust needs 1.4 or more.",
         "outlier_share": "The share of pairs too far apart to be the same point. The map is fitted without them.",
         "scale": "The factor that carries X to the units of Y: 1 without --scale.",
     },

@@ -39,7 +39,7 @@ class Alignment:
     clear_share: float
     """The share of pairs whose squared distance is under half the runner-up's."""
     contrast: float
-    """How far a typical row's nearest leads its runner-up, as a multiple of chance. Trust needs 1.4 to 2."""
+    """How far a typical row's nearest leads its runner-up, as a multiple of chance. Trust needs 1.4 or more."""
     doubt: Doubt | None
     """Why the matching is not to be trusted, if it is not. A warning says it in full."""
     distances: Floats = field(repr=False)
