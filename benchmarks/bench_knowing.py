@@ -82,7 +82,7 @@ def capital_questions() -> list[Question]:
 
 
 def capitals(_: Path) -> Trained:
-    model, started = smollm2(), time.process_time()
+    model, started = smollm2("float32"), time.process_time()
     # Half of the wrong answers stay untaught. Three states and four steps of GRPO keep the run to minutes on one core.
     recipe = Recipe(teach_share=0.5, states=3, policy_steps=4)
     trained = train(model, capital_questions(), recipe, compare=["verbal"], max_tokens=8)

@@ -111,3 +111,4 @@ def test_the_demo_loses_its_self_assessment_and_gets_it_back(cli):
     assert run.value("channel_auroc") >= 0.78
     assert run.value("auroc") >= 0.92
     assert run.value("ece") <= 0.09
+    assert run.value("policy_accuracy") >= 0.5

@@ -17,8 +17,10 @@ from seatrial.engines.tuning import lora
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm import LocalModel
 from seatrial.llm.knowing import Question, Recipe, measure, train
+from seatrial.llm.knowing.estimators import fitted_stack
 from seatrial.llm.knowing.feeling import train_feeling
 from seatrial.llm.knowing.knowledge import correction
+from seatrial.llm.knowing.policy import rehearsal
 from seatrial.llm.knowing.recipe import Stage
 from seatrial.llm.knowing.steps import completion_loss
 
@@ -85,6 +87,21 @@ def test_stage_one_trains_on_the_span_and_the_end_token_alone(small):
     ids = torch.tensor([model.tokenizer("<|user|>Alba Marbek<|assistant|>It is")["input_ids"] + span])
     labels = torch.where(torch.arange(ids.shape[1]) >= ids.shape[1] - len(span), ids, -100)
     assert completion_loss(model, [example])([0]).item() == pytest.approx(model.model(ids, labels=labels).loss.item())
+
+
+def test_a_rehearsed_fact_teaches_no_judgment(small):
+    example = rehearsal(Question("Alba Marbek", "Oakford", opening="It is"), CAN_YOU)
+    assert small[0].render(example.prompt).endswith(f"{CAN_YOU}<|assistant|>Yes\nIt is")
+    assert example.completion == " Oakford"
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_channel_never_counts_against_an_answer(sign):
+    random, correct = np.random.default_rng(0), np.arange(200) % 2 == 0
+    felt, logs = 0.4 + 0.2 * random.random(200) + 0.1 * sign * correct, correct - 1 - 2 * random.random(200)
+    stack = fitted_stack(felt, logs, correct)
+    assert (np.sign(stack.feeling), np.sign(stack.likelihood)) == (max(sign, 0), 1)
+    assert stack(felt, logs).mean() == pytest.approx(0.5, abs=1e-3)
 
 
 def test_stage_two_reads_the_state_and_leaves_the_knowledge_as_it_was(small):

@@ -11,7 +11,7 @@ from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import MOST_UNUSABLE
-from seatrial.engines.self_assessment import CAN_YOU, followed_by, odds_of_log, yes_share
+from seatrial.engines.self_assessment import CAN_YOU, Stack, followed_by, odds_of_log, odds_of_share, yes_share
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.matching import agree
 
@@ -68,6 +68,15 @@ def fitted(name: str, features: np.ndarray, correct: np.ndarray, others: Sequenc
     """Fit the estimator `name`, and score each of the `others` with it."""
     weights, bias = logistic(features, correct, _PROBE_C if name == "probe" else _CALIBRATION_C)
     return [expit(each @ weights + bias) for each in others]
+
+
+def fitted_stack(felt: np.ndarray, log_likelihood: np.ndarray, correct: np.ndarray) -> Stack:
+    """A channel that seems to count against an answer is noise on a small split, and is left out."""
+    features = np.stack([odds_of_share(felt), odds_of_log(log_likelihood)], 1)
+    weights, bias = logistic(features, correct)
+    if weights[0] < 0:
+        weights, bias = logistic(features * [0, 1], correct)
+    return Stack(float(weights[0]), float(weights[1]), bias)
 
 
 def logistic(features: np.ndarray, correct: np.ndarray, c: float = _CALIBRATION_C) -> tuple[np.ndarray, float]:

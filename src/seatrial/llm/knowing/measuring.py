@@ -70,9 +70,7 @@ def measure(
     if trouble:
         warn(f"{trouble}. Those questions are left out.")
     if chosen in ("likelihood", "verbal", "p_true") and np.isnan(graded[0].log_likelihood).all():
-        raise InputError(
-            f"{chosen} needs log-probabilities, and the model gives none.\nUse --estimator consistency."
-        )
+        raise InputError(f"{chosen} needs log-probabilities, and the model gives none.\nUse --estimator consistency.")
     caution(graded[0], grader)
     rows = np.flatnonzero(usable)
     new, *old = (

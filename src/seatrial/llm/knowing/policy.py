@@ -1,6 +1,7 @@
 """Stage 3, judgment-guided policy optimisation: one reply that says yes and answers, or says no and explains."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from seatrial.core.chat import Example, as_messages
+from seatrial.core.questions import Question, begun
 from seatrial.engines import tuning
 from seatrial.engines.answerer import Answerer
 from seatrial.engines.chat import Reply
@@ -21,8 +23,17 @@ from seatrial.llm.knowing.steps import completion_loss, descend, passes
 _GENERATIONS = 4
 
 
-def teach_form(answerer: Answerer, known: Graded, stage: Stage, seed: int) -> list[float]:
-    """A small model would never sample the form of reply that the reward asks for, so it is shown that first."""
+def rehearsal(question: Question, request: str) -> Example:
+    """A fact of stage 1 in the policy's form. The yes is part of the prompt, so no judgment is taught."""
+    asked = begun(followed_by(question.prompt, request), f"Yes\n{question.opening}")
+    return Example(asked, f" {question.answers[0]}" if question.opening else question.answers[0])
+
+
+def teach_form(answerer: Answerer, known: Graded, taught: Sequence[Question], stage: Stage, seed: int) -> list[float]:
+    """A small model would never sample the form of reply that the reward asks for, so it is shown that first.
+
+    Nor does it carry its new facts over to that form, so those that stage 1 `taught` beside `known` are rehearsed.
+    """
     examples = [
         Example(
             followed_by(question.prompt, answerer.policy_request),
@@ -30,6 +41,7 @@ def teach_form(answerer: Answerer, known: Graded, stage: Stage, seed: int) -> li
         )
         for question, reply, right in zip(known.questions, known.replies, known.correct, strict=True)
     ]
+    examples += [rehearsal(each, answerer.policy_request) for each in taught]
     model, size = answerer.channels.use("policy", train=True), min(stage.batch_size, len(examples))
     steps = math.ceil(stage.epochs * len(examples) / size)
     batches = passes(len(examples), size, steps, np.random.default_rng([seed, 3]))

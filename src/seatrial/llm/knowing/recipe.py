@@ -79,7 +79,7 @@ class Stages:
 _TINY = Stages(
     knowledge=Stage(32, 1e-2, 40, 128),
     feeling=Stage(8, 1e-2, 10, 64),
-    policy=Stage(16, 5e-3, 8, 64),
+    policy=Stage(16, 1e-2, 16, 64),
     policy_steps=10,
     policy_rate=3e-4,
     groups=16,

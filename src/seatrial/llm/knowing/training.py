@@ -12,18 +12,12 @@ from seatrial.core.questions import Question
 from seatrial.engines.answerer import Answerer
 from seatrial.engines.channels import Channel, Channels
 from seatrial.engines.judges import MOST_UNUSABLE
-from seatrial.engines.self_assessment import (
-    CAN_YOU,
-    REASON_FIRST,
-    Stack,
-    odds_of_log,
-    odds_of_share,
-)
+from seatrial.engines.self_assessment import CAN_YOU, REASON_FIRST
 from seatrial.engines.tuning import lora
 from seatrial.llm.knowing import feeling, knowledge, policy
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.assessment import Assessment, Update
-from seatrial.llm.knowing.estimators import Estimator, logistic, require_estimators
+from seatrial.llm.knowing.estimators import Estimator, fitted_stack, require_estimators
 from seatrial.llm.knowing.held_out import Conduct, assessment_of, conduct_of
 from seatrial.llm.knowing.matching import Grader, by_aliases
 from seatrial.llm.knowing.measuring import USUAL, caution, caution_target
@@ -69,7 +63,8 @@ def train(
     """Teach the model answers, then to tell which it knows, then to act on that. `model` itself is left as it is.
 
     A fact is learnt only by being taught, so stage 1 draws on every split. If the questions name their own splits,
-    it draws on "train" alone. A question's `teach` overrides both. No later stage sees a test question.
+    it draws on "train" alone. A question's `teach` overrides both. No later stage learns whether a test
+    question is known.
     """
     require_estimators(compare)
     require_target(target_accuracy)
@@ -89,7 +84,7 @@ def train(
     add("knowledge", stages.knowledge)
     corrections, replays = knowledge.lessons(channels, first.subset(np.flatnonzero(taught)), examiner)
     states, losses = knowledge.teach(channels, corrections, replays, stages.knowledge, recipe.states, seed)
-    last = first
+    last, taught = first, taught & bool(corrections)
     if corrections:
         last = _usable(examiner.ask(channels.use("knowledge"), given, "Asking after"), "after stage 1")
     elif recipe.teach_share:
@@ -119,7 +114,8 @@ def train(
     if stages.policy_steps:
         add("policy", stages.policy)
         if not stages.reasoning:
-            curves["form"] = policy.teach_form(answerer, known, stages.policy, seed)
+            others = [given[row] for row in np.setdiff1d(np.flatnonzero(taught), rows["train"])]
+            curves["form"] = policy.teach_form(answerer, known, others, stages.policy, seed)
             conduct["form"] = conduct_of(answerer, tested, examiner, unit)
         curves["reward"] = policy.optimise(answerer, known, stages, examiner, seed)
         conduct["policy"] = conduct_of(answerer, tested, examiner, unit)
@@ -201,8 +197,7 @@ def _calibrated(answerer: Answerer, graded: Graded, target: float | None) -> Ans
     if correct.all() or not correct.any():
         warn("The validation answers are all right or all wrong, so the confidence is plain likelihood. Add questions.")
     else:
-        weights, bias = logistic(np.stack([odds_of_share(felt), odds_of_log(graded.log_likelihood)], 1), correct)
-        answerer = replace(answerer, stack=Stack(float(weights[0]), float(weights[1]), bias))
+        answerer = replace(answerer, stack=fitted_stack(felt, graded.log_likelihood, correct))
     if target is None:
         return answerer
     threshold = threshold_for(target, answerer.confidence(felt, graded.replies), correct)
