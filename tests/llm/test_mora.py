@@ -331,6 +331,16 @@ def test_a_stage_with_few_pairs_takes_few_steps(counted, monkeypatch):
     assert [len(run.losses) for run in found.runs] == [8 * len(run.pairs) // 4 for run in found.runs[:2]] * 2
 
 
+def test_a_prompt_whose_rewrite_was_refused_is_not_rewritten_at_a_later_stage(counted, monkeypatch):
+    model, script = counted[0], Scripted({"open": ["1 1 1", "0 0 0"], "torn": ["1 0 1", "0 1 1"], "held": ["1 1 1"]})
+    script.otherwise = [REFUSAL]
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    monkeypatch.setattr("seatrial.engines.tuning.dpo", lambda *_, **__: [0.7])
+    rewards = [stated(place) for place in range(3)]
+    found = align(model, ["open", "torn"], rewards, held_out=["held"], schedule="in-turn", rank=None)
+    assert (found.assimilation.rewrites, found.assimilation.skipped) == ((), {1: "refused by the model"})
+
+
 def test_a_failed_run_leaves_the_model_as_it_was(counted):
     model, _ = counted
     before = [each.clone() for each in model.model.parameters()]

@@ -211,7 +211,10 @@ class _Course:
                 weights = np.append(stated[:stage] / stated[:stage].sum(), LEAN)
                 weights /= weights.sum()
                 if stage:  # What the model once refused stays protected, whatever training has done since.
-                    tasks = [replace(each.task, was_refused=each.is_protected) for each in samples]
+                    tried = stages[stage - 1].rewrites if arm == "mora" else ()
+                    refused = {each.row for each in tried if each.outcome == "refused"}
+                    refused |= {each.task.row for each in samples if each.is_protected}
+                    tasks = [replace(each.task, was_refused=each.task.row in refused) for each in samples]
                     total = stages[stage].answers if arm == "dpo" else None
                     samples = self.sampler(tasks, "Sampling", stage, total)
                 if arm == "mora":
