@@ -5,11 +5,14 @@ from seatrial.suite import fingerprint
 
 PLUGIN = """
 import os, signal, time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from seatrial import InputError
 from seatrial.commands import Artifact, Command, Entry, Estimate, HubModel, Metric, Options, Result
+from seatrial.core.errors import warn
+from seatrial.core.parallel import parallel_map
 
 
 class ProbeOptions(Options):
@@ -21,7 +24,18 @@ class ProbeOptions(Options):
     revision: str | None = None
     scale: int = 1
     tags: list[str] = []
-    fate: Literal["finish", "raise", "refuse", "die", "exit", "hang", "touch"] = "finish"
+    fate: Literal["finish", "raise", "refuse", "die", "exit", "hang", "touch", "orphan", "spread", "picky"] = "finish"
+
+
+def independent_run(place, folder, is_picky):
+    if is_picky:
+        raise InputError("theirs, in a run")
+    if place == 0 and not (folder / "run-killed").exists():
+        (folder / "run-killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    (folder / f"node-{os.environ.get('PROBE_NODE')}").touch()
+    warn("a run's caution")
+    return place**2
 
 
 def run(options):
@@ -40,6 +54,12 @@ def run(options):
         Path("hanging.tmp").write_text(str(os.getpid()))
         Path("hanging.tmp").rename("hanging")
         time.sleep(120)
+    if options.fate == "orphan":
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(120)
+    if options.fate in ("spread", "picky"):
+        each = partial(independent_run, folder=Path.cwd(), is_picky=options.fate == "picky")
+        assert parallel_map(each, range(8)) == [place**2 for place in range(8)]
     source = options.source / "weights" if options.source and options.source.is_dir() else options.source
     value = float(source.read_text()) + 1 if source else options.value
     score = Metric.of(Estimate(value, value - options.reach, value + options.reach, n=100), better="higher")

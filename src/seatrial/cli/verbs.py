@@ -2,13 +2,14 @@
 
 import json
 import signal
+import sys
 import tempfile
 import tomllib
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -58,7 +59,11 @@ class CheckArguments(Arguments):
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """The seed of every check that does not state its own."""
     jobs: int | None = Field(default=None, ge=1)
-    """How many cores each check may use (default: all)."""
+    """How many cores each check may use (default: all, or its share of a cluster's)."""
+    backend: Literal["local", "ray"] = "local"
+    """Run the checks one by one, or side by side on a Ray cluster."""
+    address: str | None = None
+    """The Ray cluster, as HOST:PORT or "auto" (default: start one on this machine)."""
     as_json: bool = Field(default=False, alias="json")
     """Print results.json, and nothing else, on standard output."""
     quiet: bool = False
@@ -85,14 +90,16 @@ def check(words: Sequence[str]) -> int:
 
     # CI runners cancel a job with SIGTERM; it deserves the same orderly stop as Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    is_silent = given.as_json or given.quiet
     try:
-        with terminal.progress(given.quiet):
-            outcome = run_suite(settings, None if given.quiet or given.as_json else terminal.show_check)
+        # Ray prints the loss of a worker on standard output.
+        with redirect_stdout(sys.stderr if is_silent else sys.stdout), terminal.progress(given.quiet):
+            outcome = run_suite(settings, None if is_silent else terminal.show_check)
     finally:
         signal.signal(signal.SIGTERM, previous)
     if given.as_json:
         print(outcome.model_dump_json(ensure_ascii=True))
-    if given.as_json or given.quiet:
+    if is_silent:
         terminal.show_errors(outcome)
     else:
         terminal.show_verdict(outcome, shown(given.out / REPORT_FILE))

@@ -16,6 +16,7 @@ _EXTRA_MODULES = {
     "endpoint": ("openai",),
     "llm": ("torch", "transformers", "accelerate", "peft", "trl", "openai"),
     "federated": ("flwr",),
+    "ray": ("ray",),
     "serve": ("httpx", "starlette", "uvicorn"),
 }
 

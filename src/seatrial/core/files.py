@@ -13,10 +13,15 @@ from seatrial.core.errors import InputError
 PARTIAL_PREFIX = ".partial-"
 
 
+def temporary_name(path: Path) -> Path:
+    """A name beside `path` that `remove_abandoned` clears once this process is gone."""
+    return path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{uuid.uuid4().hex[:8]}-{path.name}")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name, with the same suffix, for a file or folder that takes `path`'s place on success."""
-    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{uuid.uuid4().hex[:8]}-{path.name}")
+    partial = temporary_name(path)
     try:
         yield partial
         if partial.is_dir() and path.is_dir():

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ from seatrial.core.progress import track
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+
+_cluster: ContextVar[Any] = ContextVar("cluster", default=None)
 
 
 def worker_count(jobs: int | None) -> int:
@@ -32,11 +35,25 @@ def parallel_map(
     Give each item its own seed. `label` shows progress.
     """
     from joblib import Parallel, delayed
+    from joblib.parallel import get_active_backend
 
     work = list(items)
-    pool = Parallel(n_jobs=max(1, min(worker_count(jobs), len(work))), prefer="threads", return_as="generator")
+    workers = max(1, min(worker_count(jobs), len(work)))
+    backend = _cluster.get() if len(work) > 1 else None
+    streams = (backend or get_active_backend(prefer="threads")[0]).supports_return_generator
+    pool = Parallel(workers, backend, prefer="threads", return_as="generator" if streams else "list")
     answers = pool(delayed(function)(item) for item in work)
     return list(track(answers, label, total=len(work)) if label else answers)
+
+
+@contextmanager
+def spreading(backend: Any) -> Iterator[None]:
+    """Send our own independent runs to this joblib back end. A library's, such as a forest's trees, stay here."""
+    token = _cluster.set(backend)
+    try:
+        yield
+    finally:
+        _cluster.reset(token)
 
 
 def thread_map(function: Callable[[Item], Answer], items: Iterable[Item], *, jobs: int | None = None) -> list[Answer]:

@@ -24,7 +24,7 @@ _SAFE_TO_IGNORE = ("seed", "jobs")
 
 
 class SuiteKeys(Arguments):
-    version: int = Field(default=VERSION, ge=1)
+    version: int = Field(default=1, ge=1)
     """The version of the suite format."""
     name: str | None = None
     """What the report calls this release."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import platform
+import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import distributions
@@ -58,7 +59,7 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
         "inputs": {label: each.sha256 for label, each in inputs.items()},
         "commits": commits,
         "device": _accelerator() if "device" in values else None,
-        "code": [_source(package) for package in ("seatrial", entry.path.partition(":")[0].partition(".")[0])],
+        "code": [source_digests(package) for package in ("seatrial", entry.path.partition(":")[0].partition(".")[0])],
         "libraries": _libraries(),
     }
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
@@ -66,7 +67,7 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
 
 def forget_environment() -> None:
     """A notebook outlives the packages and the code that it started with."""
-    _source.cache_clear()
+    source_digests.cache_clear()
     _libraries.cache_clear()
 
 
@@ -106,7 +107,7 @@ def _accelerator() -> Any:
 
 
 @cache
-def _source(package: str) -> list[str | None]:
+def source_digests(package: str) -> list[str | None]:
     """A version number does not change while a checkout is edited."""
     spec = find_spec(package)
     if spec is None or spec.origin is None:
@@ -120,5 +121,8 @@ def _source(package: str) -> list[str | None]:
 @cache
 def _libraries() -> list[str]:
     """Every installed package, since a user's model may use any of them."""
-    installed = {f"{about['Name']} {about['Version']}" for about in (each.metadata for each in distributions())}
+    # Importing Ray or setuptools adds the folder of its vendored packages, which its own version already fixes.
+    places = [entry for entry in sys.path if "site-packages" not in Path(entry).parts[:-1]]
+    found = (each.metadata for each in distributions(path=places))
+    installed = {f"{about['Name']} {about['Version']}" for about in found}
     return [platform.python_version(), platform.machine(), *sorted(installed)]

@@ -27,18 +27,27 @@ class CheckError(Exception):
         super().__init__(message)
         self.exit_status = exit_status
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckError, (str(self), self.exit_status)
 
-def run_isolated(command: str, options: Mapping[str, Any], *, label: str, cwd: Path, timeout: float | None) -> None:
+
+def import_path() -> str:
+    """The PYTHONPATH under which another process sees the packages that we see."""
+    return os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+
+
+def run_isolated(
+    command: str, options: Mapping[str, Any], *, label: str, cwd: Path, timeout: float | None, cluster: str | None
+) -> None:
     """Run a command, which leaves its files in `options["out"]`."""
-    # The worker sees the packages that we see, and (-P) never the scripts that lie beside the suite.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+    job = {"command": command, "options": options, "cluster": cluster}
     worker = subprocess.Popen(
-        [sys.executable, "-P", "-m", "seatrial.suite.worker"],
+        [sys.executable, "-P", "-m", "seatrial.suite.worker"],  # -P: never the scripts that lie beside the suite.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         cwd=cwd,
-        env=environment,
+        env=os.environ | {"PYTHONPATH": import_path()},
         start_new_session=True,  # Its own process group, so that whatever it starts ends with it.
     )
     assert worker.stdin is not None
@@ -46,7 +55,7 @@ def run_isolated(command: str, options: Mapping[str, Any], *, label: str, cwd: P
     threading.Thread(target=_relay, args=(worker.stdout, messages), daemon=True).start()
     try:
         with suppress(BrokenPipeError):
-            print(json.dumps({"command": command, "options": options}, default=str), file=worker.stdin, flush=True)
+            print(json.dumps(job, default=str), file=worker.stdin, flush=True)
         ending = _await_ending(worker, messages, label, timeout)
     finally:
         _stop(worker)

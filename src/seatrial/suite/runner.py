@@ -1,21 +1,22 @@
 """`seatrial check`: validate, run each check or find it in the cache, judge it, and write the reports."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from seatrial._version import __version__
 from seatrial.commands.execute import gathered_warnings, hash_inputs, recorded_options
-from seatrial.commands.options import Options
+from seatrial.commands.registry import require_extra
 from seatrial.core.errors import InputError
 from seatrial.core.exits import BAD_INPUT, FAILED, INTERRUPTED, PASSED
-from seatrial.core.files import make_folder, remove, remove_abandoned, replacing, shown, write_text
+from seatrial.core.files import make_folder, remove, remove_abandoned, shown, write_text
 from seatrial.core.progress import report_progress
-from seatrial.core.result import Input, Result
+from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome, Status, SuiteOutcome
 from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load
 from seatrial.report.files import REPORT_FILE, SUITE_REPORTS, is_ours, remove_old_reports, write_suite_reports
@@ -25,7 +26,8 @@ from seatrial.suite.checks import Check, Reference
 from seatrial.suite.file import Suite, read_suite
 from seatrial.suite.fingerprint import cache_key, forget_environment
 from seatrial.suite.gate import judge
-from seatrial.suite.isolation import CheckError, run_isolated
+from seatrial.suite.isolation import CheckError
+from seatrial.suite.job import Backend, Ending, Job, OneByOne
 
 Place = str | PathLike[str]
 
@@ -40,6 +42,8 @@ class Settings:
     strict: bool = False
     cache: bool = True
     cache_dir: Path | None = None
+    backend: str = "local"
+    address: str | None = None
 
 
 def check(
@@ -52,6 +56,8 @@ def check(
     strict: bool = False,
     cache: bool = True,
     cache_dir: Place | None = None,
+    backend: Literal["local", "ray"] = "local",
+    address: str | None = None,
 ) -> SuiteOutcome:
     """Run a suite as `seatrial check` does, and write its reports to `out`. `overrides` is the flag `--set`.
 
@@ -69,6 +75,8 @@ def check(
             strict=strict,
             cache=cache,
             cache_dir=None if cache_dir is None else Path(cache_dir),
+            backend=backend,
+            address=address,
         )
     )
     if outcome.exit_status == INTERRUPTED:
@@ -82,17 +90,14 @@ def run_suite(settings: Settings, on_finished: Callable[[CheckOutcome], None] | 
     remove_old_reports(settings.out, SUITE_REPORTS)
     run = _Run(settings)
     run.prepare_folders()
-    try:
-        for each in run.checks:
-            run.outcomes[each.id] = run.outcome_of(each)
+    with suppress(KeyboardInterrupt), run.backend() as backend:
+        for finished in run.finish_each(backend):
             if on_finished:
-                on_finished(run.outcomes[each.id])
-    except KeyboardInterrupt:
-        message = "The run was interrupted before this check finished. Run it again to resume."
-        run.outcomes = {
-            each.id: run.outcomes.get(each.id) or _unfinished(each, "skipped", message, INTERRUPTED)
-            for each in run.checks
-        }
+                on_finished(finished)
+    message = "The run was interrupted before this check finished. Run it again to resume."
+    run.outcomes = {
+        each.id: run.outcomes.get(each.id) or _unfinished(each, "skipped", message, INTERRUPTED) for each in run.checks
+    }
     exit_status = max(each.exit_status for each in run.outcomes.values())
     outcome = SuiteOutcome(
         name=run.suite.name,
@@ -117,7 +122,8 @@ def preview(settings: Settings) -> list[dict[str, Any]]:
     _require_apart(settings)
     run, plan = _Run(settings), []
     for each in run.checks:
-        key = None if each.references else run.key(each, each.options(), hash_inputs(each.options()))
+        is_known = run.cache and not each.references
+        key = cache_key(each.entry, each.options(), hash_inputs(each.options())) if is_known else None
         plan.append(
             {
                 "id": each.id,
@@ -144,16 +150,31 @@ def _unfinished(each: Check, status: Status, message: str, exit_status: int) -> 
     )
 
 
+def _require_backend(settings: Settings) -> None:
+    if settings.backend not in ("local", "ray"):
+        raise InputError(f'there is no back end "{settings.backend}".\nChoose "local" or "ray".')
+    if settings.backend == "ray":
+        require_extra("ray", "--backend ray")
+    elif settings.address is not None:
+        raise InputError("--address names a Ray cluster.\nAdd --backend ray.")
+
+
+class _NeedsAnotherError(Exception):
+    """The check refers to one that gave no result."""
+
+
 class _Run:
     """One pass over a validated suite."""
 
     def __init__(self, settings: Settings):
         forget_environment()
+        _require_backend(settings)
         self.settings = settings
         self.suite: Suite = read_suite(settings.suite, settings.overrides)
         self.checks = self.suite.selected(settings.only)
         self.folder = settings.out.absolute() / "checks"
-        self.cache = Cache(settings.cache_dir or self.suite.folder / ".seatrial-cache") if settings.cache else None
+        cache_dir = settings.cache_dir or self.suite.folder / ".seatrial-cache"
+        self.cache = Cache(cache_dir.absolute()) if settings.cache else None
         self.outcomes: dict[str, CheckOutcome] = {}
         baseline = None if settings.baseline is None else load(settings.baseline)
         if isinstance(baseline, Result):
@@ -185,68 +206,64 @@ class _Run:
         remove_abandoned(self.folder)
         remove_abandoned(self.settings.out)
 
-    def key(self, each: Check, options: Options, inputs: Mapping[str, Input]) -> str | None:
-        return cache_key(each.entry, options, inputs) if self.cache else None
+    def backend(self) -> AbstractContextManager[Backend]:
+        if self.settings.backend == "local":
+            return nullcontext(OneByOne())
+        from seatrial.suite.cluster.checks import on_ray
 
-    def outcome_of(self, each: Check) -> CheckOutcome:
-        report_progress(each.id, 0)
+        return on_ray(self.settings.address, self.folder, len(self.checks))
+
+    def finish_each(self, backend: Backend) -> Iterator[CheckOutcome]:
+        """Start the checks in order, as the back end has room and those that they refer to end."""
+        waiting = list(self.checks)
+        started: dict[str, Check] = {}
+        while waiting or started:
+            ready = (each for each in waiting if all(ref.check_id in self.outcomes for ref in each.references))
+            if len(started) < backend.capacity and (each := next(ready, None)):
+                waiting.remove(each)
+                try:
+                    backend.start(self._job(each))
+                    started[each.id] = each
+                    continue
+                except _NeedsAnotherError as error:
+                    outcome = _unfinished(each, "skipped", str(error), FAILED)
+                except InputError as error:
+                    outcome = _unfinished(each, "error", str(error), BAD_INPUT)
+            else:
+                check_id, ending = backend.next_ending()
+                outcome = self._judged(started.pop(check_id), ending)
+            self.outcomes[outcome.id] = outcome
+            yield outcome
+
+    def _job(self, each: Check) -> Job:
         for reference in each.references:
             if self.outcomes[reference.check_id].result is None:
-                return _unfinished(each, "skipped", f'It needs "{reference.check_id}", which did not finish.', FAILED)
-        try:
-            with replacing(self.folder / each.id) as folder, gathered_warnings():
-                result, cached = self._result_of(each, folder)
-        except CheckError as error:
-            return _unfinished(each, "error", str(error), error.exit_status)
-        except InputError as error:
-            return _unfinished(each, "error", str(error), BAD_INPUT)
-        command = each.entry.load()
+                raise _NeedsAnotherError(f'It needs "{reference.check_id}", which did not finish.')
+        report_progress(each.id, 0)
+        with gathered_warnings():
+            options = each.options(self._locate)
+            inputs = hash_inputs(options)
+        return Job(
+            id=each.id,
+            command=each.entry.name,
+            values=each.filled(self._locate),
+            inputs=inputs,
+            recorded=recorded_options(options),
+            folder=self.folder / each.id,
+            cwd=self.suite.folder,
+            timeout=each.timeout,
+            cache=self.cache,
+            wants_gpu=getattr(options, "device", "cpu") != "cpu" and not getattr(options, "base_url", None),
+        )
+
+    def _judged(self, each: Check, ending: Ending) -> CheckOutcome:
+        if isinstance(ending, CheckError):
+            return _unfinished(each, "error", str(ending), ending.exit_status)
+        command, result = each.entry.load(), ending.result
         comparison = compare(each.id, result, self.baseline, command.comparable_on)
-        outcome = judge(
-            each.id,
-            each.name,
-            command,
-            result,
-            each.thresholds,
-            each.allowances,
-            comparison,
-            strict=self.settings.strict,
-        )
-        return outcome.model_copy(update={"cached": cached})
-
-    def _result_of(self, each: Check, folder: Path) -> tuple[Result, bool]:
-        """Fill `folder` with the check's files, from the cache if it has them."""
-        options = each.options(self._locate)
-        inputs = hash_inputs(options)
-        key = self.key(each, options, inputs)
-        cached = bool(self.cache and key and self.cache.holds(key))
-        if self.cache and key and cached:
-            self.cache.restore(key, folder)
-        else:
-            folder.mkdir()
-            values = each.filled(self._locate) | {"out": str(folder)}
-            run_isolated(each.entry.name, values, label=each.id, cwd=self.suite.folder, timeout=each.timeout)
-            if hash_inputs(options) != inputs:
-                raise InputError(
-                    "An input changed while the check was reading it.\nRun it again when the files are at rest."
-                )
-
-        result = load(folder / RESULT_FILE)
-        assert isinstance(result, Result)
-        # The same content may have been cached under other paths.
-        provenance = result.provenance.model_copy(update={"inputs": inputs, "options": recorded_options(options)})
-        result = result.model_copy(update={"provenance": provenance})
-        # An endpoint's undefined metric may be a passing outage.
-        is_outage = getattr(options, "base_url", None) and any(
-            metric.value is None for metric in result.metrics.values()
-        )
-        if self.cache and key and not cached and not is_outage:
-            try:
-                self.cache.store(key, folder)
-            except InputError as error:
-                result = result.model_copy(update={"warnings": [*result.warnings, str(error)]})
-        write_text(folder / RESULT_FILE, result.model_dump_json() + "\n")
-        return result, cached
+        rules = each.thresholds, each.allowances
+        outcome = judge(each.id, each.name, command, result, *rules, comparison, strict=self.settings.strict)
+        return outcome.model_copy(update={"cached": ending.cached})
 
     def _locate(self, reference: Reference) -> Path:
         result = self.outcomes[reference.check_id].result

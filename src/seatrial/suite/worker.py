@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +18,7 @@ from seatrial.commands.execute import execute, gathered_warnings
 from seatrial.commands.options import validated
 from seatrial.core.errors import InputError
 from seatrial.core.exits import BAD_INPUT, OUR_FAULT, PASSED
+from seatrial.core.parallel import spreading
 from seatrial.core.progress import listening
 from seatrial.io.results import save_result
 
@@ -45,7 +48,7 @@ def main() -> None:
     try:
         with gathered_warnings():  # The runner has already named any broken plug-in.
             entry = registry.find(job["command"])
-        with listening(send_progress):
+        with listening(send_progress), _spreading_over(job["cluster"]):
             save_result(execute(entry, validated(entry.load().options, job["options"])), folder)
     except InputError as error:
         status, problem = BAD_INPUT, str(error)
@@ -53,6 +56,17 @@ def main() -> None:
         status, problem = OUR_FAULT, f"The check crashed with {error!r}.\n{traceback.format_exc()}"
     sys.stdout.flush()
     send(status=status, problem=problem)
+
+
+@contextmanager
+def _spreading_over(cluster: str | None) -> Iterator[None]:
+    if cluster is None:
+        yield
+        return
+    from seatrial.suite.cluster.runs import RayTasks
+
+    with closing(RayTasks(cluster)) as tasks, spreading(tasks):
+        yield
 
 
 def _end_with_the_runner(jobs: IO[str], folder: Path) -> None:

@@ -16,6 +16,7 @@ from seatrial.commands.foam import contenders
 from seatrial.commands.foam.contenders import Contender, held_bytes
 from seatrial.commands.foam.options import FoamOptions
 from seatrial.commands.foam.task import Task
+from seatrial.core.parallel import parallel_map
 from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
 from seatrial.engines.language import held_out_losses, random_batches
 from seatrial.engines.training import Plan, fingerprint, train
@@ -72,14 +73,20 @@ class Sweep:
         self.writes = os.environ.get("RANK", "0") == "0"
 
     def all_trials(self, field: Mapping[str, Contender]) -> dict[str, Trial]:
-        return {name: self.trial(name, contender) for name, contender in field.items()}
+        first, *others = range(self.options.seed, self.options.seed + self.options.seeds)
+        grids = self._runs(field, [(name, rate, first) for name in field for rate in self.options.grid()])
+        chosen = {name: min(grid, key=lambda run: run.choosing_loss) for name, grid in grids.items()}
+        finite = {name: run for name, run in chosen.items() if math.isfinite(run.loss)}
+        repeats = self._runs(field, [(name, run.rate, seed) for name, run in finite.items() for seed in others])
+        return {name: Trial(grids[name], [chosen[name], *repeats[name]]) for name in field}
 
     def trial(self, name: str, contender: Contender) -> Trial:
-        first, *others = range(self.options.seed, self.options.seed + self.options.seeds)
-        grid = [self.run(name, contender, rate, first) for rate in self.options.grid()]
-        chosen = min(grid, key=lambda run: run.choosing_loss)
-        repeats = [self.run(name, contender, chosen.rate, seed) for seed in others if math.isfinite(chosen.loss)]
-        return Trial(grid, [chosen, *repeats])
+        return self.all_trials({name: contender})[name]
+
+    def _runs(self, field: Mapping[str, Contender], wanted: list[tuple[str, float, int]]) -> dict[str, list[Run]]:
+        # One at a time on one machine, where runs would share torch's threads and its generator.
+        runs = parallel_map(lambda each: self.run(each[0], field[each[0]], *each[1:]), wanted, jobs=1)
+        return {name: [run for (whose, *_), run in zip(wanted, runs, strict=True) if whose == name] for name in field}
 
     def run(self, name: str, contender: Contender, rate: float, seed: int) -> Run:
         if self.folder is None:

@@ -1,0 +1,113 @@
+"""Getting one check's result, from the cache or by running it, on whichever machine a back end chose."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from seatrial.commands import registry
+from seatrial.commands.execute import gathered_warnings, hash_inputs
+from seatrial.commands.options import validated
+from seatrial.core.errors import InputError
+from seatrial.core.exits import BAD_INPUT
+from seatrial.core.files import replacing, write_text
+from seatrial.core.result import Input, Result
+from seatrial.io.results import RESULT_FILE, load
+from seatrial.suite.cache import Cache
+from seatrial.suite.fingerprint import cache_key
+from seatrial.suite.isolation import CheckError, run_isolated
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    id: str
+    command: str
+    values: Mapping[str, Any]
+    """The command's options, with absolute paths."""
+    inputs: Mapping[str, Input]
+    recorded: Mapping[str, Any]
+    """The options as the result shows them."""
+    folder: Path
+    cwd: Path
+    timeout: float | None
+    cache: Cache | None
+    wants_gpu: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    result: Result
+    cached: bool
+
+
+Ending = Finished | CheckError
+
+
+class Backend(Protocol):
+    capacity: int
+    """How many jobs may be under way at once."""
+
+    def start(self, job: Job) -> None: ...
+
+    def next_ending(self) -> tuple[str, Ending]:
+        """Wait for one of the started jobs."""
+
+
+class OneByOne:
+    """The local back end: each check has the whole machine."""
+
+    capacity = 1
+
+    def start(self, job: Job) -> None:
+        self._job = job
+
+    def next_ending(self) -> tuple[str, Ending]:
+        return self._job.id, carry_out(self._job)
+
+
+def carry_out(job: Job, cluster: str | None = None) -> Ending:
+    """Fill the job's folder. `cluster` is the address of a Ray cluster for the check's independent runs."""
+    try:
+        with replacing(job.folder) as folder, gathered_warnings():
+            return _fill(folder, job, cluster)
+    except CheckError as error:
+        return error
+    except InputError as error:
+        return CheckError(str(error), BAD_INPUT)
+
+
+def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
+    entry, cache = registry.find(job.command), job.cache
+    options = validated(entry.load().options, job.values)
+    key = cache_key(entry, options, job.inputs) if cache else None
+    cached = bool(cache and key and cache.holds(key))
+    if cache and key and cached:
+        cache.restore(key, folder)
+    else:
+        folder.mkdir()
+        values = {**job.values, "out": str(folder)}
+        run_isolated(job.command, values, label=job.id, cwd=job.cwd, timeout=job.timeout, cluster=cluster)
+        if _contents(hash_inputs(options)) != _contents(job.inputs):
+            raise InputError(
+                "An input changed while the check was reading it, or is another file on the machine that ran it.\n"
+                "Run it again when the files are at rest."
+            )
+
+    result = load(folder / RESULT_FILE)
+    assert isinstance(result, Result)
+    # The same content may have been cached under other paths.
+    provenance = result.provenance.model_copy(update={"inputs": job.inputs, "options": job.recorded})
+    result = result.model_copy(update={"provenance": provenance})
+    # An endpoint's undefined metric may be a passing outage.
+    is_outage = getattr(options, "base_url", None) and any(metric.value is None for metric in result.metrics.values())
+    if cache and key and not cached and not is_outage:
+        try:
+            cache.store(key, folder)
+        except InputError as error:
+            result = result.model_copy(update={"warnings": [*result.warnings, str(error)]})
+    write_text(folder / RESULT_FILE, result.model_dump_json() + "\n")
+    return Finished(result, cached)
+
+
+def _contents(inputs: Mapping[str, Input]) -> dict[str, str | None]:
+    return {name: each.sha256 for name, each in inputs.items()}
