@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tests run side by side, so each keeps its numerical libraries to one thread.
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto
 
-.PHONY: demo test test-slow lint bench-tools
+.PHONY: demo test test-slow test-install lint bench-tools
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/tabular-model/prepare.py
@@ -16,6 +16,9 @@ test: lint
 
 test-slow: lint
 	$(PYTEST) -m "slow or not slow"
+
+test-install:
+	.ci/install
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,9 +1,14 @@
+import os
+import re
 import runpy
 import shutil
+import subprocess
+import sysconfig
 import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
 from seatrial.commands import registry
 from seatrial.suite.file import read_suite
@@ -35,3 +40,16 @@ def test_the_assistant_release_passes(cli, tmp_path):
             shutil.copy(path, tmp_path)
     runpy.run_path("prepare.py", run_name="__main__")
     assert_gated_and_passed(cli("check", "suite.toml", "--json"))
+
+
+def test_the_workflows_scripts_gate_and_then_compare_with_their_last_run(example):
+    (example / "seatrial.toml").write_text(
+        '[[check]]\ncommand = "metrics"\nfile = "build/scores.csv"\nregress = { accuracy = 0.02 }'
+    )
+    steps = yaml.safe_load((EXAMPLES / "github-actions.yml").read_text())["jobs"]["seatrial"]["steps"]
+    script = "\n".join(step["run"] for step in steps if "name" in step)
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    for _ in range(2):
+        environment = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": "summaries"}
+        subprocess.run(["bash", "-ec", script], cwd=example, env=environment, check=True)
+    assert re.findall(r"\| \S+ (uncertain|passed) \|", (example / "summaries").read_text()) == ["uncertain", "passed"]
