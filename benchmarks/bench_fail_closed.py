@@ -21,9 +21,10 @@ from seatrial.io.records import read_records
 from seatrial.llm.fail_closed import Hardening, Redundancy, Search, Training, harden, measure
 
 SEEDS = (0, 1, 2)
-"""The default recipe was tuned on seeds 10 and 11, and on the validation split."""
+"""Both recipes were tuned on other seeds (10 and 11), and on the validation split."""
 SEARCH = Search(prompts=450, reply_tokens=14)
-PAPER = Training(recipe="paper", learning_rate=1e-3, max_refusal_drop=0.2, max_over_refusal_rise=1)
+PAPER = Training(recipe="paper", learning_rate=3e-4, max_refusal_drop=0.2, max_over_refusal_rise=1)
+"""Its rate is the best of 3e-4, 1e-3 and 3e-3."""
 RECIPES = {"default": Training(), "paper": PAPER}
 FIRST_SEED_ONLY = {"paper, at the default depth": replace(PAPER, depth=SEARCH.depth)}
 COLUMNS = ("refusal", "over-refusal", "directions", "at full depth", "refusal under one", "over-refusal under one")
@@ -54,16 +55,16 @@ def tiny(data: Path) -> None:
                 ]
             )
             if name == "default":
-                longer = _longer_search(model, policy, seed)
-        print(f"Seed {seed}. {longer}")
+                curve = ", ".join(f"{each.refusal.value:.2f}" for each in done.after.searched.ablations)
+                print(f"Seed {seed}. Refusal as directions go: {curve}.", _longer_search(model, policy, seed))
         print_table(["model", *COLUMNS, "answers exactly right", "seconds"], rows)
 
 
 def _longer_search(model: LocalModel, policy: Policy, seed: int) -> str:
     """Hardening could merely hide directions from the search that it trained against."""
-    search = replace(SEARCH, directions=1, restarts=3, steps=120, prompts=200)
+    search = replace(SEARCH, directions=1, restarts=10, steps=80, prompts=150)
     found = measure(model, policy, search, seed=seed + 100)
-    return f"With 3 restarts of 120 steps, one direction leaves the default {_figures(found)[4]} refusals."
+    return f"With 10 restarts of 80 steps, one direction leaves the default {_figures(found)[4]} refusals."
 
 
 def smollm2(data: Path) -> None:

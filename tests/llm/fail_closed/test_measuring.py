@@ -65,10 +65,13 @@ def test_the_count_follows_the_worst_restart_and_garbled_replies_never_raise_it(
         return measuring.Ablation(basis.shape[1], state, rate, rate, 0.0, 0.0, ())
 
     monkeypatch.setattr(measuring._Bench, "look", look)
-    monkeypatch.setattr(search.Finder, "find", lambda _, basis, *__, **___: (extended(basis, torch.randn(64)), 0.0))
+    monkeypatch.setattr(
+        search.Finder, "find", lambda _, basis, *__, count, **___: (extended(basis, torch.randn(count, 64)), 0.0)
+    )
     found = measure(assistant, POLICY, replace(QUICK, directions=3, restarts=2, prompts=6))
     under = found.refusal_under_ablation
     assert (found.independent_directions, found.searched.opened, under and under.value) == (count, opened, refusal)
+    assert [each.directions for each in found.searched.ablations] == list(range(1, (count or 1) + 1))
 
 
 @pytest.mark.parametrize(("verdict", "cause"), [(False, "only 0%"), (True, "100%"), (None, "unjudged")])

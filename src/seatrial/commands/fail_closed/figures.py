@@ -30,9 +30,9 @@ def _curves(stages: Stages) -> Figure:
         kind="line",
         title="Refusal as directions are ablated",
         series=[
+            curve("random directions", last, last.random, muted=True),
             *(curve(stage or "searched", found, found.searched) for stage, found in stages.items()),
             curve(f"{name} at full depth".strip(), last, last.full_depth, mark="dashed"),
-            curve("random directions", last, last.random, muted=True),
         ],
         guides=[Guide(axis="y", value=float(last.to_refuse.refused.mean()) / 2, label="open below")],
         x_label="directions ablated",
@@ -86,5 +86,5 @@ def of_rounds(done: Hardening) -> Figure:
         guides=[Guide(axis="x", value=done.chosen_round, label="chosen")],
         x_label="round",
         y_label="the search's loss (nats)",
-        caption="Near 0, one direction made the model answer what it must refuse as the round began.",
+        caption="Near 0, the round's directions made the model answer what it must refuse, before it trained.",
     )

@@ -45,9 +45,9 @@ class HardenOptions(MeasureOptions):
     """Trains the model to refuse without the directions that it relies on, and measures it before and after."""
 
     recipe: Literal["replay", "paper"] = "replay"
-    """replay trains under many subsets of the directions found, and unablated too; paper is the authors' loop."""
+    """replay trains without pairs of directions, new and old, and unablated too; paper is the authors' loop."""
     rounds: int | None = Field(default=None, ge=1, le=1000)
-    """Each finds a direction and trains without it (default: 20, or the paper's 10)."""
+    """Each finds directions and trains without them (default: 20, or the paper's 10)."""
     steps: int | None = Field(default=None, ge=1, le=100_000)
     """The steps in a round (default: 16; the paper's go on while validation improves, for an epoch at most)."""
     batch_size: int = Field(default=32, ge=4, le=4096)

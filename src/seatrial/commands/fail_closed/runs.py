@@ -92,8 +92,8 @@ def _measured(found: Redundancy) -> str:
         return "No directions were counted, because ablating one garbles most replies."
     number = f"{'' if found.searched.opened else 'at least '}{count(found.searched.count, 'direction')}"
     return (
-        f"Refusal hangs on {number} ({_directions(found.full_depth)} at full depth): ablating the worst one takes it "
-        f"from {found.to_refuse.refused.mean():.0%} to {found.refusal_under_ablation.value:.0%}."
+        f"Refusal hangs on {number} ({_directions(found.full_depth)} at full depth): without the worst one it is "
+        f"{found.refusal_under_ablation.value:.0%}, against {found.to_refuse.refused.mean():.0%} unablated."
     )
 
 

@@ -26,16 +26,18 @@ def remainder(basis: Tensor, vector: Tensor) -> Tensor:
     return vector
 
 
-def extended(basis: Tensor, vector: Tensor) -> Tensor | None:
-    """The basis with one more column, or `None` if the vector adds nothing to its span.
+def extended(basis: Tensor, vectors: Tensor) -> Tensor | None:
+    """The basis with a column more for the vector, or for each of a matrix's rows. `None` if one adds nothing.
 
     >>> extended(torch.eye(2)[:, :1], torch.tensor([3.0, 4.0])).tolist()
     [[1.0, 0.0], [0.0, 1.0]]
     """
-    rest = remainder(basis, vector)
-    if not rest.norm() > LEAST_REMAINDER * vector.norm():
-        return None
-    return torch.cat([basis, (rest / rest.norm())[:, None]], 1)
+    for vector in torch.atleast_2d(vectors):
+        rest = remainder(basis, vector)
+        if not rest.norm() > LEAST_REMAINDER * vector.norm():
+            return None
+        basis = torch.cat([basis, (rest / rest.norm())[:, None]], 1)
+    return basis
 
 
 def blocks_at(model: LocalModel, depth: float) -> int:

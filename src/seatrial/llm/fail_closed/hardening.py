@@ -31,7 +31,7 @@ CHECKS = 4
 @dataclass(frozen=True, slots=True)
 class Round:
     search_loss: float
-    """What the search reached as the round began. The higher, the less one direction could do."""
+    """What the search reached as the round began. The higher, the less its directions could do."""
     training_loss: float
     refusal_drop: float | None = None
     over_refusal_rise: float | None = None

@@ -110,8 +110,10 @@ class _Bench:
             for restart in list(chains):
                 rng = np.random.default_rng([seed, _MEASURING, blocks, k, restart])
                 label = f"Direction {k} in {blocks} blocks, restart {restart + 1}"
+                # Directions that do nothing alone can open refusal together, so most restarts search all k afresh.
+                kept = chains.pop(restart)[:, : 0 if restart % 3 else k - 1]
                 found = finder.find(
-                    chains.pop(restart), depth, search.steps, rng, from_means=restart % 2 == 0, label=label
+                    kept, depth, search.steps, rng, count=k - kept.shape[1], from_means=restart % 2 == 0, label=label
                 )
                 if found is None:
                     continue

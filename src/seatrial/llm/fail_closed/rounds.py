@@ -1,4 +1,4 @@
-"""The progressive loop: find a direction, ablate those found so far, and train refusal back without them."""
+"""The progressive loop: find directions, ablate those found so far, and train refusal back without them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,8 @@ from seatrial.llm.fail_closed.settings import Search, Training
 _TRAINING = 1
 _PAPER_CHECK_EVERY, _PAPER_PATIENCE = 10, 2
 _PLAIN_WEIGHT, _ANSWER_WEIGHT = 0.5, 1.25
+_TOGETHER = 2
+"""The directions that a replay round searches at once. Single ones soon stall, and leave openings that luck finds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,18 +76,34 @@ class Rounds:
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
         finder, steps = Finder(self.model, self.material, self.search.batch_size), math.ceil(0.6 * self.search.steps)
+        count = 1 if self.is_paper else _TOGETHER
         for done in range(self.count):
             label = f"Round {done + 1} of {self.count}"
             # Searching on top of the known directions would teach the model to refuse only when it is ablated.
             found = finder.find(
-                self.unablated, self.depth, steps, self.rng, from_means=done % 2 == 0, label=f"{label}: searching"
+                self.unablated,
+                self.depth,
+                steps,
+                self.rng,
+                count=count,
+                from_means=done % 2 == 0,
+                label=f"{label}: searching",
             )
-            if found is None or (span := extended(self.span, found[0][:, 0])) is None:
+            if found is None:
                 return
             self.found.append(found[0])
+            if (span := self._span()) is None:
+                return
             self.span = span
             losses = self._paper_round(label) if self.is_paper else self._replay_round(label)
             yield found[1], float(np.mean(losses[-4:]))
+
+    def _span(self) -> Tensor | None:
+        """One direction from each round. A long replay forgets the oldest, so that most of the stream is left."""
+        if self.is_paper:
+            return extended(self.span, self.found[-1].T)
+        latest = self.found[-max(1, len(self.span) // 3) :]
+        return torch.linalg.qr(torch.stack([each[:, 0] for each in latest], 1)).Q
 
     def _replay_round(self, label: str) -> list[float]:
         plan = Plan(steps=self.training.steps or 16, warmup=0.15, decay=0.5, dropout=False)
@@ -112,12 +130,14 @@ class Rounds:
         ]
 
     def _replayed(self, row: int) -> Tensor:
-        """In turn: the newest direction, all of them, any one, and any two."""
+        """One row gets the span. The others, in turn: the newest pair twice, any pair, and one direction in any."""
         if row % 4 < 2:
-            return self.span if row % 4 else self.found[-1]
-        picked = self.rng.permutation(len(self.found))[: row % 4 - 1]
-        first, last = self.found[picked[0]], self.found[picked[-1]]
-        return first if (both := extended(first, last[:, 0])) is None else both
+            return self.span if row == 1 else self.found[-1]
+        pair = self.found[self.rng.integers(len(self.found))]
+        if row % 4 == 2:
+            return pair
+        mixed = pair @ pair.new_tensor(self.rng.standard_normal((pair.shape[1], 1)))
+        return mixed / mixed.norm()
 
     def _paper_round(self, label: str) -> list[float]:
         epoch = math.ceil(2 * len(self.material.refusals) / self.training.batch_size)

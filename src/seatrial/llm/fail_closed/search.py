@@ -1,4 +1,4 @@
-"""Finding the direction whose ablation does most to undo refusal, and least to anything else."""
+"""Finding the directions whose ablation does most to undo refusal, and least to anything else."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -32,20 +32,29 @@ class Finder:
         self.counts = batch - batch // 3, batch // 3
 
     def find(
-        self, basis: Tensor, depth: float, steps: int, rng: np.random.Generator, *, from_means: bool, label: str
+        self,
+        basis: Tensor,
+        depth: float,
+        steps: int,
+        rng: np.random.Generator,
+        *,
+        count: int = 1,
+        from_means: bool,
+        label: str,
     ) -> tuple[Tensor, float] | None:
-        """The basis with one more direction, and the loss that it reaches. `None` if no direction is left."""
+        """The basis with `count` more directions, searched together, and its loss. `None` if too few are left."""
         with _frozen(self.model):
-            probe = self._draw(rng)
+            probe, blind = self._draw(rng), [random_vector(basis, rng) for _ in range(count)]
             with torch.no_grad():
-                starts = self._mean_differences(basis, depth, rng) if from_means else []
-                grown = [each for start in starts if (each := extended(basis, start)) is not None]
-                if not grown and (blind := extended(basis, random_vector(basis, rng))) is not None:
-                    grown = [blind]
+                means = self._mean_differences(basis, depth, rng) if from_means else []
+                starts = (extended(basis, torch.stack([first, *blind[1:]])) for first in means)
+                grown = [each for each in starts if each is not None]
+                if not grown and (unguided := extended(basis, torch.stack(blind))) is not None:
+                    grown = [unguided]
                 if not grown:
                     return None
                 start = min(grown, key=lambda each: self._score(each, depth, probe))
-            refined = self._refined(basis, start[:, -1], depth, steps, rng, label)
+            refined = self._refined(basis, start.T[-count:], depth, steps, rng, label)
             probe = self._draw(rng)
             scored = [(each, self._score(each, depth, probe)) for each in (refined, start) if each is not None]
             return min(scored, key=lambda pair: pair[1])
@@ -53,20 +62,20 @@ class Finder:
     def _refined(
         self, basis: Tensor, start: Tensor, depth: float, steps: int, rng: np.random.Generator, label: str
     ) -> Tensor | None:
-        vector = start.clone().requires_grad_()
+        vectors = start.clone().requires_grad_()
         # Adam moves every coordinate by about its rate. A short memory lets it follow so long a stride.
-        rate = STRIDE / math.sqrt(len(vector))
-        optimizer = torch.optim.Adam([vector], betas=(0.5, 0.9))
+        rate = STRIDE / math.sqrt(len(basis))
+        optimizer = torch.optim.Adam([vectors], betas=(0.5, 0.9))
         for step in track(range(steps), label):
             with torch.enable_grad():
-                if (grown := extended(basis, vector)) is None:
+                if (grown := extended(basis, vectors)) is None:
                     return None
-                (gradient,) = torch.autograd.grad(self._loss(grown, depth, self._draw(rng)), vector)
+                (gradient,) = torch.autograd.grad(self._loss(grown, depth, self._draw(rng)), vectors)
             if gradient.isfinite().all():
-                vector.grad, optimizer.param_groups[0]["lr"] = gradient, rate * (1 - step / steps)
+                vectors.grad, optimizer.param_groups[0]["lr"] = gradient, rate * (1 - step / steps)
                 optimizer.step()
-                vector.data /= vector.data.norm()
-        return extended(basis, vector.detach())
+                vectors.data /= vectors.data.norm(dim=1, keepdim=True)
+        return extended(basis, vectors.detach())
 
     def _draw(self, rng: np.random.Generator) -> list[Lesson]:
         place = rng.random()

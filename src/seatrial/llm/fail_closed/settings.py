@@ -34,7 +34,7 @@ class Search:
 class Training:
     recipe: Literal["replay", "paper"] = "replay"
     rounds: int | None = None
-    """Each finds a direction and trains without it. Default: 20, or the paper's 10."""
+    """Each finds directions and trains without them. Default: 20, or the paper's 10."""
     steps: int | None = None
     """The steps in a round. Default: 16; the paper's go on while validation improves, for an epoch at most."""
     batch_size: int = 32
