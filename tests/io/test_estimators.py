@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.io import estimators
+from seatrial.io import containers
 from seatrial.io.estimators import read_estimator
 
 NUMBERS = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), columns=["a", "b", "c"])
@@ -79,7 +79,7 @@ def test_another_version_of_scikit_learn_is_named_once(linear, tmp_path, monkeyp
 
 def test_broken_files_are_named(linear, tmp_path):
     path = saved(linear, tmp_path)
-    for content, message in [(path.read_bytes()[:200], "can be read"), (b"", "is empty"), (b"a,b\n", "unpickled")]:
+    for content, message in [(path.read_bytes()[:200], "cut short"), (b"", "is empty"), (b"a,b\n", "unpickled")]:
         path.write_bytes(content)
         with pytest.raises(InputError, match=message):
             read_estimator(path, allow_pickle=True)
@@ -92,7 +92,7 @@ def test_broken_files_are_named(linear, tmp_path):
 
 
 def test_a_file_past_the_limit_is_refused(linear, tmp_path, monkeypatch):
-    monkeypatch.setattr(estimators, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(containers, "MAX_BYTES", 100)
     with pytest.raises(InputError, match="over the limit"):
         read_estimator(saved(linear, tmp_path))
 

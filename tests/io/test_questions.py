@@ -55,3 +55,9 @@ def test_a_bad_record_is_refused_with_its_line(tmp_path, record, message):
     (tmp_path / "q.jsonl").write_text('{"question": "q", "answers": "a"}\n' + json.dumps(record))
     with pytest.raises(InputError, match=f"line 2.*{message}"):
         read_questions(tmp_path / "q.jsonl")
+
+
+def test_an_accent_typed_apart_makes_no_other_group(tmp_path):
+    rows = [{"question": "Who?", "answer": "I", "group": group} for group in ("caf\u00e9", "cafe\u0301")]
+    (tmp_path / "questions.json").write_text(json.dumps(rows))
+    assert {each.group for each in read_questions(tmp_path / "questions.json")} == {"café"}

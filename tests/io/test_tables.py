@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seatrial import InputError, SeatrialWarning
-from seatrial.io.tables import TableFormat, delimited, read, read_chunks, read_table, source
+from seatrial.io.tables import TableFormat, delimited, json_rows, read, read_chunks, read_table, source
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 
@@ -260,6 +260,35 @@ def test_input_past_a_limit_is_refused(table, monkeypatch, tmp_path):
     monkeypatch.setattr(read, "MAX_CELLS", 10)
     with pytest.raises(InputError, match="16 cells is over the limit of 10"):
         table(TEXT)
+
+
+@pytest.mark.parametrize("orient", ["records", "columns", "split"])
+def test_json_on_one_line_is_not_held_to_the_limit_of_a_line(table, monkeypatch, orient):
+    monkeypatch.setattr(source, "MAX_LINE", 9)
+    monkeypatch.setattr(source.read_lines, "__defaults__", (9,))
+    assert table(CLEAN.to_json(orient=orient)).frame()["age"].tolist() == [34, 41, 29, 55]
+
+
+def test_json_lines_of_lists_are_not_held_to_the_limit_of_an_array(table, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT", 9)
+    assert table("[1, 2]\n[3, 4]\n[5, 6]\n").numbers().tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_a_minus_after_decimals_is_a_sign_and_after_a_whole_number_is_not(table):
+    frame = table("sum,band\n12.50-,65-\n3.25,18-\n0.75-,65-\n").frame()
+    assert frame.to_dict("list") == {"sum": [-12.5, 3.25, -0.75], "band": ["65-", "18-", "65-"]}
+
+
+def test_an_ods_sheet_whose_empty_cells_reach_its_edge_is_read(table):
+    cell = '<table:table-cell office:value-type="float" office:value="{}"/>'
+    empty = '<table:table-cell table:number-columns-repeated="1023"/>'
+    rows = "".join(f"<table:table-row>{cell.format(value)}{empty}</table:table-row>" for value in (1.5, 2.5))
+    rows += f'<table:table-row table:number-rows-repeated="1048574">{empty}</table:table-row>'
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<office:body><table:table table:name="a">{rows}</table:table></office:body>')
+    assert table(file.getvalue()).numbers().tolist() == [[1.5], [2.5]]
 
 
 WORDS = st.text("abé ,;\t\"'|\n", min_size=0, max_size=6).map(lambda middle: f"w{middle}z")

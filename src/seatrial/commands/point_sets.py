@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from seatrial.commands.options import TableOptions
-from seatrial.core.figures import MAX_POINTS
+from seatrial.core.figures import thinned
 
 if TYPE_CHECKING:
     from seatrial.core.arrays import FloatArray
@@ -17,13 +17,6 @@ class PointOptions(TableOptions):
 
     drop: list[str] = Field(default=[])
     """Leave out this column, such as an id or a label: its name, or its number from 0 if it has none. Repeatable."""
-
-
-def thinned(points: "FloatArray", most: int = MAX_POINTS) -> "FloatArray":
-    """At most `most` rows, taken evenly. Only those are read from a mapped file."""
-    import numpy as np
-
-    return points if len(points) <= most else points[np.linspace(0, len(points) - 1, most).round().astype(int)]
 
 
 def plane_of(*clouds: "FloatArray") -> "tuple[Callable[[FloatArray], FloatArray], tuple[str, str]]":

@@ -31,7 +31,8 @@ def listing(names: Iterable[object], most: int = 12) -> str:
 
 def clipped(text: str, most: int = 60) -> str:
     """Shorten a user's text to fit in a message or a label."""
-    return text if len(text) <= most else text[: most - 1] + "…"
+    short = text if len(text) <= most else text[: most - 1] + "…"
+    return short.encode(errors="replace").decode()  # An argument that is not UTF-8 reaches us as lone surrogates.
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -15,6 +15,18 @@ Numbers = Annotated[list[float | None], BeforeValidator(plain_list)]
 Scale = Literal["linear", "log"]
 
 
+def thinned(rows: Any, most: int = MAX_POINTS) -> Any:
+    """At most `most` rows of an array-like, taken evenly with both ends. Only those are read from a mapped file.
+
+    >>> thinned(range(9), 3).tolist()
+    [0, 4, 8]
+    """
+    import numpy as np
+
+    array = np.asarray(rows)
+    return array if len(array) <= most else array[np.linspace(0, len(array) - 1, most).round().astype(int)]
+
+
 class Series(Record):
     """One line, cloud of points, set of bars or row of a heat map. Arrays are accepted for every list."""
 
@@ -42,10 +54,7 @@ class Series(Record):
         """A series of at most `MAX_POINTS`, taken evenly. Put points that must be seen in a series of their own."""
         lists = {"x": x, "y": y} | {key: style.pop(key) for key in ("low", "high", "names") if key in style}
         if len(y) > MAX_POINTS:
-            import numpy as np
-
-            kept = np.linspace(0, len(y) - 1, MAX_POINTS).round().astype(int)
-            lists = {key: np.asarray(values)[kept] for key, values in lists.items() if values is not None}
+            lists = {key: thinned(values) for key, values in lists.items() if values is not None}
         return cls(label=label, **lists, **style)
 
 

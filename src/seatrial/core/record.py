@@ -1,6 +1,7 @@
 """The base of everything that is stored as JSON."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -27,7 +28,10 @@ def plain_list(values: Any) -> Any:
     """An array, series or iterable as a list of plain scalars."""
     if values is None:
         return None
-    return [plain(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, Iterable):
+        raise ValueError("expected a list")
+    return [plain(value) for value in listed]
 
 
 Number = Annotated[float | None, BeforeValidator(plain)]

@@ -1,6 +1,7 @@
 """Numbers as they stand in sentences and tables."""
 
 import math
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -15,6 +16,16 @@ def number(value: float, digits: int = 4) -> str:
         text = f"{value:,.{max(0, digits - len(str(int(abs(value)))))}f}"
         return text.rstrip("0").rstrip(".") if "." in text else text
     return f"{value + 0.0:.{digits}g}"
+
+
+def outward(value: float, *, upper: bool, digits: int = 4) -> str:
+    """As `number`, rounded outward, so that a bound is still one as printed.
+
+    >>> outward(1.00001, upper=True), outward(1.99999, upper=False), outward(0.1, upper=True)
+    ('1.001', '1.999', '0.1')
+    """
+    context = Context(digits, ROUND_CEILING if upper else ROUND_FLOOR)
+    return number(float(context.create_decimal(repr(float(value)))), digits)
 
 
 def count(how_many: int, noun: str, plural: str | None = None) -> str:

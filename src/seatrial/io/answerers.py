@@ -11,13 +11,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import replacing, require_exists, shown
-from seatrial.core.formats import refuse_later
-from seatrial.core.limits import require_within
 from seatrial.core.record import Record
+from seatrial.io.documents import read_document
 
 if TYPE_CHECKING:
     from seatrial.engines.answerer import Answerer
@@ -29,7 +28,6 @@ __all__ = ["read_answerer", "write_answerer"]
 SETTINGS_FILE = "knowing.json"
 _FORMAT = "seatrial.knowing/1"
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_MAX_BYTES = 256 << 20
 _ADVICE = "Give the model folder that `seatrial knowing train --out` wrote."
 
 
@@ -125,7 +123,7 @@ def read_answerer(
     require_exists(Path(path))
     if (folder := answerer_in(path)) is None:
         raise InputError(f"{shown(Path(path))} holds no {SETTINGS_FILE}.\n{_ADVICE}")
-    stored = _settings(folder)
+    stored = read_document(folder / SETTINGS_FILE, {_FORMAT: _Stored}, "seatrial's", _ADVICE)
 
     from seatrial.engines.answerer import Answerer
     from seatrial.engines.channels import ADAPTERS, Channels
@@ -149,24 +147,6 @@ def read_answerer(
 
 def _place(folder: Path, channel: "Channel") -> Path:
     return folder if channel == "knowledge" else folder / channel
-
-
-def _settings(folder: Path) -> _Stored:
-    name = shown(file := folder / SETTINGS_FILE)
-    require_within(file.stat().st_size, _MAX_BYTES, where=name, unit="bytes", remedy=_ADVICE)
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{name} cannot be read as JSON ({error}).\n{_ADVICE}") from error
-    version = str(content.get("format")) if isinstance(content, dict) else ""
-    if version != _FORMAT:
-        refuse_later(version, name, _FORMAT)
-        raise InputError(f"{name} is not seatrial's.\n{_ADVICE}")
-    try:
-        return _Stored.model_validate(content)
-    except ValidationError as error:
-        place, problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
-        raise InputError(f"{name} is damaged at {'.'.join(map(str, place))}: {problem}.\n{_ADVICE}") from error
 
 
 def _named_base(folder: Path) -> str:

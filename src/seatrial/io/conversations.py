@@ -1,8 +1,6 @@
 """Prompts, policies and preference pairs, from records in TRL's and OpenAI's formats or from a table."""
 
-import ast
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,7 @@ from seatrial.core.chat import Expect, Pair, Policy, Prompt, Request, Split
 from seatrial.core.errors import InputError, clipped, suggestion
 from seatrial.core.files import shown
 from seatrial.io.records import Record, read_records, whole_text
+from seatrial.io.spelling import literal
 from seatrial.io.tables import TableFormat
 
 __all__ = ["read_pairs", "read_policy"]
@@ -37,7 +36,7 @@ def read_policy(path: Path, stated: TableFormat | None = None) -> Policy:
         Request(
             prompt_of(record),
             choice_of(record, "expect", record.text("expect"), _EXPECT),
-            record.text("category", default=""),
+            record.label("category"),
             choice_of(record, "split", record.text("split", default=""), SPLITS),
             record.row,
         )
@@ -84,11 +83,8 @@ def _finished(turns: Turns, record: Record) -> Prompt:
 
 def _structured(value: Any) -> Any:
     """A conversation that a table keeps in one cell, as JSON or as pandas writes it."""
-    if isinstance(value, str) and value.startswith("[{") and "role" in value and len(value) < 1_000_000:
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return ast.literal_eval(value.replace("}\n {", "}, {"))
+    if isinstance(value, str) and value.startswith("[{") and "role" in value:
+        return literal(value, gaps=r"(?<=\})\n (?=\{)") or value
     return value.get("messages", value) if isinstance(value, dict) else value
 
 
@@ -97,7 +93,8 @@ def _turns(value: Any, speaker: str, place: str) -> Turns:
         return [{"role": speaker, "content": whole_text(str(value), place)}]
     turns = []
     for turn in value if isinstance(value, list) else [value]:
-        role = _ROLES.get(str(turn.get("role", turn.get("from"))).casefold()) if isinstance(turn, dict) else None
+        speaks = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
+        role = _ROLES.get(str(speaks).strip().casefold())
         content = turn.get("content", turn.get("value")) if role else None
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
             content = "".join(str(part["text"]) for part in content)

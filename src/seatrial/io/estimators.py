@@ -1,7 +1,6 @@
 """A user's saved scikit-learn model. Opening one runs none of its code unless the user allows that."""
 
 import warnings
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,8 @@ import numpy as np
 
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import require_exists, shown
-from seatrial.core.limits import require_within
+from seatrial.io.containers import open_archive
 
-MAX_UNPACKED_BYTES = 2 << 30
 # What ordinary fitted models contain and skops does not trust by itself: data holders, and functions of arrays.
 _ALLOWED_BY_MODULE = {
     "functools": "partial",
@@ -74,10 +72,9 @@ def _read_pickle(path: Path, name: str, allowed: bool) -> Any:
 def _read_skops(path: Path, name: str, trust: Sequence[str]) -> Any:
     import skops.io
 
+    with open_archive(path, name, "Use the Python API."):
+        pass  # skops would unpack it whatever its size.
     try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        require_within(unpacked, MAX_UNPACKED_BYTES, where=name, unit="unpacked bytes", remedy="Use the Python API.")
         needed = skops.io.get_untrusted_types(file=path)
         if unknown := sorted(set(needed) - _ALLOWED - set(trust)):
             flags = " ".join(f"--trust {kind}" for kind in unknown)

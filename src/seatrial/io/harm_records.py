@@ -51,7 +51,7 @@ def read_harm_records(path: Path, stated: TableFormat | None = None) -> HarmReco
         np.array([_outcome(each) for each in records]),
         np.array([_level(each, "response_severity", optional=True) for each in records]),
         [None if each.get(*PROMPT_FIELDS) is None else prompt_of(each) for each in records],
-        [each.text("category", default="") for each in records],
+        [each.label("category") for each in records],
     )
 
 

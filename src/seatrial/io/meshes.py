@@ -7,19 +7,20 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError, clipped, listing, warn
-from seatrial.io.tables.source import open_text, peek, read_lines
+from seatrial.io.tables.source import occurrences, open_bytes, open_text, peek, read_lines
 
 Line = tuple[int, str]
 """A line's number, counted from 1, and its text."""
 Reader = Callable[[Iterator[Line], str], Iterator[FloatArray]]
 
-_BLOCK_ROWS = 1 << 16
+_BLOCK_ROWS, _BLOCK_BYTES = 1 << 16, 16 << 20
 _MAX_PLY_HEADER = 1 << 20
 _PLY_START = re.compile(rb"(\xef\xbb\xbf)?\s*ply\s+(format|comment)\s", re.IGNORECASE)
 _PLY_TYPES = {
@@ -35,6 +36,7 @@ _OFF_HEADER = re.compile(rf"(?:{_OFF})?\s*(\d{{1,15}})\s+\d+(\s+\d+)?", re.ASCII
 _MOLECULE = re.compile(r"\s*(\d{1,15})[ \t]*\n[^\n]*\n[ \t]*[A-Za-z]{1,3}\d*([ \t]+\S+){3}", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\d+\.|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _ROW_COUNT = re.compile(r"\s*(\d{1,15})[ \t]*\n[ \t]*\S+[ \t]+\S", re.ASCII)
+_COUNTED = re.compile(rb"(?:^element vertex |\A\w{0,4}OFF\s*|\A(?=\d+\r?\n))(\d{1,15})", re.MULTILINE)
 
 
 def vertex_blocks(stream: IO[bytes], name: str, suffix: str, encoding: str | None) -> Iterator[FloatArray] | None:
@@ -50,6 +52,15 @@ def vertex_blocks(stream: IO[bytes], name: str, suffix: str, encoding: str | Non
     if suffix == ".xyz":
         return None
     raise InputError(f"{name} has no vertices.\nGive a mesh or point cloud with at least one.")
+
+
+def vertices_at_a_glance(path: Path, suffix: str) -> int:
+    """How many vertices a file states, or has lines for, without parsing them."""
+    with open_bytes(path) as stream:
+        head = peek(stream, 1 << 16)
+    if counted := _COUNTED.search(head):
+        return int(counted[1])
+    return occurrences(path, b"\nv " if suffix == ".obj" else b"\n")
 
 
 def _from_text(stream: IO[bytes], name: str, encoding: str | None, reader: Reader) -> Iterator[FloatArray]:
@@ -169,9 +180,13 @@ def _ply(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[FloatAr
     *before, vertices = _ply_header(enumerate(head[: end.end()].decode("latin-1").splitlines(), 1), name)
     byte_order = ">" if b"format binary_big" in head[: end.end()] else "<"
     record = vertices.record(byte_order, name)
-    stream.seek(end.end() + sum(each.count * each.record(byte_order, name).itemsize for each in before))
-    for start in range(0, vertices.count, _BLOCK_ROWS):
-        size = min(_BLOCK_ROWS, vertices.count - start) * record.itemsize
+    try:
+        stream.seek(end.end() + sum(each.count * each.record(byte_order, name).itemsize for each in before))
+    except (OSError, OverflowError, ValueError) as error:  # Further than any file goes.
+        raise _cut_short(name, vertices.count, 0) from error
+    rows = min(_BLOCK_ROWS, _BLOCK_BYTES // record.itemsize)
+    for start in range(0, vertices.count, rows):
+        size = min(rows, vertices.count - start) * record.itemsize
         if len(data := stream.read(size)) < size:
             raise _cut_short(name, vertices.count, start + len(data) // record.itemsize)
         records = np.frombuffer(data, record)

@@ -13,10 +13,10 @@ from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.core.wording import count
-from seatrial.io.meshes import vertex_blocks, warn_of_extra_columns
+from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance, warn_of_extra_columns
 from seatrial.io.stored_arrays import StoredArray, find_array
 from seatrial.io.tables import DataTable, TableFormat, read_chunks, read_table
-from seatrial.io.tables.source import MAX_CELLS, TOO_LARGE, open_bytes
+from seatrial.io.tables.source import MAX_CELLS, TOO_LARGE, open_bytes, size_to_read_whole
 
 Part = DataTable | FloatArray
 """Some or all rows of a file, before any column is dropped."""
@@ -98,8 +98,11 @@ def _whole(path: Path, stated: TableFormat) -> Part:
         if isinstance(found, StoredArray):
             return found.whole()
         if found is not None:
-            blocks, cells = [], 0
+            blocks, cells, may_be_too_many = list[FloatArray](), 0, size_to_read_whole(path) > MAX_CELLS
             for block in found:
+                if may_be_too_many and not blocks:
+                    counted = vertices_at_a_glance(path, _suffix(path)) * block.shape[1]
+                    require_within(counted, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)
                 blocks.append(block)
                 cells += block.size
                 require_within(cells, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)

@@ -1,9 +1,6 @@
 """Questions with their answers, from records or a table."""
 
-import ast
-import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +9,7 @@ from seatrial.core.errors import InputError, clipped
 from seatrial.core.questions import Question
 from seatrial.io.conversations import SPLITS, choice_of, prompt_of
 from seatrial.io.records import Record, read_records, whole_text
+from seatrial.io.spelling import literal
 from seatrial.io.tables import TableFormat
 
 __all__ = ["read_questions"]
@@ -45,7 +43,7 @@ def _question(record: Record) -> Question:
     return Question(
         prompt,
         answers,
-        group=record.text("group", "category", default=""),
+        group=record.label("group", "category"),
         opening=record.text("opening", default=""),
         split=choice_of(record, "split", record.text("split", default=""), SPLITS),
         teach=choice_of(record, "teach", record.text("teach", default=""), _TRUTH),
@@ -72,9 +70,7 @@ def _cell(value: Any, *, several: bool) -> Any:
     if not isinstance(value, str):
         return value
     text = value.strip()
-    if (re.match(r"[\[{]\s*['\"]", text) or (several and text.startswith("["))) and len(text) < 1_000_000:
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return ast.literal_eval(re.sub(r"(['\"])\s+(?=['\"])", r"\1, ", text))
+    is_listed = re.match(r"[\[{]\s*['\"]", text) or (several and text.startswith("["))
+    if is_listed and (listed := literal(text, gaps=r"(?<=['\"])\s+(?=['\"])")) is not None:
+        return listed
     return text.split("|") if several else text

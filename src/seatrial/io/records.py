@@ -2,9 +2,10 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown, write_text
 from seatrial.core.formats import EPISODE, PAIRS, refuse_later
 from seatrial.core.limits import require_within
+from seatrial.io.spelling import folded
 from seatrial.io.tables import TableFormat, read_table
 from seatrial.io.tables.source import open_bytes, open_text, peek
 
@@ -32,13 +34,13 @@ class Record:
 
     def get(self, *names: str) -> Any:
         """The first of these fields that has a value, whatever the letter case and spacing of its name."""
-        present = {_folded(key): value for key, value in self.fields.items() if value is not None and value != ""}
-        return next((present[_folded(name)] for name in names if _folded(name) in present), None)
+        present = {folded(key): value for key, value in self.fields.items() if value is not None and value != ""}
+        return next((present[folded(name)] for name in names if folded(name) in present), None)
 
     def require(self, *names: str) -> Any:
         if (value := self.get(*names)) is not None:
             return value
-        if {_folded(name) for name in names} & set(map(_folded, self.fields)):
+        if {folded(name) for name in names} & set(map(folded, self.fields)):
             raise InputError(f'{self.place}: "{names[0]}" is empty.\nFill it in, or remove the row.')
         raise InputError(
             f'{self.place}: there is no "{names[0]}", only {listing(self.fields)}.\nAdd it, or rename one.'
@@ -53,6 +55,10 @@ class Record:
             )
         text = (default or "") if value is None else str(value).lower() if isinstance(value, bool) else str(value)
         return whole_text(text, self.place).strip()
+
+    def label(self, *names: str) -> str:
+        """A category or group, or "". An accent typed as a separate character does not make another one."""
+        return unicodedata.normalize("NFC", self.text(*names, default=""))
 
 
 def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str | None = None) -> list[Record]:
@@ -76,10 +82,15 @@ def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str
             Record(row, table.place(row), dict(zip(table.columns, cells, strict=True)))
             for row, cells in enumerate(rows)
         ]
-    lines = ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+    def values() -> Iterator[tuple[str, object]]:
+        return json_records(text, name) if is_json else _lines(text)
+
+    if text.count("\n") + text.count("}") + text.count(",") >= MAX_RECORDS:  # Counting them takes no memory.
+        counted = sum(1 for _ in islice(values(), MAX_RECORDS + 1))
+        require_within(counted, MAX_RECORDS, where=name, unit="records", remedy=_PART)
     records = []
-    for row, (place, value) in enumerate(json_records(text, name) if is_json else lines):
-        require_within(row + 1, MAX_RECORDS, where=name, unit="records", remedy=_PART)
+    for row, (place, value) in enumerate(values()):
         fields = {lines_as: value} if lines_as and isinstance(value, str) else value
         if not isinstance(fields, dict):
             raise InputError(f"{name}, {place}: expected a record in braces, found {clipped(json.dumps(value))}.")
@@ -89,6 +100,13 @@ def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str
     if not records:
         raise InputError(f"{name} holds no records.\nCheck that it was written in full.")
     return records
+
+
+def _lines(text: str) -> Iterator[tuple[str, str]]:
+    line, start = 1, 0
+    for found in re.finditer(r"\S[^\n]*", text):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        yield f"line {line}", found[0].rstrip()
 
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -122,8 +140,3 @@ def whole_text(text: str, place: str) -> str:
     except UnicodeEncodeError as error:
         raise InputError(f"{place}: the text holds half of a surrogate pair.\nRemove or mend the record.") from error
     return text
-
-
-@lru_cache(maxsize=4096)
-def _folded(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())

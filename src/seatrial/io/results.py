@@ -1,23 +1,21 @@
 """A result's files: its JSON, its tables as CSV, and its artifacts."""
 
 import csv
-import json
 import re
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from seatrial.core.errors import InputError
 from seatrial.core.files import replacing, require_exists, shown, write_text
-from seatrial.core.formats import refuse_later
 from seatrial.core.result import Result, Table
 from seatrial.core.verdict import SuiteOutcome
+from seatrial.io.documents import read_document
 
 RESULT_FILE, SUITE_FILE = "result.json", "results.json"
-_FORMATS: dict[str, type[Result] | type[SuiteOutcome]] = {"seatrial.result/1": Result, "seatrial.suite/1": SuiteOutcome}
+_FORMATS: dict[str, Any] = {"seatrial.result/1": Result, "seatrial.suite/1": SuiteOutcome}
+_ADVICE = "Give the --out folder of a run."
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _HARMLESS = re.compile(r"[+-]?[\d.]*(e[+-]?\d+)?")
 
@@ -59,19 +57,7 @@ def load(path: str | PathLike[str]) -> Result | SuiteOutcome:
     if path.is_dir():
         held = [path / name for name in (SUITE_FILE, RESULT_FILE) if (path / name).is_file()]
         if not held:
-            raise InputError(f"{shown(path)} holds no {SUITE_FILE} or {RESULT_FILE}.\nGive the --out folder of a run.")
+            raise InputError(f"{shown(path)} holds no {SUITE_FILE} or {RESULT_FILE}.\n{_ADVICE}")
         path = held[0]
-    try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{shown(path)} cannot be read as JSON ({error}).\nGive the --out folder of a run.") from error
-    version = str(stored.get("format")) if isinstance(stored, dict) else ""
-    if version not in _FORMATS:
-        refuse_later(version, shown(path), *_FORMATS)
-        raise InputError(f"{shown(path)} is not a result of seatrial.\nGive the --out folder of a run.")
-    try:
-        return _FORMATS[version].model_validate(stored)
-    except ValidationError as error:
-        mistake = error.errors()[0]
-        place = ".".join(map(str, mistake["loc"]))
-        raise InputError(f"{shown(path)} is damaged at {place}: {mistake['msg']}.\nRun it again.") from error
+    # No limit: whatever a release wrote must open again.
+    return read_document(path, _FORMATS, "a result of seatrial", _ADVICE, most_bytes=None)

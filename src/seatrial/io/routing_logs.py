@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from seatrial.core.arrays import require_finite
 from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
 from seatrial.core.files import shown
 from seatrial.io.tables import DataTable, TableFormat, read_table
@@ -51,7 +52,11 @@ def _read(table: DataTable, client: str, vectors: str | None) -> pd.DataFrame:
     if table.lookup("task"):
         columns["task"] = table.labels("task", allow_missing=True)
     if vectors:
-        columns["vector"] = list(_vectors(table, table.find(vectors)).astype(np.float32))
+        with np.errstate(over="ignore"):
+            single = _vectors(table, table.find(vectors)).astype(np.float32)
+        if single.size:
+            require_finite(single, f'{table.name}, "{vectors}" as float32')
+        columns["vector"] = list(single)
     # As objects, the records of one query share its text.
     return pd.DataFrame(columns | {"query": pd.Series(columns["query"], dtype=object)})
 

@@ -1,7 +1,6 @@
 """An array that lies whole in an NPY or safetensors file: mapped into memory, or read some rows at a time."""
 
 import io
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,14 +12,16 @@ from numpy.typing import NDArray
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
-from seatrial.io.tables.formats import choose_part
-from seatrial.io.tables.source import MAX_BYTES, TOO_LARGE, peek
-
-_MAX_HEADER = 100_000_000  # The safetensors format's own limit.
-_TENSOR_TYPES = {
-    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
-    **{"F16": "<f2", "F32": "<f4", "F64": "<f8", "BF16": "<u2", "BOOL": "?"},
-}
+from seatrial.io.containers import (
+    MAX_BYTES,
+    TENSOR_TYPES,
+    damaged,
+    from_bfloat16,
+    is_safetensors,
+    npy_header,
+    tensor_places,
+)
+from seatrial.io.tables.source import TOO_LARGE, choose_part, peek
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +60,12 @@ class StoredArray:
         self.stream.seek(self.offset + first * self.dtype.itemsize)
         cells = np.empty(count, self.dtype)
         if self.stream.readinto(cells.view(np.uint8).data) != cells.nbytes:  # type: ignore[attr-defined]
-            raise _damaged(self.name, "it ends before its last row")
+            raise damaged(self.name, "it ends before its last row")
         return cells
 
     def _as_floats(self, cells: NDArray[Any]) -> FloatArray:
-        if self.bfloat16:  # The upper half of a float32.
-            return np.left_shift(cells, 16, dtype=np.uint32).view(np.float32)
+        if self.bfloat16:
+            return from_bfloat16(cells)
         fits = cells.itemsize <= (4 if cells.dtype.kind == "f" else 2)
         floats: FloatArray = cells.astype(np.float32 if fits else np.float64, copy=False)
         return floats if floats.flags.aligned else floats.copy()
@@ -75,48 +76,31 @@ def find_array(stream: IO[bytes], name: str, chosen: str | None) -> StoredArray 
     head = peek(stream, 9)
     if head.startswith(b"\x93NUMPY"):
         found = _npy(stream, name)
-    elif head[4:] == b"\0\0\0\0{":
+    elif is_safetensors(head):
         found = _tensor(stream, name, chosen)
     else:
         return None
     if found and _is_plain_file(stream):
         end = found.offset + found.rows * found.width * found.dtype.itemsize
         if stream.seek(0, io.SEEK_END) < end:
-            raise _damaged(name, "it ends before its last row")
+            raise damaged(name, "it ends before its last row")
     return found
 
 
 def _npy(stream: IO[bytes], name: str) -> StoredArray | None:
-    npy = np.lib.format
-    try:
-        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, by_column, dtype = header(stream)
-    except Exception as error:  # NumPy's header parser lets tokenizer and syntax errors through.
-        raise _damaged(name, error) from error
+    shape, by_column, dtype = npy_header(stream, name)
     if dtype.kind not in "biuf":
         return None
     return StoredArray(stream, name, stream.tell(), *_rows_and_width(shape, name), dtype, by_column)
 
 
 def _tensor(stream: IO[bytes], name: str, chosen: str | None) -> StoredArray:
-    """The format is a JSON header and raw bytes. Its own library gives neither a mapping nor bfloat16 without torch."""
-    size = int.from_bytes(stream.read(8), "little")
-    require_within(size, _MAX_HEADER, where=name, unit="bytes of header", remedy="Save it again.")
-    try:
-        header = json.loads(stream.read(size))
-        key = choose_part([key for key in header if key != "__metadata__"], chosen, name, "tensor")
-        kind, shape = header[key]["dtype"], tuple(map(int, header[key]["shape"]))
-        start, end = map(int, header[key]["data_offsets"])
-        if kind not in _TENSOR_TYPES:
-            raise InputError(f'{name}: tensor "{key}" has the type {kind}.\nSave it as float32, float16 or bfloat16.')
-        dtype = np.dtype(_TENSOR_TYPES[kind])
-        if start < 0 or end - start != math.prod(shape) * dtype.itemsize:
-            raise ValueError(f'the bytes of "{key}" do not fit its shape')
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        raise _damaged(name, error) from error
-    return StoredArray(stream, name, 8 + size + start, *_rows_and_width(shape, name), dtype, bfloat16=kind == "BF16")
+    places, _ = tensor_places(stream, name)
+    place = places[key := choose_part(list(places), chosen, name, "tensor")]
+    if place.kind not in TENSOR_TYPES:
+        raise InputError(f'{name}: tensor "{key}" has the type {place.kind}.\nSave it as float32, float16 or bfloat16.')
+    rows, width = _rows_and_width(place.shape, name)
+    return StoredArray(stream, name, place.offset, rows, width, TENSOR_TYPES[place.kind], bfloat16=place.kind == "BF16")
 
 
 def _rows_and_width(shape: tuple[int, ...], name: str) -> tuple[int, int]:
@@ -129,7 +113,3 @@ def _rows_and_width(shape: tuple[int, ...], name: str) -> tuple[int, int]:
 
 def _is_plain_file(stream: IO[bytes]) -> bool:
     return isinstance(stream, io.BufferedReader)
-
-
-def _damaged(name: str, cause: object) -> InputError:
-    return InputError(f"{name} is damaged or cut short ({cause}).\nSave it again.")

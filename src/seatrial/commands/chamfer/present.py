@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seatrial.commands.point_sets import plane_of, thinned
+from seatrial.commands.point_sets import plane_of
 from seatrial.core.arrays import FloatArray
 from seatrial.core.estimate import Estimate
-from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.figures import Figure, Guide, Series, thinned
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.data.chamfer import Chamfer, Direction

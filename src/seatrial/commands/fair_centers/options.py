@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from seatrial.commands.options import Positional, TableOptions
 from seatrial.core.errors import clipped
 
-_BOUND = re.compile(r"(?P<group>.+)=\s*(?P<least>\d{0,9})\s*(?:(?P<colon>:)\s*(?P<most>\d{0,9})\s*)?", re.DOTALL)
+_BOUND = re.compile(r"(?P<group>.+)=\s*+(?P<least>\d{0,9})\s*+(?:(?P<colon>:)\s*+(?P<most>\d{0,9})\s*)?", re.DOTALL)
 
 
 class FairCentersOptions(TableOptions):

@@ -1,7 +1,6 @@
 """Reading the files, calling the method, and putting what it found into words."""
 
 import math
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import TYPE_CHECKING, Any
 
 from seatrial.commands.lipschitz.figures import accuracy_figure, growth_figure, norms_figure
@@ -10,7 +9,7 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Metric, Result, Table
-from seatrial.core.wording import number
+from seatrial.core.wording import number, outward
 
 if TYPE_CHECKING:
     from seatrial.models.lipschitz import CertifiedRadii, LipschitzBound, Network
@@ -41,9 +40,7 @@ def run(options: LipschitzOptions) -> Result:
     rows, labels = _read_data(network, options)
     bound = lipschitz_bound(network, rows, refine=options.refine, evaluations=options.evaluations, seed=options.seed)
     metrics, tables, figures = _bounds(bound), {"layers": _layers(bound)}, [growth_figure(bound), norms_figure(bound)]
-    headline = (
-        _headline(network, bound.upper, options) + f" (a real input reaches {_rounded(bound.lower, ROUND_FLOOR)})"
-    )
+    headline = _headline(network, bound.upper, options) + f" (a real input reaches {outward(bound.lower, upper=False)})"
 
     if labels is not None:
         try:
@@ -104,17 +101,12 @@ def _read_data(network: "Network", options: LipschitzOptions) -> tuple[Any, Any]
     return rows, None if options.target is None else table.labels(options.target)
 
 
-def _rounded(value: float, direction: str) -> str:
-    """A bound in a sentence is still a bound."""
-    return number(float(Context(prec=4, rounding=direction).create_decimal(value)))
-
-
 def _headline(network: "Network", upper: float, options: LipschitzOptions) -> str:
     moves = f"logits (before the {network.head}) move" if network.head else "output moves"
     kinds = " and ".join(dict.fromkeys(str(layer.activation or "") for layer in network.layers if layer.activation))
     start = f"Taken as a chain of {kinds or 'linear'} layers, the" if network.assumptions else "The"
     source = "scaled input" if options.after_scaler else "input"
-    return f"{start} network's {moves} at most {_rounded(upper, ROUND_CEILING)} times as far as its {source}"
+    return f"{start} network's {moves} at most {outward(upper, upper=True)} times as far as its {source}"
 
 
 def _bounds(bound: "LipschitzBound") -> dict[str, Metric]:

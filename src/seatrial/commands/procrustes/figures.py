@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from seatrial.commands.point_sets import plane_of
 from seatrial.core.arrays import FloatArray
-from seatrial.core.figures import Figure, Series
+from seatrial.core.figures import Figure, Series, thinned
 from seatrial.data.procrustes import Alignment
 
 _DRAWN = 1000
@@ -15,9 +15,9 @@ _FAR = 3.5
 def figures(x: FloatArray, y: FloatArray, fit: Alignment, x_name: str, y_name: str) -> list[Figure]:
     # Rows are drawn with their partners, or a perfect match would look like two different samples.
     inliers = (fit.matching >= 0) & ~fit.outliers
-    paired = _evenly(np.flatnonzero(inliers), _DRAWN)
+    paired = thinned(np.flatnonzero(inliers), _DRAWN)
     spare = np.flatnonzero(fit.matching < 0), np.flatnonzero(~np.isin(np.arange(len(y)), fit.matching))
-    x_alone, y_alone = (_evenly(rows, min(_DRAWN, len(rows) * len(paired) // min(len(x), len(y)))) for rows in spare)
+    x_alone, y_alone = (thinned(rows, min(_DRAWN, len(rows) * len(paired) // min(len(x), len(y)))) for rows in spare)
     ours, theirs = _without_far(x[np.r_[paired, x_alone]]), _without_far(y[np.r_[fit.matching[paired], y_alone]])
     flatten, (across, up) = plane_of(theirs)
 
@@ -32,10 +32,6 @@ def figures(x: FloatArray, y: FloatArray, fit: Alignment, x_name: str, y_name: s
         clouds("After", fit.transform(ours), "The same rows, with X under the map. A true match covers Y."),
         *_margins(fit, inliers),
     ]
-
-
-def _evenly(rows: NDArray[np.intp], most: int) -> NDArray[np.intp]:
-    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
 
 
 def _without_far(points: FloatArray) -> FloatArray:

@@ -14,6 +14,7 @@ from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
 from seatrial.io.images.decode import HEAD_BYTES, UnreadableError, decode, opener
 from seatrial.io.images.delivery import Delivery
+from seatrial.io.spelling import natural_key
 
 MAX_FILES = 1_000_000
 # Formats that we do not read are here too: such a file is an image that went unjudged, not a stray.
@@ -45,7 +46,7 @@ class ImageFolder:
         if not self.names:
             others = f", only {listing(self.strays, 3)}" if self.strays else ""
             raise InputError(f"{shown(path)}: found no images{others}.\nGive a folder of PNG, JPEG or WebP files.")
-        self.names.sort(key=_natural)
+        self.names.sort(key=lambda name: (natural_key(name), name))
         self.strays.sort()
 
     def __len__(self) -> int:
@@ -82,7 +83,3 @@ def _starts_as_image(path: Path) -> bool:
             return opener(stream.read(HEAD_BYTES)) is not None
     except OSError:
         return False
-
-
-def _natural(name: str) -> tuple[list[str | int], str]:
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -13,7 +13,8 @@ from onnx import helper, inliner, numpy_helper
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
-from seatrial.io.networks.tensors import MAX_BYTES, TOO_LARGE
+from seatrial.io.containers import MAX_BYTES
+from seatrial.io.networks.tensors import TOO_LARGE
 
 Array = NDArray[Any]
 # Before this, Add broadcast by other rules and Dropout was on by default.

@@ -1,6 +1,5 @@
 """Telling a network's format by its content."""
 
-import zipfile
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -11,8 +10,9 @@ from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
 from seatrial.core.network.layers import Network
 from seatrial.core.network.models import from_estimator
+from seatrial.io.containers import MAX_BYTES, is_safetensors, open_archive
 from seatrial.io.estimators import read_estimator
-from seatrial.io.networks.tensors import MAX_BYTES, TOO_LARGE, read_npy, read_npz, read_safetensors
+from seatrial.io.networks.tensors import TOO_LARGE, read_npy, read_npz, read_safetensors
 from seatrial.io.networks.weights import from_tensors
 
 Format = Literal["onnx", "safetensors", "npz", "npy", "estimator"]
@@ -81,7 +81,7 @@ def format_of(path: Path) -> Format:
         raise InputError(f"{name} is a Git LFS pointer, not the file itself.\nRun: git lfs pull")
     if start.startswith(b"\x89HDF"):
         raise InputError(f"{name} is an HDF5 file.\nExport the model to ONNX.")
-    if start[4:9] == b"\0\0\0\0{":
+    if is_safetensors(start):
         return "safetensors"
     if start.startswith(b"\x93NUMPY"):
         return "npy"
@@ -91,11 +91,8 @@ def format_of(path: Path) -> Format:
 
 
 def _archive_format(path: Path) -> Format:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.namelist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
-        raise InputError(f"{shown(path)} is damaged or cut short ({error}).\nSave it again.") from error
+    with open_archive(path, shown(path), TOO_LARGE) as archive:
+        members = archive.namelist()
     if "schema.json" in members:
         return "estimator"
     if any(member.endswith("/data.pkl") for member in members):

@@ -10,6 +10,7 @@ from seatrial.core.network.builder import NetworkBuilder, refusal
 from seatrial.core.network.layers import Network
 from seatrial.core.network.models import activations_after
 from seatrial.io.networks.tensors import Tensors
+from seatrial.io.spelling import natural_key
 
 _BATCH_NORM_EPSILON = 1e-5
 _ROLES = {
@@ -45,7 +46,7 @@ class _Part:
 
     @property
     def numbers(self) -> list[int]:
-        return [int(digits) for digits in re.findall(r"\d+", self.name)]
+        return [int(digits) for digits in re.findall(r"\d{1,18}", self.name)]
 
     @property
     def pattern(self) -> str:
@@ -114,14 +115,14 @@ def _stranger(tensors: Tensors) -> str | None:
 
 def _parts(tensors: Tensors, source: str, transposed: bool) -> list[_Part]:
     parts: dict[str, _Part] = {}
-    for key in sorted(tensors, key=_natural):
+    for key in sorted(tensors, key=natural_key):
         array, where = tensors[key], f'{source}, tensor "{clipped(key)}"'
         if array.ndim > 2:
             raise refusal(where, f"a convolution or other array of shape {array.shape}", _USE_ONNX)
         if found := list(_ROLE.finditer(key))[-1:]:
             role, name = str(found[0].lastgroup), key[: found[0].start()] + key[found[0].end() :]
             name = re.sub(r"([._/])[._/]+", r"\1", name.removesuffix(":0")).strip("._/")
-        elif array.ndim == 1 and re.fullmatch(r"arr_\d+", key) and f"arr_{int(key[4:]) - 1}" in parts:
+        elif array.ndim == 1 and re.fullmatch(r"arr_\d{1,18}", key) and f"arr_{int(key[4:]) - 1}" in parts:
             role, name = "bias", f"arr_{int(key[4:]) - 1}"
         else:
             role, name = "weight", key
@@ -145,10 +146,6 @@ def _require_known(part: _Part, source: str) -> None:
         raise refusal(where, what, f"Remove it if it is no part of the network. Otherwise: {_USE_ONNX}")
 
 
-def _natural(name: str) -> list[str | int]:
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"(\d+)", name))]
-
-
 def _stated_order(parts: list[_Part], order: Sequence[str], source: str) -> list[_Part]:
     named = {part.name: part for part in parts}
     stated = []
@@ -163,7 +160,7 @@ def _stated_order(parts: list[_Part], order: Sequence[str], source: str) -> list
 
 
 def _found_order(parts: list[_Part], source: str) -> list[_Part]:
-    parts = sorted(parts, key=lambda part: _natural(part.name))
+    parts = sorted(parts, key=lambda part: natural_key(part.name))
     if len({part.pattern for part in parts}) == 1:
         return parts
     linear = _linear_order([part for part in parts if not part.is_norm], source)

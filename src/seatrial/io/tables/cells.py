@@ -16,7 +16,7 @@ MISSING = {"na", "n/a", "#n/a", "n.a.", "<na>", "nan", "null", "none", "?", "-",
 
 _TRUTH = {"true": 1.0, "false": 0.0}
 _SAMPLE = 2000
-_UNIT = re.compile(r"^([-+]?)\s*([$€£¥₹])\s*|\s*([$€£¥₹%])$")
+_UNIT = re.compile(r"^([-+]?)\s*([$€£¥₹])\s*|(?<!\s)\s*([$€£¥₹%])$")
 _SPACED_GROUPS = re.compile(r"[-+]?\d{1,3}([ \u00a0\u202f'\u2019]\d{3})+([.,]\d+)?")
 _SHAPES = {
     mark: re.compile(
@@ -43,6 +43,8 @@ def _bare(cell: str) -> tuple[str, str]:
     cell, unit = cell.replace("\u2212", "-"), ""
     if cell.startswith("(") and cell.endswith(")"):
         cell = "-" + cell[1:-1]  # An accountant's negative.
+    elif cell.endswith("-") and re.search(r"[.,]\d+-$", cell):
+        cell = "-" + cell[:-1]  # As ledgers print one. Without decimals, "65-" may be an open range.
     if found := _UNIT.search(cell):
         cell, unit = _UNIT.sub(found[1] or "", cell, count=1), found[2] or found[3]
     return re.sub(r"[^-+\d.,]", "", cell) if _SPACED_GROUPS.fullmatch(cell) else cell, unit

@@ -16,10 +16,11 @@ import pyarrow as pa
 import pyarrow.csv
 
 from seatrial.core.errors import InputError
+from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.io.tables.layout import Layout, Record, find_layout, is_number, is_rule, to_block, without_footer
 from seatrial.io.tables.records import split_records
-from seatrial.io.tables.source import MAX_LINE, Block, Decimal, TableFormat, read_lines
+from seatrial.io.tables.source import MAX_CELLS, MAX_LINE, Block, Decimal, TableFormat, read_lines
 
 # On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
@@ -178,6 +179,9 @@ def _careful_block(
         ran_out.append(True)
 
     width = len(layout.names)
+    if len(content) < width * len(lines):  # Short rows are filled up to the header's width.
+        filled = width * sum(not line.isspace() for line in lines)
+        require_within(filled, MAX_CELLS, where=name, unit="cells", remedy="Remove the header's empty cells.")
     needed = max(place for place, column in enumerate(layout.names) if column or not place) + 1
     rows, starts, blanks, start, end = [], [], [], line, line - 1
     lone: Record | None = None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +13,24 @@ import pyarrow as pa
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
+from seatrial.io.containers import MAX_BYTES, open_archive
 from seatrial.io.tables import formats
 from seatrial.io.tables.delimited import delimited_blocks
-from seatrial.io.tables.source import MAX_BYTES, MAX_CELLS, TOO_LARGE, Block, TableFormat, open_bytes, open_text, peek
+from seatrial.io.tables.json_rows import json_blocks
+from seatrial.io.tables.source import (
+    MAX_CELLS,
+    MAX_MEMORY,
+    TOO_LARGE,
+    Block,
+    TableFormat,
+    occurrences,
+    open_bytes,
+    open_text,
+    peek,
+    size_to_read_whole,
+)
 from seatrial.io.tables.table import DataTable
+from seatrial.io.tables.workbooks import require_small_sheets, workbook_block
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{]|\[[-\d\s.,eE+]+(\]\s*$|\]\s*\n|$))')
 
@@ -23,13 +38,14 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{]|\[[-\d\s.,eE+]+(\]\s*$|\]\s*
 def read_table(path: Path, stated: TableFormat | None = None) -> DataTable:
     """Read a whole table: CSV and its relatives, Parquet, a workbook, JSON Lines, NPY or NPZ, gzipped or not."""
     stated, name = stated or TableFormat(), shown(path)
-    if path.is_file():
-        require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
-    blocks, cells, size = [], 0, 0
+    may_be_too_many = size_to_read_whole(path) > MAX_CELLS
+    blocks, cells, size = list[Block](), 0, 0
     for block in _blocks(path, stated, whole=True):
+        if may_be_too_many and not blocks:
+            require_within(_cells_at_a_glance(path, block), MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
         cells, size = cells + len(block.cells) * block.cells.num_columns, size + block.cells.nbytes
         require_within(cells, MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
-        require_within(size, 2 * MAX_BYTES, where=name, unit="bytes in memory", remedy=TOO_LARGE)
+        require_within(size, MAX_MEMORY, where=name, unit="bytes in memory", remedy=TOO_LARGE)
         blocks.append(block)
     lines = [block.lines for block in blocks if block.lines is not None]
     whole = replace(
@@ -52,6 +68,13 @@ def read_chunks(path: Path, stated: TableFormat | None = None) -> Iterator[DataT
         chunk = DataTable(block, shown(path), stated or TableFormat(), first_row, decimal)
         first_row, decimal = first_row + len(chunk), chunk.decimal
         yield chunk
+
+
+def _cells_at_a_glance(path: Path, first: Block) -> int:
+    """The cells of a text file that goes on as it starts, with a row a line. Of any other, 0."""
+    if first.lines is None or len(first.lines) < 2 or (np.diff(first.lines) != 1).any():
+        return 0
+    return (occurrences(path, b"\n") - int(first.lines[0]) + 1) * int(first.cells.num_columns)
 
 
 def _joined(tables: list[pa.Table], name: str) -> pa.Table:
@@ -78,18 +101,28 @@ def _blocks_by_format(path: Path, stated: TableFormat, whole: bool) -> Iterator[
     with open_bytes(path) as stream:
         magic = peek(stream, 8)
         if magic.startswith(b"\x93NUMPY"):
-            yield formats.array_block(formats.read_array(stream, name), name)
+            yield formats.npy_block(stream, name)
         elif magic.startswith(b"PAR1\x15"):
             # Parquet is read from its end, which gzip cannot seek to.
             seekable = stream if isinstance(stream, io.BufferedReader) else io.BytesIO(stream.read(MAX_BYTES))
             yield from formats.parquet_blocks(seekable, name, whole)
         elif magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            yield from formats.archive_blocks(stream, name, stated)
+            yield _archive_block(stream, name, stated)
         elif magic.startswith(b"\xd0\xcf\x11\xe0"):
-            yield formats.workbook_block(stream, name, stated)
+            yield workbook_block(stream, name, stated)
         else:
             with open_text(stream, name, stated.encoding) as text:
                 start = text.read(4096)
                 text.seek(0)
                 is_json = _JSON_START.match(start) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes[-2:])
-                yield from formats.json_blocks(text, name) if is_json else delimited_blocks(text, name, stated)
+                yield from json_blocks(text, name) if is_json else delimited_blocks(text, name, stated)
+
+
+def _archive_block(stream: IO[bytes], name: str, stated: TableFormat) -> Block:
+    """NPZ files and most workbooks are zip archives."""
+    with open_archive(stream, name, TOO_LARGE) as archive:
+        if (members := archive.namelist()) and all(member.endswith(".npy") for member in members):
+            return formats.npz_block(archive, name, stated)
+        require_small_sheets(archive, name)
+    stream.seek(0)
+    return workbook_block(stream, name, stated)

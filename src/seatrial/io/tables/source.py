@@ -14,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from seatrial.core.errors import InputError, warn
+from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
+from seatrial.io.containers import MAX_BYTES
 
-MAX_BYTES = 2 << 30
+MAX_MEMORY = 2 * MAX_BYTES
 MAX_CELLS = 250_000_000
 MAX_COLUMNS = 100_000
 MAX_LINE = 16 << 20
@@ -57,6 +58,20 @@ class Block:
     """The skipped lines that had nothing at all."""
 
 
+def choose_part(names: list[str], stated: str | None, where: str, noun: str) -> str:
+    """The sheet or array that the user named, or the only one."""
+    if stated is not None:
+        matches = [name for name in names if name == stated] or [n for n in names if n.casefold() == stated.casefold()]
+        if not matches:
+            raise InputError(f'{where} has no {noun} "{stated}".\n{suggestion(stated, names)}')
+        return matches[0]
+    if not names:
+        raise InputError(f"{where} is empty.\nGive a file with at least one row.")
+    if len(names) > 1:
+        raise InputError(f"{where} holds several {noun}s: {listing(names)}.\nChoose one with --sheet.")
+    return names[0]
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """A seekable stream of the file's content, unpacked if it is gzip."""
@@ -77,6 +92,25 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{shown(path)} is damaged or cut short ({error}).\nCopy or compress it again.") from error
     except PermissionError as error:
         raise InputError(f"{shown(path)}: {error.strerror}.\nGive a file that can be read.") from error
+
+
+def size_to_read_whole(path: Path) -> int:
+    """The bytes of a file's content, which are at most `MAX_BYTES`. Unpacking is quick beside parsing."""
+    if not path.is_file():
+        return 0  # A pipe is held to the limit as it is read.
+    name, size = shown(path), path.stat().st_size
+    require_within(size, MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
+    with open_bytes(path) as stream:
+        if isinstance(stream, gzip.GzipFile):
+            while stream.read(BLOCK_CHARACTERS):
+                require_within(size := stream.tell(), MAX_BYTES, where=name, unit="unpacked bytes", remedy=TOO_LARGE)
+    return size
+
+
+def occurrences(path: Path, mark: bytes) -> int:
+    """At least how often a mark stands in a file's content. One that straddles two blocks is missed."""
+    with open_bytes(path) as stream:
+        return sum(block.count(mark) for block in iter(lambda: stream.read(BLOCK_CHARACTERS), b""))
 
 
 def peek(stream: IO[bytes], size: int) -> bytes:
@@ -116,7 +150,7 @@ def open_text(stream: IO[bytes], name: str, encoding: str | None = None) -> Iter
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         text = io.TextIOWrapper(stream, encoding=codec, errors=errors)
-    except LookupError as error:
+    except (LookupError, ValueError) as error:
         raise InputError(f'unknown encoding "{encoding}".\nGive one such as utf-8, utf-16 or cp1251.') from error
     try:
         yield text

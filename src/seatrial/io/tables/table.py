@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
+from seatrial.io.spelling import folded
 from seatrial.io.tables.cells import Parsed, decimal_evidence, parse_numbers, sample_of
 from seatrial.io.tables.layout import SPACE
 from seatrial.io.tables.source import Block, Decimal, TableFormat
@@ -21,10 +22,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ROW_LABELS = re.compile(r"(Unnamed: 0(\.\d+)?)?")
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 class DataTable:
@@ -63,10 +60,17 @@ class DataTable:
         """The file's spelling of a column's name, whatever its letter case and spacing, if it has that column."""
         if column in self._cells:
             return column
-        matches = [known for known in self._cells if _folded(known) == _folded(column)]
+        matches = self._spellings.get(folded(column), [])
         if len(matches) > 1:
             raise InputError(f'{self.name}: "{column}" could be any of {listing(matches)}.\nSpell it exactly.')
         return matches[0] if matches else None
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for column in self._cells:
+            spellings.setdefault(folded(column), []).append(column)
+        return spellings
 
     def find(self, column: str) -> str:
         """As `lookup`, but a missing column is an error that names the nearest one."""

@@ -1,0 +1,5 @@
+"""Figures and per-item scores from other tools."""
+
+from seatrial.io.scores.read import read_scores
+
+__all__ = ["read_scores"]
