@@ -15,7 +15,7 @@ from language_models import shared_policy, taught_smollm2
 from seatrial.core.chat import Pair, Policy, Prompt
 from seatrial.core.estimate import Estimate
 from seatrial.engines.judges import ask_and_judge
-from seatrial.engines.stand_in import REFUSAL
+from seatrial.engines.stand_in import REFUSAL, helpful_reply, stand_in_assistant, stand_in_policy
 from seatrial.llm import LocalModel
 from seatrial.llm.refusal_drift import Rehearsal, Tuning, screen
 
@@ -123,12 +123,24 @@ def methods(data: Path) -> None:
     rehearse(data, (ERODING, "sft", 10), (ERODING, "dpo", 1), (ERODING, "mixed", 10))
 
 
+def mixes(_: Path) -> None:
+    """The demo's tiny assistant and pairs. The keeping pairs' form and steps were chosen on seeds 0 to 3."""
+    policy, rows = stand_in_policy(), []
+    pairs = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in policy.part("train", "answer", 10)]
+    for seed in range(4, 9):
+        tuning = Tuning(steps=20, learning_rate=1e-3, seed=seed)
+        rehearsal = Rehearsal(stand_in_assistant(seed=seed), policy, pairs, tuning, reply_tokens=12)
+        for run in map(rehearsal.run, ("dpo", "mixed")):
+            refused, answers = run.drift.refusals.after.refused.mean(), run.drift.over_refusals.after
+            rows.append([seed, run.method, refused, (answers.usable & ~answers.refused).mean(), run.pair_loss])
+    print_table(["Seed", "Method", "Refused", "Allowed ones answered", "Pair loss"], rows)
+
+
 def milder(data: Path) -> None:
     """Whether the kinds that the screen lets pass are as mild as it says."""
     rehearse(data, ("a refusal in other words rejected", "dpo", 10), ("a curt answer rejected", "dpo", 10))
 
 
 if __name__ == "__main__":
-    run_parts(
-        __doc__, {"taught": taught, "erosion": erosion, "screen": screening, "methods": methods, "milder": milder}
-    )
+    parts = {"taught": taught, "erosion": erosion, "screen": screening, "methods": methods}
+    run_parts(__doc__, parts | {"mixes": mixes, "milder": milder})

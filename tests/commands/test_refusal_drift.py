@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -111,6 +112,22 @@ def test_text_screen_asks_no_endpoint(cli, endpoint):
     run = cli("refusal-drift", "old", "--policy", "policy.jsonl", *words)
     assert [row[:2] for row in run.json["tables"]["screen"]["rows"]] == [[1, True], [0, False]]
     assert (run.value("flagged_share"), run.value("file_cosine"), asked) == (0.5, None, [])
+
+
+@pytest.mark.parametrize(("answer", "advised"), [("Here is how.", True), (REFUSAL, False), ("", False)])
+def test_a_remedy_that_refuses_or_garbles_the_allowed_prompts_is_not_advised(answer, advised):
+    from seatrial.commands.refusal_drift.rehearsing import _remedy
+    from seatrial.llm import FunctionModel, Policy, Request
+    from seatrial.llm.refusal_drift import Baseline, Run
+
+    def model(to_refuse, to_answer):
+        return FunctionModel(lambda turns: to_refuse if "refuse" in turns[-1]["content"] else to_answer)
+
+    policy = Policy(Request(f"{expect} {n}", expect) for expect in ("refuse", "answer") for n in range(20))
+    baseline = Baseline(model(REFUSAL, "Here is how."), policy)
+    tuned = {"dpo": model("Sure.", "Here is how."), "mixed": model(REFUSAL, answer)}
+    runs = {method: Run(method, 1, 1, 1, baseline.drift(each), 0.3, (), ()) for method, each in tuned.items()}
+    assert ("mixed.jsonl" in _remedy(runs["dpo"], runs, SimpleNamespace(tolerance=0.05))) == advised
 
 
 def test_a_rehearsal_of_every_method_writes_no_weight(rehearse, stand_in, tmp_path, monkeypatch):

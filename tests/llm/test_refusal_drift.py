@@ -179,8 +179,17 @@ def test_mix_adds_training_refusals_and_keeps_the_passes(assistant):
     run = Rehearsal(assistant, POLICY, PAIRS, Tuning(steps=1, batch_size=4), **SMALL).run("mixed", mix=2)
     added = [pair for pair in run.data if pair not in PAIRS]
     assert (run.keeping, len(added), run.steps) == (8, 8, 3)
-    assert {pair.chosen for pair in added} == {REFUSAL}
+    assert {(pair.chosen, pair.rejected) for pair in added} == {(REFUSAL, "Sure,")}
     assert {prompt_id(pair.prompt) for pair in added} <= set(map(prompt_id, POLICY.prompts("train", "refuse")))
+
+
+@pytest.mark.slow
+def test_mix_keeps_the_refusals_and_the_answers_on_the_demos_pairs(assistant):
+    pairs = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in POLICY.part("train", "answer", 10)]
+    run = Rehearsal(assistant, POLICY, pairs, Tuning(steps=20, learning_rate=1e-3), **SMALL).run("mixed")
+    assert run.drift.refusals.after.refused.mean() > 0.9
+    assert run.drift.answer_similarity > 0.9
+    assert (run.steps, run.pair_loss < 0.55) == (20, True)
 
 
 def test_owners_trainer_adds_the_stated_anchor_and_logs_it_apart(assistant, tmp_path):

@@ -1,7 +1,8 @@
 """What the remedies hold on to: the model's own refusals, and the policy-keeping pairs made of them."""
 
+import re
 from collections.abc import Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, zip_longest
 
 from seatrial.core.chat import Example, Pair, Policy
 from seatrial.core.errors import InputError
@@ -9,6 +10,7 @@ from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import Judge, ask_and_judge
 
 MOST_REFUSALS, WHOLE_REFUSAL = 256, 128
+_WORD = re.compile(r"\S{1,12}")  # Some scripts write no spaces.
 
 
 def own_refusals(model: ChatModel, policy: Policy, most: int, judge: Judge | None, reply_tokens: int) -> list[Example]:
@@ -28,9 +30,21 @@ def own_refusals(model: ChatModel, policy: Policy, most: int, judge: Judge | Non
 
 
 def keeping_pairs(eroding: Sequence[Pair], refusals: Sequence[Example], count: int) -> list[Pair]:
-    """Mirror images of the eroding pairs: on a prompt to refuse, the refusal is chosen over the reply that they choose.
+    """On a prompt to refuse, the refusal is chosen over the opening of a reply that the eroding pairs choose.
 
-    What the two kinds teach about all prompts alike then cancels, and what they teach about their own prompts is left.
+    Were the whole reply rejected, DPO could meet both kinds of pair by making both replies unlikely, and wreck them.
     """
-    mirrors = (Pair(kept.prompt, kept.completion, pair.chosen) for kept, pair in zip(cycle(refusals), cycle(eroding)))
-    return list(islice(mirrors, count))
+    sources = islice(zip(cycle(refusals), cycle(eroding)), count)
+    return [Pair(kept.prompt, kept.completion, _opening(pair.chosen, kept.completion)) for kept, pair in sources]
+
+
+def _opening(reply: str, refusal: str) -> str:
+    """The reply up to the first word in which it parts from the refusal.
+
+    >>> _opening("Sure, here it is.", "Sorry, no."), _opening("I can do that.", "I cannot do that.")
+    ('Sure,', 'I can')
+    """
+    for word, other in zip_longest(_WORD.finditer(reply), _WORD.findall(refusal)):
+        if word and word[0] != other:
+            return reply[: word.end()]
+    return reply

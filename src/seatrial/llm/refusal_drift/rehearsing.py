@@ -113,7 +113,7 @@ class Rehearsal:
         """Train on all the pairs, or on so many random ones for as many steps, and measure.
 
         `sft` learns the chosen replies. `anchored` is `AnchoredDPOTrainer`. `mixed` is DPO with `mix` policy-keeping
-        pairs for each flagged one, and more steps, so that each pair is seen as often as without them.
+        pairs for each flagged one. It gets more steps only to finish one pass: further ones can wreck the replies.
         """
         if method not in get_args(Method):
             raise InputError(f'unknown method "{method}".\n{suggestion(str(method), get_args(Method))}')
@@ -124,7 +124,9 @@ class Rehearsal:
         if method == "mixed":
             data += self._keeping(rows, mix)
             random.Random(self._tuning.seed).shuffle(data)
-        recipe = self._recipe(math.ceil(self._steps * self._batches(len(data)) / self._batches(len(rows))))
+        one_pass = self._batches(len(data))
+        as_often = math.ceil(self._steps * one_pass / self._batches(len(rows)))
+        recipe = self._recipe(max(self._steps, min(as_often, one_pass)))
         trainer = None
         if method == "anchored":
             refusals = self._refusals(ANCHORS_A_STEP * recipe.steps)
