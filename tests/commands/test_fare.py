@@ -92,6 +92,7 @@ def test_a_stream_goes_on_in_one_folder_and_keeps_its_alarm(cli, detector, serve
     third = cli("fare", "verify", detector, served, "--resume", "watch", "--json")
     assert third.value("p_value") == second.value("p_value") < 0.01
     assert "before these images" in third.json["headline"]
+    assert ["No image is new" in str(run.json["warnings"]) for run in (second, third)] == [False, True]
 
 
 def test_thumbnails_can_be_left_out(cli, detector, served):

@@ -37,6 +37,8 @@ def run(options: VerifyOptions) -> Result:
     doubt = _why_undefined(audit, tally)
     if not doubt and audit.alarm_after is None and len(audit.history.scores) < _SHORT_STREAM:
         warn(f"A stream of {count(len(audit.history.scores), 'image')} is too short for `p_value` to show most swaps.")
+    if not doubt and not len(audit.order):
+        warn("No image is new to this stream, so the figures are those of the last look.")
     headline, remedy = _finding(detector, audit, changed, doubt)
     return Result(
         headline=headline,
