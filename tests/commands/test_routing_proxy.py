@@ -138,6 +138,15 @@ def test_the_official_client_is_routed_by_budget_and_gets_a_stream_as_it_comes(s
     assert [chunk.choices[0].delta.content for chunk in stream] == ["two"]
 
 
+def test_a_setting_that_one_model_does_not_take_goes_to_the_next(serve):
+    served, (first, second, *_) = serve(), serve.ranking
+    serve.models.moods[first] = mood = (400, '{"error": {"param": "temperature", "code": "unsupported_value"}}')
+    assert served.chat.create(**ASK, temperature=0).model == second
+    serve.models.moods = dict.fromkeys(serve.ranking, mood)
+    with pytest.raises(openai.BadRequestError, match="does not take one of the settings"):
+        served.chat.create(**ASK, temperature=0)
+
+
 def test_a_failing_model_gives_way_and_then_goes_last_but_the_callers_mistake_comes_back(serve):
     served, (first, second, *_) = serve(), serve.ranking
     for mood in [(400, "maximum context length is 8"), (500, ""), (200, "<html>"), (429, "")]:

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from seatrial.commands.routing.options import ServeOptions
-from seatrial.commands.routing.proxy.forwarding import Answer, Forwarder, ModelFailure
+from seatrial.commands.routing.proxy.forwarding import NOT_TAKEN, Answer, Forwarder, ModelFailure
 from seatrial.commands.routing.proxy.payloads import Query, Refusal, read_query
 from seatrial.commands.routing.proxy.routes import Routes, read_routes, secret, stamp
 from seatrial.core.errors import InputError
@@ -208,6 +208,8 @@ async def _while_wanted(request: Request, asking: Awaitable[Answer]) -> Answer:
 def _no_answer(failures: dict[str, ModelFailure]) -> Refusal:
     reasons = "; ".join(f"{name}: {failure}" for name, failure in failures.items())
     if not any(failure.lasting for failure in failures.values()):
+        if any(str(failure) == NOT_TAKEN for failure in failures.values()):
+            return Refusal(400, "unsupported_parameter", f"No model tried takes this request ({reasons}).")
         return Refusal(400, "context_length_exceeded", f"The request is too long for every model tried ({reasons}).")
     if all(failure.status == 429 for failure in failures.values()):
         return Refusal(429, "rate_limit_exceeded", f"Every model tried is at its rate limit ({reasons}).")

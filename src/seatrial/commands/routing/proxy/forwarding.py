@@ -14,6 +14,9 @@ from seatrial.commands.routing.proxy.routes import Upstream
 
 _CALLERS_MISTAKES = (400, 422)
 _TOO_LONG = re.compile(rb"context.(length|window|size)|too (long|many tokens)", re.IGNORECASE)
+_UNSUPPORTED = re.compile(rb'"code":\s*"unsupported_(parameter|value)"')
+"""OpenAI's reasoning models take no temperature, for one, and the caller cannot know which model will answer."""
+NOT_TAKEN = "it does not take one of the settings"
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _FIRST_DATA = re.compile(rb"^data:(.*)$", re.MULTILINE)
 _MOST_IDLE = 256
@@ -55,6 +58,8 @@ class Forwarder:
             content = await response.aread()
         except httpx.HTTPError as error:
             raise ModelFailure(_reason(error)) from error
+        if status in _CALLERS_MISTAKES and _UNSUPPORTED.search(content):
+            raise ModelFailure(NOT_TAKEN, status=status, lasting=False)
         if status in _CALLERS_MISTAKES and not _TOO_LONG.search(content):
             return Answer(status, kind, content)
         if status != 200:
