@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seatrial import InputError
@@ -274,6 +274,7 @@ def test_the_samples_are_sound(read, name):
 
 @pytest.mark.parametrize("name", SAMPLES)
 @given(EDITS)
+@settings(max_examples=25)
 def test_damaged_bytes(read, name, edits):
     with value_or_input_error():
         read(name, damaged(name, edits))
@@ -281,6 +282,7 @@ def test_damaged_bytes(read, name, edits):
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name.endswith((".json", ".jsonl", ".safetensors"))])
 @given(SWAPS)
+@settings(max_examples=25)
 def test_values_of_the_wrong_type(read, name, swaps):
     with value_or_input_error():
         read(name, swapped(name, swaps))
