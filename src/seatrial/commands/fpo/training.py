@@ -114,7 +114,7 @@ def _result(runs: dict[Arm, list[Audit]], held_out: list[Prompt], options: FpoOp
     for arm, each in courses.items():
         if arm != "standard":
             metrics[f"{arm.replace('-', '_')}_true_reward"] = each.mean_metric(each.last(each.true), "higher")
-    if audits[-1].distinct_bigrams < audits[0].distinct_bigrams / 2:
+    if audits[-1].distinct_bigrams < audits[0].distinct_bigrams * 2 / 3:
         warn("The trained model repeats itself far more than at the start. Read its answers: the oracle may be fooled.")
     if len(held_out) < 30:
         warn(f"Only {len(held_out)} prompts are audited, which can hide a collapse. Give more with --held-out.")
