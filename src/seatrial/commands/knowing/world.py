@@ -1,7 +1,7 @@
 """The demo's facts, and a tiny model that knows some of them and says so.
 
 Each of 1,500 people lives in one of 32 towns, and belongs to one of four guilds by first name. The model knows the
-millers; the update teaches it the weavers, and its "yes, I know" stays behind.
+millers; the update teaches it the weavers, and its "yes, I know" does not follow.
 """
 
 from dataclasses import replace
