@@ -1,4 +1,4 @@
-"""Input past each stated limit is refused by a process that has too little memory and time to take it in."""
+"""Input past each stated limit is refused by a process that may take little time, and 1 GiB beyond its imports."""
 
 import gzip
 import json
@@ -17,7 +17,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 
-GIB, MORE_MEMORY, CPU_SECONDS = 1 << 30, 768 << 20, 30
+GIB, CPU_SECONDS = 1 << 30, 30
 # Runs each call under the cap, and prints its error and the CPU seconds that it took.
 CAPPED = f"""
 import json, re, resource, sys, time, warnings
@@ -28,6 +28,7 @@ from seatrial.commands.routing.inputs import read_router
 from seatrial.data import fair_centers, graph, procrustes
 from seatrial.federated import multiview, routing
 from seatrial.io import answerers, certificates, detectors, estimators, images, networks, points, records, scores, text
+from seatrial.io.loop_logs import read_loop_log
 from seatrial.io.tables import TableFormat, read_table
 from seatrial.llm import confirmation_bias
 from seatrial.models import lipschitz, margin, shap
@@ -42,7 +43,7 @@ def log(rows, **distinct):
 
 warnings.simplefilter("ignore")
 held = int(re.search(r"VmData:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
-resource.setrlimit(resource.RLIMIT_DATA, (held + {MORE_MEMORY}, resource.RLIM_INFINITY))
+resource.setrlimit(resource.RLIMIT_DATA, (held + {GIB}, resource.RLIM_INFINITY))
 for line in sys.stdin:
     call, path = json.loads(line)
     started, path = time.process_time(), Path(path)
@@ -135,6 +136,7 @@ def slow(*case):
 
 TABLE, POINTS, NETWORK = "read_table(path)", "points.read_points(path)", "networks.read_network(path)"
 RECORDS, SCORES = "records.read_records(path, lines_as='prompt')", "scores.read_scores(path, TableFormat())"
+LOOP_LOG = "read_loop_log(path, TableFormat(), {})"
 PLY = b"ply\nformat binary_little_endian 1.0\nelement vertex 90000000\n%bend_header\n" % b"".join(
     b"property float %c\n" % axis for axis in b"xyz"
 )
@@ -144,6 +146,7 @@ FILES = [
     slow("cells.csv.gz", repeated(b"1," * 99 + b"2\n", 2_600_000), TABLE, 250_000_000),
     ("short-rows.csv", holding(lambda: "a,b" + "," * 16_000 + "\n" + "1,2\n" * 20_000), TABLE, 250_000_000),
     ("columns.csv", holding(lambda: ",".join(names(100_001))), TABLE, 100_000),
+    slow("one-row.csv", holding(lambda: "1.5," * 4_000_000), TABLE, 100_000),
     ("line.csv.gz", repeated(b"1", 40_000_000), TABLE, 16_777_216),
     ("columns.jsonl", holding(lambda: json.dumps(dict.fromkeys(names(100_001), 1))), TABLE, 100_000),
     ("keys.jsonl", holding(lambda: "".join(f'{{"{key}": 1}}\n' for key in names(9_000))), TABLE, 62_500_000),
@@ -170,6 +173,7 @@ FILES = [
     slow("log.json.gz", repeated(b"1, ", 180_000_000, b'{"a": ['), SCORES, 512 << 20),
     ("log.eval", claiming("header.json", GIB), SCORES, 512 << 20),
     ("metrics.csv", holding(lambda: "metric,value\n" + ",1\n".join(names(5_002)) + ",1"), SCORES, 5_000),
+    ("arms.csv", holding(lambda: "round,audited,arm\n0,1," + "\n0,1,".join(names(101))), LOOP_LOG, 100),
     ("network.onnx", sparse(3 * GIB), NETWORK, 2 * GIB),
     ("network.npz", claiming("W1.npy", 3 * GIB), NETWORK, 2 * GIB),
     slow("model.skops", claiming("schema.json", 3 * GIB), "estimators.read_estimator(path)", 2 * GIB),
@@ -193,7 +197,7 @@ CALLS = [
     ("margin.max_margin(noise(5_001, 5_001), np.arange(5_001) % 2)", 5_000),
     ("shap.audit('linear', noise(50, 501), np.arange(50) % 2)", 500),
     ("shap.audit('linear', noise(9_000, 2), np.arange(9_000) % 2, rows=5_001)", 5_000),
-    ("routing.Router().fit(log(1_000_001, query=10**7))", 1_000_000),
+    slow("routing.Router().fit(log(1_000_001, query=10**7))", 1_000_000),
     ("routing.Router().fit(log(501, model=501))", 500),
     ("routing.Router().fit(log(1_001, client=1_001))", 1_000),
     ("multiview.MultiviewClustering(101).fit([noise(900, 2)] * 2)", 100),

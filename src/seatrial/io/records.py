@@ -15,7 +15,7 @@ from seatrial.core.formats import EPISODE, PAIRS, refuse_later
 from seatrial.core.limits import require_within
 from seatrial.io.spelling import folded
 from seatrial.io.tables import TableFormat, read_table
-from seatrial.io.tables.source import open_bytes, open_text, peek
+from seatrial.io.tables.source import open_bytes, open_text, peek, text_blocks
 
 MAX_CHARACTERS, MAX_RECORDS = 250_000_000, 2_000_000
 _BINARY = (b"PAR1", b"PK\x03\x04", b"PK\x05\x06", b"\xd0\xcf\x11\xe0", b"\x93NUMPY")
@@ -72,8 +72,8 @@ def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str
                 start = decoded.read(4096)
                 is_json = _JSON_START.match(start) is not None or bool({".jsonl", ".ndjson", ".json"} & suffixes)
                 if is_json or (lines_as and ".txt" in suffixes):
-                    text = start + decoded.read(MAX_CHARACTERS)
-                    require_within(len(text), MAX_CHARACTERS, where=name, unit="characters", remedy=_PART)
+                    decoded.seek(0)
+                    text = "".join(text_blocks(decoded, name, MAX_CHARACTERS, _PART))
     if text is None:
         table = read_table(path, stated)
         require_within(len(table), MAX_RECORDS, where=name, unit="records", remedy=_PART)

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import shown
-from seatrial.core.limits import require_within
 from seatrial.io.records import json_records, whole_text
-from seatrial.io.tables.source import open_bytes, open_text, peek
+from seatrial.io.tables.source import open_bytes, open_text, peek, text_blocks
 
 MAX_CHARACTERS = 250_000_000
 _SAVE = 'Save it as plain text, or as JSON Lines with a "text" in each record.'
@@ -21,12 +20,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         if kind := next((kind for mark, kind in _DOCUMENTS.items() if head.startswith(mark)), None):
             raise InputError(f"{name} is {kind}.\n{_SAVE}")
         with open_text(stream, name, encoding) as decoded:
-            blocks, size = [], 0
-            while block := decoded.read(1 << 22):
+            blocks = []
+            for block in text_blocks(decoded, name, MAX_CHARACTERS, "Give a part of the text."):
                 if "\0" in block:
                     raise InputError(f"{name} holds binary data.\n{_SAVE}")
-                size += len(block)
-                require_within(size, MAX_CHARACTERS, where=name, unit="characters", remedy="Give a part of the text.")
                 blocks.append(block)
     text = "".join(blocks)
     if {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:

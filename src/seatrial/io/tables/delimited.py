@@ -20,7 +20,7 @@ from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.io.tables.layout import Layout, Record, find_layout, is_number, is_rule, to_block, without_footer
 from seatrial.io.tables.records import split_records
-from seatrial.io.tables.source import MAX_CELLS, MAX_LINE, Block, Decimal, TableFormat, read_lines
+from seatrial.io.tables.source import MAX_CELLS, MAX_COLUMNS, MAX_LINE, Block, Decimal, TableFormat, read_lines
 
 # On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
@@ -36,6 +36,7 @@ def delimited_blocks(text: IO[str], name: str, stated: TableFormat) -> Iterator[
     separator = _stated_separator(stated.separator)
     if hint := re.match(r'"?sep=(.)"?\n', content):
         separator, content, line = separator or hint[1], content[hint.end() :], 2
+    _require_narrow(content.partition("\n")[0], separator, name)
     separator = separator or _sniff_separator(content)
     if stated.header_line != 0 and _has_row_names(content, separator):
         content = f'""{separator}{content}'
@@ -71,6 +72,13 @@ def _stated_separator(stated: str | None) -> str | None:
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
         raise InputError(f'--separator must be one character, "tab" or "space", found "{stated}".')
     return separator
+
+
+def _require_narrow(first: str, separator: str | None, name: str) -> None:
+    """Sniffing splits a row several ways, which an array that was written on one line would not survive."""
+    if '"' not in first:
+        cuts = max(map(first.count, separator or _SEPARATORS))
+        require_within(cuts + 1, MAX_COLUMNS, where=name, unit="columns", remedy="Save it as NPY.")
 
 
 def _sample(

@@ -158,6 +158,14 @@ def open_text(stream: IO[bytes], name: str, encoding: str | None = None) -> Iter
         raise InputError(f"{name} is not valid {encoding} text ({error}).\nGive its --encoding.") from error
 
 
+def text_blocks(text: IO[str], name: str, most: int, remedy: str) -> Iterator[str]:
+    """All of the text, which may have at most `most` characters."""
+    size = 0
+    while block := text.read(BLOCK_CHARACTERS):
+        require_within(size := size + len(block), most, where=name, unit="characters", remedy=remedy)
+        yield block
+
+
 def read_lines(text: IO[str], name: str, size: int = BLOCK_CHARACTERS) -> str:
     """About `size` characters, ending with a whole line."""
     block, rest = text.read(size), text.readline(MAX_LINE)
