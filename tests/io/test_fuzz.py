@@ -307,8 +307,12 @@ def test_every_value_of_a_document_as_each_other_kind(read, name):
         ("table.parquet", b"source", b"sourc\xff"),
         ("binary.ply", b"camera 1\n", b"camera 999999999999999\n" + DOUBLES),
         ("binary.ply", b"vertex 3\n", b"vertex 999999999\n" + DOUBLES),
+        ("suite.toml", b"k = 3", b"k = " + b"3" * 5_000),
+        ("suite.toml", b"<= 2.5", b"<= " + b"2" * 200_000 + b"x"),
+        ("suite.toml", b'"5%"', b'"5' + b" " * 200_000 + b'x"'),
+        ("suite.toml", b"require = { ", b"require = { " + b"a." * 2_000),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_long_runs_and_false_promises(read, name, sound, unsound):
     assert sound in content_of(name)

@@ -4,7 +4,6 @@ import json
 import signal
 import sys
 import tempfile
-import tomllib
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from importlib.resources import files
@@ -112,10 +111,9 @@ def _assignment(text: str) -> tuple[str, Any]:
         raise InputError(f'--set: expected KEY=VALUE, found "{text}".\nFor example: --set model=models/candidate')
     # Scalars stay text, for the option's own type to read: a revision such as 1.10 must not become 1.1.
     if value.startswith(("[", "{")):
-        try:
-            return key.strip(), tomllib.loads(f"value = {value}")["value"]
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f'--set {key}: {error}.\nWrite a list as in TOML: ["a", "b"]') from error
+        from seatrial.io.toml_files import parse_toml
+
+        return key.strip(), parse_toml(f"value = {value}", f"--set {key}", 'Write a list as ["a", "b"].')["value"]
     return key.strip(), value
 
 

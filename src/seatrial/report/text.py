@@ -2,13 +2,12 @@
 
 import math
 import re
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 from seatrial.core.exits import INTERRUPTED
 from seatrial.core.result import Metric
 from seatrial.core.verdict import Change, CheckOutcome, Status, SuiteOutcome
-from seatrial.core.wording import count, number
+from seatrial.core.wording import count, number, outward
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]")
 SYMBOLS: dict[Status, str] = {
@@ -86,8 +85,7 @@ def _rounded(metric: Metric, figure: float) -> str:
     """A certified end is rounded outward, so that it is still a bound as printed."""
     digits = _digits(metric)
     if metric.interval == "certified" and metric.low != metric.high and figure in (metric.low, metric.high):
-        outward = Context(digits, ROUND_CEILING if figure == metric.high else ROUND_FLOOR)
-        figure = float(outward.create_decimal(repr(figure)))
+        return outward(figure, upper=figure == metric.high, digits=digits)
     return number(figure, digits)
 
 

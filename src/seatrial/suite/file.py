@@ -1,7 +1,6 @@
 """Reading a suite file. Every mistake in it is found before anything runs."""
 
 import re
-import tomllib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,12 @@ from pydantic import Field
 from seatrial.commands import registry
 from seatrial.commands.options import Arguments, validated
 from seatrial.core.errors import InputError, suggestion
-from seatrial.core.files import require_exists, shown
-from seatrial.core.limits import require_within
+from seatrial.core.files import shown
 from seatrial.core.wording import count
+from seatrial.io.toml_files import read_toml
 from seatrial.suite.checks import Check, CheckKeys, Mistakes, Setting, add_options, add_thresholds, option_fields
 
 VERSION = 1
-MAX_BYTES = 1 << 20
 _SAFE_TO_IGNORE = ("seed", "jobs")
 
 
@@ -117,18 +115,7 @@ def _read_toml(path: Path) -> SuiteKeys:
     name = shown(path)
     if path.name == "seatrial.toml" and not path.exists():
         raise InputError(f"{name}: no such file.\nGive a suite file, or write one with `seatrial init`.")
-    require_exists(path)
-    require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy="Is this the suite file?")
-    try:
-        content = path.read_bytes()
-        document = tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}.\nGive a suite file.") from error
-    except UnicodeError as error:
-        raise InputError(f"{name} is not UTF-8 text ({error}).\nSave it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        advice = "Text needs straight quotes, and a Windows path single quotes or forward slashes."
-        raise InputError(f"{name} is not valid TOML: {error}.\n{advice}") from error
+    document = read_toml(path, "a suite file")
     if isinstance(version := document.get("version"), int) and version > VERSION:
         raise InputError(
             f"{name} is a suite of version {version}, and this release reads {VERSION}.\nUpgrade seatrial."

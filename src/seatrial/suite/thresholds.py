@@ -10,7 +10,7 @@ from typing import Literal
 from seatrial.core.errors import InputError, suggestion
 
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt, "==": operator.eq}
-_AMOUNT = r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(%?)"
+_AMOUNT = r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*+(%?)"
 _RULE = re.compile(rf"\s*(>=|<=|==|>|<)\s*{_AMOUNT}\s*")
 
 
@@ -57,7 +57,7 @@ def parse_requirements(texts: Iterable[str]) -> list[Threshold]:
     """Thresholds as the command line gives them: "accuracy >= 0.9"."""
     thresholds = []
     for text in texts:
-        found = re.fullmatch(r"(.+?)([<>=≥≤][^a-df-zA-DF-Z]*)", text)
+        found = re.fullmatch(r"(.+?)([<>=≥≤][^a-df-zA-DF-Z]{0,200})", text)
         if found is None:
             raise InputError(
                 f'--require: expected "METRIC >= NUMBER", found "{text}".\nQuote it, or the shell takes the sign.'

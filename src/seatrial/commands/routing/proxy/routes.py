@@ -1,7 +1,6 @@
 """What the proxy routes by: the router, and where each of its models is. Both come from files that may change."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown
 from seatrial.federated.routing import Router
 from seatrial.federated.routing.policy import step_for
+from seatrial.io.toml_files import read_toml
 
 
 class _Entry(Arguments):
@@ -85,10 +85,7 @@ def secret(variable: str | None, default: str | None = None) -> str | None:
 
 
 def _entries(path: Path) -> dict[str, _Entry]:
-    try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{shown(path)} cannot be read as TOML ({error}).") from error
+    content = read_toml(path, "a file of models")
     if (version := content.pop("version", 1)) != 1:
         raise InputError(
             f"{shown(path)} has version {clipped(repr(version))}, and this release reads 1.\nUpgrade seatrial."

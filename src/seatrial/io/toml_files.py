@@ -1,0 +1,37 @@
+"""TOML that a person wrote: a suite, the proxy's models, or a value on the command line."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from seatrial.core.errors import InputError
+from seatrial.core.files import require_exists, shown
+from seatrial.core.limits import require_within
+
+MAX_BYTES = 1 << 20
+# tomllib takes quadratic time and memory over the parts of a key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,99}"|'[^'\n]{0,99}')[ \t]*+){100}""")
+
+
+def read_toml(path: Path, noun: str) -> dict[str, Any]:
+    require_exists(path)
+    name = shown(path)
+    require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy=f"Is this {noun}?")
+    try:
+        content = path.read_bytes()
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}.\nGive {noun}.") from error
+    except UnicodeError as error:
+        raise InputError(f"{name} is not UTF-8 text ({error}).\nSave it as UTF-8.") from error
+    return parse_toml(text, name, "Text needs straight quotes, and a Windows path single quotes or forward slashes.")
+
+
+def parse_toml(text: str, name: str, advice: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise InputError(f"{name} has a key of over 100 parts.\nShorten it.")
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid TOML: {error}.\n{advice}") from error
