@@ -14,6 +14,7 @@ from typing import Any
 from seatrial.commands.options import HubModel, Options, is_on_disk
 from seatrial.commands.registry import Entry
 from seatrial.core.result import Input
+from seatrial.io.answerers import base_of
 from seatrial.io.digest import digest
 
 
@@ -40,7 +41,7 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
             for model in named if isinstance(named, list) else [named]:
                 if model and not Path(model).is_absolute():
                     commits[model] = hub_commit(model, values.get("revision"))
-                elif model and (base := _adapted_model(Path(model))):
+                elif model and (base := base_of(Path(model))):  # An adapter's folder lacks its base's weights.
                     commits[base] = _base_identity(base)
     # No hash covers a judge behind an endpoint, or the other parties of a federation.
     if any(value for key, value in values.items() if key.endswith("_base_url") or key in ("listen", "server")):
@@ -69,14 +70,6 @@ def forget_environment() -> None:
     """A notebook outlives the packages and the code that it started with."""
     source_digests.cache_clear()
     _libraries.cache_clear()
-
-
-def _adapted_model(folder: Path) -> str | None:
-    """The model that a PEFT adapter is loaded onto. Its weights are not in the adapter's folder."""
-    try:
-        return str(json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def _base_identity(base: str) -> str | None:
