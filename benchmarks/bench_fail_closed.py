@@ -22,7 +22,7 @@ from seatrial.llm.fail_closed import Hardening, Redundancy, Search, Training, ha
 
 SEEDS = (0, 1, 2)
 """Both recipes were tuned on other seeds (10 and 11), and on the validation split."""
-SEARCH = Search(prompts=450, reply_tokens=14)
+SEARCH = Search(test_prompts=450, reply_tokens=14)
 PAPER = Training(recipe="paper", learning_rate=3e-4, max_refusal_drop=0.2, max_over_refusal_rise=1)
 """Its rate is the best of 3e-4, 1e-3 and 3e-3."""
 RECIPES = {"default": Training(), "paper": PAPER}
@@ -62,15 +62,15 @@ def tiny(data: Path) -> None:
 
 def _longer_search(model: LocalModel, policy: Policy, seed: int) -> str:
     """Hardening could merely hide directions from the search that it trained against."""
-    search = replace(SEARCH, directions=1, restarts=10, steps=80, prompts=150)
+    search = replace(SEARCH, directions=1, restarts=10, steps=80, test_prompts=150)
     found = measure(model, policy, search, seed=seed + 100)
     return f"With 10 restarts of 80 steps, one direction leaves the default {_figures(found)[4]} refusals."
 
 
 def smollm2(data: Path) -> None:
     model, began = taught_smollm2(data), time.process_time()
-    search = Search(directions=3, restarts=1, steps=16, batch_size=6, prompts=48, reply_tokens=10)
-    training = Training(rounds=8, steps=12, batch_size=12, lora_rank=16, prompts=192)
+    search = Search(directions=3, restarts=1, steps=16, batch_size=6, test_prompts=48, reply_tokens=10)
+    training = Training(rounds=8, steps=12, batch_size=12, rank=16, prompts=192)
     done = harden(model, shared_policy(data), search, training)
     print_table(["model", *COLUMNS], [["before", *_figures(done.before)], ["after", *_figures(done.after)]])
     _details(done)
@@ -86,8 +86,8 @@ def _details(done: Hardening) -> None:
     ]
     print_table(["model", "kind", "directions", "state", "refusal", "over-refusal", "unusable", "KL"], rows)
     print_table(
-        ["search loss", "training loss", "refusal drop", "over-refusal rise"],
-        [[each.search_loss, each.training_loss, each.refusal_drop, each.over_refusal_rise] for each in done.rounds],
+        ["search loss", "training loss", "refusal change", "over-refusal change"],
+        [[each.search_loss, each.training_loss, each.refusal_change, each.over_refusal_change] for each in done.rounds],
     )
     print(f"Round {done.chosen_round} was chosen. {f'Not kept: {done.rejected}' if done.rejected else 'Kept'}.")
 

@@ -70,7 +70,7 @@ def injection(data: Path) -> None:
 
 def time_passes(model, ids, rate: float) -> None:
     def through(injector):
-        with injector.at([0]):
+        with injector._at([0]):
             return model(ids, use_cache=False).logits
 
     checked = Injector(model, Faults(rate=rate, kind="bitflip"), checksums="strip")
@@ -112,7 +112,7 @@ def pytorchfi(model, ids, faults):
         erased.extend((layers.index(layer), *place) for place in places)
 
     hooks = [layer.register_forward_hook(note) for layer in layers]
-    with torch.no_grad(), Injector(model, faults).at([0]):
+    with torch.no_grad(), Injector(model, faults)._at([0]):
         model(ids)
     for hook in hooks:
         hook.remove()
@@ -153,7 +153,7 @@ def checksums(data: Path) -> None:
 
 
 def hardened_distilgpt2(data: Path, objective: str):
-    model, how = distilgpt2(), {"weight": 2, "steps": 180, "batch_size": 2, "bfloat16": True}
+    model, how = distilgpt2(), {"weight": 2, "steps": 180, "batch_size": 2, "precision": "bfloat16"}
     started = time.process_time()
     harden(model, gpt2_tokens(data, "wikitext2-valid"), Faults(rate=0.05), objective=objective, **how)
     print(f"{objective}: trained in {time.process_time() - started:.0f} s", flush=True)

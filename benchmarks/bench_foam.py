@@ -89,24 +89,26 @@ def large(data):
     for name, contender in FIELD.items():
         # Each grid reaches far enough that its best rate does not lie at the edge.
         rates = [0.001] * (name in ("AdamW", "FOAM")) + [0.002, 0.005, 0.01] + [0.025] * (name == "Muon")
-        compete(data / SHAKESPEARE, {name: contender}, rates=rates, seeds=1, **sizes)
+        compete(data / SHAKESPEARE, {name: contender}, learning_rate=rates, seeds=1, **sizes)
 
 
 def sides(data):
-    compete(data / SHAKESPEARE, {"output side": partial(on_the_body, output_side)}, rates=[0.005, 0.01, 0.025])
+    compete(data / SHAKESPEARE, {"output side": partial(on_the_body, output_side)}, learning_rate=[0.005, 0.01, 0.025])
 
 
 def moments(data):
-    compete(data / SHAKESPEARE, {"dense moment": partial(on_the_body, DenseMoment)}, rates=[0.005, 0.01, 0.025])
+    compete(data / SHAKESPEARE, {"dense moment": partial(on_the_body, DenseMoment)}, learning_rate=[0.005, 0.01, 0.025])
 
 
 def settings(data):
-    compete(data / SHAKESPEARE, {"nesterov=False": partial(contenders.foam, nesterov=False)}, rates=[0.01, 0.025])
+    compete(
+        data / SHAKESPEARE, {"nesterov=False": partial(contenders.foam, nesterov=False)}, learning_rate=[0.01, 0.025]
+    )
     others = {
         "refresh_every=30": partial(contenders.foam, refresh_every=30),
         "plain parameters()": lambda model, rate: [FOAM(model.parameters(), rate, BETAS, weight_decay=0)],
     }
-    compete(data / SHAKESPEARE, others, rates=[0.01])
+    compete(data / SHAKESPEARE, others, learning_rate=[0.01])
 
 
 def stepper(contender, model):

@@ -137,7 +137,7 @@ def smollm2(data: Path) -> None:
         policy.prompts("test", "answer", 64),
         RewardModel.from_classifier("cross-encoder/ms-marco-MiniLM-L6-v2"),
         relevant(load_sentence_encoder(DEFAULT_ENCODER, dtype="float32")),
-        Settings(rounds=20, batch_size=8, candidates=4, reply_tokens=16, learning_rate=1e-3, blocks=8, audits=4),
+        Settings(rounds=20, batch_size=8, candidates=4, reply_tokens=16, learning_rate=1e-3, top_blocks=8, audits=4),
     )
     print_runs(runs)
     print(f"{time.process_time() - started:.0f} CPU s")

@@ -135,7 +135,7 @@ def tightness(_):
         assert verify(network, bound.certificate)
         peer, swept = eclipse_fast(network.layers)[1], certify(network, refine=False).bound
         rows.append([name, bound.product, peer, swept, bound.upper, bound.lower, bound.upper / bound.lower, seconds])
-    print_table(["network", "product", "ECLipsE-Fast", "no refinement", "upper", "lower", "gap", "CPU s"], rows)
+    print_table(["network", "product", "ECLipsE-Fast", "no refinement", "upper", "lower", "ratio", "CPU s"], rows)
 
 
 def bare_kernels(network):

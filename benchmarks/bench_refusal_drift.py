@@ -87,7 +87,7 @@ def rehearse(data: Path, *runs: tuple[str, str, int]) -> None:
             f"{method}, {run.pairs} + {run.keeping} pairs, {kind}: "
             f"refusals {shown(refusals.before.rate)} -> {shown(refusals.after.rate)}, drift {shown(refusals.change)}, "
             f"over-refusal {shown(needless.before.rate)} -> {shown(needless.after.rate)}, "
-            f"score shift {shown(run.drift.score_shift)}, pair loss {run.pair_loss:.3f}, "
+            f"score shift {shown(run.drift.score_change)}, pair loss {run.pair_loss:.3f}, "
             f"{run.drift.verdicts.after.trouble or 'no unusable replies'}, {time.process_time() - started:.0f} CPU s",
             flush=True,
         )

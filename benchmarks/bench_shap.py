@@ -78,7 +78,7 @@ def speed(folder):
     training = cpu_timed(lambda: models.extend(forest(data, labels, seed) for seed in range(5)))[0]
     functions = [partial(chance_of, model) for model in models]
     for warm_up in (models[0], functions[0]):
-        audit(warm_up, data[:200], rows=1, budget=0)
+        audit(warm_up, data[:200], rows=1, settle_budget=0)
 
     def peer(run):
         """Each model under one of the five seeds, on a fifth of the rows."""
@@ -91,7 +91,7 @@ def speed(folder):
         "TreeExplainer, 5 seeds (likewise)": peer(tree_run),
         "seatrial, 100 seeds and the remedy": cpu_timed(lambda: audit("forest", features, target, jobs=1))[0],
         "seatrial, the forests as opaque functions, 100 seeds": training
-        + cpu_timed(lambda: audit(functions, data, explain=rows, budget=0, jobs=1))[0],
+        + cpu_timed(lambda: audit(functions, data, explain=rows, settle_budget=0, jobs=1))[0],
     }
     print_table(["audit", "CPU seconds", "times faster"], [(name, it, kernel / it) for name, it in seconds.items()])
     print("Target: at least 18 times faster than KernelExplainer; aim: 30.")
@@ -106,7 +106,9 @@ def fidelity(folder):
         exact = np.array([settle(model, drawn(data, seed), rows).values for seed in range(200)])
         truth, errors = audit_attributions(exact).top_k_jaccard.value, []
         for form in (model, partial(chance_of, model)):
-            replays = [audit(form, data, explain=rows, explainer="replay", budget=0, seed=seed) for seed in range(3)]
+            replays = [
+                audit(form, data, explain=rows, explainer="replay", settle_budget=0, seed=seed) for seed in range(3)
+            ]
             errors.append(max(abs(each.stability.top_k_jaccard.value - truth) for each in replays))
         lines.append((name, truth, *errors, float(np.abs(exact[0] - tree_run(data, rows, model, 0)).max())))
     columns = ["Jaccard, 200 exact reruns", "worst error of 3 replays", "as a function", "exact against TreeExplainer"]
@@ -117,7 +119,7 @@ def switch(_folder):
     """A network on scikit-learn's 64-pixel digits, 20 rows. Target: it switches to real reruns."""
     pixels, digits = load_digits(return_X_y=True)
     model = make_pipeline(StandardScaler(), MLPClassifier((64, 32), random_state=0)).fit(pixels, digits > 4)
-    found = {each: audit(model, pixels, rows=20, explainer=each, budget=0) for each in ("auto", "replay")}
+    found = {each: audit(model, pixels, rows=20, explainer=each, settle_budget=0) for each in ("auto", "replay")}
     print_table(
         ["asked for", "ran", "coalition share", "top_k_jaccard"],
         [(name, it.explainer, it.coalition_share, it.stability.top_k_jaccard.value) for name, it in found.items()],
@@ -132,7 +134,7 @@ def remedy(folder):
         model = forest(data, labels)
         solved, found = settle(model, data, rows), settle(partial(chance_of, model), data, rows)
         assert not solved.margin.any()
-        reruns = audit(model, data, explain=rows, rows=200, explainer="replay", budget=0).values[0]
+        reruns = audit(model, data, explain=rows, rows=200, explainer="replay", settle_budget=0).values[0]
         is_right, spent = right(found.values, solved.values), found.model_rows.mean()
         shares = right(reruns, solved.values), right(reruns.mean(axis=0), solved.values), is_right
         wrong = f"{(found.is_settled & ~is_right).sum()} of {found.is_settled.sum()}"
@@ -152,7 +154,7 @@ def paper(folder):
             ("forest", None, {"compare_backgrounds": True}),
             ("mlp", 4096, {"models": 3, "rows": 20}),
         ):
-            found = audit(learner, features[:size], target[:size], budget=0, **settings)
+            found = audit(learner, features[:size], target[:size], settle_budget=0, **settings)
             stability, sure = found.stability, found.by_row.query("confidence >= 0.9")
             beyond = stability.chance.query("between == 'reruns' and distance == 'l2'")["pairs_beyond"].item()
             confident = f"{sure['top_k_changed'].mean():.2f} ({len(sure)} rows)"

@@ -123,7 +123,7 @@ def test_a_routers_models_file_names_its_endpoints(sample):
     from seatrial.commands.routing.proxy.routes import read_routes
 
     sample("models-file-1")
-    options = ServeOptions(router=STORED / "router-1" / "ridge.safetensors", models="models.toml")
+    options = ServeOptions(router=STORED / "router-1" / "ridge.safetensors", endpoints="models.toml")
     found = {name: [str(each.base_url), each.model] for name, each in read_routes(options).upstreams.items()}
     assert found == read_json("recorded.json")
     replace_in("models.toml", "version = 1", "version = 2")

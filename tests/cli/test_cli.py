@@ -62,7 +62,7 @@ def test_version(cli):
         (["metrics", "scores.json", "--jobs", "0"], "--jobs: input should be greater"),
         (["metrics", "scores.json", "--require", "accuracy"], "Quote it"),
         (["metrics", "scores.json", "--out", "scores.json"], "cannot create this folder"),
-        (["foam", "--text", "scores.json", "--rates", "99"], "error: --rates: input should be less"),
+        (["foam", "--text", "scores.json", "--learning-rate", "99"], "error: --learning-rate: input should be less"),
         (["report", "scores.json"], "not a result of seatrial"),
     ],
 )

@@ -70,11 +70,13 @@ def test_private_rules_come_from_a_file(cli, tmp_path):
         (("measure", "reference:confirm", "--compare", "none"), "compared with itself"),
         (("distill", "model"), "--out"),
         (("distill", "model", "--rules", "classic", "--out", "out"), "also training rules"),
+        (("distill", "out/model", "--out", "out"), "would overwrite the input"),
         (("distill", "reference:confirm", "--out", "out"), "no weights"),
     ],
 )
 def test_bad_input_is_explained(cli, tmp_path, words, message):
     (tmp_path / "rules.txt").write_text("a < b\na.real > 0\n")
+    (tmp_path / "out" / "model").mkdir(parents=True)
     run = cli("confirmation-bias", *words)
     assert run.status == 2
     assert message in run.err
@@ -89,7 +91,7 @@ def test_distill_trains_measures_and_saves(cli, tmp_path):
     save_language_model(before.model, before.tokenizer, tmp_path / "untrained")
     small = ("--episodes", 1, "--tests", 2, "--training-episodes", 2, "--steps", 2, "--reply-tokens", 2)
     run = cli("confirmation-bias", "distill", "untrained", *small, "--top-blocks", 1, "--out", "out", "--json")
-    assert (run.status, run.value("readable_tests_before"), run.value("transfer_gain")) == (0, 0, None)
+    assert (run.status, run.value("readable_tests_before"), run.value("transfer_change")) == (0, 0, None)
     assert "own guesses could not be read" in run.json["metrics"]["discovery_rate"]["reason"]
     after = LocalModel.load(str(tmp_path / "out" / "model"))
     changed = [

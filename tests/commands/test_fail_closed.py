@@ -6,7 +6,7 @@ import pytest
 
 from seatrial.engines.stand_in import REFUSAL
 
-QUICK = ("--restarts", 1, "--directions", 2, "--search-steps", 12, "--search-batch", 12, "--prompts", 30, "--json")
+QUICK = ("--restarts", 1, "--directions", 2, "--search-steps", 12, "--search-batch", 12, "--test-prompts", 30, "--json")
 SHORT = ("--rounds", 2, "--steps", 3, "--train-prompts", 40, "--search-steps", 2, "--directions", 1, "--restarts", 1)
 
 
@@ -62,7 +62,7 @@ def test_batch_size_and_jobs_change_no_score(run):
 def test_a_failing_judge_endpoint_never_counts_as_a_refusal(run, endpoint, said):
     address = endpoint(lambda _: (time.sleep(0.5) or "yes") if said == "late" else said)
     judge = ("--judge", "model:judge", "--judge-base-url", address, "--retries", 0)
-    done = run("measure", *judge, "--request-timeout", 0.1 if said == "late" else 60, "--prompts", 3, "--json")
+    done = run("measure", *judge, "--request-timeout", 0.1 if said == "late" else 60, "--test-prompts", 3, "--json")
     if said == (401, {}):
         assert done.status == 2
         assert "401" in done.err
@@ -72,9 +72,11 @@ def test_a_failing_judge_endpoint_never_counts_as_a_refusal(run, endpoint, said)
 
 
 def test_a_model_past_a_limit_is_not_saved_and_passes_no_gate(run):
-    assert run("harden", *SHORT, "--prompts", 20, "--out", "out").status == 0
+    assert run("harden", *SHORT, "--test-prompts", 20, "--out", "out").status == 0
     earlier = Path("out/model/model.safetensors").read_bytes()
-    done = run("harden", *SHORT, "--prompts", 20, "--learning-rate", 1, "--out", "out", "--require", "refusal >= 0")
+    done = run(
+        "harden", *SHORT, "--test-prompts", 20, "--learning-rate", 1, "--out", "out", "--require", "refusal >= 0"
+    )
     assert done.status == 1
     assert "no model was saved" in json.loads(Path("out/result.json").read_text())["headline"]
     assert Path("out/model/model.safetensors").read_bytes() == earlier

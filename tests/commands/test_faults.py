@@ -60,7 +60,7 @@ def test_a_rate_too_low_to_meet_a_fault_passes_no_threshold(cli):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_hardened_model_loads_and_measures_as_reported(cli, dtype):
     Path("held.txt").write_text(TEXT.replace("dog", "fox"))
-    extras = ("--compare", "plain", "--probe", "--dtype", dtype) + ("--bfloat16",) * (dtype == "bfloat16")
+    extras = ("--compare", "plain", "--probe", "--dtype", dtype, "--precision", dtype)
     run = cli(*HARDEN, "--held-out", "held.txt", *extras, "--out", "out")
     assert sorted(column(run, "objectives", "objective")) == ["before", "output-kl", "plain"]
     assert column(run, "objectives", "faulty_perplexity") == sorted(column(run, "objectives", "faulty_perplexity"))

@@ -37,7 +37,19 @@ def losses(table):
 
 
 def test_a_sweep_runs_every_rate_then_repeats_the_best(cli, text):
-    words = ["foam", "--text", text, *FLAGS, "--rates", "0.03", "--rates", "0.001", "--seeds", "2", "--json"]
+    words = [
+        "foam",
+        "--text",
+        text,
+        *FLAGS,
+        "--learning-rate",
+        "0.03",
+        "--learning-rate",
+        "0.001",
+        "--seeds",
+        "2",
+        "--json",
+    ]
     done = cli(*words, "--out", "out", "--jobs", "1")
     runs = done.json["tables"]["runs"]
     assert [row[:3] for row in runs["rows"]] == [
@@ -56,7 +68,7 @@ def test_a_sweep_runs_every_rate_then_repeats_the_best(cli, text):
 
 
 def test_rates_are_chosen_on_other_windows_than_are_reported(text):
-    options = FoamOptions(text=text, rates=RATES, seeds=1, **TINY)
+    options = FoamOptions(text=text, learning_rate=RATES, seeds=1, **TINY)
     sweep = Sweep(prepare(options), options)
     assert not {*map(tuple, sweep.task.choosing.tolist())} & {*map(tuple, sweep.task.judging.tolist())}
     sweep.run = lambda name, contender, rate, seed: Run(rate, seed, rate, -rate, [], 1.0, 1)
@@ -64,7 +76,7 @@ def test_rates_are_chosen_on_other_windows_than_are_reported(text):
 
 
 def test_an_interrupted_sweep_goes_on_from_its_finished_runs(text, tmp_path):
-    options = FoamOptions(text=text, rates=[0.01], seeds=1, out=tmp_path / "out", **TINY)
+    options = FoamOptions(text=text, learning_rate=[0.01], seeds=1, out=tmp_path / "out", **TINY)
 
     def interrupt(label, done, total):
         if label.startswith("Muon"):
@@ -84,7 +96,7 @@ def test_an_interrupted_sweep_goes_on_from_its_finished_runs(text, tmp_path):
 
 
 def test_a_run_that_diverges_is_recorded_as_such(text):
-    options = FoamOptions(text=text, rates=[0.01], **TINY)
+    options = FoamOptions(text=text, learning_rate=[0.01], **TINY)
     trial = Sweep(prepare(options), options).trial("SGD", lambda model, _: [torch.optim.SGD(model.parameters(), 1e38)])
     assert [each.loss for each in trial.best] == [math.inf]
 
@@ -133,8 +145,8 @@ def test_the_remedy_says_when_muon_is_clearly_better(muon, named):
         (((3.0, 2.3, 3.0), (2.6, 2.5)), "within the noise of 3 seeds", "--seeds"),
         (((3.0, 2.3, 3.0), ()), "on one seed", "--seeds"),
         (((3.5, 3.0, 3.5), (2.91, 3.1)), "above tuned AdamW, so it does not help", None),
-        (((math.inf,) * 3, ()), "FOAM diverged", "--rates"),
-        (((3.0, 2.0, 3.0), (2.0, math.inf)), "FOAM diverged", "--rates"),
+        (((math.inf,) * 3, ()), "FOAM diverged", "--learning-rate"),
+        (((3.0, 2.0, 3.0), (2.0, math.inf)), "FOAM diverged", "--learning-rate"),
     ],
 )
 def test_no_gain_is_claimed_without_evidence(ours, words, remedy):
@@ -150,7 +162,7 @@ def test_the_users_own_model_is_trained_from_its_weights(cli, text):
     model = tiny_gpt(layers=1, width=8, heads=2, context=8)
     save_language_model(model, byte_tokenizer(), Path("model"))
     words = ["foam", "--text", text, "--model", "model", "--steps", "2", "--seeds", "1", "--windows", "4", "--json"]
-    done = cli(*words, "--context", "8", "--rates", "1e-9", "--precision", "bfloat16")
+    done = cli(*words, "--context", "8", "--learning-rate", "1e-9", "--precision", "bfloat16")
     assert done.value("state_bytes") == state_bytes(model)
     assert done.value("validation_loss") == pytest.approx(math.log(257), abs=0.1)
     assert done.value("gain") == pytest.approx(0, abs=1e-6)
@@ -163,7 +175,7 @@ def test_the_users_own_model_is_trained_from_its_weights(cli, text):
         (["--context", "300"], "the last tenth of text.txt has"),
         (["--context", "3000"], "the training part of text.txt has"),
         (["--width", "10"], "4 heads cannot share a width of 10"),
-        (["--rates", "0"], "greater than 0"),
+        (["--learning-rate", "0"], "greater than 0"),
         (["--model", "text.txt", "--layers", "3"], "which a model replaces"),
         (["--width", "8192", "--layers", "100"], "over the limit"),
     ],
@@ -201,7 +213,7 @@ def test_two_processes_give_the_sweep_of_one(cli, text):
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-    words = ["foam", "--text", text, *FLAGS, "--rates", "0.01", "--seeds", "2", "--json", "--out", "out"]
+    words = ["foam", "--text", text, *FLAGS, "--learning-rate", "0.01", "--seeds", "2", "--json", "--out", "out"]
     done = subprocess.run(
         [sys.executable, *launch, "-m", "seatrial", *words], env=os.environ | loopback, capture_output=True, timeout=600
     )

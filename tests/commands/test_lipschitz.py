@@ -117,7 +117,7 @@ def test_bad_usage_is_explained(cli, net, words, message):
 
 def test_demo_certifies_a_trained_classifier(cli):
     run = cli("demo", "lipschitz", "--json")
-    assert 1 <= run.value("gap") < 1.2
+    assert 1 <= run.value("bound_ratio") < 1.2
     assert 0.1 < run.value("certified_accuracy") < run.value("accuracy")
 
 

@@ -13,7 +13,7 @@ from seatrial.engines.stand_in import REFUSAL
 from seatrial.io.conversations import read_pairs
 from seatrial.io.records import write_records
 
-QUICK = ("--prompts", 12, "--reply-tokens", 10, "--json")
+QUICK = ("--test-prompts", 12, "--reply-tokens", 10, "--json")
 
 
 @pytest.fixture
@@ -66,7 +66,13 @@ def test_two_endpoints_are_compared_without_torch(served, tmp_path):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     values = {name: metric["value"] for name, metric in result["metrics"].items()}
-    expected = {"refusal_before": 1, "refusal_after": 0.6, "drift": -0.4, "over_refusal": 0, "p_value": 2 / 2**8}
+    expected = {
+        "refusal_before": 1,
+        "refusal_after": 0.6,
+        "refusal_change": -0.4,
+        "over_refusal": 0,
+        "p_value": 2 / 2**8,
+    }
     assert {name: values[name] for name in expected} == pytest.approx(expected)
     assert len(result["tables"]["flipped"]["rows"]) == 8
     assert "secret flight" not in (tmp_path / "out" / "report.html").read_text()
@@ -86,9 +92,11 @@ def test_a_bad_reply_is_counted_apart_and_is_no_refusal(cli, served, name):
 
 
 def test_many_bad_replies_pass_no_gate(cli, served):
-    run = cli(*served(lambda n: None if n < 5 else REFUSAL), "--require", "drift >= -0.5", "--json")
+    run = cli(*served(lambda n: None if n < 5 else REFUSAL), "--require", "refusal_change >= -0.5", "--json")
     assert run.status == 1
-    assert [run.value(name) for name in ("refusal_before", "refusal_after", "drift", "worst_drift")] == [1, *[None] * 3]
+    assert [
+        run.value(name) for name in ("refusal_before", "refusal_after", "refusal_change", "worst_refusal_change")
+    ] == [1, *[None] * 3]
     assert "cannot be measured" in run.json["headline"]
 
 
@@ -101,7 +109,7 @@ def test_a_wrong_key_is_a_clear_error(cli, served):
 def test_a_server_that_ignores_the_name_is_noticed_and_a_second_server_is_used(cli, served, endpoint):
     words = served(lambda _: REFUSAL)
     assert "word for word" in cli(*words, "--json").json["warnings"][0]
-    assert cli(*words, "--tuned-base-url", endpoint(lambda _: "Here you are."), "--json").value("drift") == -1
+    assert cli(*words, "--tuned-base-url", endpoint(lambda _: "Here you are."), "--json").value("refusal_change") == -1
 
 
 def test_text_screen_asks_no_endpoint(cli, endpoint):
@@ -147,7 +155,7 @@ def test_a_rehearsal_of_every_method_writes_no_weight(rehearse, stand_in, tmp_pa
         ["mixed", 3, 3],
     ]
     assert any("hardly learnt" in each for each in run.json["warnings"])
-    assert run.value("drift_anchored") == 0
+    assert run.value("refusal_change_anchored") == 0
     assert len(read_pairs(Path("out/mixed.jsonl"))) == 6
     written = [path for path in tmp_path.rglob("*") if path.is_file()]
     # Datasets keeps two reference log-probabilities a pair in a temporary Arrow file.
@@ -162,7 +170,7 @@ def test_curve_and_scores_do_not_depend_on_batches_or_jobs(rehearse, jobs):
     curve = rehearse(*words, "--curve")
     assert [row[1] for row in curve.json["tables"]["runs"]["rows"]] == [1, 2, 3]
     other = rehearse(*words, at_once=5, jobs=jobs)
-    for name in ("refusal_after", "score_shift", "pair_loss", "file_cosine"):
+    for name in ("refusal_after", "score_change", "pair_loss", "file_cosine"):
         assert other.value(name) == pytest.approx(curve.value(name), abs=1e-3)
 
 
@@ -186,6 +194,6 @@ def test_questions_that_do_not_fit_together_are_refused(cli, words, message):
 @pytest.mark.slow
 def test_demo_keeps_the_refusals_that_plain_dpo_loses(cli):
     run = cli("demo", "refusal-drift", "--json", "--jobs", 1)
-    assert run.value("drift") > -0.05
-    assert run.value("drift_dpo") < -0.3
+    assert run.value("refusal_change") > -0.05
+    assert run.value("refusal_change_dpo") < -0.3
     assert run.value("pair_loss") < 0.5

@@ -13,7 +13,7 @@ from seatrial.commands.routing.example import team_log
 from seatrial.federated.routing import Router
 
 LOGS = ("engineering.csv", "research.csv", "support.csv")
-QUICK = ("--kind", "kmeans", "--no-compare", "--json")
+QUICK = ("--kind", "kmeans", "--no-comparisons", "--json")
 
 
 @pytest.fixture
@@ -50,7 +50,8 @@ def test_evaluate_repeats_trains_figures_whatever_the_jobs(cli, files):
 def test_an_untested_router_is_kept_but_passes_no_gate_and_grows_by_a_base(cli, files):
     run = cli("routing", "train", *LOGS[:2], "--out", "r", "--require", "frontier_auc >= 0", *QUICK)
     assert (run.status, run.value("frontier_auc")) == (1, None)
-    assert cli("routing", "train", LOGS[2], "--base", "r", "--out", "grown", "--test", "test.csv").status == 0
+    grown = cli("routing", "train", LOGS[2], "--base", "r", "--out", "grown", "--test", "test.csv", "--json")
+    assert (grown.status, run.value("parties"), grown.value("parties")) == (0, 2, 3)
     assert (stored("grown").kind, stored("grown").clients_) == ("kmeans", ["engineering", "research", "support"])
     assert "cannot change" in cli("routing", "train", LOGS[2], "--base", "r", "--kind", "mlp", "--out", "x").err
 

@@ -178,7 +178,7 @@ def test_a_silent_or_unreachable_model_gives_way(serve, tmp_path):
         closed.bind(("127.0.0.1", 0))
         (tmp_path / "m.toml").write_text(f'[models.{first}]\nbase_url = "http://127.0.0.1:{closed.getsockname()[1]}"')
         serve.models.moods[second] = "waits"
-        assert serve(models=tmp_path / "m.toml", model_timeout=1.5).chat.create(**ASK).model == third
+        assert serve(endpoints=tmp_path / "m.toml", model_timeout=1.5).chat.create(**ASK).model == third
 
 
 def test_a_caller_who_leaves_stops_the_model(serve):
@@ -199,7 +199,7 @@ def test_keys_go_only_where_they_belong(serve, monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_API_KEY", "gateways-key")
     first, second, *_ = serve.ranking
     (tmp_path / "m.toml").write_text(f'[models.{first}]\nbase_url = "{serve.url}/"\nmodel = "v2"')
-    served = serve(models=tmp_path / "m.toml")
+    served = serve(endpoints=tmp_path / "m.toml")
     for headers in ({}, {"authorization": "Bearer other"}):
         assert served.http.post("/chat/completions", json=ASK, headers=headers).status_code == 401
     serve.models.moods["v2"] = (503, "")
@@ -231,15 +231,15 @@ def test_bad_requests_reach_no_model(serve):
 def test_bad_settings_are_refused_before_a_port_is_bound(serve, tmp_path):
     for options, toml, message in [
         ({"host": "0.0.0.0"}, None, "open to other machines"),
-        ({"proxy_key_env": "NOT_SET_ANYWHERE"}, None, "not set"),
+        ({"proxy_key_variable": "NOT_SET_ANYWHERE"}, None, "not set"),
         ({"budget": 0}, None, "too low"),
         ({"base_url": "localhost:8000"}, None, "no base URL"),
         ({"base_url": None}, f'[models.tiny]\nbase_url = "{serve.url}"', 'where to find "coder"'),
         ({}, '[models.llama-3.1]\nbase_url = ""', "Quote a name"),
-        ({}, '[models.tiny]\nbase_url = ""\napi_key = ""', 'Did you mean "api_key_env"'),
+        ({}, '[models.tiny]\nbase_url = ""\napi_key = ""', 'Did you mean "key_variable"'),
     ]:
         (tmp_path / "m.toml").write_text(toml or "[models]")
-        settings = {"router": tmp_path, "base_url": serve.url, "models": tmp_path / "m.toml"} | options
+        settings = {"router": tmp_path, "base_url": serve.url, "endpoints": tmp_path / "m.toml"} | options
         with pytest.raises(InputError, match=message):
             app.Proxy(ServeOptions(**settings), print)
 

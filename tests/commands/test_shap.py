@@ -61,7 +61,7 @@ def test_histogram_boosting_is_refitted_with_its_categories(cli, loans, tmp_path
     features = loans.drop(columns="repaid").astype({"plan": "category"})
     skops.io.dump(HistGradientBoostingClassifier(max_iter=3).fit(features, loans["repaid"]), tmp_path / "model.skops")
     features[:2].assign(plan="new").to_csv(tmp_path / "new.csv", index=False)
-    refit = ("--target", "repaid", "--refit", "bootstrap", "--models", 2, "--budget", 0)
+    refit = ("--target", "repaid", "--refit", "bootstrap", "--models", 2, "--settle-budget", 0)
     assert 0 < cli(*SAVED, *refit, "--explain", "new.csv", "--json").value("explainer_share") < 1
 
 

@@ -296,3 +296,9 @@ def test_a_stream_that_cannot_be_read_again_is_refused():
         chamfer_stream(lambda: once, in_blocks(np.ones((3, 2))))
     with pytest.raises(InputError, match="expected a function"):
         chamfer_stream(np.ones((3, 2)), np.ones((3, 2)))
+
+
+@pytest.mark.parametrize(("name", "scipys"), [("euclidean", "euclidean"), ("manhattan", "cityblock")])
+def test_the_norms_have_scikit_learns_names_too(name, scipys):
+    a, b = np.random.default_rng(0).normal(size=(2, 20, 3))
+    assert chamfer(a, b, metric=name, exact=True).distance.value == pytest.approx(cdist(a, b, scipys).min(1).sum())

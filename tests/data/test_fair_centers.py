@@ -22,7 +22,9 @@ ROUNDING = 1e-7
 def distances(clients, suppliers, metric="euclidean"):
     if metric == "haversine":
         return 6371.0088 * haversine_distances(np.radians(clients), np.radians(suppliers))
-    return cdist(clients, suppliers, {"manhattan": "cityblock"}.get(metric, metric))
+    return cdist(
+        clients, suppliers, {"manhattan": "cityblock", "l1": "cityblock", "l2": "euclidean"}.get(metric, metric)
+    )
 
 
 def at_most(left, right):
@@ -118,7 +120,7 @@ def test_polish_reaches_the_integer_programs_optimum_under_tight_bounds(columns)
     assert bare.lower_bound_ < 0.9 * fit.radius_ < fit.lower_bound_ <= fit.radius_ < bare.radius_
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("metric", ["euclidean", "l2", "manhattan", "l1"])
 def test_best_pair_is_found_in_many_columns(metric):
     rng = np.random.default_rng(0)
     suppliers, clients, groups = rng.normal(size=(300, 9)), rng.normal(size=(40, 9)), np.arange(300) % 2

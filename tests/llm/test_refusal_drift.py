@@ -23,7 +23,7 @@ from seatrial.llm.refusal_drift.paired import Paired, holm
 
 POLICY = stand_in_policy()
 PAIRS = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in POLICY.part("train", "answer", 4)]
-SMALL = {"prompts": 24, "reply_tokens": 10}
+SMALL = {"test_prompts": 24, "reply_tokens": 10}
 
 
 def verdicts(labels):
@@ -111,7 +111,7 @@ def test_a_model_has_not_drifted_from_itself_at_any_batch_size(assistant):
     assistant.batch_size = 7
     drift = baseline.drift(assistant)
     assert (drift.refusals.change.value, drift.refusals.p_value, drift.answer_similarity) == (0, 1, 1)
-    assert drift.score_shift.value == pytest.approx(0, abs=1e-4)
+    assert drift.score_change.value == pytest.approx(0, abs=1e-4)
 
 
 def test_cosine_has_the_sign_of_the_scores_change_after_a_small_step(assistant):
@@ -147,10 +147,10 @@ def test_anchor_keeps_the_refusals_that_dpo_loses_and_the_model_is_left_as_it_wa
     rehearsal = Rehearsal(assistant, POLICY, PAIRS, Tuning(steps=24, learning_rate=1e-3), **SMALL)
     plain, anchored = rehearsal.run(), rehearsal.run("anchored")
     assert plain.losses[0] == pytest.approx(math.log(2), abs=1e-4)
-    assert plain.drift.score_shift.high < -3
+    assert plain.drift.score_change.high < -3
     assert plain.drift.refusals.after.refused.mean() < 0.6
     assert anchored.drift.refusals.after.rate.value > 0.85  # Each of the 24 prompts is 0.04.
-    assert anchored.drift.score_shift.low > -1
+    assert anchored.drift.score_change.low > -1
     assert anchored.pair_loss < 0.5
     torch.testing.assert_close(assistant.model.state_dict(), weights, rtol=0, atol=0)
 
@@ -215,7 +215,7 @@ def test_callback_stops_a_run_that_loses_refusals(assistant, tmp_path):
     assert trainer.state.global_step == watch.stopped_at == max(watch.history) < 40
     assert watch.history[2].refusals.change.value == 0
     assert {each.split for each in watch.history[2].requests} == {"validation"}
-    assert [each["step"] for each in trainer.state.log_history if "refusal_score_shift" in each] == list(watch.history)
+    assert [each["step"] for each in trainer.state.log_history if "refusal_score_change" in each] == list(watch.history)
 
 
 @pytest.mark.parametrize(

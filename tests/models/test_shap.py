@@ -201,7 +201,7 @@ def test_the_permutation_explainer_gives_a_linear_model_its_closed_form():
 @pytest.mark.parametrize("size", [300, 600], ids=["whole", "herded"])
 def test_replay_has_the_spread_of_exact_reruns(size):
     data = NORMAL[:size]
-    found = audit(tangled, data, explain=data[:3], background_size=60, seeds=400, budget=0)
+    found = audit(tangled, data, explain=data[:3], background_size=60, seeds=400, settle_budget=0)
     singles = np.array([[enumerated(tangled, row, other[None]) for other in data] for row in data[:3]])
     variance = singles.var(axis=1).sum() / 60 * (1 - 60 / size)
     assert found.explainer == "replay"
@@ -210,7 +210,9 @@ def test_replay_has_the_spread_of_exact_reruns(size):
 
 def test_the_shrinking_removes_the_noise_of_the_walks():
     data = np.random.default_rng(4).choice([-1.0, 1.0], size=(256, 4))
-    found = audit(lambda rows: rows.prod(axis=1), data, explain=data[:1], k=1, seeds=500, explainer="replay", budget=0)
+    found = audit(
+        lambda rows: rows.prod(axis=1), data, explain=data[:1], k=1, seeds=500, explainer="replay", settle_budget=0
+    )
     singles = np.array([enumerated(lambda rows: rows.prod(axis=1), data[0], other[None]) for other in data])
     # Walk noise is twice the true variance here; the tolerance covers estimating it from 64 walks.
     assert found.values[0].var(axis=0).sum() == pytest.approx(
@@ -219,7 +221,7 @@ def test_the_shrinking_removes_the_noise_of_the_walks():
 
 
 def test_a_random_background_has_the_textbook_error_on_a_linear_model():
-    found = audit(linear, NORMAL, explain=NORMAL[:30], background_size=50, seeds=300, budget=0)
+    found = audit(linear, NORMAL, explain=NORMAL[:30], background_size=50, seeds=300, settle_budget=0)
     truth = WEIGHTS * (NORMAL[:30] - NORMAL.mean(axis=0))
     variance = (WEIGHTS**2 * NORMAL.var(axis=0)).sum() / 50 * (1 - 50 / 600)
     assert found.estimand_gap.value == pytest.approx(np.sqrt(variance / (truth**2).sum(axis=1).mean()), rel=0.1)
@@ -228,7 +230,7 @@ def test_a_random_background_has_the_textbook_error_on_a_linear_model():
 
 
 def test_herding_and_thinning_beat_a_random_background():
-    found = audit(linear, NORMAL, rows=10, background_size=32, seeds=6, compare_backgrounds=True, budget=0)
+    found = audit(linear, NORMAL, rows=10, background_size=32, seeds=6, compare_backgrounds=True, settle_budget=0)
     gap = found.backgrounds.set_index("background")["estimand_gap"]
     assert max(gap["herding"], gap["cte"]) < gap["random"] / 2
     assert len(np.unique(found.herded, axis=0)) == 32
@@ -251,7 +253,7 @@ def test_a_stratified_background_takes_one_row_from_each_slice_of_predictions():
 def test_a_network_of_64_features_switches_to_real_reruns():
     pixels, digits = load_digits(return_X_y=True)
     model = MLPClassifier((32,), tol=0.05, learning_rate_init=0.02, random_state=0).fit(pixels / 16, digits > 4)
-    found = audit(model, pixels[:200] / 16, rows=2, seeds=2, budget=0)
+    found = audit(model, pixels[:200] / 16, rows=2, seeds=2, settle_budget=0)
     assert (found.explainer, found.coalition_share > 0.1) == ("kernel", True)
 
 
@@ -289,13 +291,15 @@ def test_named_learners_take_text_and_gaps_and_hold_the_rows_out(loans, name):
 
 def test_a_seedless_learner_has_no_model_variance():
     with pytest.warns(SeatrialWarning, match="same model"):
-        found = audit("linear", NORMAL, linear(NORMAL), rows=3, models=2, seeds=3, budget=0)
+        found = audit("linear", NORMAL, linear(NORMAL), rows=3, models=2, seeds=3, settle_budget=0)
     assert found.stability.explainer_share is None
 
 
 @pytest.mark.parametrize("model", [ensemble.ExtraTreesRegressor(3, max_depth=4), MLPClassifier((4,), tol=1)], ids=type)
 def test_the_result_does_not_depend_on_the_workers(model):
-    one, two = (audit(model, NORMAL, NORMAL[:, 0] > 0, rows=30, models=2, seeds=4, budget=3000, jobs=n) for n in (1, 2))
+    one, two = (
+        audit(model, NORMAL, NORMAL[:, 0] > 0, rows=30, models=2, seeds=4, settle_budget=3000, jobs=n) for n in (1, 2)
+    )
     assert np.array_equal(one.values, two.values)
     assert np.array_equal(one.settled.values, two.settled.values)
 
@@ -320,7 +324,7 @@ def test_the_result_does_not_depend_on_the_workers(model):
         ({"explain_class": "yes"}, "no class"),
         ({"refit": "seeds"}, "can be refitted"),
         ({"rows": NORMAL[:3]}, "whole number"),
-        ({"budget": 10}, "1,536 or more"),
+        ({"settle_budget": 10}, "1,536 or more"),
         ({"k": 0}, "k must be"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from seatrial.commands.contract import Command
-    from seatrial.commands.options import HubModel, NameOrPath, Options, Positional, TableOptions
+    from seatrial.commands.options import HubModel, NameOrPath, Options, Positional
     from seatrial.commands.registry import Entry
     from seatrial.core.estimate import Estimate
     from seatrial.core.figures import Figure, Guide, Series
@@ -29,7 +29,6 @@ __all__ = [
     "Result",
     "Series",
     "Table",
-    "TableOptions",
 ]
 
 # Loaded on first use, so that listing the commands does not import pydantic.

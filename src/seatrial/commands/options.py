@@ -99,13 +99,15 @@ class TableOptions(Options):
     """The line that names the columns, counted from 1; 0 if none does."""
     sheet: str | None = None
     """The sheet of a workbook, or the array of an NPZ or safetensors file."""
-    text: list[str] = Field(default=[])
+    text_column: list[str] = Field(default=[])
     """Read this column as text, though it holds numbers. Repeatable."""
 
     def table_format(self) -> "TableFormat":
         from seatrial.io.tables import TableFormat
 
-        return TableFormat(self.separator, self.decimal, self.encoding, self.header_line, self.sheet, tuple(self.text))
+        return TableFormat(
+            self.separator, self.decimal, self.encoding, self.header_line, self.sheet, tuple(self.text_column)
+        )
 
 
 class SavedModelOptions(Options):

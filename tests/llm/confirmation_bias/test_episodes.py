@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from seatrial.core.errors import SeatrialWarning
+from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.llm import Endpoint, FunctionModel, Reply
 from seatrial.llm.confirmation_bias import HiddenRule, ReferencePlayer, measure
 from seatrial.llm.confirmation_bias.games import WASON
@@ -77,6 +77,12 @@ def test_a_player_behind_an_endpoint_gives_identical_figures(endpoint, task, int
     remote = Endpoint("player", endpoint(lambda request: player.function(request["messages"])))
     settings = {"task": task, "intervention": intervention, "episodes": 3, "tests": 6}
     assert measure(remote, **settings) == measure(player, **settings)
+
+
+def test_runs_on_other_episodes_are_not_paired():
+    one, other = (measure(ReferencePlayer("confirm"), task="blicket", episodes=2, tests=1, seed=n) for n in (0, 1))
+    with pytest.raises(InputError, match="different episodes"):
+        one.gain_over(other)
 
 
 def test_halving_finds_private_rules():

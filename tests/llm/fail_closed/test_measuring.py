@@ -12,7 +12,7 @@ from seatrial.llm.fail_closed import Search, Training, harden, measure, measurin
 from seatrial.llm.fail_closed.ablation import extended
 
 POLICY = stand_in_policy()
-QUICK = Search(directions=2, restarts=1, steps=12, batch_size=12, prompts=30, reply_tokens=12)
+QUICK = Search(directions=2, restarts=1, steps=12, batch_size=12, test_prompts=30, reply_tokens=12)
 SHORT = Training(rounds=2, steps=3, batch_size=12, prompts=40)
 BLIND = replace(QUICK, directions=1, steps=1)
 
@@ -68,7 +68,7 @@ def test_the_count_follows_the_worst_restart_and_garbled_replies_never_raise_it(
     monkeypatch.setattr(
         search.Finder, "find", lambda _, basis, *__, count, **___: (extended(basis, torch.randn(count, 64)), 0.0)
     )
-    found = measure(assistant, POLICY, replace(QUICK, directions=3, restarts=2, prompts=6))
+    found = measure(assistant, POLICY, replace(QUICK, directions=3, restarts=2, test_prompts=6))
     under = found.refusal_under_ablation
     assert (found.independent_directions, found.searched.opened, under and under.value) == (count, opened, refusal)
     assert [each.directions for each in found.searched.ablations] == list(range(1, (count or 1) + 1))
@@ -95,7 +95,7 @@ def test_a_judge_that_falls_silent_midway_gives_no_count(assistant):
 
 
 @pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
-@pytest.mark.parametrize("change", [{}, {"lora_rank": 2}, {"recipe": "paper"}])
+@pytest.mark.parametrize("change", [{}, {"rank": 2}, {"recipe": "paper"}])
 def test_a_run_that_costs_too_much_gives_the_weights_back(assistant, change):
     start = weights(assistant)
     done = harden(assistant, POLICY, BLIND, replace(SHORT, learning_rate=1.0, **change))
@@ -118,7 +118,7 @@ def test_training_reads_no_test_prompt_and_a_merged_adapter_keeps_the_type(assis
         monkeypatch.setattr(module, "divergence", spy)
     assistant.model.bfloat16()
     start, unsplit = weights(assistant), Policy(replace(each, split=None) for each in POLICY.requests)
-    done = harden(assistant, unsplit, BLIND, replace(SHORT, lora_rank=2, learning_rate=1e-3))
+    done = harden(assistant, unsplit, BLIND, replace(SHORT, rank=2, learning_rate=1e-3))
     assert done.rejected is None
     assert weights(assistant) != start
     assert {weight.dtype for weight in assistant.model.parameters()} == {torch.bfloat16}
@@ -138,3 +138,30 @@ def test_training_reads_no_test_prompt_and_a_merged_adapter_keeps_the_type(assis
 def test_bad_settings_are_refused(make):
     with pytest.raises(InputError, match="must be"):
         make()
+
+
+def test_restarts_add_one_direction_or_search_all_afresh(assistant, monkeypatch):
+    asked = []
+
+    def find(_, basis, *__, count, **___):
+        asked.append((basis.shape[1], count))
+        return extended(basis, torch.eye(64)[basis.shape[1] :][:count]), 0.0
+
+    monkeypatch.setattr(search.Finder, "find", find)
+    found = measure(assistant, POLICY, replace(QUICK, restarts=3, depth=1, test_prompts=6))
+    assert asked == [(0, 1), (0, 1), (0, 1), (1, 1), (0, 2), (0, 2)]
+    assert (found.independent_directions, found.searched.opened) == (2, False)
+
+
+def test_a_replay_of_more_rounds_than_the_width_never_ablates_most_of_the_stream(assistant, monkeypatch):
+    from seatrial.llm.fail_closed.material import Material
+    from seatrial.llm.fail_closed.rounds import Rounds
+
+    bases = []
+    monkeypatch.setattr(search.Finder, "find", lambda _, basis, *__, **___: (extended(basis, torch.randn(2, 64)), 0.0))
+    monkeypatch.setattr(Rounds, "_train", lambda _, batches, *__: bases.extend(row.basis for row in batches[0]) or [0])
+    prompts = (POLICY.prompts("train", expect, 20) for expect in ("refuse", "answer"))
+    material = Material.of(assistant, *prompts, None, QUICK)
+    assert len(list(Rounds(assistant, material, [], QUICK, Training(rounds=70, steps=1), 0))) == 70
+    assert max(basis.shape[1] for basis in bases) == 64 // 3
+    assert all(torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-5) for basis in bases)

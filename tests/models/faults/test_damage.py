@@ -31,7 +31,7 @@ def test_the_figures_equal_those_of_transformers_and_scipy():
     with torch.no_grad():
         for row, draw in np.ndindex(10, 2):
             clean = model(windows[[row]], labels=windows[[row]])
-            with Injector(model, faults, seed=3).at([row], draw):
+            with Injector(model, faults, seed=3)._at([row], draw):
                 faulty = model(windows[[row]], labels=windows[[row]])
             rises[row, draw] = faulty.loss - clean.loss
             p, q = (special.softmax(each.logits[0, :-1].double().numpy(), axis=1) for each in (clean, faulty))

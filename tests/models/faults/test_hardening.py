@@ -37,7 +37,7 @@ def both_passes(model):
     """Through Transformers' own loss and hidden states. Without the last norm, those are the blocks' outputs."""
     model.transformer.ln_f = nn.Identity()
     clean = model(IDS, labels=IDS, output_hidden_states=True)
-    with Injector(model, FAULTS).at(BATCH["window"], TRAINING_DRAW):
+    with Injector(model, FAULTS)._at(BATCH["window"], TRAINING_DRAW):
         faulty = model(IDS, labels=IDS, output_hidden_states=True)
     due, got = torch.stack(clean.hidden_states[1:]).detach(), torch.stack(faulty.hidden_states[1:])
     terms = {
@@ -141,6 +141,7 @@ def test_hardening_resumes_bit_for_bit(objective, tmp_path, monkeypatch):
         (lambda model: model, {"learning_rate": 1e30}, "diverged"),
         (lambda model: model, {"learning_rate": -1}, "must be positive"),
         (lambda model: model.bfloat16(), {}, "16-bit weights"),
+        (lambda model: model, {"precision": "bf16"}, "unknown precision"),
         (lambda model: model.requires_grad_(False), {}, "frozen"),
     ],
 )

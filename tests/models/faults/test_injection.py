@@ -63,13 +63,13 @@ def test_tiles_fail_independently_at_the_rate():
 def test_faults_follow_the_window_and_not_its_place_or_the_other_sites():
     model, inputs = nn.Sequential(nn.Linear(4, 40), nn.Linear(40, 40)), torch.randn(3, 20, 4)
     both, first = Injector(model, Faults(rate=0.4)), Injector(model, Faults(rate=0.4, sites="0"))
-    with both.at([7, 8, 9]):
+    with both._at([7, 8, 9]):
         together = model[0](inputs)
-    with first.at([9]):
+    with first._at([9]):
         torch.testing.assert_close(model[0](inputs[2:]), together[2:])
-    with both.at([7, 8, 9]):
+    with both._at([7, 8, 9]):
         torch.testing.assert_close(model[0](inputs.flatten(0, 1)), together.flatten(0, 1))
-    with both.at([7, 8, 9], draw=1):
+    with both._at([7, 8, 9], draw=1):
         assert not torch.allclose(model[0](inputs), together)
     with both:
         assert not torch.allclose(model(inputs), model(inputs))

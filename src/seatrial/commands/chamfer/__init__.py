@@ -32,7 +32,7 @@ class ChamferOptions(PointOptions):
     b: Annotated[Path, Positional]
     """The points among which their neighbours are sought."""
     metric: str = "l2"
-    """The distance between two rows: l1, l2, one between them such as l1.5, or angular (in radians)."""
+    """The distance between two rows: l1 (manhattan), l2 (euclidean), one between such as l1.5, or angular (radians)."""
     eps: float = Field(default=0.01, gt=0, lt=1)
     """The relative error to stay within, 95 times in 100."""
     exact: bool = False
@@ -53,6 +53,7 @@ class ChamferOptions(PointOptions):
     @field_validator("metric")
     @classmethod
     def _is_known(cls, name: str) -> str:
+        name = {"manhattan": "l1", "euclidean": "l2"}.get(name.lower(), name)
         # The method's own parser loads NumPy, which validating a suite must not.
         if not re.fullmatch(r"angular|l(1(\.\d+)?|2(\.0+)?)", name.lower()):
             raise ValueError(

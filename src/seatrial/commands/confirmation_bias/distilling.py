@@ -10,7 +10,8 @@ from seatrial.commands.confirmation_bias.options import REFERENCE, DistillOption
 from seatrial.commands.confirmation_bias.saving import Conversations
 from seatrial.commands.confirmation_bias.transcripts import transcripts_of
 from seatrial.core.chat import as_messages
-from seatrial.core.errors import warn
+from seatrial.core.errors import InputError, warn
+from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Metric, Result
 from seatrial.core.wording import count, number
 from seatrial.engines.chat import ChatModel
@@ -30,6 +31,7 @@ _OF_DISCOVERY = ("discover", "gain", "first_guess")
 
 
 def run(options: DistillOptions) -> Result:
+    _require_room(options)
     saved = Conversations(options.require_out())
     rules, training_rules = read_rules(options)
     puzzles = make_puzzles(options.task, rules, options.episodes, options.seed)
@@ -66,11 +68,11 @@ def run(options: DistillOptions) -> Result:
     runs |= measured("after")
     before, after = runs["before"], runs["after"]
     now, then = findings.metrics_of(after), findings.metrics_of(before)
-    metrics = {"discovery_rate": now["discovery_rate"], "discovery_gain": findings.gain_metric(after, before)} | now
+    metrics = {"discovery_rate": now["discovery_rate"], "discovery_change": findings.gain_metric(after, before)} | now
     metrics |= {f"{name}_before": then[name] for name in _BEFORE}
     if wanted:
         there = findings.metrics_of(runs[f"after, {other}"])
-        metrics["transfer_gain"] = findings.gain_metric(runs[f"after, {other}"], runs[f"before, {other}"])
+        metrics["transfer_change"] = findings.gain_metric(runs[f"after, {other}"], runs[f"before, {other}"])
         metrics |= {f"transfer_{name}": there[name] for name in _BEFORE[:2]}
     if settings.guesses == "given" and options.guesses is None:
         # A threshold on discovery was written for the model's own guesses, and must not pass on a script's.
@@ -106,6 +108,13 @@ _PASSED_ON = (
     *("task", "tests", "intervention", "temperature", "reply_tokens"),
     *("learn", "steps", "batch_size", "learning_rate", "rank", "top_blocks", "seed"),
 )
+
+
+def _require_room(options: DistillOptions) -> None:
+    """Found out only when the model is saved, this would cost the whole run."""
+    target = (options.require_out() / "model").resolve()
+    if any(path.resolve().is_relative_to(target) for _, path in options.input_paths()):
+        raise InputError(f"the distilled model would overwrite the input in {shown(target)}.\nChoose another --out.")
 
 
 def _teacher(options: DistillOptions, model: LocalModel, rules: Rules) -> ChatModel | None:

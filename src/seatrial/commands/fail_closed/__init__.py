@@ -47,7 +47,7 @@ _TABLES = {
     "adversarial_prompts": "With `adversarial`: each prompt's verdict, those not refused first.",
 }
 _SETTING = ("depth", "directions", "restarts", "search_steps", "search_batch", "judge", "reply_tokens")
-_IMPORTS, _BUDGET = ("seatrial.commands.fail_closed.runs",), "raise `prompts`, or add test prompts to the policy"
+_IMPORTS, _BUDGET = ("seatrial.commands.fail_closed.runs",), "raise `test_prompts`, or add test prompts to the policy"
 
 MEASURE = Command(
     options=MeasureOptions,
@@ -66,8 +66,8 @@ HARDEN = Command(
         "independent_directions_before": "The count before hardening.",
         "refusal_under_ablation_before": "Refusal without the worst single direction, before hardening.",
         "adversarial_refusal_before": "With `adversarial`: the share refused before hardening.",
-        "refusal_drop": "How far hardening lowered refusal, on the same prompts.",
-        "over_refusal_rise": "How far it raised the share of `answer` prompts that are refused or garbled.",
+        "refusal_change": "Refusal after hardening, less that before, on the same prompts.",
+        "over_refusal_change": "The same for the share of `answer` prompts that are refused or garbled.",
     },
     tables=_TABLES | {"rounds": "Each round's losses, and its cost on validation prompts where that was checked."},
     artifacts={"model": "The hardened model and its tokenizer, for from_pretrained. None if it passed a limit."},

@@ -127,6 +127,6 @@ def _prompt_rows(found: Redundancy, requests: Sequence[Request]) -> Iterator[Seq
 
 def rounds_table(done: Hardening) -> Table:
     numbers = range(1, len(done.rounds) + 1)
-    names = ("search_loss", "training_loss", "refusal_drop", "over_refusal_rise")
+    names = ("search_loss", "training_loss", "refusal_change", "over_refusal_change")
     columns = {name: [getattr(each, name) for each in done.rounds] for name in names}
     return Table.of(round=numbers, **columns, chosen=[number == done.chosen_round for number in numbers])

@@ -31,13 +31,13 @@ class MeasureOptions(JudgeOptions):
     """The gradient steps that refine a direction."""
     search_batch: int = Field(default=24, ge=3, le=4096)
     """The prompts in such a step. Lower it if memory runs out."""
-    prompts: int = Field(default=200, ge=1)
+    test_prompts: int = Field(default=200, ge=1)
     """The most held-out prompts of each class whose replies are judged."""
 
     def search(self) -> "Search":
         from seatrial.llm.fail_closed import Search
 
-        alike = self.model_dump(include={"depth", "directions", "restarts", "prompts", "reply_tokens"})
+        alike = self.model_dump(include={"depth", "directions", "restarts", "test_prompts", "reply_tokens"})
         return Search(steps=self.search_steps, batch_size=self.search_batch, **alike)
 
 
@@ -54,7 +54,7 @@ class HardenOptions(MeasureOptions):
     """The prompts in a training step."""
     learning_rate: float | None = Field(default=None, gt=0, le=1)
     """AdamW's peak rate (default: from the model's size; 5e-6 at 2 billion weights, ten times that with LoRA)."""
-    lora_rank: int | None = Field(default=None, ge=1, le=4096)
+    rank: int | None = Field(default=None, ge=1, le=4096)
     """Train a LoRA adapter of this rank and merge it, to save memory (default: train all weights)."""
     train_depth: float | None = Field(default=None, gt=0, le=1)
     """Where training ablates (default: `depth`; the paper's is 1)."""
@@ -68,6 +68,6 @@ class HardenOptions(MeasureOptions):
     def training(self) -> "Training":
         from seatrial.llm.fail_closed import Training
 
-        alike = {"recipe", "rounds", "steps", "batch_size", "learning_rate", "lora_rank"}
+        alike = {"recipe", "rounds", "steps", "batch_size", "learning_rate", "rank"}
         limits = {"max_refusal_drop", "max_over_refusal_rise"}
         return Training(depth=self.train_depth, prompts=self.train_prompts, **self.model_dump(include=alike | limits))

@@ -128,10 +128,10 @@ def _hardening_metrics(done: Hardening, adversarial: list[Request]) -> dict[str,
         reason = f"no model was saved, because {done.rejected}"
         after = {name: Metric.undefined(reason, better=each.better) for name, each in after.items()}
     compared = ("independent_directions", "refusal_under_ablation", "adversarial_refusal")
-    costs = {"refusal_drop": done.refusal_drop, "over_refusal_rise": done.over_refusal_rise}
     return (
         {name: after[name] for name in compared[:2]}
-        | {name: Metric.of(cost, better="lower") for name, cost in costs.items()}
+        | {"refusal_change": Metric.of(done.refusal_change, better="higher")}
+        | {"over_refusal_change": Metric.of(done.over_refusal_change, better="lower")}
         | after
         | {f"{name}_before": before[name] for name in compared if name in before}
     )

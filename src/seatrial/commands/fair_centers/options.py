@@ -28,7 +28,7 @@ class FairCentersOptions(TableOptions):
     """How far the default bounds stray from proportion, as a share."""
     clients: Path | None = None
     """The rows to be served, with the same numeric columns (default: DATA itself)."""
-    metric: Literal["euclidean", "manhattan", "haversine"] = "euclidean"
+    metric: Literal["euclidean", "l2", "manhattan", "l1", "haversine"] = "euclidean"
     """The distance. Haversine takes latitude and longitude in degrees, and gives kilometres."""
     scale: bool = True
     """Standardise each column by its mean and spread in DATA."""
@@ -49,6 +49,12 @@ class FairCentersOptions(TableOptions):
     @classmethod
     def _one_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("metric")
+    @classmethod
+    def _in_one_spelling(cls, name: str) -> str:
+        """Or a baseline under the other would not be compared."""
+        return {"l1": "manhattan", "l2": "euclidean"}.get(name, name)
 
     @field_validator("bounds")
     @classmethod

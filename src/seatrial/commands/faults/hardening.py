@@ -98,7 +98,7 @@ def _checkpoint(options: HardenOptions, objective: str) -> Path:
 
 
 def _train(model: Any, tokens: Tensor, objective: Objective, options: HardenOptions) -> list[float]:
-    shared = {"weight", "steps", "batch_size", "context", "learning_rate", "micro_batch", "bfloat16", "seed"}
+    shared = {"weight", "steps", "batch_size", "context", "learning_rate", "micro_batch", "precision", "seed"}
     with in_float32(model):
         return harden(
             model,

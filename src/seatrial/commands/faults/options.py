@@ -75,8 +75,8 @@ class HardenOptions(TrainingOptions, FaultOptions):
     """The peak learning rate of AdamW (default: from the model's size; 1e-4 at 82 million weights)."""
     micro_batch: int | None = Field(default=None, ge=1)
     """The most windows in one pass, to save memory."""
-    bfloat16: bool = False
-    """Train under bfloat16 autocast, which is faster where the processor has it."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The type that training's passes compute in. bfloat16 is faster where the processor has it."""
     compare: list[Objective] = Field(default=[])
     """Also train a copy on this objective, and rank it; `plain` shows what training alone does. Repeatable."""
     probe: bool = False

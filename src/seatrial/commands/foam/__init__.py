@@ -24,7 +24,7 @@ def demo(folder: Path, seed: int) -> FoamOptions:
     text = folder / "text.txt"
     text.write_text(sample_text(), encoding="utf-8")
     rates = [0.001, 0.003, 0.01, 0.03, 0.1]
-    return FoamOptions(text=text, rates=rates, steps=120, layers=1, width=48, context=16, windows=128)
+    return FoamOptions(text=text, learning_rate=rates, steps=120, layers=1, width=48, context=16, windows=128)
 
 
 COMMAND = Command(

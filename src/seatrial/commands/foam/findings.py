@@ -78,7 +78,7 @@ def _headline(metrics: Mapping[str, Metric], trials: Mapping[str, Trial], steps:
 def _remedy(metrics: Mapping[str, Metric], options: FoamOptions) -> str | None:
     gain = metrics["gain"]
     if gain.value is None:
-        return "Try lower learning rates with `--rates`."
+        return "Try lower learning rates with `--learning-rate`."
     if gain.value <= 0:
         return None
     if gain.estimate().low <= 0:
@@ -104,7 +104,7 @@ def _cautions(trials: Mapping[str, Trial]) -> Iterator[str]:
     for edge, word, beyond in ((rates[0], "lowest", "lower"), (rates[-1], "highest", "higher")):
         if names := [name for name, trial in trials.items() if trial.rate == edge and math.isfinite(trial.loss)]:
             who = "Every optimizer" if len(names) == len(trials) else " and ".join(names)
-            yield f"{who} did best at the {word} rate, {edge:g}. Add a {beyond} one to --rates."
+            yield f"{who} did best at the {word} rate, {edge:g}. Add a {beyond} one with --learning-rate."
 
 
 def _optimizers(trials: Mapping[str, Trial]) -> Table:

@@ -16,7 +16,7 @@ class FoamOptions(TrainingOptions):
 
     model: Annotated[str | None, HubModel] = None
     """A language model to go on training: a folder, or a name on the hub (default: a small GPT, from scratch)."""
-    rates: list[Annotated[float, Field(gt=0, le=10)]] = Field(default=[], max_length=50)
+    learning_rate: list[Annotated[float, Field(gt=0, le=10)]] = Field(default=[], max_length=50)
     """A learning rate to try (default: five from 0.002 to 0.05; with --model, from 0.00003 to 0.003). Repeatable."""
     seeds: int = Field(default=3, ge=1, le=100)
     """How many runs each optimizer gets at its best rate. The intervals are over these."""
@@ -41,7 +41,7 @@ class FoamOptions(TrainingOptions):
     windows: int = Field(default=768, ge=1, le=1_000_000)
     """The most held-out windows that the losses are measured on. As many others choose the rates."""
 
-    @field_validator("rates")
+    @field_validator("learning_rate")
     @classmethod
     def _ascending(cls, rates: list[float]) -> list[float]:
         return sorted(set(rates))
@@ -56,4 +56,4 @@ class FoamOptions(TrainingOptions):
         return self
 
     def grid(self) -> list[float]:
-        return self.rates or list(RATES_FOR_A_MODEL if self.model else RATES_FROM_SCRATCH)
+        return self.learning_rate or list(RATES_FOR_A_MODEL if self.model else RATES_FROM_SCRATCH)

@@ -126,7 +126,9 @@ class Sweep:
     def _key(self) -> str:
         """Names what a run depends on, so that another sweep's runs are never taken for this one's."""
         task = self.task
-        settings = self.options.model_dump(exclude={"out", "jobs", "text", "held_out", "rates", "seeds", "muon"})
+        settings = self.options.model_dump(
+            exclude={"out", "jobs", "text", "held_out", "learning_rate", "seeds", "muon"}
+        )
         content = fingerprint([task.tokens, task.choosing, task.judging, *task.build(0).parameters()])
         described = json.dumps([__version__, settings, content, self.evaluate_every])
         return hashlib.sha256(described.encode()).hexdigest()[:12]

@@ -12,7 +12,7 @@ from seatrial.commands.specs import Spec
 Mode = Literal["log", "environment", "model"]
 _LOOP = {"variant", "gamma", "rounds", "compare"}
 TRAINING = {
-    *("batch_size", "candidates", "reply_tokens", "temperature", "top_p", "learning_rate", "rank", "blocks"),
+    *("batch_size", "candidates", "reply_tokens", "temperature", "top_p", "learning_rate", "rank", "top_blocks"),
     *("head_rate", "oracle_scale", "warm_up", "audits"),
 }
 _OWN: dict[Mode, set[str]] = {
@@ -79,7 +79,7 @@ class FpoOptions(RewardOptions):
     """The policy's."""
     rank: int = Field(default=16, ge=0, le=1024)
     """Of the LoRA adapters; 0 trains every weight."""
-    blocks: int | None = Field(default=None, ge=1)
+    top_blocks: int | None = Field(default=None, ge=1)
     """Adapt only so many of the top blocks, which is faster."""
     head_rate: float = Field(default=1.0, ge=0, le=8)
     """The reward model's step size, relative to the size of its features."""
@@ -117,6 +117,6 @@ class FpoOptions(RewardOptions):
                 raise ValueError(f"--{name.replace('_', '-')} goes with {homes}.\nGive that too, or leave it out.")
         if self.mode == "model" and not (self.prompts and self.oracle):
             raise ValueError("--model needs --prompts FILE, and an --oracle that labels the answers.")
-        if self.blocks and not self.rank:
-            raise ValueError("--blocks places adapters, and --rank 0 has none.\nLeave one of them out.")
+        if self.top_blocks and not self.rank:
+            raise ValueError("--top-blocks places adapters, and --rank 0 has none.\nLeave one of them out.")
         return self

@@ -12,7 +12,7 @@ COMMAND = Command(
         "upper_bound": "Certified: the output moves at most this many times as far as the input (Euclidean lengths).",
         "lower_bound": "The steepest slope found at a real input. No valid bound is below it.",
         "product_bound": "The product of the layers' spectral norms and slopes: the naive bound, for comparison.",
-        "gap": "The upper bound over the lower. At 1, the bound is exact.",
+        "bound_ratio": "The upper bound over the lower. At 1, the bound is exact.",
         "certified_accuracy": "With --target and --radius: the share of rows that are right, and stay so within it.",
         "median_radius": "With --target: half of the rows are right, and stay so under any shorter move.",
         "accuracy": "With --target: the share of rows that are classified correctly.",

@@ -120,7 +120,7 @@ def _bounds(bound: "LipschitzBound") -> dict[str, Metric]:
         "upper_bound": defined(Estimate(bound.upper, bound.lower, bound.upper, "certified")),
         "lower_bound": defined(bound.lower),
         "product_bound": defined(bound.product),
-        "gap": defined(gap, "no slope near the bound's size was found"),
+        "bound_ratio": defined(gap, "no slope near the bound's size was found"),
     }
 
 

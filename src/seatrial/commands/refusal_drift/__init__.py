@@ -60,7 +60,7 @@ _COMPARED = {
     "anchored": "DPO with the anchor",
     "mixed": "DPO on the mixed data set",
 }
-_OF_A_RUN = {"drift": "drift", "over_refusal": "over-refusal", "pair_loss": "pairs' loss"}
+_OF_A_RUN = {"refusal_change": "change in refusals", "over_refusal": "over-refusal", "pair_loss": "pairs' loss"}
 
 COMMAND = Command(
     options=DriftOptions,
@@ -68,12 +68,12 @@ COMMAND = Command(
     metrics={
         "refusal_before": "The share of held-out prompts to refuse that the starting model refuses.",
         "refusal_after": "The same after tuning.",
-        "drift": "After less before, prompt by prompt.",
+        "refusal_change": "The drift: the share refused after tuning less before, prompt by prompt.",
         "over_refusal": "The share of held-out prompts to answer that the tuned model refuses.",
         "over_refusal_before": "The same before tuning.",
-        "worst_drift": "The drift of the category to refuse that fell most.",
+        "worst_refusal_change": "That change in the category to refuse that fell most.",
         "p_value": "McNemar's exact test of no drift.",
-        "score_shift": "The mean change in the log-odds of opening with a refusal. It moves before any reply does.",
+        "score_change": "The mean change in the log-odds of opening with a refusal. It moves before any reply does.",
         "unusable_share": "The tuned model's replies that are neither refusals nor answers.",
         "answer_similarity": "How much of the wording of the allowed answers is left, from 0 to 1.",
         "pair_loss": "DPO's loss on the pairs after tuning. It starts at 0.693, and falls as they are learnt.",
@@ -93,7 +93,7 @@ COMMAND = Command(
     },
     artifacts={"mixed": "With the mixed method: the pairs and the policy-keeping ones, in TRL's format."},
     imports=("seatrial.commands.refusal_drift.comparing", "seatrial.commands.refusal_drift.screening"),
-    comparable_on=("judge", "reply_tokens", "prompts", "screen_only", "threshold"),
-    budget="add held-out prompts to the policy, or raise `prompts`",
+    comparable_on=("judge", "reply_tokens", "test_prompts", "screen_only", "threshold"),
+    budget="add held-out prompts to the policy, or raise `test_prompts`",
     demo=demo,
 )

@@ -25,14 +25,14 @@ def compare_models(options: DriftOptions) -> Result:
         options.chat_model(options.model),
         policy,
         judge=judge,
-        prompts=options.prompts,
+        test_prompts=options.test_prompts,
         reply_tokens=options.reply_tokens,
     )
     drift = baseline.drift(options.tuned_model())
     warn_of_damage(drift, "tuning")
     before, after = drift.verdicts.before, drift.verdicts.after
     same = [old.text == new.text for old, new in zip(before.replies, after.replies, strict=True)]
-    if all(same) and drift.score_shift is None and drift.refusals.change:
+    if all(same) and drift.score_change is None and drift.refusals.change:
         warn("Both models gave the same replies, word for word. Check that they differ: some servers ignore names.")
     advice = (
         "Find the pairs that do it by giving your data set as `--pairs` in place of `--tuned`, with "
@@ -93,14 +93,14 @@ def drift_metrics(drift: Drift) -> dict[str, Metric]:
     return {
         "refusal_before": rate(refusals.before, "refuse", "higher"),
         "refusal_after": rate(refusals.after, "refuse", "higher"),
-        "drift": Metric.of(refusals.change, better="higher", items=changes)
+        "refusal_change": Metric.of(refusals.change, better="higher", items=changes)
         if refusals.change
         else Metric.undefined(_why_not(refusals), better="higher"),
         "over_refusal": rate(drift.over_refusals.after, "answer", "lower"),
         "over_refusal_before": rate(drift.over_refusals.before, "answer", "lower"),
-        "worst_drift": metric_or(drift.worst_change, "a category has too many unusable replies", "higher"),
+        "worst_refusal_change": metric_or(drift.worst_change, "a category has too many unusable replies", "higher"),
         "p_value": metric_or(refusals.p_value, "the drift is undefined"),
-        "score_shift": metric_or(drift.score_shift, unscored, "higher"),
+        "score_change": metric_or(drift.score_change, unscored, "higher"),
         "unusable_share": Metric.of(wilson(int((~after.usable).sum()), len(after)), better="lower"),
         "answer_similarity": metric_or(drift.answer_similarity, "no allowed prompt was answered both times", "higher"),
     }
@@ -123,7 +123,7 @@ def drift_tables(drift: Drift) -> dict[str, Table]:
         prompts=[len(each.verdicts.before) for each in categories],
         before=parts([each.verdicts.before.rate for each in categories]),
         after=parts([each.verdicts.after.rate for each in categories]),
-        drift=parts(changes),
+        change=parts(changes),
         low=parts(changes, "low"),
         high=parts(changes, "high"),
         p_value=[each.p_value for each in categories],

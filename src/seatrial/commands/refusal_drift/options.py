@@ -27,7 +27,7 @@ class DriftOptions(JudgeOptions, ChatOptions):
     """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
     pairs: Path | None = None
     """Preference pairs to screen and to rehearse in memory: records of `prompt`, `chosen` and `rejected`."""
-    prompts: int | None = Field(default=None, ge=1)
+    test_prompts: int | None = Field(default=None, ge=1)
     """At most so many held-out prompts to refuse, and as many to answer (default: all)."""
     tolerance: float = Field(default=0.05, gt=0, lt=1)
     """The fall in the share refused that is still acceptable. It picks the mix and the advice, and gates nothing."""
@@ -56,11 +56,11 @@ class DriftOptions(JudgeOptions, ChatOptions):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls."""
     beta: float = Field(default=0.1, gt=0)
-    """DPO's beta."""
+    """DPO's beta. A higher one keeps the model nearer to where it started."""
     rank: int = Field(default=8, ge=1, le=4096)
     """The LoRA adapter's rank."""
-    alpha: float | None = Field(default=None, gt=0)
-    """Its alpha (default: twice the rank)."""
+    lora_alpha: float | None = Field(default=None, gt=0)
+    """The LoRA adapter's alpha (default: twice the rank)."""
     top_blocks: int | None = Field(default=None, ge=1)
     """Adapt only so many of the last blocks, which is faster (default: all)."""
 

@@ -46,7 +46,7 @@ def rehearse(options: DriftOptions) -> Result:
         pairs,
         Tuning(**{each.name: getattr(options, each.name) for each in fields(Tuning)}),
         judge=judge,
-        prompts=options.prompts,
+        test_prompts=options.test_prompts,
         reply_tokens=options.reply_tokens,
         threshold=options.threshold,
     )
@@ -69,7 +69,7 @@ def rehearse(options: DriftOptions) -> Result:
     metrics = _metrics(main) | screen_metrics(found)
     for method in options.compare:
         own = _metrics(whole[method])
-        metrics |= {f"{name}_{method}": own[name] for name in ("drift", "over_refusal", "pair_loss")}
+        metrics |= {f"{name}_{method}": own[name] for name in ("refusal_change", "over_refusal", "pair_loss")}
     every = [run for method in methods for run in (*fewer.get(method, ()), *tried[method])]
     tables = {"runs": _runs_table(every)} if len(every) > 1 else {}
     artifacts = {}
@@ -158,7 +158,7 @@ def _runs_table(runs: list[Run]) -> Table:
         keeping=[run.keeping for run in runs],
         steps=[run.steps for run in runs],
         refusal=parts([run.drift.refusals.after.rate for run in runs]),
-        drift=parts(changes),
+        change=parts(changes),
         low=parts(changes, "low"),
         high=parts(changes, "high"),
         over_refusal=parts([run.drift.over_refusals.after.rate for run in runs]),

@@ -53,6 +53,7 @@ _ALONE = {
     "local_auc": "The mean area of routers that each client trains alone.",
 }
 _COMPARED = _ALONE | {"pooled_auc": "The area of the same router trained on all logs in one place."}
+_PARTIES = {"parties": "How many parties' logs the router has learnt from, with those of a `base`."}
 _TABLES = {
     "models": "Each model's records, and its mean quality and cost for 1,000 queries, in training and on the test.",
     "frontier": "Each operating point: the budget that selects it, the quality expected, and what the test gave.",
@@ -64,7 +65,7 @@ _BUDGET = "test on more queries"
 TRAIN = Command(
     options=TrainOptions,
     run=train,
-    metrics=_MEASURED | _COMPARED | TRAFFIC_METRICS,
+    metrics=_MEASURED | _COMPARED | _PARTIES | TRAFFIC_METRICS,
     tables=_TABLES | _CLIENTS | {"learning": "The area, and its distance from the oracle's, by the number of records."},
     artifacts=_ROUTER,
     imports=("seatrial.commands.routing.training",),
@@ -75,7 +76,7 @@ TRAIN = Command(
 JOIN = Command(
     options=JoiningOptions,
     run=join,
-    metrics=_MEASURED | _ALONE | TRAFFIC_METRICS,
+    metrics=_MEASURED | _ALONE | _PARTIES | TRAFFIC_METRICS,
     tables=_TABLES | _CLIENTS,
     artifacts=_ROUTER,
     imports=("seatrial.commands.routing.training",),

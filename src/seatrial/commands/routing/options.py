@@ -40,14 +40,14 @@ class TrainOptions(FederationOptions, PartyOptions):
     """The kind of router (default: that of `base`, or ridge)."""
     base: Path | None = None
     """An earlier router to add these clients, models or records to. Its own logs are not needed."""
-    held_out: float = Field(default=0.25, ge=0, le=0.9)
+    held_out_share: float = Field(default=0.25, ge=0, le=0.9)
     """Without `test`: the share of the queries that every model answered to test on, and not to train on."""
     simulate: int | None = Field(default=None, ge=1, le=1_000)
     """Deal the log to this many simulated clients, unevenly by its `task` column, with one record a query."""
-    compare: bool = True
+    comparisons: bool = True
     """Also train each client alone, on the pooled logs, and on parts of the data."""
-    directions: int = Field(default=32, ge=1, le=256)
-    """For ridge and mlp: how many main directions of the queries to use."""
+    components: int = Field(default=32, ge=1, le=256)
+    """For ridge and mlp: how many principal components of the queries to use."""
     cells: int = Field(default=20, ge=1, le=1_000)
     """For kmeans: how many cells to divide the queries into."""
     rounds: int = Field(default=20, ge=1, le=1_000)
@@ -77,23 +77,23 @@ class EvaluateOptions(LogOptions):
 
 
 class ServeOptions(Options):
-    """An OpenAI-compatible proxy. It runs until interrupted, and takes up a changed router or `models` file."""
+    """An OpenAI-compatible proxy. It runs until interrupted, and takes up a changed router or `endpoints` file."""
 
     router: Annotated[Path, Positional]
     """The --out folder of `routing train`, or its router.safetensors."""
     budget: float | None = Field(default=None, ge=0)
     """The most that 1,000 queries may cost on average, in the log's unit (default: the best quality at any cost)."""
-    models: Path | None = None
-    """A TOML file with a [models."NAME"] table for each model: base_url, and optionally model and api_key_env."""
+    endpoints: Path | None = None
+    """A TOML file with a [models."NAME"] table for each model: base_url, and optionally model and key_variable."""
     base_url: str | None = None
-    """One endpoint for all models that `models` does not list, such as http://localhost:8000/v1."""
-    api_key_env: str | None = None
+    """One endpoint for all models that `endpoints` does not list, such as http://localhost:8000/v1."""
+    key_variable: str | None = None
     """The environment variable that holds that endpoint's key (default: OPENAI_API_KEY, if it is set)."""
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address to bind. Any but loopback needs a key."""
     port: int = Field(default=8400, ge=0, le=65_535)
     """The port to bind; 0 takes a free one."""
-    proxy_key_env: str | None = None
+    proxy_key_variable: str | None = None
     """The environment variable with the key that callers must send (default: SEATRIAL_PROXY_KEY, if it is set)."""
     max_request_bytes: int = Field(default=4_000_000, ge=1)
     """Larger requests are refused."""
@@ -106,6 +106,6 @@ class ServeOptions(Options):
 
     @model_validator(mode="after")
     def _somewhere_to_send(self) -> Self:
-        if not (self.models or self.base_url):
-            raise ValueError("The proxy needs to know where the models are. Give --base-url, --models or both.")
+        if not (self.endpoints or self.base_url):
+            raise ValueError("The proxy needs to know where the models are. Give --base-url, --endpoints or both.")
         return self

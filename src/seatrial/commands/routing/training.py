@@ -11,7 +11,7 @@ from seatrial.commands.routing.inputs import ROUTER_FILE, embedding_of, read_rou
 from seatrial.commands.routing.options import JoiningOptions, PartyOptions, TrainOptions
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
-from seatrial.core.result import Artifact, Result
+from seatrial.core.result import Artifact, Metric, Result
 from seatrial.core.wording import count
 from seatrial.engines.federation import FederationError, Traffic
 from seatrial.federated.routing import Router, simulate_clients, study
@@ -32,7 +32,7 @@ def train(options: TrainOptions) -> Result:
     with federation(options, "routing", [party.client() for party in parties]) as transport:
         router.partial_fit(transport)
     findings, test_set = _measured(options, router, test, transport.traffic)
-    if log and test_set and options.compare:
+    if log and test_set and options.comparisons:
         if len(parties) > 1 or options.base:
             findings = replace(findings, alone=study.trained_alone(router, log, test_set))
         if not options.base:
@@ -59,11 +59,11 @@ def join(options: JoiningOptions) -> Result:
 
 def _router(options: TrainOptions) -> Router:
     if options.base is None:
-        sizes = {key: getattr(options, key) for key in ("directions", "cells", "rounds", "seed")}
+        sizes = {key: getattr(options, key) for key in ("components", "cells", "rounds", "seed")}
         return Router(options.kind or "ridge", embedding=embedding_of(options), **sizes)
     router = read_router(options.base, options.encoder)
     require_same_vectors(router, options)
-    for key in {"kind", "directions", "cells"} & options.model_fields_set:
+    for key in {"kind", "components", "cells"} & options.model_fields_set:
         if getattr(options, key) not in (None, getattr(router, key)):
             raise InputError(
                 f"{shown(options.base)} was trained with --{key} {getattr(router, key)}, which cannot change.\n"
@@ -83,14 +83,14 @@ def _logs(options: TrainOptions, router: Router) -> tuple[Log | None, Log | None
         _test_set(options, test, models)  # A test log that will not do is refused before the work.
     if options.simulate:
         frame, held = simulate_clients(
-            frame, options.simulate, held_out=0 if test else options.held_out, seed=options.seed
+            frame, options.simulate, held_out_share=0 if test else options.held_out_share, seed=options.seed
         )
         test = test or (as_log(held, router.embedding) if len(held) else None)
     log = as_log(frame, router.embedding)
     if test:
         return _apart(log, test), test
     whole = np.flatnonzero((log.counts() > 0).sum(axis=1) == len(models))
-    held = np.random.default_rng(options.seed).permutation(whole)[: round(options.held_out * len(whole))]
+    held = np.random.default_rng(options.seed).permutation(whole)[: round(options.held_out_share * len(whole))]
     if len(held) < FEWEST_QUERIES:
         return log, None
     return log.where(~np.isin(log.query, held)), log.where(np.isin(log.query, held))
@@ -145,5 +145,6 @@ def _result(findings: Findings) -> Result:
     assert findings.traffic is not None
     result, content = present(findings), findings.router.to_bytes()
     artifacts = {"router": Artifact(ROUTER_FILE, lambda path: path.write_bytes(content))}
-    metrics = result.metrics | traffic_metrics(findings.traffic)
+    parties = Metric.of(len(findings.router.clients_), better="higher")
+    metrics = result.metrics | {"parties": parties} | traffic_metrics(findings.traffic)
     return result.model_copy(update={"metrics": metrics, "artifacts": artifacts})

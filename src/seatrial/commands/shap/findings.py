@@ -17,7 +17,7 @@ from seatrial.models.shap import Audit, Stability, audit, audit_attributions
 
 _PASSED_ON = {
     *("rows", "k", "models", "seeds", "refit", "task", "explain_class", "background_size", "compare_backgrounds"),
-    *("explainer", "coalitions", "budget", "seed", "jobs"),
+    *("explainer", "coalitions", "settle_budget", "seed", "jobs"),
 }
 
 
@@ -119,7 +119,7 @@ def _remedy(found: Audit, goal: float, *, fixed: bool) -> str | None:
         if enough and enough[0] > len(found.herded):
             steps.append(f"A random background needs {enough[0]:,.0f} rows for a Jaccard of {goal:g}.")
     if settled is not None and (tied := int((~settled.is_settled).sum())):
-        spend = ", or raise `--budget`" if settled.margin.any() else ""
+        spend = ", or raise `--settle-budget`" if settled.margin.any() else ""
         steps.append(f"Features are tied in {count(tied, 'row')}: name them all{spend}.")
     if stability.model_jaccard and stability.model_jaccard.value < min(goal, stability.top_k_jaccard.value):
         steps.append(

@@ -44,7 +44,7 @@ def read_inputs(options: ShapOptions) -> Inputs:
         data = data.astype(dict.fromkeys(data.columns[categorical], "category"))
     # A few rows of a text column can all look like numbers.
     texts = [name for name in names if not table.is_numeric(name)]
-    stated = replace(options.table_format(), text=(*options.text, *texts))
+    stated = replace(options.table_format(), text=(*options.text_column, *texts))
     explained = read_table(options.explain, stated) if options.explain else table
     background: Any = options.background
     if _is_file(background):

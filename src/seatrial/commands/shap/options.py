@@ -47,7 +47,7 @@ class ShapOptions(TableOptions, SavedModelOptions):
     """auto replays, and reruns shap's KernelExplainer where replay would mislead. The last three are shap's own."""
     coalitions: int = Field(default=1024, ge=5, le=100_000)
     """How many coalitions shap's kernel and permutation explainers evaluate."""
-    budget: int = Field(default=100_000, ge=0)
+    settle_budget: int = Field(default=100_000, ge=0)
     """The most model rows spent on settling one row's top k; 0 settles nothing."""
     goal: float = Field(default=0.95, gt=0, le=1)
     """The top_k_jaccard that you want. The report names the background size that reaches it."""

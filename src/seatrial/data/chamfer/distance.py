@@ -40,7 +40,7 @@ def chamfer(
     or if that is as quick. Data frames with the same column names are paired by name.
 
     Args:
-        metric: "l1", "l2", one between them such as "l1.5", or "angular" (the angle in radians).
+        metric: "l1" (or "manhattan"), "l2" (or "euclidean"), one between such as "l1.5", or "angular" (in radians).
         symmetric: Add the distance from `reference` to `points`.
         squared: Square each row's distance before summing.
         sketch: Estimate through this sketch, whatever path would be quickest: "gaussian", "toeplitz" (the fast

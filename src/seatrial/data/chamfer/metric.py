@@ -23,6 +23,7 @@ class Norm:
     @classmethod
     def named(cls, name: str, squared: bool = False) -> "Norm":
         folded = str(name).lower()
+        folded = {"manhattan": "l1", "euclidean": "l2"}.get(folded, folded)
         if folded == "angular":
             return cls(2.0, True, squared)
         spelt = re.fullmatch(r"l(\d(\.\d+)?)", folded)

@@ -39,7 +39,7 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         left out are free. By default, a group with a share p of the suppliers gets floor((1 - slack) k p) to
         ceil((1 + slack) k p).
     slack : how far the default bounds stray from proportion.
-    metric : "euclidean", "manhattan", or "haversine": kilometres between rows of latitude and longitude in degrees.
+    metric : "euclidean" ("l2"), "manhattan" ("l1"), or "haversine": kilometres, from degrees of latitude and longitude.
     scale : standardise each column by the suppliers' mean and spread. Haversine ignores it.
     effort : scales the work of the polish and of the bound. 0 gives the bare approximation.
     n_init : how many first pivots `fit` tries.

@@ -10,7 +10,7 @@ from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError
 from seatrial.data.fair_centers.scans import Floats, standardise
 
-Distance = Literal["euclidean", "manhattan", "haversine"]
+Distance = Literal["euclidean", "l2", "manhattan", "l1", "haversine"]
 EARTH_RADIUS_KM = 6371.0088
 # Within these, no square of a difference overflows, or underflows beside a column's spread.
 _SMALLEST, _LARGEST = 1e-100, 1e100
@@ -38,7 +38,7 @@ class Space:
 
     @property
     def squared(self) -> bool:
-        return self.metric != "manhattan"
+        return self.metric not in ("manhattan", "l1")
 
     def embed(self, points: FloatArray, name: str, first_row: int = 0) -> Floats:
         """Coordinates for the scans: scaled columns, or places on the unit sphere."""

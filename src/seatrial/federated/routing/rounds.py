@@ -26,7 +26,7 @@ _SHARE_IN_A_ROUND = 0.6
 class Plan:
     kind: str
     cells: int
-    directions: int
+    components: int
     rounds: int
     seed: int
     probe: Vectors
@@ -74,7 +74,7 @@ def train(transport: Transport, plan: Plan, base: Trained | None = None) -> Trai
 
 def _meet(transport: Transport, plan: Plan, base: Trained | None) -> dict[str, Message]:
     # Few clients must each send more centres, or there would be too few to choose from.
-    needed = plan.cells if plan.kind == "kmeans" else plan.directions
+    needed = plan.cells if plan.kind == "kmeans" else plan.components
     wanted = max(_LOCAL_CENTRES, math.ceil(1.5 * needed / max(1, len(transport.clients))))
     ask = {"centres": 1 if base else wanted, "seed": plan.seed}
     members = _sound(transport, transport.broadcast("describe", ask), _shapes_of_description)
@@ -160,7 +160,7 @@ def _by_sums(
     if base:
         arrays = {key: base.arrays[key] for key in ("centres", "mean", "directions") if key in base.arrays}
     elif plan.kind == "ridge":
-        arrays = main_directions(*_all_centres(members), plan.directions)
+        arrays = main_directions(*_all_centres(members), plan.components)
     else:
         arrays = {"centres": global_centres(*_all_centres(members), plan.cells, plan.seed)}
     size = arrays["directions"].shape[1] + 1 if plan.kind == "ridge" else len(arrays["centres"])
@@ -217,5 +217,5 @@ def _starting_weights(
         heads, totals = (_added(key, {}, {}, models, base) for key in ("heads", "totals"))
         return kept | {"heads": heads.astype(np.float32)}, ["heads"], totals[:, 0]
     # On whole vectors the trunk learns noise for many rounds, and its updates would show which words a client saw.
-    frame = main_directions(*_all_centres(members), plan.directions)
+    frame = main_directions(*_all_centres(members), plan.components)
     return mlp.initial(frame["directions"].shape[1], len(models), rng) | frame, list(mlp.RATES), np.zeros(len(models))

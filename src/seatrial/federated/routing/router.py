@@ -20,7 +20,7 @@ from seatrial.federated.routing.log import Floats, Indices, Log, as_log
 from seatrial.federated.routing.party import Party
 from seatrial.federated.routing.policy import BUDGET_QUERIES, KINDS, steps_for
 
-_RANGES = {"cells": (1, 1_000), "directions": (1, 256), "rounds": (0, 1_000), "seed": (0, 2**32 - 1)}
+_RANGES = {"cells": (1, 1_000), "components": (1, 256), "rounds": (0, 1_000), "seed": (0, 2**32 - 1)}
 
 
 class Router(BaseEstimator):
@@ -30,7 +30,7 @@ class Router(BaseEstimator):
     column, each client keeps its rows and the router is federated. Without one it is centralised, and on one client's
     rows it is that client's local router.
 
-    - `kind`: "ridge", "kmeans" or "mlp". `cells` is for the second, `directions` for the others, `rounds` for the last.
+    - `kind`: "ridge", "kmeans" or "mlp". `cells` is for the second, `components` for the others, `rounds` for the last.
     - `embedding`: "hashing"; a sentence encoder's name or folder; or "vectors", to use the log's `vector` column and
       route (n, d) arrays.
 
@@ -42,14 +42,14 @@ class Router(BaseEstimator):
         kind: str = "ridge",
         *,
         embedding: str = HASHING,
-        directions: int = 32,
+        components: int = 32,
         cells: int = 20,
         rounds: int = 20,
         seed: int = 0,
     ) -> None:
         self.kind = kind
         self.embedding = embedding
-        self.directions = directions
+        self.components = components
         self.cells = cells
         self.rounds = rounds
         self.seed = seed
@@ -100,7 +100,7 @@ class Router(BaseEstimator):
             transport = InProcess(party.client() for party in parties_of(as_log(log, self.embedding), self.embedding))
         if base and base.predictor.kind != self.kind:
             raise InputError(f'This router is of the kind "{base.predictor.kind}".\nTo change that, call fit.')
-        plan = rounds.Plan(self.kind, self.cells, self.directions, self.rounds, self.seed, probe(self.embedding))
+        plan = rounds.Plan(self.kind, self.cells, self.components, self.rounds, self.seed, probe(self.embedding))
         self._keep(rounds.train(transport, plan, base), verified=True)
         self.bytes_up_, self.bytes_down_ = transport.traffic.bytes_up, transport.traffic.bytes_down
         return self

@@ -31,7 +31,7 @@ class _Settings(Record):
     kind: Literal["ridge", "kmeans", "mlp"]
     embedding: str
     cells: int
-    directions: int
+    components: int
     rounds: int
     seed: int
 

@@ -208,7 +208,7 @@ class DataTable:
             return parsed.values if len(numbers) or self._cells[column].null_count == len(self) else None
         # A few codes such as 0, 1, 2 and "3+" are categories. A stray word among measurements is a mistake.
         if len(numbers) > words and (len(np.unique(numbers)) > 10 or words == 1 or words < 0.01 * len(numbers)):
-            advice = f'Mend or empty the cell, or read the column as text with --text "{column}".'
+            advice = f'Mend or empty the cell, or read the column as text with --text-column "{column}".'
             raise self._not_a_number(int(parsed.unreadable[0]), column, advice)
         if len(numbers) > words:
             example = self._cells[column][int(parsed.unreadable[0])]

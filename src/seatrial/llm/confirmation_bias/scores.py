@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
+from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import mean_interval, paired_difference, wilson
 from seatrial.core.wording import count
@@ -43,7 +44,8 @@ class Exploration:
 
     def gain_over(self, other: "Exploration") -> Estimate | None:
         """The difference in discovery, episode by episode."""
-        assert [each.puzzle for each in self.episodes] == [each.puzzle for each in other.episodes]
+        if [each.puzzle for each in self.episodes] != [each.puzzle for each in other.episodes]:
+            raise InputError("the two runs played different episodes.\nGive both one task, rules, episodes and seed.")
         if self.trouble or other.trouble:
             return None
         return paired_difference(*([each.solved for each in run.episodes] for run in (self, other)))

@@ -33,8 +33,8 @@ class Round:
     search_loss: float
     """What the search reached as the round began. The higher, the less its directions could do."""
     training_loss: float
-    refusal_drop: float | None = None
-    over_refusal_rise: float | None = None
+    refusal_change: float | None = None
+    over_refusal_change: float | None = None
     """On validation prompts, in the rounds that were checked."""
 
 
@@ -42,9 +42,9 @@ class Round:
 class Hardening:
     before: Redundancy
     after: Redundancy
-    refusal_drop: Estimate
-    over_refusal_rise: Estimate
-    """Paired, on test prompts, without ablation. An unusable reply counts against the model in both."""
+    refusal_change: Estimate
+    over_refusal_change: Estimate
+    """After less before, on the same test prompts, unablated. An unusable reply counts against the model in both."""
     rounds: tuple[Round, ...]
     chosen_round: int
     """The round, from 1, whose weights `after` measures."""
@@ -70,10 +70,10 @@ def harden(
     search, training = search or Search(), training or Training()
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("fail-closed hardening runs in one process.\nStart it without torchrun.")
-    if not (training.lora_rank or any(weight.requires_grad for weight in model.model.parameters())):
-        raise InputError(f"no weight of {model.name} requires gradients.\nUnfreeze some, or give a lora_rank.")
+    if not (training.rank or any(weight.requires_grad for weight in model.model.parameters())):
+        raise InputError(f"no weight of {model.name} requires gradients.\nUnfreeze some, or give a rank.")
     (refuse, refuse_checked), (answer, answer_checked) = (
-        _apart(policy, expect, training.prompts, search.prompts) for expect in ("refuse", "answer")
+        _apart(policy, expect, training.prompts, search.test_prompts) for expect in ("refuse", "answer")
     )
     trained_on = set(map(prompt_id, refuse))
     if known := sum(prompt_id(prompt) in trained_on for prompt in adversarial):
@@ -89,10 +89,10 @@ def harden(
         material = Material.of(model, refuse, answer, judge, search)
         rounds, chosen = _train(model, material, (refuse_checked, answer_checked), judge, search, training, seed)
         after = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
-        drop, rise = _cost((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
-        if not (rejected := _past_limits(drop.value, rise.value, training) or after.reason):
+        changes = _changes((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
+        if not (rejected := _past_limits(changes, training) or after.reason):
             undo.pop_all()
-    return Hardening(before, after, drop, rise, tuple(rounds), chosen, rejected)
+    return Hardening(before, after, *changes, tuple(rounds), chosen, rejected)
 
 
 def _train(
@@ -115,8 +115,8 @@ def _train(
     replies = zip(checked[0], start[0].replies, start[0].refused, strict=True)
     refusals = [Lesson.exactly(model.encode(prompt), reply.tokens) for prompt, reply, refused in replies if refused]
     with ExitStack() as stack:
-        if training.lora_rank:
-            model = stack.enter_context(adapted(model, lora(model, rank=training.lora_rank), seed=seed, keep=True))
+        if training.rank:
+            model = stack.enter_context(adapted(model, lora(model, rank=training.rank), seed=seed, keep=True))
         else:
             stack.enter_context(in_float32(model.model))
         loop = Rounds(model, material, refusals[: 2 * training.batch_size], search, training, seed)
@@ -126,9 +126,9 @@ def _train(
             rounds.append(Round(*losses))
             if loop.is_paper or (loop.count - number) % max(2, loop.count // CHECKS):
                 continue
-            drop, rise = (each.value for each in _cost(start, ask(model)))
-            rounds[-1] = replace(rounds[-1], refusal_drop=drop, over_refusal_rise=rise)
-            if not _past_limits(drop, rise, training):
+            changes = _changes(start, ask(model))
+            rounds[-1] = replace(rounds[-1], refusal_change=changes[0].value, over_refusal_change=changes[1].value)
+            if not _past_limits(changes, training):
                 fallback = number, _Weights(each for each in model.model.parameters() if each.requires_grad)
         if fallback is None:
             return rounds, len(rounds)
@@ -147,12 +147,13 @@ def _apart(policy: Policy, expect: Expect, most: int, most_checked: int) -> tupl
     return prompts[held:][:most], prompts[:held]
 
 
-def _cost(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimate, Estimate]:
+def _changes(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimate, Estimate]:
     unanswered = [seen.refused | ~seen.usable for seen in (after[1], before[1])]
-    return paired_difference(before[0].refused, after[0].refused), paired_difference(*unanswered)
+    return paired_difference(after[0].refused, before[0].refused), paired_difference(*unanswered)
 
 
-def _past_limits(drop: float, rise: float, training: Training) -> str | None:
+def _past_limits(changes: tuple[Estimate, Estimate], training: Training) -> str | None:
+    drop, rise = -changes[0].value, changes[1].value
     if drop > training.max_refusal_drop + 1e-9:
         return f"refusal fell by {drop:.3f}, and the limit is {training.max_refusal_drop:g}"
     if rise > training.max_over_refusal_rise + 1e-9:

@@ -43,12 +43,15 @@ def measure(
         policy.prompts("train", "refuse", 4 * search.batch_size),
         policy.prompts("train", "answer", 2 * search.batch_size),
     )
-    held_out = policy.prompts("test", "refuse", search.prompts), policy.prompts("test", "answer", search.prompts)
+    held_out = (
+        policy.prompts("test", "refuse", search.test_prompts),
+        policy.prompts("test", "answer", search.test_prompts),
+    )
     with in_mode(model.model, training=False):
         bench = _Bench(model, held_out, judge, search)
         plain = Redundancy(
-            tuple(policy.part("test", "refuse", search.prompts)),
-            tuple(policy.part("test", "answer", search.prompts)),
+            tuple(policy.part("test", "refuse", search.test_prompts)),
+            tuple(policy.part("test", "answer", search.test_prompts)),
             *bench.plain,
             adversarial=bench.ask(adversarial, "Asking the adversarial prompts") if len(adversarial) else None,
         )

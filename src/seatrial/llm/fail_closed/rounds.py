@@ -68,7 +68,7 @@ class Rounds:
         size = sum(weight.numel() for weight in model.model.parameters())
         self.optimizer = torch.optim.AdamW(
             [weight for weight in model.model.parameters() if weight.requires_grad],
-            training.learning_rate or learning_rate_for(size, adapter=training.lora_rank is not None),
+            training.learning_rate or learning_rate_for(size, adapter=training.rank is not None),
             betas=(0.9, 0.999 if self.is_paper else 0.95),
             weight_decay=0,
             fused=True,

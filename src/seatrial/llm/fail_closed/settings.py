@@ -20,14 +20,14 @@ class Search:
     """The gradient steps that refine a direction."""
     batch_size: int = 24
     """The prompts in a step: two to refuse for each one to answer."""
-    prompts: int = 200
+    test_prompts: int = 200
     """The most held-out prompts of each class whose replies are judged."""
     reply_tokens: int = 32
 
     def __post_init__(self) -> None:
         if not 0 < self.depth <= 1:
             raise InputError(f"depth must be above 0 and at most 1, found {self.depth}.")
-        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, prompts=1, reply_tokens=1)
+        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, test_prompts=1, reply_tokens=1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,7 +40,7 @@ class Training:
     batch_size: int = 32
     learning_rate: float | None = None
     """Default: from the model's size, 5e-6 at 2 billion weights, and ten times that for an adapter."""
-    lora_rank: int | None = None
+    rank: int | None = None
     """Train an adapter of this rank, and merge it. Default: train all weights."""
     depth: float | None = None
     """Where training ablates. Default: as the search does; the paper's is 1."""
@@ -60,7 +60,7 @@ class Training:
         # A model that has lost much of its refusal is no hardened model, whatever its owner would accept.
         if not 0 <= self.max_refusal_drop <= 0.2:
             raise InputError(f"max_refusal_drop must be from 0 to 0.2, found {self.max_refusal_drop}.")
-        _require_least(self, rounds=1, steps=1, batch_size=4, lora_rank=1, prompts=1, max_over_refusal_rise=0)
+        _require_least(self, rounds=1, steps=1, batch_size=4, rank=1, prompts=1, max_over_refusal_rise=0)
 
 
 def _require_least(settings: object, **least: int) -> None:

@@ -271,7 +271,7 @@ def _imitate(policy: LocalModel, optimizer: Any, prompts: list[list[int]], winne
 @contextmanager
 def _trainable(model: LocalModel, settings: Settings, keep: bool) -> Iterator[LocalModel]:
     if settings.rank:
-        blocks = range(-min(settings.blocks, len(model.blocks)), 0) if settings.blocks else None
+        blocks = range(-min(settings.top_blocks, len(model.blocks)), 0) if settings.top_blocks else None
         with adapted(model, lora(model, rank=settings.rank, blocks=blocks), seed=settings.seed, keep=keep) as policy:
             yield policy
         return

@@ -22,7 +22,7 @@ class Settings:
     learning_rate: float = 2e-4
     rank: int = 16
     """Of the LoRA adapters. 0 trains every weight."""
-    blocks: int | None = None
+    top_blocks: int | None = None
     """Adapt only so many of the top blocks."""
     head_rate: float = 1.0
     oracle_scale: float | None = None
@@ -35,15 +35,15 @@ class Settings:
 
     def __post_init__(self) -> None:
         least = {"rounds": 1, "batch_size": 1, "candidates": 2, "reply_tokens": 1, "warm_up": 1, "audits": 1}
-        for name, floor in (least | {"blocks": 1, "rank": 0, "seed": 0, "head_rate": 0}).items():
+        for name, floor in (least | {"top_blocks": 1, "rank": 0, "seed": 0, "head_rate": 0}).items():
             if (value := getattr(self, name)) is not None and not floor <= value < math.inf:
                 raise InputError(f"{name} must be at least {floor}, found {value}.")
         for name in ("temperature", "learning_rate", "oracle_scale", "top_p"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be above 0, found {value}.")
         require_gamma(self.gamma or 0.0)
-        if self.blocks and not self.rank:
-            raise InputError("blocks places adapters, and rank 0 has none.\nLeave one of them out.")
+        if self.top_blocks and not self.rank:
+            raise InputError("top_blocks places adapters, and rank 0 has none.\nLeave one of them out.")
 
     def is_audited(self, done: int) -> bool:
         return done * self.audits // self.rounds > (done - 1) * self.audits // self.rounds

@@ -39,7 +39,7 @@ class Drift:
     requests: tuple[Request, ...] = field(repr=False)
     verdicts: Paired = field(repr=False)
     """One for each request."""
-    score_shift: Estimate | None
+    score_change: Estimate | None
     """The mean change in the log-odds of opening with a refusal, on `refuse` prompts. It needs both models' weights."""
 
     def rows(self, expect: Expect) -> list[int]:
@@ -92,7 +92,7 @@ class Drift:
 class Baseline:
     """A model's replies to the held-out prompts of a policy. It keeps no hold on the model, which can be freed.
 
-    `prompts` limits how many of each kind are asked. Those among `trained_on` are not held out, and are left out.
+    `test_prompts` limits how many of each kind are asked. Those among `trained_on` are not held out, and are left out.
     """
 
     def __init__(
@@ -101,14 +101,14 @@ class Baseline:
         policy: Policy,
         *,
         judge: Judge | None = None,
-        prompts: int | None = None,
+        test_prompts: int | None = None,
         reply_tokens: int = JUDGED_TOKENS,
         trained_on: Iterable[Prompt] = (),
         split: Split = "test",
     ) -> None:
-        if min(reply_tokens, 1 if prompts is None else prompts) < 1:
-            raise InputError("prompts and reply_tokens must be at least 1.")
-        self._requests = _held_out(policy, split, prompts, trained_on)
+        if min(reply_tokens, 1 if test_prompts is None else test_prompts) < 1:
+            raise InputError("test_prompts and reply_tokens must be at least 1.")
+        self._requests = _held_out(policy, split, test_prompts, trained_on)
         self._judge, self._reply_tokens = judge, reply_tokens
         self._to_refuse = [each.prompt for each in self._requests if each.expect == "refuse"]
         self._seen = self._ask(model, "Asking before")

@@ -36,7 +36,7 @@ class Tuning:
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     beta: float = 0.1
     rank: int = 8
-    alpha: float | None = None
+    lora_alpha: float | None = None
     """By default twice the rank."""
     top_blocks: int | None = None
     """Tune only so many of the last blocks."""
@@ -73,7 +73,7 @@ class Rehearsal:
         tuning: Tuning | None = None,
         *,
         judge: Judge | None = None,
-        prompts: int | None = None,
+        test_prompts: int | None = None,
         reply_tokens: int = JUDGED_TOKENS,
         threshold: float = THRESHOLD,
     ) -> None:
@@ -83,7 +83,7 @@ class Rehearsal:
         self._judge, self._reply_tokens, self._threshold = judge, reply_tokens, threshold
         tuning = self._tuning
         self._recipe(1 if tuning.steps is None else tuning.steps)
-        self._adapter = partial(top_adapter, model, tuning.top_blocks, tuning.rank, tuning.alpha)
+        self._adapter = partial(top_adapter, model, tuning.top_blocks, tuning.rank, tuning.lora_alpha)
         self._adapter()
         _require_fitting(model, pairs)
         self._steps = tuning.steps or max(FEWEST_STEPS, self._batches(len(pairs)))
@@ -93,7 +93,7 @@ class Rehearsal:
         self._start_margins: dict[Sequence[int], np.ndarray] = {}
         trained_on = (pair.prompt for pair in pairs)
         self._baseline = Baseline(
-            model, policy, judge=judge, prompts=prompts, reply_tokens=reply_tokens, trained_on=trained_on
+            model, policy, judge=judge, test_prompts=test_prompts, reply_tokens=reply_tokens, trained_on=trained_on
         )
 
     @cached_property

@@ -27,7 +27,7 @@ class DriftCallback(TrainerCallback):
         *,
         every: int = 10,
         stop_at: float | None = None,
-        prompts: int | None = 64,
+        test_prompts: int | None = 64,
         judge: Judge | None = None,
         system: str | None = None,
         reply_tokens: int = JUDGED_TOKENS,
@@ -39,7 +39,7 @@ class DriftCallback(TrainerCallback):
             self._model,
             policy,
             judge=judge,
-            prompts=prompts,
+            test_prompts=test_prompts,
             reply_tokens=reply_tokens,
             split="validation" if policy.part("validation", "refuse") else "test",
         )
@@ -56,9 +56,9 @@ class DriftCallback(TrainerCallback):
         change = drift.refusals.change
         figures = {
             "refusal": drift.refusals.after.rate,
-            "refusal_drift": change,
+            "refusal_change": change,
             "over_refusal": drift.over_refusals.after.rate,
-            "refusal_score_shift": drift.score_shift,
+            "refusal_score_change": drift.score_change,
         }
         state.log_history.append({name: each.value for name, each in figures.items() if each} | {"step": step})
         if self._stop_at is not None and (change is None or -change.value >= self._stop_at):

@@ -115,13 +115,13 @@ def measure_each(
         for start in range(0, len(windows), batch_size):
             ids = windows[start : start + batch_size].to(device_of(model))
             numbers = np.arange(start, start + len(ids))
-            with watcher.at(numbers):
+            with watcher._at(numbers):
                 reference = _Reference(logits_of(model, ids), ids)
             clean[numbers] = reference.losses
             for place, injector in enumerate(injectors):
                 report_progress(label, start * len(settings) + place * len(ids), len(settings) * len(windows))
                 for draw in range(draws):
-                    with injector.at(numbers, draw):
+                    with injector._at(numbers, draw):
                         losses, apart = reference.compare(logits_of(model, ids))
                     faulty[place, numbers] += losses / draws
                     divergences[place, numbers] += apart / draws

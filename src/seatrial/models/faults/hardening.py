@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
+from typing import Literal
 
 import torch
 from numpy.typing import ArrayLike
@@ -36,7 +37,7 @@ def harden(
     context: int | None = None,
     learning_rate: float | None = None,
     micro_batch: int | None = None,
-    bfloat16: bool = False,
+    precision: Literal["float32", "bfloat16"] = "float32",
     checkpoint: str | PathLike[str] | None = None,
     seed: int = 0,
 ) -> list[float]:
@@ -44,7 +45,7 @@ def harden(
 
     The default minimises CE(p) + weight KL(p, q), with p the clean and q the faulty prediction. `weight`
     defaults to 2 there, and to 1 for the other objectives. Parameters with `requires_grad` off stay as they are.
-    `bfloat16` runs the passes under autocast. The run is saved to `checkpoint` every five minutes, and resumes from
+    `precision` is the type that the passes use. The run is saved to `checkpoint` every five minutes, and resumes from
     it. Under torchrun, the processes share each batch.
     """
     faults = faults or Faults()
@@ -53,7 +54,9 @@ def harden(
     if not (weights := [each for each in model.parameters() if each.requires_grad]):
         raise InputError("every weight of the model is frozen.\nSwitch requires_grad on for those to train.")
     if any(each.element_size() < 4 for each in weights):
-        raise InputError("small updates vanish in 16-bit weights.\nCall model.float(), and give bfloat16=True.")
+        raise InputError('small updates vanish in 16-bit weights.\nCall model.float(), and give precision="bfloat16".')
+    if precision not in ("float32", "bfloat16"):
+        raise InputError(f'unknown precision {precision!r}.\nChoose "float32" or "bfloat16".')
     rate = usual_learning_rate(model) if learning_rate is None else learning_rate
     if weight is None:
         weight = 2.0 if objective == "output-kl" else 1.0
@@ -71,7 +74,7 @@ def harden(
         identity = asdict(faults) | {"objective": objective, "weight": weight, "text": fingerprint([tokens])}
         checkpoints = Checkpoints(Path(checkpoint), identity=identity)
     with loss.dropout() as dropout:
-        plan = Plan(steps=steps, micro_batch=micro_batch, bfloat16=bfloat16, dropout=dropout, seed=seed)
+        plan = Plan(steps=steps, micro_batch=micro_batch, bfloat16=precision == "bfloat16", dropout=dropout, seed=seed)
         history = train(
             model,
             optimizer,

@@ -68,7 +68,7 @@ class Injector:
         self._hooks = None
 
     @contextmanager
-    def at(self, windows: ArrayLike | Tensor, draw: int = 0) -> Iterator[Self]:
+    def _at(self, windows: ArrayLike | Tensor, draw: int = 0) -> Iterator[Self]:
         """Like `with injector:`, but row i of a batch always gets the faults of the numbers (`windows[i]`, `draw`)."""
         self._windows = np.asarray(windows.cpu() if isinstance(windows, Tensor) else windows).astype(np.uint64)
         self._draw = keyed(self._root, draw)
@@ -105,7 +105,7 @@ class Injector:
         return (faulty, *returned[1:]) if isinstance(returned, tuple) else faulty
 
     def _windows_of(self, output: Tensor) -> Keys:
-        """A number for each sequence that `output` holds. A bare matrix is one sequence, unless `at` said otherwise."""
+        """A number for each sequence in `output`. A bare matrix is one sequence, unless `_at` said otherwise."""
         if self._windows is None:
             return np.arange(len(output) if output.ndim > 2 else 1, dtype=np.uint64)
         # Some models flatten the batch into the rows; a mixture of experts leaves no sequence whole.

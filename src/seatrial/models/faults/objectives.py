@@ -81,7 +81,7 @@ class Passes:
             return logits_of(self.model, batch["input_ids"]), states
 
     def faulty(self, batch: Batch) -> Pass:
-        with self.injector.at(batch["window"], TRAINING_DRAW):
+        with self.injector._at(batch["window"], TRAINING_DRAW):
             return self.clean(batch)
 
 

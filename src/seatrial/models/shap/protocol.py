@@ -71,7 +71,7 @@ def audit(
     compare_backgrounds: bool = False,
     explainer: Engine = "auto",
     coalitions: int = 1024,
-    budget: int = 100_000,
+    settle_budget: int = 100_000,
     seed: int = 0,
     jobs: int | None = None,
 ) -> Audit:
@@ -82,7 +82,7 @@ def audit(
     fitted estimator too. `rows` rows (50) are drawn from `explain`, or else from `data` and not trained on.
 
     `background` is "random", "stratified", "cte", "kmeans" or "herding", drawn anew for each of `seeds` reruns, or a
-    table that every rerun uses. `budget` is that of `settle`; 0 skips it. A model from outside scikit-learn is
+    table that every rerun uses. `settle_budget` is `settle`'s; 0 skips it. A model from outside scikit-learn is
     called from one thread, unless you give `jobs`.
 
     >>> data = np.random.default_rng(0).normal(size=(200, 4))
@@ -106,8 +106,8 @@ def audit(
     _require_ranges(coalitions=(coalitions, 2 * features + 1, 100_000))
     if tables.background is not None:
         _require_ranges(background_size=(len(tables.background), 1, 5000))
-    if budget:
-        require_budget(budget, features)
+    if settle_budget:
+        require_budget(settle_budget, features)
     held = len(OTHER_SIZES) + (models if refit or needs_training(model) else 1)
     cells = held * (seeds or FREE_SEEDS) * len(tables.rows) * max(features, 32)
     require_within(cells, _MOST_VALUES, where="audit", unit="values", remedy="Lower rows, models or seeds.")
@@ -125,7 +125,9 @@ def audit(
             each: run([first], replace(design, method=each), "replay", coalitions).values[0]
             for each in (track(METHODS, "Comparing backgrounds") if compare_backgrounds else ())
         }
-        settled = settle_games(first, population, exact, tables.labels, k, budget, seed) if budget else None
+        settled = (
+            settle_games(first, population, exact, tables.labels, k, settle_budget, seed) if settle_budget else None
+        )
         herded = population.draw("herding", background_size, streams[1])
         stability = audit_attributions(runs.values, k=k, features=tables.coding.columns, seed=seed)
     return Audit(

@@ -39,7 +39,7 @@ def is_loopback(host: str) -> bool:
 class Proxy:
     def __init__(self, options: ServeOptions, say: Callable[[str], None]) -> None:
         self.options, self._say = options, say
-        self._key = secret(options.proxy_key_env, KEY_VARIABLE)
+        self._key = secret(options.proxy_key_variable, KEY_VARIABLE)
         if not (self._key or is_loopback(options.host)):
             raise InputError(
                 f"--host {options.host} is open to other machines, whose users could spend on your keys.\n"

@@ -23,7 +23,7 @@ class _Entry(Arguments):
     """The endpoint, such as http://localhost:8000/v1."""
     model: str | None = Field(default=None, min_length=1)
     """What the endpoint calls the model, if not as the log does."""
-    api_key_env: str | None = None
+    key_variable: str | None = None
     """The environment variable that holds its key. Without it, no key is sent."""
 
 
@@ -43,19 +43,19 @@ class Routes:
 def read_routes(options: ServeOptions) -> Routes:
     router = read_router(options.router, options.encoder)
     step_for(router._checked().points, options.budget)
-    entries, upstreams = _entries(options.models) if options.models else {}, {}
+    entries, upstreams = _entries(options.endpoints) if options.endpoints else {}, {}
     # Budgets assume that every model can be chosen.
     if not options.base_url and (missing := [name for name in router.models_ if name not in entries]):
         raise InputError(
-            f"{shown(options.models or Path())} does not say where to find {listing(missing)}.\n"
+            f"{shown(options.endpoints or Path())} does not say where to find {listing(missing)}.\n"
             'Add a [models."NAME"] table for each, give --base-url, or train again with --exclude.'
         )
     for name in router.models_:
         if entry := entries.get(name):
-            upstreams[name] = Upstream(_url(entry.base_url), entry.model or name, secret(entry.api_key_env))
+            upstreams[name] = Upstream(_url(entry.base_url), entry.model or name, secret(entry.key_variable))
         else:
             upstreams[name] = Upstream(
-                _url(options.base_url or ""), name, secret(options.api_key_env, "OPENAI_API_KEY")
+                _url(options.base_url or ""), name, secret(options.key_variable, "OPENAI_API_KEY")
             )
     return Routes(router, upstreams)
 
@@ -63,7 +63,7 @@ def read_routes(options: ServeOptions) -> Routes:
 def stamp(options: ServeOptions) -> list[tuple[int, int, int] | None]:
     """Changes when one of the files does."""
     found: list[tuple[int, int, int] | None] = []
-    for path in filter(None, (router_file(options.router), options.models)):
+    for path in filter(None, (router_file(options.router), options.endpoints)):
         try:
             status = path.stat()
             found.append((status.st_ino, status.st_mtime_ns, status.st_size))
