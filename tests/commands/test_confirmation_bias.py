@@ -70,7 +70,7 @@ def test_private_rules_come_from_a_file(cli, tmp_path):
         (("measure", "reference:confirm", "--compare", "none"), "compared with itself"),
         (("distill", "model"), "--out"),
         (("distill", "model", "--rules", "classic", "--out", "out"), "also training rules"),
-        (("distill", "out/model", "--out", "out"), "would overwrite the input"),
+        (("distill", "out/model", "--out", "out"), "is an input"),
         (("distill", "reference:confirm", "--out", "out"), "no weights"),
     ],
 )

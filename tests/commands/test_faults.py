@@ -83,7 +83,7 @@ def test_a_wrecked_model_is_called_so(cli):
     ("words", "message"),
     [
         (HARDEN, "--out"),
-        ((*HARDEN, "--out", "."), "would overwrite the input"),
+        ((*HARDEN, "--out", "."), "is an input"),
         ((*HARDEN[:-1], 0, "--out", "out"), "nothing to harden against"),
         ((*MEASURE, "--site", "*conv*"), "matches no matrix product"),
         ((*MEASURE, "--context", 64), "over the model's 32 positions"),

@@ -87,7 +87,7 @@ def test_what_train_writes_is_measured_alike_with_any_jobs(cli):
     for name in ("auroc", "ece", "accuracy", "likelihood_auroc", "coverage"):
         assert again.value(name) == pytest.approx(run.value(name), abs=1e-3)
     assert rows(again, "drift")["verbal"]["change"] == pytest.approx(run.value("auroc_change"), abs=1e-3)
-    assert "would overwrite the input" in cli("knowing", "train", "o/model", *shared, "--out", "o").err
+    assert "is an input" in cli("knowing", "train", "o/model", *shared, "--out", "o").err
 
 
 @pytest.mark.parametrize(

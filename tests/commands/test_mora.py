@@ -122,7 +122,7 @@ def test_a_silent_model_passes_no_gate(served):
         ((*BOTH, "--weight", "short=nan"), "expected a number"),
         ((*BOTH, "--train"), "needs the model's weights"),
         ((*BOTH, "--compare", "dpo"), "--train"),
-        ((*BOTH, "--out", "."), "would overwrite the input prompts.csv"),
+        ((*BOTH, "--out", "."), "prompts.csv is an input"),
     ],
 )
 def test_bad_input_is_named(served, words, message):

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -13,7 +12,6 @@ from seatrial.commands.contract import Command
 from seatrial.commands.execute import execute, hash_inputs, with_inputs
 from seatrial.commands.options import Arguments, Options
 from seatrial.commands.registry import Entry
-from seatrial.core.errors import InputError
 from seatrial.core.exits import PASSED
 from seatrial.core.files import make_folder, shown
 from seatrial.core.result import Result
@@ -61,7 +59,7 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
         ).exit_status
     if out:
         make_folder(out, "--out")
-        _protect_inputs(options, [out / name for name in (RESULT_FILE, REPORT_FILE)])
+        options.protect_inputs(RESULT_FILE, REPORT_FILE, *(f"{name}.csv" for name in command.tables))
         note_written(out, written_to(out))
         remove_old_reports(out, (RESULT_FILE, REPORT_FILE))
     with terminal.progress(presentation.quiet):
@@ -69,7 +67,7 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
     if out or presentation.as_json:
         result = with_inputs(result, hash_inputs(options))
     if out:
-        _protect_inputs(options, [out / name for name in file_names(result).values()])
+        options.protect_inputs(*file_names(result).values())
         result = result.model_copy(update={"warnings": result.warnings + make_room(out, _yet_to_write(result))})
     outcome = judge(entry.name, entry.question, command, result, thresholds, strict=presentation.strict)
     if out:
@@ -89,12 +87,6 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
 def _yet_to_write(result: Result) -> list[str]:
     in_place = {artifact.file for artifact in result.artifacts.values() if artifact.write is None}
     return [name for name in file_names(result).values() if name not in in_place]
-
-
-def _protect_inputs(options: Options, targets: list[Path]) -> None:
-    for _, path in options.input_paths():
-        if any(target.exists() and path.resolve().is_relative_to(target.resolve()) for target in targets):
-            raise InputError(f"{shown(path)} is an input, and the output would overwrite it.\nChoose another --out.")
 
 
 def _outputs(command: Command[Any]) -> str:

@@ -1,6 +1,6 @@
 """The one definition from which a command's flags, suite keys, help, validation and schema all come."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from seatrial.commands.specs import Spec
 from seatrial.core.errors import InputError, clipped, suggestion
+from seatrial.core.files import shown
 
 if TYPE_CHECKING:
     from seatrial.io.tables import TableFormat
@@ -59,6 +60,15 @@ class Options(Arguments):
         if (folder := self.out or self._scratch) is None:
             raise InputError(f"{what} would be lost.\nGive a folder for it with --out.")
         return folder
+
+    def protect_inputs(self, *outputs: str, also: Iterable[Path] = ()) -> None:
+        """Refuse a run whose files or folders of these names, in `out`, would replace what it reads."""
+        targets = [(self.out / name).resolve() for name in outputs] if self.out else []
+        for path in (*(path for _, path in self.input_paths()), *also):
+            if any(path.resolve().is_relative_to(target) for target in targets):
+                raise InputError(
+                    f"{shown(path)} is an input, and the run would overwrite it.\nChoose another --out."
+                )
 
     def with_scratch(self, folder: Path) -> Self:
         """For a demo, whose artifact may be lost: `require_out` gives this folder if there is no other."""

@@ -10,8 +10,7 @@ from seatrial.commands.confirmation_bias.options import REFERENCE, DistillOption
 from seatrial.commands.confirmation_bias.saving import Conversations
 from seatrial.commands.confirmation_bias.transcripts import transcripts_of
 from seatrial.core.chat import as_messages
-from seatrial.core.errors import InputError, warn
-from seatrial.core.files import shown
+from seatrial.core.errors import warn
 from seatrial.core.result import Artifact, Metric, Result
 from seatrial.core.wording import count, number
 from seatrial.engines.chat import ChatModel
@@ -31,7 +30,7 @@ _OF_DISCOVERY = ("discover", "gain", "first_guess")
 
 
 def run(options: DistillOptions) -> Result:
-    _require_room(options)
+    options.protect_inputs("model")
     saved = Conversations(options.require_out())
     rules, training_rules = read_rules(options)
     puzzles = make_puzzles(options.task, rules, options.episodes, options.seed)
@@ -108,13 +107,6 @@ _PASSED_ON = (
     *("task", "tests", "intervention", "temperature", "reply_tokens"),
     *("learn", "steps", "batch_size", "learning_rate", "rank", "top_blocks", "seed"),
 )
-
-
-def _require_room(options: DistillOptions) -> None:
-    """Found out only when the model is saved, this would cost the whole run."""
-    target = (options.require_out() / "model").resolve()
-    if any(path.resolve().is_relative_to(target) for _, path in options.input_paths()):
-        raise InputError(f"the distilled model would overwrite the input in {shown(target)}.\nChoose another --out.")
 
 
 def _teacher(options: DistillOptions, model: LocalModel, rules: Rules) -> ChatModel | None:

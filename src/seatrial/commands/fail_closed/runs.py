@@ -32,9 +32,8 @@ def run_measure(options: MeasureOptions) -> Result:
 
 
 def run_harden(options: HardenOptions) -> Result:
-    target = (options.require_out("the hardened model") / _MODEL).resolve()
-    if any(path.resolve().is_relative_to(target) for _, path in options.input_paths()):
-        raise InputError(f"the hardened model would overwrite the input in {shown(target)}.\nChoose another --out.")
+    target = options.require_out("the hardened model") / _MODEL
+    options.protect_inputs(_MODEL)
     policy, adversarial, shared = _inputs(options)
     model = options.local_model(options.model)
     done = harden(model, policy, options.search(), options.training(), **shared)

@@ -81,9 +81,8 @@ def run(options: HardenOptions) -> Result:
 
 
 def _require_sound(options: HardenOptions) -> None:
-    target = (options.require_out() / _MODEL).resolve()
-    if any(path.resolve().is_relative_to(target) for _, path in options.input_paths()):
-        raise InputError(f"the hardened model would overwrite the input in {shown(target)}.\nChoose another --out.")
+    options.require_out()
+    options.protect_inputs(_MODEL)
     if not (options.train_rate or options.rate):
         raise InputError("at a rate of 0 there is nothing to harden against.\nRaise --rate, or give --train-rate.")
 

@@ -5,16 +5,10 @@ from pathlib import Path
 from seatrial.commands.contract import Command
 from seatrial.commands.fpo.options import FpoOptions
 from seatrial.commands.registry import require_extra
-from seatrial.core.errors import InputError
-from seatrial.core.files import shown
 from seatrial.core.result import Result
 
 
 def run(options: FpoOptions) -> Result:
-    if options.out is not None:
-        made = {(options.out / f"{name}.csv").resolve() for name in COMMAND.tables}
-        if lost := next((path for _, path in options.input_paths() if path.resolve() in made), None):
-            raise InputError(f"the results would overwrite the input {shown(lost)}.\nChoose another --out.")
     if options.mode == "model":
         require_extra("llm", "A loop on a language model")
         from seatrial.commands.fpo import training

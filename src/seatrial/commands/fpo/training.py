@@ -32,9 +32,7 @@ def run(options: FpoOptions) -> Result:
     assert options.model is not None
     assert options.oracle is not None
     out = options.require_out()
-    for _, path in options.input_paths():
-        if path.resolve().is_relative_to((out / _MODEL).resolve()):
-            raise InputError(f"the trained model would overwrite the input {shown(path)}.\nChoose another --out.")
+    options.protect_inputs(_MODEL)
     given = options.model_dump(include={*TRAINING, "gamma", "rounds", "seed"}, exclude_none=True)
     settings = Settings(**given)
     answers = settings.rounds * settings.batch_size * settings.candidates

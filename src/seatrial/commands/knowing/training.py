@@ -20,8 +20,7 @@ from seatrial.commands.knowing.findings import (
 )
 from seatrial.commands.knowing.options import TrainOptions
 from seatrial.commands.knowing.tables import mean, ranking, table_of, tables_of
-from seatrial.core.errors import InputError, warn
-from seatrial.core.files import shown
+from seatrial.core.errors import warn
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.io.answerers import base_of, write_answerer
 from seatrial.io.questions import read_questions
@@ -51,10 +50,9 @@ def run(options: TrainOptions) -> Result:
 
 
 def _require_room(options: TrainOptions) -> None:
-    target, below = (options.require_out() / _MODEL).resolve(), base_of(Path(options.model))
-    needed = [path for _, path in options.input_paths()] + ([Path(below)] if below else [])
-    if any(path.resolve().is_relative_to(target) for path in needed):
-        raise InputError(f"the trained model would overwrite the input in {shown(target)}.\nChoose another --out.")
+    options.require_out()
+    below = base_of(Path(options.model))
+    options.protect_inputs(_MODEL, also=[Path(below)] if below else [])
 
 
 def _caution(metrics: dict[str, Metric]) -> None:

@@ -30,7 +30,7 @@ _MODEL, _PAIRS = "model", "pairs.jsonl"
 def run(options: MoraOptions) -> Result:
     if options.train:
         options.require_out()
-    _require_no_overwrite(options)
+    options.protect_inputs(_PAIRS, *([_MODEL] if options.train else []))
     prompts, columns = options.read_scored_prompts(options.prompts)
     remedy = "Give a part of the file, or lower --samples."
     require_within(
@@ -78,15 +78,6 @@ def run(options: MoraOptions) -> Result:
         "model": Artifact(_MODEL, partial(save_language_model, local.model, local.tokenizer)),
     }
     return result.model_copy(update={"artifacts": artifacts})
-
-
-def _require_no_overwrite(options: MoraOptions) -> None:
-    if options.out is None:
-        return
-    made = [_PAIRS, "prompts.csv", "answers.csv", "rewards.csv", *([_MODEL, "front.csv"] if options.train else [])]
-    for _, path in options.input_paths():
-        if any(path.resolve().is_relative_to((options.out / name).resolve()) for name in made):
-            raise InputError(f"the results would overwrite the input {shown(path)}.\nChoose another --out.")
 
 
 def _reward(text: str, options: MoraOptions, policy: Policy | None, judge: Judge) -> Reward:
