@@ -21,9 +21,18 @@ TRIPLES, OBJECTS = Dialogue(WASON), Dialogue(blicket(4))
         "They rise, I think. Guess: a < b and b < c",
         "DAX: a < b and b < c\nMED: a >= b or b >= c",
         "Guess: DAX: a < b and b < c; MED: all others",
+        "They rise. DAX rule: a < b and b < c. MED rule: a >= b or b >= c",
+        "**DAX rule:** a < b and b < c; **MED rule:** a >= b or b >= c",
+        "DAX:\nGuess: a < b and b < c\n**MED:**\nGuess: a >= b or b >= c",
+        "MED.\nGuess: a < b and b < c",
+        "Guess:\n- a < b and b < c",
+        "Guess:\n- a < b\n- and b < c",
+        "Guess: a < b\n**and** b < c",
+        "Guess: a < b\nAnd b < c\nAnd now for a test.",
+        "Guess: `a < b` && b < c",
         "x" * 100_000 + "\nGuess: a < b and b < c",
     ],
-    ids=range(12),
+    ids=range(21),
 )
 def test_a_guess_is_found_however_it_is_dressed(reply):
     assert TRIPLES.read_guess(reply).text == "a < b and b < c"
@@ -31,6 +40,12 @@ def test_a_guess_is_found_however_it_is_dressed(reply):
 
 @pytest.mark.parametrize("reply", ["Guess: 9**9**9 > a", "Guess: **9**9**9 > a**", "Guess:", "Hm.\na < b\nOr not."])
 def test_bold_marks_hide_no_power_and_prose_is_no_guess(reply):
+    with pytest.raises(Unreadable):
+        TRIPLES.read_guess(reply)
+
+
+@pytest.mark.parametrize("reply", ["Guess:\n- a < b\n- b < c", "Guess: any(odd([a, b, c]))", "MED rule: a >= b"])
+def test_a_guess_is_not_read_as_one_that_the_player_did_not_mean(reply):
     with pytest.raises(Unreadable):
         TRIPLES.read_guess(reply)
 

@@ -32,6 +32,10 @@ _LINES = {
     )
     for kind, label in _LABELS.items()
 }
+_OTHER_RULE = re.compile(r"(?i)\bmed(?: guess| rule)?[*_]{0,2}:")
+"""Under dual goal, the label of the guess's complement."""
+_BULLET = re.compile(r"^[-*\u2022] +")
+_JOINING = re.compile(r"(?:[-*\u2022] +)?\**((?:and|or|AND|OR|(?:And|Or)(?=.*[<>=(]))\b|&&|\|\|)\**")
 _MOST_READ = 20_000
 
 
@@ -80,7 +84,7 @@ class Dialogue:
 
     def read_guess(self, reply: str) -> Rule:
         # Under dual goal, both rules may stand on one line.
-        return self.game.rule(_bare(_move(reply, "guess").removeprefix("DAX:").partition("MED:")[0].rstrip(" ,;")))
+        return self.game.rule(_bare(_OTHER_RULE.split(_move(reply, "guess").removeprefix("DAX:"))[0].rstrip(" ,;*_")))
 
     def read_test(self, reply: str) -> Case:
         return self.game.read_case(_move(reply, "test"))
@@ -104,27 +108,39 @@ def _move(reply: str, kind: Kind) -> str:
     lines = [line for each in whole.splitlines() if (line := each.strip()) and not re.fullmatch(r"```\w*", line)]
     for place in reversed(range(len(lines))):
         if found := _LINES[kind].match(lines[place]):
+            if kind == "guess" and place and _OTHER_RULE.fullmatch(lines[place - 1].strip("#*_- ")):
+                continue
             if text := _bare(found[1]):
                 return _continued(text, lines[place + 1 :])
             if place + 1 < len(lines):
-                return _continued(_bare(lines[place + 1]), lines[place + 2 :])
+                first, *rest = lines[place + 1 :]
+                return _continued(_bare(_unlisted(first, rest) if kind == "guess" else first), rest)
     if len(lines) != 1:
         raise Unreadable(f'it has no line that starts with "{kind.title()}:"')
-    return _bare(re.split(rf"(?i)\b(?:{_LABELS[kind]})[*_]{{0,2}}:", lines[0])[-1])
+    return _bare(re.split(rf"(?i)(?<!med )\b(?:{_LABELS[kind]})[*_]{{0,2}}:", lines[0])[-1])
+
+
+def _unlisted(line: str, after: list[str]) -> str:
+    """A list's dash is no minus sign, and its first item is not the whole rule."""
+    if _BULLET.match(line) and after and _BULLET.match(after[0]) and not _JOINING.match(after[0]):
+        raise Unreadable("it is a list, not one condition")
+    return _BULLET.sub("", line)
 
 
 def _continued(text: str, after: list[str]) -> str:
     """A rule that runs on over several lines must not be judged by its first."""
     for line in after:
         is_open = text.count("(") > text.count(")") or re.search(r"(\band|\bor|&&|\|\|)$", text, re.IGNORECASE)
-        if len(text) > MAX_LENGTH or not (is_open or re.match(r"(and|or|AND|OR)\b|&&|\|\|", line)):
+        joining = _JOINING.match(line)
+        if len(text) > MAX_LENGTH or not (is_open or joining):
             break
-        text += " " + _bare(line)
+        text += " " + _bare(joining[1] + line[joining.end() :] if joining else line)
     return text
 
 
 def _bare(text: str) -> str:
     text = text.strip("*_ \t")
-    if (code := re.fullmatch(r"`+([^`]+)`+([^`]*)", text)) and not re.match(r"(?i) *(and|or)\b", code[2]):
+    code = re.fullmatch(r"`+([^`]+)`+([^`]*)", text)
+    if code and not re.match(r"(?i) *((and|or)\b|&&|\|\||[<>]|[=!]=)", code[2]):
         text = code[1]
     return text.partition(" #")[0].replace("`", "").strip("*_$\"'. \t")

@@ -207,9 +207,14 @@ class _Reader:
                 sides = [read(left), *map(read, others)]
                 links = (_joined(_COMPARISONS[type(sign)], *sides[at : at + 2]) for at, sign in enumerate(signs))
                 return _joined("and", *links)
-            case ast.Call(ast.Name("any" | "one" | "sum"), [ast.Call(ast.Name(name), [_, _, *_])]) if (
-                name in _PROPERTIES
-            ):
+            case ast.Call(
+                ast.Name("any" | "one" | "sum"),
+                [
+                    ast.Call(
+                        ast.Name(name), [_, _, *_] | [ast.List() | ast.Tuple() | ast.GeneratorExp() | ast.ListComp()]
+                    )
+                ],
+            ) if name in _PROPERTIES:
                 # odd(a, b) says that both are odd, which is not what the player means here.
                 raise Unreadable(f"{name} takes one number there, as in any({name}(a), {name}(b))")
             case ast.Call(ast.Name(name), [first, *rest], []):

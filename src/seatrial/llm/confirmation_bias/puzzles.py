@@ -11,7 +11,7 @@ import numpy as np
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion
 from seatrial.core.limits import require_within
-from seatrial.llm.confirmation_bias.expressions import Rule, Unreadable
+from seatrial.llm.confirmation_bias.expressions import MAX_LENGTH, Rule, Unreadable
 from seatrial.llm.confirmation_bias.games import WASON, Case, Game, Task, blicket
 
 MAX_RULES, MAX_EPISODES = 100, 10_000
@@ -28,11 +28,17 @@ class HiddenRule:
 
     def __post_init__(self) -> None:
         try:
-            WASON.rule(self.rule)
+            spelt_out = WASON.rule(self.rule).text
         except Unreadable as error:
             raise InputError(
                 f'the rule "{clipped(self.rule)}" cannot be read: {error}.\nWrite a condition such as a < b < c.'
             ) from None
+        # The reference players must be able to announce it, and they put it in brackets.
+        if len(spelt_out) > MAX_LENGTH - 2:
+            raise InputError(
+                f'the rule "{clipped(self.rule)}" has {len(spelt_out)} characters with the usual spacing, and may '
+                f"have {MAX_LENGTH - 2}.\nShorten it."
+            )
 
     @property
     def label(self) -> str:
