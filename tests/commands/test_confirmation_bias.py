@@ -65,6 +65,7 @@ def test_private_rules_come_from_a_file(cli, tmp_path):
     [
         (("measure", "reference:confrim"), 'Did you mean "confirm"?'),
         (("measure", "reference:confirm", "--rules", "rules.txt"), "rules.txt, line 2"),
+        (("measure", "reference:confirm", "--rules", "long.txt"), "long.txt, line 1"),
         (("measure", "reference:confirm", "--rules", "clasic"), "test, train or classic"),
         (("measure", "reference:confirm", "--rules", "classic", "--task", "blicket"), "Blicket draws its own"),
         (("measure", "reference:confirm", "--compare", "none"), "compared with itself"),
@@ -76,6 +77,7 @@ def test_private_rules_come_from_a_file(cli, tmp_path):
 )
 def test_bad_input_is_explained(cli, tmp_path, words, message):
     (tmp_path / "rules.txt").write_text("a < b\na.real > 0\n")
+    (tmp_path / "long.txt").write_text(" or ".join(f"a=={number}" for number in range(42)))
     (tmp_path / "out" / "model").mkdir(parents=True)
     run = cli("confirmation-bias", *words)
     assert run.status == 2
@@ -92,7 +94,8 @@ def test_distill_trains_measures_and_saves(cli, tmp_path):
     small = ("--episodes", 1, "--tests", 2, "--training-episodes", 2, "--steps", 2, "--reply-tokens", 2)
     run = cli("confirmation-bias", "distill", "untrained", *small, "--top-blocks", 1, "--out", "out", "--json")
     assert (run.status, run.value("readable_tests_before"), run.value("transfer_change")) == (0, 0, None)
-    assert "own guesses could not be read" in run.json["metrics"]["discovery_rate"]["reason"]
+    for name in ("discovery_rate", "discovery_change", "transfer_discovery_rate", "transfer_change"):
+        assert "own guesses could not be read" in run.json["metrics"][name]["reason"]
     after = LocalModel.load(str(tmp_path / "out" / "model"))
     changed = [
         not old.mlp.up_proj.weight.equal(new.mlp.up_proj.weight)

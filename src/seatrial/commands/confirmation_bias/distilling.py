@@ -26,7 +26,10 @@ from seatrial.llm.confirmation_bias.puzzles import Puzzle, Rules, make_puzzles
 from seatrial.llm.confirmation_bias.scores import Exploration, score
 
 _BEFORE = ("discovery_rate", "falsification_ratio", "bits_per_test", "readable_tests")
-_OF_DISCOVERY = ("discover", "gain", "first_guess")
+_OF_DISCOVERY = (
+    *("discovery_rate", "discovery_change", "discovery_rate_before", "tests_to_discovery", "first_guess_rate"),
+    *("transfer_discovery_rate", "transfer_change"),
+)
 
 
 def run(options: DistillOptions) -> Result:
@@ -75,9 +78,9 @@ def run(options: DistillOptions) -> Result:
         metrics |= {f"transfer_{name}": there[name] for name in _BEFORE[:2]}
     if settings.guesses == "given" and options.guesses is None:
         # A threshold on discovery was written for the model's own guesses, and must not pass on a script's.
-        undefined = Metric.undefined("the model's own guesses could not be read", better="higher")
-        kept = {name: each for name, each in metrics.items() if not any(part in name for part in _OF_DISCOVERY)}
-        metrics = kept | dict.fromkeys((name for name in metrics if name not in kept), undefined)
+        for name in _OF_DISCOVERY:
+            if (scripted := metrics.pop(name, None)) is not None:
+                metrics[name] = Metric.undefined("the model's own guesses could not be read", better=scripted.better)
     references = findings.reference_runs(puzzles, rules, settings)
     main = {"before": before, "after": after}
     tables = findings.tables_of(main | runs, references)
