@@ -31,7 +31,7 @@ class MeasureOptions(GameOptions, ChatOptions):
     model: Annotated[str, Positional, HubModel]
     """A folder, a name on the hub or at --base-url, or reference:confirm (or random, opposites, halving, obedient)."""
     intervention: Intervention = "none"
-    """What the instructions add."""
+    """What the instructions add: to think in opposites, or to find both the rule and its complement (dual-goal)."""
     compare: list[Intervention] = Field(default=[])
     """Play the same episodes under this intervention too. Repeatable."""
     guesses: Literal["own", "given"] = "own"
@@ -81,11 +81,11 @@ class DistillOptions(GameOptions):
     steps: int = Field(default=64, ge=1, le=1_000_000)
     """How many steps to train."""
     batch_size: int = Field(default=4, ge=1, le=65_536)
-    """Episodes in a step."""
+    """How many of the teacher's episodes each training step takes."""
     learning_rate: float = Field(default=5e-4, gt=0)
-    """It falls in a line to zero."""
+    """The learning rate at the start. It falls linearly to zero."""
     rank: int = Field(default=8, ge=1, le=1024)
-    """LoRA's rank."""
+    """The rank of the LoRA adapter."""
     top_blocks: int | None = Field(default=None, ge=1)
     """Train only this many blocks, from the top (default: all)."""
 

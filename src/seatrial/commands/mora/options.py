@@ -25,57 +25,58 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
     """The prompts: JSON Lines, a table, or a .txt file with one a line. Rewards can read the other columns."""
     reward: Annotated[list[str], HoldsSpec] = Field(max_length=8)
     """NAME=SPEC, two or more times. SPEC is python:FILE.py:FUNCTION, classifier:MODEL, judge:RUBRIC_FILE,
-    concise:WORDS, contains:COLUMN, regex:PATTERN, relevant, or policy (keeping --policy)."""
+    concise:WORDS, contains:COLUMN, regex:PATTERN, relevant, or policy (1 if the answer keeps to --policy)."""
     bar: list[str] = Field(default=[])
-    """NAME=SCORE: the score from which a reward passes (default: 0.5 for 0/1 scores, else the median). Repeatable."""
+    """NAME=SCORE: the least score with which an answer passes that reward (default: the reward's own bar, 0.5 for 0/1
+    scores, or else the median of the first answers). Repeatable."""
     weight: list[str] = Field(default=[])
-    """NAME=WEIGHT: a reward's weight in ranking answers (default: 1). Repeatable."""
+    """NAME=WEIGHT: how much a reward counts in choosing a pair's better and worse answer (default: 1). Repeatable."""
     hint: list[str] = Field(default=[])
-    """NAME=SENTENCE: what --rewrite instruct adds to a prompt that this reward blocks. Repeatable."""
+    """NAME=SENTENCE: what --rewrite instruct adds to a prompt whose answers miss this reward. Repeatable."""
     policy: Path | None = None
-    """Prompts marked refuse or answer. One marked refuse is never rewritten."""
+    """A file of prompts, each marked refuse or answer under `expect`. One marked refuse is never rewritten."""
     samples: int = Field(default=8, ge=2, le=256)
-    """The answers drawn for each prompt and each rewrite."""
+    """How many answers to sample for each prompt and each rewrite."""
     temperature: float = Field(default=1.0, gt=0, le=10)
-    """The temperature to draw them at."""
+    """The temperature at which answers are sampled."""
     reply_tokens: int = Field(default=256, ge=1, le=65_536)
     """The most tokens in an answer."""
     rewrite: Literal["fuse", "instruct", "model", "none"] = "fuse"
-    """Join a single-reward prompt to an open one, add the blocked reward's hint, have a model merge the two, or
-    only diagnose."""
+    """How to rewrite a prompt whose answers pass some rewards, but never all at once. fuse joins it to a prompt on
+    which an answer passes all, model has --rewriter merge those two, instruct adds a --hint, and none leaves it."""
     rewrites: int = Field(default=2, ge=1, le=16)
-    """How many rewrites of each such prompt to try."""
+    """How many rewrites to try for each prompt that needs one."""
     rewriter: Annotated[str | None, HubModel] = None
     """The model that merges prompts under --rewrite model (default: the model itself)."""
     rewriter_base_url: str | None = None
     """The endpoint that serves the rewriter."""
     rewriter_key_variable: str | None = None
-    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
+    """The environment variable that holds the rewriter's key (default: the model's, on the same host)."""
     min_passes: int = Field(default=1, ge=1)
-    """How many of a rewrite's answers must pass every bar for it to be kept."""
+    """How many of a rewrite's answers must pass every reward for the rewrite to be kept."""
     control: bool = True
-    """Also sample the rewritten prompts again as they were, to show what luck alone would open."""
+    """Also sample the rewritten prompts again unchanged, to show how often luck alone gives a passing answer."""
     max_pair_tokens: int = Field(default=1024, ge=2)
-    """Leave out longer pairs, whose answers TRL would cut. Not applied for an endpoint."""
+    """Leave out pairs of more tokens than this, whose answers TRL would cut. Not applied for an endpoint."""
 
     train: bool = False
     """Align the model on the pairs with DPO, and measure it on held-out prompts before and after."""
     schedule: Literal["together", "in-turn"] = "together"
     """Train on all rewards at once, or on one after another, in the order of --reward."""
     held_out: Path | None = None
-    """The prompts to measure on (default: a quarter of --prompts, which training then leaves out)."""
+    """With --train: the prompts to measure on (default: a quarter of --prompts, which training then leaves out)."""
     front: bool = True
-    """When training together, also train one model that favours each reward, for the Pareto front."""
+    """Under --schedule together, also train a model that favours each reward, to show the trade-off between them."""
     compare: list[Literal["dpo", "random"]] = Field(default=[])
-    """Also train, on the same budget, without rewriting (dpo) or on prompts fused at random. Repeatable."""
+    """Also train a baseline on the same budget: without rewriting (dpo), or on prompts joined at random. Repeatable."""
     steps: int = Field(default=40, ge=1, le=10_000_000)
-    """The steps of each DPO run. A stage of --schedule in-turn stops after 8 passes over its pairs."""
+    """How many steps each DPO run takes. A stage of --schedule in-turn stops after 8 passes over its pairs."""
     batch_size: int = Field(default=16, ge=1, le=65_536)
-    """The pairs in a step."""
+    """How many preference pairs each training step takes."""
     learning_rate: float = Field(default=1e-4, gt=0)
-    """AdamW's."""
+    """The learning rate of DPO's optimizer, AdamW."""
     beta: float = Field(default=0.1, gt=0)
-    """DPO's. A larger one keeps the model nearer to where it was."""
+    """DPO's beta. A higher one keeps the model nearer to where it started."""
     rank: int = Field(default=8, ge=0, le=4096)
     """The rank of the LoRA adapter; 0 trains all weights."""
 
