@@ -1,5 +1,6 @@
 """SFT and DPO through TRL, on LoRA adapters from PEFT. Nothing here writes a weight to disk."""
 
+import inspect
 import io
 import random
 import tempfile
@@ -162,7 +163,7 @@ def run_trainer(
             "seed": recipe.seed,
             "use_cpu": model.device.type == "cpu",
             "bf16": False,
-            "gradient_checkpointing": False,
+            "activation_checkpointing": False,
             "dataloader_pin_memory": False,
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
@@ -183,6 +184,32 @@ def run_trainer(
         running.remove_callback(PrinterCallback)
         running.train()
         return [float(entry["loss"]) for entry in running.state.log_history if "loss" in entry]
+
+
+@contextmanager
+def on_policy(model: LocalModel) -> Iterator[None]:
+    """For a trainer that samples: it must draw from the model's plain chances, and score a reply where it was drawn."""
+    from transformers import GenerationConfig
+
+    def with_places(_: nn.Module, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if named.get("position_ids") is None and not named.get("use_cache") and "attention_mask" in named:
+            named = named | {"position_ids": (named["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+        return given, named
+
+    base = _base_of(model)
+    with ExitStack() as stack:
+        # TRL overrides only some settings. Others, such as min_p, would bend the samples and not the loss.
+        stack.callback(setattr, base, "generation_config", base.generation_config)
+        base.generation_config = GenerationConfig(eos_token_id=model.end_tokens or None)
+        # It scores left-padded rows without their positions, which only relative ones can do without.
+        is_rotary = getattr(base.config.get_text_config(), "rope_parameters", None)
+        if not is_rotary and "position_ids" in inspect.signature(base.base_model.forward).parameters:
+            stack.enter_context(base.base_model.register_forward_pre_hook(with_places, with_kwargs=True))
+        yield
+
+
+def _base_of(model: LocalModel) -> Any:
+    return model.model.get_base_model() if hasattr(model.model, "get_base_model") else model.model
 
 
 def _keep_on(device: torch.device, arguments: Any) -> None:
@@ -206,7 +233,7 @@ def _undisturbed(model: LocalModel) -> Iterator[None]:
     """Undo what a trainer does beside training: to the model, its tokenizer and the global random numbers."""
     from huggingface_hub import constants
 
-    base = model.model.get_base_model() if hasattr(model.model, "get_base_model") else model.model
+    base = _base_of(model)
     adapters = set(getattr(model.model, "peft_config", ()))
     with ExitStack() as stack:
 

@@ -107,4 +107,4 @@ class TrainOptions(QuestionOptions):
     rank: int | None = Field(default=None, ge=1, le=1024)
     """The rank of the knowledge adapter."""
     batch_size: int | None = Field(default=None, ge=2, le=65_536)
-    """Questions in a step."""
+    """Questions in a step. GRPO takes half as many, with four replies to each."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from seatrial.core.chat import Example, as_messages
+from seatrial.core.errors import InputError
 from seatrial.core.questions import Question, begun
 from seatrial.engines import tuning
 from seatrial.engines.answerer import Answerer
 from seatrial.engines.chat import Reply
-from seatrial.engines.local import before_output
+from seatrial.engines.local import LocalModel, before_output
 from seatrial.engines.self_assessment import Judgment, first_sentence, followed_by
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.recipe import Stage, Stages
@@ -64,37 +66,58 @@ def judged(known: Graded, said: list[tuple[Judgment, Reply]], examiner: Examiner
 
 def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examiner, seed: int) -> list[float]:
     """GRPO on the policy's adapter, above the other two. Returns each step's mean reward."""
+    from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     model, means = answerer.channels.use("policy", train=True), []
+    prompts = [followed_by(each.prompt, answerer.policy_request) for each in known.questions]
+    encoded = list(map(model.encode, prompts))
+
+    class StopDiverged(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if not all(each.isfinite().all() for each in answerer.channels.weights("policy").values()):
+                raise InputError("stage 3 diverged.\nLower --policy-rate, or use a wider --dtype.")
 
     def rewards(completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
-        asked, texts = known.subset(row), model.tokenizer.batch_decode(completion_ids, skip_special_tokens=True)
         said = [
-            (Judgment.parse(text, question.opening), Reply(text, cut=tokens[-1] not in model.end_tokens))
-            for text, tokens, question in zip(texts, completion_ids, asked.questions, strict=True)
+            _read(model, encoded[each], tokens, known.questions[each].opening)
+            for each, tokens in zip(row, completion_ids, strict=True)
         ]
-        found = judged(asked, said, examiner)[1]
+        found = judged(known.subset(row), said, examiner)[1]
         means.append(float(found.mean()))
         return found.tolist()
 
-    prompts = (followed_by(each.prompt, answerer.policy_request) for each in known.questions)
     spell = partial(as_messages, system=model.system) if model.tokenizer.chat_template else model.render
-    rows = [{"prompt": spell(prompt), "row": row} for row, prompt in enumerate(prompts)]
+    room = model.context - answerer.policy_tokens  # TRL neither shortens a prompt nor leaves it out.
+    rows = [{"prompt": spell(prompt), "row": row} for row, prompt in enumerate(prompts) if len(encoded[row]) <= room]
+    if not rows:
+        raise InputError(
+            f"no question and {answerer.policy_tokens:,} tokens of the policy's reply fit the model's "
+            f"{model.context:,}.\nLower --reply-tokens, or leave stage 3 out with --policy-steps 0."
+        )
     groups = min(len(rows), stages.groups)
     recipe = tuning.Recipe(
         steps=stages.policy_steps, batch_size=groups * _GENERATIONS, learning_rate=stages.policy_rate, seed=seed
     )
-    with before_output(model.model, Tensor.contiguous):
+    with before_output(model.model, Tensor.contiguous), tuning.on_policy(model):
         tuning.run_trainer(
             model,
             partial(GRPOTrainer, reward_funcs=rewards),
             GRPOConfig,
             rows,
             recipe,
+            callbacks=[StopDiverged()],
             label="Optimising the policy",
             num_generations=_GENERATIONS,
             max_completion_length=answerer.policy_tokens,
             disable_dropout=True,
         )
     return means
+
+
+def _read(model: LocalModel, prompt: list[int], tokens: list[int], opening: str) -> tuple[Judgment, Reply]:
+    """A sample as `Answerer.judgments` would read it. Its hidden reasoning counts towards its length."""
+    reply = model._decoded(tokens, 0.0, prompt)
+    hidden = len(model.tokenizer.decode(tokens, skip_special_tokens=True).strip()) - len(reply.text)
+    said = Judgment.parse(reply.text, opening)
+    return replace(said, reasoning=said.reasoning + max(0, hidden)), reply
