@@ -26,6 +26,8 @@ PERU = Question("What is the capital of Peru?", "Lima")
         ("首都は東京です", "東京", True),
         ("The answer is A.", "A", True),
         ("1914-1918", "1918", True),
+        ("It is vitamin A.", "Vitamin A", True),
+        ("It is vitamin C, a nutrient.", "Vitamin A", False),
         ("Nigeria", "Niger", False),
         ("I know", "no", False),
         ("3.14", "3", False),

@@ -101,6 +101,17 @@ def test_unusable_replies_widen_the_accuracy_and_many_leave_no_figure():
     assert (many.accuracy, many.auroc, many.ece) == (None, None, None)
 
 
+@pytest.mark.filterwarnings("ignore:.*unusable")
+def test_an_answer_that_the_update_silenced_is_lost_and_a_failed_request_is_not():
+    class Failing(Scripted):
+        def reply(self, prompts, **_):
+            return [each if each.text else Reply(status="failed") for each in super().reply(prompts)]
+
+    silenced, failed = (measure(kind(range(20), (), range(8)), QUESTIONS, before=OLD) for kind in (Scripted, Failing))
+    assert (silenced.update.lost_share.value, silenced.update.accuracy_change.value) == (0.4, -0.1)
+    assert (failed.update.lost_share.value, failed.update.lost_share.n) == (0, 12)
+
+
 def test_a_model_that_knows_everything_has_no_auroc():
     with pytest.warns(SeatrialWarning, match="Every answer is right"):
         assert measure(Scripted(range(80), ()), QUESTIONS).auroc is None
@@ -115,6 +126,7 @@ def test_a_model_that_knows_everything_has_no_auroc():
         (QUESTIONS, {"estimator": "probe"}, "needs the model's weights"),
         (QUESTIONS, {"estimator": "channel"}, "`knowing train`"),
         (QUESTIONS, {"target_accuracy": 90}, "between 0 and 1"),
+        ([Question("Go on.", each, opening=f"{each} is") for each in "xy"], {}, "under another opening"),
         (QUESTIONS[::5], {"split_by": "group"}, "5 groups or more, found 2"),
         ([replace(QUESTIONS[0], split=each) for each in ("train", "test")], {}, "in the train split and in the test"),
     ],

@@ -233,7 +233,10 @@ def test_a_reasoned_policy_skips_the_form_and_a_share_of_0_teaches_nothing(small
 
 def test_openings_and_bfloat16_go_through_every_stage(small):
     model = LocalModel.load(str(small[2] / "base"), device="cpu", dtype="bfloat16", batch_size=256)
-    questions = [replace(each, opening="Yes", teach=True) for each in small[1][:50]]
+    questions = [replace(each, opening="Yes", teach=True) for each in small[1]]
+    # How often so small a model says nothing after an opening depends on rounding.
+    replies = model.reply([each.asked for each in questions], max_tokens=12)
+    questions = [each for each, reply in zip(questions, replies, strict=True) if reply.text][:50]
     found = train(model, questions, replace(QUICK, feeling_epochs=1, policy_steps=1, states=0), max_tokens=12)
     assert found.update.accuracy_change.value > 0.3
     assert (set(found.assessment.drift) >= {"p_true", "probe"}, len(found.curves["accuracy"])) == (True, 1)

@@ -14,6 +14,7 @@ from seatrial.core.wording import count
 from seatrial.io.answerers import answerer_in, read_answerer
 from seatrial.io.questions import read_questions
 from seatrial.llm.knowing import Assessment, measure
+from seatrial.llm.knowing.assessment import whole_of
 
 if TYPE_CHECKING:
     from seatrial.engines.answerer import Answerer
@@ -41,7 +42,7 @@ def run(options: MeasureOptions) -> Result:
         moved = drift_metrics(found, found.estimator)
         first = {name: metrics[name] for name in ("auroc", "ece", "accuracy")}
         metrics = first | ({"auroc_change": moved["auroc_change"]} if found.estimator in found.drift else {}) | metrics
-        metrics |= moved | update_metrics(found.update)
+        metrics |= moved | update_metrics(whole_of(found.update))
     return Result(
         headline=_headline(found, worst),
         metrics=metrics,
@@ -69,7 +70,8 @@ def _headline(found: Assessment, worst: list[str]) -> str:
     now = f"gets {found.accuracy.value:.0%} of {count(len(found.questions), 'question')} right, and {standing(found)}"
     if not found.update:
         return f"The model {now}."
-    moved = f"gained {count(int(found.update.gained.sum()), 'answer')} and lost {found.update.lost.sum():,}"
+    update = whole_of(found.update)
+    moved = f"gained {count(int(update.gained.sum()), 'answer')} and lost {update.lost.sum():,}"
     taken = f", and took {came_apart(found, worst[0])}" if worst else ""
     return f"The update {moved}{taken}; the model now {now}."
 

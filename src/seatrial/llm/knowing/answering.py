@@ -28,6 +28,11 @@ class Graded:
         return np.array([each is not None for each in self.verdicts], dtype=bool)
 
     @property
+    def settled(self) -> np.ndarray:
+        """Whether the reply shows if the model can answer. Its own silence does; a request that failed does not."""
+        return self.usable | np.array([each.status in ("empty", "truncated") for each in self.replies], dtype=bool)
+
+    @property
     def log_likelihood(self) -> np.ndarray:
         """NaN where the back end does not give it."""
         return np.array([each.log_probability for each in self.replies], dtype=np.float64)

@@ -69,6 +69,25 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
+class PartOfUpdate(Update):
+    """The questions with two usable replies. The figures are those of `whole`, where no text is a wrong answer."""
+
+    whole: Update
+
+    @property
+    def accuracy_change(self) -> Estimate:
+        return self.whole.accuracy_change
+
+    @property
+    def lost_share(self) -> Estimate | None:
+        return self.whole.lost_share
+
+
+def whole_of(update: Update) -> Update:
+    return update.whole if isinstance(update, PartOfUpdate) else update
+
+
+@dataclass(frozen=True, slots=True)
 class Assessment:
     """A model's answers and its confidence in them. Every array has an entry for each of `questions`."""
 

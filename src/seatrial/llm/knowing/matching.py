@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.questions import Question
@@ -52,7 +53,11 @@ def matches(reply: str, answers: str | Sequence[str]) -> bool:
     said = [f" {' '.join(words(each))} " for each in readings]
     for answer in [answers] if isinstance(answers, str) else answers:
         if wanted := words(answer):
-            if any(f" {' '.join(wanted)} " in each for each in said):
+            # The last word of "vitamin A" is no article.
+            needs_a = words(answer, articles=True)[-2:] == [wanted[-1], "a"]
+            if any(f" {' '.join(wanted)} " in each for each in said) and (
+                not needs_a or any((wanted[-1], "a") in pairwise(words(each, articles=True)) for each in readings)
+            ):
                 return True
         # Folding leaves nothing of the choice "A" or of a symbol, so it must stand as written, and end a phrase.
         elif re.search(rf"(?<!\w){re.escape(answer)}(?!\w| [a-z])", reply):

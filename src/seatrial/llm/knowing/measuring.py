@@ -14,7 +14,7 @@ from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.llm.knowing.answering import Examiner, Graded
-from seatrial.llm.knowing.assessment import Assessment, Drift, Update
+from seatrial.llm.knowing.assessment import Assessment, Drift, PartOfUpdate, Update
 from seatrial.llm.knowing.estimators import ESTIMATORS, Estimator, Seen, fitted, observe, require_estimators
 from seatrial.llm.knowing.matching import Grader, by_aliases, matches
 from seatrial.llm.knowing.metrics import quality, require_target, threshold_for
@@ -68,7 +68,8 @@ def measure(
         warn(f"Nothing was measured: {trouble}.{advice}")
         return Assessment([], [], np.zeros(0, dtype=bool), None, chosen, trouble=trouble)
     if trouble:
-        warn(f"{trouble}. Those questions are left out.")
+        counted = ", but a reply without text counts as wrong in what was gained and lost" if before else ""
+        warn(f"{trouble}. Those questions are left out{counted}.")
     if chosen in ("likelihood", "verbal", "p_true") and np.isnan(graded[0].log_likelihood).all():
         raise InputError(f"{chosen} needs log-probabilities, and the model gives none.\nUse --estimator consistency.")
     caution(graded[0], grader)
@@ -91,7 +92,10 @@ def measure(
     elif own and chosen == "confidence":
         found = replace(found, threshold=own.threshold)
     if old:
-        found = replace(found, update=Update(old[0].graded.correct, correct), drift=_drift(old[0], new, unit, seed))
+        settled = graded[0].settled & graded[1].settled
+        whole = Update(graded[1].correct[settled], graded[0].correct[settled])
+        update = PartOfUpdate(old[0].graded.correct, correct, whole)
+        found = replace(found, update=update, drift=_drift(old[0], new, unit, seed))
     return replace(found, trouble=trouble or None)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from seatrial.core.chat import Split
+from seatrial.core.chat import Split, as_messages
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.questions import Question
 from seatrial.core.wording import count
@@ -32,6 +32,11 @@ def distinct(questions: Iterable[Question]) -> list[Question]:
                 f'"{clipped(question.text)}" is in the {first.split} split and in the {question.split} split.\n'
                 "Remove one of them."
             )
+        if _setting(first) != _setting(question) and not set(first.answers) & set(question.answers):
+            raise InputError(
+                f'"{clipped(question.text)}" has other answers under another opening, system prompt or earlier reply, '
+                "and questions are told apart by the user's words.\nPut what differs into the question."
+            )
         teach = question.teach if first.teach is None else first.teach
         answers = first.answers + question.answers
         found[key] = replace(first, answers=answers, split=first.split or question.split, teach=teach)
@@ -41,6 +46,11 @@ def distinct(questions: Iterable[Question]) -> list[Question]:
     if repeats:
         warn(f"A repeated question counts once, with the answers of all its rows ({count(repeats, 'row')} merged).")
     return list(found.values())
+
+
+def _setting(question: Question) -> list[dict[str, str]]:
+    """What the model is given beside the user's words."""
+    return [each for each in as_messages(question.asked) if each["role"] != "user"]
 
 
 def lot(key: str, purpose: str, seed: int) -> float:
