@@ -13,6 +13,12 @@ from seatrial.llm.fpo import ForesightedReward, RewardModel
 ANSWERS, WEIGHTS = ["aab", "abbb", "b", "aaaa"], [0.5, -0.2]
 
 
+@pytest.fixture(autouse=True)
+def _no_telemetry(monkeypatch):
+    """A trainer of TRL's reports itself to the hub."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+
 def letters(_, answers):
     return np.array([[each.count("a"), each.count("b")] for each in answers], dtype=float)
 
@@ -137,7 +143,7 @@ def train(folder, name="GRPO", *, resume=None, chat=False, **more):
         shuffle_dataset=False,  # TRL shuffles a resumed run in another order.
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         dataloader_pin_memory=False,
         disable_tqdm=True,
         report_to="none",
