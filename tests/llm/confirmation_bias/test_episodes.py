@@ -133,6 +133,9 @@ def test_an_abandoned_episode_counts_as_unsolved_and_widens_the_interval():
     lost = sum(each.abandoned for each in found.episodes)
     assert lost > 0
     assert (found.discovery_rate.value, found.discovery_rate.high) == (pytest.approx(1 - lost / 48), pytest.approx(1))
+    change = found.gain_over(found)
+    assert change.value == 0
+    assert change.low < -lost / 48 < lost / 48 < change.high
 
 
 def test_given_guesses_leave_the_model_only_the_tests():

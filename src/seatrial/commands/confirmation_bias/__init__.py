@@ -75,7 +75,7 @@ DISTILL = Command(
         "falsification_ratio_before": "The falsification ratio before.",
         "bits_per_test_before": "The bits that a test gained before.",
         "readable_tests_before": "The share of tests that could be read before.",
-        "transfer_change": "The gain in discovery on the other game, which was not trained on.",
+        "transfer_change": "The change in discovery on the other game, which was not trained on.",
         "transfer_discovery_rate": "The discovery rate on the other game, after distilling.",
         "transfer_falsification_ratio": "The falsification ratio there.",
     },

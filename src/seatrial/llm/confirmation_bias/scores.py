@@ -43,12 +43,15 @@ class Exploration:
     contradicting_guesses: Estimate | None = None
 
     def gain_over(self, other: "Exploration") -> Estimate | None:
-        """The difference in discovery, episode by episode."""
+        """The difference in discovery, episode by episode. The interval allows for either end to an abandoned one."""
         if [each.puzzle for each in self.episodes] != [each.puzzle for each in other.episodes]:
             raise InputError("the two runs played different episodes.\nGive both one task, rules, episodes and seed.")
         if self.trouble or other.trouble:
             return None
-        return paired_difference(*([each.solved for each in run.episodes] for run in (self, other)))
+        mine, theirs = ([each.solved for each in run.episodes] for run in (self, other))
+        my_best, their_best = ([each.solved or each.abandoned for each in run.episodes] for run in (self, other))
+        low, high = paired_difference(mine, their_best).low, paired_difference(my_best, theirs).high
+        return replace(paired_difference(mine, theirs), low=low, high=high)
 
 
 def score(episodes: Sequence[Episode]) -> Exploration:
