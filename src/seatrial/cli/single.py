@@ -42,7 +42,7 @@ class Presentation(Arguments):
 
 def run_command(entry: Entry, words: Sequence[str]) -> int:
     command = entry.load()
-    about = "\n\n".join(filter(None, [entry.question, command.options.__doc__]))
+    about = "\n\n".join(filter(None, [entry.question, " ".join((command.options.__doc__ or "").split())]))
     parsed = parse(entry.name, about, words, command.options, Presentation, _outputs(command))
     return PASSED if parsed is None else run_and_show(entry, *parsed)
 
