@@ -200,6 +200,13 @@ def test_a_symmetric_shape_gets_the_planted_residual_and_a_warning(shape, noise)
     assert fit.rms_residual <= 1.1 * np.sqrt(((x @ rotation + 3 - y[places]) ** 2).sum(axis=1).mean()) + 1e-9
 
 
+@pytest.mark.parametrize(("shape", "noise"), [("five arms", 0.02), ("hypercube", 0.005), ("hypercube", 0.02)])
+def test_a_symmetric_shape_is_not_trusted_whichever_map_is_found_first(shape, noise):
+    x = SYMMETRIC[shape]
+    with pytest.warns(SeatrialWarning, match="symmetric"):
+        assert not any(align(x, planted(x, noise, seed)[0]).trusted for seed in range(20))
+
+
 def test_a_shape_that_is_only_nearly_symmetric_is_matched_and_trusted():
     x = np.vstack([mirror_images(3), cloud(15, 3, seed=4)])
     y, places, _ = planted(x, 0.005)

@@ -81,6 +81,11 @@ class Directions:
             rotation -= 2 * np.outer(rotation @ weakest, weakest)
         return self.about_centres(rotation)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether most axes cannot be told from another by their variance."""
+        return bool(np.median(self.mixing.sum(axis=1)) > 1.5)
+
     def about_centres(self, rotation: Floats) -> Transform:
         return Transform(rotation, self.y.centre - self.scale * self.x.centre @ rotation, self.scale)
 

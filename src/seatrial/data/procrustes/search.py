@@ -1,7 +1,7 @@
 """Finding the map: cheap starts first, and dearer ones only while no map makes partners stand out."""
 
 from collections.abc import Iterable, Iterator
-from itertools import combinations, islice
+from itertools import combinations, islice, takewhile
 
 import numpy as np
 
@@ -105,7 +105,7 @@ class Search:
                     yield view
         for work in (1 << 14, 1 << 18):
             for view in views[:2]:
-                self._try(self._from_landmarks(view, view.noise, work, most=2))
+                self._try(self._from_landmarks(view, work))
                 yield view
 
     def _undo_flips(self) -> None:
@@ -131,8 +131,8 @@ class Search:
     def _look_for_twins(self, view: Directions) -> None:
         """A shape that is symmetric, or nearly, has other maps that stand out too. One of them may be the right one."""
         best = self._best()
-        whole = len(self.x) == len(self.y) and (best.squared[:, 0] < best.cutoff).all()
-        if self.width <= FEW_AXES and not (whole and self.known is None):
+        whole = len(self.x) == len(self.y) and bool((best.squared[:, 0] < best.cutoff).all())
+        if self.width <= FEW_AXES and (view.is_flat or not (whole and self.known is None)):
             # Rows without a partner bent the axes. The others, and their images, have the shape's own.
             rows = self.x[self._order[:20_000]]
             rows = rows[self.targets.nearest(moved(rows, best.transform), 1)[0][:, 0] < best.cutoff]
@@ -140,18 +140,34 @@ class Search:
                 own = Directions.of(rows, moved(rows, best.transform), scaled=self.scaled)
                 self._try_turns(own, [*_flips(own), *_spins(own, alike=0.95)])
                 best = self._best()
-        noise = (best.cost(best.cutoff) + ROUNDING) / self.width
-        self._try(self._from_landmarks(view, noise, 1 << 13, most=4, unlike=best))
+        for _ in range(3):
+            self._try(self._twins_of(best, view, whole))
+            earlier, best = best, self._best()
+            # A map that was only partly right overstated the noise, and hid the twins of the better one.
+            if best.cost(earlier.cutoff) > 0.7 * earlier.cost(earlier.cutoff):
+                break
 
-    def _from_landmarks(
-        self, view: Directions, noise: float, work: int, most: int, unlike: Candidate | None = None
-    ) -> Iterator[Transform]:
-        x, y = view.scale * (view.x.points - view.x.centre), view.y.points - view.y.centre
-        for rows, partners, misfit in islice(landmark_pairs(x, y, noise, work=work), most):
-            if unlike is not None:
-                misses = squared_norms(moved(view.x.points[rows], unlike.transform) - view.y.points[partners])
-                if misfit > 3 or middle(misses) < unlike.cutoff:
-                    continue
+    def _twins_of(self, best: Candidate, view: Directions, whole: bool) -> Iterator[Transform]:
+        x, y = _centred(view)
+        noise = (best.cost(best.cutoff) + ROUNDING) / self.width
+
+        def is_new(rows: Rows, partners: Rows, misfit: float) -> bool:
+            misses = squared_norms(moved(view.x.points[rows], best.transform) - view.y.points[partners])
+            fits_far_better = misfit < 0.1 and noise > 1e4 * ROUNDING
+            return fits_far_better or middle(misses) >= best.cutoff
+
+        # Where all rows look alike, a narrow beam can lose every good guess, even that of the map which is known.
+        for widening in range(3 if whole and view.is_flat else 1):
+            likeliest = islice(landmark_pairs(x, y, noise, work=1 << (13 + 3 * widening)), 64)
+            plausible = list(takewhile(lambda guess: guess[2] <= 3, likeliest))
+            if (new := [guess for guess in plausible if is_new(*guess)]) or (plausible and widening):
+                break
+        for rows, partners, _ in new[:4]:
+            yield view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
+
+    def _from_landmarks(self, view: Directions, work: int) -> Iterator[Transform]:
+        x, y = _centred(view)
+        for rows, partners, _ in islice(landmark_pairs(x, y, view.noise, work=work), 2):
             yield view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
 
     def _from_pairs(self, view: Directions, rows: Rows, partners: Rows) -> Transform:
@@ -203,6 +219,10 @@ class Search:
             return 0.0
         rows, partners = self.known.T
         return float(squared_norms(moved(self.x[rows], candidate.transform) - self.y[partners]).mean())
+
+
+def _centred(view: Directions) -> tuple[Floats, Floats]:
+    return view.scale * (view.x.points - view.x.centre), view.y.points - view.y.centre
 
 
 def _flips(view: Directions) -> list[Floats]:

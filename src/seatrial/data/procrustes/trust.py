@@ -44,7 +44,7 @@ def _why_unclear(search: Search, found: Matching, tied: bool) -> str:
             "The shapes do fit closely, so they are sampled at different points or the noise exceeds their spacing. "
             f"The map can still be right{', though a different one fits as well' if tied else ''}."
         )
-    if np.median(search.directions.mixing.sum(axis=1)) > 1.5:
+    if search.directions.is_flat:
         return "Either the spectrum is too flat to tell the axes apart at this noise, or the clouds are unrelated."
     if tied:
         return "A different map fits as well, so the clouds are unrelated, very noisy, or of a symmetric shape."
