@@ -35,7 +35,8 @@ _bar_consoles: list[Console] = []
 def _console(stream: IO[str] | None = None) -> Console:
     stream = stream or sys.stdout
     # A console of its own would write on the progress bar's line; the bar's console writes above it.
-    if _bar_consoles and stream.isatty():
+    # The bar wraps both streams, and in some versions of rich the wrapper denies being a terminal.
+    if _bar_consoles and getattr(stream, "rich_proxied_file", stream).isatty():
         return _bar_consoles[-1]
     return Console(file=stream, highlight=False, width=None if stream.isatty() else 120)
 
