@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import platform
 import re
 import time
@@ -14,6 +15,8 @@ from threadpoolctl import threadpool_limits
 
 from seatrial.core.parallel import worker_count
 from seatrial.core.wording import number
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def run_parts(about: str, parts: Mapping[str, Callable[[Path], None]]) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import shutil
 import threading
@@ -13,6 +14,8 @@ from hypothesis import HealthCheck, settings
 from seatrial.cli import main
 
 ROOT = Path(__file__).parent.parent
+# TRL reports to the hub when a trainer is built, and some tests build their own.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)

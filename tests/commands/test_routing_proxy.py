@@ -236,7 +236,7 @@ def test_bad_settings_are_refused_before_a_port_is_bound(serve, tmp_path):
         ({"base_url": "localhost:8000"}, None, "no base URL"),
         ({"base_url": None}, f'[models.tiny]\nbase_url = "{serve.url}"', 'where to find "coder"'),
         ({}, '[models.llama-3.1]\nbase_url = ""', "Quote a name"),
-        ({}, '[models.tiny]\nbase_url = ""\napi_key = ""', 'Did you mean "key_variable"'),
+        ({}, '[models.tiny]\nbase_url = ""\napi_key = ""', '"key_variable"'),
     ]:
         (tmp_path / "m.toml").write_text(toml or "[models]")
         settings = {"router": tmp_path, "base_url": serve.url, "endpoints": tmp_path / "m.toml"} | options

@@ -143,7 +143,7 @@ WITH_RUNS = """
 [[check]]
 command = "foam"
 text = "prepare.py"
-rates = [0.003, 0.01]
+learning_rate = [0.003, 0.01]
 seeds = 2
 steps = 10
 layers = 1

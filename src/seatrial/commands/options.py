@@ -66,9 +66,7 @@ class Options(Arguments):
         targets = [(self.out / name).resolve() for name in outputs] if self.out else []
         for path in (*(path for _, path in self.input_paths()), *also):
             if any(path.resolve().is_relative_to(target) for target in targets):
-                raise InputError(
-                    f"{shown(path)} is an input, and the run would overwrite it.\nChoose another --out."
-                )
+                raise InputError(f"{shown(path)} is an input, and the run would overwrite it.\nChoose another --out.")
 
     def with_scratch(self, folder: Path) -> Self:
         """For a demo, whose artifact may be lost: `require_out` gives this folder if there is no other."""
