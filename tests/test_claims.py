@@ -42,6 +42,10 @@ def test_a_verdict_on_a_tested_claim_has_a_figure_and_a_set_up():
     assert [row[0] for row in tested if not (numbers(row["figure"]) and row["set_up"].strip())] == []
 
 
+def test_every_method_has_a_claim():
+    assert {row["method"] for row in ROWS} == {page.stem for page in (DOCS / "methods").glob("*.md")} - {"metrics"}
+
+
 def test_claims_that_did_not_reproduce_come_first():
     others = [row["verdict"] != "Not at our scale" for row in ROWS]
     assert others == sorted(others)
