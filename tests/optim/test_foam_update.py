@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from seatrial.optim import FOAM, covariance
+from seatrial.optim.products import product
 from seatrial.optim.update import factor_roots
 
 
@@ -223,3 +224,11 @@ def test_bfloat16_weights_keep_changes_below_their_last_bit_on_average():
     assert [weight.float().mean().item() for weight in model.parameters()] == pytest.approx(
         [-(0.999**100)] * 2, abs=0.008
     )
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_large_products_equal_numpys_whatever_their_layout(blocks):
+    left, right = (normal(blocks, 300, 300, seed=seed, dtype=torch.float32) for seed in (0, 1))
+    for rows, columns in [(left, right), (left.mT, right.mT), (left[..., 20:], right[:, 20:, 30:])]:
+        wanted = rows.double().numpy() @ columns.double().numpy()
+        np.testing.assert_allclose(product(rows, columns).numpy(), wanted, atol=1e-3)

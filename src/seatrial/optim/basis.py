@@ -6,6 +6,8 @@ A basis holds its vectors as rows (it is Q'), which is the order in memory that 
 import torch
 from torch import Tensor
 
+from seatrial.optim.products import product
+
 
 def first_basis(covariance: Tensor) -> Tensor:
     """The eigenvectors of each matrix, largest first. A zero matrix, as at LoRA's first step, gets the identity."""
@@ -20,10 +22,12 @@ def first_basis(covariance: Tensor) -> Tensor:
 
 
 def next_basis(covariance: Tensor, basis: Tensor) -> Tensor:
-    images = (basis @ covariance).div_(_traces(covariance))
+    images = product(basis, covariance.mT).div_(_traces(covariance))
     order = torch.linalg.vecdot(images, basis).argsort(dim=-1, descending=True, stable=True)
-    images = images.gather(1, order[..., None].expand_as(images))
-    return torch.linalg.qr(_for_lapack(images).mT).Q.mT.to(basis)
+    firsts = torch.arange(len(order), device=order.device)[:, None] * order.shape[1]
+    images = images.flatten(0, 1).index_select(0, (firsts + order).flatten()).view_as(basis)
+    # QR, without the copy that would hold R.
+    return torch.linalg.householder_product(*torch.geqrf(_for_lapack(images).mT)).mT.to(basis)
 
 
 def _traces(matrices: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from seatrial.optim.products import product
+
 # Thinner or more strips save little more, and multiply less efficiently.
 _THINNEST, _MOST = 128, 8
 
@@ -24,7 +26,7 @@ def packed_size(width: int) -> int:
 def accumulate(packed: Tensor, gradients: Tensor, decay: float) -> None:
     """R = decay R + (1 - decay) G'G, for `gradients` (blocks, outputs, width)."""
     for start, end, strip in _strips(packed, gradients.shape[-1]):
-        strip.baddbmm_(gradients[..., start:end].mT, gradients[..., start:], beta=decay, alpha=1 - decay)
+        strip.lerp_(product(gradients[..., start:end].mT, gradients[..., start:]), 1 - decay)
 
 
 def unpacked(packed: Tensor, width: int) -> Tensor:
@@ -41,7 +43,7 @@ def along(packed: Tensor, directions: Tensor) -> Tensor:
     for start, end, strip in _strips(packed, directions.shape[-1]):
         mirrored = strip.clone()
         mirrored[..., end - start :] *= 2
-        total += torch.linalg.vecdot(directions[..., start:] @ mirrored.mT, directions[..., start:end])
+        total += torch.linalg.vecdot(product(directions[..., start:], mirrored.mT), directions[..., start:end])
     return total.clamp_min_(0)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from seatrial.optim import covariance
 from seatrial.optim.basis import first_basis, next_basis
 from seatrial.optim.blocks import Blocks
+from seatrial.optim.products import product
 
 State = dict[str, Any]
 
@@ -44,7 +45,7 @@ def directions(gradients: Sequence[Tensor], states: Sequence[State], settings: M
     refreshed = _due(states, settings["refresh_every"], shape[1])
     for part in refreshed:
         _refresh(packed[part], basis[part], momentum[part], step)
-    rotated = gradient @ basis.mT  # H
+    rotated = product(gradient, basis.mT)  # H
     momentum.lerp_(rotated, 1 - beta1)
     ahead = momentum.lerp(rotated, 1 - beta1) if settings["nesterov"] else momentum
     squares = rotated.square_()
@@ -61,10 +62,10 @@ def directions(gradients: Sequence[Tensor], states: Sequence[State], settings: M
 
     row_roots, column_roots = factor_roots(rows, columns.view(shape[0], shape[1], -1) / (1 - beta2**step))
     tiny = torch.finfo(rows.dtype).tiny
-    scale = torch.mul(row_roots, column_roots, out=squares.view(shape)).add_(settings["eps"] + tiny).view_as(momentum)
     correction = 1 - beta1 ** (step + 1 if settings["nesterov"] else step)
-    update = torch.div(ahead, scale, out=scale).clamp_(-LARGEST * correction, LARGEST * correction)
-    return torch.baddbmm(update, update, basis, beta=0, alpha=1 / correction).view(shape)
+    scale = torch.mul(row_roots * correction, column_roots, out=squares.view(shape)).view_as(momentum)
+    update = torch.div(ahead, scale.add_(settings["eps"] * correction + tiny), out=scale).clamp_(-LARGEST, LARGEST)
+    return product(update, basis).view(shape)
 
 
 def factor_roots(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,5 +96,8 @@ def _refresh(packed: Tensor, basis: Tensor, momentum: Tensor, step: int) -> None
         basis.copy_(first_basis(whole))
         return
     renewed = next_basis(whole, basis)
-    momentum.copy_(momentum @ basis @ renewed.mT if outputs < width else momentum @ (basis @ renewed.mT))
+    if outputs < width:
+        momentum.copy_(product(product(momentum, basis), renewed.mT))
+    else:
+        momentum.copy_(product(momentum, product(basis, renewed.mT)))
     basis.copy_(renewed)
