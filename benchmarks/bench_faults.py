@@ -82,7 +82,7 @@ def time_passes(model, ids, rate: float) -> None:
     passes["PyTorchFI, pass"], passes["PyTorchFI, set-up of each draw"] = pytorchfi(model, ids, Faults(rate=rate))
     gap = (passes["PyTorchFI, pass"]() - passes["seatrial, erase"]()).abs().max()
     seconds = {name: [] for name in passes}
-    for name in [*passes] * 3 + [*passes][:3] * 6:
+    for name in [*passes] * 3 + [*passes][:3] * 22:
         seconds[name].append(timed(passes[name])[0])
     rows = [[name, min(each), min(each) / min(seconds["clean pass"])] for name, each in seconds.items()]
     print_table([f"One window, {rate:.0%} of tiles", "Best seconds", "Clean passes"], rows)

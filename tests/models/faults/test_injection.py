@@ -52,6 +52,17 @@ def test_erasure_and_its_gradients_equal_a_product_made_tile_by_tile(rows, colum
     torch.testing.assert_close(*slopes)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("tile", [(4, 8), (1, 4), (5, 8)])
+def test_erasure_is_the_same_with_and_without_gradients(tile, bias):
+    layer, inputs, outputs = nn.Linear(6, 24, bias=bias), torch.randn(3, 12, 6), []
+    for recording in (True, False):
+        with torch.set_grad_enabled(recording), Injector(layer, Faults(rate=0.3, tile=tile)):
+            outputs.append(layer(inputs))
+    assert torch.equal(*outputs)
+    assert not torch.equal(outputs[0], layer(inputs))
+
+
 def test_tiles_fail_independently_at_the_rate():
     failed = failed_tiles((400, 10, 10), Faults(rate=0.1, tile=(1, 1))).double()
     assert stats.binomtest(int(failed.sum()), failed.numel(), 0.1).pvalue > 0.001

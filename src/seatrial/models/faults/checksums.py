@@ -49,10 +49,10 @@ class Checksums:
     def repair(self, inputs: Tensor, product: Tensor, strips: Places, how: Repair) -> Tensor:
         if how == "tile":
             tiles = np.unique(np.stack([strips[0], strips[1] // self.tile[0], strips[2]]), axis=1)
-            return erase(product, self.site.layer.bias, elements(tuple(tiles), product.shape, self.tile))
-        places = elements(strips, product.shape, (1, self.tile[1]))
+            return erase(product, self.site.layer.bias, tuple(tiles), self.tile)
         if how == "strip":
-            return erase(product, self.site.layer.bias, places)
+            return erase(product, self.site.layer.bias, strips, (1, self.tile[1]))
+        places = elements(strips, product.shape, (1, self.tile[1]))
         rows, which = np.unique(places[0] * product.shape[1] + places[1], return_inverse=True)
         # `forward` runs no hooks, so the second try is free of faults.
         again = self.site.layer.forward(inputs.reshape(-1, inputs.shape[-1])[as_index((rows,), product)])

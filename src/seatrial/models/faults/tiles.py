@@ -55,11 +55,10 @@ def keyed(keys: ArrayLike, counter: ArrayLike) -> Keys:
     >>> hex(keyed(0, 0)[0])
     '0xe220a8397b1dcdaf'
     """
-    steps = np.atleast_1d(counter).astype(np.uint64) + np.uint64(1)
-    mixed = np.asarray(keys, dtype=np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    mixed = np.asarray(keys, dtype=np.uint64) + (np.array(counter, dtype=np.uint64, ndmin=1) + 1) * 0x9E3779B97F4A7C15
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+    return mixed ^ (mixed >> 31)
 
 
 def _uniform(keys: Keys) -> NDArray[np.float64]:
@@ -91,10 +90,9 @@ def corrupt(product: Tensor, bias: Tensor | None, tiles: Places, keys: Keys, fau
     """`product` (sequences, rows, columns) with the tiles failed. Only their elements are touched."""
     if faults.kind == "bitflip":
         return _flip_one_bit(product, tiles, keys[tiles], faults.tile)
-    places = elements(tiles, product.shape, faults.tile)
     if faults.kind == "erase":
-        return erase(product, bias, places)
-    sequence, row, column = places
+        return erase(product, bias, tiles, faults.tile)
+    sequence, row, column = places = elements(tiles, product.shape, faults.tile)
     own = keyed(keyed(keys[sequence, row // faults.tile[0], column // faults.tile[1]], row), column)
     normal = torch.from_numpy(ndtri(_uniform(own)).astype(np.float32)).to(product.device)
     index = as_index(places, product)
@@ -102,9 +100,15 @@ def corrupt(product: Tensor, bias: Tensor | None, tiles: Places, keys: Keys, fau
     return put(product, index, product[index] + faults.noise * size * normal)
 
 
-def erase(product: Tensor, bias: Tensor | None, places: Places) -> Tensor:
-    index = as_index(places, product)
-    return put(product, index, product.new_zeros(()) if bias is None else bias.index_select(0, index[2]))
+def erase(product: Tensor, bias: Tensor | None, tiles: Places, tile: tuple[int, int]) -> Tensor:
+    if torch.is_grad_enabled() or product.shape[1] % tile[0] or product.shape[2] % tile[1]:
+        index = as_index(elements(tiles, product.shape, tile), product)
+        return put(product, index, product.new_zeros(()) if bias is None else bias.index_select(0, index[2]))
+    # Whole tiles need one index each, and not one for each element.
+    index = as_index(tiles, product)
+    by_tile = product.unfold(1, tile[0], tile[0]).unfold(2, tile[1], tile[1])
+    put(by_tile, index, product.new_zeros(()) if bias is None else bias.view(-1, 1, tile[1]).index_select(0, index[2]))
+    return product
 
 
 def _flip_one_bit(product: Tensor, tiles: Places, keys: Keys, tile: tuple[int, int]) -> Tensor:
@@ -129,7 +133,7 @@ def flipped(values: Tensor, bits: Tensor) -> Tensor:
 
 
 def as_index(places: Places, product: Tensor) -> tuple[Tensor, ...]:
-    return torch.from_numpy(np.stack(places)).to(product.device).unbind()
+    return torch.from_numpy(np.array(places)).to(product.device).unbind()
 
 
 def put(product: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:
