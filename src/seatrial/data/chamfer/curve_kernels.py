@@ -15,6 +15,7 @@ Integers = NDArray[np.int64]
 Axes = tuple[float, ...]
 _LEAF = 32
 _WINDOW = 8
+_STRIDE = 4
 kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nsz", "nnan"})
 
 
@@ -110,6 +111,12 @@ def window_bounds(
     """The best of the reference rows around each point's place on the curve. `place` is the first point's."""
     width = _WINDOW if len(theirs) > _WINDOW else len(theirs)
     for i in range(len(keys)):
+        # The first steps are counted without a branch, which would be mispredicted at almost every point.
+        if place + _STRIDE <= len(theirs):
+            passed = 0
+            for step in range(_STRIDE):
+                passed += theirs[np.uint64(place + step)] < keys[i]
+            place += passed
         while place < len(theirs) and theirs[np.uint64(place)] < keys[i]:
             place += 1
         start = place - width // 2 if place > width // 2 else 0
