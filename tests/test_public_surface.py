@@ -25,6 +25,8 @@ ROOMS = {
     "io.": "answerers certificates conversations detectors images networks questions",
 }
 MODULES = ["seatrial", *(f"seatrial.{room}{name}" for room, names in ROOMS.items() for name in names.split())]
+ONLY = {"LocalModel": {"device", "load", "reply", "word_chances"}}
+"""Classes whose other members serve our own methods, and are no promise."""
 VERBS = {
     "check": verbs.CheckArguments,
     "init": verbs.InitArguments,
@@ -51,7 +53,7 @@ def members(kind):
     names = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     names |= set(getattr(kind, "model_fields", ()))
     names |= {name for base in kind.__mro__ if base.__module__.startswith("seatrial") for name in vars(base)}
-    for name in sorted(names):
+    for name in sorted(names & ONLY.get(kind.__name__, names)):
         if not re.match(r"_|model_config|model_post_init|set_\w+_request", name):
             member = getattr(kind, name, None)
             yield name + (parameters(member) if inspect.isroutine(member) else "")

@@ -197,3 +197,13 @@ if __name__ == "__main__":
     assert torch.distributed.get_world_size() == 2
     save_file({name: each.clone() for name, each in trained.state_dict().items()}, folder / f"{rank}.safetensors")
     (folder / f"{rank}.json").write_text(json.dumps(curve))
+
+
+def test_a_checkpoint_opens_after_torch_has_added_an_optimizer_setting(tmp_path):
+    from seatrial.engines.checkpoints import load_state, save_state
+
+    file = tmp_path / "run.safetensors"
+    save_state(file, {"optimizer_settings": [{"lr": "0.1"}]}, {"step": 3})
+    assert load_state(file, {"optimizer_settings": [{"lr": "0.1", "new": "False"}]}) == {"step": 3}
+    with pytest.raises(InputError, match="differs in"):
+        load_state(file, {"optimizer_settings": [{"lr": "0.2", "new": "False"}]})

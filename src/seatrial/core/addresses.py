@@ -12,6 +12,8 @@ DEFAULT_KEY = "OPENAI_API_KEY"
 
 def require_plain_url(base_url: str) -> str:
     """The address is stored with results, so it may hold no secret."""
+    if len(base_url) > 2_000:
+        raise InputError("the address is over 2,000 characters long.\nWrite it as in http://127.0.0.1:8000/v1.")
     # Before it is parsed: a slash in a password would end the host, and the parser's errors quote what they met.
     if re.search(r"[?#]|//(?:[^/]*|[^/]*:(?!\d+/).*)@", base_url):
         raise InputError(f"the address holds a password or a query.\nRemove it, and put the key in {DEFAULT_KEY}.")

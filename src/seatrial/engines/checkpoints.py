@@ -57,8 +57,15 @@ def _require_same_run(name: str, header: Mapping[str, str], identity: Mapping[st
         refuse_later(version, name, FORMAT)
         raise InputError(f"{name} is not a checkpoint of seatrial.\n{_START_AGAIN}")
     theirs = json.loads(header["identity"])
-    if changed := [key for key in sorted({*theirs, *identity}) if theirs.get(key) != identity.get(key)]:
+    if changed := [key for key in sorted({*theirs, *identity}) if _differs(key, theirs.get(key), identity.get(key))]:
         raise InputError(f"{name} is the checkpoint of a run that differs in {listing(changed)}.\n{_START_AGAIN}")
+
+
+def _differs(key: str, theirs: Any, ours: Any) -> bool:
+    if key == "optimizer_settings" and theirs and ours and len(theirs) == len(ours):
+        # These keys are torch's, and its releases add some.
+        return any(a[name] != b[name] for a, b in zip(theirs, ours, strict=True) for name in a.keys() & b.keys())
+    return bool(theirs != ours)
 
 
 def _packed(value: Any, tensors: dict[str, Tensor], seen: dict[Any, str]) -> Any:
