@@ -55,10 +55,11 @@ def keyed(keys: ArrayLike, counter: ArrayLike) -> Keys:
     >>> hex(keyed(0, 0)[0])
     '0xe220a8397b1dcdaf'
     """
-    mixed = np.asarray(keys, dtype=np.uint64) + (np.array(counter, dtype=np.uint64, ndmin=1) + 1) * 0x9E3779B97F4A7C15
+    steps = np.array(counter, dtype=np.uint64, ndmin=1) + 1
+    mixed: Keys = np.asarray(keys, dtype=np.uint64) + steps * 0x9E3779B97F4A7C15
     mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
     mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
-    return mixed ^ (mixed >> 31)
+    return mixed ^ (mixed >> np.uint64(31))
 
 
 def _uniform(keys: Keys) -> NDArray[np.float64]:
