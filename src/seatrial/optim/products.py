@@ -1,5 +1,7 @@
 """Batched matrix products, which are most of a step's time."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ _LARGE = 1 << 24
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`. torch's default BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast."""
     is_large = left.shape[1] * left.shape[2] * right.shape[2] >= _LARGE
-    if not (is_large and left.is_cpu and left.dtype == torch.float32 and _has_wide_onednn()):
+    if not (is_large and left.is_cpu and left.dtype == torch.float32 and _has_onednn() and _is_amd_with_avx512()):
         return left @ right
     # The operator that torch's compiler calls. The public way into oneDNN copies both factors.
     linear = torch.ops.mkldnn._linear_pointwise
@@ -20,6 +22,12 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return parts[0][None] if len(parts) == 1 else torch.stack(parts)
 
 
-def _has_wide_onednn() -> bool:
-    is_there = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return is_there and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    """On Intel's processors the default BLAS is the faster. Only AMD's have SSE4a; an older torch cannot say."""
+    has_sse4a = bool(getattr(torch.cpu, "get_capabilities", dict)().get("sse4a"))
+    return has_sse4a and torch.backends.cpu.get_cpu_capability() == "AVX512"
