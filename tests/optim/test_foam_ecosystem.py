@@ -77,6 +77,7 @@ def regression(dtype, rank=None):
     return model.state_dict()
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
     workers = [subprocess.Popen([sys.executable, __file__, tmp_path, rank], env=os.environ | loopback) for rank in "01"]
