@@ -29,5 +29,5 @@ def _has_onednn() -> bool:
 @cache
 def _is_amd_with_avx512() -> bool:
     """On Intel's processors the default BLAS is the faster. Only AMD's have SSE4a; an older torch cannot say."""
-    has_sse4a = bool(getattr(torch.cpu, "get_capabilities", dict)().get("sse4a"))
+    has_sse4a = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("sse4a"))
     return has_sse4a and torch.backends.cpu.get_cpu_capability() == "AVX512"
