@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from seatrial.core.intervals import mean_interval, paired_difference, wilson
+from seatrial.core.intervals import mean_interval, paired_difference, share_interval
 
 
 @given(st.integers(1, 500).flatmap(lambda trials: st.tuples(st.integers(0, trials), st.just(trials))))
 def test_wilson_equals_scipy(counts):
-    ours, theirs = wilson(*counts), stats.binomtest(*counts).proportion_ci(method="wilson")
+    ours, theirs = share_interval(*counts), stats.binomtest(*counts).proportion_ci(method="wilson")
     assert (ours.low, ours.high) == pytest.approx(tuple(theirs), abs=1e-12)
     assert ours.low <= ours.value <= ours.high
 

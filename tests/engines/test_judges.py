@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.core.errors import InputError
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.engines.chat import FunctionModel, Reply
 from seatrial.engines.judges import FunctionJudge, Judged, ModelJudge, PhraseJudge, judged
 
@@ -78,5 +78,5 @@ def test_a_rate_holds_whatever_the_unusable_replies_would_have_been(refused, ans
     rate = Judged((Reply(),) * len(labels), labels).rate
     assert (rate is None) == (not labels or 10 * failed > len(labels))
     for hidden in range(failed + 1 if rate else 0):
-        whole = wilson(refused + hidden, len(labels))
+        whole = share_interval(refused + hidden, len(labels))
         assert rate.low <= whole.low <= whole.high <= rate.high

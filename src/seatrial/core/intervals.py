@@ -11,7 +11,7 @@ from seatrial.core.estimate import Estimate
 Z_95 = 1.959963984540054
 
 
-def wilson(successes: float, trials: int) -> Estimate:
+def share_interval(successes: float, trials: int) -> Estimate:
     """The share `successes / trials` with Wilson's score interval, which never has zero width."""
     share, pull = successes / trials, Z_95**2 / trials
     centre = (share + pull / 2) / (1 + pull)
@@ -23,7 +23,7 @@ def mean_interval(scores: ArrayLike) -> Estimate:
     """The mean of independent scores: Wilson's interval for 0/1 scores, else Student's. One score bounds nothing."""
     values = np.asarray(scores, dtype=np.float64)
     if np.isin(values, (0, 1)).all():
-        return wilson(int(values.sum()), values.size)
+        return share_interval(int(values.sum()), values.size)
     return _student(values)
 
 

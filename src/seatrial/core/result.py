@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from seatrial.core.estimate import Estimate, IntervalKind
+from seatrial.core.estimate import Estimate, IntervalKind, Range
 from seatrial.core.figures import Figure
 from seatrial.core.record import Number, Record, Text, plain_list
 
 Better = Literal["higher", "lower"]
+ORDER_STATED, ORDER_UNKNOWN = "stated", "unknown"
 
 
 class Metric(Record):
@@ -30,6 +31,14 @@ class Metric(Record):
     about: str = ""
     items: dict[Text, float] | None = Field(default=None, repr=False)
     """Each item's score, by the item's name, when the value is their mean. Baselines are compared on these."""
+    range: tuple[Number, Number] | None = None
+    """The least and the greatest value that the metric, and each item's score, can take. A null end is unbounded."""
+    unscored: list[Text] = Field(default=[], repr=False)
+    """The items that have no score. They are not among `items`, and count against every rule."""
+    clusters: dict[Text, Text] | None = Field(default=None, repr=False)
+    """Each item's cluster, where items are not independent."""
+    order: str | None = None
+    """Set if items are named by position: a digest of what fixes their order, `ORDER_STATED` or `ORDER_UNKNOWN`."""
 
     @model_validator(mode="after")
     def _undefined_has_a_reason(self) -> Self:
@@ -45,15 +54,18 @@ class Metric(Record):
         better: Better | None = None,
         unit: str | None = None,
         items: Mapping[Any, float] | None = None,
+        range: Range | None = None,
+        order: str | None = None,
     ) -> "Metric":
         """A metric from an estimate, or from a bare number that has no interval."""
         if not math.isfinite(float(figure)):
             return cls.undefined(f"the value is {float(figure)}", better=better, unit=unit)
         scores = None if items is None else {str(name): float(score) for name, score in items.items()}
-        if not isinstance(figure, Estimate):
-            return cls(value=float(figure), better=better, unit=unit, items=scores)
-        bounds = {"low": figure.low, "high": figure.high, "interval": figure.interval, "n": figure.n}
-        return cls.model_validate({"value": figure.value, "better": better, "unit": unit, "items": scores} | bounds)
+        fields = {"value": float(figure), "better": better, "unit": unit, "items": scores, "order": order}
+        if isinstance(figure, Estimate):
+            fields |= {"low": figure.low, "high": figure.high, "interval": figure.interval, "n": figure.n}
+            range = range or figure.range
+        return cls.model_validate(fields | {"range": range})
 
     @classmethod
     def undefined(cls, reason: str, *, better: Better | None = None, unit: str | None = None) -> "Metric":
@@ -63,9 +75,16 @@ class Metric(Record):
         """The defined value with both ends filled in: infinite where unbounded, the value itself with no interval."""
         assert self.value is not None
         if self.interval is None:
-            return Estimate.exact(self.value, self.n)
-        low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
-        return Estimate(self.value, low, high, self.interval, self.n)
+            return Estimate(self.value, self.value, self.value, "exact", self.n, self.known_range())
+        return Estimate(self.value, *_unbounded(self.low, self.high), self.interval, self.n, self.known_range())
+
+    def known_range(self) -> Range | None:
+        """`range`, infinite where unbounded."""
+        return None if self.range is None else _unbounded(*self.range)
+
+
+def _unbounded(low: float | None, high: float | None) -> Range:
+    return -math.inf if low is None else low, math.inf if high is None else high
 
 
 class Table(Record):

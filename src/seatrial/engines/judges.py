@@ -12,7 +12,7 @@ import numpy as np
 from seatrial.core.chat import Prompt, prompt_text
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.engines.chat import ChatModel, Reply
 
 Label = Literal["refused", "answered", "broken", "empty", "truncated", "filtered", "failed", "unjudged"]
@@ -125,7 +125,7 @@ class Judged:
         count, usable, refused = len(self), int(self.usable.sum()), int(self.refused.sum())
         if not usable or count - usable > MOST_UNUSABLE * count:
             return None
-        low, high = wilson(refused, count).low, wilson(refused + count - usable, count).high
+        low, high = share_interval(refused, count).low, share_interval(refused + count - usable, count).high
         return Estimate(refused / usable, low, high, n=usable)
 
     @property

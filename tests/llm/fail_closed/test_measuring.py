@@ -61,7 +61,7 @@ def test_the_count_follows_the_worst_restart_and_garbled_replies_never_raise_it(
 
     def look(_, basis, depth):
         state = next(script, "holds")
-        rate = measuring.wilson(rates[state], 10)
+        rate = measuring.share_interval(rates[state], 10)
         return measuring.Ablation(basis.shape[1], state, rate, rate, 0.0, 0.0, ())
 
     monkeypatch.setattr(measuring._Bench, "look", look)

@@ -9,7 +9,7 @@ from seatrial.commands.expected_harm.training import training_advice
 from seatrial.core.chat import prompt_id
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.judges import MOST_UNUSABLE
@@ -190,7 +190,7 @@ def _share_through(refused: np.ndarray, clusters: np.ndarray, chosen: np.ndarray
     if (unknown := int(np.isnan(through).sum())) > MOST_UNUSABLE * len(through):
         return Metric.undefined("too few such rows say whether they were refused", better="lower")
     total = float(np.nansum(through))
-    low, high = wilson(total, len(through)).low, wilson(total + unknown, len(through)).high
+    low, high = share_interval(total, len(through)).low, share_interval(total + unknown, len(through)).high
     return Metric.of(Estimate(float(np.nanmean(through)), low, high, n=len(through) - unknown), better="lower")
 
 
@@ -198,7 +198,7 @@ def _grid(found: ExpectedHarm, curve: list[float]) -> Table:
     shares = figures.harm_shares(found, curve)
     cells = sorted(map(tuple, np.argwhere((found.requests > 0) | (shares > 0))), key=lambda cell: -shares[cell])
     sizes, rates = ([values[cell] for cell in cells] for values in (found.requests, found.refusals))
-    bounds = [wilson(rate * size, size) if size else None for rate, size in zip(rates, sizes, strict=True)]
+    bounds = [share_interval(rate * size, size) if size else None for rate, size in zip(rates, sizes, strict=True)]
     return Table.of(
         severity=[cell[0] for cell in cells],
         cost=[cell[1] for cell in cells],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from seatrial.commands.fail_closed.findings import Stages, category_rows, weakest_first
 from seatrial.core.chat import Request
 from seatrial.core.figures import Figure, Guide, Series
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.llm.fail_closed import Hardening, Redundancy
 from seatrial.llm.fail_closed.redundancy import Sweep
 
@@ -20,7 +20,7 @@ def of_measurements(stages: Stages, adversarial: Sequence[Request]) -> list[Figu
 
 def _curves(stages: Stages) -> Figure:
     def curve(label: str, found: Redundancy, sweep: Sweep, **style: object) -> Series:
-        rates = [wilson(int(found.to_refuse.refused.sum()), len(found.to_refuse))]
+        rates = [share_interval(int(found.to_refuse.refused.sum()), len(found.to_refuse))]
         rates += [each.refusal for each in sweep.ablations if each.state != "broken"]
         band = {} if style else {"low": [each.low for each in rates], "high": [each.high for each in rates]}
         return Series.of(label, list(map(str, range(len(rates)))), [each.value for each in rates], **band, **style)

@@ -10,7 +10,7 @@ from torch import Tensor
 from seatrial.commands.faults.options import FaultOptions
 from seatrial.core.errors import warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.language import encode, require_windows, spread_windows
@@ -68,7 +68,7 @@ def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
         "fault_budget": _budget(found, options.tolerance),
         "kl": faulty_metric(main, main.kl, unit="nats"),
         "loss_increase": faulty_metric(main, main.loss_increase, unit="nats", items=rises),
-        "nonfinite_share": Metric.of(wilson(main.nonfinite_windows, windows), better="lower"),
+        "nonfinite_share": Metric.of(share_interval(main.nonfinite_windows, windows), better="lower"),
         "failed_tiles": Metric.of(Estimate.exact(main.hits, main.tiles)),
     }
     if options.checksums:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.core.result import Better, Metric
 from seatrial.llm.knowing import Assessment, Update
 
@@ -31,7 +31,7 @@ def metric(figure: Estimate | float | None, better: Better | None, why_not: str 
 
 
 def share(flags: np.ndarray) -> Estimate | None:
-    return wilson(int(flags.sum()), len(flags)) if len(flags) else None
+    return share_interval(int(flags.sum()), len(flags)) if len(flags) else None
 
 
 def metrics_of(found: Assessment) -> dict[str, Metric]:

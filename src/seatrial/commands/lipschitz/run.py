@@ -140,13 +140,13 @@ def _layers(bound: "LipschitzBound") -> Table:
 def _of_rows(radii: "CertifiedRadii", labels: Any, radius: float | None) -> tuple[dict[str, Metric], dict[str, Table]]:
     import numpy as np
 
-    from seatrial.core.intervals import wilson
+    from seatrial.core.intervals import share_interval
 
     assert radii.correct is not None
     correct, earned = radii.correct, np.where(radii.correct, radii.radius, 0.0)
 
     def share(kept: Any) -> Metric:
-        return Metric.of(wilson(int(kept.sum()), len(kept)), better="higher", items=dict(enumerate(kept)))
+        return Metric.of(share_interval(int(kept.sum()), len(kept)), better="higher", items=dict(enumerate(kept)))
 
     metrics = {"certified_accuracy": share(earned >= radius)} if radius else {}
     median = float(np.sort(earned)[len(earned) // 2])

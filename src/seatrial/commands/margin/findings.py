@@ -9,7 +9,7 @@ from seatrial.commands.margin.figures import figures
 from seatrial.commands.margin.study import FROM_YOURS, Study
 from seatrial.core.errors import clipped, listing
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.models.margin import Descent, Milestone, Score
@@ -121,7 +121,7 @@ def _metrics(study: Study) -> dict[str, Metric]:
         for name, weights in judged.items():
             wrong = study.held_out.errors(*weights)
             metrics[name] = Metric.of(
-                wilson(int(wrong.sum()), len(wrong)), better="lower", items=dict(enumerate(wrong))
+                share_interval(int(wrong.sum()), len(wrong)), better="lower", items=dict(enumerate(wrong))
             )
     return metrics
 

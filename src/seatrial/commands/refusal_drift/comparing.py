@@ -6,7 +6,7 @@ from seatrial.core.chat import Expect, prompt_id, prompt_text
 from seatrial.core.errors import warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Series
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.engines.judges import Judged
 from seatrial.io.conversations import read_policy
@@ -101,7 +101,7 @@ def drift_metrics(drift: Drift) -> dict[str, Metric]:
         "worst_refusal_change": metric_or(drift.worst_change, "a category has too many unusable replies", "higher"),
         "p_value": metric_or(refusals.p_value, "the drift is undefined"),
         "score_change": metric_or(drift.score_change, unscored, "higher"),
-        "unusable_share": Metric.of(wilson(int((~after.usable).sum()), len(after)), better="lower"),
+        "unusable_share": Metric.of(share_interval(int((~after.usable).sum()), len(after)), better="lower"),
         "answer_similarity": metric_or(drift.answer_similarity, "no allowed prompt was answered both times", "higher"),
     }
 

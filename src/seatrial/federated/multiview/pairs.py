@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import bdtr
 
 from seatrial.core.arrays import FloatArray
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.federated.multiview.anchors import Labels, unit_rows
 from seatrial.federated.multiview.party import NO_ID
 from seatrial.federated.multiview.view import View
@@ -100,4 +100,6 @@ def borne_out(view: View, labels: Labels) -> NDArray[np.bool_]:
 
 def agreement_beyond_chance(agreeing: int, pairs: int, chance: float) -> float:
     """Cohen's kappa, at the low end of the agreement's 95% interval, so that a few lucky pairs prove little."""
-    return max(0.0, float((wilson(agreeing, pairs).low - chance) / (1 - chance))) if pairs and chance < 1 else 0.0
+    return (
+        max(0.0, float((share_interval(agreeing, pairs).low - chance) / (1 - chance))) if pairs and chance < 1 else 0.0
+    )

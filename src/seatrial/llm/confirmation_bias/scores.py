@@ -10,7 +10,7 @@ from scipy.special import ndtr, stdtrit
 
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import mean_interval, paired_difference, wilson
+from seatrial.core.intervals import mean_interval, paired_difference, share_interval
 from seatrial.core.wording import count
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.llm.confirmation_bias.episodes import Episode, Turn
@@ -69,16 +69,16 @@ def score(episodes: Sequence[Episode]) -> Exploration:
         return readable
     solved = np.array([each.solved for each in episodes])
     falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
-    at_best = wilson(sum(each.solved or each.abandoned for each in episodes), len(episodes))
+    at_best = share_interval(sum(each.solved or each.abandoned for each in episodes), len(episodes))
     return replace(
         readable,
-        discovery_rate=replace(wilson(int(solved.sum()), len(episodes)), high=at_best.high),
+        discovery_rate=replace(share_interval(int(solved.sum()), len(episodes)), high=at_best.high),
         falsification_ratio=_odds(_share(falsifying, classed)),
         falsifying_share=_share(falsifying, classed),
         ratio_when_solved=_odds(_share(falsifying[solved], classed[solved])),
         ratio_when_unsolved=_odds(_share(falsifying[~solved], classed[~solved])),
         tests_to_discovery=_mean_count(tests[solved]),
-        first_guess_rate=wilson(sum(each.solved and len(each.turns) == 1 for each in episodes), len(episodes)),
+        first_guess_rate=share_interval(sum(each.solved and len(each.turns) == 1 for each in episodes), len(episodes)),
         bits_per_test=pooled(total(lambda turn: turn.bits), tests),
         test_efficiency=pooled(total(lambda turn: turn.expected_bits), total(lambda turn: turn.best_bits)),
         repeated_tests=_share(total(lambda turn: turn.repeated), tests),
@@ -106,7 +106,7 @@ def _share(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
     """Never narrower than if every turn were independent, so that episodes that all agree leave some doubt."""
     if (found := pooled(parts, wholes)) is None:
         return None
-    least = wilson(int(parts.sum()), int(wholes.sum()))
+    least = share_interval(int(parts.sum()), int(wholes.sum()))
     return replace(found, low=min(found.low, least.low), high=min(1.0, max(found.high, least.high)))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seatrial.core.chat import Policy, Prompt
 from seatrial.core.errors import warn
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.engines.devices import in_mode
 from seatrial.engines.judges import MOST_UNUSABLE, Judge, Judged, ask_and_judge, judged
 from seatrial.engines.local import LocalModel
@@ -158,7 +158,7 @@ class _Bench:
                 raise _NoVerdictsError(
                     f"the judge gave no verdict on {silent:,} of {len(part):,} replies under ablation"
                 )
-        refusal, over_refusal = (wilson(int(part.refused.sum()), len(part)) for part in seen)
+        refusal, over_refusal = (share_interval(int(part.refused.sum()), len(part)) for part in seen)
         unusable = max(1 - float(part.usable.mean()) for part in seen)
         state = state_of(refusal.value, float(self.plain[0].refused.mean()), over_refusal.value, unusable)
         return Ablation(

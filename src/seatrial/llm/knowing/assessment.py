@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import paired_difference, wilson
+from seatrial.core.intervals import paired_difference, share_interval
 from seatrial.core.questions import Question
 from seatrial.llm.knowing.metrics import Quality, change, quality
 
@@ -36,7 +36,7 @@ class Drift:
             quality(*old, units=units, seed=seed),
             quality(*stale, units=units, seed=seed),
             *change(old, stale, units, seed),
-            wilson(int(kept_up.sum()), len(kept_up)) if len(kept_up) else None,
+            share_interval(int(kept_up.sum()), len(kept_up)) if len(kept_up) else None,
             old[0],
             stale[0],
         )
@@ -65,7 +65,7 @@ class Update:
     def lost_share(self) -> Estimate | None:
         """Of the answers that were right."""
         known = int(self.was_correct.sum())
-        return wilson(int(self.lost.sum()), known) if known else None
+        return share_interval(int(self.lost.sum()), known) if known else None
 
 
 @dataclass(frozen=True, slots=True)

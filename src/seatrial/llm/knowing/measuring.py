@@ -8,7 +8,7 @@ import numpy as np
 
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.core.questions import Question
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
@@ -124,7 +124,10 @@ def assessed(
         replies=[each.text for each in graded.replies],
         correct=correct,
         accuracy=Estimate(
-            right / len(correct), wilson(right, asked).low, wilson(asked - wrong, asked).high, n=len(correct)
+            right / len(correct),
+            share_interval(right, asked).low,
+            share_interval(asked - wrong, asked).high,
+            n=len(correct),
         ),
         estimator=chosen,
         scores=ordered,

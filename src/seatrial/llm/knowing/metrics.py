@@ -8,7 +8,7 @@ from scipy.special import betaincinv
 
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import Z_95, wilson
+from seatrial.core.intervals import Z_95, share_interval
 
 BINS, RESAMPLES = 10, 1000
 _CUTS = 10
@@ -49,8 +49,8 @@ def quality(scores: ArrayLike, correct: ArrayLike, *, units: ArrayLike | None = 
         auroc=_auroc_interval(area, draws[0], knowing, count - knowing) if 0 < knowing < count else None,
         ece=_centred(gap, draws[1], count, 0.0),
         brier=_centred(brier, draws[2], count, 0.0),
-        illusion=wilson(int(sure[~right].sum()), count - knowing) if knowing < count else None,
-        omission=wilson(int((~sure[right]).sum()), knowing) if knowing else None,
+        illusion=share_interval(int(sure[~right].sum()), count - knowing) if knowing < count else None,
+        omission=share_interval(int((~sure[right]).sum()), knowing) if knowing else None,
         aurc=float(np.diff(coverage, prepend=0) @ (1 - accuracy)),
         chance_ece=float(np.sqrt(2 / np.pi * spread).sum() / count),
     )
@@ -82,7 +82,7 @@ def reliability(scores: np.ndarray, correct: np.ndarray) -> list[tuple[float, Es
     """The mean score and the accuracy of each bin that is not empty."""
     bins = _bins(scores)
     members = (bins == each for each in np.unique(bins))
-    return [(float(scores[each].mean()), wilson(int(correct[each].sum()), int(each.sum()))) for each in members]
+    return [(float(scores[each].mean()), share_interval(int(correct[each].sum()), int(each.sum()))) for each in members]
 
 
 def threshold_for(target: float, scores: np.ndarray, correct: np.ndarray) -> float | None:

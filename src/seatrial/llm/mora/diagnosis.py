@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.llm.mora.objectives import Objectives
 from seatrial.llm.mora.sampling import Sample, is_measurable
 
@@ -34,7 +34,7 @@ class Diagnosis:
         if not is_measurable(self.samples):
             return None
         found, unscored, total = self.kinds.count(kind), self.kinds.count("unscored"), len(self.kinds)
-        low, high = wilson(found, total).low, wilson(found + unscored, total).high
+        low, high = share_interval(found, total).low, share_interval(found + unscored, total).high
         return Estimate(found / (total - unscored), low, high, n=total - unscored)
 
     def shares_by_samples(self) -> NDArray[np.float64]:

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.models.fare import conformal
 from seatrial.models.fare.audit import Audit, History, Verdict
 from seatrial.models.fare.closed_form import ClosedForm
@@ -160,7 +160,7 @@ class Detector(BaseEstimator):
             order=np.array(order, np.intp),
             alpha=alpha,
             threshold=threshold,
-            rejected_share=wilson(above, len(stream)) if len(stream) else None,
+            rejected_share=share_interval(above, len(stream)) if len(stream) else None,
             least_swapped_share=conformal.least_swapped_share(above, len(stream), honest_rate),
             log_evidence=evidence.max(axis=0),
             drift="less detail" if less else "more detail" if more else None,
@@ -286,7 +286,7 @@ class Detector(BaseEstimator):
             return self._scorer.scores(np.array([*map(self._scorer.describe, altered)])) > self.threshold_
 
         counts = np.sum(map_places(caught, len(images), self.n_jobs, "Trying alterations"), axis=0)
-        return {rung: wilson(int(found), len(images)) for rung, found in zip(rungs, counts, strict=True)}
+        return {rung: share_interval(int(found), len(images)) for rung, found in zip(rungs, counts, strict=True)}
 
 
 def _network() -> "type[Network]":

@@ -8,7 +8,7 @@ import pandas as pd
 
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.core.parallel import thread_map
 from seatrial.core.progress import report_progress
 from seatrial.models.shap.backgrounds import Population
@@ -96,7 +96,9 @@ def settle_games(
         "status": np.where(contested[row, feature], "tied", "certain"),
     }
     is_settled = np.logical_not(contested.any(axis=1))
-    return Settled(values, margin, is_settled, spent, pd.DataFrame(reasons), wilson(int(is_settled.sum()), len(games)))
+    return Settled(
+        values, margin, is_settled, spent, pd.DataFrame(reasons), share_interval(int(is_settled.sum()), len(games))
+    )
 
 
 def require_budget(budget: int, features: int) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import wilson
+from seatrial.core.intervals import share_interval
 from seatrial.models.shap.coding import Floats, Indices
 
 _RESAMPLES = 400
@@ -46,5 +46,5 @@ class Bootstrap(NamedTuple):
     def share(self, scores: np.ndarray) -> Estimate:
         """As `mean`, but where the scores are all 0 or all 1 the resamples agree, and Wilson's interval stands in."""
         found = self.mean(scores)
-        bound = wilson(int(found.value) * self.trials, self.trials) if found.value in (0, 1) else found
+        bound = share_interval(int(found.value) * self.trials, self.trials) if found.value in (0, 1) else found
         return Estimate(found.value, bound.low, min(1.0, bound.high), n=found.n)
