@@ -17,6 +17,7 @@ from seatrial.core.files import require_exists, shown
 from seatrial.core.parallel import limit_threads
 from seatrial.core.record import plain
 from seatrial.core.result import Input, Metric, Provenance, Result, Table
+from seatrial.core.sharing import with_replies
 from seatrial.io.digest import digest
 
 Part = TypeVar("Part", Metric, Table)
@@ -36,9 +37,7 @@ def execute(entry: Entry, options: Options) -> Result:
         seconds = time.perf_counter() - started
     assert result.artifacts.keys() <= command.artifacts.keys(), f"{entry.name} made an artifact it does not declare"
     if getattr(options, "show_replies", False):
-        tables = {name: each.withholding() for name, each in result.tables.items()}
-        transcripts = [each.model_copy(update={"withheld": False}) for each in result.transcripts]
-        result = result.model_copy(update={"tables": tables, "transcripts": transcripts})
+        result = with_replies(result)
     return result.model_copy(
         update={
             "command": entry.name,

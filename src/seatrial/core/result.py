@@ -92,7 +92,9 @@ class Table(Record):
     rows: list[list[Any]] = Field(repr=False)
     about: str = ""
     withheld: list[str] = []
-    """The columns that pages and the terminal leave out, such as a model's replies. JSON and CSV hold them."""
+    """The columns that pages and the terminal leave out, such as a model's replies. The CSV holds them."""
+    shareable: bool = False
+    """Whether files meant for sharing may hold the table, less its `withheld` columns."""
 
     @classmethod
     def of(cls, /, **columns: Any) -> "Table":
@@ -103,6 +105,10 @@ class Table(Record):
         """
         rows = [list(row) for row in zip(*map(plain_list, columns.values()), strict=True)]
         return cls.model_construct(columns=plain_list(columns), rows=rows)
+
+    def shared(self) -> "Table":
+        """The same table, marked as holding no raw data: only aggregates, row numbers and derived figures."""
+        return self.model_copy(update={"shareable": True})
 
     def withholding(self, *columns: str) -> "Table":
         """The same table, with these columns shown only under `--show-replies`."""
@@ -139,7 +145,17 @@ class Transcript(Record):
     summary: Text = ""
     lines: list[Line] = Field(default=[], repr=False)
     withheld: bool = True
-    """Whether the page leaves out each line's `reply`, as it does without `--show-replies`."""
+    """True without `--show-replies`: shared files leave out the transcript, and any page each line's `reply`."""
+
+
+class LeftOut(Record):
+    """What the shareable copy of a result lacks. The check's own folder has it."""
+
+    tables: dict[str, int] = {}
+    """Each table's number of rows."""
+    figures: list[Text] = []
+    """Their titles."""
+    transcripts: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,3 +205,5 @@ class Result(Record):
         str, Annotated[Artifact, PlainValidator(_artifact), PlainSerializer(lambda made: made.file, return_type=str)]
     ] = {}
     provenance: Provenance = Provenance()
+    left_out: LeftOut | None = None
+    """Set on the copy that `core.sharing.shareable` makes."""

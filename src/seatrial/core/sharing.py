@@ -1,0 +1,71 @@
+"""The copy of a result that files meant for sharing hold: no raw row, prompt or reply."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+from seatrial.core.figures import Figure
+from seatrial.core.result import LeftOut, Metric, Result
+
+_KEY = re.compile(r"#[0-9a-f]{16}")
+_PROMPT_OPTIONS = ("system",)
+
+
+def item_key(name: str) -> str:
+    """A short digest that stands for a name. A key is its own key, so named and digested items pair.
+
+    It has no salt, or no two runs would pair: whoever guesses a name can confirm the guess.
+
+    >>> item_key("ada@example.org") == item_key(item_key("ada@example.org"))
+    True
+    """
+    return name if _KEY.fullmatch(name) else f"#{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:16]}"
+
+
+def shareable(result: Result) -> Result:
+    """The result without what may be raw data, and with a list of what went. A table stays only if marked `shared`."""
+    earlier = result.left_out or LeftOut()
+    left_out = LeftOut(
+        tables=earlier.tables | {name: len(each.rows) for name, each in result.tables.items() if not each.shareable},
+        figures=earlier.figures + [each.title for each in result.figures if _is_raw(each)],
+        transcripts=earlier.transcripts + sum(each.withheld for each in result.transcripts),
+    )
+    options = {
+        name: item_key(value) if name in _PROMPT_OPTIONS and isinstance(value, str) else value
+        for name, value in result.provenance.options.items()
+    }
+    return result.model_copy(
+        update={
+            "metrics": {name: _keyed(each) for name, each in result.metrics.items()},
+            "tables": {name: each.shown() for name, each in result.tables.items() if each.shareable},
+            "figures": [each for each in result.figures if not _is_raw(each)],
+            "transcripts": [each for each in result.transcripts if not each.withheld],
+            "provenance": result.provenance.model_copy(update={"options": options}),
+            "left_out": left_out,
+        }
+    )
+
+
+def with_replies(result: Result) -> Result:
+    """The result of a user who asked for the replies: their tables and transcripts are shown, and shared, whole."""
+    tables = {name: each.withholding().shared() if each.withheld else each for name, each in result.tables.items()}
+    transcripts = [each.model_copy(update={"withheld": False}) for each in result.transcripts]
+    return result.model_copy(update={"tables": tables, "transcripts": transcripts})
+
+
+def _is_raw(figure: Figure) -> bool:
+    return figure.raw or bool(figure.pictures)
+
+
+def _keyed(metric: Metric) -> Metric:
+    def keys(names: Iterable[str]) -> list[str]:
+        return [item_key(name) for name in names]
+
+    items, clusters = metric.items, metric.clusters
+    return metric.model_copy(
+        update={
+            "items": items and dict(zip(keys(items), items.values(), strict=True)),
+            "unscored": keys(metric.unscored),
+            "clusters": clusters and dict(zip(keys(clusters), keys(clusters.values()), strict=True)),
+        }
+    )
