@@ -4,13 +4,15 @@ from seatrial.commands import registry
 from seatrial.suite import fingerprint
 
 PLUGIN = """
-import os, signal, time
+import os, pickle, signal, time
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from seatrial import InputError
 from seatrial.commands import Artifact, Command, Entry, Estimate, HubModel, Metric, Options, Result
+from seatrial.commands.options import HoldsSpec
+from seatrial.commands.specs import Spec
 from seatrial.core.errors import warn
 from seatrial.core.parallel import parallel_map
 
@@ -22,6 +24,8 @@ class ProbeOptions(Options):
     model: Annotated[str | None, HubModel] = None
     base_url: str | None = None
     revision: str | None = None
+    function: Annotated[str | None, HoldsSpec] = None
+    pickled: Path | None = None
     scale: int = 1
     tags: list[str] = []
     fate: Literal["finish", "raise", "refuse", "die", "exit", "hang", "touch", "orphan", "spread", "picky"] = "finish"
@@ -62,6 +66,10 @@ def run(options):
         assert parallel_map(each, range(8)) == [place**2 for place in range(8)]
     source = options.source / "weights" if options.source and options.source.is_dir() else options.source
     value = float(source.read_text()) + 1 if source else options.value
+    if options.function:
+        value = Spec.parse(options.function).load_function()()
+    if options.pickled:
+        value = pickle.loads(options.pickled.read_bytes())
     score = Metric.of(Estimate(value, value - options.reach, value + options.reach, n=100), better="higher")
     return Result(
         headline=f"The score is {value}.",

@@ -26,7 +26,7 @@ def test_a_check_takes_an_earlier_ones_artifact_and_all_four_reports_are_written
     suite(make="value = 4", use='source = "@make/number"\nrequire = { score = ["> 4", "<= 5"] }')
     run = cli("check", "--json")
     assert (run.status, each(run, "status")) == (0, {"make": "measured", "use": "passed"})
-    assert {path.name for path in OUT.iterdir()} == REPORTS | {"checks"}
+    assert {path.name for path in OUT.glob("[!.]*")} == REPORTS | {"checks"}
     assert json.loads((OUT / "results.json").read_text()) == run.json
     assert seatrial.load(OUT / "checks" / "use").metrics["score"].value == 5
 
@@ -55,16 +55,22 @@ def test_a_check_that_dies_stops_only_those_that_need_it_and_the_highest_status_
     assert "timeout of 0.5 s" in each(run, "error")["slow"]
     totals = ElementTree.parse(OUT / "junit.xml").getroot().attrib
     assert (totals["tests"], totals["failures"], totals["errors"]) == ("8", "1", "6")
-    assert {path.name for path in (OUT / "checks").iterdir()} == {"miss", "fine"}
+    assert {path.name for path in (OUT / "checks").glob("*/")} == {"miss", "fine"}
     assert len([path for path in Path(".seatrial-cache").iterdir() if path.is_dir()]) == 1
 
 
-def test_uncertain_passes_unless_strict(cli, suite):
+def test_uncertain_fails_everywhere_unless_relaxed_and_then_every_report_says_so(cli, suite):
     suite(near='reach = 0.2\nrequire = { score = ">= 0.9" }')
     run = cli("check")
-    assert run.status == 0
-    assert "about 400 samples instead of 100 would settle it: raise `rows`" in " ".join(run.out.split())
-    assert cli("check", "--strict").status == 1
+    assert (run.status, seatrial.load(OUT).passed, seatrial.load(OUT)["near"].status) == (1, False, "failed")
+    assert "samples instead of 100 would settle it: raise `rows`" in " ".join(run.out.split())
+    assert ElementTree.parse(OUT / "junit.xml").getroot().attrib["failures"] == "1"
+    assert all("would settle it" in (OUT / name).read_text() for name in REPORTS)
+    run = cli("check", "--no-strict")
+    assert (run.status, seatrial.load(OUT).strict, seatrial.load(OUT)["near"].status) == (0, False, "uncertain")
+    assert all(
+        "--no-strict" in text for text in [run.out, *((OUT / name).read_text() for name in REPORTS - {"results.json"})]
+    )
 
 
 def test_the_cache_follows_content_and_options_but_not_thresholds_or_jobs(cli, suite, tmp_path):
@@ -130,22 +136,31 @@ def test_only_runs_a_check_and_what_it_needs_and_a_dry_run_touches_nothing(cli, 
 
 def test_a_release_is_gated_against_the_last_one_from_python(suite, tmp_path):
     path = suite("[defaults]\nvalue = 10", only="regress = { score = 1 }")
-    assert seatrial.check(path, out=tmp_path / "old")["only"].status == "uncertain"
+    assert "--first-release" in seatrial.check(path, out=tmp_path / "old")["only"].gates[0].remedy
+    assert not seatrial.check(path, out=tmp_path / "old", strict=False)
+    assert seatrial.check(path, out=tmp_path / "old", first_release=True)
+    assert "--first-release" in (tmp_path / "old" / "summary.md").read_text()
+    with pytest.raises(seatrial.InputError, match="--acknowledge ID"):
+        seatrial.check(path, out=tmp_path / "new", baseline=tmp_path / "old", first_release=True)
     worse = seatrial.check(path, out=tmp_path / "new", baseline=tmp_path / "old", overrides={"value": 8})
     assert not worse
     assert (worse.exit_status, worse["only"].changes["score"].difference) == (1, -2)
-    assert seatrial.load(tmp_path / "new") == worse
+    assert seatrial.load(tmp_path / "new")["only"].gates == worse["only"].gates
     with pytest.raises(seatrial.InputError, match="would erase"):
         seatrial.check(path, out=tmp_path / "old", baseline=tmp_path / "old")
     assert (tmp_path / "old" / "results.json").exists()
 
 
-def test_an_old_report_is_gone_even_if_the_new_run_never_starts(cli, suite):
-    suite(only="")
-    assert cli("check").status == 0
-    suite(only="valeu = 1")
-    assert cli("check").status == 2
-    assert not REPORTS & {path.name for path in OUT.iterdir()}
+def test_a_check_that_the_suite_has_lost_fails_until_it_is_acknowledged(cli, suite):
+    suite(kept="", gone="")
+    cli("check", "--out", "old")
+    suite(kept="", renamed="regress = { score = 1 }")
+    run = cli("check", "--baseline", "old", "--json")
+    assert (run.status, each(run, "status")) == (1, {"kept": "measured", "renamed": "failed", "gone": "failed"})
+    assert all("--acknowledge gone" in (OUT / name).read_text() for name in REPORTS)
+    assert 'Did you mean "gone"' in cli("check", "--baseline", "old", "--acknowledge", "gon").err
+    assert cli("check", "--baseline", "old", "--acknowledge", "gone", "--acknowledge", "renamed").status == 0
+    assert "acknowledged: gone, renamed" in (OUT / "summary.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["results.json", "summary.md", "checks/only/notes.txt"])

@@ -11,6 +11,7 @@ from seatrial.cli.overview import VERBS, overview
 from seatrial.commands import registry
 from seatrial.core.errors import InputError, suggestion
 from seatrial.core.exits import BAD_INPUT, INTERRUPTED, OUR_FAULT, PASSED
+from seatrial.core.files import explaining_full_disk
 
 __all__ = ["main"]
 
@@ -21,8 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")  # A narrow console encoding must not turn a result into a crash.
     try:
-        status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-        sys.stdout.flush()
+        with explaining_full_disk():
+            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+            sys.stdout.flush()
         return status
     except InputError as error:
         from seatrial.report.text import printable

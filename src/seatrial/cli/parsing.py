@@ -1,8 +1,10 @@
 """Command-line words into validated models, through a cyclopts signature built from the models' fields."""
 
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from inspect import Parameter as Slot
 from inspect import Signature
+from pathlib import Path
 from typing import Annotated, Any, get_origin, get_type_hints
 
 import cyclopts
@@ -67,6 +69,13 @@ def parse(
         return key.upper() if Positional in fields[key].metadata else _flag(key, fields[key])
 
     return [validated(each, {key: given[key] for key in given.keys() & _fields(each)}, spell) for each in models]
+
+
+def stated_out(words: Sequence[str]) -> Path | None:
+    """The --out of words that may not parse."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, nargs="?")
+    return parser.parse_known_args(words)[0].out
 
 
 def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:

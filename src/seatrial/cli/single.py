@@ -3,37 +3,37 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from pydantic import Field
 
-from seatrial.cli.parsing import parse
+from seatrial.cli.parsing import parse, stated_out
 from seatrial.commands.contract import Command
 from seatrial.commands.execute import execute, hash_inputs, with_inputs
 from seatrial.commands.options import Arguments, Options
 from seatrial.commands.registry import Entry
 from seatrial.core.exits import PASSED
-from seatrial.core.files import make_folder, shown
+from seatrial.core.files import remove, shown
 from seatrial.core.result import Result
-from seatrial.io.results import RESULT_FILE, file_names, save_result
+from seatrial.core.verdict import CheckOutcome
+from seatrial.io.results import RESULT_FILE, file_names, previous, save_result
 from seatrial.report import terminal
-from seatrial.report.files import (
-    REPORT_FILE,
-    make_room,
-    note_written,
-    remove_old_reports,
-    write_check_report,
-    written_to,
-)
+from seatrial.report.files import REPORT_FILE, make_room, note_written, written_to
 from seatrial.suite.gate import judge
+from seatrial.suite.out_folder import claimed, set_aside, unless_refused
+from seatrial.suite.shared import shared_check
 from seatrial.suite.thresholds import parse_requirements, require_known_metrics
 
 
 class Presentation(Arguments):
     require: list[str] = Field(default=[])
-    """A threshold such as "name >= 0.9"; the exit status is 1 if the metric misses it. Repeatable."""
-    strict: bool = False
-    """Also fail when a metric's interval crosses its threshold."""
+    """A threshold such as "name >= 0.9"; the exit status is 1 unless the metric meets it. Repeatable."""
+    strict: bool = True
+    """Fail when a metric's interval crosses its threshold."""
+    show_data: bool = False
+    """Put raw rows, prompts and replies in report.html too."""
     as_json: bool = Field(default=False, alias="json")
     """Print the result as JSON, and nothing else, on standard output."""
     quiet: bool = False
@@ -43,45 +43,52 @@ class Presentation(Arguments):
 def run_command(entry: Entry, words: Sequence[str]) -> int:
     command = entry.load()
     about = "\n\n".join(filter(None, [entry.question, " ".join((command.options.__doc__ or "").split())]))
-    parsed = parse(entry.name, about, words, command.options, Presentation, _outputs(command))
+    with unless_refused(stated_out(words), RESULT_FILE):
+        parsed = parse(entry.name, about, words, command.options, Presentation, _outputs(command))
     return PASSED if parsed is None else run_and_show(entry, *parsed)
 
 
 def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> int:
     command, out = entry.load(), options.out
-    thresholds = parse_requirements(presentation.require)
-    if thresholds and not command.own_metrics:
-        require_known_metrics([threshold.metric for threshold in thresholds], command.metrics)
+    with unless_refused(out, RESULT_FILE):
+        thresholds = parse_requirements(presentation.require)
+        if thresholds and not command.own_metrics:
+            require_known_metrics([threshold.metric for threshold in thresholds], command.metrics)
+    judged = partial(judge, entry.name, entry.question, command, thresholds=thresholds, strict=presentation.strict)
     if hasattr(options, "device") and int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0":
         # Under torchrun every process does its share of the work, and only the first writes and prints.
-        return judge(
-            entry.name, "", command, execute(entry, options), thresholds, strict=presentation.strict
-        ).exit_status
-    if out:
-        make_folder(out, "--out")
-        options.protect_inputs(RESULT_FILE, REPORT_FILE, *(f"{name}.csv" for name in command.tables))
-        note_written(out, written_to(out))
-        remove_old_reports(out, (RESULT_FILE, REPORT_FILE))
-    with terminal.progress(presentation.quiet):
-        result = execute(entry, options)
-    if out or presentation.as_json:
-        result = with_inputs(result, hash_inputs(options))
-    if out:
-        options.protect_inputs(*file_names(result).values())
-        result = result.model_copy(update={"warnings": result.warnings + make_room(out, _yet_to_write(result))})
-    outcome = judge(entry.name, entry.question, command, result, thresholds, strict=presentation.strict)
-    if out:
-        save_result(result, out)
-        note_written(out, written_to(out) - set(file_names(result).values()))
-        write_check_report(outcome, out)
+        return judged(execute(entry, options)).exit_status
+    with claimed(out) if out else nullcontext():
+        if out:
+            tables = (f"{name}.csv" for name in command.tables)
+            options.protect_inputs(RESULT_FILE, previous(out / RESULT_FILE).name, REPORT_FILE, *tables)
+            set_aside(out, RESULT_FILE)
+        with terminal.progress(presentation.quiet):
+            result = execute(entry, options)
+        if out or presentation.as_json:
+            result = with_inputs(result, hash_inputs(options))
+        if out:
+            options.protect_inputs(*file_names(result).values())
+            result = result.model_copy(update={"warnings": result.warnings + make_room(out, _yet_to_write(result))})
+        outcome = judged(result)
+        if out:
+            save_result(outcome.judged_result(), out, {REPORT_FILE: page_of(outcome, presentation.show_data)})
+            note_written(out, written_to(out) - set(file_names(result).values()))
+            remove(previous(out / RESULT_FILE))
 
     terminal.show_warnings(result.warnings)
     if presentation.as_json:
-        print(result.model_dump_json(ensure_ascii=True))
-        terminal.show_gates(outcome.gates, sys.stderr)
+        print(outcome.judged_result().model_dump_json(ensure_ascii=True))
+        terminal.show_gates(outcome, sys.stderr)
     elif not presentation.quiet:
         terminal.show_result(outcome, shown(out / REPORT_FILE) if out else None)
     return outcome.exit_status
+
+
+def page_of(check: CheckOutcome, show_data: bool) -> str:
+    from seatrial.report.html import check_page
+
+    return check_page(check if show_data else shared_check(check))
 
 
 def _yet_to_write(result: Result) -> list[str]:

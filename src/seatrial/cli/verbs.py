@@ -13,15 +13,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from seatrial.cli.overview import VERBS, command_list
-from seatrial.cli.parsing import parse
-from seatrial.cli.single import Presentation, run_and_show
+from seatrial.cli.parsing import parse, stated_out
+from seatrial.cli.single import Presentation, page_of, run_and_show
 from seatrial.commands import registry
 from seatrial.commands.options import Arguments, Options, Positional
 from seatrial.core.errors import InputError, suggestion
 from seatrial.core.exits import PASSED
-from seatrial.core.files import make_folder, shown, write_text
-from seatrial.core.verdict import SuiteOutcome
-from seatrial.io.results import load
+from seatrial.core.files import make_folder, shown, write_text, write_texts
+from seatrial.core.gates import Verdict
+from seatrial.core.verdict import CheckOutcome, SuiteOutcome
+from seatrial.io.results import SUITE_FILE, load
 from seatrial.report import terminal
 from seatrial.report.files import (
     JUNIT_FILE,
@@ -29,11 +30,12 @@ from seatrial.report.files import (
     SUMMARY_FILE,
     note_written,
     require_ours,
-    write_check_report,
-    write_suite_reports,
+    suite_reports,
     written_to,
 )
 from seatrial.suite.gate import judge
+from seatrial.suite.out_folder import claimed, unless_refused
+from seatrial.suite.shared import shared_outcome
 
 
 class CheckArguments(Arguments):
@@ -43,12 +45,18 @@ class CheckArguments(Arguments):
     """The folder for report.html, results.json, summary.md, junit.xml and each check's files."""
     baseline: Path | None = None
     """The --out folder of the last release, which `regress` compares with."""
+    first_release: bool = False
+    """State that there is no baseline yet, so that `regress` rules do not fail for the lack of one."""
+    acknowledge: list[str] = Field(default=[])
+    """State that the check with this id was added, removed or given other items since the baseline. Repeatable."""
     only: list[str] = Field(default=[])
     """Run just the check with this id, and those it takes artifacts from. Repeatable."""
     set: list[str] = Field(default=[])
     """KEY=VALUE replaces a default; ID.KEY=VALUE sets one check's option. Repeatable."""
-    strict: bool = False
-    """Also fail the checks that are uncertain."""
+    strict: bool = True
+    """Fail the checks whose intervals cross their thresholds."""
+    show_data: bool = False
+    """Put raw rows, prompts and replies in the reports and results.json too."""
     dry_run: bool = False
     """Validate the suite and show what would run."""
     cache: bool = True
@@ -72,10 +80,11 @@ class CheckArguments(Arguments):
 def check(words: Sequence[str]) -> int:
     from seatrial.suite.runner import Settings, preview, run_suite
 
-    if (parsed := parse("check", VERBS["check"], words, CheckArguments)) is None:
-        return PASSED
-    given: CheckArguments = parsed[0]
-    overrides = dict(map(_assignment, given.set)) | given.model_dump(include={"seed", "jobs"}, exclude_none=True)
+    with unless_refused(None if "--dry-run" in words else stated_out(words) or CheckArguments().out, SUITE_FILE):
+        if (parsed := parse("check", VERBS["check"], words, CheckArguments)) is None:
+            return PASSED
+        given: CheckArguments = parsed[0]
+        overrides = dict(map(_assignment, given.set)) | given.model_dump(include={"seed", "jobs"}, exclude_none=True)
     settings = Settings(
         overrides=overrides, **given.model_dump(exclude={"set", "seed", "jobs", "dry_run", "as_json", "quiet"})
     )
@@ -97,7 +106,7 @@ def check(words: Sequence[str]) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     if given.as_json:
-        print(outcome.model_dump_json(ensure_ascii=True))
+        print((outcome if given.show_data else shared_outcome(outcome)).model_dump_json(ensure_ascii=True))
     if is_silent:
         terminal.show_errors(outcome)
     else:
@@ -188,6 +197,8 @@ def demo(words: Sequence[str]) -> int:
 class ReportArguments(Arguments):
     results: Annotated[Path, Positional]
     """A result.json or results.json, or the folder that holds it."""
+    show_data: bool = False
+    """Draw the raw rows, prompts and replies that the JSON holds."""
 
 
 def report(words: Sequence[str]) -> int:
@@ -198,10 +209,14 @@ def report(words: Sequence[str]) -> int:
     make_folder(folder, "folder")
     drawn = (REPORT_FILE, SUMMARY_FILE, JUNIT_FILE) if isinstance(stored, SuiteOutcome) else (REPORT_FILE,)
     require_ours(folder, drawn, "Move it, or copy the JSON to a folder of its own.")
-    if isinstance(stored, SuiteOutcome):
-        write_suite_reports(stored, folder)
-    else:
-        entry = registry.entries().get(stored.command)
-        write_check_report(judge(stored.command, entry.question if entry else stored.command, None, stored, []), folder)
+    with claimed(folder):
+        if isinstance(stored, SuiteOutcome):
+            write_texts(suite_reports(stored if parsed[0].show_data else shared_outcome(stored), folder))
+        else:
+            entry = registry.entries().get(stored.command)
+            verdict = stored.verdict or judge("", entry.question if entry else stored.command, None, stored, [])
+            judged = {name: getattr(verdict, name) for name in Verdict.model_fields}
+            check = CheckOutcome(id=stored.command, command=stored.command, result=stored, **judged)
+            write_text(folder / REPORT_FILE, page_of(check, parsed[0].show_data))
     print(f"Report: {shown(folder / REPORT_FILE)}")
     return PASSED

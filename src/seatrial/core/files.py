@@ -1,16 +1,33 @@
 """Writing files so that a reader sees the old one or the new one, never half of either."""
 
+import errno
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from seatrial.core.errors import InputError
 
 PARTIAL_PREFIX = ".partial-"
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+@contextmanager
+def explaining_full_disk(what: object = "the output") -> Iterator[None]:
+    """By the system's words, since torch, safetensors and shutil each raise an error of their own around them."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if cause := next((words for words in _NO_ROOM if words in str(error)), None):
+            raise InputError(
+                f"{what} could not be written: {cause}.\nFree some space, or choose another --out."
+            ) from error
+        raise
 
 
 def temporary_name(path: Path) -> Path:
@@ -23,7 +40,8 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name, with the same suffix, for a file or folder that takes `path`'s place on success."""
     partial = temporary_name(path)
     try:
-        yield partial
+        with explaining_full_disk(shown(path)):
+            yield partial
         if partial.is_dir() and path.is_dir():
             # A folder cannot be renamed over another, so the old one steps aside first.
             retired = path.rename(partial.with_name(partial.name + ".old"))
@@ -36,9 +54,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        # A file name that is not valid UTF-8 reaches us as lone surrogates.
-        partial.write_text(text, encoding="utf-8", errors="replace", newline="")
+    write_texts({path: text})
+
+
+def write_texts(texts: Mapping[Path, str]) -> None:
+    """All of the files or none. The first takes its place last."""
+    with ExitStack() as stack:
+        for path, text in texts.items():
+            # A file name that is not valid UTF-8 reaches us as lone surrogates.
+            stack.enter_context(replacing(path)).write_text(text, encoding="utf-8", errors="replace", newline="")
 
 
 def remove(path: Path) -> None:

@@ -13,8 +13,9 @@ Floats = NDArray[np.float64]
 Z_95 = 1.959963984540054
 TAIL = 0.025
 UNBOUNDED: Range = (-math.inf, math.inf)
-# A whole unseen pair would widen the interval of a few changed items by a quarter, for 0.8 points of false passes.
-_UNSEEN_PAIR = 0.8
+# The weight of the unseen draw in a paired difference, and its weight once a few items have moved the other way from
+# end to end. They are the least that keep false passes under 3.5% on 0/1 scores; 1 would add a tenth to the width.
+_UNSEEN_PAIR, _UNSEEN_PAIR_AMID_GAINS = 0.85, 0.7
 # A sample that missed the long tail understates both the mean and the skew, so the first-order term alone is too small.
 _SKEW_FACTOR = 4
 
@@ -59,14 +60,13 @@ class Sample:
     range: Range | None
     seen_range: Range
     """What the scores at hand show of their range."""
-    unseen: float
-    """The weight of the draw at the end of the range that stands for what the sample missed."""
+    is_paired: bool = False
 
     @classmethod
     def of(cls, scores: ArrayLike, score_range: Range | None = None, clusters: ArrayLike | None = None) -> "Sample":
         values = np.asarray(scores, dtype=np.float64).ravel()
         seen = float(values.min()), float(values.max())
-        return cls(*_pooled(values, clusters), score_range or pass_fail_range(values), seen, 1.0)
+        return cls(*_pooled(values, clusters), score_range or pass_fail_range(values), seen)
 
     @classmethod
     def of_differences(
@@ -75,7 +75,7 @@ class Sample:
         both = np.array([first, second], dtype=np.float64).reshape(2, -1)
         low, high = score_range or pass_fail_range(both) or UNBOUNDED
         known, spread = (low - high, high - low) if high - low < math.inf else None, float(np.ptp(both))
-        return cls(*_pooled(both[0] - both[1], clusters), known, (-spread, spread), _UNSEEN_PAIR)
+        return cls(*_pooled(both[0] - both[1], clusters), known, (-spread, spread), is_paired=True)
 
     def interval(self, times: float = 1) -> Estimate:
         """With `times`, the interval of a sample like this one but that many times as large."""
@@ -88,15 +88,18 @@ class Sample:
         return Estimate(mean, min(low, mean) + 0.0, max(high, mean) + 0.0, n=count, range=self.range)
 
     def _lower_end(self, draws: Floats, least: float, seen_least: float, times: float) -> float:
+        unseen = 1.0
+        if self.is_paired:
+            unseen = _UNSEEN_PAIR_AMID_GAINS if 0 < np.mean(draws == -least) < 0.5 else _UNSEEN_PAIR
         if least > -math.inf:
-            return _gaffke_bound(draws, self.sizes, min(least, seen_least), self.unseen, times)
+            return _gaffke_bound(draws, self.sizes, min(least, seen_least), unseen, times)
         spread = self.seen_range[1] - self.seen_range[0]
         if draws.size < 2 or not 0 < spread < math.inf:
             return -math.inf
         end = _skewed_student_bound(draws, self.sizes, times)
         # Where most draws are equal, their variance says little about the rare ones that differ.
         if np.mean(np.abs(draws - np.median(draws)) <= 1e-9 * spread) > 0.5:
-            end = min(end, _gaffke_bound(draws, self.sizes, seen_least, self.unseen, times))
+            end = min(end, _gaffke_bound(draws, self.sizes, seen_least, unseen, times))
         return end
 
 
@@ -123,7 +126,7 @@ def _skewed_student_bound(draws: Floats, sizes: Floats, times: float) -> float:
 
 
 def _gaffke_bound(draws: Floats, sizes: Floats, least: float, unseen: float, times: float) -> float:
-    """The 2.5% quantile of the mean under Dirichlet weights, with one more draw at `least`.
+    """The 2.5% quantile of the mean under Dirichlet weights, with a draw of weight `unseen` at `least`.
 
     For scores of 0 and 1 this is Clopper and Pearson's bound.
     """

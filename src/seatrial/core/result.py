@@ -10,6 +10,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from seatrial.core.estimate import Estimate, IntervalKind, Range
 from seatrial.core.figures import Figure
+from seatrial.core.gates import Verdict
 from seatrial.core.record import Number, Record, Text, plain_list
 
 Better = Literal["higher", "lower"]
@@ -205,5 +206,7 @@ class Result(Record):
         str, Annotated[Artifact, PlainValidator(_artifact), PlainSerializer(lambda made: made.file, return_type=str)]
     ] = {}
     provenance: Provenance = Provenance()
+    verdict: Verdict | None = None
+    """What the gate made of it, in a stored `result.json`."""
     left_out: LeftOut | None = None
     """Set on the copy that `core.sharing.shareable` makes."""

@@ -1,24 +1,11 @@
-"""What the gate decided, for one threshold, one check and a whole suite."""
+"""What the gate decided, for one check and a whole suite."""
 
 from collections import Counter
 from typing import Literal
 
+from seatrial.core.gates import Status, Verdict
 from seatrial.core.record import Number, Record, Text
 from seatrial.core.result import Result
-
-GateStatus = Literal["passed", "uncertain", "failed"]
-Status = Literal["passed", "measured", "uncertain", "failed", "error", "skipped"]
-"""`measured` had no threshold, `error` did not finish, and `skipped` never started."""
-
-
-class Gate(Record):
-    """One threshold, judged."""
-
-    metric: Text
-    kind: Literal["require", "regress"]
-    rule: str
-    status: GateStatus
-    message: Text
 
 
 class Change(Record):
@@ -32,19 +19,19 @@ class Change(Record):
     """How many items were compared in pairs. `None`: the two values were compared whole."""
 
 
-class CheckOutcome(Record):
+class CheckOutcome(Verdict):
     id: str
-    name: Text
     command: str
-    status: Status
-    exit_status: int
-    gates: list[Gate] = []
     changes: dict[Text, Change] = {}
-    notes: list[Text] = []
-    """What to know about the comparison with the baseline."""
     error: Text | None = None
     cached: bool = False
     result: Result | None = None
+
+    def judged_result(self) -> Result:
+        """The result with this verdict in it, as `result.json` holds it."""
+        assert self.result is not None
+        verdict = Verdict(**{name: getattr(self, name) for name in Verdict.model_fields})
+        return self.result.model_copy(update={"verdict": verdict})
 
 
 class SuiteOutcome(Record):
@@ -59,6 +46,9 @@ class SuiteOutcome(Record):
     left_out: list[str] = []
     """The ids of the checks that `--only` did not select."""
     baseline: Text | None = None
+    first_release: bool = False
+    acknowledged: list[str] = []
+    """The ids of the checks that the user said were added, removed or changed since the baseline."""
     version: str = ""
     started: str = ""
     seconds: float = 0.0

@@ -18,6 +18,14 @@ def number(value: float, digits: int = 4) -> str:
     return f"{value + 0.0:.{digits}g}"
 
 
+def told_apart(value: float, bound: float) -> str:
+    """Enough digits that a near miss does not print as its threshold."""
+    return next(
+        (number(value, digits) for digits in range(4, 13) if number(value, digits) != number(bound, digits)),
+        number(value),
+    )
+
+
 def outward(value: float, *, upper: bool, digits: int = 4) -> str:
     """As `number`, rounded outward, so that a bound is still one as printed.
 

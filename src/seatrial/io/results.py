@@ -2,13 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import InputError
-from seatrial.core.files import replacing, require_exists, shown, write_text
+from seatrial.core.files import replacing, require_exists, shown
 from seatrial.core.result import Result, Table
 from seatrial.core.verdict import SuiteOutcome
 from seatrial.io.documents import read_document
@@ -20,6 +21,11 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _HARMLESS = re.compile(r"[+-]?[\d.]*(e[+-]?\d+)?")
 
 
+def previous(path: Path) -> Path:
+    """Where a result waits to be replaced: `results.previous.json` for `results.json`."""
+    return path.with_name(f"{path.stem}.previous{path.suffix}")
+
+
 def file_names(result: Result) -> dict[str, str]:
     """The file of each table and artifact, by the name that a later check refers to."""
     return {name: f"{name}.csv" for name in result.tables} | {
@@ -27,20 +33,27 @@ def file_names(result: Result) -> dict[str, str]:
     }
 
 
-def save_result(result: Result, folder: Path) -> None:
-    """Write everything but the report. The JSON comes last: where it stands, the rest is whole."""
-    (folder / RESULT_FILE).unlink(missing_ok=True)
-    for name, table in result.tables.items():
-        write_table(table, folder / f"{name}.csv")
-    for artifact in result.artifacts.values():
-        if artifact.write:
-            with replacing(folder / artifact.file) as partial:
-                artifact.write(partial)
-    write_text(folder / RESULT_FILE, result.model_dump_json() + "\n")
+def save_result(result: Result, folder: Path, pages: Mapping[str, str] | None = None) -> None:
+    """Write the result's files and any `pages`, all or none. The JSON takes its place last."""
+    with ExitStack() as stack:
+        for name, text in {RESULT_FILE: result.model_dump_json() + "\n", **(pages or {})}.items():
+            stack.enter_context(replacing(folder / name)).write_text(
+                text, encoding="utf-8", errors="replace", newline=""
+            )
+        for name, table in result.tables.items():
+            _write_csv(table, stack.enter_context(replacing(folder / f"{name}.csv")))
+        for artifact in result.artifacts.values():
+            if artifact.write:
+                artifact.write(stack.enter_context(replacing(folder / artifact.file)))
 
 
 def write_table(table: Table, path: Path) -> None:
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
+    with replacing(path) as partial:
+        _write_csv(table, partial)
+
+
+def _write_csv(table: Table, path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as stream:
         rows: Iterable[list[Any]] = [table.columns, *table.rows]
         csv.writer(stream).writerows([_inert(cell) for cell in row] for row in rows)
 
@@ -56,6 +69,8 @@ def load(path: str | PathLike[str]) -> Result | SuiteOutcome:
     require_exists(path)
     if path.is_dir():
         held = [path / name for name in (SUITE_FILE, RESULT_FILE) if (path / name).is_file()]
+        if not held and (aside := sorted(path.glob("result*.previous.json"))):
+            raise InputError(f"The last run in {shown(path)} did not finish.\nThe one before it is {shown(aside[0])}.")
         if not held:
             raise InputError(f"{shown(path)} holds no {SUITE_FILE} or {RESULT_FILE}.\n{_ADVICE}")
         path = held[0]

@@ -8,8 +8,8 @@ from pathlib import Path
 from seatrial.core.errors import InputError
 from seatrial.core.files import shown, write_text
 from seatrial.core.result import Result
-from seatrial.core.verdict import CheckOutcome, SuiteOutcome
-from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load
+from seatrial.core.verdict import SuiteOutcome
+from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load, previous
 
 REPORT_FILE, SUMMARY_FILE, JUNIT_FILE = "report.html", "summary.md", "junit.xml"
 SUITE_REPORTS = (SUITE_FILE, REPORT_FILE, SUMMARY_FILE, JUNIT_FILE)
@@ -18,20 +18,13 @@ WRITTEN_FILE = ".seatrial-files"
 _MARKS = (b"<!-- written by seatrial -->", b'"seatrial.suite/', b'"seatrial.result/')
 
 
-def write_check_report(check: CheckOutcome, folder: Path) -> None:
-    from seatrial.report.html import check_page
-
-    write_text(folder / REPORT_FILE, check_page(check))
-
-
-def write_suite_reports(outcome: SuiteOutcome, folder: Path) -> None:
+def suite_reports(outcome: SuiteOutcome, folder: Path) -> dict[Path, str]:
     from seatrial.report.html import suite_page
     from seatrial.report.junit import junit
     from seatrial.report.markdown import summary
 
-    write_text(folder / JUNIT_FILE, junit(outcome))
-    write_text(folder / SUMMARY_FILE, summary(outcome))
-    write_text(folder / REPORT_FILE, suite_page(outcome))
+    drawings = {JUNIT_FILE: junit, SUMMARY_FILE: summary, REPORT_FILE: suite_page}
+    return {folder / name: draw(outcome) for name, draw in drawings.items()}
 
 
 def is_ours(path: Path) -> bool:
@@ -48,22 +41,15 @@ def require_ours(folder: Path, names: tuple[str, ...], remedy: str = "Choose ano
             raise InputError(f"{shown(path)} is not seatrial's, and the report would overwrite it.\n{remedy}")
 
 
-def remove_old_reports(folder: Path, names: tuple[str, ...]) -> None:
-    """So that an old report cannot be taken for the new one. Somebody else's file of that name stops the run."""
-    for name in names:
-        if is_ours(folder / name):
-            (folder / name).unlink()
-    require_ours(folder, names)
-
-
 def written_to(folder: Path) -> set[str]:
     """The tables, artifacts and demo inputs that earlier commands left in a folder."""
     record, names = folder / WRITTEN_FILE, set()
     if record.is_file():
         names.update(record.read_text(encoding="utf-8", errors="replace").splitlines())
-    with suppress(InputError):
-        if is_ours(folder / RESULT_FILE) and isinstance(result := load(folder / RESULT_FILE), Result):
-            names.update(file_names(result).values())
+    for stored in (folder / RESULT_FILE, previous(folder / RESULT_FILE)):
+        with suppress(InputError):
+            if is_ours(stored) and isinstance(result := load(stored), Result):
+                names.update(file_names(result).values())
     return names
 
 

@@ -9,8 +9,9 @@ from markupsafe import Markup, escape
 
 from seatrial.core.errors import clipped
 from seatrial.core.figures import Figure
+from seatrial.core.gates import Gate
 from seatrial.core.result import Line, Metric, Transcript
-from seatrial.core.verdict import CheckOutcome, Gate, SuiteOutcome
+from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.core.wording import count, number
 from seatrial.report import text as words
 

@@ -3,14 +3,14 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from seatrial.core.verdict import SuiteOutcome
-from seatrial.report.text import printable, problems
+from seatrial.report.text import gate_status, printable, problems, relaxations
 
 # A check that never ran is an error, not a skip: CI systems show skips as green.
 _TAGS = {"failed": "failure", "error": "error", "skipped": "error"}
 
 
 def junit(outcome: SuiteOutcome) -> str:
-    counts = outcome.counts()
+    counts, eased = outcome.counts(), relaxations(outcome)
     totals = {
         "name": printable(outcome.name),
         "tests": str(len(outcome.checks)),
@@ -29,8 +29,10 @@ def junit(outcome: SuiteOutcome) -> str:
             reasons = printable("\n".join(problems(check)))
             SubElement(case, tag, message=reasons.partition("\n")[0]).text = reasons
         if check.result:
-            lines = [check.result.headline, *(f"{gate.status}: {gate.message}" for gate in check.gates)]
-            SubElement(case, "system-out").text = printable("\n".join(lines + check.notes + check.result.warnings))
+            lines = [check.result.headline, *(f"{gate_status(gate, check)}: {gate.message}" for gate in check.gates)]
+            SubElement(case, "system-out").text = printable(
+                "\n".join(lines + check.notes + check.result.warnings + eased)
+            )
     indent(root)
     return (
         f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- written by seatrial -->\n{tostring(root, encoding="unicode")}\n'

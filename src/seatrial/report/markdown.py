@@ -17,7 +17,7 @@ def summary(outcome: SuiteOutcome) -> str:
         "<!-- written by seatrial -->",
         f"## {_ICONS[status]} {word}: {_inert(outcome.name)}",
         "",
-        words.tally(outcome),
+        _inert(words.tally(outcome)),
         "",
         "| Status | Check | Gated figures | Finding |",
         "|---|---|---|---|",
@@ -28,10 +28,11 @@ def summary(outcome: SuiteOutcome) -> str:
             f"| {_ICONS[check.status]} {check.status} | {_inert(check.name)} | {_figures(check)} | {_inert(finding)} |"
         )
     for check in outcome.checks:
-        if problems := words.problems(check):
+        problems = words.problems(check)
+        if remarks := problems + check.notes + (check.result.warnings if check.result else []):
             lines += ["", f"### {_ICONS[check.status]} {_inert(check.name)}", ""]
-            lines += [f"- {_inert(problem)}" for problem in problems + check.notes]
-            if step := words.next_step(check):
+            lines += [f"- {_inert(remark)}" for remark in remarks]
+            if problems and (step := words.next_step(check)):
                 lines.append(f"- **Next:** {_with_code(step)}")
     return "\n".join(lines) + "\n"
 

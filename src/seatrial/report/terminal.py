@@ -13,9 +13,10 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from seatrial.core.errors import clipped
+from seatrial.core.gates import Status
 from seatrial.core.progress import listening
 from seatrial.core.result import Table
-from seatrial.core.verdict import CheckOutcome, Gate, Status, SuiteOutcome
+from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.core.wording import count
 from seatrial.report import text as words
 
@@ -57,9 +58,12 @@ def show_warnings(warnings: Sequence[str]) -> None:
         _console(sys.stderr).print(Text("warning: ", "yellow") + _text(warning), soft_wrap=True)
 
 
-def show_gates(gates: Sequence[Gate], stream: IO[str] | None = None) -> None:
-    for gate in gates:
-        _say(_console(stream), Text(f"{gate.status}: ", f"bold {_STYLES[gate.status]}") + _text(gate.message))
+def show_gates(check: CheckOutcome, stream: IO[str] | None = None) -> None:
+    for gate in check.gates:
+        status = words.gate_status(gate, check)
+        _say(_console(stream), Text(f"{status}: ", f"bold {_STYLES[status]}") + _text(gate.message))
+    if check.gates and not check.strict:
+        _say(_console(stream), _text(words.NOT_STRICT, "dim"))
 
 
 def show_result(outcome: CheckOutcome, report: str | None) -> None:
@@ -77,7 +81,7 @@ def show_result(outcome: CheckOutcome, report: str | None) -> None:
     for name, table in list(result.tables.items())[:1]:
         if table.rows:
             _show_head(console, name, table.shown())
-    show_gates(outcome.gates)
+    show_gates(outcome)
     if step := words.next_step(outcome):
         _say(console, Text("Next: ", "bold") + _text(step))
     console.print(

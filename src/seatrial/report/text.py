@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from seatrial.core.exits import INTERRUPTED
+from seatrial.core.gates import Gate, Status
 from seatrial.core.result import Metric
-from seatrial.core.verdict import Change, CheckOutcome, Status, SuiteOutcome
+from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome
 from seatrial.core.wording import count, number, outward
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]")
@@ -18,6 +19,8 @@ SYMBOLS: dict[Status, str] = {
     "error": "!",
     "skipped": "-",
 }
+NOT_STRICT = "Under --no-strict, an uncertain check passes."
+_MEND = "Mend the model or its data and run the check again, or change the threshold if this figure is acceptable."
 _TALLY: dict[Status, str] = {
     "failed": "failed",
     "error": "did not finish",
@@ -49,7 +52,22 @@ def tally(outcome: SuiteOutcome) -> str:
     counts = outcome.counts()
     parts = ", ".join(f"{counts[status]} {words}" for status, words in _TALLY.items() if counts[status])
     left_out = f" {count(len(outcome.left_out), 'other')} left out by --only." if outcome.left_out else ""
-    return f"{count(len(outcome.checks), 'check')}: {parts}.{left_out}"
+    return " ".join([f"{count(len(outcome.checks), 'check')}: {parts}.{left_out}", *relaxations(outcome)])
+
+
+def relaxations(outcome: SuiteOutcome) -> list[str]:
+    """The ways in which the user eased the gate."""
+    eased = {
+        NOT_STRICT: not outcome.strict,
+        "Under --first-release, nothing was compared with a baseline.": outcome.first_release,
+        f"Changes since the baseline were acknowledged: {', '.join(outcome.acknowledged)}.": outcome.acknowledged,
+    }
+    return [words for words, applies in eased.items() if applies]
+
+
+def gate_status(gate: Gate, check: CheckOutcome) -> Status:
+    """What a gate meant for its check."""
+    return "failed" if check.strict and gate.status == "uncertain" else gate.status
 
 
 def problems(check: CheckOutcome) -> list[str]:
@@ -60,9 +78,9 @@ def problems(check: CheckOutcome) -> list[str]:
 def next_step(check: CheckOutcome) -> str | None:
     if check.result is None:
         return None
-    if check.result.remedy or not any(gate.status == "failed" for gate in check.gates):
-        return check.result.remedy
-    return "Mend the model or its data and run the check again, or change the threshold if this figure is acceptable."
+    failed = [gate for gate in check.gates if gate.status == "failed"]
+    steps = [gate.remedy or check.result.remedy or _MEND for gate in failed]
+    return " ".join(dict.fromkeys(steps)) or check.result.remedy
 
 
 def value_text(metric: Metric) -> str:

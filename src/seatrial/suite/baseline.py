@@ -1,95 +1,125 @@
-"""This run's metrics beside the last release's, item by item where both kept their items."""
+"""This run's checks beside the last release's. What cannot be compared fails, unless the user says why it is so."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
+from seatrial.commands.contract import Command
 from seatrial.core.errors import listing
 from seatrial.core.estimate import Estimate
+from seatrial.core.exits import FAILED
 from seatrial.core.result import Metric, Result
-from seatrial.core.verdict import Change, SuiteOutcome
+from seatrial.core.sharing import shareable
+from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome
+from seatrial.suite.differences import Difference, Pairing
+from seatrial.suite.scales import scale_change
 
-_NO_EFFECT = {"jobs"}
+_NO_EFFECT = {"jobs", "show_replies"}
+_CONTINUOUS = 20
+"""This many distinct scores do not recur by chance, so two runs that share them all had the same model."""
 
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    differences: dict[str, Estimate] = field(default_factory=dict)
-    """This run minus the baseline, by metric."""
+    differences: dict[str, Difference] = field(default_factory=dict)
     changes: dict[str, Change] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     obstacle: str | None = "no --baseline was given"
     """Why no metric at all could be compared."""
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """Why single metrics could not."""
+    losses: dict[str, str] = field(default_factory=dict)
+    """By metric, the evidence that the baseline has and this run lacks."""
+    remedy: str = "Give the last release's --out folder as `--baseline`, or `--first-release` if there is none."
+    excuse: str | None = None
+    """The flag by which the user accepted that there may be nothing to compare with."""
 
     def why_not(self, metric: str) -> str:
-        return self.obstacle or f"the baseline has no comparable value of {metric}"
+        return self.obstacle or self.obstacles.get(metric, "the baseline has no value of it")
 
 
-def compare(check_id: str, result: Result, baseline: SuiteOutcome | None, comparable_on: Sequence[str]) -> Comparison:
-    if baseline is None:
-        return Comparison()
+FIRST_RELEASE = Comparison(obstacle="there is no baseline yet", excuse="--first-release")
+
+
+def compare(
+    check_id: str, result: Result, baseline: SuiteOutcome, command: Command[Any] | None, *, acknowledged: bool = False
+) -> Comparison:
+    flag = f"--acknowledge {check_id}"
+    terms: dict[str, Any] = {
+        "excuse": flag if acknowledged else None,
+        "remedy": f"Measure what the baseline measured, under the same `id`. If the change is meant, give `{flag}`.",
+    }
     old = next((check.result for check in baseline.checks if check.id == check_id), None)
     if old is None:
-        return _blocked(f'the baseline has no result for the check "{check_id}"')
+        return Comparison(obstacle=f'the baseline has no result for the check "{check_id}"', **terms)
     if old.command != result.command:
-        return _blocked(f'the baseline ran "{old.command}" under this id')
-    now, then = result.provenance.options, old.provenance.options
+        return Comparison(obstacle=f'the baseline ran "{old.command}" under this id', **terms)
+    # A stored baseline holds its prompts as digests, and one of an earlier release holds them as text.
+    now, then = (shareable(each.model_copy(update={"metrics": {}})).provenance.options for each in (result, old))
     changed = [name for name in now if name in then and now[name] != then[name] and name not in _NO_EFFECT]
+    comparable_on = command.comparable_on if command else ()
     if clashes := [f"{name} was {then[name]!r} and is {now[name]!r}" for name in changed if name in comparable_on]:
-        return _blocked(f"the baseline measured something else ({'; '.join(clashes)})")
+        return Comparison(obstacle=f"the baseline measured something else ({'; '.join(clashes)})", **terms)
 
-    comparison = Comparison(obstacle=None)
+    comparison, is_imported = Comparison(obstacle=None, **terms), bool(command and command.own_metrics)
     same_run = not changed and not now.get("base_url") and _contents(result) == _contents(old) != {}
     # A new release is expected to bring new files.
     if settings := [name for name in changed if not any(label.startswith(name) for label in _contents(result))]:
         comparison.notes.append(f"Options that differ from the baseline's: {listing(settings)}.")
     for name, metric in result.metrics.items():
         before = old.metrics.get(name)
-        if metric.value is None:
+        if metric.value is None or before is None or before.value is None:
             continue
-        if before is None or before.value is None or before.unit != metric.unit:
-            comparison.notes.append(f"The baseline has no comparable value of {name}.")
-            continue
-        # The same inputs and seed share their sampling error, so two equal answers do not differ by chance.
-        is_rerun = same_run and metric == before
-        moved, pairs = (Estimate.exact(0), None) if is_rerun else _difference(name, metric, before, comparison.notes)
-        comparison.differences[name] = moved
-        comparison.changes[name] = Change(
-            baseline=before.value, difference=moved.value, low=moved.low, high=moved.high, paired_items=pairs
-        )
+        pairing = Pairing(name, metric, before)
+        mismatch = pairing.mismatch(is_imported)
+        if mismatch and mismatch.is_loss:
+            comparison.losses[name] = mismatch.text
+        if obstacle := scale_change(metric, before, is_imported) or (not acknowledged and mismatch and mismatch.text):
+            comparison.obstacles[name] = obstacle
+        elif same_run and _is_rerun(metric, before, is_imported):
+            _record(comparison, name, before.value, Difference(Estimate.exact(0)))
+        elif difference := pairing.difference():
+            _record(comparison, name, before.value, difference)
+        else:
+            comparison.obstacles[name] = "it shares no item with the baseline"
     return comparison
+
+
+def lost_checks(baseline: SuiteOutcome, kept: set[str]) -> list[CheckOutcome]:
+    """A failure for each check of the baseline that is not among `kept`."""
+    known = {check_id: (check_id, "") for check_id in baseline.left_out}
+    known |= {check.id: (check.name, check.command) for check in baseline.checks}
+    return [
+        CheckOutcome(
+            id=check_id,
+            name=name,
+            command=command,
+            status="failed",
+            exit_status=FAILED,
+            error="The baseline has this check, and the suite has lost it.\n"
+            f"Put it back under the id {check_id}, or give --acknowledge {check_id}.",
+        )
+        for check_id, (name, command) in known.items()
+        if check_id not in kept
+    ]
+
+
+def _is_rerun(metric: Metric, before: Metric, is_imported: bool) -> bool:
+    """The same inputs and seed share their sampling error. But two models can give the same file of a few scores."""
+    if (metric.value, metric.unscored) != (before.value, []):
+        return False
+    if not is_imported:
+        return True
+    distinct = len(set((metric.items or {}).values()))
+    return not metric.items or distinct >= max(_CONTINUOUS, len(metric.items) / 2)
+
+
+def _record(comparison: Comparison, name: str, baseline: float, difference: Difference) -> None:
+    moved = difference.estimate
+    comparison.differences[name] = difference
+    comparison.changes[name] = Change(
+        baseline=baseline, difference=moved.value, low=moved.low, high=moved.high, paired_items=difference.pairs
+    )
 
 
 def _contents(result: Result) -> dict[str, str | None]:
     return {name: each.sha256 for name, each in result.provenance.inputs.items()}
-
-
-def _blocked(obstacle: str) -> Comparison:
-    return Comparison(notes=[f"Not compared: {obstacle}."], obstacle=obstacle)
-
-
-def _difference(name: str, metric: Metric, before: Metric, notes: list[str]) -> tuple[Estimate, int | None]:
-    now, then = metric.estimate(), before.estimate()
-    moved = 0.0 if math.isclose(now.value, then.value, rel_tol=1e-12) else now.value - then.value
-    if metric.items and before.items:
-        shared = [item for item in metric.items if item in before.items]
-        total = max(len(metric.items), len(before.items))
-        # A small overlap says little about either whole.
-        if len(shared) >= max(2, total / 2):
-            from seatrial.core.intervals import paired_difference
-
-            if len(shared) < total:
-                notes.append(f"{name} was compared on the {len(shared):,} of {total:,} items that both runs have.")
-            pairs = [[items[item] for item in shared] for items in (metric.items, before.items)]
-            paired = paired_difference(*pairs)
-            if not math.isclose(moved, paired.value, rel_tol=1e-6, abs_tol=1e-6 * abs(then.value)):
-                # The items that only one run has may hold the whole loss, so the interval reaches the whole change.
-                paired = replace(paired, low=min(paired.low, moved), high=max(paired.high, moved))
-            return paired, len(shared)
-        notes.append(f"{name} was compared whole: the two runs share only {len(shared):,} of {total:,} items.")
-
-    reaches = [(now.value - now.low, then.high - then.value), (now.high - now.value, then.value - then.low)]
-    if "certified" in (now.interval, then.interval):
-        return Estimate(moved, moved - sum(reaches[0]), moved + sum(reaches[1]), "certified"), None
-    # Independent errors add in squares (Newcombe's rule, which keeps each interval's skew).
-    return Estimate(moved, moved - math.hypot(*reaches[0]), moved + math.hypot(*reaches[1])), None

@@ -106,9 +106,7 @@ def source_digests(package: str) -> list[str | None]:
     if spec is None or spec.origin is None:
         return []
     origin = Path(spec.origin)
-    return [
-        digest(file) for file in (sorted(origin.parent.rglob("*.py")) if spec.submodule_search_locations else [origin])
-    ]
+    return [digest(origin.parent if spec.submodule_search_locations else origin)]
 
 
 @cache

@@ -1,20 +1,26 @@
 """Judging a result against its thresholds. Whatever cannot be judged does not pass."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from seatrial.commands.contract import Command
 from seatrial.core.errors import suggestion
 from seatrial.core.estimate import Estimate
 from seatrial.core.exits import FAILED, PASSED
-from seatrial.core.result import Result
-from seatrial.core.verdict import CheckOutcome, Gate, GateStatus, Status
-from seatrial.core.wording import number
+from seatrial.core.gates import Gate, GateStatus, Status
+from seatrial.core.result import Metric, Result
+from seatrial.core.verdict import CheckOutcome
+from seatrial.core.wording import count, number, told_apart
 from seatrial.suite.baseline import Comparison
+from seatrial.suite.doubts import doubt, forecast_of
+from seatrial.suite.scales import on_scale, range_text, scale_doubt
 from seatrial.suite.thresholds import Allowance, Threshold
 
 _WORST_FIRST: tuple[GateStatus, ...] = ("failed", "uncertain", "passed")
+_STATE_RANGE = "If the scale is other than it seems, state it with `--range`."
 
 
 def judge(
@@ -26,11 +32,13 @@ def judge(
     allowances: Sequence[Allowance] = (),
     comparison: Comparison | None = None,
     *,
-    strict: bool = False,
+    strict: bool = True,
 ) -> CheckOutcome:
-    budget, comparison = command.budget if command else None, comparison or Comparison()
-    gates = [_require(result, threshold, budget) for threshold in thresholds]
-    gates += [_regress(result, allowance, comparison, budget) for allowance in allowances]
+    comparison = comparison or Comparison()
+    case = _Case(result, comparison, command.budget if command else None, bool(command and command.own_metrics), [])
+    gates = [case.require(threshold, thresholds) for threshold in thresholds]
+    gates += filter(None, map(case.regress, allowances))
+    gates += case.lost_evidence(thresholds, allowances)
     gates.sort(key=lambda gate: _WORST_FIRST.index(gate.status))
     status: Status = gates[0].status if gates else "measured"
     if strict and status == "uncertain":
@@ -42,99 +50,148 @@ def judge(
         status=status,
         exit_status=FAILED if status == "failed" else PASSED,
         gates=gates,
+        strict=strict,
         changes=comparison.changes,
-        notes=comparison.notes,
+        notes=list(dict.fromkeys(comparison.notes + case.notes)),
         result=result,
     )
 
 
-def _undefined(result: Result, name: str) -> str | None:
-    if name not in result.metrics:
-        return f"{name} was not measured in this run. {suggestion(name, result.metrics)}"
-    reason = result.metrics[name].reason
-    return None if result.metrics[name].value is not None else f"{name} is undefined: {str(reason).rstrip('.')}."
+@dataclass(frozen=True, slots=True)
+class _Case:
+    result: Result
+    comparison: Comparison
+    budget: str | None
+    is_imported: bool
+    """Whether the figures are the user's own, whose scale we may not know."""
+    notes: list[str]
 
+    def require(self, written: Threshold, others: Sequence[Threshold]) -> Gate:
+        name = written.metric
+        if problem := self._undefined(name):
+            return Gate(metric=name, kind="require", rule=str(written), status="failed", message=problem)
+        metric = self.result.metrics[name]
+        threshold, known = on_scale(written, metric), metric.known_range()
+        gate = partial(Gate, metric=name, kind="require", rule=str(threshold))
+        estimate = _with_unscored(metric, threshold)
+        status = _status(estimate, threshold)
+        stated = f"{name} is {told_apart(estimate.value, threshold.bound)}"
+        if metric.unscored:
+            stated += f" with its {count(len(metric.unscored), 'unscored item')} at the worst score,"
+        if status == "failed":
+            return gate(status=status, message=f"{stated} and misses {threshold}.")
 
-def _require(result: Result, threshold: Threshold, budget: str | None) -> Gate:
-    def gate(status: GateStatus, message: str) -> Gate:
-        return Gate(metric=threshold.metric, kind="require", rule=str(threshold), status=status, message=message)
-
-    if problem := _undefined(result, threshold.metric):
-        return gate("failed", problem)
-    estimate = result.metrics[threshold.metric].estimate()
-    status = _status(estimate, threshold)
-    stated = f"{threshold.metric} is {_told_apart(estimate.value, threshold.bound)}"
-    if status == "uncertain":
-        return gate(status, f"{stated} and meets {threshold}, but {_doubt(estimate, threshold, budget)}")
-    return gate(status, f"{stated} and {'meets' if status == 'passed' else 'misses'} {threshold}.")
-
-
-def _regress(result: Result, allowance: Allowance, comparison: Comparison, budget: str | None) -> Gate:
-    name = allowance.metric
-
-    def gate(status: GateStatus, message: str) -> Gate:
-        return Gate(metric=name, kind="regress", rule=str(allowance), status=status, message=message)
-
-    if problem := _undefined(result, name):
-        return gate("failed", problem)
-    better = allowance.better or result.metrics[name].better
-    if better is None:
-        example = f'{name} = {{ by = {allowance.amount:g}, better = "higher" }}'
-        return gate("failed", f"{name} does not say which way is better. State it under regress: {example}.")
-    if name not in comparison.differences:
-        return gate("uncertain", f"{name} was not compared: {comparison.why_not(name)}.")
-
-    change, moved = comparison.changes[name], comparison.differences[name]
-    worse = moved if better == "lower" else Estimate(-moved.value, -moved.high, -moved.low, moved.interval, moved.n)
-    limit = Threshold(name, "<=", allowance.amount * (abs(change.baseline) if allowance.relative else 1))
-    status = _status(worse, limit)
-    size = f"{_told_apart(abs(worse.value), limit.bound)} {'worse' if worse.value > 0 else 'better'} than"
-    paired = f", on {change.paired_items:,} paired items" if change.paired_items else ""
-    stated = f"{name} is {size if worse.value else 'the same as'} the baseline's {number(change.baseline)}{paired}"
-    if status == "uncertain":
-        return gate(
-            status, f"{stated}. It may be {number(limit.bound)} worse, and {_doubt(worse, limit, budget, 'the loss')}"
+        if problem := scale_doubt(written, metric, self.is_imported):
+            remedy = "Write the threshold on the metric's own scale. " + _STATE_RANGE * self.is_imported
+            return gate(status="failed", message=problem, remedy=remedy.strip())
+        # One side of a band may be idle, as in [">= 0.9", "<= 1"].
+        rules = [on_scale(each, metric) for each in others if each.metric == name]
+        if known and all(each.holds_throughout(Estimate(estimate.value, *known)) for each in rules):
+            remedy = "Write a threshold inside that range. " + _STATE_RANGE * self.is_imported
+            message = f"{name} runs from {range_text(known)}, so no outcome could miss {threshold}."
+            return gate(status="failed", message=message, remedy=remedy.strip())
+        if status == "passed":
+            return gate(status=status, message=f"{stated} and meets {threshold}.")
+        why = doubt(
+            estimate,
+            threshold,
+            budget=self.budget,
+            forecast=forecast_of(metric),
+            unscored=len(metric.unscored),
+            can_state_range=self.is_imported,
         )
-    return gate(
-        status, f"{stated}; {'up to' if status == 'passed' else 'only'} {number(limit.bound)} worse is allowed."
-    )
+        return gate(status=status, message=f"{stated} and meets {threshold}, but {why}")
+
+    def regress(self, allowance: Allowance) -> Gate | None:
+        """`None` if there is nothing to compare with, and the user has said so."""
+        name, comparison = allowance.metric, self.comparison
+        gate = partial(Gate, metric=name, kind="regress", rule=str(allowance))
+        if problem := self._undefined(name):
+            return gate(status="failed", message=problem)
+        metric = self.result.metrics[name]
+        better, known = allowance.better or metric.better, metric.known_range()
+        if better is None:
+            example = f'{name} = {{ by = {allowance.amount:g}, better = "higher" }}'
+            message = f"{name} does not say which way is better."
+            return gate(status="failed", message=message, remedy=f"State it under regress: `{example}`.")
+        if known and _is_idle(allowance, known, better):
+            message = f"{name} runs from {range_text(known)}, so every outcome is {allowance}."
+            return gate(status="failed", message=message, remedy="Write a smaller amount, on the metric's own scale.")
+        if name not in comparison.differences:
+            message = f"{name} was not compared: {comparison.why_not(name)}."
+            if comparison.excuse:
+                self.notes.append(f"{message} Accepted with {comparison.excuse}.")
+                return None
+            return gate(status="failed", message=message, remedy=comparison.remedy)
+
+        change, difference = comparison.changes[name], comparison.differences[name]
+        self.notes.extend(filter(None, [difference.note]))
+        loss = (lambda moved: moved) if better == "lower" else _negated
+        worse, forecast = loss(difference.estimate), difference.forecast
+        limit = Threshold(name, "<=", allowance.amount * (abs(change.baseline) if allowance.relative else 1))
+        status = _status(worse, limit)
+        size = f"{told_apart(abs(worse.value), limit.bound)} {'worse' if worse.value > 0 else 'better'} than"
+        paired = f", on {change.paired_items:,} paired items" if change.paired_items else ""
+        stated = f"{name} is {size if worse.value else 'the same as'} the baseline's {number(change.baseline)}{paired}"
+        if status != "uncertain":
+            allowed = f"{'up to' if status == 'passed' else 'only'} {number(limit.bound)} worse is allowed"
+            return gate(status=status, message=f"{stated}; {allowed}.")
+        why = doubt(
+            worse,
+            limit,
+            subject="the loss",
+            budget=self.budget,
+            forecast=forecast and (lambda times: loss(forecast(times))),
+            unscored=difference.unscored,
+            can_state_range=self.is_imported,
+        )
+        return gate(status=status, message=f"{stated}. It may be {number(limit.bound)} worse, and {why}")
+
+    def lost_evidence(self, thresholds: Sequence[Threshold], allowances: Sequence[Allowance]) -> Iterator[Gate]:
+        """A threshold must not be met by leaving out items that the baseline has. `regress` has said so already."""
+        comparison, compared = self.comparison, {allowance.metric for allowance in allowances}
+        for name in dict.fromkeys([*(threshold.metric for threshold in thresholds), *sorted(compared)]):
+            if name not in comparison.losses:
+                continue
+            message = f"{name} was measured on less evidence: {comparison.losses[name]}."
+            if comparison.excuse:
+                self.notes.append(f"{message} Accepted with {comparison.excuse}.")
+            elif name not in compared:
+                rule = "measured on every item of the baseline"
+                yield Gate(
+                    metric=name, kind="regress", rule=rule, status="failed", message=message, remedy=comparison.remedy
+                )
+
+    def _undefined(self, name: str) -> str | None:
+        if name not in self.result.metrics:
+            return f"{name} was not measured in this run. {suggestion(name, self.result.metrics)}"
+        metric = self.result.metrics[name]
+        return None if metric.value is not None else f"{name} is undefined: {str(metric.reason).rstrip('.')}."
+
+
+def _with_unscored(metric: Metric, threshold: Threshold) -> Estimate:
+    """Each unscored item takes the score that is worst for this rule."""
+    estimate = metric.estimate()
+    if not metric.unscored:
+        return estimate
+    scored, gaps = list((metric.items or {}).values()), len(metric.unscored)
+    least, most = metric.known_range() or (-math.inf, math.inf)
+    worst = least if threshold.comparison[0] == ">" else most
+    value = (math.fsum(scored) + gaps * worst) / (len(scored) + gaps)
+    return replace(estimate, value=value, low=min(estimate.low, value), high=max(estimate.high, value))
+
+
+def _is_idle(allowance: Allowance, known: tuple[float, float], better: str) -> bool:
+    if allowance.relative:
+        return better == "higher" and known[0] >= 0 and allowance.amount >= 1
+    return allowance.amount >= known[1] - known[0]
+
+
+def _negated(estimate: Estimate) -> Estimate:
+    return Estimate(-estimate.value, -estimate.high, -estimate.low, estimate.interval, estimate.n)
 
 
 def _status(estimate: Estimate, threshold: Threshold) -> GateStatus:
     if not threshold.holds(estimate.value):
         return "failed"
-    return "passed" if threshold.holds(estimate.low) and threshold.holds(estimate.high) else "uncertain"
-
-
-def _doubt(estimate: Estimate, threshold: Threshold, budget: str | None, subject: str = "it") -> str:
-    """Why a value that meets its threshold is not yet sure, and the budget that would settle it."""
-    far = estimate.high if threshold.holds(estimate.low) else estimate.low
-    doubt = f"{subject} could be as {'high' if far > estimate.value else 'low'} as {_told_apart(far, threshold.bound)}."
-    margin, reach = abs(estimate.value - threshold.bound), abs(far - estimate.value)
-    how = f": {budget}" if budget else ""
-    if estimate.interval != "confidence" or math.isinf(reach):
-        return f"{doubt} A tighter interval would settle it{how}."
-    # An interval narrows with the square root of the sample.
-    if reach > 30 * margin:
-        return f"{doubt} The value is too close to the threshold for any likely budget to settle it."
-    times = (reach / margin) ** 2
-    need = (
-        f"{_rounded_up(times * estimate.n):,} samples instead of {estimate.n:,}"
-        if estimate.n
-        else f"{number(times, 2)} times the sample"
-    )
-    return f"{doubt} If the value holds, about {need} would settle it{how}."
-
-
-def _rounded_up(samples: float) -> int:
-    """To two significant figures, which is all that a forecast deserves."""
-    step = 10 ** max(0, int(math.log10(samples)) - 1)
-    return math.ceil(samples / step) * step
-
-
-def _told_apart(value: float, bound: float) -> str:
-    """Enough digits that a near miss does not print as its threshold."""
-    return next(
-        (number(value, digits) for digits in range(4, 13) if number(value, digits) != number(bound, digits)),
-        number(value),
-    )
+    return "passed" if threshold.holds_throughout(estimate) else "uncertain"

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from seatrial.core.exits import FAILED, OUR_FAULT, PASSED
 from seatrial.core.progress import report_progress
+from seatrial.suite.loaded_code import Manifest
 
 _POLL_SECONDS = 0.2
 
@@ -37,10 +38,17 @@ def import_path() -> str:
 
 
 def run_isolated(
-    command: str, options: Mapping[str, Any], *, label: str, cwd: Path, timeout: float | None, cluster: str | None
-) -> None:
-    """Run a command, which leaves its files in `options["out"]`."""
-    job = {"command": command, "options": options, "cluster": cluster}
+    command: str,
+    options: Mapping[str, Any],
+    *,
+    label: str,
+    cwd: Path,
+    timeout: float | None,
+    cluster: str | None,
+    records_code: bool,
+) -> Manifest | None:
+    """Run a command, which leaves its files in `options["out"]`. Returns the code that it ran, if that is known."""
+    job = {"command": command, "options": options, "cluster": cluster, "records_code": records_code}
     worker = subprocess.Popen(
         [sys.executable, "-P", "-m", "seatrial.suite.worker"],  # -P: never the scripts that lie beside the suite.
         stdin=subprocess.PIPE,
@@ -61,6 +69,7 @@ def run_isolated(
         _stop(worker)
     if ending["status"] != PASSED:
         raise CheckError(ending["problem"], ending["status"])
+    return ending["code"]
 
 
 def _relay(stream: IO[str], messages: "queue.SimpleQueue[dict[str, Any]]") -> None:

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from seatrial.commands import registry
 from seatrial.commands.execute import gathered_warnings, hash_inputs
-from seatrial.commands.options import validated
+from seatrial.commands.options import Options, validated
 from seatrial.core.errors import InputError
 from seatrial.core.exits import BAD_INPUT
-from seatrial.core.files import replacing, write_text
+from seatrial.core.files import replacing
 from seatrial.core.result import Input, Result
 from seatrial.io.results import RESULT_FILE, load
 from seatrial.suite.cache import Cache
@@ -76,17 +76,25 @@ def carry_out(job: Job, cluster: str | None = None) -> Ending:
         return CheckError(str(error), BAD_INPUT)
 
 
+def import_context(options: Options, cwd: Path) -> list[str]:
+    """Where the user's own code looks for modules and files, besides the import path."""
+    return [str(cwd), *(spec.target for spec in options.specs() if spec.names_a_file)]
+
+
 def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
     entry, cache = registry.find(job.command), job.cache
     options = validated(entry.load().options, job.values)
     key = cache_key(entry, options, job.inputs) if cache else None
-    cached = bool(cache and key and cache.holds(key))
+    context, code = import_context(options, job.cwd), None
+    cached = bool(cache and key and cache.holds(key, context))
     if cache and key and cached:
         cache.restore(key, folder)
     else:
         folder.mkdir()
         values = {**job.values, "out": str(folder)}
-        run_isolated(job.command, values, label=job.id, cwd=job.cwd, timeout=job.timeout, cluster=cluster)
+        code = run_isolated(
+            job.command, values, label=job.id, cwd=job.cwd, timeout=job.timeout, cluster=cluster, records_code=bool(key)
+        )
         if _contents(hash_inputs(options)) != _contents(job.inputs):
             raise InputError(
                 "An input changed while the check was reading it, or is another file on the machine that ran it.\n"
@@ -100,12 +108,11 @@ def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
     result = result.model_copy(update={"provenance": provenance})
     # An endpoint's undefined metric may be a passing outage.
     is_outage = getattr(options, "base_url", None) and any(metric.value is None for metric in result.metrics.values())
-    if cache and key and not cached and not is_outage:
+    if cache and key and code and not is_outage:
         try:
-            cache.store(key, folder)
+            cache.store(key, folder, code, context)
         except InputError as error:
             result = result.model_copy(update={"warnings": [*result.warnings, str(error)]})
-    write_text(folder / RESULT_FILE, result.model_dump_json() + "\n")
     return Finished(result, cached)
 
 

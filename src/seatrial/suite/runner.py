@@ -12,22 +12,25 @@ from typing import Any, Literal
 from seatrial._version import __version__
 from seatrial.commands.execute import gathered_warnings, hash_inputs, recorded_options
 from seatrial.commands.registry import require_extra
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, suggestion
 from seatrial.core.exits import BAD_INPUT, FAILED, INTERRUPTED, PASSED
-from seatrial.core.files import make_folder, remove, remove_abandoned, shown, write_text
+from seatrial.core.files import make_folder, remove, remove_abandoned, shown, write_text, write_texts
+from seatrial.core.gates import Status
 from seatrial.core.progress import report_progress
 from seatrial.core.result import Result
-from seatrial.core.verdict import CheckOutcome, Status, SuiteOutcome
-from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load
-from seatrial.report.files import REPORT_FILE, SUITE_REPORTS, is_ours, remove_old_reports, write_suite_reports
-from seatrial.suite.baseline import compare
+from seatrial.core.verdict import CheckOutcome, SuiteOutcome
+from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load, previous
+from seatrial.report.files import REPORT_FILE, is_ours, suite_reports
+from seatrial.suite.baseline import FIRST_RELEASE, Comparison, compare, lost_checks
 from seatrial.suite.cache import Cache
 from seatrial.suite.checks import Check, Reference
 from seatrial.suite.file import Suite, read_suite
 from seatrial.suite.fingerprint import cache_key, forget_environment
 from seatrial.suite.gate import judge
 from seatrial.suite.isolation import CheckError
-from seatrial.suite.job import Backend, Ending, Job, OneByOne
+from seatrial.suite.job import Backend, Ending, Job, OneByOne, import_context
+from seatrial.suite.out_folder import claimed, set_aside, unless_refused
+from seatrial.suite.shared import error_file, shared_outcome
 
 Place = str | PathLike[str]
 
@@ -37,9 +40,12 @@ class Settings:
     suite: Path
     out: Path
     baseline: Path | None = None
+    first_release: bool = False
+    acknowledge: Sequence[str] = ()
     only: Sequence[str] = ()
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    strict: bool = False
+    strict: bool = True
+    show_data: bool = False
     cache: bool = True
     cache_dir: Path | None = None
     backend: str = "local"
@@ -51,9 +57,12 @@ def check(
     *,
     out: Place = "seatrial-report",
     baseline: Place | None = None,
+    first_release: bool = False,
+    acknowledge: str | Sequence[str] = (),
     only: str | Sequence[str] = (),
     overrides: Mapping[str, Any] | None = None,
-    strict: bool = False,
+    strict: bool = True,
+    show_data: bool = False,
     cache: bool = True,
     cache_dir: Place | None = None,
     backend: Literal["local", "ray"] = "local",
@@ -62,17 +71,21 @@ def check(
     """Run a suite as `seatrial check` does, and write its reports to `out`. `overrides` is the flag `--set`.
 
     The outcome is true if the gate passed, and `outcome["id"]` is one check. An invalid suite raises `InputError`.
+    It holds each result whole, with the raw data that the files leave out unless `show_data` is set.
     """
     outcome = run_suite(
         Settings(
             suite=Path(suite),
             out=Path(out),
             baseline=None if baseline is None else Path(baseline),
+            first_release=first_release,
+            acknowledge=[acknowledge] if isinstance(acknowledge, str) else acknowledge,
             only=[only] if isinstance(only, str) else only,
             overrides={
                 key: fspath(each) if isinstance(each, PathLike) else each for key, each in (overrides or {}).items()
             },
             strict=strict,
+            show_data=show_data,
             cache=cache,
             cache_dir=None if cache_dir is None else Path(cache_dir),
             backend=backend,
@@ -85,11 +98,23 @@ def check(
 
 
 def run_suite(settings: Settings, on_finished: Callable[[CheckOutcome], None] | None = None) -> SuiteOutcome:
-    started, clock = datetime.now(UTC), time.perf_counter()
     _require_apart(settings)
-    remove_old_reports(settings.out, SUITE_REPORTS)
-    run = _Run(settings)
-    run.prepare_folders()
+    with unless_refused(settings.out, SUITE_FILE):
+        run = _Run(settings)
+    with claimed(settings.out):
+        set_aside(settings.out, SUITE_FILE)
+        run.prepare_folders()
+        outcome = _finish(run, on_finished)
+        report_progress("writing the report", 0)
+        shared = outcome if settings.show_data else shared_outcome(outcome)
+        write_texts({settings.out / SUITE_FILE: shared.model_dump_json() + "\n"} | suite_reports(shared, settings.out))
+        if all(each.result for each in run.outcomes.values()):
+            run.drop_previous()
+    return outcome
+
+
+def _finish(run: "_Run", on_finished: Callable[[CheckOutcome], None] | None) -> SuiteOutcome:
+    settings, started, clock = run.settings, datetime.now(UTC), time.perf_counter()
     with suppress(KeyboardInterrupt), run.backend() as backend:
         for finished in run.finish_each(backend):
             if on_finished:
@@ -98,23 +123,27 @@ def run_suite(settings: Settings, on_finished: Callable[[CheckOutcome], None] | 
     run.outcomes = {
         each.id: run.outcomes.get(each.id) or _unfinished(each, "skipped", message, INTERRUPTED) for each in run.checks
     }
-    exit_status = max(each.exit_status for each in run.outcomes.values())
-    outcome = SuiteOutcome(
+    kept = {*(each.id for each in run.suite.checks), *settings.acknowledge}
+    lost = [] if run.baseline is None else lost_checks(run.baseline, kept)
+    if on_finished:
+        for each in lost:
+            on_finished(each)
+    checks = [*run.outcomes.values(), *lost]
+    exit_status = max(each.exit_status for each in checks)
+    return SuiteOutcome(
         name=run.suite.name,
         passed=exit_status == PASSED,
         exit_status=exit_status,
-        checks=list(run.outcomes.values()),
+        checks=checks,
         strict=settings.strict,
         left_out=[each.id for each in run.suite.checks if each.id not in run.outcomes],
         baseline=settings.baseline and shown(settings.baseline),
+        first_release=settings.first_release,
+        acknowledged=list(settings.acknowledge),
         version=__version__,
         started=started.isoformat(timespec="seconds"),
         seconds=time.perf_counter() - clock,
     )
-    report_progress("writing the report", 0)
-    write_text(settings.out / SUITE_FILE, outcome.model_dump_json() + "\n")
-    write_suite_reports(outcome, settings.out)
-    return outcome
 
 
 def preview(settings: Settings) -> list[dict[str, Any]]:
@@ -130,7 +159,9 @@ def preview(settings: Settings) -> list[dict[str, Any]]:
                 "command": each.entry.name,
                 "gates": [f"{rule.metric} {rule}" for rules in (each.thresholds, each.allowances) for rule in rules],
                 "needs": list(dict.fromkeys(reference.check_id for reference in each.references)),
-                "cached": None if each.references else bool(key and run.cache and run.cache.holds(key)),
+                "cached": None
+                if each.references
+                else bool(key and run.cache and run.cache.holds(key, import_context(each.options(), run.suite.folder))),
             }
         )
     return plan
@@ -138,7 +169,7 @@ def preview(settings: Settings) -> list[dict[str, Any]]:
 
 def _require_apart(settings: Settings) -> None:
     out = settings.out.resolve()
-    if settings.baseline and settings.baseline.resolve() in (out, out / SUITE_FILE):
+    if settings.baseline and settings.baseline.resolve() in (out, out / SUITE_FILE, previous(out / SUITE_FILE)):
         raise InputError(
             f"--baseline and --out are both {shown(settings.out)}, which the run would erase.\nChoose another --out."
         )
@@ -182,9 +213,26 @@ class _Run:
                 f"{settings.baseline} is one command's result.\nGive the --out folder of a `seatrial check`."
             )
         self.baseline = baseline
+        self._require_sensible_excuses()
+
+    def _require_sensible_excuses(self) -> None:
+        settings, baseline = self.settings, self.baseline
+        if baseline is None:
+            if settings.acknowledge:
+                raise InputError("--acknowledge is about a change since the baseline.\nGive --baseline too.")
+            return
+        if settings.first_release:
+            raise InputError(
+                "--first-release says that there is no baseline, and --baseline gives one.\n"
+                "For a check that is new since then, give --acknowledge ID instead."
+            )
+        known = [*(each.id for each in self.suite.checks), *(each.id for each in baseline.checks), *baseline.left_out]
+        for check_id in settings.acknowledge:
+            if check_id not in known:
+                raise InputError(f'--acknowledge: no check has the id "{check_id}".\n{suggestion(check_id, known)}')
 
     def prepare_folders(self) -> None:
-        """Clear the checks' old files, and only those."""
+        """Set the checks' old files aside, and only those."""
         old = [self.folder / each.id for each in self.checks if (self.folder / each.id).exists()]
         if foreign := [folder for folder in old if not is_ours(folder / RESULT_FILE)]:
             raise InputError(f"{shown(foreign[0])} is not seatrial's, and would be overwritten.\nChoose another --out.")
@@ -193,7 +241,7 @@ class _Run:
             others = [folder for folder in self.folder.iterdir() if not (folder / REPORT_FILE).exists()]
             old += [folder for folder in others if is_ours(folder / RESULT_FILE)]
         for path in (path for each in self.checks for _, path in each.options().input_paths()):
-            if any(path.resolve().is_relative_to(folder.resolve()) for folder in old):
+            if any(path.resolve().is_relative_to(folder.resolve()) for folder in [*old, previous(self.folder)]):
                 raise InputError(
                     f"{shown(path)} is an input, and this run would erase it.\n"
                     'Refer to it as "@id/name", or choose another --out.'
@@ -202,9 +250,25 @@ class _Run:
         if self.cache:
             self.cache.prepare()
         for folder in old:
-            remove(folder)
+            # One that is already aside belongs to the last whole run.
+            if (aside := previous(self.folder) / folder.name).exists():
+                remove(folder)
+            else:
+                aside.parent.mkdir(exist_ok=True)
+                folder.rename(aside)
+        for message in self.settings.out.glob(error_file("*")):
+            remove(message)
         remove_abandoned(self.folder)
         remove_abandoned(self.settings.out)
+
+    def drop_previous(self) -> None:
+        """Once every check has a new result."""
+        remove(previous(self.settings.out / SUITE_FILE))
+        for stored in previous(self.folder).glob(f"*/{RESULT_FILE}"):
+            if is_ours(stored):
+                remove(stored.parent)
+        with suppress(OSError):
+            previous(self.folder).rmdir()
 
     def backend(self) -> AbstractContextManager[Backend]:
         if self.settings.backend == "local":
@@ -233,7 +297,14 @@ class _Run:
                 check_id, ending = backend.next_ending()
                 outcome = self._judged(started.pop(check_id), ending)
             self.outcomes[outcome.id] = outcome
+            self._store(outcome)
             yield outcome
+
+    def _store(self, outcome: CheckOutcome) -> None:
+        if outcome.result:
+            write_text(self.folder / outcome.id / RESULT_FILE, outcome.judged_result().model_dump_json() + "\n")
+        elif outcome.status == "error":
+            write_text(self.settings.out / error_file(outcome.id), f"{outcome.error}\n")
 
     def _job(self, each: Check) -> Job:
         for reference in each.references:
@@ -260,7 +331,11 @@ class _Run:
         if isinstance(ending, CheckError):
             return _unfinished(each, "error", str(ending), ending.exit_status)
         command, result = each.entry.load(), ending.result
-        comparison = compare(each.id, result, self.baseline, command.comparable_on)
+        comparison = FIRST_RELEASE if self.settings.first_release else Comparison()
+        if self.baseline is not None:
+            comparison = compare(
+                each.id, result, self.baseline, command, acknowledged=each.id in self.settings.acknowledge
+            )
         rules = each.thresholds, each.allowances
         outcome = judge(each.id, each.name, command, result, *rules, comparison, strict=self.settings.strict)
         return outcome.model_copy(update={"cached": ending.cached})

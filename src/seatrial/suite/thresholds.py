@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from seatrial.core.errors import InputError, suggestion
+from seatrial.core.estimate import Estimate
 
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt, "==": operator.eq}
 _AMOUNT = r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*+(%?)"
@@ -19,12 +20,17 @@ class Threshold:
     metric: str
     comparison: str
     bound: float
+    is_percent: bool = False
+    """Whether it was written with a percent sign. `bound` is then the share."""
 
     def holds(self, value: float) -> bool:
         # 0.1 + 0.2 meets "<= 0.3": a mean that lands on its threshold must not fail by a rounding.
         if math.isclose(value, self.bound, rel_tol=1e-12):
             return "=" in self.comparison
         return _OPERATORS[self.comparison](value, self.bound)
+
+    def holds_throughout(self, estimate: Estimate) -> bool:
+        return self.holds(estimate.low) and self.holds(estimate.high)
 
     def __str__(self) -> str:
         return f"{self.comparison} {self.bound:.12g}"
@@ -50,7 +56,7 @@ def parse_threshold(metric: str, rule: object) -> Threshold:
     found = _RULE.fullmatch(rule.replace("≥", ">=").replace("≤", "<=")) if isinstance(rule, str) else None
     if found is None or not math.isfinite(float(found[2])):
         raise InputError(f'{metric}: expected a comparison such as ">= 0.9" or "< 5", found {rule!r}.')
-    return Threshold(metric, found[1], float(found[2]) / (100 if found[3] else 1))
+    return Threshold(metric, found[1], float(found[2]) / (100 if found[3] else 1), bool(found[3]))
 
 
 def parse_requirements(texts: Iterable[str]) -> list[Threshold]:

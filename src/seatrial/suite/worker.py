@@ -18,9 +18,11 @@ from seatrial.commands.execute import execute, gathered_warnings
 from seatrial.commands.options import validated
 from seatrial.core.errors import InputError
 from seatrial.core.exits import BAD_INPUT, OUR_FAULT, PASSED
+from seatrial.core.files import explaining_full_disk
 from seatrial.core.parallel import spreading
 from seatrial.core.progress import listening
 from seatrial.io.results import save_result
+from seatrial.suite.loaded_code import Recorder
 
 _PROGRESS_EVERY_SECONDS = 0.1
 
@@ -44,18 +46,22 @@ def main() -> None:
             last_sent = time.monotonic()
             send(progress=[label, int(done), total and int(total)])
 
-    status, problem = PASSED, None
+    status, problem, code = PASSED, None, None
+    recorder = Recorder() if job["records_code"] else None
     try:
         with gathered_warnings():  # The runner has already named any broken plug-in.
             entry = registry.find(job["command"])
-        with listening(send_progress), _spreading_over(job["cluster"]):
-            save_result(execute(entry, validated(entry.load().options, job["options"])), folder)
+        options = validated(entry.load().options, job["options"])
+        with listening(send_progress), _spreading_over(job["cluster"]), explaining_full_disk():
+            save_result(execute(entry, options), folder)
+        if recorder:
+            code = recorder.manifest([folder, *(path for _, path in options.input_paths()), *options.side_files()])
     except InputError as error:
         status, problem = BAD_INPUT, str(error)
     except Exception as error:
         status, problem = OUR_FAULT, f"The check crashed with {error!r}.\n{traceback.format_exc()}"
     sys.stdout.flush()
-    send(status=status, problem=problem)
+    send(status=status, problem=problem, code=code)
 
 
 @contextmanager

@@ -1,0 +1,138 @@
+"""One metric beside the baseline's: item by item where both runs have the same items, and else as two samples."""
+
+import math
+from dataclasses import dataclass, replace
+
+from seatrial.core.estimate import Estimate
+from seatrial.core.result import ORDER_STATED, ORDER_UNKNOWN, Metric
+from seatrial.core.sharing import item_key
+from seatrial.core.wording import count, number
+from seatrial.suite.doubts import Forecast
+
+Scores = dict[str, float]
+"""By item key, with NaN for an item that was not scored."""
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    estimate: Estimate
+    """This run minus the baseline."""
+    pairs: int | None = None
+    unscored: int = 0
+    forecast: Forecast | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    """How this run's items fall short of the baseline's."""
+
+    text: str
+    is_loss: bool
+    """Whether evidence went missing. Otherwise this run measured another sample altogether."""
+
+
+class Pairing:
+    def __init__(self, name: str, metric: Metric, before: Metric):
+        self.name, self.metric, self.before = name, metric, before
+        self.now, self.then = _scores(metric), _scores(before)
+        self.shared = [key for key in self.now if key in self.then]
+        is_positional = metric.order is not None or before.order is not None
+        same_digest = metric.order == before.order != ORDER_UNKNOWN
+        self.can_pair = not is_positional or same_digest or metric.order == ORDER_STATED
+        self.is_positional = is_positional
+
+    def mismatch(self, is_imported: bool) -> Mismatch | None:
+        """`is_imported`: the figure is the user's own, so its `n` counts items and not draws of ours."""
+        now, then = self.metric.n, self.before.n
+        if not self.then or not self.now:
+            if is_imported and (self.then or (now and then)) and (now or 0) < (then or len(self.then)):
+                return Mismatch(
+                    f"it rests on {count(now or 0, 'item')}, and the baseline's on {then or len(self.then):,}", True
+                )
+            return None
+        if lost := len(self.then) - len(self.shared):
+            return Mismatch(f"it lacks {lost:,} of the baseline's {count(len(self.then), 'item')}", bool(self.shared))
+        if not self.can_pair and self.before.order not in (None, ORDER_STATED, ORDER_UNKNOWN):
+            return Mismatch("its items are not the baseline's, or stand in another order", False)
+        return None
+
+    def difference(self) -> Difference | None:
+        """`None` if the items are paired by name and none is shared."""
+        if self.now and self.then and self.can_pair:
+            return self._paired() if self.shared else None
+        note = None
+        if self.now and self.then:
+            note = (
+                f"{self.name} was compared as two samples, since its items have no names and their order may differ. "
+                "Name them, or give --same-order, to compare them in pairs."
+            )
+        return Difference(self._whole(), unscored=len(self.metric.unscored) + len(self.before.unscored), note=note)
+
+    def _moved(self) -> float:
+        now, then = self.metric.estimate().value, self.before.estimate().value
+        return 0.0 if math.isclose(now, then, rel_tol=1e-12) else now - then
+
+    def _whole(self) -> Estimate:
+        now, then, moved = self.metric.estimate(), self.before.estimate(), self._moved()
+        reaches = [(now.value - now.low, then.high - then.value), (now.high - now.value, then.value - then.low)]
+        is_certified = "certified" in (now.interval, then.interval)
+        # Independent errors add in squares (Newcombe's rule, which keeps each interval's skew). Bounds add up.
+        adds_up = is_certified or self.metric.unscored or self.before.unscored
+        below, above = (sum(reach) if adds_up else math.hypot(*reach) for reach in reaches)
+        return Estimate(moved, moved - below, moved + above, "certified" if is_certified else "confidence")
+
+    def _paired(self) -> Difference:
+        import numpy as np
+
+        from seatrial.core.intervals import UNBOUNDED, Sample
+
+        now, then = (np.array([scores[key] for key in self.shared]) for scores in (self.now, self.then))
+        labels = _clusters(self.metric) or _clusters(self.before)
+        clusters = [labels.get(key, key) for key in self.shared] if labels else None
+        known = self.metric.known_range()
+        least, most = known or UNBOUNDED
+        gaps, old_gaps = np.isnan(now), np.isnan(then)
+        unscored, is_whole = int((gaps | old_gaps).sum()), len(self.now) == len(self.then) == len(self.shared)
+        # The baseline's range may have been read off its scores of 0 and 1, and so says nothing of this run's.
+        score_range = known or (None if self.before.range is None else UNBOUNDED)
+
+        def filled(new: float, old: float) -> Sample:
+            pairs = np.where(gaps, new, now), np.where(old_gaps, old, then)
+            return Sample.of_differences(*pairs, score_range, clusters)
+
+        forecast = None
+        if not unscored:
+            forecast = filled(0, 0).interval
+            paired = forecast(1)
+        elif math.isfinite(most - least):
+            worst = least if self.metric.better == "higher" else most
+            paired = replace(filled(least, most).interval(), high=filled(most, least).interval().high)
+            paired = replace(paired, value=float(np.mean(np.where(gaps, worst, now) - np.where(old_gaps, worst, then))))
+        else:
+            paired = Estimate(self._moved(), *UNBOUNDED)
+        moved = self._moved()
+        if is_whole and not math.isclose(moved, paired.value, rel_tol=1e-6, abs_tol=1e-6 * abs(self.before.value or 0)):
+            # The metric is not quite the mean of its items, so the interval reaches its own change too.
+            paired = replace(paired, value=moved, low=min(paired.low, moved), high=max(paired.high, moved))
+        return Difference(paired, len(self.shared), unscored, forecast, self._pairing_note())
+
+    def _pairing_note(self) -> str | None:
+        notes = []
+        if self.is_positional:
+            why = "as was stated" if self.metric.order == ORDER_STATED else "since both runs have the same rows"
+            notes.append(f"{self.name} was paired by position, {why}.")
+        if len(self.shared) < max(len(self.now), len(self.then)):
+            notes.append(f"{self.name} was compared on the {count(len(self.shared), 'item')} that both runs have.")
+        if added := [score for key, score in self.now.items() if key not in self.then and not math.isnan(score)]:
+            notes.append(f"Over its {count(len(added), 'new item')} it is {number(sum(added) / len(added))}.")
+        return " ".join(notes) or None
+
+
+def _scores(metric: Metric) -> Scores:
+    scores = {item_key(name): score for name, score in (metric.items or {}).items()}
+    return scores | {item_key(name): math.nan for name in metric.unscored}
+
+
+def _clusters(metric: Metric) -> dict[str, str]:
+    return {item_key(name): label for name, label in (metric.clusters or {}).items()}
