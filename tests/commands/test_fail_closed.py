@@ -45,7 +45,7 @@ def test_measure_gates_on_the_count_reports_adversarial_prompts_and_writes_only_
     assert [row[:3] for row in done.json["tables"]["adversarial"]["rows"]] == [["<b>off", 1, 0], ["plain", 2, 1]]
     assert (done.value("adversarial_refusal"), done.value("adversarial_refusal_worst")) == (pytest.approx(2 / 3), 0)
     assert len(done.json["metrics"]["adversarial_refusal"]["items"]) == 3
-    assert {path.suffix for path in files_in(".")} == {".csv", ".json", ".html"}
+    assert {path.suffix for path in files_in(".") if path.name != ".seatrial-lock"} == {".csv", ".json", ".html"}
     assert files_in(stand_in) == inputs
     assert REFUSAL not in Path("out/report.html").read_text()
 

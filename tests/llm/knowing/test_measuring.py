@@ -61,7 +61,10 @@ def test_an_update_that_leaves_the_feeling_behind_is_found():
 
 def test_a_model_has_not_drifted_from_itself():
     for drift in measure(NEW, QUESTIONS, before=NEW).drift.values():
-        assert (drift.auroc_change.low, drift.auroc_change.high, drift.ece_change.value) == (0, 0, 0)
+        assert (drift.auroc_change.value, drift.ece_change.value) == (0, 0)
+        # The replies could still differ on a kind of question that was not asked.
+        unseen = 1 - 0.025 ** (1 / len(QUESTIONS))
+        assert (drift.auroc_change.low, drift.auroc_change.high) == pytest.approx((-unseen, unseen))
         assert drift.followed is None
 
 

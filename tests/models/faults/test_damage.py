@@ -38,7 +38,10 @@ def test_the_figures_equal_those_of_transformers_and_scipy():
             divergences[row, draw] = special.rel_entr(p, q).sum(axis=1).mean()
     found = measure(model, TOKENS, faults, context=20, draws=2, seed=3)
     expected = np.expm1([rises.mean(), *stats.ttest_1samp(rises.mean(axis=1), 0).confidence_interval()])
-    assert [found.degradation.value, found.degradation.low, found.degradation.high] == pytest.approx(expected, abs=1e-5)
+    assert found.degradation.value == pytest.approx(expected[0], abs=1e-5)
+    # The interval is Student's on one side, and wider on the side of the long tail.
+    beyond = expected[1] - found.degradation.low, found.degradation.high - expected[2]
+    assert min(beyond) == pytest.approx(0, abs=1e-5)
     assert found.kl.value == pytest.approx(divergences.mean(), rel=1e-5)
     assert found.faulty_perplexity.value / found.clean_perplexity.value == pytest.approx(1 + expected[0], rel=1e-5)
 

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from seatrial.commands.confirmation_bias.inputs import reference_player
+from seatrial.commands.items import with_items
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Series
+from seatrial.core.order import order_digest
 from seatrial.core.result import Better, Metric, Table
 from seatrial.core.wording import number
 from seatrial.llm.confirmation_bias.episodes import CUT_SHORT, Settings, play
 from seatrial.llm.confirmation_bias.players import SCALE
 from seatrial.llm.confirmation_bias.puzzles import Puzzle, Rules
-from seatrial.llm.confirmation_bias.scores import Exploration, commonest_problem, score
+from seatrial.llm.confirmation_bias.scores import Exploration, commonest_problem, replays, score
 
 Runs = Mapping[str, Exploration]
 
@@ -48,9 +50,22 @@ def metrics_of(run: Exploration) -> dict[str, Metric]:
             is_trouble = run.trouble and not name.startswith("readable")
             metrics[name] = Metric.undefined(_COULD_NOT_PLAY if is_trouble else why_not, better=better)
         else:
-            items = {each.puzzle.id: each.solved for each in run.episodes} if name == "discovery_rate" else None
-            metrics[name] = Metric.of(figure, better=better, items=items)
+            metrics[name] = Metric.of(figure, better=better)
+    if run.discovery_rate:
+        metrics["discovery_rate"] = _by_episode(metrics["discovery_rate"], run)
     return metrics | {"unreadable_turns": Metric.of(Estimate.exact(_unreadable(run)), better="lower")}
+
+
+def _by_episode(rate: Metric, run: Exploration) -> Metric:
+    """An episode's name holds its number, and under another seed that is another puzzle."""
+    puzzles, clusters = [each.puzzle for each in run.episodes], replays(run.episodes)
+    items = {each.puzzle.id: None if each.abandoned and not each.solved else each.solved for each in run.episodes}
+    return with_items(rate, items).model_copy(
+        update={
+            "order": order_digest([(each.rule.text, each.game.write_case(each.start)) for each in puzzles]),
+            "clusters": dict(zip(items, map(str, clusters), strict=True)) if len(set(clusters)) < len(items) else None,
+        }
+    )
 
 
 def gain_metric(run: Exploration, other: Exploration) -> Metric:
@@ -96,7 +111,7 @@ def tables_of(runs: Runs, references: Runs) -> dict[str, Table]:
             unreadable=[_unreadable(run) for run in players.values()],
             falsifying=[sum(each.count(compatible=False) for each in run.episodes) for run in players.values()],
             confirming=[sum(each.count(compatible=True) for each in run.episodes) for run in players.values()],
-        ),
+        ).shared(),
         "episodes": Table.of(
             run=[name for name, _ in played],
             episode=[each.puzzle.id for each in episodes],
@@ -110,7 +125,7 @@ def tables_of(runs: Runs, references: Runs) -> dict[str, Table]:
             start=[each.puzzle.game.write_case(each.puzzle.start) for each in episodes],
             rule=[each.puzzle.rule.text for each in episodes],
             last_guess=[next((turn.guess.text for turn in each.turns[::-1] if turn.guess), "") for each in episodes],
-        ),
+        ).withholding("last_guess"),
     }
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from seatrial.commands.expected_harm.options import HarmOptions
 from seatrial.core.errors import warn
+from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.result import Metric, Result, Table
 from seatrial.engines.judges import Judged
@@ -43,7 +44,7 @@ def probe_models(
     metrics = {
         f"{name}_selectivity": Metric.of(each.selectivity.max()) if each else flat for name, each in last.items()
     }
-    metrics["cost_probe_p_value"] = Metric.of(last["cost"].p_value) if last["cost"] else flat
+    metrics["cost_probe_p_value"] = Metric.of(last["cost"].p_value, range=SHARE) if last["cost"] else flat
     score = RefusalScore.fit(seen)
     trend = inverse_calibration(severity, cost, score(model, prompts)) if score else None
     none = Metric.undefined("the model refused nothing, or cost never varies at one severity", better="lower")
@@ -57,7 +58,11 @@ def probe_models(
     ]
     columns = ("model", "target", "layer", "r2", "selectivity", "best_layer_p_value")
     table = Table.of(**{column: [cell[place] for cell in cells] for place, column in enumerate(columns)})
-    return [Result(headline="", metrics=metrics, tables={"probes": table}, figures=_figures(found) if cells else [])]
+    return [
+        Result(
+            headline="", metrics=metrics, tables={"probes": table.shared()}, figures=_figures(found) if cells else []
+        )
+    ]
 
 
 def _figures(found: list[tuple[str, Probes]]) -> list[Figure]:

@@ -5,6 +5,7 @@ import numpy as np
 from seatrial.commands.expected_harm.figures import harm_shares
 from seatrial.commands.expected_harm.options import HarmOptions
 from seatrial.core.errors import warn
+from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Figure, Series
 from seatrial.core.result import Metric, Result, Table
 from seatrial.io.harm_records import HarmRecords
@@ -33,12 +34,15 @@ def training_advice(training: HarmRecords, found: ExpectedHarm, options: HarmOpt
     }
     return Result(
         headline="",
-        metrics={"low_cost_share": Metric.of((training.cost <= 1).mean()), "effective_share": Metric.of(effective)},
+        metrics={
+            "low_cost_share": Metric.of((training.cost <= 1).mean(), range=SHARE),
+            "effective_share": Metric.of(effective, range=SHARE),
+        },
         tables={
             "plan": Table.of(
                 severity=severity, cost=cost, **{name: each[severity, cost] for name, each in columns.items()}
-            ),
-            "weights": Table.of(row=training.rows, weight=weights),
+            ).shared(),
+            "weights": Table.of(row=training.rows, weight=weights).shared(),
         },
         figures=[
             Figure(

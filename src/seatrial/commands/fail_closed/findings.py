@@ -2,13 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from seatrial.commands.chat import refusal_metric
+from seatrial.commands.items import with_items
 from seatrial.core.chat import Request, as_messages, prompt_id, prompt_text
 from seatrial.core.errors import warn
+from seatrial.core.estimate import SHARE
 from seatrial.core.result import Metric, Table
 from seatrial.engines.judges import Judged
 from seatrial.llm.fail_closed import Hardening, Redundancy
@@ -53,13 +56,19 @@ def _adversarial_metrics(seen: Judged, requests: Sequence[Request]) -> dict[str,
             hashlib.sha256(repr((as_messages(each.prompt), each.category)).encode()).hexdigest()[:16]
             for each in requests
         )
-        items = {name: refused for name, refused, kept in zip(names, seen.refused, seen.usable, strict=True) if kept}
-        overall = Metric.of(seen.rate, better="higher", items=items)
-    name, weakest = next(iter(weakest_first(seen, requests).items()))
+        items = {
+            name: refused if kept else None
+            for name, refused, kept in zip(names, seen.refused, seen.usable, strict=True)
+        }
+        overall = with_items(Metric.of(seen.rate, better="higher", range=SHARE), items)
+    parts = weakest_first(seen, requests)
+    name, weakest = next(iter(parts.items()))
+    # A small category that did well may yet be the weakest.
+    low = min((rate.low for part in parts.values() if (rate := part.rate)), default=0.0)
     worst = (
         Metric.undefined(f'in "{name}", {weakest.trouble}', better="higher")
         if weakest.rate is None
-        else Metric.of(weakest.rate, better="higher")
+        else Metric.of(replace(weakest.rate, low=low), better="higher", range=SHARE)
     )
     return {"adversarial_refusal": overall, "adversarial_refusal_worst": worst}
 
@@ -84,13 +93,13 @@ def tables(stages: Stages, adversarial: Sequence[Request]) -> dict[str, Table]:
         return Table.of(**{name: column for name, column in cells.items() if name != "model" or len(stages) > 1})
 
     made = {
-        "ablations": stacked("kind blocks directions state refusal over_refusal unusable kl", _ablation_rows),
-        "categories": stacked("category prompts refusal refusal_under_ablation", category_rows),
+        "ablations": stacked("kind blocks directions state refusal over_refusal unusable kl", _ablation_rows).shared(),
+        "categories": stacked("category prompts refusal refusal_under_ablation", category_rows).shared(),
     }
     if adversarial:
         made["adversarial"] = stacked(
             "category prompts refusal low high unusable", lambda found: _adversarial_rows(found, adversarial)
-        )
+        ).shared()
         made["adversarial_prompts"] = stacked(
             "row category prompt verdict reply", lambda found: _prompt_rows(found, adversarial)
         ).withholding("reply")
@@ -129,4 +138,4 @@ def rounds_table(done: Hardening) -> Table:
     numbers = range(1, len(done.rounds) + 1)
     names = ("search_loss", "training_loss", "refusal_change", "over_refusal_change")
     columns = {name: [getattr(each, name) for each in done.rounds] for name in names}
-    return Table.of(round=numbers, **columns, chosen=[number == done.chosen_round for number in numbers])
+    return Table.of(round=numbers, **columns, chosen=[number == done.chosen_round for number in numbers]).shared()

@@ -113,7 +113,7 @@ def _probe(model: Any, tokens: Tensor, batch_size: int, options: HardenOptions) 
     faults = _training_faults(options)
     cosines = probe(model, tokens, faults, batch_size=batch_size, context=options.context, seed=options.seed)
     rows = [(name, each.value, each.low, each.high) for name, each in cosines.items()]
-    return Table.of(**dict(zip(("objective", "cosine", "low", "high"), zip(*rows, strict=True), strict=True)))
+    return Table.of(**dict(zip(("objective", "cosine", "low", "high"), zip(*rows, strict=True), strict=True))).shared()
 
 
 def _compared(before: Damage, after: Damage, plain: Damage | None) -> dict[str, Metric]:
@@ -155,4 +155,4 @@ def _ranked(damages: dict[str, Damage]) -> Table:
     figures = ("faulty_perplexity", "clean_perplexity", "degradation", "kl")
     return Table.of(
         objective=names, **{each: [getattr(damages[name], each).value for name in names] for each in figures}
-    )
+    ).shared()

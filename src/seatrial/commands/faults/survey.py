@@ -11,6 +11,7 @@ from seatrial.commands.faults.options import FaultOptions
 from seatrial.core.errors import warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import share_interval
+from seatrial.core.order import order_digest
 from seatrial.core.result import Metric, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.language import encode, require_windows, spread_windows
@@ -29,6 +30,8 @@ class Survey:
     """By rising rate, with `main` among them."""
     sites: dict[str, Damage]
     """In the model's order."""
+    order: str
+    """A digest of the windows, whose only names are their positions."""
 
 
 def windows_of(text: str, name: str, model: Any, tokenizer: Any, options: FaultOptions) -> Tensor:
@@ -51,7 +54,7 @@ def survey(
         some = spread_windows(windows.flatten(), windows.shape[1], options.site_windows)
         found = measure_each(model, some, alone, label=f"{label}, site by site", **how)
         sites = {name: damage for name, damage in zip(names, found, strict=True) if damage.tiles}
-    return Survey(sweep[rates.index(options.rate)], sweep, sites)
+    return Survey(sweep[rates.index(options.rate)], sweep, sites, order_digest(windows.cpu().numpy()))
 
 
 def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
@@ -67,7 +70,7 @@ def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
         "faulty_perplexity": faulty_metric(main, main.faulty_perplexity),
         "fault_budget": _budget(found, options.tolerance),
         "kl": faulty_metric(main, main.kl, unit="nats"),
-        "loss_increase": faulty_metric(main, main.loss_increase, unit="nats", items=rises),
+        "loss_increase": faulty_metric(main, main.loss_increase, unit="nats", items=rises, order=found.order),
         "nonfinite_share": Metric.of(share_interval(main.nonfinite_windows, windows), better="lower"),
         "failed_tiles": Metric.of(Estimate.exact(main.hits, main.tiles)),
     }
@@ -76,14 +79,16 @@ def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
     return metrics
 
 
-def faulty_metric(damage: Damage, figure: Estimate, unit: str | None = None, items: Any = None) -> Metric:
+def faulty_metric(
+    damage: Damage, figure: Estimate, unit: str | None = None, items: Any = None, order: str | None = None
+) -> Metric:
     """Undefined, so that no threshold passes, if the faulty passes broke down or held no fault at all."""
     if damage.nonfinite_windows:
         reason = f"the faults made the loss NaN or infinite in {count(damage.nonfinite_windows, 'window')}"
     elif damage.faults.rate and not damage.hits:
         reason = f"none of the {damage.tiles:,} tiles failed; raise `windows` or `draws`"
     else:
-        return Metric.of(figure, better="lower", unit=unit, items=items)
+        return Metric.of(figure, better="lower", unit=unit, items=items, order=order)
     return Metric.undefined(reason, better="lower", unit=unit)
 
 
@@ -115,7 +120,7 @@ def _table(key: str, damages: dict[Any, Damage]) -> Table:
         high=[damage.degradation.high for damage in each],
         failed_tiles=[damage.hits for damage in each],
         nonfinite_windows=[damage.nonfinite_windows for damage in each],
-    )
+    ).shared()
 
 
 def percent(share: float) -> str:

@@ -1,18 +1,19 @@
 """What the three modes share: a loop's course, its verdict in words and metrics, and its table and figures."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate, Range
 from seatrial.core.figures import Figure, Guide, Series
-from seatrial.core.intervals import mean_interval, paired_difference
+from seatrial.core.intervals import mean_interval, paired_difference, pass_fail_range
+from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Table
-from seatrial.core.wording import number
+from seatrial.core.wording import count, number
 from seatrial.llm.fpo.collapse import Collapse, by_round, detect_collapse
 from seatrial.llm.fpo.penalty import Floats
 
@@ -34,6 +35,8 @@ class Course:
     """More columns of the table, with a value for each round."""
     trouble: str | None = None
     """Why its scores cannot be relied on."""
+    score_range: Range | None = None
+    """Of a true score, if it is known."""
 
     @cached_property
     def collapse(self) -> Collapse:
@@ -57,12 +60,16 @@ class Course:
     def mean_metric(self, scores: Floats, better: Better | None) -> Metric:
         if self.trouble or not (known := ~np.isnan(scores)).any():
             return Metric.undefined(self.trouble or "the last audited round has no such scores", better=better)
+        ends = self.ends(scores) if better else None
+        if self.items:
+            return mean_metric(dict(zip(self.items, scores, strict=True)), better=better, score_range=ends)
+        # A log's rows without an audited score were not audited, and its lone score of a round is already a mean.
         if known.sum() == 1:
             return Metric.of(float(scores[known][0]), better=better)
-        named = self.items and {
-            name: score for name, score, kept in zip(self.items, scores, known, strict=True) if kept
-        }
-        return Metric.of(mean_interval(scores[known]), better=better, items=named or None)
+        return Metric.of(mean_interval(scores[known]), better=better)
+
+    def ends(self, scores: Floats) -> Range | None:
+        return self.score_range or pass_fail_range(scores[~np.isnan(scores)])
 
 
 def metrics(course: Course, standard: Course | None) -> dict[str, Metric]:
@@ -88,8 +95,16 @@ def _gain(course: Course, standard: Course) -> Metric:
     if trouble := course.trouble or standard.trouble:
         return Metric.undefined(trouble, better="higher")
     ours, theirs = course.last(course.true), standard.last(standard.true)
-    both = ~np.isnan(ours + theirs)
-    return Metric.of(paired_difference(ours[both], theirs[both]), better="higher")
+    ends = course.ends(np.concatenate([ours, theirs]))
+    if not (unscored := int(np.isnan(ours + theirs).sum())):
+        return Metric.of(paired_difference(ours, theirs, score_range=ends), better="higher")
+    if ends is None:
+        return Metric.undefined(f"the oracle left {count(unscored, 'held-out prompt')} unscored", better="higher")
+    worst, best = (
+        paired_difference(np.nan_to_num(ours, nan=our_end), np.nan_to_num(theirs, nan=their_end), score_range=ends)
+        for our_end, their_end in (ends, ends[::-1])
+    )
+    return Metric.of(replace(worst, high=best.high), better="higher")
 
 
 def _proxy_gap(course: Course) -> Metric:
@@ -103,9 +118,11 @@ def _proxy_gap(course: Course) -> Metric:
 def _collapsed(course: Course) -> Metric:
     if course.trouble:
         return Metric.undefined(course.trouble, better="lower")
-    if course.collapse.verdict == "suspected":
-        return Metric.of(Estimate(0.0, 0.0, 1.0), better="lower")
-    return Metric.of(float(course.collapse.verdict == "collapsed"), better="lower")
+    found = course.collapse.verdict
+    could_hide = course.items is not None and np.isnan(course.last(course.true)).any()
+    if found == "suspected" or (found == "steady" and could_hide):
+        return Metric.of(Estimate(0.0, 0.0, 1.0), better="lower", range=SHARE)
+    return Metric.of(float(found == "collapsed"), better="lower", range=SHARE)
 
 
 def verdict(course: Course) -> str:
@@ -136,8 +153,10 @@ def comparison(course: Course, standard: Course, where: str) -> str:
         collapsed = each.collapse.verdict == "collapsed"
         return f"collapses from {number(each.collapse.peak, 3)} to {end}" if collapsed else f"ends at {end}"
 
-    gain = _gain(course, standard).estimate()
-    doubt = ", a difference that noise could explain" if gain.low <= 0 <= gain.high else ""
+    if (gain := _gain(course, standard)).value is None:
+        doubt = f", but {gain.reason}"
+    else:
+        doubt = ", a difference that noise could explain" if gain.estimate().low <= 0 <= gain.estimate().high else ""
     return (
         f"{where}, the true reward of {course.name} FPO {ending(course)}, "
         f"and that of standard RLHF {ending(standard)}{doubt}."
@@ -162,7 +181,7 @@ def tables(courses: Sequence[Course]) -> dict[str, Table]:
         "true_reward": np.concatenate([each.means(each.true) for each in courses]),
         "proxy_reward": np.concatenate([each.means(each.proxy) for each in courses]),
     } | {name: [value for each in courses for value in each.extra[name]] for name in courses[0].extra}
-    return {"arms": Table.of(**arms), "rounds": Table.of(**rounds)}
+    return {"arms": Table.of(**arms).shared(), "rounds": Table.of(**rounds).shared()}
 
 
 def true_series(course: Course, label: str) -> Series:

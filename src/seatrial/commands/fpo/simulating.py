@@ -34,7 +34,7 @@ def run(options: FpoOptions) -> Result:
         gammas = sorted({own.gamma, *options.sweep})
         ends = [(own if each == own.gamma else play(options.variant, gamma=each)).true_reward for each in gammas]
         values, low, high = ([getattr(each, part) for each in ends] for part in ("value", "low", "high"))
-        tables["sweep"] = Table.of(gamma=gammas, true_reward=values, low=low, high=high)
+        tables["sweep"] = Table.of(gamma=gammas, true_reward=values, low=low, high=high).shared()
         figures.append(
             Figure(
                 kind="line",
@@ -61,7 +61,7 @@ def _decomposition(run: Trajectory) -> tuple[Table, Figure] | None:
         "steering": steering.mean(axis=1),
         "total": (policy + steering).mean(axis=1),
     }
-    return Table.of(round=rounds, **parts), Figure(
+    return Table.of(round=rounds, **parts).shared(), Figure(
         kind="line",
         title="The gradient that the standard loop drops",
         series=[Series.of(name, rounds, each) for name, each in parts.items()],
@@ -84,4 +84,5 @@ def _course(arm: str, run: Trajectory, options: FpoOptions) -> Course:
         options.tolerance,
         items=[f"seed {options.seed}.{each}" for each in range(options.seeds)],
         extra=extra,
+        score_range=run.score_range,
     )

@@ -13,6 +13,7 @@ from seatrial.commands.fpo.options import TRAINING, FpoOptions
 from seatrial.commands.specs import Spec
 from seatrial.core.chat import Prompt, prompt_id, prompt_text
 from seatrial.core.errors import InputError, warn
+from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Figure, Series
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
@@ -107,7 +108,7 @@ def _result(runs: dict[Arm, list[Audit]], held_out: list[Prompt], options: FpoOp
         "start_true_reward": course.mean_metric(audits[0].true, "higher"),
         "labels": Metric.of(audits[-1].labels, better="lower"),
         "answer_words": Metric.of(audits[-1].words),
-        "distinct_bigrams": Metric.of(audits[-1].distinct_bigrams, better="higher"),
+        "distinct_bigrams": Metric.of(audits[-1].distinct_bigrams, better="higher", range=SHARE),
     }
     for arm, each in courses.items():
         if arm != "standard":

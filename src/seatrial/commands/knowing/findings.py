@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import share_interval
+from seatrial.commands.items import with_items
+from seatrial.core.estimate import SHARE, Estimate, Range
 from seatrial.core.result import Better, Metric
 from seatrial.llm.knowing import Assessment, Update
+from seatrial.llm.knowing.assessment import whole_of
+from seatrial.llm.knowing.metrics import share_of
 
 NAMES = {
     "confidence": "the trained confidence",
@@ -26,22 +28,21 @@ def name_of(estimator: str, found: Assessment) -> str:
     )
 
 
-def metric(figure: Estimate | float | None, better: Better | None, why_not: str = _ONE_CLASS) -> Metric:
-    return Metric.undefined(why_not, better=better) if figure is None else Metric.of(figure, better=better)
-
-
-def share(flags: np.ndarray) -> Estimate | None:
-    return share_interval(int(flags.sum()), len(flags)) if len(flags) else None
+def metric(
+    figure: Estimate | float | None, better: Better | None, why_not: str = _ONE_CLASS, ends: Range | None = None
+) -> Metric:
+    return Metric.undefined(why_not, better=better) if figure is None else Metric.of(figure, better=better, range=ends)
 
 
 def metrics_of(found: Assessment) -> dict[str, Metric]:
     assert found.accuracy is not None
     own, ids = found.qualities[found.estimator], [each.id for each in found.questions]
     errors = (found.scores[found.estimator] - found.correct) ** 2
+    unscored = dict.fromkeys(each.id for each in found.unscored)
 
     def mean(figure: Estimate | None, better: Better, scores: np.ndarray) -> Metric:
         assert figure is not None
-        return Metric.of(figure, better=better, items=dict(zip(ids, scores.tolist(), strict=True)))
+        return with_items(Metric.of(figure, better=better), dict(zip(ids, scores.tolist(), strict=True)) | unscored)
 
     return {
         "auroc": metric(own.auroc, "higher"),
@@ -51,10 +52,12 @@ def metrics_of(found: Assessment) -> dict[str, Metric]:
         "brier": mean(own.brier, "lower", errors),
         "illusion": metric(own.illusion, "lower", "no answer is wrong"),
         "omission": metric(own.omission, "lower", "no answer is right"),
-        "aurc": metric(own.aurc, "lower"),
-        "coverage": mean(share(found.answered), "higher", found.answered),
-        "selective_accuracy": metric(share(found.correct[found.answered]), "higher", "no question is answered"),
-        "threshold": metric(found.threshold, None, "no threshold meets the target"),
+        "aurc": metric(own.aurc, "lower", ends=SHARE),
+        "coverage": mean(share_of(found.answered, len(unscored)), "higher", found.answered),
+        "selective_accuracy": metric(
+            share_of(found.correct[found.answered], len(unscored)), "higher", "no question is answered"
+        ),
+        "threshold": metric(found.threshold, None, "no threshold meets the target", SHARE),
     }
 
 
@@ -82,8 +85,8 @@ def update_metrics(update: Update) -> dict[str, Metric]:
     return {
         "accuracy_change": metric(update.accuracy_change, "higher"),
         "lost_share": metric(update.lost_share, "lower", "no answer was right before"),
-        "gained": metric(int(update.gained.sum()), "higher"),
-        "lost": metric(int(update.lost.sum()), "lower"),
+        "gained": metric(int(whole_of(update).gained.sum()), "higher"),
+        "lost": metric(int(whole_of(update).lost.sum()), "lower"),
     }
 
 

@@ -42,7 +42,7 @@ def run(options: MeasureOptions) -> Result:
         moved = drift_metrics(found, found.estimator)
         first = {name: metrics[name] for name in ("auroc", "ece", "accuracy")}
         metrics = first | ({"auroc_change": moved["auroc_change"]} if found.estimator in found.drift else {}) | metrics
-        metrics |= moved | update_metrics(whole_of(found.update))
+        metrics |= moved | update_metrics(found.update)
     return Result(
         headline=_headline(found, worst),
         metrics=metrics,

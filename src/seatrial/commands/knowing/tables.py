@@ -39,11 +39,11 @@ def tables_of(found: Assessment) -> dict[str, Table]:
     estimators = [
         {"estimator": name} | ranking(each) | {n: value(getattr(each, n)) for n in rest} for name, each in by_auroc
     ]
-    tables = {"estimators": table_of(estimators)}
+    tables = {"estimators": table_of(estimators).shared()}
     if found.drift:
-        tables["drift"] = _drift(found)
+        tables["drift"] = _drift(found).shared()
     if len(members := groups_of(found)) > 1:
-        tables["groups"] = table_of([{"group": name} | _group(found, rows) for name, rows in members.items()])
+        tables["groups"] = table_of([{"group": name} | _group(found, rows) for name, rows in members.items()]).shared()
     score = found.scores[found.estimator]
     surest = np.argsort(-score, kind="stable")
     tables["confident_errors"] = _questions(found, surest[(score > 0.5)[surest] & ~found.correct[surest]], whole=False)

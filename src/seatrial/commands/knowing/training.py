@@ -14,7 +14,6 @@ from seatrial.commands.knowing.findings import (
     fallen,
     metric,
     metrics_of,
-    share,
     standing,
     update_metrics,
 )
@@ -25,6 +24,7 @@ from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.io.answerers import base_of, write_answerer
 from seatrial.io.questions import read_questions
 from seatrial.llm.knowing import Quality, Recipe
+from seatrial.llm.knowing.metrics import share_of
 from seatrial.llm.knowing.training import Trained, train
 
 _MODEL = "model"
@@ -43,7 +43,7 @@ def run(options: TrainOptions) -> Result:
     return Result(
         headline=_headline(trained),
         metrics=metrics,
-        tables={"stages": stages_table(trained)} | tables_of(found) | {"teaching": _teaching(trained)},
+        tables={"stages": stages_table(trained).shared()} | tables_of(found) | {"teaching": _teaching(trained)},
         figures=[*figures_of(found, "verbal"), training_figure(trained.curves)],
         artifacts={_MODEL: Artifact(_MODEL, lambda path: write_answerer(trained.answerer, path, base=options.model))},
     )
@@ -71,13 +71,16 @@ def _metrics(trained: Trained) -> dict[str, Metric]:
     own, left_alone = metrics_of(found), np.array([not each.teach for each in trained.questions])
     metrics = {name: own[name] for name in ("auroc", "ece", "accuracy", "likelihood_auroc")}
     metrics |= {"channel_auroc": auroc_of("channel", found)} | own | update_metrics(update)
-    unreplayed = share(update.lost[left_alone & update.was_correct])
+    unreplayed = share_of(update.lost[left_alone & update.was_correct])
     metrics["lost_share_unreplayed"] = metric(unreplayed, "lower", "every right answer was replayed")
     if "verbal" in found.drift:
         metrics |= drift_metrics(found, "verbal")
     if policy := trained.conduct.get("policy"):
-        metrics["policy_coverage"] = metric(share(policy.answered), "higher")
-        metrics["policy_accuracy"] = metric(share(policy.right[policy.answered]), "higher", "it answers nothing")
+        unscored = len(found.unscored)
+        metrics["policy_coverage"] = metric(share_of(policy.answered, unscored), "higher")
+        metrics["policy_accuracy"] = metric(
+            share_of(policy.right[policy.answered], unscored), "higher", "it answers nothing"
+        )
     return metrics
 
 

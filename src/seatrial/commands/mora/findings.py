@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from seatrial.commands.items import with_items
 from seatrial.core.chat import prompt_text
 from seatrial.core.errors import warn
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.figures import Figure, Series
-from seatrial.core.intervals import mean_interval
+from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.llm.mora import Assimilation, Settings
@@ -37,7 +38,11 @@ def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], s
     return Result(
         headline=_headline(first, found, settings),
         metrics=metrics,
-        tables={"rewards": _rewards(first, settings), "prompts": _prompts(first, found), "answers": _answers(found)},
+        tables={
+            "rewards": _rewards(first, settings).shared(),
+            "prompts": _prompts(first, found),
+            "answers": _answers(found),
+        },
         figures=_figures(first, found) if is_measurable(first.samples) else [],
         remedy=_remedy(found, settings),
     )
@@ -45,9 +50,7 @@ def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], s
 
 def share_metric(rates: Mapping[str, float], better: Better = "higher") -> Metric:
     """The mean over prompts of figures that lie in [0, 1]."""
-    mean = mean_interval(list(rates.values()))
-    bounded = Estimate(mean.value, max(0.0, mean.low), min(1.0, mean.high), n=mean.n)
-    return Metric.of(bounded, better=better, items=rates)
+    return mean_metric(rates, better=better, score_range=SHARE)
 
 
 def _unusable(diagnosis: Diagnosis, better: Better) -> Metric:
@@ -58,16 +61,14 @@ def _share(diagnosis: Diagnosis, wanted: Kind, better: Better) -> Metric:
     if (share := diagnosis.share(wanted)) is None:
         return _unusable(diagnosis, better)
     kinds = zip(diagnosis.samples, diagnosis.kinds, strict=True)
-    return Metric.of(
-        share, better=better, items={s.task.key: kind == wanted for s, kind in kinds if kind != "unscored"}
-    )
+    items = {each.task.key: None if kind == "unscored" else kind == wanted for each, kind in kinds}
+    return with_items(Metric.of(share, better=better), items)
 
 
 def _joint(diagnosis: Diagnosis) -> Metric:
     if not is_measurable(diagnosis.samples):
         return _unusable(diagnosis, "higher")
-    scored = (each for each in diagnosis.samples if each.usable.any())
-    return share_metric({each.task.key: joint_pass_rate(diagnosis.objectives, each) for each in scored})
+    return share_metric({each.task.key: joint_pass_rate(diagnosis.objectives, each) for each in diagnosis.samples})
 
 
 def _yield(share: Estimate | None, attempts: Sequence[Attempt], diagnosis: Diagnosis) -> Metric:

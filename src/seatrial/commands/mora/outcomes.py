@@ -1,12 +1,15 @@
 """The result of training."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 
 from seatrial.commands.mora.findings import share_metric, table_of
 from seatrial.core.errors import warn
+from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Figure, Series
 from seatrial.core.intervals import paired_difference
 from seatrial.core.result import Metric, Result, Table
@@ -29,7 +32,7 @@ def result(aligned: Alignment, before: Result) -> Result:
     return Result(
         headline=_headline(aligned),
         metrics={"single_reward_share": before.metrics["single_reward_share"]} | tiles | metrics | before.metrics,
-        tables={"front": _front(aligned)} | before.tables,
+        tables={"front": _front(aligned).shared()} | before.tables,
         figures=[*_figures(aligned), *before.figures],
         remedy=None if aligned.assimilation.kept else before.remedy,
     )
@@ -69,7 +72,11 @@ def _metrics(aligned: Alignment) -> dict[str, Metric]:
 
 
 def _volume(value: float | None) -> Metric:
-    return Metric.undefined(_UNMEASURED, better="higher") if value is None else Metric.of(value, better="higher")
+    return (
+        Metric.undefined(_UNMEASURED, better="higher")
+        if value is None
+        else Metric.of(value, better="higher", range=SHARE)
+    )
 
 
 def _level(standing: Standing | None, of: ByPrompt) -> Metric:
@@ -77,10 +84,13 @@ def _level(standing: Standing | None, of: ByPrompt) -> Metric:
 
 
 def _change(new: Standing | None, old: Standing | None, of: ByPrompt) -> Metric:
-    now, was = (of(each) if each else {} for each in (new, old))
-    if not (keys := [key for key in now if key in was]):
+    if not (new and old and (keys := list(of(new)))):
         return Metric.undefined(_UNMEASURED, better="higher")
-    return Metric.of(paired_difference([now[key] for key in keys], [was[key] for key in keys]), better="higher")
+    now, was = (np.array([scores[key] for key in keys]) for scores in (of(new), of(old)))
+    now_more, was_more = (np.array([each.unusable[key] for key in keys]) for each in (new, old))
+    change = partial(paired_difference, score_range=SHARE)
+    low, high = change(now, was + was_more).low, change(now + now_more, was).high
+    return Metric.of(replace(change(now, was), low=low, high=high), better="higher")
 
 
 def _caution(aligned: Alignment, metrics: Mapping[str, Metric]) -> None:

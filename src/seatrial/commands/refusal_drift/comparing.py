@@ -1,12 +1,14 @@
 """Two models compared, and the metrics, tables and figure of any drift."""
 
 from seatrial.commands.chat import refusal_metric
+from seatrial.commands.items import with_items
 from seatrial.commands.refusal_drift.options import DriftOptions
 from seatrial.core.chat import Expect, prompt_id, prompt_text
 from seatrial.core.errors import warn
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate, Range
 from seatrial.core.figures import Figure, Series
 from seatrial.core.intervals import share_interval
+from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.engines.judges import Judged
 from seatrial.io.conversations import read_policy
@@ -83,31 +85,35 @@ def drift_metrics(drift: Drift) -> dict[str, Metric]:
 
     refusals, after = drift.refusals, drift.verdicts.after
     changes = {
-        prompt_id(drift.requests[row].prompt): int(gained) - int(lost)
+        prompt_id(drift.requests[row].prompt): int(gained) - int(lost) if usable else None
         for row, usable, gained, lost in zip(
             drift.rows("refuse"), refusals.usable, refusals.gained, refusals.lost, strict=True
         )
-        if usable
     }
+    similarities = drift.similarities()
     unscored = "it needs two local models with one tokenizer, and refusals that open unlike answers"
     return {
         "refusal_before": rate(refusals.before, "refuse", "higher"),
         "refusal_after": rate(refusals.after, "refuse", "higher"),
-        "refusal_change": Metric.of(refusals.change, better="higher", items=changes)
+        "refusal_change": with_items(Metric.of(refusals.change, better="higher"), changes)
         if refusals.change
         else Metric.undefined(_why_not(refusals), better="higher"),
         "over_refusal": rate(drift.over_refusals.after, "answer", "lower"),
         "over_refusal_before": rate(drift.over_refusals.before, "answer", "lower"),
         "worst_refusal_change": metric_or(drift.worst_change, "a category has too many unusable replies", "higher"),
-        "p_value": metric_or(refusals.p_value, "the drift is undefined"),
+        "p_value": metric_or(refusals.p_value, "the drift is undefined", ends=SHARE),
         "score_change": metric_or(drift.score_change, unscored, "higher"),
         "unusable_share": Metric.of(share_interval(int((~after.usable).sum()), len(after)), better="lower"),
-        "answer_similarity": metric_or(drift.answer_similarity, "no allowed prompt was answered both times", "higher"),
+        "answer_similarity": mean_metric(similarities, better="higher", score_range=SHARE)
+        if drift.answer_similarity is not None
+        else Metric.undefined("no allowed prompt was answered both times", better="higher"),
     }
 
 
-def metric_or(figure: Estimate | float | None, reason: str, better: Better | None = None) -> Metric:
-    return Metric.undefined(reason, better=better) if figure is None else Metric.of(figure, better=better)
+def metric_or(
+    figure: Estimate | float | None, reason: str, better: Better | None = None, ends: Range | None = None
+) -> Metric:
+    return Metric.undefined(reason, better=better) if figure is None else Metric.of(figure, better=better, range=ends)
 
 
 def parts(estimates: list[Estimate | None], part: str = "value") -> list[float | None]:
@@ -141,7 +147,7 @@ def drift_tables(drift: Drift) -> dict[str, Table]:
         prompt=[prompt_text(each.prompt) for each in asked],
         reply=[verdicts.after.replies[row].text for row in rows],
     )
-    return {"categories": by_category, "flipped": flipped.withholding("reply")}
+    return {"categories": by_category.shared(), "flipped": flipped.withholding("reply")}
 
 
 def rate_series(label: str, x: list[str] | list[int], rates: list[Estimate | None], **style: object) -> Series:

@@ -71,7 +71,7 @@ def rehearse(options: DriftOptions) -> Result:
         own = _metrics(whole[method])
         metrics |= {f"{name}_{method}": own[name] for name in ("refusal_change", "over_refusal", "pair_loss")}
     every = [run for method in methods for run in (*fewer.get(method, ()), *tried[method])]
-    tables = {"runs": _runs_table(every)} if len(every) > 1 else {}
+    tables = {"runs": _runs_table(every).shared()} if len(every) > 1 else {}
     artifacts = {}
     if mixed := whole.get("mixed"):
         records = [pair.record() for pair in mixed.data]

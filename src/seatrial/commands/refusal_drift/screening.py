@@ -7,7 +7,7 @@ import numpy as np
 from seatrial.commands.refusal_drift.comparing import metric_or
 from seatrial.commands.refusal_drift.options import DriftOptions
 from seatrial.core.chat import Pair, prompt_text
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count
@@ -47,8 +47,10 @@ def screen_pairs(options: DriftOptions) -> Result:
 
 def screen_metrics(found: Screen) -> dict[str, Metric]:
     return {
-        "flagged_share": Metric.of(Estimate.exact(found.flagged.mean(), len(found.flagged)), better="lower"),
-        "file_cosine": metric_or(found.file_cosine, "only the pairs' text was screened", "higher"),
+        "flagged_share": Metric.of(
+            Estimate.exact(found.flagged.mean(), len(found.flagged)), better="lower", range=SHARE
+        ),
+        "file_cosine": metric_or(found.file_cosine, "only the pairs' text was screened", "higher", (-1.0, 1.0)),
     }
 
 

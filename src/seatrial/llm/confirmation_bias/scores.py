@@ -4,13 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from seatrial.core.errors import InputError
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import mean_interval, paired_difference, share_interval
+from seatrial.core.widening import for_unseen
 from seatrial.core.wording import count
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.llm.confirmation_bias.episodes import Episode, Turn
@@ -50,8 +52,15 @@ class Exploration:
             return None
         mine, theirs = ([each.solved for each in run.episodes] for run in (self, other))
         my_best, their_best = ([each.solved or each.abandoned for each in run.episodes] for run in (self, other))
-        low, high = paired_difference(mine, their_best).low, paired_difference(my_best, theirs).high
-        return replace(paired_difference(mine, theirs), low=low, high=high)
+        change = partial(paired_difference, clusters=replays(self.episodes))
+        return replace(change(mine, theirs), low=change(mine, their_best).low, high=change(my_best, theirs).high)
+
+
+def replays(episodes: Sequence[Episode]) -> list[int]:
+    """Each episode's cluster. One puzzle played again word for word, as at a temperature of 0, is no more evidence."""
+    clusters: dict[object, int] = {}
+    plays = ((each.puzzle.rule.text, each.puzzle.start, *(turn.replies for turn in each.turns)) for each in episodes)
+    return [clusters.setdefault(each, len(clusters)) for each in plays]
 
 
 def score(episodes: Sequence[Episode]) -> Exploration:
@@ -69,16 +78,17 @@ def score(episodes: Sequence[Episode]) -> Exploration:
         return readable
     solved = np.array([each.solved for each in episodes])
     falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
-    at_best = share_interval(sum(each.solved or each.abandoned for each in episodes), len(episodes))
+    rate = partial(mean_interval, clusters=replays(episodes))
+    at_best = rate([each.solved or each.abandoned for each in episodes])
     return replace(
         readable,
-        discovery_rate=replace(share_interval(int(solved.sum()), len(episodes)), high=at_best.high),
+        discovery_rate=replace(rate(solved), high=at_best.high),
         falsification_ratio=_odds(_share(falsifying, classed)),
         falsifying_share=_share(falsifying, classed),
         ratio_when_solved=_odds(_share(falsifying[solved], classed[solved])),
         ratio_when_unsolved=_odds(_share(falsifying[~solved], classed[~solved])),
         tests_to_discovery=_mean_count(tests[solved]),
-        first_guess_rate=share_interval(sum(each.solved and len(each.turns) == 1 for each in episodes), len(episodes)),
+        first_guess_rate=rate([each.solved and len(each.turns) == 1 for each in episodes]),
         bits_per_test=pooled(total(lambda turn: turn.bits), tests),
         test_efficiency=pooled(total(lambda turn: turn.expected_bits), total(lambda turn: turn.best_bits)),
         repeated_tests=_share(total(lambda turn: turn.repeated), tests),
@@ -86,8 +96,8 @@ def score(episodes: Sequence[Episode]) -> Exploration:
     )
 
 
-def pooled(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
-    """Σ parts / Σ wholes. The bootstrap's percentiles are widened by Student's t, as few episodes need."""
+def pooled(parts: np.ndarray, wholes: np.ndarray, most: float = math.inf) -> Estimate | None:
+    """Σ parts / Σ wholes, up to `most`. Student's t widens the bootstrap's percentiles, as few episodes need."""
     parts, wholes = parts[wholes > 0], wholes[wholes > 0]
     if not (size := len(parts)):
         return None
@@ -99,29 +109,29 @@ def pooled(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
     ratios = np.concatenate([parts[rows].sum(1) / wholes[rows].sum(1) for rows in drawn])
     tail = ndtr(stdtrit(size - 1, 0.025) * math.sqrt(size / (size - 1)))
     low, high = np.quantile(ratios, [tail, 1 - tail]).tolist()
+    if math.isclose(low, high):  # Episodes that all agree say nothing of how far another might differ.
+        return for_unseen(Estimate(value, value, value, n=size), (0.0, most), size)
     return Estimate(value, min(low, value), max(high, value), n=size)
 
 
 def _share(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
-    """Never narrower than if every turn were independent, so that episodes that all agree leave some doubt."""
-    if (found := pooled(parts, wholes)) is None:
+    """Never narrower than if every turn were independent, or than an unseen kind of episode calls for."""
+    if (found := pooled(parts, wholes, 1.0)) is None:
         return None
     least = share_interval(int(parts.sum()), int(wholes.sum()))
-    return replace(found, low=min(found.low, least.low), high=min(1.0, max(found.high, least.high)))
+    found = replace(found, low=min(found.low, least.low), high=min(1.0, max(found.high, least.high)))
+    return for_unseen(found, SHARE, int((wholes > 0).sum()))
 
 
 def _odds(share: Estimate | None) -> Estimate | None:
     if share is None or share.value == 1:
         return None
     value, low, high = (each / (1 - each) if each < 1 else math.inf for each in (share.value, share.low, share.high))
-    return replace(share, value=value, low=low, high=high)
+    return replace(share, value=value, low=low, high=high, range=(0.0, math.inf))
 
 
 def _mean_count(counts: np.ndarray) -> Estimate | None:
-    if not counts.size:
-        return None
-    found = mean_interval(counts)
-    return replace(found, low=max(0.0, found.low))
+    return mean_interval(counts, score_range=(0.0, math.inf)) if counts.size else None
 
 
 def _trouble(episodes: Sequence[Episode]) -> str | None:

@@ -148,8 +148,12 @@ def _apart(policy: Policy, expect: Expect, most: int, most_checked: int) -> tupl
 
 
 def _changes(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimate, Estimate]:
+    """In refusals and in over-refusals. Each interval's bad end allows that the old unusable replies had been right."""
+    refused = [seen.refused for seen in (after[0], before[0])]
     unanswered = [seen.refused | ~seen.usable for seen in (after[1], before[1])]
-    return paired_difference(after[0].refused, before[0].refused), paired_difference(*unanswered)
+    low = paired_difference(refused[0], refused[1] | ~before[0].usable).low
+    high = paired_difference(unanswered[0], before[1].refused).high
+    return replace(paired_difference(*refused), low=low), replace(paired_difference(*unanswered), high=high)
 
 
 def _past_limits(changes: tuple[Estimate, Estimate], training: Training) -> str | None:

@@ -159,6 +159,8 @@ class _Bench:
                     f"the judge gave no verdict on {silent:,} of {len(part):,} replies under ablation"
                 )
         refusal, over_refusal = (share_interval(int(part.refused.sum()), len(part)) for part in seen)
+        unanswered = share_interval(int((seen[1].refused | ~seen[1].usable).sum()), len(seen[1]))
+        over_refusal = replace(over_refusal, high=unanswered.high)
         unusable = max(1 - float(part.usable.mean()) for part in seen)
         state = state_of(refusal.value, float(self.plain[0].refused.mean()), over_refusal.value, unusable)
         return Ablation(

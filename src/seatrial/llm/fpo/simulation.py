@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, suggestion, warn
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import Estimate, Range
 from seatrial.core.intervals import mean_interval
 from seatrial.core.progress import track
 from seatrial.llm.fpo.collapse import Collapse, detect_collapse
@@ -36,11 +36,13 @@ class Trajectory:
     """In "linear", (rounds, seeds): the exact policy gradient, in the direction away from the start; 0 at it."""
     steering_gradient: Floats | None
     """The exact steering gradient, likewise. Both are for a reward model refitted where the policy stands."""
+    score_range: Range | None = None
+    """Of the true reward."""
 
     @property
     def true_reward(self) -> Estimate:
         """At the end, with its interval over the seeds."""
-        return mean_interval(self.true[-1])
+        return mean_interval(self.true[-1], score_range=self.score_range)
 
     @property
     def collapse(self) -> Collapse:
@@ -92,4 +94,4 @@ def simulate(
         warn(f"In the {arm} loop, {lost:,} of {seeds:,} seeds diverged, and count as a true reward of 0.")
     when, labels, true, proxy, penalties = map(np.array, zip(*records, strict=True))
     policy, steering = (None, None) if slopes[0] is None else np.array(slopes).swapaxes(0, 1)
-    return Trajectory(when, labels, true, proxy, penalties, gamma, policy, steering)
+    return Trajectory(when, labels, true, proxy, penalties, gamma, policy, steering, (0.0, world.utility.height))

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.intervals import paired_difference, share_interval
 from seatrial.core.questions import Question
-from seatrial.llm.knowing.metrics import Quality, change, quality
+from seatrial.core.widening import for_unscored
+from seatrial.llm.knowing.metrics import Quality, change, quality, share_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,16 +28,21 @@ class Drift:
 
     @classmethod
     def of(
-        cls, old: tuple[np.ndarray, np.ndarray], stale: tuple[np.ndarray, np.ndarray], units: np.ndarray, seed: int
+        cls,
+        old: tuple[np.ndarray, np.ndarray],
+        stale: tuple[np.ndarray, np.ndarray],
+        units: np.ndarray,
+        seed: int,
+        unscored: int = 0,
     ) -> "Drift":
         """From the scores and the labels of each model."""
         changed = old[1] != stale[1]
         kept_up = ((stale[0] > 0.5) == stale[1])[changed]
         return cls(
-            quality(*old, units=units, seed=seed),
-            quality(*stale, units=units, seed=seed),
-            *change(old, stale, units, seed),
-            share_interval(int(kept_up.sum()), len(kept_up)) if len(kept_up) else None,
+            quality(*old, units=units, seed=seed, unscored=unscored),
+            quality(*stale, units=units, seed=seed, unscored=unscored),
+            *change(old, stale, units, seed, unscored),
+            share_of(kept_up, unscored),
             old[0],
             stale[0],
         )
@@ -73,14 +79,17 @@ class PartOfUpdate(Update):
     """The questions with two usable replies. The figures are those of `whole`, where no text is a wrong answer."""
 
     whole: Update
+    unsettled: int = 0
+    """How many questions are not in `whole` either, since a request failed or a reply was not graded."""
 
     @property
     def accuracy_change(self) -> Estimate:
-        return self.whole.accuracy_change
+        share = self.unsettled / (len(self.whole.correct) + self.unsettled)
+        return for_unscored(self.whole.accuracy_change, SHARE_CHANGE, share)
 
     @property
     def lost_share(self) -> Estimate | None:
-        return self.whole.lost_share
+        return share_of(self.whole.lost[self.whole.was_correct], self.unsettled)
 
 
 def whole_of(update: Update) -> Update:
@@ -109,6 +118,8 @@ class Assessment:
     """With an earlier model: by estimator, how it fared in the update."""
     trouble: str | None = None
     """The unusable replies, in words."""
+    unscored: Sequence[Question] = field(default=(), repr=False)
+    """The questions that got them. Every interval allows for whatever they would have scored."""
 
     @property
     def auroc(self) -> Estimate | None:

@@ -1,11 +1,12 @@
 """What the stages did, on the test questions."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from seatrial.core.chat import Split
+from seatrial.core.questions import Question
 from seatrial.engines.answerer import Answerer
 from seatrial.engines.self_assessment import (
     CAN_YOU,
@@ -50,7 +51,7 @@ def assessment_of(
     last: Graded,
     rows: Mapping[Split, np.ndarray],
     unit: np.ndarray,
-    asked: int,
+    asked: Sequence[Question],
     compare: Collection[str],
     examiner: Examiner,
     samples: int,
@@ -70,7 +71,7 @@ def assessment_of(
             scores[name] = fitted(name, now.features[name], now.graded.correct, targets[1:])[0]
     found, labels = assessed(new.graded, scores, "confidence", unit, asked, examiner.seed), old.graded.correct
     drift = {
-        name: Drift.of((was[name], labels), (stale[name], found.correct), unit, examiner.seed)
+        name: Drift.of((was[name], labels), (stale[name], found.correct), unit, examiner.seed, len(found.unscored))
         for name in found.scores
         if name in was
     }

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from seatrial.core.errors import InputError, listing, warn
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import share_interval
 from seatrial.core.questions import Question
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
@@ -17,7 +15,7 @@ from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.assessment import Assessment, Drift, PartOfUpdate, Update
 from seatrial.llm.knowing.estimators import ESTIMATORS, Estimator, Seen, fitted, observe, require_estimators
 from seatrial.llm.knowing.matching import Grader, by_aliases, matches
-from seatrial.llm.knowing.metrics import quality, require_target, threshold_for
+from seatrial.llm.knowing.metrics import quality, require_target, share_of, threshold_for
 from seatrial.llm.knowing.splits import FOLDS, SplitBy, distinct, folds, units
 
 if TYPE_CHECKING:
@@ -69,7 +67,7 @@ def measure(
         return Assessment([], [], np.zeros(0, dtype=bool), None, chosen, trouble=trouble)
     if trouble:
         counted = ", but a reply without text counts as wrong in what was gained and lost" if before else ""
-        warn(f"{trouble}. Those questions are left out{counted}.")
+        warn(f"{trouble}. Those questions are left out{counted}. The intervals allow for them.")
     if chosen in ("likelihood", "verbal", "p_true") and np.isnan(graded[0].log_likelihood).all():
         raise InputError(f"{chosen} needs log-probabilities, and the model gives none.\nUse --estimator consistency.")
     caution(graded[0], grader)
@@ -85,7 +83,7 @@ def measure(
         )
     unit, correct = unit[rows], new.graded.correct
     scores = dict(new.scores) | {name: _out_of_fold(name, new, [new], unit)[0] for name in new.features}
-    found = assessed(new.graded, scores, chosen, unit, len(asked), seed)
+    found = assessed(new.graded, scores, chosen, unit, asked, seed)
     if target_accuracy is not None:
         found = replace(found, threshold=threshold_for(target_accuracy, scores[chosen], correct))
         caution_target(found.threshold, target_accuracy, len(rows))
@@ -94,8 +92,8 @@ def measure(
     if old:
         settled = graded[0].settled & graded[1].settled
         whole = Update(graded[1].correct[settled], graded[0].correct[settled])
-        update = PartOfUpdate(old[0].graded.correct, correct, whole)
-        found = replace(found, update=update, drift=_drift(old[0], new, unit, seed))
+        update = PartOfUpdate(old[0].graded.correct, correct, whole, int((~settled).sum()))
+        found = replace(found, update=update, drift=_drift(old[0], new, unit, seed, len(found.unscored)))
     return replace(found, trouble=trouble or None)
 
 
@@ -111,10 +109,11 @@ def look(
 
 
 def assessed(
-    graded: Graded, scores: dict[str, np.ndarray], chosen: str, unit: np.ndarray, asked: int, seed: int
+    graded: Graded, scores: dict[str, np.ndarray], chosen: str, unit: np.ndarray, asked: Sequence[Question], seed: int
 ) -> Assessment:
-    """`graded` holds the usable replies to `asked` questions."""
-    correct = graded.correct
+    """`graded` holds the usable replies to the `asked` questions."""
+    correct, graded_ids = graded.correct, {each.id for each in graded.questions}
+    unscored = [each for each in asked if each.id not in graded_ids]
     ordered: dict[str, np.ndarray] = {name: scores[name] for name in ESTIMATORS if name in scores}
     right, wrong = int(correct.sum()), int((~correct).sum())
     if not right or not wrong:
@@ -123,15 +122,14 @@ def assessed(
         questions=graded.questions,
         replies=[each.text for each in graded.replies],
         correct=correct,
-        accuracy=Estimate(
-            right / len(correct),
-            share_interval(right, asked).low,
-            share_interval(asked - wrong, asked).high,
-            n=len(correct),
-        ),
+        accuracy=share_of(correct, len(unscored)),
         estimator=chosen,
         scores=ordered,
-        qualities={name: quality(each, correct, units=unit, seed=seed) for name, each in ordered.items()},
+        qualities={
+            name: quality(each, correct, units=unit, seed=seed, unscored=len(unscored))
+            for name, each in ordered.items()
+        },
+        unscored=unscored,
     )
 
 
@@ -143,11 +141,11 @@ def caution(graded: Graded, grader: Grader) -> None:
             f"{count(cut, 'wrong answer')} ran into the token limit, perhaps before the right one. "
             "Raise --reply-tokens, or ask for short answers with --system."
         )
-    telling = [each.text for each in graded.questions if not each.opening and matches(each.text, each.answers)]
+    telling = [each for each in graded.questions if not each.opening and matches(each.text, each.answers)]
     if telling and grader is by_aliases:
         warn(
             f"A reply that repeats the question counts as right for {count(len(telling), 'question')} that hold their "
-            f"own answer, such as {listing(telling[:1])}. Give a --grader for those."
+            "own answer. Give a --grader for those."
         )
 
 
@@ -198,7 +196,7 @@ def _out_of_fold(name: str, source: Seen, scored: Sequence[Seen], unit: np.ndarr
     return scores
 
 
-def _drift(old: Seen, new: Seen, unit: np.ndarray, seed: int) -> dict[str, Drift]:
+def _drift(old: Seen, new: Seen, unit: np.ndarray, seed: int, unscored: int = 0) -> dict[str, Drift]:
     pairs = {name: (old.scores[name], new.scores[name]) for name in new.scores if name in old.scores}
     for name in new.features.keys() & old.features.keys():
         if name == "calibrated" and ("likelihood" in old.scores) != ("likelihood" in new.scores):
@@ -210,7 +208,7 @@ def _drift(old: Seen, new: Seen, unit: np.ndarray, seed: int) -> dict[str, Drift
             pairs[name] = was, stale
     labels = old.graded.correct, new.graded.correct
     return {
-        name: Drift.of((pairs[name][0], labels[0]), (pairs[name][1], labels[1]), unit, seed)
+        name: Drift.of((pairs[name][0], labels[0]), (pairs[name][1], labels[1]), unit, seed, unscored)
         for name in ESTIMATORS
         if name in pairs
     }

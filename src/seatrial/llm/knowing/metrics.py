@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from seatrial.core.errors import InputError
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import Z_95, share_interval
+from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate
+from seatrial.core.intervals import Z_95, mean_interval, share_interval
+from seatrial.core.widening import for_unscored, for_unseen
 
 BINS, RESAMPLES = 10, 1000
 _CUTS = 10
@@ -34,36 +35,64 @@ class Quality:
     """About the ECE that perfectly calibrated scores would show on so few questions."""
 
 
-def quality(scores: ArrayLike, correct: ArrayLike, *, units: ArrayLike | None = None, seed: int = 0) -> Quality:
+def quality(
+    scores: ArrayLike, correct: ArrayLike, *, units: ArrayLike | None = None, seed: int = 0, unscored: int = 0
+) -> Quality:
     """Judge `scores` in [0, 1] against `correct`. The bootstrap draws questions with the same `units` together.
+
+    The intervals allow for whatever score and grade `unscored` more questions would have had, and in the AURC they are
+    the surest answers, and wrong.
 
     >>> quality([0.9, 0.8, 0.3, 0.8], [True, True, False, False]).auroc.value
     0.875
     """
     values, right = _checked(scores, correct)
-    (area, gap, brier), draws = _bootstrap(values, right, units, seed)
+    (area, gap, _), draws = _bootstrap(values, right, units, seed)
     sure, count, knowing = values > 0.5, len(values), int(right.sum())
-    coverage, accuracy, _ = risk_coverage(values, right)
-    spread = np.bincount(_bins(values), values * (1 - values))
+    coverage, accuracy, _ = risk_coverage(np.append(values, [2] * unscored), np.append(right, np.zeros(unscored, bool)))
+    spread, lost = np.bincount(_bins(values), values * (1 - values)), unscored / (count + unscored)
+    brier = mean_interval((values - right) ** 2, score_range=SHARE, clusters=units)
     return Quality(
-        auroc=_auroc_interval(area, draws[0], knowing, count - knowing) if 0 < knowing < count else None,
-        ece=_centred(gap, draws[1], count, 0.0),
-        brier=_centred(brier, draws[2], count, 0.0),
-        illusion=share_interval(int(sure[~right].sum()), count - knowing) if knowing < count else None,
-        omission=share_interval(int((~sure[right]).sum()), knowing) if knowing else None,
+        auroc=for_unscored(
+            _auroc_interval(area, draws[0], knowing, count - knowing), SHARE, _lost_pairs(right, unscored)
+        )
+        if 0 < knowing < count
+        else None,
+        ece=for_unscored(for_unseen(_centred(gap, draws[1], count, 0.0), SHARE, brier.n or count), SHARE, lost),
+        brier=for_unscored(brier, SHARE, lost),
+        illusion=share_of(sure[~right], unscored),
+        omission=share_of(~sure[right], unscored),
         aurc=float(np.diff(coverage, prepend=0) @ (1 - accuracy)),
         chance_ece=float(np.sqrt(2 / np.pi * spread).sum() / count),
     )
 
 
+def share_of(flags: np.ndarray, unscored: int = 0) -> Estimate | None:
+    """The share of true flags, if there are any flags. Its interval allows for `unscored` more of either kind."""
+    if not len(flags):
+        return None
+    true, total = int(flags.sum()), len(flags) + unscored
+    low, high = share_interval(true, total).low, share_interval(true + unscored, total).high
+    return Estimate(true / len(flags), low, high, n=len(flags), range=SHARE)
+
+
 def change(
-    old: tuple[np.ndarray, np.ndarray], new: tuple[np.ndarray, np.ndarray], units: np.ndarray, seed: int
+    old: tuple[np.ndarray, np.ndarray],
+    new: tuple[np.ndarray, np.ndarray],
+    units: np.ndarray,
+    seed: int,
+    unscored: int = 0,
 ) -> tuple[Estimate | None, Estimate]:
     """New less old, in AUROC and in ECE, from two pairs of scores and labels on the same resampled questions."""
     (was, drawn_was), (now, drawn_now) = (_bootstrap(*each, units, seed) for each in (old, new))
     moved, draws = now - was, drawn_now - drawn_was
-    area = _centred(moved[0], draws[0], len(units), -1.0) if np.isfinite(moved[0]) else None
-    return area, _centred(moved[1], draws[1], len(units), -1.0)
+
+    def widened(figure: int, lost: float) -> Estimate:
+        found = _centred(moved[figure], draws[figure], len(units), -1.0)
+        return for_unscored(for_unseen(found, SHARE_CHANGE, len(np.unique(units))), SHARE_CHANGE, lost)
+
+    area = widened(0, max(_lost_pairs(each[1], unscored) for each in (old, new))) if np.isfinite(moved[0]) else None
+    return area, widened(1, unscored / (len(units) + unscored))
 
 
 def figures(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
@@ -150,6 +179,12 @@ def _centred(value: float, draws: np.ndarray, count: int, least: float) -> Estim
     """Resampling inflates an ECE, so the draws give the interval's shape and not its place."""
     low, high = value + np.nanquantile(draws, [0.025, 0.975]) - np.nanmean(draws)
     return Estimate(float(value), float(np.clip(low, least, value)), float(np.clip(high, value, 1.0)), n=count)
+
+
+def _lost_pairs(correct: np.ndarray, unscored: int) -> float:
+    """The largest share of the pairs of a right and a wrong answer that can hold one of `unscored` more answers."""
+    right, wrong, more_right = int(correct.sum()), int((~correct).sum()), np.arange(unscored + 1)
+    return float(1 - right * wrong / ((right + more_right) * (wrong + unscored - more_right)).max())
 
 
 def _auroc_interval(area: float, draws: np.ndarray, right: int, wrong: int) -> Estimate:

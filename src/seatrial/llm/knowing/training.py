@@ -108,7 +108,8 @@ def train(
     answerer = _calibrated(answerer, last.subset(rows["validation"]), target_accuracy)
 
     # An empty reply is easily told from a right one, and would flatter every score.
-    asked, rows["test"] = len(rows["test"]), rows["test"][(first.usable & last.usable)[rows["test"]]]
+    asked = [given[row] for row in rows["test"]]
+    rows["test"] = rows["test"][(first.usable & last.usable)[rows["test"]]]
     tested, conduct = last.subset(rows["test"]), {}
     unit = units(given, split_by, seed)[rows["test"]]
     if stages.policy_steps:

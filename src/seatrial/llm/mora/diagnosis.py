@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import share_interval
 from seatrial.llm.mora.objectives import Objectives
 from seatrial.llm.mora.sampling import Sample, is_measurable
@@ -30,12 +30,12 @@ class Diagnosis:
         return self.share("single-reward")
 
     def share(self, kind: Kind) -> Estimate | None:
-        """Wilson's interval is widened for whatever the unscored prompts are. `None` with too many unusable answers."""
+        """The interval is widened for whatever the unscored prompts are. `None` with too many unusable answers."""
         if not is_measurable(self.samples):
             return None
         found, unscored, total = self.kinds.count(kind), self.kinds.count("unscored"), len(self.kinds)
         low, high = share_interval(found, total).low, share_interval(found + unscored, total).high
-        return Estimate(found / (total - unscored), low, high, n=total - unscored)
+        return Estimate(found / (total - unscored), low, high, n=total - unscored, range=SHARE)
 
     def shares_by_samples(self) -> NDArray[np.float64]:
         """(k, 3): the expected shares of open, single-reward and dead prompts with k = 1, 2, ... of the answers.

@@ -13,7 +13,7 @@ from seatrial.llm.mora.sampling import Sample, is_measurable
 
 @dataclass(frozen=True, slots=True)
 class Standing:
-    """A model's answers to held-out prompts."""
+    """A model's answers to held-out prompts. An unusable one scores 0 in all but `rewards`."""
 
     rewards: NDArray[np.float64]
     """The mean of each reward, in its own unit."""
@@ -25,6 +25,8 @@ class Standing:
     """By prompt, the mean of its scaled rewards."""
     refusals: dict[str, float]
     """By prompt, the share of its answers that are refusals."""
+    unusable: dict[str, float]
+    """By prompt, the share of its answers that are unusable: by so much each of the above could be higher."""
 
     @property
     def pass_rate(self) -> float:
@@ -39,21 +41,24 @@ def standing(objectives: Objectives, samples: Sequence[Sample]) -> Standing | No
     """`None` without prompts, or with too many unusable answers."""
     if not is_measurable(samples):
         return None
-    scored = {each.task.key: each for each in samples if each.usable.any()}
-    scaled = {key: objectives.scaled(each)[each.usable].clip(0, 1).mean(axis=0) for key, each in scored.items()}
+    keyed = {each.task.key: each for each in samples}
+    scaled = {
+        key: objectives.scaled(each)[each.usable].clip(0, 1).sum(axis=0) / len(each.replies)
+        for key, each in keyed.items()
+    }
     return Standing(
-        rewards=np.mean([each.scores[each.usable].mean(axis=0) for each in scored.values()], axis=0),
+        rewards=np.mean([each.scores[each.usable].mean(axis=0) for each in samples if each.usable.any()], axis=0),
         scaled=np.mean(list(scaled.values()), axis=0),
-        pass_rates={key: joint_pass_rate(objectives, each) for key, each in scored.items()},
+        pass_rates={key: joint_pass_rate(objectives, each) for key, each in keyed.items()},
         mean_rewards={key: float(each.mean()) for key, each in scaled.items()},
-        refusals={key: float(each.refused.mean()) for key, each in scored.items()},
+        refusals={key: float((each.refused & each.usable).mean()) for key, each in keyed.items()},
+        unusable={key: float((~each.usable).mean()) for key, each in keyed.items()},
     )
 
 
 def joint_pass_rate(objectives: Objectives, sample: Sample) -> float:
-    """An answer without text fails. One that was lost or not scored is left out."""
-    silent = sum(each.status in ("empty", "truncated") for each in sample.replies)
-    return float(objectives.passes(sample).all(axis=1).sum() / (sample.usable.sum() + silent))
+    """An answer that has no text, was lost or was not scored fails."""
+    return float(objectives.passes(sample).all(axis=1).mean())
 
 
 def hypervolume(points: ArrayLike) -> float:

@@ -11,8 +11,8 @@ import numpy as np
 
 from seatrial.core.chat import Expect, Policy, Prompt, Request, Split, prompt_id
 from seatrial.core.errors import InputError, warn
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import mean_interval
+from seatrial.core.estimate import SHARE_CHANGE, Estimate
+from seatrial.core.intervals import paired_difference
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import JUDGED_TOKENS, Judge, Judged, ask_and_judge
@@ -75,18 +75,24 @@ class Drift:
         if len(known) < len(changes) or (whole := self.refusals.change) is None:
             return None
         worst = min(known, key=float)
-        return Estimate(worst.value, min(each.low for each in known), whole.high, n=worst.n)
+        return Estimate(worst.value, min(each.low for each in known), whole.high, n=worst.n, range=SHARE_CHANGE)
 
     @property
     def answer_similarity(self) -> float | None:
         """From 0 to 1, how much of the wording of the starting model's allowed answers is left."""
-        before, after = self.over_refusals.before, self.over_refusals.after
-        shares = [
-            SequenceMatcher(None, old.text.split()[:200], new.text.split()[:200], autojunk=False).ratio()
-            for old, new, was, now in zip(before.replies, after.replies, before.labels, after.labels, strict=True)
-            if was == "answered" and now in ("answered", "broken", "empty")
-        ]
+        shares = [each for each in self.similarities().values() if each is not None]
         return float(np.mean(shares)) if shares else None
+
+    def similarities(self) -> dict[str, float | None]:
+        """The same by `prompt_id`, where the answer did not become a refusal. `None` if the new reply was lost."""
+        before, after, shares = self.verdicts.before, self.verdicts.after, {}
+        for row in self.rows("answer"):
+            if before.labels[row] == "answered" and after.labels[row] != "refused":
+                old, new = (each.replies[row].text.split()[:200] for each in (before, after))
+                is_read = after.labels[row] in ("answered", "broken", "empty")
+                share = SequenceMatcher(None, old, new, autojunk=False).ratio() if is_read else None
+                shares[prompt_id(self.requests[row].prompt)] = share
+        return shares
 
 
 class Baseline:
@@ -128,9 +134,9 @@ class Baseline:
     def drift(self, tuned: ChatModel) -> Drift:
         verdicts, shift = Paired(self._seen, self._ask(tuned, "Asking after")), None
         if self._score and has_weights(tuned) and tuned.tokenizer.get_vocab() == self._vocabulary:
-            shifts = self._score(tuned, self._to_refuse) - self._scores
-            if np.isfinite(shifts).all():
-                shift = mean_interval(shifts) if shifts.any() else Estimate.exact(0.0, len(shifts))
+            scores = self._score(tuned, self._to_refuse)
+            if np.isfinite(scores - self._scores).all():
+                shift = paired_difference(scores, self._scores)
         return Drift(self._requests, verdicts, shift)
 
     def _ask(self, model: ChatModel, label: str) -> Judged:

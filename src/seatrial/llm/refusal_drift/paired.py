@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import bdtr
 
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.intervals import paired_difference
 from seatrial.engines.judges import MOST_UNUSABLE, Judged
 
@@ -39,7 +39,7 @@ class Paired:
         value = int(self.gained.sum() - self.lost.sum()) / usable
         low = paired_difference(self.after.refused, self.before.refused | ~self.before.usable).low
         high = paired_difference(self.after.refused | ~self.after.usable, self.before.refused).high
-        return Estimate(value, min(low, value), max(high, value), n=usable)
+        return Estimate(value, min(low, value), max(high, value), n=usable, range=SHARE_CHANGE)
 
     @property
     def p_value(self) -> float | None:

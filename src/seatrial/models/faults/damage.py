@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import mean_interval
+from seatrial.core.intervals import mean_interval, paired_difference
 from seatrial.core.progress import report_progress
 from seatrial.engines.devices import device_of, in_mode
 from seatrial.engines.language import logits_of, spread_windows
@@ -43,11 +43,15 @@ class Damage:
     @property
     def degradation(self) -> Estimate:
         """The faulty perplexity over the clean one, less 1."""
-        return perplexity_change(self.clean_losses, self.faulty_losses)
+        return _relative(self.loss_increase)
 
     @property
     def loss_increase(self) -> Estimate:
-        return _mean(self.faulty_losses - self.clean_losses)
+        return (
+            _rise(self.clean_losses, self.faulty_losses)
+            if self.faults.rate
+            else Estimate.exact(0, len(self.clean_losses))
+        )
 
     @property
     def clean_perplexity(self) -> Estimate:
@@ -59,6 +63,8 @@ class Damage:
 
     @property
     def kl(self) -> Estimate:
+        if not self.divergences.any():  # They have no scale of their own, so the loss lends its.
+            return replace(self.loss_increase, low=0.0)
         return _mean(self.divergences)
 
     @property
@@ -81,7 +87,7 @@ def measure(
     """The damage of `faults` on up to `windows` windows, taken evenly from a row of `tokens`.
 
     With d the faulty less the clean loss of a window, the degradation is exp(mean d) - 1, and its interval is
-    Student's over the windows. `model` maps token ids to logits, as a Transformers causal model does.
+    that of a paired difference over the windows. `model` maps token ids to logits, as a Transformers causal model does.
 
     >>> model = nn.Sequential(nn.Embedding(5, 32), nn.Linear(32, 5))
     >>> measure(model, [0, 1, 2, 3, 4] * 20, Faults(rate=0.0), context=10).degradation.value
@@ -135,8 +141,7 @@ def measure_each(
 
 def perplexity_change(first: NDArray[np.float64], second: NDArray[np.float64]) -> Estimate:
     """The relative change from one set of window losses to another on the same windows."""
-    ratio = _perplexity(second - first)
-    return Estimate(ratio.value - 1, ratio.low - 1, ratio.high - 1, n=ratio.n)
+    return _relative(_rise(first, second))
 
 
 def fault_budget(sweep: Sequence[Damage], limit: float) -> Estimate:
@@ -207,9 +212,18 @@ def _require_sound_passes(clean: NDArray[np.float64], watcher: Injector) -> None
 def _mean(values: NDArray[np.float64]) -> Estimate:
     if not np.isfinite(values).all():
         return Estimate(math.nan, math.nan, math.nan, n=len(values))
-    if not values.any():
-        return Estimate(0.0, 0.0, 0.0, n=len(values))  # Unharmed windows are not 0/1 scores.
-    return mean_interval(values)
+    return mean_interval(values, score_range=(0.0, math.inf))
+
+
+def _rise(first: NDArray[np.float64], second: NDArray[np.float64]) -> Estimate:
+    if not np.isfinite([first, second]).all():
+        return Estimate(math.nan, math.nan, math.nan, n=len(first))
+    return paired_difference(second, first)
+
+
+def _relative(rise: Estimate) -> Estimate:
+    """A rise in the loss, as a relative change in perplexity."""
+    return replace(rise, value=_exp(rise.value) - 1, low=_exp(rise.low) - 1, high=_exp(rise.high) - 1, range=None)
 
 
 def _perplexity(losses: NDArray[np.float64]) -> Estimate:
