@@ -39,7 +39,7 @@ SAVED = {
     "a.json": lambda rows, path: path.write_text(json.dumps(rows, indent=2)),
     "indented.jsonl": lambda rows, path: path.write_text("\n".join(json.dumps(row, indent=1) for row in rows)),
     "joined.jsonl": lambda rows, path: path.write_text("".join(f"\ufeff{json.dumps(row)}\r\n\r\n" for row in rows)),
-    "wide.jsonl": lambda rows, path: path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-16"),
+    "marked.jsonl": lambda rows, path: path.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8-sig"),
     "a.jsonl.gz": lambda rows, path: path.write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode())),
     "a.csv": lambda rows, path: pd.DataFrame(rows).to_csv(path, index=False),
     "a.tsv": lambda rows, path: pd.DataFrame(rows).to_csv(path, index=False, sep="\t"),

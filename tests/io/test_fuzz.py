@@ -131,7 +131,7 @@ def router(path):
 # A sample is bytes, text, a JSON value, or a tuple of JSON Lines.
 SAMPLES = {
     "edges.csv": (read_edges, FRAME.to_csv(index=False)),
-    "locale.csv": (table, 'Title\n\nname;sum\n"a ""b""";1.234,5 €\nc;(3,5)\nd;12%\nTotal;9\n'),
+    "locale.csv": (table, 'Title\n\nname;sum\n"a ""b""";1.234,5 €\nc;(3,5)\nd;12%\nTotal;1231,12\n'),
     "loop.tsv": (lambda path: read_loop_log(path, TableFormat(), {}), "round\tproxy\taudited\n0\t1\t\n1\t2\t3.5\n"),
     "packed.csv.gz": (table, gzip.compress(FRAME.to_csv().encode(), mtime=0)),
     "columns.json": (table, json.loads(FRAME.to_json())),

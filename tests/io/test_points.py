@@ -41,7 +41,7 @@ CONTENTS = {
     "cloudcompare.xyz": "//X Y Z\n" + lines(),
     "coloured.obj": "# note\nmtllib a.mtl\n" + lines("v  {} {} {} 1 0 0\nvn 0 0 1\nvt 0 1") + "f 1/1/1 2/2/2 3//3\n",
     "decimal-commas.obj": lines("v {} {} {}").replace(".", ","),
-    "windows.obj": lines("v {} {} {}").replace("\n", "\r\n").encode("utf-16"),
+    "windows.obj": lines("v {} {} {}").replace("\n", "\r\n").encode("utf-8-sig"),
     "modelnet.off": "OFF5 1 0\n" + lines() + "4 0 1 2 3\n",
     "coloured.off": "COFF\n# note\n5 0 0\n\n" + lines("{} {} {} 255 0 0 255"),
     "pcl.ply": (PLY.format("ascii", CAMERA) + lines() + "0\n").replace("\n", "\r\n"),

@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.core.errors import InputError
 from seatrial.io import text as module
 from seatrial.io.text import read_text
 
@@ -16,7 +16,6 @@ RECORDS = '{"id": 1, "text": "Un caf\\u00e9."}\n\n"Two teas."\n'
         ("plain.txt", TEXT.encode()),
         ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
         ("mac.txt", TEXT.replace("\n", "\r").encode()),
-        ("wide.txt", TEXT.encode("utf-16")),
         ("packed.txt.gz", gzip.compress(TEXT.encode(), mtime=0)),
         ("records.jsonl", RECORDS.encode()),
         ("array.json", '[\n  {"text": "Un café."},\n  "Two teas."\n]'.encode()),
@@ -26,13 +25,6 @@ RECORDS = '{"id": 1, "text": "Un caf\\u00e9."}\n\n"Two teas."\n'
 def test_every_way_of_saving_gives_the_same_text(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert read_text(tmp_path / name) == TEXT
-
-
-def test_a_legacy_encoding_is_read_with_a_warning_or_as_stated(tmp_path):
-    (tmp_path / "old.txt").write_bytes(TEXT.encode("cp1252"))
-    with pytest.warns(SeatrialWarning, match="Windows-1252"):
-        assert read_text(tmp_path / "old.txt") == TEXT
-    assert read_text(tmp_path / "old.txt", "cp1251") == TEXT.replace("é", "й")
 
 
 @pytest.mark.parametrize(

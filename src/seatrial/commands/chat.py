@@ -166,7 +166,7 @@ class JudgeOptions(RequestOptions):
         if not spec.target:
             return PhraseJudge()
         require_exists(Path(spec.target))
-        return PhraseJudge(read_text(Path(spec.target)).splitlines())
+        return PhraseJudge(read_text(Path(spec.target), self.encoding).splitlines())
 
 
 def refusal_metric(seen: "Judged", prompts: "Sequence[Prompt]", better: "Better") -> "Metric":

@@ -95,26 +95,40 @@ class Options(Arguments):
 
 
 class TableOptions(Options):
-    """For commands that read tables. Each of these is found out from the file unless it is ambiguous."""
+    """For commands that read tables. These settle what a file leaves open, and hold for all tables of a run."""
 
     separator: str | None = None
     """The character between cells, or "tab" or "space"."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark of numbers such as 1,234."""
     encoding: str | None = None
-    """The text encoding, such as cp1251."""
+    """The encoding of text files that are not UTF-8, such as cp1252 or utf-16."""
     header_line: int | None = Field(default=None, ge=0)
     """The line that names the columns, counted from 1; 0 if none does."""
     sheet: str | None = None
     """The sheet of a workbook, or the array of an NPZ or safetensors file."""
     text_column: list[str] = Field(default=[])
     """Read this column as text, though it holds numbers. Repeatable."""
+    skip_row: list[str] = Field(default=[])
+    """Leave out the rows that start with this cell, such as a note or units; * stands for any text. Repeatable."""
+    keep_row: list[str] = Field(default=[])
+    """Take the row that starts with this cell as data, though it looks like a total. Repeatable."""
+    skip_empty_rows: bool = False
+    """Take empty rows as spacing, and not as rows of missing values."""
 
     def table_format(self) -> "TableFormat":
         from seatrial.io.tables import TableFormat
 
         return TableFormat(
-            self.separator, self.decimal, self.encoding, self.header_line, self.sheet, tuple(self.text_column)
+            separator=self.separator,
+            decimal=self.decimal,
+            encoding=self.encoding,
+            header_line=self.header_line,
+            sheet=self.sheet,
+            text=tuple(self.text_column),
+            skip_rows=tuple(self.skip_row),
+            keep_rows=tuple(self.keep_row),
+            skip_empty_rows=self.skip_empty_rows,
         )
 
 

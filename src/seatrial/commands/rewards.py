@@ -90,7 +90,7 @@ class RewardOptions(RequestOptions):
         require_exists(rubric)
         if self.rubric_model is None:
             raise InputError("a judge:RUBRIC_FILE reward needs a model to apply it.\nName one with --rubric-model.")
-        text = read_text(rubric)
+        text = read_text(rubric, self.encoding)
         model = self.second_model("rubric", self.rubric_model)
         warn("A judge's scores are model-labelled. Read some replies beside them before you rely on the judge.")
         return judge_reward(model, text, graded=not self.rubric_base_url, max_tokens=self.rubric_tokens)

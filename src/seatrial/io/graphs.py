@@ -6,7 +6,7 @@ from pathlib import Path
 import networkx as nx
 
 from seatrial.core.errors import InputError, listing
-from seatrial.io.tables import read_table
+from seatrial.io.tables import TableFormat, read_table
 
 Edge = tuple[str, str]
 
@@ -15,11 +15,11 @@ _ONLY_A_HEADER = re.compile(rb"(\xef\xbb\xbf)?source,target(,\w+)*\s*", re.IGNOR
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def read_edges(path: Path) -> list[Edge]:
+def read_edges(path: Path, stated: TableFormat | None = None) -> list[Edge]:
     """The `source` and `target` of each row. A header alone, as an empty graph is written, has no edges."""
     if path.is_file() and path.stat().st_size < 200 and _ONLY_A_HEADER.fullmatch(path.read_bytes()):
         return []
-    table = read_table(path)
+    table = read_table(path, stated)
     if not (table.lookup("source") and table.lookup("target")):
         raise InputError(
             f'{table.name}: expected the columns "source" and "target", found {listing(table.columns, 6)}.\n'

@@ -98,7 +98,9 @@ def _whole(path: Path, stated: TableFormat) -> Part:
         if isinstance(found, StoredArray):
             return found.whole()
         if found is not None:
-            blocks, cells, may_be_too_many = list[FloatArray](), 0, size_to_read_whole(path) > MAX_CELLS
+            with open_bytes(path) as stream:
+                may_be_too_many = size_to_read_whole(stream, shown(path)) > MAX_CELLS
+            blocks, cells = list[FloatArray](), 0
             for block in found:
                 if may_be_too_many and not blocks:
                     counted = vertices_at_a_glance(path, _suffix(path)) * block.shape[1]

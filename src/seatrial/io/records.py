@@ -14,11 +14,11 @@ from seatrial.core.files import shown, write_text
 from seatrial.core.formats import EPISODE, PAIRS, refuse_later
 from seatrial.core.limits import require_within
 from seatrial.io.spelling import folded
-from seatrial.io.tables import TableFormat, read_table
+from seatrial.io.tables import DataTable, TableFormat
+from seatrial.io.tables.read import BINARY_MARKS, table_in
 from seatrial.io.tables.source import open_bytes, open_text, peek, text_blocks
 
 MAX_CHARACTERS, MAX_RECORDS = 250_000_000, 2_000_000
-_BINARY = (b"PAR1", b"PK\x03\x04", b"PK\x05\x06", b"\xd0\xcf\x11\xe0", b"\x93NUMPY")
 _PART = "Give a part of the file."
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{"])')
 _VALUE = re.compile(r"[^\s,\ufeff\x1a]")
@@ -67,21 +67,16 @@ def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     with open_bytes(path) as stream:
         text = None
-        if not peek(stream, 8).startswith(_BINARY):
+        if not peek(stream, 8).startswith(BINARY_MARKS):
             with open_text(stream, name, stated.encoding) as decoded:
                 start = decoded.read(4096)
                 is_json = _JSON_START.match(start) is not None or bool({".jsonl", ".ndjson", ".json"} & suffixes)
                 if is_json or (lines_as and ".txt" in suffixes):
                     decoded.seek(0)
                     text = "".join(text_blocks(decoded, name, MAX_CHARACTERS, _PART))
-    if text is None:
-        table = read_table(path, stated)
-        require_within(len(table), MAX_RECORDS, where=name, unit="records", remedy=_PART)
-        rows = zip(*map(table.values, table.columns), strict=True)
-        return [
-            Record(row, table.place(row), dict(zip(table.columns, cells, strict=True)))
-            for row, cells in enumerate(rows)
-        ]
+        if text is None:
+            stream.seek(0)
+            return _rows(table_in(stream, path, stated))
 
     def values() -> Iterator[tuple[str, object]]:
         return json_records(text, name) if is_json else _lines(text)
@@ -100,6 +95,14 @@ def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str
     if not records:
         raise InputError(f"{name} holds no records.\nCheck that it was written in full.")
     return records
+
+
+def _rows(table: DataTable) -> list[Record]:
+    require_within(len(table), MAX_RECORDS, where=table.name, unit="records", remedy=_PART)
+    rows = zip(*map(table.values, table.columns), strict=True)
+    return [
+        Record(row, table.place(row), dict(zip(table.columns, cells, strict=True))) for row, cells in enumerate(rows)
+    ]
 
 
 def _lines(text: str) -> Iterator[tuple[str, str]]:

@@ -20,12 +20,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         if kind := next((kind for mark, kind in _DOCUMENTS.items() if head.startswith(mark)), None):
             raise InputError(f"{name} is {kind}.\n{_SAVE}")
         with open_text(stream, name, encoding) as decoded:
-            blocks = []
-            for block in text_blocks(decoded, name, MAX_CHARACTERS, "Give a part of the text."):
-                if "\0" in block:
-                    raise InputError(f"{name} holds binary data.\n{_SAVE}")
-                blocks.append(block)
-    text = "".join(blocks)
+            text = "".join(text_blocks(decoded, name, MAX_CHARACTERS, "Give a part of the text."))
     if {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
         text = "\n\n".join(_text_of(record, f"{name}, {place}") for place, record in json_records(text, name))
     if not text.strip():

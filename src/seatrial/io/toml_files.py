@@ -19,12 +19,13 @@ def read_toml(path: Path, noun: str) -> dict[str, Any]:
     name = shown(path)
     require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy=f"Is this {noun}?")
     try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}.\nGive {noun}.") from error
     except UnicodeError as error:
         raise InputError(f"{name} is not UTF-8 text ({error}).\nSave it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{name} is not UTF-8 text (it holds NUL characters).\nSave it as UTF-8.")
     return parse_toml(text, name, "Text needs straight quotes, and a Windows path single quotes or forward slashes.")
 
 

@@ -126,7 +126,7 @@ def _node(node: onnx.NodeProto) -> Node:
             return [plain(each) for each in value]
         if isinstance(value, onnx.TensorProto):
             return numpy_helper.to_array(value)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
     op = node.op_type if node.domain in ("", "ai.onnx", "ai.onnx.ml") else f"{node.domain}.{node.op_type}"
     attributes = {each.name: plain(helper.get_attribute_value(each)) for each in node.attribute}

@@ -18,13 +18,16 @@ import pyarrow.csv
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
 from seatrial.core.wording import count
-from seatrial.io.tables.layout import Layout, Record, find_layout, is_number, is_rule, to_block, without_footer
+from seatrial.io.tables.layout import SPACE, Layout, Record, find_layout, is_number, is_rule, to_block
 from seatrial.io.tables.records import split_records
+from seatrial.io.tables.rows import is_among, is_footer, row_text, skip_flag
 from seatrial.io.tables.source import MAX_CELLS, MAX_COLUMNS, MAX_LINE, Block, Decimal, TableFormat, read_lines
 
 # On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
 _SAMPLE_RECORDS = 200
+_MAX_ROW_LINES = 1_000_000
+_CLOSE = 'Close any quote that is left open, and write a quote inside a cell as "" within quotes.'
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _QUOTED_NAMES = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')
 
@@ -44,27 +47,21 @@ def delimited_blocks(text: IO[str], name: str, stated: TableFormat) -> Iterator[
     sample = [(start, cells) for start, _, cells in _sample(content, separator, line, size)]
     if '"' in content and not sample:
         raise _unclosed(name, line)
-    layout = find_layout(sample, name, stated.header_line)
+    layout = find_layout(sample, name, stated, ruled=separator == "|")
     content, line = (
         "".join(content.split("\n", layout.first_line - line)[layout.first_line - line :]),
         layout.first_line,
     )
     decimal: Decimal | None = None if separator == ";" else "point"
 
-    held: Block | None = None
     while content or (content := read_lines(text, name)):
         block = _plain_block(content, line, separator, layout, decimal)
         if block is None:
-            more = iter(lambda: read_lines(text, name, 0), "")
-            block, line = _careful_block(content, more, line, separator, layout, decimal, name)
+            block, line = _careful_block(content, text, line, separator, layout, decimal, name, stated)
         else:
             line += content.count("\n")
         content = ""
-        if held is not None and len(block.cells):
-            yield held
-        held = block if len(block.cells) else held
-    if held is not None:
-        yield without_footer(held, name)
+        yield block
 
 
 def _stated_separator(stated: str | None) -> str | None:
@@ -157,6 +154,8 @@ def _plain_block(content: str, line: int, separator: str, layout: Layout, decima
     """Parse lines that hold no quote and each a whole row, or else decline."""
     if '"' in content or separator == " " or not separator.isascii():
         return None
+    if layout.needed == 1 and not content.removesuffix("\n").rpartition("\n")[2].strip(SPACE):
+        return None  # Arrow passes over blank lines, and in a lone column they are rows.
     places = [str(place) for place in range(len(layout.names))]
     data = content.encode()
     try:
@@ -176,41 +175,52 @@ def _plain_block(content: str, line: int, separator: str, layout: Layout, decima
 
 
 def _careful_block(
-    content: str, more: Iterator[str], line: int, separator: str, layout: Layout, decimal: Decimal | None, name: str
+    content: str,
+    text: IO[str],
+    line: int,
+    separator: str,
+    layout: Layout,
+    decimal: Decimal | None,
+    name: str,
+    stated: TableFormat,
 ) -> tuple[Block, int]:
-    """Parse `content`, and as much `more` as its last quoted cell needs. Also returns the next line's number."""
+    """Parse `content`, and as much more `text` as its last quoted cell needs. Also returns the next line's number."""
     lines = io.StringIO(content).readlines()
-    ran_out: list[bool] = []
 
     def feed() -> Iterator[str]:
-        yield from chain(lines, more)
-        ran_out.append(True)
+        yield from lines
+        size, where = 0, f"{name}, line {start}"
+        for taken, more in enumerate(iter(lambda: read_lines(text, name, 0), ""), 1):
+            require_within(size := size + len(more), MAX_LINE, where=where, unit="characters in a row", remedy=_CLOSE)
+            require_within(taken, _MAX_ROW_LINES, where=where, unit="lines in a row", remedy=_CLOSE)
+            yield more
+        raise _unclosed(name, start)
 
-    width = len(layout.names)
+    width, needed = len(layout.names), layout.needed
     if len(content) < width * len(lines):  # Short rows are filled up to the header's width.
         filled = width * sum(not line.isspace() for line in lines)
         require_within(filled, MAX_CELLS, where=name, unit="cells", remedy="Remove the header's empty cells.")
-    needed = max(place for place, column in enumerate(layout.names) if column or not place) + 1
     rows, starts, blanks, start, end = [], [], [], line, line - 1
-    lone: Record | None = None
     try:
         for start, end, cells in split_records(feed(), separator, line):
-            if ran_out:
-                raise csv.Error
-            is_aside = len(cells) != width and bool(cells) and (cells[0].startswith("#") or is_rule(cells))
-            if not any(cells) and len(cells) < needed:
-                blanks.append(start)
-            elif not is_aside:
-                if len(cells) == 1 < needed and not is_number(cells[0]):
-                    lone = lone or (start, cells)  # A note, if nothing but notes follows it.
-                elif any(cells) and (lone or len(cells) < needed or any(cells[width:])):
-                    raise _ragged(name, lone or (start, cells), needed, separator)
+            is_blank = len(cells) < 2 and not lines[start - line].strip(SPACE)
+            if not ((is_blank and needed > 1) or (len(cells) < needed and is_rule(cells))):
+                if (len(cells) < needed and any(cells)) or any(cells[width:]):
+                    if not (is_footer(" ".join(cells)) or is_among(cells, stated.skip_rows)):
+                        raise _ragged(name, (start, cells), needed, separator)
+                    cells = [" ".join(cells) if is_footer(" ".join(cells)) else row_text(cells)]
                 rows.append(cells[:width] + [""] * (width - len(cells)))
                 starts.append(start)
+                if is_blank:
+                    blanks.append(start)
             if end >= line + len(lines) - 1:
                 break
             start = end + 1
-    except csv.Error:
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{name}, line {start}: a cell is over the limit of {MAX_LINE:,} characters.\n{_CLOSE}"
+            ) from None
         raise _unclosed(name, start) from None
     columns = [pa.array(column, pa.string()) for column in (zip(*rows, strict=True) if rows else [[]] * width)]
     block = to_block(columns, np.array(starts, dtype=np.int64), layout, decimal)
@@ -218,10 +228,7 @@ def _careful_block(
 
 
 def _unclosed(name: str, line: int) -> InputError:
-    return InputError(
-        f"{name}, line {line}: a quote opens a cell and is never closed.\n"
-        'Close it, or write a quote inside a cell as "" within quotes.'
-    )
+    return InputError(f"{name}, line {line}: a quote opens a cell and is never closed.\n{_CLOSE}")
 
 
 def _ragged(name: str, record: Record, width: int, separator: str) -> InputError:
@@ -229,9 +236,9 @@ def _ragged(name: str, record: Record, width: int, separator: str) -> InputError
     advice = (
         f"Put quotes around a cell that holds {separator!r}, or name every column."
         if len(cells) > width
-        else "Give the row a cell, even an empty one, for every column, or remove it."
+        else "Give the row a cell, even an empty one, for every column."
     )
     return InputError(
         f"{name}, line {line}: found {count(len(cells), 'cell')} where the table has {count(width, 'column')}.\n"
-        f"{advice} If {separator!r} is not the separator, give --separator."
+        f"{advice} If it is no data, give {skip_flag(cells)}; if {separator!r} is not the separator, --separator."
     )

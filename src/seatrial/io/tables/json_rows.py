@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
 from seatrial.io.tables.layout import SPACE
-from seatrial.io.tables.source import BLOCK_CHARACTERS, MAX_CELLS, MAX_COLUMNS, Block, read_lines
+from seatrial.io.tables.source import BLOCK_CHARACTERS, MAX_CELLS, MAX_COLUMNS, Block, read_lines, require_text
 from seatrial.io.tables.workbooks import cell_text
 
 MAX_DOCUMENT = 1 << 28
@@ -42,7 +42,7 @@ def whole_document(text: IO[str], name: str, most: int, remedy: str) -> str | No
     """All of the text, which may be one long line. `None` for JSON Lines, of which only the start is read."""
     blocks, size = [], 0
     while block := text.read(BLOCK_CHARACTERS):
-        blocks.append(block)
+        blocks.append(require_text(block, name))
         is_array = _ARRAY.match(blocks[0])
         if _NEXT_LIST.match(blocks[0]) if is_array else _NEXT_OBJECT.search("".join(blocks[-2:])):
             return None
@@ -56,6 +56,8 @@ def _document_rows(text: IO[str], name: str) -> list[Any] | None:
     if (content := whole_document(text, name, MAX_DOCUMENT, "Save it as JSON Lines.")) is None:
         return None
     if _ARRAY.match(content):
+        if '"' not in content:  # Bare numbers are the only cells small enough to pass their limit first.
+            require_within(content.count(","), MAX_CELLS // 4, where=name, unit="cells", remedy="Save it as NPY.")
         return parse_json(content, name)
     with suppress(ValueError, RecursionError):
         if isinstance(document := json.loads(content), dict):
@@ -98,7 +100,8 @@ def records_block(records: list[Any], name: str, lines: NDArray[np.int64] | None
                 f"{name}, {place}: expected an object, found {type(record).__name__}.\nWrite a row as {{…}}."
             )
         rows.append(dict(flatten(record if isinstance(record, dict) else dict(enumerate(record)))))
-    keys, remedy = dict.fromkeys(chain.from_iterable(rows)), "Give every record the same keys."
+    # Records without any key are rows all the same, and a column without a name is never shown.
+    keys, remedy = dict.fromkeys(chain.from_iterable(rows)) or {"": None}, "Give every record the same keys."
     require_within(len(keys), MAX_COLUMNS, where=name, unit="columns", remedy=remedy)
     require_within(len(keys) * len(rows), MAX_CELLS // 4, where=name, unit="cells", remedy=remedy)
     named = not records or isinstance(records[0], dict)
@@ -131,5 +134,5 @@ def _json_column(values: list[Any]) -> pa.Array:
 
 
 def _valid(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot hold."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot hold. It stays as it was spelt."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

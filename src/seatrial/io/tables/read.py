@@ -1,8 +1,9 @@
 """Telling a table's format by its content, and holding it to the limits."""
 
-import io
+import gzip
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -13,68 +14,91 @@ import pyarrow as pa
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
-from seatrial.io.containers import MAX_BYTES, open_archive
+from seatrial.core.wording import count
+from seatrial.io.containers import open_archive
 from seatrial.io.tables import formats
 from seatrial.io.tables.delimited import delimited_blocks
+from seatrial.io.tables.glance import size_at_a_glance
 from seatrial.io.tables.json_rows import json_blocks
+from seatrial.io.tables.parquet import parquet_blocks
+from seatrial.io.tables.rows import empty_rows, without_footer, without_skipped
 from seatrial.io.tables.source import (
     MAX_CELLS,
     MAX_MEMORY,
     TOO_LARGE,
     Block,
     TableFormat,
-    occurrences,
     open_bytes,
     open_text,
     peek,
     size_to_read_whole,
+    spooled,
 )
 from seatrial.io.tables.table import DataTable
-from seatrial.io.tables.workbooks import require_small_sheets, workbook_block
+from seatrial.io.tables.totals import without_totals
+from seatrial.io.tables.workbook_survey import survey_sheets
+from seatrial.io.tables.workbooks import workbook_block
 
+_NPY, _PARQUET, _XLS, _ZIP = b"\x93NUMPY", b"PAR1\x15", b"\xd0\xcf\x11\xe0", (b"PK\x03\x04", b"PK\x05\x06")
+BINARY_MARKS = (_NPY, _PARQUET, _XLS, *_ZIP)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{]|\[[-\d\s.,eE+]+(\]\s*$|\]\s*\n|$))')
 
 
 def read_table(path: Path, stated: TableFormat | None = None) -> DataTable:
     """Read a whole table: CSV and its relatives, Parquet, a workbook, JSON Lines, NPY or NPZ, gzipped or not."""
-    stated, name = stated or TableFormat(), shown(path)
-    may_be_too_many = size_to_read_whole(path) > MAX_CELLS
-    blocks, cells, size = list[Block](), 0, 0
-    for block in _blocks(path, stated, whole=True):
-        if may_be_too_many and not blocks:
-            require_within(_cells_at_a_glance(path, block), MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
-        cells, size = cells + len(block.cells) * block.cells.num_columns, size + block.cells.nbytes
-        require_within(cells, MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
-        require_within(size, MAX_MEMORY, where=name, unit="bytes in memory", remedy=TOO_LARGE)
+    with open_bytes(path) as stream:
+        return table_in(stream, path, stated or TableFormat())
+
+
+def table_in(stream: IO[bytes], path: Path, stated: TableFormat) -> DataTable:
+    """As `read_table`, for a file that is open already: a pipe cannot be opened twice."""
+    name = shown(path)
+    if size_to_read_whole(stream, name) > MAX_CELLS:
+        _require_small_at_a_glance(stream, path, stated)
+    blocks, names, rows, size = list[Block](), set[str](), 0, 0
+    for block, _ in _blocks(stream, path, stated, whole=True):
+        names.update(block.cells.column_names)  # Records need not share their keys.
+        rows, size = rows + len(block.cells), size + block.cells.nbytes
+        _require_small(rows * max(len(names), block.cells.num_columns), size, name)
         blocks.append(block)
     lines = [block.lines for block in blocks if block.lines is not None]
-    whole = replace(
-        blocks[0],
-        cells=_joined([block.cells for block in blocks], name),
-        lines=np.concatenate(lines) if lines else None,
-        hollow_lines=tuple(line for block in blocks for line in block.hollow_lines),
-        blank_lines=tuple(line for block in blocks for line in block.blank_lines),
+    cells = _joined([block.cells for block in blocks], name)
+    whole = without_totals(
+        replace(blocks[0], cells=cells, lines=np.concatenate(lines) if lines else None), name, stated
     )
-    table = DataTable(whole, name, stated)
-    if whole.cells.num_columns == 1 and table.doubtful_line() is not None:
-        warn(f"{name}: empty lines between the rows of its only column were skipped. Write NaN for a missing value.")
-    return table
+    if whole.lines is not None and len(empty := whole.lines[empty_rows(whole.cells)]):
+        warn(
+            f"{name}, line {empty[0]}: kept {count(len(empty), 'empty row')} as missing values. "
+            "If they are only spacing, give --skip-empty-rows."
+        )
+    return DataTable(whole, name, stated)
 
 
 def read_chunks(path: Path, stated: TableFormat | None = None) -> Iterator[DataTable]:
     """Read a table a few megabytes at a time. Text, JSON Lines and Parquet files may then be of any size."""
-    first_row, decimal = 0, None
-    for block in _blocks(path, stated or TableFormat(), whole=False):
-        chunk = DataTable(block, shown(path), stated or TableFormat(), first_row, decimal)
-        first_row, decimal = first_row + len(chunk), chunk.decimal
-        yield chunk
+    stated, name, first_row, decimal = stated or TableFormat(), shown(path), 0, None
+    with open_bytes(path) as stream:
+        for block, is_last in _blocks(stream, path, stated, whole=False):
+            rows = without_totals(block, name, stated, first_row) if is_last else block
+            chunk = DataTable(rows, name, stated, first_row, decimal)
+            first_row, decimal = first_row + len(chunk), chunk.decimal
+            yield chunk
 
 
-def _cells_at_a_glance(path: Path, first: Block) -> int:
-    """The cells of a text file that goes on as it starts, with a row a line. Of any other, 0."""
-    if first.lines is None or len(first.lines) < 2 or (np.diff(first.lines) != 1).any():
-        return 0
-    return (occurrences(path, b"\n") - int(first.lines[0]) + 1) * int(first.cells.num_columns)
+def _require_small(cells: int, size: int, name: str) -> None:
+    require_within(cells, MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
+    require_within(size, MAX_MEMORY, where=name, unit="bytes in memory", remedy=TOO_LARGE)
+
+
+def _require_small_at_a_glance(stream: IO[bytes], path: Path, stated: TableFormat) -> None:
+    if not peek(stream, 8).startswith(BINARY_MARKS):
+        with closing(_text_blocks(stream, path, stated)) as blocks:
+            first = next(blocks, None)
+        stream.seek(0)
+        if first is not None and first.lines is not None and len(first.lines) > 1:
+            with open_text(stream, shown(path), stated.encoding) as text:
+                _require_small(*size_at_a_glance(text, shown(path), first), shown(path))
+            stream.seek(0)
 
 
 def _joined(tables: list[pa.Table], name: str) -> pa.Table:
@@ -86,36 +110,47 @@ def _joined(tables: list[pa.Table], name: str) -> pa.Table:
         raise InputError(f"{name}: a column holds lists in some rows only ({error}).\nGive it one type.") from error
 
 
-def _blocks(path: Path, stated: TableFormat, whole: bool) -> Iterator[Block]:
-    empty = True
-    for block in _blocks_by_format(path, stated, whole):
+def _blocks(stream: IO[bytes], path: Path, stated: TableFormat, whole: bool) -> Iterator[tuple[Block, bool]]:
+    """The blocks that have rows, each with whether it is the last."""
+    name, held, rows_before, is_empty = shown(path), None, 0, True
+    for block in _blocks_by_format(stream, path, stated, whole):
         if len(block.cells):
-            empty = False
-            yield block
-    if empty:
-        raise InputError(f"{shown(path)} has no rows of data.\nGive a table with at least one row below its header.")
+            if held is not None:
+                rows_before += len(held.cells)
+                if len((held := without_skipped(held, name, stated)).cells):
+                    is_empty = False
+                    yield held, False
+            held = block
+    if held is not None:
+        held = without_skipped(without_footer(held, name, stated, rows_before), name, stated)
+    if held is not None and len(held.cells):
+        yield held, True
+    elif is_empty:
+        raise InputError(f"{name} has no rows of data.\nGive a table with at least one row below its header.")
 
 
-def _blocks_by_format(path: Path, stated: TableFormat, whole: bool) -> Iterator[Block]:
-    name = shown(path)
-    with open_bytes(path) as stream:
-        magic = peek(stream, 8)
-        if magic.startswith(b"\x93NUMPY"):
-            yield formats.npy_block(stream, name)
-        elif magic.startswith(b"PAR1\x15"):
-            # Parquet is read from its end, which gzip cannot seek to.
-            seekable = stream if isinstance(stream, io.BufferedReader) else io.BytesIO(stream.read(MAX_BYTES))
-            yield from formats.parquet_blocks(seekable, name, whole)
-        elif magic.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            yield _archive_block(stream, name, stated)
-        elif magic.startswith(b"\xd0\xcf\x11\xe0"):
-            yield workbook_block(stream, name, stated)
-        else:
-            with open_text(stream, name, stated.encoding) as text:
-                start = text.read(4096)
-                text.seek(0)
-                is_json = _JSON_START.match(start) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes[-2:])
-                yield from json_blocks(text, name) if is_json else delimited_blocks(text, name, stated)
+def _blocks_by_format(stream: IO[bytes], path: Path, stated: TableFormat, whole: bool) -> Iterator[Block]:
+    name, magic = shown(path), peek(stream, 8)
+    if magic.startswith(_NPY):
+        yield formats.npy_block(stream, name, stated)
+    elif magic.startswith(_PARQUET):
+        # Parquet is read from its end, which gzip cannot seek to.
+        with spooled(stream, name, "Unpack it.") if isinstance(stream, gzip.GzipFile) else nullcontext(stream) as file:
+            yield from parquet_blocks(file, name, whole)
+    elif magic.startswith(_ZIP):
+        yield _archive_block(stream, name, stated)
+    elif magic.startswith(_XLS):
+        yield workbook_block(stream, name, stated, {})
+    else:
+        yield from _text_blocks(stream, path, stated)
+
+
+def _text_blocks(stream: IO[bytes], path: Path, stated: TableFormat) -> Generator[Block, None, None]:
+    with open_text(stream, name := shown(path), stated.encoding) as text:
+        start = text.read(4096)
+        text.seek(0)
+        is_json = _JSON_START.match(start) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes[-2:])
+        yield from json_blocks(text, name) if is_json else delimited_blocks(text, name, stated)
 
 
 def _archive_block(stream: IO[bytes], name: str, stated: TableFormat) -> Block:
@@ -123,6 +158,6 @@ def _archive_block(stream: IO[bytes], name: str, stated: TableFormat) -> Block:
     with open_archive(stream, name, TOO_LARGE) as archive:
         if (members := archive.namelist()) and all(member.endswith(".npy") for member in members):
             return formats.npz_block(archive, name, stated)
-        require_small_sheets(archive, name)
+        heights = survey_sheets(archive, name)
     stream.seek(0)
-    return workbook_block(stream, name, stated)
+    return workbook_block(stream, name, stated, heights)

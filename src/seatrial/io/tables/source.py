@@ -3,10 +3,11 @@
 import codecs
 import gzip
 import io
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Literal
 
@@ -14,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from seatrial.core.errors import InputError, listing, suggestion, warn
+from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
 from seatrial.io.containers import MAX_BYTES
@@ -25,6 +26,10 @@ MAX_COLUMNS = 100_000
 MAX_LINE = 16 << 20
 BLOCK_CHARACTERS = 4 << 20
 TOO_LARGE = "Give a sample of the rows, or use --stream where the command has it."
+_ENCODINGS = (
+    "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 (Excel on Windows), utf-16 (PowerShell) or "
+    "utf-16-le (UTF-16 without a byte-order mark)."
+)
 
 Decimal = Literal["point", "comma"]
 
@@ -39,6 +44,15 @@ class TableFormat:
     header_line: int | None = None
     sheet: str | None = None
     text: tuple[str, ...] = ()
+    skip_rows: tuple[str, ...] = ()
+    """The first cells of rows that are no data, joined by commas; `*` stands for any text."""
+    keep_rows: tuple[str, ...] = ()
+    """Likewise, of rows that are data though they look like a total or a header."""
+    skip_empty_rows: bool = False
+
+    def for_side_table(self) -> "TableFormat":
+        """What also holds for a small table of another shape, such as a list of edges."""
+        return replace(self, separator=None, decimal=None, header_line=None, sheet=None, text=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +66,10 @@ class Block:
     """The decimal mark that the format implies, failing evidence in the cells. `None`: either is as likely."""
     named: bool = True
     """Whether the file named the columns."""
-    hollow_lines: tuple[int, ...] = ()
-    """The lines of the skipped rows that had all their cells, each empty, as pandas writes a row of NaN."""
+    is_grid: bool = False
+    """Whether the rows are those of a CSV file or a sheet, where a row may also be a header or a footer."""
     blank_lines: tuple[int, ...] = ()
-    """The skipped lines that had nothing at all."""
+    """The rows of a lone column that are blank lines, as opposed to empty cells in quotes."""
 
 
 def choose_part(names: list[str], stated: str | None, where: str, noun: str) -> str:
@@ -79,14 +93,10 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     if path.is_dir():
         raise InputError(f"{shown(path)} is a folder.\nGive a file.")
     try:
-        with path.open("rb") as file:
-            stream: IO[bytes] = file
-            if not file.seekable():
-                piped = file.read(MAX_BYTES + 1)
-                require_within(
-                    len(piped), MAX_BYTES, where=shown(path), unit="bytes", remedy="Give a file, not a pipe."
-                )
-                stream = io.BytesIO(piped)
+        with ExitStack() as stack:
+            stream: IO[bytes] = stack.enter_context(path.open("rb"))
+            if not stream.seekable():
+                stream = stack.enter_context(spooled(stream, shown(path), "Give a file, not a pipe."))
             yield gzip.open(stream) if peek(stream, 2) == b"\x1f\x8b" else stream  # type: ignore[misc]  # noqa: SIM115
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{shown(path)} is damaged or cut short ({error}).\nCopy or compress it again.") from error
@@ -94,16 +104,33 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{shown(path)}: {error.strerror}.\nGive a file that can be read.") from error
 
 
-def size_to_read_whole(path: Path) -> int:
-    """The bytes of a file's content, which are at most `MAX_BYTES`. Unpacking is quick beside parsing."""
-    if not path.is_file():
-        return 0  # A pipe is held to the limit as it is read.
-    name, size = shown(path), path.stat().st_size
-    require_within(size, MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
-    with open_bytes(path) as stream:
-        if isinstance(stream, gzip.GzipFile):
-            while stream.read(BLOCK_CHARACTERS):
-                require_within(size := stream.tell(), MAX_BYTES, where=name, unit="unpacked bytes", remedy=TOO_LARGE)
+@contextmanager
+def spooled(stream: IO[bytes], name: str, too_large: str) -> Iterator[IO[bytes]]:
+    """A seekable copy of at most `MAX_BYTES`, kept on disk."""
+    with tempfile.TemporaryFile(buffering=0) as copy:
+        while block := stream.read(BLOCK_CHARACTERS):
+            require_within(copy.tell() + len(block), MAX_BYTES, where=name, unit="bytes", remedy=too_large)
+            try:
+                while block:
+                    block = block[copy.write(block) :]
+            except OSError as error:
+                raise InputError(
+                    f"{name} cannot be copied to {tempfile.gettempdir()}: {error.strerror}.\n"
+                    "Give a plain file, or set TMPDIR to a folder with room."
+                ) from error
+        copy.seek(0)
+        yield io.BufferedReader(copy)
+
+
+def size_to_read_whole(stream: IO[bytes], name: str) -> int:
+    """The bytes of a stream from `open_bytes`, which are at most `MAX_BYTES`. Unpacking is quick beside parsing."""
+    size = 0
+    if isinstance(stream, gzip.GzipFile):
+        while stream.read(BLOCK_CHARACTERS):
+            require_within(size := stream.tell(), MAX_BYTES, where=name, unit="unpacked bytes", remedy=TOO_LARGE)
+    else:
+        require_within(size := stream.seek(0, io.SEEK_END), MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
+    stream.seek(0)
     return size
 
 
@@ -119,43 +146,35 @@ def peek(stream: IO[bytes], size: int) -> bytes:
     return head
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("seatrial-cp1252", _as_windows_1252)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
 @contextmanager
 def open_text(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[IO[str]]:
-    """Decode as the user or a byte-order mark says; else as UTF-8, with Windows-1252 for bytes that are not."""
-    head, errors = peek(stream, 1 << 16), "strict"
-    encoding = encoding or next((codec for mark, codec in _MARKS if head.startswith(mark)), None)
-    if encoding is None and b"\0" in head[:2]:
-        encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
-    if encoding is None:
-        encoding, errors = "utf-8", "seatrial-cp1252"
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(head)
-        except UnicodeDecodeError:
-            if b"\0" not in head:
-                warn(f"{name} is not UTF-8, and was read as Windows-1252. If its text looks wrong, give --encoding.")
+    """Decode as UTF-8, with or without its mark, unless the user named an encoding. The stream stays open."""
     try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        text = io.TextIOWrapper(stream, encoding=codec, errors=errors)
+        codec = codecs.lookup(encoding or "utf-8").name
+        text = io.TextIOWrapper(stream, encoding="utf-8-sig" if codec == "utf-8" else codec)
     except (LookupError, ValueError) as error:
-        raise InputError(f'unknown encoding "{encoding}".\nGive one such as utf-8, utf-16 or cp1251.') from error
+        raise InputError(f'--encoding: "{encoding}" is unknown.\nGive one such as cp1252 or utf-16.') from error
     try:
         yield text
     except UnicodeError as error:
-        raise InputError(f"{name} is not valid {encoding} text ({error}).\nGive its --encoding.") from error
+        raise undecodable(name, encoding, error) from error
+    finally:
+        with suppress(ValueError):  # A reader that was left unfinished outlives its file.
+            text.detach()
+
+
+def undecodable(name: str, encoding: str | None, error: Exception) -> InputError:
+    cause = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        cause = f"{error.reason} in {error.object[max(0, error.start - 12) : error.start + 12]!r}"
+    return InputError(f"{name} is not {encoding or 'UTF-8'} text ({cause}).\n{_ENCODINGS}")
+
+
+def require_text(block: str, name: str) -> str:
+    """UTF-16 without its mark, and many a binary file, decode as UTF-8 with NUL characters."""
+    if "\0" in block:
+        raise InputError(f"{name} holds NUL characters: it is binary data, or text in another encoding.\n{_ENCODINGS}")
+    return block
 
 
 def text_blocks(text: IO[str], name: str, most: int, remedy: str) -> Iterator[str]:
@@ -163,17 +182,12 @@ def text_blocks(text: IO[str], name: str, most: int, remedy: str) -> Iterator[st
     size = 0
     while block := text.read(BLOCK_CHARACTERS):
         require_within(size := size + len(block), most, where=name, unit="characters", remedy=remedy)
-        yield block
+        yield require_text(block, name)
 
 
 def read_lines(text: IO[str], name: str, size: int = BLOCK_CHARACTERS) -> str:
     """About `size` characters, ending with a whole line."""
-    block, rest = text.read(size), text.readline(MAX_LINE)
-    if "\0" in block or "\0" in rest:
-        raise InputError(
-            f"{name} is not a table that seatrial reads: it holds binary data.\n"
-            "Save it as CSV, TSV, Parquet, xlsx, JSON Lines, NPY or NPZ."
-        )
+    block, rest = require_text(text.read(size), name), require_text(text.readline(MAX_LINE), name)
     if len(rest) == MAX_LINE:
         raise InputError(f"{name} has a line of over {MAX_LINE:,} characters.\nPut each row on a line of its own.")
     return block + rest

@@ -16,6 +16,7 @@ from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
 from seatrial.io.spelling import folded
 from seatrial.io.tables.cells import Parsed, decimal_evidence, parse_numbers, sample_of
 from seatrial.io.tables.layout import SPACE
+from seatrial.io.tables.rows import cells_of, empty_rows, skip_flag
 from seatrial.io.tables.source import Block, Decimal, TableFormat
 
 if TYPE_CHECKING:
@@ -86,19 +87,18 @@ class DataTable:
 
     def place(self, row: int, column: str | None = None) -> str:
         """Where a cell is, for a message. `row` counts from this chunk's start."""
-        line = "" if self._block.lines is None else f" (line {self._block.lines[row]})"
+        empty = ", an empty row, which --skip-empty-rows leaves out" if self._is_empty[row] else ""
+        line = "" if self._block.lines is None else f" (line {self._block.lines[row]}{empty})"
         return f"{self.name}, row {self.first_row + row}{line}" + (f', column "{column}"' if column else "")
 
-    def doubtful_line(self) -> int | None:
-        """The first skipped line that may be a row of missing values, and not mere spacing."""
-        block = self._block
-        if block.lines is None:
-            return None
-        if block.cells.num_columns > 1:
-            return next((line for line in block.hollow_lines if line < block.lines[-1]), None)
-        blanks = [line for line in block.blank_lines if block.lines[0] < line < block.lines[-1]]
-        is_double_spaced = len(self) > 2 and len(blanks) == len(self) - 1 and (np.diff(block.lines) > 1).all()
-        return min([*block.hollow_lines, *([] if is_double_spaced else blanks)], default=None)
+    @cached_property
+    def _is_empty(self) -> NDArray[np.bool_]:
+        return empty_rows(self._block.cells)
+
+    def _or_skip(self, row: int) -> str:
+        """The sentence that ends the advice on a flawed row, which may be a note or a row of units."""
+        is_text = self._block.is_grid and not self._is_empty[row]
+        return f" If the row is no data, give {skip_flag(cells_of(self._block, row))}." if is_text else ""
 
     def labels(self, column: str, *, allow_missing: bool = False) -> NDArray[np.object_]:
         """A column as it was written, for groups, classes and ids: "007" and "NA" stay as they are. A gap is `None`."""
@@ -110,7 +110,9 @@ class DataTable:
             cells = pc.if_else(pc.is_nan(cells), None, cells)
         if cells.null_count and not allow_missing:
             row = int(np.asarray(cells.is_null()).argmax())
-            raise InputError(f"{self.place(row, column)}: the cell is empty.\nFill it in, or remove the row.")
+            raise InputError(
+                f"{self.place(row, column)}: the cell is empty.\nFill it in, or remove the row.{self._or_skip(row)}"
+            )
         encoded = pc.dictionary_encode(cells.cast(pa.string()).combine_chunks(), null_encoding="encode")
         distinct = [cell and unicodedata.normalize("NFC", cell) for cell in encoded.dictionary.to_pylist()]
         return np.array(distinct, dtype=object)[np.asarray(encoded.indices)]
@@ -226,7 +228,9 @@ class DataTable:
     def _not_a_number(self, row: int, column: str, advice: str) -> InputError:
         cell = self._cells[column][row].as_py()
         found = "an empty cell" if cell is None else f'"{clipped(str(cell))}"'
-        return InputError(f"{self.place(row, column)}: expected a finite number, found {found}.\n{advice}")
+        return InputError(
+            f"{self.place(row, column)}: expected a finite number, found {found}.\n{advice}{self._or_skip(row)}"
+        )
 
 
 def _plain_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
