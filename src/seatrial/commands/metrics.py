@@ -1,6 +1,5 @@
 """`seatrial metrics`: a user's own figures, or another tool's, as a result that the gate can judge."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,19 +7,10 @@ from pydantic import Field
 
 from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional, TableOptions
+from seatrial.commands.score_ranges import Ranges, parse_range
 from seatrial.core.figures import Figure, Series
-from seatrial.core.result import Better, Metric, Result, Table
+from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
-
-# Only names that leave no doubt. For any other, `regress` asks the user.
-_BETTER: dict[Better, re.Pattern[str]] = {
-    "higher": re.compile(
-        r"(balanced_)?(acc(uracy|_norm)?|correct|f1(_score|-score)?|precision|recall|(roc_)?auc|auroc|exact_match|r2|bleu)"
-    ),
-    "lower": re.compile(
-        r"((log|test|val|eval)_)?(loss|error(_rate)?|r?mse|mae|brier(_score)?|ece|perplexity|latency(_ms|_s)?)"
-    ),
-}
 
 
 class MetricsOptions(TableOptions):
@@ -29,23 +19,34 @@ class MetricsOptions(TableOptions):
     file: Annotated[Path, Positional]
     """The figures or scores."""
     item: str | None = None
-    """The column that names the items, for paired baselines (default: one such as id or doc_id, else the row)."""
+    """The column that names the items, for paired baselines (default: an id, else the prompt, else the row)."""
     column: list[str] = Field(default=[])
     """Take only this column of scores. Repeatable."""
+    range: Ranges = Field(default=[])
+    """The possible scores: LOW:HIGH for all metrics, or NAME=LOW:HIGH for one. An end may be inf. Repeatable."""
+    cluster: str | None = None
+    """The column, or the key of a log's metadata, whose rows are repeats of one item and count as one draw."""
+    same_order: bool = False
+    """The items have no names, but stand in the same order in every run: pair them with a baseline by position."""
+    figures: bool = False
+    """The table's only row holds finished figures, and not the scores of one item."""
+    subset: bool = False
+    """lm-eval was told to score only some documents (its --samples), so the doc_ids may skip."""
 
 
 def _read(options: MetricsOptions) -> dict[str, Metric]:
-    from seatrial.io.scores import read_scores
+    from seatrial.io.scores import ScoreLayout, read_scores
 
-    found = read_scores(options.file, options.table_format(), options.item, options.column)
-    return {
-        name: metric.model_copy(update={"better": metric.better or _direction(name)}) for name, metric in found.items()
-    }
-
-
-def _direction(name: str) -> Better | None:
-    last = name.lower().rpartition(".")[2].replace(" ", "_")
-    return next((better for better, names in _BETTER.items() if names.fullmatch(last)), None)
+    layout = ScoreLayout(
+        item=options.item,
+        columns=options.column,
+        cluster=options.cluster,
+        ranges=dict(map(parse_range, options.range)),
+        same_order=options.same_order,
+        figures=options.figures,
+        subset=options.subset,
+    )
+    return read_scores(options.file, options.table_format(), layout)
 
 
 def run(options: MetricsOptions) -> Result:
@@ -54,7 +55,7 @@ def run(options: MetricsOptions) -> Result:
         f"{name} is {'undefined' if each.value is None else number(each.value, 3)}" for name, each in metrics.items()
     ]
     rest = f", with {count(len(stated) - 3, 'more figure')}" if len(stated) > 3 else ""
-    sizes = {len(metric.items) for metric in metrics.values() if metric.items}
+    sizes = {len(metric.items) + len(metric.unscored) for metric in metrics.values() if metric.items}
     over = f"Over {count(sizes.pop(), 'item')} in" if len(sizes) == 1 else "In"
     return Result(
         headline=f"{over} {options.file.name}, {', '.join(stated[:3])}{rest}.",

@@ -1,22 +1,32 @@
-"""JSON values of unknown type, and the metrics that numbers among them make."""
+"""JSON values of unknown type. Another tool's log is read for what it has: a part of another kind is empty."""
 
 import math
-from collections.abc import Mapping
+import re
 from typing import Any, TypeGuard
 
-import numpy as np
-
-from seatrial.core.errors import listing
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import Z_95, mean_interval
-from seatrial.core.result import Metric
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 def is_figure(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not (isinstance(value, int) and abs(value) > 1e300)
 
 
-# Another tool's log is read for what it has: a part that is not of the expected kind is empty.
+def unquoted(value: Any) -> Any:
+    """A number that was saved as text is that number."""
+    return float(value) if isinstance(value, str) and _NUMBER.fullmatch(value.strip()) else value
+
+
+def as_score(value: Any) -> float:
+    """NaN for anything but a finite number."""
+    value = unquoted(value)
+    return float(value) if is_figure(value) and math.isfinite(value) else math.nan
+
+
+def as_count(value: Any) -> int | None:
+    value = unquoted(value)
+    return int(value) if is_figure(value) and 1 <= value < 1e15 and value % 1 == 0 else None
+
+
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
@@ -25,21 +35,7 @@ def as_mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def mean_of(items: Mapping[str, float | None]) -> Metric:
-    """A gap is an item that was not scored. Averaging the rest would hide failures, so the mean is undefined."""
-    if gaps := [item for item, score in items.items() if score is None or not math.isfinite(score)]:
-        return Metric.undefined(f"{len(gaps):,} of {len(items):,} items have no finite score ({listing(gaps, 3)})")
-    scores: Any = items
-    with np.errstate(over="ignore", invalid="ignore"):  # A sum that overflows leaves the metric undefined.
-        return Metric.of(mean_interval(list(scores.values())), items=scores)
-
-
-def with_stderr(value: float, stderr: object, n: object = None) -> Metric:
-    if not is_figure(stderr) or not math.isfinite(stderr):
-        return Metric.of(value)
-    counted = int(n) if is_figure(n) and n % 1 == 0 else None
-    return Metric.of(Estimate(value, value - Z_95 * stderr, value + Z_95 * stderr, n=counted))
-
-
-def filter_suffix(filter_name: str) -> str:
-    return "" if filter_name in ("", "none") else f".{filter_name}"
+def dig(tree: Any, *keys: str) -> Any:
+    for key in keys:
+        tree = as_mapping(tree).get(key)
+    return tree

@@ -1,0 +1,186 @@
+"""A file's scores and figures as metrics, each with the range that is known for it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from seatrial.core.errors import InputError, listing, suggestion, warn
+from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate, Range
+from seatrial.core.intervals import TAIL, UNBOUNDED, Z_95, share_interval
+from seatrial.core.means import mean_metric
+from seatrial.core.result import Better, Metric
+from seatrial.io.scores import names
+from seatrial.io.scores.layout import ScoreLayout, require_few
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """One metric's items."""
+
+    items: Mapping[str, float]
+    """NaN for an item without a score."""
+    place: Callable[[int], str]
+    """Where the item at this position stands. Messages are shared, so it must not quote the item."""
+    clusters: Mapping[str, str] | None = None
+    order: str | None = None
+
+
+class Collector:
+    """Gathers one file's metrics, and gives each kind of warning once for all of them.
+
+    In every method, `kind` is the metric's name without task or filter, and `given` a range that the file itself gives.
+    """
+
+    def __init__(self, file: str, layout: ScoreLayout):
+        self.file, self.layout = file, layout
+        self._metrics: dict[str, Metric] = {}
+        self._notes: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, name: str, metric: Metric) -> None:
+        if name in self._metrics:
+            raise InputError(f'{self.file} has two metrics named "{name}".\nRename or remove one.')
+        require_few(len(self._metrics) + 1, self.file)
+        self._metrics[name] = metric
+
+    def note(self, name: str, message: str) -> None:
+        """A warning about a metric."""
+        self._notes[message].append(name)
+
+    def add_undefined(self, name: str, reason: str) -> None:
+        self.add(name, Metric.undefined(reason, better=names.direction(name)))
+
+    def add_mean(
+        self,
+        name: str,
+        scores: Scores,
+        *,
+        kind: str | None = None,
+        given: Range | None = None,
+        better: Better | None = None,
+        unit: str | None = None,
+    ) -> None:
+        kind = kind or name
+        values = np.fromiter(scores.items.values(), np.float64, len(scores.items))
+        gaps = ~np.isfinite(values)
+        known = self._range(name, kind, given, np.where(gaps, np.nan, values), scores.place)
+        better = better or names.direction(kind)
+        if gaps.all():
+            self.add(name, Metric.undefined(f"none of {len(values):,} items has a score", better=better, unit=unit))
+            return
+        # Without a range, scores that are all 0 or 1, or 0 or 100, are taken for passes and failures.
+        score_range = known or (UNBOUNDED if names.is_magnitude(kind) else None)
+        metric = mean_metric(
+            scores.items,
+            better=better,
+            unit=unit,
+            score_range=score_range,
+            clusters=scores.clusters,
+            order=scores.order,
+        )
+        if gaps.any():
+            outcome = "They count against every rule" if metric.value is not None else "A --range would score them"
+            first = scores.place(int(gaps.argmax()))
+            self.note(name, f"{gaps.sum():,} of {len(values):,} items have no score, first at {first}. {outcome}.")
+        if metric.value is not None and not known and metric.known_range() in (None, UNBOUNDED):
+            self.note_unknown_range(name)
+            metric = metric.model_copy(update={"range": None})
+        self.add(name, metric)
+
+    def add_figure(self, name: str, metric: Metric, *, kind: str | None = None, where: str | None = None) -> None:
+        """A finished figure, with the interval that it came with or none."""
+        kind = kind or name
+        values = np.array([metric.value, *(metric.items or {}).values()], dtype=np.float64)
+        known = self._range(name, kind, metric.known_range(), values, lambda _: where or self.file)
+        ends = known and tuple(end if math.isfinite(end) else None for end in known)
+        self.add(name, metric.model_copy(update={"range": ends, "better": metric.better or names.direction(kind)}))
+
+    def add_reported(
+        self,
+        name: str,
+        value: float,
+        stderr: float,
+        count: int | None,
+        *,
+        kind: str,
+        is_mean: bool,
+        given: Range | None = None,
+        better: Better | None = None,
+    ) -> None:
+        """A figure that a tool computed from `count` items that we do not see. `stderr` is NaN if it gave none."""
+        if not math.isfinite(value):
+            self.add_undefined(name, "the log gives no finite value")
+            return
+        known = self._range(name, kind, given, np.array([value]), lambda _: self.file)
+        least, most = known or UNBOUNDED
+        intervals = []
+        if stderr > 0:
+            reach = stderr * (Z_95 if count is None else float(stdtrit(max(count - 1, 1), 1 - TAIL)))
+            intervals.append((value - reach, value + reach))
+        if is_mean and count and most - least < math.inf:
+            # Scores at the two ends of a range vary the most, so their interval holds for any scores within it.
+            share = share_interval(round((value - least) / (most - least) * count, 9), count)
+            ends = least + share.low * (most - least), least + share.high * (most - least)
+            is_explained = stderr <= 1.001 * (most - least) * math.sqrt(
+                share.value * (1 - share.value) / max(count - 1, 1)
+            )
+            intervals = [ends] if is_explained else [ends, *intervals]
+        if not intervals:
+            self.note(
+                name,
+                "The log gives no standard error, so the interval spans all values. Gate the scores of the items, "
+                "or copy the figure into a JSON file to gate it without an interval.",
+            )
+        elif is_mean and not known:
+            self.note_unknown_range(name)
+        lows, highs = zip(*intervals or [UNBOUNDED], strict=True)
+        estimate = Estimate(value, max(least, min(value, *lows)), min(most, max(value, *highs)), n=count, range=known)
+        self.add(name, Metric.of(estimate, better=better or names.direction(kind)))
+
+    def note_unknown_range(self, name: str) -> None:
+        self.note(
+            name,
+            "The range of the scores is unknown, and no interval foresees a rare extreme that the sample lacks. "
+            "State it with --range NAME=LOW:HIGH.",
+        )
+
+    def finish(self) -> dict[str, Metric]:
+        if not self._metrics:
+            raise InputError(
+                f'{self.file} holds no figures.\nGive numbers, such as {{"accuracy": 0.93}} or a column of scores.'
+            )
+        for name in self.layout.ranges:
+            if name is not None and name not in self._metrics:
+                raise InputError(f'--range: {self.file} has no metric "{name}".\n{suggestion(name, self._metrics)}')
+        defined = [metric for metric in self._metrics.values() if metric.value is not None]
+        if self.layout.cluster and defined and not any(metric.clusters for metric in defined):
+            raise InputError(f"--cluster: {self.file} has no items to group.\nGive a file with a score for each item.")
+        for message, about in self._notes.items():
+            warn(f"{listing(about, 4)}: {message}")
+        return self._metrics
+
+    def _range(
+        self, name: str, kind: str, given: Range | None, values: NDArray[np.float64], place: Callable[[int], str]
+    ) -> Range | None:
+        """Never from the values alone: blanking a 7 among 0s and 1s would then shrink the range, and so the mean."""
+        stated = self.layout.ranges.get(name) or self.layout.ranges.get(None)
+        if (known := stated or given) is None:
+            implied = [SHARE, PERCENTAGE] if names.is_share(kind) else [SHARE] if names.is_verdict(kind) else []
+            return next((ends for ends in implied if not _outside(values, ends).any()), None)
+        if (outside := _outside(values, known)).any():
+            advice = "Mend it, or give each metric its own range with --range NAME=LOW:HIGH."
+            raise InputError(
+                f'{place(int(outside.argmax()))}: a value of "{name}" is outside its range, '
+                f"{known[0]:g} to {known[1]:g}.\n{advice}"
+            )
+        return known
+
+
+def _outside(values: NDArray[np.float64], ends: Range) -> NDArray[np.bool_]:
+    """Rounding may leave a score such as 1.0000001, which is no mistake."""
+    low, high = ends
+    return (values < low - 1e-6 * abs(low)) | (values > high + 1e-6 * abs(high))

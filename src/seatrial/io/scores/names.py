@@ -1,0 +1,103 @@
+"""What the name of a metric or a column says about it. Only names that leave no doubt are listed."""
+
+import re
+
+from seatrial.core.result import Better
+
+_QUALIFIERS = r"((test|val|validation|eval|train|dev|mean|avg)_)*"
+_SHARE = re.compile(
+    _QUALIFIERS + r"((balanced|macro|micro|weighted|top_?\d+|(prompt|inst)_level_(strict|loose))_)?"
+    r"(acc(uracy|_norm|_bytes|_mutual_info)?|f1(_score)?|precision|recall|(roc_)?auc|auroc|exact_match|pass_rate)"
+    r"(_(macro|micro|weighted)|_(at_)?\d+)?|pass_(at_)?\d+"
+)
+# These may also be counts, as in "tests passed", so a value above 1 does not make them percentages.
+_VERDICT = re.compile(r"(is_)?(correct|pass(ed)?)")
+_HIGHER = re.compile(r"(balanced_)?(r2|bleu|chrf|mcc)")
+_MAGNITUDE = re.compile(
+    rf"(log_)?{_QUALIFIERS}(loss|r?mse|mae|brier(_score)?|ece|((word|byte)_)?perplexity|bits_per_byte|latency(_ms|_s)?)"
+)
+_ERROR = re.compile(r"((log|test|val|eval)_)?error(_rate)?")
+_SCORE = re.compile(r"(\w+_)?(score|rating|reward|grade)")
+
+_SUBJECTS = "q|question|prompt|query|item|example|sample|doc|document|problem|task|case|test|instance|record"
+_PEOPLE = "user|customer|client|account|patient|subject|conversation|session"
+_ITEM_ID = re.compile(rf"({_SUBJECTS}|{_PEOPLE})_?(id|uuid|idx|index|key|no|num|number)|id_({_SUBJECTS}|{_PEOPLE})")
+_ID = re.compile(r"(\w+_)?(id|uu?id|guid|identifier)|id_(?!acc)\w+|rowid")
+_ROW_NUMBER = re.compile(r"(row_)?(index|idx)|row(_(no|num|number))?|index_level_\d+")
+_COUNTER = re.compile(r"(random_)?seed|epoch|repeat|repetition|trial|run|fold|question|problem|date|day|timestamp")
+_INPUT = re.compile(r"(user_)?(prompt|question|input|query|instruction|problem|text|context|passage)(_text)?")
+_PROSE = (
+    r"(\w+_)?(response|reply|output|completion|prediction|pred|predicted|answer|generation|generated|reason|reasoning|"
+    r"rationale|explanation|feedback|status|note|comment|error|message)s?"
+)
+_OUTPUT = re.compile(
+    rf"({_PROSE}|(\w+_)?(verdict|result|time|timestamp|date|at))(_\w+)?|(trace|span|request|call|run|job)_(uu)?id"
+)
+
+
+def _words(name: str) -> str:
+    """The last part of a dotted name, in snake case.
+
+    >>> _words("meta.userId"), _words("Pass@1")
+    ('user_id', 'pass_1')
+    """
+    last = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rstrip(".").rpartition(".")[2])
+    return re.sub(r"[\W_]+", "_", last.casefold()).strip("_")
+
+
+def is_share(name: str) -> bool:
+    """Whether the metric runs from 0 to 1, or as a percentage to 100."""
+    return bool(_SHARE.fullmatch(_words(name)))
+
+
+def is_verdict(name: str) -> bool:
+    return bool(_VERDICT.fullmatch(_words(name)))
+
+
+def is_magnitude(name: str) -> bool:
+    """Whether the metric is an amount, such as a latency, for which values of 0, 1 or 100 suggest no range."""
+    return bool(_MAGNITUDE.fullmatch(_words(name)))
+
+
+def direction(name: str) -> Better | None:
+    if is_share(name) or is_verdict(name) or _HIGHER.fullmatch(_words(name)):
+        return "higher"
+    return "lower" if is_magnitude(name) or _ERROR.fullmatch(_words(name)) else None
+
+
+def is_score(name: str) -> bool:
+    """Whether a column is meant to hold scores, whatever it holds. One named `error` may hold messages."""
+    words = _words(name)
+    return words != "error" and bool(direction(name) or _SCORE.fullmatch(words))
+
+
+def is_id(name: str) -> bool:
+    return is_item_id(name) or bool(_ID.fullmatch(_words(name)))
+
+
+def is_item_id(name: str) -> bool:
+    """Whether it names what was scored, as `question_id` does and `model_id` does not."""
+    return bool(_ITEM_ID.fullmatch(_words(name)))
+
+
+def is_row_number(name: str) -> bool:
+    return bool(_ROW_NUMBER.fullmatch(_words(name)))
+
+
+def is_label(name: str) -> bool:
+    """Whether a column's numbers tell rows apart, so that their mean is meaningless."""
+    return is_id(name) or is_row_number(name) or bool(_COUNTER.fullmatch(_words(name)))
+
+
+def is_input(name: str) -> bool:
+    return bool(_INPUT.fullmatch(_words(name))) and not any(map(is_output, name.split(".")))
+
+
+def is_output(name: str) -> bool:
+    """Whether a column holds what a run wrote, which the next run will not repeat."""
+    return bool(_OUTPUT.fullmatch(_words(name)))
+
+
+def is_prose(name: str) -> bool:
+    """Whether a column holds text, such as replies, though some of it may be numbers."""
+    return bool(re.fullmatch(_PROSE, _words(name)))
