@@ -32,7 +32,7 @@ def test_examples_run(page, cli, example):
             exec(compile(code, str(page), "exec"), names)
         elif language == "toml":
             (example / "page.toml").write_text(code, encoding="utf-8")
-            run = cli("check", "page.toml", "--out", "page-report")
+            run = cli("check", "page.toml", "--out", "page-report", "--first-release")
             assert run.status == 0, run.out + run.err
         else:
             for line, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", code.replace("\\\n", " "), re.MULTILINE):

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from seatrial.commands import registry
+from seatrial.report.files import SUITE_REPORTS
 from seatrial.suite.file import read_suite
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -18,7 +19,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 def assert_gated_and_passed(run):
     assert run.status == 0, run.err
-    assert {check["status"] for check in run.json["checks"]} <= {"passed", "uncertain"}
+    assert {check["status"] for check in run.json["checks"]} == {"passed"}
     assert all(check["result"]["figures"] for check in run.json["checks"])
 
 
@@ -42,14 +43,22 @@ def test_the_assistant_release_passes(cli, tmp_path):
     assert_gated_and_passed(cli("check", "suite.toml", "--json"))
 
 
-def test_the_workflows_scripts_gate_and_then_compare_with_their_last_run(example):
+def test_the_workflow_fails_without_its_baseline_never_makes_one_and_uploads_only_the_reports(cli, example):
     (example / "seatrial.toml").write_text(
         '[[check]]\ncommand = "metrics"\nfile = "build/scores.csv"\nregress = { accuracy = 0.02 }'
     )
-    steps = yaml.safe_load((EXAMPLES / "github-actions.yml").read_text())["jobs"]["seatrial"]["steps"]
+    workflow = (EXAMPLES / "github-actions.yml").read_text()
+    steps = yaml.safe_load(workflow)["jobs"]["seatrial"]["steps"]
     script = "\n".join(step["run"] for step in steps if "name" in step)
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    for _ in range(2):
-        environment = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": "summaries"}
-        subprocess.run(["bash", "-ec", script], cwd=example, env=environment, check=True)
-    assert re.findall(r"\| \S+ (uncertain|passed) \|", (example / "summaries").read_text()) == ["uncertain", "passed"]
+
+    def run():
+        environment = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": "summary"}
+        return subprocess.run(["bash", "-ec", script], cwd=example, env=environment).returncode
+
+    assert (run(), (example / "last-release").exists()) == (2, False)
+    assert cli(*re.search(r"seatrial (check .* --first-release .*) &&", workflow)[1].split()).status == 0
+    shutil.rmtree(example / "last-release" / "checks")
+    assert (run(), "Passed" in (example / "summary").read_text()) == (0, True)
+    uploaded = [name for step in steps for name in step.get("with", {}).get("path", "").split()]
+    assert sorted(uploaded) == sorted(f"seatrial-report/{name}" for name in SUITE_REPORTS)
