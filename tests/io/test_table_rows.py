@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from contextlib import suppress
 
 import numpy as np
@@ -114,8 +113,9 @@ def test_what_is_plainly_no_item_needs_no_flag(scores, case):
 def test_a_doubtful_row_is_refused_by_its_line_and_the_flag_that_is_named_settles_it(scores, content, line):
     with pytest.raises(InputError, match=rf"line {line}\b") as refusal:
         scores(content)
-    flag = re.search(r"""--skip-row[ =]((?:'[^']*'|"'")+|\S+?(?=[.,;]?(\s|$)))""", str(refusal.value))
-    assert scores(content, skip_rows=shlex.split(flag[1])) == [1, 0, 0.5]
+    pattern = re.search(r"--skip-row[ =]'([^']*)'", str(refusal.value))[1]
+    with pytest.warns(SeatrialWarning, match="left out 1 of"):
+        assert scores(content, skip_rows=(pattern,)) == [1, 0, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -175,12 +175,13 @@ def test_no_row_is_lost_between_blocks(tmp_path, small_blocks, content):
     assert len(read_table(path)) == sum(map(len, read_chunks(path))) == 60
 
 
-def test_a_stream_refuses_a_total_that_it_cannot_check(tmp_path, small_blocks):
+@pytest.mark.parametrize("note", ["", "x" * 20], ids=["among rows", "alone in its block"])
+def test_a_stream_refuses_a_total_that_it_cannot_check(tmp_path, small_blocks, note):
     (path := tmp_path / "long.csv").write_text(
-        "id,score\n" + "".join(f"q{row},1\n" for row in range(30)) + "Total,30\n"
+        "id,score\n" + "".join(f"q{row}{note},1\n" for row in range(30)) + "Total,30\n"
     )
     assert len(read_table(path)) == sum(map(len, read_chunks(path, TableFormat(skip_rows=("Total",))))) == 30
-    with pytest.raises(InputError, match=r"(?s)line 32.*--skip-row Total"):
+    with pytest.raises(InputError, match=r"(?s)line 32.*--skip-row 'Total'"):
         list(read_chunks(path))
 
 
@@ -202,3 +203,9 @@ def test_whatever_the_cells_hold_every_row_below_the_header_is_read_or_the_file_
     path.write_text(title + frame.to_csv(index=False, sep=separator))
     with suppress(InputError):
         assert len(read_table(path)) >= len(frame)
+
+
+def test_the_flags_reach_the_reader_from_the_command_line(cli, tmp_path):
+    (path := tmp_path / "scores.csv").write_bytes("id,score\n,-\nä,1\n,\nb,0\nsum,0.2\n".encode("cp1252"))
+    flags = ["--encoding", "cp1252", "--skip-row=-", "--skip-empty-rows", "--keep-row", "sum,0.2"]
+    assert "Over 3 items in scores.csv, score is 0.4" in cli("metrics", str(path), *flags).out

@@ -112,21 +112,20 @@ def _joined(tables: list[pa.Table], name: str) -> pa.Table:
 
 def _blocks(stream: IO[bytes], path: Path, stated: TableFormat, whole: bool) -> Iterator[tuple[Block, bool]]:
     """The blocks that have rows, each with whether it is the last."""
-    name, held, rows_before, is_empty = shown(path), None, 0, True
-    for block in _blocks_by_format(stream, path, stated, whole):
-        if len(block.cells):
-            if held is not None:
-                rows_before += len(held.cells)
-                if len((held := without_skipped(held, name, stated)).cells):
-                    is_empty = False
-                    yield held, False
-            held = block
-    if held is not None:
-        held = without_skipped(without_footer(held, name, stated, rows_before), name, stated)
-    if held is not None and len(held.cells):
-        yield held, True
-    elif is_empty:
+    name, rows, kept = shown(path), 0, 0
+    blocks = (block for block in _blocks_by_format(stream, path, stated, whole) if len(block.cells))
+    held = next(blocks, None)
+    while held is not None:
+        block, held = held, next(blocks, None)
+        block = without_footer(block, name, stated, rows) if held is None else block
+        rows += len(block.cells)
+        if len((block := without_skipped(block, name, stated)).cells):
+            kept += len(block.cells)
+            yield block, held is None
+    if not kept:
         raise InputError(f"{name} has no rows of data.\nGive a table with at least one row below its header.")
+    if kept < rows:
+        warn(f"{name}: --skip-row or --skip-empty-rows left out {rows - kept:,} of {count(rows, 'row')}.")
 
 
 def _blocks_by_format(stream: IO[bytes], path: Path, stated: TableFormat, whole: bool) -> Iterator[Block]:

@@ -4,7 +4,6 @@ Any other row, but a total that adds up, is kept, with its gaps, or refused with
 """
 
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -41,8 +40,8 @@ def skip_flag(cells: Iterable[object], flag: str = "--skip-row") -> str:
     """The words to type, to name this row."""
     text = row_text(cells)
     start = text[:60].partition("\n")[0]
-    pattern = shlex.quote(text if start == text else f"{start}*")
-    return f"{flag}{'=' if text.startswith('-') else ' '}{pattern}"
+    pattern = (text if start == text else f"{start}*").replace("'", "*")
+    return f"{flag}{'=' if text.startswith('-') else ' '}'{pattern}'"
 
 
 def is_footer(cell: str) -> bool:
@@ -92,8 +91,6 @@ def without_skipped(block: Block, name: str, stated: TableFormat) -> Block:
         skipped = np.asarray(
             pc.match_substring_regex(pc.binary_join_element_wise(*cells, ""), row_pattern(stated.skip_rows))
         )
-        if skipped.any():
-            warn(f"{name}: --skip-row left out {count(int(skipped.sum()), 'row')}.")
         block = without_rows(block, skipped)
     if block.is_grid and block.named and sum(map(bool, names := block.cells.column_names)) > 1:
         repeats = np.ones(len(block.cells), dtype=bool)

@@ -38,7 +38,7 @@ def without_totals(block: Block, name: str, stated: TableFormat, rows_before: in
         return block
     is_item = ~empty_rows(block.cells)
     is_item[list(labelled)] = False
-    if not len(items := np.flatnonzero(is_item)):
+    if not len(items := np.flatnonzero(is_item)) and not rows_before:
         return block
     _compare(labelled, is_item, block, stated)
     dropped = np.zeros(len(is_item), dtype=bool)
@@ -46,7 +46,7 @@ def without_totals(block: Block, name: str, stated: TableFormat, rows_before: in
         if not each.adds_up or (each.is_usual and not each.leads):
             continue  # Without a number, it is an item that has no score.
         place = place_of(block, row, name, rows_before)
-        is_at_edge = row > items[-1] or (row < items[0] and not rows_before)
+        is_at_edge = not len(items) or row > items[-1] or (row < items[0] and not rows_before)
         if all(each.adds_up) and not rows_before:
             warn(f'{place}: skipped "{each.label}", which is the total or mean of the other rows.')
             dropped[row] = True
