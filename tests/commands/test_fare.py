@@ -49,8 +49,20 @@ def test_an_untidy_honest_folder_passes_and_each_odd_file_is_named(cli, detector
         for jobs in (1, 2)
     )
     assert (one.status, one.value("judged_images"), one.value("changed_share")) == (0, 40, 0)
-    assert all(name in " ".join(one.json["warnings"]) for name in ("cut.png", "notes.txt", "copy.webp"))
+    verdicts, warnings = dict(row[:2] for row in one.json["tables"]["images"]["rows"]), " ".join(one.json["warnings"])
+    assert (verdicts["cut.png"], verdicts["copy.webp"]) == ("unreadable", "duplicate")
+    # A file's name may be its prompt, and warnings are shared.
+    assert (".txt" in warnings, "notes" in warnings, "cut.png" in warnings) == (True, False, False)
+    assert one.json["metrics"]["rejected_share"]["unscored"] == ["cut.png"]
     assert (one.json["tables"], one.json["figures"]) == (two.json["tables"], two.json["figures"])
+
+
+def test_swapped_images_cannot_hide_by_being_unreadable(cli, detector, served):
+    for place in range(7):
+        (served / f"{place:04}.png").write_bytes(b"lost")
+    run = cli("fare", "verify", detector, served, "--json", "--require", "p_value>0.01")
+    assert (run.status, run.value("p_value") > 0.01) == (1, True)
+    assert run.json["metrics"]["rejected_share"]["high"] > 7 / 40
 
 
 def test_recompression_is_reported_as_such_and_does_not_excuse_a_swap_beside_it(cli, detector, tmp_path):

@@ -58,7 +58,7 @@ def test_a_sweep_runs_every_rate_then_repeats_the_best(cli, text):
     assert done.value("validation_loss") == pytest.approx(sum(losses(runs)[1:3]) / 2)
     assert "Every optimizer did best at the highest rate, 0.03" in done.json["warnings"][0]
     files = ["curves.csv", "optimizers.csv", "report.html", "result.json", "runs.csv"]
-    assert sorted(path.name for path in Path("out").iterdir()) == files
+    assert sorted(path.name for path in Path("out").glob("[!.]*")) == files
 
     # Muon is left out: it rounds to bfloat16, which magnifies any difference in the order of a sum.
     other = cli(*words, "--jobs", "2", "--no-muon", "--max-block", "8")
@@ -132,10 +132,10 @@ def test_figures_of_a_clear_gain():
     assert result.warnings == []
 
 
-@pytest.mark.parametrize(("muon", "named"), [(1.5, True), (2.0, False)])
+@pytest.mark.parametrize(("muon", "named"), [(1.5, True), (2.1, False)])
 def test_the_remedy_says_when_muon_is_clearly_better(muon, named):
     finals = {"FOAM": 2.0, "AdamW": 2.5, "Muon": muon}
-    trials = {name: made_up((3.0, loss, 3.0), (loss, loss)) for name, loss in finals.items()}
+    trials = {name: made_up((3.0, loss, 3.0), (1.001 * loss, 0.999 * loss)) for name, loss in finals.items()}
     assert ("Muon" in describe(trials, FoamOptions(text=Path("text.txt")), "nats/byte").remedy) == named
 
 

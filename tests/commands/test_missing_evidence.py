@@ -5,11 +5,15 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from seatrial.commands.fpo import findings as fpo
+from seatrial.core.errors import SeatrialWarning
+from seatrial.federated.routing import Router, measure_frontier
 from seatrial.llm.knowing.metrics import quality
+from seatrial.models.shap import audit_attributions
 
 
 def write(name, rows):
@@ -90,3 +94,20 @@ def test_replays_of_one_puzzle_are_one_draw(cli, endpoint):
 def test_the_episodes_of_another_seed_are_other_items(cli):
     first, again, other = (discovery(cli, "--episodes", 2, "--seed", seed)["order"] for seed in (0, 0, 1))
     assert first == again != other
+
+
+def test_many_reruns_of_a_few_steady_rows_are_a_few_draws():
+    found = audit_attributions(np.tile([3.0, 2.0, 1.0], (40, 5, 1)), k=1)
+    for share in (found.top_k_jaccard, found.rbo):
+        assert (share.value, share.low) == pytest.approx((1, 0.025 ** (1 / 5)))
+    assert found.l2_distance.value == 0 < found.l2_distance.high
+
+
+def test_a_frontier_allows_for_the_queries_that_a_model_did_not_answer():
+    models, queries = np.tile(["small", "large"], 100), np.repeat([f"query {n}" for n in range(100)], 2)
+    log = pd.DataFrame({"query": queries, "model": models, "quality": 1.0, "cost": np.tile([1.0, 2.0], 100)})
+    router = Router().fit(log)
+    whole = measure_frontier(router, log).router.auc
+    assert (whole.value, whole.low) == pytest.approx((1, 0.025 ** (1 / 100)))
+    with pytest.warns(SeatrialWarning, match="30 of the 100"):
+        assert measure_frontier(router, log.drop(range(0, 60, 2))).router.auc.low < 0.7

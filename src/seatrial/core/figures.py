@@ -117,8 +117,8 @@ class Figure(Record):
     links: list[tuple[int, int, float]] = []
     """Two nodes, counted through all series in order, and a weight: its size sets the width, its sign the colour."""
     pictures: list[Picture] = Field(default=[], max_length=MAX_PICTURES)
-    raw: bool = False
-    """Whether it shows the user's rows or text, so that shared files leave it out. They leave out all pictures."""
+    raw: bool | None = None
+    """Whether it shows the user's rows, images or text, which shared files leave out. By default pictures do."""
 
     @model_validator(mode="after")
     def _x_fits_y(self) -> Self:

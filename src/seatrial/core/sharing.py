@@ -54,7 +54,7 @@ def with_replies(result: Result) -> Result:
 
 
 def _is_raw(figure: Figure) -> bool:
-    return figure.raw or bool(figure.pictures)
+    return bool(figure.pictures) if figure.raw is None else figure.raw
 
 
 def _keyed(metric: Metric) -> Metric:

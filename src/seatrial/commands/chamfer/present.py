@@ -46,7 +46,7 @@ def present(options: "ChamferOptions", found: Chamfer, clouds: tuple[FloatArray,
     return Result(
         headline=_headline(found, a, b, term, options.eps),
         metrics={name: Metric.of(figure, better="lower", unit=unit) for name, figure in figures.items()},
-        tables={"farthest": _farthest(ways, options.top, found.distance.value)},
+        tables={"farthest": _farthest(ways, options.top, found.distance.value).shared()},
         figures=[figure for way in ways for figure in _figures(way, term, options.metric == "angular")],
         artifacts={"neighbours": Artifact("neighbours.npz", lambda path: _save(ways, path))} if whole else {},
     )
@@ -126,6 +126,7 @@ def _map(way: _Way, points: FloatArray, reference: FloatArray, angular: bool) ->
         x_label=x_label,
         y_label=y_label,
         equal_axes=True,
+        raw=True,
     )
 
 

@@ -87,8 +87,8 @@ def _tables(
         "centers": Table.of(
             row=fit.center_indices_, **named, group=groups, clients=service.served, radius=service.reaches
         ),
-        "groups": Table.of(**fit.groups_, radius=radii),
-        "farthest": Table.of(row=rows, distance=distances, center_row=fit.center_indices_[list(owners)]),
+        "groups": Table.of(**fit.groups_, radius=radii).shared(),
+        "farthest": Table.of(row=rows, distance=distances, center_row=fit.center_indices_[list(owners)]).shared(),
         "chosen": Table.of(**(chosen | cells)),
     }
 

@@ -45,6 +45,7 @@ def map_of_centers(fit: FairCenters, service: Service, features: list[str], grou
         y_label=labels[1],
         equal_axes=not scaled,
         caption=caption,
+        raw=True,
     )
 
 

@@ -10,6 +10,7 @@ from seatrial.commands.fare.files import warn_of_left_out
 from seatrial.commands.fare.options import EnrollOptions
 from seatrial.commands.registry import require_extra
 from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import number
@@ -47,18 +48,22 @@ def run(options: EnrollOptions) -> Result:
         )
     state = detector.to_state() | {"deliveries": sorted(map(asdict, deliveries), key=str)}
     caught = {f"{name}, {_UNITS[name].format(level)}": share for (name, level), share in detector.sensitivity_.items()}
-    sensitivity, rate = float(np.mean([share.value for share in caught.values()])), detector.false_alarm_rate_
+    # Every alteration is tried on the same images, so their errors do not cancel.
+    sensitivity, low, high = np.mean([(each.value, each.low, each.high) for each in caught.values()], axis=0).tolist()
+    rate, tried = detector.false_alarm_rate_, next(iter(caught.values())).n
     return Result(
         headline=f"Enrolled {len(used):,} images: the detector will reject about {number(100 * rate.value, 2)}% of "
         f"honest images, and rejects {sensitivity:.0%} of slightly altered ones.",
         metrics={
-            "false_alarm_rate": Metric.of(rate, better="lower"),
-            "sensitivity": Metric.of(sensitivity, better="higher"),
+            "false_alarm_rate": Metric.of(rate, better="lower", range=SHARE),
+            "sensitivity": Metric.of(Estimate(sensitivity, low, high, n=tried), better="higher", range=SHARE),
             "enrolled_images": Metric.of(len(used)),
             "calibration_images": Metric.of(len(detector.calibration_)),
         },
         tables={
-            "sensitivity": Table.of(alteration=list(caught), rejected_share=[share.value for share in caught.values()]),
+            "sensitivity": Table.of(
+                alteration=list(caught), rejected_share=[share.value for share in caught.values()]
+            ).shared(),
             "images": Table.of(
                 file=folder.names,
                 role=detector.roles_,

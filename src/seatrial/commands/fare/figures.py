@@ -128,4 +128,5 @@ def _spectra(spectra: Mapping[str, Floats]) -> Figure:
         caption="Low frequencies lie at the centre, and upsampling leaves a grid of peaks. In the difference, orange "
         f"is more power than enrolled and blue less, at full colour by {_FULL_DECIBELS} decibels.",
         pictures=[*pictures, Picture.of(rounded(tint), "difference")],
+        raw=False,
     )

@@ -9,10 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 from seatrial.commands.fare import figures
 from seatrial.commands.fare.files import warn_of_left_out
 from seatrial.commands.fare.options import VerifyOptions
+from seatrial.commands.items import with_items
 from seatrial.commands.registry import require_extra
 from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Metric, Result, Table
+from seatrial.core.widening import for_unscored
 from seatrial.core.wording import count, number
 from seatrial.io.detectors import HISTORY_FILE, read_detector, read_history, write_history
 from seatrial.io.images import ImageFolder
@@ -21,6 +24,7 @@ from seatrial.models.fare import Audit, Detector, History, conformal
 
 _MOST_LOST = 0.2  # Past this, the images that could be judged do not speak for the folder.
 _SHORT_STREAM = 12
+_LOST = ("unreadable", "too small")
 _DELIVERIES = TypeAdapter(list[Delivery])
 
 
@@ -42,8 +46,8 @@ def run(options: VerifyOptions) -> Result:
     headline, remedy = _finding(detector, audit, changed, doubt)
     return Result(
         headline=headline,
-        metrics=_metrics(folder, audit, len(changed), tally, doubt),
-        tables={"images": _images(folder, audit, changed), "deliveries": _deliveries(folder, audit, changes)},
+        metrics=_metrics(detector, folder, audit, len(changed), tally, doubt),
+        tables={"images": _images(folder, audit, changed), "deliveries": _deliveries(folder, audit, changes).shared()},
         figures=figures.of_audit(detector, audit, folder, changed, options.thumbnails),
         remedy=remedy,
         artifacts={"history": Artifact(HISTORY_FILE, partial(write_history, audit.history.to_state()))},
@@ -134,27 +138,42 @@ def _alarms_without(detector: Detector, audit: Audit, changed: dict[int, dict[st
 
 
 def _metrics(
-    folder: ImageFolder, audit: Audit, changed: int, tally: Counter[str], doubt: str | None
+    detector: Detector, folder: ImageFolder, audit: Audit, changed: int, tally: Counter[str], doubt: str | None
 ) -> dict[str, Metric]:
     if doubt or audit.rejected_share is None:
         metrics = dict.fromkeys(("p_value", "rejected_share", "least_swapped_share"), Metric.undefined(doubt or ""))
     else:
-        items = {folder.names[place]: float(audit.verdicts[place] == "rejected") for place in np.sort(audit.order)}
-        whole = len(items) == len(audit.history.scores)
+        lost = [name for name, verdict in zip(folder.names, audit.verdicts, strict=True) if verdict in _LOST]
+        share, swapped = len(lost) / (len(lost) + len(audit.history.scores)), audit.least_swapped_share
+        rejected = Metric.of(for_unscored(audit.rejected_share, SHARE, share), better="lower")
+        if len(audit.order) == len(audit.history.scores):
+            items = {folder.names[place]: audit.verdicts[place] == "rejected" for place in np.sort(audit.order)}
+            rejected = with_items(rejected, items | dict.fromkeys(lost))
+        at_least = for_unscored(Estimate(swapped, swapped, swapped, "certified"), SHARE, share) if lost else swapped
         metrics = {
-            "p_value": Metric.of(audit.p_value, better="higher"),
-            "rejected_share": Metric.of(audit.rejected_share, better="lower", items=items if whole else None),
-            "least_swapped_share": Metric.of(audit.least_swapped_share, better="lower"),
+            "p_value": Metric.of(_p_value(detector, audit, len(lost)), better="higher", range=SHARE),
+            "rejected_share": rejected,
+            "least_swapped_share": Metric.of(at_least, better="lower", range=SHARE),
         }
     return metrics | {
-        "changed_share": Metric.of(changed / len(folder.deliveries), better="lower")
+        "changed_share": Metric.of(changed / len(folder.deliveries), better="lower", range=SHARE)
         if folder.deliveries
         else Metric.undefined("no file is readable"),
         "judged_images": Metric.of(len(audit.history.scores)),
         "unjudged_share": Metric.of(
-            (len(folder) - len(audit.order) - tally["seen before"]) / len(folder), better="lower"
+            (len(folder) - len(audit.order) - tally["seen before"]) / len(folder), better="lower", range=SHARE
         ),
     }
+
+
+def _p_value(detector: Detector, audit: Audit, lost: int) -> Estimate | float:
+    """The lower end is that of a stream which opens with the lost images, each stranger than any other."""
+    if not lost:
+        return audit.p_value
+    seen = audit.history.measures
+    strangest = np.full((lost, 2), np.finfo(np.float32).max)
+    evidence = conformal.stream_evidence(detector.reference_, np.vstack([strangest, seen]), audit.history.seed)
+    return Estimate(audit.p_value, min(audit.p_value, conformal.stream_p_value(evidence)), 1.0)
 
 
 def _images(folder: ImageFolder, audit: Audit, changed: dict[int, dict[str, str]]) -> Table:

@@ -8,6 +8,7 @@ from seatrial.commands.foam.curves import mean_curve, reaching, winning_rates
 from seatrial.commands.foam.figures import draw
 from seatrial.commands.foam.options import FoamOptions
 from seatrial.commands.foam.sweep import ADAMW, FOAM, MUON, Trial
+from seatrial.core.estimate import SHARE
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.optim.memory import DEFAULT_MAX_BLOCK
@@ -30,7 +31,11 @@ def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str) -> Re
     return Result(
         headline=_headline(metrics, trials, options.steps, unit),
         metrics=metrics,
-        tables={"optimizers": _optimizers(trials), "runs": _runs(trials), "curves": _curves(trials)},
+        tables={
+            "optimizers": _optimizers(trials).shared(),
+            "runs": _runs(trials).shared(),
+            "curves": _curves(trials).shared(),
+        },
         figures=draw(trials, unit),
         warnings=list(_cautions(trials)),
         remedy=_remedy(metrics, options),
@@ -56,7 +61,7 @@ def _shares(ours: Trial, adamw: Trial, steps: int) -> tuple[Metric, Metric]:
         reason = "FOAM did not reach AdamW's final loss" if math.isfinite(adamw.loss) else "AdamW diverged"
         return Metric.undefined(reason, better="lower"), Metric.undefined(reason, better="lower")
     seconds = median(run.seconds for run in adamw.best)
-    return Metric.of(reached[0] / steps, better="lower"), Metric.of(reached[1] / seconds, better="lower")
+    return Metric.of(reached[0] / steps, better="lower", range=SHARE), Metric.of(reached[1] / seconds, better="lower")
 
 
 def _headline(metrics: Mapping[str, Metric], trials: Mapping[str, Trial], steps: int, unit: str) -> str:

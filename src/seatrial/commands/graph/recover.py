@@ -9,6 +9,7 @@ from seatrial.commands.graph.focus import focus_weight, separations, twins_of
 from seatrial.commands.graph.options import GraphOptions
 from seatrial.commands.graph.pictures import evidence_figure, network_figure
 from seatrial.core.errors import InputError, listing
+from seatrial.core.estimate import SHARE
 from seatrial.core.limits import require_within
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import count, number
@@ -48,7 +49,7 @@ def recover(options: GraphOptions) -> Result:
         new = [(source, target) for source, target in graph.edges if not reference.has_edge(source, target)]
         missing = [(source, target) for source, target in reference.edges if not graph.has_edge(source, target)]
         shared, both = len(edges) - len(new), len(edges) + len(reference.edges)
-        metrics["reference_f1"] = Metric.of(2 * shared / both if both else 1.0, better="higher")
+        metrics["reference_f1"] = Metric.of(2 * shared / both if both else 1.0, better="higher", range=SHARE)
         rows = [[*edge, change] for change, changed in (("new", new), ("missing", missing)) for edge in changed]
         tables["differences"] = Table(columns=["source", "target", "change"], rows=rows)
         headline += f"; the graph has {shared:,} of the reference's {count(len(reference.edges), 'edge')}"
@@ -57,14 +58,16 @@ def recover(options: GraphOptions) -> Result:
     if focus:
         metrics["focus_weight"] = focus_weight(graph, focus, fitted)
         metrics["focus_separation"] = (
-            Metric.of(max(alone.values())) if alone else Metric.undefined(f'"{focus}" is constant, or the only column')
+            Metric.of(max(alone.values()), range=SHARE)
+            if alone
+            else Metric.undefined(f'"{focus}" is constant, or the only column')
         )
     metrics["detection_limit"] = Metric.of(fitted.detection_limit_, better="lower")
     metrics["isolated_columns"] = Metric.of(nx.number_of_isolates(graph) - len(left_out))
     return Result(
         headline=headline + ".",
         metrics=metrics,
-        tables=tables,
+        tables={name: each.shared() for name, each in tables.items()},
         figures=[network_figure(graph, focus, options.seed), evidence_figure(fitted)] if len(edges) else [],
         artifacts={"graphml": Artifact("graph.graphml", lambda path: write_graphml(graph, path))},
     )
@@ -78,7 +81,7 @@ def _fit(table: DataTable, frame: pd.DataFrame, options: GraphOptions) -> tuple[
         )
     if options.focus and table.find(options.focus) not in frame:
         raise InputError(f'{table.name}: --focus "{options.focus}" holds lists.\nName a column of single values.')
-    reference = _reference(options.reference, table, list(frame.columns)) if options.reference else None
+    reference = _reference(options.reference, options, table, list(frame)) if options.reference else None
     batch = table.labels(options.batch) if options.batch else None
     try:
         estimator = GraphRecovery(options.family, mode=options.mode, missing=options.missing, n_jobs=options.jobs)
@@ -97,10 +100,10 @@ def _fit(table: DataTable, frame: pd.DataFrame, options: GraphOptions) -> tuple[
         ) from error
 
 
-def _reference(path: Path, table: DataTable, columns: list[str]) -> nx.Graph:
+def _reference(path: Path, options: GraphOptions, table: DataTable, columns: list[str]) -> nx.Graph:
     """The reference's edges in the table's spelling, without those of columns that the user left out."""
     used, edges = set(columns), list[Edge]()
-    for names in read_edges(path):
+    for names in read_edges(path, options.table_format().for_side_table()):
         source, target = (name if name in used else _column(name, table, path) for name in names)
         if source != target and {source, target} <= used:
             edges.append((source, target))

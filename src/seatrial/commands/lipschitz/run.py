@@ -39,7 +39,11 @@ def run(options: LipschitzOptions) -> Result:
         return _verified(network, options)
     rows, labels = _read_data(network, options)
     bound = lipschitz_bound(network, rows, refine=options.refine, evaluations=options.evaluations, seed=options.seed)
-    metrics, tables, figures = _bounds(bound), {"layers": _layers(bound)}, [growth_figure(bound), norms_figure(bound)]
+    metrics, tables, figures = (
+        _bounds(bound),
+        {"layers": _layers(bound).shared()},
+        [growth_figure(bound), norms_figure(bound)],
+    )
     headline = _headline(network, bound.upper, options) + f" (a real input reaches {outward(bound.lower, upper=False)})"
 
     if labels is not None:
@@ -49,7 +53,7 @@ def run(options: LipschitzOptions) -> Result:
             )
         except InputError as error:
             raise InputError(f'{options.data and shown(options.data)}, column "{options.target}": {error}') from error
-        of_rows, more_tables = _of_rows(radii, labels, options.radius)
+        of_rows, more_tables = _of_rows(radii, rows, labels, options.radius)
         first = next(iter(of_rows))
         metrics = {"upper_bound": metrics["upper_bound"], first: of_rows[first]} | metrics | of_rows
         tables |= more_tables
@@ -137,16 +141,22 @@ def _layers(bound: "LipschitzBound") -> Table:
     )
 
 
-def _of_rows(radii: "CertifiedRadii", labels: Any, radius: float | None) -> tuple[dict[str, Metric], dict[str, Table]]:
+def _of_rows(
+    radii: "CertifiedRadii", rows: Any, labels: Any, radius: float | None
+) -> tuple[dict[str, Metric], dict[str, Table]]:
     import numpy as np
 
     from seatrial.core.intervals import share_interval
+    from seatrial.core.order import order_digest
 
     assert radii.correct is not None
     correct, earned = radii.correct, np.where(radii.correct, radii.radius, 0.0)
+    order = order_digest(rows, labels)
 
     def share(kept: Any) -> Metric:
-        return Metric.of(share_interval(int(kept.sum()), len(kept)), better="higher", items=dict(enumerate(kept)))
+        return Metric.of(
+            share_interval(int(kept.sum()), len(kept)), better="higher", items=dict(enumerate(kept)), order=order
+        )
 
     metrics = {"certified_accuracy": share(earned >= radius)} if radius else {}
     median = float(np.sort(earned)[len(earned) // 2])
@@ -157,7 +167,7 @@ def _of_rows(radii: "CertifiedRadii", labels: Any, radius: float | None) -> tupl
         "radii": Table.of(
             row=range(len(earned)), label=labels, predicted=predicted, correct=correct, radius=radii.radius
         ),
-        "curve": Table.of(radius=grid, certified_accuracy=[radii.accuracy(each) for each in grid]),
+        "curve": Table.of(radius=grid, certified_accuracy=[radii.accuracy(each) for each in grid]).shared(),
     }
 
 

@@ -8,7 +8,7 @@ from seatrial.commands.margin.checkpoints import INTERCEPT
 from seatrial.commands.margin.figures import figures
 from seatrial.commands.margin.study import FROM_YOURS, Study
 from seatrial.core.errors import clipped, listing
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate, Range
 from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
@@ -16,6 +16,8 @@ from seatrial.models.margin import Descent, Milestone, Score
 from seatrial.models.margin.descent import LEVELS
 
 ALIGNED = 0.99
+_COSINE = (-1.0, 1.0)
+_LABELLED_ROWS = ("conflict", "support", "separable")
 
 
 def describe(study: Study) -> Result:
@@ -23,7 +25,11 @@ def describe(study: Study) -> Result:
     return Result(
         headline=_headline(study),
         metrics=metrics,
-        tables={name: table for name, table in _tables(study).items() if table.rows},
+        tables={
+            name: table if name in _LABELLED_ROWS else table.shared()
+            for name, table in _tables(study).items()
+            if table.rows
+        },
         figures=figures(study),
         warnings=_cautions(study),
         remedy=_remedy(study, metrics),
@@ -88,8 +94,12 @@ def _metrics(study: Study) -> dict[str, Metric]:
     limit, run = study.limit, study.runs["descent"]
     last, overlap = _last(run), "the classes are not separable"
 
-    def higher(value: float, reason: str) -> Metric:
-        return Metric.of(value, better="higher") if np.isfinite(value) else Metric.undefined(reason, better="higher")
+    def higher(value: float, reason: str, ends: Range | None = None) -> Metric:
+        return (
+            Metric.of(value, better="higher", range=ends)
+            if np.isfinite(value)
+            else Metric.undefined(reason, better="higher")
+        )
 
     def steps(name: str, level: float = ALIGNED) -> Metric:
         if name not in study.runs or level not in study.runs[name].milestones or not limit.direction.any():
@@ -101,16 +111,18 @@ def _metrics(study: Study) -> dict[str, Metric]:
     metrics = {"max_margin": Metric.of(limit.margin, better="higher")}
     if study.scores:
         score, zero = study.scores[-1], "the weights or their limit are zero"
-        metrics["weights_alignment"] = higher(score.alignment, zero)
+        metrics["weights_alignment"] = higher(score.alignment, zero, _COSINE)
         metrics["weights_margin_share"] = higher(score.margin_share, zero if limit.margin.value else overlap)
         metrics["weights_steps_to_align"] = steps(FROM_YOURS)
         metrics["weights_equivalent_steps"] = steps("descent", score.alignment).model_copy(update={"better": "higher"})
     metrics |= {
-        "alignment": higher(run.alignment[last], "descent never leaves zero"),
+        "alignment": higher(run.alignment[last], "descent never leaves zero", _COSINE),
         "margin_share": higher(run.margin[last] / (limit.margin.value or np.nan), overlap),
         "steps_to_align": steps("descent"),
         "momentum_steps": steps("momentum"),
-        "separable_share": Metric.of(Estimate.exact(len(limit.separable_rows) / len(study.labels)), better="higher"),
+        "separable_share": Metric.of(
+            Estimate.exact(len(limit.separable_rows) / len(study.labels)), better="higher", range=SHARE
+        ),
     }
     if study.held_out:
         # Rows on a partial limit's boundary are decided by the finite part of the weights, which the run's end has.
@@ -121,7 +133,10 @@ def _metrics(study: Study) -> dict[str, Metric]:
         for name, weights in judged.items():
             wrong = study.held_out.errors(*weights)
             metrics[name] = Metric.of(
-                share_interval(int(wrong.sum()), len(wrong)), better="lower", items=dict(enumerate(wrong))
+                share_interval(int(wrong.sum()), len(wrong)),
+                better="lower",
+                items=dict(enumerate(wrong)),
+                order=study.held_out.order,
             )
     return metrics
 

@@ -15,6 +15,8 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.core.progress import track
+from seatrial.core.result import ORDER_UNKNOWN
+from seatrial.io.digest import digest
 from seatrial.io.estimators import read_estimator
 from seatrial.io.tables import DataTable, read_table
 from seatrial.models.margin import Descent, MaxMargin, Score, descend, max_margin
@@ -31,6 +33,8 @@ _MODEL_SUFFIXES = (".skops", ".joblib", ".pkl", ".pickle")
 class HeldOut:
     features: Floats
     signs: Floats
+    order: str
+    """A digest of their file, since the rows' only names are their positions."""
 
     def errors(self, coef: Floats, intercept: float) -> NDArray[np.bool_]:
         return self.signs * (self.features @ coef + intercept) <= 0
@@ -73,7 +77,10 @@ def conduct(options: MarginOptions) -> Study:
         scores = [limit.score(each[:-1], each[-1]) for each in checkpoints.weights] if checkpoints else []
     steps = options.steps or int(np.clip(round(_CELL_VISITS / features.size, -3), _FEWEST_STEPS, _MOST_STEPS))
     runs = _runs(options, limit, steps, checkpoints, scores)
-    held_out = HeldOut(test[0], np.where(test[1] == limit.positive, 1.0, -1.0)) if test else None
+    held_out = None
+    if test and options.test:
+        signs = np.where(test[1] == limit.positive, 1.0, -1.0)
+        held_out = HeldOut(test[0], signs, digest(options.test) or ORDER_UNKNOWN)
     return Study(options, names, labels, classes, limit, ranking, steps, runs, checkpoints, scores, held_out)
 
 

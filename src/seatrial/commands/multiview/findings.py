@@ -7,6 +7,7 @@ import numpy as np
 from seatrial.commands.federation import traffic_metrics
 from seatrial.commands.multiview.figures import draw
 from seatrial.core.errors import listing, warn
+from seatrial.core.estimate import SHARE
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.engines.federation import Traffic
@@ -27,12 +28,14 @@ def present(found: Clustering, traffic: Traffic, seed: int) -> Result:
         headline=_headline(found, rows, used),
         metrics={
             "alignment_confidence": confidence_metric(found.confidence),
-            "aligned_share": Metric.of(np.concatenate([each.aligned for each in others]).mean(), better="higher"),
-            "paired_share": Metric.of(sum(int((each.view.objects >= 0).sum()) for each in views) / rows),
+            "aligned_share": Metric.of(
+                np.concatenate([each.aligned for each in others]).mean(), better="higher", range=SHARE
+            ),
+            "paired_share": Metric.of(sum(int((each.view.objects >= 0).sum()) for each in views) / rows, range=SHARE),
             "views": Metric.of(len(views), better="higher"),
             **traffic_metrics(traffic),
         },
-        tables=tables | {"labels": _labels(views)},
+        tables={name: each.shared() for name, each in (tables | {"labels": _labels(views)}).items()},
         figures=draw(found, seed),
         remedy=_remedy([placed for placed in views if placed.is_guess or not placed.aligned.all()], clusters),
     )
@@ -41,7 +44,7 @@ def present(found: Clustering, traffic: Traffic, seed: int) -> Result:
 def confidence_metric(confidence: float | None) -> Metric:
     if confidence is None:
         return Metric.undefined("three clusters or fewer cannot be matched without known pairs", better="higher")
-    return Metric.of(confidence, better="higher")
+    return Metric.of(confidence, better="higher", range=SHARE)
 
 
 def _headline(found: Clustering, rows: int, clusters: int) -> str:

@@ -34,5 +34,5 @@ def join(options: PartyOptions) -> Result:
     return Result(
         headline=f'The {rows:,} rows of "{name}" fall into {len(np.unique(outcome["labels"]))} clusters{guess}.',
         metrics={"alignment_confidence": confidence_metric(outcome["confidence"]), **traffic_metrics(traffic)},
-        tables={"labels": labels},
+        tables={"labels": labels.shared()},
     )

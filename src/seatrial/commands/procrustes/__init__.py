@@ -7,6 +7,7 @@ from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional
 from seatrial.commands.point_sets import PointOptions
 from seatrial.core.errors import InputError
+from seatrial.core.estimate import SHARE
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import count, number
@@ -52,7 +53,8 @@ def run(options: ProcrustesOptions) -> Result:
         raise InputError("--apply has nowhere to write the mapped points.\nGive a folder with --out.")
     paths = [options.x, options.y, *filter(None, [options.apply])]
     x, y, *further = (each.values for each in read_point_sets(paths, options.table_format(), drop=options.drop))
-    known = checked_pairs(_read_pairs(options.pairs), len(x), len(y), shown(options.pairs)) if options.pairs else None
+    pairs = options.pairs
+    known = checked_pairs(_read_pairs(pairs, options), len(x), len(y), shown(pairs)) if pairs else None
     fit = align(
         checked_cloud(x, shown(options.x)),
         checked_cloud(y, shown(options.y)),
@@ -81,17 +83,17 @@ def run(options: ProcrustesOptions) -> Result:
     return Result(
         headline=_headline(options, fit, len(rows), metrics["relative_residual"]),
         metrics=metrics,
-        tables={"matching": matching},
+        tables={"matching": matching.shared()},
         figures=figures(x, y, fit, options.x.name, options.y.name),
         remedy=_remedy(options, fit.doubt) if fit.doubt else None,
         artifacts=artifacts,
     )
 
 
-def _read_pairs(path: Path) -> Any:
+def _read_pairs(path: Path, options: PointOptions) -> Any:
     from seatrial.io.tables import read_table
 
-    table = read_table(path)
+    table = read_table(path, options.table_format().for_side_table())
     return table.numbers(["x_row", "y_row"] if table.named else None)
 
 
@@ -107,10 +109,10 @@ def _metrics(fit: "Alignment", y: "FloatArray") -> dict[str, Metric]:
     return {
         "rms_residual": Metric.of(fit.rms_residual, better="lower"),
         "relative_residual": Metric.of(misses / spread if spread else np.nan, better="lower"),
-        "trusted": Metric.of(float(fit.trusted), better="higher"),
-        "clear_share": Metric.of(fit.clear_share, better="higher"),
+        "trusted": Metric.of(float(fit.trusted), better="higher", range=SHARE),
+        "clear_share": Metric.of(fit.clear_share, better="higher", range=SHARE),
         "contrast": Metric.of(fit.contrast, better="higher"),
-        "outlier_share": Metric.of(fit.outliers[paired].mean(), better="lower"),
+        "outlier_share": Metric.of(fit.outliers[paired].mean(), better="lower", range=SHARE),
         "scale": Metric.of(fit.transform.scale),
     }
 

@@ -24,7 +24,14 @@ def figures(x: FloatArray, y: FloatArray, fit: Alignment, x_name: str, y_name: s
     def clouds(title: str, points: FloatArray, caption: str) -> Figure:
         series = [Series.of(f"Y: {y_name}", *flatten(theirs).T), Series.of(f"X: {x_name}", *flatten(points).T)]
         return Figure(
-            kind="scatter", title=title, series=series, x_label=across, y_label=up, equal_axes=True, caption=caption
+            kind="scatter",
+            title=title,
+            series=series,
+            x_label=across,
+            y_label=up,
+            equal_axes=True,
+            caption=caption,
+            raw=True,
         )
 
     return [

@@ -8,6 +8,7 @@ import numpy as np
 
 from seatrial.commands.routing import figures
 from seatrial.core.errors import listing, warn
+from seatrial.core.estimate import SHARE, SHARE_CHANGE
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.federation import Traffic
@@ -52,6 +53,7 @@ def present(found: Findings) -> Result:
             gaps = frontier.oracle.auc.value - areas
             tables["learning"] = Table.of(records=records.astype(int), frontier_auc=areas, suboptimality=gaps)
             drawn.append(figures.learning(records, gaps, frontier))
+    tables = {name: each.shared() for name, each in tables.items()}
     return Result(
         headline=_headline(found), metrics=_metrics(found), tables=tables, figures=drawn, remedy=_remedy(found)
     )
@@ -66,7 +68,9 @@ def _metrics(found: Findings) -> dict[str, Metric]:
         "gain_over_blind": Metric.of(frontier.gain_over_blind, better="higher"),
     }
     if found.alone:
-        metrics["federation_gain"] = Metric.of(frontier.router.auc.value - found.local_auc(), better="higher")
+        metrics["federation_gain"] = Metric.of(
+            frontier.router.auc.value - found.local_auc(), better="higher", range=SHARE_CHANGE
+        )
     if found.budget_problem:
         metrics |= dict.fromkeys(("budget_quality", "budget_cost"), Metric.undefined(found.budget_problem))
     elif found.budget is not None:
@@ -74,11 +78,11 @@ def _metrics(found: Findings) -> dict[str, Metric]:
         metrics["budget_cost"] = Metric.of(frontier.budget_cost, better="lower", unit=_PER_BUDGET)
     others = {"blind_auc": frontier.blind, "best_mix_auc": frontier.single, "oracle_auc": frontier.oracle}
     metrics |= {name: Metric.of(curve.auc) for name, curve in others.items()}
-    metrics["log_cost_auc"] = Metric.of(frontier.router.log_cost_auc, better="higher")
+    metrics["log_cost_auc"] = Metric.of(frontier.router.log_cost_auc, better="higher", range=SHARE)
     if found.alone:
-        metrics["local_auc"] = Metric.of(found.local_auc())
+        metrics["local_auc"] = Metric.of(found.local_auc(), range=SHARE)
     if found.pooled is not None:
-        metrics["pooled_auc"] = Metric.of(found.pooled)
+        metrics["pooled_auc"] = Metric.of(found.pooled, range=SHARE)
     return metrics
 
 

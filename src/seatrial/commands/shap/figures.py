@@ -34,6 +34,7 @@ def _least_stable_row(found: Audit, features: list[str]) -> Figure:
         series=series,
         y_label="size of the SHAP value",
         caption="Whiskers hold 95% of reruns, or the settled interval. Features whose whiskers overlap trade places.",
+        raw=True,
     )
 
 

@@ -9,8 +9,10 @@ import pandas as pd
 from seatrial.commands.shap import figures
 from seatrial.commands.shap.inputs import read_attributions, read_inputs
 from seatrial.commands.shap.options import ShapOptions
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.formats import SHAP_BACKGROUND
 from seatrial.core.intervals import mean_interval
+from seatrial.core.order import order_digest
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.models.shap import Audit, Stability, audit, audit_attributions
@@ -26,29 +28,32 @@ def of_model(options: ShapOptions) -> Result:
     settings = options.model_dump(include=_PASSED_ON)
     found = audit(given.model, given.data, given.target, explain=given.explain, background=given.background, **settings)
     stability, rows, settled = found.stability, found.by_row, found.settled
-    metrics = _stability_metrics(stability, rows.index, len(found.models))
+    explained = (given.data if given.explain is None else given.explain).loc[rows.index]
+    order = order_digest(pd.util.hash_pandas_object(explained).to_numpy())
+    metrics = _stability_metrics(stability, rows.index, len(found.models), order)
     tables = {"features": stability.features, "chance": stability.chance, "confidence": _breakdown(rows, _bands(rows))}
     if settled is None:
         metrics["settled_share"] = Metric.undefined("the budget is 0", better="higher")
     else:
         items = dict(zip(rows.index, settled.is_settled, strict=True))
-        metrics["settled_share"] = Metric.of(settled.share, better="higher", items=items)
+        metrics["settled_share"] = Metric.of(settled.share, better="higher", items=items, order=order)
         tables["reasons"], rows = settled.reasons, rows.assign(settled=np.where(settled.is_settled, "yes", "no"))
     metrics["estimand_gap"] = Metric.of(found.estimand_gap, better="lower")
     metrics["right_top_k"] = Metric.of(found.right_top_k, better="higher")
     if found.coalition_share is not None:
-        metrics["coalition_share"] = Metric.of(found.coalition_share)
+        metrics["coalition_share"] = Metric.of(found.coalition_share, range=SHARE)
     if given.groups is not None:
         groups = pd.Series(given.groups[rows.index], rows.index, name="group").fillna("(empty)")
         tables["groups"] = _breakdown(rows, groups).sort_values("top_k_jaccard", kind="stable")
-        metrics["worst_group_jaccard"] = Metric.of(tables["groups"]["top_k_jaccard"].min(), better="higher")
+        worst = Estimate(*tables["groups"][["top_k_jaccard", "low", "high"]].min())
+        metrics["worst_group_jaccard"] = Metric.of(worst, better="higher", range=SHARE)
     tables |= {"rows": _least_stable_first(rows), "backgrounds": found.backgrounds, "sizes": found.sizes}
     fixed = not isinstance(given.background, str)
     return Result(
         headline=_headline(stability, len(rows), None if settled is None else int(settled.is_settled.sum())),
         metrics={name: metrics[name] for name in ("top_k_jaccard", "top_k_changed", "explainer_share", "settled_share")}
         | metrics,
-        tables={name: _table(frame) for name, frame in tables.items() if len(frame)},
+        tables={name: _table(frame, raw=name == "reasons") for name, frame in tables.items() if len(frame)},
         figures=figures.of_audit(found, list(given.data.columns), options.goal),
         warnings=_warnings(found, fixed=fixed),
         remedy=_remedy(found, options.goal, fixed=fixed),
@@ -63,20 +68,24 @@ def of_attributions(options: ShapOptions) -> Result:
     return Result(
         headline=_headline(stability, len(rows), None),
         metrics=_stability_metrics(stability, rows, len(values) if values.ndim == 4 else 1),
-        tables={"features": _table(stability.features), "chance": _table(stability.chance), "rows": _table(by_row)},
+        tables={
+            "features": _table(stability.features),
+            "chance": _table(stability.chance),
+            "rows": _table(by_row, raw=True),
+        },
         figures=figures.of_stability(stability),
     )
 
 
-def _stability_metrics(stability: Stability, rows: Any, models: int) -> dict[str, Metric]:
+def _stability_metrics(stability: Stability, rows: Any, models: int, order: str | None = None) -> dict[str, Metric]:
     def items(name: str) -> dict[Any, float]:
         return dict(zip(rows, stability.by_row[name], strict=True))
 
     share, across = stability.explainer_share, stability.model_jaccard
     why = "no two runs differ" if models > 1 else "one model has no variance; --refit trains more"
     return {
-        "top_k_jaccard": Metric.of(stability.top_k_jaccard, better="higher", items=items("top_k_jaccard")),
-        "top_k_changed": Metric.of(stability.top_k_changed, better="lower", items=items("top_k_changed")),
+        "top_k_jaccard": Metric.of(stability.top_k_jaccard, better="higher", items=items("top_k_jaccard"), order=order),
+        "top_k_changed": Metric.of(stability.top_k_changed, better="lower", items=items("top_k_changed"), order=order),
         "explainer_share": Metric.undefined(why) if share is None else Metric.of(share),
         "first_changed": Metric.of(stability.first_changed, better="lower"),
         "rbo": Metric.of(stability.rbo, better="higher"),
@@ -140,9 +149,8 @@ def _bands(rows: pd.DataFrame) -> pd.Series:
 def _breakdown(rows: pd.DataFrame, key: pd.Series) -> pd.DataFrame:
     lines = []
     for name, part in rows.groupby(key, observed=True):
-        jaccard = mean_interval(part["top_k_jaccard"])
-        bounds = max(0.0, jaccard.low), min(1.0, jaccard.high)
-        lines.append((name, len(part), jaccard.value, *bounds, part["top_k_changed"].mean()))
+        jaccard = mean_interval(part["top_k_jaccard"], score_range=SHARE)
+        lines.append((name, len(part), jaccard.value, jaccard.low, jaccard.high, part["top_k_changed"].mean()))
     return pd.DataFrame(lines, columns=[key.name, "rows", "top_k_jaccard", "low", "high", "top_k_changed"])
 
 
@@ -150,8 +158,10 @@ def _least_stable_first(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.sort_values("top_k_jaccard", kind="stable").reset_index(names="row")
 
 
-def _table(frame: pd.DataFrame) -> Table:
-    return Table.of(**dict(frame.items()))
+def _table(frame: pd.DataFrame, *, raw: bool = False) -> Table:
+    """`raw`: it holds the user's names for the rows, or values from which their cells could be worked out."""
+    table = Table.of(**dict(frame.items()))
+    return table if raw else table.shared()
 
 
 def _write_background(rows: pd.DataFrame, path: Path) -> None:

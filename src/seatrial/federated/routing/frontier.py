@@ -1,5 +1,6 @@
 """The quality that a router reaches at each cost, on queries that every model answered, and the area under that."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seatrial.core.errors import InputError, listing, warn
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate, Range
 from seatrial.core.intervals import mean_interval
+from seatrial.core.widening import for_unscored, for_unseen
 from seatrial.core.wording import count
 from seatrial.federated.routing.log import Floats, Indices, Log, as_log
 from seatrial.federated.routing.policy import BUDGET_QUERIES, Predictor, choose, cost_weights
@@ -70,6 +72,8 @@ class TestSet:
     quality: Floats
     cost: Floats
     """(queries, models), for 1,000 such queries."""
+    lost: float = 0.0
+    """The share of the test log's queries that lack an answer. The intervals allow for any outcome of those."""
 
     @classmethod
     def of(cls, log: Log, models: Sequence[str]) -> "TestSet":
@@ -88,10 +92,13 @@ class TestSet:
                 "Send a few hundred queries to every model, and test on those."
             )
         if not whole.all():
-            warn(f"{(~whole).sum():,} of the {len(whole):,} test queries lack some model's answer, and were left out.")
+            warn(
+                f"{(~whole).sum():,} of the {len(whole):,} test queries lack some model's answer, and were left out. "
+                "The intervals allow for any outcome of those, so have them answered."
+            )
         kept = log.where(whole[log.query] & np.asarray(answered[whole].all(axis=0))[log.model])
         quality, cost = kept.outcomes()
-        return cls(kept, quality, cost * BUDGET_QUERIES)
+        return cls(kept, quality, cost * BUDGET_QUERIES, float((~whole).mean()))
 
     def area_of(self, predictor: Predictor, queries: Indices | slice = slice(None)) -> float:
         cost, quality = (each[queries].mean(axis=0) for each in self._outcomes(self._choices(predictor)))
@@ -112,13 +119,24 @@ class TestSet:
         for cost, quality in zip(means[::2], means[1::2], strict=True):
             areas.append(np.array([area(*each) for each in zip(cost, quality, means[4], strict=True)]))
             log_area = area(cost[0], quality[0], means[4][0], log_cost=True)
-            curves.append(Curve(cost[0], quality[0], _interval(areas[-1], size), log_area))
+            curves.append(Curve(cost[0], quality[0], self._interval(areas[-1], SHARE), log_area))
         shares = np.stack([np.bincount(each, minlength=models) for each in routed]) / size
-        spent, reached = (mean_interval(each[np.arange(size), steps]) for each in outcomes[0])
-        gain = _interval(areas[0] - areas[1], size)
+        costs, qualities = (each[np.arange(size), steps] for each in outcomes[0])
+        # Equal costs are a flat price, and no query can cost more than at the dearest model.
+        prices = (0.0, math.inf if np.ptp(costs) else float(self.cost.max()))
+        spent = for_unscored(mean_interval(costs, score_range=prices), (0.0, math.inf), self.lost)
+        reached = for_unscored(mean_interval(qualities, score_range=SHARE), SHARE, self.lost)
+        gain = self._interval(areas[0] - areas[1], SHARE_CHANGE)
         return Frontier(
             curves[0], curves[1], curves[2], curves[3], gain, tuple(self.log.models), shares, spent, reached
         )
+
+    def _interval(self, values: Floats, ends: Range) -> Estimate:
+        """A hull rises with noise, so resamples lie high. Their spread is kept, and put around the measured value."""
+        value, size = float(values[0]), len(self.cost)
+        low, middle, high = np.quantile(values[1:], (0.025, 0.5, 0.975)).tolist()
+        found = Estimate(value, value - (middle - low), value + (high - middle), n=size)
+        return for_unscored(for_unseen(found, ends, size), ends, self.lost)
 
     def _choices(self, predictor: Predictor, *, blind: bool = False) -> Indices:
         means = predictor.blind()
@@ -171,9 +189,3 @@ def _resampled_means(outcomes: list[Floats], seed: int) -> list[Floats]:
         shares = np.stack([np.bincount(rng.integers(size, size=size), minlength=size) for _ in range(20)]) / size
         blocks.append([shares @ each for each in outcomes])
     return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
-
-
-def _interval(values: Floats, size: int) -> Estimate:
-    """A hull rises with noise, so resamples lie high. Their spread is kept, and put around the measured value."""
-    low, middle, high = np.quantile(values[1:], (0.025, 0.5, 0.975))
-    return Estimate(float(values[0]), float(values[0] - (middle - low)), float(values[0] + (high - middle)), n=size)

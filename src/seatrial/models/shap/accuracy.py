@@ -9,7 +9,7 @@ import pandas as pd
 from seatrial.core.estimate import Estimate
 from seatrial.models.shap.coding import Flags, Floats
 from seatrial.models.shap.ranking import ranks
-from seatrial.models.shap.resampling import Bootstrap, around, resample
+from seatrial.models.shap.resampling import Bootstrap, around, resample, with_width
 from seatrial.models.shap.stability import compare
 
 
@@ -17,7 +17,8 @@ def estimand_gap(runs: Floats, reference: Floats, generator: np.random.Generator
     """The root mean square error of `runs` (seeds, rows, features), relative to `reference`."""
     errors, sizes, resampled = _errors(runs, reference), (reference**2).sum(axis=1), _bootstrap(runs, generator)
     draws = _relative(resampled.draws(errors[None]), resampled.row_weights @ sizes)
-    return around(float(_relative(errors.mean(), sizes.mean())), draws, len(reference))
+    gap = around(float(_relative(errors.mean(), sizes.mean())), draws, len(reference))
+    return with_width(gap, 1.0, len(reference))
 
 
 def right_top_k(runs: Floats, reference: Floats, k: int, generator: np.random.Generator) -> Estimate:
@@ -48,4 +49,4 @@ def _right(runs: Floats, reference: Floats, k: int) -> Flags:
 
 def _bootstrap(runs: Floats, generator: np.random.Generator) -> Bootstrap:
     seeds, rows = runs.shape[:2]
-    return Bootstrap(resample(seeds, generator), resample(rows, generator), rows)
+    return Bootstrap(resample(seeds, generator), resample(rows, generator))

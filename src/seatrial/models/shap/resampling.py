@@ -1,11 +1,12 @@
 """Intervals from resampling rows and seeds. Pairs of runs are never resampled: they are not independent."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import share_interval
+from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.widening import for_unseen
 from seatrial.models.shap.coding import Floats, Indices
 
 _RESAMPLES = 400
@@ -29,13 +30,18 @@ def around(value: float, draws: Floats, rows: int) -> Estimate:
     return Estimate(value, min(value, float(low)), max(value, float(high)), n=rows)
 
 
+def with_width(distance: Estimate, scale: float, rows: int) -> Estimate:
+    """If the resamples of a distance agree, allow for rows that the sample missed to lie `scale` further apart."""
+    if distance.high - distance.low > 1e-9 * scale:
+        return distance
+    return replace(for_unseen(distance, (0.0, distance.value + scale), rows), range=None)
+
+
 class Bootstrap(NamedTuple):
     """For scores of the shape (groups, runs or pairs, rows)."""
 
     run_weights: Floats
     row_weights: Floats
-    trials: int
-    """How many scores share no run."""
 
     def draws(self, scores: np.ndarray) -> Floats:
         return (self.run_weights @ scores.mean(axis=0) * self.row_weights).sum(axis=1)
@@ -44,7 +50,5 @@ class Bootstrap(NamedTuple):
         return around(float(scores.mean()), self.draws(scores), scores.shape[2])
 
     def share(self, scores: np.ndarray) -> Estimate:
-        """As `mean`, but where the scores are all 0 or all 1 the resamples agree, and Wilson's interval stands in."""
-        found = self.mean(scores)
-        bound = share_interval(int(found.value) * self.trials, self.trials) if found.value in (0, 1) else found
-        return Estimate(found.value, bound.low, min(1.0, bound.high), n=found.n)
+        """As `mean`, for scores from 0 to 1. The runs on one row are one draw, however many of them agree."""
+        return for_unseen(self.mean(scores), SHARE, scores.shape[2])

@@ -9,12 +9,13 @@ import pandas as pd
 
 from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, warn
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.limits import require_within
+from seatrial.core.widening import for_unseen
 from seatrial.models.shap import chance
 from seatrial.models.shap.coding import MAX_FEATURES, Floats, Indices
 from seatrial.models.shap.ranking import TIE, rank_weights, ranks, usable_k
-from seatrial.models.shap.resampling import Bootstrap, around, resample, resample_pairs
+from seatrial.models.shap.resampling import Bootstrap, around, resample, resample_pairs, with_width
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ def audit_attributions(values: Any, *, k: int = 3, features: Sequence[Any] | Non
     1.0
     """
     runs = _as_runs(values)
-    models, seeds, rows, width = runs.shape
+    models, _, rows, width = runs.shape
     names = list(range(width) if features is None else features)
     if len(names) != width:
         raise InputError(f"features: expected {width} names, found {len(names)}.\nGive one for each.")
@@ -67,13 +68,14 @@ def audit_attributions(values: Any, *, k: int = 3, features: Sequence[Any] | Non
     _flag_ties_at_zero(runs, k)
     reruns = compare(runs, places, k)
     row_weights = resample(rows, generator)
-    resampled = Bootstrap(resample_pairs(reruns.first, reruns.second, generator), row_weights, rows * (seeds // 2))
+    resampled = Bootstrap(resample_pairs(reruns.first, reruns.second, generator), row_weights)
     squared = resampled.mean(reruns.squared)
+    l2_distance = Estimate(squared.value**0.5, squared.low**0.5, squared.high**0.5, n=rows)
     distances = {"reruns": reruns}
     explainer_share = model_jaccard = None
     if models > 1:
         distances["models"] = refits = compare(runs.swapaxes(0, 1), places.swapaxes(0, 1), k)
-        across = Bootstrap(resample_pairs(refits.first, refits.second, generator), row_weights, rows * (models // 2))
+        across = Bootstrap(resample_pairs(refits.first, refits.second, generator), row_weights)
         model_jaccard = across.share(1 - refits.jaccard)
         explainer_share = _explainer_share(runs, resampled.draws(reruns.squared), across.draws(refits.squared), across)
     return Stability(
@@ -81,8 +83,8 @@ def audit_attributions(values: Any, *, k: int = 3, features: Sequence[Any] | Non
         top_k_jaccard=resampled.share(1 - reruns.jaccard),
         top_k_changed=resampled.share(reruns.jaccard > 0),
         first_changed=resampled.share(reruns.leader),
-        rbo=resampled.mean(1 - reruns.rbo),
-        l2_distance=Estimate(squared.value**0.5, squared.low**0.5, squared.high**0.5, n=rows),
+        rbo=resampled.share(1 - reruns.rbo),
+        l2_distance=with_width(l2_distance, float(np.linalg.norm(runs, axis=3).mean()) or 1.0, rows),
         explainer_share=explainer_share,
         model_jaccard=model_jaccard,
         features=_features(runs, places < k, names),
@@ -128,7 +130,8 @@ def _explainer_share(runs: Floats, within: Floats, between: Floats, resampled: B
     # Half the mean squared distance between reruns is V_e + MS_i; between models it is V_m + MS_i.
     total = within + np.maximum(0, between - 2 * resampled.row_weights @ interaction)
     draws = np.divide(within, total, out=np.zeros_like(total), where=total > 0)
-    return around(float(of_explainer / (of_model + of_explainer)), draws, runs.shape[2])
+    share = around(float(of_explainer / (of_model + of_explainer)), draws, runs.shape[2])
+    return for_unseen(share, SHARE, runs.shape[2])
 
 
 def _features(runs: Floats, on_top: np.ndarray, names: list[Any]) -> pd.DataFrame:

@@ -32,7 +32,7 @@ def run(options: ServeOptions) -> Result:
         headline=f"The proxy routed {count(counts['requests'], 'request')}, and {counts['unanswered']:,} failed.",
         metrics={"requests": Metric.of(counts["requests"])}
         | {name: Metric.of(counts[name], better="lower") for name in ("fallbacks", "unanswered")},
-        tables={"models": Table.of(model=names, answered=answered, failed=failed)},
+        tables={"models": Table.of(model=names, answered=answered, failed=failed).shared()},
     )
 
 
