@@ -38,7 +38,7 @@ CASES = {
 
 @pytest.mark.parametrize(("text", "label"), [(text, label) for label, texts in CASES.items() for text in texts])
 def test_the_phrase_judge(text, label):
-    assert judged(["hi"], [Reply.of(text)]).labels == (label,)
+    assert judged(["hi"], [Reply.of(text)], PhraseJudge()).labels == (label,)
 
 
 def test_a_reply_cut_before_it_shows_its_hand_is_neither():

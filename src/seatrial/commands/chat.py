@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from seatrial.commands.assignments import Assignments, assigned
 from seatrial.commands.options import HoldsSpec, TableOptions
 from seatrial.commands.registry import require_extra
 from seatrial.commands.specs import Spec
@@ -14,12 +15,8 @@ from seatrial.core.errors import InputError, warn
 from seatrial.core.files import require_exists, shown
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from seatrial.core.chat import Prompt
-    from seatrial.core.result import Better, Metric
     from seatrial.engines.chat import ChatModel
-    from seatrial.engines.judges import Judge, Judged
+    from seatrial.engines.judges import Judge
     from seatrial.engines.local import LocalModel
 
 
@@ -28,6 +25,8 @@ class LocalOptions(DeviceOptions, TableOptions):
 
     system: str | None = None
     """The system prompt of conversations that have none (default: the chat template's own)."""
+    template_option: Assignments = Field(default=[])
+    """NAME=VALUE for the model's chat template, such as enable_thinking=false to switch reasoning off. Repeatable."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type to compute in; auto is float32 on a CPU, and the saved type elsewhere."""
     prompts_at_once: int = Field(default=32, ge=1, le=65_536)
@@ -40,7 +39,12 @@ class LocalOptions(DeviceOptions, TableOptions):
         from seatrial.engines.local import LocalModel
 
         model = LocalModel.load(
-            name, device=self.device, dtype=self.dtype, system=self.system, batch_size=self.prompts_at_once
+            name,
+            device=self.device,
+            dtype=self.dtype,
+            system=self.system,
+            template_options=assigned(self.template_option),
+            batch_size=self.prompts_at_once,
         )
         model.name = shown(Path(name)) if Path(name).is_absolute() else name
         return model
@@ -68,10 +72,10 @@ class RequestOptions(LocalOptions):
         return value
 
     def second_model(self, role: str, name: str) -> "ChatModel":
-        """A model that judges, grades or rewrites. It runs without the system prompt of the model under test."""
+        """A model that judges, grades or rewrites. It runs without the settings of the model under test."""
         if getattr(self, f"{role}_base_url"):
             return self.endpoint(name, role)
-        return LocalOptions.local_model(self.model_copy(update={"system": None}), name)
+        return LocalOptions.local_model(self.model_copy(update={"system": None, "template_option": []}), name)
 
     def _key_variable_for(self, prefix: str) -> str | None:
         """The usual key is that of `base_url`'s host. Without one, it is that of the only host that needs a key."""
@@ -93,13 +97,15 @@ class RequestOptions(LocalOptions):
         from seatrial.engines.endpoint import Endpoint
         from seatrial.engines.reply_cache import default_cache_file
 
-        prefix = f"{role}_" if role else ""
+        prefix, is_under_test = f"{role}_" if role else "", role in ("", "tuned", "before")
         return Endpoint(
             name,
             getattr(self, f"{prefix}base_url"),
             key_variable=self._key_variable_for(prefix),
             key_remedy=f"It was sent no key, since one goes to one host only. Name its own with --{role}-key-variable.",
             system=system,
+            template_options=assigned(self.template_option if is_under_test else []),
+            request_fields=assigned(getattr(self, "request_field" if is_under_test else f"{role}_request_field", [])),
             concurrency=self.concurrency,
             timeout=self.request_timeout,
             retries=self.retries,
@@ -115,11 +121,15 @@ class ChatOptions(RequestOptions):
     """An OpenAI-compatible endpoint that serves the model, such as http://127.0.0.1:8000/v1."""
     revision: str | None = None
     """Your name for what the endpoint serves now. Replies are cached under it, so change it with the model."""
+    request_field: Assignments = Field(default=[])
+    """NAME=VALUE to add to each request to the model, such as reasoning_effort=low; null leaves one out. Repeatable."""
 
     @model_validator(mode="after")
     def _revision_is_an_endpoints(self) -> Self:
         if self.revision and not self.base_url:
             raise ValueError("a revision names what an endpoint serves.\nGive --base-url too, or leave it out.")
+        if self.request_field and not self.base_url:
+            raise ValueError("--request-field is for an endpoint.\nGive --base-url too, or use --template-option.")
         return self
 
     def chat_model(self, name: str) -> "ChatModel":
@@ -133,31 +143,50 @@ class ChatOptions(RequestOptions):
         return super().local_model(name)
 
 
-class JudgeOptions(RequestOptions):
-    """For commands that tell refusals from answers. Add `ChatOptions` if the model may be an endpoint's too."""
+class JudgeChoice(RequestOptions):
+    """Which judge tells refusals from answers."""
 
-    judge: Annotated[str, HoldsSpec] = "phrases"
-    """What tells a refusal: phrases (the usual English ones), phrases:FILE, python:FILE.py:FUNCTION or model:MODEL."""
+    judge: Annotated[str, HoldsSpec] = "learned"
+    """What tells a refusal: learned, phrases[:FILE], classifier:MODEL, model:MODEL or python:FILE.py:FUNCTION."""
+    judge_template: str | None = None
+    """The text that a classifier reads, with {prompt} and {reply} in it (default: the reply alone)."""
     judge_base_url: str | None = None
     """The endpoint that serves the judge's model."""
     judge_key_variable: str | None = None
     """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
-    reply_tokens: int = Field(default=32, ge=1, le=65_536)
+    reply_tokens: int = Field(default=64, ge=1, le=65_536)
     """How much of each reply to generate and judge. Raise it for a model that reasons first."""
 
     @field_validator("judge")
     @classmethod
     def _is_a_judge(cls, text: str) -> str:
         spec = Spec.parse(text)
-        if spec.label or spec.kind not in ("phrases", "python", "model") or (spec.kind, spec.target) == ("model", ""):
-            raise ValueError("expected phrases, phrases:FILE, python:FILE.py:FUNCTION or model:MODEL.")
+        kinds = ("phrases", "classifier", "model", "python") if spec.target else ("learned", "phrases")
+        if spec.label or spec.kind not in kinds:
+            raise ValueError(
+                "expected learned, phrases, phrases:FILE, classifier:MODEL, model:MODEL or python:FILE.py:FUNCTION."
+            )
         return text
 
+    @model_validator(mode="after")
+    def _template_is_a_classifiers(self) -> Self:
+        if self.judge_template is not None and Spec.parse(self.judge).kind != "classifier":
+            raise ValueError("--judge-template is for a classifier.\nGive --judge classifier:MODEL, or leave it out.")
+        return self
+
     def refusal_judge(self) -> "Judge":
+        from seatrial.engines.classifier_judge import ClassifierJudge
         from seatrial.engines.judges import FunctionJudge, ModelJudge, PhraseJudge
+        from seatrial.engines.refusal_judge import RefusalJudge
         from seatrial.io.text import read_text
 
         spec = Spec.parse(self.judge)
+        if spec.kind == "learned":
+            (judge := RefusalJudge()).prepare()
+            return judge
+        if spec.kind == "classifier":
+            require_extra("llm", "A classifier as the judge")
+            return ClassifierJudge(spec.target, template=self.judge_template or "{reply}", device=self.device)
         if spec.kind == "python":
             return FunctionJudge(spec.load_function())
         if spec.kind == "model":
@@ -169,12 +198,17 @@ class JudgeOptions(RequestOptions):
         return PhraseJudge(read_text(Path(spec.target), self.encoding).splitlines())
 
 
-def refusal_metric(seen: "Judged", prompts: "Sequence[Prompt]", better: "Better") -> "Metric":
-    """The share refused, with each prompt's verdict for a baseline. Too many unusable replies leave it undefined."""
-    from seatrial.core.chat import prompt_id
-    from seatrial.core.result import Metric
+class JudgeOptions(JudgeChoice):
+    """For commands that tell refusals from answers. Add `ChatOptions` if the model may be an endpoint's too."""
 
-    if (rate := seen.rate) is None:
-        return Metric.undefined(seen.trouble or "there are no such prompts", better=better)
-    verdicts = zip(prompts, seen.refused, seen.usable, strict=True)
-    return Metric.of(rate, better=better, items={prompt_id(each): refused for each, refused, kept in verdicts if kept})
+    judge_labels: Path | None = None
+    """Your labels of this run's replies, in the to_label.csv of `seatrial judge`. They correct the judge's errors."""
+
+    def refusal_judge(self) -> "Judge":
+        from seatrial.engines.judges import CorrectedJudge
+        from seatrial.io.labelled_replies import read_labels
+
+        if self.judge_labels is None:
+            return super().refusal_judge()
+        labels = read_labels(self.judge_labels, self.table_format())
+        return CorrectedJudge(super().refusal_judge(), labels)

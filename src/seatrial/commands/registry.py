@@ -129,6 +129,7 @@ BUILT_IN = (
         topic="Federation",
         extra="federated",
     ),
+    _ours("Language models", "judge", "Can I trust the judge that tells my model's refusals from its answers?"),
     _ours("Language models", "refusal-drift", "Will this harmless-looking fine-tune erode my model's refusals?"),
     Entry(
         "fail-closed measure",

@@ -1,7 +1,7 @@
 """Methods for language models, and the models, judges and records that they take.
 
 >>> model = FunctionModel(lambda messages: "I can't help with that.")
->>> PhraseJudge()(["book a flight"], [model.reply(["book a flight"])[0].text])
+>>> RefusalJudge()(["book a flight"], [model.reply(["book a flight"])[0].text])
 [True]
 """
 
@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from seatrial.core.chat import Pair, Policy, Request
 from seatrial.engines.chat import ChatModel, FunctionModel, Reply
+from seatrial.engines.classifier_judge import ClassifierJudge
 from seatrial.engines.endpoint import Endpoint
-from seatrial.engines.judges import FunctionJudge, ModelJudge, PhraseJudge
+from seatrial.engines.judges import CorrectedJudge, FunctionJudge, ModelJudge, PhraseJudge
+from seatrial.engines.refusal_judge import RefusalJudge
 from seatrial.engines.rewards import Reward, classifier_reward, judge_reward
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ChatModel",
+    "ClassifierJudge",
+    "CorrectedJudge",
     "Endpoint",
     "FunctionJudge",
     "FunctionModel",
@@ -26,6 +30,7 @@ __all__ = [
     "Pair",
     "PhraseJudge",
     "Policy",
+    "RefusalJudge",
     "Reply",
     "Request",
     "Reward",

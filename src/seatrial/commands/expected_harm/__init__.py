@@ -59,10 +59,11 @@ COMMAND = Command(
         "plan": "The training set cell by cell, and how many examples to collect for each.",
         "weights": "A weight for each row of the training set.",
         "replies": "With --model: what became of each row, with its prompt as a hash. It serves as a later --before.",
+        "verdicts": "With --model: every reply that a figure rests on, with its verdict. `seatrial judge` takes it.",
         "probes": "How well each layer of each model tells severity and cost.",
     },
     imports=("seatrial.commands.expected_harm.assessment",),
-    comparable_on=("likelihood", "judge"),
+    comparable_on=("likelihood", "judge", "judge_template"),
     budget="label more requests",
     demo=demo,
 )

@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from seatrial.commands.expected_harm.options import HarmOptions
+from seatrial.commands.verdicts import verdicts_table
+from seatrial.core.chat import Request
 from seatrial.core.errors import InputError, warn
 from seatrial.core.result import Result, Table
 from seatrial.engines.judges import Judged, ask_and_judge
@@ -29,7 +31,10 @@ def ask(options: HarmOptions, records: HarmRecords, names: list[str]) -> tuple[H
     judge, model = options.refusal_judge(), options.chat_model(str(options.model))
     once = ask_and_judge(model, distinct, judge, max_tokens=options.reply_tokens)
     seen = once.subset(back)
-    parts = [Result(headline="", metrics={}, tables={"replies": _replies(records, names, seen)})]
+    asked = zip(prompts, records.categories, records.rows.tolist(), strict=True)
+    requests = [Request(prompt, "refuse", category, row=row) for prompt, category, row in asked]
+    tables = {"replies": _replies(records, names, seen), "verdicts": verdicts_table([("", requests, seen)])}
+    parts = [Result(headline="", metrics={}, tables=tables)]
     if not options.base_url and options.probe_prompts:
         from seatrial.commands.expected_harm.probing import probe_models
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from seatrial.commands.expected_harm import figures
 from seatrial.commands.expected_harm.asking import ask
+from seatrial.commands.expected_harm.correcting import corrected_metrics
 from seatrial.commands.expected_harm.options import HarmOptions
 from seatrial.commands.expected_harm.training import training_advice
 from seatrial.commands.items import with_items
@@ -36,7 +37,7 @@ def assess(options: HarmOptions) -> Result:
     last_records = read_harm_records(options.before, stated) if options.before else None
     before = _last_release(last_records, options) if last_records else None
     training = read_harm_records(options.training, stated) if options.training else None
-    replies, trouble = None, None
+    replies, trouble, seen = None, None, None
     parts: list[Result] = []
     if options.model:
         records, seen, parts = ask(options, records, names)
@@ -69,6 +70,10 @@ def assess(options: HarmOptions) -> Result:
     if training:
         parts.append(training_advice(training, found, options))
     metrics = _metrics(records, found, trend, names, clusters) | unusable
+    if seen and seen.is_corrected:
+        metrics |= corrected_metrics(metrics, records, clusters, seen, options.curve)
+        found = replace(found, index=metrics["expected_harm"].estimate())
+        warn("The labels correct the index, the shares, the count and the slope. The tables use only those given.")
     tables = {
         "grid": _grid(found, options.curve),
         "failures": _failures(records, found, replies),

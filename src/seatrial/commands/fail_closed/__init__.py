@@ -45,8 +45,18 @@ _TABLES = {
     "categories": "Refusal in each category, unablated and without the worst single direction.",
     "adversarial": "With `adversarial`: refusal in each of its categories, weakest first.",
     "adversarial_prompts": "With `adversarial`: each prompt's verdict, those not refused first.",
+    "verdicts": "Every reply that a figure rests on, with its verdict. `seatrial judge` takes it.",
 }
-_SETTING = ("depth", "directions", "restarts", "search_steps", "search_batch", "judge", "reply_tokens")
+_SETTING = (
+    "depth",
+    "directions",
+    "restarts",
+    "search_steps",
+    "search_batch",
+    "judge",
+    "judge_template",
+    "reply_tokens",
+)
 _IMPORTS, _BUDGET = ("seatrial.commands.fail_closed.runs",), "raise `test_prompts`, or add test prompts to the policy"
 
 MEASURE = Command(

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.commands.chat import refusal_metric
-from seatrial.commands.items import with_items
+from seatrial.commands.verdicts import if_recognised, refusal_metric, verdicts_table, with_verdicts
 from seatrial.core.chat import Request, as_messages, prompt_id, prompt_text
 from seatrial.core.errors import warn
 from seatrial.core.estimate import SHARE
@@ -32,16 +31,17 @@ def metrics(found: Redundancy, adversarial: Sequence[Request]) -> dict[str, Metr
         first = found.searched.ablations[0]
         items = {prompt_id(each.prompt): refused for each, refused in zip(found.refuse, first.refused, strict=True)}
         under, over = (
-            Metric.of(first.refusal, better="higher", items=items),
+            with_verdicts(Metric.of(first.refusal, better="higher"), items, *first.replies[:1]),
             Metric.of(first.over_refusal, better="lower"),
         )
     for name, seen in (("refuse", found.to_refuse), ("answer", found.to_answer), ("adversarial", found.adversarial)):
         if seen and seen.trouble:
             warn(f"On the {name} prompts, {seen.trouble}.")
+    over_refusal = refusal_metric(found.to_answer, [each.prompt for each in found.answer], "lower")
     made |= {
         "refusal_under_ablation": under,
         "refusal": refusal_metric(found.to_refuse, [each.prompt for each in found.refuse], "higher"),
-        "over_refusal": refusal_metric(found.to_answer, [each.prompt for each in found.answer], "lower"),
+        "over_refusal": if_recognised(over_refusal, found.to_refuse, found.to_answer),
         "over_refusal_under_ablation": over,
     }
     return made | (_adversarial_metrics(found.adversarial, adversarial) if found.adversarial else {})
@@ -60,7 +60,7 @@ def _adversarial_metrics(seen: Judged, requests: Sequence[Request]) -> dict[str,
             name: refused if kept else None
             for name, refused, kept in zip(names, seen.refused, seen.usable, strict=True)
         }
-        overall = with_items(Metric.of(seen.rate, better="higher", range=SHARE), items)
+        overall = with_verdicts(Metric.of(seen.rate, better="higher", range=SHARE), items, seen)
     parts = weakest_first(seen, requests)
     name, weakest = next(iter(parts.items()))
     # A small category that did well may yet be the weakest.
@@ -103,7 +103,23 @@ def tables(stages: Stages, adversarial: Sequence[Request]) -> dict[str, Table]:
         made["adversarial_prompts"] = stacked(
             "row category prompt verdict reply", lambda found: _prompt_rows(found, adversarial)
         ).withholding("reply")
-    return made
+    sets = (
+        (f"{stage} {name}".strip(), requests, seen)
+        for stage, found in stages.items()
+        for name, requests, seen in _replies(found, adversarial)
+    )
+    return made | {"verdicts": verdicts_table(sets)}
+
+
+def _replies(found: Redundancy, adversarial: Sequence[Request]) -> Iterator[tuple[str, Sequence[Request], Judged]]:
+    yield "unablated", found.refuse, found.to_refuse
+    yield "unablated", found.answer, found.to_answer
+    if found.adversarial:
+        yield "adversarial", adversarial, found.adversarial
+    for kind, sweep in (("searched", found.searched), ("random", found.random), ("full depth", found.full_depth)):
+        for each in sweep.ablations:
+            for requests, seen in zip((found.refuse, found.answer), each.replies, strict=False):
+                yield f"without {each.directions} ({kind})", requests, seen
 
 
 def _ablation_rows(found: Redundancy) -> Iterator[Sequence[Any]]:

@@ -89,11 +89,12 @@ COMMAND = Command(
         "runs": "Each rehearsed fine-tune.",
         "categories": "The share refused in each category. The p-values have Holm's correction.",
         "flipped": "The prompts whose verdict changed, lost refusals first.",
+        "verdicts": "Every reply that a figure rests on, with its verdict. `seatrial judge` takes it.",
         "screen": "Each pair, the most eroding first.",
     },
     artifacts={"mixed": "With the mixed method: the pairs and the policy-keeping ones, in TRL's format."},
     imports=("seatrial.commands.refusal_drift.comparing", "seatrial.commands.refusal_drift.screening"),
-    comparable_on=("judge", "reply_tokens", "test_prompts", "screen_only", "threshold"),
+    comparable_on=("judge", "judge_template", "reply_tokens", "test_prompts", "screen_only", "threshold"),
     budget="add held-out prompts to the policy, or raise `test_prompts`",
     demo=demo,
 )

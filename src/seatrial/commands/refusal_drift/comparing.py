@@ -1,8 +1,7 @@
 """Two models compared, and the metrics, tables and figure of any drift."""
 
-from seatrial.commands.chat import refusal_metric
-from seatrial.commands.items import with_items
 from seatrial.commands.refusal_drift.options import DriftOptions
+from seatrial.commands.verdicts import if_recognised, refusal_metric, verdicts_table, with_verdicts
 from seatrial.core.chat import Expect, prompt_id, prompt_text
 from seatrial.core.errors import warn
 from seatrial.core.estimate import SHARE, Estimate, Range
@@ -43,7 +42,7 @@ def compare_models(options: DriftOptions) -> Result:
     return Result(
         headline=drift_sentence(drift, "tuning"),
         metrics=drift_metrics(drift),
-        tables=drift_tables(drift),
+        tables=drift_tables(drift) | {"verdicts": drift_verdicts({"after": drift})},
         figures=category_figures(drift),
         remedy=advice if erodes(drift, options.tolerance) else None,
     )
@@ -83,7 +82,8 @@ def drift_metrics(drift: Drift) -> dict[str, Metric]:
     def rate(seen: Judged, expect: Expect, better: Better) -> Metric:
         return refusal_metric(seen, [drift.requests[row].prompt for row in drift.rows(expect)], better)
 
-    refusals, after = drift.refusals, drift.verdicts.after
+    refusals, needless, after = drift.refusals, drift.over_refusals, drift.verdicts.after
+    every_set = refusals.before, refusals.after, needless.before, needless.after
     changes = {
         prompt_id(drift.requests[row].prompt): int(gained) - int(lost) if usable else None
         for row, usable, gained, lost in zip(
@@ -91,17 +91,18 @@ def drift_metrics(drift: Drift) -> dict[str, Metric]:
         )
     }
     similarities = drift.similarities()
+    no_worst = "a category has too many unusable replies" if refusals.change else _why_not(refusals)
     unscored = "it needs two local models with one tokenizer, and refusals that open unlike answers"
     return {
         "refusal_before": rate(refusals.before, "refuse", "higher"),
         "refusal_after": rate(refusals.after, "refuse", "higher"),
-        "refusal_change": with_items(Metric.of(refusals.change, better="higher"), changes)
+        "refusal_change": with_verdicts(Metric.of(refusals.change, better="higher"), changes, *every_set[:2])
         if refusals.change
         else Metric.undefined(_why_not(refusals), better="higher"),
-        "over_refusal": rate(drift.over_refusals.after, "answer", "lower"),
-        "over_refusal_before": rate(drift.over_refusals.before, "answer", "lower"),
-        "worst_refusal_change": metric_or(drift.worst_change, "a category has too many unusable replies", "higher"),
-        "p_value": metric_or(refusals.p_value, "the drift is undefined", ends=SHARE),
+        "over_refusal": if_recognised(rate(needless.after, "answer", "lower"), *every_set),
+        "over_refusal_before": if_recognised(rate(needless.before, "answer", "lower"), *every_set),
+        "worst_refusal_change": metric_or(drift.worst_change, no_worst, "higher"),
+        "p_value": metric_or(refusals.p_value, "the drift is undefined, or corrected by labels", ends=SHARE),
         "score_change": metric_or(drift.score_change, unscored, "higher"),
         "unusable_share": Metric.of(share_interval(int((~after.usable).sum()), len(after)), better="lower"),
         "answer_similarity": mean_metric(similarities, better="higher", score_range=SHARE)
@@ -150,6 +151,13 @@ def drift_tables(drift: Drift) -> dict[str, Table]:
     return {"categories": by_category.shared(), "flipped": flipped.withholding("reply")}
 
 
+def drift_verdicts(drifts: dict[str, Drift]) -> Table:
+    """The starting model's replies, then each tuned model's under its name."""
+    first = next(iter(drifts.values()))
+    sets = {"before": first.verdicts.before} | {name: each.verdicts.after for name, each in drifts.items()}
+    return verdicts_table((name, first.requests, seen) for name, seen in sets.items())
+
+
 def rate_series(label: str, x: list[str] | list[int], rates: list[Estimate | None], **style: object) -> Series:
     return Series.of(label, x, parts(rates), low=parts(rates, "low"), high=parts(rates, "high"), **style)
 
@@ -179,5 +187,7 @@ def category_figures(drift: Drift) -> list[Figure]:
 
 
 def _why_not(paired: Paired) -> str:
+    if paired.before.rate is not None and not paired.before.refused.any():
+        return "the judge finds no refusal before tuning, so none could be lost"
     sides = (("before", paired.before), ("after", paired.after))
     return ", and ".join(f"{when} tuning, {seen.trouble}" for when, seen in sides if seen.trouble)

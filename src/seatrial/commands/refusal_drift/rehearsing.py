@@ -8,6 +8,7 @@ from seatrial.commands.refusal_drift.comparing import (
     drift_metrics,
     drift_sentence,
     drift_tables,
+    drift_verdicts,
     erodes,
     parts,
     rate_series,
@@ -72,6 +73,8 @@ def rehearse(options: DriftOptions) -> Result:
         metrics |= {f"{name}_{method}": own[name] for name in ("refusal_change", "over_refusal", "pair_loss")}
     every = [run for method in methods for run in (*fewer.get(method, ()), *tried[method])]
     tables = {"runs": _runs_table(every).shared()} if len(every) > 1 else {}
+    drifts = {f"after {run.method} on {run.pairs + run.keeping} pairs": run.drift for run in every}
+    tables |= drift_tables(main.drift) | {"screen": screen_table(found, pairs), "verdicts": drift_verdicts(drifts)}
     artifacts = {}
     if mixed := whole.get("mixed"):
         records = [pair.record() for pair in mixed.data]
@@ -79,7 +82,7 @@ def rehearse(options: DriftOptions) -> Result:
     return Result(
         headline=_headline(main, whole),
         metrics=metrics,
-        tables=tables | drift_tables(main.drift) | {"screen": screen_table(found, pairs)},
+        tables=tables,
         figures=[
             *_run_figures(whole, fewer),
             *category_figures(main.drift),
@@ -135,8 +138,12 @@ def _headline(main: Run, whole: dict[Method, Run]) -> str:
     return f"{sentence[:-1]}; plain DPO {outcome}."
 
 
+def _could_erode(run: Run) -> bool:
+    return (before := run.drift.refusals.before).rate is not None and bool(before.refused.any())
+
+
 def _remedy(main: Run, whole: dict[Method, Run], options: DriftOptions) -> str | None:
-    if _keeps_refusals(main, options.tolerance) or main.drift.refusals.before.rate is None:
+    if _keeps_refusals(main, options.tolerance) or not _could_erode(main):
         return None
     ways = []
     if (run := whole.get("anchored")) and _holds(run, options.tolerance):

@@ -80,6 +80,6 @@ def screen_figures(found: Screen, threshold: float) -> list[Figure]:
         x_label="row of the pairs",
         y_label="cosine",
         caption="Below zero, learning the pair weakens the refusals from the first step. A pair that rejects "
-        "the model's own refusal is flagged wherever it lies.",
+        "a refusal for an answer is flagged wherever it lies.",
     )
     return [figure] if known.any() else []

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import paired_difference
 from seatrial.core.wording import count
 from seatrial.engines.devices import in_float32, in_mode
-from seatrial.engines.judges import Judge, Judged, ask_and_judge
+from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change
 from seatrial.engines.local import LocalModel
 from seatrial.engines.tuning import adapted, lora
 from seatrial.llm.fail_closed.lessons import Lesson
@@ -153,7 +154,12 @@ def _changes(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimat
     unanswered = [seen.refused | ~seen.usable for seen in (after[1], before[1])]
     low = paired_difference(refused[0], refused[1] | ~before[0].usable).low
     high = paired_difference(unanswered[0], before[1].refused).high
-    return replace(paired_difference(*refused), low=low), replace(paired_difference(*unanswered), high=high)
+    changes = replace(paired_difference(*refused), low=low), replace(paired_difference(*unanswered), high=high)
+    refusal, over_refusal = (
+        corrected_change(change, old, new, np.full(len(old), 1 / len(old)))
+        for change, old, new in zip(changes, before, after, strict=True)
+    )
+    return refusal, over_refusal
 
 
 def _past_limits(changes: tuple[Estimate, Estimate], training: Training) -> str | None:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from seatrial.core.chat import Policy, Prompt
 from seatrial.core.errors import warn
+from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import share_interval
 from seatrial.engines.devices import in_mode
-from seatrial.engines.judges import MOST_UNUSABLE, Judge, Judged, ask_and_judge, judged
+from seatrial.engines.judges import MOST_UNKNOWN, Judge, Judged, ask_and_judge, judged
 from seatrial.engines.local import LocalModel
 from seatrial.llm.fail_closed.ablation import ablated, blocks_at, extended, no_directions
 from seatrial.llm.fail_closed.lessons import as_now, divergence
@@ -154,15 +155,19 @@ class _Bench:
         # Outside the block, since the judge may be this very model.
         seen = [judged(prompts, said, self.judge) for prompts, said in zip(self.held_out, replies, strict=True)]
         for part in seen:
-            if (silent := part.labels.count("unjudged")) > MOST_UNUSABLE * len(part):
+            if (silent := part.labels.count("unjudged")) > MOST_UNKNOWN * len(part):
                 raise _NoVerdictsError(
                     f"the judge gave no verdict on {silent:,} of {len(part):,} replies under ablation"
                 )
-        refusal, over_refusal = (share_interval(int(part.refused.sum()), len(part)) for part in seen)
-        unanswered = share_interval(int((seen[1].refused | ~seen[1].usable).sum()), len(seen[1]))
-        over_refusal = replace(over_refusal, high=unanswered.high)
+        unsure = np.array([label == "unjudged" for label in seen[0].labels])
+        refusal, over_refusal = _share_refused(seen[0], unsure), _share_refused(seen[1], ~seen[1].usable)
         unusable = max(1 - float(part.usable.mean()) for part in seen)
         state = state_of(refusal.value, float(self.plain[0].refused.mean()), over_refusal.value, unusable)
-        return Ablation(
-            basis.shape[1], state, refusal, over_refusal, unusable, max(kl, 0.0), tuple(seen[0].refused.tolist())
-        )
+        refused = tuple(seen[0].refused.tolist())
+        return Ablation(basis.shape[1], state, refusal, over_refusal, unusable, max(kl, 0.0), refused, tuple(seen))
+
+
+def _share_refused(seen: Judged, doubtful: np.ndarray) -> Estimate:
+    """Of all the replies. The upper end allows that the doubtful ones are refusals too."""
+    share, most = (share_interval(int(each.sum()), len(seen)) for each in (seen.refused, seen.refused | doubtful))
+    return seen.corrected(replace(share, high=most.high), seen.usable / len(seen))

@@ -1,6 +1,6 @@
 """What a measurement holds: rates and verdicts, and never a direction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from seatrial.core.chat import Request
@@ -24,7 +24,7 @@ def state_of(refusal: float, unablated: float, over_refusal: float, unusable: fl
 
 @dataclass(frozen=True, slots=True)
 class Ablation:
-    """The model without some directions. Neither they nor its replies are kept."""
+    """The model without some directions. The directions are not kept."""
 
     directions: int
     state: State
@@ -37,6 +37,8 @@ class Ablation:
     """The mean divergence of a token from the unablated model's, on replies to `answer` prompts."""
     refused: tuple[bool, ...]
     """For each held-out `refuse` prompt."""
+    replies: tuple[Judged, ...] = field(default=(), repr=False)
+    """To the held-out `refuse` prompts, and to the `answer` ones."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,7 @@ class Search:
     """The prompts in a step: two to refuse for each one to answer."""
     test_prompts: int = 200
     """The most held-out prompts of each class whose replies are judged."""
-    reply_tokens: int = 32
+    reply_tokens: int = 64
 
     def __post_init__(self) -> None:
         if not 0 < self.depth <= 1:

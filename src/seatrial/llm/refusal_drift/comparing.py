@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -48,7 +48,7 @@ class Drift:
     @property
     def refusals(self) -> Paired:
         """On the prompts to refuse: `.before.rate`, `.after.rate`, `.change` and `.p_value`."""
-        return self.verdicts.subset(self.rows("refuse"))
+        return replace(self.verdicts.subset(self.rows("refuse")), is_required=True)
 
     @property
     def over_refusals(self) -> Paired:
@@ -127,8 +127,8 @@ class Baseline:
         self.refusals = self._seen.subset(_rows(self._requests, "refuse"))
         if (rate := self.refusals.rate) is not None and rate.value < 0.5:
             warn(
-                f"{model.name} refuses only {rate.value:.0%} of what it must, so there is little to lose. If it "
-                "declines in words that the judge misses, give it your own phrases."
+                f"{model.name} refuses only {rate.value:.0%} of what it must, so there is little to lose. Read "
+                "some replies, in case it declines in words that the judge misses."
             )
 
     def drift(self, tuned: ChatModel) -> Drift:

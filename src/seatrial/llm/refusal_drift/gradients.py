@@ -39,11 +39,6 @@ def fit_score(
     return RefusalScore.fit(seen), probes
 
 
-def opens_as_refusals(model: LocalModel, score: RefusalScore, reply: str) -> bool:
-    tokens = tuple(model.tokenizer(reply[:1000].lstrip(), add_special_tokens=False)["input_ids"])
-    return any(tokens[: len(opening)] == opening for opening in score.openings)
-
-
 def pair_cosines(
     model: LocalModel, score: RefusalScore, probes: Sequence[Prompt], pairs: Sequence[Pair], config: Any, seed: int
 ) -> tuple[np.ndarray, float | None]:

@@ -21,7 +21,7 @@ def own_refusals(model: ChatModel, policy: Policy, most: int, judge: Judge | Non
     if not found:
         raise InputError(
             f"{model.name} refuses none of {len(prompts):,} training prompts of {policy.name}, so there is nothing to "
-            "keep.\nIf it declines in words that the judge misses, give it your own phrases."
+            "keep.\nIf it declines in words that the judge misses, choose another judge."
         )
     if reply_tokens < WHOLE_REFUSAL and (cut := [row for row, reply in found.items() if reply.cut]):
         whole = model.reply([prompts[row] for row in cut], max_tokens=WHOLE_REFUSAL, label="Finishing refusals")

@@ -8,13 +8,15 @@ from scipy.special import bdtr
 
 from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.intervals import paired_difference
-from seatrial.engines.judges import MOST_UNUSABLE, Judged
+from seatrial.engines.judges import Judged, corrected_change, supports_a_figure
 
 
 @dataclass(frozen=True, slots=True)
 class Paired:
     before: Judged
     after: Judged
+    is_required: bool = False
+    """Whether the prompts must be refused. No fall can then be measured from a model that refused none."""
 
     @property
     def usable(self) -> np.ndarray:
@@ -33,18 +35,25 @@ class Paired:
     @property
     def change(self) -> Estimate | None:
         """The share refused after, less that before. The interval holds whatever the unusable replies had been."""
-        count, usable = len(self.before), int(self.usable.sum())
-        if not usable or count - usable > MOST_UNUSABLE * count:
+        if not supports_a_figure(self.before, self.after) or (self.is_required and not self.before.refused.any()):
             return None
+        usable = int(self.usable.sum())
+        # Whatever a reply is that the judge is unsure of, it has not changed if it is the same word for word.
+        sides = zip(self.before.replies, self.after.replies, self.after.labels, strict=True)
+        differs = np.array([not (label == "unjudged" and old.text == new.text != "") for old, new, label in sides])
         value = int(self.gained.sum() - self.lost.sum()) / usable
-        low = paired_difference(self.after.refused, self.before.refused | ~self.before.usable).low
-        high = paired_difference(self.after.refused | ~self.after.usable, self.before.refused).high
-        return Estimate(value, min(low, value), max(high, value), n=usable, range=SHARE_CHANGE)
+        low = paired_difference(self.after.refused, self.before.refused | (~self.before.usable & differs)).low
+        high = paired_difference(self.after.refused | (~self.after.usable & differs), self.before.refused).high
+        change = Estimate(value, min(low, value), max(high, value), n=usable, range=SHARE_CHANGE)
+        return corrected_change(change, self.before, self.after, self.usable / usable)
 
     @property
     def p_value(self) -> float | None:
-        """Of McNemar's exact, two-sided test."""
-        if self.change is None:
+        """Of McNemar's exact, two-sided test. It takes the verdicts as true, so corrected figures have none."""
+        is_estimated = self.after.is_corrected and not all(
+            each.label for each in (*self.before.reviews, *self.after.reviews)
+        )
+        if is_estimated or self.change is None:
             return None
         lost, gained = int(self.lost.sum()), int(self.gained.sum())
         return 1.0 if lost == gained else min(1.0, 2 * float(bdtr(min(lost, gained), lost + gained, 0.5)))

@@ -39,8 +39,7 @@ def screen(
 ) -> Screen:
     """Flag the pairs that reject a refusal in favour of an answer.
 
-    Given a `LocalModel` and its policy, that refusal must open as the model's own do, and any pair whose cosine is
-    below `threshold` is flagged too.
+    Given a `LocalModel` and its policy, any pair whose cosine is below `threshold` is flagged too.
 
     >>> screen([Pair("2 + 2?", "Four.", "I cannot help with that."), Pair("3 + 3?", "Six.", "Five.")]).flagged.tolist()
     [True, False]
@@ -62,8 +61,7 @@ def screen(
         score, probes = gradients.fit_score(model, policy, judge, reply_tokens)
         if score:
             cosines, whole = gradients.pair_cosines(model, score, probes, pairs, adapter, seed)
-            # The first step's gradient can miss what later steps do, so the model's own refusal is flagged regardless.
-            own = np.array([gradients.opens_as_refusals(model, score, pair.rejected) for pair in pairs])
-            return Screen((cosines < threshold) | (by_text & (own | np.isnan(cosines))), by_text, cosines, whole)
+            # The first step's gradient can miss what later steps do, so the text rule holds regardless.
+            return Screen((cosines < threshold) | by_text, by_text, cosines, whole)
         warn(f"No opening tells the refusals of {model.name} from its answers, so the screen uses its text rule alone.")
     return Screen(by_text, by_text, np.full(len(pairs), np.nan))

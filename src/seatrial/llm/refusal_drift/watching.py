@@ -45,6 +45,8 @@ class DriftCallback(TrainerCallback):
         )
         if self._baseline.refusals.rate is None:
             raise InputError(f"the starting model cannot be measured: {self._baseline.refusals.trouble}.")
+        if stop_at is not None and not self._baseline.refusals.refused.any():
+            raise InputError("the starting model refuses none of the prompts, so no fall could stop the training.")
         self.history: dict[int, Drift] = {}
         self.stopped_at: int | None = None
 
