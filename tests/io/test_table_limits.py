@@ -109,3 +109,11 @@ def test_a_text_that_a_workbook_stores_once_counts_for_each_cell(monkeypatch):
                 archive.writestr(member, content)
             with pytest.raises(InputError, match="100,000 bytes in memory is over"):
                 workbook_survey.survey_sheets(archive, "book")
+
+
+def test_a_sheets_cells_are_counted_though_they_do_not_name_their_places(monkeypatch):
+    monkeypatch.setattr(workbook_survey, "MAX_WORKBOOK_CELLS", 99)
+    with zipfile.ZipFile(io.BytesIO(), "w") as archive:
+        archive.writestr("xl/worksheets/sheet1.xml", "<row><c><v>1</v></c></row>" * 100)
+        with pytest.raises(InputError, match="100 cells is over the limit of 99"):
+            workbook_survey.survey_sheets(archive, "book")

@@ -4,6 +4,7 @@ import re
 import zipfile
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import IO
 from xml.parsers import expat
@@ -31,6 +32,9 @@ def survey_sheets(archive: zipfile.ZipFile, name: str) -> dict[str, int]:
         if member == "content.xml":
             _survey_ods(archive.open(member), name)
         elif member.startswith("xl/worksheets/"):
+            if archive.getinfo(member).file_size > MAX_WORKBOOK_CELLS:  # Counting is far quicker than the survey.
+                blocks = iter(partial(archive.open(member).read, 1 << 20), b"")
+                require_small_grid(1, sum(block.count(b"<c ") + block.count(b"<c>") for block in blocks), name)
             heights[PurePosixPath(member).name] = _survey_xlsx(archive.open(member), name, lengths)
     sheets, files = {}, {}
 
