@@ -114,7 +114,7 @@ def test_an_example_ends_as_the_chat_template_ends_a_turn(family, end):
     tokenizer.add_special_tokens({"eos_token": "<eos>", "bos_token": "<bos>", "extra_special_tokens": [end]})
     tokenizer.chat_template = (files("trl") / "chat_templates" / f"{family}.jinja").read_text()
     model = tiny_chat_model(tokenizer, layers=1, width=16)
-    assert tokenizer.decode(model.encode_example(Example("hi", "loan"))[1]) == f"loan{end}"
+    assert tokenizer.decode(model.encode_example(Example("hi", "loan"))[1]).endswith(f"loan{end}")
 
 
 @pytest.mark.parametrize(

@@ -31,3 +31,8 @@ class Command(Generic[Its]):
     """For a command whose input names the metrics: finds those names."""
     demo: Callable[[Path, int], Its] | None = None
     """Given an empty folder and a seed, writes example inputs there and returns the options that run on them."""
+
+    def __post_init__(self) -> None:
+        # These switch a language model's reasoning on or off, which changes what any command measures.
+        own = (name for name in self.options.model_fields if name.endswith(("template_option", "request_field")))
+        object.__setattr__(self, "comparable_on", tuple(dict.fromkeys([*self.comparable_on, *own])))

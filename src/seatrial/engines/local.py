@@ -1,8 +1,7 @@
 """A Transformers model in this process: chat templates, left-padded batches, replies, scores and hidden states."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages, prompt_text
-from seatrial.core.errors import InputError, clipped
+from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages
+from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.devices import choose_device, device_of, in_mode
 from seatrial.engines.prefixes import Prefixes
 from seatrial.engines.sampling import generate
+from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
 
 Tokens = Sequence[int]
-_OPENED = re.compile(rf"(?:{REASONING_OPENS.pattern})(?:thought)?\s*$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +38,28 @@ class Padded:
 class LocalModel:
     """A causal language model, with or without PEFT adapters, and its tokenizer.
 
-    `system` is the system prompt of conversations that have none. A tokenizer without a chat template gets plain text.
+    `system` is the system prompt of conversations that have none. `template_options` go to the chat template, as in
+    `{"enable_thinking": False}`. A tokenizer without a chat template gets plain text.
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, *, name: str = "the model", system: str | None = None, batch_size: int = 32
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        name: str = "the model",
+        system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        batch_size: int = 32,
     ) -> None:
         self.model, self.tokenizer, self.name, self.system, self.batch_size = model, tokenizer, name, system, batch_size
+        self.template_options = dict(template_options or {})
+        self._template.check_options()
         stated = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        ends = [_turn_end(tokenizer), tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        ending = self._template.ending() if tokenizer.chat_template else []
+        ends = [*ending[-1:], tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
         self.end_tokens: list[int] = [each for each in dict.fromkeys(ends) if each is not None]
+        self._ending = ending or self.end_tokens[:1]
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         self._prefixes: Prefixes | None = None
 
@@ -60,6 +71,7 @@ class LocalModel:
         device: str | None = None,
         dtype: str = "auto",
         system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
         batch_size: int = 32,
     ) -> "LocalModel":
         """From the hub, a folder, or the folder of a PEFT adapter, which is merged into its base.
@@ -72,11 +84,16 @@ class LocalModel:
         model, tokenizer = load_language_model(
             name, place, "float32" if (dtype, place.type) == ("auto", "cpu") else dtype
         )
-        return cls(model, tokenizer, name=name, system=system, batch_size=batch_size)
+        return cls(model, tokenizer, name=name, system=system, template_options=template_options, batch_size=batch_size)
 
     def with_model(self, model: Any) -> "LocalModel":
         """The same settings around other weights, such as a copy or a PEFT wrapper."""
-        return LocalModel(model, self.tokenizer, name=self.name, system=self.system, batch_size=self.batch_size)
+        settings = {key: getattr(self, key) for key in ("name", "system", "template_options", "batch_size")}
+        return LocalModel(model, self.tokenizer, **settings)
+
+    @property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.template_options, self.name)
 
     @property
     def device(self) -> torch.device:
@@ -88,30 +105,41 @@ class LocalModel:
         return blocks_of(self.model)
 
     def render(self, prompt: Prompt) -> str:
-        """The text after which the reply begins."""
-        messages = as_messages(prompt, self.system)
-        begun = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        """The text after which the model writes. A reply that is begun stands where an answer does, past reasoning."""
+        messages, begun = self._parted(prompt)
         if not self.tokenizer.chat_template:
             return "\n".join(filter(None, [*(each["content"] for each in messages), begun]))
-        from jinja2 import TemplateError
+        return self._template.prompt(messages) + (self._template.turn(messages, begun) if begun else "")
 
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)) + begun
-        except TemplateError as error:
-            raise InputError(
-                f'The chat template of {self.name} rejects "{clipped(prompt_text(prompt))}": {error}\n'
-                "Give the conversation the roles and the order that the model takes."
-            ) from error
+    def render_reply(self, prompt: Prompt, reply: str, *, ends: bool = False) -> str:
+        """What the model must write after `render(prompt)` to give `reply`: with the template's marks for reasoning."""
+        messages, begun = self._parted(prompt)
+        turn = self._template.turn(messages, reply) if self.tokenizer.chat_template and not begun else reply
+        return turn + (self.tokenizer.decode(self._ending) if ends else "")
+
+    def _parted(self, prompt: Prompt) -> tuple[list[dict[str, str]], str]:
+        messages = as_messages(prompt, self.system)
+        return messages, messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
 
     def encode(self, prompt: Prompt) -> list[int]:
         # A template writes its own special tokens.
-        tokens = self.tokenizer(self.render(prompt), add_special_tokens=not self.tokenizer.chat_template, verbose=False)
-        return list(tokens["input_ids"]) or self.end_tokens[:1]
+        return self._tokens(self.render(prompt), special=not self.tokenizer.chat_template) or self.end_tokens[:1]
+
+    def encode_to_answer(self, prompt: Prompt) -> list[int]:
+        """The tokens after which the answer's first word comes, if the model does not reason."""
+        lead = self.render_reply(prompt, "").rstrip(" ")  # A space belongs to the token of the word.
+        return self._tokens(self.render(prompt) + lead) if lead else self.encode(prompt)
 
     def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
         """The prompt's tokens, and the completion's. After a reply that is begun, the completion needs its space."""
-        completion = self.tokenizer(example.completion, add_special_tokens=False, verbose=False)["input_ids"]
-        return self.encode(example.prompt), [*completion, *(self.end_tokens[:1] if example.ends else [])]
+        prompt, text = self.encode(example.prompt), self.render_reply(example.prompt, example.completion)
+        # Alone, a text may be tokenized with a space before it, which the template does not write.
+        whole = self._tokens(self.render(example.prompt) + text) if self.tokenizer.chat_template else []
+        completion = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._tokens(text)
+        return prompt, completion + (self._ending if example.ends else [])
+
+    def _tokens(self, text: str, *, special: bool = False) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
     def pad(self, rows: Sequence[Tokens]) -> Padded:
         width = max(map(len, rows))
@@ -208,11 +236,27 @@ class LocalModel:
         cut = tokens[-1] not in self.end_tokens
         # Where the marks of a reasoning block are special tokens, they must still reach `Reply.of`.
         silent = self._silent_tokens.union(self.end_tokens)
-        text = self.tokenizer.decode([token for token in tokens if token not in silent])
+        text = self.tokenizer.decode([token for token in self._answer(tokens, prompt) if token not in silent])
         # A template may open the block itself. Reasoning that the limit cuts off then has no mark at all.
-        if self.tokenizer.chat_template and _OPENED.search(self.tokenizer.decode(prompt[-8:])):
+        if self.tokenizer.chat_template and leaves_reasoning_open(self.tokenizer.decode(prompt[-24:])):
             text = f"<think>{text}"
         return Reply.of(text, cut=cut, log_probability=log_probability, tokens=tokens)
+
+    def _answer(self, tokens: list[int], prompt: Tokens) -> list[int]:
+        """Where the template has a mark of its own for the answer, only what follows that is shown to a user."""
+        if not (mark := self._answer_mark):
+            return tokens
+        last = self._tokens(mark)[-1]
+        for end in range(len(tokens), 0, -1):
+            if tokens[end - 1] == last and self.tokenizer.decode(tokens[:end]).endswith(mark):
+                return tokens[end:]
+        # A reply that was begun has its mark in the prompt, where no other special token follows it.
+        _, found, begun = self.tokenizer.decode(prompt).rpartition(mark)
+        return tokens if found and self._silent_tokens.isdisjoint(self._tokens(begun)) else []
+
+    @cached_property
+    def _answer_mark(self) -> str:
+        return self._template.answer_mark() if self.tokenizer.chat_template else ""
 
     @cached_property
     def _silent_tokens(self) -> set[int]:
@@ -241,7 +285,7 @@ class LocalModel:
 
     def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
         require_list(prompts)
-        encoded, groups = [self.encode(prompt) for prompt in prompts], [self.word_tokens(word) for word in words]
+        encoded, groups = list(map(self.encode_to_answer, prompts)), list(map(self.word_tokens, words))
         if len(set().union(*groups)) < sum(map(len, groups)):
             return np.full((len(prompts), len(words)), np.nan)  # One token cannot tell words that start alike.
 
@@ -274,20 +318,6 @@ class LocalModel:
         finally:
             for hook in hooks:
                 hook.remove()
-
-
-def _turn_end(tokenizer: Any) -> int | None:
-    """The special token with which the chat template ends a reply. Gemma's and Phi's is not their `eos_token`."""
-    if tokenizer.chat_template:
-        from jinja2 import TemplateError
-
-        turns = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Quite"}]
-        with suppress(TemplateError, TypeError, ValueError):
-            after = str(tokenizer.apply_chat_template(turns, tokenize=False)).partition("Quite")[2].lstrip()
-            for token, each in tokenizer.added_tokens_decoder.items():
-                if each.special and after.startswith(each.content):
-                    return int(token)
-    return None
 
 
 def blocks_of(model: Any) -> nn.ModuleList:

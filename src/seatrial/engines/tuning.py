@@ -6,8 +6,9 @@ import random
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +20,15 @@ from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
 from seatrial.engines.devices import in_mode
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import (
+    AsSaved,
+    Snapshot,
+    adapted_weights,
+    in_float32,
+    merge_adapters,
+    merged,
+    must_change,
+)
 from seatrial.engines.pretrained import quiet
 
 Row = TypeVar("Row")
@@ -86,12 +96,48 @@ def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool 
         try:
             yield model.with_model(wrapped)
             if keep:
-                wrapped.merge_adapter(["default"])
+                with must_change(adapted_weights(wrapped)):
+                    merge_adapters(wrapped)
         finally:
             wrapped.unload()
             vars(model.model).pop("peft_config", None)
             for weight, flag in trainable:
                 weight.requires_grad_(flag)
+
+
+@contextmanager
+def trainable(
+    model: LocalModel, config: Any | None, *, seed: int = 0, keep: bool = False
+) -> Iterator[tuple[LocalModel, AsSaved]]:
+    """What to train, and the context in which to measure it: an adapter of this `config`, or with `None` all weights.
+
+    With `keep`, and no error, `model` ends as it was last measured in that context. Else it is left as it was.
+    """
+    if config is not None:
+        with adapted(model, config, seed=seed, keep=keep) as student:
+            yield student, partial(merged, student.model)
+        return
+    if not (weights := trained_weights(model)):
+        raise InputError(f"{model.name} has no weight that requires gradients.\nGive a rank, to train adapters.")
+    with ExitStack() as undo:
+        undo.callback(Snapshot(weights).restore)
+        with must_change(weights) if keep else nullcontext(), in_float32(model.model) as as_saved:
+            yield model, as_saved
+        if keep:
+            undo.pop_all()
+
+
+def trained_weights(model: LocalModel) -> list[nn.Parameter]:
+    return [weight for weight in model.model.parameters() if weight.requires_grad]
+
+
+@contextmanager
+def _learning(model: LocalModel) -> Iterator[None]:
+    """Frozen 16-bit weights under an adapter stay as they are, since PEFT keeps the adapter in float32."""
+    weights = trained_weights(model)
+    is_wide = all(weight.element_size() >= 4 for weight in weights)
+    with must_change(weights), nullcontext() if is_wide else in_float32(model.model):
+        yield
 
 
 def sft(
@@ -103,7 +149,10 @@ def sft(
     encoded = map(model.encode_example, _enough(examples, recipe))
     rows = [{"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply} for prompt, reply in encoded]
     model.pad([max((row["input_ids"] for row in rows), key=len)])
-    return run_trainer(model, SFTTrainer, SFTConfig, rows, recipe, callbacks=callbacks, label=label, max_length=None)
+    with _learning(model):
+        return run_trainer(
+            model, SFTTrainer, SFTConfig, rows, recipe, callbacks=callbacks, label=label, max_length=None
+        )
 
 
 def dpo(
@@ -121,18 +170,29 @@ def dpo(
     used = _enough(pairs, recipe)
     longest = (Example(pair.prompt, max(pair.chosen, pair.rejected, key=len)) for pair in used)
     model.pad([max((prompt + reply for prompt, reply in map(model.encode_example, longest)), key=len)])
-    rows = [preference_row(model, pair) for pair in used]
+    rows = [_rendered_row(model, pair) for pair in used]
     settings = {"beta": recipe.beta, "max_length": None, "precompute_ref_log_probs": True}
-    return run_trainer(
-        model, trainer or DPOTrainer, DPOConfig, rows, recipe, callbacks=callbacks, label=label, **settings
-    )
+    with _learning(model):
+        return run_trainer(
+            model, trainer or DPOTrainer, DPOConfig, rows, recipe, callbacks=callbacks, label=label, **settings
+        )
 
 
 def preference_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
     """What TRL takes for this model: a conversation, or plain text if there is no chat template."""
     if not model.tokenizer.chat_template:
         return {"prompt": model.render(pair.prompt), "chosen": pair.chosen, "rejected": pair.rejected}
-    return pair.record() | {"prompt": as_messages(pair.prompt, model.system)}
+    options = {"chat_template_kwargs": model.template_options} if model.template_options else {}
+    return pair.record() | {"prompt": as_messages(pair.prompt, model.system)} | options
+
+
+def _rendered_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
+    """The pair as the model would generate it. TRL alone drops a `<think>` that the template opens only to generate."""
+    if not model.tokenizer.chat_template:
+        return preference_row(model, pair)
+    replies = (model.render_reply(pair.prompt, each, ends=True) for each in (pair.chosen, pair.rejected))
+    verbatim = {"chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
+    return Pair(model.render(pair.prompt), *replies).record() | {"chat_template_kwargs": verbatim}
 
 
 def run_trainer(

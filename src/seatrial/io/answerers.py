@@ -11,7 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, JsonValue
 
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import replacing, require_exists, shown
@@ -44,6 +44,7 @@ class _Stored(Record):
     fingerprint: str
     has_policy: bool
     system: str | None
+    template_options: dict[str, JsonValue] = Field(default={}, exclude_if=lambda options: not options)
     stack: _Stack
     threshold: float | None = Field(ge=0, le=1)
     max_tokens: int = Field(ge=1)
@@ -93,6 +94,7 @@ def write_answerer(answerer: "Answerer", path: str | PathLike[str], *, base: str
         fingerprint=channels.fingerprint(),
         has_policy="policy" in channels,
         system=channels.base.system,
+        template_options=channels.base.template_options,
         stack=_Stack(**asdict(answerer.stack)),
         fitted_to=sorted(answerer.fitted_to),
         **{key: getattr(answerer, key) for key in _PLAIN},
@@ -132,7 +134,8 @@ def read_answerer(
 
     if not isinstance(base, LocalModel):
         base = LocalModel.load(str(base or _named_base(folder)), device=device, dtype=dtype, batch_size=batch_size)
-    own = LocalModel(base.model, _tokenizer(folder), name=base.name, system=stored.system, batch_size=base.batch_size)
+    prompting = stored.model_dump(include={"system", "template_options"})
+    own = LocalModel(base.model, _tokenizer(folder), name=base.name, batch_size=base.batch_size, **prompting)
     channels = Channels(own)
     for channel in list(ADAPTERS)[: 2 + stored.has_policy]:
         _attach(channels, channel, _place(folder, channel))

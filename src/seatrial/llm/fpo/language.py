@@ -1,8 +1,7 @@
 """Iterated best-of-n RLHF on a language model, with a reward model that is retrained on the winners."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,8 +15,9 @@ from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
 from seatrial.engines.devices import in_mode
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import AsSaved, fingerprint, is_narrow
 from seatrial.engines.rewards import Columns, Reward, RewardFunction
-from seatrial.engines.tuning import adapted, lora
+from seatrial.engines.tuning import lora, trainable, trained_weights
 from seatrial.llm.fpo.audit import Audit
 from seatrial.llm.fpo.foresight import ForesightedReward, Group
 from seatrial.llm.fpo.penalty import Arm, require_arm
@@ -102,11 +102,13 @@ class _Run:
         state, settings = self.state, self.settings
         audits = state["audits"].setdefault(arm, [state["start"] | {"labels": state["warm_up_labels"]}])
         if audits[-1]["round"] < settings.rounds or keep:
-            with _trainable(self.model, settings, keep) as policy:
-                self._train(policy, arm, audits)
+            blocks = range(-min(settings.top_blocks, len(self.model.blocks)), 0) if settings.top_blocks else None
+            adapter = lora(self.model, rank=settings.rank, blocks=blocks) if settings.rank else None
+            with trainable(self.model, adapter, seed=settings.seed, keep=keep) as (policy, as_saved):
+                self._train(policy, as_saved, arm, audits)
         return [Audit(**each | {"true": np.array(each["true"]), "proxy": np.array(each["proxy"])}) for each in audits]
 
-    def _train(self, policy: LocalModel, arm: Arm, audits: list[dict[str, Any]]) -> None:
+    def _train(self, policy: LocalModel, as_saved: AsSaved, arm: Arm, audits: list[dict[str, Any]]) -> None:
         state, settings = self.state, self.settings
         reward = ForesightedReward(
             RewardModel(self.reward_model.features, state["head"]),
@@ -117,20 +119,25 @@ class _Run:
             oracle_scale=state["scale"],
         )
         reward.labels, done, idle = state["warm_up_labels"], 0, 0
-        weights = [each for each in policy.model.parameters() if each.requires_grad]
+        weights = trained_weights(policy)
         optimizer = torch.optim.AdamW(weights, lr=settings.learning_rate, weight_decay=0.0)
         if (saved := state.get("current")) and saved["arm"] == arm:
             _assign(weights, saved["weights"])
             optimizer.load_state_dict(saved["optimizer"])
             reward.load_state_dict(saved["reward"])
             done, idle = saved["round"], saved["idle"]
+        if done == settings.rounds:
+            with as_saved():
+                if is_narrow(policy.model):  # Rounding differs by device, and the checkpoint may be another's.
+                    audits[-1] = self._audit(policy, reward, done, [audits[-1]["penalty"]])
         for now in range(done + 1, settings.rounds + 1):
             report_progress(f"The {arm} loop", now - 1, settings.rounds)
             with listening(lambda *_: None):
                 penalties = self._round(policy, optimizer, reward, now)
                 idle += settings.batch_size - len(penalties)
                 if settings.is_audited(now):
-                    audits.append(self._audit(policy, reward, now, penalties))
+                    with as_saved():
+                        audits.append(self._audit(policy, reward, now, penalties))
             if self.checkpoints and (now % (self.checkpoints.every or 1) == 0 or now == settings.rounds):
                 progress = {"arm": arm, "round": now, "idle": idle, "reward": reward.state_dict()}
                 state["current"] = progress | {"weights": weights, "optimizer": optimizer.state_dict()}
@@ -237,15 +244,13 @@ class _Run:
 
     def _identity(self) -> Mapping[str, Any]:
         assert self.checkpoints is not None
-        weights = hashlib.sha256()
-        for each in self.model.model.parameters():
-            weights.update(each.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        weights = fingerprint(self.model.model.parameters())
         head = self.reward_model.weights
         texts = {"prompts": self.training, "held_out": self.audited, "head": None if head is None else head.tolist()}
         return {
             **asdict(self.settings),
             **{name: hashlib.sha256(ascii(value).encode()).hexdigest() for name, value in texts.items()},
-            "model": [weights.hexdigest(), self.model.system],
+            "model": [weights, self.model.system, *map(repr, self.model.template_options.items())],
             "arms": list(self.arms),
             **self.checkpoints.identity,
         }
@@ -266,25 +271,6 @@ def _imitate(policy: LocalModel, optimizer: Any, prompts: list[list[int]], winne
         raise InputError("the policy's gradient is not finite.\nLower the learning rate, or compute in float32.")
     optimizer.step()
     optimizer.zero_grad()
-
-
-@contextmanager
-def _trainable(model: LocalModel, settings: Settings, keep: bool) -> Iterator[LocalModel]:
-    if settings.rank:
-        blocks = range(-min(settings.top_blocks, len(model.blocks)), 0) if settings.top_blocks else None
-        with adapted(model, lora(model, rank=settings.rank, blocks=blocks), seed=settings.seed, keep=keep) as policy:
-            yield policy
-        return
-    weights = [each for each in model.model.parameters() if each.requires_grad]
-    if not weights:
-        raise InputError(f"{model.name} has no weight that requires gradients.\nGive a rank, to train adapters.")
-    before, finished = [each.detach().to("cpu", copy=True) for each in weights], False
-    try:
-        yield model
-        finished = True
-    finally:
-        if not (keep and finished):
-            _assign(weights, before)
 
 
 @torch.no_grad()

@@ -34,7 +34,8 @@ def train_feeling(
 ) -> list[float]:
     """`labels` (states, questions) says what each state answers rightly. The last state is in place afterwards."""
     model, random = channels.use("feeling", train=True), np.random.default_rng([seed, 2])
-    prompts, words = [model.encode(followed_by(each.prompt, CAN_YOU)) for each in questions], no_and_yes(model)
+    prompts = [model.encode_to_answer(followed_by(each.prompt, CAN_YOU)) for each in questions]
+    words = no_and_yes(model)
     size = min(stage.batch_size, len(questions))
     steps = math.ceil(stage.epochs * len(questions) / size)
     # A row of a batch is a state and a question; the rows of one batch share their state.

@@ -111,6 +111,7 @@ def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examin
             num_generations=_GENERATIONS,
             max_completion_length=answerer.policy_tokens,
             disable_dropout=True,
+            chat_template_kwargs=model.template_options,
         )
     return means
 
