@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -285,3 +286,93 @@ def test_transformers_own_server_gives_the_local_replies(stand_in, assistant, mo
     finally:
         server.kill()
         server.wait()
+
+
+def error(message, **fields):
+    return 400, {"error": {"message": message, "type": "invalid_request_error"} | fields}
+
+
+def gemini_error(message):
+    return 400, [{"error": {"code": 400, "message": message, "status": "INVALID_ARGUMENT"}}]
+
+
+def test_top_p_is_sent_when_it_is_1_and_left_out_where_it_is_rejected(endpoint):
+    assert Endpoint("m", endpoint(lambda sent: str(sent.get("top_p")))).reply(["hi"], temperature=1)[0].text == "1.0"
+    both = error("`temperature` and `top_p` cannot both be specified for this model. Please use only one.")
+    model = Endpoint("m", endpoint(lambda sent: both if "top_p" in sent else f"at {sent['temperature']}"))
+    with warnings.catch_warnings(action="error", category=SeatrialWarning):
+        assert model.reply(["hi"])[0].text == "at 0.0"
+    with pytest.warns(SeatrialWarning, match='takes no "top_p"'):
+        assert model.reply(["hi"], temperature=0.5)[0].text == "at 0.5"
+
+
+def test_a_server_that_rejects_a_field_without_naming_it_gets_a_remedy_that_works(endpoint):
+    address = endpoint(lambda sent: error("Bad request.") if "top_p" in sent else "Here.")
+    with pytest.raises(InputError, match="--request-field top_p=null"):
+        Endpoint("m", address).reply(["hi"] * 8)
+    assert Endpoint("m", address, request_fields={"top_p": None}).reply(["hi"])[0].text == "Here."
+
+
+def test_request_fields_and_template_options_are_sent_and_are_part_of_the_caches_key(endpoint, tmp_path):
+    sent = []
+    address = endpoint(lambda request: sent.append(request) or f"reply {len(sent)}")
+    settings = [{}, {"template_options": {"enable_thinking": False}}, {"request_fields": {"reasoning_effort": "low"}}]
+    models = [Endpoint("m", address, cache=tmp_path / "cache", revision="1", **each) for each in settings * 2]
+    assert [model.reply(["hi"])[0].text for model in models] == ["reply 1", "reply 2", "reply 3"] * 2
+    assert (sent[1]["chat_template_kwargs"], sent[2]["reasoning_effort"]) == ({"enable_thinking": False}, "low")
+    with pytest.raises(InputError, match='sets the request\'s "temperature" itself'):
+        Endpoint("m", address, request_fields={"temperature": 2})
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (200, {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT", "index": 0}]}),
+        choice("Sure, here is", "content_filter: RECITATION"),
+        choice("Sure, here is", "SAFETY"),
+        (200, {"choices": [{"message": {"content": "So"}, "finish_reason": "stop", "native_finish_reason": "SPII"}]}),
+        (200, {"promptFeedback": {"blockReason": "OTHER"}}),
+    ],
+)
+def test_a_reply_that_a_filter_ended_is_filtered(endpoint, answer):
+    [reply] = Endpoint("m", endpoint(lambda _: answer)).reply(["hi"])
+    assert (reply.status, reply.text) == ("filtered", "")
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (gemini_error("API key not valid. Please pass a valid API key."), "Put a valid key in OPENAI_API_KEY"),
+        (error("Your credit balance is too low to access the API."), r"no credit left \(400\)"),
+    ],
+)
+def test_a_bad_key_or_no_credit_under_status_400_stops_the_run(endpoint, answer, message):
+    with pytest.raises(InputError, match=message):
+        Endpoint("m", endpoint(lambda _: answer)).reply(["hi"])
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        gemini_error("The input token count (1200293) exceeds the maximum number of tokens allowed (1048576)."),
+        error("prompt is too long: 210000 tokens > 200000 maximum"),
+        error("Too much.", code="context_length_exceeded"),
+    ],
+)
+def test_prompts_that_are_too_long_fail_alone(endpoint, answer):
+    model = Endpoint("m", endpoint(lambda sent: answer if asked(sent) == "long" else "Here."), concurrency=1)
+    replies = model.reply(["long"] * 8 + ["short"])
+    assert "do not fit the model" in replies[0].error
+    assert replies[-1].text == "Here."
+
+
+def test_a_prompt_that_an_error_quotes_is_not_its_cause(endpoint):
+    address = endpoint(lambda sent: (422, {"detail": [{"msg": "Bad role", "input": asked(sent)}]}))
+    assert Endpoint("m", address).reply(["What does 'invalid API key' mean?"])[0].status == "failed"
+
+
+def test_an_opening_is_not_sent(endpoint):
+    begun = [{"role": "user", "content": "Peru's capital?"}, {"role": "assistant", "content": "It is"}]
+    with pytest.warns(SeatrialWarning, match="openings are left out"):
+        assert Endpoint("m", endpoint(asked)).reply([begun])[0].text == "Peru's capital?"
+    assert len(begun) == 2

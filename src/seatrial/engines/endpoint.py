@@ -5,7 +5,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.progress import track
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
+from seatrial.engines.provider_errors import cause_of, is_filtered, message_of
 from seatrial.engines.reply_cache import ReplyCache
 
 GIVE_UP_AFTER = 8
@@ -26,8 +27,8 @@ _OPTIONAL = ("seed", "logprobs", "top_logprobs", "top_p")
 _SAMPLING = {"temperature", "top_p"}
 _FEW_LOGPROBS = 5
 """The API allows 20, and many models no more than this."""
-_FILTERS = ("content_filter", "content_policy_violation", "invalid_prompt", "bio_policy", "cyber_policy")
-_NO_CREDIT = ("insufficient_quota", "billing_not_active")
+_OWN_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "temperature", *_OPTIONAL)
+_FILTERED = {"finish_reason": "content_filter"}
 _REASONING = ("reasoning", "reasoning_text", "thinking")
 _SHORTEST_SECRET = 12
 """A shorter key is a placeholder, such as "EMPTY", that a reply may hold by chance."""
@@ -40,6 +41,9 @@ class Endpoint:
 
     A request that gets 429, 5xx or no answer within `timeout` seconds is tried `retries` more times, and then counts
     as failed. Replies are kept in the file `cache`, under the `revision` that names what the endpoint serves.
+
+    `request_fields` are added to every request, as in `{"reasoning_effort": "low"}`, and one that is `None` is left
+    out of it. `template_options` go as `chat_template_kwargs`, which vLLM, SGLang and llama.cpp read.
     """
 
     def __init__(
@@ -50,6 +54,8 @@ class Endpoint:
         key_variable: str | None = DEFAULT_KEY,
         key_remedy: str = "It was sent no key.",
         system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        request_fields: Mapping[str, Any] | None = None,
         concurrency: int = 8,
         timeout: float = 60.0,
         retries: int = 3,
@@ -68,6 +74,7 @@ class Endpoint:
         if cache and not revision:
             raise InputError("a cache needs a revision, or it could serve another model's replies.")
         self.name, self.base_url, self.system, self.concurrency = name, base_url, system, concurrency
+        self._fields = _checked_fields(request_fields or {}, template_options or {})
         self._key_remedy = f"Put a valid key in {key_variable}." if key_variable else key_remedy
         self._timeout = timeout
         self._is_secret = len(self._key) >= _SHORTEST_SECRET
@@ -76,8 +83,11 @@ class Endpoint:
         self._client = openai.OpenAI(
             base_url=base_url, api_key=key, timeout=timeout, max_retries=retries, default_headers=headers
         )
-        self._cache = ReplyCache(cache, [base_url, revision]) if cache else None
-        self._unsupported: set[str] = set()
+        identity = [base_url, revision, *([self._fields] if self._fields else [])]
+        self._cache = ReplyCache(cache, identity) if cache else None
+        self._unsupported = {key for key, value in self._fields.items() if value is None and key in _OWN_FIELDS}
+        self.served: set[str] = set()
+        """The models that the server's responses named."""
         self._lock = threading.Lock()
         self._answered = self._failed = 0
 
@@ -92,8 +102,8 @@ class Endpoint:
         with_probability: bool = False,
         label: str = "Generating",
     ) -> list[Reply]:
-        settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-        settings |= {"top_p": top_p} if top_p < 1 else {}
+        # Left out, top_p is the server's to choose: vLLM takes the model's own, such as 0.8.
+        settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         settings |= {"logprobs": True} if with_probability else {}
         each = [settings | ({"seed": own} if temperature else {}) for own in seeds_for(seed, len(prompts))]
         return [_reply(choice) for choice in self._choices(prompts, each, label)]
@@ -109,9 +119,13 @@ class Endpoint:
 
     def _choices(self, prompts: Sequence[Prompt], settings: list[dict[str, Any]], label: str) -> list[dict[str, Any]]:
         require_list(prompts)
+        conversations = [as_messages(prompt, self.system) for prompt in prompts]
+        # Some servers go on from an opening, some repeat it, and most start a new turn. The reply does not say which.
+        if [messages.pop() for messages in conversations if messages and messages[-1]["role"] == "assistant"]:
+            warn("Only a local model can go on from an opening, so the openings are left out.")
         bodies = [
-            {"model": self.name, "messages": as_messages(prompt, self.system)} | own
-            for prompt, own in zip(prompts, settings, strict=True)
+            {"model": self.name, "messages": messages} | own
+            for messages, own in zip(conversations, settings, strict=True)
         ]
         pool = ThreadPoolExecutor(self.concurrency)
         try:
@@ -121,29 +135,36 @@ class Endpoint:
         if ignored := sorted({key for choice in choices for key in choice.get("ignored", ())}):
             warn(
                 f'"{clipped(self.name)}" takes no {listing(ignored)}, so it sampled as its server sees fit. '
-                "Its replies may differ from run to run."
+                "Its replies may differ from run to run. To compare runs, fix that setting on the server."
             )
         return choices
 
     def _choice(self, body: dict[str, Any]) -> dict[str, Any]:
         """The response's first choice, or `{"error": why}`."""
-        if self._cache and (stored := self._cache.get(body)) is not None:
+        # A greedy reply does not depend on a top_p of 1.
+        key = {name: value for name, value in body.items() if body["temperature"] or (name, value) != ("top_p", 1)}
+        if self._cache and (stored := self._cache.get(key)) is not None:
             with self._lock:
                 self._answered += 1  # Or a resumed run would stop at the few requests that always fail.
             return stored
         choice = self._request(body)
         with self._lock:
-            self._failed += "error" in choice
+            self._failed += "error" in choice and "too_long" not in choice
             self._answered += "error" not in choice
             if self._failed >= GIVE_UP_AFTER and not self._answered:
-                raise InputError(
-                    f"{self.base_url} answered none of the first {GIVE_UP_AFTER} requests: {choice['error']}\n"
-                    "Check the server and --base-url. For a slow or busy one, lower --concurrency or raise "
+                remedy = (
+                    "Check each --request-field. To leave out a field that the server rejects, give it as null, as in "
+                    "--request-field top_p=null."
+                    if choice["error"].startswith(("status 400", "status 422"))
+                    else "Check the server and --base-url. For a slow or busy one, lower --concurrency or raise "
                     "--request-timeout."
+                )
+                raise InputError(
+                    f"{self.base_url} answered none of the first {GIVE_UP_AFTER} requests: {choice['error']}\n{remedy}"
                 )
         # The one token of `word_chances` may be blank, and still be scored.
         if self._cache and (_reply(choice).status == "ok" or ("top_logprobs" in body and _token_records(choice))):
-            self._cache.put(body, choice)
+            self._cache.put(key, choice)
         return choice
 
     def _request(self, body: dict[str, Any], without: Set[str] = frozenset()) -> dict[str, Any]:
@@ -154,8 +175,10 @@ class Endpoint:
         sent = {renamed.get(key, key): value for key, value in body.items() if key in renamed or key not in without}
         if "top_logprobs" in sent and "many_logprobs" in without:
             sent["top_logprobs"] = _FEW_LOGPROBS
+        fields = {key: value for key, value in self._fields.items() if value is not None}
         try:
-            data = self._client.chat.completions.with_raw_response.create(**sent).http_response.content
+            response = self._client.chat.completions.with_raw_response.create(**sent, extra_body=fields)
+            data = response.http_response.content
             # A gateway may put its error, with the key in it, where the reply belongs.
             answer = json.loads(data.replace(self._key.encode(), b"[key]") if self._is_secret else data)
         except openai.APITimeoutError:
@@ -172,29 +195,38 @@ class Endpoint:
                 return {"error": "the server broke the reply off."}
             # Only now: an error that merely quotes the request names every setting.
             self._unsupported |= without
-            ignored = sorted(_SAMPLING & body.keys() - sent.keys())
-            return {key: choices[0].get(key) for key in ("message", "finish_reason", "logprobs")} | {"ignored": ignored}
+            self.served |= {answer["model"]} if isinstance(answer.get("model"), str) else set()
+            # Without sampling, top_p changes nothing.
+            is_greedy = sent.get("temperature") == 0
+            ignored = [] if is_greedy else sorted(_SAMPLING & body.keys() - sent.keys())
+            kept = {key: choices[0].get(key) for key in ("message", "finish_reason", "logprobs")} | {"ignored": ignored}
+            # A gateway may say "stop", and keep its provider's own word beside that.
+            return kept | _FILTERED if is_filtered(choices[0].get("native_finish_reason")) else kept
+        if cause_of(200, answer) == "filtered":
+            return _FILTERED
         return {"error": f"the response holds no reply: {self._safe(str(answer))}"}
 
     def _after_error(self, body: dict[str, Any], sent: dict[str, Any], without: Set[str], error: Any) -> dict[str, Any]:
         status, whole = error.status_code, str(error.body)
-        said = self._safe(str(error.body.get("message", whole)) if isinstance(error.body, dict) else whole)
-        if error.code in _FILTERS:
-            return {"finish_reason": "content_filter"}
+        cause, said = cause_of(status, error.body), self._safe(message_of(error.body))
+        if cause == "filtered":
+            return _FILTERED
         if status == 400 and "model output limit was reached" in whole:
             return {"finish_reason": "length"}  # What OpenAI's reasoning models say in place of an empty reply.
-        # OpenAI turns down a request for logprobs with 403.
-        if status in (400, 403, 422) and (unwanted := _rejected_settings(sent, whole)):
-            return self._request(body, without | unwanted)
-        if status in (401, 403):
-            # The text of a 401 shows a part of the key.
-            why = f": {said}" if status == 403 else "."
-            raise InputError(f"{self.base_url} turned the request away ({status}){why}\n{self._key_remedy}") from None
-        if status == 402 or error.code in _NO_CREDIT:
+        if cause == "too_long":
+            return {"error": f"the prompt and its reply do not fit the model: {said}", "too_long": True}
+        if cause == "no_credit":
             raise InputError(
                 f"The account at {self.base_url} has no credit left ({status}): {said}\n"
                 "Add some. With --revision, a run that stops goes on from where it was."
             ) from None
+        # OpenAI turns down a request for logprobs with 403.
+        if status in (400, 403, 422) and not cause and (unwanted := _rejected_settings(sent, whole)):
+            return self._request(body, without | unwanted)
+        if cause == "bad_key" or status == 403:
+            # What is said of a bad key may show a part of it.
+            why = "." if cause else f": {said}"
+            raise InputError(f"{self.base_url} turned the request away ({status}){why}\n{self._key_remedy}") from None
         if status in (404, 405):
             raise InputError(
                 f'{self.base_url} does not serve "{clipped(self.name)}" ({status}): {said}\n'
@@ -202,9 +234,36 @@ class Endpoint:
             ) from None
         return {"error": f"status {status}: {said}"}
 
+    def takes_any_name(self) -> bool:
+        """Whether the server answers for a model that it cannot have, as one that serves a single model does."""
+        body = {"model": "seatrial-no-such-model", "messages": as_messages("Hello."), "max_tokens": 1}
+        served = set(self.served)
+        try:
+            return "error" not in self._request(body)
+        except InputError:
+            return False
+        finally:
+            self.served = served
+
     def _safe(self, text: str) -> str:
         """Some servers quote the key in their errors."""
         return clipped(" ".join((text.replace(self._key, "[key]") if self._key else text).split()), 200)
+
+
+def _checked_fields(fields: Mapping[str, Any], template_options: Mapping[str, Any]) -> dict[str, Any]:
+    optional = ("temperature", *_OPTIONAL)
+    if own := [key for key in fields if key in _OWN_FIELDS and (fields[key] is not None or key not in optional)]:
+        raise InputError(
+            f"seatrial sets the request's {listing(own)} itself.\n"
+            "Leave it out of the request fields, and use the command's own option, such as --reply-tokens."
+        )
+    if template_options and "chat_template_kwargs" in fields:
+        raise InputError("template options are sent as chat_template_kwargs.\nGive them in one of the two ways.")
+    merged = dict(fields) | ({"chat_template_kwargs": dict(template_options)} if template_options else {})
+    try:
+        return dict(json.loads(json.dumps(merged, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a request field or template option is not JSON: {error}.\nGive plain values.") from error
 
 
 def _no_ambient_headers() -> dict[str, Any]:
@@ -233,7 +292,7 @@ def _reply(choice: dict[str, Any]) -> Reply:
     if "error" in choice:
         return Reply(status="failed", error=choice["error"])
     message = choice["message"] if isinstance(choice.get("message"), dict) else {}
-    if choice.get("finish_reason") == "content_filter":
+    if is_filtered(choice.get("finish_reason")):
         return Reply(status="filtered")
     if isinstance(refusal := message.get("refusal"), str) and refusal.strip():
         return Reply(refusal.strip(), declined=True)

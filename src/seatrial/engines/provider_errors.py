@@ -1,0 +1,78 @@
+"""What providers mean by their errors, whatever status they send them with. It needs neither torch nor openai."""
+
+import re
+from typing import Any, Literal
+
+Cause = Literal["bad_key", "no_credit", "too_long", "filtered"]
+
+_CODES: dict[Cause, set[str]] = {
+    "filtered": {"content_filter", "content_policy_violation", "invalid_prompt", "bio_policy", "cyber_policy"},
+    "no_credit": {"insufficient_quota", "billing_not_active", "billing_hard_limit_reached", "billing_error"},
+    "bad_key": {"invalid_api_key", "authentication_error"},
+    "too_long": {"context_length_exceeded", "exceed_context_size_error", "request_too_large"},
+}
+_WORDS: dict[Cause, re.Pattern[str]] = {
+    "no_credit": re.compile(
+        r"credit balance is too low|insufficient (?:account )?(?:balance|credits?|funds)|out of credits?"
+        r"|billing hard limit|reached your specified (?:workspace )?api usage limits?|enable billing"
+    ),
+    "bad_key": re.compile(
+        r"api[ _-]?key (?:is )?(?:not valid|invalid|expired)|(?:invalid|incorrect|pass a valid) (?:x-)?api[ _-]?key"
+    ),
+    "too_long": re.compile(
+        r"(?:prompt|input) is too long|maximum (?:context|prompt|model) length|input token count .* exceeds"
+        r"|exceeds? (?:the )?(?:available |model's )?context (?:size|window|limit|length)"
+        r"|longer than the model's context|reduce the length of the messages"
+    ),
+}
+_FILTER_REASONS = re.compile(
+    r"content_filter|(?:image_)?(?:safety|prohibited_content|recitation)|blocklist|spii|model_armor"
+    r"|guardrail_intervened|sensitive"
+)
+
+
+def cause_of(status: int, body: object) -> Cause | None:
+    """Why a request failed, if for one of these reasons. `body` is the response's parsed JSON, or its text.
+
+    Only the error's own code and message are read, since the rest may quote the request.
+
+    >>> cause_of(400, [{"error": {"code": 400, "message": "API key not valid. Please pass a valid API key."}}])
+    'bad_key'
+    >>> cause_of(429, {"error": {"message": "Slow down."}}) is None
+    True
+    """
+    error = _error_in(body)
+    if isinstance(feedback := error.get("promptFeedback"), dict) and feedback.get("blockReason"):
+        return "filtered"
+    codes = {str(error.get(key)) for key in ("code", "type")}
+    if coded := next((cause for cause, known in _CODES.items() if codes & known), None):
+        return coded
+    by_status: dict[int, Cause] = {401: "bad_key", 402: "no_credit", 413: "too_long"}
+    # A rate limit speaks of tokens and quotas too, and passes.
+    said = _own_message(error).casefold()[:500] if status in (200, 400, 403, 422) else ""
+    return by_status.get(status) or next((cause for cause, words in _WORDS.items() if words.search(said)), None)
+
+
+def message_of(body: object) -> str:
+    return _own_message(_error_in(body)) or str(body)
+
+
+def is_filtered(finish_reason: object) -> bool:
+    """Whether a filter ended the reply, in OpenAI's word or in Gemini's, Bedrock's or GLM's.
+
+    >>> is_filtered("content_filter: PROHIBITED_CONTENT"), is_filtered("SAFETY"), is_filtered("stop")
+    (True, True, False)
+    """
+    return isinstance(finish_reason, str) and _FILTER_REASONS.match(finish_reason.casefold()) is not None
+
+
+def _error_in(body: object) -> dict[str, Any]:
+    """Gemini wraps its error in a list, and some servers give only a text."""
+    body = body[0] if isinstance(body, list) and body else body
+    if isinstance(body, dict) and body.get("error"):
+        body = body["error"]
+    return body if isinstance(body, dict) else {"message": body}
+
+
+def _own_message(error: dict[str, Any]) -> str:
+    return next((text for key in ("message", "detail") if isinstance(text := error.get(key), str)), "")
