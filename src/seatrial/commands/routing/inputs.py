@@ -9,7 +9,7 @@ from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
 from seatrial.federated.routing import Router
-from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS
+from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, PLAIN_POOLING
 
 ROUTER_FILE = "router.safetensors"
 _ADVICE = "Give the --out folder of `seatrial routing train`."
@@ -49,4 +49,5 @@ def require_same_vectors(router: Router, options: LogOptions) -> None:
 def _encoder(name: str) -> str:
     require_extra("llm", "A sentence encoder")
     # A folder is stored whole, so that the router works from any other.
-    return str(Path(name).resolve()) if is_on_disk(name) else name
+    bare = name.removeprefix(PLAIN_POOLING)
+    return name.removesuffix(bare) + str(Path(bare).resolve()) if is_on_disk(bare) else name

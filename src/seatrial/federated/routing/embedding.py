@@ -16,6 +16,8 @@ from seatrial.core.progress import track
 
 Vectors = NDArray[np.float32]
 HASHING, OWN_VECTORS = "hashing", "vectors"
+PLAIN_POOLING = "plain-pooling:"
+"""Before an encoder's name: its mean or first token alone, whatever its files say. Older routers are fitted to that."""
 
 # Stored routers depend on everything from here to `_length`. Another recipe needs another name.
 _BUCKETS = 512
@@ -66,4 +68,4 @@ def _length(text: str) -> float:
 def _encoder(name: str) -> Callable[[Sequence[str]], Vectors]:
     from seatrial.engines.encoders import load_sentence_encoder
 
-    return load_sentence_encoder(name)
+    return load_sentence_encoder(name.removeprefix(PLAIN_POOLING), plain_pooling=name.startswith(PLAIN_POOLING))

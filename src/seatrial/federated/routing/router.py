@@ -14,7 +14,15 @@ from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.engines.federation import InProcess, Transport
 from seatrial.federated.routing import rounds, stored
 from seatrial.federated.routing.centres import SMALLEST_GROUP
-from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, Vectors, embed, probe, probes_agree
+from seatrial.federated.routing.embedding import (
+    HASHING,
+    OWN_VECTORS,
+    PLAIN_POOLING,
+    Vectors,
+    embed,
+    probe,
+    probes_agree,
+)
 from seatrial.federated.routing.frontier import TestSet
 from seatrial.federated.routing.log import Floats, Indices, Log, as_log
 from seatrial.federated.routing.party import Party
@@ -107,6 +115,7 @@ class Router(BaseEstimator):
 
     def _keep(self, trained: rounds.Trained, *, verified: bool) -> Self:
         self._trained, self._verified_embedding = trained, self.embedding if verified else None
+        self._pooling = PLAIN_POOLING if self.embedding.startswith(PLAIN_POOLING) else ""
         self.models_ = np.array(trained.predictor.models, object)
         self.clients_ = list(dict.fromkeys(each.client for each in trained.contributions))
         budgets = trained.points * [1, BUDGET_QUERIES, 1]
@@ -117,6 +126,8 @@ class Router(BaseEstimator):
         if not hasattr(self, "_trained"):
             raise NotFittedError("This router has not been fitted. Call fit first.")
         if self._verified_embedding != self.embedding:
+            if self._pooling and self.embedding not in (HASHING, OWN_VECTORS):  # An encoder that moved pools as before.
+                self.embedding = self._pooling + self.embedding.removeprefix(self._pooling)
             if not probes_agree(probe(self.embedding), self._trained.probe):
                 raise InputError(
                     f'"{self.embedding}" does not give the vectors that this router was trained on.\n'

@@ -12,11 +12,14 @@ from safetensors.numpy import load, save
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.formats import refuse_later
 from seatrial.core.record import Record
+from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, PLAIN_POOLING
 from seatrial.federated.routing.policy import Predictor
 from seatrial.federated.routing.rounds import Contribution, Trained
 
 FORMAT = "seatrial.router/1"
 _ADVICE = "Give the router that `seatrial routing train --out` wrote."
+_OWN_POOLING = "sentence-transformers:"
+"""Marks an encoder that pools as its files say. In a stored router, a bare name has plain pooling."""
 # Each array's axes: a number, or a letter that stands for one size throughout.
 _COMMON = {"totals": "m5", "points": "w3", "probe": "p"}
 _AXES = {
@@ -46,7 +49,7 @@ def packed(settings: dict[str, Any], trained: Trained) -> bytes:
     predictor = trained.predictor
     header = {
         "format": FORMAT,
-        "settings": _Settings(**settings).model_dump(),
+        "settings": _Settings(**settings | {"embedding": _renamed(settings["embedding"], to_store=True)}).model_dump(),
         "models": predictor.models,
         "contributions": [asdict(each) for each in trained.contributions],
     }
@@ -73,7 +76,15 @@ def unpacked(content: bytes, name: str) -> tuple[dict[str, Any], Trained]:
         raise InputError(f"{name} is damaged or cut short ({cause}).\n{_ADVICE}") from error
     points, probe = arrays.pop("points"), arrays.pop("probe")
     predictor = Predictor(header.settings.kind, tuple(header.models), arrays)
-    return header.settings.model_dump(), Trained(predictor, points, probe, tuple(header.contributions))
+    settings = header.settings.model_dump() | {"embedding": _renamed(header.settings.embedding, to_store=False)}
+    return settings, Trained(predictor, points, probe, tuple(header.contributions))
+
+
+def _renamed(embedding: str, *, to_store: bool) -> str:
+    dropped, added = (PLAIN_POOLING, _OWN_POOLING) if to_store else (_OWN_POOLING, PLAIN_POOLING)
+    if embedding in (HASHING, OWN_VECTORS) or embedding.startswith(dropped):
+        return embedding.removeprefix(dropped)
+    return added + embedding
 
 
 def _require_shapes(arrays: dict[str, Any], header: _Header) -> None:
