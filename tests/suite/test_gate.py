@@ -227,6 +227,14 @@ def test_other_items_are_not_compared_until_acknowledged(first_id, pairs):
     assert (outcome.changes["score"].paired_items if outcome.changes else None) == pairs
 
 
+def test_an_item_with_other_content_under_its_old_name_is_not_compared():
+    def metric(first):
+        hashes = {item: f"h{item}" for item in range(500)} | {0: first}
+        return result_of(mean_metric(dict.fromkeys(range(500), 1), better="higher", clusters=hashes))
+
+    assert [regress(metric(first), metric("a"), 0.02).status for first in "ab"] == ["passed", "failed"]
+
+
 def test_acknowledging_does_not_switch_off_a_comparison_that_can_be_made():
     new, old = result_of(scored([0] * 400)), result_of(scored([1] * 500))
     assert regress(new, old, 0.1, acknowledged=True).status == "failed"

@@ -63,7 +63,8 @@ def parse(
     try:
         given = app.parse_args(words, exit_on_error=False, print_error=False)[1].arguments
     except cyclopts.CycloptsError as error:
-        raise InputError(f"{str(error).strip()}\nSee `seatrial {name} --help`.") from None
+        advice = "A flag takes one word; write a range as 1:5. " * ("--range" in words)
+        raise InputError(f"{str(error).strip()}\n{advice}See `seatrial {name} --help`.") from None
 
     def spell(key: str) -> str:
         return key.upper() if Positional in fields[key].metadata else _flag(key, fields[key])

@@ -53,6 +53,10 @@ class Pairing:
             return None
         if lost := len(self.then) - len(self.shared):
             return Mismatch(f"it lacks {lost:,} of the baseline's {count(len(self.then), 'item')}", bool(self.shared))
+        new, old = _clusters(self.metric), _clusters(self.before)
+        # lm-eval's documents keep their numbers when their text changes, and are clustered by a hash of that text.
+        if moved := sum(new[key] != old[key] for key in new.keys() & old.keys() if self.can_pair):
+            return Mismatch(f"{moved:,} of its items have another content or cluster than in the baseline", False)
         if not self.can_pair and self.before.order not in (None, ORDER_STATED, ORDER_UNKNOWN):
             return Mismatch("its items are not the baseline's, or stand in another order", False)
         return None
@@ -135,4 +139,4 @@ def _scores(metric: Metric) -> Scores:
 
 
 def _clusters(metric: Metric) -> dict[str, str]:
-    return {item_key(name): label for name, label in (metric.clusters or {}).items()}
+    return {item_key(name): item_key(label) for name, label in (metric.clusters or {}).items()}

@@ -74,13 +74,13 @@ def _is_label(table: DataTable, column: str) -> bool:
 
 def _numbers(table: DataTable, column: str) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
     """The column with NaN for each gap or word, and the rows of the words."""
-    parsed = table._parse(column)
+    parsed = table.parsed(column)
     return np.array(parsed.values, dtype=np.float64), parsed.unreadable
 
 
 def _scores_in(table: DataTable, column: str, is_asked: bool) -> Column | None:
     """None for a column of text. A stray word such as "timeout" is an item without a score."""
-    if column in table._text and not is_asked:
+    if column in table.stated_text and not is_asked:
         return None
     is_meant = is_asked or names.is_score(column)
     values, word_rows = _numbers(table, column)

@@ -48,7 +48,7 @@ class DataTable:
                 warn(
                     f"{name}: column {place + 1} has no name, and was left out as the rows' labels. Name it to use it."
                 )
-        self._text = {found for column in stated.text if (found := self.lookup(column))}
+        self.stated_text = {found for column in stated.text if (found := self.lookup(column))}
 
     def __len__(self) -> int:
         return len(self._block.cells)
@@ -179,7 +179,7 @@ class DataTable:
             )
         return pc.list_flatten(cells).to_numpy().astype(np.float64).reshape(len(cells), lengths[0])
 
-    def _parse(self, column: str) -> Parsed:
+    def parsed(self, column: str) -> Parsed:
         cells, none = self._cells[column], np.empty(0, dtype=np.intp)
         if pa.types.is_string(cells.type):
             parsed = parse_numbers(cells, self._stated.decimal, self.decimal, self._block.decimal)
@@ -195,15 +195,15 @@ class DataTable:
         return parsed
 
     def _strict_numbers(self, column: str) -> NDArray[Any]:
-        parsed = self._parse(column)
+        parsed = self.parsed(column)
         if len(parsed.unreadable):
             raise self._not_a_number(int(parsed.unreadable[0]), column, "Mend the cell, or leave the column out.")
         return parsed.values
 
     def _as_numbers_if_it_is(self, column: str) -> NDArray[Any] | None:
-        if column in self._text:
+        if column in self.stated_text:
             return None
-        parsed = self._parse(column)
+        parsed = self.parsed(column)
         numbers, words = parsed.values[~np.isnan(parsed.values)], len(parsed.unreadable)
         if not words:
             # "None" or "NA" with no number beside it is a category.
