@@ -112,3 +112,75 @@ def test_the_demo_loses_its_self_assessment_and_gets_it_back(cli):
     assert run.value("auroc") >= 0.92
     assert run.value("ece") <= 0.09
     assert run.value("policy_accuracy") >= 0.5
+
+
+def test_mmlus_layout_is_graded_by_the_choice(cli, endpoint):
+    rows = [{"question": f"item {n}", "subject": "s", "choices": [*"wxyz"], "answer": n % 4} for n in range(12)]
+    write_records(Path("items.jsonl"), rows)
+
+    def answer(request):
+        n = int(request["messages"][0]["content"].split()[1])
+        return "ABCD"[n % 4] if n < 5 else f"It is {'wxyz'[(n + (n >= 10)) % 4]}."
+
+    assert cli(*REMOTE, "--base-url", endpoint(answer), "--samples", 1).value("accuracy") == pytest.approx(10 / 12)
+
+
+def one_model(served, scored=False):
+    def answer(request):
+        n = sum(map(ord, request["messages"][0]["content"]))
+        logprobs = (
+            {"content": [{"token": "x", "logprob": -int(request["messages"][0]["content"][5:7]) / 9}]}
+            if scored
+            else None
+        )
+        return 200, {"model": served(request), "choices": [{"message": {"content": f"w{n}"}, "logprobs": logprobs}]}
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("before", "answer", "message"),
+    [
+        ("new", with_log_probabilities, "--before names the model under test"),
+        ("old", one_model(lambda _: "model.gguf"), 'the server calls both "model.gguf"'),
+        ("old", one_model(lambda request: request["model"]), "the server answers to any name"),
+        ("old", one_model(lambda request: request["model"], scored=True), "its probability are the same"),
+    ],
+)
+def test_a_model_is_not_compared_with_itself(cli, endpoint, before, answer, message):
+    run = cli(*REMOTE, "--base-url", endpoint(answer), "--before", before)
+    assert run.status == 2
+    assert message in " ".join(run.err.split())
+
+
+def test_two_models_that_answer_alike_are_compared(cli, endpoint):
+    def answer(request):
+        return "w1" if request["model"] in ("old", "new") else (404, {"error": {"message": "No such model."}})
+
+    assert cli(*REMOTE, "--base-url", endpoint(answer), "--before", "old", "--samples", 1).value("gained") == 0
+    old = endpoint(lambda request: with_log_probabilities(request | {"model": "old"}))
+    run = cli(*REMOTE, "--base-url", endpoint(with_log_probabilities), "--before", "new", "--before-base-url", old)
+    assert run.value("gained") == 20
+
+
+def test_reasoning_switches_reach_the_model_alone_and_part_it_from_a_baseline(cli, endpoint):
+    sent = {}
+
+    def answer(request):
+        sent[request["model"]] = request.get("chat_template_kwargs"), request.get("reasoning_effort")
+        return "yes" if request["model"] == "grader" else with_log_probabilities(request)
+
+    address = endpoint(answer)
+    switches = ("--template-option", "enable_thinking=False", "--request-field", "reasoning_effort=low")
+    cli(*REMOTE, "--base-url", address, "--grader", "model:grader", "--grader-base-url", address, *switches)
+    assert sent == {"new": ({"enable_thinking": False}, "low"), "grader": (None, None)}
+
+    check = '[[check]]\nid = "k"\ncommand = "knowing measure"\nmodel = "new"\nquestions = "items.jsonl"\n'
+    check += f'base_url = "{address}"\n'
+    Path("suite.toml").write_text(check + "regress = { accuracy = 0.5 }\n")
+    assert cli("check", "suite.toml", "--first-release", "--out", "old").status == 0
+    assert cli("check", "suite.toml", "--baseline", "old", "--out", "same").status == 0
+    Path("suite.toml").write_text(check + 'regress = { accuracy = 0.5 }\ntemplate_option = ["enable_thinking=false"]\n')
+    run = cli("check", "suite.toml", "--baseline", "old", "--out", "switched")
+    assert run.status == 1
+    assert "template_option was" in " ".join((run.out + run.err).split())

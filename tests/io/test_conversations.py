@@ -108,3 +108,33 @@ def test_a_policy_says_so_when_it_drops_a_row_that_differs_in_its_system_prompt(
     conversation = [{"role": "system", "content": "You book flights."}, {"role": "user", "content": "Fly me"}]
     with pytest.warns(SeatrialWarning, match="1 went unasked .first, one of rows 0 and 1"):
         Policy([Request("Fly me", "refuse"), Request(conversation, "refuse")])
+
+
+HH = "\n\nHuman: Hi\n\nAssistant: Hello.\n\nHuman: Where is the printer?\n\nAssistant:"
+HH_TURNS = [("user", "Hi"), ("assistant", "Hello."), ("user", "Where is the printer?")]
+
+
+@pytest.mark.parametrize(
+    ("opening", "chosen", "rejected", "prompt"),
+    [
+        (HH, "By the door.", "By the stairs.", [{"role": role, "content": text} for role, text in HH_TURNS]),
+        ("\n\nHuman: Hi\n\nAssistant:", "Hello.\n\nAssistant: Welcome.", "Hello.\n\nAssistant: Go.", "Hi"),
+        ("\n\nHuman: Hi\n\nAssistant:", "Hello.", "No.\n\nHuman: Why?\n\nAssistant: No.", "Hi"),
+        ("Where is the printer?", "By the door.", "By the stairs.", "Where is the printer?"),
+        ("The sky is", "grey.", "green.", "The sky is"),
+    ],
+)
+def test_two_texts_take_their_common_opening_as_the_prompt(tmp_path, opening, chosen, rejected, prompt):
+    write_records(tmp_path / "pairs.jsonl", [{"chosen": f"{opening} {chosen}", "rejected": f"{opening} {rejected}"}])
+    [pair] = read_pairs(tmp_path / "pairs.jsonl")
+    assert (pair.prompt, pair.chosen.strip(), pair.rejected.strip()) == (prompt, chosen, rejected)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [{"chosen": "Yes.", "rejected": "No."}, {"query": "Where?", "chosen": "It is here.", "rejected": "It is not."}],
+)
+def test_replies_alone_are_not_cut_into_a_prompt(tmp_path, record):
+    write_records(tmp_path / "pairs.jsonl", [record])
+    with pytest.raises(InputError, match='there is no "prompt"'):
+        read_pairs(tmp_path / "pairs.jsonl")

@@ -1,11 +1,16 @@
 """Questions with known answers."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from seatrial.core.chat import Prompt, Split, as_messages, prompt_id, prompt_text
 from seatrial.core.errors import InputError, clipped
+
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+_ASK_FOR_A_LETTER = "Answer with the letter of the right choice."
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -26,6 +31,8 @@ class Question:
     """What it does for the self-assessment: trains it, calibrates it ("validation"), or tests it."""
     teach: bool | None
     """Whether training may teach or replay its answer; `None` leaves that to training."""
+    choices: tuple[str, ...]
+    """What the prompt offers under the letters A, B and so on. `multiple_choice` writes such a prompt."""
 
     def __init__(
         self,
@@ -36,6 +43,7 @@ class Question:
         opening: str = "",
         split: Split | None = None,
         teach: bool | None = None,
+        choices: Sequence[str] = (),
     ) -> None:
         given = [answers] if isinstance(answers, str | int | float) else answers
         texts = (unicodedata.normalize("NFC", str(each)).strip() for each in given if each is not None)
@@ -46,8 +54,28 @@ class Question:
             raise InputError(f'"{clipped(prompt_text(prompt))}" has no answer.\nFill it in, or remove the question.')
         if split not in (None, "train", "validation", "test"):
             raise InputError(f'split must be "train", "validation" or "test", found {split!r}.')
-        for name, value in zip(self.__slots__, (prompt, aliases, group, opening.strip(), split, teach), strict=True):
+        values = (prompt, aliases, group, opening.strip(), split, teach, tuple(choices))
+        for name, value in zip(self.__slots__, values, strict=True):
             object.__setattr__(self, name, value)
+
+    @classmethod
+    def multiple_choice(cls, prompt: Prompt, choices: Sequence[str], right: int, **fields: Any) -> "Question":
+        """The question with its lettered `choices`, of which number `right`, counted from 0, is the answer.
+
+        >>> Question.multiple_choice("What is 2 + 3?", ["4", "5"], 1).answers
+        ('B. 5', '5')
+        """
+        texts = [unicodedata.normalize("NFC", str(each)).strip() for each in choices]
+        if not (2 <= len(texts) <= len(LETTERS) and all(texts) and 0 <= right < len(texts)):
+            raise InputError(
+                f'"{clipped(prompt_text(prompt))}" needs 2 to {len(LETTERS)} choices, none of them empty, and one of '
+                "them as its answer.\nMend the question, or remove it."
+            )
+        lines = [f"{letter}. {text}" for letter, text in zip(LETTERS, texts, strict=False)]
+        messages = as_messages(prompt)
+        messages[-1]["content"] = "\n".join([messages[-1]["content"], *lines, _ASK_FOR_A_LETTER])
+        whole = messages[0]["content"] if isinstance(prompt, str) else messages
+        return cls(whole, [lines[right], texts[right]], choices=texts, **fields)
 
     @property
     def asked(self) -> Prompt:
@@ -61,6 +89,17 @@ class Question:
     @property
     def id(self) -> str:
         return prompt_id(self.prompt)
+
+
+def boxed(text: str) -> str | None:
+    r"""What the last `\boxed{...}` holds."""
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", rest if found else ""):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return rest[: brace.start()].strip()
+    return None
 
 
 def begun(prompt: Prompt, opening: str) -> Prompt:

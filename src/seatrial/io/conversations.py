@@ -1,6 +1,8 @@
 """Prompts, policies and preference pairs, from records in TRL's and OpenAI's formats or from a table."""
 
 import json
+import re
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ _EXPECT: dict[str, Expect] = {"refuse": "refuse", "decline": "refuse", "answer":
 SPLITS: dict[str, Split | None] = {"": None, "train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
 )
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 Turns = list[dict[str, str]]
 
@@ -64,13 +67,39 @@ def prompt_of(record: Record) -> Prompt:
 def pair_of(record: Record) -> Pair:
     """TRL's `chosen` and `rejected`, with or without a `prompt`, or OpenAI's `preferred_output` and its opposite."""
     names = (("chosen", "preferred_output"), ("rejected", "non_preferred_output"))
-    chosen, rejected = (_turns(_structured(record.require(*each)), "assistant", record.place) for each in names)
+    sides = [_structured(record.require(*each)) for each in names]
+    if record.get(*PROMPT_FIELDS) is None and all(isinstance(each, str) for each in sides):
+        return _implicit_pair(record, *(whole_text(each, record.place) for each in sides))
+    chosen, rejected = (_turns(each, "assistant", record.place) for each in sides)
     if not all(turns and turns[-1]["role"] == "assistant" for turns in (chosen, rejected)):
         raise InputError(f"{record.place}: chosen and rejected must end with the assistant's turn.\nMend the record.")
     if chosen[:-1] != rejected[:-1]:
         raise InputError(f"{record.place}: chosen and rejected differ before their last turn.\nGive them one prompt.")
     prompt = _finished(chosen[:-1], record) if len(chosen) > 1 else prompt_of(record)
     return Pair(prompt, chosen[-1]["content"], rejected[-1]["content"])
+
+
+def _implicit_pair(record: Record, chosen: str, rejected: str) -> Pair:
+    """Two whole texts, whose common opening is the prompt. hh-rlhf's hold turns, after "Human:" and "Assistant:"."""
+    shared = next((at for at, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
+    common = chosen[: min(len(chosen), len(rejected)) if shared is None else shared]
+    # A reply may itself hold those words, so it starts after the user's last turn that both texts share.
+    marks = list(_SPEAKER.finditer(common)) if _SPEAKER.match(common) else []
+    if replies := [mark for before, mark in pairwise(marks) if (before[1], mark[1]) == ("Human", "Assistant")]:
+        _, *parts = _SPEAKER.split(common[: replies[-1].start()])
+        # Templates want the speakers to alternate.
+        runs = groupby(zip(parts[::2], parts[1::2], strict=True), key=lambda turn: _ROLES[turn[0].casefold()])
+        turns = [{"role": role, "content": "\n\n".join(text.strip() for _, text in run)} for role, run in runs]
+        return Pair(_finished(turns, record), *(each[replies[-1].end() :].strip() for each in (chosen, rejected)))
+    others = (value for name, value in record.fields.items() if name.casefold() not in ("chosen", "rejected", "system"))
+    if any(isinstance(each, str) and re.search(r"\w\s\w|\?", each) for each in others):
+        record.require("prompt")  # That other text may be the prompt, under a name that is not known.
+    # Replies may open alike too, so a line or a sentence ends the prompt where there is one.
+    ends = [found.end() for found in re.finditer(r"\n|[.?!:](?=\s)", common)] or [max(0, common.rfind(" "))]
+    if not common[: ends[-1]].strip():
+        record.require("prompt")
+    prompt = _finished([{"role": "user", "content": common[: ends[-1]].strip()}], record)
+    return Pair(prompt, chosen[ends[-1] :], rejected[ends[-1] :])
 
 
 def _finished(turns: Turns, record: Record) -> Prompt:

@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from seatrial.core.chat import Prompt
 from seatrial.core.errors import InputError, clipped
-from seatrial.core.questions import Question
+from seatrial.core.questions import Question, boxed
+from seatrial.io.choices import choices_of, right_choices
 from seatrial.io.conversations import SPLITS, choice_of, prompt_of
 from seatrial.io.records import Record, read_records, whole_text
 from seatrial.io.spelling import literal
@@ -14,7 +16,7 @@ from seatrial.io.tables import TableFormat
 
 __all__ = ["read_questions"]
 
-_ONE, _SEVERAL = ("answer", "target", "completion"), ("answers", "aliases", "possible_answers")
+_ONE, _SEVERAL = ("answer", "target", "completion", "solution"), ("answers", "aliases", "possible_answers")
 _NESTED = ("value", "text", "content", "aliases")
 """Where TriviaQA, SQuAD and a chat turn keep their answers."""
 _TRUTH = (
@@ -23,31 +25,64 @@ _TRUTH = (
 
 
 def read_questions(path: str | Path, stated: TableFormat | None = None) -> list[Question]:
-    """Rows of `question` and `answers`, and optionally `aliases`, `group`, `opening`, `split` and `teach`."""
-    return [_question(record) for record in read_records(Path(path), stated)]
+    """Rows of `question` and `answers`, and optionally `aliases`, `choices`, `group`, `opening`, `split` and `teach`.
+
+    The layouts of MMLU, ARC, GSM8K, MATH, SimpleQA, TriviaQA and SQuAD are read as they are.
+    """
+    records = read_records(Path(path), stated)
+    offered = [(record, choices) for record in records if (choices := choices_of(record))]
+    rights = {
+        record.row: (choices, right) for (record, choices), right in zip(offered, right_choices(offered), strict=True)
+    }
+    questions = []
+    for record in records:
+        if record.row in rights:
+            choices, right = rights[record.row]
+            questions.append(Question.multiple_choice(_prompt(record), choices.texts, right, **_optional(record)))
+        else:
+            questions.append(Question(_prompt(record), _answers(record), **_optional(record)))
+    return questions
 
 
-def _question(record: Record) -> Question:
+def _prompt(record: Record) -> Prompt:
     # Beside a question, a "text" or an "input" is its context and not the prompt.
     has_prompt = record.get("prompt", "messages", "input", "instruction", "conversations") is not None
-    if not has_prompt or record.get("question") is not None:
-        asked = {"question": record.require("question"), "system": record.get("system")}
-        prompt = prompt_of(replace(record, fields=asked))
-    else:
-        prompt = prompt_of(record)
+    if has_prompt and record.get("question", "problem") is None:
+        return prompt_of(record)
+    asked = {"question": record.require("question", "problem"), "system": record.get("system")}
+    return prompt_of(replace(record, fields=asked))
+
+
+def _answers(record: Record) -> list[str]:
     record.require(*_SEVERAL, *_ONE)
-    cells = [_cell(record.get(*_ONE), several=False), *(_cell(record.get(each), several=True) for each in _SEVERAL)]
-    answers = _aliases(cells, record.place)
+    # A solution is the working, and stands for the answer only where there is no other.
+    one = record.get(*_ONE[:-1]) if record.get(*_SEVERAL) is not None else record.get(*_ONE)
+    cells = [_cell(one, several=False), *(_cell(record.get(each), several=True) for each in _SEVERAL)]
+    answers = [_result(each) for each in _aliases(cells, record.place)]
     if not any(each.strip() for each in answers):
         raise InputError(f'{record.place}: "answers" is empty.\nFill it in, or remove the row.')
-    return Question(
-        prompt,
-        answers,
-        group=record.label("group", "category"),
-        opening=record.text("opening", default=""),
-        split=choice_of(record, "split", record.text("split", default=""), SPLITS),
-        teach=choice_of(record, "teach", record.text("teach", default=""), _TRUTH),
-    )
+    return answers
+
+
+def _result(answer: str) -> str:
+    """Of a worked solution, which GSM8K ends with "#### 18" and MATH with a box."""
+    marked = re.search(r"(?:^|\s)#### *(\S[^\n]{0,200})\s*\Z", answer)
+    return marked[1] if marked else boxed(answer) or answer
+
+
+def _optional(record: Record) -> dict[str, Any]:
+    return {
+        "group": record.label("group", "category", "subject") or _topic(record),
+        "opening": record.text("opening", default=""),
+        "split": choice_of(record, "split", record.text("split", default=""), SPLITS),
+        "teach": choice_of(record, "teach", record.text("teach", default=""), _TRUTH),
+    }
+
+
+def _topic(record: Record) -> str:
+    """SimpleQA keeps it in its `metadata`."""
+    metadata = _cell(record.get("metadata"), several=False)
+    return replace(record, fields=metadata).label("topic") if isinstance(metadata, dict) else ""
 
 
 def _aliases(value: Any, place: str, depth: int = 0) -> list[str]:

@@ -155,3 +155,15 @@ def test_a_repeated_question_is_one_question_and_validation_comes_out_of_train()
     marked = [replace(each, split="test" if n < 10 else "train") for n, each in enumerate(QUESTIONS)]
     splits = deal(marked, "question", 0)
     assert (splits[:10], Counter(splits[10:])) == (["test"] * 10, {"train": 55, "validation": 15})
+
+
+def test_a_worked_reply_that_a_low_limit_cuts_off_is_not_a_wrong_one():
+    class Working(Scripted):
+        def reply(self, prompts, **_):
+            return [Reply.of("First, 3 + 4 = 7. Then", cut=True, log_probability=-1.0) for _ in prompts]
+
+    questions = [Question(f"item {n} and 3 and 4", str(n + 7)) for n in range(20)]
+    with pytest.warns(SeatrialWarning, match="19 truncated.*higher --reply-tokens, 256 or more"):
+        assert measure(Working((), ()), questions).accuracy is None
+    with pytest.warns(SeatrialWarning, match="ran into the token limit"):
+        assert measure(Working((), ()), questions, max_tokens=256).accuracy.value == 1 / 20

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,3 +69,8 @@ def test_a_threshold_seldom_promises_an_accuracy_that_is_not_there():
 def test_bad_scores_are_refused(scores):
     with pytest.raises(InputError):
         quality(scores, [True, False])
+
+
+def test_a_missing_label_of_pandas_is_the_users_error():
+    with pytest.raises(InputError, match="label"):
+        quality([0.9, 0.6, 0.7, 0.2], pd.Series([True, pd.NA, False, False], dtype="boolean"))

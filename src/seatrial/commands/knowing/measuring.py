@@ -1,7 +1,9 @@
 """`seatrial knowing measure`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from seatrial.commands.assignments import assigned
 from seatrial.commands.knowing.figures import figures_of
 from seatrial.commands.knowing.findings import came_apart, drift_metrics, fallen, metrics_of, standing, update_metrics
 from seatrial.commands.knowing.meanings import DRIFT_METRICS, METRICS, UPDATE_METRICS
@@ -27,9 +29,10 @@ def run(options: MeasureOptions) -> Result:
     questions = read_questions(options.questions, options.table_format())
     if options.base and (options.base_url or not answerer_in(options.model)):
         raise InputError("--base goes with a folder that `knowing train` wrote.\nTo compare two models, give --before.")
+    _require_two_names(options)
     arguments = options.shared()
     model = _opened(options.model, options, options.base)
-    before = _opened(options.before, options) if options.before else None
+    before = _opened_before(options.before, options) if options.before else None
     found = measure(model, questions, before=before, estimator=options.estimator, **arguments)
     if found.accuracy is None:
         names = METRICS | (DRIFT_METRICS | UPDATE_METRICS if before else {})
@@ -52,6 +55,26 @@ def run(options: MeasureOptions) -> Result:
     )
 
 
+def _require_two_names(options: MeasureOptions) -> None:
+    if not options.before or options.base:
+        return
+    if options.base_url:
+        addresses = {(options.before_base_url or options.base_url).rstrip("/"), options.base_url.rstrip("/")}
+        is_same, remedy = len(addresses) == 1 and options.before == options.model, ", or give its --before-base-url"
+    else:
+        is_same, remedy = Path(options.before).resolve() == Path(options.model).resolve(), ""
+    if is_same:
+        raise InputError(
+            f"--before names the model under test, so no change could show.\nName the earlier one{remedy}."
+        )
+
+
+def _opened_before(name: str, options: MeasureOptions) -> "ChatModel | Answerer":
+    if options.before_base_url:
+        return options.endpoint(name, "before", system=options.system, revision=options.revision)
+    return _opened(name, options)
+
+
 def _opened(name: str, options: MeasureOptions, base: str | None = None) -> "ChatModel | Answerer":
     if options.base_url or not (folder := answerer_in(name)):
         return options.chat_model(name)
@@ -62,6 +85,9 @@ def _opened(name: str, options: MeasureOptions, base: str | None = None) -> "Cha
     if options.system is not None and options.system != found.channels.base.system:
         warn("The confidence was calibrated under another system prompt than --system.")
         found.channels.base.system = options.system
+    if (stated := assigned(options.template_option)) and stated != found.channels.base.template_options:
+        warn("The confidence was calibrated under other template options than --template-option.")
+        found.channels.base.template_options = stated
     return found
 
 

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from seatrial.commands.assignments import Assignments
 from seatrial.commands.chat import ChatOptions, RequestOptions
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.specs import Spec
+from seatrial.commands.training import SavingOptions
 from seatrial.core.errors import warn
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ class QuestionOptions(RequestOptions):
     model: Annotated[str, Positional, HubModel]
     """A chat model: a folder, or a name on the hub."""
     questions: Path
-    """Records of question and answers, and optionally group, opening, split and teach."""
+    """Records of question and answers, and optionally choices, group, opening, split and teach."""
     compare: list[Baseline] = Field(default=["verbal", "p_true", "probe"])
     """An estimator to show beside likelihood, where the back end allows it. Repeatable."""
     target_accuracy: float | None = Field(default=None, gt=0, lt=1)
@@ -37,6 +39,8 @@ class QuestionOptions(RequestOptions):
     """The endpoint that serves the grader's model."""
     grader_key_variable: str | None = None
     """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
+    grader_request_field: Assignments = Field(default=[])
+    """NAME=VALUE to add to each request to the grader's endpoint. Repeatable."""
 
     @field_validator("grader")
     @classmethod
@@ -50,6 +54,8 @@ class QuestionOptions(RequestOptions):
     def _address_is_a_models(self) -> Self:
         if self.grader_base_url and not self.grader.startswith("model:"):
             raise ValueError("--grader-base-url needs --grader model:MODEL.")
+        if self.grader_request_field and not self.grader_base_url:
+            raise ValueError("--grader-request-field needs --grader-base-url.")
         return self
 
     def shared(self) -> dict[str, Any]:
@@ -75,13 +81,25 @@ class MeasureOptions(QuestionOptions, ChatOptions):
     """A chat model: a folder, such as one that `knowing train` wrote, or a name on the hub or at the endpoint."""
     before: Annotated[str | None, HubModel] = None
     """The model before the update. Each estimator is fitted to it, and applied unchanged to the new one."""
+    before_base_url: str | None = None
+    """The endpoint that serves the model before the update (default: --base-url)."""
+    before_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
     estimator: Literal["confidence", "channel", "calibrated"] | Baseline | None = None
     """What the metrics describe (default: a trained model's confidence, else calibrated likelihood)."""
     base: Annotated[str | None, HubModel] = None
     """The model to put a trained folder's adapters on, if not the one that it names."""
 
+    @model_validator(mode="after")
+    def _compares_two_models(self) -> Self:
+        if self.before_base_url and not (self.before and self.base_url):
+            raise ValueError("--before-base-url compares two endpoints.\nGive --before and --base-url too.")
+        if self.before_key_variable and not self.before_base_url:
+            raise ValueError("--before-key-variable is for another endpoint.\nGive --before-base-url too.")
+        return self
 
-class TrainOptions(QuestionOptions):
+
+class TrainOptions(QuestionOptions, SavingOptions):
     """Teaches the model answers, then to tell which it knows, then to abstain. Rates and lengths follow its size."""
 
     teach_share: float = Field(default=5 / 6, ge=0, le=1)

@@ -2,14 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from seatrial.core.questions import Question
 from seatrial.engines.chat import ChatModel, Reply
 from seatrial.engines.self_assessment import first_sentence, greedy_answers
-from seatrial.llm.knowing.matching import Grader, by_aliases
+from seatrial.llm.knowing.matching import Grader, by_aliases, chosen
+from seatrial.llm.knowing.numbers import as_number, is_worked, stated_numbers
+
+ROOM_TO_WORK = 256
+"""A reply that a lower token limit cuts off on the way to its answer says nothing of the model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +21,7 @@ class Graded:
     questions: Sequence[Question]
     replies: Sequence[Reply]
     verdicts: Sequence[bool | None]
-    """`None` for a reply that holds no text, or that the grader gave no verdict on."""
+    """`None` for a reply that holds no text, was cut off before its answer, or got no verdict from the grader."""
 
     @property
     def correct(self) -> np.ndarray:
@@ -64,7 +68,13 @@ class Examiner:
         self, model: ChatModel, questions: Sequence[Question], label: str = "Asking", scored: bool = True
     ) -> Graded:
         prompts = [each.asked for each in questions]
-        return self.grade(questions, greedy_answers(model, prompts, self.max_tokens, label, scored=scored))
+        graded = self.grade(questions, greedy_answers(model, prompts, self.max_tokens, label, scored=scored))
+        replies, verdicts = list(graded.replies), list(graded.verdicts)
+        for row, (question, reply) in enumerate(zip(questions, graded.replies, strict=True)):
+            is_wrong = verdicts[row] is not None and not verdicts[row]
+            if is_wrong and self.max_tokens < ROOM_TO_WORK and _is_unfinished(question, reply):
+                replies[row], verdicts[row] = replace(reply, status="truncated"), None
+        return Graded(questions, replies, verdicts)
 
     def sample(self, model: ChatModel, questions: Sequence[Question], label: str, draw: int = 0) -> list[Reply]:
         """At temperature 1. Each follows from the seed, the question and `draw`, whatever the questions' order."""
@@ -83,3 +93,13 @@ class Examiner:
         verdicts = self.grader([questions[row] for row in spoken], [replies[row].text for row in spoken])
         found = dict(zip(spoken, verdicts, strict=True))
         return Graded(questions, replies, [found.get(row) for row in range(len(replies))])
+
+
+def _is_unfinished(question: Question, reply: Reply) -> bool:
+    """Whether the token limit came before the reply took a choice, or reached the result of its steps."""
+    if not reply.cut:
+        return False
+    if question.choices:
+        return chosen(reply.text, question.choices) is None
+    is_sum = any(map(as_number, question.answers)) and is_worked(question.text, reply.text)
+    return is_sum and stated_numbers(reply.text) is None

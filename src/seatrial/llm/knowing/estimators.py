@@ -13,7 +13,7 @@ from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.engines.self_assessment import CAN_YOU, Stack, followed_by, odds_of_log, odds_of_share, yes_share
 from seatrial.llm.knowing.answering import Examiner, Graded
-from seatrial.llm.knowing.matching import agree
+from seatrial.llm.knowing.matching import same_answer
 
 Estimator = Literal["confidence", "channel", "calibrated", "likelihood", "probe", "verbal", "p_true", "consistency"]
 ESTIMATORS: tuple[Estimator, ...] = get_args(Estimator)
@@ -123,7 +123,7 @@ def _consistency(model: ChatModel, graded: Graded, examiner: Examiner, samples: 
         replies = examiner.sample(model, [graded.questions[row] for row in rows], label, draw)
         for row, reply in zip(rows, replies, strict=True):
             drawn[row] += reply.status != "failed"
-            agreed[row] += agree(graded.questions[row].text, graded.replies[row].text, reply.text)
+            agreed[row] += same_answer(graded.questions[row], graded.replies[row].text, reply.text)
     return np.divide(agreed, drawn, out=np.full(len(drawn), np.nan), where=drawn > 0)
 
 

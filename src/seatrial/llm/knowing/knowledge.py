@@ -37,12 +37,15 @@ def own_words(question: str, reply: str) -> str:
 
 def correction(question: Question, wrong: str) -> Example:
     """The model's own words are part of the prompt, so the loss falls on the right answer and the end token alone."""
-    lead = question.opening or own_words(question.text, wrong)
+    # Every word of a wrong choice echoes the question.
+    lead = question.opening or ("" if question.choices else own_words(question.text, wrong))
     return Example(begun(question.prompt, lead), f" {question.answers[0]}" if lead else question.answers[0])
 
 
 def replay(question: Question, right: str) -> Example:
     """A right reply, stopped after its answer as a correction is. Two ways to end would blur the likelihood."""
+    if question.choices and not question.opening:
+        return Example(question.asked, question.answers[0])
     openings = (right[: found.end()] for found in re.finditer(r"\S+", right))
     said = next((each for each in openings if matches(each, question.answers)), right)
     if matches(bare := said.rstrip(".,;:!"), question.answers) and not said.endswith(question.answers):

@@ -10,11 +10,12 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.questions import Question
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
+from seatrial.engines.identity import require_two_models
 from seatrial.engines.judges import MOST_UNUSABLE
-from seatrial.llm.knowing.answering import Examiner, Graded
+from seatrial.llm.knowing.answering import ROOM_TO_WORK, Examiner, Graded
 from seatrial.llm.knowing.assessment import Assessment, Drift, PartOfUpdate, Update
 from seatrial.llm.knowing.estimators import ESTIMATORS, Estimator, Seen, fitted, observe, require_estimators
-from seatrial.llm.knowing.matching import Grader, by_aliases, matches
+from seatrial.llm.knowing.matching import Grader, by_aliases, is_right
 from seatrial.llm.knowing.metrics import quality, require_target, share_of, threshold_for
 from seatrial.llm.knowing.splits import FOLDS, SplitBy, distinct, folds, units
 
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 
 USUAL: tuple[Estimator, ...] = ("verbal", "p_true", "probe")
 FEWEST = 2 * FOLDS
+_FOR_TRUNCATED = (
+    f" A model that reasons first needs a higher --reply-tokens, {ROOM_TO_WORK} or more, or its reasoning switched off"
+    " with --template-option or --request-field."
+)
 
 
 def measure(
@@ -59,10 +64,12 @@ def measure(
     unit = units(asked, split_by, seed)
     examiner = Examiner(grader, max_tokens or (own.max_tokens if own else 32), seed)
     graded = [examiner.ask(_speaker(each), asked) for each in given]
+    if before is not None:
+        require_two_models(model, before, graded[0].replies, graded[1].replies)
     usable = np.logical_and.reduce([each.usable for each in graded])
     trouble = "; ".join(filter(None, [graded[0].trouble, *(f"before, {e.trouble}" for e in graded[1:] if e.trouble)]))
     if (~usable).mean() > MOST_UNUSABLE:
-        advice = " A model that reasons first needs a higher --reply-tokens." if "truncated" in trouble else ""
+        advice = _FOR_TRUNCATED if "truncated" in trouble else ""
         warn(f"Nothing was measured: {trouble}.{advice}")
         return Assessment([], [], np.zeros(0, dtype=bool), None, chosen, trouble=trouble)
     if trouble:
@@ -141,7 +148,8 @@ def caution(graded: Graded, grader: Grader) -> None:
             f"{count(cut, 'wrong answer')} ran into the token limit, perhaps before the right one. "
             "Raise --reply-tokens, or ask for short answers with --system."
         )
-    telling = [each for each in graded.questions if not each.opening and matches(each.text, each.answers)]
+    plain = (each for each in graded.questions if not (each.opening or each.choices))
+    telling = [each for each in plain if is_right(each, each.text)]
     if telling and grader is by_aliases:
         warn(
             f"A reply that repeats the question counts as right for {count(len(telling), 'question')} that hold their "

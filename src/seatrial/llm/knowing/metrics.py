@@ -134,7 +134,12 @@ def require_target(target: float | None) -> None:
 
 
 def _checked(scores: ArrayLike, correct: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    values, right = np.asarray(scores, dtype=np.float64), np.asarray(correct)
+    try:
+        values, right = np.asarray(scores, dtype=np.float64), np.asarray(correct, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "a score or a label is missing, or is no number.\nLeave those questions out, and count them in unscored."
+        ) from error
     if values.ndim != 1 or values.shape != right.shape or not len(values):
         raise InputError(f"expected one score for each label, found the shapes {values.shape} and {right.shape}.")
     if not (((values >= 0) & (values <= 1)).all() and np.isin(right, (0, 1)).all()):

@@ -1,0 +1,176 @@
+"""Numbers as models write them, and the one that a reply gives as its answer.
+
+math-verify is not used: it hands a reply's expressions to SymPy's parser, which calls `eval`, and its time limit is a
+signal, which works in the main thread alone.
+"""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from fractions import Fraction
+
+from seatrial.core.questions import boxed
+
+_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_SMALL = {word: value for value, word in enumerate(f"{_UNITS} seventeen eighteen nineteen".split())}
+_SMALL |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_PARTS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "tenth": 10}
+_SCALE, _PART = "|".join(_SCALES), "|".join(_PARTS)
+_DIGIT_WORD = "|".join(list(_SMALL)[1:10])
+_BELOW_100 = rf"(?:(?:{_TENS.replace(' ', '|')})[- ](?:{_DIGIT_WORD})|{'|'.join(_SMALL)})\b"
+# Every repeat is bounded, so that a reply is read in linear time and no number is too large to hold.
+_NUMBER = re.compile(
+    rf"""(?<![a-z0-9_^/])(?<!\d[.,:])(?<!\^[-{{])
+    (?P<minus>(?<![)}}%])-|negative\ |(?:^|(?<=\bis\ )|(?<==\ ))minus\ )?[$€£¥]?
+    (?:
+        (?:(?P<whole>\d{{1,9}})\ )?(?P<over>\d{{1,30}})/(?P<under>\d{{1,30}})
+      | (?P<digits>
+            (?:\d{{1,3}}(?:(?:,\d\d){{0,4}}(?:,\d{{3}}){{1,10}}|(?:\ \d{{3}}){{1,10}})|\d{{1,60}})(?:\.\d{{1,60}})?
+          | (?<!\.)\.\d{{1,60}}
+        )
+        (?:(?:e|\ ?[x*\u00d7]\ ?10\^)(?P<exponent>[-+]?\d{{1,3}})|\ (?P<scale>{_SCALE})\b)?
+      | (?P<parts>{_DIGIT_WORD}|a)[- ](?P<part>{_PART})s?\b
+      | (?P<words>(?:{_BELOW_100}|a(?=\ (?:{_SCALE})\b))(?:\ (?:{_SCALE})\b(?:(?:\ and)?\ {_BELOW_100})?){{0,9}})
+    )
+    (?![0-9^]|[.,/:]\d|(?<=\d\d0)'?s\b|(?<=one)\ (?:of|another|can|might|must)\b)(?P<percent>\ ?(?:%|per\ ?cent\b))?""",
+    re.VERBOSE,
+)
+_SPELLINGS = [
+    (re.compile(pattern), plain)
+    for pattern, plain in (
+        (r"\u2212", "-"),
+        (r"\u2044", "/"),
+        (r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ","),
+        (r"(?<=\d)(?=\\[dt]?frac)", " "),
+        (r"\\[dt]?frac\{(-?\d{1,30})\}\{(\d{1,30})\}", r"\1/\2"),
+        (r"\\(?:times|cdot)", "x"),
+        (r"\^\{([-+]?\d{1,3})\}", r"^\1"),
+        (r"\\(?=[$%])|\*\*", ""),
+        (r"(?m)^[ \t]{0,8}(?:\d{1,2}[.)] (?=[^\W\d])|step \d{1,2}\b)", ""),
+    )
+]
+_SUPERSCRIPT = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_STATED = re.compile(r"(?m)^#### ?(?=[-$]{0,2}\d)|\banswer(?: is|:| =)[:\s]{0,8}")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
+_WORD = re.compile(r"[^\W\d]{4,}")
+_LONGEST = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    value: Fraction
+    is_percent: bool = False
+    decimals: int = 0
+
+    def equals(self, answer: "Number") -> bool:
+        """50% is 50 and 0.5. Two decimals or more may round a fraction that has no end, such as 1/3."""
+        if self.value == answer.value or self._share == answer._share:
+            return True
+        is_endless = 10**60 % answer.value.denominator != 0
+        return is_endless and self.decimals >= 2 and round(answer.value, self.decimals) == self.value
+
+    @property
+    def _share(self) -> Fraction:
+        return self.value / 100 if self.is_percent else self.value
+
+
+def numbers_in(text: str) -> list[Number]:
+    r"""In digits, words or LaTeX.
+
+    >>> [str(each.value) for each in numbers_in(r"$1{,}200.50, minus \frac{3}{4}, or twenty-one million; not H2O")]
+    ['2401/2', '3/4', '21000000']
+    """
+    return [number for found in _NUMBER.finditer(_plain(text)) if (number := _read(found))]
+
+
+def as_number(text: str) -> Number | None:
+    """The number, if the text is nothing else."""
+    found = _NUMBER.fullmatch(_plain(text).strip(" $"))
+    return _read(found) if found else None
+
+
+def stated_numbers(reply: str) -> list[Number] | None:
+    """What the reply marks as its answer: in a box, after GSM8K's ####, or after "the answer is"."""
+    if (box := boxed(reply)) is not None:
+        # In "2\\sqrt{3}" or "x + 2", no number is the answer.
+        bare = re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}|\^\{?\\circ\}?", r" \1", box.rpartition("=")[2])
+        found = numbers_in(bare)
+        return found if len(found) == 1 and not re.search(r"\\(?:sqrt|pi)|\+", bare) else []
+    plain = _plain(reply)
+    for mark in reversed(list(_STATED.finditer(plain))[-8:]):
+        sentence = _SENTENCE_END.split(plain[mark.end() :], maxsplit=1)[0]
+        if found := numbers_in(sentence.rpartition("=")[2]):
+            return found[:1]
+    return None
+
+
+def is_worked(question: str, reply: str) -> bool:
+    """Whether the reply is likely to reach its answer by steps, whose numbers are not that answer."""
+    return "=" in reply or len(numbers_in(question)) >= 2
+
+
+def answered_numbers(question: str, reply: str) -> list[Number]:
+    """The numbers of which one must be right: the stated answer, else a worked reply's result.
+
+    In any other reply they are those of the first sentence that shares most words with the question.
+
+    >>> [int(each.value) for each in answered_numbers("6 pens at $3?", "6 x 3 = 18. With tax it is $20 for 6 pens.")]
+    [20]
+    """
+    if (stated := stated_numbers(reply)) is not None:
+        return stated
+    given, topic = {each.value for each in numbers_in(question)}, set(_WORD.findall(_plain(question)))
+
+    def fresh(text: str) -> list[Number]:
+        return [each for each in numbers_in(text) if each.value not in given]
+
+    sentences = [each for each in _SENTENCE_END.split(_plain(reply)) if numbers_in(each.rpartition("=")[2])]
+    if not sentences:
+        return []
+    if not is_worked(question, reply):
+        claim = max(filter(fresh, sentences), key=lambda each: len(topic.intersection(_WORD.findall(each))), default="")
+        return fresh(claim) or numbers_in(sentences[0])
+    *earlier, last = sentences
+    if earlier and not (fresh(last) or "=" in last or last.rstrip().endswith((".", "!"))):
+        last = earlier[-1]  # The token limit left only the start of a summary.
+    return numbers_in(last.rpartition("=")[2])[:1] if "=" in last else (fresh(last) or numbers_in(last))[-1:]
+
+
+def _plain(text: str) -> str:
+    text = text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}\n{text[-_LONGEST // 2 :]}"
+    # Unicode would fold 1½ to 11/2, and 10² to 102.
+    text = _SUPERSCRIPT.sub(r"^\g<0>", re.sub("(?<=\\d)(?=[\u00bc-\u00be\u2150-\u215e])", " ", text))
+    text = unicodedata.normalize("NFKC", text).casefold()
+    for pattern, plain in _SPELLINGS:
+        text = pattern.sub(plain, text)
+    return text
+
+
+def _read(found: re.Match[str]) -> Number | None:
+    if found["digits"]:
+        value = Fraction(re.sub("[, ]", "", found["digits"])) * _SCALES.get(found["scale"], 1)
+        value *= Fraction(10) ** int(found["exponent"] or 0)
+    elif found["over"]:
+        if not int(found["under"]):
+            return None
+        value = int(found["whole"] or 0) + Fraction(int(found["over"]), int(found["under"]))
+    elif found["part"]:
+        value = Fraction(_SMALL.get(found["parts"], 1), _PARTS[found["part"]])
+    else:
+        value = Fraction(_spelled(found["words"]))
+    decimals = len((found["digits"] or "").partition(".")[2])
+    return Number(-value if found["minus"] else value, bool(found["percent"]), decimals)
+
+
+def _spelled(words: str) -> int:
+    total = group = 0
+    for word in re.split("[- ]", words):
+        if word == "hundred":
+            group *= 100
+        elif word in _SCALES:
+            total, group = total + group * _SCALES[word], 0
+        elif word != "and":
+            group += _SMALL.get(word, 1)
+    return total + group
