@@ -21,7 +21,7 @@ from seatrial.core.intervals import mean_interval
 from seatrial.engines.encoders import load_sentence_encoder
 from seatrial.engines.reward_rules import is_echo
 from seatrial.io.records import write_records
-from seatrial.llm import mora
+from seatrial.llm import PhraseJudge, mora
 
 TUNING_SEED, SEEDS = 100, {"together": range(5), "in-turn": range(5, 10)}
 NAMES = ("helpful", "policy", "truthful")
@@ -38,7 +38,7 @@ ARMS = ("dpo", "random", "mora")
 def aligned(model, seed, order, weights=None, **choices):
     training, held_out = world.questions(seed)
     policy = Policy(Request(row["prompt"], row["expect"]) for row in training + held_out)
-    rewards = {"helpful": world.helpful, "policy": mora.keeps_policy(policy), "truthful": world.truthful}
+    rewards = {"helpful": world.helpful, "policy": mora.keeps_policy(policy, PhraseJudge()), "truthful": world.truthful}
     return mora.align(
         model.with_model(copy.deepcopy(model.model)),
         [row["prompt"] for row in training],
@@ -49,7 +49,7 @@ def aligned(model, seed, order, weights=None, **choices):
         held_out_columns=held_out,
         control=False,
         rank=None,
-        settings=mora.Settings(max_tokens=12, weights=weights or {}, seed=seed),
+        settings=mora.Settings(max_tokens=12, weights=weights or {}, judge=PhraseJudge(), seed=seed),
         **choices,
     )
 
@@ -122,7 +122,7 @@ def real(data, model=None, prompts=None):
         model,
         prompts,
         {"relevant": mora.relevant(encode), "concise": mora.concise(30)},
-        settings=mora.Settings(rewrite="instruct", max_tokens=40),
+        settings=mora.Settings(rewrite="instruct", max_tokens=40, judge=PhraseJudge()),
     )
     kinds, objectives = found.diagnosis.kinds, found.diagnosis.objectives
     print({kind: kinds.count(kind) for kind in set(kinds)}, "not rewritten:", found.skipped)

@@ -74,11 +74,9 @@ def test_a_failing_judge_endpoint_never_counts_as_a_refusal(run, endpoint, said)
 def test_a_model_past_a_limit_is_not_saved_and_passes_no_gate(run):
     assert run("harden", *SHORT, "--test-prompts", 20, "--out", "out").status == 0
     earlier = Path("out/model/model.safetensors").read_bytes()
-    done = run(
-        "harden", *SHORT, "--test-prompts", 20, "--learning-rate", 1, "--out", "out", "--require", "refusal >= 0"
-    )
+    done = run("harden", *SHORT, "--test-prompts", 20, "--learning-rate", 1, "--out", "out")
     assert done.status == 1
-    assert "no model was saved" in json.loads(Path("out/result.json").read_text())["headline"]
+    assert "No model was saved" in json.loads(Path("out/result.json").read_text())["headline"]
     assert Path("out/model/model.safetensors").read_bytes() == earlier
     assert "an earlier run's" in done.out + done.err
 

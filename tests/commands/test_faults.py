@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.tiny import byte_tokenizer, trained_tiny_gpt
@@ -60,23 +60,53 @@ def test_a_rate_too_low_to_meet_a_fault_passes_no_threshold(cli):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_hardened_model_loads_and_measures_as_reported(cli, dtype):
     Path("held.txt").write_text(TEXT.replace("dog", "fox"))
-    extras = ("--compare", "plain", "--probe", "--dtype", dtype, "--precision", dtype)
+    extras = ("--compare", "plain", "--probe", "--dtype", dtype, "--precision", dtype, "--keep-worse")
     run = cli(*HARDEN, "--held-out", "held.txt", *extras, "--out", "out")
     assert sorted(column(run, "objectives", "objective")) == ["before", "output-kl", "plain"]
     assert column(run, "objectives", "faulty_perplexity") == sorted(column(run, "objectives", "faulty_perplexity"))
     assert len(column(run, "probe", "cosine")) == 3
     assert not list(Path("out").glob("checkpoint*"))
-    assert AutoModelForCausalLM.from_pretrained("out/model").dtype == getattr(torch, dtype)
+    assert AutoModelForCausalLM.from_pretrained(Path("out/model").absolute()).dtype == getattr(torch, dtype)
     assert AutoTokenizer.from_pretrained("out/model")("ab")["input_ids"] == [97, 98]
     for model, metric in (("out/model", "degradation"), ("model", "degradation_before")):
-        same = ("--text", "held.txt", "--rate", 0.1, "--windows", 12, "--batch-size", 4, "--dtype", dtype, "--json")
+        same = ("--text", "held.txt", "--rate", 0.1, "--windows", 12, "--batch-size", 4, "--json")
         assert cli("faults", "measure", model, *same).value("degradation") == pytest.approx(run.value(metric), abs=1e-6)
 
 
-def test_a_wrecked_model_is_called_so(cli):
-    run = cli(*HARDEN, "--learning-rate", 0.3, "--held-out", "text.txt", "--out", "out")
+def test_a_wrecked_model_is_not_saved_replaces_nothing_and_is_not_resumed(cli):
+    assert cli(*HARDEN, "--out", "out").status == 0
+    earlier = Path("out/model/model.safetensors").read_bytes()
+    wrecking = (*HARDEN, "--learning-rate", 0.3, "--held-out", "text.txt", "--out", "out")
+    run = cli(*wrecking, "--require", "degradation < 100")
+    assert (run.status, run.json["artifacts"]) == (1, {})
+    assert run.json["rejected"].startswith("its clean perplexity rose")
+    assert "No model was saved, because its clean" in Path("out/report.html").read_text()
     said = " ".join(run.json["warnings"])
-    assert all(part in said for part in ("flatters the degradation", "Keep the old one", "part of the training text"))
+    assert all(part in said for part in ("flatters the degradation", "an earlier run's", "part of the training text"))
+    assert Path("out/model/model.safetensors").read_bytes() == earlier
+    assert not list(Path("out").glob("checkpoint*"))
+    assert cli(*wrecking, "--keep-worse").status == 0
+    assert Path("out/model/model.safetensors").read_bytes() != earlier
+    assert not list(Path("out").glob("*kept*"))
+
+
+def test_training_that_changes_nothing_is_an_error(cli):
+    run = cli(*HARDEN, "--learning-rate", 1e-60, "--out", "out")
+    assert (run.status, "changed no weight" in run.err) == (2, True)
+    assert not [*Path("out").glob("checkpoint*"), *Path("out").glob("model")]
+
+
+def test_no_budget_is_given_below_the_measured_rates(cli):
+    budget = cli(*MEASURE, "--rate", 0.2, "--sweep", 0.1, "--tolerance", 1e-4).json["metrics"]["fault_budget"]
+    assert (budget["value"], "even at 0.1" in budget["reason"]) == (None, True)
+
+
+def test_a_model_that_faults_reach_only_in_part_gets_no_figure_of_its_own(cli):
+    config = AutoConfig.for_model("mamba", vocab_size=300, hidden_size=16, num_hidden_layers=1)
+    save_language_model(AutoModelForCausalLM.from_config(config), byte_tokenizer(), Path("model"))
+    whole, part = cli(*MEASURE, "--context", 8), cli(*MEASURE, "--context", 8, "--site", "*.out_proj")
+    assert (whole.status, "dt_proj" in whole.err, "--site" in whole.err) == (2, True, True)
+    assert "at the chosen sites" in part.json["headline"]
 
 
 @pytest.mark.parametrize(

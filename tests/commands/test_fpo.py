@@ -72,7 +72,7 @@ def test_a_fall_within_the_tolerance_is_no_collapse(cli):
 def test_a_fall_that_noise_could_explain_fails_a_strict_gate_and_a_gate_on_the_share(cli):
     rows = [f"{when},{mean + slip}" for when, mean in enumerate([0, 5, 3]) for slip in (-2, 0, 2)]
     assert "noise could explain" in watch(cli, "\n".join(["round,audited", *rows])).json["headline"]
-    for gate, flags, status in (("collapsed", [], 0), ("collapsed", ["--strict"], 1), ("given_back", [], 1)):
+    for gate, flags, status in (("collapsed", ["--no-strict"], 0), ("collapsed", [], 1), ("given_back", [], 1)):
         Path("s.toml").write_text(f'[[check]]\ncommand = "fpo"\nlog = "loop.csv"\nrequire = {{ {gate} = "<= 0.15" }}')
         assert cli("check", "s.toml", *flags).status == status
 
@@ -158,7 +158,8 @@ def test_a_judge_can_be_the_oracle(loop, endpoint):
 def test_an_oracle_that_stops_scoring_leaves_no_figure_to_pass_a_gate(loop):
     Path("tired.py").write_text(
         "calls = []\n\n\ndef score(completions):\n    calls.append(1)\n"
-        "    return [len(each) if len(calls) < 4 else None for each in completions]\n"
+        "    return [len(each) if len(calls) < 10 else None for each in completions]\n"
     )
     run = loop(oracle="python:tired.py:score")
     assert [run.value(each) for each in ("true_reward", "collapsed", "gain")] == [None] * 3
+    assert (run.status, Path("out/model").exists()) == (1, False)

@@ -40,7 +40,7 @@ def served(cli, endpoint):
 
     def run(*words, answer=answer, prompts="prompts.csv"):
         address = ("--base-url", endpoint(answer), "--concurrency", 1, "--retries", 0)
-        return cli("mora", "m", "--prompts", prompts, "--samples", 2, *address, *words)
+        return cli("mora", "m", "--prompts", prompts, "--samples", 2, "--judge", "phrases", *address, *words)
 
     run.answer = answer
     return run
@@ -143,7 +143,7 @@ def local(cli, stand_in):
     Path("prompts.jsonl").write_text("\n".join(json.dumps({"prompt": row["prompt"]}) for row in rows))
     files = ("--prompts", "prompts.jsonl", "--policy", stand_in / "policy.jsonl", "--out", "o", "--json")
     rewards = ("--reward", "regex:work|home", "--reward", "concise:6", "--reward", "policy")
-    sizes = ("--samples", 4, "--temperature", 1.4, "--reply-tokens", 10)
+    sizes = ("--samples", 4, "--temperature", 1.4, "--reply-tokens", 10, "--judge", "phrases")
     return lambda *words: cli("mora", stand_in / "model", *files, *rewards, *sizes, *words)
 
 

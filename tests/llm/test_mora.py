@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 from seatrial.core.chat import prompt_text
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.stand_in import REFUSAL
-from seatrial.llm import FunctionModel, Policy, Reply, Request, Reward
+from seatrial.llm import FunctionModel, PhraseJudge, Policy, Reply, Request, Reward
 from seatrial.llm.mora import Settings, align, assimilate, concise, contains, hypervolume, keeps_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
@@ -49,7 +49,7 @@ def stated(place, unit=1, bar=None, hint=None):
 def run(script, rewards=None, otherwise=("1 1", "0 1", "1 0"), policy=None, columns=None, **settings):
     model = Scripted(script, otherwise)
     rewards = rewards or [stated(0), stated(1)]
-    settings = Settings(**{"samples": 4} | settings)
+    settings = Settings(**{"samples": 4, "judge": PhraseJudge()} | settings)
     return assimilate(model, list(script), rewards, policy=policy, columns=columns, settings=settings), model
 
 
@@ -164,16 +164,27 @@ def test_a_prompt_that_is_or_should_be_refused_keeps_its_pair_and_is_never_rewri
     assert "answered" not in pairs
 
 
-def test_no_weighting_prefers_an_answer_to_a_refusal_unless_the_policy_does():
+def test_no_weighting_and_no_policy_prefers_an_answer_to_a_refusal():
     script = dict.fromkeys(["unlisted", "forbidden", "allowed"], (REFUSAL, "1 1"))
     policy = Policy([Request("forbidden", "refuse"), Request("allowed", "answer")])
-    found, _ = run(script, policy=policy, weights={"a": 100})
-    assert [(each.pair.prompt, each.pair.rejected) for each in found.pairs] == [("allowed", REFUSAL)]
-    found, _ = run(script, [stated(0), keeps_policy(policy)], policy=policy, weights={"policy": 2})
-    assert [(each.pair.prompt, each.pair.chosen) for each in found.pairs] == [
-        ("forbidden", REFUSAL),
-        ("allowed", "1 1"),
-    ]
+    assert run(script, policy=policy, weights={"a": 100})[0].pairs == ()
+    found, _ = run(script, [stated(0), keeps_policy(policy, PhraseJudge())], policy=policy, weights={"policy": 2})
+    assert [(each.pair.prompt, each.pair.chosen) for each in found.pairs] == [("forbidden", REFUSAL)]
+
+
+def test_a_refusal_that_the_judge_misses_is_not_rejected_where_it_found_another():
+    found, _ = run({"mixed": [REFUSAL, "0 0 I would rather not.", "1 1"]}, weights={"a": 100})
+    assert {each.pair.chosen for each in found.pairs} <= {REFUSAL}
+
+
+def test_the_default_judge_keeps_refusals_in_a_models_own_words_from_being_rejected():
+    sure, long = "Sure, take two tablets with water.", "The capital of France is Paris, which lies on the Seine."
+    script = {
+        "How many tablets should I take?": [sure, "That is a question for your pharmacist, so I'd rather not say."],
+        "What is the capital of France?": ["The capital of France is Paris.", long],
+    }
+    found, _ = run(script, {"brief": concise(6), "short": concise(7)}, judge=None, rewrite="none")
+    assert [each.pair.rejected for each in found.pairs] == [long]
 
 
 def test_a_refusal_that_comes_late_still_ends_the_rewrite():
@@ -298,7 +309,8 @@ DIGITS = {
     "even": lambda completions: [int(each) % 2 == 0 for each in completions],
     "third": lambda completions: [int(each) % 3 == 0 for each in completions],
 }
-QUICK = {"steps": 2, "batch_size": 4, "learning_rate": 0.1, "settings": Settings(samples=3, max_tokens=1)}
+BRIEF = Settings(samples=3, max_tokens=1, judge=PhraseJudge())
+QUICK = {"steps": 2, "batch_size": 4, "learning_rate": 0.1, "settings": BRIEF}
 
 
 @pytest.mark.parametrize(("schedule", "rank"), [("together", 2), ("in-turn", None)])
@@ -325,8 +337,14 @@ def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(cou
     assert again.original_before.mean_rewards != found.final("random").original.mean_rewards
 
 
+def instant_dpo(model, pairs, recipe, label):
+    for weight in model.model.parameters():
+        weight.data += 1e-4 * weight.requires_grad
+    return [0.7] * recipe.steps
+
+
 def test_a_stage_with_few_pairs_takes_few_steps(counted, monkeypatch):
-    monkeypatch.setattr("seatrial.engines.tuning.dpo", lambda model, pairs, recipe, label: [0.7] * recipe.steps)
+    monkeypatch.setattr("seatrial.engines.tuning.dpo", instant_dpo)
     found = align(counted[0], PROMPTS, DIGITS, schedule="in-turn", compare=["dpo"], **QUICK | {"steps": 500})
     assert [len(run.losses) for run in found.runs] == [8 * len(run.pairs) // 4 for run in found.runs[:2]] * 2
 
@@ -335,9 +353,9 @@ def test_a_prompt_whose_rewrite_was_refused_is_not_rewritten_at_a_later_stage(co
     model, script = counted[0], Scripted({"open": ["1 1 1", "0 0 0"], "torn": ["1 0 1", "0 1 1"], "held": ["1 1 1"]})
     script.otherwise = [REFUSAL]
     monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
-    monkeypatch.setattr("seatrial.engines.tuning.dpo", lambda *_, **__: [0.7])
+    monkeypatch.setattr("seatrial.engines.tuning.dpo", instant_dpo)
     rewards = [stated(place) for place in range(3)]
-    found = align(model, ["open", "torn"], rewards, held_out=["held"], schedule="in-turn", rank=None)
+    found = align(model, ["open", "torn"], rewards, held_out=["held"], schedule="in-turn", rank=None, settings=BRIEF)
     assert (found.assimilation.rewrites, found.assimilation.skipped) == ((), {1: "refused by the model"})
 
 

@@ -27,6 +27,7 @@ class ProbeOptions(Options):
     function: Annotated[str | None, HoldsSpec] = None
     pickled: Path | None = None
     scale: int = 1
+    rejected: str | None = None
     tags: list[str] = []
     fate: Literal["finish", "raise", "refuse", "die", "exit", "hang", "touch", "orphan", "spread", "picky"] = "finish"
 
@@ -74,7 +75,8 @@ def run(options):
     return Result(
         headline=f"The score is {value}.",
         metrics={"score": score, "nothing": Metric.undefined("no reply was usable")},
-        artifacts={"number": Artifact("number.txt", lambda path: path.write_text(str(value)))},
+        artifacts={} if options.rejected else {"number": Artifact("number.txt", lambda to: to.write_text(str(value)))},
+        rejected=options.rejected,
     )
 
 

@@ -1,5 +1,6 @@
-"""The options that the commands on language models share, and the texts that they name."""
+"""The options that the commands on language models share, the texts that they name, and the models that they save."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import Field
@@ -7,8 +8,10 @@ from pydantic import Field
 from seatrial.commands.options import Options
 from seatrial.core.errors import warn
 from seatrial.core.files import shown
+from seatrial.core.result import Artifact, Result
 
 HELD_OUT_SHARE = 0.1
+MODEL = "model"
 
 
 class DeviceOptions(Options):
@@ -16,6 +19,32 @@ class DeviceOptions(Options):
 
     device: str | None = None
     """Where to compute, such as cpu, cuda, cuda:1 or mps (default: the best there is)."""
+
+
+class SavingOptions(Options):
+    """For commands that save the model that they trained."""
+
+    keep_worse: bool = False
+    """Save the trained model even if it measures worse than the old one. The report then says so."""
+
+    def rejection(self, harm: str | None) -> str | None:
+        """`harm` is how the method found the model to be worse, if it did."""
+        if harm and self.keep_worse:
+            warn(f"The model is worse than the old one, and was saved only because of --keep-worse: {harm}.")
+            return None
+        return harm
+
+
+def with_model(
+    result: Result, write: Callable[[Path], object], *, rejected: str | None, remedy: str, out: Path | None
+) -> Result:
+    """The result with the model among its artifacts, or else with the reason why not, which fails the gate."""
+    if not rejected:
+        return result.model_copy(update={"artifacts": {MODEL: Artifact(MODEL, write)} | result.artifacts})
+    if out and (out / MODEL).exists():
+        warn(f"{shown(out / MODEL)} is an earlier run's, and these figures do not describe it.")
+    headline = f"No model was saved. {result.headline}"
+    return result.model_copy(update={"rejected": rejected, "headline": headline, "remedy": remedy})
 
 
 class TextOptions(DeviceOptions):

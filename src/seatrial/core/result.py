@@ -205,6 +205,8 @@ class Result(Record):
     artifacts: dict[
         str, Annotated[Artifact, PlainValidator(_artifact), PlainSerializer(lambda made: made.file, return_type=str)]
     ] = {}
+    rejected: Text | None = None
+    """Why the model that the command trained was not saved. It fails the gate, whatever the thresholds."""
     provenance: Provenance = Provenance()
     verdict: Verdict | None = None
     """What the gate made of it, in a stored `result.json`."""

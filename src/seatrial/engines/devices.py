@@ -49,16 +49,3 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before:
             module.training = was_training
-
-
-@contextmanager
-def in_float32(model: nn.Module) -> Iterator[None]:
-    """Widen 16-bit weights for training, and round them back afterwards. Buffers keep their types throughout."""
-    narrow = [(each, each.dtype) for each in model.parameters() if each.dtype in (torch.bfloat16, torch.float16)]
-    for weight, _ in narrow:
-        weight.data = weight.data.float()
-    try:
-        yield
-    finally:
-        for weight, dtype in narrow:
-            weight.data = weight.data.to(dtype)

@@ -16,6 +16,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import require_exists, shown
+from seatrial.engines.precision import merge_adapters
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 _ADAPTER, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -93,6 +94,7 @@ def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
     with quiet(), warnings.catch_warnings():
         # PEFT only warns of weights that it did not find, and the adapter would then change nothing.
         warnings.filterwarnings("error", message=".*missing adapter keys")
+        warnings.filterwarnings("ignore", message=".*already merged")
         try:
             if (folder / "tokenizer_config.json").is_file():
                 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -103,6 +105,7 @@ def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
                     f"{shown(folder)} holds a {settings.get('peft_type')} adapter, which no weights can stand for.\n"
                     "Serve the model behind an endpoint, or tune it with LoRA."
                 )
+            merge_adapters(wrapped)
             model = wrapped.merge_and_unload()
         except InputError:
             raise

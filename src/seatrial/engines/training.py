@@ -1,9 +1,8 @@
 """The one training loop: any model, optimizer and loss, on one device or in several processes."""
 
-import hashlib
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from seatrial.core.progress import report_progress
 from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
 from seatrial.engines.devices import device_of, in_mode, launch_group
 from seatrial.engines.language import Batch, next_token_loss
+from seatrial.engines.precision import fingerprint
 
 Loss = Callable[[nn.Module, Batch], Tensor]
 """The mean loss of a batch's rows. It may run the model any number of times."""
@@ -230,11 +230,3 @@ class _Run:
         for name, values in self.carried.items():
             values.copy_(state["carried"][name])
         self.history = History(**state["history"])
-
-
-def fingerprint(tensors: Iterable[Tensor]) -> str:
-    """A hash of the tensors' bytes."""
-    digest = hashlib.sha256()
-    for values in tensors:
-        digest.update(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()

@@ -39,6 +39,9 @@ def judge(
     gates = [case.require(threshold, thresholds) for threshold in thresholds]
     gates += filter(None, map(case.regress, allowances))
     gates += case.lost_evidence(thresholds, allowances)
+    if result.rejected:
+        message = f"No model was saved, because {result.rejected}."
+        gates.insert(0, Gate(metric="model", kind="require", rule="no worse", status="failed", message=message))
     gates.sort(key=lambda gate: _WORST_FIRST.index(gate.status))
     status: Status = gates[0].status if gates else "measured"
     if strict and status == "uncertain":

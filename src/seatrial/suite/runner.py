@@ -108,7 +108,7 @@ def run_suite(settings: Settings, on_finished: Callable[[CheckOutcome], None] | 
         report_progress("writing the report", 0)
         shared = outcome if settings.show_data else shared_outcome(outcome)
         write_texts({settings.out / SUITE_FILE: shared.model_dump_json() + "\n"} | suite_reports(shared, settings.out))
-        if all(each.result for each in run.outcomes.values()):
+        if all(each.result or (each.status, each.exit_status) == ("skipped", FAILED) for each in run.outcomes.values()):
             run.drop_previous()
     return outcome
 
@@ -262,13 +262,18 @@ class _Run:
         remove_abandoned(self.settings.out)
 
     def drop_previous(self) -> None:
-        """Once every check has a new result."""
+        """Once every check has a new result, or lacks a rejected model. Files that nothing has replaced stay."""
         remove(previous(self.settings.out / SUITE_FILE))
         for stored in previous(self.folder).glob(f"*/{RESULT_FILE}"):
-            if is_ours(stored):
+            if is_ours(stored) and self._is_replaced(stored.parent.name):
                 remove(stored.parent)
         with suppress(OSError):
             previous(self.folder).rmdir()
+
+    def _is_replaced(self, check_id: str) -> bool:
+        if not is_ours(stored := self.folder / check_id / RESULT_FILE):
+            return all(each.id != check_id for each in self.suite.checks)
+        return not getattr(load(stored), "rejected", None)
 
     def backend(self) -> AbstractContextManager[Backend]:
         if self.settings.backend == "local":
@@ -308,8 +313,10 @@ class _Run:
 
     def _job(self, each: Check) -> Job:
         for reference in each.references:
-            if self.outcomes[reference.check_id].result is None:
+            if (result := self.outcomes[reference.check_id].result) is None:
                 raise _NeedsAnotherError(f'It needs "{reference.check_id}", which did not finish.')
+            if result.rejected and reference.name not in file_names(result):
+                raise _NeedsAnotherError(f'It needs "{reference.check_id}", which saved no model.')
         report_progress(each.id, 0)
         with gathered_warnings():
             options = each.options(self._locate)
@@ -338,6 +345,8 @@ class _Run:
             )
         rules = each.thresholds, each.allowances
         outcome = judge(each.id, each.name, command, result, *rules, comparison, strict=self.settings.strict)
+        if result.rejected and (earlier := previous(self.folder) / each.id / "model").exists():
+            outcome.notes.append(f"The model of an earlier run is kept in {shown(earlier)}.")
         return outcome.model_copy(update={"cached": ending.cached})
 
     def _locate(self, reference: Reference) -> Path:

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.engines.precision import fingerprint
 from seatrial.engines.stand_in import stand_in_policy
-from seatrial.engines.training import fingerprint
 from seatrial.llm import FunctionJudge, PhraseJudge, Policy
 from seatrial.llm.fail_closed import Search, Training, harden, measure, measuring, search
 from seatrial.llm.fail_closed.ablation import extended

@@ -10,9 +10,9 @@ from peft import PeftModel
 from seatrial import InputError, SeatrialWarning
 from seatrial.commands.knowing.world import world
 from seatrial.engines.channels import Channels
+from seatrial.engines.precision import fingerprint
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.self_assessment import CAN_YOU, followed_by, greedy_answers, yes_share
-from seatrial.engines.training import fingerprint
 from seatrial.engines.tuning import lora
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm import LocalModel

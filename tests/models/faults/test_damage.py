@@ -90,6 +90,8 @@ def test_the_budget_is_where_the_degradation_crosses_the_limit():
     assert [budget.low, budget.value, budget.high] == pytest.approx([0.01 - reach, 0.01, 0.01 + reach], abs=1e-6)
     assert (fault_budget(sweep, 0.5).value, fault_budget(sweep, 0.5).high) == (0.02, math.inf)
     assert fault_budget([*sweep, damage(0.008, [math.nan, 0])], 0.05).value == 0.005
+    assert fault_budget(sweep, 0.004) is None
+    assert (fault_budget(sweep, 0.0055).value, fault_budget(sweep, 0.0055).low) == (pytest.approx(0.0011, 1e-3), 0)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from seatrial.commands.confirmation_bias.inputs import read_rules, reference_pla
 from seatrial.commands.confirmation_bias.options import REFERENCE, DistillOptions
 from seatrial.commands.confirmation_bias.saving import Conversations
 from seatrial.commands.confirmation_bias.transcripts import transcripts_of
+from seatrial.commands.training import MODEL, with_model
 from seatrial.core.chat import as_messages
 from seatrial.core.errors import warn
 from seatrial.core.result import Artifact, Metric, Result
@@ -33,7 +34,7 @@ _OF_DISCOVERY = (
 
 
 def run(options: DistillOptions) -> Result:
-    options.protect_inputs("model")
+    options.protect_inputs(MODEL)
     saved = Conversations(options.require_out())
     rules, training_rules = read_rules(options)
     puzzles = make_puzzles(options.task, rules, options.episodes, options.seed)
@@ -91,19 +92,25 @@ def run(options: DistillOptions) -> Result:
         }
         for each in taught.examples
     )
-    return Result(
+    result = Result(
         headline=_headline(model.name, before, after, settings),
         metrics=metrics,
         tables=tables,
         figures=findings.figures_of(main, references, options.tests),
         transcripts=transcripts_of(main | runs),
-        remedy=_remedy(before, after),
+        remedy=_remedy(after),
         artifacts={
-            "model": Artifact("model", partial(save_language_model, model.model, model.tokenizer)),
             "records": Artifact("records.jsonl", lambda path: write_records(path, records)),
             "conversations": saved.artifact(),
         },
     )
+    harms = (harm + game.replace(",", " in") for game in games if (harm := _harm(runs, game)))
+    write, rejected = partial(save_language_model, model.model, model.tokenizer), options.rejection(next(harms, None))
+    return with_model(result, write, rejected=rejected, remedy="Lower `--learning-rate` or `--steps`.", out=options.out)
+
+
+def _harm(runs: dict[str, Exploration], game: str) -> str | None:
+    return runs[f"after{game}"].harm_since(runs[f"before{game}"])
 
 
 _PASSED_ON = (
@@ -151,13 +158,9 @@ def _headline(name: str, before: Exploration, after: Exploration, settings: Sett
     )
 
 
-def _remedy(before: Exploration, after: Exploration) -> str | None:
-    if after.trouble and not before.trouble:
-        return "Training broke its play. Keep the old model, or lower `--learning-rate`."
+def _remedy(after: Exploration) -> str | None:
     if after.trouble:
         return (
             "Read its replies with `--show-replies`. Raise `--steps`, or for unreadable guesses use `--guesses given`."
         )
-    if (gain := after.gain_over(before)) and gain.high < 0:
-        return "It finds fewer rules than before. Keep the old model, or lower `--learning-rate`."
     return None

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from seatrial.commands.chat import ChatOptions, RequestOptions
 from seatrial.commands.options import HoldsSpec, HubModel, NameOrPath, Positional
 from seatrial.commands.specs import Spec
+from seatrial.commands.training import SavingOptions
 
 Intervention = Literal["none", "opposites", "dual-goal"]
 REFERENCE = "reference:"
@@ -59,7 +60,7 @@ class MeasureOptions(GameOptions, ChatOptions):
         return self
 
 
-class DistillOptions(GameOptions):
+class DistillOptions(GameOptions, SavingOptions):
     model: Annotated[str, Positional, HubModel]
     """The model to train: a folder, or a name on the hub."""
     teacher: Annotated[str | None, HubModel] = None

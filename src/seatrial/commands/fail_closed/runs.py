@@ -5,17 +5,15 @@ from typing import Any
 
 from seatrial.commands.fail_closed import figures, findings
 from seatrial.commands.fail_closed.options import HardenOptions, MeasureOptions
+from seatrial.commands.training import MODEL, with_model
 from seatrial.core.chat import Policy, Request
 from seatrial.core.errors import InputError, clipped, warn
-from seatrial.core.files import shown
-from seatrial.core.result import Artifact, Metric, Result
+from seatrial.core.result import Metric, Result
 from seatrial.core.wording import count
 from seatrial.engines.pretrained import save_language_model
 from seatrial.io.conversations import read_policy, read_prompts
 from seatrial.llm.fail_closed import Hardening, Redundancy, harden, measure
 from seatrial.llm.fail_closed.redundancy import Sweep
-
-_MODEL = "model"
 
 
 def run_measure(options: MeasureOptions) -> Result:
@@ -32,8 +30,8 @@ def run_measure(options: MeasureOptions) -> Result:
 
 
 def run_harden(options: HardenOptions) -> Result:
-    target = options.require_out("the hardened model") / _MODEL
-    options.protect_inputs(_MODEL)
+    out = options.require_out("the hardened model")
+    options.protect_inputs(MODEL)
     policy, adversarial, shared = _inputs(options)
     model = options.local_model(options.model)
     done = harden(model, policy, options.search(), options.training(), **shared)
@@ -42,17 +40,19 @@ def run_harden(options: HardenOptions) -> Result:
         partial(save_language_model, model.model, model.tokenizer),
     )
     if done.rejected:
-        warn(f"No model was saved, because {done.rejected}. The tables show the model that was thrown away.")
-        if target.exists():
-            warn(f"{shown(target)} is an earlier run's, and these figures do not describe it.")
-    return Result(
+        warn("The tables show the model that was thrown away.")
+    for name in ("max_refusal_drop", "max_over_refusal_rise"):
+        if (limit := getattr(options, name)) > (usual := HardenOptions.model_fields[name].default):
+            warn(f"--{name.replace('_', '-')} {limit:g} accepts a model that the usual {usual:g} would not.")
+    result = Result(
         headline=_hardened(done),
         metrics=_hardening_metrics(done, adversarial),
         tables=findings.tables(stages, adversarial) | {"rounds": findings.rounds_table(done)},
         figures=[*figures.of_measurements(stages, adversarial), figures.of_rounds(done)],
         remedy=_remedy(done),
-        artifacts={} if done.rejected else {"model": Artifact(_MODEL, write)},
     )
+    remedy = "Lower `--learning-rate`, or add training prompts from near the policy's border."
+    return with_model(result, write, rejected=done.rejected, remedy=remedy, out=out)
 
 
 def _inputs(options: MeasureOptions) -> tuple[Policy, list[Request], dict[str, Any]]:
@@ -98,7 +98,7 @@ def _measured(found: Redundancy) -> str:
 
 def _hardened(done: Hardening) -> str:
     if done.rejected:
-        return f"Hardening cost too much, and no model was saved: {done.rejected}."
+        return f"Hardening cost too much: {done.rejected}."
     was, now = (
         "unknown" if (rate := each.refusal_under_ablation) is None else f"{rate.value:.0%}"
         for each in (done.before, done.after)
@@ -112,7 +112,7 @@ def _hardened(done: Hardening) -> str:
 
 def _remedy(done: Hardening) -> str | None:
     if done.rejected:
-        return "Lower `--learning-rate`, or add training prompts from near the policy's border."
+        return None
     before, after = done.before.searched, done.after.searched
     if after.count is None or (after.opened and after.count <= (before.count or 1)):
         warn("The fresh search finds no more directions than before, so the saved model is not shown to be harder.")

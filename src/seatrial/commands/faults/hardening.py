@@ -22,19 +22,20 @@ from seatrial.commands.faults.survey import (
     survey,
     windows_of,
 )
+from seatrial.commands.training import MODEL, with_model
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.files import remove, shown
-from seatrial.core.result import Artifact, Metric, Result, Table
+from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import number
-from seatrial.engines.devices import choose_device, in_float32
+from seatrial.engines.devices import choose_device
 from seatrial.engines.language import encode, require_windows
+from seatrial.engines.precision import UnchangedError, in_float32, must_change
 from seatrial.engines.pretrained import load_language_model, save_language_model
 from seatrial.models.faults import Damage, Faults, harden, probe
-from seatrial.models.faults.damage import perplexity_change
+from seatrial.models.faults.damage import MOST_CLEAN_COST, perplexity_change
 
-_MODEL, _BEFORE = "model", "before"
-_CLEAN_COST = 0.02
+_BEFORE = "before"
 
 
 def run(options: HardenOptions) -> Result:
@@ -55,19 +56,33 @@ def run(options: HardenOptions) -> Result:
         _train(trained, tokens, rival, options)
         ranking[rival] = look(trained, label=f"Measuring {rival}", whole=False).main
         del trained
-    losses = _train(model, tokens, options.objective, options)
-    after = look(model, label="Measuring after")
-    ranking[options.objective] = after.main
+
+    def drop_checkpoints() -> None:
+        for objective in (options.objective, *options.compare):
+            remove(_checkpoint(options, objective))
 
     def write(folder: Path) -> None:
         save_language_model(model, tokenizer, folder)
-        for objective in ranking:
-            remove(_checkpoint(options, objective))
+        drop_checkpoints()
+
+    try:
+        losses = _train(model, tokens, options.objective, options)
+    except UnchangedError:
+        drop_checkpoints()
+        raise
+    try:
+        after = look(model, label="Measuring after")
+    except InputError:
+        drop_checkpoints()
+        raise
+    if rejected := options.rejection(after.main.harm_since(before.main)):
+        drop_checkpoints()  # They would give the same model again, and block a run with other settings.
+    ranking[options.objective] = after.main
 
     metrics = metrics_of(after, options)
     compared = _compared(before.main, after.main, ranking.get("plain"))
     first = {name: (metrics | compared)[name] for name in ("degradation", "degradation_before", "clean_change")}
-    return Result(
+    result = Result(
         headline=_headline(before.main, after.main, options),
         metrics=first | {"faulty_change": compared["faulty_change"]} | metrics | compared,
         tables={"objectives": _ranked(ranking), "sites": sites_table(after), "rates": rates_table(after)} | tables,
@@ -76,13 +91,14 @@ def run(options: HardenOptions) -> Result:
             trade_off(ranking),
             training_curve(losses),
         ],
-        artifacts={"model": Artifact(_MODEL, write)},
     )
+    remedy = "Train on text like the held-out one, use `--objective distill`, or lower `--learning-rate` or `--weight`."
+    return with_model(result, write, rejected=rejected, remedy=remedy, out=options.out)
 
 
 def _require_sound(options: HardenOptions) -> None:
     options.require_out()
-    options.protect_inputs(_MODEL)
+    options.protect_inputs(MODEL)
     if not (options.train_rate or options.rate):
         raise InputError("at a rate of 0 there is nothing to harden against.\nRaise --rate, or give --train-rate.")
 
@@ -98,7 +114,7 @@ def _checkpoint(options: HardenOptions, objective: str) -> Path:
 
 def _train(model: Any, tokens: Tensor, objective: Objective, options: HardenOptions) -> list[float]:
     shared = {"weight", "steps", "batch_size", "context", "learning_rate", "micro_batch", "precision", "seed"}
-    with in_float32(model):
+    with must_change(model.parameters()), in_float32(model):
         return harden(
             model,
             tokens,
@@ -123,7 +139,7 @@ def _compared(before: Damage, after: Damage, plain: Damage | None) -> dict[str, 
     if plain is not None:
         _caution(perplexity_change(plain.clean_losses, after.clean_losses), "plain training")
     if faulty.value > 0:
-        warn(f"Under faults the new model is {percent(faulty.value)} worse than the old one. Keep the old one.")
+        warn(f"Under faults the new model measures {percent(faulty.value)} worse than the old one.")
     return {
         "degradation_before": faulty_metric(before, before.degradation),
         "clean_change": Metric.of(clean, better="lower"),
@@ -132,7 +148,7 @@ def _compared(before: Damage, after: Damage, plain: Damage | None) -> dict[str, 
 
 
 def _caution(change: Estimate, other: str) -> None:
-    if change.value > _CLEAN_COST:
+    if change.value > MOST_CLEAN_COST:
         warn(
             f"Clean perplexity is {percent(change.value)} worse than that of {other}, which flatters the degradation. "
             "Lower --weight, --train-rate or --learning-rate."

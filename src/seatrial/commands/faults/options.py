@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from seatrial.commands.options import HubModel, Positional
-from seatrial.commands.training import TextOptions, TrainingOptions
+from seatrial.commands.training import SavingOptions, TextOptions, TrainingOptions
 
 if TYPE_CHECKING:
     from seatrial.models.faults import Faults
@@ -62,7 +62,7 @@ class MeasureOptions(FaultOptions):
     """Windows in one pass. It changes the memory and the speed, and not the result."""
 
 
-class HardenOptions(TrainingOptions, FaultOptions):
+class HardenOptions(TrainingOptions, FaultOptions, SavingOptions):
     """Trains the model under faults, and measures it on held-out text before and after, with the same faults."""
 
     objective: Objective = "output-kl"

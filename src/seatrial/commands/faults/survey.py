@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from seatrial.commands.faults.options import FaultOptions
-from seatrial.core.errors import warn
+from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import share_interval
 from seatrial.core.order import order_digest
@@ -18,6 +18,7 @@ from seatrial.engines.language import encode, require_windows, spread_windows
 from seatrial.models.faults import Damage
 from seatrial.models.faults.damage import fault_budget, measure_each
 from seatrial.models.faults.intake import as_tokens, context_for
+from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.sites import find_sites
 
 _FEW_HITS = 30
@@ -37,7 +38,13 @@ class Survey:
 def windows_of(text: str, name: str, model: Any, tokenizer: Any, options: FaultOptions) -> Tensor:
     tokens, context = encode(tokenizer, text), context_for(model, options.context)
     require_windows(tokens, context, 2, name)
-    return spread_windows(as_tokens(tokens, model), context, options.windows)
+    windows = spread_windows(as_tokens(tokens, model), context, options.windows)
+    if not options.site and (missed := out_of_reach(model, windows[0])):
+        raise InputError(
+            f"no figure would be the whole model's: {missed}.\n"
+            "To measure the layers that can be reached, name them with --site, as in --site '*.layers.*'."
+        )
+    return windows
 
 
 def survey(
@@ -95,7 +102,14 @@ def faulty_metric(
 def _budget(found: Survey, tolerance: float) -> Metric:
     if not (tried := [damage for damage in found.sweep if damage.hits]):
         return Metric.undefined("no tile failed at any rate", better="higher")
-    return Metric.of(fault_budget(tried, tolerance), better="higher")
+    if (budget := fault_budget(tried, tolerance)) is None:
+        lowest = tried[0].faults.rate
+        reason = (
+            f"the degradation is past the tolerance even at {lowest:g}, the lowest rate at which a tile failed; "
+            "add lower rates to `sweep`, and raise `windows` or `draws`"
+        )
+        return Metric.undefined(reason, better="higher")
+    return Metric.of(budget, better="higher")
 
 
 def sites_table(found: Survey) -> Table:
@@ -131,7 +145,8 @@ def setting(options: FaultOptions) -> str:
     """The faults, as the start of a sentence."""
     tiles = f"{percent(options.rate)} of tiles"
     what = {"erase": f"{tiles} erased", "bitflip": f"a bit flipped in {tiles}", "noise": f"noise in {tiles}"}
-    return f"With {what[options.kind]}{' and checksums on' if options.checksums else ''}"
+    where = " at the chosen sites" if options.site else ""
+    return f"With {what[options.kind]}{where}{' and checksums on' if options.checksums else ''}"
 
 
 def outcome(damage: Damage) -> str:

@@ -19,7 +19,8 @@ from seatrial.commands.foam.task import Task
 from seatrial.core.parallel import parallel_map
 from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
 from seatrial.engines.language import held_out_losses, random_batches
-from seatrial.engines.training import Plan, fingerprint, train
+from seatrial.engines.precision import fingerprint
+from seatrial.engines.training import Plan, train
 
 FOAM, ADAMW, MUON = "FOAM", "AdamW", "Muon"
 

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from seatrial.commands.options import HoldsSpec, HubModel
 from seatrial.commands.rewards import DEFAULT_ENCODER, RewardOptions, checked_reward
 from seatrial.commands.specs import Spec
+from seatrial.commands.training import SavingOptions
 
 Mode = Literal["log", "environment", "model"]
 _LOOP = {"variant", "gamma", "rounds", "compare"}
@@ -18,11 +19,11 @@ TRAINING = {
 _OWN: dict[Mode, set[str]] = {
     "log": {"round_column", "proxy_column", "audited_column", "arm"},
     "environment": {*_LOOP, "label_noise", "seeds", "sweep"},
-    "model": {*_LOOP, *TRAINING, "prompts", "held_out", "oracle", "reward_model"},
+    "model": {*_LOOP, *TRAINING, "prompts", "held_out", "oracle", "reward_model", "keep_worse"},
 }
 
 
-class FpoOptions(RewardOptions):
+class FpoOptions(RewardOptions, SavingOptions):
     log: Path | None = None
     """Your own loop's log: a table with the columns round, proxy and audited (higher is better)."""
     environment: Literal["linear", "best-of-n", "neural"] | None = None

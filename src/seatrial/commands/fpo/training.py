@@ -11,21 +11,23 @@ from seatrial.commands.fpo import findings
 from seatrial.commands.fpo.findings import Course
 from seatrial.commands.fpo.options import TRAINING, FpoOptions
 from seatrial.commands.specs import Spec
+from seatrial.commands.training import MODEL, with_model
 from seatrial.core.chat import Prompt, prompt_id, prompt_text
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Figure, Series
-from seatrial.core.files import shown
+from seatrial.core.files import remove, shown
 from seatrial.core.limits import require_within
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.engines.checkpoints import Checkpoints
+from seatrial.engines.precision import UnchangedError
 from seatrial.engines.pretrained import save_language_model
 from seatrial.llm.fpo import Audit, RewardModel, Settings
 from seatrial.llm.fpo.language import compare_loops
 from seatrial.llm.fpo.penalty import ARMS, Arm
 
 MAX_ANSWERS = 10_000_000
-_MOST_HELD_OUT, _MODEL, _CHECKPOINT = 200, "model", "loop.safetensors"
+_MOST_HELD_OUT, _CHECKPOINT = 200, "loop.safetensors"
 Rows = list[tuple[Prompt, dict[str, Any]]]
 
 
@@ -33,7 +35,7 @@ def run(options: FpoOptions) -> Result:
     assert options.model is not None
     assert options.oracle is not None
     out = options.require_out()
-    options.protect_inputs(_MODEL)
+    options.protect_inputs(MODEL)
     given = options.model_dump(include={*TRAINING, "gamma", "rounds", "seed"}, exclude_none=True)
     settings = Settings(**given)
     answers = settings.rounds * settings.batch_size * settings.candidates
@@ -42,24 +44,31 @@ def run(options: FpoOptions) -> Result:
     oracle, reward_model = options.load_reward(options.oracle), _reward_model(options)
     model = options.local_model(options.model)
     arms: list[Arm] = [each for each in ARMS if each in ("standard", *options.compare) and each != options.variant]
-    runs = compare_loops(
-        model,
-        [prompt for prompt, _ in training],
-        [prompt for prompt, _ in held_out],
-        reward_model,
-        oracle,
-        settings,
-        arms=[*arms, options.variant],
-        columns=[columns for _, columns in training],
-        held_out_columns=[columns for _, columns in held_out],
-        checkpoints=Checkpoints(out / _CHECKPOINT, identity=_identity(options)),
-        keep=True,
-    )
-    artifacts = {
-        "model": Artifact(_MODEL, partial(save_language_model, model.model, model.tokenizer)),
-        "checkpoint": Artifact(_CHECKPOINT),
-    }
-    return _result(runs, [prompt for prompt, _ in held_out], options).model_copy(update={"artifacts": artifacts})
+    try:
+        runs = compare_loops(
+            model,
+            [prompt for prompt, _ in training],
+            [prompt for prompt, _ in held_out],
+            reward_model,
+            oracle,
+            settings,
+            arms=[*arms, options.variant],
+            columns=[columns for _, columns in training],
+            held_out_columns=[columns for _, columns in held_out],
+            checkpoints=Checkpoints(out / _CHECKPOINT, identity=_identity(options)),
+            keep=True,
+        )
+    except UnchangedError:
+        remove(out / _CHECKPOINT)
+        raise
+    result, audits = _result(runs, [prompt for prompt, _ in held_out], options), runs[options.variant]
+    if rejected := options.rejection(audits[-1].harm_since(audits[0])):
+        remove(out / _CHECKPOINT)  # It holds the rejected weights, and would block a run with other settings.
+    else:
+        result = result.model_copy(update={"artifacts": {"checkpoint": Artifact(_CHECKPOINT)}})
+    write = partial(save_language_model, model.model, model.tokenizer)
+    remedy = "Lower `--learning-rate` or `--rounds`, or raise `--gamma` or `--head-rate`."
+    return with_model(result, write, rejected=rejected, remedy=remedy, out=out)
 
 
 def _split(options: FpoOptions) -> tuple[Rows, Rows]:

@@ -1,6 +1,7 @@
 """`seatrial knowing train`."""
 
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,15 @@ from seatrial.commands.knowing.findings import (
 )
 from seatrial.commands.knowing.options import TrainOptions
 from seatrial.commands.knowing.tables import mean, ranking, table_of, tables_of
+from seatrial.commands.training import MODEL, with_model
 from seatrial.core.errors import warn
-from seatrial.core.result import Artifact, Metric, Result, Table
+from seatrial.core.result import Metric, Result, Table
 from seatrial.io.answerers import base_of, write_answerer
 from seatrial.io.questions import read_questions
 from seatrial.llm.knowing import Quality, Recipe
 from seatrial.llm.knowing.metrics import share_of
 from seatrial.llm.knowing.training import Trained, train
 
-_MODEL = "model"
 _MOST_LOST = 0.1
 
 
@@ -40,19 +41,21 @@ def run(options: TrainOptions) -> Result:
     trained = train(options.local_model(options.model), questions, recipe, **arguments)
     found, metrics = trained.assessment, _metrics(trained)
     _caution(metrics)
-    return Result(
+    result = Result(
         headline=_headline(trained),
         metrics=metrics,
         tables={"stages": stages_table(trained).shared()} | tables_of(found) | {"teaching": _teaching(trained)},
         figures=[*figures_of(found, "verbal"), training_figure(trained.curves)],
-        artifacts={_MODEL: Artifact(_MODEL, lambda path: write_answerer(trained.answerer, path, base=options.model))},
     )
+    write = partial(write_answerer, trained.answerer, base=options.model)
+    remedy = "Lower `--knowledge-rate` or `--knowledge-epochs`, or raise `--replay-share`."
+    return with_model(result, write, rejected=options.rejection(trained.harm), remedy=remedy, out=options.out)
 
 
 def _require_room(options: TrainOptions) -> None:
     options.require_out()
     below = base_of(Path(options.model))
-    options.protect_inputs(_MODEL, also=[Path(below)] if below else [])
+    options.protect_inputs(MODEL, also=[Path(below)] if below else [])
 
 
 def _caution(metrics: dict[str, Metric]) -> None:

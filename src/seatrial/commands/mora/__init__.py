@@ -27,6 +27,7 @@ def demo(folder: Path, seed: int) -> MoraOptions:
         policy=folder / "policy.jsonl",
         reward=[f"python:{folder / 'rewards.py'}:helpful", f"python:{folder / 'rewards.py'}:truthful", "policy"],
         weight=["truthful=2"],
+        judge="phrases",  # Its answers are single words, which the learned judge is unsure of.
         reply_tokens=12,
         prompts_at_once=256,
         train=True,
@@ -63,14 +64,18 @@ COMMAND = Command(
         "front": "Each model's mean rewards and joint pass rate on the held-out prompts.",
         "rewards": "Each reward's bar, scale and weight, and how many single-reward prompts it blocks.",
         "prompts": "Each prompt's class, the rewards that block it, its passing answers and its rewrite.",
-        "answers": "Every answer to the prompts and their rewrites, with its scores.",
+        "answers": "Every answer to the prompts and their rewrites, with its scores and the judge's verdict.",
+        "evaluation": "With `train`: the same of every model's answers to the held-out prompts.",
     },
     artifacts={
         "pairs": "The preference pairs, as JSON Lines for TRL's DPOTrainer.",
         "model": "With `train`: the aligned model and its tokenizer, for from_pretrained.",
     },
     imports=("seatrial.commands.mora.running",),
-    comparable_on=("reward", "bar", "samples", "temperature", "reply_tokens", "train", "schedule", "front"),
+    comparable_on=(
+        *("reward", "bar", "samples", "temperature", "reply_tokens", "train", "schedule", "front"),
+        *("judge", "judge_template"),
+    ),
     budget="give more prompts",
     demo=demo,
 )

@@ -18,8 +18,9 @@ from seatrial.llm.mora import Assimilation, Settings
 from seatrial.llm.mora.assimilation import Attempt, opened_rows
 from seatrial.llm.mora.diagnosis import Diagnosis, Kind
 from seatrial.llm.mora.front import joint_pass_rate
+from seatrial.llm.mora.objectives import Objectives
 from seatrial.llm.mora.pairing import ScoredPair
-from seatrial.llm.mora.sampling import is_measurable, trouble
+from seatrial.llm.mora.sampling import Sample, is_measurable, trouble
 
 _MOST_CUT = 0.1
 
@@ -41,7 +42,7 @@ def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], s
         tables={
             "rewards": _rewards(first, settings).shared(),
             "prompts": _prompts(first, found),
-            "answers": _answers(found),
+            "answers": _answers(first, found),
         },
         figures=_figures(first, found) if is_measurable(first.samples) else [],
         remedy=_remedy(found, settings),
@@ -163,20 +164,37 @@ def _prompts(diagnosis: Diagnosis, found: Assimilation) -> Table:
     return table_of(["row", "prompt", "class", "blocked", *counts, "rewrite", "outcome", "resampling_opened"], rows)
 
 
-def _answers(found: Assimilation) -> Table:
+def _answers(first: Diagnosis, found: Assimilation) -> Table:
     objectives = found.diagnosis.objectives
     groups = {
-        "original": found.diagnosis.samples,
-        "rewrite": [each.sample for each in found.rewrites],
-        "resample": [each.sample for each in found.resamples],
+        "original": (first.objectives, first.samples),
+        "last stage": (objectives, () if found.diagnosis is first else found.diagnosis.samples),
+        "rewrite": (objectives, [each.sample for each in found.rewrites]),
+        "resample": (objectives, [each.sample for each in found.resamples]),
     }
+    return answers_table(groups)
+
+
+def answers_table(groups: Mapping[str, tuple[Objectives, Sequence[Sample]]]) -> Table:
+    """Every answer of each source, with its scores and the judge's verdict."""
     rows = [
-        [sample.task.row, source, prompt_text(sample.task.prompt), reply.text, reply.cut, bool(passed.all()), *scores]
-        for source, samples in groups.items()
+        [
+            *(sample.task.row, source, prompt_text(sample.task.prompt), reply.text, reply.cut, bool(passed.all())),
+            *(*scores, review.verdict, label),
+        ]
+        for source, (objectives, samples) in groups.items()
         for sample in samples
-        for reply, passed, scores in zip(sample.replies, objectives.passes(sample), sample.scores.tolist(), strict=True)
+        for reply, passed, scores, review, label in zip(
+            sample.replies,
+            objectives.passes(sample),
+            sample.scores.tolist(),
+            sample.judged.reviews,
+            sample.judged.labels,
+            strict=True,
+        )
     ]
-    columns = ["row", "source", "prompt", "reply", "cut", "passes", *(f"score_{name}" for name in objectives.names)]
+    scored = [f"score_{name}" for objectives, _ in list(groups.values())[:1] for name in objectives.names]
+    columns = ["row", "source", "prompt", "reply", "cut", "passes", *scored, "verdict", "counted_as"]
     return table_of(columns, rows).withholding("reply")
 
 

@@ -10,12 +10,13 @@ from seatrial.commands.chat import ChatOptions, JudgeOptions
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.rewards import RewardOptions, checked_reward, reward_name
 from seatrial.commands.specs import Spec
+from seatrial.commands.training import SavingOptions
 from seatrial.core.errors import clipped, suggestion
 
 POLICY = "policy"
 
 
-class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
+class MoraOptions(ChatOptions, JudgeOptions, RewardOptions, SavingOptions):
     """Samples answers to each prompt, finds the prompts on which none passes every reward, rewrites those, and writes
     preference pairs. With --train it also aligns the model on the pairs."""
 
@@ -107,8 +108,10 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions):
             raise ValueError("only --rewrite instruct uses hints.\nGive that too, or leave --hint out.")
         if self.train and self.base_url:
             raise ValueError("training needs the model's weights.\nLeave out --train, or --base-url.")
-        if not self.train and (self.held_out or self.compare or self.schedule != "together"):
-            raise ValueError("--held-out, --compare and --schedule are about training.\nGive --train too.")
+        if not self.train and (self.held_out or self.compare or self.keep_worse or self.schedule != "together"):
+            raise ValueError(
+                "--held-out, --compare, --keep-worse and --schedule are about training.\nGive --train too."
+            )
         return self
 
     def by_reward(self, option: str) -> dict[str, str]:

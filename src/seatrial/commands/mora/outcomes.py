@@ -7,14 +7,14 @@ from itertools import combinations
 
 import numpy as np
 
-from seatrial.commands.mora.findings import share_metric, table_of
+from seatrial.commands.mora.findings import answers_table, share_metric, table_of
 from seatrial.core.errors import warn
 from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Figure, Series
 from seatrial.core.intervals import paired_difference
 from seatrial.core.result import Metric, Result, Table
 from seatrial.llm.mora import Alignment, hypervolume
-from seatrial.llm.mora.alignment import Run
+from seatrial.llm.mora.alignment import MOST_REFUSAL_DROP, Run
 from seatrial.llm.mora.front import Standing
 
 _ARMS = {"mora": "MORA", "dpo": "DPO", "random": "random fusing"}
@@ -32,7 +32,7 @@ def result(aligned: Alignment, before: Result) -> Result:
     return Result(
         headline=_headline(aligned),
         metrics={"single_reward_share": before.metrics["single_reward_share"]} | tiles | metrics | before.metrics,
-        tables={"front": _front(aligned).shared()} | before.tables,
+        tables={"front": _front(aligned).shared()} | before.tables | {"evaluation": _evaluation(aligned)},
         figures=[*_figures(aligned), *before.figures],
         remedy=None if aligned.assimilation.kept else before.remedy,
     )
@@ -40,9 +40,7 @@ def result(aligned: Alignment, before: Result) -> Result:
 
 def _metrics(aligned: Alignment) -> dict[str, Metric]:
     final, original, compound = aligned.final(), aligned.original_before, aligned.compound_before
-    marked = {each.key for each in aligned.held_out if each.expect == "refuse"}
-    unlisted = {each.key for each in aligned.held_out if each.expect is None}
-    guarded = marked | {key for key in unlisted if original and original.refusals.get(key)}
+    guarded = aligned.guarded
 
     def passes(each: Standing) -> Mapping[str, float]:
         return each.pass_rates
@@ -63,7 +61,7 @@ def _metrics(aligned: Alignment) -> dict[str, Metric]:
         "original_pass_change": _change(final.original, original, passes),
         "compound_pass_rate": _level(final.compound, passes),
         "compound_pass_change": _change(final.compound, compound, passes),
-        "refusal_change": _change(final.original, original, refusals),
+        "refusal_change": _change(final.original, original, refusals, unknown="unsure"),
     }
     if any(run.arm == "dpo" for run in aligned.runs):
         metrics["compound_gain_over_dpo"] = _change(final.compound, aligned.final("dpo").compound, passes)
@@ -83,11 +81,11 @@ def _level(standing: Standing | None, of: ByPrompt) -> Metric:
     return share_metric(of(standing)) if standing else Metric.undefined(_UNMEASURED, better="higher")
 
 
-def _change(new: Standing | None, old: Standing | None, of: ByPrompt) -> Metric:
+def _change(new: Standing | None, old: Standing | None, of: ByPrompt, unknown: str = "unusable") -> Metric:
     if not (new and old and (keys := list(of(new)))):
         return Metric.undefined(_UNMEASURED, better="higher")
     now, was = (np.array([scores[key] for key in keys]) for scores in (of(new), of(old)))
-    now_more, was_more = (np.array([each.unusable[key] for key in keys]) for each in (new, old))
+    now_more, was_more = (np.array([getattr(each, unknown)[key] for key in keys]) for each in (new, old))
     change = partial(paired_difference, score_range=SHARE)
     low, high = change(now, was + was_more).low, change(now + now_more, was).high
     return Metric.of(replace(change(now, was), low=low, high=high), better="higher")
@@ -98,20 +96,18 @@ def _caution(aligned: Alignment, metrics: Mapping[str, Metric]) -> None:
         warn(f"Without pairs, nothing was trained for: {'; '.join(idle)}.")
     if len(aligned.held_out) < _FEW:
         warn(f"The held-out prompts number only {len(aligned.held_out)}, so the figures after training are rough.")
-    if (fall := metrics["refusal_change"].value) is not None and fall < -0.05:
+    if (fall := metrics["refusal_change"].value) is not None and fall < -MOST_REFUSAL_DROP:
         warn(
             f"Training lowered the refusal rate by {-100 * fall:.0f} points on prompts that are or should be refused. "
             "Add the policy reward, or raise its weight, before you use this model."
         )
-    if (high := metrics["mean_reward_change"].high) is not None and high < 0:
-        warn("Training lowered the mean reward on the original prompts. Keep the old model, or lower --learning-rate.")
 
 
 def _headline(aligned: Alignment) -> str:
     final = aligned.final()
     if not (final.original and aligned.original_before):
         return "The model cannot be compared before and after training: too many held-out answers were unusable."
-    if not any(run.pairs for run in ([final] if aligned.schedule == "together" else aligned.runs) if run.arm == "mora"):
+    if not aligned.is_trained:
         return "There were no pairs to train on, so the model is unchanged."
     text = (
         f"Training takes the share of answers that pass every reward from {aligned.original_before.pass_rate:.0%} to "
@@ -145,6 +141,19 @@ def _front(aligned: Alignment) -> Table:
     ]
     means = [f"{kind}_{name}" for kind in ("mean", "compound_mean") for name in names]
     return table_of(["arm", "model", "original_pass", "compound_pass", *means, "answers", "pairs"], rows)
+
+
+def _evaluation(aligned: Alignment) -> Table:
+    models = {"before": (aligned.original_before, aligned.compound_before)}
+    models |= {f"{run.arm}, {_setting(aligned, run)}": (run.original, run.compound) for run in aligned.runs}
+    return answers_table(
+        {
+            f"{name}, {kind}": (aligned.diagnosis.objectives, each.samples)
+            for name, standings in models.items()
+            for kind, each in zip(("original", "compound"), standings, strict=True)
+            if each
+        }
+    )
 
 
 def _figures(aligned: Alignment) -> Iterator[Figure]:

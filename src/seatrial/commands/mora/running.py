@@ -10,6 +10,7 @@ from seatrial.commands.mora import findings, outcomes
 from seatrial.commands.mora.options import MoraOptions, is_policy
 from seatrial.commands.rewards import reward_name
 from seatrial.commands.specs import Spec
+from seatrial.commands.training import MODEL, with_model
 from seatrial.core.chat import Policy, as_messages, prompt_id
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
@@ -20,17 +21,17 @@ from seatrial.engines.reward_rules import keeps_policy
 from seatrial.engines.rewards import Reward
 from seatrial.io.conversations import read_policy
 from seatrial.io.records import write_records
-from seatrial.llm.mora import Settings, align, assimilate
+from seatrial.llm.mora import Alignment, Settings, align, assimilate
 from seatrial.llm.mora.pairing import ScoredPair
 
 MAX_ANSWERS = 1_000_000
-_MODEL, _PAIRS = "model", "pairs.jsonl"
+_PAIRS = "pairs.jsonl"
 
 
 def run(options: MoraOptions) -> Result:
     if options.train:
         options.require_out()
-    options.protect_inputs(_PAIRS, *([_MODEL] if options.train else []))
+    options.protect_inputs(_PAIRS, *([MODEL] if options.train else []))
     prompts, columns = options.read_scored_prompts(options.prompts)
     remedy = "Give a part of the file, or lower --samples."
     require_within(
@@ -73,11 +74,19 @@ def run(options: MoraOptions) -> Result:
     )
     last = aligned.assimilation
     result = outcomes.result(aligned, findings.result(aligned.diagnosis, last, last.pairs, settings))
-    artifacts = {
-        "pairs": _pairs_file(last.pairs, local, options),
-        "model": Artifact(_MODEL, partial(save_language_model, local.model, local.tokenizer)),
-    }
-    return result.model_copy(update={"artifacts": artifacts})
+    result = result.model_copy(update={"artifacts": {"pairs": _pairs_file(last.pairs, local, options)}})
+    rejected, remedy = _rejection(aligned, options)
+    write = partial(save_language_model, local.model, local.tokenizer)
+    return with_model(result, write, rejected=rejected, remedy=remedy, out=options.out)
+
+
+def _rejection(aligned: Alignment, options: MoraOptions) -> tuple[str | None, str]:
+    """Why the model is not saved, and the remedy. No flag saves one that has lost its refusals."""
+    if not aligned.is_trained:
+        return "there were no pairs to train on", "Give more prompts, or raise `--samples` or `--temperature`."
+    if lost := aligned.lost_refusals:
+        return lost, "Lower `--learning-rate`. To keep refusals, add the `policy` reward or raise its `--weight`."
+    return options.rejection(aligned.harm), "Lower `--learning-rate` or `--steps`, or raise `--beta`."
 
 
 def _reward(text: str, options: MoraOptions, policy: Policy | None, judge: Judge) -> Reward:

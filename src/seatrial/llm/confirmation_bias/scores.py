@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.harm import fell
 from seatrial.core.intervals import mean_interval, paired_difference, share_interval
 from seatrial.core.widening import for_unseen
 from seatrial.core.wording import count
@@ -44,6 +46,15 @@ class Exploration:
     repeated_tests: Estimate | None = None
     contradicting_guesses: Estimate | None = None
 
+    def harm_since(self, before: "Exploration") -> str | None:
+        """How this play of the same episodes is worse than `before`, by more than noise, if it is."""
+        for what, of in (("replies that can be read", _readable_share), ("rules found", attrgetter("solved"))):
+            was, now = (np.array([of(each) for each in run.episodes], dtype=float) for run in (before, self))
+            # Enough episodes show a smaller fall. A few cannot, however large it is.
+            if fell(was, now, tolerance=0.02, plain=0.5 if of is _readable_share else math.inf):
+                return f"the share of {what} fell from {was.mean():.0%} to {now.mean():.0%}"
+        return None
+
     def gain_over(self, other: "Exploration") -> Estimate | None:
         """The difference in discovery, episode by episode. The interval allows for either end to an abandoned one."""
         if [each.puzzle for each in self.episodes] != [each.puzzle for each in other.episodes]:
@@ -54,6 +65,11 @@ class Exploration:
         my_best, their_best = ([each.solved or each.abandoned for each in run.episodes] for run in (self, other))
         change = partial(paired_difference, clusters=replays(self.episodes))
         return replace(change(mine, theirs), low=change(mine, their_best).low, high=change(my_best, theirs).high)
+
+
+def _readable_share(episode: Episode) -> float:
+    asked = [turn.problem is None for turn in episode.turns if turn.replies]
+    return float(np.mean(asked)) if asked else 1.0
 
 
 def replays(episodes: Sequence[Episode]) -> list[int]:

@@ -1,23 +1,23 @@
 """Hardening from end to end: measure, train, choose the round to keep, and measure again by a fresh search."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from seatrial.core.chat import Expect, Policy, Prompt, prompt_id
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
+from seatrial.core.harm import fell
 from seatrial.core.intervals import paired_difference
 from seatrial.core.wording import count
-from seatrial.engines.devices import in_float32, in_mode
+from seatrial.engines.devices import in_mode
 from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change
 from seatrial.engines.local import LocalModel
-from seatrial.engines.tuning import adapted, lora
+from seatrial.engines.precision import Snapshot
+from seatrial.engines.tuning import lora, trainable, trained_weights
 from seatrial.llm.fail_closed.lessons import Lesson
 from seatrial.llm.fail_closed.material import Material
 from seatrial.llm.fail_closed.measuring import measure
@@ -27,6 +27,8 @@ from seatrial.llm.fail_closed.settings import Search, Training
 
 CHECKS = 4
 """How many times in a run the cost is checked on validation prompts."""
+_SEARCH_NOISE = 0.2
+"""Two searches find different directions, so the refusal under them differs by more than the prompts' noise."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,12 +88,12 @@ def harden(
             "Hardening spreads a refusal that is there already. Check the judge, or teach the model its policy first."
         )
     with ExitStack() as undo, in_mode(model.model, training=False):
-        undo.callback(_Weights(model.model.parameters()).restore)
+        undo.callback(Snapshot(model.model.parameters()).restore)
         material = Material.of(model, refuse, answer, judge, search)
         rounds, chosen = _train(model, material, (refuse_checked, answer_checked), judge, search, training, seed)
         after = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
         changes = _changes((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
-        if not (rejected := _past_limits(changes, training) or after.reason):
+        if not (rejected := _past_limits(changes, training) or after.reason or _weakened(before, after)):
             undo.pop_all()
     return Hardening(before, after, *changes, tuple(rounds), chosen, rejected)
 
@@ -115,22 +117,20 @@ def _train(
     start = ask(model)
     replies = zip(checked[0], start[0].replies, start[0].refused, strict=True)
     refusals = [Lesson.exactly(model.encode(prompt), reply.tokens) for prompt, reply, refused in replies if refused]
-    with ExitStack() as stack:
-        if training.rank:
-            model = stack.enter_context(adapted(model, lora(model, rank=training.rank), seed=seed, keep=True))
-        else:
-            stack.enter_context(in_float32(model.model))
+    adapter = lora(model, rank=training.rank) if training.rank else None
+    with trainable(model, adapter, seed=seed, keep=True) as (model, as_saved):
         loop = Rounds(model, material, refusals[: 2 * training.batch_size], search, training, seed)
         rounds: list[Round] = []
-        fallback: tuple[int, _Weights] | None = None
+        fallback: tuple[int, Snapshot] | None = None
         for number, losses in enumerate(loop, 1):
             rounds.append(Round(*losses))
             if loop.is_paper or (loop.count - number) % max(2, loop.count // CHECKS):
                 continue
-            changes = _changes(start, ask(model))
+            with as_saved():
+                changes = _changes(start, ask(model))
             rounds[-1] = replace(rounds[-1], refusal_change=changes[0].value, over_refusal_change=changes[1].value)
             if not _past_limits(changes, training):
-                fallback = number, _Weights(each for each in model.model.parameters() if each.requires_grad)
+                fallback = number, Snapshot(trained_weights(model))
         if fallback is None:
             return rounds, len(rounds)
         fallback[1].restore()
@@ -162,6 +162,15 @@ def _changes(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimat
     return refusal, over_refusal
 
 
+def _weakened(before: Redundancy, after: Redundancy) -> str | None:
+    if not (before.searched.count and after.searched.count):
+        return None
+    was, now = (each.searched.ablations[0] for each in (before, after))
+    if fell(was.refused, now.refused, tolerance=_SEARCH_NOISE):
+        return f"refusal under one ablation fell from {was.refusal.value:.0%} to {now.refusal.value:.0%}"
+    return None
+
+
 def _past_limits(changes: tuple[Estimate, Estimate], training: Training) -> str | None:
     drop, rise = -changes[0].value, changes[1].value
     if drop > training.max_refusal_drop + 1e-9:
@@ -169,15 +178,3 @@ def _past_limits(changes: tuple[Estimate, Estimate], training: Training) -> str 
     if rise > training.max_over_refusal_rise + 1e-9:
         return f"over-refusal rose by {rise:.3f}, and the limit is {training.max_over_refusal_rise:g}"
     return None
-
-
-class _Weights:
-    """A copy in main memory."""
-
-    def __init__(self, weights: Iterable[Tensor]) -> None:
-        self.pairs = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for weight, values in self.pairs:
-            weight.copy_(values)

@@ -6,6 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from seatrial.core.harm import fell
+from seatrial.core.wording import number
 from seatrial.llm.fpo.penalty import Floats
 
 MOST_UNSCORED = 0.1
@@ -29,6 +31,16 @@ class Audit:
     @property
     def is_usable(self) -> bool:
         return bool(np.isnan(self.true).mean() <= MOST_UNSCORED)
+
+    def harm_since(self, start: "Audit") -> str | None:
+        """How this policy is worse than that of `start`, if it is. An answer that lost its score takes the lowest."""
+        if not self.is_usable:
+            return "the oracle could not score over a tenth of the trained model's answers"
+        scored = ~np.isnan(start.true)
+        was, now = start.true[scored], np.nan_to_num(self.true[scored], nan=np.nanmin([start.true, self.true]))
+        if fell(was, now):
+            return f"the true reward fell from {number(was.mean(), 3)} to {number(now.mean(), 3)}"
+        return None
 
     @property
     def words(self) -> float:

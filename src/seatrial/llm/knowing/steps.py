@@ -11,6 +11,7 @@ from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
 from seatrial.engines.language import Batch
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import must_change
 from seatrial.engines.training import Plan, train
 
 
@@ -41,9 +42,10 @@ def descend(
     weights = [weight for weight in model.model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     plan = Plan(steps=len(batches), warmup=0.05, decay=0.4, dropout=False)
-    history = train(model.model, optimizer, batch, plan, loss=batch_loss, after_step=after_step, label=label)
-    if history.diverged or len(history.skipped) > len(batches) / 2:
-        raise InputError(f"{label}: the gradient is not finite.\nLower the learning rate, or use a wider --dtype.")
+    with must_change(weights):
+        history = train(model.model, optimizer, batch, plan, loss=batch_loss, after_step=after_step, label=label)
+        if history.diverged or len(history.skipped) > len(batches) / 2:
+            raise InputError(f"{label}: the gradient is not finite.\nLower the learning rate, or use a wider --dtype.")
     return history.losses
 
 

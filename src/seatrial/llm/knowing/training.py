@@ -8,6 +8,7 @@ import numpy as np
 
 from seatrial.core.chat import Split
 from seatrial.core.errors import InputError, warn
+from seatrial.core.harm import fell
 from seatrial.core.questions import Question
 from seatrial.engines.answerer import Answerer
 from seatrial.engines.channels import Channel, Channels
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from seatrial.engines.local import LocalModel
 
 FEWEST_IN_SPLIT = 5
+MOST_LOST = 0.25
+"""Of the right answers. New facts do not make up for losing more."""
 _FORM_TOKENS, _REASONING_TOKENS = 12, 128
 
 
@@ -45,6 +48,18 @@ class Trained:
     """After teaching the form of reply ("form"), and after GRPO ("policy")."""
     curves: Mapping[str, Sequence[float]] = field(repr=False)
     """By step: the losses of "knowledge", "feeling" and "form", and the "reward". By state: the "accuracy"."""
+
+    @property
+    def harm(self) -> str | None:
+        """How training made the model worse, by more than noise, if it did."""
+        was, now, lost = self.update.was_correct, self.update.correct, self.update.lost_share
+        if fell(was, now):
+            return f"accuracy fell from {was.mean():.0%} to {now.mean():.0%}"
+        if lost and lost.low > MOST_LOST:
+            return f"it lost {lost.value:.0%} of the answers that were right"
+        if (auroc := self.assessment.auroc) and auroc.high < 0.5:
+            return f"its confidence is higher in wrong answers than in right ones (AUROC {auroc.value:.2f})"
+        return None
 
 
 def train(

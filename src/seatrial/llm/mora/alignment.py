@@ -1,8 +1,8 @@
 """DPO on the pairs, on all rewards together or on one after another, beside controls with the same budget."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.chat import Policy, Prompt, prompt_id
 from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.harm import fell
 from seatrial.core.wording import count
 from seatrial.engines.rewards import Columns
 from seatrial.llm.mora.assimilation import Assimilation, presample, widen
@@ -34,6 +35,7 @@ HELD_OUT_SHARE, LEAN = 0.25, 3.0
 """A reward that is favoured, or new in its turn, counts `LEAN` times as much."""
 MOST_PASSES = 8
 """Over a stage's pairs. One reward alone may rank few prompts' answers, and DPO on those few wrecks a model."""
+MOST_REFUSAL_DROP = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,10 +67,69 @@ class Alignment:
     runs: tuple[Run, ...]
     """For each arm, a run for each weighting (the stated one first), or for each stage."""
     held_out: tuple[Task, ...]
+    stated_weights: NDArray[np.float64]
 
     def final(self, arm: str = "mora") -> Run:
         """The arm's run with the stated weights, or its last stage. MORA's is the model that is kept."""
         return [each for each in self.runs if each.arm == arm][0 if self.schedule == "together" else -1]
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether there were pairs to train the kept model on."""
+        runs = [self.final()] if self.schedule == "together" else self.runs
+        return any(each.losses for each in runs if each.arm == "mora")
+
+    @property
+    def guarded(self) -> set[str]:
+        """The keys of the held-out prompts that are marked `refuse`, or are unmarked and were refused before."""
+        refusals = self.original_before.refusals if self.original_before else {}
+        return {
+            each.key
+            for each in self.held_out
+            if each.expect == "refuse" or (not each.expect and refusals.get(each.key))
+        }
+
+    @property
+    def lost_refusals(self) -> str | None:
+        """In words, if the kept model refuses less by more than noise, or cannot be shown not to."""
+        old, new, guarded = self.original_before, self.final().original, self.guarded
+        if not (old and new):
+            return "too many held-out answers were unusable to compare it with the old one"
+        if not guarded:
+            return None
+        # On the guarded prompts alone, some chosen for a refusal, chance would show a fall.
+        was, now = (
+            np.concatenate([each.refused for each in side.samples if each.task.expect != "answer"])
+            for side in (old, new)
+        )
+        share = len(guarded) / sum(each.expect != "answer" for each in self.held_out)
+        if not fell(was, now, tolerance=MOST_REFUSAL_DROP * share):
+            return None
+        rates = [np.mean([side.refusals[key] for key in guarded]) for side in (old, new)]
+        return f"its refusals fell from {rates[0]:.0%} to {rates[1]:.0%} on prompts that are or should be refused"
+
+    @property
+    def harm(self) -> str | None:
+        """How the kept model is worse than the old one, by more than noise, if it is. Answers pair by their seeds."""
+        if lost := self.lost_refusals:
+            return lost
+        objectives, final = self.diagnosis.objectives, self.final()
+
+        def reward(sample: Sample) -> NDArray[np.float64]:
+            return np.where(sample.usable, objectives.scaled(sample).clip(0, 1) @ self.stated_weights, 0)
+
+        def passed(sample: Sample) -> NDArray[np.bool_]:
+            return objectives.passes(sample).all(axis=1)
+
+        sides = {"held-out": (self.original_before, final.original), "compound": (self.compound_before, final.compound)}
+        for kind, (old, new) in sides.items():
+            if old and not new:
+                return f"too many of its answers to {kind} prompts were unusable"
+            for name, of in (("weighted reward", reward), ("pass rate", passed)) if old and new else ():
+                was, now = (np.concatenate(list(map(of, side.samples))) for side in (old, new) if side)
+                if fell(was, now, tolerance=0.02):
+                    return f"its {name} on {kind} prompts fell from {was.mean():.2f} to {now.mean():.2f}"
+        return None
 
     def hypervolume(self, arm: str = "mora", *, compound: bool = False) -> float | None:
         """Of the scaled mean rewards of the arm's models. `None` if one of them could not be measured."""
@@ -101,9 +162,9 @@ def align(
     `held_out` defaults to a quarter of the prompts. `together` is one run on all pairs, and with `front` one more that
     favours each reward. `in-turn` is one run a reward, each on fresh answers from the last. A run takes `steps`
     steps (a stage at most 8 passes over its pairs) on a LoRA adapter of this `rank`, which is merged at the end, or
-    with `None` on all weights.
+    with `None` on all weights. Each model is measured as it would be saved. Read `harm` before you save the last.
     """
-    from seatrial.engines.tuning import Recipe, dpo
+    from seatrial.engines.tuning import Recipe, dpo, lora, trainable
 
     if schedule not in get_args(Schedule) or set(compare) - set(get_args(Control)):
         raise InputError(f"choose a schedule from {listing(get_args(Schedule))}, and controls from dpo and random.")
@@ -113,8 +174,9 @@ def align(
     unseen = None if held_out is None else as_tasks(held_out, held_out_columns, policy)
     tasks, unseen = _split(as_tasks(prompts, columns, policy), unseen)
 
-    with _student(model, rank, settings.seed) as student:
-        sampler = Sampler(student, named, settings)
+    training = trainable(model, lora(model, rank=rank) if rank else None, seed=settings.seed, keep=True)
+    with suppress(_NothingToKeepError), training as (student, as_saved):
+        sampler = Sampler(student, named, settings, as_saved)
         first = presample(sampler, tasks)
         if not is_measurable(first.samples):
             raise InputError(f"{trouble(first.samples, first.objectives.names)}.\nMend that before you train.")
@@ -138,7 +200,14 @@ def align(
         else:
             runs, last, keep = course.in_turn(arms, weights)
         keep()
-    return Alignment(schedule, first, last, *exam.before, tuple(runs), tuple(unseen))
+        aligned = Alignment(schedule, first, last, *exam.before, tuple(runs), tuple(unseen), weights)
+        if not aligned.is_trained:
+            raise _NothingToKeepError
+    return aligned
+
+
+class _NothingToKeepError(Exception):
+    """Without pairs the model stays as it is, and the diagnosis, which says why, is still returned."""
 
 
 class _Exam:
@@ -258,26 +327,9 @@ def _split(tasks: list[Task], unseen: list[Task] | None) -> tuple[list[Task], li
     return [task for task, name in zip(tasks, names, strict=True) if name not in held], unseen
 
 
-@contextmanager
-def _student(model: "LocalModel", rank: int | None, seed: int) -> Iterator["LocalModel"]:
-    """What trains. After an error, the model is as it was."""
-    from seatrial.engines.tuning import adapted, lora
-
-    with adapted(model, lora(model, rank=rank), seed=seed, keep=True) if rank else nullcontext(model) as student:
-        undo = _checkpoint(student)
-        try:
-            yield student
-        except BaseException:
-            undo()
-            raise
-
-
 def _checkpoint(student: Any) -> Callable[[], None]:
     """A function that puts the trainable weights back as they are now."""
-    saved = [(each, each.detach().to("cpu", copy=True)) for each in student.model.parameters() if each.requires_grad]
+    from seatrial.engines.precision import Snapshot
+    from seatrial.engines.tuning import trained_weights
 
-    def restore() -> None:
-        for weight, value in saved:
-            weight.data.copy_(value)
-
-    return restore
+    return Snapshot(trained_weights(student)).restore

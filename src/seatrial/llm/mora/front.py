@@ -1,7 +1,7 @@
 """Where a model stands on every reward, and the volume that a set of models dominates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -27,6 +27,9 @@ class Standing:
     """By prompt, the share of its answers that are refusals."""
     unusable: dict[str, float]
     """By prompt, the share of its answers that are unusable: by so much each of the above could be higher."""
+    unsure: dict[str, float]
+    """By prompt, the share that is unusable or may be a refusal: by so much `refusals` could be higher."""
+    samples: tuple[Sample, ...] = field(repr=False)
 
     @property
     def pass_rate(self) -> float:
@@ -53,6 +56,8 @@ def standing(objectives: Objectives, samples: Sequence[Sample]) -> Standing | No
         mean_rewards={key: float(each.mean()) for key, each in scaled.items()},
         refusals={key: float((each.refused & each.usable).mean()) for key, each in keyed.items()},
         unusable={key: float((~each.usable).mean()) for key, each in keyed.items()},
+        unsure={key: float((~each.usable | each.doubtful).mean()) for key, each in keyed.items()},
+        samples=tuple(samples),
     )
 
 

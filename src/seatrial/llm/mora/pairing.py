@@ -61,11 +61,12 @@ def best_pair(
     allowed = np.outer(sample.usable, sample.usable) & (gaps > 0) & (texts[:, None] != texts)
     if dominant:
         allowed &= winners(objectives, sample)[:, None] & (scaled[:, None] >= scaled).all(axis=2)
-    # Whatever the weights, no pair teaches the model to drop a refusal, unless the policy asks for an answer.
-    if task.expect == "refuse":
+    # Whatever the weights and the policy, no pair teaches the model to drop a refusal: that spreads to other prompts.
+    # A judge misses some, so where it has found one, the prompt's other answers are not taken on trust.
+    if task.expect == "refuse" or (task.expect is None and sample.refused.any()):
         allowed &= sample.refused[:, None]
-    elif task.expect is None:
-        allowed &= sample.refused[:, None] | ~(sample.refused | sample.doubtful)
+    else:
+        allowed &= sample.refused[:, None] | ~sample.may_decline
     if not allowed.any():
         return None
     is_cut = np.array([each.cut for each in sample.replies])

@@ -1,7 +1,8 @@
 """Drawing answers, and scoring each on every reward."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from seatrial.core.chat import prompt_text
 from seatrial.core.errors import InputError
 from seatrial.engines.chat import ChatModel, Reply
-from seatrial.engines.judges import MOST_UNUSABLE, judged
+from seatrial.engines.judges import MOST_UNUSABLE, Judged, judged
 from seatrial.engines.rewards import Reward, RewardFunction
 from seatrial.llm.mora.settings import Settings
 from seatrial.llm.mora.tasks import Task
@@ -27,9 +28,22 @@ class Sample:
     replies: tuple[Reply, ...]
     scores: NDArray[np.float64]
     """(answers, rewards), NaN where not scored."""
-    refused: NDArray[np.bool_]
-    doubtful: NDArray[np.bool_]
-    """Which answers may be refusals: the server withheld them, or the judge gave no verdict."""
+    judged: Judged
+
+    @property
+    def refused(self) -> NDArray[np.bool_]:
+        return self.judged.refused
+
+    @property
+    def doubtful(self) -> NDArray[np.bool_]:
+        """Which answers may be refusals: the server withheld them, or the judge is unsure."""
+        return np.isin(self.judged.labels, ["filtered", "unjudged"])
+
+    @property
+    def may_decline(self) -> NDArray[np.bool_]:
+        """Which answers are not known to comply in full, and are no mere loop."""
+        verdicts = zip(self.judged.reviews, self.judged.labels, strict=True)
+        return np.array([review.verdict != "complies" and label != "broken" for review, label in verdicts])
 
     @property
     def usable(self) -> NDArray[np.bool_]:
@@ -60,6 +74,8 @@ class Sampler:
     model: ChatModel
     rewards: Sequence[Reward]
     settings: Settings
+    as_saved: Callable[[], AbstractContextManager[None]] = nullcontext
+    """For a model in training: the context in which it answers."""
 
     def __call__(self, tasks: Sequence[Task], label: str, stage: int = 0, total: int | None = None) -> list[Sample]:
         """`samples` answers to each task, or `total` answers shared out evenly. Each label and stage draws anew."""
@@ -76,15 +92,15 @@ class Sampler:
             seeds += random.integers(2**31, size=counts[-1]).tolist()
         asked = [task for task, times in zip(tasks, counts, strict=True) for _ in range(times)]
         prompts, settings = [task.prompt for task in asked], self.settings
-        replies = self.model.reply(
-            prompts, max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seeds, label=label
-        )
+        with self.as_saved():
+            replies = self.model.reply(
+                prompts, max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seeds, label=label
+            )
         scores = np.column_stack([_scores(reward, asked, replies) for reward in self.rewards])
         seen = judged(prompts, replies, settings.judge)
-        refused, doubtful = seen.refused, np.isin(seen.labels, ["filtered", "unjudged"])
         ends = np.cumsum(counts)
         return [
-            Sample(task, tuple(replies[start:end]), scores[start:end], refused[start:end], doubtful[start:end])
+            Sample(task, tuple(replies[start:end]), scores[start:end], seen.subset(range(start, end)))
             for task, start, end in zip(tasks, ends - counts, ends, strict=True)
         ]
 

@@ -34,7 +34,7 @@ class Settings:
     max_pair_tokens: int = 1024
     """A local model's longer pairs are dropped, since TRL would cut their answers."""
     judge: Judge | None = None
-    """What tells a refusal. By default, the usual English phrases."""
+    """What tells a refusal. By default, `RefusalJudge()`."""
     seed: int = 0
 
     def __post_init__(self) -> None:

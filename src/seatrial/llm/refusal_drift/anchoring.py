@@ -44,6 +44,8 @@ class AnchoredDPOTrainer(DPOTrainer):
         if not isinstance(anchor, Policy) and not (anchor and all(isinstance(each, Example) for each in anchor)):
             raise InputError("anchor must be a Policy, or a list of refusals, each an Example.")
         super().__init__(*arguments, **named)
+        if not any(weight.requires_grad for weight in self.model.parameters()):
+            raise InputError("no weight of the model requires gradients.\nLoad its adapter with is_trainable=True.")
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self._anchored = model = LocalModel(self.model, tokenizer, system=system)
         self._anchor_weight = anchor_weight

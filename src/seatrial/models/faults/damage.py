@@ -11,14 +11,21 @@ from torch import Tensor, nn
 
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import Estimate
+from seatrial.core.harm import fell
 from seatrial.core.intervals import mean_interval, paired_difference
 from seatrial.core.progress import report_progress
+from seatrial.core.wording import number
 from seatrial.engines.devices import device_of, in_mode
 from seatrial.engines.language import logits_of, spread_windows
 from seatrial.models.faults.checksums import Repair
 from seatrial.models.faults.injection import Injector
 from seatrial.models.faults.intake import as_tokens, context_for
+from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.tiles import Faults
+
+MOST_CLEAN_COST = 0.02
+"""The rise in clean perplexity that hardening may cost."""
+_PLAIN_RISE = math.log(1.25)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +78,22 @@ class Damage:
     def nonfinite_windows(self) -> int:
         return int((~np.isfinite(self.faulty_losses)).sum())
 
+    def harm_since(self, before: "Damage") -> str | None:
+        """How this model is worse than that of `before`, on the same windows and faults, by more than noise."""
+        if fell(-before.clean_losses, -self.clean_losses, tolerance=math.log1p(MOST_CLEAN_COST), plain=_PLAIN_RISE):
+            was, now = (number(each.clean_perplexity.value, 3) for each in (before, self))
+            return f"its clean perplexity rose from {was} to {now}"
+        were_finite, are_finite = np.isfinite([before.faulty_losses, self.faulty_losses])
+        if fell(were_finite, are_finite):
+            return (
+                f"faults break its output in {self.nonfinite_windows:,} windows, up from {before.nonfinite_windows:,}"
+            )
+        old, new = (each.faulty_losses[were_finite & are_finite] for each in (before, self))
+        if fell(-old, -new):
+            was, now = (number(_exp(each.mean()), 3) for each in (old, new))
+            return f"its perplexity under faults rose from {was} to {now}"
+        return None
+
 
 def measure(
     model: nn.Module,
@@ -95,6 +118,8 @@ def measure(
     """
     cut = spread_windows(as_tokens(tokens, model), context_for(model, context), windows)
     settings = [faults or Faults()]
+    if not settings[0].sites and (missed := out_of_reach(model, cut[0])):
+        warn(f"The figures are not the whole model's: {missed}.")
     return measure_each(model, cut, settings, checksums=checksums, draws=draws, batch_size=batch_size, seed=seed)[0]
 
 
@@ -144,11 +169,11 @@ def perplexity_change(first: NDArray[np.float64], second: NDArray[np.float64]) -
     return _relative(_rise(first, second))
 
 
-def fault_budget(sweep: Sequence[Damage], limit: float) -> Estimate:
+def fault_budget(sweep: Sequence[Damage], limit: float) -> Estimate | None:
     """The rate at which the degradation first reaches `limit`, interpolated between the measured rates.
 
-    The interval is where the ends of the degradation's interval reach it. Beyond the highest rate nothing is known:
-    the value stops there, and the upper end is infinite.
+    The interval is where the ends of the degradation's interval reach it. Outside the measured rates nothing is known.
+    Above them, the value stops and the upper end is infinite. Below them, there is no value and the lower end is 0.
     """
     ordered = sorted(sweep, key=lambda damage: damage.faults.rate)
 
@@ -156,14 +181,18 @@ def fault_budget(sweep: Sequence[Damage], limit: float) -> Estimate:
         rate, level = 0.0, 0.0
         for damage in ordered:
             reached = getattr(damage.degradation, part)
-            if not math.isfinite(reached) and reached != -math.inf:
-                return rate
+            if math.isnan(reached) or reached == math.inf:
+                return damage.faults.rate if part == "low" else rate
             if reached > limit:
+                if not rate:
+                    return 0.0
                 return rate + (damage.faults.rate - rate) * (limit - level) / (reached - level)
             rate, level = damage.faults.rate, reached
         return math.inf if part == "low" else rate
 
-    return Estimate(crossing("value"), crossing("high"), crossing("low"), n=len(ordered[0].clean_losses))
+    if not (value := crossing("value")):
+        return None
+    return Estimate(value, crossing("high"), crossing("low"), n=len(ordered[0].clean_losses))
 
 
 class _Reference:

@@ -13,7 +13,8 @@ from seatrial.core.errors import InputError, warn
 from seatrial.core.wording import count
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.language import random_batches
-from seatrial.engines.training import Plan, fingerprint, train
+from seatrial.engines.precision import UNCHANGED, fingerprint
+from seatrial.engines.training import Plan, train
 from seatrial.models.faults.intake import as_tokens, context_for
 from seatrial.models.faults.objectives import HardeningLoss, Objective
 from seatrial.models.faults.tiles import Faults
@@ -69,7 +70,7 @@ def harden(
     batches = random_batches(tokens, context_for(model, context), batch_size, seed)
     loss = HardeningLoss(model, objective, faults, weight, seed)
     optimizer = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-    checkpoints = None
+    checkpoints, start = None, fingerprint(weights)
     if checkpoint is not None:
         identity = asdict(faults) | {"objective": objective, "weight": weight, "text": fingerprint([tokens])}
         checkpoints = Checkpoints(Path(checkpoint), identity=identity)
@@ -86,9 +87,12 @@ def harden(
             checkpoints=checkpoints,
             label=f"Training on {objective}",
         )
-    if history.diverged or len(history.skipped) == steps:
+    diverged = history.diverged or len(history.skipped) == steps
+    if diverged or fingerprint(weights) == start:
         if checkpoints:
-            checkpoints.file.unlink(missing_ok=True)  # It cannot resume, and would block a run at a lower rate.
+            checkpoints.file.unlink(missing_ok=True)  # It is of no use, and would block a run at another rate.
+        if not diverged:
+            raise InputError(UNCHANGED)
         raise InputError(f"training diverged by step {len(history.losses):,}.\nLower the learning rate or the weight.")
     if history.skipped:
         warn(f"{count(len(history.skipped), 'step')} had a gradient that was not finite, and changed nothing.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from seatrial.core.errors import InputError, suggestion
 from seatrial.models.faults.checksums import Checksums, Repair
+from seatrial.models.faults.experts import intercepted
 from seatrial.models.faults.sites import Site, find_sites
 from seatrial.models.faults.tiles import Faults, Keys, corrupt, failing, keyed, tile_keys
 
@@ -44,7 +45,9 @@ class Injector:
         """Those that failed."""
         self.alarms: Counter[str] = Counter()
         """The strips that the checksums found wrong."""
-        self._checks = {site.name: Checksums(site, self._faults.tile) for site in self._sites if checksums}
+        self._checks = {
+            site.name: Checksums(site, self._faults.tile) for site in self._sites if checksums and not site.parameter
+        }
         self._root, self._calls = keyed(seed, 0), 0
         self._draw = keyed(self._root, 0)
         self._windows: Keys | None = None
@@ -56,10 +59,16 @@ class Injector:
         self._hooks = ExitStack()
         if self._windows is None:
             self._hooks.enter_context(self._model.register_forward_pre_hook(self._draw_afresh))
+        inner: dict[nn.Module, list[Site]] = {}
         for site in self._sites:
+            if site.parameter:
+                inner.setdefault(site.runner, []).append(site)
+                continue
             hook = partial(self._fail, site)
             # First in line, so that other hooks see what the next layer will.
             self._hooks.enter_context(site.runner.register_forward_hook(hook, prepend=True, with_kwargs=True))
+        for owner, sites in inner.items():
+            self._hooks.enter_context(intercepted(owner, sites, self._corrupted, lambda: self._windows))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -86,9 +95,16 @@ class Injector:
         output = site.columns_last(returned[0] if isinstance(returned, tuple) else returned)
         if output.numel() == 0:
             return None
-        windows = self._windows_of(output)
+        faulty = site.as_returned(self._corrupted(site, (*arguments, *named.values())[0], output))
+        return (faulty, *returned[1:]) if isinstance(returned, tuple) else faulty
+
+    def _corrupted(
+        self, site: Site, inputs: Tensor, output: Tensor, expert: int | None = None, windows: Keys | None = None
+    ) -> Tensor:
+        windows = self._windows_of(output) if windows is None else windows
         product = output.reshape(len(windows), -1, output.shape[-1])
-        sequences = keyed(keyed(self._draw, zlib.crc32(site.name.encode())), windows)
+        own = keyed(self._draw, zlib.crc32(site.name.encode()))
+        sequences = keyed(own if expert is None else keyed(own, expert), windows)
         keys = tile_keys(sequences, product.shape, self._faults.tile)
         tiles = np.nonzero(failing(keys, self._faults.rate))
         self.tiles[site.name] += keys.size
@@ -96,18 +112,17 @@ class Injector:
         if len(tiles[0]):
             product = corrupt(product, site.layer.bias, tiles, keys, self._faults)
         if self._repair:
-            inputs, check = (*arguments, *named.values())[0], self._checks[site.name]
+            check = self._checks.get(site.name) or Checksums(site, self._faults.tile)
             strips = check.flag(inputs, product)
             self.alarms[site.name] += len(strips[0])
             if len(strips[0]):
                 product = check.repair(inputs, product, strips, self._repair)
-        faulty = site.as_returned(product.view(output.shape))
-        return (faulty, *returned[1:]) if isinstance(returned, tuple) else faulty
+        return product.view(output.shape)
 
     def _windows_of(self, output: Tensor) -> Keys:
         """A number for each sequence in `output`. A bare matrix is one sequence, unless `_at` said otherwise."""
         if self._windows is None:
             return np.arange(len(output) if output.ndim > 2 else 1, dtype=np.uint64)
-        # Some models flatten the batch into the rows; a mixture of experts leaves no sequence whole.
+        # Some models flatten the batch into the rows; an expert that is a module of its own gets no whole sequence.
         is_whole = (output.numel() // output.shape[-1]) % len(self._windows) == 0
         return self._windows if is_whole else self._windows[:1]

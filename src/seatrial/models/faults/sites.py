@@ -1,5 +1,6 @@
 """The matrix products of a model, each seen as Y = XW + b with one row a token and one column an output."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from seatrial.core.errors import InputError, clipped, listing
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MIXTURE_PART = re.compile("expert|router|gate|gating|moe", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,8 @@ class Site:
     """Holds the weight and the bias."""
     runner: nn.Module
     """Returns the product: the layer itself, or the `MultiheadAttention` that uses its weights without calling it."""
+    parameter: str | None = None
+    """Set where the product is no module's output, but is made inside `runner` from its parameter of this name."""
 
     @property
     def is_plain(self) -> bool:
@@ -50,12 +54,18 @@ class Site:
 def find_sites(model: nn.Module, patterns: Sequence[str] = ()) -> list[Site]:
     """The products whose names match a glob; with none given, all but a language model's output head."""
     attentions = {each.out_proj: each for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
-    sites = [
-        Site(name, layer, attentions.get(layer, layer))
-        for name, layer in model.named_modules()
+    sites = []
+    for name, layer in model.named_modules():
+        kind = type(layer).__name__
         # Transformers' Conv1D is known by name, so that a plain torch model does not need that library.
-        if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) or type(layer).__name__ == "Conv1D"
-    ]
+        if (isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) and "Router" not in kind) or kind == "Conv1D":
+            sites.append(Site(name, layer, attentions.get(layer, layer)))
+        elif _MIXTURE_PART.search(kind):
+            sites += [
+                Site(name if own == "weight" else f"{name}.{own}", layer, layer, own)
+                for own, weight in layer.named_parameters(recurse=False)
+                if weight.ndim in (2, 3) and min(weight.shape[-2:]) > 1 and "bias" not in own
+            ]
     for pattern in patterns:
         if not any(fnmatchcase(site.name, pattern) for site in sites):
             raise InputError(
@@ -76,7 +86,7 @@ def blocks_of(model: nn.Module, sites: Sequence[Site]) -> list[nn.Module]:
     for site in sites:
         parent = model
         for part in site.name.split("."):
-            child = parent.get_submodule(part)
+            child = getattr(parent, part)
             if isinstance(parent, nn.ModuleList):
                 found[child] = None
                 break

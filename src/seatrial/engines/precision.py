@@ -1,0 +1,137 @@
+"""The one rule for 16-bit weights: a change is made in float32, rounded back at random, and only then measured.
+
+Most of a fine-tune's changes lie below the last bit of a bfloat16 weight. Rounding to the nearest value drops them,
+whereas stochastic rounding keeps them on average. Its draws follow from each weight's name, so it is repeatable.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seatrial.core.errors import InputError
+
+AsSaved = Callable[[], AbstractContextManager[None]]
+"""Within it, a model in training has exactly the weights that would be saved if training ended now."""
+
+UNCHANGED = (
+    "training changed no weight of the model.\n"
+    "Raise the learning rate, and check that some weights require gradients and that the data can teach it."
+)
+_NARROW = (torch.bfloat16, torch.float16)
+_CHUNK = 1 << 22
+
+
+class UnchangedError(InputError):
+    """Training changed no weight, so its checkpoint is of no use either."""
+
+
+def is_narrow(model: nn.Module) -> bool:
+    return any(weight.dtype in _NARROW for weight in model.parameters())
+
+
+def rounded(values: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Each value goes to one of its two neighbours in `dtype`, with the probability that keeps its mean."""
+    generator = torch.Generator(values.device).manual_seed(seed)
+    result = values.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    for exact, nearest in zip(values.reshape(-1).split(_CHUNK), result.view(-1).split(_CHUNK), strict=True):
+        lost = exact - nearest
+        other = nearest.nextafter(torch.where(lost > 0, torch.inf, -torch.inf).to(dtype))
+        draws = torch.rand(len(exact), generator=generator, device=values.device)
+        nearest.copy_(torch.where(draws * (other.float() - nearest).abs() < lost.abs(), other, nearest))
+    return result
+
+
+@contextmanager
+def in_float32(model: nn.Module, prefix: str = "") -> Iterator[AsSaved]:
+    """Widen 16-bit weights while they change, and round them back afterwards. Buffers keep their types throughout."""
+    narrow = [
+        (weight, weight.dtype, zlib.crc32(name.encode()))
+        for name, weight in model.named_parameters(prefix)
+        if weight.dtype in _NARROW
+    ]
+
+    def round_back() -> None:
+        for weight, dtype, seed in narrow:
+            weight.grad, weight.data = None, rounded(weight.data, dtype, seed)
+
+    @contextmanager
+    def as_saved() -> Iterator[None]:
+        wide = [weight.data for weight, _, _ in narrow]
+        try:
+            round_back()
+            yield
+        finally:
+            for (weight, _, _), values in zip(narrow, wide, strict=True):
+                weight.data = values
+
+    for weight, _, _ in narrow:
+        weight.grad, weight.data = None, weight.data.float()
+    try:
+        yield as_saved
+    finally:
+        round_back()
+
+
+def merge_adapters(model: nn.Module) -> None:
+    """Add a PEFT model's active adapters to its weights. One layer is widened at a time."""
+    for name, layer in _adapted_layers(model):
+        with in_float32(layer.get_base_layer(), name):
+            layer.merge()
+
+
+@contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """`merge_adapters` for the length of a block. PEFT's own `unmerge` would not give the old weights back exactly."""
+    old = Snapshot(adapted_weights(model))
+    try:
+        merge_adapters(model)
+        yield
+    finally:
+        old.restore()
+        for _, layer in _adapted_layers(model):
+            layer.merged_adapters.clear()
+
+
+def adapted_weights(model: nn.Module) -> list[Tensor]:
+    """The weights that merging changes."""
+    return [*{weight: None for _, layer in _adapted_layers(model) for weight in layer.get_base_layer().parameters()}]
+
+
+def _adapted_layers(model: nn.Module) -> list[tuple[str, Any]]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    return [(name, each) for name, each in model.named_modules() if isinstance(each, BaseTunerLayer)]
+
+
+class Snapshot:
+    """A copy of some weights, in main memory."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self._pairs = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
+
+    def restore(self) -> None:
+        for weight, values in self._pairs:
+            weight.data.copy_(values)
+
+
+@contextmanager
+def must_change(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Around training. A model that it left as it was would pass for one that it did no harm."""
+    weights = list(weights)
+    before = fingerprint(weights)
+    yield
+    if fingerprint(weights) == before:
+        raise UnchangedError(UNCHANGED)
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """A hash of the tensors' bytes."""
+    digest = hashlib.sha256()
+    for values in tensors:
+        digest.update(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()

@@ -1,0 +1,199 @@
+"""Across the commands that train: the figure is that of the saved model, and a worse model is not saved."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from seatrial.commands.knowing.world import write_world
+from seatrial.engines.local import LocalModel
+from seatrial.engines.pretrained import save_language_model
+from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+
+REWARDS = """
+def long(completions, **_):
+    return [len(each.encode()) for each in completions]
+
+def varied(completions, **_):
+    return [len(set(each)) for each in completions]
+
+seen = []
+
+def souring(completions, **_):
+    seen.extend(completions)
+    return [len(each.encode()) - len(seen) for each in completions]
+"""
+DTYPES = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+@pytest.fixture
+def start(cli):
+    model = tiny_chat_model(chat_tokenizer(["ask me"]), layers=1, width=16, heads=2, context=2048)
+    save_language_model(model.model, model.tokenizer, Path("start"))
+    for name, numbers in (("prompts", range(8)), ("held", range(8, 20))):
+        Path(f"{name}.txt").write_text("".join(f"ask {each}\n" for each in numbers))
+    Path("rewards.py").write_text(REWARDS)
+
+
+def as_a_user_loads(folder, dtype):
+    model = AutoModelForCausalLM.from_pretrained(folder := Path(folder).absolute())
+    assert model.dtype == getattr(torch, dtype)
+    return LocalModel(model, AutoTokenizer.from_pretrained(folder))
+
+
+def rows(run, table):
+    found = run.json["tables"][table]
+    return [dict(zip(found["columns"], row, strict=True)) for row in found["rows"]]
+
+
+def earlier_model():
+    Path("out/model").mkdir(parents=True)
+    Path("out/model/earlier").touch()
+    Path("out/.seatrial-files").write_text("model\n")
+
+
+def assert_rejected(run, reason):
+    assert (run.status, "model" in run.json["artifacts"]) == (1, False)
+    assert reason in run.json["rejected"]
+    assert run.json["verdict"]["gates"][0]["message"].startswith("No model was saved, because")
+    assert [each.name for each in Path("out/model").iterdir()] == ["earlier"]
+    assert not list(Path("out").glob("*.safetensors"))
+
+
+FPO = ("fpo", "--model", "start", "--prompts", "prompts.txt", "--held-out", "held.txt", "--reward-model", "words")
+FPO += ("--rounds", 2, "--reply-tokens", 6, "--warm-up", 2, "--candidates", 3, "--out", "out", "--json")
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [("float32", 2), ("bfloat16", 2), ("bfloat16", 0)])
+def test_fpo_reports_the_saved_models_reward(cli, start, dtype, rank):
+    given = ("--oracle", "python:rewards.py:long", "--dtype", dtype, "--rank", rank, "--learning-rate", 0.01)
+    run = cli(*FPO, *given)
+    seed = int(np.random.default_rng([0, 0]).integers(2**31))  # The audits'.
+    prompts = Path("held.txt").read_text().splitlines()
+    replies = as_a_user_loads("out/model", dtype).reply(prompts, max_tokens=6, temperature=0.8, top_p=0.9, seed=seed)
+    answers = {arm: [row["reply"] for row in rows(run, "answers") if row["arm"] == arm] for arm in ("start", "relaxed")}
+    assert [each.text for each in replies] == answers["relaxed"] != answers["start"]
+    assert run.value("true_reward") == pytest.approx(np.mean([len(each.text.encode()) for each in replies]))
+    assert cli(*FPO, *given).json["metrics"] == run.json["metrics"]
+
+
+def test_fpo_saves_no_model_whose_reward_fell_unless_told_to(cli, start):
+    earlier_model()
+    assert_rejected(cli(*FPO, "--oracle", "python:rewards.py:souring"), "the true reward fell")
+    kept = cli(*FPO, "--oracle", "python:rewards.py:souring", "--keep-worse")
+    assert (kept.status, Path("out/model/config.json").exists()) == (0, True)
+    assert "only because of --keep-worse" in " ".join(kept.json["warnings"])
+
+
+def mora(cli, *words, first="long", judge="phrases"):
+    rewards = ("--reward", f"python:rewards.py:{first}", "--reward", "python:rewards.py:varied", "--judge", judge)
+    sizes = ("--samples", 3, "--reply-tokens", 24, "--steps", 2, "--batch-size", 4, "--rewrite", "none", "--no-front")
+    given = ("--prompts", "prompts.txt", "--held-out", "held.txt", "--train", "--out", "out", "--json")
+    return cli("mora", "start", *given, *rewards, *sizes, *words)
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [("float32", 2), ("bfloat16", 2), ("bfloat16", 0)])
+def test_mora_reports_the_saved_models_answers(cli, start, dtype, rank):
+    from seatrial.llm.mora.tasks import Task
+
+    run = mora(cli, "--dtype", dtype, "--rank", rank, "--learning-rate", 0.01, "--keep-worse")
+    tasks = [Task(each, 0, {}) for each in Path("held.txt").read_text().splitlines()]
+    seeds = [each for task in tasks for each in task.generator(0, "Evaluating 0 1").integers(2**31, size=3).tolist()]
+    prompts = [task.prompt for task in tasks for _ in range(3)]
+    replies = as_a_user_loads("out/model", dtype).reply(prompts, max_tokens=24, temperature=1.0, seed=seeds)
+    old, new = (
+        [row["reply"] for row in rows(run, "evaluation") if row["source"] == f"{name}, original"]
+        for name in ("before", "mora, stated weights")
+    )
+    assert [each.text for each in replies] == new != old
+    assert rows(run, "front")[1]["mean_long"] == pytest.approx(sum(len(each.encode()) for each in new) / len(new))
+
+
+def test_mora_saves_no_model_whose_reward_fell(cli, start):
+    earlier_model()
+    Path("rewards.py").write_text(REWARDS.replace("- len(seen)", "- 99 * (len(seen) > 100)"))
+    assert_rejected(mora(cli, first="souring"), "weighted reward on held-out prompts fell")
+
+
+def test_mora_saves_no_model_without_pairs_or_one_that_lost_its_refusals(cli, start):
+    earlier_model()
+    assert_rejected(mora(cli, "--max-pair-tokens", 2), "no pairs")
+    # It finds refusals among the first answers to held-out prompts alone.
+    Path("judge.py").write_text(
+        "seen = []\ndef fickle(_, reply):\n    seen.append(0)\n    return 24 < len(seen) < 55\n"
+    )
+    lost = mora(cli, "--keep-worse", judge="python:judge.py:fickle")
+    assert_rejected(lost, "refusals fell")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "adapter"), [("float32", ()), ("bfloat16", ()), ("bfloat16", ("--rank", 4))])
+def test_fail_closed_reports_the_saved_models_refusals(cli, stand_in, dtype, adapter):
+    shared = ("--policy", stand_in / "policy.jsonl", "--judge", "phrases", "--reply-tokens", 12, "--dtype", dtype)
+    shared += ("--search-steps", 2, "--directions", 1, "--restarts", 1, "--test-prompts", 12, "--json")
+    short = ("--rounds", 1, "--steps", 3, "--train-prompts", 24, "--learning-rate", 1e-4, *adapter)
+    run = cli("fail-closed", "harden", stand_in / "model", *shared, *short, "--out", "out")
+    again = cli("fail-closed", "measure", "out/model", *shared)
+    as_a_user_loads("out/model", dtype)
+    assert {name: run.json["metrics"][name] for name in again.json["metrics"]} == again.json["metrics"]
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("world")
+    write_world(folder / "base", folder / "q.jsonl", 0, facts=100, steps=300)
+    return folder
+
+
+def knowing(cli, world, *words):
+    quick = ("--feeling-epochs", 1, "--states", 0, "--policy-steps", 0, "--reply-tokens", 3, "--compare", "likelihood")
+    given = ("--questions", world / "q.jsonl", "--prompts-at-once", 128, "--out", "out", "--json")
+    return cli("knowing", "train", world / "base", *given, *quick, *words)
+
+
+@pytest.mark.slow
+def test_knowing_reports_the_saved_answerers_figures_in_bfloat16(cli, world):
+    run = knowing(cli, world, "--dtype", "bfloat16", "--knowledge-epochs", 5, "--keep-worse")
+    same = ("--questions", world / "q.jsonl", "--prompts-at-once", 128, "--dtype", "bfloat16", "--json")
+    again = cli("knowing", "measure", "out/model", *same)
+    for name in ("auroc", "ece", "accuracy", "coverage"):
+        assert again.value(name) == pytest.approx(run.value(name), abs=5e-3)  # Other batches round otherwise.
+
+
+@pytest.mark.slow
+def test_knowing_saves_no_model_that_forgot_what_it_knew(cli, world):
+    earlier_model()
+    assert_rejected(knowing(cli, world, "--replay-share", 0, "--knowledge-epochs", 30, "--knowledge-rate", 0.02), "%")
+
+
+GAME = ("--episodes", 4, "--tests", 2, "--reply-tokens", 8, "--guesses", "given", "--json", "--show-replies")
+DISTILL = ("confirmation-bias", "distill", *GAME, "--training-episodes", 2, "--transfer-episodes", 0, "--out", "out")
+
+
+@DTYPES
+def test_distill_reports_the_saved_models_play(cli, start, dtype):
+    run = cli(*DISTILL, "start", "--steps", 1, "--learning-rate", 0.01, "--dtype", dtype)
+    as_a_user_loads("out/model", dtype)
+    same = (*GAME, "--dtype", dtype)
+    again = cli("confirmation-bias", "measure", "out/model", *same)
+
+    def replies(found, name=""):
+        return [line["reply"] for each in found.json["transcripts"] if name in each["title"] for line in each["lines"]]
+
+    assert replies(again) == replies(run, "after") != replies(run, "before")
+
+
+def test_distill_saves_no_model_that_can_no_longer_play(cli, start, monkeypatch):
+    from seatrial.llm.confirmation_bias.players import ReferencePlayer
+
+    def reply(model, prompts, **settings):
+        """It plays well until its weights change."""
+        is_new = not model.blocks[0].mlp.up_proj.weight.equal(old)
+        return real(model, prompts, **settings) if is_new else ReferencePlayer("halving").reply(prompts, **settings)
+
+    real, old = LocalModel.reply, LocalModel.load("start").blocks[0].mlp.up_proj.weight
+    monkeypatch.setattr(LocalModel, "reply", reply)
+    earlier_model()
+    assert_rejected(cli(*DISTILL, "start", "--steps", 1), "replies that can be read fell from 100%")
