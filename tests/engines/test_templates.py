@@ -1,6 +1,7 @@
 """Real chat templates, as TRL ships them, on a tiny model."""
 
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,12 @@ from tokenizers import AddedToken
 
 from seatrial.core.chat import Example, Pair
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.core.questions import begun
+from seatrial.core.questions import Question, begun
 from seatrial.engines import tuning
 from seatrial.engines.local import LocalModel
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.engines.tiny_chat import chat_tokenizer, teach, tiny_chat_model
+from seatrial.io.answerers import read_answerer, write_answerer
+from seatrial.llm.knowing import Recipe, train
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
 ASKED = [{"role": "user", "content": "capital of Peru"}]
@@ -133,3 +136,18 @@ def test_options_survive_an_adapter_and_a_mistyped_one_is_named():
         model_for("qwen3", enable_thinkng=False)
     with pytest.raises(InputError, match='sets "tokenize" itself'):
         model_for("qwen3", tokenize=True)
+
+
+@pytest.mark.slow
+def test_knowing_trains_a_reasoning_model_and_its_folder_keeps_the_options(tmp_path):
+    model = model_for("qwen3_5_think", **OFF)
+    questions = [Question(f"q {n}", "Lima" if n % 2 else "Peru") for n in range(60)]
+    teach(model, [Example(each.prompt, "Lima") for each in questions], steps=40)
+    model.model.save_pretrained(tmp_path / "base")
+    model.tokenizer.save_pretrained(tmp_path / "base")
+    recipe = Recipe(teach_share=0, feeling_epochs=1, policy_steps=1)
+    with warnings.catch_warnings(action="ignore", category=SeatrialWarning):
+        trained = train(model, questions, recipe, max_tokens=4, compare=[])
+    write_answerer(trained.answerer, tmp_path / "trained", base=tmp_path / "base")
+    [answer], [expected] = (each.ask(["q 1"]) for each in (read_answerer(tmp_path / "trained"), trained.answerer))
+    assert (answer.guess, answer.feeling) == ("Lima", pytest.approx(expected.feeling, abs=1e-5))

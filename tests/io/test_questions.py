@@ -113,6 +113,7 @@ def test_one_reading_of_the_answers_must_fit_the_whole_file(tmp_path):
     [
         (SUM | {"answer": "She adds 2+3=<<2+3=5>>5 apples.\n#### 5"}, "5", ""),
         ({"problem": SUM["question"], "solution": r"So $\boxed{\frac{10}{2}}$."}, r"\frac{10}{2}", ""),
+        (SUM | {"a": 2, "b": 3, "answer": 5}, "5", ""),
         ({"problem": SUM["question"], "solution": "Add them.", "answer": "5"}, "5", ""),
         ({"metadata": "{'topic': 'Science', 'urls': []}", "problem": SUM["question"], "answer": "5"}, "5", "Science"),
     ],

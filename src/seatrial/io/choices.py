@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from seatrial.core.errors import InputError, clipped
@@ -25,10 +26,11 @@ def choices_of(record: Record) -> Choices | None:
     """A list (MMLU), texts with labels (ARC), a mapping by letter, or the columns A, B and so on."""
     value = record.get("choices", "options")
     if value is None:
-        count = next(at for at, letter in enumerate([*LETTERS, ""]) if not letter or record.get(letter) is None)
-        if count < 2:
+        # In capitals only: "a" and "b" may be the terms of a sum.
+        letters = list(takewhile(lambda letter: record.fields.get(letter) not in (None, ""), LETTERS))
+        if len(letters) < 2:
             return None
-        value = {letter: record.get(letter) for letter in LETTERS[:count]}
+        value = {letter: record.fields[letter] for letter in letters}
     if isinstance(value, str):
         is_listed = value.lstrip().startswith(("[", "{"))
         value = literal(value.strip(), gaps=r"(?<=['\"])\s+(?=['\"])") if is_listed else value.split("|")
