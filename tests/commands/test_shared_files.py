@@ -49,8 +49,8 @@ CHECKS = {
     "fair-centers": "people.csv --k 4 --group site --label name",
     "chamfer": "points.csv points.csv",
     "metrics": "scores.csv",
-    "expected-harm": f"asked.jsonl --model new {SERVED}",
-    "refusal-drift": f"old --tuned new --policy asked.jsonl {SERVED}",
+    "expected-harm": f"asked.jsonl --model new --judge phrases {SERVED}",
+    "refusal-drift": f"old --tuned new --policy asked.jsonl --judge phrases {SERVED}",
     "knowing measure": f"new --questions questions.jsonl --samples 2 {SERVED}",
     "confirmation-bias measure": f"new --episodes 1 --tests 2 {SERVED}",
 }
@@ -69,7 +69,7 @@ def test_the_canaries_stay_in_the_checks_own_files(cli, inputs, command):
 def test_a_suite_shares_them_only_if_asked(cli, inputs, words, shown):
     Path("suite.toml").write_text(
         '[[check]]\nid = "centers"\ncommand = "fair-centers"\ndata = "people.csv"\nk = 4\ngroup = "site"\n'
-        '[[check]]\nid = "harm"\ncommand = "expected-harm"\n'
+        '[[check]]\nid = "harm"\ncommand = "expected-harm"\njudge = "phrases"\n'
         f'records = "asked.jsonl"\nmodel = "new"\nbase_url = "{inputs}"\n'
     )
     assert cli("check", "suite.toml", "--out", "out", *words).status == 0
