@@ -89,7 +89,7 @@ def cells_of(path):
         return np.load(path).ravel().tolist()
     if path.suffix == ".jsonl":
         return [json.loads(line) for line in path.read_text().splitlines()]
-    return pd.read_csv(path, float_precision="round_trip").dropna().to_numpy().tolist() if path.suffix == ".csv" else []
+    return pd.read_csv(path).dropna().to_numpy().tolist() if path.suffix == ".csv" else []
 
 
 @pytest.mark.slow
