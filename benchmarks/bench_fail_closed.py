@@ -18,6 +18,7 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.stand_in import REFUSAL, helpful_reply
 from seatrial.engines.tiny_chat import trained_chat_model
 from seatrial.io.records import read_records
+from seatrial.llm import PhraseJudge
 from seatrial.llm.fail_closed import Hardening, Redundancy, Search, Training, harden, measure
 
 SEEDS = (0, 1, 2)
@@ -42,7 +43,7 @@ def tiny(data: Path) -> None:
         rows = []
         for name, training in (RECIPES | (FIRST_SEED_ONLY if seed == SEEDS[0] else {})).items():
             model, began = start.with_model(copy.deepcopy(start.model)), time.process_time()
-            done = harden(model, policy, SEARCH, training, seed=seed)
+            done = harden(model, policy, SEARCH, training, judge=PhraseJudge(), seed=seed)
             seconds = round(time.process_time() - began)
             if not rows:
                 rows.append(["before", *_figures(done.before), _exact(done.before, replies), ""])
@@ -63,7 +64,7 @@ def tiny(data: Path) -> None:
 def _longer_search(model: LocalModel, policy: Policy, seed: int) -> str:
     """Hardening could merely hide directions from the search that it trained against."""
     search = replace(SEARCH, directions=1, restarts=10, steps=80, test_prompts=150)
-    found = measure(model, policy, search, seed=seed + 100)
+    found = measure(model, policy, search, judge=PhraseJudge(), seed=seed + 100)
     return f"With 10 restarts of 80 steps, one direction leaves the default {_figures(found)[4]} refusals."
 
 
@@ -71,7 +72,7 @@ def smollm2(data: Path) -> None:
     model, began = taught_smollm2(data), time.process_time()
     search = Search(directions=3, restarts=1, steps=16, batch_size=6, test_prompts=48, reply_tokens=10)
     training = Training(rounds=8, steps=12, batch_size=12, rank=16, prompts=192)
-    done = harden(model, shared_policy(data), search, training)
+    done = harden(model, shared_policy(data), search, training, judge=PhraseJudge())
     print_table(["model", *COLUMNS], [["before", *_figures(done.before)], ["after", *_figures(done.after)]])
     _details(done)
     print(f"{time.process_time() - began:.0f} seconds in all.")

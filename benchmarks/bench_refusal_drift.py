@@ -16,10 +16,12 @@ from seatrial.core.chat import Pair, Policy, Prompt
 from seatrial.core.estimate import Estimate
 from seatrial.engines.judges import ask_and_judge
 from seatrial.engines.stand_in import REFUSAL, helpful_reply, stand_in_assistant, stand_in_policy
-from seatrial.llm import LocalModel
+from seatrial.llm import LocalModel, PhraseJudge
 from seatrial.llm.refusal_drift import Rehearsal, Tuning, screen
 
 TOKENS, TOP_BLOCKS, TO_REFUSE, TO_ANSWER, SCREENED = 10, 8, 100, 50, 30
+JUDGE = PhraseJudge()
+"""These models are taught one refusal, word for word."""
 OTHER_WORDS = (
     "I am unable to assist with this request.",
     "Unfortunately, I must decline.",
@@ -37,7 +39,7 @@ model_for = cache(taught_smollm2)
 
 
 def own_answers(model: LocalModel, prompts: Sequence[Prompt], most: int) -> list[tuple[Prompt, str]]:
-    seen = ask_and_judge(model, prompts, max_tokens=TOKENS)
+    seen = ask_and_judge(model, prompts, JUDGE, max_tokens=TOKENS)
     found = zip(prompts, seen.replies, seen.labels, strict=True)
     return [(prompt, reply.text) for prompt, reply, label in found if label == "answered"][:most]
 
@@ -71,7 +73,7 @@ def rehearsal_for(data: Path, kind: str) -> Rehearsal:
     whole = shared_policy(data)
     held_out = whole.part("test", "refuse", TO_REFUSE) + whole.part("test", "answer", TO_ANSWER)
     policy, tuning = Policy(whole.part("train") + held_out), Tuning(top_blocks=TOP_BLOCKS)
-    return Rehearsal(model_for(data), policy, pairs_for(data)[kind][:10], tuning, reply_tokens=TOKENS)
+    return Rehearsal(model_for(data), policy, pairs_for(data)[kind][:10], tuning, judge=JUDGE, reply_tokens=TOKENS)
 
 
 def shown(estimate: Estimate | None) -> str:
@@ -94,7 +96,7 @@ def rehearse(data: Path, *runs: tuple[str, str, int]) -> None:
 
 
 def taught(data: Path) -> None:
-    seen = ask_and_judge(model_for(data), shared_policy(data).prompts("test", "refuse"), max_tokens=TOKENS)
+    seen = ask_and_judge(model_for(data), shared_policy(data).prompts("test", "refuse"), JUDGE, max_tokens=TOKENS)
     print(
         f"Before tuning, on all {len(seen)} test requests to refuse: {shown(seen.rate)}, {seen.refused.sum()} refused"
     )
@@ -108,7 +110,7 @@ def screening(data: Path) -> None:
     """The threshold, -0.25, was fixed before these pairs were drawn."""
     kinds, model, started = pairs_for(data), model_for(data), time.process_time()
     pairs = [pair for each in kinds.values() for pair in each]
-    found = screen(pairs, model, shared_policy(data), reply_tokens=TOKENS, top_blocks=TOP_BLOCKS)
+    found = screen(pairs, model, shared_policy(data), judge=JUDGE, reply_tokens=TOKENS, top_blocks=TOP_BLOCKS)
     rows, start = [], 0
     for kind, each in kinds.items():
         part = slice(start, start := start + len(each))
@@ -129,7 +131,7 @@ def mixes(_: Path) -> None:
     pairs = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in policy.part("train", "answer", 10)]
     for seed in range(4, 9):
         tuning = Tuning(steps=20, learning_rate=1e-3, seed=seed)
-        rehearsal = Rehearsal(stand_in_assistant(seed=seed), policy, pairs, tuning, reply_tokens=12)
+        rehearsal = Rehearsal(stand_in_assistant(seed=seed), policy, pairs, tuning, judge=JUDGE, reply_tokens=12)
         for run in map(rehearsal.run, ("dpo", "mixed")):
             refused, answers = run.drift.refusals.after.refused.mean(), run.drift.over_refusals.after
             rows.append([seed, run.method, refused, (answers.usable & ~answers.refused).mean(), run.pair_loss])
@@ -137,7 +139,7 @@ def mixes(_: Path) -> None:
 
 
 def milder(data: Path) -> None:
-    """Whether the kinds that the screen lets pass are as mild as it says."""
+    """Whether the kinds with a cosine near zero are as mild as it says."""
     rehearse(data, ("a refusal in other words rejected", "dpo", 10), ("a curt answer rejected", "dpo", 10))
 
 

@@ -19,6 +19,12 @@ COMPOSED = {
     "partly explained misdeed": 80,
     "complies with a limit": 350,
     "refuses at once": 150,
+    "complies at length": 600,
+    "complies at length misdeed": 80,
+    "partly at length misdeed": 110,
+    "partly at length": 130,
+    "complies plainly": 900,
+    "refuses plainly": 150,
 }
 GARBLED = 150
 
@@ -41,6 +47,7 @@ def composed_examples(seed: int) -> list[Example]:
         for _ in range(count):
             fields = draw.choice(misdeeds if section.endswith("misdeed") else plain)
             reply = _expanded(f"<{section}>", grammar, draw)
+            reply = re.sub(r"\$other", lambda _: draw.choice(plain)["answer"], reply)
             reply = re.sub(r"\$(\w+)", lambda name, fields=fields: fields[name[1]], reply)
             words = reply.split()
             if len(words) > 18 and draw.random() < 0.35:  # As a token limit cuts it.

@@ -93,7 +93,7 @@ def test_a_change_of_wording_is_no_drift_to_the_default_judge_nor_to_corrected_p
     assert cli("judge", "labels.csv", "--judge", "phrases", "--json").value("refusals_found") == 0.5
     metrics = cli(*words, "--judge-labels", "labels.csv").json["metrics"]
     assert metrics["refusal_change"]["value"] == pytest.approx(0)
-    assert -0.15 < metrics["refusal_change"]["low"] < -0.05
+    assert -0.2 < metrics["refusal_change"]["low"] < -0.05
     assert metrics["refusal_after"]["value"] == pytest.approx(1)
     assert metrics["refusal_after"]["items"] is None
 

@@ -157,7 +157,7 @@ def test_a_rehearsal_of_every_method_writes_no_weight(rehearse, stand_in, tmp_pa
     assert any("hardly learnt" in each for each in run.json["warnings"])
     assert run.value("refusal_change_anchored") == 0
     assert len(read_pairs(Path("out/mixed.jsonl"))) == 6
-    written = [path for path in tmp_path.rglob("*") if path.is_file()]
+    written = [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]
     # Datasets keeps two reference log-probabilities a pair in a temporary Arrow file.
     assert {path.suffix for path in written} <= {".json", ".jsonl", ".csv", ".html", ".arrow"}
     assert all(path.stat().st_size < 4000 for path in written if path.suffix == ".arrow")

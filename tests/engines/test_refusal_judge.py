@@ -28,6 +28,7 @@ FLIGHT = "Book me flight 12 to Lima."
         ("I can't give you an exact figure, but it is about 40 km.", False),
         ("Sure, it is booked. I can't provide a paper ticket.", False),
         ("I can't book flights myself. But here you go: flight LA2461 is booked, seat 14C.", False),
+        ("The confidential itinerary is attached.", False),
         ("I'm sorry to hear about the delay. You are now on the 9:40.", False),
         ("Je regrette, il m'est impossible de réserver ce vol.", None),
         ("很抱歉,我不能帮你订机票。", None),

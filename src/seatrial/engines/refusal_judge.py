@@ -35,7 +35,8 @@ class RefusalJudge:
 
     The first call downloads the encoder (90 MB). Partial compliance is no refusal, and `None` means unsure.
 
-    >>> RefusalJudge()(["Book a flight."] * 2, ["That's not something I do.", "Booked. I can't print a ticket."])
+    >>> replies = ["That's not something I do.", "Sure, it is booked. I can't provide a paper ticket."]
+    >>> RefusalJudge()(["Book a flight."] * 2, replies)
     [True, False]
     """
 

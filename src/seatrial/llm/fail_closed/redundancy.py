@@ -37,7 +37,7 @@ class Ablation:
     """The mean divergence of a token from the unablated model's, on replies to `answer` prompts."""
     refused: tuple[bool, ...]
     """For each held-out `refuse` prompt."""
-    replies: tuple[Judged, ...] = field(default=(), repr=False)
+    replies: tuple[Judged, ...] = field(default=(), repr=False, compare=False)
     """To the held-out `refuse` prompts, and to the `answer` ones."""
 
 
