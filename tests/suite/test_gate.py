@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from seatrial.commands import Options
 from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.means import mean_metric
@@ -27,8 +28,12 @@ def scored(scores, first_id=0):
     return Metric.of(mean_interval(scores), better="higher", items=dict(enumerate(scores, first_id)))
 
 
-OURS = SimpleNamespace(comparable_on=["k"], own_metrics=None, budget=None)
-THEIRS = SimpleNamespace(comparable_on=["k"], own_metrics=list, budget=None)
+class ProbeOptions(Options):
+    reasoning: list[str] = []
+
+
+OURS = SimpleNamespace(options=ProbeOptions, comparable_on=["k", "reasoning"], own_metrics=None, budget=None)
+THEIRS = SimpleNamespace(options=ProbeOptions, comparable_on=["k"], own_metrics=list, budget=None)
 
 
 def regress(new, old, allowed, old_id="check", *, command=OURS, rules=(), strict=False, acknowledged=False):
@@ -103,6 +108,8 @@ def test_equal_scores_of_unknown_range_ask_for_it():
     [
         (Metric.of(45), [">= 90%"], "failed"),
         (Metric.of(45), [">= 0.9"], "failed"),
+        (Metric.of(8), [">= 0.9"], "failed"),
+        (Metric.of(1.3), [">= 0.9"], "passed"),
         (Metric.of(45), [">= 40"], "passed"),
         (Metric.of(45, range=(0, math.inf)), [">= 0.9"], "passed"),
         (Metric.of(45, range=PERCENTAGE), [">= 90%"], "failed"),
@@ -235,6 +242,55 @@ def test_an_item_with_other_content_under_its_old_name_is_not_compared():
     assert [regress(metric(first), metric("a"), 0.02).status for first in "ab"] == ["passed", "failed"]
 
 
+def test_ids_that_became_floats_still_pair_and_a_smaller_sample_under_other_names_is_a_loss():
+    def metric(name, size):
+        return result_of(mean_metric({name.format(item): 1 for item in range(size)}, better="higher"))
+
+    assert regress(metric("{}.0", 500), metric("{}", 500), 0.02).status == "passed"
+    assert regress(metric("q{}", 300), metric("{}", 500), None, rules=[">= 0.9"]).status == "failed"
+
+
+def test_unscored_items_count_in_a_comparison_though_new_and_the_baselines_can_be_acknowledged():
+    def metric(*scores):
+        return result_of(mean_metric(dict(enumerate([1] * 500 + [*scores])), better="higher", score_range=SHARE))
+
+    assert regress(metric(*[None] * 100), metric(), 0.02, strict=True).status == "failed"
+    new, old = metric(*[0] * 50), metric(*[None] * 50)
+    assert "--acknowledge" in regress(new, old, 0.02).gates[0].message
+    assert regress(new, old, 0.02, acknowledged=True).status == "passed"
+
+
+def test_an_undefined_baseline_still_shows_which_items_existed():
+    latencies = dict(enumerate(np.linspace(90, 110, 50)))
+    old, new = result_of(mean_metric(latencies | {"lost": None})), result_of(mean_metric(latencies))
+    assert "lacks 1 of" in regress(new, old, None, rules=["<= 200"]).gates[0].message
+
+
+def test_a_rule_that_the_check_has_lost_fails_until_acknowledged():
+    result = result_of(Metric.of(1))
+    old = judge("check", "", None, result, [parse_threshold("score", "> 0")])
+    baseline = SuiteOutcome(name="", passed=True, exit_status=0, checks=[old])
+    comparisons = [compare("check", result, baseline, None, acknowledged=each) for each in (False, True)]
+    assert [judge("check", "", None, result, [], [], each).status for each in comparisons] == ["failed", "measured"]
+
+
+def test_a_large_regression_is_not_excused_as_a_change_of_scale():
+    new, old = (result_of(Metric.of(value, better="lower")) for value in (3, 0.2))
+    assert "2.8 worse" in regress(new, old, 0.1, command=THEIRS, acknowledged=True).gates[0].message
+
+
+def test_the_positions_of_an_unmarked_baseline_are_not_taken_for_ids():
+    stored = scored([1, 0] * 200).model_dump(exclude={"range", "order"})
+    outcome = regress(result_of(scored([1, 0] * 200, 1)), result_of(Metric.model_validate(stored)), 0.2)
+    assert (outcome.status, outcome.changes["score"].paired_items) == ("passed", None)
+
+
+def test_an_option_that_the_baseline_predates_had_its_default():
+    metric = Metric.of(1, better="higher")
+    statuses = [regress(result_of(metric, reasoning=value), result_of(metric), 0.1).status for value in ([], ["off"])]
+    assert statuses == ["passed", "failed"]
+
+
 def test_acknowledging_does_not_switch_off_a_comparison_that_can_be_made():
     new, old = result_of(scored([0] * 400)), result_of(scored([1] * 500))
     assert regress(new, old, 0.1, acknowledged=True).status == "failed"
@@ -243,7 +299,7 @@ def test_acknowledging_does_not_switch_off_a_comparison_that_can_be_made():
 def test_a_threshold_is_not_met_by_deleting_items_that_the_baseline_has():
     old, rule = result_of(scored([1] * 500 + [0] * 500)), {"rules": [">= 0.9"]}
     assert regress(result_of(scored([1] * 500)), old, None, **rule).status == "failed"
-    assert regress(result_of(scored([1] * 500, 1000)), old, None, **rule).status == "passed"
+    assert regress(result_of(scored([1] * 1000, 1000)), old, None, **rule).status == "passed"
     few, many = (result_of(Metric.of(Estimate(1, 0.95, 1, n=n))) for n in (100, 1000))
     assert regress(few, many, None, command=THEIRS, **rule).status == "failed"
 

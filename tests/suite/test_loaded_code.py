@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import seatrial
+from seatrial.suite.loaded_code import _may_read
 
 
 class Imports:
@@ -25,17 +26,30 @@ def run(suite_file, **settings):
 @pytest.fixture
 def project(suite, tmp_path):
     (tmp_path / "own.py").write_text("import rules\ndef value():\n    return rules.value()\n")
-    (tmp_path / "rules.py").write_text("def value():\n    return int(open('weights.txt').read())\n")
-    (tmp_path / "weights.txt").write_text("1")
+    (tmp_path / "rules.py").write_text("def value():\n    return 1\n")
     return suite(only='function = "python:own.py:value"')
 
 
-def test_a_module_that_a_users_function_imports_counts_and_so_does_a_file_that_it_reads(project, tmp_path):
+def test_a_module_that_a_users_function_imports_counts(project, tmp_path):
     assert [run(project), run(project)] == [(False, 1), (True, 1)]
-    (tmp_path / "weights.txt").write_text("2")
-    assert run(project) == (False, 2)
     (tmp_path / "rules.py").write_text("def value():\n    return 3\n")
     assert [run(project), run(project)] == [(False, 3), (True, 3)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["open(name)", "pq.ParquetFile('w.parquet')", "os.environ[name]", "load(f'{folder}/w')", "max(glob(each))"],
+)
+def test_code_that_may_read_a_file_or_the_environment_is_recognised(source):
+    assert _may_read(compile(f"def value():\n    return {source}", "own.py", "exec"))
+    assert not _may_read(compile("def value(reply):\n    return 'I cannot.' in reply.split('.')", "own.py", "exec"))
+
+
+def test_a_function_that_reads_a_file_is_not_cached(project, tmp_path):
+    (tmp_path / "rules.py").write_text("def value():\n    return int(open('weights').read())\n")
+    for value in (1, 2):
+        (tmp_path / "weights").write_text(str(value))
+        assert run(project) == (False, value)
 
 
 def test_a_copy_of_the_project_is_not_served_the_originals_result(project, tmp_path_factory):

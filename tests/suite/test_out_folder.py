@@ -41,6 +41,15 @@ def test_a_mistake_sets_the_last_result_aside_until_a_run_is_whole(cli, suite):
     assert not seatrial.load(OUT)
     assert seatrial.load(OUT / "results.previous.json")["only"].result.metrics["score"].value == 7
     assert (OUT / "checks.previous" / "only" / "number.txt").read_text() == "7.0"
+    assert cli("chek", "--out", OUT).status == 2
+    assert {"results.previous.json", "results.incomplete.json"} == {path.name for path in OUT.glob("results*")}
+
+
+def test_a_lone_command_leaves_no_suites_verdict_standing_in_its_folder(cli, suite):
+    suite(only='require = { score = "> 0" }')
+    assert (cli("check").status, cli("probe", "run", "--require", "score > 5", "--out", OUT).status) == (0, 1)
+    cli("report", OUT)
+    assert (names(OUT) & REPORTS, "misses" in (OUT / "report.html").read_text()) == ({"report.html"}, True)
 
 
 @pytest.mark.parametrize("mistake", [["--valeu", 1], ["--require", "scor > 1"], ["--fate", "refuse"]])

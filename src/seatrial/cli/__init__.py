@@ -59,7 +59,12 @@ def _dispatch(words: list[str]) -> int:
     known = registry.entries()
     groups = [name.split()[0] for name in known]
     if words[0] not in groups:
-        raise InputError(f'unknown command "{words[0]}".\n{suggestion(words[0], [*VERBS, *groups])}')
+        from seatrial.cli.parsing import stated_out
+        from seatrial.io.results import RESULT_FILE, SUITE_FILE
+        from seatrial.suite.out_folder import unless_refused
+
+        with unless_refused(out := stated_out(words), RESULT_FILE), unless_refused(out, SUITE_FILE):
+            raise InputError(f'unknown command "{words[0]}".\n{suggestion(words[0], [*VERBS, *groups])}')
     length = 2 if " ".join(words[:2]) in known else 1
     if length == 1 and words[0] not in known and words[1:] in (["-h"], ["--help"]):
         print(

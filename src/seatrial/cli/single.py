@@ -15,14 +15,14 @@ from seatrial.commands.execute import execute, hash_inputs, with_inputs
 from seatrial.commands.options import Arguments, Options
 from seatrial.commands.registry import Entry
 from seatrial.core.exits import PASSED
-from seatrial.core.files import remove, shown
+from seatrial.core.files import shown
 from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome
 from seatrial.io.results import RESULT_FILE, file_names, previous, save_result
 from seatrial.report import terminal
 from seatrial.report.files import REPORT_FILE, make_room, note_written, written_to
 from seatrial.suite.gate import judge
-from seatrial.suite.out_folder import claimed, set_aside, unless_refused
+from seatrial.suite.out_folder import claimed, drop_aside, set_aside, unless_refused
 from seatrial.suite.shared import shared_check
 from seatrial.suite.thresholds import parse_requirements, require_known_metrics
 
@@ -74,7 +74,7 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
         if out:
             save_result(outcome.judged_result(), out, {REPORT_FILE: page_of(outcome, presentation.show_data)})
             note_written(out, written_to(out) - set(file_names(result).values()))
-            remove(previous(out / RESULT_FILE))
+            drop_aside(out, RESULT_FILE)
 
     terminal.show_warnings(result.warnings)
     if presentation.as_json:

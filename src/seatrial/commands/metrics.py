@@ -10,6 +10,7 @@ from seatrial.commands.options import Positional, TableOptions
 from seatrial.commands.score_ranges import Ranges, parse_range
 from seatrial.core.figures import Figure, Series
 from seatrial.core.result import Metric, Result, Table
+from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell
 from seatrial.core.wording import count, number
 
 
@@ -51,18 +52,24 @@ def _read(options: MetricsOptions) -> dict[str, Metric]:
 
 def run(options: MetricsOptions) -> Result:
     metrics = _read(options)
-    stated = [
-        f"{name} is {'undefined' if each.value is None else number(each.value, 3)}" for name, each in metrics.items()
-    ]
-    rest = f", with {count(len(stated) - 3, 'more figure')}" if len(stated) > 3 else ""
+    is_private = sum(map(may_be_a_cell, metrics.values())) > MOST_UNEXPLAINED
+    stated = [_stated(name, each) for name, each in metrics.items() if not (is_private and may_be_a_cell(each))][:3]
+    others = len(metrics) - len(stated)
+    rest = f", with {count(others, 'more figure')}" if stated and others else ""
     sizes = {len(metric.items) + len(metric.unscored) for metric in metrics.values() if metric.items}
     over = f"Over {count(sizes.pop(), 'item')} in" if len(sizes) == 1 else "In"
     return Result(
-        headline=f"{over} {options.file.name}, {', '.join(stated[:3])}{rest}.",
+        headline=f"{over} {options.file.name}, {', '.join(stated) or f'there are {others:,} figures'}{rest}.",
         metrics=metrics,
         tables={"worst_items": table} if (table := _worst_items(metrics)).rows else {},
-        figures=_figures(metrics),
+        figures=_figures(metrics, is_private),
     )
+
+
+def _stated(name: str, metric: Metric) -> str:
+    if metric.value is None:
+        return f"{name} is undefined"
+    return f"{name} is {number(metric.value, 3)}" + (f" ({len(metric.unscored):,} unscored)" if metric.unscored else "")
 
 
 def _worst_items(metrics: dict[str, Metric]) -> Table:
@@ -74,7 +81,7 @@ def _worst_items(metrics: dict[str, Metric]) -> Table:
     return Table(columns=["metric", "item", "score"], rows=rows)
 
 
-def _figures(metrics: dict[str, Metric]) -> list[Figure]:
+def _figures(metrics: dict[str, Metric], is_private: bool) -> list[Figure]:
     import numpy as np
 
     defined = {name: metric for name, metric in metrics.items() if metric.value is not None}
@@ -88,6 +95,7 @@ def _figures(metrics: dict[str, Metric]) -> list[Figure]:
             kind="bar",
             title="The file's figures",
             series=[bars],
+            raw=is_private,
             caption="Whiskers are the intervals." if any(parts["high"]) else "",
         )
     ]
@@ -100,7 +108,14 @@ def _figures(metrics: dict[str, Metric]) -> list[Figure]:
         heights, edges = np.histogram(np.array(scores), bins=np.linspace(min(scores), max(scores), 31))
         series = [Series.of(name, edges, heights)]
         figures.append(
-            Figure(kind="histogram", title=f"{name}, item by item", series=series, x_label=name, y_label="items")
+            Figure(
+                kind="histogram",
+                title=f"{name}, item by item",
+                series=series,
+                x_label=name,
+                y_label="items",
+                raw=not defined[name].better,
+            )
         )
     return figures
 

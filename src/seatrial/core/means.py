@@ -34,13 +34,15 @@ def mean_metric(
     labels = None if clusters is None else {str(name): str(clusters[name]) for name in items}
     members = None if labels is None else list(labels.values())
     unscored = [str(name) for name, known in zip(items, is_scored, strict=True) if not known]
+    scored = {str(name): score for name, score, known in zip(items, scores.tolist(), is_scored, strict=True) if known}
     least, most = score_range or UNBOUNDED
     worst = {"higher": [least], "lower": [most], None: [least, most]}[better]
     if not items:
         return Metric.undefined("there are no items", better=better, unit=unit)
     if unscored and not (np.isfinite(worst).all() and (better or is_scored.any())):
         reason = f"{len(unscored):,} of {len(items):,} items have no finite score, and no worst score is known"
-        return Metric.undefined(reason, better=better, unit=unit)
+        # The items stay, so that a later run cannot pass by leaving some out.
+        return Metric(value=None, reason=reason, better=better, unit=unit, items=scored, unscored=unscored, order=order)
 
     with np.errstate(over="ignore", invalid="ignore"):  # A sum that overflows leaves the metric undefined.
         if unscored:
@@ -53,6 +55,5 @@ def mean_metric(
             estimate = replace(floor, value=float(value), high=high, range=score_range)
         else:
             estimate = mean_interval(scores, score_range=score_range, clusters=members)
-    scored = {name: score for name, score, known in zip(items, scores.tolist(), is_scored, strict=True) if known}
     metric = Metric.of(estimate, better=better, unit=unit, items=scored, order=order)
     return metric if metric.value is None else metric.model_copy(update={"unscored": unscored, "clusters": labels})

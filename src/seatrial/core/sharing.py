@@ -8,7 +8,9 @@ from seatrial.core.figures import Figure
 from seatrial.core.result import LeftOut, Metric, Result
 
 _KEY = re.compile(r"#[0-9a-f]{16}")
-_PROMPT_OPTIONS = ("system",)
+MOST_UNEXPLAINED = 20
+"""More figures than this that `may_be_a_cell` are taken for a table, and shared only if a rule names them."""
+_PROMPT_OPTIONS = ("system", "template_option", "request_field")
 
 
 def item_key(name: str) -> str:
@@ -19,7 +21,16 @@ def item_key(name: str) -> str:
     >>> item_key("ada@example.org") == item_key(item_key("ada@example.org"))
     True
     """
-    return name if _KEY.fullmatch(name) else f"#{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:16]}"
+    if _KEY.fullmatch(name):
+        return name
+    # pandas writes the id 3 as 3.0 once its column has held a gap.
+    whole = name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
+    return f"#{hashlib.sha256(whole.encode(errors='replace')).hexdigest()[:16]}"
+
+
+def may_be_a_cell(metric: Metric) -> bool:
+    """A bare number with no direction, such as `salary.ada`."""
+    return metric.value is not None and metric.interval is None and metric.better is None
 
 
 def shareable(result: Result) -> Result:
@@ -31,7 +42,7 @@ def shareable(result: Result) -> Result:
         transcripts=earlier.transcripts + sum(each.withheld for each in result.transcripts),
     )
     options = {
-        name: item_key(value) if name in _PROMPT_OPTIONS and isinstance(value, str) else value
+        name: item_key(str(value)) if value and name.endswith(_PROMPT_OPTIONS) else value
         for name, value in result.provenance.options.items()
     }
     return result.model_copy(

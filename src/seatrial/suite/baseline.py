@@ -11,7 +11,7 @@ from seatrial.core.result import Metric, Result
 from seatrial.core.sharing import shareable
 from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome
 from seatrial.suite.differences import Difference, Pairing
-from seatrial.suite.scales import scale_change
+from seatrial.suite.scales import may_have_changed_scale, scale_change
 
 _NO_EFFECT = {"jobs", "show_replies"}
 _CONTINUOUS = 20
@@ -29,6 +29,10 @@ class Comparison:
     """Why single metrics could not."""
     losses: dict[str, str] = field(default_factory=dict)
     """By metric, the evidence that the baseline has and this run lacks."""
+    suspects: set[str] = field(default_factory=set)
+    """The metrics that moved so far that their scale may have changed."""
+    gated: list[str] = field(default_factory=list)
+    """The metrics that had a rule in the baseline."""
     remedy: str = "Give the last release's --out folder as `--baseline`, or `--first-release` if there is none."
     excuse: str | None = None
     """The flag by which the user accepted that there may be nothing to compare with."""
@@ -48,13 +52,19 @@ def compare(
         "excuse": flag if acknowledged else None,
         "remedy": f"Measure what the baseline measured, under the same `id`. If the change is meant, give `{flag}`.",
     }
-    old = next((check.result for check in baseline.checks if check.id == check_id), None)
+    old_check = next((check for check in baseline.checks if check.id == check_id), None)
+    old = old_check.result if old_check else None
+    if old_check and old:
+        terms["gated"] = [gate.metric for gate in old_check.gates if gate.metric in old.metrics]
     if old is None:
         return Comparison(obstacle=f'the baseline has no result for the check "{check_id}"', **terms)
     if old.command != result.command:
         return Comparison(obstacle=f'the baseline ran "{old.command}" under this id', **terms)
     # A stored baseline holds its prompts as digests, and one of an earlier release holds them as text.
     now, then = (shareable(each.model_copy(update={"metrics": {}})).provenance.options for each in (result, old))
+    # An option that is newer than the baseline was at its default, if that is "none given".
+    fields = command.options.model_fields if command else {}
+    then = {name: each.default for name, each in fields.items() if each.default in (None, [], {})} | then
     changed = [name for name in now if name in then and now[name] != then[name] and name not in _NO_EFFECT]
     comparable_on = command.comparable_on if command else ()
     if clashes := [f"{name} was {then[name]!r} and is {now[name]!r}" for name in changed if name in comparable_on]:
@@ -67,13 +77,17 @@ def compare(
         comparison.notes.append(f"Options that differ from the baseline's: {listing(settings)}.")
     for name, metric in result.metrics.items():
         before = old.metrics.get(name)
-        if metric.value is None or before is None or before.value is None:
+        if metric.value is None or before is None:
             continue
-        pairing = Pairing(name, metric, before)
+        pairing = Pairing(name, metric, before, acknowledged=acknowledged)
         mismatch = pairing.mismatch(is_imported)
         if mismatch and mismatch.is_loss:
             comparison.losses[name] = mismatch.text
-        if obstacle := scale_change(metric, before, is_imported) or (not acknowledged and mismatch and mismatch.text):
+        if before.value is None:
+            continue
+        if is_imported and may_have_changed_scale(metric, before):
+            comparison.suspects.add(name)
+        if obstacle := scale_change(metric, before) or (mismatch.text if mismatch and not acknowledged else None):
             comparison.obstacles[name] = obstacle
         elif same_run and _is_rerun(metric, before, is_imported):
             _record(comparison, name, before.value, Difference(Estimate.exact(0)))

@@ -25,7 +25,7 @@ class Cache:
     def holds(self, key: str, context: list[str]) -> bool:
         """Whether the entry is as it was stored, and so is the code that made it. A damaged one is simply run again.
 
-        `context` is the places beside which the user's own code looks for modules and files.
+        `context` is the places beside which the user's own code looks for modules.
         """
         entry = self.folder / key
         try:

@@ -18,7 +18,8 @@ class Difference:
     estimate: Estimate
     """This run minus the baseline."""
     pairs: int | None = None
-    unscored: int = 0
+    gaps: str | None = None
+    """What to do about the items that either run did not score."""
     forecast: Forecast | None = None
     note: str | None = None
 
@@ -33,26 +34,28 @@ class Mismatch:
 
 
 class Pairing:
-    def __init__(self, name: str, metric: Metric, before: Metric):
-        self.name, self.metric, self.before = name, metric, before
+    def __init__(self, name: str, metric: Metric, before: Metric, *, acknowledged: bool = False):
+        self.name, self.metric, self.before, self.acknowledged = name, metric, before, acknowledged
         self.now, self.then = _scores(metric), _scores(before)
         self.shared = [key for key in self.now if key in self.then]
-        is_positional = metric.order is not None or before.order is not None
-        same_digest = metric.order == before.order != ORDER_UNKNOWN
-        self.can_pair = not is_positional or same_digest or metric.order == ORDER_STATED
-        self.is_positional = is_positional
+        # A result without the key `range` predates `order`, so its items 0, 1, 2 may be ids or positions.
+        self.is_unmarked = "range" not in before.model_fields_set
+        is_numbered = self.is_unmarked and all(key == item_key(str(place)) for place, key in enumerate(self.then))
+        self.was_positional = is_numbered and len(self.shared) < len(self.then)
+        self.is_positional = metric.order is not None or before.order is not None or self.was_positional
+        same_digest = metric.order == before.order and metric.order not in (None, ORDER_UNKNOWN)
+        self.can_pair = not self.is_positional or same_digest or metric.order == ORDER_STATED
 
     def mismatch(self, is_imported: bool) -> Mismatch | None:
         """`is_imported`: the figure is the user's own, so its `n` counts items and not draws of ours."""
-        now, then = self.metric.n, self.before.n
-        if not self.then or not self.now:
-            if is_imported and (self.then or (now and then)) and (now or 0) < (then or len(self.then)):
-                return Mismatch(
-                    f"it rests on {count(now or 0, 'item')}, and the baseline's on {then or len(self.then):,}", True
-                )
-            return None
-        if lost := len(self.then) - len(self.shared):
-            return Mismatch(f"it lacks {lost:,} of the baseline's {count(len(self.then), 'item')}", bool(self.shared))
+        now, then = len(self.now) or self.metric.n or 0, len(self.then) or self.before.n or 0
+        fewer = Mismatch(f"it rests on {count(now, 'item')}, and the baseline's on {then:,}", True)
+        if not self.then or not self.now or self.was_positional:
+            is_counted = self.then or (now and not (self.now and self.is_unmarked))
+            return fewer if (is_imported or self.was_positional) and is_counted and now < then else None
+        if lost := then - len(self.shared):
+            is_loss = bool(self.shared) or now < then
+            return Mismatch(f"it lacks {lost:,} of the baseline's {count(then, 'item')}", is_loss)
         new, old = _clusters(self.metric), _clusters(self.before)
         # lm-eval's documents keep their numbers when their text changes, and are clustered by a hash of that text.
         if moved := sum(new[key] != old[key] for key in new.keys() & old.keys() if self.can_pair):
@@ -64,14 +67,23 @@ class Pairing:
     def difference(self) -> Difference | None:
         """`None` if the items are paired by name and none is shared."""
         if self.now and self.then and self.can_pair:
-            return self._paired() if self.shared else None
+            return self._paired() if any(not math.isnan(self.then[key]) for key in self.shared) else None
         note = None
         if self.now and self.then:
-            note = (
-                f"{self.name} was compared as two samples, since its items have no names and their order may differ. "
-                "Name them, or give --same-order, to compare them in pairs."
+            note = f"{self.name} was compared as two samples, since the items of a run have no names." + (
+                "" if self.was_positional else " Name them, or give --same-order, to compare them in pairs."
             )
-        return Difference(self._whole(), unscored=len(self.metric.unscored) + len(self.before.unscored), note=note)
+        return Difference(self._whole(), gaps=self._gaps(can_excuse=False), note=note)
+
+    def _gaps(self, can_excuse: bool) -> str | None:
+        if self.metric.unscored:
+            return f"Score the {count(len(self.metric.unscored), 'unscored item')} to narrow it."
+        if self.before.unscored and not (can_excuse and self.acknowledged):
+            remedy = "Give --acknowledge ID to compare the others alone." if can_excuse else "Take a whole baseline."
+            return (
+                f"The baseline's {count(len(self.before.unscored), 'unscored item')} may have been its best. {remedy}"
+            )
+        return None
 
     def _moved(self) -> float:
         now, then = self.metric.estimate().value, self.before.estimate().value
@@ -91,13 +103,22 @@ class Pairing:
 
         from seatrial.core.intervals import UNBOUNDED, Sample
 
-        now, then = (np.array([scores[key] for key in self.shared]) for scores in (self.now, self.then))
+        # An unscored item counts even if it is new. One that only the baseline did not score can be excused.
+        keys = [
+            key
+            for key, score in self.now.items()
+            if math.isnan(score) or (key in self.then and not (self.acknowledged and math.isnan(self.then[key])))
+        ]
+        now, then = (np.array([scores.get(key, math.nan) for key in keys]) for scores in (self.now, self.then))
         labels = _clusters(self.metric) or _clusters(self.before)
-        clusters = [labels.get(key, key) for key in self.shared] if labels else None
+        clusters = [labels.get(key, key) for key in keys] if labels else None
         known = self.metric.known_range()
         least, most = known or UNBOUNDED
         gaps, old_gaps = np.isnan(now), np.isnan(then)
-        unscored, is_whole = int((gaps | old_gaps).sum()), len(self.now) == len(self.then) == len(self.shared)
+        unscored, is_whole = (
+            int((gaps | old_gaps).sum()),
+            len(self.now) == len(self.then) == len(self.shared) == len(keys),
+        )
         # The baseline's range may have been read off its scores of 0 and 1, and so says nothing of this run's.
         score_range = known or (None if self.before.range is None else UNBOUNDED)
 
@@ -119,15 +140,16 @@ class Pairing:
         if is_whole and not math.isclose(moved, paired.value, rel_tol=1e-6, abs_tol=1e-6 * abs(self.before.value or 0)):
             # The metric is not quite the mean of its items, so the interval reaches its own change too.
             paired = replace(paired, value=moved, low=min(paired.low, moved), high=max(paired.high, moved))
-        return Difference(paired, len(self.shared), unscored, forecast, self._pairing_note())
+        pairs = sum(key in self.then for key in keys)
+        return Difference(paired, pairs, self._gaps(can_excuse=True), forecast, self._pairing_note(pairs))
 
-    def _pairing_note(self) -> str | None:
+    def _pairing_note(self, pairs: int) -> str | None:
         notes = []
         if self.is_positional:
             why = "as was stated" if self.metric.order == ORDER_STATED else "since both runs have the same rows"
             notes.append(f"{self.name} was paired by position, {why}.")
-        if len(self.shared) < max(len(self.now), len(self.then)):
-            notes.append(f"{self.name} was compared on the {count(len(self.shared), 'item')} that both runs have.")
+        if pairs < max(len(self.now), len(self.then)):
+            notes.append(f"{self.name} was compared on the {count(pairs, 'item')} that both runs have.")
         if added := [score for key, score in self.now.items() if key not in self.then and not math.isnan(score)]:
             notes.append(f"Over its {count(len(added), 'new item')} it is {number(sum(added) / len(added))}.")
         return " ".join(notes) or None

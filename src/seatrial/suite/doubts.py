@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.result import Metric
-from seatrial.core.wording import count, number, told_apart
+from seatrial.core.wording import number, told_apart
 from seatrial.suite.thresholds import Threshold
 
 Forecast = Callable[[float], Estimate]
@@ -20,14 +20,14 @@ def doubt(
     subject: str = "it",
     budget: str | None,
     forecast: Forecast | None,
-    unscored: int,
+    gaps: str | None,
     can_state_range: bool,
 ) -> str:
     far = estimate.high if threshold.holds(estimate.low) else estimate.low
     said = f"{subject} could be as {'high' if far > estimate.value else 'low'} as {told_apart(far, threshold.bound)}."
     how = f": {budget}" if budget else ""
-    if unscored:
-        return f"{said} Score the {count(unscored, 'unscored item')} to narrow it."
+    if gaps:
+        return f"{said} {gaps}"
     if math.isinf(far) and can_state_range:
         return (
             f"{said} Equal scores, or a single one, bound nothing unless their range is known: state it with --range."
@@ -36,11 +36,11 @@ def doubt(
         return f"{said} A tighter interval would settle it{how}."
     times = _times_needed(estimate, threshold, forecast)
     if times is None:
-        return f"{said} The value is too close to the threshold for any likely sample to settle it."
+        return f"{said} The value is too close to the threshold for any likely sample to settle it: allow a margin."
     need = (
         f"{_rounded_up(times * estimate.n):,} samples instead of {estimate.n:,}"
         if estimate.n
-        else f"{number(times, 2)} times the sample"
+        else f"{number(max(times, 1.1), 2)} times the sample"
     )
     return f"{said} If the value holds, about {need} would settle it{how}."
 

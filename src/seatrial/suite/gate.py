@@ -20,6 +20,7 @@ from seatrial.suite.scales import on_scale, range_text, scale_doubt
 from seatrial.suite.thresholds import Allowance, Threshold
 
 _WORST_FIRST: tuple[GateStatus, ...] = ("failed", "uncertain", "passed")
+_DEFINE = "Give the check what it lacks to measure this metric, or gate another."
 _STATE_RANGE = "If the scale is other than it seems, state it with `--range`."
 
 
@@ -38,7 +39,7 @@ def judge(
     case = _Case(result, comparison, command.budget if command else None, bool(command and command.own_metrics), [])
     gates = [case.require(threshold, thresholds) for threshold in thresholds]
     gates += filter(None, map(case.regress, allowances))
-    gates += case.lost_evidence(thresholds, allowances)
+    gates += case.lost_since_baseline(thresholds, allowances)
     if result.rejected:
         message = f"No model was saved, because {result.rejected}."
         gates.insert(0, Gate(metric="model", kind="require", rule="no worse", status="failed", message=message))
@@ -72,7 +73,14 @@ class _Case:
     def require(self, written: Threshold, others: Sequence[Threshold]) -> Gate:
         name = written.metric
         if problem := self._undefined(name):
-            return Gate(metric=name, kind="require", rule=str(written), status="failed", message=problem)
+            return Gate(
+                metric=name,
+                kind="require",
+                rule=str(written),
+                status="failed",
+                message=problem,
+                remedy=self.result.remedy or _DEFINE,
+            )
         metric = self.result.metrics[name]
         threshold, known = on_scale(written, metric), metric.known_range()
         gate = partial(Gate, metric=name, kind="require", rule=str(threshold))
@@ -100,8 +108,8 @@ class _Case:
             threshold,
             budget=self.budget,
             forecast=forecast_of(metric),
-            unscored=len(metric.unscored),
-            can_state_range=self.is_imported,
+            gaps=f"Score the {count(len(metric.unscored), 'unscored item')} to narrow it." if metric.unscored else None,
+            can_state_range=self.is_imported and bool(metric.items),
         )
         return gate(status=status, message=f"{stated} and meets {threshold}, but {why}")
 
@@ -110,7 +118,7 @@ class _Case:
         name, comparison = allowance.metric, self.comparison
         gate = partial(Gate, metric=name, kind="regress", rule=str(allowance))
         if problem := self._undefined(name):
-            return gate(status="failed", message=problem)
+            return gate(status="failed", message=problem, remedy=self.result.remedy or _DEFINE)
         metric = self.result.metrics[name]
         better, known = allowance.better or metric.better, metric.known_range()
         if better is None:
@@ -136,6 +144,8 @@ class _Case:
         size = f"{told_apart(abs(worse.value), limit.bound)} {'worse' if worse.value > 0 else 'better'} than"
         paired = f", on {change.paired_items:,} paired items" if change.paired_items else ""
         stated = f"{name} is {size if worse.value else 'the same as'} the baseline's {number(change.baseline)}{paired}"
+        if status != "failed" and name in comparison.suspects and not comparison.excuse:
+            return gate(status="failed", message=f"{stated}, which looks like another scale.", remedy=comparison.remedy)
         if status != "uncertain":
             allowed = f"{'up to' if status == 'passed' else 'only'} {number(limit.bound)} worse is allowed"
             return gate(status=status, message=f"{stated}; {allowed}.")
@@ -145,22 +155,26 @@ class _Case:
             subject="the loss",
             budget=self.budget,
             forecast=forecast and (lambda times: loss(forecast(times))),
-            unscored=difference.unscored,
-            can_state_range=self.is_imported,
+            gaps=difference.gaps,
+            can_state_range=self.is_imported and bool(metric.items),
         )
         return gate(status=status, message=f"{stated}. It may be {number(limit.bound)} worse, and {why}")
 
-    def lost_evidence(self, thresholds: Sequence[Threshold], allowances: Sequence[Allowance]) -> Iterator[Gate]:
-        """A threshold must not be met by leaving out items that the baseline has. `regress` has said so already."""
-        comparison, compared = self.comparison, {allowance.metric for allowance in allowances}
-        for name in dict.fromkeys([*(threshold.metric for threshold in thresholds), *sorted(compared)]):
-            if name not in comparison.losses:
+    def lost_since_baseline(self, thresholds: Sequence[Threshold], allowances: Sequence[Allowance]) -> Iterator[Gate]:
+        """A check must not pass by leaving out items or rules that the baseline has."""
+        comparison, compared = self.comparison, [allowance.metric for allowance in allowances]
+        gated = [*(threshold.metric for threshold in thresholds), *compared]
+        for name in dict.fromkeys(gated + comparison.gated):
+            if name not in gated:
+                rule, message = "gated, as in the baseline", f"{name} had a rule in the baseline, and has none now."
+            elif name in comparison.losses:
+                rule = "measured on every item of the baseline"
+                message = f"{name} was measured on less evidence: {comparison.losses[name]}."
+            else:
                 continue
-            message = f"{name} was measured on less evidence: {comparison.losses[name]}."
             if comparison.excuse:
                 self.notes.append(f"{message} Accepted with {comparison.excuse}.")
-            elif name not in compared:
-                rule = "measured on every item of the baseline"
+            elif name not in compared:  # Whose own gate has said so.
                 yield Gate(
                     metric=name, kind="regress", rule=rule, status="failed", message=message, remedy=comparison.remedy
                 )
@@ -179,7 +193,8 @@ def _with_unscored(metric: Metric, threshold: Threshold) -> Estimate:
         return estimate
     scored, gaps = list((metric.items or {}).values()), len(metric.unscored)
     least, most = metric.known_range() or (-math.inf, math.inf)
-    worst = least if threshold.comparison[0] == ">" else most
+    farthest = max(least, most, key=lambda end: abs(end - threshold.bound))
+    worst = {">": least, "<": most, "=": farthest}[threshold.comparison[0]]
     value = (math.fsum(scored) + gaps * worst) / (len(scored) + gaps)
     return replace(estimate, value=value, low=min(estimate.low, value), high=max(estimate.high, value))
 

@@ -77,7 +77,7 @@ def carry_out(job: Job, cluster: str | None = None) -> Ending:
 
 
 def import_context(options: Options, cwd: Path) -> list[str]:
-    """Where the user's own code looks for modules and files, besides the import path."""
+    """Where the user's own code looks for modules, besides the import path."""
     return [str(cwd), *(spec.target for spec in options.specs() if spec.names_a_file)]
 
 

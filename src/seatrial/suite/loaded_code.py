@@ -2,25 +2,30 @@
 
 import hashlib
 import os
+import re
 import sys
 import sysconfig
 import time
+import traceback
 from collections.abc import Iterable, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypedDict
 
 import seatrial
 from seatrial.io.digest import digest
 
+_STANDARD_LIBRARY, _SEATRIAL = Path(sysconfig.get_path("stdlib")), Path(seatrial.__file__).parent
 _INSTALLED = {"site-packages", "dist-packages"}
-_NOT_RECORDED = Path(sysconfig.get_path("stdlib")), Path(seatrial.__file__).parent
-"""The cache key holds Python's version and seatrial's source."""
+_OUTSIDE_NAMES = {"open", "Path", "__file__", "environ", "getenv", "glob", "listdir", "scandir", "walk"}
+_OUTSIDE_EVENTS = {"socket.connect", "subprocess.Popen", "os.system", "sqlite3.connect"}
+_PATH_OR_ADDRESS = re.compile(r"\S*(/\w\S*|\w\.[A-Za-z]\w{0,11})")
 
 
 class Manifest(TypedDict):
     files: dict[str, str | None]
-    """Each module that ran, and each file that the user's own modules read, with its digest."""
+    """Each module that ran, with its digest."""
     folders: dict[str, str]
     """The folders of the user's own modules, with a digest of all their source: another process may import more."""
     modules: list[str]
@@ -28,38 +33,38 @@ class Manifest(TypedDict):
 
 
 class Recorder:
-    """Notes the code that this process runs from now on, and the files that it reads. It cannot be switched off."""
+    """Notes the code that this process runs from now on. It cannot be switched off."""
 
     def __init__(self) -> None:
-        self._started, self._ran, self._read = time.time(), set[str](), set[str]()
+        self._started, self._ran, self._reached_outside = time.time(), list[CodeType](), set[str]()
         sys.addaudithook(self._note)
 
     def _note(self, event: str, details: tuple[Any, ...]) -> None:
-        if event == "exec":
-            self._ran.add(getattr(details[0], "co_filename", ""))
-        elif event == "open" and isinstance(details[0], str | Path) and not details[2] & (os.O_WRONLY | os.O_RDWR):
-            self._read.add(os.fspath(details[0]))
+        if event == "exec" and isinstance(details[0], CodeType) and not details[0].co_filename.startswith("<"):
+            self._ran.append(details[0])
+        elif event in _OUTSIDE_EVENTS:
+            self._reached_outside.update(frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
 
-    def manifest(self, keyed: Iterable[Path]) -> Manifest | None:
-        """`keyed` are the inputs and the output folder. `None` if a file changed meanwhile, so what ran is unknown."""
+    def manifest(self, command_package: str) -> Manifest | None:
+        """`None` if the result may rest on more than code, or a module changed meanwhile.
+
+        The command's own package is trusted to declare its inputs.
+        """
         loaded = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-        code = {
-            path for path in _files([*self._ran, *loaded]) if _is_installed(path) or not _is_below(path, _NOT_RECORDED)
-        }
-        code = {path for path in code if not path.is_relative_to(_NOT_RECORDED[1])}
-        folders = {path.parent for path in code if not _is_installed(path)}
-        near, skipped = [*folders, Path.cwd()] if folders else [], [*keyed, *_NOT_RECORDED]
-        read = {
-            path
-            for path in _files(list(self._read))
-            if _is_below(path, near) and not (_is_below(path, skipped) or _is_installed(path) or path.suffix == ".pyc")
-        }
-        # Installed packages are left out here: some write code as they run.
-        if any(path.stat().st_mtime > self._started for path in code | read if not _is_installed(path)):
+        files = set(filter(_is_recorded, _files([*(code.co_filename for code in self._ran), *loaded])))
+        own = {path for path in files if not _is_installed(path)}
+        package = sys.modules[command_package]
+        declared = [Path(place) for place in getattr(package, "__path__", [package.__file__])]
+        undeclared = {str(path) for path in own if not any(map(path.is_relative_to, declared))}
+        if (
+            any(path.stat().st_mtime > self._started for path in own)
+            or undeclared & {str(path) for path in _files(self._reached_outside)}
+            or any(_may_read(code) for code in self._ran if os.path.abspath(code.co_filename) in undeclared)  # noqa: PTH100
+        ):
             return None
         return Manifest(
-            files={str(path): digest(path) for path in sorted(code | read)},
-            folders={str(folder): _source_digest(folder) for folder in sorted(folders)},
+            files={str(path): digest(path) for path in sorted(files)},
+            folders={str(folder): _source_digest(folder) for folder in sorted({path.parent for path in own})},
             modules=sorted({name for name in list(sys.modules) if name.isidentifier()} - sys.stdlib_module_names),
         )
 
@@ -76,16 +81,28 @@ def origins(modules: Iterable[str]) -> list[str | None]:
     return [found.origin if (found := PathFinder.find_spec(name)) else None for name in modules]
 
 
+def _may_read(constant: object) -> bool:
+    """Whether code names a file, an address or the environment. What a compiled library opens cannot be watched."""
+    if isinstance(constant, CodeType):
+        return not _OUTSIDE_NAMES.isdisjoint(constant.co_names) or _may_read(constant.co_consts)
+    if isinstance(constant, tuple | frozenset):
+        return any(map(_may_read, constant))
+    if not isinstance(constant, str) or len(constant) > 4096 or not constant.strip("./"):
+        return False
+    return bool(_PATH_OR_ADDRESS.fullmatch(constant)) or os.path.exists(constant)  # noqa: PTH110 - it never raises
+
+
 def _files(names: Iterable[object]) -> set[Path]:
-    return {Path(name).absolute() for name in names if isinstance(name, str) and os.path.isfile(name)}  # noqa: PTH113
+    return {Path(os.path.abspath(name)) for name in names if isinstance(name, str) and os.path.isfile(name)}  # noqa: PTH100, PTH113
 
 
 def _is_installed(path: Path) -> bool:
     return not _INSTALLED.isdisjoint(path.parts)
 
 
-def _is_below(path: Path, folders: Iterable[Path]) -> bool:
-    return any(map(path.is_relative_to, folders))
+def _is_recorded(path: Path) -> bool:
+    """The cache key already holds Python's version and seatrial's source."""
+    return not path.is_relative_to(_SEATRIAL) and (_is_installed(path) or not path.is_relative_to(_STANDARD_LIBRARY))
 
 
 def _source_digest(folder: Path) -> str:

@@ -35,13 +35,24 @@ def set_aside(folder: Path, stored: str) -> None:
     A result that is already aside is the last whole one, and stays. Somebody else's file of these names stops the run.
     """
     path = folder / stored
-    require_ours(folder, (previous(path).name,))
-    if is_ours(path) and not previous(path).exists():
-        path.rename(previous(path))
-    for name in (stored, *_DRAWN[stored]):
+    require_ours(folder, (previous(path).name, _incomplete(path).name))
+    if is_ours(path):
+        path.replace(_incomplete(path) if previous(path).exists() else previous(path))
+    for name in _DRAWN[stored]:
         if is_ours(folder / name):
             remove(folder / name)
     require_ours(folder, (stored, *_DRAWN[stored]))
+    if stored == RESULT_FILE and is_ours(folder / SUITE_FILE):  # Which `report` and `load` would prefer.
+        set_aside(folder, SUITE_FILE)
+
+
+def drop_aside(folder: Path, stored: str) -> None:
+    remove(previous(folder / stored))
+    remove(_incomplete(folder / stored))
+
+
+def _incomplete(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.incomplete{path.suffix}")
 
 
 @contextmanager

@@ -29,7 +29,7 @@ from seatrial.suite.fingerprint import cache_key, forget_environment
 from seatrial.suite.gate import judge
 from seatrial.suite.isolation import CheckError
 from seatrial.suite.job import Backend, Ending, Job, OneByOne, import_context
-from seatrial.suite.out_folder import claimed, set_aside, unless_refused
+from seatrial.suite.out_folder import claimed, drop_aside, set_aside, unless_refused
 from seatrial.suite.shared import error_file, shared_outcome
 
 Place = str | PathLike[str]
@@ -263,7 +263,8 @@ class _Run:
 
     def drop_previous(self) -> None:
         """Once every check has a new result, or lacks a rejected model. Files that nothing has replaced stay."""
-        remove(previous(self.settings.out / SUITE_FILE))
+        if not self.settings.only:
+            drop_aside(self.settings.out, SUITE_FILE)
         for stored in previous(self.folder).glob(f"*/{RESULT_FILE}"):
             if is_ours(stored) and self._is_replaced(stored.parent.name):
                 remove(stored.parent)

@@ -28,18 +28,16 @@ def scale_doubt(written: Threshold, metric: Metric, is_imported: bool) -> str | 
         if _is_percentage(metric) or (not metric.unit and max(-least, most) <= max(1, abs(bound))):
             return None
         return f"{name} is {number(metric.value)}, which is not a share, so {100 * bound:g}% has no clear meaning."
-    is_floor_of_a_share = written.comparison[0] == ">" and 0 < bound <= 1
-    is_unknown = is_imported and known is None and not metric.unit
-    if (
-        is_floor_of_a_share
-        and metric.value > 1
-        and (_is_percentage(metric) or (is_unknown and _apart(bound, metric.value)))
-    ):
+    if written.comparison[0] != ">" or not 0 < bound <= 1 < metric.value:
+        return None
+    # A ratio such as a speed-up may lie a little above 1, and a count may have a floor of 1.
+    is_far = metric.value >= (2 if bound < 1 else _SUSPECT_RATIO)
+    if _is_percentage(metric) or (is_imported and known is None and not metric.unit and is_far):
         return f"{name} is {number(metric.value)}, and {written} looks like a threshold for a share from 0 to 1."
     return None
 
 
-def scale_change(metric: Metric, before: Metric, is_imported: bool) -> str | None:
+def scale_change(metric: Metric, before: Metric) -> str | None:
     """How the baseline's scale differs from this run's, if it does."""
     assert metric.value is not None
     assert before.value is not None
@@ -48,12 +46,17 @@ def scale_change(metric: Metric, before: Metric, is_imported: bool) -> str | Non
     now, then = metric.known_range(), before.known_range()
     if now and then and _is_finite(now) and _is_finite(then):
         return None if now == then else f"its range was {range_text(then)} and is {range_text(now)}"
-    moved = f"it was {number(before.value)} and is {number(metric.value)}, which looks like another scale"
     least, most = _seen(before)
     if now and (least < now[0] - 1e-9 or most > now[1] + 1e-9 or (now == PERCENTAGE and 0 < most <= 1)):
-        return moved
-    is_unstated = is_imported and not metric.unit and (now is None or then is None)
-    return moved if is_unstated and _apart(*sorted((metric.value, before.value))) else None
+        return f"it was {number(before.value)} and is {number(metric.value)}, which looks like another scale"
+    return None
+
+
+def may_have_changed_scale(metric: Metric, before: Metric) -> bool:
+    """For a user's own figure whose scale is not stated."""
+    small, large = sorted((metric.estimate().value, before.estimate().value))
+    is_unstated = not metric.unit and (metric.range is None or before.range is None)
+    return is_unstated and 0 < small <= 1 < large and large >= _SUSPECT_RATIO * small
 
 
 def range_text(known: Range) -> str:
@@ -71,7 +74,3 @@ def _is_finite(known: Range) -> bool:
 def _seen(metric: Metric) -> Range:
     scores = [metric.estimate().value, *(metric.items or {}).values()]
     return min(scores), max(scores)
-
-
-def _apart(small: float, large: float) -> bool:
-    return 0 < small <= 1 < large and large >= _SUSPECT_RATIO * small

@@ -4,7 +4,7 @@ import re
 
 from seatrial.core.exits import FAILED
 from seatrial.core.result import Metric
-from seatrial.core.sharing import shareable
+from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell, shareable
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 
 # A message names its place first. What it found comes after a colon, or in quotes.
@@ -20,6 +20,12 @@ def shared_check(check: CheckOutcome) -> CheckOutcome:
         return check.model_copy(update={"error": _opening(check)}) if check.status == "error" else check
     result, gated = shareable(check.result), {gate.metric for gate in check.gates}
     metrics = {name: each if name in gated or each.better else _bare(each) for name, each in result.metrics.items()}
+    if len(unexplained := [name for name, each in metrics.items() if may_be_a_cell(each)]) > MOST_UNEXPLAINED:
+        hidden = set(unexplained) - gated
+        metrics = {name: each for name, each in metrics.items() if name not in hidden}
+        check = check.model_copy(
+            update={"changes": {name: check.changes[name] for name in metrics if name in check.changes}}
+        )
     return check.model_copy(update={"result": result.model_copy(update={"metrics": metrics})})
 
 

@@ -55,7 +55,7 @@ def main() -> None:
         with listening(send_progress), _spreading_over(job["cluster"]), explaining_full_disk():
             save_result(execute(entry, options), folder)
         if recorder:
-            code = recorder.manifest([folder, *(path for _, path in options.input_paths()), *options.side_files()])
+            code = recorder.manifest(entry.path.partition(":")[0].partition(".")[0])
     except InputError as error:
         status, problem = BAD_INPUT, str(error)
     except Exception as error:

@@ -40,11 +40,20 @@ class Collector:
         self.file, self.layout = file, layout
         self._metrics: dict[str, Metric] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
+        self._impossible: set[str] = set()
+        """The metrics with a value that their name rules out."""
+        self._too_wide: list[str] = []
+        """Those that look like shares, and took a wider range that was stated for all metrics."""
 
     def add(self, name: str, metric: Metric) -> None:
         if name in self._metrics:
             raise InputError(f'{self.file} has two metrics named "{name}".\nRename or remove one.')
         require_few(len(self._metrics) + 1, self.file)
+        if name in self._impossible:
+            reason = (
+                "it has a value that its name rules out, such as -1 for a failure. Empty that cell, or give --range"
+            )
+            metric = Metric.undefined(reason, better=metric.better, unit=metric.unit)
         self._metrics[name] = metric
 
     def note(self, name: str, message: str) -> None:
@@ -83,7 +92,9 @@ class Collector:
             order=scores.order,
         )
         if gaps.any():
-            outcome = "They count against every rule" if metric.value is not None else "A --range would score them"
+            outcome = (
+                "They count against every rule" if metric.value is not None else "A finite --range would score them"
+            )
             first = scores.place(int(gaps.argmax()))
             self.note(name, f"{gaps.sum():,} of {len(values):,} items have no score, first at {first}. {outcome}.")
         if metric.value is not None and not known and metric.known_range() in (None, UNBOUNDED):
@@ -96,6 +107,19 @@ class Collector:
         kind = kind or name
         values = np.array([metric.value, *(metric.items or {}).values()], dtype=np.float64)
         known = self._range(name, kind, metric.known_range(), values, lambda _: where or self.file)
+        if (
+            metric.value is not None
+            and metric.n
+            and not metric.interval
+            and known
+            and math.isfinite(known[1] - known[0])
+        ):
+            self.add_reported(
+                name, metric.value, math.nan, metric.n, kind=kind, is_mean=True, given=known, better=metric.better
+            )
+            return
+        if not known and names.is_edit_rate(kind):
+            known = next((ends for ends in (SHARE, PERCENTAGE) if not _outside(values, ends).any()), None)
         ends = known and tuple(end if math.isfinite(end) else None for end in known)
         self.add(name, metric.model_copy(update={"range": ends, "better": metric.better or names.direction(kind)}))
 
@@ -156,6 +180,11 @@ class Collector:
         for name in self.layout.ranges:
             if name is not None and name not in self._metrics:
                 raise InputError(f'--range: {self.file} has no metric "{name}".\n{suggestion(name, self._metrics)}')
+        if self._too_wide and len(self._metrics) > 1:
+            raise InputError(
+                f"--range: {listing(self._too_wide, 4)} lies between 0 and 1, and may be on another scale than the "
+                "other metrics.\nGive each metric its own range with --range NAME=LOW:HIGH."
+            )
         defined = [metric for metric in self._metrics.values() if metric.value is not None]
         if self.layout.cluster and defined and not any(metric.clusters for metric in defined):
             raise InputError(f"--cluster: {self.file} has no items to group.\nGive a file with a score for each item.")
@@ -167,10 +196,16 @@ class Collector:
         self, name: str, kind: str, given: Range | None, values: NDArray[np.float64], place: Callable[[int], str]
     ) -> Range | None:
         """Never from the values alone: blanking a 7 among 0s and 1s would then shrink the range, and so the mean."""
-        stated = self.layout.ranges.get(name) or self.layout.ranges.get(None)
-        if (known := stated or given) is None:
-            implied = [SHARE, PERCENTAGE] if names.is_share(kind) else [SHARE] if names.is_verdict(kind) else []
-            return next((ends for ends in implied if not _outside(values, ends).any()), None)
+        known = self.layout.ranges.get(name) or given or self.layout.ranges.get(None)
+        if known is None:
+            implied = names.implied_ranges(kind)
+            fitting = [ends for ends in implied or [SHARE] * names.is_verdict(kind) if not _outside(values, ends).any()]
+            if (implied and not fitting) or (names.is_never_negative(kind) and (values < 0).any()):
+                self._impossible.add(name)
+            return next(iter(fitting), None)
+        is_blanket = name not in self.layout.ranges and not given
+        if is_blanket and 1 < known[1] < math.inf and not _outside(values, SHARE).any():
+            self._too_wide.append(name)
         if (outside := _outside(values, known)).any():
             advice = "Mend it, or give each metric its own range with --range NAME=LOW:HIGH."
             raise InputError(

@@ -83,6 +83,8 @@ def find_items(table: DataTable, layout: ScoreLayout, others: Sequence[str], met
         shown: dict[tuple[str, ...], Labels] = {
             (each,): cells[each] for each in ids if names.is_item_id(each) and len(set(cells[each])) > 1
         }
+        if labels is None:
+            shown |= {(each,): cells[each] for each in _repeated_subjects(cells, metrics)}
         if prompts is not None:
             shown[tuple(inputs)] = prompts
         if column:  # Named items that leave a cell empty do not repeat one another.
@@ -110,6 +112,22 @@ def find_items(table: DataTable, layout: ScoreLayout, others: Sequence[str], met
         return Items(table, text, None)
     is_fixed = fixed and repeat_in(_joined(fixed)) is None
     return Items(table, None, None, order_digest(*fixed) if is_fixed else ORDER_UNKNOWN)
+
+
+def _repeated_subjects(cells: dict[str, Labels], metrics: Labels | None) -> list[str]:
+    """Where nothing tells the rows apart: the ids, and any column that does so together with a seed or an epoch."""
+    counters = [
+        cells[each]
+        for each in filter(names.is_repeat_counter, cells)
+        if _first_repeat(cells[each], metrics) is not None
+    ]
+    return [
+        column
+        for column, labels in cells.items()
+        if not (names.is_output(column) or names.is_group_id(column) or names.is_repeat_counter(column))
+        and len(set(labels)) > 1
+        and (names.is_id(column) or (counters and _first_repeat(_joined([labels, *counters]), metrics) is None))
+    ]
 
 
 def _tells_apart(column: str, labels: Labels, metrics: Labels | None) -> bool:

@@ -84,6 +84,9 @@ def add_samples(collector: Collector, records: Iterable[Record]) -> None:
         for kind in _metrics_of(record):
             entries[kind, filter_name][item] = _Entry(record.get(kind), cluster, place)
         require_few(len(entries), collector.file)
+    scored: dict[str, set[str]] = defaultdict(set)
+    for (_, filter_name), by_item in entries.items():
+        scored[filter_name].update(by_item)
     documents = {item: cluster for held in documents_of.values() for item, cluster in held.items()}
     if not layout.subset and not layout.item and (absent := _holes(documents)):
         raise InputError(
@@ -95,9 +98,9 @@ def add_samples(collector: Collector, records: Iterable[Record]) -> None:
         raise InputError(f'{collector.file} has no metric "{unknown[0]}".\n{suggestion(unknown[0], kinds)}')
     for (kind, filter_name), by_item in entries.items():
         if kind in layout.columns or not layout.columns:
-            # Each filter scores every document. A document that does not list a metric has no part in it.
-            lost = {item: cluster for item, cluster in documents.items() if item not in documents_of[filter_name]}
-            by_item |= {item: _Entry(None, cluster, "an absent line") for item, cluster in lost.items()}
+            # Each filter scores every document. One that lists only other metrics has no part in this one.
+            lost = {item: cluster for item, cluster in documents.items() if item not in scored[filter_name]}
+            by_item |= {item: _Entry(None, cluster, "an absent or empty line") for item, cluster in lost.items()}
             _add_metric(collector, kind, filter_suffix(filter_name), by_item)
 
 

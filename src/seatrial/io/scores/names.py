@@ -2,21 +2,26 @@
 
 import re
 
+from seatrial.core.estimate import PERCENTAGE, SHARE, Range
 from seatrial.core.result import Better
 
 _QUALIFIERS = r"((test|val|validation|eval|train|dev|mean|avg)_)*"
 _SHARE = re.compile(
     _QUALIFIERS + r"((balanced|macro|micro|weighted|top_?\d+|(prompt|inst)_level_(strict|loose))_)?"
-    r"(acc(uracy|_norm|_bytes|_mutual_info)?|f1(_score)?|precision|recall|(roc_)?auc|auroc|exact_match|pass_rate)"
+    r"(acc(uracy|_norm|_bytes|_mutual_info)?|f1(_score)?|precision|recall|(roc_)?auc|auroc|exact_match|bleu|chrf|"
+    r"rouge_?([12]|l(sum)?)|(pass|success|win)_rate)"
     r"(_(macro|micro|weighted)|_(at_)?\d+)?|pass_(at_)?\d+"
 )
 # These may also be counts, as in "tests passed", so a value above 1 does not make them percentages.
 _VERDICT = re.compile(r"(is_)?(correct|pass(ed)?)")
-_HIGHER = re.compile(r"(balanced_)?(r2|bleu|chrf|mcc)")
+_HIGHER = re.compile(r"(balanced_)?(r2|mcc)")
 _MAGNITUDE = re.compile(
     rf"(log_)?{_QUALIFIERS}(loss|r?mse|mae|brier(_score)?|ece|((word|byte)_)?perplexity|bits_per_byte|latency(_ms|_s)?)"
 )
 _ERROR = re.compile(r"((log|test|val|eval)_)?error(_rate)?")
+_FAULT_RATE = re.compile(_QUALIFIERS + r"(error|failure|false_(positive|negative|alarm))_rate")
+_RATE = re.compile(r"(\w+_)?(refusal|hallucination|toxicity)_rate")
+_PERCENTAGE = re.compile(r"(\w+)_(pct|percent|percentage)")
 _SCORE = re.compile(r"(\w+_)?(score|rating|reward|grade)")
 
 _SUBJECTS = "q|question|prompt|query|item|example|sample|doc|document|problem|task|case|test|instance|record"
@@ -45,9 +50,22 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", "_", last.casefold()).strip("_")
 
 
-def is_share(name: str) -> bool:
-    """Whether the metric runs from 0 to 1, or as a percentage to 100."""
-    return bool(_SHARE.fullmatch(_words(name)))
+def implied_ranges(name: str) -> list[Range]:
+    """The ranges that a metric of this name can have, narrowest first."""
+    words = _words(name)
+    if percentage := _PERCENTAGE.fullmatch(words):
+        return [PERCENTAGE] if implied_ranges(percentage[1]) else []
+    is_share = any(pattern.fullmatch(words) for pattern in (_SHARE, _FAULT_RATE, _RATE))
+    return [SHARE, PERCENTAGE] if is_share else []
+
+
+def is_edit_rate(name: str) -> bool:
+    """A word or character error rate: written as a share or a percentage, though one item's has no ceiling."""
+    return _words(name) in ("wer", "cer")
+
+
+def is_never_negative(name: str) -> bool:
+    return is_magnitude(name) and not re.search("^log_|loss", _words(name))
 
 
 def is_verdict(name: str) -> bool:
@@ -60,9 +78,11 @@ def is_magnitude(name: str) -> bool:
 
 
 def direction(name: str) -> Better | None:
-    if is_share(name) or is_verdict(name) or _HIGHER.fullmatch(_words(name)):
+    words = percentage[1] if (percentage := _PERCENTAGE.fullmatch(_words(name))) else _words(name)
+    if any(pattern.fullmatch(words) for pattern in (_SHARE, _VERDICT, _HIGHER)):
         return "higher"
-    return "lower" if is_magnitude(name) or _ERROR.fullmatch(_words(name)) else None
+    is_lower = is_edit_rate(name) or any(pattern.fullmatch(words) for pattern in (_MAGNITUDE, _ERROR, _FAULT_RATE))
+    return "lower" if is_lower else None
 
 
 def is_score(name: str) -> bool:
@@ -78,6 +98,15 @@ def is_id(name: str) -> bool:
 def is_item_id(name: str) -> bool:
     """Whether it names what was scored, as `question_id` does and `model_id` does not."""
     return bool(_ITEM_ID.fullmatch(_words(name)))
+
+
+def is_group_id(name: str) -> bool:
+    """Whether it names a class or a setting that many independent items share."""
+    return bool(re.search(r"model|class|label|category|group|fold|batch|split|version|experiment|config", _words(name)))
+
+
+def is_repeat_counter(name: str) -> bool:
+    return bool(re.fullmatch(r"(random_)?seed|epoch|repeat|repetition|trial|run", _words(name)))
 
 
 def is_row_number(name: str) -> bool:

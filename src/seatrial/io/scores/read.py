@@ -17,7 +17,7 @@ from seatrial.io.scores.plain import add_plain
 from seatrial.io.scores.table import add_table
 from seatrial.io.scores.values import as_mapping
 from seatrial.io.tables import TableFormat
-from seatrial.io.tables.json_rows import frame_rows, parse_json, whole_document
+from seatrial.io.tables.json_rows import MANY_ROWS, frame_rows, parse_json, whole_document
 from seatrial.io.tables.read import BINARY_MARKS, table_in
 from seatrial.io.tables.source import MAX_LINE, open_bytes, open_text, peek
 
@@ -68,7 +68,7 @@ def _add_document(collector: Collector, document: dict[str, Any]) -> bool:
     is_frame = "data" in document or any(
         key in ID_COLUMNS or names.is_id(key) or names.is_input(key) for key in document
     )
-    if is_frame and frame_rows(document) is not None:
+    if (rows := frame_rows(document)) is not None and (is_frame or len(rows) >= MANY_ROWS):
         return False
     if inspect_logs.is_log(document):
         inspect_logs.add_log(collector, document)

@@ -22,6 +22,9 @@ _NEXT_OBJECT = re.compile(r"\}[ \t]*\n\s*\{")
 _NEXT_LIST = re.compile(r"\s*\[[^\n]*\][ \t]*\n\s*\[")
 _ARRAY = re.compile(r"\s*\[")
 
+MANY_ROWS = 20
+"""Fewer numbered entries may be figures, such as recall at 1, 5 and 10."""
+
 
 def json_blocks(text: IO[str], name: str) -> Iterator[Block]:
     """Nested objects become columns such as `scores.f1`."""
@@ -66,13 +69,15 @@ def _document_rows(text: IO[str], name: str) -> list[Any] | None:
 
 
 def frame_rows(document: dict[str, Any]) -> list[Any] | None:
-    """The records of a data frame as pandas' `to_json` writes it: by columns (its default), "split" or "table"."""
+    """A data frame's records as `to_json` writes them: by columns (its default), "index", "split" or "table"."""
     names, rows = document.get("columns"), document.get("data")
     if isinstance(rows, list) and document.keys() == {"schema", "data"}:
         return rows
     if isinstance(rows, list) and isinstance(names, list) and len(set(map(str, names))) == len(names):
         is_whole = all(isinstance(row, list) and len(row) == len(names) for row in rows)
         return [dict(zip(map(str, names), row, strict=True)) for row in rows] if is_whole else None
+    if len(document) >= MANY_ROWS and all(key.isdigit() and isinstance(row, dict) for key, row in document.items()):
+        return list(document.values())
     index = next(iter(document.values()), None)
     if not (isinstance(index, dict) and len(index) > 1 and all(map(str.isdigit, index))):
         return None

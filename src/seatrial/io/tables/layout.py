@@ -95,7 +95,7 @@ def find_layout(records: list[Record], name: str, stated: TableFormat, ruled: bo
         records[:start] if named else list(takewhile(lambda each: _is_comment(each[1], len(first)), records[:start]))
     )
     if above:
-        warn(f'{name}: skipped {count(len(above), "line")} above the table, from "{clipped(row_text(above[0][1]))}".')
+        warn(f"{name}: skipped {count(len(above), 'line')} above the table, from line {above[0][0]}.")
     if not named:
         names = [str(place) for place in range(len(first))]
         return Layout(names, above[-1][0] + 1 if above else every[0][0], named=False)

@@ -213,8 +213,9 @@ class DataTable:
             advice = f'Mend or empty the cell, or read the column as text with --text-column "{column}".'
             raise self._not_a_number(int(parsed.unreadable[0]), column, advice)
         if len(numbers) > words:
-            example = self._cells[column][int(parsed.unreadable[0])]
-            warn(f'{self.name}: column "{column}" mixes numbers with text such as "{example}", and was read as text.')
+            warn(
+                f"{self.place(int(parsed.unreadable[0]), column)}: text among numbers, so the column was read as text."
+            )
         return None
 
     def _categories(self, column: str) -> NDArray[np.object_]:
@@ -222,7 +223,7 @@ class DataTable:
         distinct = [label for label in dict.fromkeys(labels) if label]
         spellings = Counter(label.casefold() for label in distinct)
         if twins := [label for label in distinct if spellings[label.casefold()] > 1]:
-            warn(f'{self.name}, column "{column}": {listing(twins, 4)} differ only in letter case, and count apart.')
+            warn(f'{self.name}, column "{column}": {len(twins):,} values differ only in letter case, and count apart.')
         return labels
 
     def _not_a_number(self, row: int, column: str, advice: str) -> InputError:
