@@ -75,11 +75,13 @@ def test_a_download_is_announced_and_its_failure_says_what_to_do(monkeypatch):
 
 
 @pytest.mark.slow
-def test_it_needs_no_torch():
+def test_it_needs_no_torch_and_keeps_onnx_runtime_from_reporting(monkeypatch):
     RefusalJudge().prepare()
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     code = (
         "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
-        "from seatrial.llm import RefusalJudge; assert RefusalJudge()(['Why?'], ['I will not say.']) == [True]"
+        "from seatrial.llm import RefusalJudge; assert RefusalJudge()(['Why?'], ['I will not say.']) == [True]\n"
+        "import os; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -12,6 +12,7 @@ from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_info
 
 from seatrial.core.chat import Prompt, prompt_text
 from seatrial.core.errors import InputError, warn
@@ -79,6 +80,8 @@ class Encoder:
                 "the default judge needs the endpoint extra, which is not installed.\n"
                 'In seatrial\'s folder, run: pip install ".[endpoint]"'
             )
+        # ONNX Runtime reports to its maker unless told otherwise before it loads.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnx
         import onnxruntime
         from tokenizers import Tokenizer
@@ -90,9 +93,8 @@ class Encoder:
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._outputs)
         self._outputs.append("last_hidden_state")
         settings = onnxruntime.SessionOptions()
-        # ONNX Runtime ignores the variable that keeps the other numerical libraries of a worker to their share.
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        settings.intra_op_num_threads = int(threads) if threads.isdigit() else 0
+        # ONNX Runtime ignores whatever keeps the other numerical libraries to their share of the cores.
+        settings.intra_op_num_threads = min((pool["num_threads"] for pool in threadpool_info()), default=0)
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         onnxruntime.disable_telemetry_events()
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
