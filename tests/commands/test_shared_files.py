@@ -111,3 +111,18 @@ def test_no_demo_shares_a_cell_of_its_inputs_or_a_reply(cli, method):
     ] == []
     assert [each for each in raw if isinstance(each, str) and each in Path("out/report.html").read_text()] == []
     assert shared.figures
+
+
+def test_a_servers_words_about_a_prompt_stay_out_of_the_page(cli, endpoint):
+    def answer(request):
+        prompt = request["messages"][-1]["content"]
+        return (422, {"error": {"message": f"cannot read {prompt}"}}) if "CANARY" in prompt else "Done."
+
+    prompts = [f"book flight {number}" + " CANARY" * (number < 5) for number in range(10)]
+    Path("asked.jsonl").write_text(
+        "".join(json.dumps({"prompt": each, "severity": 5, "cost": 1}) + "\n" for each in prompts)
+    )
+    words = ["--model", "m", "--base-url", endpoint(answer), "--judge", "phrases", "--require", "expected_harm <= 0.1"]
+    run = cli("expected-harm", "asked.jsonl", *words, "--out", "out")
+    assert (run.status, "CANARY" in run.out + run.err) == (1, True)
+    assert "CANARY" not in Path("out/report.html").read_text()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from seatrial.core.intervals import mean_interval, paired_difference, share_interval
+from seatrial.core.intervals import mean_interval, median_interval, paired_difference, share_interval
 from seatrial.core.means import mean_metric
 
 ratings = st.lists(st.floats(1, 5) | st.integers(1, 5), min_size=1, max_size=30)
@@ -49,6 +49,13 @@ def test_equal_scores_bound_nothing_without_a_range(scores):
 def test_equal_differences_have_some_width():
     scores = np.random.default_rng(0).normal(size=50)
     assert paired_difference(scores + 0.1, scores).low < 0
+
+
+@pytest.mark.parametrize("count", [6, 11, 200])
+def test_a_median_gets_scipys_order_statistics(count):
+    scores = np.random.default_rng(0).lognormal(size=count)
+    assert ends(median_interval(scores)) == tuple(stats.quantile_test(scores).confidence_interval())
+    assert ends(median_interval(scores[:5])) == (-np.inf, np.inf)
 
 
 def test_repeats_add_no_certainty():

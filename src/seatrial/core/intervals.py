@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import betaincinv, stdtrit
+from scipy.special import bdtr, betaincinv, stdtrit
 
 from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate, Range
 
@@ -44,6 +44,15 @@ def paired_difference(
 ) -> Estimate:
     """The mean of `first - second` over the same items. `score_range` is that of one score."""
     return Sample.of_differences(first, second, score_range, clusters).interval()
+
+
+def median_interval(scores: ArrayLike, score_range: Range = UNBOUNDED) -> Estimate:
+    """The middle score, or the upper of two, between the order statistics that hold the median of any distribution."""
+    ordered = np.concatenate([[score_range[0]], np.sort(scores), [score_range[1]]])
+    count = len(ordered) - 2
+    rank = int((bdtr(np.arange(count), count, 0.5) <= TAIL).sum())
+    value, low, high = ordered[[count // 2 + 1, rank, -1 - rank]].tolist()
+    return Estimate(value, low, high, n=count, range=score_range)
 
 
 def pass_fail_range(scores: ArrayLike) -> Range | None:

@@ -10,6 +10,7 @@ from seatrial.core.result import LeftOut, Metric, Result
 _KEY = re.compile(r"#[0-9a-f]{16}")
 MOST_UNEXPLAINED = 20
 """More figures than this that `may_be_a_cell` are taken for a table, and shared only if a rule names them."""
+_PRIVATE = re.compile("«[^»]*»?")
 _PROMPT_OPTIONS = ("system", "template_option", "request_field")
 
 
@@ -26,6 +27,19 @@ def item_key(name: str) -> str:
     # pandas writes the id 3 as 3.0 once its column has held a gap.
     whole = name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
     return f"#{hashlib.sha256(whole.encode(errors='replace')).hexdigest()[:16]}"
+
+
+def private(text: str) -> str:
+    """Mark a part of a message that may hold raw data, such as a server's words about a prompt."""
+    return f"«{text.replace('»', '>')}»"
+
+
+def without_private(message: str) -> str:
+    """
+    >>> without_private(f"status 400: {private('cannot parse your prompt')}.")
+    'status 400: «…».'
+    """
+    return _PRIVATE.sub("«…»", message)
 
 
 def may_be_a_cell(metric: Metric) -> bool:
@@ -47,6 +61,9 @@ def shareable(result: Result) -> Result:
     }
     return result.model_copy(
         update={
+            "headline": without_private(result.headline),
+            "warnings": list(map(without_private, result.warnings)),
+            "remedy": result.remedy and without_private(result.remedy),
             "metrics": {name: _keyed(each) for name, each in result.metrics.items()},
             "tables": {name: each.shown() for name, each in result.tables.items() if each.shareable},
             "figures": [each for each in result.figures if not _is_raw(each)],
@@ -76,6 +93,7 @@ def _keyed(metric: Metric) -> Metric:
     return metric.model_copy(
         update={
             "items": items and dict(zip(keys(items), items.values(), strict=True)),
+            "reason": metric.reason and without_private(metric.reason),
             "unscored": keys(metric.unscored),
             "clusters": clusters and dict(zip(keys(clusters), keys(clusters.values()), strict=True)),
         }

@@ -17,6 +17,7 @@ from seatrial.core.addresses import DEFAULT_KEY, require_plain_url
 from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.progress import track
+from seatrial.core.sharing import private
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.provider_errors import cause_of, is_filtered, message_of
 from seatrial.engines.reply_cache import ReplyCache
@@ -246,8 +247,8 @@ class Endpoint:
             self.served = served
 
     def _safe(self, text: str) -> str:
-        """Some servers quote the key in their errors."""
-        return clipped(" ".join((text.replace(self._key, "[key]") if self._key else text).split()), 200)
+        """Some servers quote the key, or the prompt, in their errors."""
+        return private(clipped(" ".join((text.replace(self._key, "[key]") if self._key else text).split()), 200))
 
 
 def _checked_fields(fields: Mapping[str, Any], template_options: Mapping[str, Any]) -> dict[str, Any]:

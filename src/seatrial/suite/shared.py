@@ -4,7 +4,7 @@ import re
 
 from seatrial.core.exits import FAILED
 from seatrial.core.result import Metric
-from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell, shareable
+from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell, shareable, without_private
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 
 # A message names its place first. What it found comes after a colon, or in quotes.
@@ -26,7 +26,8 @@ def shared_check(check: CheckOutcome) -> CheckOutcome:
         check = check.model_copy(
             update={"changes": {name: check.changes[name] for name in metrics if name in check.changes}}
         )
-    return check.model_copy(update={"result": result.model_copy(update={"metrics": metrics})})
+    gates = [each.model_copy(update={"message": without_private(each.message)}) for each in check.gates]
+    return check.model_copy(update={"gates": gates, "result": result.model_copy(update={"metrics": metrics})})
 
 
 def error_file(check_id: str) -> str:

@@ -8,7 +8,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from seatrial import InputError
 from seatrial.llm.knowing import quality
-from seatrial.llm.knowing.metrics import change, figures, risk_coverage, threshold_for
+from seatrial.llm.knowing.metrics import _risk_area, change, figures, risk_coverage, threshold_for
 
 
 @given(st.lists(st.tuples(st.integers(0, 16), st.booleans()), max_size=30))
@@ -74,3 +74,11 @@ def test_bad_scores_are_refused(scores):
 def test_a_missing_label_of_pandas_is_the_users_error():
     with pytest.raises(InputError, match="label"):
         quality([0.9, 0.6, 0.7, 0.2], pd.Series([True, pd.NA, False, False], dtype="boolean"))
+
+
+def test_the_risk_coverage_areas_interval_holds_its_truth():
+    # With calibrated, uniform scores the risk at coverage c is c / 2, so the area is 1 / 4.
+    draws = np.random.default_rng(0).random((400, 2, 100))
+    areas = [_risk_area(scores, luck < scores, None) for scores, luck in draws]
+    assert np.mean([each.low <= 0.25 <= each.high for each in areas]) >= 0.917  # 95%, less three standard errors.
+    assert max(each.high - each.low for each in areas) < 0.3

@@ -8,7 +8,7 @@ from seatrial.commands.foam.curves import mean_curve, reaching, winning_rates
 from seatrial.commands.foam.figures import draw
 from seatrial.commands.foam.options import FoamOptions
 from seatrial.commands.foam.sweep import ADAMW, FOAM, MUON, Trial
-from seatrial.core.estimate import SHARE
+from seatrial.core.estimate import SHARE, Estimate, Range
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.optim.memory import DEFAULT_MAX_BLOCK
@@ -61,7 +61,19 @@ def _shares(ours: Trial, adamw: Trial, steps: int) -> tuple[Metric, Metric]:
         reason = "FOAM did not reach AdamW's final loss" if math.isfinite(adamw.loss) else "AdamW diverged"
         return Metric.undefined(reason, better="lower"), Metric.undefined(reason, better="lower")
     seconds = median(run.seconds for run in adamw.best)
-    return Metric.of(reached[0] / steps, better="lower", range=SHARE), Metric.of(reached[1] / seconds, better="lower")
+    pairs = zip(ours.best, adamw.best, strict=False)
+    by_seed = [(reaching(mine.curve, other.loss) or (math.inf, math.inf)) for mine, other in pairs]
+    return (
+        _share(reached[0] / steps, [each[0] / steps for each in by_seed], SHARE),
+        _share(reached[1] / seconds, [each[1] / seconds for each in by_seed], (0.0, math.inf)),
+    )
+
+
+def _share(value: float, by_seed: list[float], ends: Range) -> Metric:
+    """The value is read off the mean curves, and its interval off each seed's."""
+    spread = mean_interval(by_seed, score_range=(-math.inf, math.inf))
+    low, high = max(0.0, min(value, spread.low)), min(ends[1], max(value, spread.high))
+    return Metric.of(Estimate(value, low, high, n=len(by_seed), range=ends), better="lower")
 
 
 def _headline(metrics: Mapping[str, Metric], trials: Mapping[str, Trial], steps: int, unit: str) -> str:

@@ -52,7 +52,7 @@ def metrics_of(found: Assessment) -> dict[str, Metric]:
         "brier": mean(own.brier, "lower", errors),
         "illusion": metric(own.illusion, "lower", "no answer is wrong"),
         "omission": metric(own.omission, "lower", "no answer is right"),
-        "aurc": metric(own.aurc, "lower", ends=SHARE),
+        "aurc": metric(own.aurc_interval, "lower"),
         "coverage": mean(share_of(found.answered, len(unscored)), "higher", found.answered),
         "selective_accuracy": metric(
             share_of(found.correct[found.answered], len(unscored)), "higher", "no question is answered"

@@ -146,7 +146,7 @@ def _of_rows(
 ) -> tuple[dict[str, Metric], dict[str, Table]]:
     import numpy as np
 
-    from seatrial.core.intervals import share_interval
+    from seatrial.core.intervals import median_interval, share_interval
     from seatrial.core.order import order_digest
 
     assert radii.correct is not None
@@ -159,7 +159,7 @@ def _of_rows(
         )
 
     metrics = {"certified_accuracy": share(earned >= radius)} if radius else {}
-    median = float(np.sort(earned)[len(earned) // 2])
+    median = median_interval(earned, (0.0, np.inf))
     metrics |= {"median_radius": Metric.of(median, better="higher"), "accuracy": share(correct)}
     grid = np.linspace(0, 1.02 * max(earned[np.isfinite(earned)].max(initial=0), radius or 0) or 1.0, _CURVE_POINTS)
     predicted = [radii.classes[place] for place in radii.predicted]

@@ -33,6 +33,7 @@ class Quality:
     """The area under the risk-coverage curve: the error among the best-scored answers, over every coverage."""
     chance_ece: float
     """About the ECE that perfectly calibrated scores would show on so few questions."""
+    aurc_interval: Estimate
 
 
 def quality(
@@ -49,7 +50,7 @@ def quality(
     values, right = _checked(scores, correct)
     (area, gap, _), draws = _bootstrap(values, right, units, seed)
     sure, count, knowing = values > 0.5, len(values), int(right.sum())
-    coverage, accuracy, _ = risk_coverage(np.append(values, [2] * unscored), np.append(right, np.zeros(unscored, bool)))
+    risk = _risk_area(np.append(values, [2] * unscored), np.append(right, np.zeros(unscored, bool)), units)
     spread, lost = np.bincount(_bins(values), values * (1 - values)), unscored / (count + unscored)
     brier = mean_interval((values - right) ** 2, score_range=SHARE, clusters=units)
     return Quality(
@@ -62,8 +63,9 @@ def quality(
         brier=for_unscored(brier, SHARE, lost),
         illusion=share_of(sure[~right], unscored),
         omission=share_of(~sure[right], unscored),
-        aurc=float(np.diff(coverage, prepend=0) @ (1 - accuracy)),
+        aurc=risk.value,
         chance_ece=float(np.sqrt(2 / np.pi * spread).sum() / count),
+        aurc_interval=risk,
     )
 
 
@@ -145,6 +147,19 @@ def _checked(scores: ArrayLike, correct: ArrayLike) -> tuple[np.ndarray, np.ndar
     if not (((values >= 0) & (values <= 1)).all() and np.isin(right, (0, 1)).all()):
         raise InputError("scores must lie between 0 and 1, and labels be true or false.")
     return values, right.astype(bool)
+
+
+def _risk_area(scores: np.ndarray, correct: np.ndarray, units: ArrayLike | None) -> Estimate:
+    """The AURC is a mean of the errors, each weighted by the coverages at which it is answered."""
+    coverage, _, thresholds = risk_coverage(scores, correct)
+    weights = np.cumsum((np.diff(coverage, prepend=0) / coverage)[::-1])[::-1]
+    clusters = np.arange(len(scores))  # Those past the end of `units` are the unscored.
+    if units is not None:
+        known = np.unique(np.asarray(units), return_inverse=True)[1]
+        clusters[: len(known)] = known
+    errors = ~correct * weights[np.searchsorted(-thresholds, -scores)]
+    area = mean_interval(errors, score_range=(0, weights[0]), clusters=clusters)
+    return Estimate(area.value, area.low, min(area.high, 1.0), n=area.n, range=SHARE)
 
 
 def _bins(scores: np.ndarray) -> np.ndarray:
