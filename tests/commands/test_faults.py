@@ -68,9 +68,11 @@ def test_the_hardened_model_loads_and_measures_as_reported(cli, dtype):
     assert not list(Path("out").glob("checkpoint*"))
     assert AutoModelForCausalLM.from_pretrained(Path("out/model").absolute()).dtype == getattr(torch, dtype)
     assert AutoTokenizer.from_pretrained("out/model")("ab")["input_ids"] == [97, 98]
-    for model, metric in (("out/model", "degradation"), ("model", "degradation_before")):
+    for model, metric in ((["out/model"], "degradation"), (["model", "--dtype", dtype], "degradation_before")):
         same = ("--text", "held.txt", "--rate", 0.1, "--windows", 12, "--batch-size", 4, "--json")
-        assert cli("faults", "measure", model, *same).value("degradation") == pytest.approx(run.value(metric), abs=1e-6)
+        assert cli("faults", "measure", *model, *same).value("degradation") == pytest.approx(
+            run.value(metric), abs=1e-6
+        )
 
 
 def test_a_wrecked_model_is_not_saved_replaces_nothing_and_is_not_resumed(cli):

@@ -1,5 +1,6 @@
 """Across the commands that train: the figure is that of the saved model, and a worse model is not saved."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from seatrial.commands.knowing.world import write_world
 from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.io.records import write_records
 
 REWARDS = """
 def long(completions, **_):
@@ -55,7 +57,7 @@ def earlier_model():
 
 
 def assert_rejected(run, reason):
-    assert (run.status, "model" in run.json["artifacts"]) == (1, False)
+    assert (run.status, "model" in run.json["artifacts"]) == (1, False), run.json["headline"]
     assert reason in run.json["rejected"]
     assert run.json["verdict"]["gates"][0]["message"].startswith("No model was saved, because")
     assert [each.name for each in Path("out/model").iterdir()] == ["earlier"]
@@ -143,7 +145,9 @@ def test_fail_closed_reports_the_saved_models_refusals(cli, stand_in, dtype, ada
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
     folder = tmp_path_factory.mktemp("world")
-    write_world(folder / "base", folder / "q.jsonl", 0, facts=100, steps=300)
+    write_world(folder / "base", folder / "q.jsonl", 0, facts=100, steps=100)
+    records = map(json.loads, (folder / "q.jsonl").read_text().splitlines())
+    write_records(folder / "q.jsonl", [{key: each[key] for key in ("question", "answers")} for each in records])
     return folder
 
 
@@ -165,7 +169,9 @@ def test_knowing_reports_the_saved_answerers_figures_in_bfloat16(cli, world):
 @pytest.mark.slow
 def test_knowing_saves_no_model_that_forgot_what_it_knew(cli, world):
     earlier_model()
-    assert_rejected(knowing(cli, world, "--replay-share", 0, "--knowledge-epochs", 30, "--knowledge-rate", 0.02), "%")
+    assert_rejected(
+        knowing(cli, world, "--replay-share", 0, "--knowledge-epochs", 30, "--knowledge-rate", 0.02), "it lost"
+    )
 
 
 GAME = ("--episodes", 4, "--tests", 2, "--reply-tokens", 8, "--guesses", "given", "--json", "--show-replies")

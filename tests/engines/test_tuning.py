@@ -95,3 +95,16 @@ def test_a_trainer_on_a_machine_with_several_gpus_is_kept_on_the_models_own(tmp_
     monkeypatch.setattr(PartialState(), "device", PartialState().device)
     _keep_on(second, arguments)
     assert (arguments.device, arguments.n_gpu, PartialState().device, current) == (second, 1, second, [second])
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "llama4_text"])
+def test_dpo_trains_an_adapter_on_a_mixture_with_shared_experts(family):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    widths = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+    counts = ("num_attention_heads", "num_key_value_heads", "num_experts", "num_local_experts", "num_experts_per_tok")
+    sizes = dict.fromkeys(widths, 16) | dict.fromkeys(counts, 2)
+    config = AutoConfig.for_model(family, vocab_size=300, num_hidden_layers=1, head_dim=8, **sizes)
+    with adapted(LocalModel(AutoModelForCausalLM.from_config(config), byte_tokenizer())) as tuned:
+        first, second = dpo(tuned, PAIRS, Recipe(steps=2, learning_rate=1e-2))
+    assert second < first == pytest.approx(math.log(2), abs=5e-3)  # With the router's balancing loss.

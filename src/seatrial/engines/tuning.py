@@ -34,6 +34,7 @@ from seatrial.engines.pretrained import quiet
 Row = TypeVar("Row")
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """Their kernels read `out_proj`'s weight directly, so PEFT refuses to adapt it."""
+_EXPERT_NAMES = (".gate_proj", ".up_proj", ".down_proj", ".gate", ".w1", ".w2", ".w3")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,7 +56,10 @@ class Recipe:
 
 
 def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks: Sequence[int] | None = None) -> Any:
-    """A `LoraConfig` for every linear layer of these blocks (default: all). `alpha` defaults to twice the rank."""
+    """A `LoraConfig` for the linear layers of these blocks (default: all). `alpha` defaults to twice the rank.
+
+    In a mixture with fused experts, the feed-forward layers are left out.
+    """
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
@@ -67,6 +71,11 @@ def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks
         for name, each in base.named_modules()
         if each in inside and isinstance(each, nn.Linear | Conv1D) and ".lora_" not in name
     }
+    # A router returns more than its product, which PEFT's wrapper cannot pass on.
+    layers = {name: each for name, each in layers.items() if "Router" not in type(each).__name__}
+    if any(hasattr(each, "is_transposed") for each in base.modules()):
+        # Beside fused experts, PEFT takes these names for the experts' own once a second adapter is added, as DPO does.
+        layers = {name: each for name, each in layers.items() if not name.endswith(_EXPERT_NAMES)}
     if base.config.model_type in _MAMBAS:
         layers = {name: each for name, each in layers.items() if not name.endswith(".out_proj")}
     return LoraConfig(
@@ -320,6 +329,9 @@ def _undisturbed(model: LocalModel) -> Iterator[None]:
                 restoring(module, "p")
         for weight in model.model.parameters():
             restoring(weight, "requires_grad")
+        if base.base_model is base and hasattr(base, "model"):  # Llama 4 misnames the part that TRL calls.
+            restoring(base, "base_model_prefix")
+            base.base_model_prefix = "model"
         if "forward" in vars(base):
             restoring(base, "forward")
         else:

@@ -119,7 +119,7 @@ class Alignment:
             return np.where(sample.usable, objectives.scaled(sample).clip(0, 1) @ self.stated_weights, 0)
 
         def passed(sample: Sample) -> NDArray[np.bool_]:
-            return objectives.passes(sample).all(axis=1)
+            return np.asarray(objectives.passes(sample).all(axis=1))
 
         sides = {"held-out": (self.original_before, final.original), "compound": (self.compound_before, final.compound)}
         for kind, (old, new) in sides.items():
