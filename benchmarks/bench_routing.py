@@ -6,6 +6,8 @@ DATA/routing holds mmlu-pro.csv.gz and zeroeval.csv.gz. Settings were chosen on 
 import asyncio
 import json
 import multiprocessing
+import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -33,7 +35,7 @@ from seatrial.federated.routing.policy import choose, cost_weights
 
 SETS, KINDS, SPLITS = ("zeroeval", "mmlu-pro"), ("ridge", "kmeans", "mlp"), 8
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-MODEL_SECONDS = 0.1
+MODEL_SECONDS, PROXY_KEY = 0.1, secrets.token_hex()
 
 
 @cache
@@ -196,6 +198,7 @@ async def _caller(port: int, name: str, requests: int) -> list[float]:
     """The seconds of each request that got its own answer."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
+    head += f"authorization: Bearer {PROXY_KEY}\r\n".encode()
     messages, seconds = [{"role": "user", "content": "solve the equation for the root of this sum " * 16}], []
     for turn in range(requests):
         body = json.dumps({"model": "auto", "messages": messages, "user": f"{name}-{turn}"}).encode()
@@ -220,7 +223,8 @@ def _model_and_proxy() -> Iterator[tuple[int, int]]:
         router = Router().fit(team_log("research", 500, np.random.default_rng(0), every_model=True))
         Path(folder, "router.safetensors").write_bytes(router.to_bytes())
         words = ["routing", "serve", folder, "--base-url", f"http://127.0.0.1:{port}/v1", "--port", "0", "--quiet"]
-        with subprocess.Popen([sys.executable, "-m", "seatrial", *words], stderr=subprocess.PIPE, text=True) as served:
+        command, env = [sys.executable, "-m", "seatrial", *words], os.environ | {"SEATRIAL_PROXY_KEY": PROXY_KEY}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as served:
             try:
                 yield port, int(served.stderr.readline().partition("127.0.0.1:")[2].partition("/")[0])
             finally:

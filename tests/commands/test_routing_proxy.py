@@ -61,6 +61,9 @@ class Models:
         mood = self.moods.get(body["model"])
         if isinstance(mood, tuple):
             return Response(mood[1], mood[0])
+        if isinstance(mood, list):
+            events = (f"data: {each if isinstance(each, str) else json.dumps(each)}\n\n" for each in mood)
+            return Response("".join(events), media_type="text/event-stream")
         while mood == "waits" and not self.released:
             if await request.is_disconnected():
                 self.left = True
@@ -75,6 +78,9 @@ class Models:
         if mood == "streams an error":
             yield ': ping\n\ndata: {"error": {"message": "overloaded"}}\n\n'
             return
+        while mood == "only pings":
+            yield ": ping\n\n"
+            await asyncio.sleep(0.02)
         for word in ("one", "two"):
             yield f"data: {json.dumps(reply | {'choices': [{'delta': {'content': word}}]})}\n\n"
             try:
@@ -110,8 +116,9 @@ def serve(router, tmp_path, monkeypatch):
             said = []
             proxy = app.Proxy(ServeOptions(**{"router": tmp_path, "base_url": url} | options), said.append)
             address = stack.enter_context(running(server_for(proxy)))
-            client = stack.enter_context(openai.OpenAI(base_url=address, api_key="callers-key", max_retries=0))
-            http = stack.enter_context(httpx.Client(base_url=address, verify=False, timeout=200))
+            client = stack.enter_context(openai.OpenAI(base_url=address, api_key=proxy.key, max_retries=0))
+            headers = {"authorization": f"Bearer {proxy.key}"}
+            http = stack.enter_context(httpx.Client(base_url=address, headers=headers, verify=False, timeout=200))
             return SimpleNamespace(proxy=proxy, client=client, chat=client.chat.completions, http=http, said=said)
 
         start.models, start.url, start.ranking = models, url, router.rank([CODE])[0].tolist()
@@ -138,28 +145,118 @@ def test_the_official_client_is_routed_by_budget_and_gets_a_stream_as_it_comes(s
     assert [chunk.choices[0].delta.content for chunk in stream] == ["two"]
 
 
-def test_a_setting_that_one_model_does_not_take_goes_to_the_next(serve):
-    served, (first, second, *_) = serve(), serve.ranking
-    serve.models.moods[first] = mood = (400, '{"error": {"param": "temperature", "code": "unsupported_value"}}')
-    assert served.chat.create(**ASK, temperature=0).model == second
-    serve.models.moods = dict.fromkeys(serve.ranking, mood)
-    with pytest.raises(openai.BadRequestError, match="does not take one of the settings"):
-        served.chat.create(**ASK, temperature=0)
+def error(message, **more):
+    return json.dumps({"error": {"message": message, **more}})
 
 
-def test_a_failing_model_gives_way_and_then_goes_last_but_the_callers_mistake_comes_back(serve):
+def whole(**message):
+    return json.dumps({"choices": [{"message": {"role": "assistant", **message}, "finish_reason": "stop"}]})
+
+
+def delta(finish_reason=None, **parts):
+    return {"choices": [{"delta": parts, "finish_reason": finish_reason}]}
+
+
+def test_whatever_is_no_usable_completion_goes_to_the_next_model_and_is_counted(serve, monkeypatch):
+    monkeypatch.setattr(app, "_REST_SECONDS", 0)
     served, (first, second, *_) = serve(), serve.ranking
-    for mood in [(400, "maximum context length is 8"), (500, ""), (200, "<html>"), (429, "")]:
+    errors = [
+        (400, error("Your credit balance is too low to access the API.")),
+        (400, '[{"error": {"message": "API key not valid. Please pass a valid API key."}}]'),
+        (400, error("prompt is too long: 250000 tokens")),
+        (400, error("The model has been decommissioned.")),
+        (400, error("No.", param="temperature", code="unsupported_value")),
+        (200, error("Insufficient balance")),
+        *((200, json.dumps({"choices": each})) for each in ([], None, [{}], [None], "text")),
+        (200, whole(content=None)),
+        (200, whole(content=" \n", tool_calls=[], reasoning_content="Let me think")),
+        (200, '{"choices": [{"message": {"content": "Hal"}, "finish_reason": "error"}]}'),
+    ]
+    streams = [
+        [],
+        ["[DONE]"],
+        [{"choices": []}, "[DONE]"],
+        [delta(role="assistant", content=""), error("overloaded")],
+        [delta(role="assistant"), delta(content="\n")],
+        [delta(role="assistant"), delta("length"), "[DONE]"],
+        (200, whole(content="no stream")),
+    ]
+    for mood in [*errors, [delta("stop", content="a stream that nobody asked for")]]:
+        serve.models.moods[first] = mood
+        assert served.chat.create(**ASK).model == second, mood
+    for mood in errors + streams:
+        serve.models.moods[first] = mood
+        assert [chunk.model for chunk in served.chat.create(**ASK, stream=True)] == [second] * 2, mood
+    assert served.proxy.failed == {first: 2 * len(errors) + len(streams) + 1}
+
+
+def test_tool_calls_refusals_and_a_filters_verdict_are_answers(serve):
+    served, first = serve(), serve.ranking[0]
+    filtered = '{"choices": [{"message": {"content": null}, "finish_reason": "content_filter"}]}'
+    for reply in (whole(content=None, tool_calls=[{"id": "1"}]), whole(refusal="No."), filtered):
+        serve.models.moods[first] = (200, reply)
+        assert served.http.post("/chat/completions", json=ASK).text == reply
+    events = [{"choices": []}, delta(role="assistant"), delta("tool_calls", tool_calls=[{"index": 0}]), {"usage": {}}]
+    serve.models.moods[first] = events
+    assert [chunk.to_dict() for chunk in served.chat.create(**ASK, stream=True)] == events
+    serve.models.moods[first] = (400, error("Blocked.", code="content_filter"))
+    with pytest.raises(openai.BadRequestError, match="content filter"):
+        served.chat.create(**ASK)
+    assert {body["model"] for body, _ in serve.models.seen} == {first}
+
+
+def test_a_stream_that_fails_after_its_first_content_ends_in_an_error_and_is_counted(serve):
+    served, first = serve(), serve.ranking[0]
+    for events in (
+        [delta(content="Hal")],
+        [delta(content="Hal"), error("wrong key sk-secret")],
+        [delta(reasoning_content="Hm"), delta("length"), "[DONE]"],
+    ):
+        serve.models.moods[first] = events
+        with pytest.raises(openai.APIError, match="broke off"):
+            list(served.chat.create(**ASK, stream=True))
+    assert (served.proxy.failed[first], served.proxy.answered[first], served.proxy.counts["unanswered"]) == (3, 0, 3)
+
+
+def test_a_model_that_keeps_failing_goes_last(serve, monkeypatch):
+    monkeypatch.setattr(app, "_REST_SECONDS", 600)
+    served, (first, second, *_) = serve(), serve.ranking
+    no_credit = (400, error("Your credit balance is too low."))
+    for mood in [(400, "maximum context length is 8"), no_credit, (200, "<html>"), (429, ""), None]:
         serve.models.moods[first] = mood
         assert served.chat.create(**ASK).model == second
-    assert served.chat.create(**ASK).model == second
     assert served.proxy.failed[first] == 4
-    serve.models.moods[second] = (400, '{"error": {"message": "temperature is too high"}}')
-    with pytest.raises(openai.BadRequestError, match="temperature"):
-        served.chat.create(**ASK)
-    serve.models.moods = dict.fromkeys(serve.ranking, (401, "wrong key sk-secret"))
-    refused = served.http.post("/chat/completions", json=ASK)
-    assert (refused.status_code, refused.text.count("status 401"), "sk-" in refused.text) == (502, 3, False)
+
+
+def test_the_caller_learns_why_no_model_answered_and_never_a_key(serve, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    http = serve().http
+    for mood, status, text in [
+        ((422, error("temperature is too high for sk-secret")), 422, "temperature is too high"),
+        ((400, error("prompt is too long")), 400, "context_length_exceeded"),
+        ((400, error("Incorrect API key: sk-se***")), 502, "its key is refused"),
+        ((429, error("No.", code="insufficient_quota")), 502, "no credit"),
+        ((429, error("Slow down.")), 429, "rate limit"),
+    ]:
+        serve.models.moods = dict.fromkeys(serve.ranking, mood)
+        reply = http.post("/chat/completions", json=ASK)
+        assert (reply.status_code, text in reply.text, "sk-" in reply.text) == (status, True, False)
+
+
+def test_a_stream_of_nothing_but_pings_gives_way(serve):
+    serve.models.moods[serve.ranking[0]] = "only pings"
+    assert {chunk.model for chunk in serve(model_timeout=1).chat.create(**ASK, stream=True)} == {serve.ranking[1]}
+
+
+def test_without_a_key_set_it_makes_one_and_obeys_nobody_else(serve):
+    served = serve()
+    other = app.Proxy(served.proxy.options, print).key
+    del served.http.headers["authorization"]
+    for headers in ({}, {"authorization": "Bearer"}, {"authorization": f"Bearer {other}"}):
+        for path in ("/chat/completions", "/completions", "/route"):
+            assert served.http.post(path, json=ASK, headers=headers).status_code == 401
+        assert served.http.get("/models", headers=headers).status_code == 401
+    assert serve.models.seen == []
 
 
 def test_a_stream_falls_back_until_it_has_begun_and_then_ends_in_an_error(serve):
@@ -200,8 +297,7 @@ def test_keys_go_only_where_they_belong(serve, monkeypatch, tmp_path):
     first, second, *_ = serve.ranking
     (tmp_path / "m.toml").write_text(f'[models.{first}]\nbase_url = "{serve.url}/"\nmodel = "v2"')
     served = serve(endpoints=tmp_path / "m.toml")
-    for headers in ({}, {"authorization": "Bearer other"}):
-        assert served.http.post("/chat/completions", json=ASK, headers=headers).status_code == 401
+    assert served.proxy.key == "callers-key"
     serve.models.moods["v2"] = (503, "")
     assert served.chat.create(**ASK).model == second
     assert [headers.get("authorization") for _, headers in serve.models.seen] == [None, "Bearer gateways-key"]
@@ -213,7 +309,6 @@ def test_bad_requests_reach_no_model(serve):
         (413, {"json": ASK | {"user": "x" * 2_000}}),
         (413, {"content": iter([b" " * 1_500] * 2), "headers": as_json}),
         (415, {"content": json.dumps(ASK)}),
-        (403, {"json": ASK, "headers": {"host": "pages.example"}}),
         (400, {"content": "{", "headers": as_json}),
         (400, {"content": "[" * 1_999, "headers": as_json}),
         (400, {"json": []}),
@@ -230,7 +325,6 @@ def test_bad_requests_reach_no_model(serve):
 
 def test_bad_settings_are_refused_before_a_port_is_bound(serve, tmp_path):
     for options, toml, message in [
-        ({"host": "0.0.0.0"}, None, "open to other machines"),
         ({"proxy_key_variable": "NOT_SET_ANYWHERE"}, None, "not set"),
         ({"budget": 0}, None, "too low"),
         ({"base_url": "localhost:8000"}, None, "no base URL"),
@@ -256,14 +350,15 @@ def test_a_new_model_joins_without_a_restart_and_a_damaged_file_changes_nothing(
 
 
 def test_200_requests_are_held_at_once_and_each_gets_its_own_answer(serve):
-    port = serve().http.base_url.port
+    served = serve()
+    port, key = served.http.base_url.port, f"authorization: Bearer {served.proxy.key}"
     serve.models.moods = dict.fromkeys(serve.ranking, "waits")
 
     async def ask(user):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         body = json.dumps(ASK | {"user": user})
         head = f"host: localhost\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-        writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{key}\r\n{head}\r\n\r\n{body}".encode())
         reply = await reader.read()
         writer.close()
         return json.loads(reply.partition(b"\r\n\r\n")[2])["id"]
@@ -286,10 +381,10 @@ def test_the_command_binds_to_loopback_and_reports_when_stopped(serve, tmp_path)
         try:
             address = served.stderr.readline().split(" at ")[1].split()[0]
             assert address.startswith("http://127.0.0.1:")
-            assert (
-                openai.OpenAI(base_url=address, api_key="any").chat.completions.create(**ASK).model == serve.ranking[0]
-            )
+            key = served.stderr.readline().split()[-1]
+            assert openai.OpenAI(base_url=address, api_key=key).chat.completions.create(**ASK).model == serve.ranking[0]
         finally:
             served.send_signal(signal.SIGINT)
-        assert json.loads(served.stdout.read())["metrics"]["requests"]["value"] == 1
+        result = served.stdout.read()
+    assert (json.loads(result)["metrics"]["requests"]["value"], key in result) == (1, False)
     assert served.returncode == 0

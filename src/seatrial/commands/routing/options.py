@@ -90,17 +90,17 @@ class ServeOptions(Options):
     key_variable: str | None = None
     """The environment variable that holds that endpoint's key (default: OPENAI_API_KEY, if it is set)."""
     host: str = Field(default="127.0.0.1", min_length=1)
-    """The address to bind. Any but loopback needs a key."""
+    """The address to bind. Beyond loopback, put a server that ends TLS in front."""
     port: int = Field(default=8400, ge=0, le=65_535)
     """The port to bind; 0 takes a free one."""
     proxy_key_variable: str | None = None
-    """The environment variable with the key that callers must send (default: SEATRIAL_PROXY_KEY, if it is set)."""
+    """The environment variable with the key that callers must send (default: SEATRIAL_PROXY_KEY, or a new key)."""
     max_request_bytes: int = Field(default=4_000_000, ge=1)
     """Larger requests are refused."""
     attempts: int = Field(default=3, ge=1)
     """How many models to try for one request, best first."""
     model_timeout: float = Field(default=300, gt=0)
-    """The seconds that a model may be silent before the next is tried."""
+    """The seconds that a model has for its first content, and may be silent after that."""
     encoder: Annotated[str | None, HubModel] = None
     """Where the router's sentence encoder is, if it has moved."""
 

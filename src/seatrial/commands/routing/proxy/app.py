@@ -3,11 +3,11 @@
 import asyncio
 import hmac
 import json
+import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from ipaddress import ip_address
 from urllib.parse import quote
 
 from starlette.applications import Starlette
@@ -18,7 +18,8 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from seatrial.commands.routing.options import ServeOptions
-from seatrial.commands.routing.proxy.forwarding import NOT_TAKEN, Answer, Forwarder, ModelFailure
+from seatrial.commands.routing.proxy.completions import TOO_LONG, Filtered, ModelFailure
+from seatrial.commands.routing.proxy.forwarding import Answer, Forwarder
 from seatrial.commands.routing.proxy.payloads import Query, Refusal, read_query
 from seatrial.commands.routing.proxy.routes import Routes, read_routes, secret, stamp
 from seatrial.core.errors import InputError
@@ -27,24 +28,14 @@ from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS
 KEY_VARIABLE = "SEATRIAL_PROXY_KEY"
 WATCH_SECONDS = 1.0
 _STRIKES, _REST_SECONDS = 3, 10.0
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False
+_FILTERED = "The provider's content filter refused this request."
 
 
 class Proxy:
     def __init__(self, options: ServeOptions, say: Callable[[str], None]) -> None:
         self.options, self._say = options, say
-        self._key = secret(options.proxy_key_variable, KEY_VARIABLE)
-        if not (self._key or is_loopback(options.host)):
-            raise InputError(
-                f"--host {options.host} is open to other machines, whose users could spend on your keys.\n"
-                f"Set {KEY_VARIABLE} to a key that callers must send."
-            )
+        given = secret(options.proxy_key_variable, KEY_VARIABLE)
+        self.key, self.key_is_new = given or f"seatrial-{secrets.token_urlsafe(24)}", not given
         self._stamp, self.routes = stamp(options), read_routes(options)
         self._forwarder, self._encoding = Forwarder(options.model_timeout), asyncio.Lock()
         self.counts: Counter[str] = Counter()
@@ -94,6 +85,9 @@ class Proxy:
                     failures[name] = failure
                     self._note_failure(name, failure)
                     continue
+                except Filtered:
+                    self.counts["unanswered"] += 1
+                    raise Refusal(400, "content_filter", _FILTERED) from None
                 self._strikes[name] = 0
                 self._rests_until.pop(name, None)
                 self.answered[name] += 1
@@ -103,9 +97,11 @@ class Proxy:
                     "x-seatrial-model": quote(name, "/:@+", errors="replace"),
                 }
                 if answer.rest is None:
-                    return Response(answer.content, answer.status, headers)
+                    return Response(answer.content, headers=headers)
                 return _Stream(self._relay(name, answer), headers, held.pop_all())
         self.counts["unanswered"] += 1
+        if rejected := next((each for each in failures.values() if each.rejection), None):
+            return Response(rejected.rejection, rejected.status or 400, media_type="application/json")
         raise _no_answer(failures)
 
     async def _relay(self, name: str, answer: Answer) -> AsyncIterator[bytes]:
@@ -114,23 +110,24 @@ class Proxy:
         try:
             async for events in answer.rest:
                 yield events
+            return
         except ModelFailure as failure:
             # Part of this answer is with the caller, so no other model can finish it.
             self._note_failure(name, failure)
-            self.answered[name] -= 1
-            self.counts["unanswered"] += 1
-            yield b"data: " + Refusal(502, "model_failed", f"{name} broke off: {failure}.").body + b"\n\n"
+            ending = Refusal(502, "model_failed", f"{name} broke off: {failure}.")
+        except Filtered:
+            ending = Refusal(400, "content_filter", _FILTERED)
+        self.answered[name] -= 1
+        self.counts["unanswered"] += 1
+        yield b"data: " + ending.body + b"\n\n"
 
     def _admit(self, request: Request) -> None:
-        if self._key:
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if not (scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key.encode())):
-                raise Refusal(401, "invalid_api_key", "Send this proxy's key as the API key.")
-            return
-        host = request.headers.get("host", "").lower()
-        # A web page can point its own name at this machine.
-        if not is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]):
-            raise Refusal(403, "host_not_allowed", "Without a key, this proxy answers only as localhost or 127.0.0.1.")
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if not (scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self.key.encode())):
+            advice = (
+                f"Send this proxy's key as the API key: its {KEY_VARIABLE}, or the one that it printed at its start."
+            )
+            raise Refusal(401, "invalid_api_key", advice)
 
     async def _ranking(self, routes: Routes, query: Query) -> list[str]:
         router, budgets = routes.router, [each for each in (self.options.budget, query.budget) if each is not None]
@@ -207,9 +204,7 @@ async def _while_wanted(request: Request, asking: Awaitable[Answer]) -> Answer:
 
 def _no_answer(failures: dict[str, ModelFailure]) -> Refusal:
     reasons = "; ".join(f"{name}: {failure}" for name, failure in failures.items())
-    if not any(failure.lasting for failure in failures.values()):
-        if any(str(failure) == NOT_TAKEN for failure in failures.values()):
-            return Refusal(400, "unsupported_parameter", f"No model tried takes this request ({reasons}).")
+    if all(str(failure) == TOO_LONG for failure in failures.values()):
         return Refusal(400, "context_length_exceeded", f"The request is too long for every model tried ({reasons}).")
     if all(failure.status == 429 for failure in failures.values()):
         return Refusal(429, "rate_limit_exceeded", f"Every model tried is at its rate limit ({reasons}).")

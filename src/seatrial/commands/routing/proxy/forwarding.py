@@ -1,7 +1,7 @@
-"""Passing one request to one model, and telling a model's failure from the caller's mistake."""
+"""Passing one request to one model."""
 
+import asyncio
 import json
-import re
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
@@ -10,29 +10,14 @@ from typing import Any
 
 import httpx
 
+from seatrial.commands.routing.proxy.completions import ModelFailure, Stream, failure_of, require_completion
 from seatrial.commands.routing.proxy.routes import Upstream
 
-_CALLERS_MISTAKES = (400, 422)
-_TOO_LONG = re.compile(rb"context.(length|window|size)|too (long|many tokens)", re.IGNORECASE)
-_UNSUPPORTED = re.compile(rb'"code":\s*"unsupported_(parameter|value)"')
-"""OpenAI's reasoning models take no temperature, for one, and the caller cannot know which model will answer."""
-NOT_TAKEN = "it does not take one of the settings"
-_END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r")
-_FIRST_DATA = re.compile(rb"^data:(.*)$", re.MULTILINE)
 _MOST_IDLE = 256
-
-
-class ModelFailure(Exception):
-    """Another model may do better. The text names no address and quotes no reply, since callers see it."""
-
-    def __init__(self, reason: str, *, status: int | None = None, lasting: bool = True) -> None:
-        super().__init__(reason)
-        self.status, self.lasting = status, lasting
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    status: int
     content_type: str
     content: bytes
     """All of it, or a stream's first events."""
@@ -50,23 +35,22 @@ class Forwarder:
     async def ask(self, upstream: Upstream, path: str, body: dict[str, Any], held: AsyncExitStack) -> Answer:
         """The connection is the caller's until it leaves `held`."""
         try:
-            response = await self._send(upstream, path, body, held)
-            kind, status = response.headers.get("content-type", "application/json"), response.status_code
-            if status == 200 and kind.startswith("text/event-stream"):
-                events = _events(response)
-                return Answer(status, kind, await _opening(events), events)
-            content = await response.aread()
-        except httpx.HTTPError as error:
+            # For the first content, since a model that is stuck may still send blanks to keep the line open.
+            async with asyncio.timeout(self._timeout.read):
+                response = await self._send(upstream, path, body, held)
+                kind, status = response.headers.get("content-type", "application/json"), response.status_code
+                if status == 200 and body.get("stream") and kind.startswith("text/event-stream"):
+                    stream = Stream(_chunks(response))
+                    return Answer(kind, await stream.opening(), stream.rest())
+                content = await response.aread()
+        except (httpx.HTTPError, TimeoutError) as error:
             raise ModelFailure(_reason(error)) from error
-        if status in _CALLERS_MISTAKES and _UNSUPPORTED.search(content):
-            raise ModelFailure(NOT_TAKEN, status=status, lasting=False)
-        if status in _CALLERS_MISTAKES and not _TOO_LONG.search(content):
-            return Answer(status, kind, content)
         if status != 200:
-            raise ModelFailure(f"status {status}", status=status, lasting=status not in (*_CALLERS_MISTAKES, 413))
-        if body.get("stream") or not _is_completion(content):
-            raise ModelFailure("its reply is no stream" if body.get("stream") else "its reply is no completion")
-        return Answer(status, kind, content)
+            raise failure_of(status, content.replace(upstream.key.encode(), b"[key]") if upstream.key else content)
+        require_completion(content)
+        if body.get("stream"):
+            raise ModelFailure("its reply is no stream")
+        return Answer(kind, content)
 
     async def close(self) -> None:
         for clients in self._idle.values():
@@ -101,40 +85,15 @@ async def _put_back(client: httpx.AsyncClient, idle: list[httpx.AsyncClient]) ->
         await client.aclose()
 
 
-async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
-    """Whole events only, so that an error of ours can follow any of them."""
-    waiting = b""
+async def _chunks(response: httpx.Response) -> AsyncIterator[bytes]:
     try:
         async for chunk in response.aiter_bytes():
-            waiting += chunk
-            if end := max((found.end() for found in _END_OF_EVENT.finditer(waiting)), default=0):
-                yield waiting[:end]
-                waiting = waiting[end:]
+            yield chunk
     except httpx.HTTPError as error:
         raise ModelFailure(_reason(error)) from error
-    if waiting:
-        yield waiting
 
 
-async def _opening(events: AsyncIterator[bytes]) -> bytes:
-    """Up to the first data. Until then nothing has reached the caller, and another model can still step in."""
-    async for chunk in events:
-        if first := _FIRST_DATA.search(chunk):
-            if _is_completion(first[1]):
-                return chunk
-            break
-    raise ModelFailure("its stream holds no completion")
-
-
-def _is_completion(content: bytes) -> bool:
-    try:
-        reply = json.loads(content)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(reply, dict) and "choices" in reply and not reply.get("error")
-
-
-def _reason(error: httpx.HTTPError) -> str:
-    if isinstance(error, httpx.TimeoutException):
+def _reason(error: Exception) -> str:
+    if isinstance(error, httpx.TimeoutException | TimeoutError):
         return "no answer in time"
     return "no connection" if isinstance(error, httpx.ConnectError) else "the connection broke"

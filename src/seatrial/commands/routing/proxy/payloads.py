@@ -25,7 +25,6 @@ class Query:
 
 
 async def read_query(request: Request, most_bytes: int) -> Query:
-    # A web page can post other types to a port on this machine without the browser asking first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "unsupported_media_type", "Send JSON, with the header Content-Type: application/json.")
     too_large = Refusal(413, "request_too_large", f"The request is over the limit of {most_bytes:,} bytes.")

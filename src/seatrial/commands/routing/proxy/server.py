@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from seatrial.commands.routing.options import ServeOptions
-from seatrial.commands.routing.proxy.app import Proxy
+from seatrial.commands.routing.proxy.app import KEY_VARIABLE, Proxy
 from seatrial.core.errors import InputError
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count
@@ -25,6 +25,8 @@ def run(options: ServeOptions) -> Result:
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         _say(f"Routing between {count(len(proxy.routes.upstreams), 'model')} at {address} (Ctrl+C stops it)")
+        if proxy.key_is_new:
+            _say(f"Callers must send this API key (set {KEY_VARIABLE} to choose one that lasts): {proxy.key}")
         server.run([listener])
     counts, names = proxy.counts, sorted({*proxy.routes.upstreams, *proxy.answered, *proxy.failed})
     answered, failed = ([each[name] for name in names] for each in (proxy.answered, proxy.failed))
