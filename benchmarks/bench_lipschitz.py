@@ -169,7 +169,7 @@ def large(_):
     # The peer takes the same time for every layer, and over a minute for all of them.
     sample = network.layers[:10]
     seconds, sampled = eclipse_fast(sample)
-    chain, start = Chain.of(network), Chain.of(as_network([layer.weight for layer in sample]))
+    chain, start = Chain.of(network), Chain.of(as_network([layer.weight for layer in sample], activation="relu"))
     assert math.isclose(sweep(start, uniform(start)).certificate.bound, sampled, rel_tol=1e-6)
     peer, theirs = sweep(chain, uniform(chain)).certificate.bound, 10 * seconds
     print_table(

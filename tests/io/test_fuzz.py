@@ -6,7 +6,7 @@ import json
 import signal
 import zipfile
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -46,6 +46,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 FRAME = pd.DataFrame({"source": ["a", "b", "é"], "target": ["b", "é", "a"], "weight": [1.5, 2.25, -3.0]})
 MATRIX = np.arange(9.0).reshape(3, 3)
+stated_network = partial(read_network, activation="relu")
 WEIGHTS = {"0.weight": MATRIX, "0.bias": MATRIX[0], "2.weight": MATRIX[:1]}
 USER, ASSISTANT = {"role": "user", "content": [{"text": "Hi"}]}, {"role": "assistant", "content": "Hello"}
 LOG = [{"query": f"q {n}", "model": "ab"[n % 2], "quality": n / 9, "cost": 1 + n % 2, "v": [1, n]} for n in range(8)]
@@ -164,8 +165,8 @@ SAMPLES = {
         read_certificate,
         {"format": "seatrial.lipschitz-certificate/1", "bound": 2.5, "layers": [{"exponent": 1, "multipliers": [2]}]},
     ),
-    "network.npz": (read_network, saved(lambda file: np.savez(file, **WEIGHTS))),
-    "network.safetensors": (read_network, safetensors.numpy.save(WEIGHTS, {"4.weight": "other"})),
+    "network.npz": (stated_network, saved(lambda file: np.savez(file, **WEIGHTS))),
+    "network.safetensors": (stated_network, safetensors.numpy.save(WEIGHTS, {"4.weight": "other"})),
     "router.safetensors": (router, lambda: Router("kmeans", cells=2).fit(pd.DataFrame(LOG)).to_bytes()),
     "suite.toml": (lambda path: read_suite(path, {}), SUITE),
 }

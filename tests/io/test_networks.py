@@ -14,7 +14,7 @@ from seatrial import InputError
 from seatrial.io.certificates import read_certificate, write_certificate
 from seatrial.io.networks import read_network
 from seatrial.io.networks.read import side_files
-from seatrial.models.lipschitz import certify, verify
+from seatrial.models.lipschitz import as_network, certify, verify
 
 RANDOM = np.random.default_rng(0)
 CONSTANTS = {
@@ -137,7 +137,14 @@ def test_bound_of_a_convolution_is_above_its_kernel_norm(tmp_path):
         ("y = Add x column", {}, "repeats data"),
         ("y = Gemm x W transA=1", {"shape": (4, 4)}, "each item as one vector"),
         ("y = MatMul x W", {"shape": (1, 3, 4)}, "each item as one vector"),
-        ("y = Reshape x flat", {"shape": (3, 4)}, "mixes the items"),
+        ("r = Reshape x flat; y = Softmax r", {"shape": (3, 4)}, "mixes the items"),
+        ("s = Shape x; n = Gather s first; f = Cast n to=1; y = Mul x f", {}, "fixed batch size of 1"),
+        ("r = Reshape x K; y = GlobalAveragePool r", {"K": [1, 1, -1]}, "fixed batch size of 1"),
+        (
+            'y = AveragePool x kernel_shape=[2] dilations=[2] strides=[3] auto_pad="SAME_UPPER" count_include_pad=1',
+            {"shape": (1, 1, 6)},
+            "dilated average with SAME padding",
+        ),
         ("y = Cast x to=6", {}, "Cast"),
         ("y = Dropout x half yes", {}, "training mode"),
         ("y = BatchNormalization x b c m positive training_mode=1", {}, "training mode"),
@@ -179,17 +186,9 @@ def test_default_attributes_of_a_function_count(tmp_path):
         read_network(tmp_path / "net.onnx")
 
 
-@pytest.mark.parametrize(
-    ("text", "depends"),
-    [
-        ("s = Shape x; n = Gather s first; f = Cast n to=1; y = Mul x f", True),
-        ("r = Reshape x K; y = GlobalAveragePool r", True),
-        ("s = Shape x; n = Gather s first; z = Concat n flat axis=0; r = Reshape x z; y = Gemm r W", False),
-    ],
-)
-def test_a_graph_that_depends_on_the_batch_is_said_to_be_bounded_for_one_item(tmp_path, text, depends):
-    network = assert_runs_alike(graph(tmp_path / "net.onnx", text, K=[1, 1, -1]))
-    assert ["batch of one" in each for each in network.assumptions] == [True] * depends
+def test_a_graph_that_depends_on_the_batch_is_read_once_that_is_fixed(tmp_path):
+    path = graph(tmp_path / "net.onnx", "r = Reshape x K; y = GlobalAveragePool r", (1, 4), K=[1, 1, -1])
+    assert certify(assert_runs_alike(path)).bound == pytest.approx(0.5)
 
 
 def test_external_weights_are_read_and_listed(tmp_path):
@@ -304,7 +303,7 @@ def named(weight, bias, names, transposed=False):
         (named("{}.weight", "{}.bias", ["input", "hidden", "output"]), {}),
         (named("{}.weight", "{}.bias", ["trunk.0", "trunk.3", "head"]), {}),
         (named("{}.weight", "{}.bias", ["fc3", "fc1", "fc2"]), {"layers": ["fc3", "fc1.weight", "fc2"]}),
-        (named("{}/kernel:0", "{}/bias:0", ["dense", "dense_1", "dense_2"], True), {"transposed": True}),
+        (named("{}/kernel:0", "{}/bias:0", ["dense", "dense_1", "dense_2"], True), {}),
         (named("coefs_{}", "intercepts_{}", [0, 1, 2], True), {"transposed": True}),
         ({f"arr_{place}": array for place, array in enumerate([A, a, B, b, C, c])}, {}),
     ],
@@ -315,8 +314,29 @@ def test_weights_are_put_in_order_whatever_their_names(tmp_path, suffix, tensors
     assert "→ relu →" in network.assumptions[0]
 
 
-@pytest.mark.parametrize(("linear", "norm", "before"), [("0", "1", True), ("0", "2", False), ("fc1", "bn1", True)])
-def test_batch_norm_in_a_state_dict_stands_where_its_number_says(tmp_path, linear, norm, before):
+def test_weights_that_fit_both_ways_are_read_as_stated(tmp_path):
+    kernels = {"dense/kernel": np.array([[0, 10], [0.1, 0]]), "dense_1/kernel": np.array([[0.1, 0], [0, 10]])}
+    path = saved(tmp_path, kernels)
+    with pytest.raises(InputError, match=r"--activation.*--transposed.*--no-transposed"):
+        read_network(path)
+    with pytest.raises(InputError, match="with: --transposed"):
+        read_network(path, activation="relu")
+    bounds = [certify(read_network(path, activation="relu", transposed=way)).bound for way in (True, False)]
+    assert bounds == pytest.approx([100, 1], rel=1e-3)
+    # Turned over, these chain from the last to the first.
+    with pytest.raises(InputError, match="--no-transposed"):
+        read_network(saved(tmp_path, {"input.weight": A, "output.weight": C}), activation="relu")
+
+
+@pytest.mark.parametrize(("activation", "slope"), [("none", 5), ("gelu", 5 * 1.129)])
+def test_the_activation_of_a_lone_layer_follows_it(tmp_path, activation, slope):
+    path = saved(tmp_path, {"weight": np.array([[3.0, 4.0]]), "bias": np.zeros(1)})
+    assert certify(read_network(path, activation=activation)).bound == pytest.approx(slope, rel=1e-3)
+
+
+@pytest.mark.parametrize("before", [True, False])
+@pytest.mark.parametrize(("linear", "norm"), [("0", "2"), ("fc1", "bn1")])
+def test_batch_norm_in_a_state_dict_is_read_as_stated(tmp_path, linear, norm, before):
     statistics = {
         "weight": a,
         "bias": b,
@@ -329,16 +349,22 @@ def test_batch_norm_in_a_state_dict_stands_where_its_number_says(tmp_path, linea
     }
 
     def normalised(values):
-        return (values - B[0]) / np.sqrt(B[1] ** 2 + 1e-5) * a + b
+        return (values - B[0]) / np.sqrt(B[1] ** 2 + 1e-3) * a + b
 
     hidden = np.maximum(normalised(ROWS @ A.T), 0) if before else normalised(np.maximum(ROWS @ A.T, 0))
-    assert read_network(saved(tmp_path, tensors, ".safetensors"))(ROWS) == pytest.approx(hidden @ C.T)
+    path = saved(tmp_path, tensors, ".safetensors")
+    with pytest.raises(InputError, match=r"--batch-norm before.*--batch-norm-epsilon"):
+        read_network(path, activation="relu")
+    network = read_network(path, activation="relu", batch_norm="before" if before else "after", batch_norm_epsilon=1e-3)
+    assert network(ROWS) == pytest.approx(hidden @ C.T)
 
 
 def test_tied_layers_that_safetensors_saves_once_are_all_read(tmp_path):
     tied = {"2.weight": "0.weight", "format": "pt"}
     save_file({"0.weight": B, "4.weight": C}, tmp_path / "net.safetensors", metadata=tied)
-    assert np.array_equal([layer.weight for layer in read_network(tmp_path / "net.safetensors").layers[:-1]], [B, B])
+    assert np.array_equal(
+        [layer.weight for layer in read_network(tmp_path / "net.safetensors", activation="relu").layers[:-1]], [B, B]
+    )
 
 
 def test_half_precision_weights_are_read_exactly(tmp_path):
@@ -347,7 +373,9 @@ def test_half_precision_weights_are_read_exactly(tmp_path):
 
     tensors = {"0.weight": torch.tensor(A).bfloat16(), "2.weight": torch.tensor(C).half()}
     save_file(tensors, tmp_path / "net.bin")
-    for layer, tensor in zip(read_network(tmp_path / "net.bin").layers, tensors.values(), strict=True):
+    for layer, tensor in zip(
+        read_network(tmp_path / "net.bin", activation="relu").layers, tensors.values(), strict=True
+    ):
         assert layer.weight.tolist() == tensor.tolist()
 
 
@@ -364,19 +392,21 @@ def test_half_precision_weights_are_read_exactly(tmp_path):
         ({"W1": A, "b2": a}, {}, 'only "bias"'),
         ({"embed.weight": A, "out.weight": C}, {}, "embed.weight"),
         ({"0.weight_orig": A, "0.weight_u": a}, {}, "cannot be bounded"),
-        ({"W1": A.T, "W2": C.T}, {}, "give --transposed"),
+        ({"W1": A.T, "W2": C.T}, {"transposed": False}, "Give --transposed"),
+        ({"W1": A, "W2": C}, {"transposed": True}, "Give --no-transposed"),
+        ({"W1": A, "W2": C}, {"activation": None}, 'plain chain "1", "2", with no skip .* --activation'),
         ({"W1": A, "W2": A}, {}, 'layer "1" gives 5 values, and the next, "2", takes 4'),
         ({"up": A, "down": A.T}, {}, "more than one order"),
         ({"W1": A, "W2": B, "W3": C}, {"layers": ["1", "3"]}, 'leaves out "2"'),
         ({"W1": A, "b1": c}, {}, "bias: expected 5 values"),
         ({"W1": np.array([{}])}, {}, "pickled"),
-        ({"W1": np.array([["x"]])}, {}, "real numbers"),
+        ({"W1": np.array([["x"]])}, {"transposed": False}, "real numbers"),
         ({}, {}, "no weight matrix"),
     ],
 )
 def test_weights_that_are_no_plain_chain_are_refused(tmp_path, tensors, options, message):
     with pytest.raises(InputError, match=message):
-        read_network(saved(tmp_path, tensors), **options)
+        read_network(saved(tmp_path, tensors), **{"activation": "relu"} | options)
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".onnx"])
@@ -392,17 +422,17 @@ def test_damaged_files_get_a_message_and_never_a_traceback(tmp_path, suffix):
         path.write_bytes(whole[:place] + random.bytes(1) + whole[place + 1 :])
         try:
             side_files(path)
-            read_network(path)
+            read_network(path, activation=None if suffix == ".onnx" else "relu")
         except InputError:
             refused += 1
     assert refused > 30
 
 
 def test_certificate_comes_back_to_the_last_bit(tmp_path):
-    made = certify([1e-30 * A, B, C])
+    made = certify(as_network([1e-30 * A, B, C], activation="relu"))
     write_certificate(made, tmp_path / "proof.json")
     read = read_certificate(tmp_path / "proof.json")
-    assert (read.bound, read.exponents) == (made.bound, made.exponents)
+    assert (read.bound, read.exponents, read.stated) == (made.bound, made.exponents, made.stated)
     assert np.array_equal(read.multipliers, made.multipliers)
 
 
@@ -410,7 +440,9 @@ def test_certificate_of_format_1_stays_readable(tmp_path):
     layers = [{"exponent": 1, "multipliers": [1.0, 1.0]}]
     stored = {"format": "seatrial.lipschitz-certificate/1", "bound": 2.001, "layers": layers}
     (tmp_path / "proof.json").write_text(json.dumps(stored))
-    assert verify([[[1.0], [1.0]], [[1.0, 1.0]]], read_certificate(tmp_path / "proof.json"))
+    assert verify(
+        as_network([[[1.0], [1.0]], [[1.0, 1.0]]], activation="relu"), read_certificate(tmp_path / "proof.json")
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,10 @@ def random_weights(widths, seed=0):
     return [random.normal(size=(after, before)) * 0.7 / before**0.5 for before, after in pairwise(widths)]
 
 
+def relu(weights):
+    return as_network(weights, activation="relu")
+
+
 def holds_exactly(weights, slopes, certificate):
     """Eliminate LipSDP's matrix, as Fazlyab et al. write it, in rational arithmetic: every pivot must be positive."""
     ends = np.cumsum([0, *(weight.shape[1] for weight in weights)])
@@ -100,7 +104,7 @@ def test_refined_bound_is_above_lipsdp_and_within_a_thousandth(widths, activatio
 def test_every_certificate_passes_the_rational_check_and_the_verifier(widths, seed, activation, evaluations):
     random = np.random.default_rng(seed)
     weights = [each * 10.0 ** random.integers(-3, 4, (len(each), 1)) for each in random_weights(widths, seed)]
-    network = as_network(weights, activation=activation)
+    network = as_network(weights, activation=[activation] * (len(weights) - 1))
     certificate = certify(network, evaluations=evaluations)
     slopes = [layer.activation.slopes for layer in network.layers[:-1]]
     assert holds_exactly([exact(weight) for weight in weights], slopes, certificate)
@@ -129,14 +133,14 @@ def test_certificate_holds_for_the_exact_product_of_folded_layers(cancellation, 
 
 @given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=12))
 def test_chain_of_scalars_is_bounded_by_just_over_their_exact_product(scalars):
-    bound = certify([[[scalar]] for scalar in scalars], refine=False).bound
+    bound = certify(relu([[[scalar]] for scalar in scalars]), refine=False).bound
     assert 1 <= Fraction(bound) / math.prod(map(Fraction, scalars)) < 1 + 1e-10
 
 
 @given(sizes, seeds, st.sampled_from(ACTIVATIONS))
 def test_bound_is_above_the_jacobian_at_every_corner_of_the_slopes(widths, seed, activation):
     weights = random_weights(widths[:4], seed)
-    network = as_network(weights, activation=activation)
+    network = as_network(weights, activation=[activation] * (len(weights) - 1))
     worst = 0.0
     for corner in product(*(product(Activation.parse(activation).slopes, repeat=len(each)) for each in weights[:-1])):
         jacobian = weights[0]
@@ -166,7 +170,10 @@ def test_lone_gelu_gets_its_true_constant():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_scaling_the_weights_scales_all_three_bounds(scale, dtype):
     weights = random_weights((5, 9, 7, 3))
-    plain, scaled = lipschitz_bound(weights), lipschitz_bound([(scale * each).astype(dtype) for each in weights])
+    plain, scaled = (
+        lipschitz_bound(relu(weights)),
+        lipschitz_bound(relu([(scale * each).astype(dtype) for each in weights])),
+    )
     assert scaled.upper / scale**3 == pytest.approx(plain.upper, rel=1e-4)
     assert scaled.product / scale**3 == pytest.approx(plain.product, rel=1e-6)
     assert scaled.lower / scale**3 == pytest.approx(plain.lower, rel=0.05)
@@ -174,27 +181,27 @@ def test_scaling_the_weights_scales_all_three_bounds(scale, dtype):
 
 
 def test_bounds_beyond_the_range_of_a_float_round_upward():
-    assert certify([[[1e-200]]] * 3).bound > 0
-    assert lipschitz_bound([[[1e200]]] * 3).upper == math.inf
-    assert certify([[[1e200]]] * 2 + [[[1e-200]]] * 2).bound == pytest.approx(1)
+    assert certify(relu([[[1e-200]]] * 3)).bound > 0
+    assert lipschitz_bound(relu([[[1e200]]] * 3)).upper == math.inf
+    assert certify(relu([[[1e200]]] * 2 + [[[1e-200]]] * 2)).bound == pytest.approx(1)
 
 
 @pytest.mark.parametrize("widths", [(6, 9, 9, 2), (20, 300, 280, 270), (300, 10, 300, 5)])
 def test_uniform_rule_is_eclipse_fast_and_no_bound_is_above_it(widths):
     weights = random_weights(widths)
-    chain, theirs = Chain.of(as_network(weights)), eclipse_fast(weights)
+    chain, theirs = Chain.of(relu(weights)), eclipse_fast(weights)
     assert sweep(chain, uniform(chain)).certificate.bound == pytest.approx(theirs, rel=1e-7)
     assert theirs / 2 < 2 ** uniform_floor(chain) <= theirs
-    bound = lipschitz_bound(weights, refine=False)
+    bound = lipschitz_bound(relu(weights), refine=False)
     assert bound.lower < bound.upper < theirs
     assert bound.product == pytest.approx(math.prod(np.linalg.norm(each, 2) for each in weights), rel=1e-4)
-    assert verify(weights, bound.certificate)
+    assert verify(relu(weights), bound.certificate)
 
 
 @given(sizes, seeds, st.sampled_from(ACTIVATIONS))
 def test_floor_is_below_the_uniform_sweep_which_is_below_the_product(widths, seed, activation):
     weights = random_weights(widths, seed)
-    network = as_network(weights, activation=activation)
+    network = as_network(weights, activation=[activation] * (len(weights) - 1))
     chain, steepest = Chain.of(network), max(map(abs, Activation.parse(activation).slopes))
     found = sweep(chain, uniform(chain))
     naive = math.prod(np.linalg.norm(each, 2) for each in weights) * steepest ** (len(weights) - 1)
@@ -230,14 +237,14 @@ def test_lower_bound_is_the_slope_at_the_witness(activation):
 def test_lower_bound_of_wide_single_precision_layers_is_that_of_their_doubles():
     weights = [each.astype(np.float32) for each in random_weights((300, 500, 3))]
     rows = np.random.default_rng(0).normal(size=(4, 300))
-    single, double = (_probe(as_network(each), rows, rows, 0.1) for each in (weights, [w.tolist() for w in weights]))
+    single, double = (_probe(relu(each), rows, rows, 0.1) for each in (weights, [w.tolist() for w in weights]))
     assert np.hstack(single[1:]) == pytest.approx(np.hstack(double[1:]), abs=1e-12)
     assert single[0] == pytest.approx(double[0], rel=1e-12)
 
 
 def test_a_row_on_a_kink_gives_no_slope_that_the_network_lacks():
     # relu(x) - relu(-x) - x is zero everywhere, yet its slope at 0 would be -1 if both kinks counted as off.
-    network = as_network([[[1.0], [-1.0], [1.0]], [[1.0, -1.0, -1.0]]], biases=[[0, 0, 1e9], None])
+    network = as_network([[[1.0], [-1.0], [1.0]], [[1.0, -1.0, -1.0]]], activation="relu", biases=[[0, 0, 1e9], None])
     assert lipschitz_bound(network, [[0.0]]).lower == 0
 
 
@@ -245,11 +252,11 @@ def test_dead_neurons_zero_layers_and_an_activation_at_the_output():
     weights = random_weights((4, 6, 6, 2))
     weights[0][:2], weights[1][:, 2], weights[2][:, 0] = 0, 0, 1e-310
     pruned = [weights[0][3:], weights[1][1:, 3:], weights[2][:, 1:]]
-    assert certify(weights).bound == pytest.approx(certify(pruned).bound, rel=1e-3)
-    flat = lipschitz_bound([weights[0], np.zeros((6, 6)), weights[2]])
+    assert certify(relu(weights)).bound == pytest.approx(certify(relu(pruned)).bound, rel=1e-3)
+    flat = lipschitz_bound(relu([weights[0], np.zeros((6, 6)), weights[2]]))
     assert (flat.upper, flat.lower, flat.product) == (0, 0, 0)
     assert verify(flat.network, flat.certificate)
-    assert not verify(weights, flat.certificate)
+    assert not verify(relu(weights), flat.certificate)
     squashed = lipschitz_bound(as_network([[[3.0, 4.0]], [[2.0]]], activation=["relu", "sigmoid"]))
     assert (squashed.upper, squashed.product) == pytest.approx((2.5, 2.5))
     assert verify(squashed.network, squashed.certificate)
@@ -257,14 +264,14 @@ def test_dead_neurons_zero_layers_and_an_activation_at_the_output():
 
 def test_verifier_rejects_other_networks_and_damaged_certificates():
     weights = random_weights((4, 6, 6, 2))
-    good = certify(weights)
-    assert not verify([1.01 * each for each in weights], good)
+    good = certify(relu(weights))
+    assert not verify(relu([1.01 * each for each in weights]), good)
     assert not verify(as_network(weights, activation="gelu"), good)
-    assert not verify(random_weights((4, 6, 2)), good)
+    assert not verify(relu(random_weights((4, 6, 2))), good)
     for damage in (np.nan, 0.0, -1.0, np.inf, 1e-3):
-        assert not verify(weights, replace(good, multipliers=tuple(damage * each for each in good.multipliers)))
+        assert not verify(relu(weights), replace(good, multipliers=tuple(damage * each for each in good.multipliers)))
     for damage in ({"bound": np.nan}, {"bound": -good.bound}, {"exponents": (10**30, 0)}, {"exponents": (0,)}):
-        assert not verify(weights, replace(good, **damage))
+        assert not verify(relu(weights), replace(good, **damage))
 
 
 @pytest.mark.parametrize("outputs", [1, 4])
@@ -292,10 +299,11 @@ def test_radii_of_a_linear_classifier_are_the_distances_to_its_boundaries():
 
 def test_radii_do_not_trust_a_certificate():
     weights, rows = random_weights((3, 6, 2)), np.eye(3)
-    honest = certify(weights)
+    honest = certify(relu(weights))
     forged = replace(honest, bound=1e-9, exponents=(honest.exponents[0] - 20,))
     assert (
-        certified_radii(weights, rows, certificate=forged).radius <= certified_radii(weights, rows).radius * 1.1
+        certified_radii(relu(weights), rows, certificate=forged).radius
+        <= certified_radii(relu(weights), rows).radius * 1.1
     ).all()
 
 
@@ -305,7 +313,8 @@ def test_radii_do_not_trust_a_certificate():
         (lambda: certify([]), "list of matrices"),
         (lambda: certify([[1.0, 2.0]]), "list of matrices"),
         (lambda: certify("net.onnx"), "read_network"),
-        (lambda: certify([np.ones((3, 2)), np.ones((1, 4))]), 'layer "2": expected a matrix that takes 3'),
+        (lambda: certify([[[1.0]]] * 2), "does not show what stands between"),
+        (lambda: relu([np.ones((3, 2)), np.ones((1, 4))]), 'layer "2": expected a matrix that takes 3'),
         (lambda: certify([[[1.0, np.nan]]]), r"found nan at \[0, 1\]"),
         (lambda: certify([[[1j]]]), "real numbers"),
         (lambda: certify([np.ones((20_000, 1))]), "over the limit of 16,384"),

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 
 from seatrial.core.errors import InputError
 from seatrial.core.files import write_text
-from seatrial.core.network.layers import Certificate
+from seatrial.core.network.layers import Architecture, Certificate
 from seatrial.core.record import Record
 from seatrial.io.documents import read_document
 
@@ -31,6 +31,7 @@ class _Stored(Record):
 
     format: str = _FORMAT
     bound: float = Field(ge=0)
+    stated: Architecture | None = None
     layers: list[_Layer]
 
 
@@ -40,11 +41,12 @@ def write_certificate(certificate: Certificate, path: str | PathLike[str]) -> No
         raise InputError(f"{path}: the bound is above 1e308, so there is nothing to certify.\nScale the weights down.")
     pairs = zip(certificate.exponents, certificate.multipliers, strict=True)
     layers = [_Layer(exponent=exponent, multipliers=each.tolist()) for exponent, each in pairs]
-    write_text(Path(path), _Stored(bound=certificate.bound, layers=layers).model_dump_json() + "\n")
+    stored = _Stored(bound=certificate.bound, stated=certificate.stated, layers=layers)
+    write_text(Path(path), stored.model_dump_json(exclude_none=True) + "\n")
 
 
 def read_certificate(path: str | PathLike[str]) -> Certificate:
     """Open a saved certificate. That does not check it: `verify` does."""
     stored = read_document(Path(path), {_FORMAT: _Stored}, "a Lipschitz certificate", _ADVICE)
     multipliers = tuple(np.array(layer.multipliers) for layer in stored.layers)
-    return Certificate(stored.bound, multipliers, tuple(layer.exponent for layer in stored.layers))
+    return Certificate(stored.bound, multipliers, tuple(layer.exponent for layer in stored.layers), stored.stated)

@@ -1,7 +1,7 @@
 """The options of `seatrial lipschitz`."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -28,18 +28,26 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
     logits: bool = False
     """Bound the scores that go into a final log-softmax or sigmoid. Those of a softmax always are."""
     activation: list[str] = Field(default=[])
-    """For a file of weights alone: relu (default), leaky_relu:SLOPE, tanh, sigmoid, gelu, gelu_tanh, silu, elu:ALPHA,
-    softplus, clip:LOW:HIGH or none. Give one, or one for each hidden layer and optionally the output."""
+    """Needed for a file of weights alone, and states that it is a plain chain: relu, leaky_relu:SLOPE, tanh, sigmoid,
+    gelu, gelu_tanh, silu, elu:ALPHA, softplus, clip:LOW:HIGH or none. Give one for all hidden layers, or one for each
+    and optionally the output."""
     layer: list[str] = Field(default=[])
     """For a file of weights alone: the layers' names in order (default: by their numbers). Repeatable."""
-    transposed: bool = False
+    transposed: bool | None = None
     """For a file of weights alone: the matrices are stored inputs by outputs, as Keras and scikit-learn do."""
+    no_transposed: bool = False
+    """They are stored outputs by inputs, as torch does. One of the two is needed where the shapes fit both ways."""
+    batch_norm: Literal["before", "after"] | None = None
+    """For a file of weights alone: whether its batch norms stand before or after the activation."""
+    batch_norm_epsilon: float | None = Field(default=None, ge=0)
+    """For a file of weights alone: what its batch norms add to the variance (in torch, 1e-5 unless you set it)."""
     refine: bool = True
     """Tighten the bound toward that of the full semidefinite program."""
     evaluations: int | None = Field(default=None, ge=1)
     """The most steps of refinement, each worth about four sweeps (default: 600, or what fits in 400 GFLOP)."""
     verify: Path | None = None
-    """Check this saved certificate against the network, in place of the search."""
+    """Check this saved certificate against the network, in place of the search. It brings the architecture that
+    was stated when it was made, unless you state one."""
 
     @field_validator("activation", "drop", "layer", mode="before")
     @classmethod
@@ -57,6 +65,8 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
         for option, needed in needs.items():
             if getattr(self, option) and getattr(self, needed) is None:
                 raise ValueError(f"--{option} needs --{needed}.")
+        if self.transposed and self.no_transposed:
+            raise ValueError("Give --transposed or --no-transposed, not both.")
         if self.evaluations and not self.refine:
             raise ValueError("--evaluations is the budget of refinement. Leave it out, or leave out --no-refine.")
         if self.verify and (self.data or self.evaluations):

@@ -1,6 +1,7 @@
 """Reading the files, calling the method, and putting what it found into words."""
 
 import math
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from seatrial.commands.lipschitz.figures import accuracy_figure, growth_figure, norms_figure
@@ -12,31 +13,22 @@ from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import number, outward
 
 if TYPE_CHECKING:
-    from seatrial.models.lipschitz import CertifiedRadii, LipschitzBound, Network
+    from seatrial.models.lipschitz import Certificate, CertifiedRadii, LipschitzBound, Network
 
 _WIDE_GAP = 10
 _CURVE_POINTS = 101
 
 
 def run(options: LipschitzOptions) -> Result:
-    from seatrial.io.certificates import write_certificate
-    from seatrial.io.networks import read_network
+    from seatrial.io.certificates import read_certificate, write_certificate
     from seatrial.models.lipschitz import certified_radii, lipschitz_bound
 
-    network = read_network(
-        options.network,
-        activation=options.activation or None,
-        layers=options.layer,
-        transposed=options.transposed,
-        logits=options.logits,
-        after_scaler=options.after_scaler,
-        allow_pickle=options.allow_pickle,
-        trust=options.trust,
-    )
+    saved = read_certificate(options.verify) if options.verify else None
+    network = _read_network(options, saved)
     for assumption in network.assumptions:
         warn(assumption)
-    if options.verify:
-        return _verified(network, options)
+    if saved:
+        return _verified(network, saved, options)
     rows, labels = _read_data(network, options)
     bound = lipschitz_bound(network, rows, refine=options.refine, evaluations=options.evaluations, seed=options.seed)
     metrics, tables, figures = (
@@ -72,12 +64,24 @@ def run(options: LipschitzOptions) -> Result:
     )
 
 
-def _verified(network: "Network", options: LipschitzOptions) -> Result:
-    from seatrial.io.certificates import read_certificate
+def _read_network(options: LipschitzOptions, saved: "Certificate | None") -> "Network":
+    from seatrial.core.network.layers import Architecture
+    from seatrial.io.networks.read import holds_weights_alone, read_network
+
+    transposed = False if options.no_transposed else options.transposed
+    stated = Architecture(
+        tuple(options.activation), tuple(options.layer), transposed, options.batch_norm, options.batch_norm_epsilon
+    )
+    if saved and saved.stated and stated == Architecture() and holds_weights_alone(options.network):
+        stated = saved.stated
+    reading = options.model_dump(include={"logits", "after_scaler", "allow_pickle", "trust"})
+    return read_network(options.network, **asdict(stated), **reading)
+
+
+def _verified(network: "Network", certificate: "Certificate", options: LipschitzOptions) -> Result:
     from seatrial.models.lipschitz import verify
 
     assert options.verify
-    certificate = read_certificate(options.verify)
     if not verify(network, certificate):
         raise InputError(
             f"{shown(options.verify)} does not prove its bound of {number(certificate.bound)} for "
@@ -108,7 +112,7 @@ def _read_data(network: "Network", options: LipschitzOptions) -> tuple[Any, Any]
 def _headline(network: "Network", upper: float, options: LipschitzOptions) -> str:
     moves = f"logits (before the {network.head}) move" if network.head else "output moves"
     kinds = " and ".join(dict.fromkeys(str(layer.activation or "") for layer in network.layers if layer.activation))
-    start = f"Taken as a chain of {kinds or 'linear'} layers, the" if network.assumptions else "The"
+    start = f"As the stated chain of {kinds or 'linear'} layers, the" if network.stated else "The"
     source = "scaled input" if options.after_scaler else "input"
     return f"{start} network's {moves} at most {outward(upper, upper=True)} times as far as its {source}"
 

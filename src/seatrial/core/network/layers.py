@@ -1,7 +1,7 @@
 """A feedforward network as a chain of affine layers and activations, and the certificate of a bound on it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,21 @@ from numpy.typing import NDArray
 from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError
 from seatrial.core.network.activations import Activation
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    """What a user states about weights that come alone, and thereby that they form a plain chain."""
+
+    activation: tuple[str, ...] = ()
+    """One for all hidden layers, or one for each and optionally the output."""
+    layers: tuple[str, ...] = ()
+    """The layers' names in order."""
+    transposed: bool | None = None
+    """Whether the matrices are stored inputs by outputs."""
+    batch_norm: Literal["before", "after"] | None = None
+    """Whether a batch norm stands before or after the activation of the layer that it follows."""
+    batch_norm_epsilon: float | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,7 +46,7 @@ class Network:
 
     layers: tuple[Layer, ...]
     assumptions: tuple[str, ...] = ()
-    """What its source did not show, and was taken for granted. A bound holds only if these do."""
+    """What its source did not show, in words. A bound holds only if these do."""
     head: str | None = None
     """The final softmax, log-softmax or sigmoid, if the outputs here are the logits that go into one."""
     classes: tuple[str, ...] | None = None
@@ -40,6 +55,8 @@ class Network:
     """The name of each input, if the source names them."""
     scaler: tuple[FloatArray, FloatArray] | None = field(default=None, repr=False)
     """The factor and shift of an input scaler that was set apart: distances are measured after it."""
+    stated: Architecture | None = None
+    """What the user stated, if the source holds weights alone."""
 
     def __post_init__(self) -> None:
         if not self.layers or not all(layer.activation for layer in self.layers[:-1]):
@@ -86,3 +103,5 @@ class Certificate:
     multipliers: tuple[NDArray[np.float64], ...] = field(repr=False)
     exponents: tuple[int, ...] = field(repr=False)
     """Kept apart because E_k grows or shrinks exponentially with depth."""
+    stated: Architecture | None = None
+    """The architecture that the user stated, if the network's source does not show it."""

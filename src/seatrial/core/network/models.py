@@ -8,7 +8,7 @@ import numpy as np
 from seatrial.core.errors import InputError
 from seatrial.core.network.activations import Activation
 from seatrial.core.network.builder import NetworkBuilder, real_array, refusal
-from seatrial.core.network.layers import Network
+from seatrial.core.network.layers import Architecture, Network
 from seatrial.core.wording import count
 
 LINEAR = ("identity", "linear", "none")
@@ -24,11 +24,12 @@ def as_network(
 ) -> Network:
     """Read a torch module, a scikit-learn MLP (or a pipeline of scalers and one), or a list of weight matrices.
 
-    Matrices are outputs by inputs, and only they take `biases` and `activation` (default: "relu"; a list gives one for
-    each hidden layer). `logits` bounds the scores before a final log-softmax or sigmoid. `after_scaler` measures the
-    input after the scaler that the model starts with. Any step that cannot be bounded raises `InputError`.
+    Matrices are outputs by inputs, and only they take `biases` and `activation`: one name for all hidden layers, or one
+    for each and optionally the output. Two or more need it, and giving it states that they form a plain chain.
+    `logits` bounds the scores before a final log-softmax or sigmoid. `after_scaler` measures the input after the scaler
+    that the model starts with. Any step that cannot be bounded raises `InputError`.
 
-    >>> as_network([[[1.0, -1.0]], [[2.0]]])([[3.0, 1.0]]).tolist()
+    >>> as_network([[[1.0, -1.0]], [[2.0]]], activation="relu")([[3.0, 1.0]]).tolist()
     [[4.0]]
     """
     if isinstance(model, list | tuple):
@@ -51,11 +52,14 @@ def as_network(
     )
 
 
-def activations_after(layers: int, stated: str | Sequence[str] | None) -> list[Activation | None]:
+def names_of(activation: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (activation,) if isinstance(activation, str) else tuple(activation or ())
+
+
+def activations_after(layers: int, names: Sequence[str]) -> list[Activation | None]:
     """What follows each layer, from one name for all hidden layers, one for each, or one more for the output."""
-    names = [stated] if isinstance(stated, str) else list(stated or ["relu"])
     parsed = [None if name.strip().lower() in LINEAR else Activation.parse(name) for name in names]
-    if len(parsed) == 1:
+    if len(parsed) == 1 and layers > 1:
         parsed *= layers - 1
     if len(parsed) not in (layers - 1, layers):
         raise InputError(
@@ -72,13 +76,17 @@ def _from_matrices(
         raise InputError("weights: expected a list of matrices, each outputs by inputs.\nPut a lone matrix in a list.")
     if biases is not None and len(biases) != len(matrices):
         raise InputError(f"{len(biases)} biases for {count(len(matrices), 'layer')}.\nGive one, or None, for each.")
+    if not (names := names_of(activation)) and len(matrices) > 1:
+        raise InputError(
+            "weights: a list of matrices does not show what stands between them.\nIf they form a plain chain, each "
+            'outputs by inputs, say so: as_network(matrices, activation="relu"). Or give the model itself.'
+        )
     builder = NetworkBuilder("weights", first.shape[1], **reading)
-    for place, (matrix, after) in enumerate(zip(matrices, activations_after(len(matrices), activation), strict=True)):
+    for place, (matrix, after) in enumerate(zip(matrices, activations_after(len(matrices), names), strict=True)):
         builder.linear(str(place + 1), matrix, None if biases is None else biases[place])
         if after:
             builder.activation(str(place + 1), after)
-    assumed = ("ReLU follows each layer but the last.",) if activation is None and len(matrices) > 1 else ()
-    return builder.finish(assumptions=assumed)
+    return builder.finish(stated=Architecture(names) if names else None)
 
 
 def from_estimator(model: Any, source: str, *, after_scaler: bool = False) -> Network:
@@ -95,7 +103,7 @@ def from_estimator(model: Any, source: str, *, after_scaler: bool = False) -> Ne
     builder = NetworkBuilder(source, mlp.coefs_[0].shape[0], after_scaler=after_scaler)
     for step, scaler in scalers:
         _add_scaler(builder, step, scaler)
-    after_each = activations_after(len(mlp.coefs_), mlp.activation)
+    after_each = activations_after(len(mlp.coefs_), [mlp.activation] * (len(mlp.coefs_) - 1))
     for place, (weight, bias, after) in enumerate(zip(mlp.coefs_, mlp.intercepts_, after_each, strict=True), 1):
         builder.linear(f"dense {place}", weight.T, bias)
         if after:

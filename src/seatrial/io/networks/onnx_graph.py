@@ -3,7 +3,6 @@
 import math
 from collections import Counter, deque
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +56,8 @@ def read_onnx(path: Path, *, logits: bool, after_scaler: bool) -> Network:
     with suppress(InputError):
         if _alike(network, read(_OTHER_BATCH)):
             return network
-    alone = f"{name} may treat a batch otherwise than its items. The bound is for a batch of one."
-    return replace(network, assumptions=(alone,))
+    advice = "Export it with a fixed batch size of 1, if that is how it runs."
+    raise refusal(name, "a graph that may treat a batch otherwise than each of its items", advice)
 
 
 def _alike(first: Network, second: Network) -> bool:
@@ -143,6 +142,9 @@ class _Walk:
             raise self._refusal(node, f"{node.op} on whole numbers")
         if node.inputs[0] != self.current and node.op not in ("Add", "Sub", "Mul"):
             raise self._refusal(node, f"{node.op} with the data as a later operand")
+        # Reshapes keep the values in order, so a batch may lose its axis for as long as nothing is computed.
+        if self.batch > 1 and self.shape[:1] != (self.batch,) and node.op not in (*RESHAPES, "Identity", "Cast"):
+            raise self._refusal(node, f"{node.op} after a reshape that mixes the items of a batch")
         arguments = [self.constants.get(name) for name in node.inputs if name != self.current]
         if self._two_class_head(node):
             return
@@ -176,8 +178,6 @@ class _Walk:
             self.builder.head(name, "softmax" if op == "Softmax" else "log-softmax")
         elif op in RESHAPES:
             self.shape = reshaped(node, np.broadcast_to(0, self.shape), *arguments).shape
-            if self.batch > 1 and self.shape[0] != self.batch:
-                raise self._refusal(node, "a reshape that mixes the items of a batch")
         elif op == "Cast" and attribute("to") in _FLOATS:
             self.element = node.attributes["to"]
         elif op == "Dropout" and second:
@@ -243,7 +243,12 @@ class _Walk:
         if self.shape[0] != self.batch:
             raise self._refusal(node, "a convolution over parts of an item")
         if node.op != "Conv":
-            padded = any(attributes.get("pads", ())) or attributes.get("auto_pad", "NOTSET").startswith("SAME")
+            same = attributes.get("auto_pad", "NOTSET").startswith("SAME")
+            if same and max(attributes.get("dilations", [1])) > 1:
+                # onnxruntime pads as if the window were not dilated, and the standard does not.
+                advice = "Give the padding as `pads`, not as `auto_pad`."
+                raise refusal(where, "a dilated average with SAME padding, which runtimes place differently,", advice)
+            padded = same or any(attributes.get("pads", ()))
             if attributes.get("ceil_mode") or (padded and not attributes.get("count_include_pad")):
                 raise self._refusal(node, "an average over windows of unequal size")
             kernel = np.ones((item[0], 1, *attributes.get("kernel_shape", item[1:])), np.float32)

@@ -8,8 +8,8 @@ from typing import Literal
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
-from seatrial.core.network.layers import Network
-from seatrial.core.network.models import from_estimator
+from seatrial.core.network.layers import Architecture, Network
+from seatrial.core.network.models import from_estimator, names_of
 from seatrial.io.containers import MAX_BYTES, is_safetensors, open_archive
 from seatrial.io.estimators import read_estimator
 from seatrial.io.networks.tensors import TOO_LARGE, read_npy, read_npz, read_safetensors
@@ -26,7 +26,9 @@ def read_network(
     *,
     activation: str | Sequence[str] | None = None,
     layers: Sequence[str] = (),
-    transposed: bool = False,
+    transposed: bool | None = None,
+    batch_norm: Literal["before", "after"] | None = None,
+    batch_norm_epsilon: float | None = None,
     logits: bool = False,
     after_scaler: bool = False,
     allow_pickle: bool = False,
@@ -34,18 +36,22 @@ def read_network(
 ) -> Network:
     """Read a network, or raise `InputError` naming the first step that cannot be bounded.
 
-    A file of weights alone is taken as ReLU layers stored outputs by inputs, in the order of their names, unless
-    `activation`, `transposed` or `layers` say otherwise. `logits` and `after_scaler` are as in `as_network`.
+    A file of weights alone is refused until you state its `activation`, and thereby that it is a plain chain of
+    layers, in the order of their names' numbers or of `layers`. State also whether the matrices are `transposed`
+    (inputs by outputs) if the shapes fit both ways, and for a batch norm, its `batch_norm_epsilon` and whether it
+    stands "before" or "after" the activation. `logits` and `after_scaler` are as in `as_network`.
     """
     path = Path(path)
     kind, name = format_of(path), shown(path)
+    if batch_norm not in ("before", "after", None):
+        raise InputError(f'batch_norm: expected "before" or "after", found "{batch_norm}".')
+    stated = Architecture(names_of(activation), tuple(layers), transposed, batch_norm, batch_norm_epsilon)
     if kind in _TENSOR_READERS:
-        tensors = _TENSOR_READERS[kind](path)
-        return from_tensors(tensors, name, activation, layers, transposed, logits=logits, after_scaler=after_scaler)
-    if activation or layers or transposed:
+        return from_tensors(_TENSOR_READERS[kind](path), name, stated, logits=logits, after_scaler=after_scaler)
+    if activation or layers or transposed or batch_norm or batch_norm_epsilon is not None:
         raise InputError(
             f"{name} shows its own architecture.\n"
-            "Leave out --activation, --layer and --transposed, which are for files of weights alone."
+            "Leave out --activation, --layer, --transposed and --batch-norm, which are for files of weights alone."
         )
     if kind == "estimator":
         model = read_estimator(path, allow_pickle=allow_pickle, trust=trust)
@@ -53,6 +59,10 @@ def read_network(
     from seatrial.io.networks.onnx_graph import read_onnx
 
     return read_onnx(path, logits=logits, after_scaler=after_scaler)
+
+
+def holds_weights_alone(path: Path) -> bool:
+    return format_of(path) in _TENSOR_READERS
 
 
 def side_files(path: Path) -> list[Path]:

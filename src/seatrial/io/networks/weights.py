@@ -1,18 +1,17 @@
-"""A chain of layers from named arrays, which show no architecture. Every array must find a place in it."""
+"""A chain of layers from named arrays and the architecture that the user states. Every array must find a place."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, permutations
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion
 from seatrial.core.network.builder import NetworkBuilder, refusal
-from seatrial.core.network.layers import Network
+from seatrial.core.network.layers import Architecture, Network
 from seatrial.core.network.models import activations_after
 from seatrial.io.networks.tensors import Tensors
 from seatrial.io.spelling import natural_key
 
-_BATCH_NORM_EPSILON = 1e-5
 _ROLES = {
     "weight": "weights|weight|kernel|coefs|coef|gamma|w",
     "bias": "biases|bias|intercepts|intercept|beta|b",
@@ -31,6 +30,11 @@ _NOT_LINEAR = re.compile(
 )
 _USE_ONNX = "Export the model to ONNX, which shows its architecture."
 _STATE_ORDER = "Name every layer in order, each with --layer."
+_NO_CHAIN = f"{_STATE_ORDER} If they form no chain: {_USE_ONNX}"
+
+
+class _SeveralOrders(InputError):
+    """The layers do chain, so this way of storing them cannot be ruled out."""
 
 
 @dataclass
@@ -53,47 +57,92 @@ class _Part:
         return re.sub(r"\d+", "#", self.name)
 
 
-def from_tensors(
-    tensors: Tensors,
-    source: str,
-    activation: str | Sequence[str] | None,
-    order: Sequence[str],
-    transposed: bool,
-    **reading: bool,
-) -> Network:
-    parts = _parts(tensors, source, transposed)
-    if not order and (telling := _stranger(tensors)):
+def from_tensors(tensors: Tensors, source: str, stated: Architecture, **reading: bool) -> Network:
+    parts = _parts(tensors, source)
+    if not stated.layers and (telling := _stranger(tensors)):
         advice = f"Remove it if it is no part of the network. {_USE_ONNX} Or, for a plain chain: {_STATE_ORDER}"
         raise refusal(f'{source}, tensor "{clipped(telling)}"', "what by its name is no plain linear layer", advice)
     if all(part.is_norm for part in parts):
         raise InputError(f"{source} holds no weight matrix.\nSave each layer's weights as a 2-D array.")
-    parts = _stated_order(parts, order, source) if order else _found_order(parts, source)
+    chains = _chains(parts, source, stated)
+    _require_stated(chains, source, stated)
+    ((transposed, parts),) = chains.items()
+    stated = replace(stated, layers=tuple(part.name for part in parts), transposed=transposed)
+    return _built(parts, source, stated, reading)
+
+
+def _chains(parts: list[_Part], source: str, stated: Architecture) -> dict[bool, list[_Part]]:
+    """The parts in order, for each way of storing a matrix that the shapes and the user allow."""
+    chains, failures = {}, []
+    for transposed in (False, True):
+        turned = [_Part(part.name, {role: each.T for role, each in part.arrays.items()}) for part in parts]
+        laid = turned if transposed else parts
+        try:
+            ordered = _stated_order(laid, stated.layers, source) if stated.layers else _found_order(laid, source)
+            _require_chain(ordered, source)
+            chains[transposed] = ordered
+        except InputError as error:
+            failures.append((transposed, error))
+    unsettled = [
+        error for way, error in failures if isinstance(error, _SeveralOrders) and stated.transposed != (not way)
+    ]
+    if unsettled:
+        raise unsettled[0]
+    if stated.transposed is None and chains:
+        return chains
+    if stated.transposed in chains:
+        return {bool(stated.transposed): chains[bool(stated.transposed)]}
+    if chains:
+        flag = "--no-transposed" if stated.transposed else "--transposed"
+        raise InputError(f"{source}: the shapes chain only the other way round.\nGive {flag}.")
+    raise dict(failures)[bool(stated.transposed)]
+
+
+def _require_stated(chains: dict[bool, list[_Part]], source: str, stated: Architecture) -> None:
+    """Ask at once for all that the file does not show."""
+    parts, wanted = next(iter(chains.values())), []
+    if not stated.activation:
+        wanted.append("--activation, such as relu, gelu or none")
+    if len(chains) > 1:
+        wanted.append("--transposed if matrices are stored inputs by outputs (Keras), or --no-transposed (torch)")
+    if any(part.is_norm for part in parts):
+        if stated.batch_norm is None:
+            wanted.append("--batch-norm before or --batch-norm after, for its place beside the activation")
+        if stated.batch_norm_epsilon is None:
+            wanted.append("--batch-norm-epsilon (torch's default is 1e-5)")
+    if wanted:
+        raise InputError(
+            f"{source} holds weights alone, which do not show the architecture.\n{_USE_ONNX} Or, if the network is the "
+            f"plain chain {listing(part.name for part in parts)}, with no skip connection or other step, say so "
+            f"with: {'; '.join(wanted)}."
+        )
+
+
+def _built(parts: list[_Part], source: str, stated: Architecture, reading: dict[str, bool]) -> Network:
     linear = [part for part in parts if not part.is_norm]
-    _require_chain(linear, source, transposed)
-    following = activations_after(len(linear), activation)
     builder = NetworkBuilder(source, linear[0].arrays["weight"].shape[1], **reading)
-    steps, waiting, remaining = [], None, iter(following)
+    steps, waiting, remaining = [], None, iter(activations_after(len(linear), stated.activation))
     for before, part in pairwise([None, *parts, None]):
-        if waiting and before and not (part and part.is_norm and _adjacent(before, part)):
+        if waiting and before and not (part and part.is_norm and stated.batch_norm == "before"):
             builder.activation(before.name, waiting)
             steps.append(str(waiting))
             waiting = None
         if part and part.is_norm:
+            assert stated.batch_norm_epsilon is not None
             mean, variance, gain, offset = map(part.arrays.get, ("mean", "variance", "weight", "bias"))
-            builder.batch_norm(part.name, mean, variance, _BATCH_NORM_EPSILON, gain, offset)
-            steps.append(f'batch norm "{clipped(part.name)}" (epsilon 1e-5)')
+            builder.batch_norm(part.name, mean, variance, stated.batch_norm_epsilon, gain, offset)
+            steps.append(f'batch norm "{clipped(part.name)}" (epsilon {stated.batch_norm_epsilon:g})')
         elif part:
             builder.linear(part.name, part.arrays["weight"], part.arrays.get("bias"))
             steps.append(f'"{clipped(part.name)}"')
             waiting = next(remaining)
     if len(steps) > 17:
         steps[12:-4] = [f"{len(steps) - 16} more steps"]
-    assumed = (
-        f"{source} holds weights alone. The bound assumes that the network is {' → '.join(steps)} and nothing else, "
-        f"with matrices stored {'inputs by outputs' if transposed else 'outputs by inputs'}. "
-        "If it is not, give --activation, --layer or --transposed, or an ONNX file."
+    in_words = (
+        f"{source} holds weights alone. The bound is for the network as you stated it: {' → '.join(steps)} and nothing "
+        f"else, with matrices stored {'inputs by outputs' if stated.transposed else 'outputs by inputs'}."
     )
-    return builder.finish(assumptions=(assumed,))
+    return builder.finish(assumptions=(in_words,), stated=stated)
 
 
 def _stranger(tensors: Tensors) -> str | None:
@@ -113,7 +162,7 @@ def _stranger(tensors: Tensors) -> str | None:
     return next(chain(filter(_NOT_LINEAR.search, sorted(tensors)), copies, odd), None)
 
 
-def _parts(tensors: Tensors, source: str, transposed: bool) -> list[_Part]:
+def _parts(tensors: Tensors, source: str) -> list[_Part]:
     parts: dict[str, _Part] = {}
     for key in sorted(tensors, key=natural_key):
         array, where = tensors[key], f'{source}, tensor "{clipped(key)}"'
@@ -129,7 +178,7 @@ def _parts(tensors: Tensors, source: str, transposed: bool) -> list[_Part]:
         part = parts.setdefault(name, _Part(name or "weight"))
         if role in part.arrays:
             raise refusal(where, f'a second {role} for layer "{clipped(part.name)}"', _USE_ONNX)
-        part.arrays[role] = array.T if transposed else array
+        part.arrays[role] = array
     for part in parts.values():
         _require_known(part, source)
     return list(parts.values())
@@ -189,31 +238,29 @@ def _linear_order(linear: list[_Part], source: str) -> list[_Part]:
         return chained[0]
     names = listing(part.name for part in linear)
     if chained:
-        raise InputError(f"{source}: the layers {names} fit together in more than one order.\n{_STATE_ORDER}")
-    raise InputError(
-        f"{source}: the layers {names} were not found to form a chain.\n"
-        f"If they are stored inputs by outputs, give --transposed. Otherwise: {_STATE_ORDER}"
-    )
+        raise _SeveralOrders(f"{source}: the layers {names} fit together in more than one order.\n{_STATE_ORDER}")
+    raise InputError(f"{source}: the layers {names} were not found to form a chain.\n{_NO_CHAIN}")
 
 
-def _first_break(linear: list[_Part], axis: int = 0) -> tuple[_Part, _Part] | None:
+def _first_break(linear: list[_Part]) -> tuple[_Part, _Part] | None:
     def fit(first: _Part, second: _Part) -> bool:
-        return bool(first.arrays["weight"].shape[axis] == second.arrays["weight"].shape[1 - axis])
+        return bool(len(first.arrays["weight"]) == second.arrays["weight"].shape[1])
 
     return next((pair for pair in pairwise(linear) if not fit(*pair)), None)
 
 
-def _require_chain(linear: list[_Part], source: str, transposed: bool) -> None:
+def _require_chain(parts: list[_Part], source: str) -> None:
+    linear = [part for part in parts if not part.is_norm]
     if broken := _first_break(linear):
         first, second = broken
-        turn = f"The shapes chain the other way round: {'leave out' if transposed else 'give'} --transposed."
         raise InputError(
             f'{source}: layer "{clipped(first.name)}" gives {len(first.arrays["weight"]):,} values, and the next, '
-            f'"{clipped(second.name)}", takes {second.arrays["weight"].shape[1]:,}.\n'
-            + (turn if _first_break(linear, axis=1) is None else f"{_STATE_ORDER} If they form no chain: {_USE_ONNX}")
+            f'"{clipped(second.name)}", takes {second.arrays["weight"].shape[1]:,}.\n{_NO_CHAIN}'
         )
-
-
-def _adjacent(before: _Part, norm: _Part) -> bool:
-    """In a Sequential, a gap in the numbers before a batch norm is where the activation stands."""
-    return before.pattern != norm.pattern or not norm.numbers or norm.numbers[-1] - before.numbers[-1] <= 1
+    for part in linear:
+        outputs, bias = len(part.arrays["weight"]), part.arrays.get("bias")
+        if bias is not None and bias.size != outputs:
+            raise InputError(
+                f'{source}, layer "{clipped(part.name)}", bias: expected {outputs:,} values, found shape {bias.shape}.'
+                f"\n{_USE_ONNX}"
+            )

@@ -1,8 +1,8 @@
 """A certified bound on how far a network's output can move when its input moves (FLIP).
 
->>> weights = [[[1.0, 2.0], [0.0, -1.0]], [[1.0, 1.0]]]
->>> bound = lipschitz_bound(weights)
->>> bound.lower <= bound.upper < bound.product, verify(weights, bound.certificate)
+>>> network = as_network([[[1.0, 2.0], [0.0, -1.0]], [[1.0, 1.0]]], activation="relu")
+>>> bound = lipschitz_bound(network)
+>>> bound.lower <= bound.upper < bound.product, verify(network, bound.certificate)
 (True, True)
 """
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,9 @@ def certify(network: Any, *, refine: bool = True, evaluations: int | None = None
     >>> round(certify([[[3.0, 4.0]]]).bound, 9)
     5.0
     """
-    found, _, _ = _search(Chain.of(as_network(network)), refine, evaluations, seed)
-    return found.certificate
+    network = as_network(network)
+    found, _, _ = _search(Chain.of(network), refine, evaluations, seed)
+    return replace(found.certificate, stated=network.stated)
 
 
 def lipschitz_bound(
@@ -72,7 +73,7 @@ def lipschitz_bound(
     `network` is anything that `as_network` takes. Rows of `data` (n, inputs) help the search for the lower bound.
     Refinement takes at most `evaluations` steps; the default is 600, or fewer if that is over 400 GFLOP.
 
-    >>> absolute_value = [[[1.0], [-1.0]], [[1.0, 1.0]]]
+    >>> absolute_value = as_network([[[1.0], [-1.0]], [[1.0, 1.0]]], activation="relu")
     >>> bound = lipschitz_bound(absolute_value)
     >>> round(bound.lower, 3), round(bound.upper, 3), round(bound.product, 3)
     (1.0, 1.0, 2.0)
@@ -88,7 +89,7 @@ def lipschitz_bound(
     if network.scaler is not None:
         factor, shift = network.scaler
         witness = (witness - shift) / np.where(factor == 0, 1, factor)
-    certificate, listed = found.certificate, tuple(layers[: len(network.layers)])
+    certificate, listed = replace(found.certificate, stated=network.stated), tuple(layers[: len(network.layers)])
     return LipschitzBound(
         certificate.bound, lower, layers[-1].product, used, converged, witness, listed, certificate, network
     )
