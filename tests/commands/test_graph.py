@@ -100,6 +100,39 @@ def test_separation_shows_a_rare_label_leaked_twice(cli, chain):
     assert run.value("focus_separation") == pytest.approx(2 * roc_auc_score(label == "ill", chain["b"]) - 1)
 
 
+@pytest.mark.parametrize("codes", [[10, 20, 30, 40, 50], list("abcde")], ids=["numbers", "text"])
+def test_a_status_code_that_fixes_the_label_fails_the_leak_gate(cli, chain, codes):
+    status = np.random.default_rng(1).integers(5, size=400)
+    table = chain.assign(id=[f"r{row}" for row in range(400)], status=np.take(codes, status), label=status % 2)
+    table.to_csv("leaky.csv", index=False)
+    words = "graph", "leaky.csv", "--focus", "label", "--require", "focus_separation <= 0.99", "--json"
+    run = cli(*words)
+    assert (run.status, run.value("focus_separation")) == (1, 1)
+    assert run.json["headline"].endswith('"label" can be read from "status" alone.')
+    assert cli(*words, "--drop", "status").status == 0
+
+
+def test_a_leak_through_gaps_is_seen_in_the_rows_that_the_graph_drops(cli, chain):
+    label = np.arange(400) % 3 == 0
+    chain.assign(a=chain["a"].mask(label), label=label).to_csv("leaky.csv", index=False)
+    assert cli("graph", "leaky.csv", "--focus", "label", "--missing", "drop", "--json").value("focus_separation") == 1
+
+
+def test_a_table_of_text_with_a_label_of_three_classes_is_tested_for_leaks(cli):
+    status, colour = np.random.default_rng(0).integers(6, size=(2, 300))
+    letters = np.array(list("abcdef"))
+    pd.DataFrame({"status": letters[status], "colour": letters[colour], "label": letters[status % 3]}).to_csv(
+        "text.csv", index=False
+    )
+    run = cli("graph", "text.csv", "--focus", "label", "--json")
+    assert (run.value("focus_separation"), run.value("focus_weight")) == (1, None)
+
+
+def test_too_few_rows_to_show_an_edge_do_not_give_a_focus_weight_of_0(cli, chain):
+    chain[["a", "d"]][:8].to_csv("few.csv", index=False)
+    assert cli("graph", "few.csv", "--focus", "d", "--require", "focus_weight <= 0.1").status == 1
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

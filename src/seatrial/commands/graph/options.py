@@ -24,6 +24,6 @@ class GraphOptions(TableOptions):
     missing: Literal["refuse", "drop"] = "refuse"
     """Refuse a table with a gap, or drop its incomplete rows."""
     focus: str | None = None
-    """A column, such as the target, whose neighbours are named and drawn."""
+    """A column, such as the target, whose neighbours are named and drawn. Each column is tested for leaking it."""
     reference: Path | None = None
     """Edges to compare with: a table with the columns source and target, such as an earlier run's edges.csv."""

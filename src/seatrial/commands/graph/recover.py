@@ -1,11 +1,13 @@
 """From the table's file to the result."""
 
+from collections.abc import Hashable
 from pathlib import Path
 
 import networkx as nx
+import numpy as np
 import pandas as pd
 
-from seatrial.commands.graph.focus import focus_weight, separations, twins_of
+from seatrial.commands.graph.focus import focus_weight, twins_of
 from seatrial.commands.graph.options import GraphOptions
 from seatrial.commands.graph.pictures import evidence_figure, network_figure
 from seatrial.core.errors import InputError, listing
@@ -13,7 +15,7 @@ from seatrial.core.estimate import SHARE
 from seatrial.core.limits import require_within
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import count, number
-from seatrial.data.graph import GraphRecovery
+from seatrial.data.graph import GraphRecovery, separations
 from seatrial.data.graph.intake import MAX_COLUMNS, MIN_ROWS, GapError, TextError
 from seatrial.io.graphs import Edge, read_edges, write_graphml
 from seatrial.io.tables import DataTable, read_table
@@ -29,21 +31,29 @@ def recover(options: GraphOptions) -> Result:
         raise InputError(f'--focus "{focus}" is also given to --drop or --batch.\nGive it to one of them.')
     require_within(len(columns), MAX_COLUMNS, where=table.name, unit="columns", remedy="Keep those that matter most.")
     frame = table.frame(columns)
-    fitted, reference = _fit(table, frame, options)
+    if focus and focus not in frame:
+        raise InputError(f'{table.name}: --focus "{focus}" holds lists.\nName a column of single values.')
+    # Such text has no edges. Refusing it would have the user drop the very columns that most often leak a label.
+    texts = [name for name, kind in frame.dtypes.items() if focus and kind == "str" and frame[name].nunique() > 2]
+    fitted, reference = _fit(table, frame, texts, options)
     edges, graph = fitted.edges_, fitted.to_networkx()
 
     metrics = {"edge_count": Metric.of(len(edges))}
-    degrees = dict(sorted(graph.degree, key=lambda entry: -entry[1]))
+    degrees = dict(sorted(graph.degree, key=lambda entry: -entry[1])) | dict.fromkeys(texts, 0)
     left_out = dict.fromkeys(fitted.constants_, "constant")
     left_out |= {copy: f"repeats {original}" for copy, original in fitted.duplicates_.items()}
-    alone = separations(frame, focus) if focus else {}
+    isolated = nx.number_of_isolates(graph) - len(left_out)
+    left_out |= dict.fromkeys(texts, "text")
+    alone = separations(frame, focus, seed=options.seed) if focus else {}
     of_focus = {"focus_separation": map(alone.get, degrees)} if focus else {}
     tables = {
         "edges": Table.of(**edges),
         "columns": Table.of(column=degrees, edges=degrees.values(), left_out=map(left_out.get, degrees), **of_focus),
     }
-    headline = _headline(graph, focus, fitted)
-    if not twins_of(focus, fitted) and (leaks := [name for name in alone if alone[name] >= _GIVES_AWAY]):
+    node = focus if focus in graph else None
+    headline = _headline(graph, node, fitted)
+    leaks = [name for name in alone if alone[name] >= _GIVES_AWAY]
+    if leaks and not twins_of(focus, fitted):
         headline += f'; "{focus}" can be read from {"each of " * (len(leaks) > 1)}{listing(leaks, 4)} alone'
     if reference is not None:
         new = [(source, target) for source, target in graph.edges if not reference.has_edge(source, target)]
@@ -63,24 +73,33 @@ def recover(options: GraphOptions) -> Result:
             else Metric.undefined(f'"{focus}" is constant, or the only column')
         )
     metrics["detection_limit"] = Metric.of(fitted.detection_limit_, better="lower")
-    metrics["isolated_columns"] = Metric.of(nx.number_of_isolates(graph) - len(left_out))
+    metrics["isolated_columns"] = Metric.of(isolated)
     return Result(
         headline=headline + ".",
         metrics=metrics,
+        remedy=_remedy(leaks),
         tables={name: each.shared() for name, each in tables.items()},
-        figures=[network_figure(graph, focus, options.seed), evidence_figure(fitted)] if len(edges) else [],
+        figures=[network_figure(graph, node, options.seed), evidence_figure(fitted)] if len(edges) else [],
         artifacts={"graphml": Artifact("graph.graphml", lambda path: write_graphml(graph, path))},
     )
 
 
-def _fit(table: DataTable, frame: pd.DataFrame, options: GraphOptions) -> tuple[GraphRecovery, nx.Graph | None]:
+def _remedy(leaks: list[Hashable]) -> str | None:
+    if not leaks:
+        return None
+    return f"Find out whether the label is known before {listing(leaks, 4)}. Retrain without what comes after it."
+
+
+def _fit(
+    table: DataTable, frame: pd.DataFrame, texts: list[str], options: GraphOptions
+) -> tuple[GraphRecovery, nx.Graph | None]:
     if len(frame) < MIN_ROWS or frame.shape[1] < 2:
         raise InputError(
             f"{table.name}: found {count(len(frame), 'row')} and {count(frame.shape[1], 'column')} to use.\n"
             f"Give at least {MIN_ROWS} rows and 2 columns."
         )
-    if options.focus and table.find(options.focus) not in frame:
-        raise InputError(f'{table.name}: --focus "{options.focus}" holds lists.\nName a column of single values.')
+    # A table that is all text has no edges. The estimator needs a column, and an empty one adds none.
+    frame = frame.drop(columns=texts) if len(texts) < frame.shape[1] else frame.iloc[:, :1].isna() * np.nan
     reference = _reference(options.reference, options, table, list(frame)) if options.reference else None
     batch = table.labels(options.batch) if options.batch else None
     try:
@@ -127,11 +146,13 @@ def _headline(graph: nx.Graph, focus: str | None, fitted: GraphRecovery) -> str:
         return f'{found}, and "{focus}" is repeated by {listing(twins, 4)}'
     if not edges:
         return (
-            f"No two of the {columns} depend directly on each other, as far as {count(fitted.n_samples_, 'row')} can "
+            f"No two of the {columns} have a direct, monotone dependence that {count(fitted.n_samples_, 'row')} can "
             f"show (partial correlations from about {number(fitted.detection_limit_, 2)})"
         )
     if focus:
         neighbours = sorted(graph[focus], key=lambda other: -abs(graph[focus][other]["weight"]))
-        return f'{found}, and "{focus}" depends directly on {listing(neighbours, 4) or "no other column"}'
+        return f'{found}, and "{focus}" ' + (
+            f"depends directly on {listing(neighbours, 4)}" if neighbours else "has none"
+        )
     *pair, weight = max(graph.edges(data="weight"), key=lambda edge: abs(edge[2]))
     return f"{found}, the strongest between {listing(pair[:1])} and {listing(pair[1:])} ({weight:.2f})"

@@ -8,7 +8,7 @@ from seatrial.core.errors import listing, warn
 from seatrial.data.graph.network import Network
 from seatrial.data.graph.sample import Flags
 
-_FEW_ROWS = 50
+FEW_ROWS = 50
 
 
 def caution(network: Network, names: Sequence[Hashable], *, ranks: bool) -> None:
@@ -18,7 +18,7 @@ def caution(network: Network, names: Sequence[Hashable], *, ranks: bool) -> None
     def named(chosen: Flags) -> str:
         return listing([names[place] for place in np.flatnonzero(chosen).tolist()], 6)
 
-    if rows < _FEW_ROWS:
+    if rows < FEW_ROWS:
         warn(f"There are only {rows} rows to go on, so any but the strongest edges will be missed.")
     elif nodes:
         some = columns[:: nodes // 25 + 1]
