@@ -48,6 +48,26 @@ def test_result_is_the_same_for_any_jobs(cli, people):
     assert 'leaves out "band"' in one.json["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    ("column", "cells", "message", "answer"),
+    [
+        ("id", range(200), "counts the rows", ["--label", "id"]),
+        ("children", ["0", "1", "2", "3+"] * 50, 'row 3 (line 5), column "children"', ["--drop", "children"]),
+        ("sex", ["F", "M", "M", "m"] * 50, '"M", "m" differ only in case', ["--exact-labels"]),
+    ],
+)
+def test_what_would_change_the_answer_by_a_guess_is_asked(cli, people, column, cells, message, answer):
+    words = "fair-centers", "people.csv", "--k", 4, "--group", "sex", "--effort", 0, "--json"
+    plain = cli(*words)
+    people.assign(**{column: cells}).to_csv("people.csv", index=False)
+    asked, answered = cli(*words), cli(*words, *answer)
+    assert (asked.status, message in asked.err, answer[0] in asked.err) == (2, True, True), asked.err
+    if column == "sex":
+        assert frame(answered, "groups")["suppliers"].tolist() == [50, 100, 50]
+    else:
+        assert answered.value("radius") == plain.value("radius")
+
+
 def test_stream_in_many_chunks_gives_the_result_of_one(cli, people, monkeypatch):
     words = "fair-centers", "people.csv", "--k", 4, "--group", "sex", "--stream", "--json"
     whole = cli(*words)
@@ -86,13 +106,6 @@ def test_price_is_undefined_when_only_the_bounds_keep_the_radius_from_zero(cli):
     run = cli("fair-centers", "line.csv", "--k", 2, "--group", "g", "--bounds", "a=2", "--no-scale", "--json")
     assert (run.value("radius"), run.value("unconstrained_radius"), run.value("price_of_fairness")) == (5, 0, None)
     assert "Widen `--bounds`" in run.json["remedy"]
-
-
-def test_a_row_counter_in_the_distance_is_pointed_out(cli, people):
-    people.to_csv("numbered.csv", index_label="id")
-    run = cli("fair-centers", "numbered.csv", "--k", 2, "--group", "sex", "--drop", "band", "--json")
-    assert len(run.json["warnings"]) == 1
-    assert '--label "id"' in run.json["warnings"][0]
 
 
 @pytest.mark.parametrize(

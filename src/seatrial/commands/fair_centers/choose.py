@@ -10,7 +10,7 @@ from seatrial.core.estimate import Estimate
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.data.fair_centers import FairCenters
-from seatrial.data.fair_centers.groups import label_of
+from seatrial.data.fair_centers.groups import SpellingError, label_of
 from seatrial.data.fair_centers.space import SizeError
 
 _OPTIMAL, _LOOSE, _DEAR = 1e-8, 0.2, 1.1
@@ -23,6 +23,8 @@ def choose(options: FairCentersOptions) -> Result:
     except SizeError as error:
         table = (inputs.clients if error.name == "clients" else inputs.suppliers).head
         raise SizeError(table.name, error.row, f'"{inputs.axes()[int(error.column)]}"', error.complaint) from error
+    except SpellingError as error:
+        raise SpellingError(f"{inputs.suppliers.head.name}, {error.finding}", "--exact-labels") from error
     service, cells = measure_service(fit, inputs), labels_of_centers(fit, inputs)
     groups = [
         ", ".join(map(label_of, each)) for each in zip(*map(cells.__getitem__, inputs.group_columns), strict=True)
@@ -62,7 +64,7 @@ def _headline(fit: FairCenters, clients: int, gap: float, unit: str | None) -> s
 
 
 def _fit(options: FairCentersOptions, inputs: Inputs) -> FairCenters:
-    settings = options.model_dump(include={"slack", "metric", "scale", "effort", "eps"})
+    settings = options.model_dump(include={"slack", "exact_labels", "metric", "scale", "effort", "eps"})
     fit = FairCenters(options.k, bounds=parse_bounds(options.bounds), random_state=options.seed, **settings)
     if options.stream:
         return fit.fit_stream(

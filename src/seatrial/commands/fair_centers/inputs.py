@@ -69,14 +69,10 @@ def _features(table: DataTable, options: FairCentersOptions, used: list[str]) ->
         features = [name for name in named if name]
     else:
         features = [name for name in others if table.is_numeric(name)]
-        if features and (texts := [name for name in others if name not in features]):
+        texts = [name for name in others if name not in features]
+        _require_plain_choice(table, features, texts)
+        if features and texts:
             warn(f"{table.name}: only numbers place a row, so the distance leaves out {listing(texts)}.")
-        for name in features if len(table) > 20 else []:
-            if (np.diff(table.numbers([name]), axis=0) == 1).all():
-                warn(
-                    f'{table.name}: column "{name}" counts the rows, yet is part of the distance. '
-                    f'If it is an id, give --label "{name}".'
-                )
     if not features:
         raise InputError(f"{table.name}: no column of numbers is left to measure distance on.\nKeep at least one.")
     if options.metric == "haversine":
@@ -88,6 +84,23 @@ def _features(table: DataTable, options: FairCentersOptions, used: list[str]) ->
         if features[0].casefold() in _COORDINATES[1] or features[1].casefold() in _COORDINATES[0]:
             features.reverse()
     return features
+
+
+def _require_plain_choice(table: DataTable, features: list[str], texts: list[str]) -> None:
+    """Refuse to guess where "every numeric column" would take in an id, or pass over a measurement."""
+    for name in features if len(table) > 20 else []:
+        if (np.diff(table.numbers([name]), axis=0) == 1).all():
+            raise InputError(
+                f'{table.name}: column "{name}" counts the rows, so it may be an id and no part of the distance.\n'
+                f'Give --label "{name}" or --drop "{name}" if so, or else name the distance\'s columns with --column.'
+            )
+    for name in (name for name in texts if name not in table.stated_text):
+        parsed = table.parsed(name)
+        if np.isfinite(parsed.values).sum() > len(parsed.unreadable) > 0:
+            raise InputError(
+                f"{table.place(int(parsed.unreadable[0]), name)}: found text in a column that is mostly numbers.\n"
+                f'Mend the cell, or leave the column out of the distance with --drop "{name}".'
+            )
 
 
 def _first_of(table: DataTable, names: tuple[str, ...]) -> str | None:

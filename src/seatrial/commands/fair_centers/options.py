@@ -26,6 +26,8 @@ class FairCentersOptions(TableOptions):
     named are free (default: every group in proportion)."""
     slack: float = Field(default=0.2, ge=0, le=1)
     """How far the default bounds stray from proportion, as a share."""
+    exact_labels: bool = False
+    """Take labels that differ only in case or spacing as different groups, instead of refusing them."""
     clients: Path | None = None
     """The rows to be served, with the same numeric columns (default: DATA itself)."""
     metric: Literal["euclidean", "l2", "manhattan", "l1", "haversine"] = "euclidean"

@@ -39,6 +39,7 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         left out are free. By default, a group with a share p of the suppliers gets floor((1 - slack) k p) to
         ceil((1 + slack) k p).
     slack : how far the default bounds stray from proportion.
+    exact_labels : take labels that differ only in case or spacing as different groups, instead of refusing them.
     metric : "euclidean" ("l2"), "manhattan" ("l1"), or "haversine": kilometres, from degrees of latitude and longitude.
     scale : standardise each column by the suppliers' mean and spread. Haversine ignores it.
     effort : scales the work of the polish and of the bound. 0 gives the bare approximation.
@@ -65,6 +66,7 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         *,
         bounds: Bounds | None = None,
         slack: float = 0.2,
+        exact_labels: bool = False,
         metric: Distance = "euclidean",
         scale: bool = True,
         effort: float = 1.0,
@@ -75,6 +77,7 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         self.n_clusters = n_clusters
         self.bounds = bounds
         self.slack = slack
+        self.exact_labels = exact_labels
         self.metric = metric
         self.scale = scale
         self.effort = effort
@@ -94,7 +97,7 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         labels = Labels.of(groups, len(raw))
         census: Counter[Combination] = Counter()
         labels.count_into(census)
-        quotas = make_quotas(labels.columns, census, int(self.n_clusters), self.bounds, self.slack)
+        quotas = make_quotas(labels.columns, census, int(self.n_clusters), self.bounds, self.slack, self.exact_labels)
         moments = Moments()
         if self.metric != "haversine":
             moments.add(raw, "X")
@@ -127,7 +130,7 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
                 moments.add(raw, "X")
         if not census:
             raise InputError("the stream of suppliers is empty.\nGive at least one row.")
-        quotas = make_quotas(columns, census, int(self.n_clusters), self.bounds, self.slack)
+        quotas = make_quotas(columns, census, int(self.n_clusters), self.bounds, self.slack, self.exact_labels)
         space = self._space_of(moments)
         lengths = {"X": census.total()}
 

@@ -91,8 +91,24 @@ def label_of(value: Any) -> str:
     return str(int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value)
 
 
+class SpellingError(InputError):
+    """Two labels that may be one group. A command names its own flag."""
+
+    def __init__(self, finding: str, option: str = "exact_labels=True") -> None:
+        super().__init__(finding, option)
+        self.finding, self.option = finding, option
+
+    def __str__(self) -> str:
+        return f"{self.finding}\nSpell them alike, or give {self.option} if they are different groups."
+
+
 def make_quotas(
-    columns: Sequence[str], census: Counter[Combination], k: int, bounds: Bounds | None, slack: float
+    columns: Sequence[str],
+    census: Counter[Combination],
+    k: int,
+    bounds: Bounds | None,
+    slack: float,
+    exact_labels: bool = False,
 ) -> Quotas:
     """Quotas that some k suppliers meet, or an error that names the conflict."""
     combinations, total = sorted(census), census.total()
@@ -106,7 +122,7 @@ def make_quotas(
     groups_of = np.array([[places[group] for group in zip(columns, each, strict=True)] for each in combinations])
     type_sizes = np.array([census[each] for each in combinations])
     sizes = np.bincount(groups_of.ravel(), np.repeat(type_sizes, len(columns))).astype(np.int64)
-    _caution(groups, sizes)
+    _check_labels(groups, sizes, exact_labels)
     if bounds:
         low, high = _stated(bounds, groups, k)
     else:
@@ -127,13 +143,13 @@ def make_quotas(
     return quotas
 
 
-def _caution(groups: list[tuple[str, str]], sizes: Rows) -> None:
+def _check_labels(groups: list[tuple[str, str]], sizes: Rows, exact: bool) -> None:
     spellings: dict[tuple[str, str], str] = {}
     for (column, label), size in zip(groups, sizes, strict=True):
         if label == MISSING:
             warn(f'column "{column}" is empty in {count(size, "row")}; they count as the group "{MISSING}".')
-        if (twin := spellings.setdefault((column, label.casefold().strip()), label)) != label:
-            warn(f'column "{column}": {listing([twin, label])} differ only in case or spacing, and count apart.')
+        if (twin := spellings.setdefault((column, label.casefold().strip()), label)) != label and not exact:
+            raise SpellingError(f'column "{column}": {listing([twin, label])} differ only in case or spacing.')
 
 
 def _stated(bounds: Bounds, groups: list[tuple[str, str]], k: int) -> tuple[list[int], list[int]]:
