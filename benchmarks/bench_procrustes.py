@@ -4,6 +4,7 @@ Column i of a Gaussian cloud has variance i^-exponent. Noise is a multiple of th
 `shapes` and `clutter` read DATA/shapes: spot, fish, koala, boot, wingnut and torus of github.com/odedstein/meshes.
 """
 
+import itertools
 import warnings
 from pathlib import Path
 
@@ -226,5 +227,83 @@ def unrelated(_: Path) -> None:
     print_table(["Gaussian, uniform and Student clouds", "runs", "warned"], rows)
 
 
+def lattice(random):
+    """A box of a square, stretched, sheared, honeycomb or centred lattice, in 2 to 5 dimensions."""
+    d = random.choice([2, 2, 3, 3, 4, 5])
+    sides = random.integers(*{2: (8, 26), 3: (4, 10), 4: (3, 6), 5: (2, 5)}[d], size=d)
+    points = np.array(list(itertools.product(*map(range, sides))), float)
+    kind = random.integers(5)
+    if kind == 1:
+        return points * random.uniform(1, 1.6, d)
+    if kind == 2:
+        return points @ (np.eye(d) + np.triu(random.uniform(-0.5, 0.5, (d, d)), 1))
+    if kind == 3 and d == 2:
+        return points[(points[:, 0] - points[:, 1]) % 3 > 0] @ [[1, 0], [0.5, 0.75**0.5]]
+    return points[points.sum(axis=1) % 2 == 0] if kind == 4 and len(points) > 200 else points
+
+
+def carved_lattice(random):
+    """A lattice without symmetry, so that one answer can be the only one: sites are missing, or corners cut off."""
+    points = lattice(random)
+    if random.random() < 0.5:
+        return points[random.random(len(points)) < random.uniform(0.7, 0.97)]
+    return cropped(cropped(points, 0.85, random)[0], 0.85, random)[0]
+
+
+def symmetric_shape(random):
+    """A torus, cylinder, helix, hypercube, wheel of equal arms, or random cloud beside its mirror image."""
+    kind, around, along = random.integers(6), random.integers(12, 32), random.integers(6, 14)
+    u, v = (grid.ravel() for grid in np.meshgrid(np.arange(around) / around, np.arange(along) / along))
+    u, v = 2 * np.pi * u, 2 * np.pi * v
+    if kind == 0:
+        return np.column_stack([(2.5 + np.cos(v)) * np.cos(u), (2.5 + np.cos(v)) * np.sin(u), np.sin(v)])
+    if kind == 1:
+        return np.column_stack([np.cos(u), np.sin(u), v * random.uniform(0.3, 1)])
+    if kind == 2:
+        angles = np.arange(around * along) * random.uniform(0.2, 0.6)
+        return np.column_stack([np.cos(angles), np.sin(angles), 0.08 * angles])
+    if kind == 3:
+        return np.array(list(itertools.product([0.0, 1.0], repeat=random.integers(5, 9))))
+    if kind == 4:
+        arms = random.integers(2, 9)
+        wheel = np.outer(random.normal(size=(50, 2)) @ [1, 1j] + 2, np.exp(2j * np.pi * np.arange(arms) / arms)).ravel()
+        return np.column_stack([wheel.real, wheel.imag])
+    half = gaussian(150, random.choice([2, 3, 6, 20]), 1, random)
+    return np.vstack([half, half * np.r_[np.ones(half.shape[1] - 1), -1]])
+
+
+def cropped(points, share, random):
+    """The rows on one side of a plane, or those around one row, and their numbers."""
+    by_plane = random.random() < 0.7
+    order = points @ random.normal(size=points.shape[1]) if by_plane else cdist([random.choice(points)], points)[0]
+    rows = np.argsort(order)[: int(share * len(points))]
+    return points[rows], rows
+
+
+def repetitive_run(family, seed):
+    """The verdict on a cloud or a crop of it, and whether under nine tenths of the oracle's rows are right."""
+    random = np.random.default_rng(seed)
+    whole = family(random)
+    spacing = np.median(KDTree(whole).query(whole, 2)[0][:, 1])
+    noise = random.choice([0, 0.005, 0.02, 0.05, 0.1]) * spacing / np.sqrt(whole.var(axis=0).mean())
+    y, places, turn = planted(whole, noise, random)
+    x, rows = cropped(whole, 1 if random.random() < 0.2 else random.uniform(0.3, 0.95), random)
+    options = {"scale": random.random() < 0.2, "reflection": np.linalg.det(turn) < 0 or random.random() < 0.5}
+    fit = align(x, y, **options)
+    return fit.doubt, right(fit.matching, places[rows]) < 0.9 * right(oracle(x, y, places[rows], turn), places[rows])
+
+
+def repetitive(_: Path) -> None:
+    """Clouds on which many maps pair most rows. No constant was chosen on these seeds."""
+    rows = []
+    for family, first, runs in [(lattice, 10_000, 200), (carved_lattice, 20_000, 150), (symmetric_shape, 30_000, 150)]:
+        verdicts = [repetitive_run(family, seed) for seed in range(first, first + runs)]
+        trusted = [wrong for doubt, wrong in verdicts if doubt is None]
+        rows.append([family.__name__, runs, len(trusted) - sum(trusted), sum(trusted), runs - len(trusted)])
+    print_table(["family", "runs", "trusted and right", "trusted and wrong", "doubted"], rows)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (peers, recovery, large, shapes, clutter, unrelated)})
+    run_parts(
+        __doc__, {part.__name__: part for part in (peers, recovery, large, shapes, clutter, unrelated, repetitive)}
+    )

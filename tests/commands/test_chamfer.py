@@ -85,3 +85,32 @@ def test_small_inputs_compile_nothing(sets, tmp_path):
         "assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("mode", [[], ["--stream"]])
+@pytest.mark.parametrize("suffix", ["npy", "txt"])
+def test_scans_of_one_point_a_column_with_gaps_give_the_clean_distance_and_their_own_rows(cli, mode, suffix):
+    a, b = np.random.default_rng(0).normal(size=(2, 40, 3))
+    a[[0, 7]], b[3, 1] = np.nan, np.nan
+    for name, points in (("a", a), ("b", b)):
+        (np.save if suffix == "npy" else np.savetxt)(f"{name}.{suffix}", points.T)
+    words = "chamfer", f"a.{suffix}", f"b.{suffix}", "--exact", "--missing", "drop", *mode
+    asked = cli(*words)
+    assert (asked.status, "3 points in 40 dimensions, or 40 points in 3?" in asked.err) == (2, True)
+    run = cli(*words, "--point-per", "column", "--out", "out", "--json")
+    distances = np.nan_to_num(cdist(a, b), nan=np.inf)
+    nearest = np.where(np.isnan(a[:, 0]), np.nan, distances.min(axis=1))
+    assert run.value("distance") == pytest.approx(np.nansum(nearest))
+    assert run.json["tables"]["farthest"]["rows"][0][0] == np.nanargmax(nearest)
+    assert len(run.json["warnings"]) == 2
+    saved = np.load("out/neighbours.npz")
+    np.testing.assert_allclose(saved["a_to_b_distance"], nearest)
+    np.testing.assert_array_equal(saved["a_to_b_row"], np.where(np.isnan(nearest), -1, distances.argmin(axis=1)))
+
+
+def test_a_few_wide_rows_are_points_when_that_is_stated_or_the_other_file_shows_it(cli):
+    wide = np.random.default_rng(0).normal(size=(30, 40))
+    np.save("few.npy", wide[:3])
+    np.save("many.npy", wide)
+    assert cli("chamfer", "few.npy", "many.npy", "--json").value("distance") == 0
+    assert cli("chamfer", "few.npy", "few.npy", "--point-per", "row", "--json").value("distance") == 0

@@ -57,6 +57,35 @@ def test_the_remedy_for_a_symmetric_shape_works(cli):
     assert [row[1] for row in second.json["tables"]["matching"]["rows"]] == list(range(119, -1, -1))
 
 
+def test_rows_with_a_gap_are_left_out_and_the_others_keep_their_numbers(cli, clouds):
+    x, y = clouds.copy(), np.load("y.npy")
+    x[[0, 70]], y[5, 1] = np.nan, np.nan
+    np.save("x.npy", x.T)
+    np.save("y.npy", y.T)
+    Path("pairs.csv").write_text("x_row,y_row\n149,0\n100,49\n")
+    assert "--point-per column" in cli("procrustes", "x.npy", "y.npy").err
+    assert "--missing drop" in cli("procrustes", "x.npy", "y.npy", "--point-per", "column").err
+    words = "procrustes", "x.npy", "y.npy", "--point-per", "column", "--missing", "drop", "--pairs", "pairs.csv"
+    run = cli(*words, "--out", "out", "--json")
+    assert (run.value("trusted"), "x.npy: left out 2 of 150 points" in run.json["warnings"][0]) == (1, True)
+    with Path("out/matching.csv").open() as table:
+        pairs = [(int(row["x_row"]), int(row["y_row"])) for row in csv.DictReader(table)]
+    assert {(row, 149 - row) for row in range(150) if row not in (0, 70, 144)} <= set(pairs)
+    np.testing.assert_allclose(np.load("out/aligned.npy"), x @ TURN + 7)
+
+
+def test_points_whose_image_would_be_arbitrary_are_not_mapped(cli, clouds):
+    flat = clouds * [1, 1, 0]
+    np.save("x.npy", flat)
+    np.save("y.npy", flat @ TURN)
+    np.save("new.npy", [[9, 9, 0], [0, 0, 1]])
+    refused = cli("procrustes", "x.npy", "y.npy", "--apply", "new.npy", "--out", "out")
+    assert (refused.status, "new.npy, row 1: 1 point" in refused.err) == (2, True)
+    # A turn has only one way to take the third axis.
+    assert cli("procrustes", "x.npy", "y.npy", "--apply", "new.npy", "--out", "out", "--no-reflection").status == 0
+    np.testing.assert_allclose(np.load("out/applied.npy"), np.load("new.npy") @ TURN, atol=1e-9)
+
+
 def test_the_demo_finds_its_hundred_stray_points_on_any_number_of_cores(cli):
     one, two = (cli("demo", "procrustes", "--json", "--jobs", jobs) for jobs in (1, 2))
     assert one.value("trusted") == 1

@@ -144,6 +144,22 @@ def test_other_units_are_named_as_the_likely_cause():
     assert fit.transform.scale == 1
 
 
+def test_other_units_are_not_taken_for_too_few_rows():
+    x = cloud(300, 100, exponent=0.5)
+    y, places, _ = planted(x, 0.7)
+    pairs = np.column_stack([np.arange(120), places[:120]])
+    with pytest.warns(SeatrialWarning, match="other units"):
+        fit = align(x, 0.3 * y, pairs=pairs)
+    assert fit.doubt == "unclear"
+    np.testing.assert_array_equal(fit.matching, places)
+    assert align(x, 0.3 * y, pairs=pairs, scale=True).trusted
+
+
+def test_clouds_of_one_point_a_column_are_matched_when_that_is_stated():
+    y, places, _ = planted(cloud(60, 3))
+    np.testing.assert_array_equal(align(cloud(60, 3).T, y.T, point_per="column").matching, places)
+
+
 @pytest.mark.parametrize("d", [2, 3, 8])
 @pytest.mark.parametrize("seed", range(3))
 def test_without_reflection_a_turn_is_found_and_a_mirror_is_never_returned(d, seed):
@@ -207,6 +223,53 @@ def test_a_symmetric_shape_is_not_trusted_whichever_map_is_found_first(shape, no
         assert not any(align(x, planted(x, noise, seed)[0]).trusted for seed in range(20))
 
 
+def grid(*sides):
+    return np.array(list(itertools.product(*map(range, sides))), float)
+
+
+def crop_and_whole(whole, share, seed, noise=0.02):
+    """The rows on one side of a plane, a turned and noisy copy of all rows, and each cropped row's place in it."""
+    y, places, _ = planted(whole, noise / np.sqrt(whole.var(axis=0).mean()), seed)
+    rows = np.argsort(whole @ np.random.default_rng(seed).normal(size=whole.shape[1]))[: int(share * len(whole))]
+    return whole[rows], y, places[rows]
+
+
+@pytest.mark.parametrize(("sides", "seed"), [((30, 20), 8), ((30, 20), 2), ((12, 9, 7), 4), ((4, 3, 3, 2, 2), 0)])
+def test_a_crop_of_a_grid_gets_the_planted_residual_and_is_not_trusted(sides, seed):
+    x, y, _ = crop_and_whole(grid(*sides), 0.5, seed)
+    fit = quietly(x, y)
+    assert fit.doubt == "symmetric"
+    assert fit.rms_residual == pytest.approx(0.02 * np.sqrt(len(sides)), rel=0.15)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crop_of_a_grid_with_empty_sites_fits_in_one_place_and_is_trusted_there(seed):
+    whole = grid(18, 14)
+    x, y, places = crop_and_whole(whole[np.random.default_rng(seed).random(len(whole)) < 0.9], 0.5, seed)
+    fit = align(x, y)
+    assert fit.trusted
+    np.testing.assert_array_equal(fit.matching, places)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_grid_too_large_to_try_every_place_is_not_trusted_in_a_wrong_one(seed):
+    whole = grid(62, 55)
+    x, y, places = crop_and_whole(whole[np.random.default_rng(seed).random(len(whole)) < 0.95], 0.2, seed)
+    fit = quietly(x, y)
+    assert fit.trusted == np.array_equal(fit.matching, places)
+
+
+def test_a_residual_far_above_the_noise_of_a_lattice_is_not_trusted():
+    x = grid(14, 10)[np.random.default_rng(0).random(140) < 0.8]
+    with pytest.warns(SeatrialWarning, match="times the noise"):
+        assert align(x, planted(x * [1.02, 1], 0.0003)[0]).doubt == "misfit"
+
+
+def test_one_side_of_a_shape_finds_its_place():
+    x, y, places = crop_and_whole(cloud(300, 3), 0.4, 0, noise=0.002)
+    np.testing.assert_array_equal(align(x, y).matching, places)
+
+
 def test_a_shape_that_is_only_nearly_symmetric_is_matched_and_trusted():
     x = np.vstack([mirror_images(3), cloud(15, 3, seed=4)])
     y, places, _ = planted(x, 0.005)
@@ -223,11 +286,13 @@ def test_known_pairs_choose_among_the_symmetries():
     np.testing.assert_array_equal(fit.matching, places)
 
 
-def test_known_pairs_that_the_map_contradicts_are_reported():
+@pytest.mark.parametrize(("wrong", "doubt"), [(1, None), (5, "contradicted")])
+def test_known_pairs_that_the_map_contradicts_are_reported(wrong, doubt):
     x = cloud(100, 3)
     y, places, _ = planted(x, 0.001)
-    with pytest.warns(SeatrialWarning, match="contradicts 5 of 5 known pairs"):
-        fit = align(x, y, pairs=np.column_stack([np.arange(5), places[1:6]]))
+    with pytest.warns(SeatrialWarning, match=f"contradicts {wrong} of"):
+        fit = align(x, y, pairs=np.column_stack([np.arange(5), np.r_[places[10 : 10 + wrong], places[wrong:5]]]))
+    assert fit.doubt == doubt
     np.testing.assert_array_equal(fit.matching, places)
 
 
@@ -274,7 +339,7 @@ def test_shuffling_and_turning_an_input_leave_the_residual_as_it_was(seed, d):
 def test_any_small_clouds_get_a_one_to_one_matching_and_a_residual_that_follows_from_it(data, d, reflection, scale):
     clouds = arrays(float, st.tuples(st.integers(2, 7), st.just(d)), elements=st.integers(-3, 3))
     x, y = (data.draw(clouds.filter(lambda points: np.ptp(points, axis=0).any())) for _ in "xy")
-    fit = quietly(x, y, reflection=reflection, scale=scale)
+    fit = quietly(x, y, reflection=reflection, scale=scale, point_per="row")
     rows = np.flatnonzero(fit.matching >= 0)
     assert len(set(fit.matching[rows])) == len(rows) == min(len(x), len(y))
     np.testing.assert_allclose(fit.transform.rotation @ fit.transform.rotation.T, np.eye(d), atol=1e-9)
@@ -311,7 +376,8 @@ def test_large_clouds_are_matched_alike_on_any_number_of_cores(n, d, noise):
         (cloud(5, 2), [[0, 1], [2, np.nan]], {}, "y, row 1, column 1"),
         (np.empty((0, 2)), cloud(5, 2), {}, "x is empty"),
         (cloud(5, 2), np.ones((5, 2)), {}, "y holds only one distinct point"),
-        (cloud(2, 9000), cloud(2, 9000), {}, "9,000 dimensions is over the limit"),
+        (cloud(2, 9000), cloud(2, 9000), {"point_per": "row"}, "9,000 dimensions is over the limit"),
+        (cloud(3, 90), cloud(3, 70), {}, "3 points in 90 dimensions, or 90 points in 3"),
         (cloud(5, 2), cloud(4, 2), {"pairs": [[4, 4]]}, "y has no row 4"),
         (cloud(5, 2), cloud(4, 2), {"pairs": [[0.5, 1]]}, "x has no row 0.5"),
         (cloud(5, 2), cloud(4, 2), {"pairs": [1, 2]}, "expected two columns"),

@@ -5,19 +5,24 @@ import tracemalloc
 import meshio
 import numpy as np
 import pandas as pd
+import pypcd4
 import pytest
 import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.io.points import read_point_pair, read_points, stream_point_pair
+from seatrial.io.points import PointFormat, read_point_pair, read_points, stream_point_pair
 from seatrial.io.tables import TableFormat
 
 # Exact in bfloat16. One vertex is repeated and one belongs to no face: mesh libraries merge or drop those.
 POINTS = np.array([[0.5, -1, 2], [3, 4.25, 5], [0.5, -1, 2], [7, 8, -9.5], [1, 0, 0]])
 FACES = [("triangle", np.array([[4, 1, 0]], np.int32))]
 PLY = "ply\nformat {} 1.0\nelement vertex 5\nproperty float x\nproperty float y\nproperty float z\n{}end_header\n"
+PCD = (
+    "# .PCD v0.7\nVERSION .7\nFIELDS normal x y z _\nSIZE 4 4 4 4 1\nTYPE F F F F U\nCOUNT 2 1 1 1 4\nWIDTH 5\n"
+    "HEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS 5\nDATA {}\n"
+)
 CAMERA = "element camera 1\nproperty float view_px\n"
 
 
@@ -46,6 +51,8 @@ CONTENTS = {
     "coloured.off": "COFF\n# note\n5 0 0\n\n" + lines("{} {} {} 255 0 0 255"),
     "pcl.ply": (PLY.format("ascii", CAMERA) + lines() + "0\n").replace("\n", "\r\n"),
     "big-endian.ply": PLY.format("binary_big_endian", "").encode() + POINTS.astype(">f4").tobytes(),
+    "windows.pcd": (PCD.format("ascii") + lines("0 1 {}\t{} {} 0 0 0 0 ")).replace("\n", "\r\n"),
+    "padded.pcd": PCD.format("binary").encode() + np.pad(POINTS, ((0, 0), (2, 1))).astype("<f4").tobytes() + bytes(99),
     "misnamed.dat": PLY.format("ascii", "") + lines(),
     "packed.obj.gz": gzip.compress(lines("v {} {} {}").encode()),
     "bfloat16.safetensors": safetensors_file(
@@ -64,6 +71,7 @@ WRITERS = {
     "table.parquet": lambda path: pd.DataFrame(POINTS, columns=list("xyz")).to_parquet(path),
     "binary.ply": lambda path: meshio.write_points_cells(path, POINTS, FACES, {"quality": np.ones(5)}),
     "ascii.ply": lambda path: meshio.write_points_cells(path, POINTS, FACES, binary=False),
+    "compressed.pcd": lambda path: pypcd4.PointCloud.from_xyz_points(POINTS).save(path),
     "meshio.obj": lambda path: meshio.write_points_cells(path, POINTS, FACES),
     "meshio.off": lambda path: meshio.write_points_cells(path, POINTS, FACES),
 }
@@ -149,10 +157,27 @@ def test_columns_without_names_are_dropped_by_number(saved):
     np.testing.assert_array_equal(read_points(saved("float32.npy"), drop=["1"]).values, POINTS[:, [0, 2]])
 
 
-def test_tables_that_share_no_name_are_paired_by_position_with_a_warning(saved):
-    with pytest.warns(SeatrialWarning, match="paired by position"):
-        _, other = read_point_pair(saved("a.csv", "a,b\n1,2\n"), saved("b.csv", "d,c\n3,4\n"))
-    assert other.values.tolist() == [[3, 4]]
+def test_tables_that_share_no_name_are_paired_by_position_only_when_that_is_stated(saved):
+    files = saved("a.csv", "a,b\n1,2\n"), saved("b.csv", "d,c\n3,4\n")
+    with pytest.raises(InputError, match="--by-position"):
+        read_point_pair(*files)
+    assert read_point_pair(*files, layout=PointFormat(by_position=True))[1].values.tolist() == [[3, 4]]
+
+
+def test_a_scanners_nan_points_are_left_out_on_request(saved):
+    path = saved("a.pcd", CONTENTS["windows.pcd"].replace("3.0\t4.25 5.0", "nan nan nan"))
+    with pytest.raises(InputError, match=r"a.pcd, row 1.*\n.*--missing drop"):
+        read_points(path)
+    with pytest.warns(SeatrialWarning, match="left out 1 of 5 points"):
+        points = read_points(path, layout=PointFormat(skip_missing=True))
+    np.testing.assert_array_equal(points.values, POINTS[points.gaps.file_rows(np.arange(4))])
+    assert points.gaps.rows.tolist() == [1]
+
+
+def test_transposed_turns_arrays_and_leaves_meshes_and_named_columns(saved):
+    for other in ("binary.ply", "table.parquet"):
+        one, other = read_point_pair(saved("a.npy", POINTS.T), saved(other), layout=PointFormat(transposed=True))
+        np.testing.assert_array_equal([one.values, other.values], [POINTS, POINTS])
 
 
 @pytest.mark.parametrize("read", [read_point_pair, stream_point_pair])
@@ -191,6 +216,13 @@ def test_a_pair_that_does_not_fit_is_refused(saved, read, second, drop, message)
         ("a.ply", PLY.format("binary_little_endian", "").encode() + bytes(50), "promises 5 vertices and holds 4"),
         ("a.ply", PLY.format("ascii", "property quad w\n"), "line 7"),
         ("a.ply", PLY.format("ascii", "").replace(" x", " u"), "Name the coordinates"),
+        ("a.pcd", CONTENTS["padded.pcd"][:-123], "promises 5 vertices and holds 4"),
+        ("a.pcd", PCD.format("binary_compressed") + "short", "damaged"),
+        ("a.pcd", PCD.format("ascii").replace(" x", " u"), "Name the coordinates"),
+        ("a.pcd", lines(), "expected a PCD header"),
+        ("a.xyz", 2 * ("5\n\n" + lines("C {} {} {}")), "line 8: the file goes on"),
+        ("a.xyz", lines("7 {} {} {}"), "looks like an id"),
+        ("a.xyz", 3 * ("0.5 " * 20 + "\n"), "--point-per column"),
         ("a.xyz", "", "empty"),
         ("a.xyz", "7\n" + lines(), "promises 7 vertices and holds 5"),
         ("a.csv", "x,y,label\n1,2,cat\n", '--drop "label"'),
@@ -204,7 +236,9 @@ def test_a_bad_file_is_refused_with_its_place(saved, read, name, content, messag
 
 
 @pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
-@pytest.mark.parametrize("name", ["binary.ply", "ascii.ply", "meshio.off", "float32.npy", "one.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["binary.ply", "ascii.ply", "meshio.off", "float32.npy", "one.safetensors", "padded.pcd", "compressed.pcd"]
+)
 @given(place=st.integers(0, 999), byte=st.binary(max_size=2), cut=st.booleans())
 def test_a_damaged_file_gives_finite_points_or_an_input_error(saved, name, place, byte, cut):
     content = saved(name).read_bytes()

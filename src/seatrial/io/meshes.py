@@ -14,6 +14,7 @@ import numpy as np
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError, clipped, listing, warn
+from seatrial.core.orientation import most_rows_if_transposed
 from seatrial.io.tables.source import occurrences, open_bytes, open_text, peek, read_lines
 
 Line = tuple[int, str]
@@ -36,7 +37,7 @@ _OFF_HEADER = re.compile(rf"(?:{_OFF})?\s*(\d{{1,15}})\s+\d+(\s+\d+)?", re.ASCII
 _MOLECULE = re.compile(r"\s*(\d{1,15})[ \t]*\n[^\n]*\n[ \t]*[A-Za-z]{1,3}\d*([ \t]+\S+){3}", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\d+\.|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _ROW_COUNT = re.compile(r"\s*(\d{1,15})[ \t]*\n[ \t]*\S+[ \t]+\S", re.ASCII)
-_COUNTED = re.compile(rb"(?:^element vertex |\A\w{0,4}OFF\s*|\A(?=\d+\r?\n))(\d{1,15})", re.MULTILINE)
+_COUNTED = re.compile(rb"(?:^element vertex |^POINTS |\A\w{0,4}OFF\s*|\A(?=\d+\r?\n))(\d{1,15})", re.MULTILINE)
 
 
 def vertex_blocks(stream: IO[bytes], name: str, suffix: str, encoding: str | None) -> Iterator[FloatArray] | None:
@@ -46,7 +47,7 @@ def vertex_blocks(stream: IO[bytes], name: str, suffix: str, encoding: str | Non
     reader = {".obj": _obj, ".off": _off, ".xyz": _xyz}.get(suffix)
     if reader is None:
         return None
-    blocks = _from_text(stream, name, encoding, reader)
+    blocks = from_text(stream, name, encoding, reader)
     if (first := next(blocks, None)) is not None:
         return chain([first], blocks)
     if suffix == ".xyz":
@@ -63,7 +64,7 @@ def vertices_at_a_glance(path: Path, suffix: str) -> int:
     return occurrences(path, b"\nv " if suffix == ".obj" else b"\n")
 
 
-def _from_text(stream: IO[bytes], name: str, encoding: str | None, reader: Reader) -> Iterator[FloatArray]:
+def from_text(stream: IO[bytes], name: str, encoding: str | None, reader: Reader) -> Iterator[FloatArray]:
     with open_text(stream, name, encoding) as text:
         yield from reader(_lines(text, name), name)
 
@@ -108,16 +109,40 @@ def _xyz(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
             if not counted:
                 return  # A header or other separators: the table reader's work.
             width = max(width, 3)
-        warn_of_extra_columns(name, width)
+        check_extra_columns(name, width, [cells[:4] for cells in sample])
         rows, columns = islice(_content(lines), bool(counted), None), range(min(width, 3))
-    yield from _parsed(_exactly(int(counted[1]), rows, name) if counted else rows, columns, name)
-    if next(rows, None):
-        warn(f"{name} goes on after the points that its first line counts, and only those were read.")
+    yield from counted_vertices(int(counted[1]), rows, columns, name) if counted else _parsed(rows, columns, name)
 
 
-def warn_of_extra_columns(name: str, width: int) -> None:
-    if width > 3:
-        warn(f"{name} has {width} columns; the first three were taken as x, y and z. To use all, name it .txt.")
+def counted_vertices(count: int, lines: Iterator[Line], columns: Sequence[int], name: str) -> Iterator[FloatArray]:
+    """The vertices of a file that states their number, and holds nothing after them."""
+    rows = _content(lines)
+    yield from _parsed(_exactly(count, rows, name), columns, name)
+    if extra := next(rows, None):
+        raise InputError(
+            f"{name}, line {extra[0]}: the file goes on after the {count:,} points that it promises.\n"
+            "Mend the count, or save each frame to a file of its own."
+        )
+
+
+def check_extra_columns(name: str, width: int, first_rows: Sequence[Sequence[object]]) -> None:
+    """XYZ puts colours and normals after the coordinates. Refuse a file whose first rows speak against that."""
+    if width <= 3:
+        return
+    whole = [
+        all(re.fullmatch(r"-?\d+([.,]0*)?", str(cell)) for cell in each) for each in zip(*first_rows, strict=False)
+    ]
+    if whole[:4] == [True, False, False, False]:
+        raise InputError(
+            f"{name} has {width} columns, and the first looks like an id, not like x.\n"
+            "Name the file .txt, and leave out what is no coordinate with --drop, as in --drop 0."
+        )
+    if width > 12 and len(first_rows) <= most_rows_if_transposed(width):
+        raise InputError(
+            f"{name} has {width:,} columns, and XYZ holds one point a row.\n"
+            "If each column is a point, name the file .txt and give --point-per column."
+        )
+    warn(f"{name} has {width} columns; the first three were taken as x, y and z. To use all, name it .txt.")
 
 
 def _exactly(count: int, lines: Iterator[Line], name: str, even: bool = True) -> Iterator[Line]:
@@ -127,7 +152,7 @@ def _exactly(count: int, lines: Iterator[Line], name: str, even: bool = True) ->
         found, first = found + 1, first or last[1]
         yield last
     if found < count:
-        raise _cut_short(name, count, found)
+        raise cut_short(name, count, found)
     if even and len(last[1].split()) != len(first.split()):
         raise InputError(
             f'{name}, line {last[0]}: expected the last of {count:,} vertices, found "{clipped(last[1])}".\n'
@@ -175,7 +200,7 @@ def _ply(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[FloatAr
     head = peek(stream, _MAX_PLY_HEADER)
     end = re.search(rb"end_header[ \t]*(\r\n|\n|\r)", head)
     if end is None or b"format binary" not in head[: end.end()]:
-        yield from _from_text(stream, name, encoding, _ascii_ply)
+        yield from from_text(stream, name, encoding, _ascii_ply)
         return
     *before, vertices = _ply_header(enumerate(head[: end.end()].decode("latin-1").splitlines(), 1), name)
     byte_order = ">" if b"format binary_big" in head[: end.end()] else "<"
@@ -183,12 +208,12 @@ def _ply(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[FloatAr
     try:
         stream.seek(end.end() + sum(each.count * each.record(byte_order, name).itemsize for each in before))
     except (OSError, OverflowError, ValueError) as error:  # Further than any file goes.
-        raise _cut_short(name, vertices.count, 0) from error
+        raise cut_short(name, vertices.count, 0) from error
     rows = min(_BLOCK_ROWS, _BLOCK_BYTES // record.itemsize)
     for start in range(0, vertices.count, rows):
         size = min(rows, vertices.count - start) * record.itemsize
         if len(data := stream.read(size)) < size:
-            raise _cut_short(name, vertices.count, start + len(data) // record.itemsize)
+            raise cut_short(name, vertices.count, start + len(data) // record.itemsize)
         records = np.frombuffer(data, record)
         yield np.column_stack([records[axis] for axis in "xyz" if axis in vertices.types]).astype(np.float64)
 
@@ -227,5 +252,5 @@ def _ply_header(lines: Iterator[Line], name: str) -> list[_Element]:
     return elements[: place + 1]
 
 
-def _cut_short(name: str, promised: int, found: int) -> InputError:
+def cut_short(name: str, promised: int, found: int) -> InputError:
     return InputError(f"{name} is cut short: it promises {promised:,} vertices and holds {found:,}.\nSave it again.")

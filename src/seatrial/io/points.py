@@ -1,25 +1,64 @@
-"""Point sets from any table, NPY, safetensors, PLY, OBJ, OFF or XYZ file, in the file's row order."""
+"""Point sets from any table, NPY, safetensors, PLY, PCD, OBJ, OFF or XYZ file, in the file's row order."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray, require_finite
-from seatrial.core.errors import InputError, listing, suggestion, warn
+from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
+from seatrial.core.orientation import most_rows_if_transposed, require_plain_orientation
 from seatrial.core.wording import count
-from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance, warn_of_extra_columns
+from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance
+from seatrial.io.pcd import pcd_blocks
+from seatrial.io.point_columns import Part, kept_columns, suffix_of
 from seatrial.io.stored_arrays import StoredArray, find_array
 from seatrial.io.tables import DataTable, TableFormat, read_chunks, read_table
 from seatrial.io.tables.source import MAX_CELLS, TOO_LARGE, open_bytes, size_to_read_whole
 
-Part = DataTable | FloatArray
-"""Some or all rows of a file, before any column is dropped."""
+Rows = NDArray[np.intp]
+
+
+@dataclass(frozen=True, slots=True)
+class PointFormat:
+    """What the user stated about files of points."""
+
+    transposed: bool | None = None
+    """Whether arrays and tables hold one point a column. `None` asks where their shape leaves it open."""
+    skip_missing: bool = False
+    """Leave out the points that have a NaN, instead of refusing them."""
+    by_position: bool = False
+    """Pair the columns of tables that share no name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gaps:
+    """The rows of a file that were left out. Results count rows as the file does.
+
+    >>> gaps = Gaps(np.array([0, 2]))
+    >>> gaps.file_rows(np.arange(2)).tolist(), gaps.spread(np.array([7, 8]), -1).tolist()
+    ([1, 3], [-1, 7, -1, 8])
+    """
+
+    rows: Rows = field(default_factory=lambda: np.empty(0, np.intp))
+
+    def file_rows(self, points: Rows | int) -> Rows:
+        """The file's row of each of these points."""
+        return points + np.searchsorted(self._points_before, points, "right")
+
+    def spread(self, values: NDArray[Any], missing: float) -> NDArray[Any]:
+        """From an entry for each point to one for each row of the file."""
+        return np.insert(values, self._points_before, missing, axis=0) if len(self.rows) else values
+
+    @property
+    def _points_before(self) -> Rows:
+        return self.rows - np.arange(len(self.rows))
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,73 +67,144 @@ class PointSet:
     """(n, d), finite, float32 or float64. Read-only where it is mapped from the file."""
     columns: list[str] | None = None
     """The name of each column of `values`, if the file has them."""
+    gaps: Gaps = field(default_factory=Gaps)
 
 
-def read_points(path: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = ()) -> PointSet:
+def read_points(
+    path: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = (), layout: PointFormat | None = None
+) -> PointSet:
     """Read one point a row. `stated.sheet` chooses among arrays; columns without names are dropped by number."""
-    return read_point_sets([path], stated, drop=drop)[0]
+    return read_point_sets([path], stated, drop=drop, layout=layout)[0]
 
 
 def read_point_pair(
-    first: Path, second: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = ()
+    first: Path,
+    second: Path,
+    stated: TableFormat | None = None,
+    *,
+    drop: Sequence[str] = (),
+    layout: PointFormat | None = None,
 ) -> tuple[PointSet, PointSet]:
-    one, other = read_point_sets([first, second], stated, drop=drop)
+    one, other = read_point_sets([first, second], stated, drop=drop, layout=layout)
     return one, other
 
 
 def read_point_sets(
-    paths: Sequence[Path], stated: TableFormat | None = None, *, drop: Sequence[str] = ()
+    paths: Sequence[Path],
+    stated: TableFormat | None = None,
+    *,
+    drop: Sequence[str] = (),
+    layout: PointFormat | None = None,
 ) -> list[PointSet]:
     """Read sets of one dimension. Columns of the same names are put in the first file's order."""
-    wholes = [(path, _whole(path, stated or TableFormat())) for path in paths]
-    return _point_sets(wholes, _kept_columns(wholes, drop))
+    layout = layout or PointFormat()
+    wholes = [(path, _whole(path, stated or TableFormat(), bool(layout.transposed))) for path in paths]
+    if layout.transposed is None and len(paths) > 1:
+        _ask_if_transposed([(path, [part]) for path, part in wholes])
+    sets = _point_sets(wholes, kept_columns(wholes, drop, layout.by_position), layout.skip_missing)
+    for path, points in zip(paths, sets, strict=True):
+        _report_gaps(path, points.gaps, len(points.values))
+    return sets
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class PointStream:
     """A file whose columns are settled, to be read as often as needed in bounded memory."""
 
     path: Path
     width: int
     _stated: TableFormat
+    _layout: PointFormat
     _kept: list[str]
+    _skipped: dict[int, Rows] = field(default_factory=dict)
+    _reported: bool = False
+
+    @property
+    def gaps(self) -> Gaps:
+        """As far as the file has been read."""
+        return Gaps(np.unique(np.concatenate([*self._skipped.values()]))) if self._skipped else Gaps()
 
     def blocks(self, rows: int) -> Iterator[FloatArray]:
         """Read `rows` points at a time (the last block may hold fewer), without mapping the file."""
-        return _blocks(_parts(self.path, self._stated, rows), self._kept, self.path, rows)
+        return _blocks(self._values(rows), rows)
+
+    def _values(self, rows: int) -> Iterator[FloatArray]:
+        read = 0
+        for part in _parts(self.path, self._stated, rows, bool(self._layout.transposed)):
+            points = _point_set(part, self._kept, self.path, self._layout.skip_missing, first_row=read)
+            if (width := points.values.shape[1]) != self.width:
+                raise InputError(
+                    f"{shown(self.path)}, row {read}: found {count(width, 'number')} where the first row has "
+                    f"{self.width}.\nGive every row the same length."
+                )
+            if len(points.gaps.rows):
+                self._skipped[read] = read + points.gaps.rows
+            read += len(part)
+            yield points.values
+        if not self._reported:
+            self._reported = True
+            _report_gaps(self.path, self.gaps, read - len(self.gaps.rows))
 
 
 def stream_point_pair(
-    first: Path, second: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = ()
+    first: Path,
+    second: Path,
+    stated: TableFormat | None = None,
+    *,
+    drop: Sequence[str] = (),
+    layout: PointFormat | None = None,
 ) -> tuple[PointStream, PointStream]:
     """As `read_point_pair`, for files larger than memory: only their first rows are read now."""
-    stated = stated or TableFormat()
+    stated, layout = stated or TableFormat(), layout or PointFormat()
     for path in (first, second):
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{shown(path)} is a pipe, which cannot be read twice.\nSave it to a file to stream it.")
-    heads = [(path, next(_parts(path, stated, rows=1))) for path in (first, second)]
-    kept = _kept_columns(heads, drop)
-    width = _point_sets(heads, kept)[0].values.shape[1]
-    return PointStream(first, width, stated, kept[0]), PointStream(second, width, stated, kept[1])
+    if layout.transposed is None:
+        _ask_if_transposed([(path, _parts(path, stated, 1, transposed=False)) for path in (first, second)])
+    heads = [(path, next(_parts(path, stated, 1, bool(layout.transposed)))) for path in (first, second)]
+    kept = kept_columns(heads, drop, layout.by_position)
+    width = _point_sets(heads, kept, layout.skip_missing)[0].values.shape[1]
+    return PointStream(first, width, stated, layout, kept[0]), PointStream(second, width, stated, layout, kept[1])
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _ask_if_transposed(files: Sequence[tuple[Path, Iterable[Part]]]) -> None:
+    """One file that is plainly a point a row settles it, since the others must be as wide."""
+    shapes = {}
+    for path, parts in files:
+        rows = width = 0
+        for part in parts:
+            if isinstance(part, DataTable) and not _is_numbered(part):
+                return
+            rows, width = rows + len(part), len(part.columns) if isinstance(part, DataTable) else part.shape[1]
+            if rows > most_rows_if_transposed(width):
+                return
+        shapes[shown(path)] = rows, width
+    require_plain_orientation(shapes, "--point-per column", "--point-per row")
+
+
+def _report_gaps(path: Path, gaps: Gaps, points: int) -> None:
+    if not points:
+        raise InputError(f"{shown(path)}: every point has a missing coordinate.\nGive at least one whole point.")
+    if left_out := len(gaps.rows):
+        warn(f"{shown(path)}: left out {left_out:,} of {count(points + left_out, 'point')}, for a missing coordinate.")
 
 
 @contextmanager
-def _opened(path: Path, stated: TableFormat) -> Iterator[StoredArray | Iterator[FloatArray] | None]:
+def _opened(path: Path, stated: TableFormat, transposed: bool) -> Iterator[StoredArray | Iterator[FloatArray] | None]:
     """The file's array or vertices, or `None` if it is for the table reader."""
     if not path.is_file():  # A look at a pipe would use it up.
         yield None
         return
     with open_bytes(path) as stream:
         array = find_array(stream, shown(path), stated.sheet)
-        yield array or vertex_blocks(stream, shown(path), _suffix(path), stated.encoding)
+        if array and transposed:
+            array = replace(array, rows=array.width, width=array.rows, by_column=not array.by_column)
+        file = stream, shown(path), suffix_of(path), stated.encoding
+        yield array or pcd_blocks(*file) or vertex_blocks(*file)
 
 
-def _whole(path: Path, stated: TableFormat) -> Part:
-    with _opened(path, stated) as found:
+def _whole(path: Path, stated: TableFormat, transposed: bool) -> Part:
+    with _opened(path, stated, transposed) as found:
         if isinstance(found, StoredArray):
             return found.whole()
         if found is not None:
@@ -103,34 +213,37 @@ def _whole(path: Path, stated: TableFormat) -> Part:
             blocks, cells = list[FloatArray](), 0
             for block in found:
                 if may_be_too_many and not blocks:
-                    counted = vertices_at_a_glance(path, _suffix(path)) * block.shape[1]
+                    counted = vertices_at_a_glance(path, suffix_of(path)) * block.shape[1]
                     require_within(counted, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)
                 blocks.append(block)
                 cells += block.size
                 require_within(cells, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)
             return np.concatenate(blocks)
-    return read_table(path, stated)
+    table = read_table(path, stated)
+    # Columns that have names are coordinates, however the other file was saved.
+    return table.numbers(allow_missing=True).T if transposed and _is_numbered(table) else table
 
 
-def _parts(path: Path, stated: TableFormat, rows: int) -> Iterator[Part]:
-    with _opened(path, stated) as found:
+def _is_numbered(table: DataTable) -> bool:
+    return all(map(str.isdecimal, table.columns))
+
+
+def _parts(path: Path, stated: TableFormat, rows: int, transposed: bool) -> Iterator[Part]:
+    with _opened(path, stated, transposed) as found:
         if found is not None:
             yield from found.blocks(rows) if isinstance(found, StoredArray) else found
             return
-    yield from read_chunks(path, stated)
+    if transposed and _is_numbered(next(read_chunks(path, stated))):
+        yield _whole(path, stated, transposed)
+    else:
+        yield from read_chunks(path, stated)
 
 
-def _blocks(parts: Iterable[Part], kept: list[str], path: Path, rows: int) -> Iterator[FloatArray]:
+def _blocks(parts: Iterable[FloatArray], rows: int) -> Iterator[FloatArray]:
     """Blocks of one size whatever the format, so that a seeded result does not depend on how the file was saved."""
     held: list[FloatArray] = []
-    read, width = 0, 0
-    for part in parts:
-        values = _point_set(part, kept, path, first_row=read).values
-        if (width := width or values.shape[1]) != values.shape[1]:
-            raise InputError(
-                f"{shown(path)}, row {read}: found {count(values.shape[1], 'number')} where the first row has {width}."
-                "\nGive every row the same length."
-            )
+    read = 0
+    for values in parts:
         while len(values):
             piece, values = values[: rows - read % rows], values[rows - read % rows :]
             held.append(piece)
@@ -142,76 +255,36 @@ def _blocks(parts: Iterable[Part], kept: list[str], path: Path, rows: int) -> It
         yield np.concatenate(held)
 
 
-def _names(part: Part) -> list[str]:
-    return part.columns if isinstance(part, DataTable) else [str(place) for place in range(part.shape[1])]
-
-
-def _lookup(part: Part, column: str) -> str | None:
-    if isinstance(part, DataTable):
-        return part.lookup(column)
-    return column if column in _names(part) else None
-
-
-def _kept_columns(files: Sequence[tuple[Path, Part]], drop: Sequence[str]) -> list[list[str]]:
-    """The columns to use of each file. A dropped column need be in only one of them."""
-    for column in drop:
-        if not any(_lookup(part, column) for _, part in files):
-            known = chain.from_iterable(_names(part) for _, part in files)
-            where = " or ".join(shown(path) for path, _ in files)
-            raise InputError(f'--drop: there is no column "{column}" in {where}.\n{suggestion(column, known)}')
-    kept = []
-    for path, part in files:
-        dropped = {_lookup(part, column) for column in drop}
-        columns = [column for column in _names(part) if column not in dropped]
-        if not columns:
-            raise InputError(f"{shown(path)}: no column is left to use.\nKeep at least one.")
-        if _suffix(path) == ".xyz" and len(columns) > 3:
-            axes = [found for axis in "xyz" if (found := _lookup(part, axis))]
-            if len(axes) < 3:
-                warn_of_extra_columns(shown(path), len(columns))
-            columns = axes if len(axes) == 3 else columns[:3]
-        kept.append(columns)
-    named = [(at, part) for at, (_, part) in enumerate(files) if isinstance(part, DataTable) and part.named]
-    for at, table in named[1:]:
-        kept[at] = _in_order_of(named[0][1], kept[named[0][0]], table, kept[at])
-    return kept
-
-
-def _in_order_of(first: DataTable, wanted: list[str], second: DataTable, held: list[str]) -> list[str]:
-    twins = {column: twin for column in wanted if (twin := second.lookup(column))}
-    if not twins:
-        if len(wanted) == len(held) > 1:
-            warn(f"{first.name} and {second.name} share no column name, so their columns were paired by position.")
-        return held
-    shared = set(twins.values())
-    lone = {
-        first.name: [column for column in wanted if column not in twins],
-        second.name: [column for column in held if column not in shared],
-    }
-    if found := [f"only {name} has {listing(columns, 6)}" for name, columns in lone.items() if columns]:
-        raise InputError(f"The columns differ: {'; '.join(found)}.\nRename them, or leave each out with --drop NAME.")
-    return list(twins.values())
-
-
-def _point_sets(files: Sequence[tuple[Path, Part]], kept: list[list[str]]) -> list[PointSet]:
-    sets = [_point_set(part, columns, path) for (path, part), columns in zip(files, kept, strict=True)]
+def _point_sets(files: Sequence[tuple[Path, Part]], kept: list[list[str]], skip_missing: bool) -> list[PointSet]:
+    sets = [_point_set(part, columns, path, skip_missing) for (path, part), columns in zip(files, kept, strict=True)]
     for (path, _), points in zip(files, sets, strict=True):
         _require_one_width(files[0][0], sets[0], path, points)
     return sets
 
 
-def _point_set(part: Part, kept: list[str], path: Path, first_row: int = 0) -> PointSet:
+def _point_set(part: Part, kept: list[str], path: Path, skip_missing: bool, first_row: int = 0) -> PointSet:
     if isinstance(part, DataTable):
         values = _numbers(part, kept)
-        return PointSet(values, kept if part.named and len(kept) == values.shape[1] else None)
-    values = part if len(kept) == part.shape[1] else part[:, [int(column) for column in kept]]
-    require_finite(values, shown(path), first_row)
-    return PointSet(values)
+        columns = kept if part.named and len(kept) == values.shape[1] else None
+    else:
+        values, columns = part if len(kept) == part.shape[1] else part[:, [int(column) for column in kept]], None
+    try:
+        require_finite(values, shown(path), first_row)
+    except InputError as error:
+        if skip_missing:
+            whole = np.isfinite(values).all(axis=1)
+            return PointSet(values[whole], columns, Gaps(np.flatnonzero(~whole)))
+        cause = str(error).splitlines()[0]
+        if isinstance(part, DataTable):
+            row, column = np.argwhere(np.isnan(values))[0]
+            cause = f"{part.place(row, kept[column] if len(kept) == values.shape[1] else None)}: the value is missing."
+        raise InputError(f"{cause}\nFill it in, or leave out all such points with --missing drop.") from error
+    return PointSet(values, columns)
 
 
 def _numbers(table: DataTable, kept: list[str]) -> FloatArray:
     try:
-        values = table.numbers(kept)
+        values = table.numbers(kept, allow_missing=True)
     except InputError as error:
         if words := [column for column in kept if not table.is_numeric(column)]:
             raise InputError(
@@ -228,7 +301,11 @@ def _require_one_width(first: Path, one: PointSet, second: Path, other: PointSet
     (rows, width), (other_rows, other_width) = one.values.shape, other.values.shape
     if width != other_width:
         turned = rows == other_width > 1 or other_rows == width > 1
-        advice = "Is one of them transposed?" if turned else "Leave out what is no coordinate with --drop."
+        advice = (
+            "Is one of them transposed? --point-per column turns all arrays."
+            if turned
+            else "Leave out what is no coordinate with --drop."
+        )
         raise InputError(
             f"{shown(first)} has {count(width, 'dimension')}, and {shown(second)} has {other_width:,}.\n"
             f"Both need one row a point, and the same columns. {advice}"

@@ -1,7 +1,7 @@
 """`seatrial chamfer`: how far one point set lies from another, and which points carry the distance."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from seatrial.core.result import Result
 if TYPE_CHECKING:
     from seatrial.core.arrays import FloatArray
     from seatrial.data.chamfer import Chamfer
+    from seatrial.io.points import Gaps, PointSet, PointStream
 
 _CELLS_A_READ = 1 << 18
 _MEMORY_MB = 256
@@ -71,32 +72,35 @@ def run(options: ChamferOptions) -> Result:
     return present(options, *_measure(options))
 
 
-def _measure(options: ChamferOptions) -> "tuple[Chamfer, tuple[FloatArray, FloatArray] | None]":
+def _measure(options: ChamferOptions) -> "tuple[Chamfer, tuple[FloatArray, FloatArray] | None, list[Gaps]]":
     from seatrial.data.chamfer import chamfer, chamfer_stream
     from seatrial.io.points import read_point_pair, stream_point_pair
 
     names = ("metric", "eps", "exact", "symmetric", "squared", "sketch", "seed", "jobs")
     how: dict[str, Any] = {name: getattr(options, name) for name in names}
     files = options.a, options.b, options.table_format()
-    with _files_named(options):
-        if options.stream:
-            a, b = (
-                partial(each.blocks, max(1, _CELLS_A_READ // each.width))
-                for each in stream_point_pair(*files, drop=options.drop)
-            )
-            return chamfer_stream(a, b, memory_mb=options.memory_mb, **how), None
-        points, reference = (each.values for each in read_point_pair(*files, drop=options.drop))
-        return chamfer(points, reference, **how), (points, reference)
+    if options.stream:
+        streams = stream_point_pair(*files, drop=options.drop, layout=options.point_format())
+        a, b = (partial(each.blocks, max(1, _CELLS_A_READ // each.width)) for each in streams)
+        with _files_named(options, streams):
+            return chamfer_stream(a, b, memory_mb=options.memory_mb, **how), None, [each.gaps for each in streams]
+    sets = read_point_pair(*files, drop=options.drop, layout=options.point_format())
+    points, reference = (each.values for each in sets)
+    with _files_named(options, sets):
+        return chamfer(points, reference, point_per="row", **how), (points, reference), [each.gaps for each in sets]
 
 
 @contextmanager
-def _files_named(options: ChamferOptions) -> Iterator[None]:
+def _files_named(options: ChamferOptions, sets: "Sequence[PointSet | PointStream]") -> Iterator[None]:
     """The method knows the sets by its arguments' names, and the user by their files."""
     try:
         yield
     except InputError as error:
-        for name, path in (("points", options.a), ("reference", options.b)):
-            if re.match(rf"{name}(, row | is empty| had )", str(error)):
+        for name, path, each in zip(("points", "reference"), (options.a, options.b), sets, strict=True):
+            if place := re.match(rf"{name}, row (\d+)", str(error)):
+                row = each.gaps.file_rows(int(place[1]))
+                raise InputError(f"{shown(path)}, row {row}{str(error)[place.end() :]}") from error
+            if re.match(rf"{name}( is empty| had )", str(error)):
                 raise InputError(shown(path) + str(error).removeprefix(name)) from error
         raise
 

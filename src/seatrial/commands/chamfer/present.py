@@ -13,6 +13,7 @@ from seatrial.core.figures import Figure, Guide, Series, thinned
 from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.data.chamfer import Chamfer, Direction
+from seatrial.io.points import Gaps
 
 if TYPE_CHECKING:
     from seatrial.commands.chamfer import ChamferOptions
@@ -27,15 +28,19 @@ class _Way:
     source: str
     target: str
     clouds: tuple[FloatArray, FloatArray] | None
+    source_gaps: Gaps
+    target_gaps: Gaps
 
 
-def present(options: "ChamferOptions", found: Chamfer, clouds: tuple[FloatArray, FloatArray] | None) -> Result:
+def present(
+    options: "ChamferOptions", found: Chamfer, clouds: tuple[FloatArray, FloatArray] | None, gaps: list[Gaps]
+) -> Result:
     a, b = options.a.name, options.b.name
     if a == b:
         a, b = f"A ({a})", f"B ({b})"
-    ways = [_Way(found.forward, "a_to_b", a, b, clouds)]
+    ways = [_Way(found.forward, "a_to_b", a, b, clouds, gaps[0], gaps[1])]
     if found.backward:
-        ways.append(_Way(found.backward, "b_to_a", b, a, clouds and (clouds[1], clouds[0])))
+        ways.append(_Way(found.backward, "b_to_a", b, a, clouds and (clouds[1], clouds[0]), gaps[1], gaps[0]))
     term = f"{'squared ' * options.squared}{'angle' if options.metric == 'angular' else options.metric + ' distance'}"
     unit = None if options.metric != "angular" else "rad²" if options.squared else "rad"
 
@@ -78,9 +83,9 @@ def _farthest(ways: list[_Way], top: int, total: float) -> Table:
     rows: list[dict[str, Any]] = [
         ({"set": way.key[0].upper()} if len(ways) > 1 else {})
         | {
-            "row": way.found.rows[place],
+            "row": way.source_gaps.file_rows(way.found.rows[place]),
             "distance": way.found.distances[place],
-            "nearest_row": way.found.neighbours[place],
+            "nearest_row": way.target_gaps.file_rows(way.found.neighbours[place]),
             "share": way.found.distances[place] / total if total else 0.0,
             # Otherwise a row that was not solved could be farther.
             "rank_certain": way.found.distances[place] >= max(each.found.ceiling for each in ways),
@@ -95,7 +100,8 @@ def _farthest(ways: list[_Way], top: int, total: float) -> Table:
 def _save(ways: list[_Way], path: Path) -> None:
     arrays: dict[str, Any] = {"format": "seatrial.neighbours/1"}
     for way in ways:
-        arrays |= {f"{way.key}_row": way.found.neighbours, f"{way.key}_distance": way.found.distances}
+        arrays[f"{way.key}_row"] = way.source_gaps.spread(way.target_gaps.file_rows(way.found.neighbours), -1)
+        arrays[f"{way.key}_distance"] = way.source_gaps.spread(way.found.distances, np.nan)
     np.savez(path, **arrays)
 
 
@@ -116,7 +122,11 @@ def _map(way: _Way, points: FloatArray, reference: FloatArray, angular: bool) ->
     others, ours, far = (flatten(cloud).T for cloud in clouds)
     series = [Series.of(way.target, *others, muted=True), Series.of(way.source, *ours)]
     if len(marked):
-        series.append(Series.of("farthest rows", *far, names=[f"row {marked[0]}"] + [""] * len(marked[1:])))
+        series.append(
+            Series.of(
+                "farthest rows", *far, names=[f"row {way.source_gaps.file_rows(marked[0])}"] + [""] * len(marked[1:])
+            )
+        )
     flat = " Rows that look close here may lie apart along other axes." if points.shape[1] > 2 else ""
     return Figure(
         kind="scatter",

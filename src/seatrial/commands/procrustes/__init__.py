@@ -1,5 +1,6 @@
 """`seatrial procrustes`: match two clouds that share no labels and no axes."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,12 +16,15 @@ from seatrial.core.wording import count, number
 if TYPE_CHECKING:
     from seatrial.core.arrays import FloatArray
     from seatrial.data.procrustes import Alignment
+    from seatrial.io.points import PointSet
 
 MAP_FORMAT = "seatrial.map/1"
 _DOUBTS = {
     "unclear": "No trustworthy match was found",
     "symmetric": "The shape is symmetric, so several matchings fit equally well",
     "few_rows": "There are too few rows to tell a match from chance",
+    "misfit": "The clouds repeat themselves, and may be laid on each other wrongly",
+    "contradicted": "The clouds and the known pairs disagree",
 }
 
 
@@ -46,21 +50,24 @@ def run(options: ProcrustesOptions) -> Result:
 
     from seatrial.commands.procrustes.figures import figures
     from seatrial.data.procrustes import align
-    from seatrial.data.procrustes.clouds import checked_cloud, checked_pairs
+    from seatrial.data.procrustes.clouds import checked_cloud
     from seatrial.io.points import read_point_sets
 
     if options.apply and options.out is None:
         raise InputError("--apply has nowhere to write the mapped points.\nGive a folder with --out.")
     paths = [options.x, options.y, *filter(None, [options.apply])]
-    x, y, *further = (each.values for each in read_point_sets(paths, options.table_format(), drop=options.drop))
-    pairs = options.pairs
-    known = checked_pairs(_read_pairs(pairs, options), len(x), len(y), shown(pairs)) if pairs else None
+    layout = options.point_format()
+    if options.reflection and not options.apply:  # Another order of the columns is then just another map.
+        layout = replace(layout, by_position=True)
+    ours, theirs, *further = read_point_sets(paths, options.table_format(), drop=options.drop, layout=layout)
+    x, y = ours.values, theirs.values
     fit = align(
         checked_cloud(x, shown(options.x)),
         checked_cloud(y, shown(options.y)),
         reflection=options.reflection,
         scale=options.scale,
-        pairs=known,
+        pairs=_read_pairs(options.pairs, options, ours, theirs) if options.pairs else None,
+        point_per="row",
         seed=options.seed,
         jobs=options.jobs,
     )
@@ -69,13 +76,15 @@ def run(options: ProcrustesOptions) -> Result:
     stored = {"format": MAP_FORMAT, "rotation": transform.rotation, "shift": transform.shift, "scale": transform.scale}
     artifacts = {
         "map": Artifact("map.npz", lambda path: np.savez(path, **stored)),  # type: ignore[arg-type]
-        "aligned": Artifact("aligned.npy", lambda path: np.save(path, transform(x))),
+        "aligned": Artifact("aligned.npy", lambda path: np.save(path, ours.gaps.spread(transform(x), np.nan))),
     }
     if further:
-        artifacts["applied"] = Artifact("applied.npy", lambda path: np.save(path, transform(further[0])))
+        _require_determined(fit, further[0], shown(paths[2]))
+        applied = further[0].gaps.spread(transform(further[0].values), np.nan)
+        artifacts["applied"] = Artifact("applied.npy", lambda path: np.save(path, applied))
     matching = Table.of(
-        x_row=rows,
-        y_row=fit.matching[rows],
+        x_row=ours.gaps.file_rows(rows),
+        y_row=theirs.gaps.file_rows(fit.matching[rows]),
         distance=fit.distances[rows],
         runner_up=fit.runner_up[rows],
         outlier=fit.outliers[rows],
@@ -90,11 +99,34 @@ def run(options: ProcrustesOptions) -> Result:
     )
 
 
-def _read_pairs(path: Path, options: PointOptions) -> Any:
+def _read_pairs(path: Path, options: PointOptions, *clouds: "PointSet") -> Any:
+    """The known pairs, from rows of the files to points of the clouds."""
+    import numpy as np
+
+    from seatrial.data.procrustes.clouds import checked_pairs
     from seatrial.io.tables import read_table
 
     table = read_table(path, options.table_format().for_side_table())
-    return table.numbers(["x_row", "y_row"] if table.named else None)
+    ours, theirs = (each.gaps.spread(np.arange(len(each.values)), -1) for each in clouds)
+    rows = checked_pairs(
+        table.numbers(["x_row", "y_row"] if table.named else None), len(ours), len(theirs), shown(path)
+    )
+    known = np.column_stack([ours[rows[:, 0]], theirs[rows[:, 1]]])
+    if (known < 0).any():
+        row = int((known < 0).any(axis=1).argmax())
+        raise InputError(f"{table.place(row)}: one of the two points has a missing coordinate.\nRemove the pair.")
+    return known
+
+
+def _require_determined(fit: "Alignment", further: "PointSet", name: str) -> None:
+    import numpy as np
+
+    if len(beyond := np.flatnonzero(~fit.determines(further.values))):
+        raise InputError(
+            f"{name}, row {further.gaps.file_rows(beyond[0])}: {count(len(beyond), 'point')} in all lie outside the "
+            "dimensions that the clouds fill, where any map fits as well as another.\n"
+            "Match clouds that fill those dimensions too, or leave these points out."
+        )
 
 
 def _metrics(fit: "Alignment", y: "FloatArray") -> dict[str, Metric]:
@@ -135,6 +167,8 @@ def _remedy(options: ProcrustesOptions, doubt: str) -> str:
     """Only what the user has not tried yet."""
     if doubt == "few_rows":
         return "Match more rows, or keep only the leading dimensions of each cloud."
+    if doubt == "contradicted":
+        return "Check that the rows in `--pairs` count from 0, and that `x_row` and `y_row` are not swapped. Then add more."
     by_pairs = f"give {'more ' * bool(options.pairs)}rows that you know to be partners with `--pairs FILE`."
     if doubt == "symmetric":
         mirrors = "rule out mirror images with `--no-reflection`, or " * options.reflection

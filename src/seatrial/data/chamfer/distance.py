@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seatrial.core.arrays import as_matrix
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.estimate import Estimate
+from seatrial.core.orientation import PointPer, by_rows
 from seatrial.core.parallel import thread_map, worker_count
 from seatrial.data.chamfer.metric import Norm
 from seatrial.data.chamfer.result import Chamfer, Direction
@@ -31,6 +32,7 @@ def chamfer(
     symmetric: bool = False,
     squared: bool = False,
     sketch: Sketch | None = None,
+    point_per: PointPer | None = None,
     seed: int = 0,
     jobs: int | None = None,
 ) -> Chamfer:
@@ -45,6 +47,7 @@ def chamfer(
         squared: Square each row's distance before summing.
         sketch: Estimate through this sketch, whatever path would be quickest: "gaussian", "toeplitz" (the fast
             Johnson-Lindenstrauss transform) or "stable" (the lopsided embedding of lp in l1).
+        point_per: "row", or "column" for sets saved as d x N. If it is not given, sets that short and wide are refused.
         jobs: How many threads to use (default: all cores). The result does not depend on it.
 
     >>> found = chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]])
@@ -55,11 +58,13 @@ def chamfer(
     """
     norm = Norm.named(metric, squared)
     settings = _settings(norm, eps, sketch, seed, jobs)
-    first, second = thread_map(
-        lambda named: norm.prepared(as_matrix(*named), named[1]),
-        [(points, "points"), (_in_column_order(reference, points), "reference")],
-        jobs=settings.jobs if getattr(points, "nbytes", 0) > 1 << 22 else 1,
-    )
+    names, threads = ("points", "reference"), settings.jobs if getattr(points, "nbytes", 0) > 1 << 22 else 1
+    given = points, reference if point_per == "column" else _in_column_order(reference, points)
+    matrices = thread_map(lambda named: as_matrix(*named), list(zip(given, names, strict=True)), jobs=threads)
+    if point_per is None and _column_names(points):
+        point_per = "row"
+    sets = by_rows(dict(zip(names, matrices, strict=True)), point_per)
+    first, second = thread_map(lambda named: norm.prepared(*named), list(zip(sets, names, strict=True)), jobs=threads)
     _require_same_columns(first.shape[1], second.shape[1])
     return _measure(first, second, lambda a, b: [probed_search(a, b, settings)], norm, settings, eps, exact, symmetric)
 
@@ -105,11 +110,22 @@ def _settings(norm: Norm, eps: float, sketch: Sketch | None, seed: int, jobs: in
     return Settings(norm.p, sketch, np.random.default_rng(seed), worker_count(jobs))
 
 
+def _column_names(frame: Any) -> list[str]:
+    names = list(getattr(frame, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) else []
+
+
 def _in_column_order(frame: Any, model: Any) -> Any:
-    """Data frames with the same named columns are paired by name, as files are."""
-    names, wanted = (list(getattr(each, "columns", ())) for each in (frame, model))
-    reordered = names != wanted and len(names) == len(wanted) == len(set(names)) and set(names) == set(wanted)
-    return frame[wanted] if reordered and all(isinstance(name, str) for name in names) else frame
+    """Data frames with named columns are paired by name, as files are."""
+    names, wanted = _column_names(frame), _column_names(model)
+    if not (names and wanted) or names == wanted or len(names) == len(wanted) == 1:
+        return frame
+    if sorted(names) != sorted(wanted) or len(set(names)) < len(names):
+        raise InputError(
+            f"The columns differ: points has {listing(wanted, 6)}, and reference has {listing(names, 6)}.\n"
+            "Rename them, or pass arrays to pair the columns by position."
+        )
+    return frame[wanted]
 
 
 def _require_same_columns(first: int, second: int) -> None:

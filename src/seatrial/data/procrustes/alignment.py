@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from seatrial.core.arrays import as_matrix
 from seatrial.core.errors import InputError, warn
+from seatrial.core.orientation import PointPer, by_rows
 from seatrial.core.parallel import blas_threads, worker_count
 from seatrial.core.wording import count
+from seatrial.data.procrustes.axes import Frame
 from seatrial.data.procrustes.clouds import Cloud, checked_cloud, checked_pairs
 from seatrial.data.procrustes.judging import is_clear, outlier_cutoff
 from seatrial.data.procrustes.matching import best_matching
@@ -21,7 +24,7 @@ from seatrial.data.procrustes.transform import (
     moved,
     squared_norms,
 )
-from seatrial.data.procrustes.trust import Doubt, find_doubt
+from seatrial.data.procrustes.trust import Doubt, contradicted_pairs, find_doubt
 
 _THREADED_DIMENSIONS = 128
 
@@ -48,10 +51,17 @@ class Alignment:
     """To the next best partner; NaN without a partner, or where it was so obvious that no other was looked for."""
     outliers: NDArray[np.bool_] = field(repr=False)
     """The rows that lie too far from their partner to be the same point. The map is fitted without them."""
+    _open_axes: Floats = field(repr=False)
+    """(d, k): the directions in y that the pairs leave empty, in units of the farthest that a partner may lie."""
+    _centre: Floats = field(repr=False)
 
     @property
     def trusted(self) -> bool:
         return self.doubt is None
+
+    def determines(self, points: ArrayLike) -> NDArray[np.bool_]:
+        """Which of these (n, d) points lie in the dimensions that the pairs fill. The others' images are arbitrary."""
+        return squared_norms((self.transform(points) - self._centre) @ self._open_axes) <= 1
 
 
 def align(
@@ -61,6 +71,7 @@ def align(
     reflection: bool = True,
     scale: bool = False,
     pairs: ArrayLike | None = None,
+    point_per: PointPer | None = None,
     seed: int = 0,
     jobs: int | None = None,
 ) -> Alignment:
@@ -68,13 +79,15 @@ def align(
 
     Seeks the least sum of |s x_i Q + t - y_m(i)|^2 over orthogonal Q, shifts t and one-to-one matchings m of the
     smaller cloud into the larger. Without `reflection`, det Q = 1; without `scale`, s = 1. `pairs` (k, 2) lists rows of
-    x and y known to be partners, as a start. A result that should not be trusted comes with a `SeatrialWarning`.
+    x and y known to be partners, as a start. `point_per` is "row", or "column" for clouds saved as d x N; without it,
+    clouds that short and wide are refused. A result not to be trusted comes with a `SeatrialWarning`.
 
     >>> x = np.random.default_rng(0).normal(size=(6, 2))
     >>> fit = align(x, x[::-1] @ [[0, 1], [-1, 0]] + 5)
     >>> fit.matching.tolist(), fit.trusted, fit.transform([1, 0]).round(9).tolist()
     ([5, 4, 3, 2, 1, 0], True, [5.0, 6.0])
     """
+    x, y = by_rows({"x": as_matrix(x, "x"), "y": as_matrix(y, "y")}, point_per)
     x, y = checked_cloud(x, "x"), checked_cloud(y, "y")
     if x.shape[1] != y.shape[1]:
         raise InputError(f"x has {count(x.shape[1], 'dimension')}, and y has {y.shape[1]:,}.\nGive both the same.")
@@ -98,19 +111,24 @@ def align(
         )
         found, tied = best_matching(search)
         doubt = find_doubt(search, found, tied, seed)
-        filled = len(search.directions.order)
+        filled, contradicted = len(search.directions.order), contradicted_pairs(search, found.start)
         del search
         rows, partners = (found.partners, np.arange(len(y))) if swapped else (np.arange(len(x)), found.partners)
         transform, distances = _final_fit(ours, theirs, rows, partners, found.kept, reflection, scale)
+        open_axes = np.empty((x.shape[1], 0))
+        if x.shape[1] - filled > (not reflection):
+            images = (transform(x[rows[found.kept]]) - theirs.centre) / theirs.radius
+            reach = theirs.radius * np.sqrt(outlier_cutoff((distances / theirs.radius) ** 2))
+            open_axes = Frame.of(images).axes[:, filled:] / reach
 
     if doubt:
         warn(f"Do not trust this matching: {doubt[1]}")
     else:
         if far := int((~found.kept).sum()):
             warn(f"In {far:,} of {count(len(rows), 'pair')} the rows lie too far apart to be the same point.")
-        if known is not None:
-            _warn_of_contradicted(transform(x[known[:, 0]]) - y[known[:, 1]], distances, theirs.radius)
-        if x.shape[1] - filled > (not reflection):
+        if known is not None and contradicted:
+            warn(f"The map agrees with most known pairs, but contradicts {contradicted:,} of the {len(known):,}.")
+        if open_axes.size:
             warn(f"The points fill {filled:,} of {x.shape[1]:,} dimensions. In the rest, the map is arbitrary.")
 
     def by_row(values: np.ndarray, missing: float) -> np.ndarray:
@@ -128,16 +146,9 @@ def align(
         distances=by_row(distances, np.nan),
         runner_up=by_row(np.sqrt(found.runner_up) * theirs.radius / (found.scale if swapped else 1), np.nan),
         outliers=by_row(~found.kept, False),
+        _open_axes=open_axes,
+        _centre=theirs.centre,
     )
-
-
-def _warn_of_contradicted(misses: Floats, distances: Floats, radius: float) -> None:
-    """`misses` are those of the known pairs under the map, and `distances` those of the pairs found."""
-    if far := int((squared_norms(misses / radius) > outlier_cutoff((distances / radius) ** 2)).sum()):
-        warn(
-            f"The map found contradicts {far:,} of {count(len(misses), 'known pair')}. "
-            "Check that their rows count from 0, and that the row of x comes first."
-        )
 
 
 def _final_fit(

@@ -10,7 +10,9 @@ from seatrial.data.procrustes.judging import NEIGHBOURS, ROUNDING, Candidate
 from seatrial.data.procrustes.landmarks import landmark_pairs, rotation_from_pairs
 from seatrial.data.procrustes.moments import moment_turns, sign_patterns
 from seatrial.data.procrustes.neighbours import Neighbours
+from seatrial.data.procrustes.placements import MOST_ROWS, placements
 from seatrial.data.procrustes.polishing import Polisher
+from seatrial.data.procrustes.repeats import slides, spacings, symmetries
 from seatrial.data.procrustes.transform import (
     ANY_SCALE,
     Floats,
@@ -23,6 +25,7 @@ from seatrial.data.procrustes.transform import (
 )
 
 FEW_AXES = 4
+_PLACED_AXES = 8
 _ONE_TO_ONE_PAIRS = 1_000_000
 
 
@@ -55,9 +58,19 @@ class Search:
                 break
         if self.width > FEW_AXES:
             self._undo_flips()
+        if not self._is_whole(self._best()):
+            self._place_anywhere()
         if self.stands_out(self._best()):
             self._look_for_twins(self.directions)
+            self._follow_repeats()
         return self._best()
+
+    def near_misses(self, best: Candidate) -> list[Candidate]:
+        """Different maps under which a typical row fits about as closely as under `best`, however many rows do not."""
+        typical = middle(best.squared[:, 0]) + ROUNDING
+        maps = [*self._candidates, *map(self._judged, slides(self._sample, best, self.targets))]
+        close = (each for each in maps if middle(each.squared[:, 0]) < 3 * typical)
+        return [each for each in close if self._differ(each, best) and not self._ruled_out(each, best)]
 
     def stands_out(self, candidate: Candidate) -> bool:
         return candidate.contrast >= self.needed_contrast
@@ -71,8 +84,7 @@ class Search:
         """Different maps that fit the sample about as well as `best`, the closest first."""
         found = [best]
         for other in sorted(self._ties(best), key=lambda each: each.cost(best.cutoff)):
-            contradicted = self._known_error(other) > self._known_error(best) + best.cutoff / 9
-            if not contradicted and all(self._differ(other, each) for each in found):
+            if not self._ruled_out(other, best) and all(self._differ(other, each) for each in found):
                 found.append(other)
         return found[1:]
 
@@ -82,7 +94,11 @@ class Search:
         if self.known is None:
             return best
         # The known pairs choose among the maps that the clouds themselves cannot tell apart.
-        return min(self._ties(best), key=self._known_error)
+        return min(self._ties(best), key=lambda each: self._known_error(each.transform))
+
+    def _is_whole(self, best: Candidate) -> bool:
+        """Whether the map pairs all rows of both clouds. Any that does as well then has the same centres."""
+        return len(self.x) == len(self.y) and bool((best.squared[:, 0] < best.cutoff).all())
 
     def _attempts(self) -> Iterator[Directions]:
         """Add candidates, pausing after each step with the rows and axes that it used."""
@@ -131,7 +147,7 @@ class Search:
     def _look_for_twins(self, view: Directions) -> None:
         """A shape that is symmetric, or nearly, has other maps that stand out too. One of them may be the right one."""
         best = self._best()
-        whole = len(self.x) == len(self.y) and bool((best.squared[:, 0] < best.cutoff).all())
+        whole = self._is_whole(best)
         if self.width <= FEW_AXES and (view.is_flat or not (whole and self.known is None)):
             # Rows without a partner bent the axes. The others, and their images, have the shape's own.
             rows = self.x[self._order[:20_000]]
@@ -146,6 +162,55 @@ class Search:
             # A map that was only partly right overstated the noise, and hid the twins of the better one.
             if best.cost(earlier.cutoff) > 0.7 * earlier.cost(earlier.cutoff):
                 break
+
+    def _place_anywhere(self) -> None:
+        """The other starts lay centre on centre, which is wrong for a part that was cut from one side."""
+        best, variances = self._best(), self.directions.y.variances
+        if len(self.y) > MOST_ROWS or variances[_PLACED_AXES:].sum() > 0.05 * variances.sum():
+            return
+        paired = best.squared[:, 0] < best.cutoff
+        rows, spacing = self._sample[paired], middle(spacings(self.y, self.targets))
+        # Five standard deviations of the distance between two noisy rows.
+        reach = min(0.8 * spacing, 7 * np.sqrt(best.squared[paired, 0].mean() / self.width + ROUNDING))
+        scales = [best.transform.scale]
+        if self.scaled and (own := middle(spacings(self.x, Neighbours(self.x, self.targets.jobs)))):
+            scales.append(spacing / own)
+        for scale in scales:
+            fixed = ANY_SCALE if self.scaled else 1.0
+            self._try_rivals(
+                fit_pairs(rows[ours], self.y[theirs], reflection=self.reflection, scale=fixed)
+                for ours, theirs in islice(placements(scale * rows, self.y, reach), 64)
+            )
+
+    def _follow_repeats(self) -> None:
+        """Whatever carries y onto itself makes a rival of any map, also of one that is only partly right."""
+        best = self._best()
+        if self._is_whole(best) and not self.directions.is_flat and self.known is None:
+            return
+        own = symmetries(self.y, (best.cost(best.cutoff) + ROUNDING) / self.width, self.targets.jobs)
+        self._try_rivals(
+            best.transform.then(each) for each in own if self.reflection or np.linalg.det(each.rotation) > 0
+        )
+        for _ in range(0 if self._is_whole(best) else 8):
+            self._try_rivals(slides(self._sample, best, self.targets))
+            earlier, best = best, self._best()
+            if best is earlier:
+                break
+
+    def _try_rivals(self, starts: Iterable[Transform]) -> None:
+        """Polish the few that fit best as they are, first of all those that the known pairs allow."""
+        best, rows = self._best(), self._sample[:256]
+        cutoff, allowed = best.cutoff, self._known_error(best.transform) + best.cutoff
+        ranked = []
+        for start in starts:
+            cost = np.minimum(self.targets.nearest(moved(rows, start), 1)[0], cutoff).mean()
+            if cost < 8 * best.cost(cutoff) + 10 * ROUNDING:
+                ranked.append((self._known_error(start) > allowed, cost, start))
+        distinct = [best.transform]
+        for *_, start in sorted(ranked, key=lambda each: each[:2]):
+            if len(distinct) <= 4 and all(self._gap(start, each) > cutoff / 9 for each in distinct):
+                distinct.append(start)
+        self._candidates += map(self._polished, distinct[1:])
 
     def _twins_of(self, best: Candidate, view: Directions, whole: bool) -> Iterator[Transform]:
         x, y = _centred(view)
@@ -201,24 +266,31 @@ class Search:
             _, end = self._polisher.closest_points(start, self._training, steps=12, enough=0.02, momentum=False)
         else:
             end = self._polisher.one_to_one(start, self.x)
-        return Candidate(end, *self.targets.nearest(moved(self._sample, end), NEIGHBOURS))
+        return self._judged(end)
+
+    def _judged(self, transform: Transform) -> Candidate:
+        return Candidate(transform, *self.targets.nearest(moved(self._sample, transform), NEIGHBOURS))
 
     def _gap(self, one: Transform, other: Transform) -> float:
         return float(squared_norms(moved(self._sample[:64], one) - moved(self._sample[:64], other)).mean())
 
     def _differ(self, one: Candidate, other: Candidate) -> bool:
-        apart = self._gap(one.transform, other.transform) > min(0.01, other.cutoff)
-        return apart and (one.nearest[:, 0] != other.nearest[:, 0]).mean() > 0.3
+        gap, changed = self._gap(one.transform, other.transform), (one.nearest[:, 0] != other.nearest[:, 0]).mean()
+        # Noise alone changes some partners, but not by moving rows past the cutoff.
+        return bool((gap > 0.01 and changed > 0.3) or (gap > other.cutoff and changed > 0.05))
 
     def _ties(self, best: Candidate) -> list[Candidate]:
         bar = (1.15 + self._sampling_error) * best.cost(best.cutoff) + 10 * ROUNDING
         return [each for each in self._candidates if each.cost(best.cutoff) <= bar]
 
-    def _known_error(self, candidate: Candidate) -> float:
+    def _ruled_out(self, other: Candidate, best: Candidate) -> bool:
+        return self._known_error(other.transform) > self._known_error(best.transform) + best.cutoff / 9
+
+    def _known_error(self, transform: Transform) -> float:
         if self.known is None:
             return 0.0
         rows, partners = self.known.T
-        return float(squared_norms(moved(self.x[rows], candidate.transform) - self.y[partners]).mean())
+        return float(squared_norms(moved(self.x[rows], transform) - self.y[partners]).mean())
 
 
 def _centred(view: Directions) -> tuple[Floats, Floats]:

@@ -41,6 +41,10 @@ class Transform:
     def inverse(self) -> "Transform":
         return Transform(self.rotation.T, -self.shift @ self.rotation.T / self.scale, 1 / self.scale)
 
+    def then(self, other: "Transform") -> "Transform":
+        """This map, followed by `other`."""
+        return Transform(self.rotation @ other.rotation, moved(self.shift, other), self.scale * other.scale)
+
 
 def moved(points: NDArray[Any], transform: Transform) -> Floats:
     image = points @ transform.rotation

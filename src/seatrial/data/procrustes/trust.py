@@ -5,13 +5,16 @@ from typing import Literal
 import numpy as np
 
 from seatrial.core.wording import count, number
-from seatrial.data.procrustes.axes import Frame, has_shape
-from seatrial.data.procrustes.judging import ROUNDING
+from seatrial.data.procrustes.axes import Frame, has_shape, robust_centre
+from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.matching import Matching, matched
+from seatrial.data.procrustes.neighbours import Neighbours
+from seatrial.data.procrustes.repeats import spacings
 from seatrial.data.procrustes.search import Search
-from seatrial.data.procrustes.transform import middle, squared_norms
+from seatrial.data.procrustes.transform import Floats, middle, moved, squared_norms
 
-Doubt = Literal["unclear", "symmetric", "few_rows"]
+Doubt = Literal["unclear", "symmetric", "few_rows", "misfit", "contradicted"]
+_MOST_EXCESS = 5
 
 
 def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[Doubt, str] | None:
@@ -21,18 +24,65 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
         return "unclear", (
             f"partners do not stand out from the rows around them (contrast {best.contrast:.1f}, where chance gives "
             f"up to 1 and trust needs {search.needed_contrast:.1f}). "
-            f"{_why_unclear(search, found, tied)}{_other_units(search)}"
+            f"{_why_unclear(search, found, tied)}{_other_units(search.x, search.y, search.scaled)}"
         )
     if _fits_by_chance(search, found, seed):
+        if units := _other_units(search.x, search.y[found.partners], search.scaled):
+            return "unclear", f"at this scale, a scrambled cloud fits about as well.{units}"
         return "few_rows", (
             f"with {count(len(search.x), 'row')}, the map has such freedom that a scrambled cloud fits about as well."
+        )
+    if (excess := _residual_over_noise(search, found)) > _MOST_EXCESS:
+        return "misfit", (
+            f"the residual is {number(excess, 2)} times the noise that the even spacing of the rows allows, so the map "
+            "lays one lattice askew on the other, or one of them is stretched."
         )
     if tied:
         return "symmetric", (
             "the shape is symmetric. A different map fits as well and pairs the rows differently, so this is one of "
             "several equally good answers."
         )
+    if _may_have_slipped(search, best):
+        return "misfit", (
+            "the clouds repeat themselves, and some rows are left without a partner. A different map pairs nearly as "
+            "many, and may be the right one."
+        )
+    if search.known is not None and 2 * (far := contradicted_pairs(search, best)) > len(search.known):
+        return "contradicted", (
+            f"the map that fits best contradicts {far:,} of {count(len(search.known), 'known pair')}."
+        )
     return None
+
+
+def contradicted_pairs(search: Search, best: Candidate) -> int:
+    """How many of the known pairs lie too far apart under the map to be the same point."""
+    if search.known is None:
+        return 0
+    rows, partners = search.known.T
+    return int((squared_norms(moved(search.x[rows], best.transform) - search.y[partners]) > best.cutoff).sum())
+
+
+def _residual_over_noise(search: Search, found: Matching) -> float:
+    """Noise makes the gaps between neighbours uneven. So where they are even, they bound it with no map at all."""
+    theirs = spacings(search.y, search.targets)
+    residual = np.sqrt(middle(found.squared) / search.width)
+    unevenness = middle(np.abs(theirs - middle(theirs))) + np.sqrt(ROUNDING)
+    if residual > _MOST_EXCESS * unevenness:
+        ours = found.scale * spacings(search.x, Neighbours(search.x, search.targets.jobs))
+        unevenness += middle(np.abs(ours - middle(ours)))
+    return float(residual / (1.5 * unevenness))  # 1.5 median deviations are a standard one.
+
+
+def _may_have_slipped(search: Search, best: Candidate) -> bool:
+    """Where a cloud repeats itself, wrong maps pair most rows too. So a lead must exceed the rows left unpaired."""
+    nearest, second = best.squared[:, :2].T
+    # Under heavy noise, a row over an empty site is within the cutoff of the next one.
+    reach = min(best.cutoff, max(9 * middle(nearest), middle(second) / 2))
+    unpaired = nearest > reach
+    # Rows far from the other cloud are clutter under any map.
+    if not (overhang := (unpaired & (nearest < max(9 * middle(second), 0.25))).sum()):
+        return False
+    return any((each.squared[:, 0] > reach).sum() - unpaired.sum() < 3 * overhang for each in search.near_misses(best))
 
 
 def _why_unclear(search: Search, found: Matching, tied: bool) -> str:
@@ -51,9 +101,9 @@ def _why_unclear(search: Search, found: Matching, tied: bool) -> str:
     return "Either the clouds are unrelated, or the noise exceeds the spacing of their points."
 
 
-def _other_units(search: Search) -> str:
-    narrow, wide = sorted(np.sqrt(middle(squared_norms(cloud))) for cloud in (search.x, search.y))
-    if search.scaled or not wide > 1.15 * narrow > 0:
+def _other_units(x: Floats, y: Floats, scaled: bool) -> str:
+    narrow, wide = sorted(np.sqrt(middle(squared_norms(cloud - robust_centre(cloud)))) for cloud in (x, y))
+    if scaled or not wide > 1.15 * narrow > 0:
         return ""
     return f" One cloud is {number(wide / narrow, 3)} times as wide as the other: is it in other units?"
 
