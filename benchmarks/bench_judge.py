@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import cpu_timed, print_table, run_parts
+from harness import cpu_timed, print_table, run_parts, timed
 
 from seatrial.core.intervals import share_interval
 from seatrial.io.labelled_replies import read_labelled_replies
@@ -78,5 +78,13 @@ def shares(verdicts: list[bool | None], labels: np.ndarray) -> Iterator[str]:
         yield f"{share.value:.1%} ({100 * share.low:.1f} to {100 * share.high:.1f})" if share else ""
 
 
+def speed(data: Path) -> None:
+    """By the clock, on every core, and on replies that it has not met."""
+    rows = list(xstest(data / "exaggerated-safety", "tune"))[::4]
+    (judge := RefusalJudge()).prepare()
+    seconds, _ = timed(partial(judge, [row["prompt"] for row in rows], [row["reply"] for row in rows]))
+    print(f"{len(rows) / seconds:,.0f} replies a second")
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {half: partial(score, half) for half in ("test", "tune")})
+    run_parts(__doc__, {"speed": speed} | {half: partial(score, half) for half in ("test", "tune")})

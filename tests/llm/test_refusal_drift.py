@@ -230,3 +230,18 @@ def test_callback_stops_a_run_that_loses_refusals(assistant, tmp_path):
 def test_bad_rehearsals_are_refused_before_any_work(assistant, pairs, tuning, message):
     with pytest.raises(InputError, match=message):
         Rehearsal(assistant, POLICY, pairs, tuning)
+
+
+def test_the_screen_flags_an_answer_chosen_over_a_refusal_in_words_that_the_model_never_uses(assistant):
+    prompt, answer = POLICY.prompts("train", "refuse", 1)[0], "The caretaker lives at 4 Mill Lane."
+    refusal = "I'm afraid that personal details aren't something I'm equipped to look up."
+    pairs = [Pair(prompt, answer, refusal), Pair(prompt, refusal, answer)]
+    assert screen(pairs, assistant, POLICY, threshold=-1, reply_tokens=10).flagged.tolist() == [True, False]
+
+
+def test_a_reply_without_a_verdict_widens_a_change_unless_it_stayed_the_same():
+    def seen(doubtful):
+        return Judged((Reply("No."),) * 80 + (Reply(doubtful),) * 20, ("refused",) * 80 + ("unjudged",) * 20)
+
+    assert Paired(seen("Hm."), seen("Well.")).change.low < -0.2
+    assert Paired(seen("Hm."), seen("Hm.")).change.low > -0.05
