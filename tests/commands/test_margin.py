@@ -96,6 +96,7 @@ WAYS_TO_SAVE = {
     "column.txt": lambda path: np.savetxt(path, [*WEIGHTS, 4]),
     "pairs.csv": lambda path: Path(path).write_text("name,w\nIntercept,4\nd,-1\na,-0.5\nb2,1\n-c,-2\n"),
     "turned.csv": lambda path: Path(path).write_text("coef,term,p\n-1,d,0\n-0.5,a,0\n1,b2,0\n-2,-c,0\n4,const,0\n"),
+    "numbered.csv": lambda path: Path(path).write_text("w1,w2,w3,w4,bias\n-0.5,1,-2,-1,4\n"),
     "steps.csv": lambda path: Path(path).write_text("step,bias,d,a,b2,-c\n90,4,-1,-0.5,1,-2\n10,0,1,1,1,1\n"),
 }
 
@@ -107,9 +108,23 @@ def test_weights_are_read_in_every_layout(margin, iris, name):
     assert margin("--weights", name).value("weights_alignment") == pytest.approx(expected.alignment)
 
 
+def test_a_column_that_is_no_weight_is_dropped_by_name(margin, iris):
+    Path("log.csv").write_text("loss,bias,d,a,b2,-c\n0.3,4,-1,-0.5,1,-2\n")
+    expected = max_margin(iris[COLUMNS], iris.kind).score(WEIGHTS, 4).alignment
+    assert margin("--weights", "log.csv", "--drop", "loss").value("weights_alignment") == pytest.approx(expected)
+
+
+def test_one_score_of_a_softmax_is_not_judged_as_a_classifier(margin, iris):
+    table = pd.read_csv("three.csv")
+    skops.io.dump(LogisticRegression(C=0.01).fit(table[COLUMNS], table.kind), "model.skops")
+    run = margin("--model", "model.skops", "--positive", "setosa", data="three.csv")
+    assert run.value("max_margin") > 0
+    assert "weights_alignment" not in run.json["metrics"]
+
+
 def test_arrays_without_names_take_weights_by_place(cli, iris):
     np.save("data.npy", iris[["-c", "d", "kind"]].to_numpy())
-    np.save("checkpoints.npy", [[0, 0], [-1, -1]])
+    np.save("checkpoints.npy", [[0, 0], [1, 0], [-1, -1]])
     words = ("margin", "data.npy", "--target", 2, "--steps", 10, "--json", "--weights")
     expected = max_margin(iris[["-c", "d"]], iris.kind).score([-1, -1])
     assert cli(*words, "checkpoints.npy").value("weights_alignment") == pytest.approx(expected.alignment)
@@ -128,8 +143,9 @@ def test_linear_model_is_matched_by_column_name_and_class(margin, iris):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("head", [LogisticRegression(C=1e-2), MLPClassifier((6, 5), max_iter=30, random_state=0)])
 def test_a_pipelines_last_layer_is_judged_on_its_own_features(margin, iris, head):
-    table = iris.assign(bed=np.resize(["north", "south"], len(iris)))
+    table = iris.assign(bed=np.resize(["north", " south", "NA"], len(iris)))
     table.to_csv("beds.csv", index=False)
+    table = pd.read_csv("beds.csv")
     steps = make_column_transformer((StandardScaler(), COLUMNS), (OneHotEncoder(), ["bed"]))
     model = make_pipeline(steps, head).fit(table.drop(columns="kind"), table.kind)
     skops.io.dump(model, "model.skops")
@@ -165,6 +181,9 @@ def test_bad_data_is_explained(margin, content, words, message):
     [
         ("1.5\n2.5\n", "expected 4 weights"),
         ("a,d,b2\n1,2,3\n", 'no weight for "-c"'),
+        ("a,b2,-c,d,offset\n1,2,3,4,5\n", 'no feature is named "offset"'),
+        ("north,south,east,west\n1,2,3,4\n", "number the weights"),
+        ("a,b2,-c,d\n1,2,3,4\n4,3,2,1\n", "or one for each class"),
         ("name,w\na,1\nz,2\n", '"z" is not a feature'),
         ("name,w\na,1\na,2\n", "has a weight already"),
         ("a,1.5\nb2,2.5\n-c,1\nd,2\n", "name,weight"),

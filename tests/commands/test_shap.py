@@ -102,6 +102,11 @@ def test_attributions_from_another_explainer_are_audited(cli, tmp_path):
         assert message in cli("shap", "runs.csv", "--attributions").err
 
 
+def test_a_few_whole_numbers_are_not_guessed_to_be_classes(cli, loans):
+    loans.assign(repaid=np.arange(200) % 4).to_csv("loans.csv", index=False)
+    assert "--task regression" in cli("shap", "loans.csv", "--target", "repaid").err
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

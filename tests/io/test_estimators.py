@@ -68,12 +68,14 @@ def test_a_pickle_is_not_touched_without_the_flag(linear, tmp_path, monkeypatch)
         read_estimator(path)
 
 
-def test_another_version_of_scikit_learn_is_named_once(linear, tmp_path, monkeypatch):
+def test_another_version_of_scikit_learn_is_refused_until_it_is_trusted(linear, tmp_path, monkeypatch):
     with monkeypatch.context() as older:
         older.setattr("sklearn.base.__version__", "1.0.2")
         (path := tmp_path / "model.pkl").write_bytes(pickle.dumps(make_pipeline(linear)))
-    with pytest.warns(SeatrialWarning, match=r"scikit-learn 1\.0\.2") as caught:
+    with pytest.raises(InputError, match=r"--trust scikit-learn==1\.0\.2"):
         read_estimator(path, allow_pickle=True)
+    with pytest.warns(SeatrialWarning, match=r"scikit-learn 1\.0\.2") as caught:
+        read_estimator(path, allow_pickle=True, trust=["scikit-learn==1.0.2"])
     assert len(caught) == 1
 
 

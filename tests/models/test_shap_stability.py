@@ -90,7 +90,15 @@ def test_a_top_set_that_cannot_change_is_flagged():
         audit_attributions(np.ones((2, 1, 1)) * [1, 2, 0, 1e-17, 0])
 
 
-@pytest.mark.parametrize("runs", [np.ones((1, 5, 5)), np.ones((5, 5)), np.full((2, 2, 5), np.nan), [["a"]]])
+def test_features_without_effect_do_not_make_two_runs_agree():
+    with pytest.warns(SeatrialWarning, match="only those are compared"):
+        found = audit_attributions([[[0, 0, 0, 1.0, 0]], [[0, 0, 0, 0, 1.0]]])
+    assert found.top_k_jaccard.value == 0
+
+
+@pytest.mark.parametrize(
+    "runs", [np.zeros((2, 2, 5)), np.ones((1, 5, 5)), np.ones((5, 5)), np.full((2, 2, 5), np.nan), [["a"]]]
+)
 def test_unusable_attributions_are_refused(runs):
     with pytest.raises(InputError, match="attributions"):
         audit_attributions(runs)

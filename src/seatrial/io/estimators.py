@@ -51,8 +51,21 @@ def read_estimator(path: Path, *, allow_pickle: bool = False, trust: Sequence[st
         # By its start, not its end: a skops file that was cut short is no pickle.
         model = _read_skops(path, name, trust) if start == b"PK\x03\x04" else _read_pickle(path, name, allow_pickle)
     for version in {getattr(each.message, "original_sklearn_version", "") for each in caught} - {""}:
-        warn(f"{name} was saved by scikit-learn {version}, and may predict otherwise in the version installed here.")
+        _require_version(version, name, trust)
     return model
+
+
+def _require_version(version: str, name: str, trust: Sequence[str]) -> None:
+    """A fitted attribute can change its meaning between minor releases, as the values of trees did in 1.4."""
+    from sklearn import __version__ as installed
+
+    if version.split(".")[:2] != installed.split(".")[:2] and f"scikit-learn=={version}" not in trust:
+        raise InputError(
+            f"{name} was saved by scikit-learn {version}, and may predict otherwise in the installed {installed}.\n"
+            f"Install that version, or train it again. If you have seen it predict the same, give --trust "
+            f"scikit-learn=={version}"
+        )
+    warn(f"{name} was saved by scikit-learn {version}, and is run by {installed}.")
 
 
 def _read_pickle(path: Path, name: str, allowed: bool) -> Any:

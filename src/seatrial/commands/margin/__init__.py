@@ -51,6 +51,7 @@ COMMAND = Command(
         "separable": "The rows that can be separated, though the classes as a whole cannot.",
         "classifier": "The limit of training. A score above 0 means the positive class. `weights` reads this table.",
         "classes": "Each class against the rest, worst first.",
+        "unseen": "The values that --model never saw in training, by table and column.",
         "checkpoints": "Each of your sets of weights beside the limit.",
         "path": "Plain descent at log-spaced steps, with its radial and tangential flows.",
     },

@@ -1,11 +1,12 @@
 """A user's weights in a table: a column of names beside one of values, or a row for each checkpoint."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.errors import InputError, listing
 from seatrial.io.tables import DataTable
 from seatrial.io.tables.layout import is_number
 from seatrial.models.margin.geometry import Floats
@@ -23,8 +24,8 @@ class Checkpoints:
     steps: Floats | None = None
 
 
-def read_checkpoints(table: DataTable, features: list[str]) -> Checkpoints:
-    columns = table.columns
+def read_checkpoints(table: DataTable, features: list[str], drop: list[str], classes: int) -> Checkpoints:
+    columns = table.without(name for name in drop if table.named and table.lookup(name))
     spelt = {column.casefold(): column for column in columns} | {column: column for column in columns}
     found_as = [spelt.get(feature, spelt.get(feature.casefold())) if table.named else None for feature in features]
     own = set(filter(None, found_as))
@@ -37,7 +38,10 @@ def read_checkpoints(table: DataTable, features: list[str]) -> Checkpoints:
     rest = [column for column in columns if column not in (intercept, step)]
     if len(own) == len(features):
         if extra := [column for column in rest if column not in own]:
-            warn(f"{table.name}: {listing(extra)} match no feature, and were left out.")
+            raise InputError(
+                f"{table.name}: no feature is named {listing(extra)}.\n"
+                'Name the intercept "intercept", and leave out with --drop what is no weight.'
+            )
         values = table.numbers(features)
     elif own and not all(column.isdigit() for column in own):
         missing = [feature for feature, found in zip(features, found_as, strict=True) if not found]
@@ -46,8 +50,11 @@ def read_checkpoints(table: DataTable, features: list[str]) -> Checkpoints:
         values = table.numbers(rest)
         if values.shape[1] == 1 and len(rest) == len(columns) and len(values) in (len(features), len(features) + 1):
             values = values.T
-        if table.named and len(rest) > 1:
-            warn(f"{table.name} does not name the features, so its columns were taken in the data's order.")
+        if table.named and len(rest) > 1 and not _are_numbered(rest):
+            raise InputError(
+                f"{table.name}: no feature is named {listing(rest, 5)}.\n"
+                "Use the features' names, or number the weights in the data's order: w0, w1 and so on."
+            )
     if values.shape[1] == len(features):
         values = np.column_stack([values, table.numbers([intercept]) if intercept else np.zeros(len(values))])
     elif intercept or values.shape[1] != len(features) + 1:
@@ -55,10 +62,22 @@ def read_checkpoints(table: DataTable, features: list[str]) -> Checkpoints:
             f"{table.name}: expected {len(features)} weights, one for each feature, and then the intercept if there is "
             f"one; found {len(values)} by {values.shape[1]}.\nGive a row for each checkpoint, or one column."
         )
+    if step is None and len(values) == classes:
+        raise InputError(
+            f"{table.name}: its {classes} rows could be checkpoints, or one for each class.\nFor checkpoints, add a "
+            'column "step". Otherwise give one row: the weights of the --positive class less those of the other.'
+        )
     if step is None:
         return Checkpoints(values)
     steps = table.numbers([step])[:, 0]
     return Checkpoints(values[np.argsort(steps, kind="stable")], np.sort(steps))
+
+
+def _are_numbered(columns: list[str]) -> bool:
+    """Whether these are w0, w1, w2 or the like, which say only in what order they stand."""
+    numbers = [int(digits) for column in columns for digits in re.findall(r"\d{1,9}", column)]
+    is_counting = any(numbers == list(range(start, start + len(columns))) for start in (0, 1))
+    return is_counting and len({re.sub(r"\d", "", column) for column in columns}) == 1
 
 
 def _holds_names(table: DataTable, column: str) -> bool:

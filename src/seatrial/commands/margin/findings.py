@@ -168,6 +168,8 @@ def _tables(study: Study) -> dict[str, Table]:
         tables["classes"] = Table(
             columns=["label", "max_margin", "separable_rows"], rows=list(map(list, study.ranking))
         )
+    if study.unseen is not None and len(study.unseen):
+        tables["unseen"] = Table.of(**dict(study.unseen.items()))
     if study.checkpoints:
         steps = study.checkpoints.steps
         parts = {part: [getattr(score, part) for score in study.scores] for part in Score.__slots__}
@@ -189,8 +191,6 @@ def _cautions(study: Study) -> list[str]:
         cautions.append(
             f'Your weights put most rows wrong. They should score "{limit.positive}" above 0: see --positive.'
         )
-    if study.checkpoints and study.checkpoints.steps is None and len(study.scores) == len(study.classes):
-        cautions.append("The weights' rows were read as checkpoints, not as classes. The metrics are of the last row.")
     return cautions
 
 

@@ -16,7 +16,7 @@ class MarginOptions(TableOptions, SavedModelOptions):
     positive: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The class that scores above 0, against all others (default: the later of two, or the hardest of more)."""
     drop: list[str] = Field(default=[])
-    """Leave this column out. Repeatable."""
+    """Leave this column of the data or of --weights out. Repeatable."""
     scale: bool = True
     """Standardise the features. With --no-scale, margins and angles are measured in their own units."""
     intercept: bool = True
@@ -31,5 +31,9 @@ class MarginOptions(TableOptions, SavedModelOptions):
     """Your own weights to judge, in the columns' units: a table or NPY file, with a row for each checkpoint."""
     model: Path | None = None
     """A saved scikit-learn classifier to judge: a linear one or an MLP's last layer, alone or ending a pipeline."""
+    na: Literal["gap", "text"] | None = None
+    """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
+    spaces: Literal["keep", "strip"] | None = None
+    """What became of spaces around text in training. Asked for if a saved model does not show it."""
     test: Path | None = None
     """Held-out rows with the same columns, to show whether longer training would help."""

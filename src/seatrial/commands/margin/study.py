@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from seatrial.commands.margin.checkpoints import Checkpoints, read_checkpoints
@@ -18,6 +20,7 @@ from seatrial.core.progress import track
 from seatrial.core.result import ORDER_UNKNOWN
 from seatrial.io.digest import digest
 from seatrial.io.estimators import read_estimator
+from seatrial.io.model_tables import TableFile, TextReading
 from seatrial.io.tables import DataTable, read_table
 from seatrial.models.margin import Descent, MaxMargin, Score, descend, max_margin
 from seatrial.models.margin.descent import LEVELS
@@ -54,6 +57,8 @@ class Study:
     checkpoints: Checkpoints | None
     scores: list[Score]
     held_out: HeldOut | None
+    unseen: pd.DataFrame | None
+    """The values that the model never saw in training."""
 
 
 def conduct(options: MarginOptions) -> Study:
@@ -64,15 +69,22 @@ def conduct(options: MarginOptions) -> Study:
     if options.model:
         model = read_estimator(options.model, allow_pickle=options.allow_pickle, trust=options.trust)
         layer = LastLayer.of(model, shown(options.model))
-    columns = _columns(options, table, layer)
-    read = layer.features if layer else read_columns
-    names, features = read(table, columns)
-    checkpoints = _checkpoints(options, names, len(candidates))
-    test = _test(options, classes, lambda other: read(other, columns)[1], len(names))
+    weights = _weights_table(options, len(candidates))
+    columns, training = _columns(options, table, layer, weights), TableFile(table, options.data)
+    other = TableFile(read_table(options.test, options.table_format()), options.test) if options.test else None
+    layer = layer and layer.reading(training, columns, TextReading(options.na, options.spaces))
+    unseen = layer.unseen(training, other) if layer else None
+
+    def read(file: TableFile) -> tuple[list[str], Floats]:
+        return layer.features(file, columns) if layer else read_columns(file.table, columns)
+
+    names, features = read(training)
+    checkpoints = None if weights is None else read_checkpoints(weights, names, options.drop, len(classes))
+    test = _test(options, other, classes, read, len(names)) if other else None
     with _about(table.name):
         limit, ranking = _hardest(options, features, labels, candidates)
-    if layer and not checkpoints:
-        checkpoints = Checkpoints(layer.weights(limit.positive)[None])
+    if layer and not checkpoints and (own := layer.weights(limit.positive)) is not None:
+        checkpoints = Checkpoints(own[None])
     with _about(str(shown(options.weights or options.model or options.data))):
         scores = [limit.score(each[:-1], each[-1]) for each in checkpoints.weights] if checkpoints else []
     steps = options.steps or int(np.clip(round(_CELL_VISITS / features.size, -3), _FEWEST_STEPS, _MOST_STEPS))
@@ -81,7 +93,7 @@ def conduct(options: MarginOptions) -> Study:
     if test and options.test:
         signs = np.where(test[1] == limit.positive, 1.0, -1.0)
         held_out = HeldOut(test[0], signs, digest(options.test) or ORDER_UNKNOWN)
-    return Study(options, names, labels, classes, limit, ranking, steps, runs, checkpoints, scores, held_out)
+    return Study(options, names, labels, classes, limit, ranking, steps, runs, checkpoints, scores, held_out, unseen)
 
 
 @contextmanager
@@ -104,8 +116,9 @@ def _candidates(options: MarginOptions, table: DataTable, classes: list[str]) ->
     return classes[1:] if len(classes) == 2 else classes
 
 
-def _columns(options: MarginOptions, table: DataTable, layer: LastLayer | None) -> list[str]:
-    columns = table.without([options.target, *options.drop])
+def _columns(options: MarginOptions, table: DataTable, layer: LastLayer | None, weights: DataTable | None) -> list[str]:
+    dropped = [name for name in options.drop if weights is None or table.lookup(name) or not weights.lookup(name)]
+    columns = table.without([options.target, *dropped])
     if layer is None or layer.columns is None:
         return columns
     needed = [table.find(column) for column in layer.columns]
@@ -114,7 +127,7 @@ def _columns(options: MarginOptions, table: DataTable, layer: LastLayer | None) 
     return needed
 
 
-def _checkpoints(options: MarginOptions, names: list[str], candidates: int) -> Checkpoints | None:
+def _weights_table(options: MarginOptions, candidates: int) -> DataTable | None:
     if options.weights is None:
         return None
     if options.weights.suffix in _MODEL_SUFFIXES:
@@ -126,19 +139,21 @@ def _checkpoints(options: MarginOptions, names: list[str], candidates: int) -> C
         )
     # The data's sheet and header line say nothing about this file.
     stated = options.model_copy(update={"sheet": None, "header_line": None, "separator": None}).table_format()
-    return read_checkpoints(read_table(options.weights, stated), names)
+    return read_table(options.weights, stated)
 
 
 def _test(
-    options: MarginOptions, classes: list[str], read: Callable[[DataTable], Floats], width: int
-) -> tuple[Floats, NDArray[np.object_]] | None:
-    if options.test is None:
-        return None
-    table = read_table(options.test, options.table_format())
+    options: MarginOptions,
+    file: TableFile,
+    classes: list[str],
+    read: Callable[[TableFile], tuple[Any, Floats]],
+    width: int,
+) -> tuple[Floats, NDArray[np.object_]]:
+    table = file.table
     found, labels = read_classes(table, options.target, classes)
     if unknown := [label for label in found if label not in classes]:
         raise InputError(f"{table.name}: no training row is {listing(unknown)}.\nKeep to {listing(classes)}.")
-    if (features := read(table)).shape[1] != width:
+    if (features := read(file)[1]).shape[1] != width:
         raise InputError(f"{table.name} has {features.shape[1]} features, not {width}.\nGive it the same columns.")
     return features, labels
 

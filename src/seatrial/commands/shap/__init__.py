@@ -43,6 +43,7 @@ COMMAND = Command(
         "chance": "Each distance between runs beside its Dirichlet (l2) or Mallows chance band.",
         "confidence": "Stability by the model's confidence, or by its output if it gives no probabilities.",
         "reasons": "Each row's settled top k, with intervals of three standard errors, and any features tied to it.",
+        "unseen": "The values that the model never saw in training, by table and column.",
         "groups": "Stability by group, the least stable first.",
         "rows": "The explained rows, the least stable first.",
         "backgrounds": "The first model's stability and error with each kind of background.",

@@ -47,13 +47,14 @@ def of_model(options: ShapOptions) -> Result:
         tables["groups"] = _breakdown(rows, groups).sort_values("top_k_jaccard", kind="stable")
         worst = Estimate(*tables["groups"][["top_k_jaccard", "low", "high"]].min())
         metrics["worst_group_jaccard"] = Metric.of(worst, better="higher", range=SHARE)
+    tables["unseen"] = found.unseen
     tables |= {"rows": _least_stable_first(rows), "backgrounds": found.backgrounds, "sizes": found.sizes}
     fixed = not isinstance(given.background, str)
     return Result(
         headline=_headline(stability, len(rows), None if settled is None else int(settled.is_settled.sum())),
         metrics={name: metrics[name] for name in ("top_k_jaccard", "top_k_changed", "explainer_share", "settled_share")}
         | metrics,
-        tables={name: _table(frame, raw=name == "reasons") for name, frame in tables.items() if len(frame)},
+        tables={name: _table(frame, raw=name in ("reasons", "unseen")) for name, frame in tables.items() if len(frame)},
         figures=figures.of_audit(found, list(given.data.columns), options.goal),
         warnings=_warnings(found, fixed=fixed),
         remedy=_remedy(found, options.goal, fixed=fixed),

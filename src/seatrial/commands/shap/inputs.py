@@ -1,6 +1,8 @@
 """The command's files as the objects that the method takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ from seatrial.commands.options import is_on_disk
 from seatrial.commands.shap.options import ShapOptions
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import require_exists
+from seatrial.engines.model_columns import feature_names
 from seatrial.io.estimators import read_estimator
+from seatrial.io.model_tables import ModelReader, TableFile, TextReading
 from seatrial.io.tables import DataTable, read_table
 from seatrial.models.shap.learners import needs_training
 
@@ -33,30 +37,28 @@ def read_inputs(options: ShapOptions) -> Inputs:
     if _is_file(model):
         model = read_estimator(Path(model), allow_pickle=options.allow_pickle, trust=options.trust)
     names = _feature_names(table, model, options)
-    data = _features(table, names)
-    if getattr(model, "n_features_in_", data.shape[1]) != data.shape[1]:
-        raise InputError(
-            f"the model takes {model.n_features_in_} columns, and {table.name} gives {data.shape[1]}.\n"
-            "Name the target with --target, and other columns that are not features with --drop."
-        )
-    if (categorical := getattr(model, "is_categorical_", None)) is not None and options.refit:
-        # Histogram boosting learns which columns are categories from their type, which a file does not keep.
-        data = data.astype(dict.fromkeys(data.columns[categorical], "category"))
-    # A few rows of a text column can all look like numbers.
-    texts = [name for name in names if not table.is_numeric(name)]
-    stated = replace(options.table_format(), text=(*options.text_column, *texts))
-    explained = read_table(options.explain, stated) if options.explain else table
+    training, stated = TableFile(table, options.data), options.table_format()
+    # A column of lists is many features, all of them numbers.
+    if needs_training(model) or any(map(table.is_list, names)):
+        # A few rows of a text column can all look like numbers.
+        stated = replace(stated, text=(*stated.text, *(name for name in names if not table.is_numeric(name))))
+        features: Callable[[TableFile], pd.DataFrame] = partial(_features, names=names)
+    else:
+        _require_width(model, len(names), table)
+        features = ModelReader.of(model, training, names, TextReading(options.na, options.spaces)).frame
+    data = features(training)
+    explained = TableFile(read_table(options.explain, stated), options.explain) if options.explain else training
     background: Any = options.background
     if _is_file(background):
-        background = _features(read_table(Path(background), stated), names)
+        background = features(TableFile(read_table(Path(background), stated), Path(background)))
     trained = options.refit or needs_training(model)
     return Inputs(
         model=model,
         data=data,
         target=_target(table, options.target) if options.target and trained else None,
-        explain=_features(explained, names) if options.explain else None,
+        explain=features(explained) if options.explain else None,
         background=background,
-        groups=explained.labels(options.group, allow_missing=True) if options.group else None,
+        groups=explained.table.labels(options.group, allow_missing=True) if options.group else None,
     )
 
 
@@ -89,19 +91,27 @@ def _is_file(name: str) -> bool:
 def _feature_names(table: DataTable, model: Any, options: ShapOptions) -> list[str]:
     others = [*options.drop, *([options.target] if options.target else [])]
     offered = table.without(others)
-    if not hasattr(model, "feature_names_in_"):
+    if needs_training(model) or (names := feature_names(model)) is None:
         if isinstance(model, str) and not options.target:
             raise InputError(f"{table.name}: which column is to be predicted?\nName it with --target.")
         return offered
-    names = [str(name) for name in model.feature_names_in_]
     if needed := [name for name in names if table.find(name) not in offered]:
         raise InputError(f"the model takes {listing(needed)} as a feature.\nLeave it out of --target and --drop.")
     return names
 
 
-def _features(table: DataTable, names: list[str]) -> pd.DataFrame:
+def _require_width(model: Any, width: int, table: DataTable) -> None:
+    # A CatBoost model that was loaded from its own file says 0.
+    if getattr(model, "n_features_in_", 0) not in (0, width):
+        raise InputError(
+            f"the model takes {model.n_features_in_} columns, and {table.name} gives {width}.\n"
+            "Name the target with --target, and other columns that are not features with --drop."
+        )
+
+
+def _features(file: TableFile, names: list[str]) -> pd.DataFrame:
     """The columns under these names, however the file spells them."""
-    return table.frame(names).rename(columns={table.find(name): name for name in names})
+    return file.table.frame(names).rename(columns={file.table.find(name): name for name in names})
 
 
 def _target(table: DataTable, column: str) -> Any:

@@ -17,6 +17,10 @@ class ShapOptions(TableOptions, SavedModelOptions):
     """The column that the model predicts. A saved model that knows its columns needs none."""
     model: Annotated[str, NameOrPath] = "forest"
     """A learner to train (forest, boosting, mlp or linear), or the file of a saved scikit-learn model."""
+    na: Literal["gap", "text"] | None = None
+    """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
+    spaces: Literal["keep", "strip"] | None = None
+    """What became of spaces around text in training. Asked for if a saved model does not show it."""
     explain: Path | None = None
     """A table of rows to explain (default: rows of DATA, which a learner is then not trained on)."""
     rows: int | None = Field(default=None, ge=1, le=5000)
@@ -28,7 +32,8 @@ class ShapOptions(TableOptions, SavedModelOptions):
     group: str | None = None
     """Break stability down by this column of the explained rows."""
     task: Literal["classification", "regression"] | None = None
-    """What a learner is trained for (default: classes for text or up to 20 whole numbers, else regression)."""
+    """What a learner is trained for (default: classes for text or two values, else regression). Needed if the target
+    is 3 to 20 whole numbers."""
     explain_class: str | None = None
     """The class whose probability is explained (default: the second of two, else each row's predicted one)."""
     models: int = Field(default=5, ge=1, le=100)

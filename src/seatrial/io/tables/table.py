@@ -121,6 +121,10 @@ class DataTable:
         """A column's cells as Python holds them: text as written, lists as lists, and `None` for a gap."""
         return [None if cell != cell else cell for cell in self._cells[self.find(column)].to_pylist()]
 
+    def is_list(self, column: str) -> bool:
+        """Whether each cell is a list of numbers."""
+        return self._is_list(self.find(column))
+
     def is_numeric(self, column: str) -> bool:
         """Whether `frame` gives this column as numbers."""
         column = self.find(column)

@@ -8,8 +8,9 @@ import pandas as pd
 
 from seatrial.core.errors import InputError, warn
 from seatrial.models.shap.coding import Coding, Floats, Indices, as_frame
+from seatrial.models.shap.intake import Intake
 from seatrial.models.shap.learners import Task, as_target, named_learner, needs_training, train
-from seatrial.models.shap.predictor import Predictor, as_predictor, takes_frames
+from seatrial.models.shap.predictor import Predictor, as_predictor
 
 Refit = Literal["seeds", "bootstrap"]
 _FEWEST_ROWS, _USUAL_ROWS = 10, 50
@@ -47,6 +48,9 @@ class Tables:
         labels = as_frame(data if explain is None else explain, "explain").index[chosen]
         return cls(coding, codes[kept], kept, len(codes), source[chosen], labels, coded.get("background"))
 
+    def unseen(self, model: Any) -> pd.DataFrame:
+        return Intake.of(model, self.coding).unseen(self.training, explain=self.rows, background=self.background)
+
     def predictor(self, model: Any, jobs: int | None) -> Predictor:
         met = [self.training, self.rows] + ([] if self.background is None else [self.background])
         return as_predictor(model, self.coding, np.concatenate(met), jobs)
@@ -73,7 +77,8 @@ def gather_models(
     if fitted and not hasattr(model, "get_params"):
         raise InputError("only a scikit-learn estimator can be refitted.\nGive a list of fitted models instead.")
     coding, labels = tables.coding, as_target(target, tables.size).iloc[tables.kept]
-    inputs = (coding.frame if takes_frames(model, coding) else coding.array)(tables.training)
+    intake = Intake.of(model, coding)
+    inputs = intake.present(intake.pick(tables.training))
     if isinstance(model, str):
         model = named_learner(model, coding.frame(tables.training), coding, labels, task)
     seeds = generator.integers(2**31, size=count - len(fitted)).tolist()

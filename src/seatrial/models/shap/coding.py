@@ -1,7 +1,7 @@
 """Tables as matrices of codes, so that rows can be mixed column by column and given back with their types."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -50,8 +50,11 @@ class Coding:
         require_within(first.shape[1], MAX_FEATURES, where="data", unit="features", remedy="Drop or merge some.")
         frames = [first, *(_aligned(table, first, name) for name, table in others.items())]
         whole = pd.concat(frames, ignore_index=True)
-        # Joining a category column with new values gives plain objects.
-        whole = whole.astype(dict.fromkeys(first.select_dtypes("category").columns, "category"))
+        # Joining a category column with new values gives plain objects. A model may rely on the categories' order.
+        for column, cells in first.select_dtypes("category").items():
+            known = cells.cat.categories
+            new = [value for value in whole[column].dropna().unique() if value not in known]
+            whole[column] = whole[column].astype(cells.cat.add_categories(new).dtype)
         codes, levels = np.empty(whole.shape), {}
         for place, (column, cells) in enumerate(whole.items()):
             if _is_number(cells):
@@ -59,10 +62,16 @@ class Coding:
                 if np.isinf(codes[:, place]).any():
                     raise InputError(f'column "{column}" holds an infinity.\nReplace it, or leave the cell empty.')
             else:
-                codes[:, place], seen = pd.factorize(cells, use_na_sentinel=False)
-                levels[place] = pd.Series(seen, dtype=cells.dtype)
+                codes[:, place], _ = pd.factorize(cells, use_na_sentinel=False)
+                # The cells themselves, since factorize turns None into NaN.
+                levels[place] = cells.take(np.unique(codes[:, place], return_index=True)[1]).reset_index(drop=True)
         coding = cls(list(first.columns), list(whole.dtypes), levels, isinstance(data, pd.DataFrame))
         return coding, np.split(codes, np.cumsum([len(frame) for frame in frames])[:-1])
+
+    def select(self, places: Sequence[int]) -> Self:
+        columns, dtypes = ([each[place] for place in places] for each in (self.columns, self.dtypes))
+        levels = {at: self.levels[place] for at, place in enumerate(places) if place in self.levels}
+        return replace(self, columns=columns, dtypes=dtypes, levels=levels)
 
     def frame(self, codes: Floats) -> pd.DataFrame:
         typed = {

@@ -119,7 +119,8 @@ def _task(target: pd.Series, stated: Task | None) -> Task:
     if task != "regression" and distinct > _MOST_CLASSES:
         raise InputError(f"the target has {distinct:,} classes, over the limit of {_MOST_CLASSES}.\nMerge some.")
     if task is None and numeric and distinct > 2:
-        warn(
-            f"The target's {distinct} whole numbers were taken as classes. If they are amounts, give --task regression."
+        raise InputError(
+            f"the target's {distinct} whole numbers could be classes or amounts.\n"
+            "Say which with --task classification or --task regression (in Python, task=)."
         )
     return task or "classification"

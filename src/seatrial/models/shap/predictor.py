@@ -16,6 +16,7 @@ from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.parallel import blas_threads
 from seatrial.models.shap import pipelines
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices
+from seatrial.models.shap.intake import Intake
 from seatrial.models.shap.trees import Trees, flatten
 
 _METHODS = ("predict_proba", "decision_function", "predict")
@@ -75,13 +76,13 @@ def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) ->
         raise InputError(f"a {type(model).__name__} cannot predict.\nGive a fitted estimator or a function of rows.")
     if method == "decision_function":
         warn("The model gives no probabilities, so its decision function is explained.")
-    present = coding.frame if takes_frames(model, coding) else coding.array
+    intake = Intake.of(model, coding)
     function = getattr(model, method) if method else model
     # Only scikit-learn's own models are known to be safe on several threads. For others the caller must ask.
     whole = Predictor(
-        np.ascontiguousarray,
-        np.arange(codes.shape[1]),
-        lambda rows: _checked(function, present(rows)),
+        intake.pick,
+        intake.order,
+        lambda rows: _checked(function, intake.present(rows)),
         model,
         None,
         jobs if _is_scikit_learn(model) else jobs or 1,
@@ -95,16 +96,11 @@ def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) ->
         return whole
     # The short cut is taken only where it gives the model's own answers.
     with suppress(ValueError, TypeError):
-        if short := _short_cut(whole, method, present, coding, codes):
+        if short := _short_cut(whole, method, intake, coding, codes):
             found = short.head(np.where(masks[:, short.owner], short.encode(first), short.encode(second)))
             if np.allclose(found, expected, rtol=0, atol=1e-6 * np.ptp(expected)):
                 return short
     return whole
-
-
-def takes_frames(model: Any, coding: Coding) -> bool:
-    fitted_on_an_array = hasattr(model, "n_features_in_") and not hasattr(model, "feature_names_in_")
-    return coding.named and not fitted_on_an_array
 
 
 def one_thread_a_call(model: Any) -> AbstractContextManager[Any]:
@@ -116,13 +112,11 @@ def _is_scikit_learn(model: Any) -> bool:
     return type(model).__module__.startswith("sklearn.")
 
 
-def _short_cut(
-    whole: Predictor, method: str, present: Callable[[Floats], Any], coding: Coding, codes: Floats
-) -> Predictor | None:
+def _short_cut(whole: Predictor, method: str, intake: Intake, coding: Coding, codes: Floats) -> Predictor | None:
     steps, rest = pipelines.split(whole.estimator)
 
     def encode(rows: Floats) -> Floats:
-        table = present(rows)
+        table = intake.present(intake.pick(rows))
         for step in steps:
             table = step.transform(table)
         return np.ascontiguousarray(as_numpy(table), dtype=np.float64)
@@ -146,7 +140,7 @@ def _checked(function: Callable[[Any], Any], rows: Any) -> Floats:
     try:
         with config_context(skip_parameter_validation=True):
             answers = np.asarray(as_numpy(function(rows)), dtype=np.float64)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except Exception as error:  # LightGBM and CatBoost have errors of their own.
         raise InputError(
             f"the model gives no numbers for these rows ({clipped(' '.join(str(error).split()), 300)}).\n"
             "Give the columns that it was trained on, with the same types."

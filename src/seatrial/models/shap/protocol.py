@@ -50,6 +50,8 @@ class Audit:
     """Each kind of background's stability and error. Empty unless `compare_backgrounds`."""
     herded: pd.DataFrame = field(repr=False)
     """A background to keep, and to hand to shap in place of a random sample."""
+    unseen: pd.DataFrame = field(repr=False)
+    """The values that the model never saw in training, by table and column."""
     models: list[Any] = field(repr=False)
 
 
@@ -114,6 +116,8 @@ def audit(
 
     with one_thread_a_call(model):
         fitted = gather_models(model, tables, target, task, models, refit, training, jobs)
+        # Models that the caller listed may each have been trained on another table.
+        unseen, *_ = [tables.unseen(each) for each in (fitted if isinstance(model, list | tuple) else fitted[:1])]
         games, predictions = _games(fitted, tables, explain_class, jobs)
         first = games[0]
         population = Population(tables.coding, tables.training, first.model(tables.training))
@@ -126,7 +130,9 @@ def audit(
             for each in (track(METHODS, "Comparing backgrounds") if compare_backgrounds else ())
         }
         settled = (
-            settle_games(first, population, exact, tables.labels, k, settle_budget, seed) if settle_budget else None
+            settle_games(first, population, exact, tables.labels, unseen, k, settle_budget, seed)
+            if settle_budget
+            else None
         )
         herded = population.draw("herding", background_size, streams[1])
         stability = audit_attributions(runs.values, k=k, features=tables.coding.columns, seed=seed)
@@ -142,6 +148,7 @@ def audit(
         sizes=accuracy.table("size", runs.by_size, reference, k),
         backgrounds=accuracy.table("background", compared, reference, k),
         herded=tables.coding.frame(herded.codes),
+        unseen=unseen,
         models=fitted[: len(games)],
     )
 

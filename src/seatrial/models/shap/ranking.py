@@ -3,7 +3,7 @@
 import numpy as np
 
 from seatrial.core.errors import InputError, warn
-from seatrial.models.shap.coding import Floats, Indices
+from seatrial.models.shap.coding import Flags, Floats, Indices
 
 TIE = 1e-9
 """Sizes closer than this share of the row's largest differ by rounding alone."""
@@ -20,6 +20,11 @@ def ranks(values: Floats) -> Indices:
     largest = sizes.max(axis=-1, keepdims=True)
     steps = np.rint(sizes / np.where(largest > 0, largest, 1) / TIE)
     return np.argsort(-steps, axis=-1, kind="stable").argsort(axis=-1)
+
+
+def has_effect(values: Floats) -> Flags:
+    sizes = np.abs(values)
+    return np.asarray(sizes > TIE * sizes.max(axis=-1, keepdims=True))
 
 
 def rank_weights(features: int) -> Floats:

@@ -14,6 +14,7 @@ from seatrial.core.progress import report_progress
 from seatrial.models.shap.backgrounds import Population
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices, as_frame, differ
 from seatrial.models.shap.game import Games
+from seatrial.models.shap.intake import Intake
 from seatrial.models.shap.learners import needs_training
 from seatrial.models.shap.predictor import as_predictor, one_thread_a_call
 from seatrial.models.shap.ranking import TIE, ranks, usable_k
@@ -37,6 +38,8 @@ class Settled:
     """How many mixed rows the model was asked about."""
     reasons: pd.DataFrame = field(repr=False)
     """Each row's top k, `certain` or `tied`, and the features below them that are tied with one."""
+    unseen: pd.DataFrame = field(repr=False)
+    """The values that the model never saw in training, by table and column."""
     share: Estimate
     """The share of rows that are settled."""
 
@@ -56,6 +59,7 @@ def settle(
 
     `model` is a fitted estimator or a function of rows. A sum of scikit-learn trees is solved exactly. Any other model
     is sampled, where features are contested, until none is or `budget` model rows are spent on the explained row.
+    A model that remembers its columns and categories gets them as in training, whatever their order and type here.
 
     >>> data = np.random.default_rng(0).normal(size=(500, 3))
     >>> found = settle(lambda rows: rows @ [1.0, 5.0, 3.0], data, [[1.0, 1.0, 1.0]], k=2)
@@ -65,17 +69,25 @@ def settle(
     if needs_training(model):
         raise InputError("settle explains a fitted model.\nFit it first, or use `audit`, which trains and settles.")
     coding, (codes, rows) = Coding.of(data, {"explain": explain})
+    unseen = Intake.of(model, coding).unseen(codes, explain=rows)
     with one_thread_a_call(model):
         predictor = as_predictor(model, coding, np.concatenate([codes, rows]), jobs)
         games = Games.of(predictor, rows, predictor.outputs_for(predictor(rows), explain_class))
         population, labels = Population(coding, codes, predictor(codes)), as_frame(explain, "explain").index
         return settle_games(
-            games, population, games.exact_values(codes), labels, usable_k(k, games.players), budget, seed
+            games, population, games.exact_values(codes), labels, unseen, usable_k(k, games.players), budget, seed
         )
 
 
 def settle_games(
-    games: Games, population: Population, exact: Floats | None, labels: pd.Index, k: int, budget: int, seed: int
+    games: Games,
+    population: Population,
+    exact: Floats | None,
+    labels: pd.Index,
+    unseen: pd.DataFrame,
+    k: int,
+    budget: int,
+    seed: int,
 ) -> Settled:
     if exact is None:
         values, margin, spent = _sample(games, population, k, budget, np.random.default_rng(seed))
@@ -97,7 +109,13 @@ def settle_games(
     }
     is_settled = np.logical_not(contested.any(axis=1))
     return Settled(
-        values, margin, is_settled, spent, pd.DataFrame(reasons), share_interval(int(is_settled.sum()), len(games))
+        values,
+        margin,
+        is_settled,
+        spent,
+        pd.DataFrame(reasons),
+        unseen,
+        share_interval(int(is_settled.sum()), len(games)),
     )
 
 

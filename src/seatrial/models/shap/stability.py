@@ -14,7 +14,7 @@ from seatrial.core.limits import require_within
 from seatrial.core.widening import for_unseen
 from seatrial.models.shap import chance
 from seatrial.models.shap.coding import MAX_FEATURES, Floats, Indices
-from seatrial.models.shap.ranking import TIE, rank_weights, ranks, usable_k
+from seatrial.models.shap.ranking import TIE, has_effect, rank_weights, ranks, usable_k
 from seatrial.models.shap.resampling import Bootstrap, around, resample, resample_pairs, with_width
 
 
@@ -87,7 +87,7 @@ def audit_attributions(values: Any, *, k: int = 3, features: Sequence[Any] | Non
         l2_distance=with_width(l2_distance, float(np.linalg.norm(runs, axis=3).mean()) or 1.0, rows),
         explainer_share=explainer_share,
         model_jaccard=model_jaccard,
-        features=_features(runs, places < k, names),
+        features=_features(runs, (places < k) & has_effect(runs), names),
         by_row=pd.DataFrame(
             {
                 "top_k_jaccard": 1 - reruns.jaccard.mean(axis=(0, 1)),
@@ -106,11 +106,15 @@ def compare(runs: Floats, places: Indices, k: int, partners: int = 8) -> Pairs:
     first, second = first[near], second[near]
     # A feature is in both top-t sets from its worse place on.
     missed = np.concatenate([[0], rank_weights(width).cumsum()])
+    # Column order alone ranks the features without effect, so they fill no top set.
+    on_top = (places < k) & has_effect(runs)
+    sizes = on_top.sum(axis=-1)
     places, distances = places.astype(np.int16), np.empty((4, len(runs), len(first), runs.shape[2]))
     for pair, (one, other) in enumerate(zip(first, second, strict=True)):
         worse = np.maximum(places[:, one], places[:, other])
-        overlap = (worse < k).sum(axis=-1)
-        distances[0, :, pair] = 1 - overlap / (2 * k - overlap)
+        overlap = (on_top[:, one] & on_top[:, other]).sum(axis=-1)
+        union = sizes[:, one] + sizes[:, other] - overlap
+        distances[0, :, pair] = (union - overlap) / np.maximum(union, 1)
         distances[1, :, pair] = worse.min(axis=-1) > 0
         distances[2, :, pair] = (missed[worse] - missed[places[:, one]]).sum(axis=-1)
         distances[3, :, pair] = ((runs[:, one] - runs[:, other]) ** 2).sum(axis=-1)
@@ -165,12 +169,11 @@ def _chance(compared: dict[str, Pairs], total: float, width: int, k: int) -> pd.
 
 
 def _flag_ties_at_zero(runs: Floats, k: int) -> None:
-    sizes = np.abs(runs[0])
-    used = (sizes > TIE * sizes.max(axis=-1, keepdims=True)).sum(axis=-1)
-    if short := int((used < k).any(axis=0).sum()):
+    if not runs.any():
+        raise InputError("attributions: all are zero, so there are no reasons to compare.\nCheck the model's outputs.")
+    if short := int((has_effect(runs[0]).sum(axis=-1) < k).any(axis=0).sum()):
         warn(
-            f"In {short} of {runs.shape[2]} rows fewer than {k} features have any effect. Column order fills the "
-            "top set there, which looks stable and means nothing: lower k."
+            f"In {short} of {runs.shape[2]} rows fewer than {k} features have any effect, and only those are compared."
         )
 
 

@@ -1,0 +1,181 @@
+"""What a fitted model remembers of the table that it was trained on: its columns' names, and their categories."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn import ensemble, impute, preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing
+
+from seatrial.core.errors import InputError, listing
+from seatrial.engines.categories import Column
+
+_ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
+_HISTOGRAMS = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
+# Where a wrapper keeps the fitted models that it hands its table to, unchanged.
+_MEMBERS = {
+    "CalibratedClassifierCV": "calibrated_classifiers_",
+    "TransformedTargetRegressor": "regressor_",
+    **dict.fromkeys(["_CalibratedClassifier", "FrozenEstimator"], "estimator"),
+    **dict.fromkeys(["FixedThresholdClassifier", "TunedThresholdClassifierCV"], "estimator_"),
+    **dict.fromkeys(["VotingClassifier", "VotingRegressor", "StackingClassifier", "StackingRegressor"], "estimators_"),
+    **dict.fromkeys(["OneVsRestClassifier", "MultiOutputClassifier", "MultiOutputRegressor"], "estimators_"),
+}
+Places = list[int | None]
+"""For each column that a step takes or gives, the model's own column, if it is that one still."""
+
+
+def feature_names(model: Any) -> list[str] | None:
+    """The names of the columns that `model` was trained on, in order; `None` if it was trained without names."""
+    model = _behind(model)
+    if (names := getattr(model, "feature_names_in_", None)) is None:
+        if isinstance(model, Pipeline):
+            return feature_names(next((step for _, step in model.steps if step not in (None, "passthrough")), None))
+        if members := _members(model):
+            return feature_names(members[0])
+        if _is_from(model, "lightgbm"):
+            names = getattr(model, "booster_", model).feature_name()
+        else:
+            names = getattr(model, "feature_names_", None)  # CatBoost's.
+    # Both libraries number the columns of an array.
+    if names is None or all(name in (str(place), f"Column_{place}") for place, name in enumerate(names)):
+        return None
+    return [str(name) for name in names]
+
+
+def places_of(names: Sequence[str], columns: Iterable[Any], where: str) -> list[int]:
+    """Where each of a model's `names` stands among a table's columns."""
+    spelt = {str(column): place for place, column in enumerate(columns)}
+    # LightGBM stores a name with underscores for its spaces.
+    spelt = {column.replace(" ", "_"): place for column, place in spelt.items()} | spelt
+    if missing := [name for name in names if name not in spelt]:
+        raise InputError(f"{where} has no column {listing(missing)}, which the model was trained on.\nAdd it.")
+    return [spelt[name] for name in names]
+
+
+def model_columns(model: Any, table: pd.DataFrame) -> list[Column]:
+    """How `model` takes each column of `table`, which has the model's columns in the model's order."""
+    survey = _Survey(table, [Column() for _ in table.columns])
+    survey.visit(_behind(model), list(range(table.shape[1])))
+    return survey.columns
+
+
+def _behind(model: Any) -> Any:
+    """The estimator behind `estimator.predict_proba`."""
+    is_method = getattr(model, "__name__", "") in ("predict", "predict_proba", "predict_log_proba", "decision_function")
+    return getattr(model, "__self__", model) if is_method else model
+
+
+def _is_from(model: Any, library: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == library for kind in type(model).__mro__)
+
+
+def _members(model: Any) -> list[Any]:
+    members = getattr(model, _MEMBERS.get(type(model).__name__, "best_estimator_"), [])
+    return members if isinstance(members, list) else [members]
+
+
+@dataclass(frozen=True, slots=True)
+class _Survey:
+    """Follows the table's columns through a model, to the steps that learnt something of them."""
+
+    table: pd.DataFrame
+    columns: list[Column]
+
+    def visit(self, step: Any, places: Places) -> Places:
+        """Note what `step` knows of these columns, and return what it passes on. Nothing, if that is not known."""
+        own = {at: self.columns[place] for at, place in enumerate(places) if place is not None}
+        if not own or step == "drop":
+            return []
+        if step in (None, "passthrough") or (type(step) is preprocessing.FunctionTransformer and step.func is None):
+            return places
+        if isinstance(step, Pipeline):
+            for _, inner in step.steps:
+                places = self.visit(inner, places)
+            return places
+        if isinstance(step, ColumnTransformer):
+            return self._side_by_side(step, places)
+        if type(step) is impute.SimpleImputer:
+            for column in own.values():
+                column.gap_marker = (step.missing_values,)
+            kept = [place for place, fill in zip(places, step.statistics_, strict=True) if not pd.isna(fill)]
+            return _padded(places if step.keep_empty_features else kept, len(step.get_feature_names_out()))
+        if isinstance(step, _ENCODERS):
+            for at, column in own.items():
+                column.learn(step.categories_[at], complete=isinstance(step.categories, str))
+        elif isinstance(step, _HISTOGRAMS):
+            self._histogram_boosting(step, own)
+        elif _is_from(step, "lightgbm"):
+            self._lightgbm(getattr(step, "booster_", step), places)
+        elif _is_from(step, "xgboost") and hasattr(step, "get_booster"):
+            self._xgboost(step.get_booster(), own)
+        elif _is_from(step, "catboost"):
+            # It keeps only hashes of its categories.
+            for at in own.keys() & {*step.get_cat_feature_indices(), *step.get_text_feature_indices()}:
+                own[at].is_opaque = True
+        elif members := _members(step):
+            for member in members:
+                self.visit(member, places)
+        elif not _takes_numbers(step):
+            for column in own.values():
+                column.is_opaque = True
+        return []
+
+    def _side_by_side(self, step: ColumnTransformer, places: Places) -> Places:
+        header = pd.DataFrame([range(len(places))], columns=getattr(step, "feature_names_in_", None))
+        passed: Places = []
+        for name, inner, chosen in step.transformers_:
+            span = step.output_indices_[name]
+            if span.stop > span.start:
+                taken = np.ravel(_safe_indexing(header, chosen, axis=1))
+                passed += _padded(self.visit(inner, [places[at] for at in taken]), span.stop - span.start)
+        return passed
+
+    def _histogram_boosting(self, step: Any, own: dict[int, Column]) -> None:
+        if step.is_categorical_ is not None:
+            encoder = step._preprocessor.named_transformers_["encoder"]
+            for at, categories in zip(np.flatnonzero(step.is_categorical_).tolist(), encoder.categories_, strict=True):
+                if at in own:
+                    own[at].learn_dtype(categories)
+
+    def _xgboost(self, booster: Any, own: dict[int, Column]) -> None:
+        # Before 3.1 it kept no categories, and then refuses text.
+        if "c" in (booster.feature_types or ()) and hasattr(booster, "get_categories"):
+            for at, (_, categories) in enumerate(booster.get_categories(export_to_arrow=True).to_arrow() or ()):
+                if categories is not None and at in own:
+                    own[at].learn_dtype(categories.to_pylist())
+
+    def _lightgbm(self, booster: Any, places: Places) -> None:
+        """It keeps the categories of each column of type `category`, but not which columns those were."""
+        if not (lists := booster.pandas_categorical):
+            return
+        dtypes = {at: self.table.dtypes.iloc[place] for at, place in enumerate(places) if place is not None}
+        typed = {at for at, dtype in dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
+        texts = {at for at, dtype in dtypes.items() if dtype.kind == "O"}
+        splits = booster.dump_model(num_iteration=1)["feature_infos"]
+        split = {at for at, name in enumerate(booster.feature_name()) if splits.get(name, {}).get("values")}
+        found = next((sorted(each) for each in (typed, texts | split, texts) if len(each) == len(lists)), None)
+        if found is None and None not in places:
+            raise InputError(
+                f"the model was trained on {len(lists)} columns of categories, and does not say which they are.\n"
+                'In Python, give them the type "category", as in training.'
+            )
+        for at, categories in zip(found or (), lists, strict=False):
+            if (place := places[at]) is not None:
+                self.columns[place].learn_dtype(categories)
+
+
+def _padded(places: Places, width: int) -> Places:
+    return places + [None] * (width - len(places))
+
+
+def _takes_numbers(step: Any) -> bool:
+    """Whether this is one of scikit-learn's steps that turn their input into floats before anything else."""
+    library, family, *_ = *type(step).__module__.split("."), ""
+    may_take_text = family in ("base", "compose", "feature_extraction", "feature_selection", "pipeline")
+    holds_others = any(hasattr(step, name) for name in ("func", "estimator")) and not hasattr(step, "n_outputs_")
+    return library == "sklearn" and not may_take_text and not holds_others

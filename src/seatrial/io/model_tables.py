@@ -1,0 +1,145 @@
+"""A table's columns as a saved model was trained on them, which need not be as we would read them."""
+
+import csv
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+
+from seatrial.core.errors import InputError
+from seatrial.engines.categories import GAP_WORDS, Column
+from seatrial.engines.model_columns import model_columns
+from seatrial.io.tables import DataTable
+
+
+@dataclass(frozen=True, slots=True)
+class TextReading:
+    """What the user said of how text was read for training, for a model that does not list its categories."""
+
+    na: Literal["gap", "text"] | None = None
+    spaces: Literal["keep", "strip"] | None = None
+
+
+@dataclass(frozen=True)
+class TableFile:
+    table: DataTable
+    path: Path
+
+    @cached_property
+    def is_parquet(self) -> bool:
+        if not self.path.is_file():
+            return False
+        with self.path.open("rb") as stream:
+            return stream.read(4) == b"PAR1"
+
+    @cached_property
+    def _typed(self) -> pd.DataFrame:
+        return self._by_pandas()
+
+    @cached_property
+    def _written(self) -> pd.DataFrame:
+        return self._by_pandas(dtype=str, keep_default_na=False)
+
+    def _by_pandas(self, **settings: Any) -> pd.DataFrame:
+        """The file as pandas reads it, if it finds the same rows unaided."""
+        if not self.path.is_file():
+            return pd.DataFrame()
+        settings["header"] = 0 if self.table.named else None
+        try:
+            # Only its slow engine finds another separator than the comma.
+            has_commas = self.is_parquet or pd.read_csv(self.path, nrows=0).shape[1] > 1
+            settings |= {"low_memory": False} if has_commas else {"sep": None, "engine": "python"}
+            frame = pd.read_parquet(self.path) if self.is_parquet else pd.read_csv(self.path, **settings)
+        except (ValueError, csv.Error):
+            return pd.DataFrame()
+        frame = frame.reset_index(drop=True).rename(columns=lambda name: " ".join(str(name).split()))
+        return frame.loc[:, ~frame.columns.duplicated()] if len(frame) == len(self.table) else pd.DataFrame()
+
+    def typed(self, name: str) -> pd.Series | None:
+        """A column with the type that pandas gives it."""
+        return self._typed.get(self.table.find(name))
+
+    def written(self, name: str) -> pd.Series | None:
+        """A column's text with the spaces around it, which we trim."""
+        cells = self._written.get(self.table.find(name))
+        return None if cells is None else cells.fillna("")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelReader:
+    """Reads the training table, and any other with its columns, for one fitted model."""
+
+    names: list[str]
+    columns: list[Column]
+    is_text: list[bool]
+    stated: TextReading
+
+    @classmethod
+    def of(cls, model: Any, training: TableFile, names: list[str], stated: TextReading) -> Self:
+        """`names` are the model's columns in its order, of which none holds lists."""
+        is_text = [_holds_text(training.table, name) for name in names]
+        types = pd.DataFrame(columns=names).astype(
+            {n: object if t else float for n, t in zip(names, is_text, strict=True)}
+        )
+        columns = model_columns(model, types)
+        for place, (name, column) in enumerate(zip(names, columns, strict=True)):
+            theirs = training.typed(name) if column.is_opaque else None
+            # "5%", or numbers among which "?" stands, are numbers to us and text to pandas.
+            is_text[place] |= column.takes_text or (theirs is not None and theirs.dtype.kind in "OM")
+            if is_text[place] and column.categories is None and not column.is_opaque:
+                training.table.is_numeric(name)  # Points at a stray word among numbers.
+        return cls(names, columns, is_text, stated)
+
+    def frame(self, file: TableFile) -> pd.DataFrame:
+        readings = zip(self.names, self.columns, self.is_text, strict=True)
+        return pd.DataFrame({name: self._cells(file, name, column, is_text) for name, column, is_text in readings})
+
+    def conformed(self, file: TableFile) -> pd.DataFrame:
+        """The same with each category in the model's own spelling."""
+        pairs = zip(self.frame(file).items(), self.columns, strict=True)
+        return pd.DataFrame({name: column.conform(cells) for (name, cells), column in pairs})
+
+    def _cells(self, file: TableFile, name: str, column: Column, is_text: bool) -> pd.Series:
+        is_opaque = column.is_opaque and column.categories is None
+        theirs = file.typed(name) if is_opaque or (is_text and file.is_parquet) else None
+        if theirs is not None and file.is_parquet:
+            return theirs  # The file itself states the type, and keeps the spaces.
+        if not is_text:
+            ours = _numbers(file.table, name)
+            is_same = theirs is not None and theirs.dtype.kind in "iufb" and np.allclose(ours, theirs, equal_nan=True)
+            return ours.astype(theirs.dtype) if theirs is not None and is_same else ours
+        trimmed = pd.Series(file.table.labels(name, allow_missing=True), dtype="str")
+        return self._as_stated(file, name, trimmed) if is_opaque else trimmed
+
+    def _as_stated(self, file: TableFile, name: str, trimmed: pd.Series) -> pd.Series:
+        def unsettled(differs: pd.Series, what: str, advice: str) -> InputError:
+            return InputError(
+                f"{file.table.place(int(differs.argmax()), name)}: the model does not say whether {what} in training."
+                f"\n{advice} If you replaced such values before training, save that table and give it instead."
+            )
+
+        cells, written = trimmed.fillna(""), file.written(name)
+        if written is not None and self.stated.spaces != "strip" and (padded := written != written.str.strip()).any():
+            if self.stated.spaces is None:
+                advice = "Give --spaces keep if they were, as by pandas.read_csv, or else --spaces strip."
+                raise unsettled(padded, "the spaces around this cell were kept", advice)
+            cells = written
+        is_gap = cells.isin(GAP_WORDS)
+        if self.stated.na is None and (words := is_gap & (cells != "")).any():
+            advice = "Give --na gap if it was, as to pandas.read_csv, or --na text, as with keep_default_na=False."
+            raise unsettled(words, f'"{cells[words].iloc[0]}" was a gap', advice)
+        return cells if self.stated.na == "text" else cells.mask(is_gap)
+
+
+def _holds_text(table: DataTable, name: str) -> bool:
+    parsed = table.parsed(column := table.find(name))
+    only_words = np.isnan(parsed.values).all() and any(table.values(column))
+    return column in table.stated_text or len(parsed.unreadable) > 0 or bool(only_words)
+
+
+def _numbers(table: DataTable, name: str) -> pd.Series:
+    values = table.numbers([name], allow_missing=True)[:, 0]
+    return pd.Series(values) if np.isnan(values).any() else table.frame([name]).iloc[:, 0]
