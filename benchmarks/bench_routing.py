@@ -27,7 +27,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from seatrial.commands.routing.example import team_log
 from seatrial.core.errors import SeatrialWarning
-from seatrial.federated.routing import Router, simulate_clients, study
+from seatrial.federated.routing import Router, ridge, simulate_clients, study
 from seatrial.federated.routing.embedding import embed
 from seatrial.federated.routing.frontier import TestSet, area
 from seatrial.federated.routing.log import Log, as_log
@@ -88,7 +88,7 @@ def federation(data: Path) -> None:
                 seconds = cpu_timed(lambda router=router, train=train: router.fit(train))[0]
                 shared, local = (
                     router.score(test.log),
-                    [each.auc for each in study.trained_alone(router, train, test).values()],
+                    [each.auc for each in study.trained_alone(router, train, test).clients.values()],
                 )
                 pooled = test.area_of(study.refitted(router, train.pooled()))
                 found[kind].append(
@@ -131,6 +131,28 @@ def gain(data: Path, embedding: str = "hashing") -> None:
 
 def encoder(data: Path) -> None:
     gain(data, ENCODER)
+
+
+def by_rule(data: Path) -> None:
+    """ZeroEval as a rule would log it: code goes to gpt-4o and maths to gpt-4o-mini, but for a random share."""
+    log, models, rows = embedded(data, "zeroeval", "hashing"), ["gpt-4o", "gpt-4o-mini"], []
+    log = log[log["model"].isin(models)]
+    for explored in (0, 0.02, 0.05, 0.5):
+        runs = []
+        for seed in range(SPLITS):
+            tested, swapped = np.random.default_rng(seed).random((2, log["query"].max() + 1))[:, log["query"]]
+            to_large = (log["task"] == "cruxeval") ^ (swapped < explored)
+            train, held = log[(tested >= 0.25) & (to_large == (log["model"] == models[0]))], log[tested < 0.25]
+            router, test = (
+                Router(embedding="vectors", seed=seed).fit(train),
+                TestSet.of(as_log(held, "vectors"), models),
+            )
+            arrays, code = router._checked().predictor.arrays, held[held["task"] == "cruxeval"]
+            plain = ridge.predict(arrays, test.log.vectors)
+            to_mini = np.mean(router.predict(code) == models[1])
+            runs.append([router.overlap_.min(), to_mini, router.score(test.log), area_from(test, *plain)])
+        rows.append([explored, *np.mean(runs, axis=0)])
+    print_table(["explored", "overlap", "code sent to mini", "area", "area without caution"], rows)
 
 
 def planted(data: Path) -> None:
@@ -176,7 +198,7 @@ def _serve_model(listener: socket.socket) -> None:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         while (body := await _read_message(reader)) is not None:
             await asyncio.sleep(MODEL_SECONDS)
-            reply = json.dumps({"id": json.loads(body)["user"], "choices": []}).encode()
+            reply = json.dumps({"id": json.loads(body)["user"], "choices": [{"text": "Done."}]}).encode()
             writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(reply), reply))
         writer.close()
 
@@ -246,6 +268,6 @@ def proxy(_: Path) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", SeatrialWarning)
     parts: dict[str, Callable[[Path], None]] = {
-        each.__name__: each for each in (federation, gain, planted, proxy, encoder)
+        each.__name__: each for each in (federation, gain, by_rule, planted, proxy, encoder)
     }
     run_parts(__doc__, parts)

@@ -9,11 +9,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seatrial.commands.routing.example import team_log
+from seatrial.commands.routing.example import TOPICS, team_log
 from seatrial.federated.routing import Router
 
 LOGS = ("engineering.csv", "research.csv", "support.csv")
 QUICK = ("--kind", "kmeans", "--no-comparisons", "--json")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    """Where a federation on one machine keeps its secret."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
 
 
 @pytest.fixture
@@ -32,7 +38,11 @@ def test_demo_gains_from_reading_and_from_joining(cli):
     run = cli("demo", "routing", "--json")
     metrics, tables = run.json["metrics"], run.json["tables"]
     assert metrics["gain_over_blind"]["low"] > 0.05
-    assert run.value("federation_gain") > 0.05
+    assert metrics["federation_gain"]["low"] > 0.05
+    for name in ("federation_gain", "log_cost_auc", "local_auc", "pooled_auc"):
+        assert metrics[name]["low"] < run.value(name) < metrics[name]["high"]
+    assert run.value("federation_gain") == pytest.approx(run.value("frontier_auc") - run.value("local_auc"))
+    assert run.value("overlap") == 1
     assert run.value("pooled_auc") == pytest.approx(run.value("frontier_auc"), abs=0.02)
     assert run.value("bytes_up") == sum(row[2] for row in tables["clients"]["rows"])
     assert tables["learning"]["rows"][0][2] > tables["learning"]["rows"][-1][2]
@@ -56,11 +66,31 @@ def test_an_untested_router_is_kept_but_passes_no_gate_and_grows_by_a_base(cli, 
     assert "cannot change" in cli("routing", "train", LOGS[2], "--base", "r", "--kind", "mlp", "--out", "x").err
 
 
-def test_a_complete_log_is_split_by_query_and_testing_on_it_again_is_called_out(cli, files):
+def test_a_log_that_may_have_grown_is_added_only_if_its_records_are_said_to_be_new(cli, files):
+    cli("routing", "train", *LOGS[:2], "--out", "r", *QUICK)
+    team_log("research", 50, np.random.default_rng(5)).to_csv(LOGS[1], index=False)
+    words = ("routing", "train", LOGS[1], "--base", "r", "--out", "grown", "--json")
+    assert "--new-records" in cli(*words).err
+    assert [row[1] for row in cli(*words, "--new-records").json["tables"]["clients"]["rows"]] == [150, 200]
+
+
+def test_a_lack_of_overlap_is_reported_and_can_be_gated(cli):
+    log = team_log("engineering", 300, np.random.default_rng(0), every_model=True)
+    code = log["query"].str.contains("|".join(TOPICS["code"].split()))
+    log[log["model"] == np.where(code, "large", "tiny")].to_csv("rule.csv", index=False)
+    run = cli("routing", "train", "rule.csv", "--out", "r", "--require", "overlap >= 0.9", "--json")
+    assert run.status == 1
+    assert run.value("overlap") == pytest.approx(1 - code.mean(), abs=0.03)
+    assert "lack overlap" in run.json["warnings"][0]
+    assert "random few hundred" in run.json["remedy"]
+
+
+def test_a_complete_log_is_split_by_query_and_testing_on_it_again_is_refused(cli, files):
     run = cli("routing", "train", "test.csv", "--out", "r", *QUICK)
     assert run.json["metrics"]["frontier_auc"]["n"] == 30
     assert [row[1] for row in run.json["tables"]["models"]["rows"]] == [90] * 5
-    assert "flatter" in cli("routing", "evaluate", "r", "test.csv").err
+    again = cli("routing", "evaluate", "r", "test.csv")
+    assert (again.status, "flatter" in again.err) == (2, True)
     simulated = cli("routing", "train", "test.csv", "--simulate", 2, "--out", "s", *QUICK)
     assert sum(row[1] for row in simulated.json["tables"]["models"]["rows"]) <= 90
     leaking = cli("routing", "train", *LOGS, "test.csv", "--test", "test.csv", "--out", "l", *QUICK)
@@ -92,6 +122,7 @@ def test_own_vectors_as_lists_or_as_their_text(cli, files):
         (("train", "--out", "r"), "LOG is required"),
         (("train", LOGS[0], LOGS[0], "--out", "r"), "given twice"),
         (("train", "bad.csv", "--out", "r"), r'bad.csv, row 1 \(line 3\), column "quality".*found 85'),
+        (("train", "twins.csv", "--out", "r"), "twins.csv.*differ only in letter case"),
         (("train", LOGS[0], "--exclude", "codr", "--out", "r"), 'Did you mean "coder"'),
         (("train", LOGS[0], "--test", LOGS[1], "--out", "r"), "research.csv has no record of"),
         (("train", "test.csv", "--test", "test.csv", "--out", "r"), "also a test query"),
@@ -103,6 +134,7 @@ def test_own_vectors_as_lists_or_as_their_text(cli, files):
 )
 def test_bad_input_names_its_cause(cli, files, words, message):
     Path("bad.csv").write_text("query,model,quality,cost\na,m,1,1\nb,m,85,1\n")
+    Path("twins.csv").write_text("query,model,quality,cost\na,m,1,1\nb,M,1,1\n")
     run = cli("routing", *words)
     assert run.status == 2
     assert re.search(message, run.err), run.err
@@ -158,9 +190,8 @@ def test_real_flower_processes_give_the_in_process_router(cli, files, kind, dies
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     settings, seatrial = ("--kind", kind, "--rounds", 3, "--json"), ("-m", "seatrial")
-    processes = [
-        started(*seatrial, "routing", "train", "--listen", port, "--parties", 2 + dies, "--out", "far", *settings)
-    ]
+    server = ("--listen", port, "--parties", 2 + dies, "--allow-lost-parties")
+    processes = [started(*seatrial, "routing", "train", *server, "--out", "far", *settings)]
     for log in LOGS[: 2 + dies]:
         program = ("-c", DYING) if log == LOGS[2] else seatrial
         processes.append(

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import require_finite
-from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
+from seatrial.core.errors import InputError, clipped, listing, suggestion
 from seatrial.core.files import shown
 from seatrial.io.tables import DataTable, TableFormat, read_table
 
@@ -32,9 +32,13 @@ def read_routing_logs(
         _require_one_width(parts, paths)
     log = pd.concat(parts, ignore_index=True)
     models = sorted(log["model"].unique())
-    spellings = Counter(name.casefold().strip() for name in models)
-    if twins := [name for name in models if spellings[name.casefold().strip()] > 1]:
-        warn(f"The models {listing(twins, 4)} differ only in letter case or spaces, and count apart.")
+    kept = [name for name in models if name not in exclude]
+    spellings = Counter(name.casefold().strip() for name in kept)
+    if twins := [name for name in kept if spellings[name.casefold().strip()] > 1]:
+        raise InputError(
+            f"{listing(map(shown, paths), 4)}: the models {listing(twins, 4)} differ only in letter case or spaces.\n"
+            "Spell each model one way, or give different models names that differ more."
+        )
     if unknown := [name for name in exclude if name not in models]:
         raise InputError(f'There is no model "{clipped(unknown[0])}" to exclude.\n{suggestion(unknown[0], models)}')
     if set(exclude) >= set(models):

@@ -7,8 +7,11 @@ from scipy.optimize import linprog
 
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.federated.routing import Router, measure_frontier, simulate_clients
+from seatrial.federated.routing.frontier import TestSet as Answered
 from seatrial.federated.routing.frontier import area, hull
+from seatrial.federated.routing.log import as_log
 from seatrial.federated.routing.policy import choose, cost_weights
+from seatrial.federated.routing.study import trained_alone
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +74,20 @@ def test_one_models_interval_is_that_of_a_share(logs, test_log):
     auc = frontier.router.auc
     reach = 1.96 * np.sqrt(auc.value * (1 - auc.value) / auc.n)
     assert (auc.high - auc.low) / 2 == pytest.approx(reach, rel=0.2)  # 400 resamples.
+    assert frontier.router.log_cost_auc == auc
+
+
+def test_the_gain_from_federating_has_the_interval_of_a_paired_difference(logs, test_log):
+    """At one price a client with one model has that model's mean as its area, so the gain is a mean of differences."""
+    own = logs.query("model in ('large', 'medium')").assign(cost=1.0, client=lambda log: log["model"])
+    own.loc[own["model"] == "medium", "quality"] = 0
+    router, tested = Router().fit(own), test_log.query("model in ('large', 'medium')").assign(cost=1.0)
+    test = Answered.of(as_log(tested, "hashing"), router.models_)
+    gain = trained_alone(router, as_log(own, "hashing"), test).federation_gain
+    outcomes = tested.pivot_table("quality", "query", "model")
+    differences = (outcomes["large"] - outcomes["medium"]) / 2
+    assert gain.value == pytest.approx(differences.mean())
+    assert (gain.high - gain.low) / 2 == pytest.approx(1.96 * differences.sem(), rel=0.2)  # 400 resamples.
 
 
 def test_gaps_in_the_test_log_are_never_filled(router, logs, test_log):

@@ -65,6 +65,19 @@ def test_a_stored_router_routes_alike_and_takes_a_new_client_with_a_new_model(ki
         router.partial_fit(logs.query("client == 'research'").assign(client="renamed"))
 
 
+def test_the_records_of_clients_too_small_to_stand_alone_still_count(logs):
+    for few, clients in (
+        (2, ["engineering", "research", "support"]),
+        (9, ["engineering", "research", "small clients"]),
+    ):
+        log = logs.copy()
+        log.loc[: few - 1, "client"] = [f"user {number}" for number in range(few)]
+        with pytest.warns(SeatrialWarning, match='Counted with other clients.*"user 0"'):
+            router = Router("kmeans").fit(log)
+        assert router.clients_[:3] == clients
+        assert sum(each.records for each in router._checked().contributions) == len(log)
+
+
 def leaves(value):
     if isinstance(value, dict | list):
         return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in leaves(each)]
@@ -102,8 +115,9 @@ def test_a_client_that_fails_midway_is_named_and_left_behind(kind, fault, logs):
             raise ConnectionError("gone")
         return {key: value * np.nan for key, value in faulty.handlers[step](ask).items()}
 
+    clients = [*sound, Client("support", {**faulty.handlers, step: broken})]
     with pytest.warns(SeatrialWarning, match='"support" was lost'):
-        router = Router(kind, rounds=3).fit(InProcess([*sound, Client("support", {**faulty.handlers, step: broken})]))
+        router = Router(kind, rounds=3).fit(InProcess(clients, allow_lost=True))
     assert np.isfinite(router.estimate(QUERIES)).all()
     assert router.clients_ == ["engineering", "research"]
     assert "tiny" not in router.models_
@@ -152,7 +166,7 @@ def test_other_bytes_are_refused_by_their_cause(logs):
     for other, message in [
         (b"", "not a router"),
         (content[:-9], "damaged or cut short"),
-        (content.replace(b"seatrial.router/1", b"seatrial.router/2"), "later release"),
+        (content.replace(b"seatrial.router/2", b"seatrial.router/3"), "later release"),
         (content.replace(b"cell_cost", b"cell_lost"), "damaged"),
     ]:
         with pytest.raises(InputError, match=message):

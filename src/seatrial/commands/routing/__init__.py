@@ -47,6 +47,7 @@ _MEASURED = {
     "log_cost_auc": "The area over the logarithm of the cost, in which the cheap end weighs more.",
     "budget_quality": "The mean quality of the test queries under `budget`.",
     "budget_cost": "What 1,000 test queries really cost under `budget`.",
+    "overlap": "The share of the training queries whose like a model has met, for the model with the least.",
 }
 _ALONE = {
     "federation_gain": "The area less the mean area of the clients' local routers.",
@@ -55,7 +56,7 @@ _ALONE = {
 _COMPARED = _ALONE | {"pooled_auc": "The area of the same router trained on all logs in one place."}
 _PARTIES = {"parties": "How many parties' logs the router has learnt from, with those of a `base`."}
 _TABLES = {
-    "models": "Each model's records, and its mean quality and cost for 1,000 queries, in training and on the test.",
+    "models": "Each model's records, overlap, mean quality and cost for 1,000 queries, in training and on the test.",
     "frontier": "Each operating point: the budget that selects it, the quality expected, and what the test gave.",
 }
 _CLIENTS = {"clients": "Each client's records and bytes, its local router's area, and what it gains by joining."}

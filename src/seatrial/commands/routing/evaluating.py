@@ -5,10 +5,11 @@ from contextlib import suppress
 from seatrial.commands.routing.findings import Findings, present
 from seatrial.commands.routing.inputs import read_router, require_same_vectors, router_file
 from seatrial.commands.routing.options import EvaluateOptions
-from seatrial.core.errors import InputError, warn
+from seatrial.core.errors import InputError
 from seatrial.core.files import shown
 from seatrial.core.result import Result
 from seatrial.federated.routing import measure_frontier
+from seatrial.federated.routing.router import warn_of_overlap
 from seatrial.io.digest import digest
 from seatrial.io.results import RESULT_FILE, load
 from seatrial.io.routing_logs import read_routing_logs
@@ -19,7 +20,11 @@ def run(options: EvaluateOptions) -> Result:
     require_same_vectors(router, options)
     log = read_routing_logs([options.log], options.table_format(), vectors=options.vectors)
     if _was_trained_on(options):
-        warn(f"The router was trained on {shown(options.log)}, so these figures flatter it. Test on other queries.")
+        raise InputError(
+            f"The router was trained on {shown(options.log)}, so figures from it would flatter it.\n"
+            "Give a log of other queries, or read what `routing train` measured on those that it held out."
+        )
+    warn_of_overlap(router)
     try:
         frontier = measure_frontier(router, log, budget=options.budget, seed=options.seed)
     except InputError as error:

@@ -1,14 +1,14 @@
 """A router and what was measured of it, as a result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from seatrial.commands.routing import figures
 from seatrial.core.errors import listing, warn
-from seatrial.core.estimate import SHARE, SHARE_CHANGE
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.federation import Traffic
@@ -16,7 +16,7 @@ from seatrial.federated.routing import Frontier, Router
 from seatrial.federated.routing.blind import RECORDS
 from seatrial.federated.routing.frontier import FEWEST_QUERIES
 from seatrial.federated.routing.policy import BUDGET_QUERIES
-from seatrial.federated.routing.study import Alone
+from seatrial.federated.routing.study import Locals
 
 _UNTESTED = f"there is no test set of {FEWEST_QUERIES} or more queries that every model answered"
 _PER_BUDGET = "per 1,000 queries"
@@ -29,13 +29,10 @@ class Findings:
     budget: float | None
     frontier: Frontier | None = None
     traffic: Traffic | None = None
-    alone: Mapping[str, Alone] = field(default_factory=dict)
-    pooled: float | None = None
+    alone: Locals | None = None
+    pooled: Estimate | None = None
     learning: Sequence[tuple[int, float]] = ()
     budget_problem: str | None = None
-
-    def local_auc(self) -> float:
-        return float(np.mean([each.auc for each in self.alone.values()]))
 
 
 def present(found: Findings) -> Result:
@@ -47,7 +44,7 @@ def present(found: Findings) -> Result:
     if frontier := found.frontier:
         drawn = [figures.quality_by_cost(frontier, found.budget), figures.shares(frontier)]
         if found.alone:
-            drawn.append(figures.gains(found.alone, frontier))
+            drawn.append(figures.gains(found.alone.clients, frontier))
         if len(found.learning) > 1:
             records, areas = np.array(found.learning).T
             gaps = frontier.oracle.auc.value - areas
@@ -55,7 +52,11 @@ def present(found: Findings) -> Result:
             drawn.append(figures.learning(records, gaps, frontier))
     tables = {name: each.shared() for name, each in tables.items()}
     return Result(
-        headline=_headline(found), metrics=_metrics(found), tables=tables, figures=drawn, remedy=_remedy(found)
+        headline=_headline(found),
+        metrics=_metrics(found) | _overlap(found.router),
+        tables=tables,
+        figures=drawn,
+        remedy=_remedy(found),
     )
 
 
@@ -68,9 +69,7 @@ def _metrics(found: Findings) -> dict[str, Metric]:
         "gain_over_blind": Metric.of(frontier.gain_over_blind, better="higher"),
     }
     if found.alone:
-        metrics["federation_gain"] = Metric.of(
-            frontier.router.auc.value - found.local_auc(), better="higher", range=SHARE_CHANGE
-        )
+        metrics["federation_gain"] = Metric.of(found.alone.federation_gain, better="higher")
     if found.budget_problem:
         metrics |= dict.fromkeys(("budget_quality", "budget_cost"), Metric.undefined(found.budget_problem))
     elif found.budget is not None:
@@ -78,12 +77,18 @@ def _metrics(found: Findings) -> dict[str, Metric]:
         metrics["budget_cost"] = Metric.of(frontier.budget_cost, better="lower", unit=_PER_BUDGET)
     others = {"blind_auc": frontier.blind, "best_mix_auc": frontier.single, "oracle_auc": frontier.oracle}
     metrics |= {name: Metric.of(curve.auc) for name, curve in others.items()}
-    metrics["log_cost_auc"] = Metric.of(frontier.router.log_cost_auc, better="higher", range=SHARE)
+    metrics["log_cost_auc"] = Metric.of(frontier.router.log_cost_auc, better="higher")
     if found.alone:
-        metrics["local_auc"] = Metric.of(found.local_auc(), range=SHARE)
+        metrics["local_auc"] = Metric.of(found.alone.auc)
     if found.pooled is not None:
-        metrics["pooled_auc"] = Metric.of(found.pooled, range=SHARE)
+        metrics["pooled_auc"] = Metric.of(found.pooled)
     return metrics
+
+
+def _overlap(router: Router) -> dict[str, Metric]:
+    if router.overlap_ is None:
+        return {"overlap": Metric.undefined("this router is older than that count; train it again", better="higher")}
+    return {"overlap": Metric.of(router.overlap_.min(), better="higher", range=SHARE)}
 
 
 def _headline(found: Findings) -> str:
@@ -102,7 +107,7 @@ def _headline(found: Findings) -> str:
         if gain.high < 0
         else f"within the noise ({gain.value:+.3f}) of"
     )
-    alone = f"; a client alone reaches {found.local_auc():.3f}" if found.alone else ""
+    alone = f"; a client alone reaches {found.alone.auc.value:.3f}" if found.alone else ""
     return (
         f"Averaged over all budgets the router reaches a quality of {frontier.router.auc.value:.3f}, "
         f"{verdict} a router that ignores the query{alone}."
@@ -110,6 +115,16 @@ def _headline(found: Findings) -> str:
 
 
 def _remedy(found: Findings) -> str | None:
+    advice = [_how_to_measure(found)]
+    if found.router.overlap_ is not None and found.router.overlap_.min() < 1:
+        advice.append(
+            "For more overlap, send a random few hundred of all queries to each model whose `overlap` is under 1, and "
+            "add those answers with `--base`."
+        )
+    return " ".join(filter(None, advice)) or None
+
+
+def _how_to_measure(found: Findings) -> str | None:
     if found.frontier is None:
         return (
             "Send a few hundred other queries to every model, and measure on that log with `seatrial routing evaluate`."
@@ -141,6 +156,8 @@ def _models(found: Findings) -> Table:
     records = predictor.arrays["totals"][:, RECORDS].astype(int)
     columns: dict[str, Any] = {"model": found.router.models_, "records": records}
     columns |= {"quality": quality, "cost": cost * BUDGET_QUERIES}
+    if found.router.overlap_ is not None:
+        columns["overlap"] = found.router.overlap_
     if frontier := found.frontier:
         places = [frontier.models.index(name) for name in predictor.models]
         columns |= {"test_quality": frontier.single.quality[places], "test_cost": frontier.single.cost[places]}
@@ -168,7 +185,7 @@ def _clients(found: Findings, traffic: Traffic) -> Table:
         "bytes_up": [traffic.uploaded.get(name) for name in names],
     }
     if found.alone and found.frontier:
-        alone, shared = [found.alone.get(name) for name in names], found.frontier.router.auc.value
+        alone, shared = [found.alone.clients.get(name) for name in names], found.frontier.router.auc.value
         columns["local_auc"] = [each and each.auc for each in alone]
         columns["gain"] = [each and shared - each.auc for each in alone]
         columns["gain_on_own_queries"] = [each and each.own_gain for each in alone]

@@ -40,6 +40,8 @@ class TrainOptions(FederationOptions, PartyOptions):
     """The kind of router (default: that of `base`, or ridge)."""
     base: Path | None = None
     """An earlier router to add these clients, models or records to. Its own logs are not needed."""
+    new_records: bool = False
+    """With `base`: a client that it has learnt from brings only records that it has not."""
     held_out_share: float = Field(default=0.25, ge=0, le=0.9)
     """Without `test`: the share of the queries that every model answered to test on, and not to train on."""
     simulate: int | None = Field(default=None, ge=1, le=1_000)

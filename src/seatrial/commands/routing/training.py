@@ -19,7 +19,8 @@ from seatrial.federated.routing.frontier import FEWEST_QUERIES, TestSet
 from seatrial.federated.routing.log import Log, as_log
 from seatrial.federated.routing.party import Party
 from seatrial.federated.routing.policy import step_for
-from seatrial.federated.routing.router import parties_of
+from seatrial.federated.routing.rounds import ReturningClientError
+from seatrial.federated.routing.router import parties_of, warn_of_overlap, with_safe_clients
 from seatrial.io.routing_logs import read_routing_logs
 
 
@@ -28,16 +29,20 @@ def train(options: TrainOptions) -> Result:
     options.require_inputs(options.log, "LOG")
     router = _router(options)
     log, test = _logs(options, router)
+    log = with_safe_clients(log) if log else None
     parties = parties_of(log, router.embedding) if log else []
     with federation(options, "routing", [party.client() for party in parties]) as transport:
-        router.partial_fit(transport)
+        try:
+            router._extend(transport, all_new=options.new_records)
+        except ReturningClientError as error:
+            raise InputError(f"{error}\nGive only the new ones, with --new-records, or train without --base.") from None
     findings, test_set = _measured(options, router, test, transport.traffic)
     if log and test_set and options.comparisons:
-        if len(parties) > 1 or options.base:
-            findings = replace(findings, alone=study.trained_alone(router, log, test_set))
+        counted = log.where(np.isin(log.clients, router.clients_)[log.client])
+        if len(counted) and (len(parties) > 1 or options.base):
+            findings = replace(findings, alone=study.trained_alone(router, counted, test_set))
         if not options.base:
-            counted = log.where(np.isin(log.clients, router.clients_)[log.client])
-            pooled = test_set.area_of(study.refitted(router, counted.pooled())) if len(parties) > 1 else None
+            pooled = study.pooled_area(router, counted, test_set) if len(parties) > 1 else None
             findings = replace(findings, pooled=pooled, learning=study.learning_curve(router, counted, test_set))
     return _result(findings)
 
@@ -53,6 +58,7 @@ def join(options: JoiningOptions) -> Result:
     if party.trained is None:
         raise FederationError("The server ended before it had sent the router.\nSee its output, and run again.")
     router = Router(embedding=embedding, **party.settings)._keep(party.trained, verified=True)
+    warn_of_overlap(router)
     findings, test_set = _measured(options, router, test, traffic)
     return _result(replace(findings, alone=study.trained_alone(router, log, test_set)) if test_set else findings)
 

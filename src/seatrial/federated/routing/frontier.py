@@ -29,7 +29,7 @@ class Curve:
     cost: Floats
     quality: Floats
     auc: Estimate
-    log_cost_auc: float
+    log_cost_auc: Estimate
 
     def hull(self) -> tuple[Floats, Floats]:
         return hull(self.cost, self.quality)
@@ -104,6 +104,10 @@ class TestSet:
         cost, quality = (each[queries].mean(axis=0) for each in self._outcomes(self._choices(predictor)))
         return area(cost, quality, self.cost[queries].mean(axis=0))
 
+    def areas_of(self, predictor: Predictor, seed: int) -> Floats:
+        """The area, and then that on each resample. One seed gives all routers the same ones, so they can be paired."""
+        return _areas(*_resampled_means([*self._outcomes(self._choices(predictor)), self.cost], seed))
+
     def frontier(self, router: "Router", budget: float | None, seed: int) -> Frontier:
         predictor, steps = router._checked().predictor, router._steps(self.log, budget)
         routed, (size, models) = self._choices(predictor), self.cost.shape
@@ -117,25 +121,29 @@ class TestSet:
         means = _resampled_means([each for pair in outcomes for each in pair], seed)
         curves, areas = [], []
         for cost, quality in zip(means[::2], means[1::2], strict=True):
-            areas.append(np.array([area(*each) for each in zip(cost, quality, means[4], strict=True)]))
-            log_area = area(cost[0], quality[0], means[4][0], log_cost=True)
-            curves.append(Curve(cost[0], quality[0], self._interval(areas[-1], SHARE), log_area))
+            areas.append(_areas(cost, quality, means[4]))
+            log_areas = _areas(cost, quality, means[4], log_cost=True)
+            curves.append(Curve(cost[0], quality[0], self.interval(areas[-1]), self.interval(log_areas)))
         shares = np.stack([np.bincount(each, minlength=models) for each in routed]) / size
         costs, qualities = (each[np.arange(size), steps] for each in outcomes[0])
         # Equal costs are a flat price, and no query can cost more than at the dearest model.
         prices = (0.0, math.inf if np.ptp(costs) else float(self.cost.max()))
         spent = for_unscored(mean_interval(costs, score_range=prices), (0.0, math.inf), self.lost)
         reached = for_unscored(mean_interval(qualities, score_range=SHARE), SHARE, self.lost)
-        gain = self._interval(areas[0] - areas[1], SHARE_CHANGE)
+        gain = self.interval(areas[0] - areas[1], SHARE_CHANGE)
         return Frontier(
             curves[0], curves[1], curves[2], curves[3], gain, tuple(self.log.models), shares, spent, reached
         )
 
-    def _interval(self, values: Floats, ends: Range) -> Estimate:
-        """A hull rises with noise, so resamples lie high. Their spread is kept, and put around the measured value."""
+    def interval(self, values: Floats, ends: Range = SHARE) -> Estimate:
+        """From a figure and its resamples: their spread around it, and more on the side where the truth then lies.
+
+        A hull rises with noise, so resamples lie above the area, by about as much as that lies above the truth.
+        """
         value, size = float(values[0]), len(self.cost)
         low, middle, high = np.quantile(values[1:], (0.025, 0.5, 0.975)).tolist()
-        found = Estimate(value, value - (middle - low), value + (high - middle), n=size)
+        below, above = middle - low + max(middle - value, 0), high - middle + max(value - middle, 0)
+        found = Estimate(value, max(value - below, ends[0]), min(value + above, ends[1]), n=size)
         return for_unscored(for_unseen(found, ends, size), ends, self.lost)
 
     def _choices(self, predictor: Predictor, *, blind: bool = False) -> Indices:
@@ -179,6 +187,10 @@ def area(cost: Floats, quality: Floats, model_costs: Floats, *, log_cost: bool =
     slopes = np.diff(heights) / np.diff(at)
     pieces = (heights[:-1] - slopes * at[:-1]) * np.diff(np.log(at)) + np.diff(heights)
     return float(pieces.sum() / np.log(high / low))
+
+
+def _areas(cost: Floats, quality: Floats, model_costs: Floats, *, log_cost: bool = False) -> Floats:
+    return np.array([area(*each, log_cost=log_cost) for each in zip(cost, quality, model_costs, strict=True)])
 
 
 def _resampled_means(outcomes: list[Floats], seed: int) -> list[Floats]:

@@ -16,7 +16,7 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 MAX_QUERIES, MAX_MODELS, MAX_CLIENTS = 1_000_000, 500, 1_000
 MAX_COST = 1e15
-SOLE_CLIENT = "all"
+SOLE_CLIENT, SMALL_CLIENTS = "all", "small clients"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,19 @@ class Log:
         if len(self.clients) == 1:
             return {self.clients[0]: self}
         return {name: self.where(self.client == code) for code, name in enumerate(self.clients)}
+
+    def with_clients_of(self, fewest: int) -> "Log":
+        """Clients with under `fewest` queries become one, or join the next smallest if together they are too few."""
+        pairs = np.unique(np.column_stack([self.client, self.query]), axis=0)
+        sizes = np.bincount(pairs[:, 0])
+        small = sizes < fewest
+        if not small.any() or len(sizes) == 1:
+            return self
+        name = SMALL_CLIENTS
+        if not small.all() and len(np.unique(self.query[small[self.client]])) < fewest:
+            name = self.clients[~small][sizes[~small].argmin()]
+        clients, codes = np.unique(np.where(small, name, self.clients), return_inverse=True)
+        return replace(self, clients=clients, client=codes[self.client])
 
     def pooled(self) -> "Log":
         return replace(self, clients=np.array([SOLE_CLIENT], object), client=np.zeros_like(self.client))

@@ -1,4 +1,4 @@
-"""A client's side of training. Everything that leaves a client is returned by one of these four handlers."""
+"""A client's side of training. Everything that leaves a client is returned by one of these five handlers."""
 
 import zlib
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from seatrial.core.errors import InputError
 from seatrial.core.wording import count
 from seatrial.engines.federation import Client, Message
-from seatrial.federated.routing import blind, kmeans, mlp, ridge
+from seatrial.federated.routing import blind, kmeans, mlp, overlap, ridge
 from seatrial.federated.routing.centres import SMALLEST_GROUP, local_centres
 from seatrial.federated.routing.embedding import probe
 from seatrial.federated.routing.log import Log
@@ -31,9 +31,8 @@ class Party:
         self.settings: dict[str, Any] = {}
 
     def client(self) -> Client:
-        return Client(
-            self.name, {"describe": self.describe, "sums": self.sums, "train": self.train, "price": self.price}
-        )
+        steps = ("describe", "regions", "sums", "train", "price")
+        return Client(self.name, {step: getattr(self, step) for step in steps})
 
     def describe(self, ask: Message) -> Message:
         centres, sizes = local_centres(self.log.vectors, ask["centres"], ask["seed"])
@@ -44,6 +43,9 @@ class Party:
             "centres": centres,
             "sizes": sizes,
         }
+
+    def regions(self, ask: Message) -> Message:
+        return {"region_records": overlap.records_of(self.log, ask["regions"])}
 
     def sums(self, ask: Message) -> Message:
         return (ridge.sums_of if ask["kind"] == "ridge" else kmeans.sums_of)(self.log, ask["arrays"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from seatrial.core.errors import InputError
 from seatrial.core.wording import number
-from seatrial.federated.routing import blind, kmeans, mlp, ridge
+from seatrial.federated.routing import blind, kmeans, mlp, overlap, ridge
 from seatrial.federated.routing.embedding import Vectors
 from seatrial.federated.routing.log import Floats, Indices, Log
 
@@ -30,14 +30,20 @@ class Predictor:
     def width(self) -> int:
         return int(self.arrays["centres" if self.kind == "kmeans" else "mean"].shape[-1])
 
+    @property
+    def knows_overlap(self) -> bool:
+        """A router that began in version 1 of the format has no count of which queries each model met."""
+        return "regions" in self.arrays
+
     def __call__(self, vectors: Vectors) -> tuple[Floats, Floats]:
-        """(n, models): the expected quality and cost."""
+        """(n, models): the expected quality and cost. The quality is a cautious one where a model met no like query."""
         if vectors.shape[1] != self.width:
             raise InputError(
                 f"The router takes vectors of {self.width} numbers, and these have {vectors.shape[1]}.\n"
                 "Embed the queries as those of the training log were."
             )
-        return KINDS[self.kind](self.arrays, vectors)
+        quality, cost = KINDS[self.kind](self.arrays, vectors)
+        return overlap.cautious(quality, overlap.met(self.arrays, vectors)) if self.knows_overlap else quality, cost
 
     def blind(self) -> tuple[Floats, Floats]:
         return blind.means(self.arrays["totals"])

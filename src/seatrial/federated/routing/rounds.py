@@ -3,15 +3,15 @@
 import hashlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.errors import InputError, listing
 from seatrial.core.progress import track
 from seatrial.engines.federation import Message, Transport
-from seatrial.federated.routing import kmeans, mlp, ridge
+from seatrial.federated.routing import kmeans, mlp, overlap, ridge
 from seatrial.federated.routing.centres import global_centres, main_directions
 from seatrial.federated.routing.embedding import Vectors, probes_agree
 from seatrial.federated.routing.log import MAX_MODELS, Floats
@@ -52,12 +52,25 @@ class Trained:
     contributions: tuple[Contribution, ...]
 
 
-def train(transport: Transport, plan: Plan, base: Trained | None = None) -> Trained:
-    """With a `base`, the clients' records are added to what it has learnt, and its clients need not be there."""
+class ReturningClientError(InputError):
+    """A client that the router has learnt from brings another log, which may or may not hold its earlier records."""
+
+
+def train(transport: Transport, plan: Plan, base: Trained | None = None, *, all_new: bool = True) -> Trained:
+    """With a `base`, the clients' records are added to what it has learnt, and its clients need not be there.
+
+    Unless the records are known to be `all_new`, a client of the base is refused.
+    """
     members = _meet(transport, plan, base)
     earlier = base.predictor if base else None
-    fresh = _not_yet_counted(members, base) if base else members
+    fresh = _not_yet_counted(members, base, all_new) if base else members
+    regions, counts = None, {}
+    if earlier is None or earlier.knows_overlap:
+        regions, counts = _count_by_region(transport, plan, fresh, earlier)
+        fresh = _remaining(fresh, counts)
     predictor, counted = (_by_updates if plan.kind == "mlp" else _by_sums)(transport, plan, fresh, earlier)
+    if regions is not None:
+        predictor = _with_overlap(predictor, regions, {name: counts[name] for name in counted}, members, earlier)
     contributions = (*(base.contributions if base else ()), *(_contribution(name, members[name]) for name in counted))
     ask = {
         "settings": {key: value for key, value in asdict(plan).items() if key != "probe"},
@@ -76,7 +89,7 @@ def _meet(transport: Transport, plan: Plan, base: Trained | None) -> dict[str, M
     # Few clients must each send more centres, or there would be too few to choose from.
     needed = plan.cells if plan.kind == "kmeans" else plan.components
     wanted = max(_LOCAL_CENTRES, math.ceil(1.5 * needed / max(1, len(transport.clients))))
-    ask = {"centres": 1 if base else wanted, "seed": plan.seed}
+    ask = {"centres": _LOCAL_CENTRES if base else wanted, "seed": plan.seed}
     members = _sound(transport, transport.broadcast("describe", ask), _shapes_of_description)
     widths = [member["centres"].shape[1] for member in members.values()]
     width = base.predictor.width if base else max(widths, key=widths.count)
@@ -116,14 +129,46 @@ def _contribution(name: str, member: Message) -> Contribution:
     return Contribution(name, int(member["totals"][:, 0].sum()), len(member["models"]), digest)
 
 
-def _not_yet_counted(members: dict[str, Message], base: Trained) -> dict[str, Message]:
+def _not_yet_counted(members: dict[str, Message], base: Trained, all_new: bool) -> dict[str, Message]:
     counted = {each.digest for each in base.contributions}
     fresh = {name: member for name, member in members.items() if _contribution(name, member).digest not in counted}
     if not fresh:
         raise InputError("The router has already learnt from exactly these records.\nGive new ones.")
-    if returning := [name for name in fresh if name in {each.client for each in base.contributions}]:
-        warn(f"The router already holds records of {listing(returning)}. Any that are given again count twice.")
+    returning = [name for name in fresh if name in {each.client for each in base.contributions}]
+    if returning and not all_new:
+        raise ReturningClientError(
+            f"The router already holds records of {listing(returning)}, and any that are given again would count twice."
+        )
     return fresh
+
+
+def _count_by_region(
+    transport: Transport, plan: Plan, members: Mapping[str, Message], base: Predictor | None
+) -> tuple[Vectors, dict[str, Message]]:
+    regions = overlap.regions_of(*_all_centres(members), base.arrays["regions"] if base else None, plan.seed)
+
+    def shapes(name: str, _: Message) -> Shapes:
+        return {"region_records": (len(members[name]["models"]), len(regions))}
+
+    return regions, _sound(transport, transport.broadcast("regions", {"regions": regions}, to=members), shapes)
+
+
+def _with_overlap(
+    predictor: Predictor,
+    regions: Vectors,
+    counts: Mapping[str, Message],
+    members: Mapping[str, Message],
+    base: Predictor | None,
+) -> Predictor:
+    models = list(predictor.models)
+    records = _added("region_records", counts, members, models, None)
+    if base:
+        records[:, : len(base.arrays["regions"])] += _added("region_records", {}, {}, models, base)
+    # A region without records would count as met by all, so its queries go to the nearest that has some.
+    used = records.any(axis=0)
+    regions, records = regions[used], records[:, used]
+    found = {"regions": regions, "region_records": records, "met": overlap.met_regions(records, regions)}
+    return replace(predictor, arrays={**predictor.arrays, **found})
 
 
 def _remaining(members: Mapping[str, Message], replies: Mapping[str, Message]) -> dict[str, Message]:

@@ -12,7 +12,7 @@ from sklearn.exceptions import NotFittedError
 from seatrial.core.arrays import as_matrix
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.engines.federation import InProcess, Transport
-from seatrial.federated.routing import rounds, stored
+from seatrial.federated.routing import overlap, rounds, stored
 from seatrial.federated.routing.centres import SMALLEST_GROUP
 from seatrial.federated.routing.embedding import (
     HASHING,
@@ -43,6 +43,7 @@ class Router(BaseEstimator):
       route (n, d) arrays.
 
     After fitting: `models_`, `operating_points_`, `clients_`, and `bytes_up_` and `bytes_down_` of the last fit.
+    `overlap_` is each model's share of the training queries whose like it has met; None for a version 1 router.
     """
 
     def __init__(
@@ -67,10 +68,13 @@ class Router(BaseEstimator):
 
     def partial_fit(self, log: Any, y: None = None) -> Self:
         """Add new clients, models or records, without the earlier logs. Budgets then refer to this log's queries."""
-        return self._fit(log, self._checked() if hasattr(self, "_trained") else None)
+        return self._extend(log, all_new=True)
 
     def estimate(self, queries: Any) -> tuple[Floats, Floats]:
-        """(n, models): the expected quality and the expected cost of each query at each of `models_`."""
+        """(n, models): the expected quality and the expected cost of each query at each of `models_`.
+
+        Where a model has met no query like it, the quality is no estimate but a cautious stand-in.
+        """
         return self._checked().predictor(self._vectors(self._given(queries)))
 
     def rank(self, queries: Any, *, budget: float | None = None) -> NDArray[np.object_]:
@@ -100,7 +104,10 @@ class Router(BaseEstimator):
         settings, trained = stored.unpacked(content, name)
         return cls(**settings)._keep(trained, verified=False)
 
-    def _fit(self, log: Any, base: rounds.Trained | None) -> Self:
+    def _extend(self, log: Any, *, all_new: bool) -> Self:
+        return self._fit(log, self._checked() if hasattr(self, "_trained") else None, all_new=all_new)
+
+    def _fit(self, log: Any, base: rounds.Trained | None, *, all_new: bool = True) -> Self:
         self._require_settings()
         if isinstance(log, Transport):
             transport = log
@@ -109,7 +116,8 @@ class Router(BaseEstimator):
         if base and base.predictor.kind != self.kind:
             raise InputError(f'This router is of the kind "{base.predictor.kind}".\nTo change that, call fit.')
         plan = rounds.Plan(self.kind, self.cells, self.components, self.rounds, self.seed, probe(self.embedding))
-        self._keep(rounds.train(transport, plan, base), verified=True)
+        self._keep(rounds.train(transport, plan, base, all_new=all_new), verified=True)
+        warn_of_overlap(self)
         self.bytes_up_, self.bytes_down_ = transport.traffic.bytes_up, transport.traffic.bytes_down
         return self
 
@@ -118,6 +126,7 @@ class Router(BaseEstimator):
         self._pooling = PLAIN_POOLING if self.embedding.startswith(PLAIN_POOLING) else ""
         self.models_ = np.array(trained.predictor.models, object)
         self.clients_ = list(dict.fromkeys(each.client for each in trained.contributions))
+        self.overlap_ = overlap.met_shares(trained.predictor.arrays) if trained.predictor.knows_overlap else None
         budgets = trained.points * [1, BUDGET_QUERIES, 1]
         self.operating_points_ = pd.DataFrame(budgets, columns=["cost_weight", "budget", "expected_quality"])
         return self
@@ -164,10 +173,21 @@ class Router(BaseEstimator):
                 raise InputError(f"{name} must be a whole number from {least} to {most:,}, found {value!r}.")
 
 
+def warn_of_overlap(router: Router) -> None:
+    if router.overlap_ is not None and (lacking := router.overlap_ < 1).any():
+        warn(
+            f"The logs lack overlap: {listing(router.models_[lacking], 5)} never met some kinds of query, up to "
+            f"{1 - router.overlap_.min():.1%} of them. There the router assumes a lower quality than the others'."
+        )
+
+
+def with_safe_clients(log: Log) -> Log:
+    """Sums of very few queries would give them away, so such clients' records are summed with others'."""
+    joined = log.with_clients_of(SMALLEST_GROUP)
+    if small := sorted(set(log.clients) - set(joined.clients)):
+        warn(f"Counted with other clients, since each has under {SMALLEST_GROUP} queries: {listing(small)}.")
+    return joined
+
+
 def parties_of(log: Log, embedding: str) -> list[Party]:
-    logs = log.by_client()
-    small = [name for name, own in logs.items() if len(own.queries) < SMALLEST_GROUP]
-    if 0 < len(small) < len(logs):
-        warn(f"Left out, since sums of under {SMALLEST_GROUP} queries would give them away: {listing(small)}.")
-        logs = {name: own for name, own in logs.items() if name not in small}
-    return [Party(name, own, embedding) for name, own in logs.items()]
+    return [Party(name, own, embedding) for name, own in with_safe_clients(log).by_client().items()]

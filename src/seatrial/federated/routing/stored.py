@@ -16,12 +16,13 @@ from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, PLAIN_POO
 from seatrial.federated.routing.policy import Predictor
 from seatrial.federated.routing.rounds import Contribution, Trained
 
-FORMAT = "seatrial.router/1"
+FORMAT, _WITHOUT_OVERLAP = "seatrial.router/2", "seatrial.router/1"
 _ADVICE = "Give the router that `seatrial routing train --out` wrote."
 _OWN_POOLING = "sentence-transformers:"
 """Marks an encoder that pools as its files say. In a stored router, a bare name has plain pooling."""
 # Each array's axes: a number, or a letter that stands for one size throughout.
 _COMMON = {"totals": "m5", "points": "w3", "probe": "p"}
+_OVERLAP = {"regions": "gd", "region_records": "mg", "met": "mg"}
 _AXES = {
     "ridge": {"mean": "d", "directions": "dr", "grams": "mkk", "moments": "m2k"}
     | {"quality_weights": "mk", "cost_weights": "mk"},
@@ -48,7 +49,7 @@ class _Header(Record):
 def packed(settings: dict[str, Any], trained: Trained) -> bytes:
     predictor = trained.predictor
     header = {
-        "format": FORMAT,
+        "format": FORMAT if predictor.knows_overlap else _WITHOUT_OVERLAP,
         "settings": _Settings(**settings | {"embedding": _renamed(settings["embedding"], to_store=True)}).model_dump(),
         "models": predictor.models,
         "contributions": [asdict(each) for each in trained.contributions],
@@ -65,12 +66,12 @@ def unpacked(content: bytes, name: str) -> tuple[dict[str, Any], Trained]:
         version = str(found["format"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{name} is not a router, or is cut short.\n{_ADVICE}") from error
-    if version != FORMAT:
+    if version not in (FORMAT, _WITHOUT_OVERLAP):
         refuse_later(version, name, FORMAT)
         raise InputError(f"{name} is not a router.\n{_ADVICE}")
     try:
         header, arrays = _Header.model_validate(found), load(content)
-        _require_shapes(arrays, header)
+        _require_shapes(arrays, header, _OVERLAP if version == FORMAT else {})
     except (ValidationError, ValueError, KeyError, SafetensorError) as error:
         cause = clipped(" ".join(str(error).split()), 160)
         raise InputError(f"{name} is damaged or cut short ({cause}).\n{_ADVICE}") from error
@@ -87,9 +88,9 @@ def _renamed(embedding: str, *, to_store: bool) -> str:
     return added + embedding
 
 
-def _require_shapes(arrays: dict[str, Any], header: _Header) -> None:
+def _require_shapes(arrays: dict[str, Any], header: _Header, more: dict[str, str]) -> None:
     sizes = {"m": len(header.models)} | {digit: int(digit) for digit in "235"}
-    for key, axes in (_COMMON | _AXES[header.settings.kind]).items():
+    for key, axes in (_COMMON | more | _AXES[header.settings.kind]).items():
         shape = arrays[key].shape
         fits = len(shape) == len(axes) and all(
             sizes.setdefault(*pair) == pair[1] for pair in zip(axes, shape, strict=True)

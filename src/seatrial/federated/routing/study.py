@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.base import clone
 
 from seatrial.core.errors import SeatrialWarning
+from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.progress import listening, track
 from seatrial.federated.routing.centres import SMALLEST_GROUP
 from seatrial.federated.routing.frontier import FEWEST_QUERIES, TestSet
@@ -29,17 +30,32 @@ class Alone:
     """The shared router's area less the local one's, on the client's own test queries, if it has enough."""
 
 
-def trained_alone(router: Router, log: Log, test: TestSet) -> dict[str, Alone]:
-    found, shared = {}, router._checked().predictor
+@dataclass(frozen=True, slots=True)
+class Locals:
+    """The routers that the clients train alone."""
+
+    clients: dict[str, Alone]
+    auc: Estimate
+    """Their mean area."""
+    federation_gain: Estimate
+    """The shared router's area less that mean, on the same queries."""
+
+
+def trained_alone(router: Router, log: Log, test: TestSet) -> Locals:
+    found, areas, shared = {}, [], router._checked().predictor
     for name, own in track(log.by_client().items(), "Local routers"):
-        if name not in router.clients_:
-            continue
         local, gain = refitted(router, own), None
         queries = np.unique(test.log.query[test.log.clients[test.log.client] == name])
         if len(queries) >= FEWEST_QUERIES:
             gain = test.area_of(shared, queries) - test.area_of(local, queries)
-        found[name] = Alone(test.area_of(local), gain)
-    return found
+        areas.append(test.areas_of(local, router.seed))
+        found[name] = Alone(float(areas[-1][0]), gain)
+    mean = np.mean(areas, axis=0)
+    return Locals(found, test.interval(mean), test.interval(test.areas_of(shared, router.seed) - mean, SHARE_CHANGE))
+
+
+def pooled_area(router: Router, log: Log, test: TestSet) -> Estimate:
+    return test.interval(test.areas_of(refitted(router, log.pooled()), router.seed))
 
 
 def learning_curve(router: Router, log: Log, test: TestSet) -> list[tuple[int, float]]:

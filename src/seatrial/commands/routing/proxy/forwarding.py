@@ -46,7 +46,8 @@ class Forwarder:
         except (httpx.HTTPError, TimeoutError) as error:
             raise ModelFailure(_reason(error)) from error
         if status != 200:
-            raise failure_of(status, content.replace(upstream.key.encode(), b"[key]") if upstream.key else content)
+            key = (upstream.key or "").encode()  # A short one is a placeholder, and could be any word.
+            raise failure_of(status, content.replace(key, b"[key]") if len(key) >= 8 else content)
         require_completion(content)
         if body.get("stream"):
             raise ModelFailure("its reply is no stream")
