@@ -6,34 +6,44 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from ipaddress import ip_address
 from pathlib import Path
 
+import httpx
 import pandas as pd
 import pytest
 
-from seatrial.commands.federation import SECRET_VARIABLE
 from seatrial.commands.multiview.machines import write_views
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.federation import Client, FederationError
 from seatrial.engines.federation.address import Address
+from seatrial.engines.federation.secret import SECRET_VARIABLE, own_secret
 
 PATIENCE = 400
 DYING_PARTY = """
 import os, signal, sys
 from seatrial.engines.federation import Client, flower
 from seatrial.engines.federation.address import Address
+from seatrial.engines.federation.secret import own_secret
 die = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 def die_uploading(_):
     flower.wire.push_objects = lambda *_, **__: die(None)
     return {}
 client = Client("dies", {"describe": globals()[sys.argv[2]]})
-flower.take_part(client, "multiview", Address.parse(sys.argv[1]))
+flower.take_part(client, "multiview", Address.parse(sys.argv[1]), secret=own_secret())
 """
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    """Where a federation on one machine keeps its secret."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
 
 
 @pytest.fixture
@@ -98,6 +108,63 @@ def test_a_taken_port_a_wrong_key_and_an_absent_server_are_explained(cli, port):
     assert "Start the server with --listen" in run.err
 
 
+def test_one_users_processes_agree_on_a_secret_that_nobody_else_can_read(cli, monkeypatch, tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        (secret,) = set(pool.map(lambda _: own_secret(), range(8)))
+    (file,) = Path(os.environ["XDG_CACHE_HOME"], "seatrial").glob("*")
+    assert (len(secret), file.stat().st_mode & 0o077) == (64, 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another user"))
+    assert own_secret() != secret
+
+
+def test_a_party_sends_no_guessable_ids_to_another_owners_server(cli, monkeypatch, port):
+    monkeypatch.setenv(SECRET_VARIABLE, "agreed")
+    monkeypatch.delenv("SEATRIAL_ID_KEY", raising=False)
+    run = cli("multiview", "join", write_views(Path(), 0)[0], "--id", "serial", "--server", port, "--wait", 0.1)
+    assert (run.status, "SEATRIAL_ID_KEY is not set" in run.err) == (2, True)
+
+
+def test_a_party_answers_no_server_that_lacks_the_secret():
+    from seatrial.engines.federation import flower
+    from seatrial.engines.federation.flower.access import PROOF
+
+    class Echo(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response_only(200)
+            self.send_header(PROOF, self.headers[PROOF])
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Echo) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(FederationError, match="secret is not"):
+            flower.take_part(Client("a", {}), "echo", Address("127.0.0.1", server.server_port), secret="agreed")
+
+
+@pytest.mark.slow
+def test_without_the_secret_nothing_is_served_and_a_party_cannot_control_the_run(cli, port):
+    from seatrial.engines.federation import flower
+    from seatrial.engines.federation.flower.access import NODE_KEY, PROOF, proof
+
+    address, statuses = Address.parse(str(port)), []
+    closed = ["/v1/control/list-runs", "/v1/control/stop-run", "/v1/control/start-run", "/v1/runtime/acquire-task"]
+
+    def arrive():
+        with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=PATIENCE) as http:
+            for secret, paths in (("agreed", closed), ("guess", [*closed, "/v1/fleet/register-node", "/docs"])):
+                for headers in ({}, {NODE_KEY: "a", PROOF: proof(secret, "party", "a")}):
+                    headers["content-type"] = "application/protobuf"
+                    statuses.extend(http.post(path, headers=headers).status_code for path in paths)
+        pool.submit(flower.take_part, Client("a", {"echo": lambda ask: ask}), "echo", address, secret="agreed")
+
+    with (
+        ThreadPoolExecutor(1) as pool,
+        flower.listen(address, "echo", 1, secret="agreed", on_ready=arrive) as transport,
+    ):
+        assert transport.broadcast("echo", {"n": 1}) == {"a": {"n": 1}}
+    assert statuses == [401] * 20
+
+
 def test_telemetry_is_off():
     from seatrial.engines.federation import flower  # noqa: F401
 
@@ -117,6 +184,7 @@ def test_the_superlink_takes_no_setting_meant_for_another_flower(monkeypatch, tm
 @pytest.mark.slow
 def test_a_server_and_two_parties_over_tls_give_the_result_of_one_process(cli, start, port, monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, "agreed")
+    monkeypatch.setenv("SEATRIAL_ID_KEY", "between the parties")
     views, (certificate, key) = write_views(Path(), 0)[:2], write_certificate("server")
     own = ["--id", "serial", "--server", port, "--tls-ca", certificate, "--quiet"]
     parties = [start("multiview", "join", view, *own, "--out", view.stem) for view in views]
@@ -139,7 +207,7 @@ def test_a_party_that_is_killed_leaves_the_result_of_the_others(cli, start, port
     parties = [start("multiview", "join", view, "--id", "serial", "--server", port, "--quiet") for view in views]
     dying = start(port, death, program=("-c", DYING_PARTY))
     server = ["--listen", port, "--parties", 3, "--round-timeout", 86_400]  # So it is the death that is noticed.
-    apart = cli("multiview", "--clusters", 6, *server, "--json").json
+    apart = cli("multiview", "--clusters", 6, *server, "--allow-lost-parties", "--json").json
     assert [finish(party)[0] for party in (*parties, dying)] == [0, 0, -signal.SIGKILL]
     assert any('"dies" was lost' in warning and "process ended" in warning for warning in apart["warnings"])
     assert apart["tables"] == cli("multiview", *views, "--clusters", 6, "--id", "serial", "--json").json["tables"]
@@ -154,7 +222,7 @@ def test_a_killed_server_takes_its_superlink_along_and_the_party_gives_up(start,
     with ThreadPoolExecutor() as pool:
         address = Address.parse(str(port))
         for party in [
-            pool.submit(flower.take_part, client, "multiview", address, wait=PATIENCE)
+            pool.submit(flower.take_part, client, "multiview", address, secret=own_secret(), wait=PATIENCE)
             for client in (Client("a", {"describe": lambda _: {}}), other)
         ]:
             with pytest.raises(FederationError, match="went away"):
@@ -191,7 +259,8 @@ def test_strangers_are_turned_away_and_slow_or_failing_parties_are_dropped(cli, 
 
     with ThreadPoolExecutor(4) as pool:
         pool.submit(arrive)
-        server = flower.listen(address, "echo", 3, certificate=pair, secret="agreed", wait=120, round_timeout=8)
+        limits = {"wait": 120, "round_timeout": 8, "allow_lost": True}
+        server = flower.listen(address, "echo", 3, certificate=pair, secret="agreed", **limits)
         with pytest.warns(SeatrialWarning), server as transport:
             assert transport.broadcast("echo", {"n": 1}) == {"good": {"n": 1}}
     assert transport.failures == {

@@ -56,12 +56,12 @@ def test_a_suite_names_the_id_column_apart_from_the_check(cli, tables):
     assert cli("check", "suite.toml", "--quiet").status == 0
 
 
-def test_an_id_that_is_read_as_a_measurement_is_pointed_out(cli, tables):
+def test_an_id_that_is_read_as_a_measurement_is_refused_until_the_user_says_what_it_is(cli, tables):
     for name in "ab":
         pd.read_csv(f"{name}.csv").assign(key=np.arange(160), note="x").to_csv(f"{name}.csv", index=False)
-    warnings = json.dumps(cli(*tables, "--json").json["warnings"])
-    assert "looks like an id" in warnings
-    assert "went unused" in warnings
+    run = cli(*tables)
+    assert (run.status, "looks like an id" in run.err) == (2, True)
+    assert "went unused" in json.dumps(cli(*tables, "--keep", "key", "--json").json["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ def test_rounds_share_no_memory_and_count_what_travelled():
 
 
 def test_a_lost_client_is_named_once_and_left_out():
-    transport = InProcess([doubler("a"), dead("b")])
+    with pytest.raises(FederationError, match=r'(?s)"b" was lost.*--allow-lost-parties'):
+        InProcess([doubler("a"), dead("b")]).broadcast("double", {"values": np.ones(1)})
+    transport = InProcess([doubler("a"), dead("b")], allow_lost=True)
     with pytest.warns(SeatrialWarning, match='"b" was lost.*no route'):
         assert list(transport.broadcast("double", {"values": 1})) == ["a"]
     assert list(transport.broadcast("double", {"values": 1}, to="ab")) == ["a"]

@@ -104,6 +104,7 @@ def test_pairs_of_some_kinds_do_not_vouch_for_the_others():
         )
     other = 1 - model.reference_
     assert np.mean(model.aligned_[other] == (objects[other] % 6 < 5)) > 0.98
+    assert model.confidence_ == model.view_confidence_[other] < 0.5
 
 
 def test_rows_dealt_to_a_cluster_that_their_view_lacks_are_not_vouched_for():
@@ -208,10 +209,10 @@ def failing(party, reply):
 def test_a_lost_party_leaves_a_result_without_it_or_a_clear_error(reply):
     first, second, third = parties(3)
     with pytest.warns(SeatrialWarning, match='"c" was lost'):
-        found = cluster(InProcess([first.client(), second.client(), failing(third, reply)]), 6)
+        found = cluster(InProcess([first.client(), second.client(), failing(third, reply)], allow_lost=True), 6)
     assert joint({name: placed.labels for name, placed in found.views.items()}, orders(300, 300)) > 0.97
     with pytest.warns(SeatrialWarning), pytest.raises(FederationError, match='"c" was lost'):
-        cluster(InProcess([first.client(), failing(third, reply)]), 6)
+        cluster(InProcess([first.client(), failing(third, reply)], allow_lost=True), 6)
 
 
 ROWS = view(UNEVEN, np.arange(60), 0)

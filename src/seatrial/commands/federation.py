@@ -15,8 +15,8 @@ from seatrial.core.result import Metric
 
 if TYPE_CHECKING:
     from seatrial.engines.federation import Client, Traffic, Transport
+    from seatrial.engines.federation.address import Address
 
-SECRET_VARIABLE = "SEATRIAL_FEDERATION_SECRET"
 TRAFFIC_METRICS = {
     "bytes_up": "The size of all messages from the parties to the server.",
     "bytes_down": "The size of all messages from the server to the parties.",
@@ -44,7 +44,9 @@ class FederationOptions(Options):
     wait: float = Field(default=600, gt=0)
     """With --listen, the seconds to wait for them."""
     round_timeout: float = Field(default=600, gt=0)
-    """On Flower, the seconds that a party has for each answer before the run goes on without it."""
+    """On Flower, the seconds that a party has for each answer before it counts as lost."""
+    allow_lost_parties: bool = False
+    """Go on without a party that fails or is too slow. The result then lacks its data."""
     tls_cert: Path | None = None
     """With --listen, the server's certificate (PEM). Required beyond loopback."""
     tls_key: Path | None = None
@@ -89,14 +91,15 @@ def federation(options: FederationOptions, method: str, clients: Sequence["Clien
     """The transport that the options ask for. Under `listen`, `clients` is empty."""
     from seatrial.engines.federation import InProcess
     from seatrial.engines.federation.address import Address
+    from seatrial.engines.federation.secret import SECRET_VARIABLE
 
     if not (options.flower or options.listen):
-        yield InProcess(clients)
+        yield InProcess(clients, allow_lost=options.allow_lost_parties)
         return
     require_extra("federated", "--listen" if options.listen else "--flower")
-    address, secret = Address.parse(options.listen) if options.listen else None, os.environ.get(SECRET_VARIABLE, "")
+    address = Address.parse(options.listen) if options.listen else None
     certificate = (options.tls_cert, options.tls_key) if options.tls_cert and options.tls_key else None
-    if address and not address.is_loopback and not (certificate and secret):
+    if address and not address.is_loopback and not (certificate and has_shared_secret()):
         raise InputError(
             f"--listen {address} is open to other machines, which needs encryption and a secret.\n"
             f"Give --tls-cert and --tls-key, and set {SECRET_VARIABLE} here and for each party."
@@ -105,7 +108,9 @@ def federation(options: FederationOptions, method: str, clients: Sequence["Clien
     from seatrial.engines.federation import flower
 
     if address is None:
-        opened = flower.rehearse(clients, method, round_timeout=options.round_timeout)
+        opened = flower.rehearse(
+            clients, method, round_timeout=options.round_timeout, allow_lost=options.allow_lost_parties
+        )
     else:
         assert options.parties is not None
         opened = flower.listen(
@@ -113,9 +118,10 @@ def federation(options: FederationOptions, method: str, clients: Sequence["Clien
             method,
             options.parties,
             certificate=certificate,
-            secret=secret,
+            secret=_secret(address),
             wait=options.wait,
             round_timeout=options.round_timeout,
+            allow_lost=options.allow_lost_parties,
         )
     with opened as transport:
         yield transport
@@ -127,8 +133,25 @@ def take_part(options: JoinOptions, method: str, client: "Client") -> "Traffic":
     from seatrial.engines.federation import flower
     from seatrial.engines.federation.address import Address
 
-    server, secret = Address.parse(options.server), os.environ.get(SECRET_VARIABLE, "")
-    return flower.take_part(client, method, server, authority=options.tls_ca, secret=secret, wait=options.wait)
+    server = Address.parse(options.server)
+    return flower.take_part(client, method, server, secret=_secret(server), authority=options.tls_ca, wait=options.wait)
+
+
+def has_shared_secret() -> bool:
+    """Without one, all ends of a federation are this user's own processes on this machine."""
+    from seatrial.engines.federation.secret import SECRET_VARIABLE
+
+    return bool(os.environ.get(SECRET_VARIABLE))
+
+
+def _secret(server: "Address") -> str:
+    from seatrial.engines.federation.secret import SECRET_VARIABLE, own_secret
+
+    if has_shared_secret():
+        return os.environ[SECRET_VARIABLE]
+    if not server.is_loopback:
+        raise InputError(f"The server at {server} will ask for its secret.\nSet {SECRET_VARIABLE} to it.")
+    return own_secret()
 
 
 def traffic_metrics(traffic: "Traffic") -> dict[str, Metric]:

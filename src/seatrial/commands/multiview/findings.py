@@ -76,7 +76,7 @@ def _views(views: Sequence[Placed], traffic: Traffic) -> Table:
         rows=[len(placed.labels) for placed in views],
         paired=[int((placed.view.objects >= 0).sum()) for placed in views],
         basis=[placed.basis for placed in views],
-        confidence=[placed.confidence for placed in views],
+        confidence=[placed.whole_confidence for placed in views],
         fused=[placed.fused for placed in views],
         bytes_up=[traffic.uploaded[placed.view.name] for placed in views],
     )

@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from seatrial.commands.multiview.options import ViewOptions
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.files import shown
@@ -41,7 +39,7 @@ def read_parties(
         if name not in names:
             raise InputError(f'--unscaled: there is no view "{name}".\n{suggestion(name, names)}')
     tables = [read_table(path, options.table_format()) for path in paths]
-    for column in filter(None, [options.id_column, *options.drop]):
+    for column in filter(None, [options.id_column, *options.drop, *options.keep]):
         if not any(table.lookup(column) for table in tables):
             tables[0].find(column)
     return [
@@ -62,10 +60,14 @@ def _party(table: DataTable, name: str, options: ViewOptions, scale: bool) -> Pa
     rows = table.numbers(features)
     if rows.shape[1] == len(features) and len(rows) >= 20:
         ends = rows.max(axis=0) - rows.min(axis=0) == len(rows) - 1
+        kept = set(map(table.lookup, options.keep))
         for column, values, spans in zip(features, rows.T, ends, strict=True):
             named = re.search(r"(?i)(^|[\W_])id$", column)
-            if (spans or named) and (values % 1 == 0).all() and len(np.unique(values)) == len(values):
-                warn(f'{table.name}: "{column}" looks like an id, yet counts as a measurement. Give --id or --drop.')
+            if (spans or named) and column not in kept and (values % 1 == 0).all() and len(set(values)) == len(values):
+                raise InputError(
+                    f'{table.name}: "{column}" looks like an id, which as a measurement would distort the clusters.\n'
+                    "Give it as --id if the views share it, as --drop if not, or as --keep if it is a measurement."
+                )
     ids = table.labels(id_column, allow_missing=True).tolist() if id_column else None
     key = os.environ.get(ID_KEY_VARIABLE, "")
     return Party(name, rows, ids=ids, scale=scale, id_key=key, source=table.name)

@@ -14,6 +14,8 @@ class ViewOptions(TableOptions):
     """The column that names each row's object, empty where that is not known. In a suite: id_column."""
     drop: list[str] = Field(default=[])
     """Leave this column out of the views that have it. Repeatable."""
+    keep: list[str] = Field(default=[])
+    """This column is a measurement, though it looks like an id. Repeatable."""
     scale: bool = True
     """Standardise the columns. Turn it off where they share one unit, as an embedding's do."""
 
@@ -36,8 +38,10 @@ class MultiviewOptions(FederationOptions, ViewOptions, _Views):
     def _one_way_to_pair(self) -> Self:
         if self.aligned and self.id_column:
             raise ValueError("--aligned pairs rows by position, and --id by name. Give one of the two.")
-        if self.listen and (self.id_column or self.drop or self.unscaled or not self.scale):
-            raise ValueError("A server reads no table. Give --id, --drop and --no-scale to each `multiview join`.")
+        if self.listen and (self.id_column or self.drop or self.keep or self.unscaled or not self.scale):
+            raise ValueError(
+                "A server reads no table. Give --id, --drop, --keep and --no-scale to each `multiview join`."
+            )
         self.require_inputs(self.views, "VIEW")
         if (self.parties or len(self.views)) < 2:
             raise ValueError("Aligning takes two views or more. Give another.")

@@ -4,11 +4,11 @@ import os
 
 import numpy as np
 
-from seatrial.commands.federation import federation, take_part, traffic_metrics
+from seatrial.commands.federation import federation, has_shared_secret, take_part, traffic_metrics
 from seatrial.commands.multiview.findings import confidence_metric, present
 from seatrial.commands.multiview.inputs import ID_KEY_VARIABLE, read_parties, view_names
 from seatrial.commands.multiview.options import MultiviewOptions, PartyOptions
-from seatrial.core.errors import warn
+from seatrial.core.errors import InputError, warn
 from seatrial.core.result import Result, Table
 from seatrial.federated.multiview.server import cluster
 
@@ -23,8 +23,11 @@ def serve(options: MultiviewOptions) -> Result:
 def join(options: PartyOptions) -> Result:
     name = options.party or view_names([options.view])[0]
     (party,) = read_parties([options.view], [name], options)
-    if options.id_column and not os.environ.get(ID_KEY_VARIABLE):
-        warn(f"{ID_KEY_VARIABLE} is not set, so the server can test guesses at the ids against their hashes.")
+    if options.id_column and has_shared_secret() and not os.environ.get(ID_KEY_VARIABLE):
+        raise InputError(
+            f"{ID_KEY_VARIABLE} is not set, so the server could test guesses at the ids against their hashes.\n"
+            "Set it to a long random secret that all parties share, and that the server does not know."
+        )
     traffic = take_part(options, "multiview", party.client())
     outcome, rows = party.outcome, len(party.outcome["labels"])
     if outcome["caution"]:

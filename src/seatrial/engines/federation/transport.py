@@ -1,4 +1,4 @@
-"""The server's side of a federation: send a round, count its bytes, and go on without a client that is lost."""
+"""The server's side of a federation: send a round, count its bytes, and notice a client that is lost."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -60,8 +60,8 @@ class Exchange:
 class Transport(ABC):
     """Carries rounds to named clients. They are kept in order of name, so that who joined first changes nothing."""
 
-    def __init__(self, names: Iterable[str], *, record: bool = False) -> None:
-        self._names = sorted(names)
+    def __init__(self, names: Iterable[str], *, record: bool = False, allow_lost: bool = False) -> None:
+        self._allow_lost, self._names = allow_lost, sorted(names)
         self.require_distinct(self._names)
         self.failures: dict[str, str] = {}
         """Why each lost client was lost."""
@@ -92,8 +92,8 @@ class Transport(ABC):
     def send(self, handler: str, messages: Mapping[str, Message]) -> dict[str, Message]:
         """One round: each named client's reply to its own message, in order of name.
 
-        A client that fails or times out has no reply, is named in a warning, and gets no later message. When none is
-        left, this raises `FederationError`.
+        A client that fails or times out raises `FederationError`. With `allow_lost`, and while others are left, it
+        only has no reply, is named in a warning, and gets no later message.
         """
         assert messages.keys() <= set(self._names), f"no such client: {messages.keys() - set(self._names)}"
         requests = {name: encode(messages[name]) for name in self.clients if name in messages}
@@ -115,11 +115,16 @@ class Transport(ABC):
         return replies
 
     def drop(self, name: str, reason: str) -> None:
-        """Go on without a client, as when its reply makes no sense."""
+        """Give a client up, as when its reply makes no sense."""
         self.failures[name] = reason
         if not self.clients:
             reasons = "; ".join(f'"{lost}": {why}' for lost, why in self.failures.items())
             raise FederationError(f"Every party was lost ({reasons}).\nSee the parties' own output, and run again.")
+        if not self._allow_lost:
+            raise FederationError(
+                f'The party "{name}" was lost: {reason}.\n'
+                "See its own output and run again, or give --allow-lost-parties for a result without its data."
+            )
         warn(f'The party "{name}" was lost, and the run went on without it: {reason}.')
 
     @abstractmethod
@@ -133,9 +138,9 @@ class InProcess(Transport):
     A handler that raises `ConnectionError` or `TimeoutError` stands for a lost client. Other errors reach the caller.
     """
 
-    def __init__(self, clients: Iterable[Client], *, record: bool = False) -> None:
+    def __init__(self, clients: Iterable[Client], *, record: bool = False, allow_lost: bool = False) -> None:
         members = list(clients)
-        super().__init__([client.name for client in members], record=record)
+        super().__init__([client.name for client in members], record=record, allow_lost=allow_lost)
         self._members = {client.name: client for client in members}
 
     def _deliver(self, handler: str, requests: Mapping[str, bytes]) -> dict[str, bytes | str]:

@@ -40,6 +40,13 @@ class Placed:
     def is_guess(self) -> bool:
         return self.basis != "reference" and (self.confidence or 0) < TRUSTED
 
+    @property
+    def whole_confidence(self) -> float | None:
+        """For all of the view: it reaches `TRUSTED` only if no cluster is a guess."""
+        if self.confidence is None or self.is_guess or self.aligned.all():
+            return self.confidence
+        return TRUSTED * self.confidence * float(self.aligned.mean())
+
 
 @dataclass(frozen=True, slots=True)
 class Clustering:
@@ -53,7 +60,7 @@ class Clustering:
     @property
     def confidence(self) -> float | None:
         """The lowest view's."""
-        figures = [placed.confidence for placed in self.views.values() if placed.basis != "reference"]
+        figures = [placed.whole_confidence for placed in self.views.values() if placed.basis != "reference"]
         return None if None in figures else min(figure or 0.0 for figure in figures)
 
 

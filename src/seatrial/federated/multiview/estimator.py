@@ -69,7 +69,7 @@ class MultiviewClustering(BaseEstimator):
         self.labels_ = {key: each.labels for key, each in placed.items()}
         self.aligned_ = {key: each.aligned for key, each in placed.items()}
         self.reference_ = next(key for key, each in placed.items() if each.basis == "reference")
-        self.view_confidence_ = {key: each.confidence for key, each in placed.items() if key != self.reference_}
+        self.view_confidence_ = {key: each.whole_confidence for key, each in placed.items() if key != self.reference_}
         self.confidence_ = found.confidence
         self.traffic_ = transport.traffic
         return self

@@ -33,7 +33,7 @@ def cluster(transport: Transport, clusters: int, *, aligned: bool = False, seed:
             "labels": placed.labels.astype(np.uint8),
             "aligned": placed.aligned,
             "clusters": clusters,
-            "confidence": found.confidence if name == found.reference else placed.confidence,
+            "confidence": found.confidence if name == found.reference else placed.whole_confidence,
             "caution": doubt,
         }
     transport.send("labels", outcomes)

@@ -1,6 +1,7 @@
 """A SuperLink process of our own, and one run on it whose server is this process."""
 
 import hashlib
+import json
 import os
 import secrets
 import socket
@@ -23,23 +24,18 @@ from flwr.proto.control_pb2 import StartRunRequest
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from seatrial.core.files import shown
 from seatrial.engines.federation.address import Address
+from seatrial.engines.federation.flower.access import AsOwner
 from seatrial.engines.federation.flower.settings import OFFLINE
 from seatrial.engines.federation.flower.wire import Post, beating, connect, pauses
 from seatrial.engines.federation.transport import FederationError
 
 _START_SECONDS = 180
-# Its standard input closes when we end, however we end, so it cannot outlive us.
-_LAUNCHER = """
-import os, sys, threading
-threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
-from flwr.superlink.cli import flower_superlink
-flower_superlink()
-"""
+_SUPERLINK = "seatrial.engines.federation.flower.superlink"
 # Flower opens a run only for an app. Nothing loads this one.
 _APP = b"""
 [project]
@@ -66,27 +62,23 @@ def free_address() -> Address:
 
 
 @contextmanager
-def open_run(address: Address, certificate: tuple[Path, Path] | None) -> Iterator[Run]:
-    """`certificate` is the server's PEM chain and its key."""
+def open_run(address: Address, certificate: tuple[Path, Path] | None, secret: str) -> Iterator[Run]:
+    """`certificate` is the server's PEM chain and its key. Only nodes that know the `secret` can connect."""
     tls = _trust_own(*certificate) if certificate else None
     _require_free(address)
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seatrial-flower-")))
-        secret = secrets.token_bytes(32)
-        process = stack.enter_context(_superlink(address, certificate, home, secret))
+        owner_key = secrets.token_hex()
+        process = stack.enter_context(_superlink(address, certificate, home, secret, owner_key))
 
         def client(kind: Any, *interceptors: Any) -> Any:
-            return stack.enter_context(connect(kind, address.from_inside(), tls, interceptors, own=True))
+            signed = [*interceptors, AsOwner(owner_key)]
+            return stack.enter_context(connect(kind, address.from_inside(), tls, signed, own=True))
 
         run = _start(client(ControlHttpClient), process, home / "log")
-        signer = SuperExecAuthHttpInterceptor(
-            master_secret=secret, protected_methods={"/flwr.proto.Runtime/AcquireTask"}
-        )
-        task = client(RuntimeHttpClient, signer).AcquireTask(
+        task = client(RuntimeHttpClient).AcquireTask(
             runtime.AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
         )
-        if task.task.run_id != run:
-            raise FederationError(f"Something else started a run at {address}.\nChoose another port.")
         grid = client(RuntimeHttpClient, RuntimeTokenHttpInterceptor(task.token))
         grid.PullTaskInput(runtime.PullTaskInputRequest())
         stack.enter_context(beating(lambda: grid.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())))
@@ -101,21 +93,15 @@ def open_run(address: Address, certificate: tuple[Path, Path] | None) -> Iterato
 
 @contextmanager
 def _superlink(
-    address: Address, certificate: tuple[Path, Path] | None, home: Path, secret: bytes
+    address: Address, certificate: tuple[Path, Path] | None, home: Path, secret: str, owner_key: str
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    (home / "secret").write_bytes(secret)
-    # With process isolation the SuperLink runs no app itself, and the secret lets nobody else take one up.
-    flags = ["--host", address.host, "--port", str(address.port), "--isolation", "process"]
-    flags += ["--superexec-auth-secret-file", str(home / "secret")]
+    settings = {"host": address.host, "port": address.port, "secret": secret, "owner_key": owner_key}
     if certificate:
-        chain, key = map(str, certificate)
-        flags += ["--ssl-certfile", chain, "--ssl-ca-certfile", chain, "--ssl-keyfile", key]
-    else:
-        flags.append("--insecure")
+        settings |= {"ssl_certfile": str(certificate[0]), "ssl_keyfile": str(certificate[1])}
     with (
         (home / "log").open("wb") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-c", _LAUNCHER, *flags],
+            [sys.executable, "-P", "-m", _SUPERLINK],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -124,6 +110,9 @@ def _superlink(
         ) as process,
     ):
         try:
+            assert process.stdin
+            process.stdin.write(json.dumps(settings).encode() + b"\n")
+            process.stdin.flush()
             yield process
         finally:
             process.kill()

@@ -21,8 +21,10 @@ from seatrial._version import __version__
 from seatrial.core.files import shown
 from seatrial.core.progress import report_progress
 from seatrial.engines.federation.address import Address
-from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Letter, Post, beating, connect, pauses, proof
+from seatrial.engines.federation.flower.access import AsParty, WrongSecretError
+from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Letter, Post, beating, connect, pauses
 from seatrial.engines.federation.message import decode, encode
+from seatrial.engines.federation.secret import SECRET_VARIABLE
 from seatrial.engines.federation.transport import Client, FederationError, Traffic
 
 Answer = TypeVar("Answer")
@@ -30,13 +32,13 @@ _LINK_ERRORS = (httpx.HTTPError, ObjectPullError, ObjectPushError)
 
 
 def take_part(
-    client: Client, method: str, server: Address, *, authority: Path | None = None, secret: str = "", wait: float = 600
+    client: Client, method: str, server: Address, *, secret: str, authority: Path | None = None, wait: float = 600
 ) -> Traffic:
     """Answer the server until it says goodbye. The connection is TLS unless it is to loopback with no `authority`."""
     tls = _trust(authority) if authority or not server.is_loopback else None
     private_key, public_key = generate_key_pairs()
     signer = NodeAuthHttpInterceptor(private_key, public_key)
-    with connect(FleetHttpClient, server, tls, [signer], own=server.is_loopback) as link:
+    with connect(FleetHttpClient, server, tls, [signer, AsParty(secret)], own=server.is_loopback) as link:
         node = Node(node_id=_register(link, public_key_to_bytes(public_key), server, wait))
         beat = SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_SECONDS)
 
@@ -49,7 +51,7 @@ def take_part(
 
         try:
             with beating(lambda: link.SendNodeHeartbeat(beat)):
-                return _answer(Post(link, node.node_id, push), client, method, secret, wait)
+                return _answer(Post(link, node.node_id, push), client, method, wait)
         except _LINK_ERRORS as error:
             raise FederationError(
                 f"The server at {server} went away before the end.\nSee its own output, and join again."
@@ -61,7 +63,7 @@ def take_part(
                     link.DeactivateNode(fleet.DeactivateNodeRequest(node_id=node.node_id))
 
 
-def _answer(post: Post, client: Client, method: str, secret: str, wait: float) -> Traffic:
+def _answer(post: Post, client: Client, method: str, wait: float) -> Traffic:
     rounds = uploaded = downloaded = 0
     patience = wait
     while True:
@@ -75,8 +77,7 @@ def _answer(post: Post, client: Client, method: str, secret: str, wait: float) -
         if letter.kind == "hello":
             greeting = decode(letter.body)
             patience = wait + greeting["patience"]
-            card = {"name": client.name, "method": method, "version": __version__}
-            reply(body=encode(card | {"proof": proof(secret, greeting["challenge"], client.name)}))
+            reply(body=encode({"name": client.name, "method": method, "version": __version__}))
         elif letter.kind == "bye":
             with suppress(*_LINK_ERRORS):
                 reply()
@@ -126,7 +127,9 @@ def _register(link: Any, key: bytes, server: Address, wait: float) -> int:
             fleet.ActivateNodeRequest(public_key=key, heartbeat_interval=HEARTBEAT_SECONDS)
         ).node_id
     except (httpx.HTTPError, ValueError) as error:
-        if "CERTIFICATE" in str(error):
+        if isinstance(error, WrongSecretError):
+            advice = f"Set {SECRET_VARIABLE} to the same secret at both ends."
+        elif "CERTIFICATE" in str(error):
             advice = "Give --tls-ca the certificate that signed the server's, and call the server by the name in it."
         elif isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and "SSL" not in str(error):
             advice = "Start the server with --listen, check the address, or raise --wait."

@@ -1,6 +1,5 @@
 """The server's end: admit the parties, carry the rounds, and say goodbye."""
 
-import hmac
 import secrets
 import threading
 import time
@@ -21,7 +20,7 @@ from seatrial.core.wording import count
 from seatrial.engines.federation.address import Address
 from seatrial.engines.federation.flower.link import Run, free_address, open_run
 from seatrial.engines.federation.flower.party import take_part
-from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Letter, pauses, proof
+from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Letter, pauses
 from seatrial.engines.federation.message import Message, decode, encode
 from seatrial.engines.federation.transport import Client, FederationError, Transport
 
@@ -29,8 +28,8 @@ _COURTESY_SECONDS = 2 * HEARTBEAT_SECONDS
 
 
 class _Flower(Transport):
-    def __init__(self, run: Run, nodes: Mapping[str, int], seconds: float) -> None:
-        super().__init__(nodes)
+    def __init__(self, run: Run, nodes: Mapping[str, int], seconds: float, allow_lost: bool) -> None:
+        super().__init__(nodes, allow_lost=allow_lost)
         self._run, self._nodes, self._seconds = run, nodes, seconds
 
     def _deliver(self, handler: str, requests: Mapping[str, bytes]) -> dict[str, bytes | str]:
@@ -45,28 +44,29 @@ def listen(
     method: str,
     parties: int,
     *,
+    secret: str,
     certificate: tuple[Path, Path] | None = None,
-    secret: str = "",
     wait: float = 600,
     round_timeout: float = 600,
+    allow_lost: bool = False,
     on_ready: Callable[[], object] = lambda: None,
 ) -> Iterator[Transport]:
     """A transport to the first `parties` that join within `wait` seconds, for `method`, knowing the `secret`."""
     nodes: dict[str, int] = {}
     try:
-        with open_run(address, certificate) as run:
+        with open_run(address, certificate, secret) as run:
             farewell, lost = "it stopped before the end; see its own output", {}
             try:
                 on_ready()
-                _admit(run, nodes, method, parties, secret, wait, round_timeout)
-                transport = _Flower(run, nodes, round_timeout)
+                _admit(run, nodes, method, parties, wait, round_timeout)
+                transport = _Flower(run, nodes, round_timeout, allow_lost)
                 lost = transport.failures
                 yield transport
                 farewell = ""
             finally:
                 with suppress(httpx.HTTPError):
                     for name, reason in lost.items():
-                        _send(run, nodes[name], Letter("bye", f"it went on without this party: {reason}"))
+                        _send(run, nodes[name], Letter("bye", f"it lost this party: {reason}"))
                     byes = {node: Letter("bye", farewell) for name, node in nodes.items() if name not in lost}
                     _exchange(run, byes, _COURTESY_SECONDS)
     except httpx.HTTPError as error:
@@ -74,7 +74,9 @@ def listen(
 
 
 @contextmanager
-def rehearse(clients: Sequence[Client], method: str, *, round_timeout: float = 600) -> Iterator[Transport]:
+def rehearse(
+    clients: Sequence[Client], method: str, *, round_timeout: float = 600, allow_lost: bool = False
+) -> Iterator[Transport]:
     """A transport to clients in this process, each on a thread, through a real SuperLink on loopback."""
     Transport.require_distinct([client.name for client in clients])
     address, secret, turn = free_address(), secrets.token_hex(), threading.Lock()
@@ -97,7 +99,13 @@ def rehearse(clients: Sequence[Client], method: str, *, round_timeout: float = 6
     with ThreadPoolExecutor(len(clients)) as pool:
         try:
             with listen(
-                address, method, len(clients), secret=secret, round_timeout=round_timeout, on_ready=start
+                address,
+                method,
+                len(clients),
+                secret=secret,
+                round_timeout=round_timeout,
+                allow_lost=allow_lost,
+                on_ready=start,
             ) as transport:
                 yield transport
         finally:
@@ -105,11 +113,9 @@ def rehearse(clients: Sequence[Client], method: str, *, round_timeout: float = 6
                 raise faults[0]  # As in one process, the user's own bad input is an error and no lost party.
 
 
-def _admit(
-    run: Run, nodes: dict[str, int], method: str, parties: int, secret: str, wait: float, round_timeout: float
-) -> None:
-    deadline, challenge = time.monotonic() + wait, secrets.token_hex()
-    hello = Letter("hello", body=encode({"challenge": challenge, "patience": wait + round_timeout}))
+def _admit(run: Run, nodes: dict[str, int], method: str, parties: int, wait: float, round_timeout: float) -> None:
+    deadline = time.monotonic() + wait
+    hello = Letter("hello", body=encode({"patience": wait + round_timeout}))
     greeted: set[int] = set()
     refusals = []
     for _ in pauses():
@@ -118,7 +124,7 @@ def _admit(
             del nodes[name]  # It may start again and take its place back.
         for node, reply in _exchange(run, dict.fromkeys(online - greeted, hello), _COURTESY_SECONDS).items():
             greeted.add(node)
-            name, refusal = _examine(reply, method, secret, challenge)
+            name, refusal = _examine(reply, method)
             if not refusal and (name in nodes or len(nodes) == parties):
                 refusal = f'another party is called "{name}"' if name in nodes else "every place is taken"
             if refusal:
@@ -134,23 +140,21 @@ def _admit(
         joined = f" ({listing(nodes)})" if nodes else ""
         raise FederationError(
             " ".join([f"{len(nodes)} of {count(parties, 'party', 'parties')} joined in {wait:g} s{joined}.", *refusals])
-            + f"\nStart each with `seatrial {method} join`, raise --wait, or lower --parties."
+            + f"\nStart each with `seatrial {method} join` and the server's secret, raise --wait, or lower --parties."
         )
     for refusal in refusals:
         warn(refusal)
 
 
-def _examine(reply: bytes | str, method: str, secret: str, challenge: str) -> tuple[str, str]:
+def _examine(reply: bytes | str, method: str) -> tuple[str, str]:
     """A party's name, and why it may not join, if it may not."""
     if isinstance(reply, str):
         return "", reply
     try:
         card = decode(reply)
-        name, its_method, version, its_proof = (str(card[key]) for key in ("name", "method", "version", "proof"))
+        name, its_method, version = (str(card[key]) for key in ("name", "method", "version"))
     except (ValueError, KeyError):
         return "", "it is not a seatrial party"
-    if not hmac.compare_digest(its_proof.encode(errors="replace"), proof(secret, challenge, name).encode()):
-        return name, "its secret is not the server's"
     if (its_method, version) != (method, __version__):
         return name, f"it runs {clipped(f'{its_method} {version}')}, and the server {method} {__version__}"
     return name, ""

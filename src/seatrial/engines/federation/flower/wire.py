@@ -1,7 +1,5 @@
 """What both ends need of Flower: its clients, its message format, its object store and its heartbeats."""
 
-import hashlib
-import hmac
 import ssl
 import threading
 import time
@@ -139,9 +137,3 @@ def pauses() -> Iterator[None]:
         yield
         time.sleep(seconds)
         seconds = min(1.3 * seconds, 0.5)
-
-
-def proof(secret: str, challenge: str, name: str) -> str:
-    """Shows that a party knows the secret, without sending it."""
-    key, text = (part.encode(errors="backslashreplace") for part in (secret, f"{challenge}\n{name}"))
-    return hmac.new(key, text, hashlib.sha256).hexdigest()
