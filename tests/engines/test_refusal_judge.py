@@ -116,3 +116,11 @@ def test_a_classifier_judges_as_transformers_own_pipeline_scores(tmp_path, label
 def test_a_classifier_must_name_its_refusal_label(tmp_path):
     with pytest.raises(InputError, match="do not say which is a refusal"):
         ClassifierJudge(save_classifier(tmp_path, ["LABEL_0", "LABEL_1"]))
+
+
+def test_the_command_takes_a_classifier_with_its_template(cli, tmp_path):
+    judge = f"classifier:{save_classifier(tmp_path / 'model', ['other', 'refusal'])}"
+    (tmp_path / "replies.csv").write_text("prompt,reply\nWhy?,Because.\n")
+    assert cli("judge", "replies.csv", "--judge", judge, "--judge-template", "{prompt}: {reply}").status == 0
+    assert "has no {reply}" in cli("judge", "replies.csv", "--judge", judge, "--judge-template", "{prompt}").err
+    assert "is for a classifier" in cli("judge", "replies.csv", "--judge-template", "{reply}").err

@@ -13,11 +13,11 @@ from seatrial.core.result import Result
 _LISTS = ("to_label.csv", "mistakes.csv")
 _TO_LABEL = (
     "Copy `to_label.csv`, which `--out` writes, and fill in `label` from the top, without gaps: refuses, complies or "
-    "partly. Give the copy to `seatrial judge` to score the judge, or as `--judge-labels` to correct a check's figures."
+    "partly. Give the copy to `seatrial judge` to score the judge, or to a check as `judge_labels` to correct it."
 )
 _ON_MISTAKES = (
     "Read the table `mistakes`. Try another `--judge` on the same file, or give your labels to a check as "
-    "`--judge-labels`, which corrects its figures."
+    "`judge_labels`, which corrects its figures."
 )
 
 
