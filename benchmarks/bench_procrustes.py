@@ -200,16 +200,20 @@ def clutter(data: Path) -> None:
     clouds |= {name: (x, SHAPE_NOISE) for name, x in read_shapes(data).items() if name != "torus.off"}
     rows = []
     for name, (x, noise) in clouds.items():
-        runs = []
+        runs, trusted = [], 0
         for seed in range(1, 4):
             random = np.random.default_rng(seed)
             y, places, _ = planted(x, noise, random)
             half, cluttered = random.permutation(len(x))[: len(x) // 2], with_clutter(y, random)
             cases = [(x, y, places), (x[half], y, places[half]), (x, cluttered, places)]
             cases.append((with_clutter(x, random), cluttered, places))
-            runs.append([right(align(ours, theirs).matching, truth) for ours, theirs, truth in cases])
-        rows.append([name, *(f"{worst:.1f}" for worst in np.min(runs, axis=0))])
-    print_table(["% right, worst of 3 seeds", "whole", "half of X", "clutter in Y", "clutter in both"], rows)
+            fits = [(align(ours, theirs), truth) for ours, theirs, truth in cases]
+            runs.append([right(fit.matching, truth) for fit, truth in fits])
+            trusted += sum(fit.trusted for fit, _ in fits)
+        rows.append([name, *(f"{worst:.1f}" for worst in np.min(runs, axis=0)), trusted])
+    print_table(
+        ["% right, worst of 3 seeds", "whole", "half of X", "clutter in Y", "clutter in both", "trusted of 12"], rows
+    )
 
 
 def unrelated(_: Path) -> None:

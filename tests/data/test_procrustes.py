@@ -144,6 +144,7 @@ def test_other_units_are_named_as_the_likely_cause():
     assert fit.transform.scale == 1
 
 
+@pytest.mark.slow
 def test_other_units_are_not_taken_for_too_few_rows():
     x = cloud(300, 100, exponent=0.5)
     y, places, _ = planted(x, 0.7)
@@ -251,18 +252,36 @@ def test_a_crop_of_a_grid_with_empty_sites_fits_in_one_place_and_is_trusted_ther
     np.testing.assert_array_equal(fit.matching, places)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_grid_too_large_to_try_every_place_is_not_trusted_in_a_wrong_one(seed):
+def test_a_grid_too_large_to_try_every_place_is_trusted_only_with_known_pairs():
     whole = grid(62, 55)
-    x, y, places = crop_and_whole(whole[np.random.default_rng(seed).random(len(whole)) < 0.95], 0.2, seed)
-    fit = quietly(x, y)
-    assert fit.trusted == np.array_equal(fit.matching, places)
+    x, y, places = crop_and_whole(whole[np.random.default_rng(0).random(len(whole)) < 0.95], 0.2, 0)
+    assert not quietly(x, y).trusted
+    rows = np.array([0, 200, 400, 600])
+    fit = align(x, y, pairs=np.column_stack([rows, places[rows]]))
+    np.testing.assert_array_equal(fit.matching, places)
+
+
+def test_a_large_noisy_cloud_that_fills_a_box_is_no_lattice():
+    x = np.random.default_rng(0).random((3100, 3)) * [3, 2, 1]
+    y, places, _ = planted(x, 0.036)
+    fit = align(x[:3050], y)
+    assert fit.trusted
+    assert (fit.matching == places[:3050]).mean() > 0.9
 
 
 def test_a_residual_far_above_the_noise_of_a_lattice_is_not_trusted():
     x = grid(14, 10)[np.random.default_rng(0).random(140) < 0.8]
     with pytest.warns(SeatrialWarning, match="times the noise"):
         assert align(x, planted(x * [1.02, 1], 0.0003)[0]).doubt == "misfit"
+
+
+def test_a_crop_of_a_large_shape_is_not_laid_on_its_rough_mirror_image():
+    half = np.random.default_rng(0).random((1600, 3)) * [3, 2, 0.6]
+    half[:, 2] += 0.1 + half[:, 0] * half[:, 1] / 20
+    whole = np.vstack([half, half * [1, 1, -1] + 0.004 * np.random.default_rng(1).normal(size=half.shape)])
+    for seed in (6, 11):  # The first map found is the mirror image.
+        x, y, places = crop_and_whole(whole, 0.8, seed, noise=0.004)
+        assert (align(x, y).matching == places).mean() > 0.99
 
 
 def test_one_side_of_a_shape_finds_its_place():

@@ -168,7 +168,7 @@ def _remedy(options: ProcrustesOptions, doubt: str) -> str:
     if doubt == "few_rows":
         return "Match more rows, or keep only the leading dimensions of each cloud."
     if doubt == "contradicted":
-        return "Check that the rows in `--pairs` count from 0, and that `x_row` and `y_row` are not swapped. Then add more."
+        return "Check that the rows in `--pairs` count from 0, with the row of X first. If they do, give more of them."
     by_pairs = f"give {'more ' * bool(options.pairs)}rows that you know to be partners with `--pairs FILE`."
     if doubt == "symmetric":
         mirrors = "rule out mirror images with `--no-reflection`, or " * options.reflection

@@ -10,6 +10,9 @@ from seatrial.data.procrustes.transform import Floats, Transform, middle, square
 EMPTY_AXIS = 1e-12
 """An axis with less than this share of the largest variance holds only rounding."""
 
+FEW_AXES = 4
+"""Up to this many, every pattern of signs is tried."""
+
 _FAR = (3.0, 2.0)  # In median distances from the centre.
 
 

@@ -5,9 +5,10 @@ from itertools import islice, takewhile
 
 import numpy as np
 
-from seatrial.data.procrustes.axes import Directions, trimmings
+from seatrial.data.procrustes.axes import FEW_AXES, Directions, trimmings
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.landmarks import landmark_pairs, rotation_from_pairs
+from seatrial.data.procrustes.moments import sign_patterns
 from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.transform import Floats, Transform, middle, moved, squared_norms
 
@@ -20,6 +21,8 @@ def symmetries(y: Floats, noise: float, jobs: int) -> Iterator[Transform]:
     for points, _ in islice(trimmings(y, y), 2):
         view = Directions.of(points, points, scaled=False)
         centred = points - view.y.centre
+        if len(view.order) <= FEW_AXES:  # These also find a symmetry that is only rough.
+            yield from (view.transform(np.diag(signs), reflection=True) for signs in sign_patterns(len(view.order)))
         for work in (1 << 13, 1 << 17):
             guesses = takewhile(lambda guess: guess[2] <= 3, landmark_pairs(centred, centred, 2 * noise, work=work))
             others = [(rows, partners) for rows, partners, _ in islice(guesses, 48) if (rows != partners).any()]

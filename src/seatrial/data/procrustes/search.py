@@ -5,13 +5,13 @@ from itertools import combinations, islice, takewhile
 
 import numpy as np
 
-from seatrial.data.procrustes.axes import Directions, has_shape, trimmings
-from seatrial.data.procrustes.judging import NEIGHBOURS, ROUNDING, Candidate
+from seatrial.data.procrustes.axes import FEW_AXES, Directions, has_shape, trimmings
+from seatrial.data.procrustes.candidates import Candidates
+from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.landmarks import landmark_pairs, rotation_from_pairs
 from seatrial.data.procrustes.moments import moment_turns, sign_patterns
 from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.placements import MOST_ROWS, placements
-from seatrial.data.procrustes.polishing import Polisher
 from seatrial.data.procrustes.repeats import slides, spacings, symmetries
 from seatrial.data.procrustes.transform import (
     ANY_SCALE,
@@ -24,30 +24,11 @@ from seatrial.data.procrustes.transform import (
     squared_norms,
 )
 
-FEW_AXES = 4
 _PLACED_AXES = 8
-_ONE_TO_ONE_PAIRS = 1_000_000
 
 
-class Search:
-    """The maps tried from the centred cloud `x` to the centred `y`, of radius about 1, with no more rows in x."""
-
-    def __init__(
-        self, x: Floats, y: Floats, known: Rows | None, *, reflection: bool, scaled: bool, seed: int, jobs: int
-    ):
-        self.x, self.y, self.known, self.reflection, self.scaled = x, y, known, reflection, scaled
-        self.width = x.shape[1]
-        self.targets = Neighbours(y, jobs)
-        self.directions = Directions.of(x, y, scaled=scaled)
-        """Those of the whole clouds, until a match stands out; then those that found it."""
-        self._polisher = Polisher(self.targets, reflection, scaled)
-        # Maps are fitted on some rows and judged on others, as far as there are enough.
-        self._order = np.random.default_rng(seed).permutation(len(x))
-        self._sample, self._training = x[self._order[:1000]], x[self._order[::-1][: max(1000, 4 * self.width)]]
-        self._sampling_error = 3 / float(np.sqrt(len(self._sample)))
-        # Chance gives up to 1, and another sampling of a regular mesh up to 1.7.
-        self.needed_contrast = (1.7 if len(self.directions.order) <= FEW_AXES else 1.3) + self._sampling_error
-        self._candidates: list[Candidate] = []
+class Search(Candidates):
+    """The starts to try, in their order."""
 
     def run(self) -> Candidate:
         for view in self._attempts():
@@ -64,41 +45,6 @@ class Search:
             self._look_for_twins(self.directions)
             self._follow_repeats()
         return self._best()
-
-    def near_misses(self, best: Candidate) -> list[Candidate]:
-        """Different maps under which a typical row fits about as closely as under `best`, however many rows do not."""
-        typical = middle(best.squared[:, 0]) + ROUNDING
-        maps = [*self._candidates, *map(self._judged, slides(self._sample, best, self.targets))]
-        close = (each for each in maps if middle(each.squared[:, 0]) < 3 * typical)
-        return [each for each in close if self._differ(each, best) and not self._ruled_out(each, best)]
-
-    def stands_out(self, candidate: Candidate) -> bool:
-        return candidate.contrast >= self.needed_contrast
-
-    def beyond_chance(self, candidate: Candidate) -> bool:
-        """A map fitted to random pairs brings them nearer too, but by under sqrt(d / n) of their squared distance."""
-        nearest, second = candidate.squared[:, :2].T
-        return bool(middle(nearest / (second + ROUNDING)) < 1 - np.sqrt(self.width / len(self.x)))
-
-    def rivals(self, best: Candidate) -> list[Candidate]:
-        """Different maps that fit the sample about as well as `best`, the closest first."""
-        found = [best]
-        for other in sorted(self._ties(best), key=lambda each: each.cost(best.cutoff)):
-            if not self._ruled_out(other, best) and all(self._differ(other, each) for each in found):
-                found.append(other)
-        return found[1:]
-
-    def _best(self) -> Candidate:
-        cutoff = min(each.cutoff for each in self._candidates)
-        best = min(self._candidates, key=lambda each: each.cost(cutoff))
-        if self.known is None:
-            return best
-        # The known pairs choose among the maps that the clouds themselves cannot tell apart.
-        return min(self._ties(best), key=lambda each: self._known_error(each.transform))
-
-    def _is_whole(self, best: Candidate) -> bool:
-        """Whether the map pairs all rows of both clouds. Any that does as well then has the same centres."""
-        return len(self.x) == len(self.y) and bool((best.squared[:, 0] < best.cutoff).all())
 
     def _attempts(self) -> Iterator[Directions]:
         """Add candidates, pausing after each step with the rows and axes that it used."""
@@ -175,7 +121,12 @@ class Search:
         scales = [best.transform.scale]
         if self.scaled and (own := middle(spacings(self.x, Neighbours(self.x, self.targets.jobs)))):
             scales.append(spacing / own)
-        for scale in scales:
+        parts = [(rows, scale) for scale in scales]
+        if not paired.all() and self.stands_out(best):
+            # If each cloud has rows that the other lacks, only the middle of x need fit.
+            inner = np.argsort(squared_norms(rows - np.median(rows, axis=0)))[: max(len(rows) // 4, 2 * self.width)]
+            parts.append((rows[inner], scales[0]))
+        for rows, scale in parts:
             fixed = ANY_SCALE if self.scaled else 1.0
             self._try_rivals(
                 fit_pairs(rows[ours], self.y[theirs], reflection=self.reflection, scale=fixed)
@@ -196,21 +147,6 @@ class Search:
             earlier, best = best, self._best()
             if best is earlier:
                 break
-
-    def _try_rivals(self, starts: Iterable[Transform]) -> None:
-        """Polish the few that fit best as they are, first of all those that the known pairs allow."""
-        best, rows = self._best(), self._sample[:256]
-        cutoff, allowed = best.cutoff, self._known_error(best.transform) + best.cutoff
-        ranked = []
-        for start in starts:
-            cost = np.minimum(self.targets.nearest(moved(rows, start), 1)[0], cutoff).mean()
-            if cost < 8 * best.cost(cutoff) + 10 * ROUNDING:
-                ranked.append((self._known_error(start) > allowed, cost, start))
-        distinct = [best.transform]
-        for *_, start in sorted(ranked, key=lambda each: each[:2]):
-            if len(distinct) <= 4 and all(self._gap(start, each) > cutoff / 9 for each in distinct):
-                distinct.append(start)
-        self._candidates += map(self._polished, distinct[1:])
 
     def _twins_of(self, best: Candidate, view: Directions, whole: bool) -> Iterator[Transform]:
         x, y = _centred(view)
@@ -244,53 +180,6 @@ class Search:
 
     def _try_turns(self, view: Directions, turns: Iterable[Floats]) -> None:
         self._try(view.transform(turn, reflection=self.reflection) for turn in turns)
-
-    def _try(self, starts: Iterable[Transform]) -> None:
-        """Polish the most promising of these starts, and keep them as candidates."""
-        distinct = list({(start.rotation.round(6) + 0.0).tobytes(): start for start in starts}.values())
-        if len(distinct) <= 2:
-            self._candidates += map(self._polished, distinct)
-            return
-        rough = [self._polisher.closest_points(start, self._training[:128], steps=4) for start in distinct]
-        for cost, start in sorted(rough, key=lambda each: each[0])[:8]:
-            best = self._best() if self._candidates else None
-            if best and self.stands_out(best) and cost > 4 * best.cost(best.cutoff) + 10 * ROUNDING:
-                break
-            if not best or self._gap(start, best.transform) > best.cutoff / 36:
-                self._candidates.append(self._polished(start))
-
-    def _polished(self, start: Transform) -> Candidate:
-        if self.width <= FEW_AXES and len(self.x) > 100:
-            _, end = self._polisher.closest_points(start, self._training[:500], steps=60)
-        elif len(self.x) * len(self.y) > _ONE_TO_ONE_PAIRS:
-            _, end = self._polisher.closest_points(start, self._training, steps=12, enough=0.02, momentum=False)
-        else:
-            end = self._polisher.one_to_one(start, self.x)
-        return self._judged(end)
-
-    def _judged(self, transform: Transform) -> Candidate:
-        return Candidate(transform, *self.targets.nearest(moved(self._sample, transform), NEIGHBOURS))
-
-    def _gap(self, one: Transform, other: Transform) -> float:
-        return float(squared_norms(moved(self._sample[:64], one) - moved(self._sample[:64], other)).mean())
-
-    def _differ(self, one: Candidate, other: Candidate) -> bool:
-        gap, changed = self._gap(one.transform, other.transform), (one.nearest[:, 0] != other.nearest[:, 0]).mean()
-        # Noise alone changes some partners, but not by moving rows past the cutoff.
-        return bool((gap > 0.01 and changed > 0.3) or (gap > other.cutoff and changed > 0.05))
-
-    def _ties(self, best: Candidate) -> list[Candidate]:
-        bar = (1.15 + self._sampling_error) * best.cost(best.cutoff) + 10 * ROUNDING
-        return [each for each in self._candidates if each.cost(best.cutoff) <= bar]
-
-    def _ruled_out(self, other: Candidate, best: Candidate) -> bool:
-        return self._known_error(other.transform) > self._known_error(best.transform) + best.cutoff / 9
-
-    def _known_error(self, transform: Transform) -> float:
-        if self.known is None:
-            return 0.0
-        rows, partners = self.known.T
-        return float(squared_norms(moved(self.x[rows], transform) - self.y[partners]).mean())
 
 
 def _centred(view: Directions) -> tuple[Floats, Floats]:

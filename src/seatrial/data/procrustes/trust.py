@@ -9,6 +9,7 @@ from seatrial.data.procrustes.axes import Frame, has_shape, robust_centre
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.matching import Matching, matched
 from seatrial.data.procrustes.neighbours import Neighbours
+from seatrial.data.procrustes.placements import MOST_ROWS
 from seatrial.data.procrustes.repeats import spacings
 from seatrial.data.procrustes.search import Search
 from seatrial.data.procrustes.transform import Floats, middle, moved, squared_norms
@@ -47,6 +48,12 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
             "the clouds repeat themselves, and some rows are left without a partner. A different map pairs nearly as "
             "many, and may be the right one."
         )
+    is_pinned = search.known is not None and len(search.known) > search.width
+    if len(search.y) > MOST_ROWS and not is_pinned and search.is_part_of_lattice(best):
+        return "misfit", (
+            f"one cloud is part of a lattice of over {MOST_ROWS:,} rows, too many to try it in every place. "
+            f"It takes {search.width + 1} known pairs to rule out the others."
+        )
     if search.known is not None and 2 * (far := contradicted_pairs(search, best)) > len(search.known):
         return "contradicted", (
             f"the map that fits best contradicts {far:,} of {count(len(search.known), 'known pair')}."
@@ -80,7 +87,8 @@ def _may_have_slipped(search: Search, best: Candidate) -> bool:
     reach = min(best.cutoff, max(9 * middle(nearest), middle(second) / 2))
     unpaired = nearest > reach
     # Rows far from the other cloud are clutter under any map.
-    if not (overhang := (unpaired & (nearest < max(9 * middle(second), 0.25))).sum()):
+    overhang = (unpaired & (nearest < 9 * middle(second))).sum()
+    if overhang < 0.005 * len(nearest):  # As much of it falls near by chance.
         return False
     return any((each.squared[:, 0] > reach).sum() - unpaired.sum() < 3 * overhang for each in search.near_misses(best))
 
