@@ -83,7 +83,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_finished_round(tmp_
 def test_a_model_that_says_nothing_is_not_trained():
     model = fresh()
     model.end_tokens = list(range(len(model.tokenizer)))
-    with pytest.warns(UserWarning, match="8 of 8 prompts taught nothing"):
+    with pytest.warns(UserWarning, match="8 of 8 prompts taught nothing"), pytest.raises(InputError, match="no weight"):
         run(model, arms=["relaxed"], keep=True)
     assert torch.equal(weights(model), weights(fresh()))
 
