@@ -313,7 +313,6 @@ def test_radii_do_not_trust_a_certificate():
         (lambda: certify([]), "list of matrices"),
         (lambda: certify([[1.0, 2.0]]), "list of matrices"),
         (lambda: certify("net.onnx"), "read_network"),
-        (lambda: certify([[[1.0]]] * 2), "does not show what stands between"),
         (lambda: relu([np.ones((3, 2)), np.ones((1, 4))]), 'layer "2": expected a matrix that takes 3'),
         (lambda: certify([[[1.0, np.nan]]]), r"found nan at \[0, 1\]"),
         (lambda: certify([[[1j]]]), "real numbers"),

@@ -138,7 +138,7 @@ class SavedModelOptions(Options):
     allow_pickle: bool = False
     """Open a pickle or joblib file. This runs any code that the file holds."""
     trust: list[str] = Field(default=[])
-    """A type that a skops file may hold beyond the allow-list. Repeatable."""
+    """A type that a skops file may hold beyond the allow-list, or scikit-learn==VERSION that saved it. Repeatable."""
 
 
 def is_on_disk(name: object) -> bool:

@@ -24,8 +24,8 @@ def as_network(
 ) -> Network:
     """Read a torch module, a scikit-learn MLP (or a pipeline of scalers and one), or a list of weight matrices.
 
-    Matrices are outputs by inputs, and only they take `biases` and `activation`: one name for all hidden layers, or one
-    for each and optionally the output. Two or more need it, and giving it states that they form a plain chain.
+    A list of matrices, each outputs by inputs, defines a plain chain. Only it takes `biases` and `activation`: one name
+    for all hidden layers (default: "relu"), or one for each and optionally the output.
     `logits` bounds the scores before a final log-softmax or sigmoid. `after_scaler` measures the input after the scaler
     that the model starts with. Any step that cannot be bounded raises `InputError`.
 
@@ -76,11 +76,7 @@ def _from_matrices(
         raise InputError("weights: expected a list of matrices, each outputs by inputs.\nPut a lone matrix in a list.")
     if biases is not None and len(biases) != len(matrices):
         raise InputError(f"{len(biases)} biases for {count(len(matrices), 'layer')}.\nGive one, or None, for each.")
-    if not (names := names_of(activation)) and len(matrices) > 1:
-        raise InputError(
-            "weights: a list of matrices does not show what stands between them.\nIf they form a plain chain, each "
-            'outputs by inputs, say so: as_network(matrices, activation="relu"). Or give the model itself.'
-        )
+    names = names_of(activation) or (("relu",) if len(matrices) > 1 else ())
     builder = NetworkBuilder("weights", first.shape[1], **reading)
     for place, (matrix, after) in enumerate(zip(matrices, activations_after(len(matrices), names), strict=True)):
         builder.linear(str(place + 1), matrix, None if biases is None else biases[place])
