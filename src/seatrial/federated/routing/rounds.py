@@ -64,7 +64,8 @@ def train(transport: Transport, plan: Plan, base: Trained | None = None, *, all_
     members = _meet(transport, plan, base)
     earlier = base.predictor if base else None
     fresh = _not_yet_counted(members, base, all_new) if base else members
-    regions, counts = None, {}
+    regions: Vectors | None = None
+    counts: dict[str, Message] = {}
     if earlier is None or earlier.knows_overlap:
         regions, counts = _count_by_region(transport, plan, fresh, earlier)
         fresh = _remaining(fresh, counts)
