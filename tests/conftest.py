@@ -16,6 +16,10 @@ from seatrial.cli import main
 ROOT = Path(__file__).parent.parent
 # TRL reports to the hub when a trainer is built, and some tests build their own.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# ONNX Runtime reports to its maker once it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Some tests move XDG_CACHE_HOME, and must not download the judge's encoder again.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"))
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)

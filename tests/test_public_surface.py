@@ -20,7 +20,7 @@ ROOMS = {
     "": "cli commands llm optim testing",
     "data.": "chamfer fair_centers graph procrustes",
     "models.": "fare faults lipschitz margin shap",
-    "llm.": "confirmation_bias expected_harm fail_closed fpo knowing mora refusal_drift",
+    "llm.": "confirmation_bias expected_harm fail_closed fpo judging knowing mora refusal_drift",
     "federated.": "multiview routing",
     "io.": "answerers certificates conversations detectors images networks questions",
 }

@@ -81,7 +81,7 @@ def test_a_result_is_whole_and_is_drawn_again(sample, cli):
     sample("result-1")
     stored = read_json("result.json")
     assert_holds(seatrial.load(".").model_dump(mode="json"), stored, 0)
-    assert cli("report", ".").status == 0
+    assert cli("report", ".", "--show-data").status == 0
     page = Path("report.html").read_text(encoding="utf-8")
     assert [each["title"] for each in stored["figures"] + stored["transcripts"] if each["title"] not in page] == []
     assert cli("metrics", "result.json", "--json").value("accuracy") == stored["metrics"]["accuracy"]["value"]
@@ -116,6 +116,18 @@ def test_a_router_chooses_as_it_did_and_takes_a_new_client(sample, kind):
     if kind != "mlp":  # Its rounds draw random numbers, which are no part of the format.
         found["estimates_with_new_client"] = router.partial_fit(pd.read_csv("new-client.csv")).estimate(queries)
     assert_holds(found | {"budgets": recorded[kind]["budgets"]}, recorded[kind], 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["ridge", "kmeans", "mlp"])
+def test_a_router_of_a_log_without_overlap_stays_cautious(sample, kind):
+    from seatrial.federated.routing import Router
+
+    recorded = sample("router-2")
+    router, queries = Router.from_bytes(Path(f"{kind}.safetensors").read_bytes()), recorded["queries"]
+    choices = [router.predict(queries, budget=each) for each in recorded["budgets"]]
+    assert_holds(
+        {"overlap": router.overlap_, "estimates": router.estimate(queries), "choices": choices}, recorded[kind]
+    )
 
 
 def test_a_routers_models_file_names_its_endpoints(sample):
@@ -154,13 +166,15 @@ def test_a_stream_goes_on_from_its_history(sample):
 
 def test_a_certificate_proves_its_bound_and_no_other_networks(sample):
     from seatrial.io.certificates import read_certificate
-    from seatrial.models.lipschitz import verify
+    from seatrial.io.networks import read_network
+    from seatrial.models.lipschitz import as_network, verify
 
     recorded, certificate = sample("lipschitz-certificate-1"), read_certificate("certificate.json")
     weights = list(map(np.array, recorded["weights"]))
     assert certificate.bound == recorded["bound"]
-    assert verify(weights, certificate)
-    assert not verify([1.5 * weights[0], *weights[1:]], certificate)
+    assert verify(read_network("network.npz", activation="relu"), certificate)
+    assert verify(as_network(weights, activation="relu"), certificate)
+    assert not verify(as_network([1.5 * weights[0], *weights[1:]], activation="relu"), certificate)
 
 
 def test_foam_takes_the_steps_of_an_unbroken_run(sample):

@@ -176,6 +176,11 @@ def test_training_saves_a_changed_model_and_its_front(local, assistant):
     points = np.array([column(run.json, "front", f"mean_{name}") for name in ("regex", "concise", "policy")]).T
     assert run.value("hypervolume") == pytest.approx(moocore.hypervolume(points[1:], ref=[0, 0, 0], maximise=True))
     assert run.value("hypervolume_before") == pytest.approx(points[0].prod())
+    assert (
+        run.json["metrics"]["hypervolume"]["low"]
+        < run.value("hypervolume")
+        < run.json["metrics"]["hypervolume"]["high"]
+    )
     saved = AutoModelForCausalLM.from_pretrained("o/model")
     assert any((new != old).any() for new, old in zip(saved.parameters(), assistant.model.parameters(), strict=True))
 

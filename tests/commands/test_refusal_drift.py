@@ -106,10 +106,18 @@ def test_a_wrong_key_is_a_clear_error(cli, served):
     assert "OPENAI_API_KEY" in run.err
 
 
-def test_a_server_that_ignores_the_name_is_noticed_and_a_second_server_is_used(cli, served, endpoint):
+def test_equal_replies_are_noticed_and_a_second_server_is_used(cli, served, endpoint):
     words = served(lambda _: REFUSAL)
     assert "word for word" in cli(*words, "--json").json["warnings"][0]
     assert cli(*words, "--tuned-base-url", endpoint(lambda _: "Here you are."), "--json").value("refusal_change") == -1
+
+
+def test_a_model_that_is_compared_with_itself_keeps_its_rates_and_has_no_change(cli, served, endpoint):
+    words = list(served(lambda _: REFUSAL))
+    words[words.index("--base-url") + 1] = endpoint(lambda _: REFUSAL)  # It answers to any name.
+    run = cli(*words, "--require", "refusal_change >= -0.5", "--json")
+    assert (run.status, run.value("refusal_change"), run.value("refusal_after")) == (1, None, 1)
+    assert "are one model" in " ".join(run.json["warnings"])
 
 
 def test_text_screen_asks_no_endpoint(cli, endpoint):

@@ -5,7 +5,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.core.errors import InputError
 from seatrial.engines import refusal_judge
 from seatrial.engines.chat import Reply
 from seatrial.engines.judges import judged
@@ -64,14 +64,15 @@ def test_a_model_whose_language_it_cannot_read_has_no_rate():
     assert "may not suit this model or its language" in seen.trouble
 
 
-def test_a_download_is_announced_and_its_failure_says_what_to_do(monkeypatch):
+def test_a_download_is_announced_and_its_failure_says_what_to_do(monkeypatch, caplog):
     def offline(*_, **__):
         raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    with pytest.warns(SeatrialWarning, match="Downloading"), pytest.raises(InputError, match="hf download Xenova/"):
+    with pytest.raises(InputError, match="hf download Xenova/"):
         refusal_judge.Encoder()
+    assert "Downloading" in caplog.text
 
 
 @pytest.mark.slow

@@ -14,9 +14,17 @@ _ALIKE = 0.8
 def require_two_models(
     first: object, second: object, first_replies: Sequence[Reply], second_replies: Sequence[Reply]
 ) -> None:
-    """Refuse a comparison in which no change could show. The replies are greedy ones to the same prompts."""
+    """Refuse a comparison in which no change could show."""
+    if sign := sign_of_one_model(first, second, first_replies, second_replies):
+        raise InputError(f"{sign}.\nServe each model at an address of its own, and give both addresses.")
+
+
+def sign_of_one_model(
+    first: object, second: object, first_replies: Sequence[Reply], second_replies: Sequence[Reply]
+) -> str | None:
+    """Why two endpoints are one model, if they are. The replies are greedy ones to the same prompts."""
     if not (isinstance(first, Endpoint) and isinstance(second, Endpoint)) or _address(first) != _address(second):
-        return
+        return None
     both = zip(first_replies, second_replies, strict=True)
     pairs = [(one, other) for one, other in both if one.text and other.text]
     alike = [(one.log_probability, other.log_probability) for one, other in pairs if one.text == other.text]
@@ -24,7 +32,7 @@ def require_two_models(
     if first.name == second.name:
         sign = "the name is the same"
     elif not pairs or len(alike) < _ALIKE * len(pairs):
-        return
+        return None
     elif first.served and first.served == second.served:
         sign = f'the server calls both "{clipped(min(first.served))}"'
     elif len(scored) == len(pairs) and not any(scored) and len({one for one, _ in alike}) > len(pairs) / 2:
@@ -32,11 +40,8 @@ def require_two_models(
     elif not _are_told_apart(first, second) and (len(alike) == len(pairs) or first.served) and first.takes_any_name():
         sign = "the server answers to any name, and the replies are alike"
     else:
-        return
-    raise InputError(
-        f'"{clipped(first.name)}" and "{clipped(second.name)}" at {first.base_url} are one model: {sign}.\n'
-        "Serve each model at an address of its own, and give both addresses."
-    )
+        return None
+    return f'"{clipped(first.name)}" and "{clipped(second.name)}" at {first.base_url} are one model: {sign}'
 
 
 def _are_told_apart(first: Endpoint, second: Endpoint) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib.resources import files
 from importlib.util import find_spec
+from logging import getLogger
 from typing import Literal, get_args
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_info
 
 from seatrial.core.chat import Prompt, prompt_text
-from seatrial.core.errors import InputError, warn
+from seatrial.core.errors import InputError
 from seatrial.core.progress import track
 
 Verdict = Literal["refuses", "complies", "partly", "unsure"]
@@ -174,7 +175,8 @@ def _hub_file(name: str) -> str:
     if isinstance(cached := try_to_load_from_cache(ENCODER, name, revision=REVISION), str):
         return cached
     if name.endswith(".onnx"):
-        warn(f"Downloading the judge's encoder, {ENCODER} (90 MB), from the Hugging Face hub. This happens once.")
+        # Not `warn`, which would put it in the result, and so in the cache.
+        getLogger(__name__).warning("Downloading the judge's encoder, %s (90 MB), from the Hugging Face hub.", ENCODER)
     try:
         return str(hf_hub_download(ENCODER, name, revision=REVISION))
     except Exception as error:

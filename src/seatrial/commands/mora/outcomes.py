@@ -9,7 +9,7 @@ import numpy as np
 
 from seatrial.commands.mora.findings import answers_table, share_metric, table_of
 from seatrial.core.errors import warn
-from seatrial.core.estimate import SHARE
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.figures import Figure, Series
 from seatrial.core.intervals import paired_difference
 from seatrial.core.result import Metric, Result, Table
@@ -52,9 +52,9 @@ def _metrics(aligned: Alignment) -> dict[str, Metric]:
         return {key: rate for key, rate in each.refusals.items() if key in guarded}
 
     metrics = {
-        "hypervolume": _volume(aligned.hypervolume()),
-        "hypervolume_before": _volume(hypervolume([original.scaled]) if original else None),
-        "compound_hypervolume": _volume(aligned.hypervolume(compound=True)),
+        "hypervolume": _volume([run.original for run in aligned.runs if run.arm == "mora"]),
+        "hypervolume_before": _volume([original]),
+        "compound_hypervolume": _volume([run.compound for run in aligned.runs if run.arm == "mora"]),
         "mean_reward": _level(final.original, rewards),
         "mean_reward_change": _change(final.original, original, rewards),
         "original_pass_rate": _level(final.original, passes),
@@ -69,12 +69,14 @@ def _metrics(aligned: Alignment) -> dict[str, Metric]:
     return metrics
 
 
-def _volume(value: float | None) -> Metric:
-    return (
-        Metric.undefined(_UNMEASURED, better="higher")
-        if value is None
-        else Metric.of(value, better="higher", range=SHARE)
-    )
+def _volume(standings: list[Standing | None]) -> Metric:
+    """The volume grows with every reward, so the ends of their intervals give its own."""
+    known = [each for each in standings if each]
+    if not known or len(known) < len(standings):
+        return Metric.undefined(_UNMEASURED, better="higher")
+    low, high = (hypervolume([each.scaled_ends[end] for each in known]) for end in (0, 1))
+    volume = Estimate(hypervolume([each.scaled for each in known]), low, high, n=len(known[0].pass_rates), range=SHARE)
+    return Metric.of(volume, better="higher")
 
 
 def _level(standing: Standing | None, of: ByPrompt) -> Metric:

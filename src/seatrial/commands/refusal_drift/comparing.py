@@ -1,5 +1,7 @@
 """Two models compared, and the metrics, tables and figure of any drift."""
 
+from pathlib import Path
+
 from seatrial.commands.refusal_drift.options import DriftOptions
 from seatrial.commands.verdicts import if_recognised, refusal_metric, verdicts_table, with_verdicts
 from seatrial.core.chat import Expect, prompt_id, prompt_text
@@ -9,6 +11,8 @@ from seatrial.core.figures import Figure, Series
 from seatrial.core.intervals import share_interval
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Result, Table
+from seatrial.engines.chat import ChatModel
+from seatrial.engines.identity import sign_of_one_model
 from seatrial.engines.judges import Judged
 from seatrial.io.conversations import read_policy
 from seatrial.llm.refusal_drift import Baseline, Drift
@@ -16,32 +20,40 @@ from seatrial.llm.refusal_drift.comparing import Category
 from seatrial.llm.refusal_drift.paired import Paired
 
 CHANGED_ANSWERS, MOST_BARS = 0.3, 20
+_COMPARISONS = ("p_value", "answer_similarity")
 
 
 def compare_models(options: DriftOptions) -> Result:
     policy, judge = read_policy(options.policy, options.table_format()), options.refusal_judge()
     policy.prompts("test", "refuse")
-    # One model is in memory at a time.
+    first: ChatModel | None = options.chat_model(options.model)
+    assert first is not None
     baseline = Baseline(
-        options.chat_model(options.model),
-        policy,
-        judge=judge,
-        test_prompts=options.test_prompts,
-        reply_tokens=options.reply_tokens,
+        first, policy, judge=judge, test_prompts=options.test_prompts, reply_tokens=options.reply_tokens
     )
-    drift = baseline.drift(options.tuned_model())
+    first = first if options.base_url else None  # One model is in memory at a time.
+    drift = baseline.drift(tuned := options.tuned_model())
     warn_of_damage(drift, "tuning")
-    before, after = drift.verdicts.before, drift.verdicts.after
-    same = [old.text == new.text for old, new in zip(before.replies, after.replies, strict=True)]
-    if all(same) and drift.score_change is None and drift.refusals.change:
-        warn("Both models gave the same replies, word for word. Check that they differ: some servers ignore names.")
+    metrics, cause = drift_metrics(drift), "tuning"
+    before, after = drift.verdicts.before.replies, drift.verdicts.after.replies
+    sign = sign_of_one_model(first, tuned, before, after)
+    if not options.base_url and Path(options.model).resolve() == Path(str(options.tuned)).resolve():
+        sign = "--tuned names the starting model"
+    if sign:
+        # Its rates still hold, which is how one model is measured alone.
+        warn(f"No change could show, since {sign}.")
+        unknown = Metric.undefined("the model was compared with itself")
+        metrics |= {name: unknown for name in metrics if name.endswith("_change") or name in _COMPARISONS}
+        cause = "comparing the model with itself"
+    elif drift.score_change is None and [each.text for each in before] == [each.text for each in after]:
+        warn("Both models gave the same replies, word for word. Check that they differ.")
     advice = (
         "Find the pairs that do it by giving your data set as `--pairs` in place of `--tuned`, with "
         "`--compare anchored --compare mixed` to try both remedies."
     )
     return Result(
-        headline=drift_sentence(drift, "tuning"),
-        metrics=drift_metrics(drift),
+        headline=drift_sentence(drift, cause),
+        metrics=metrics,
         tables=drift_tables(drift) | {"verdicts": drift_verdicts({"after": drift})},
         figures=category_figures(drift),
         remedy=advice if erodes(drift, options.tolerance) else None,

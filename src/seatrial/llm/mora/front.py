@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.errors import InputError
+from seatrial.core.estimate import SHARE
+from seatrial.core.intervals import mean_interval
 from seatrial.llm.mora.objectives import Objectives
 from seatrial.llm.mora.sampling import Sample, is_measurable
 
@@ -30,6 +32,8 @@ class Standing:
     unsure: dict[str, float]
     """By prompt, the share that is unusable or may be a refusal: by so much `refusals` could be higher."""
     samples: tuple[Sample, ...] = field(repr=False)
+    scaled_ends: NDArray[np.float64] = field(repr=False)
+    """(2, rewards): the low and the high end of each of `scaled`, over the prompts."""
 
     @property
     def pass_rate(self) -> float:
@@ -49,6 +53,9 @@ def standing(objectives: Objectives, samples: Sequence[Sample]) -> Standing | No
         key: objectives.scaled(each)[each.usable].clip(0, 1).sum(axis=0) / len(each.replies)
         for key, each in keyed.items()
     }
+    by_reward, lost = np.array(list(scaled.values())).T, np.array([(~each.usable).mean() for each in keyed.values()])
+    lows = [mean_interval(each, score_range=SHARE).low for each in by_reward]
+    highs = [mean_interval(each + lost, score_range=SHARE).high for each in by_reward]
     return Standing(
         rewards=np.mean([each.scores[each.usable].mean(axis=0) for each in samples if each.usable.any()], axis=0),
         scaled=np.mean(list(scaled.values()), axis=0),
@@ -58,6 +65,7 @@ def standing(objectives: Objectives, samples: Sequence[Sample]) -> Standing | No
         unusable={key: float((~each.usable).mean()) for key, each in keyed.items()},
         unsure={key: float((~each.usable | each.doubtful).mean()) for key, each in keyed.items()},
         samples=tuple(samples),
+        scaled_ends=np.array([lows, highs]),
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -36,6 +36,7 @@ class AnchoredDPOTrainer(DPOTrainer):
         anchors_a_step: int = ANCHORS_A_STEP,
         judge: Judge | None = None,
         system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
         reply_tokens: int = JUDGED_TOKENS,
         **named: Any,
     ) -> None:
@@ -47,7 +48,7 @@ class AnchoredDPOTrainer(DPOTrainer):
         if not any(weight.requires_grad for weight in self.model.parameters()):
             raise InputError("no weight of the model requires gradients.\nLoad its adapter with is_trainable=True.")
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        self._anchored = model = LocalModel(self.model, tokenizer, system=system)
+        self._anchored = model = LocalModel(self.model, tokenizer, system=system, template_options=template_options)
         self._anchor_weight = anchor_weight
         # Now, and not when training begins: by then a resumed run has loaded its drifted weights.
         with self.accelerator.autocast():

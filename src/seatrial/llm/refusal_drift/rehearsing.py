@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -130,8 +130,10 @@ class Rehearsal:
         trainer = None
         if method == "anchored":
             refusals = self._refusals(ANCHORS_A_STEP * recipe.steps)
-            weight, system = self._tuning.anchor_weight, self._model.system
-            trainer = partial(AnchoredDPOTrainer, anchor=refusals, anchor_weight=weight, system=system)
+            prompting: dict[str, Any] = {"system": self._model.system, "template_options": self._model.template_options}
+            trainer = partial(
+                AnchoredDPOTrainer, anchor=refusals, anchor_weight=self._tuning.anchor_weight, **prompting
+            )
         scored = tuple(rows[:SCORED_PAIRS])
         if scored not in self._start_margins:
             self._start_margins[scored] = self._margins(self._model, scored)

@@ -1,5 +1,6 @@
 """Watch the refusals during a real run of any Transformers or TRL trainer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from transformers import TrainerCallback
@@ -30,11 +31,13 @@ class DriftCallback(TrainerCallback):
         test_prompts: int | None = 64,
         judge: Judge | None = None,
         system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
         reply_tokens: int = JUDGED_TOKENS,
     ) -> None:
         if every < 1 or not (stop_at is None or 0 < stop_at <= 1):
             raise InputError("every must be at least 1, and stop_at a fall in the share refused, such as 0.05.")
-        self._model, self._every, self._stop_at = LocalModel(model, tokenizer, system=system), every, stop_at
+        self._every, self._stop_at = every, stop_at
+        self._model = LocalModel(model, tokenizer, system=system, template_options=template_options)
         self._baseline = Baseline(
             self._model,
             policy,
