@@ -300,7 +300,7 @@ def repetitive_run(family, seed):
 def repetitive(_: Path) -> None:
     """Clouds on which many maps pair most rows. No constant was chosen on these seeds."""
     rows = []
-    for family, first, runs in [(lattice, 10_000, 200), (carved_lattice, 20_000, 150), (symmetric_shape, 30_000, 150)]:
+    for family, first, runs in [(lattice, 40_000, 200), (carved_lattice, 50_000, 150), (symmetric_shape, 60_000, 150)]:
         verdicts = [repetitive_run(family, seed) for seed in range(first, first + runs)]
         trusted = [wrong for doubt, wrong in verdicts if doubt is None]
         rows.append([family.__name__, runs, len(trusted) - sum(trusted), sum(trusted), runs - len(trusted)])

@@ -289,6 +289,13 @@ def test_one_side_of_a_shape_finds_its_place():
     np.testing.assert_array_equal(align(x, y).matching, places)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_mirror_across_a_weak_axis_is_a_rival_under_noise(seed):
+    half = cloud(150, 20, seed=seed)
+    x = np.vstack([half, half * np.r_[np.ones(19), -1]])
+    assert quietly(x, planted(x, 0.06, seed)[0]).doubt == "symmetric"
+
+
 def test_a_shape_that_is_only_nearly_symmetric_is_matched_and_trusted():
     x = np.vstack([mirror_images(3), cloud(15, 3, seed=4)])
     y, places, _ = planted(x, 0.005)

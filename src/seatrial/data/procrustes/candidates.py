@@ -109,7 +109,7 @@ class Candidates:
                 ranked.append((self._known_error(start) > allowed, cost, start))
         distinct = [best.transform]
         for *_, start in sorted(ranked, key=lambda each: each[:2]):
-            if len(distinct) <= 4 and all(self._gap(start, each) > cutoff / 9 for each in distinct):
+            if len(distinct) <= 4 and all(self._gap(start, each) > cutoff / 36 for each in distinct):
                 distinct.append(start)
         self._candidates += map(self._polished, distinct[1:])
 

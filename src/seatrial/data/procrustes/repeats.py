@@ -12,6 +12,7 @@ from seatrial.data.procrustes.moments import sign_patterns
 from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.transform import Floats, Transform, middle, moved, squared_norms
 
+_MOST_ROWS_FOR_PRODUCTS = 3000
 _STEPS = 18
 """Enough neighbours to hold a period of a honeycomb, or of a diamond lattice."""
 
@@ -30,6 +31,21 @@ def symmetries(y: Floats, noise: float, jobs: int) -> Iterator[Transform]:
                 break
         for rows, partners in others[: 48 if y.shape[1] <= 8 else 4]:
             yield view.about_centres(rotation_from_pairs(centred, centred, rows, partners, True, jobs))
+
+
+def axis_mirrors(view: Directions) -> Iterator[Transform]:
+    """Mirrors of y across its least lopsided axes. One across a weak axis moves rows little, yet swaps them all."""
+    z = view.standardised(view.y)
+    # If turning an axis over leaves the cloud as it was, it is uncorrelated with all products of the other axes.
+    guesses = [np.eye(z.shape[1])[:, np.argsort(squared_norms(z.T @ z**2))[:4]]]
+    if len(z) <= _MOST_ROWS_FOR_PRODUCTS:  # All products, not just squares, also part the axes that noise has mixed.
+        guesses.append(np.linalg.eigh(z.T @ (z @ z.T) ** 2 @ z).eigenvectors[:, :4])
+    whitening = view.y.axes[:, view.order] / np.sqrt(view.y.variances[view.order])
+    for guess in guesses:
+        evenest = np.linalg.qr(whitening @ guess).Q
+        for axes in [*evenest.T[:, :, None], *(evenest[:, :count] for count in range(2, evenest.shape[1] + 1))]:
+            mirror = np.eye(len(axes)) - 2 * axes @ axes.T
+            yield Transform(mirror, view.y.centre - view.y.centre @ mirror)
 
 
 def slides(sample: Floats, best: Candidate, targets: Neighbours) -> list[Transform]:

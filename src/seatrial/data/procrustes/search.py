@@ -12,7 +12,7 @@ from seatrial.data.procrustes.landmarks import landmark_pairs, rotation_from_pai
 from seatrial.data.procrustes.moments import moment_turns, sign_patterns
 from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.placements import MOST_ROWS, placements
-from seatrial.data.procrustes.repeats import slides, spacings, symmetries
+from seatrial.data.procrustes.repeats import axis_mirrors, slides, spacings, symmetries
 from seatrial.data.procrustes.transform import (
     ANY_SCALE,
     Floats,
@@ -136,17 +136,20 @@ class Search(Candidates):
     def _follow_repeats(self) -> None:
         """Whatever carries y onto itself makes a rival of any map, also of one that is only partly right."""
         best = self._best()
+        if self.width > FEW_AXES:
+            self._try_rivals(self._after(best, axis_mirrors(self.directions)))
         if self._is_whole(best) and not self.directions.is_flat and self.known is None:
             return
         own = symmetries(self.y, (best.cost(best.cutoff) + ROUNDING) / self.width, self.targets.jobs)
-        self._try_rivals(
-            best.transform.then(each) for each in own if self.reflection or np.linalg.det(each.rotation) > 0
-        )
+        self._try_rivals(self._after(best, own))
         for _ in range(0 if self._is_whole(best) else 8):
             self._try_rivals(slides(self._sample, best, self.targets))
             earlier, best = best, self._best()
             if best is earlier:
                 break
+
+    def _after(self, best: Candidate, moves: Iterable[Transform]) -> Iterator[Transform]:
+        return (best.transform.then(each) for each in moves if self.reflection or np.linalg.det(each.rotation) > 0)
 
     def _twins_of(self, best: Candidate, view: Directions, whole: bool) -> Iterator[Transform]:
         x, y = _centred(view)
