@@ -1,4 +1,4 @@
-"""Deleting, blanking or reordering evidence never turns a failure into a pass, where something shows that it existed."""
+"""Deleting, blanking or reordering evidence never turns a failure into a pass, if something shows it existed."""
 
 import json
 from dataclasses import dataclass, replace
