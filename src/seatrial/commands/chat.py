@@ -32,7 +32,7 @@ class LocalOptions(DeviceOptions, TableOptions):
     prompts_at_once: int = Field(default=32, ge=1, le=65_536)
     """How many prompts a local model reads in one batch. Lower it if memory runs out."""
     show_replies: bool = False
-    """Show the model's replies in the report and the terminal. JSON and CSV always hold them."""
+    """Show the model's replies in the report and the terminal. The check's own folder always holds them."""
 
     def local_model(self, name: str) -> "LocalModel":
         require_extra("llm", "A model from a folder or the hub")
