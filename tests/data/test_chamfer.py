@@ -66,8 +66,20 @@ def test_neighbours_are_found_across_blocks_and_threads():
 )
 def test_ties_and_any_scale_are_exact(pair, metric, scale, sketch):
     a, b = pair
-    found = chamfer(a * scale, b * scale, metric=metric, exact=True, sketch=sketch)
+    found = chamfer(a * scale, b * scale, point_per="row", metric=metric, exact=True, sketch=sketch)
     np.testing.assert_allclose(found.forward.distances / scale, nearest(a, b, metric), rtol=1e-10)
+
+
+def test_sets_that_may_be_transposed_are_refused_until_their_layout_is_stated():
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 50))
+    with pytest.raises(InputError, match="3 points in 50 dimensions, or 50 points in 3"):
+        chamfer(a, b)
+    assert chamfer(a, b, point_per="column").distance.value == pytest.approx(cdist(a.T, b.T).min(axis=1).sum())
+
+
+def test_data_frames_of_other_column_names_are_not_paired_by_position():
+    with pytest.raises(InputError, match="The columns differ"):
+        chamfer(pd.DataFrame({"lat": [1], "lon": [2]}), pd.DataFrame({"longitude": [2], "latitude": [1]}))
 
 
 def awkward(kind, rows, columns):

@@ -191,8 +191,8 @@ def test_missing_labels_form_a_group():
     assert fit.center_indices_.tolist() == [0, 2]
 
 
-def test_two_spellings_of_a_group_are_pointed_out():
-    with pytest.warns(SeatrialWarning, match='"Male", "male" differ'):
+def test_two_spellings_of_a_group_are_refused():
+    with pytest.raises(InputError, match='"Male", "male" differ'):
         FairCenters(1).fit(np.eye(2), groups=["male", "Male"])
 
 

@@ -86,7 +86,7 @@ def _held_out(codes: Indices, target: Indices) -> float:
         wanted = _centred_ranks(target[held])
         if wanted.any():
             agreement += _centred_ranks(_predictions(codes[~held], ranks[~held], codes[held])) @ wanted
-            most += wanted @ wanted
+            most += float(wanted @ wanted)
     return float(agreement.max() / most) if most else 0.0
 
 
