@@ -187,7 +187,7 @@ FILES = [
 ]
 CALLS = [
     ("procrustes.align(noise(5_000_001, 1), noise(9, 1))", 5_000_000),
-    ("procrustes.align(noise(9, 8_193), noise(9, 8_193))", 8_192),
+    ("procrustes.align(noise(9, 8_193), noise(9, 8_193), point_per='row')", 8_192),
     ("procrustes.align(np.broadcast_to(noise(101), (10**6, 101)), noise(9, 101))", 100_000_000),
     ("fair_centers.FairCenters(2_001).fit(noise(3_000, 2))", 2_000),
     ("fair_centers.FairCenters().fit(noise(501, 2), groups=np.arange(501))", 500),

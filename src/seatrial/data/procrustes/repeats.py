@@ -37,7 +37,10 @@ def axis_mirrors(view: Directions) -> Iterator[Transform]:
     """Mirrors of y across its least lopsided axes. One across a weak axis moves rows little, yet swaps them all."""
     z = view.standardised(view.y)
     # If turning an axis over leaves the cloud as it was, it is uncorrelated with all products of the other axes.
-    guesses = [np.eye(z.shape[1])[:, np.argsort(squared_norms(z.T @ z**2))[:4]]]
+    lopsided = squared_norms(z.T @ z**2)
+    if len(z) > _MOST_ROWS_FOR_PRODUCTS and lopsided.min() > 0.25 * np.median(lopsided):
+        return  # No axis is more even than chance makes it, and trying them would treble the time of a large run.
+    guesses = [np.eye(z.shape[1])[:, np.argsort(lopsided)[:4]]]
     if len(z) <= _MOST_ROWS_FOR_PRODUCTS:  # All products, not just squares, also part the axes that noise has mixed.
         guesses.append(np.linalg.eigh(z.T @ (z @ z.T) ** 2 @ z).eigenvectors[:, :4])
     whitening = view.y.axes[:, view.order] / np.sqrt(view.y.variances[view.order])
