@@ -57,6 +57,19 @@ def test_a_rate_too_low_to_meet_a_fault_passes_no_threshold(cli):
     assert "raise `windows`" in run.json["metrics"]["degradation"]["reason"]
 
 
+def test_a_rate_of_zero_passes_no_threshold(cli):
+    run = cli(*MEASURE, "--rate", 0, "--require", "degradation <= 0.01")
+    assert (run.status, run.value("degradation"), run.value("nonfinite_share")) == (1, None, None)
+
+
+def test_a_few_harmless_flips_do_not_rule_out_a_fatal_one(cli):
+    flips = (*MEASURE, "--kind", "bitflip", "--rate", 0.01, "--require", "degradation <= 100")
+    bare, checked = cli(*flips), cli(*flips, "--checksums", "strip")
+    assert (bare.status, bare.value("nonfinite_share"), checked.status) == (1, 0, 0)
+    assert bare.value("degradation") < 100
+    assert "no upper end" in " ".join(bare.json["warnings"])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_hardened_model_loads_and_measures_as_reported(cli, dtype):
     Path("held.txt").write_text(TEXT.replace("dog", "fox"))
@@ -76,7 +89,7 @@ def test_the_hardened_model_loads_and_measures_as_reported(cli, dtype):
 
 
 def test_a_wrecked_model_is_not_saved_replaces_nothing_and_is_not_resumed(cli):
-    assert cli(*HARDEN, "--out", "out").status == 0
+    assert cli(*HARDEN, "--learning-rate", 1e-4, "--out", "out").status == 0
     earlier = Path("out/model/model.safetensors").read_bytes()
     wrecking = (*HARDEN, "--learning-rate", 0.3, "--held-out", "text.txt", "--out", "out")
     run = cli(*wrecking, "--require", "degradation < 100")

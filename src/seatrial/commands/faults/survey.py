@@ -16,7 +16,7 @@ from seatrial.core.result import Metric, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.language import encode, require_windows, spread_windows
 from seatrial.models.faults import Damage
-from seatrial.models.faults.damage import fault_budget, measure_each
+from seatrial.models.faults.damage import FEWEST_FLIPS, fault_budget, measure_each
 from seatrial.models.faults.intake import as_tokens, context_for
 from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.sites import find_sites
@@ -66,7 +66,12 @@ def survey(
 
 def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
     main, windows = found.main, len(found.main.clean_losses)
-    if 0 < main.hits < _FEW_HITS:
+    if main.hits and main.may_hide_fatal_flips and not main.nonfinite_windows:
+        warn(
+            f"Only {count(main.hits, 'bit')} flipped, which may miss the rare flip that makes the output NaN, so the "
+            f"intervals have no upper end. Raise --windows or --draws until {FEWEST_FLIPS:,} flip, or use --checksums."
+        )
+    elif 0 < main.hits < _FEW_HITS:
         warn(f"Only {count(main.hits, 'tile')} failed, too few to trust the interval. Raise --windows or --draws.")
     if main.false_alarms:
         warn(f"The checksums flagged {count(main.false_alarms, 'strip')} without faults: products round coarsely here.")
@@ -78,7 +83,9 @@ def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
         "fault_budget": _budget(found, options.tolerance),
         "kl": faulty_metric(main, main.kl, unit="nats"),
         "loss_increase": faulty_metric(main, main.loss_increase, unit="nats", items=rises, order=found.order),
-        "nonfinite_share": Metric.of(share_interval(main.nonfinite_windows, windows), better="lower"),
+        "nonfinite_share": Metric.of(share_interval(main.nonfinite_windows, windows), better="lower")
+        if main.hits
+        else Metric.undefined(_why_none_failed(main), better="lower"),
         "failed_tiles": Metric.of(Estimate.exact(main.hits, main.tiles)),
     }
     if options.checksums:
@@ -92,11 +99,17 @@ def faulty_metric(
     """Undefined, so that no threshold passes, if the faulty passes broke down or held no fault at all."""
     if damage.nonfinite_windows:
         reason = f"the faults made the loss NaN or infinite in {count(damage.nonfinite_windows, 'window')}"
-    elif damage.faults.rate and not damage.hits:
-        reason = f"none of the {damage.tiles:,} tiles failed; raise `windows` or `draws`"
+    elif not damage.hits:
+        reason = _why_none_failed(damage)
     else:
         return Metric.of(figure, better="lower", unit=unit, items=items, order=order)
     return Metric.undefined(reason, better="lower", unit=unit)
+
+
+def _why_none_failed(damage: Damage) -> str:
+    if not damage.faults.rate:
+        return "no tile can fail at a rate of 0; raise `rate`"
+    return f"none of the {damage.tiles:,} tiles failed; raise `windows` or `draws`"
 
 
 def _budget(found: Survey, tolerance: float) -> Metric:

@@ -25,6 +25,8 @@ from seatrial.models.faults.tiles import Faults
 
 MOST_CLEAN_COST = 0.02
 """The rise in clean perplexity that hardening may cost."""
+FEWEST_FLIPS = 3000
+"""So many unchecked flips without a NaN show, with 95% confidence, that under one in a thousand gives one."""
 _PLAIN_RISE = math.log(1.25)
 
 
@@ -46,6 +48,17 @@ class Damage:
     """The strips that the checksums flagged in the faulty passes."""
     false_alarms: int
     """The strips that they flagged in the clean passes."""
+    has_checksums: bool = False
+
+    @property
+    def may_hide_fatal_flips(self) -> bool:
+        """Whether too few bits flipped to meet the rare flip that leaves no finite output."""
+        faults = self.faults
+        return faults.kind == "bitflip" and faults.rate > 0 and not self.has_checksums and self.hits < FEWEST_FLIPS
+
+    def allowing_for_fatal_flips(self, figure: Estimate) -> Estimate:
+        """One such flip would make any mean of the faulty passes infinite."""
+        return replace(figure, high=math.inf) if self.may_hide_fatal_flips and not self.nonfinite_windows else figure
 
     @property
     def degradation(self) -> Estimate:
@@ -55,7 +68,7 @@ class Damage:
     @property
     def loss_increase(self) -> Estimate:
         return (
-            _rise(self.clean_losses, self.faulty_losses)
+            self.allowing_for_fatal_flips(_rise(self.clean_losses, self.faulty_losses))
             if self.faults.rate
             else Estimate.exact(0, len(self.clean_losses))
         )
@@ -66,13 +79,13 @@ class Damage:
 
     @property
     def faulty_perplexity(self) -> Estimate:
-        return _perplexity(self.faulty_losses)
+        return self.allowing_for_fatal_flips(_perplexity(self.faulty_losses))
 
     @property
     def kl(self) -> Estimate:
         if not self.divergences.any():  # They have no scale of their own, so the loss lends its.
             return replace(self.loss_increase, low=0.0)
-        return _mean(self.divergences)
+        return self.allowing_for_fatal_flips(_mean(self.divergences))
 
     @property
     def nonfinite_windows(self) -> int:
@@ -158,8 +171,9 @@ def measure_each(
                     divergences[place, numbers] += apart / draws
     report_progress(label, len(settings) * len(windows), len(settings) * len(windows))
     _require_sound_passes(clean, watcher)
+    false_alarms = watcher.alarms.total()
     return [
-        Damage(faults, clean, faulty[place], divergences[place], *_counts(injector), watcher.alarms.total())
+        Damage(faults, clean, faulty[place], divergences[place], *_counts(injector), false_alarms, bool(checksums))
         for place, (faults, injector) in enumerate(zip(settings, injectors, strict=True))
     ]
 
