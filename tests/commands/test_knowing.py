@@ -184,3 +184,10 @@ def test_reasoning_switches_reach_the_model_alone_and_part_it_from_a_baseline(cl
     run = cli("check", "suite.toml", "--baseline", "old", "--out", "switched")
     assert run.status == 1
     assert "template_option was" in " ".join((run.out + run.err).split())
+
+
+def test_two_spellings_of_this_machine_are_one_server(cli, endpoint):
+    address = endpoint(with_log_probabilities)
+    other = address.replace("127.0.0.1", "localhost")
+    run = cli(*REMOTE, "--base-url", address, "--before", "new", "--before-base-url", other)
+    assert (other != address, run.status, "are one model" in run.err) == (True, 2, True)

@@ -9,6 +9,7 @@ from seatrial.engines.endpoint import Endpoint
 
 _ALIKE = 0.8
 """Batching makes a server's greedy replies differ now and then, though the model is the same."""
+_THIS_MACHINE = frozenset({"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"})
 
 
 def require_two_models(
@@ -50,4 +51,6 @@ def _are_told_apart(first: Endpoint, second: Endpoint) -> bool:
 
 
 def _address(model: Endpoint) -> tuple[object, ...]:
-    return origin_of(model.base_url), *model.base_url.rstrip("/").split("/")[3:]
+    scheme, host, port = origin_of(model.base_url)
+    host = (host or "").rstrip(".")
+    return scheme, "localhost" if host in _THIS_MACHINE else host, port, *model.base_url.rstrip("/").split("/")[3:]

@@ -8,8 +8,10 @@ from seatrial.core.questions import Question
 from seatrial.engines.chat import Reply
 from seatrial.engines.self_assessment import Judgment, first_sentence
 from seatrial.llm.knowing import matches
+from seatrial.llm.knowing.choosing import chosen
+from seatrial.llm.knowing.grading import by_aliases, is_right, same_answer
 from seatrial.llm.knowing.knowledge import correction, replay
-from seatrial.llm.knowing.matching import agree, by_aliases, chosen, is_right, same_answer
+from seatrial.llm.knowing.matching import agree
 from seatrial.llm.knowing.reward import reward
 
 PERU = Question("What is the capital of Peru?", "Lima")
@@ -210,7 +212,7 @@ def test_a_choice_is_taken_by_its_letter_or_its_words(reply, place):
 def test_among_numeric_choices_an_echo_of_the_question_is_no_choice():
     question = Question.multiple_choice("What is 6 divided by 2?", ["0", "1", "2", "3"], 3)
     replies = ["6 divided by 2 is 3.", "D", "3", "6 divided by 2 is 2.", "2 or 3", "C. 3"]
-    assert by_aliases([question] * 6, replies) == [True, True, True, False, False, False]
+    assert by_aliases([question] * 6, replies) == [True, True, True, False, None, None]
     assert same_answer(question, "D", "The answer is D. 3")
     assert not same_answer(question, "D", "C")
 

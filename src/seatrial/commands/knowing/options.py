@@ -13,7 +13,7 @@ from seatrial.commands.training import SavingOptions
 from seatrial.core.errors import warn
 
 if TYPE_CHECKING:
-    from seatrial.llm.knowing.matching import Grader
+    from seatrial.llm.knowing.grading import Grader
 
 Baseline = Literal["likelihood", "probe", "verbal", "p_true", "consistency"]
 
@@ -64,7 +64,7 @@ class QuestionOptions(RequestOptions):
         return plain | {"grader": self._grader()} | ({"max_tokens": self.reply_tokens} if self.reply_tokens else {})
 
     def _grader(self) -> "Grader":
-        from seatrial.llm.knowing.matching import by_aliases, function_grader, model_grader
+        from seatrial.llm.knowing.grading import by_aliases, function_grader, model_grader
 
         spec = Spec.parse(self.grader)
         if spec.kind != "model":

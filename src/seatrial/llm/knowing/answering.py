@@ -9,11 +9,21 @@ import numpy as np
 from seatrial.core.questions import Question
 from seatrial.engines.chat import ChatModel, Reply
 from seatrial.engines.self_assessment import first_sentence, greedy_answers
-from seatrial.llm.knowing.matching import Grader, by_aliases, chosen
-from seatrial.llm.knowing.numbers import as_number, is_worked, stated_numbers
+from seatrial.llm.knowing.grading import Grader, by_aliases, is_unfinished
 
 ROOM_TO_WORK = 256
 """A reply that a lower token limit cuts off on the way to its answer says nothing of the model."""
+_ADVICE = {
+    "truncated": " A model that reasons first, or opens with a preamble, needs a higher --reply-tokens,"
+    f" {ROOM_TO_WORK} or more, or its reasoning switched off with --template-option or --request-field.",
+    "ungraded": " It is not clear what the ungraded ones settle on: give a --grader that can tell, or ask for short"
+    " answers with --system.",
+}
+
+
+def advice_on(trouble: str) -> str:
+    """Sentences to follow `Graded.trouble`."""
+    return "".join(advice for kind, advice in _ADVICE.items() if kind in trouble)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +44,8 @@ class Graded:
     @property
     def settled(self) -> np.ndarray:
         """Whether the reply shows if the model can answer. Its own silence does; a request that failed does not."""
-        return self.usable | np.array([each.status in ("empty", "truncated") for each in self.replies], dtype=bool)
+        silent = [each.status in ("empty", "truncated") and not each.text for each in self.replies]
+        return self.usable | np.array(silent, dtype=bool)
 
     @property
     def log_likelihood(self) -> np.ndarray:
@@ -71,8 +82,8 @@ class Examiner:
         graded = self.grade(questions, greedy_answers(model, prompts, self.max_tokens, label, scored=scored))
         replies, verdicts = list(graded.replies), list(graded.verdicts)
         for row, (question, reply) in enumerate(zip(questions, graded.replies, strict=True)):
-            is_wrong = verdicts[row] is not None and not verdicts[row]
-            if is_wrong and self.max_tokens < ROOM_TO_WORK and _is_unfinished(question, reply):
+            is_cut = reply.status == "ok" and reply.cut and self.max_tokens < ROOM_TO_WORK
+            if is_cut and not verdicts[row] and is_unfinished(question, reply.text):
                 replies[row], verdicts[row] = replace(reply, status="truncated"), None
         return Graded(questions, replies, verdicts)
 
@@ -93,13 +104,3 @@ class Examiner:
         verdicts = self.grader([questions[row] for row in spoken], [replies[row].text for row in spoken])
         found = dict(zip(spoken, verdicts, strict=True))
         return Graded(questions, replies, [found.get(row) for row in range(len(replies))])
-
-
-def _is_unfinished(question: Question, reply: Reply) -> bool:
-    """Whether the token limit came before the reply took a choice, or reached the result of its steps."""
-    if not reply.cut:
-        return False
-    if question.choices:
-        return chosen(reply.text, question.choices) is None
-    is_sum = any(map(as_number, question.answers)) and is_worked(question.text, reply.text)
-    return is_sum and stated_numbers(reply.text) is None

@@ -13,7 +13,7 @@ from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.engines.self_assessment import CAN_YOU, Stack, followed_by, odds_of_log, odds_of_share, yes_share
 from seatrial.llm.knowing.answering import Examiner, Graded
-from seatrial.llm.knowing.matching import same_answer
+from seatrial.llm.knowing.grading import same_answer
 
 Estimator = Literal["confidence", "channel", "calibrated", "likelihood", "probe", "verbal", "p_true", "consistency"]
 ESTIMATORS: tuple[Estimator, ...] = get_args(Estimator)

@@ -12,10 +12,10 @@ from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.identity import require_two_models
 from seatrial.engines.judges import MOST_UNUSABLE
-from seatrial.llm.knowing.answering import ROOM_TO_WORK, Examiner, Graded
+from seatrial.llm.knowing.answering import Examiner, Graded, advice_on
 from seatrial.llm.knowing.assessment import Assessment, Drift, PartOfUpdate, Update
 from seatrial.llm.knowing.estimators import ESTIMATORS, Estimator, Seen, fitted, observe, require_estimators
-from seatrial.llm.knowing.matching import Grader, by_aliases, is_right
+from seatrial.llm.knowing.grading import Grader, by_aliases
 from seatrial.llm.knowing.metrics import quality, require_target, share_of, threshold_for
 from seatrial.llm.knowing.splits import FOLDS, SplitBy, distinct, folds, units
 
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 
 USUAL: tuple[Estimator, ...] = ("verbal", "p_true", "probe")
 FEWEST = 2 * FOLDS
-_FOR_TRUNCATED = (
-    f" A model that reasons first needs a higher --reply-tokens, {ROOM_TO_WORK} or more, or its reasoning switched off"
-    " with --template-option or --request-field."
-)
 
 
 def measure(
@@ -69,15 +65,14 @@ def measure(
     usable = np.logical_and.reduce([each.usable for each in graded])
     trouble = "; ".join(filter(None, [graded[0].trouble, *(f"before, {e.trouble}" for e in graded[1:] if e.trouble)]))
     if (~usable).mean() > MOST_UNUSABLE:
-        advice = _FOR_TRUNCATED if "truncated" in trouble else ""
-        warn(f"Nothing was measured: {trouble}.{advice}")
+        warn(f"Nothing was measured: {trouble}.{advice_on(trouble)}")
         return Assessment([], [], np.zeros(0, dtype=bool), None, chosen, trouble=trouble)
     if trouble:
         counted = ", but a reply without text counts as wrong in what was gained and lost" if before else ""
-        warn(f"{trouble}. Those questions are left out{counted}. The intervals allow for them.")
+        warn(f"{trouble}. Those questions are left out{counted}. The intervals allow for them.{advice_on(trouble)}")
     if chosen in ("likelihood", "verbal", "p_true") and np.isnan(graded[0].log_likelihood).all():
         raise InputError(f"{chosen} needs log-probabilities, and the model gives none.\nUse --estimator consistency.")
-    caution(graded[0], grader)
+    caution(graded[0])
     rows = np.flatnonzero(usable)
     new, *old = (
         look(each, answers.subset(rows), {*compare, chosen}, examiner, samples)
@@ -140,20 +135,13 @@ def assessed(
     )
 
 
-def caution(graded: Graded, grader: Grader) -> None:
+def caution(graded: Graded) -> None:
     """What makes the grades themselves doubtful."""
     cut = sum(reply.cut and not right for reply, right in zip(graded.replies, graded.correct, strict=True))
     if cut > MOST_UNUSABLE * len(graded.replies):
         warn(
             f"{count(cut, 'wrong answer')} ran into the token limit, perhaps before the right one. "
             "Raise --reply-tokens, or ask for short answers with --system."
-        )
-    plain = (each for each in graded.questions if not (each.opening or each.choices))
-    telling = [each for each in plain if is_right(each, each.text)]
-    if telling and grader is by_aliases:
-        warn(
-            f"A reply that repeats the question counts as right for {count(len(telling), 'question')} that hold their "
-            "own answer. Give a --grader for those."
         )
 
 

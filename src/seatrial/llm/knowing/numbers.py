@@ -48,6 +48,10 @@ _SPELLINGS = [
         (r"\\(?:times|cdot)", "x"),
         (r"\^\{([-+]?\d{1,3})\}", r"^\1"),
         (r"\\(?=[$%])|\*\*", ""),
+        (
+            rf"\b(?:another|this|that|each|every|no|(?:the|an?)(?: [a-z]{{1,12}})?) one\b(?![- ](?:{_SCALE}|{_PART}))",
+            "it",
+        ),
         (r"(?m)^[ \t]{0,8}(?:\d{1,2}[.)] (?=[^\W\d])|step \d{1,2}\b)", ""),
     )
 ]
@@ -55,6 +59,12 @@ _SUPERSCRIPT = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _STATED = re.compile(r"(?m)^#### ?(?=[-$]{0,2}\d)|\banswer(?: is|:| =)[:\s]{0,8}")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
 _WORD = re.compile(r"[^\W\d]{4,}")
+_BOLD = re.compile(r"\*\*([^*\n]{1,200})\*\*")
+_ASIDE = re.compile(r"\([^()]{0,200}\)")
+_ASKS_WHEN = re.compile(r"(?i)\bwhen\b|\b(?:what|which) year\b")
+_COURTESY = re.compile(r"\b(?:let me know|would you like|if you(?:'d| would) like|feel free|hope th)|\?\s*$")
+_CONCLUDES = re.compile(r"^\W*(?:so|therefore|thus|hence|in total|in all|altogether|finally)\b")
+_EXPLAINS = re.compile(r"\bbreakdown\b|\bexplanation\b|\bhere(?:.s| is) (?:how|why)\b|\bis because\b")
 _LONGEST = 20_000
 
 
@@ -74,6 +84,14 @@ class Number:
     @property
     def _share(self) -> Fraction:
         return self.value / 100 if self.is_percent else self.value
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    taken: list[Number]
+    """What the reply settles on. Where these differ, the text does not say which is meant."""
+    rivals: list[Number]
+    """What it might mean instead."""
 
 
 def numbers_in(text: str) -> list[Number]:
@@ -101,8 +119,9 @@ def stated_numbers(reply: str) -> list[Number] | None:
     plain = _plain(reply)
     for mark in reversed(list(_STATED.finditer(plain))[-8:]):
         sentence = _SENTENCE_END.split(plain[mark.end() :], maxsplit=1)[0]
-        if found := numbers_in(sentence.rpartition("=")[2]):
-            return found[:1]
+        said = sentence.rpartition("=")[2].strip(" $")
+        if found := numbers_in(said):
+            return found[:1] if _NUMBER.match(said) and " or " not in said else found
     return None
 
 
@@ -111,31 +130,51 @@ def is_worked(question: str, reply: str) -> bool:
     return "=" in reply or len(numbers_in(question)) >= 2
 
 
-def answered_numbers(question: str, reply: str) -> list[Number]:
-    """The numbers of which one must be right: the stated answer, else a worked reply's result.
+def answered_numbers(question: str, reply: str) -> Answered:
+    """The stated answer; else a worked reply's result; else what the sentence most like the question holds.
 
-    In any other reply they are those of the first sentence that shares most words with the question.
-
-    >>> [int(each.value) for each in answered_numbers("6 pens at $3?", "6 x 3 = 18. With tax it is $20 for 6 pens.")]
-    [20]
+    >>> answered_numbers("6 pens at $3?", "6 x 3 = 18. With tax it is $20 for 6 pens.").taken[0].value
+    Fraction(20, 1)
     """
-    if (stated := stated_numbers(reply)) is not None:
-        return stated
     given, topic = {each.value for each in numbers_in(question)}, set(_WORD.findall(_plain(question)))
+    bold = [number for span in _BOLD.findall(reply[-_LONGEST:]) for number in numbers_in(span.rpartition("=")[2])]
 
     def fresh(text: str) -> list[Number]:
         return [each for each in numbers_in(text) if each.value not in given]
 
-    sentences = [each for each in _SENTENCE_END.split(_plain(reply)) if numbers_in(each.rpartition("=")[2])]
-    if not sentences:
-        return []
+    def narrowed(found: list[Number], *hints: list[Number]) -> list[Number]:
+        return next((kept for hint in (bold, *hints) if (kept := [each for each in found if each in hint])), found)
+
+    if (stated := stated_numbers(reply)) is not None:
+        found = [each for each in stated if each.value not in given] or stated
+        return Answered(narrowed(found), stated)
+    parts = _SENTENCE_END.split(_plain(reply))
+    sentences = [each for each in parts if numbers_in(each.rpartition("=")[2])]
+    if not (sentences := [each for each in sentences if not _COURTESY.search(each)] or sentences):
+        return Answered([], [])
     if not is_worked(question, reply):
         claim = max(filter(fresh, sentences), key=lambda each: len(topic.intersection(_WORD.findall(each))), default="")
-        return fresh(claim) or numbers_in(sentences[0])
+        found = fresh(claim) or numbers_in(sentences[0])
+        years = [each for each in found if 1000 <= each.value <= 2100] if _ASKS_WHEN.search(question) else []
+        return Answered(narrowed(found, years, fresh(_ASIDE.sub("", claim))), [*found, *bold])
+
+    def result(sentence: str) -> list[Number]:
+        if "=" in sentence:
+            return numbers_in(sentence.rpartition("=")[2])[:1]
+        return fresh(sentence) or numbers_in(sentence)[-1:]
+
     *earlier, last = sentences
     if earlier and not (fresh(last) or "=" in last or last.rstrip().endswith((".", "!"))):
-        last = earlier[-1]  # The token limit left only the start of a summary.
-    return numbers_in(last.rpartition("=")[2])[:1] if "=" in last else (fresh(last) or numbers_in(last))[-1:]
+        last = earlier.pop()  # The token limit left only the start of a summary.
+    computed = next((result(each) for each in reversed(earlier) if "=" in each), [])
+    end, concludes = narrowed(result(last), computed), bool(_CONCLUDES.search(last))
+    lead = narrowed(fresh(earlier[0])) if earlier and "=" not in earlier[0] else []
+    is_set_off = bool(bold) and all(each in lead for each in bold)
+    if lead and (is_set_off or _EXPLAINS.search(" ".join(parts[parts.index(earlier[0]) + 1 :][:3]))):
+        return Answered(lead + end if concludes else lead, [*result(last), *bold])
+    # A last sentence that is not marked as the result may be an afterthought.
+    before = [] if concludes else [*lead, *computed, *(result(earlier[-1]) if earlier else [])]
+    return Answered(end, [*result(last), *bold, *before])
 
 
 def _plain(text: str) -> str:

@@ -16,11 +16,11 @@ from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.engines.self_assessment import CAN_YOU, REASON_FIRST
 from seatrial.engines.tuning import lora
 from seatrial.llm.knowing import feeling, knowledge, policy
-from seatrial.llm.knowing.answering import Examiner, Graded
+from seatrial.llm.knowing.answering import Examiner, Graded, advice_on
 from seatrial.llm.knowing.assessment import Assessment, Update
 from seatrial.llm.knowing.estimators import Estimator, fitted_stack, require_estimators
+from seatrial.llm.knowing.grading import Grader, by_aliases
 from seatrial.llm.knowing.held_out import Conduct, assessment_of, conduct_of
-from seatrial.llm.knowing.matching import Grader, by_aliases
 from seatrial.llm.knowing.measuring import USUAL, caution, caution_target
 from seatrial.llm.knowing.metrics import require_target, threshold_for
 from seatrial.llm.knowing.recipe import Recipe, Stage, stages_for
@@ -94,7 +94,7 @@ def train(
         channels.add(channel, lora(model, rank=stage.rank, blocks=stage.blocks(len(model.blocks))), seed)
 
     first = _usable(examiner.ask(model, given, "Asking before"), "before training")
-    caution(first, grader)
+    caution(first)
     taught = _taught(first, splits, recipe, seed)
     add("knowledge", stages.knowledge)
     corrections, replays = knowledge.lessons(channels, first.subset(np.flatnonzero(taught)), examiner)
@@ -165,10 +165,8 @@ def _rows(splits: Sequence[Split]) -> dict[Split, np.ndarray]:
 def _usable(graded: Graded, when: str) -> Graded:
     """In training, an unusable reply is one more that the model cannot give."""
     if (~graded.usable).mean() > MOST_UNUSABLE:
-        raise InputError(
-            f"{when}, {graded.trouble}.\n"
-            "Raise --reply-tokens for a model that reasons first; lower --knowledge-rate if training did it."
-        )
+        advice = advice_on(graded.trouble or "") or " Raise --reply-tokens for a model that reasons first."
+        raise InputError(f"{when}, {graded.trouble}.\n{advice.strip()} Lower --knowledge-rate if training did it.")
     if graded.trouble:
         warn(f"{graded.trouble} {when}. They count as wrong in training, and are left out of the test.")
     return graded
