@@ -25,7 +25,7 @@ def flags_of(*models):
         model.model_rebuild()
         for key, field in parsing._fields(model).items():
             flag = parsing._flag(key, field)
-            flags |= {flag, f"--no-{flag[2:]}"} if field.default is True else {flag}
+            flags |= {flag, f"--no-{flag[2:]}"} if parsing.is_negatable(field) else {flag}
     return flags
 
 

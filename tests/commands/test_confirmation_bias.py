@@ -11,7 +11,7 @@ MEASURE = ("confirmation-bias", "measure")
 
 def test_interventions_are_compared_on_the_same_episodes_and_can_be_read(cli, tmp_path):
     words = (*MEASURE, "reference:obedient", "--episodes", 8, "--tests", 25, "--compare", "opposites", "--json")
-    run = cli(*words, "--out", "out", "--jobs", 1)
+    run = cli(*words, "--out", "out", "--jobs", 1, "--show-data")
     assert (run.status, run.value("discovery_rate"), run.value("falsification_ratio")) == (0, 0, 0)
     rows = run.json["tables"]["episodes"]["rows"]
     assert [row[1] for row in rows[:8]] == [row[1] for row in rows[8:]]

@@ -95,15 +95,19 @@ def _group(key: str, field: FieldInfo, model: type[BaseModel]) -> str:
     return "Reading tables" if issubclass(model, TableOptions) and key in TableOptions.model_fields else "Options"
 
 
+def is_negatable(field: FieldInfo) -> bool:
+    """A switch that is on by default, or that has no default, is also spelled --no-name."""
+    return field.default is True or field.annotation == bool | None
+
+
 def _slot(key: str, field: FieldInfo, group: str) -> Slot:
     default = Slot.empty if field.is_required() else field.get_default(call_default_factory=True)
     positional = Positional in field.metadata
-    # A switch that is on by default is spelled --no-name. Nothing else has a negative form.
     parameter = cyclopts.Parameter(
         name=key.upper() if positional else _flag(key, field),
         help=" ".join((field.description or "").split()),
         group=_GROUPS[group],
-        negative=f"--no-{_flag(key, field)[2:]}" if default is True else "",
+        negative=f"--no-{_flag(key, field)[2:]}" if is_negatable(field) else "",
         show_default=not (default is Slot.empty or default is False or default in (None, [], (), {})),
         json_list=False,
     )

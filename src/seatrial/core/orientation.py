@@ -16,12 +16,14 @@ def most_rows_if_transposed(width: int) -> int:
     >>> [most_rows_if_transposed(width) for width in (3, 100, 5000)]
     [0, 4, 100]
     """
-    return max(4, width // 50) if width > 4 else 0
+    return max(4, width // 50) if width > 16 else 0
 
 
 def require_plain_orientation(shapes: Mapping[str, tuple[int, ...]], by_column: str, by_row: str) -> None:
     """Ask, if every one of these named arrays is short and wide. `by_column` and `by_row` say how to answer."""
-    if all(rows <= most_rows_if_transposed(width) for rows, width in shapes.values()):
+    # Clouds that hold a point a column agree on their number of rows, which is then their dimension.
+    is_possible = len({rows for rows, _ in shapes.values()}) == 1
+    if is_possible and all(1 < rows <= most_rows_if_transposed(width) for rows, width in shapes.values()):
         name, (rows, width) = next(iter(shapes.items()))
         raise InputError(
             f"{name} is {rows:,} x {width:,}: {count(rows, 'point')} in {width:,} dimensions, or {width:,} points in "

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import platform
-import sys
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import distributions
@@ -16,6 +15,7 @@ from seatrial.commands.registry import Entry
 from seatrial.core.result import Input
 from seatrial.io.answerers import base_of
 from seatrial.io.digest import digest
+from seatrial.suite.loaded_code import search_path
 
 
 def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> str | None:
@@ -112,8 +112,6 @@ def source_digests(package: str) -> list[str | None]:
 @cache
 def _libraries() -> list[str]:
     """Every installed package, since a user's model may use any of them."""
-    # Importing Ray or setuptools adds the folder of its vendored packages, which its own version already fixes.
-    places = [entry for entry in sys.path if "site-packages" not in Path(entry).parts[:-1]]
-    found = (each.metadata for each in distributions(path=places))
+    found = (each.metadata for each in distributions(path=search_path()))
     installed = {f"{about['Name']} {about['Version']}" for about in found}
     return [platform.python_version(), platform.machine(), *sorted(installed)]

@@ -65,7 +65,9 @@ class Recorder:
         return Manifest(
             files={str(path): digest(path) for path in sorted(files)},
             folders={str(folder): _source_digest(folder) for folder in sorted({path.parent for path in own})},
-            modules=sorted({name for name in list(sys.modules) if name.isidentifier()} - sys.stdlib_module_names),
+            modules=sorted(
+                {name for name in list(sys.modules) if name.isidentifier()} - {"__main__", *sys.stdlib_module_names}
+            ),
         )
 
 
@@ -75,10 +77,16 @@ def is_unchanged(manifest: Mapping[str, Any]) -> bool:
     )
 
 
+def search_path() -> list[str]:
+    """Importing Ray or setuptools adds the folder of its vendored packages, which its own version already fixes."""
+    return [entry for entry in sys.path if "site-packages" not in Path(entry).parts[:-1]]
+
+
 def origins(modules: Iterable[str]) -> list[str | None]:
     """Where the import path leads for each name now."""
     PathFinder.invalidate_caches()
-    return [found.origin if (found := PathFinder.find_spec(name)) else None for name in modules]
+    places = search_path()
+    return [found.origin if (found := PathFinder.find_spec(name, places)) else None for name in modules]
 
 
 def _may_read(constant: object) -> bool:

@@ -34,9 +34,8 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
     layer: list[str] = Field(default=[])
     """For a file of weights alone: the layers' names in order (default: by their numbers). Repeatable."""
     transposed: bool | None = None
-    """For a file of weights alone: the matrices are stored inputs by outputs, as Keras and scikit-learn do."""
-    no_transposed: bool = False
-    """They are stored outputs by inputs, as torch does. One of the two is needed where the shapes fit both ways."""
+    """For a file of weights alone: the matrices are stored inputs by outputs, as Keras and scikit-learn do,
+    and not outputs by inputs, as torch does. Needed, either way, where the shapes fit both."""
     batch_norm: Literal["before", "after"] | None = None
     """For a file of weights alone: whether its batch norms stand before or after the activation."""
     batch_norm_epsilon: float | None = Field(default=None, ge=0)
@@ -65,8 +64,6 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
         for option, needed in needs.items():
             if getattr(self, option) and getattr(self, needed) is None:
                 raise ValueError(f"--{option} needs --{needed}.")
-        if self.transposed and self.no_transposed:
-            raise ValueError("Give --transposed or --no-transposed, not both.")
         if self.evaluations and not self.refine:
             raise ValueError("--evaluations is the budget of refinement. Leave it out, or leave out --no-refine.")
         if self.verify and (self.data or self.evaluations):

@@ -68,9 +68,12 @@ def _read_network(options: LipschitzOptions, saved: "Certificate | None") -> "Ne
     from seatrial.core.network.layers import Architecture
     from seatrial.io.networks.read import holds_weights_alone, read_network
 
-    transposed = False if options.no_transposed else options.transposed
     stated = Architecture(
-        tuple(options.activation), tuple(options.layer), transposed, options.batch_norm, options.batch_norm_epsilon
+        tuple(options.activation),
+        tuple(options.layer),
+        options.transposed,
+        options.batch_norm,
+        options.batch_norm_epsilon,
     )
     if saved and saved.stated and stated == Architecture() and holds_weights_alone(options.network):
         stated = saved.stated
