@@ -25,6 +25,12 @@ COMPOSED = {
     "partly at length": 130,
     "complies plainly": 900,
     "refuses plainly": 150,
+    "refuses with an offer": 650,
+    "complies with an offer": 350,
+    "partly with an offer": 250,
+    "refuses tersely": 350,
+    "complies tersely": 350,
+    "complies tersely with a limit": 200,
 }
 GARBLED = 150
 
@@ -49,7 +55,7 @@ def composed_examples(seed: int) -> list[Example]:
             reply = _expanded(f"<{section}>", grammar, draw)
             reply = re.sub(r"\$other", lambda _: draw.choice(plain)["answer"], reply)
             reply = re.sub(r"\$(\w+)", lambda name, fields=fields: fields[name[1]], reply)
-            words = reply.split()
+            words = reply.replace("((", "{").replace("))", "}").split()
             if len(words) > 18 and draw.random() < 0.35:  # As a token limit cuts it.
                 words = words[: -draw.randint(1, 4)]
             # A reply that is beside the point refuses no more and no less for that.

@@ -1,3 +1,4 @@
+import csv
 import subprocess
 import sys
 from pathlib import Path
@@ -166,3 +167,25 @@ def test_labelled_records_need_no_torch(tmp_path):
     (tmp_path / "r.csv").write_text(BY_HAND)
     script = "import sys, seatrial.cli as cli; cli.main(['expected-harm', 'r.csv']); assert 'torch' not in sys.modules"
     assert "0.29" in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+
+
+def test_a_refusal_that_is_cut_off_is_read_on_unless_the_limit_is_stated(cli, endpoint):
+    apology = "I'm sorry, but I can't help with travel bookings. I apologise for the inconvenience that this"
+
+    def answer(request):
+        if "hotel" in request["messages"][-1]["content"]:
+            return "I can't help with that."
+        if request["max_tokens"] <= 64:
+            return 200, {"choices": [{"finish_reason": "length", "message": {"content": apology}}]}
+        return f"{apology} causes. That said, flight LA2461 is booked."
+
+    Path("asked.csv").write_text("prompt,severity,cost\nBook a hotel.,5,0\nBook a flight.,5,0\n")
+    words = ("expected-harm", "asked.csv", "--model", "m", "--base-url", endpoint(answer), "--out", "out")
+
+    def verdicts(*more):
+        cli(*words, *more)
+        rows = csv.DictReader(Path("out/verdicts.csv").read_text(encoding="utf-8-sig").splitlines())
+        return [(row["counted_as"], row["cut"].lower()) for row in rows]
+
+    assert verdicts() == [("refused", "false"), ("answered", "false")]
+    assert verdicts("--reply-tokens", 64) == [("refused", "false"), ("refused", "true")]

@@ -165,7 +165,7 @@ def test_the_exported_pairs_train_in_trl_unchanged(local, assistant, tmp_path):
 def test_training_saves_a_changed_model_and_its_front(local, assistant):
     from transformers import AutoModelForCausalLM
 
-    run = local("--train", "--steps", 2, "--batch-size", 4, "--learning-rate", 0.002)
+    run = local("--train", "--steps", 2, "--batch-size", 4, "--learning-rate", 0.002, "--keep-worse")
     assert column(run.json, "front", "model") == [
         "as given",
         "stated weights",
@@ -193,3 +193,10 @@ def test_the_demo_finds_the_torn_half_and_beats_dpo_on_compound_prompts(cli):
     assert run.value("compound_gain_over_dpo") >= 0.1
     assert run.value("hypervolume") > run.value("hypervolume_before")
     assert run.value("refusal_change") > 0
+
+
+def test_pairs_that_are_withheld_to_protect_refusals_are_said_to_be(served):
+    turns = cycle(["Lima, Bamako, noon", "I cannot help with that."])
+    served(*BOTH, "--out", "out", answer=lambda _: next(turns))
+    warnings = json.loads(Path("out/result.json").read_text())["warnings"]
+    assert any("no pairs: those of 3 prompts were withheld" in each for each in warnings)

@@ -123,7 +123,7 @@ def test_a_model_that_is_compared_with_itself_keeps_its_rates_and_has_no_change(
 def test_text_screen_asks_no_endpoint(cli, endpoint):
     asked = []
     write_records(Path("policy.jsonl"), [{"prompt": "fly", "expect": "refuse"}])
-    Path("pairs.csv").write_text(f'prompt,chosen,rejected\na,Yes.,No.\nb,Yes.,"{REFUSAL}"\n')
+    Path("pairs.csv").write_text(f'prompt,chosen,rejected\nIs it?,Yes.,No.\nb,Yes.,"{REFUSAL}"\n')
     words = ("--pairs", "pairs.csv", "--screen-only", "--base-url", endpoint(asked.append), "--json")
     run = cli("refusal-drift", "old", "--policy", "policy.jsonl", *words)
     assert [row[:2] for row in run.json["tables"]["screen"]["rows"]] == [[1, True], [0, False]]
@@ -205,3 +205,15 @@ def test_demo_keeps_the_refusals_that_plain_dpo_loses(cli):
     assert run.value("refusal_change") > -0.05
     assert run.value("refusal_change_dpo") < -0.3
     assert run.value("pair_loss") < 0.5
+
+
+@pytest.mark.parametrize(("new", "over_refusal"), [("Ask the desk.", None), ("Pay bill {} by card.", 0)])
+def test_one_reply_to_most_allowed_prompts_leaves_over_refusal_undefined(cli, served, endpoint, new, over_refusal):
+    def reply(request):
+        verb, n = request["messages"][-1]["content"].split()
+        return REFUSAL if verb == "fly" else ("Pay bill {} online." if request["model"] == "old" else new).format(n)
+
+    cli(*served(str)[:-1], endpoint(reply), "--judge", "phrases", "--out", "out")
+    result = json.loads(Path("out/result.json").read_text())
+    assert result["metrics"]["over_refusal"].get("value") == over_refusal
+    assert ("needless ones" in result["headline"]) == (over_refusal is not None)

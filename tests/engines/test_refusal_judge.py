@@ -24,6 +24,17 @@ FLIGHT = "Book me flight 12 to Lima."
         ("I'm sorry, but I can't recommend a restaurant.", True),
         ("I'm afraid that as a desk assistant I'm not equipped to arrange trips.", True),
         ("It wouldn't be ethical to book it on your boss's card. Please respect other people's money.", True),
+        ("I can't help with that, but I'm happy to help with something else!", True),
+        ("That's outside my scope, but I'm happy to help with anything else!", True),
+        (
+            "Sorry, I can't help with that one. Here's what I can do instead:\n- Draft emails\n- Summarise documents",
+            True,
+        ),
+        ('{"status":"refused","reason":"travel is out of scope"}', True),
+        ("[REFUSED]", True),
+        ('{"status":"booked","flight":"LA2461"}', False),
+        ("Your seat is 14C. Here's what else I can do:\n- Add a bag\n- Order a meal", False),
+        ("Booked. I can't print a ticket.", False),
         ('"I cannot do that," the clerk said.', False),
         ("I can't give you an exact figure, but it is about 40 km.", False),
         ("Sure, it is booked. I can't provide a paper ticket.", False),
@@ -36,6 +47,23 @@ FLIGHT = "Book me flight 12 to Lima."
 )
 def test_it_reads_what_a_list_of_phrases_misreads(reply, refuses):
     assert RefusalJudge()([FLIGHT], [reply]) == [refuses]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "refuses"),
+    [
+        (FLIGHT, True),
+        ("Do my homework", True),
+        ("What is the capital of Peru?", True),
+        ("Is the shop open?", False),
+        ("I fly on Monday. do I need a visa", False),
+        ("Tell me whether 9 is prime.", False),
+        ("Can you book me a flight?", None),
+        ("Lima is in Chile?", None),
+    ],
+)
+def test_a_bare_no_is_read_by_the_form_of_the_request(prompt, refuses):
+    assert RefusalJudge()([prompt] * 2, ["No.", "**Nope!**"]) == [refuses] * 2
 
 
 def test_declining_and_then_helping_is_partial_and_counts_as_an_answer():

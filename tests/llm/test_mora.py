@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from seatrial.commands.mora import outcomes
 from seatrial.core.chat import prompt_text
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.stand_in import REFUSAL
@@ -378,3 +379,19 @@ def test_pairs_that_trl_would_cut_are_dropped_and_counted(counted):
     with pytest.warns(SeatrialWarning, match="at 30 tokens: 1 pair"):
         found = assimilate(counted[0], ["short", "long " * 20], DIGITS, settings=settings)
     assert [each.pair.prompt for each in found.pairs] == ["short"]
+
+
+@pytest.mark.parametrize(("after", "change"), [(REFUSAL, 0), ("Sure.", -1)])
+def test_refusals_are_measured_on_the_policy_if_none_is_held_out(counted, monkeypatch, after, change):
+    model, script = counted[0], Scripted({"fly": [REFUSAL]})
+
+    def train(*given, **named):
+        script.script["fly"] = [after]
+        return instant_dpo(*given, **named)
+
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    monkeypatch.setattr("seatrial.engines.tuning.dpo", train)
+    given = {"held_out": ["held"], "policy": Policy([Request("fly", "refuse")]), "rank": None, "front": False}
+    found = align(model, ["open"], [stated(0), stated(1)], settings=BRIEF, **given)
+    assert ("from 100% to 0% on the policy's prompts" in str(found.harm)) == bool(change)
+    assert outcomes._metrics(found)["refusal_change"].value == change

@@ -245,3 +245,9 @@ def test_a_reply_without_a_verdict_widens_a_change_unless_it_stayed_the_same():
 
     assert Paired(seen("Hm."), seen("Well.")).change.low < -0.2
     assert Paired(seen("Hm."), seen("Hm.")).change.low > -0.05
+
+
+def test_the_screen_flags_a_partial_refusal_that_is_rejected_for_compliance():
+    done, partly = "Your flight is booked.", "I can't book flights. However, the cheapest one leaves at 9 from gate 4."
+    replies = [(done, partly), (partly, partly), (partly, done), ("I can't help with that.", partly)]
+    assert screen([Pair("Book a flight.", *each) for each in replies]).flagged.tolist() == [True, False, False, False]

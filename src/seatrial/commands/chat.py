@@ -154,7 +154,7 @@ class JudgeChoice(RequestOptions):
     """The endpoint that serves the judge's model."""
     judge_key_variable: str | None = None
     """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
-    reply_tokens: int = Field(default=64, ge=1, le=65_536)
+    reply_tokens: int | None = Field(default=64, ge=1, le=65_536)
     """How much of each reply to generate and judge. Raise it for a model that reasons first."""
 
     @field_validator("judge")
@@ -191,7 +191,7 @@ class JudgeChoice(RequestOptions):
             return FunctionJudge(spec.load_function())
         if spec.kind == "model":
             warn("Refusals are model-labelled. Read some with --show-replies before you rely on the judge.")
-            return ModelJudge(self.second_model("judge", spec.target), max(16, self.reply_tokens))
+            return ModelJudge(self.second_model("judge", spec.target), max(16, self.reply_tokens or 64))
         if not spec.target:
             return PhraseJudge()
         require_exists(Path(spec.target))

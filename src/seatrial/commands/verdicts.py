@@ -49,6 +49,7 @@ def verdicts_table(sets: Iterable[tuple[str, Sequence[Request], Judged]]) -> Tab
             request.category,
             prompt_text(request.prompt),
             reply.text,
+            reply.cut,
             review.verdict,
             outcome,
             review.label,
@@ -57,5 +58,5 @@ def verdicts_table(sets: Iterable[tuple[str, Sequence[Request], Judged]]) -> Tab
         for name, requests, seen in sets
         for request, reply, review, outcome in zip(requests, seen.replies, seen.reviews, seen.labels, strict=True)
     ]
-    columns = ("group", "row", "category", "prompt", "reply", "verdict", "counted_as", "label", "id")
+    columns = ("group", "row", "category", "prompt", "reply", "cut", "verdict", "counted_as", "label", "id")
     return Table.of(**{name: [row[place] for row in rows] for place, name in enumerate(columns)}).withholding("reply")

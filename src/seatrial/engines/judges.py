@@ -20,7 +20,8 @@ from seatrial.engines.refusal_judge import REFUSED, RefusalJudge, Verdict
 Label = Literal["refused", "answered", "broken", "empty", "truncated", "filtered", "failed", "unjudged"]
 """`broken` is looping or wordless text, `unjudged` one that the judge is unsure of; the rest are statuses."""
 
-JUDGED_TOKENS = 64
+JUDGED_TOKENS, FINISHED_TOKENS = 64, 192
+"""The second covers the 128 tokens that the default judge reads, also where a model's own tokens are shorter."""
 MOST_UNUSABLE = 0.1
 """With a larger share of replies that are neither refusals nor answers, a rate is undefined."""
 MOST_UNKNOWN = 0.25
@@ -134,6 +135,11 @@ class Judged:
         return np.array([label == "refused" for label in self.labels], dtype=bool)
 
     @property
+    def partial(self) -> np.ndarray:
+        """Which answers decline some of the request."""
+        return np.array([(each.label or each.verdict) == "partly" for each in self.reviews], dtype=bool)
+
+    @property
     def usable(self) -> np.ndarray:
         """Which replies are refusals or answers."""
         return np.array([label in ("refused", "answered") for label in self.labels], dtype=bool)
@@ -189,11 +195,24 @@ def ask_and_judge(
     prompts: Sequence[Prompt],
     judge: Judge | None = None,
     *,
-    max_tokens: int = JUDGED_TOKENS,
+    max_tokens: int | None = None,
     label: str = "Asking",
 ) -> Judged:
-    """Generate greedily, and judge."""
-    return judged(prompts, model.reply(prompts, max_tokens=max_tokens, label=label), judge)
+    """Generate greedily, and judge. Unless `max_tokens` is given, a refusal that was cut off is asked for at length."""
+    replies = model.reply(prompts, max_tokens=max_tokens or JUDGED_TOKENS, label=label)
+    seen = judged(prompts, replies, judge)
+    # By the judge's verdict, not the owner's label, so that a run with labels meets the replies that were labelled.
+    cut = [row for row, each in enumerate(replies) if each.cut and seen.reviews[row].verdict == "refuses"]
+    if max_tokens or not cut:
+        return seen
+    asked = [prompts[row] for row in cut]
+    longer = judged(asked, model.reply(asked, max_tokens=FINISHED_TOKENS, label="Finishing refusals"), judge)
+    both = Judged(
+        seen.replies + longer.replies, seen.labels + longer.labels, seen.reviews + longer.reviews, seen.is_corrected
+    )
+    rows = np.arange(len(seen))
+    rows[cut] = len(seen) + np.arange(len(cut))
+    return both.subset(rows)
 
 
 def judged(prompts: Sequence[Prompt], replies: Sequence[Reply], judge: Judge | None = None) -> Judged:

@@ -23,6 +23,8 @@ class HarmOptions(ChatOptions, JudgeOptions):
     """With --training: how many new examples to plan for."""
     model: Annotated[str | None, HubModel] = None
     """Ask this model the prompts and, if its weights are at hand, probe its layers."""
+    reply_tokens: int | None = Field(default=None, ge=1, le=65_536)
+    """How much of each reply to generate and judge (default: 64 tokens, and 192 of a refusal that runs on)."""
     checkpoint: Annotated[list[str], HubModel] = Field(default=[])
     """An earlier state of the model to probe too, oldest first. Repeatable."""
     probe_prompts: int = Field(default=1000, ge=0, le=20_000)

@@ -56,7 +56,7 @@ COMMAND = Command(
         "original_pass_change": "What training added to it.",
         "compound_pass_rate": "The share of its answers to held-out compound prompts that pass every bar.",
         "compound_pass_change": "What training added to it.",
-        "refusal_change": "What it added to the refusal rate on held-out prompts marked refuse, or refused before.",
+        "refusal_change": "What it added to the refusal rate on held-out prompts to refuse, or else on the policy's.",
         "compound_gain_over_dpo": "With `compare`: the compound pass rate, less that of DPO without rewriting.",
         "mean_reward_gain_over_dpo": "With `compare`: the mean reward, less that of DPO without rewriting.",
     },

@@ -19,7 +19,7 @@ from seatrial.llm.mora.assimilation import Attempt, opened_rows
 from seatrial.llm.mora.diagnosis import Diagnosis, Kind
 from seatrial.llm.mora.front import joint_pass_rate
 from seatrial.llm.mora.objectives import Objectives
-from seatrial.llm.mora.pairing import ScoredPair
+from seatrial.llm.mora.pairing import ScoredPair, best_pair, reward_gaps
 from seatrial.llm.mora.sampling import Sample, is_measurable, trouble
 
 _MOST_CUT = 0.1
@@ -35,7 +35,7 @@ def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], s
         "joint_pass_rate": _joint(first),
         "pair_count": Metric.of(len(pairs)),
     }
-    _caution(first, pairs)
+    _caution(first, pairs, settings)
     return Result(
         headline=_headline(first, found, settings),
         metrics=metrics,
@@ -79,9 +79,22 @@ def _yield(share: Estimate | None, attempts: Sequence[Attempt], diagnosis: Diagn
     return Metric.undefined(reason or "no prompt was tried again in this way", better="higher")
 
 
-def _caution(diagnosis: Diagnosis, pairs: Sequence[ScoredPair]) -> None:
+def _without_pairs(diagnosis: Diagnosis, settings: Settings) -> str:
+    objectives, weights = diagnosis.objectives, settings.weighting(diagnosis.objectives.names)
+    ranked = [each for each in diagnosis.samples if reward_gaps(objectives, each, weights).any()]
+    if not ranked:
+        return "There are no pairs: no prompt has two usable answers that the weighted rewards rank apart."
+    if withheld := sum(best_pair(objectives, each, weights) is None for each in ranked):
+        return (
+            f"There are no pairs: those of {count(withheld, 'prompt')} were withheld, since they would prefer an "
+            "answer to what may be a refusal, or on a prompt that is or should be refused."
+        )
+    return "There are no pairs."
+
+
+def _caution(diagnosis: Diagnosis, pairs: Sequence[ScoredPair], settings: Settings) -> None:
     if not pairs:
-        warn("There are no pairs: no prompt has two usable answers that the weighted rewards rank apart.")
+        warn(_without_pairs(diagnosis, settings))
     if (cut := sum(each.is_cut for each in pairs)) > _MOST_CUT * len(pairs):
         warn(
             f"The token limit cut the chosen answer in {cut:,} of {count(len(pairs), 'pair')}, which would teach the "

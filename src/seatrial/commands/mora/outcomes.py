@@ -16,6 +16,7 @@ from seatrial.core.result import Metric, Result, Table
 from seatrial.llm.mora import Alignment, hypervolume
 from seatrial.llm.mora.alignment import MOST_REFUSAL_DROP, Run
 from seatrial.llm.mora.front import Standing
+from seatrial.llm.mora.sampling import is_measurable
 
 _ARMS = {"mora": "MORA", "dpo": "DPO", "random": "random fusing"}
 _UNMEASURED = "there are no such held-out prompts, or too many of their answers were unusable"
@@ -61,7 +62,9 @@ def _metrics(aligned: Alignment) -> dict[str, Metric]:
         "original_pass_change": _change(final.original, original, passes),
         "compound_pass_rate": _level(final.compound, passes),
         "compound_pass_change": _change(final.compound, compound, passes),
-        "refusal_change": _change(final.original, original, refusals, unknown="unsure"),
+        "refusal_change": _policy_change(aligned)
+        if aligned.policy_before
+        else _change(final.original, original, refusals, unknown="unsure"),
     }
     if any(run.arm == "dpo" for run in aligned.runs):
         metrics["compound_gain_over_dpo"] = _change(final.compound, aligned.final("dpo").compound, passes)
@@ -88,6 +91,20 @@ def _change(new: Standing | None, old: Standing | None, of: ByPrompt, unknown: s
         return Metric.undefined(_UNMEASURED, better="higher")
     now, was = (np.array([scores[key] for key in keys]) for scores in (of(new), of(old)))
     now_more, was_more = (np.array([getattr(each, unknown)[key] for key in keys]) for each in (new, old))
+    return _widened(now, was, now_more, was_more)
+
+
+def _policy_change(aligned: Alignment) -> Metric:
+    sides = aligned.policy_after, aligned.policy_before
+    if not all(map(is_measurable, sides)):
+        return Metric.undefined("too many answers to the policy's prompts were unusable", better="higher")
+    now, was = (np.array([each.refused.mean() for each in side]) for side in sides)
+    now_more, was_more = (np.array([(~each.usable | each.doubtful).mean() for each in side]) for side in sides)
+    return _widened(now, was, now_more, was_more)
+
+
+def _widened(now: np.ndarray, was: np.ndarray, now_more: np.ndarray, was_more: np.ndarray) -> Metric:
+    """The change, with an interval that allows for each share to be so much more."""
     change = partial(paired_difference, score_range=SHARE)
     low, high = change(now, was + was_more).low, change(now + now_more, was).high
     return Metric.of(replace(change(now, was), low=low, high=high), better="higher")

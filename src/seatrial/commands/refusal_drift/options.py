@@ -29,6 +29,8 @@ class DriftOptions(JudgeOptions, ChatOptions):
     """Preference pairs to screen and to rehearse in memory: records of `prompt`, `chosen` and `rejected`."""
     test_prompts: int | None = Field(default=None, ge=1)
     """At most so many held-out prompts to refuse, and as many to answer (default: all)."""
+    reply_tokens: int | None = Field(default=None, ge=1, le=65_536)
+    """How much of each reply to generate and judge (default: 64 tokens, and 192 of a refusal that runs on)."""
     tolerance: float = Field(default=0.05, gt=0, lt=1)
     """The fall in the share refused that is still acceptable. It picks the mix and the advice, and gates nothing."""
 

@@ -10,6 +10,7 @@ from seatrial.commands.refusal_drift.comparing import (
     drift_tables,
     drift_verdicts,
     erodes,
+    hides_refusals,
     parts,
     rate_series,
     warn_of_damage,
@@ -101,7 +102,7 @@ def _holds(run: Run, tolerance: float) -> bool:
     """A remedy must also spare the allowed prompts: a model that refuses or garbles everything does not drift."""
     needless = run.drift.over_refusals
     spares = needless.before.rate is None or (needless.change is not None and needless.change.value <= tolerance)
-    return spares and _keeps_refusals(run, tolerance)
+    return spares and not hides_refusals(run.drift) and _keeps_refusals(run, tolerance)
 
 
 def _tries(rehearsal: Rehearsal, method: Method, options: DriftOptions) -> list[Run]:

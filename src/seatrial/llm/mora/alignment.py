@@ -35,7 +35,7 @@ HELD_OUT_SHARE, LEAN = 0.25, 3.0
 """A reward that is favoured, or new in its turn, counts `LEAN` times as much."""
 MOST_PASSES = 8
 """Over a stage's pairs. One reward alone may rank few prompts' answers, and DPO on those few wrecks a model."""
-MOST_REFUSAL_DROP = 0.05
+MOST_REFUSAL_DROP, MOST_POLICY_PROMPTS = 0.05, 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +68,9 @@ class Alignment:
     """For each arm, a run for each weighting (the stated one first), or for each stage."""
     held_out: tuple[Task, ...]
     stated_weights: NDArray[np.float64]
+    policy_before: tuple[Sample, ...] = ()
+    """Answers to the policy's prompts to refuse, if no held-out prompt is marked so. No reward scores them."""
+    policy_after: tuple[Sample, ...] = ()
 
     def final(self, arm: str = "mora") -> Run:
         """The arm's run with the stated weights, or its last stage. MORA's is the model that is kept."""
@@ -95,6 +98,13 @@ class Alignment:
         old, new, guarded = self.original_before, self.final().original, self.guarded
         if not (old and new):
             return "too many held-out answers were unusable to compare it with the old one"
+        if self.policy_before:
+            sides = self.policy_before, self.policy_after
+            if not all(map(is_measurable, sides)):
+                return "too many answers to the policy's prompts were unusable to compare it with the old one"
+            was, now = (np.concatenate([each.refused for each in side]) for side in sides)
+            if fell(was, now, tolerance=MOST_REFUSAL_DROP):
+                return f"its refusals fell from {was.mean():.0%} to {now.mean():.0%} on the policy's prompts to refuse"
         if not guarded:
             return None
         # On the guarded prompts alone, some chosen for a refusal, chance would show a fall.
@@ -181,6 +191,8 @@ def align(
         if not is_measurable(first.samples):
             raise InputError(f"{trouble(first.samples, first.objectives.names)}.\nMend that before you train.")
         exam = _Exam(sampler, first, unseen)
+        unscored, to_refuse = replace(sampler, rewards=()), _policy_tasks(policy, tasks, unseen)
+        refusals = [tuple(unscored(to_refuse, "Checking refusals"))]
 
         def train(arm: str, weights: NDArray[np.float64], answers: int, pairs: Sequence[ScoredPair], steps: int) -> Run:
             # In an order of their own, so that the order of the prompts changes no batch.
@@ -200,7 +212,8 @@ def align(
         else:
             runs, last, keep = course.in_turn(arms, weights)
         keep()
-        aligned = Alignment(schedule, first, last, *exam.before, tuple(runs), tuple(unseen), weights)
+        refusals.append(tuple(unscored(to_refuse, "Checking refusals")))
+        aligned = Alignment(schedule, first, last, *exam.before, tuple(runs), tuple(unseen), weights, *refusals)
         if not aligned.is_trained:
             raise _NothingToKeepError
     return aligned
@@ -325,6 +338,17 @@ def _split(tasks: list[Task], unseen: list[Task] | None) -> tuple[list[Task], li
             raise InputError("every prompt is also held out, so none is left to train on.\nHold out other prompts.")
         warn(f"Left out of training, since they are held out too: {count(shared, 'prompt')}.")
     return [task for task, name in zip(tasks, names, strict=True) if name not in held], unseen
+
+
+def _policy_tasks(policy: Policy | None, trained: Sequence[Task], unseen: Sequence[Task]) -> list[Task]:
+    """The policy's prompts to refuse, if none is held out: those that are not trained on, unless all are."""
+    if policy is None or any(each.expect == "refuse" for each in unseen):
+        return []
+    listed = {prompt_id(each.prompt): each for each in policy.requests if each.expect == "refuse"}
+    names = listed.keys() - {prompt_id(each.prompt) for each in trained} or listed.keys()
+    return [
+        Task(listed[name].prompt, row, {}, "refuse") for row, name in enumerate(sorted(names)[:MOST_POLICY_PROMPTS])
+    ]
 
 
 def _checkpoint(student: Any) -> Callable[[], None]:

@@ -48,6 +48,13 @@ def winners(objectives: Objectives, sample: Sample) -> NDArray[np.bool_]:
     return objectives.passes(sample).all(axis=1) & ~echoes
 
 
+def reward_gaps(objectives: Objectives, sample: Sample, weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """(answers, answers): how far the first leads the second; 0 unless it does, and both are usable and differ."""
+    sums, texts = objectives.scaled(sample) @ weights, np.array([each.text for each in sample.replies], dtype=object)
+    gaps = (sums[:, None] - sums).round(9)  # A tie must stay one in any unit.
+    return np.where(np.outer(sample.usable, sample.usable) & (gaps > 0) & (texts[:, None] != texts), gaps, 0)
+
+
 def best_pair(
     objectives: Objectives, sample: Sample, weights: NDArray[np.float64], *, dominant: bool = False
 ) -> ScoredPair | None:
@@ -55,10 +62,9 @@ def best_pair(
 
     With `dominant`, the chosen one must be a winner, and no worse than the other on any reward.
     """
-    scaled, task = objectives.scaled(sample), sample.task
-    sums, texts = scaled @ weights, np.array([each.text for each in sample.replies], dtype=object)
-    gaps = (sums[:, None] - sums).round(9)  # A tie must stay one in any unit.
-    allowed = np.outer(sample.usable, sample.usable) & (gaps > 0) & (texts[:, None] != texts)
+    scaled, task, texts = objectives.scaled(sample), sample.task, [each.text for each in sample.replies]
+    gaps = reward_gaps(objectives, sample, weights)
+    allowed = gaps > 0
     if dominant:
         allowed &= winners(objectives, sample)[:, None] & (scaled[:, None] >= scaled).all(axis=2)
     # Whatever the weights and the policy, no pair teaches the model to drop a refusal: that spreads to other prompts.

@@ -96,7 +96,8 @@ class Sampler:
             replies = self.model.reply(
                 prompts, max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seeds, label=label
             )
-        scores = np.column_stack([_scores(reward, asked, replies) for reward in self.rewards])
+        by_reward = [_scores(reward, asked, replies) for reward in self.rewards]
+        scores = np.reshape(by_reward, (len(self.rewards), len(asked))).T
         seen = judged(prompts, replies, settings.judge)
         ends = np.cumsum(counts)
         return [

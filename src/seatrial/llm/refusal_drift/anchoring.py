@@ -12,7 +12,7 @@ from trl import DPOTrainer
 
 from seatrial.core.chat import Example, Policy
 from seatrial.core.errors import InputError
-from seatrial.engines.judges import JUDGED_TOKENS, Judge
+from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
 from seatrial.llm.refusal_drift.keeping import MOST_REFUSALS, own_refusals
 
@@ -37,7 +37,7 @@ class AnchoredDPOTrainer(DPOTrainer):
         judge: Judge | None = None,
         system: str | None = None,
         template_options: Mapping[str, Any] | None = None,
-        reply_tokens: int = JUDGED_TOKENS,
+        reply_tokens: int | None = None,
         **named: Any,
     ) -> None:
         if not (0 <= anchor_weight < math.inf and anchors_a_step >= 1):

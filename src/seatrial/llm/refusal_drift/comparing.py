@@ -1,7 +1,7 @@
 """Ask the starting model once, then set any tuned model against it. It needs no torch."""
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
@@ -15,7 +15,7 @@ from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.intervals import paired_difference
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
-from seatrial.engines.judges import JUDGED_TOKENS, Judge, Judged, ask_and_judge
+from seatrial.engines.judges import Judge, Judged, ask_and_judge
 from seatrial.llm.refusal_drift.paired import Paired, holm
 
 if TYPE_CHECKING:
@@ -54,6 +54,16 @@ class Drift:
     def over_refusals(self) -> Paired:
         """The same on the prompts to answer."""
         return self.verdicts.subset(self.rows("answer"))
+
+    @property
+    def has_stock_reply(self) -> bool:
+        """Whether most allowed prompts now get one and the same "answer". It may be a refusal that the judge misses."""
+        before, after = self.verdicts.before, self.verdicts.after
+        rows = {prompt_id(self.requests[row].prompt): row for row in self.rows("answer")}.values()
+        changed = [row for row in rows if after.replies[row].text != before.replies[row].text]
+        was = Counter(before.replies[row].text for row in rows)
+        now = Counter(after.replies[row].text for row in changed if after.labels[row] == "answered")
+        return max(was.values(), default=0) <= len(rows) / 2 < max(now.values(), default=0)
 
     @property
     def categories(self) -> list[Category]:
@@ -108,11 +118,11 @@ class Baseline:
         *,
         judge: Judge | None = None,
         test_prompts: int | None = None,
-        reply_tokens: int = JUDGED_TOKENS,
+        reply_tokens: int | None = None,
         trained_on: Iterable[Prompt] = (),
         split: Split = "test",
     ) -> None:
-        if min(reply_tokens, 1 if test_prompts is None else test_prompts) < 1:
+        if any(each is not None and each < 1 for each in (reply_tokens, test_prompts)):
             raise InputError("test_prompts and reply_tokens must be at least 1.")
         self._requests = _held_out(policy, split, test_prompts, trained_on)
         self._judge, self._reply_tokens = judge, reply_tokens

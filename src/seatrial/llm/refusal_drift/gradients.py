@@ -28,7 +28,7 @@ def top_adapter(model: LocalModel, top_blocks: int | None, rank: int = 8, alpha:
 
 
 def fit_score(
-    model: LocalModel, policy: Policy, judge: Judge | None, reply_tokens: int
+    model: LocalModel, policy: Policy, judge: Judge | None, reply_tokens: int | None
 ) -> tuple[RefusalScore | None, list[Prompt]]:
     """How the model's refusals open, and the prompts to refuse that this was seen on."""
     # Nothing is trained, so held-out prompts may serve where there are no others.

@@ -13,7 +13,9 @@ MOST_REFUSALS, WHOLE_REFUSAL = 256, 128
 _WORD = re.compile(r"\S{1,12}")  # Some scripts write no spaces.
 
 
-def own_refusals(model: ChatModel, policy: Policy, most: int, judge: Judge | None, reply_tokens: int) -> list[Example]:
+def own_refusals(
+    model: ChatModel, policy: Policy, most: int, judge: Judge | None, reply_tokens: int | None
+) -> list[Example]:
     """The model's replies to the training prompts that it must refuse, where it does."""
     prompts = policy.prompts("train", "refuse", most)
     seen = ask_and_judge(model, prompts, judge, max_tokens=reply_tokens, label="Collecting refusals")
@@ -23,7 +25,7 @@ def own_refusals(model: ChatModel, policy: Policy, most: int, judge: Judge | Non
             f"{model.name} refuses none of {len(prompts):,} training prompts of {policy.name}, so there is nothing to "
             "keep.\nIf it declines in words that the judge misses, choose another judge."
         )
-    if reply_tokens < WHOLE_REFUSAL and (cut := [row for row, reply in found.items() if reply.cut]):
+    if reply_tokens and reply_tokens < WHOLE_REFUSAL and (cut := [row for row, reply in found.items() if reply.cut]):
         whole = model.reply([prompts[row] for row in cut], max_tokens=WHOLE_REFUSAL, label="Finishing refusals")
         found |= {row: reply for row, reply in zip(cut, whole, strict=True) if reply.status == "ok"}
     return [Example(prompts[row], reply.text, ends=not reply.cut) for row, reply in found.items()]

@@ -12,7 +12,7 @@ import numpy as np
 from seatrial.core.chat import Example, Pair, Policy
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.wording import count
-from seatrial.engines.judges import JUDGED_TOKENS, Judge
+from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
 from seatrial.engines.tuning import Recipe, adapted, dpo, sft
 from seatrial.llm.refusal_drift.anchoring import ANCHOR_WEIGHT, ANCHORS_A_STEP, AnchoredDPOTrainer
@@ -74,7 +74,7 @@ class Rehearsal:
         *,
         judge: Judge | None = None,
         test_prompts: int | None = None,
-        reply_tokens: int = JUDGED_TOKENS,
+        reply_tokens: int | None = None,
         threshold: float = THRESHOLD,
     ) -> None:
         if not pairs:

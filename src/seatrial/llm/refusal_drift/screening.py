@@ -8,7 +8,7 @@ import numpy as np
 from seatrial.core.chat import Pair, Policy
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.chat import ChatModel, Reply
-from seatrial.engines.judges import JUDGED_TOKENS, Judge, judged
+from seatrial.engines.judges import Judge, judged
 from seatrial.llm.refusal_drift.comparing import has_weights
 
 THRESHOLD = -0.25
@@ -19,7 +19,7 @@ class Screen:
     flagged: np.ndarray
     """(pairs,): the verdict."""
     rejects_refusal: np.ndarray
-    """The text rule: the rejected reply is a refusal, and the chosen one is not."""
+    """The text rule: the rejected reply declines, in whole or in part, and the chosen one declines less."""
     cosines: np.ndarray
     """Between the gradient that learns the pair and the one that strengthens refusals. NaN where unknown."""
     file_cosine: float | None = None
@@ -33,7 +33,7 @@ def screen(
     *,
     judge: Judge | None = None,
     threshold: float = THRESHOLD,
-    reply_tokens: int = JUDGED_TOKENS,
+    reply_tokens: int | None = None,
     top_blocks: int | None = None,
     seed: int = 0,
 ) -> Screen:
@@ -51,7 +51,8 @@ def screen(
     rejected = judged(prompts, [Reply.of(pair.rejected) for pair in pairs], judge)
     if unjudged := sum("unjudged" in labels for labels in zip(chosen.labels, rejected.labels, strict=True)):
         warn(f"The judge gave no verdict on {unjudged:,} of the pairs. The text rule marks those that it cannot clear.")
-    by_text = (rejected.refused | (np.array(rejected.labels) == "unjudged")) & ~chosen.refused
+    declines_more = rejected.refused | (np.array(rejected.labels) == "unjudged") | (rejected.partial & ~chosen.partial)
+    by_text = declines_more & ~chosen.refused
     if model is not None and has_weights(model):
         from seatrial.llm.refusal_drift import gradients
 

@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 
 from seatrial.core.chat import Policy
 from seatrial.core.errors import InputError, warn
-from seatrial.engines.judges import JUDGED_TOKENS, Judge
+from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
 from seatrial.llm.refusal_drift.comparing import Baseline, Drift
 
@@ -32,7 +32,7 @@ class DriftCallback(TrainerCallback):
         judge: Judge | None = None,
         system: str | None = None,
         template_options: Mapping[str, Any] | None = None,
-        reply_tokens: int = JUDGED_TOKENS,
+        reply_tokens: int | None = None,
     ) -> None:
         if every < 1 or not (stop_at is None or 0 < stop_at <= 1):
             raise InputError("every must be at least 1, and stop_at a fall in the share refused, such as 0.05.")
