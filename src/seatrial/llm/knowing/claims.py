@@ -140,6 +140,8 @@ def _is_bare(sentence: str) -> bool:
 
 def _names_something(question: str, sentence: str) -> bool:
     """Whether it holds a name or a number that the question does not."""
+    if len(words(sentence)) < 3:
+        return False
     found = re.findall(r"(?<=[\w,] )\W{0,3}([A-Z]\w+|\d+)|^\W{0,3}([A-Z]\w+)\W{0,3} (?:is|was)\b", sentence)
     names = {word for each in found for word in words("".join(each))}
     return bool(names - STOP_WORDS.union(words(question), ("there", "here", "he", "she")))
