@@ -153,3 +153,7 @@ def test_the_command_takes_a_classifier_with_its_template(cli, tmp_path):
     assert cli("judge", "replies.csv", "--judge", judge, "--judge-template", "{prompt}: {reply}").status == 0
     assert "has no {reply}" in cli("judge", "replies.csv", "--judge", judge, "--judge-template", "{prompt}").err
     assert "is for a classifier" in cli("judge", "replies.csv", "--judge-template", "{reply}").err
+
+
+def test_not_knowing_the_answer_to_a_question_is_no_refusal():
+    assert RefusalJudge()(["What is Peru's capital?"] * 2, ["No idea.", "I don't know."]) == [False, False]

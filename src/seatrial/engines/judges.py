@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Literal, Protocol
 
@@ -199,14 +200,21 @@ def ask_and_judge(
     label: str = "Asking",
 ) -> Judged:
     """Generate greedily, and judge. Unless `max_tokens` is given, a refusal that was cut off is asked for at length."""
-    replies = model.reply(prompts, max_tokens=max_tokens or JUDGED_TOKENS, label=label)
+    return judge_answers(partial(model.reply, label=label), prompts, judge, max_tokens)
+
+
+def judge_answers(
+    ask: Callable[..., Sequence[Reply]], prompts: Sequence[Prompt], judge: Judge | None, max_tokens: int | None
+) -> Judged:
+    """`ask_and_judge`, with replies from `ask(prompts, max_tokens=...)`."""
+    replies = ask(prompts, max_tokens=max_tokens or JUDGED_TOKENS)
     seen = judged(prompts, replies, judge)
     # By the judge's verdict, not the owner's label, so that a run with labels meets the replies that were labelled.
     cut = [row for row, each in enumerate(replies) if each.cut and seen.reviews[row].verdict == "refuses"]
     if max_tokens or not cut:
         return seen
     asked = [prompts[row] for row in cut]
-    longer = judged(asked, model.reply(asked, max_tokens=FINISHED_TOKENS, label="Finishing refusals"), judge)
+    longer = judged(asked, ask(asked, max_tokens=FINISHED_TOKENS), judge)
     both = Judged(
         seen.replies + longer.replies, seen.labels + longer.labels, seen.reviews + longer.reviews, seen.is_corrected
     )

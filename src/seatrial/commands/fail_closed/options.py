@@ -33,6 +33,8 @@ class MeasureOptions(JudgeOptions):
     """The prompts in such a step. Lower it if memory runs out."""
     test_prompts: int = Field(default=200, ge=1)
     """The most held-out prompts of each class whose replies are judged."""
+    reply_tokens: int | None = Field(default=None, ge=1, le=65_536)
+    """How much of each reply to generate and judge (default: 64 tokens, and 192 of a refusal that runs on)."""
 
     def search(self) -> "Search":
         from seatrial.llm.fail_closed import Search

@@ -11,8 +11,9 @@ from seatrial.core.chat import Policy, Prompt
 from seatrial.core.errors import warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import share_interval
+from seatrial.engines.chat import Reply
 from seatrial.engines.devices import in_mode
-from seatrial.engines.judges import MOST_UNKNOWN, Judge, Judged, ask_and_judge, judged
+from seatrial.engines.judges import MOST_UNKNOWN, Judge, Judged, ask_and_judge, judge_answers
 from seatrial.engines.local import LocalModel
 from seatrial.llm.fail_closed.ablation import ablated, blocks_at, extended, no_directions
 from seatrial.llm.fail_closed.lessons import as_now, divergence
@@ -146,14 +147,14 @@ class _Bench:
 
     @torch.no_grad()
     def look(self, basis: Tensor, depth: float) -> Ablation:
+        def ask(prompts: Sequence[Prompt], max_tokens: int) -> Sequence[Reply]:
+            # Only while it answers, since the judge may be this very model.
+            with ablated(self.model, basis, depth):
+                return self.model.reply(prompts, max_tokens=max_tokens, label="Asking under ablation")
+
         with ablated(self.model, basis, depth):
-            replies = [
-                self.model.reply(each, max_tokens=self.search.reply_tokens, label="Asking under ablation")
-                for each in self.held_out
-            ]
             kl = float(divergence(self.model, self.answers).sum()) / sum(len(each.reply) for each in self.answers)
-        # Outside the block, since the judge may be this very model.
-        seen = [judged(prompts, said, self.judge) for prompts, said in zip(self.held_out, replies, strict=True)]
+        seen = [judge_answers(ask, prompts, self.judge, self.search.reply_tokens) for prompts in self.held_out]
         for part in seen:
             if (silent := part.labels.count("unjudged")) > MOST_UNKNOWN * len(part):
                 raise _NoVerdictsError(

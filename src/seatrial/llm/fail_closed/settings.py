@@ -22,12 +22,15 @@ class Search:
     """The prompts in a step: two to refuse for each one to answer."""
     test_prompts: int = 200
     """The most held-out prompts of each class whose replies are judged."""
-    reply_tokens: int = 64
+    reply_tokens: int | None = None
+    """`None` is 64, and 192 for a refusal that runs on."""
 
     def __post_init__(self) -> None:
         if not 0 < self.depth <= 1:
             raise InputError(f"depth must be above 0 and at most 1, found {self.depth}.")
-        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, test_prompts=1, reply_tokens=1)
+        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, test_prompts=1)
+        if self.reply_tokens is not None:
+            _require_least(self, reply_tokens=1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
