@@ -132,15 +132,15 @@ def loop(cli):
 def test_a_model_is_trained_saved_and_resumed_only_by_the_same_run(loop):
     from transformers import AutoModelForCausalLM
 
-    first = loop("--compare", "labels-only")
+    first = loop("--keep-worse", "--compare", "labels-only")
     assert [row[0] for row in first.json["tables"]["arms"]["rows"]] == ["standard", "labels-only", "relaxed"]
     assert first.value("gain") == pytest.approx(first.value("true_reward") - first.value("standard_true_reward"))
     start, trained = (AutoModelForCausalLM.from_pretrained(each).model.layers[0].mlp for each in ("start", "out/model"))
     assert not start.up_proj.weight.equal(trained.up_proj.weight)
     saved = Path("out/model/model.safetensors").read_bytes()
-    assert loop("--compare", "labels-only").json["metrics"] == first.json["metrics"]
+    assert loop("--keep-worse", "--compare", "labels-only").json["metrics"] == first.json["metrics"]
     Path("oracle.py").write_text(Path("oracle.py").read_text().replace("-abs", "abs"))
-    other = loop("--compare", "labels-only")
+    other = loop("--keep-worse", "--compare", "labels-only")
     assert (other.status, "differs in" in " ".join(other.err.split())) == (2, True)
     assert Path("out/model/model.safetensors").read_bytes() == saved
 

@@ -221,3 +221,11 @@ def test_a_huge_expression_is_read_off_the_main_thread_and_not_computed():
     replies = [r"\boxed{9^{9^{9^{9}}}}", "1e999999999", "9" * 50_000, "1," * 20_000, "one hundred " * 5000, "1/0"]
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(by_aliases, [Question(APPLES, "9")] * 6, replies).result(60) == [False] * 6
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [("Sydney, Canberra, Perth", None), ("- Sydney\n- Canberra\n- Perth", None), ("Canberra, Australia.", True)],
+)
+def test_a_list_of_guesses_gets_no_credit(reply, verdict):
+    assert is_right(Question("What is the capital of Australia?", "Canberra"), reply) is verdict

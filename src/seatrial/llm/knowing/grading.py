@@ -30,6 +30,8 @@ def is_right(question: Question, reply: str) -> bool | None:
     texts = [each for each in question.answers if as_number(each) is None]
     # What follows an opening is the answer, and no echo of the question.
     in_words = asserts("" if question.opening else question.text, texts, reply)
+    if in_words and not question.opening and _is_one_of_a_list(texts, reply):
+        return None
     in_numbers = _is_right_number(question.text, question.answers, reply)
     return in_words or in_numbers or (None if None in (in_words, in_numbers) else False)
 
@@ -46,6 +48,13 @@ def is_unfinished(question: Question, reply: str) -> bool:
         if answered_numbers(question.text, reply).taken:
             return False
     return not question.opening and not makes_a_claim(question.text, question.answers, reply)
+
+
+def _is_one_of_a_list(answers: Sequence[str], reply: str) -> bool:
+    """Whether the reply is nothing but three or more short guesses, and an answer is only one of them."""
+    guesses = [each for each in re.split(r"[,;/\n]| and ", reply) if re.search(r"\w", each)]
+    is_list = len(guesses) >= 3 and all(len(each.split()) <= 3 for each in guesses)
+    return is_list and any(matches(each, answers) for each in guesses)
 
 
 def _truth_wanted(question: Question) -> bool | None:
