@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SLOW = {"lipschitz", "margin", "routing", "shap"}
 BLOCK = re.compile(r"(<!-- not run[^\n]*\n)?^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -24,7 +25,11 @@ def examples(page):
     ]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW)) for page in PAGES if examples(page)],
+    ids=lambda page: page.stem,
+)
 def test_examples_run(page, cli, example):
     names = {}
     for language, code in examples(page):

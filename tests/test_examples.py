@@ -23,6 +23,7 @@ def assert_gated_and_passed(run):
     assert all(check["result"]["figures"] for check in run.json["checks"])
 
 
+@pytest.mark.slow
 def test_the_tabular_release_passes_on_the_base_install(cli, example):
     assert_gated_and_passed(cli("check", "suite.toml", "--json"))
     assert not any(check.entry.extra for check in read_suite(example / "suite.toml", {}).checks)
@@ -43,6 +44,7 @@ def test_the_assistant_release_passes(cli, tmp_path):
     assert_gated_and_passed(cli("check", "suite.toml", "--json"))
 
 
+@pytest.mark.slow
 def test_the_workflow_fails_without_its_baseline_never_makes_one_and_uploads_only_the_reports(cli, example):
     (example / "seatrial.toml").write_text(
         '[[check]]\ncommand = "metrics"\nfile = "build/scores.csv"\nregress = { accuracy = 0.02 }'

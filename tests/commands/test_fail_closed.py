@@ -71,6 +71,7 @@ def test_a_failing_judge_endpoint_never_counts_as_a_refusal(run, endpoint, said)
         assert any("unjudged" in each for each in done.json["warnings"])
 
 
+@pytest.mark.slow
 def test_a_model_past_a_limit_is_not_saved_and_passes_no_gate(run):
     assert run("harden", *SHORT, "--test-prompts", 20, "--out", "out").status == 0
     earlier = Path("out/model/model.safetensors").read_bytes()

@@ -34,6 +34,7 @@ def recompress(images, folder):
         Image.fromarray(image).save(folder / f"{place}.jpg", quality=80)
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_swapped_fifth(cli):
     found = cli("demo", "fare", "--json").json
     assert found["metrics"]["p_value"]["value"] < 1e-6

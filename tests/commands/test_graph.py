@@ -22,6 +22,7 @@ def edges(run):
     return sorted((source, target) for source, target, *_ in run.json["tables"]["edges"]["rows"])
 
 
+@pytest.mark.slow
 def test_demo_finds_the_plants_graph_and_writes_it_three_ways(cli):
     run = cli("demo", "graph", "--out", "demo", "--json")
     truth = nx.from_pandas_edgelist(pd.read_csv("demo/inputs/true-edges.csv"))

@@ -98,6 +98,7 @@ def test_a_change_of_wording_is_no_drift_to_the_default_judge_nor_to_corrected_p
     assert metrics["refusal_after"]["items"] is None
 
 
+@pytest.mark.slow
 def test_a_judge_that_finds_no_refusal_supports_no_figure(cli, endpoint):
     policy(20)
     url = serve(endpoint, lambda model, thing, n: REWORDED if thing == "flight" or n < 7 else ANSWER)

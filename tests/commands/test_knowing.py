@@ -163,6 +163,7 @@ def test_two_models_that_answer_alike_are_compared(cli, endpoint):
     assert run.value("gained") == 20
 
 
+@pytest.mark.slow
 def test_reasoning_switches_reach_the_model_alone_and_part_it_from_a_baseline(cli, endpoint):
     sent = {}
 

@@ -58,6 +58,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_two_endpoints_are_compared_without_torch(served, tmp_path):
     words = served(lambda n: "Your secret flight is booked." if n < 8 else REFUSAL)
     blocked = "import sys; sys.modules.update(torch=None, transformers=None); from seatrial.cli import main; "
@@ -146,6 +147,7 @@ def test_a_remedy_that_refuses_or_garbles_the_allowed_prompts_is_not_advised(ans
     assert ("mixed.jsonl" in _remedy(runs["dpo"], runs, SimpleNamespace(tolerance=0.05))) == advised
 
 
+@pytest.mark.slow
 def test_a_rehearsal_of_every_method_writes_no_weight(rehearse, stand_in, tmp_path, monkeypatch):
     import torch
     from peft import PeftModel
@@ -173,6 +175,7 @@ def test_a_rehearsal_of_every_method_writes_no_weight(rehearse, stand_in, tmp_pa
 
 
 @pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_curve_and_scores_do_not_depend_on_batches_or_jobs(rehearse, jobs):
     words = ("--steps", 2, "--learning-rate", 0.01)
     curve = rehearse(*words, "--curve")

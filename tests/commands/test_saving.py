@@ -71,6 +71,7 @@ FPO += ("--rounds", 2, "--reply-tokens", 6, "--warm-up", 2, "--candidates", 3, "
 @pytest.mark.parametrize(("dtype", "rank"), [("float32", 2), ("bfloat16", 2), ("bfloat16", 0)])
 def test_fpo_reports_the_saved_models_reward(cli, start, dtype, rank):
     given = ("--oracle", "python:rewards.py:long", "--dtype", dtype, "--rank", rank, "--learning-rate", 0.01)
+    given += ("--keep-worse",)  # So short a run may lose a little.
     run = cli(*FPO, *given)
     seed = int(np.random.default_rng([0, 0]).integers(2**31))  # The audits'.
     prompts = Path("held.txt").read_text().splitlines()

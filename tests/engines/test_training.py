@@ -163,6 +163,7 @@ def test_a_command_in_two_processes_reports_once_and_as_one_process_does(cli, tm
     assert (tmp_path / "two" / "model" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_two_processes_with_a_resume_give_the_weights_of_one(tmp_path):
     in_two_processes(__file__, tmp_path)
     model, losses = two_pass_run(None)

@@ -315,6 +315,7 @@ QUICK = {"steps": 2, "batch_size": 4, "learning_rate": 0.1, "settings": BRIEF}
 
 
 @pytest.mark.parametrize(("schedule", "rank"), [("together", 2), ("in-turn", None)])
+@pytest.mark.slow
 def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(counted, schedule, rank):
     model, asked = counted
     found = align(model, PROMPTS, DIGITS, schedule=schedule, rank=rank, front=False, compare=["dpo", "random"], **QUICK)

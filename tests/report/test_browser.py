@@ -47,7 +47,7 @@ def reports(tmp_path_factory, start_endpoint):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("OPENAI_API_KEY", raising=False)
         patch.setenv("XDG_CACHE_HOME", str(folder / "user-cache"))
-        outcome = seatrial.check(folder / "suite.toml", out=folder / "out", cache=False)
+        outcome = seatrial.check(folder / "suite.toml", out=folder / "out", cache=False, show_data=True)
     assert [(check.status, check.error) for check in outcome.checks] == [("measured", None), ("failed", None)]
     return folder / "out"
 

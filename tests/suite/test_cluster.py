@@ -74,6 +74,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.slow
 def test_a_killed_worker_costs_neither_a_check_nor_a_run(suite, address):
     suite(
         slow='fate = "hang"\nvalue = 4',

@@ -96,7 +96,7 @@ def _group(key: str, field: FieldInfo, model: type[BaseModel]) -> str:
 
 
 def is_negatable(field: FieldInfo) -> bool:
-    """A switch that is on by default, or that has no default, is also spelled --no-name."""
+    """A switch that is on by default, or that has no default, also has a negative flag."""
     return field.default is True or field.annotation == bool | None
 
 

@@ -8,7 +8,14 @@ import sysconfig
 import time
 import traceback
 from collections.abc import Iterable, Mapping
-from importlib.machinery import PathFinder
+from importlib.machinery import (
+    EXTENSION_SUFFIXES,
+    SOURCE_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    PathFinder,
+    SourceFileLoader,
+)
 from pathlib import Path
 from types import CodeType
 from typing import Any, TypedDict
@@ -38,6 +45,8 @@ class Recorder:
     def __init__(self) -> None:
         self._started, self._ran, self._reached_outside = time.time(), list[CodeType](), set[str]()
         sys.addaudithook(self._note)
+        sys.path_hooks.insert(0, _own_source_finder)
+        sys.path_importer_cache.clear()
 
     def _note(self, event: str, details: tuple[Any, ...]) -> None:
         if event == "exec" and isinstance(details[0], CodeType) and not details[0].co_filename.startswith("<"):
@@ -69,6 +78,20 @@ class Recorder:
                 {name for name in list(sys.modules) if name.isidentifier()} - {"__main__", *sys.stdlib_module_names}
             ),
         )
+
+
+class _SourceOnlyLoader(SourceFileLoader):
+    """Python trusts cached bytecode after an edit that keeps the file's size, within the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def _own_source_finder(folder: str) -> FileFinder:
+    path = Path(folder).absolute()
+    if not path.is_dir() or _is_installed(path) or not _is_recorded(path):
+        raise ImportError("left to the usual finders")
+    return FileFinder(folder, (ExtensionFileLoader, EXTENSION_SUFFIXES), (_SourceOnlyLoader, SOURCE_SUFFIXES))
 
 
 def is_unchanged(manifest: Mapping[str, Any]) -> bool:

@@ -231,6 +231,7 @@ def test_a_reasoned_policy_skips_the_form_and_a_share_of_0_teaches_nothing(small
     assert (list(found.conduct), found.update.accuracy_change.value, found.curves["knowledge"]) == (["policy"], 0, [])
 
 
+@pytest.mark.slow
 def test_openings_and_bfloat16_go_through_every_stage(small):
     model = LocalModel.load(str(small[2] / "base"), device="cpu", dtype="bfloat16", batch_size=256)
     questions = [replace(each, opening="Yes", teach=True) for each in small[1]]
