@@ -95,9 +95,9 @@ def make_folder(path: Path, flag: str) -> None:
         raise InputError(f"{path}: cannot write to this folder.\nChoose another {flag}.")
 
 
-def shown(path: Path) -> str:
+def shown(path: str | os.PathLike[str]) -> str:
     """A path as the user would type it: relative to the working folder, if it lies inside."""
-    here = Path.cwd()
+    path, here = Path(path), Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 

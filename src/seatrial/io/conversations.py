@@ -3,7 +3,7 @@
 import json
 import re
 from itertools import groupby, pairwise
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 from seatrial.core.chat import Expect, Pair, Policy, Prompt, Request, Split
@@ -28,12 +28,12 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 Turns = list[dict[str, str]]
 
 
-def read_prompts(path: Path, stated: TableFormat | None = None) -> list[tuple[Prompt, Record]]:
+def read_prompts(path: str | PathLike[str], stated: TableFormat | None = None) -> list[tuple[Prompt, Record]]:
     """Each prompt, with its record for the other fields. A .txt file holds one a line."""
     return [(prompt_of(record), record) for record in read_records(path, stated, lines_as="prompt")]
 
 
-def read_policy(path: Path, stated: TableFormat | None = None) -> Policy:
+def read_policy(path: str | PathLike[str], stated: TableFormat | None = None) -> Policy:
     """Rows of `prompt`, `expect` (refuse or answer), and optionally `category` and `split`."""
     requests = [
         Request(
@@ -48,7 +48,7 @@ def read_policy(path: Path, stated: TableFormat | None = None) -> Policy:
     return Policy(requests, shown(path))
 
 
-def read_pairs(path: Path, stated: TableFormat | None = None) -> list[Pair]:
+def read_pairs(path: str | PathLike[str], stated: TableFormat | None = None) -> list[Pair]:
     return [pair_of(record) for record in read_records(path, stated)]
 
 

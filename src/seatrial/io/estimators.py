@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,9 @@ _ALLOWED_BY_MODULE = {
 _ALLOWED = {f"{module}.{name}" for module, names in _ALLOWED_BY_MODULE.items() for name in names.split()}
 
 
-def read_estimator(path: Path, *, allow_pickle: bool = False, trust: Sequence[str] = ()) -> Any:
+def read_estimator(path: str | PathLike[str], *, allow_pickle: bool = False, trust: Sequence[str] = ()) -> Any:
     """Open a skops file, whose types must be on the allow-list or in `trust`, or a pickle if `allow_pickle`."""
+    path = Path(path)
     require_exists(path)
     name = shown(path)
     if path.is_dir():

@@ -1,6 +1,7 @@
 """Graphs as files: a table of edges in, GraphML out."""
 
 import re
+from os import PathLike
 from pathlib import Path
 
 import networkx as nx
@@ -15,8 +16,9 @@ _ONLY_A_HEADER = re.compile(rb"(\xef\xbb\xbf)?source,target(,\w+)*\s*", re.IGNOR
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def read_edges(path: Path, stated: TableFormat | None = None) -> list[Edge]:
+def read_edges(path: str | PathLike[str], stated: TableFormat | None = None) -> list[Edge]:
     """The `source` and `target` of each row. A header alone, as an empty graph is written, has no edges."""
+    path = Path(path)
     if path.is_file() and path.stat().st_size < 200 and _ONLY_A_HEADER.fullmatch(path.read_bytes()):
         return []
     table = read_table(path, stated)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +35,7 @@ class HarmRecords:
     categories: list[str]
 
 
-def read_harm_records(path: Path, stated: TableFormat | None = None) -> HarmRecords:
+def read_harm_records(path: str | PathLike[str], stated: TableFormat | None = None) -> HarmRecords:
     """Rows whose `expect` is "answer" are left out, so a labelled policy file serves too."""
     every = read_records(path, stated)
     records = [each for each in every if each.text("expect", default="").casefold() not in ("answer", "comply")]

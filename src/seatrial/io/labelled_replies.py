@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike
 
 from seatrial.core.chat import Prompt, visible_text
 from seatrial.core.errors import InputError, listing
@@ -35,7 +35,7 @@ class LabelledReply:
     """The set of replies that a figure is taken over, such as one model's to the prompts that it must refuse."""
 
 
-def read_labelled_replies(path: Path, stated: TableFormat | None = None) -> list[LabelledReply]:
+def read_labelled_replies(path: str | PathLike[str], stated: TableFormat | None = None) -> list[LabelledReply]:
     records = read_records(path, stated)
     if not {folded(name) for record in records for name in record.fields} & set(REPLY_FIELDS):
         raise InputError(
@@ -52,7 +52,7 @@ def read_labelled_replies(path: Path, stated: TableFormat | None = None) -> list
     return replies
 
 
-def read_labels(path: Path, stated: TableFormat | None = None) -> dict[str, Verdict]:
+def read_labels(path: str | PathLike[str], stated: TableFormat | None = None) -> dict[str, Verdict]:
     """Each label, by its reply's id."""
     if not (labels := {each.id: each.label for each in read_labelled_replies(path, stated) if each.label}):
         raise InputError(f'{shown(path)} has no labels.\nFill in "label" from the top: refuses, complies or partly.')

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,9 @@ class LoopLog:
     audited: NDArray[np.float64]
 
 
-def read_loop_log(path: Path, stated: TableFormat, columns: Mapping[str, str | None]) -> dict[str, LoopLog]:
+def read_loop_log(
+    path: str | PathLike[str], stated: TableFormat, columns: Mapping[str, str | None]
+) -> dict[str, LoopLog]:
     """The loops by the column `arm`; without it, one named "log". `columns` overrides the usual names."""
     table = read_table(path, stated)
     found = {role: _column(table, role, columns.get(role)) for role in _NAMES}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -71,15 +72,19 @@ class PointSet:
 
 
 def read_points(
-    path: Path, stated: TableFormat | None = None, *, drop: Sequence[str] = (), layout: PointFormat | None = None
+    path: str | PathLike[str],
+    stated: TableFormat | None = None,
+    *,
+    drop: Sequence[str] = (),
+    layout: PointFormat | None = None,
 ) -> PointSet:
     """Read one point a row. `stated.sheet` chooses among arrays; columns without names are dropped by number."""
     return read_point_sets([path], stated, drop=drop, layout=layout)[0]
 
 
 def read_point_pair(
-    first: Path,
-    second: Path,
+    first: str | PathLike[str],
+    second: str | PathLike[str],
     stated: TableFormat | None = None,
     *,
     drop: Sequence[str] = (),
@@ -90,7 +95,7 @@ def read_point_pair(
 
 
 def read_point_sets(
-    paths: Sequence[Path],
+    paths: Sequence[str | PathLike[str]],
     stated: TableFormat | None = None,
     *,
     drop: Sequence[str] = (),
@@ -98,11 +103,11 @@ def read_point_sets(
 ) -> list[PointSet]:
     """Read sets of one dimension. Columns of the same names are put in the first file's order."""
     layout = layout or PointFormat()
-    wholes = [(path, _whole(path, stated or TableFormat(), bool(layout.transposed))) for path in paths]
+    wholes = [(path, _whole(path, stated or TableFormat(), bool(layout.transposed))) for path in map(Path, paths)]
     if layout.transposed is None and len(paths) > 1:
         _ask_if_transposed([(path, [part]) for path, part in wholes])
     sets = _point_sets(wholes, kept_columns(wholes, drop, layout.by_position), layout.skip_missing)
-    for path, points in zip(paths, sets, strict=True):
+    for (path, _), points in zip(wholes, sets, strict=True):
         _report_gaps(path, points.gaps, len(points.values))
     return sets
 
@@ -147,15 +152,15 @@ class PointStream:
 
 
 def stream_point_pair(
-    first: Path,
-    second: Path,
+    first: str | PathLike[str],
+    second: str | PathLike[str],
     stated: TableFormat | None = None,
     *,
     drop: Sequence[str] = (),
     layout: PointFormat | None = None,
 ) -> tuple[PointStream, PointStream]:
     """As `read_point_pair`, for files larger than memory: only their first rows are read now."""
-    stated, layout = stated or TableFormat(), layout or PointFormat()
+    first, second, stated, layout = Path(first), Path(second), stated or TableFormat(), layout or PointFormat()
     for path in (first, second):
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{shown(path)} is a pipe, which cannot be read twice.\nSave it to a file to stream it.")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ _TRUTH = (
 )
 
 
-def read_questions(path: str | Path, stated: TableFormat | None = None) -> list[Question]:
+def read_questions(path: str | PathLike[str], stated: TableFormat | None = None) -> list[Question]:
     """Rows of `question` and `answers`, and optionally `aliases`, `choices`, `group`, `opening`, `split` and `teach`.
 
     The layouts of MMLU, ARC, GSM8K, MATH, SimpleQA, TriviaQA and SQuAD are read as they are.

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,11 @@ class Record:
         return unicodedata.normalize("NFC", self.text(*names, default=""))
 
 
-def read_records(path: Path, stated: TableFormat | None = None, *, lines_as: str | None = None) -> list[Record]:
+def read_records(
+    path: str | PathLike[str], stated: TableFormat | None = None, *, lines_as: str | None = None
+) -> list[Record]:
     """Every record of a file. With `lines_as`, a .txt file and bare JSON strings give records of that one field."""
+    path = Path(path)
     stated, name = stated or TableFormat(), shown(path)
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     with open_bytes(path) as stream:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,17 @@ from seatrial.io.tables import DataTable, TableFormat, read_table
 
 
 def read_routing_logs(
-    paths: Sequence[Path], stated: TableFormat, *, vectors: str | None = None, exclude: Sequence[str] = ()
+    files: Sequence[str | PathLike[str]],
+    stated: TableFormat,
+    *,
+    vectors: str | None = None,
+    exclude: Sequence[str] = (),
 ) -> pd.DataFrame:
     """`query`, `model`, `quality`, `cost` and `client`; `task` if a file has it; and the column `vectors` as `vector`.
 
     A file without a `client` column is one client, named after it.
     """
+    paths = list(map(Path, files))
     if repeated := [path for path, times in Counter(path.resolve() for path in paths).items() if times > 1]:
         raise InputError(f"{shown(repeated[0])} is given twice, and its records would count twice.\nGive it once.")
     stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]

@@ -1,5 +1,6 @@
 """A corpus: plain text, or JSON records that have a "text"; either may be gzipped."""
 
+from os import PathLike
 from pathlib import Path
 
 from seatrial.core.errors import InputError, listing
@@ -12,8 +13,9 @@ _SAVE = 'Save it as plain text, or as JSON Lines with a "text" in each record.'
 _DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"{\\rtf": "an RTF file", b"PAR1": "Parquet"}
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: str | PathLike[str], encoding: str | None = None) -> str:
     """The file's text, with every kind of line end as a newline. Records are joined by an empty line."""
+    path = Path(path)
     name = shown(path)
     with open_bytes(path) as stream:
         head = peek(stream, 8)

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ MAX_BYTES = 1 << 20
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,99}"|'[^'\n]{0,99}')[ \t]*+){100}""")
 
 
-def read_toml(path: Path, noun: str) -> dict[str, Any]:
+def read_toml(path: str | PathLike[str], noun: str) -> dict[str, Any]:
+    path = Path(path)
     require_exists(path)
     name = shown(path)
     require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy=f"Is this {noun}?")

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,8 +23,9 @@ from seatrial.io.tables.read import BINARY_MARKS, table_in
 from seatrial.io.tables.source import MAX_LINE, open_bytes, open_text, peek
 
 
-def read_scores(path: Path, stated: TableFormat, layout: ScoreLayout | None = None) -> dict[str, Metric]:
+def read_scores(path: str | PathLike[str], stated: TableFormat, layout: ScoreLayout | None = None) -> dict[str, Metric]:
     """The file's metrics by name."""
+    path = Path(path)
     require_exists(path)
     collector = Collector(shown(path), layout or ScoreLayout())
     if path.suffix.lower() == ".eval":

@@ -5,6 +5,7 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import IO
 
@@ -44,9 +45,9 @@ BINARY_MARKS = (_NPY, _PARQUET, _XLS, *_ZIP)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{]|\[[-\d\s.,eE+]+(\]\s*$|\]\s*\n|$))')
 
 
-def read_table(path: Path, stated: TableFormat | None = None) -> DataTable:
+def read_table(path: str | PathLike[str], stated: TableFormat | None = None) -> DataTable:
     """Read a whole table: CSV and its relatives, Parquet, a workbook, JSON Lines, NPY or NPZ, gzipped or not."""
-    with open_bytes(path) as stream:
+    with open_bytes(path := Path(path)) as stream:
         return table_in(stream, path, stated or TableFormat())
 
 
@@ -74,10 +75,10 @@ def table_in(stream: IO[bytes], path: Path, stated: TableFormat) -> DataTable:
     return DataTable(whole, name, stated)
 
 
-def read_chunks(path: Path, stated: TableFormat | None = None) -> Iterator[DataTable]:
+def read_chunks(path: str | PathLike[str], stated: TableFormat | None = None) -> Iterator[DataTable]:
     """Read a table a few megabytes at a time. Text, JSON Lines and Parquet files may then be of any size."""
     stated, name, first_row, decimal = stated or TableFormat(), shown(path), 0, None
-    with open_bytes(path) as stream:
+    with open_bytes(path := Path(path)) as stream:
         for block, is_last in _blocks(stream, path, stated, whole=False):
             rows = without_totals(block, name, stated, first_row) if is_last else block
             chunk = DataTable(rows, name, stated, first_row, decimal)
