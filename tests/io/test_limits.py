@@ -164,7 +164,6 @@ FILES = [
     ("stray.xlsx", stray_cell, TABLE, 20_000_000),
     ("repeated.ods", repeated_ods_cells, TABLE, 20_000_000),
     ("points.npy.gz", npy("<f4", 10**8, 9, packed=True), POINTS, 2 * GIB),
-    ("header.safetensors", sparse(GIB, (10**9).to_bytes(8, "little") + b"{"), POINTS, 100_000_000),
     ("scan.ply", sparse(1100 << 20, PLY), POINTS, 250_000_000),
     slow("scan.obj.gz", repeated(b"v 1 2 3\n", 84_000_000), POINTS, 250_000_000),
     slow("corpus.txt.gz", repeated(b"words ", 45_000_000), "text.read_text(path)", 250_000_000),

@@ -131,6 +131,15 @@ def test_blocks_take_a_small_part_of_the_files_size_in_memory(saved):
     assert peak < path.stat().st_size / 10
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_each_tensor_is_found_among_others_of_any_type(saved, pack):
+    kinds = ("float64", "float32", "bfloat16", "float16", "int64", "int8", "bool")
+    tensors = {kind: (POINTS + shift).astype(kind) for shift, kind in enumerate(kinds)}
+    path = saved("many.dat", pack(safetensors.numpy.save(tensors | {"scale": np.ones(3, "float8_e4m3fn")})))
+    for kind, tensor in tensors.items():
+        np.testing.assert_array_equal(read_points(path, TableFormat(sheet=kind)).values, tensor.astype(float))
+
+
 def test_a_tensor_is_chosen_by_name(saved):
     path = saved("model.safetensors", safetensors.numpy.save({"bias": np.ones(3), "embedding": POINTS}))
     np.testing.assert_array_equal(read_points(path, TableFormat(sheet="embedding")).values, POINTS)
@@ -204,7 +213,8 @@ def test_a_pair_that_does_not_fit_is_refused(saved, read, second, drop, message)
         ("a.npy", np.ones((2, 2, 2)), r"found shape \(2, 2, 2\)"),
         ("a.npy", np.array([{}]), "pickled objects"),
         ("a.npy", POINTS * 1j, "complex"),
-        ("a.safetensors", safetensors_file("F32", [9, 9], bytes(12)), "do not fit its shape"),
+        ("a.safetensors", safetensors_file("F32", [9, 9], bytes(12)), "invalid shape"),
+        ("a.safetensors", (10**9).to_bytes(8, "little") + b"{}", "header too large"),
         ("a.safetensors", safetensors_file("F32", [1, 3], bytes(12))[:-1], "cut short"),
         ("a.safetensors", safetensors_file("F8_E4M3", [1, 3], bytes(3)), "type F8_E4M3"),
         ("a.obj", "v 1 2 3\nv 1 2\n", "a.obj, line 2: expected the 3 coordinates"),

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seatrial import InputError, SeatrialWarning
-from seatrial.io.tables import TableFormat, delimited, json_rows, read_chunks, read_table, source
+from seatrial.io.tables import TableFormat, read_chunks, read_table, source
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 
@@ -32,8 +32,7 @@ def scores(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (delimited, json_rows):
-        monkeypatch.setattr(module, "read_lines", lambda text, name, size=20: source.read_lines(text, name, size))
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 20)
 
 
 KEPT = {

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seatrial import InputError, SeatrialWarning
-from seatrial.io.tables import TableFormat, delimited, json_rows, read, read_chunks, read_table, source
+from seatrial.io.tables import TableFormat, json_rows, read, read_chunks, read_table, source
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 
@@ -228,7 +228,7 @@ def test_nothing_is_skipped_or_guessed_in_silence(table, variant):
 
 
 def test_chunks_join_to_the_whole_even_across_quoted_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "read_lines", lambda text, name, size=90: source.read_lines(text, name, size))
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 90)
     notes = ["plain" if row % 7 else 'two\n"lines"' for row in range(200)]
     expected = pd.DataFrame({"x": np.arange(200) + 0.5, "note": notes})
     expected.to_csv(tmp_path / "long.csv", index=False)
@@ -260,7 +260,7 @@ def test_input_past_a_limit_is_refused(table, monkeypatch, tmp_path):
 @pytest.mark.parametrize("orient", ["records", "columns", "split"])
 def test_json_on_one_line_is_not_held_to_the_limit_of_a_line(table, monkeypatch, orient):
     monkeypatch.setattr(source, "MAX_LINE", 9)
-    monkeypatch.setattr(source.read_lines, "__defaults__", (9,))
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 9)
     assert table(CLEAN.to_json(orient=orient)).frame()["age"].tolist() == [34, 41, 29, 55]
 
 

@@ -1,17 +1,18 @@
-"""The outsides of zip, NPY and safetensors files: what they hold, and how much, before any of it is read."""
+"""Binary files: which format one has, and opening zip, NPY and safetensors within the limits."""
 
-import json
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.limits import require_within
@@ -22,9 +23,29 @@ ZIP_ERRORS = (zipfile.BadZipFile, OSError, RuntimeError, KeyError, ValueError, O
 TENSOR_TYPES = {
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{"BF16": np.dtype("<u2"), "BOOL": np.dtype("?")},
+    **{"BF16": np.dtype(ml_dtypes.bfloat16), "BOOL": np.dtype("?")},
 }
-_MAX_TENSOR_HEADER = 100_000_000  # The format's own limit.
+# The libraries that tell a file's type (puremagic, filetype) know neither NPY, Parquet nor safetensors.
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "npy": rb"\x93NUMPY",
+    "parquet": rb"PAR1\x15",
+    "xls": rb"\xd0\xcf\x11\xe0",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+    "safetensors": rb"(?s).{4}\0{4}\{",
+}
+
+
+def peek(stream: IO[bytes], size: int) -> bytes:
+    head = stream.read(size)
+    stream.seek(0)
+    return head
+
+
+def binary_format(stream: IO[bytes]) -> str | None:
+    """The format whose signature the stream starts with, such as "npy". `None` for text."""
+    head = peek(stream, 9)
+    return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, head)), None)
 
 
 def damaged(name: str, cause: object) -> InputError:
@@ -69,39 +90,13 @@ def read_array(stream: IO[bytes], name: str, too_large: str, most_cells: int = M
         raise damaged(name, error) from error
 
 
-@dataclass(frozen=True, slots=True)
-class TensorPlace:
-    kind: str
-    """As the file names the type. NumPy can hold those in `TENSOR_TYPES`."""
-    shape: tuple[int, ...]
-    offset: int
-    size: int
-
-
-def is_safetensors(head: bytes) -> bool:
-    return head[4:9] == b"\0\0\0\0{"
-
-
-def tensor_places(stream: IO[bytes], name: str) -> tuple[dict[str, TensorPlace], dict[str, str]]:
-    """A safetensors file's header and metadata. Its own library gives neither a mapping nor bfloat16 without torch."""
-    length = int.from_bytes(stream.read(8), "little")
-    require_within(length, _MAX_TENSOR_HEADER, where=name, unit="bytes of header", remedy="Save it again.")
+@contextmanager
+def open_safetensors(path: str | Path, name: str) -> Iterator[Any]:
+    """The library's view of a file, whose header it has checked against the file's size."""
     try:
-        header = json.loads(stream.read(length))
-        metadata = {key: str(value) for key, value in dict(header.pop("__metadata__", None) or {}).items()}
-        places, end = {}, 0
-        for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            kind, shape, (start, stop) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
-            if not all(type(each) is int and 0 <= each < 2**48 for each in (*shape, start, stop)) or start != end:
-                raise ValueError(f'"{key}" has no shape, or does not start where the tensor before it ends')
-            if kind in TENSOR_TYPES and stop - start != math.prod(shape) * TENSOR_TYPES[kind].itemsize:
-                raise ValueError(f'the bytes of "{key}" do not fit its shape')
-            places[key], end = TensorPlace(kind, shape, 8 + length + start, stop - start), stop
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        with safe_open(path, "numpy") as tensors:
+            yield tensors
+    except InputError:
+        raise
+    except (SafetensorError, ValueError, OverflowError) as error:
         raise damaged(name, error) from error
-    return places, metadata
-
-
-def from_bfloat16(halves: NDArray[Any]) -> NDArray[np.float32]:
-    """A bfloat16 is the upper half of a float32."""
-    return np.asarray(np.left_shift(halves, 16, dtype=np.uint32)).view(np.float32)

@@ -15,7 +15,8 @@ import numpy as np
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.orientation import most_rows_if_transposed
-from seatrial.io.tables.source import occurrences, open_bytes, open_text, peek, read_lines
+from seatrial.io.containers import peek
+from seatrial.io.tables.source import occurrences, open_bytes, open_text, read_lines
 
 Line = tuple[int, str]
 """A line's number, counted from 1, and its text."""

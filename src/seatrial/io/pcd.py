@@ -11,9 +11,9 @@ import numpy as np
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError, listing
 from seatrial.core.limits import require_within
-from seatrial.io.containers import MAX_BYTES
+from seatrial.io.containers import MAX_BYTES, peek
 from seatrial.io.meshes import Line, counted_vertices, cut_short, from_text
-from seatrial.io.tables.source import TOO_LARGE, peek
+from seatrial.io.tables.source import TOO_LARGE
 
 _START = re.compile(rb"(#[^\n]*\n)*VERSION [\d.]+\s+FIELDS ")
 _END = re.compile(rb"^DATA \w+", re.MULTILINE)

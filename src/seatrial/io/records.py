@@ -14,10 +14,11 @@ from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown, write_text
 from seatrial.core.formats import EPISODE, PAIRS, refuse_later
 from seatrial.core.limits import require_within
+from seatrial.io.containers import binary_format
 from seatrial.io.spelling import folded
 from seatrial.io.tables import DataTable, TableFormat
-from seatrial.io.tables.read import BINARY_MARKS, table_in
-from seatrial.io.tables.source import open_bytes, open_text, peek, text_blocks
+from seatrial.io.tables.read import table_in
+from seatrial.io.tables.source import open_bytes, open_text, text_blocks
 
 MAX_CHARACTERS, MAX_RECORDS = 250_000_000, 2_000_000
 _PART = "Give a part of the file."
@@ -71,7 +72,7 @@ def read_records(
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     with open_bytes(path) as stream:
         text = None
-        if not peek(stream, 8).startswith(BINARY_MARKS):
+        if not binary_format(stream):
             with open_text(stream, name, stated.encoding) as decoded:
                 start = decoded.read(4096)
                 is_json = _JSON_START.match(start) is not None or bool({".jsonl", ".ndjson", ".json"} & suffixes)

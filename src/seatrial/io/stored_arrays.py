@@ -2,8 +2,13 @@
 
 import io
 import math
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -11,17 +16,10 @@ from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError
+from seatrial.core.files import explaining_full_disk
 from seatrial.core.limits import require_within
-from seatrial.io.containers import (
-    MAX_BYTES,
-    TENSOR_TYPES,
-    damaged,
-    from_bfloat16,
-    is_safetensors,
-    npy_header,
-    tensor_places,
-)
-from seatrial.io.tables.source import TOO_LARGE, choose_part, peek
+from seatrial.io.containers import MAX_BYTES, TENSOR_TYPES, binary_format, damaged, npy_header, open_safetensors
+from seatrial.io.tables.source import TOO_LARGE, choose_part, size_to_read_whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +33,6 @@ class StoredArray:
     width: int
     dtype: np.dtype[Any]
     by_column: bool = False
-    bfloat16: bool = False
 
     def whole(self) -> FloatArray:
         """All rows. Those of an uncompressed file of float32 or float64 are mapped, read-only, and not copied."""
@@ -64,8 +61,6 @@ class StoredArray:
         return cells
 
     def _as_floats(self, cells: NDArray[Any]) -> FloatArray:
-        if self.bfloat16:
-            return from_bfloat16(cells)
         fits = cells.itemsize <= (4 if cells.dtype.kind == "f" else 2)
         floats: FloatArray = cells.astype(np.float32 if fits else np.float64, copy=False)
         return floats if floats.flags.aligned else floats.copy()
@@ -73,34 +68,45 @@ class StoredArray:
 
 def find_array(stream: IO[bytes], name: str, chosen: str | None) -> StoredArray | None:
     """The array of an NPY file of plain numbers, or the `chosen` one of a safetensors file. Else `None`."""
-    head = peek(stream, 9)
-    if head.startswith(b"\x93NUMPY"):
-        found = _npy(stream, name)
-    elif is_safetensors(head):
-        found = _tensor(stream, name, chosen)
-    else:
+    kind = binary_format(stream)
+    if kind == "safetensors":
+        return _tensor(stream, name, chosen)
+    if kind != "npy":
         return None
-    if found and _is_plain_file(stream):
-        end = found.offset + found.rows * found.width * found.dtype.itemsize
-        if stream.seek(0, io.SEEK_END) < end:
-            raise damaged(name, "it ends before its last row")
-    return found
-
-
-def _npy(stream: IO[bytes], name: str) -> StoredArray | None:
     shape, by_column, dtype = npy_header(stream, name)
     if dtype.kind not in "biuf":
         return None
-    return StoredArray(stream, name, stream.tell(), *_rows_and_width(shape, name), dtype, by_column)
+    array = StoredArray(stream, name, stream.tell(), *_rows_and_width(shape, name), dtype, by_column)
+    if _is_plain_file(stream) and stream.seek(0, io.SEEK_END) < array.offset + math.prod(shape) * dtype.itemsize:
+        raise damaged(name, "it ends before its last row")
+    return array
 
 
 def _tensor(stream: IO[bytes], name: str, chosen: str | None) -> StoredArray:
-    places, _ = tensor_places(stream, name)
-    place = places[key := choose_part(list(places), chosen, name, "tensor")]
-    if place.kind not in TENSOR_TYPES:
-        raise InputError(f'{name}: tensor "{key}" has the type {place.kind}.\nSave it as float32, float16 or bfloat16.')
-    rows, width = _rows_and_width(place.shape, name)
-    return StoredArray(stream, name, place.offset, rows, width, TENSOR_TYPES[place.kind], bfloat16=place.kind == "BF16")
+    """The library copies a tensor that it reads. To map one, we count back from the file's end, which tensors fill."""
+    with _as_path(stream, name) as path, open_safetensors(path, name) as file:
+        keys, end = file.offset_keys(), path.stat().st_size
+        key = choose_part(keys, chosen, name, "tensor")
+        tensors = [(each.get_dtype(), tuple(each.get_shape())) for each in map(file.get_slice, keys[keys.index(key) :])]
+    kind, shape = tensors[0]
+    if kind not in TENSOR_TYPES:
+        raise InputError(f'{name}: tensor "{key}" has the type {kind}.\nSave it as float32, float16 or bfloat16.')
+    # A type's name starts with its bits, as in F8_E4M3, but for BOOL.
+    bits = sum(math.prod(shape) * int([*re.findall(r"\d+", kind), 8][0]) for kind, shape in tensors)
+    return StoredArray(stream, name, end - bits // 8, *_rows_and_width(shape, name), TENSOR_TYPES[kind])
+
+
+@contextmanager
+def _as_path(stream: IO[bytes], name: str) -> Iterator[Path]:
+    """safetensors opens files only by name, so a gzipped one is unpacked first."""
+    if _is_plain_file(stream):
+        yield Path(stream.name)
+        return
+    size_to_read_whole(stream, name)
+    with explaining_full_disk(f"An unpacked copy of {name}"), tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "unpacked")).open("wb") as copy:
+            shutil.copyfileobj(stream, copy)
+        yield path
 
 
 def _rows_and_width(shape: tuple[int, ...], name: str) -> tuple[int, int]:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import shown
+from seatrial.io.containers import peek
 from seatrial.io.records import json_records, whole_text
-from seatrial.io.tables.source import open_bytes, open_text, peek, text_blocks
+from seatrial.io.tables.source import open_bytes, open_text, text_blocks
 
 MAX_CHARACTERS = 250_000_000
 _SAVE = 'Save it as plain text, or as JSON Lines with a "text" in each record.'

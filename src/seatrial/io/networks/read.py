@@ -10,7 +10,7 @@ from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
 from seatrial.core.network.layers import Architecture, Network
 from seatrial.core.network.models import from_estimator, names_of
-from seatrial.io.containers import MAX_BYTES, is_safetensors, open_archive
+from seatrial.io.containers import MAX_BYTES, binary_format, open_archive
 from seatrial.io.estimators import read_estimator
 from seatrial.io.networks.tensors import TOO_LARGE, read_npy, read_npz, read_safetensors
 from seatrial.io.networks.weights import from_tensors
@@ -84,18 +84,18 @@ def format_of(path: Path) -> Format:
         raise InputError(f"{name} is {'a folder' if path.is_dir() else 'not a regular file'}.\n{FORMATS}")
     require_within(path.stat().st_size, MAX_BYTES, where=name, unit="bytes", remedy=TOO_LARGE)
     with path.open("rb") as stream:
-        start = stream.read(64)
+        kind, start = binary_format(stream), stream.read(64)
     if not start:
         raise InputError(f"{name} is empty.\nSave the network again.")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{name} is a Git LFS pointer, not the file itself.\nRun: git lfs pull")
     if start.startswith(b"\x89HDF"):
         raise InputError(f"{name} is an HDF5 file.\nExport the model to ONNX.")
-    if is_safetensors(start):
+    if kind == "safetensors":
         return "safetensors"
-    if start.startswith(b"\x93NUMPY"):
+    if kind == "npy":
         return "npy"
-    if start.startswith(b"PK"):
+    if kind == "zip":
         return _archive_format(path)
     return "estimator" if start.startswith(b"\x80") or _PICKLE_SUFFIXES & set(path.suffixes) else "onnx"
 

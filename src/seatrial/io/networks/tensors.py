@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.files import shown
-from seatrial.io.containers import TENSOR_TYPES, damaged, from_bfloat16, open_archive, read_array, tensor_places
+from seatrial.io.containers import open_archive, open_safetensors, read_array
 
 Tensors = dict[str, NDArray[Any]]
 TOO_LARGE = "Load the weights yourself, and give them to lipschitz_bound in Python."
@@ -16,19 +16,13 @@ _UNQUANTISED = ("F64", "F32", "F16", "BF16", "I64", "I32")
 
 
 def read_safetensors(path: Path) -> Tensors:
-    name, tensors = shown(path), {}
-    with path.open("rb") as stream:
-        places, metadata = tensor_places(stream, name)
-        if stream.tell() + sum(place.size for place in places.values()) != path.stat().st_size:
-            raise damaged(name, "its size is not that of its tensors")
-        for key, place in places.items():
-            if place.kind not in _UNQUANTISED:
-                raise _quantised(path, key, place.kind)
-            try:
-                array = np.frombuffer(stream.read(place.size), TENSOR_TYPES[place.kind]).reshape(place.shape)
-            except ValueError as error:
-                raise damaged(name, error) from error
-            tensors[key] = from_bfloat16(array) if place.kind == "BF16" else array
+    tensors = {}
+    with open_safetensors(path, shown(path)) as file:
+        metadata = file.metadata() or {}
+        for key in file.offset_keys():
+            if (kind := file.get_slice(key).get_dtype()) not in _UNQUANTISED:
+                raise _quantised(path, key, kind)
+            tensors[key] = file.get_tensor(key).astype(np.float32) if kind == "BF16" else file.get_tensor(key)
     # Of tied weights, `save_model` keeps one, and lists the others' names in the metadata.
     return {key: tensors[kept] for key, kept in metadata.items() if kept in tensors} | tensors
 

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,32 @@ from scipy.special import stdtrit
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate, Range
 from seatrial.core.intervals import TAIL, UNBOUNDED, Z_95, share_interval
+from seatrial.core.limits import require_within
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric
 from seatrial.io.scores import names
-from seatrial.io.scores.layout import ScoreLayout, require_few
+
+MAX_METRICS = 5_000
+MAX_LOG_BYTES = 512 << 20
+EXPORT = "Export the scores as a table."
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScoreLayout:
+    """Each field is the option of `seatrial metrics` of that name."""
+
+    item: str | None = None
+    columns: Sequence[str] = ()
+    cluster: str | None = None
+    ranges: Mapping[str | None, Range] = field(default_factory=dict)
+    """By metric; under `None`, for every other metric."""
+    same_order: bool = False
+    figures: bool = False
+    subset: bool = False
+
+
+def require_few(metrics: int, file: str) -> None:
+    require_within(metrics, MAX_METRICS, where=file, unit="metrics", remedy="Keep the ones that the release needs.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +186,15 @@ class Collector:
         lows, highs = zip(*intervals or [UNBOUNDED], strict=True)
         estimate = Estimate(value, max(least, min(value, *lows)), min(most, max(value, *highs)), n=count, range=known)
         self.add(name, Metric.of(estimate, better=better or names.direction(kind)))
+
+    def require_subset(self, finding: str) -> None:
+        """The first items of a sorted data set are no random sample of it, and only the user knows if these are."""
+        if not self.layout.subset:
+            raise InputError(
+                f"{self.file}: {finding}, as with --limit, and the first may not be like the rest.\n"
+                "Score them all, or give --subset if these stand for the whole."
+            )
+        warn(f"{self.file}: {finding}. As --subset says, the intervals take them for a random sample.")
 
     def note_unknown_range(self, name: str) -> None:
         self.note(

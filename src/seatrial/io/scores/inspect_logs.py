@@ -2,23 +2,29 @@
 
 import json
 import math
+import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE
+from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.core.result import Metric
-from seatrial.io.scores.collector import Collector, Scores
+from seatrial.io.containers import ZIP_ERRORS
+from seatrial.io.scores.collector import EXPORT, MAX_LOG_BYTES, Collector, Scores
 from seatrial.io.scores.lm_eval_results import even_weight_count
 from seatrial.io.scores.values import as_count, as_list, as_mapping, as_score, dig
+from seatrial.io.tables.json_rows import parse_json
 
 MAX_ABSENT = 1_000_000
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 _MEANS = ("accuracy", "mean")
 _SPREADS = ("stderr", "bootstrap_stderr", "std", "var", "ci", "ci_wilson")
+_PARTS = {"samples": "summaries.json", "reductions": "reductions.json"}
 
 
 def is_log(document: Mapping[str, Any]) -> bool:
@@ -46,10 +52,7 @@ def add_log(collector: Collector, log: dict[str, Any]) -> None:
         for key, figures in figures_of.items():
             _Scorer(run, score | {"metrics": figures}, scorer, key).add_to(collector, prefix)
     if run.epochs_of and (as_count(dig(log, "eval", "dataset", "samples")) or 0) > len(run.epochs_of):
-        warn(
-            f"{collector.file}: Inspect ran only some of the samples, as with --limit. "
-            "The intervals take them for a random sample, which the first samples may not be."
-        )
+        collector.require_subset("Inspect ran only some of the samples")
 
 
 class _Run:
@@ -235,3 +238,34 @@ def _number(grade: Any) -> float:
 def _as_inspect_counts(grade: Any) -> float:
     """A grade that it cannot read is 0 to Inspect, which is the best score if lower is better."""
     return 0.0 if math.isnan(number := _number(grade)) else number
+
+
+def read_archive(path: Path) -> dict[str, Any]:
+    """The log, laid out as in Inspect's JSON format."""
+    name = shown(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            held = {member.filename: member for member in archive.infolist()}
+            if "header.json" not in held:
+                return {"eval": {}, "status": "unfinished"}
+            header = _unzipped(archive, held["header.json"], name)
+            parts = {key: _unzipped(archive, held[part], name) for key, part in _PARTS.items() if part in held}
+        return {"eval": {}, "status": None, **header, **parts}
+    except InputError:
+        raise
+    except (*ZIP_ERRORS, TypeError, UnicodeError) as error:
+        raise InputError(f"{name} is not an Inspect log that can be read ({error}).\nCopy it again.") from error
+
+
+def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> Any:
+    require_within(member.file_size, MAX_LOG_BYTES, where=name, unit="bytes", remedy=EXPORT)
+    if member.compress_type != 93:
+        return parse_json(archive.read(member).decode(), name)
+    # Inspect compresses with Zstandard, which zipfile reads only from Python 3.14; Arrow can unpack the raw member.
+    import pyarrow as pa
+
+    assert archive.fp is not None
+    archive.fp.seek(member.header_offset + 26)
+    archive.fp.seek(sum(int.from_bytes(archive.fp.read(2), "little") for _ in ("name", "extra")), 1)
+    packed = pa.CompressedInputStream(pa.BufferReader(archive.fp.read(member.compress_size)), "zstd")
+    return parse_json(packed.read(member.file_size).decode(), name)

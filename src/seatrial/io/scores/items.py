@@ -11,8 +11,7 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.order import order_digest
 from seatrial.core.result import ORDER_STATED, ORDER_UNKNOWN
 from seatrial.io.scores import names
-from seatrial.io.scores.collector import Scores
-from seatrial.io.scores.layout import ScoreLayout
+from seatrial.io.scores.collector import ScoreLayout, Scores
 from seatrial.io.tables import DataTable
 
 Labels = NDArray[np.object_]

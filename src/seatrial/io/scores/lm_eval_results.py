@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from seatrial.core.errors import listing, warn
+from seatrial.core.errors import listing
 from seatrial.core.estimate import PERCENTAGE, SHARE, Range
 from seatrial.core.result import Better
 from seatrial.io.scores.collector import Collector
@@ -67,10 +67,7 @@ def add_results(collector: Collector, log: dict[str, Any]) -> None:
     if cut := [
         task for task, size in sizes.items() if as_score(dig(size, "effective")) < as_score(dig(size, "original"))
     ]:
-        warn(
-            f"{collector.file}: lm-eval scored only some documents of {listing(cut, 4)}, as with --limit. "
-            "The intervals take them for a random sample, which the first documents may not be."
-        )
+        collector.require_subset(f"lm-eval scored only some documents of {listing(cut, 4)}")
 
 
 def _leaves(log: dict[str, Any], task: str) -> list[str]:

@@ -12,8 +12,7 @@ from seatrial.core.errors import InputError, suggestion
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Metric
-from seatrial.io.scores.collector import Collector, Scores
-from seatrial.io.scores.layout import require_few
+from seatrial.io.scores.collector import Collector, Scores, require_few
 from seatrial.io.scores.lm_eval_results import BRIER_RANGE, filter_suffix
 from seatrial.io.scores.values import as_list, as_mapping, as_score, dig, is_figure, unquoted
 from seatrial.io.spelling import literal

@@ -14,9 +14,8 @@ from seatrial.core.estimate import SHARE
 from seatrial.core.result import Metric
 from seatrial.io.scores import names
 from seatrial.io.scores.collector import Collector, Scores
-from seatrial.io.scores.described import described
 from seatrial.io.scores.table import add_columns
-from seatrial.io.scores.values import as_score, is_figure, unquoted
+from seatrial.io.scores.values import as_score, is_figure, metric_from_fields, unquoted
 from seatrial.io.tables import DataTable, TableFormat
 from seatrial.io.tables.source import Block
 
@@ -65,7 +64,9 @@ def _add_described(collector: Collector, name: str, fields: dict[str, Any]) -> N
     scores = {item: as_score(score) for item, score in items.items()} if isinstance(items, dict) else {}
     has_gaps = any(map(math.isnan, scores.values()))
     has_ends = fields.get("low") is not None or fields.get("high") is not None
-    stated = described({"value": None} | fields | {"items": scores if scores and not has_gaps else None}, where)
+    stated = metric_from_fields(
+        {"value": None} | fields | {"items": scores if scores and not has_gaps else None}, where
+    )
     if "value" in fields and not has_gaps and (has_ends or not scores or stated.value is None):
         collector.add_figure(name, stated, where=where)
         return

@@ -9,18 +9,17 @@ from typing import IO, Any
 from seatrial.core.files import require_exists, shown
 from seatrial.core.formats import refuse_later
 from seatrial.core.result import Metric
+from seatrial.io.containers import binary_format
 from seatrial.io.scores import inspect_logs, lm_eval_results, lm_eval_samples, names
-from seatrial.io.scores.collector import Collector
-from seatrial.io.scores.inspect_archive import read_archive
+from seatrial.io.scores.collector import EXPORT, MAX_LOG_BYTES, Collector, ScoreLayout
 from seatrial.io.scores.items import ID_COLUMNS
-from seatrial.io.scores.layout import EXPORT, MAX_LOG_BYTES, ScoreLayout
 from seatrial.io.scores.plain import add_plain
 from seatrial.io.scores.table import add_table
 from seatrial.io.scores.values import as_mapping
 from seatrial.io.tables import TableFormat
 from seatrial.io.tables.json_rows import MANY_ROWS, frame_rows, parse_json, whole_document
-from seatrial.io.tables.read import BINARY_MARKS, table_in
-from seatrial.io.tables.source import MAX_LINE, open_bytes, open_text, peek
+from seatrial.io.tables.read import table_in
+from seatrial.io.tables.source import MAX_LINE, open_bytes, open_text
 
 
 def read_scores(path: str | PathLike[str], stated: TableFormat, layout: ScoreLayout | None = None) -> dict[str, Metric]:
@@ -29,10 +28,10 @@ def read_scores(path: str | PathLike[str], stated: TableFormat, layout: ScoreLay
     require_exists(path)
     collector = Collector(shown(path), layout or ScoreLayout())
     if path.suffix.lower() == ".eval":
-        inspect_logs.add_log(collector, read_archive(path))
+        inspect_logs.add_log(collector, inspect_logs.read_archive(path))
         return collector.finish()
     with open_bytes(path) as stream:
-        if peek(stream, 8).startswith(BINARY_MARKS) or not _add_json(collector, stream, path, stated):
+        if binary_format(stream) or not _add_json(collector, stream, path, stated):
             stream.seek(0)
             table = table_in(stream, path, stated)
             if lm_eval_samples.is_sample(table.columns):

@@ -13,10 +13,9 @@ from seatrial.core.estimate import SHARE, Range
 from seatrial.core.limits import require_within
 from seatrial.core.result import ORDER_UNKNOWN, Metric
 from seatrial.io.scores import names
-from seatrial.io.scores.collector import Collector, Scores
-from seatrial.io.scores.described import described
+from seatrial.io.scores.collector import Collector, ScoreLayout, Scores, require_few
 from seatrial.io.scores.items import find_items, id_column
-from seatrial.io.scores.layout import ScoreLayout, require_few
+from seatrial.io.scores.values import metric_from_fields
 from seatrial.io.tables import DataTable
 
 MAX_FILLED = 10_000_000
@@ -128,7 +127,7 @@ def _add_long(collector: Collector, table: DataTable, metric_column: str) -> Non
         bounds = {end: table.numbers([end], allow_missing=True)[:, 0] for end in ends}
         for name, (row,) in rows_of.items():
             fields = {end: bound[row] for end, bound in bounds.items() if not np.isnan(bound[row])}
-            figure = described({"value": scores.values[row]} | fields, table.place(row))
+            figure = metric_from_fields({"value": scores.values[row]} | fields, table.place(row))
             collector.add_figure(name, figure, where=table.place(row))
         return
     items = find_items(table, layout, others, metrics)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -14,12 +14,12 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.io.tables.layout import SPACE, Layout, Record, find_layout, is_number, is_rule, to_block
-from seatrial.io.tables.records import split_records
 from seatrial.io.tables.rows import is_among, is_footer, row_text, skip_flag
 from seatrial.io.tables.source import MAX_CELLS, MAX_COLUMNS, MAX_LINE, Block, Decimal, TableFormat, read_lines
 
@@ -30,6 +30,9 @@ _MAX_ROW_LINES = 1_000_000
 _CLOSE = 'Close any quote that is left open, and write a quote inside a cell as "" within quotes.'
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _QUOTED_NAMES = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')
+
+_NEWLINE, _QUOTE = ord("\n"), ord('"')
+_BEFORE_OPENING_QUOTE = np.frombuffer(b'\n,;\t| "', np.uint8)
 
 
 def delimited_blocks(text: IO[str], name: str, stated: TableFormat) -> Iterator[Block]:
@@ -242,3 +245,73 @@ def _ragged(name: str, record: Record, width: int, separator: str) -> InputError
         f"{name}, line {line}: found {count(len(cells), 'cell')} where the table has {count(width, 'column')}.\n"
         f"{advice} If it is no data, give {skip_flag(cells)}; if {separator!r} is not the separator, --separator."
     )
+
+
+def split_records(lines: Iterable[str], separator: str, first_line: int) -> Iterator[tuple[int, int, list[str]]]:
+    """Each record's first line, last line and trimmed cells. A quote that swallows rows raises `csv.Error`."""
+    if separator == " ":
+        lines = (line.strip(" \t\n").replace("\t", " ") + "\n" for line in lines)
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    rest = feed()
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = _loosely_quoted(taken, rest, separator)
+        yield first_line, first_line + len(taken) - 1, [cell.strip(SPACE) for cell in cells]
+        first_line += len(taken)
+        taken.clear()
+
+
+def _loosely_quoted(taken: list[str], rest: Iterator[str], separator: str) -> list[str]:
+    """A record in which text follows a closing quote. Reading `rest` adds to `taken`."""
+
+    def parse(lines: Iterable[str], strict: bool, escape: str | None = None) -> list[str]:
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict, escapechar=escape))
+
+    again = chain(list(taken), rest)
+    if '\\"' in taken[-1] and separator != "\\":
+        return parse(again, strict=True, escape="\\")  # As Spark and MySQL write a quote.
+    cells = parse(again, strict=False)
+    try:
+        parse((re.sub(rf'" +(?={re.escape(separator)}|$)', '"', line) for line in taken), strict=True)
+    except csv.Error:
+        if len(taken) > 1:
+            raise
+        # The writer quotes nothing, and this cell merely begins with a quotation.
+        written = [cell.strip(SPACE) for cell in taken[0].split(separator)]
+        if len(written) == len(cells):
+            return [
+                cell if re.fullmatch(r'"([^"]|"")*"', raw) else raw for cell, raw in zip(cells, written, strict=True)
+            ]
+    return cells
+
+
+def size_at_a_glance(text: IO[str], name: str, first: Block) -> tuple[int, int]:
+    """The cells, and the bytes in memory, of a file that goes on as its `first` block starts."""
+    assert first.lines is not None
+    may_span_lines = first.is_grid and bool((np.diff(first.lines) > 1).any())
+    rows, characters, first_characters, is_quoted = 1 - int(first.lines[0]), 0, 0, False
+    while content := read_lines(text, name):
+        first_characters, characters = first_characters or len(content), characters + len(content)
+        codes = np.frombuffer(b"\n" + content.encode(errors="surrogatepass"), np.uint8)
+        ends: NDArray[np.intp] = np.flatnonzero(codes == _NEWLINE)
+        ends = ends[1:] if first.is_grid and first.cells.num_columns == 1 else ends[1:][np.diff(ends) > 1]
+        if may_span_lines:
+            quotes = np.flatnonzero(codes == _QUOTE)
+            if not np.isin(codes[quotes[int(is_quoted) :: 2] - 1], _BEFORE_OPENING_QUOTE).all():
+                break  # A quote inside a cell: only the parser can tell where the rows end from here on.
+            ends = ends[np.searchsorted(quotes, ends) % 2 == is_quoted]
+            is_quoted ^= bool(len(quotes) % 2)
+        rows += len(ends)
+    growth = min(rows / len(first.lines), characters / first_characters)
+    return rows * first.cells.num_columns, int(first.cells.nbytes * growth)

@@ -16,13 +16,11 @@ from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.core.wording import count
-from seatrial.io.containers import open_archive
-from seatrial.io.tables import formats
-from seatrial.io.tables.delimited import delimited_blocks
-from seatrial.io.tables.glance import size_at_a_glance
+from seatrial.io.containers import binary_format, open_archive
+from seatrial.io.tables.columnar import npy_block, npz_block, parquet_blocks
+from seatrial.io.tables.delimited import delimited_blocks, size_at_a_glance
 from seatrial.io.tables.json_rows import json_blocks
-from seatrial.io.tables.parquet import parquet_blocks
-from seatrial.io.tables.rows import empty_rows, without_footer, without_skipped
+from seatrial.io.tables.rows import empty_rows, without_footer, without_skipped, without_totals
 from seatrial.io.tables.source import (
     MAX_CELLS,
     MAX_MEMORY,
@@ -31,17 +29,12 @@ from seatrial.io.tables.source import (
     TableFormat,
     open_bytes,
     open_text,
-    peek,
     size_to_read_whole,
     spooled,
 )
 from seatrial.io.tables.table import DataTable
-from seatrial.io.tables.totals import without_totals
-from seatrial.io.tables.workbook_survey import survey_sheets
-from seatrial.io.tables.workbooks import workbook_block
+from seatrial.io.tables.workbooks import survey_sheets, workbook_block
 
-_NPY, _PARQUET, _XLS, _ZIP = b"\x93NUMPY", b"PAR1\x15", b"\xd0\xcf\x11\xe0", (b"PK\x03\x04", b"PK\x05\x06")
-BINARY_MARKS = (_NPY, _PARQUET, _XLS, *_ZIP)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{]|\[[-\d\s.,eE+]+(\]\s*$|\]\s*\n|$))')
 
 
@@ -92,7 +85,7 @@ def _require_small(cells: int, size: int, name: str) -> None:
 
 
 def _require_small_at_a_glance(stream: IO[bytes], path: Path, stated: TableFormat) -> None:
-    if not peek(stream, 8).startswith(BINARY_MARKS):
+    if not binary_format(stream):
         with closing(_text_blocks(stream, path, stated)) as blocks:
             first = next(blocks, None)
         stream.seek(0)
@@ -130,16 +123,16 @@ def _blocks(stream: IO[bytes], path: Path, stated: TableFormat, whole: bool) -> 
 
 
 def _blocks_by_format(stream: IO[bytes], path: Path, stated: TableFormat, whole: bool) -> Iterator[Block]:
-    name, magic = shown(path), peek(stream, 8)
-    if magic.startswith(_NPY):
-        yield formats.npy_block(stream, name, stated)
-    elif magic.startswith(_PARQUET):
+    name, kind = shown(path), binary_format(stream)
+    if kind == "npy":
+        yield npy_block(stream, name, stated)
+    elif kind == "parquet":
         # Parquet is read from its end, which gzip cannot seek to.
         with spooled(stream, name, "Unpack it.") if isinstance(stream, gzip.GzipFile) else nullcontext(stream) as file:
             yield from parquet_blocks(file, name, whole)
-    elif magic.startswith(_ZIP):
+    elif kind == "zip":
         yield _archive_block(stream, name, stated)
-    elif magic.startswith(_XLS):
+    elif kind == "xls":
         yield workbook_block(stream, name, stated, {})
     else:
         yield from _text_blocks(stream, path, stated)
@@ -157,7 +150,7 @@ def _archive_block(stream: IO[bytes], name: str, stated: TableFormat) -> Block:
     """NPZ files and most workbooks are zip archives."""
     with open_archive(stream, name, TOO_LARGE) as archive:
         if (members := archive.namelist()) and all(member.endswith(".npy") for member in members):
-            return formats.npz_block(archive, name, stated)
+            return npz_block(archive, name, stated)
         heights = survey_sheets(archive, name)
     stream.seek(0)
     return workbook_block(stream, name, stated, heights)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
-from seatrial.io.containers import MAX_BYTES
+from seatrial.io.containers import MAX_BYTES, binary_format
 
 MAX_MEMORY = 2 * MAX_BYTES
 MAX_CELLS = 250_000_000
@@ -97,7 +97,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             stream: IO[bytes] = stack.enter_context(path.open("rb"))
             if not stream.seekable():
                 stream = stack.enter_context(spooled(stream, shown(path), "Give a file, not a pipe."))
-            yield gzip.open(stream) if peek(stream, 2) == b"\x1f\x8b" else stream  # type: ignore[misc]  # noqa: SIM115
+            yield gzip.open(stream) if binary_format(stream) == "gzip" else stream  # type: ignore[misc]  # noqa: SIM115
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{shown(path)} is damaged or cut short ({error}).\nCopy or compress it again.") from error
     except PermissionError as error:
@@ -140,12 +140,6 @@ def occurrences(path: Path, mark: bytes) -> int:
         return sum(block.count(mark) for block in iter(lambda: stream.read(BLOCK_CHARACTERS), b""))
 
 
-def peek(stream: IO[bytes], size: int) -> bytes:
-    head = stream.read(size)
-    stream.seek(0)
-    return head
-
-
 @contextmanager
 def open_text(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[IO[str]]:
     """Decode as UTF-8, with or without its mark, unless the user named an encoding. The stream stays open."""
@@ -185,8 +179,9 @@ def text_blocks(text: IO[str], name: str, most: int, remedy: str) -> Iterator[st
         yield require_text(block, name)
 
 
-def read_lines(text: IO[str], name: str, size: int = BLOCK_CHARACTERS) -> str:
-    """About `size` characters, ending with a whole line."""
+def read_lines(text: IO[str], name: str, size: int | None = None) -> str:
+    """About `size` characters, or a block, ending with a whole line."""
+    size = BLOCK_CHARACTERS if size is None else size
     block, rest = require_text(text.read(size), name), require_text(text.readline(MAX_LINE), name)
     if len(rest) == MAX_LINE:
         raise InputError(f"{name} has a line of over {MAX_LINE:,} characters.\nPut each row on a line of its own.")
