@@ -1,5 +1,7 @@
+import html
 import json
 import os
+import re
 import runpy
 import shutil
 import threading
@@ -142,3 +144,24 @@ def start_endpoint():
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def displayed():
+    """Checks that a method's return value shows itself in a notebook, and gives its report."""
+    from matplotlib.figure import Figure
+
+    def display(value):
+        result, page = value.report(), html.unescape(value._repr_html_())
+        assert result.headline in page
+        assert len(repr(value)) < 400
+        assert result.metrics
+        assert all(part.about for part in [*result.metrics.values(), *result.tables.values()])
+        assert all(table.to_frame().shape == (len(table.rows), len(table.columns)) for table in result.tables.values())
+        assert page.count("<figure>") == len(result.figures)
+        for figure in result.figures:
+            figure.plot(Figure().add_subplot())
+        assert not re.findall(r"(?<![\w-])--[a-z].*", result.model_dump_json(exclude={"transcripts"}))
+        return result
+
+    return display

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from seatrial.commands import registry
-from seatrial.report.files import SUITE_REPORTS
 from seatrial.suite.file import read_suite
+from seatrial.suite.report_files import SUITE_REPORTS
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

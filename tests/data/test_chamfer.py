@@ -314,3 +314,9 @@ def test_a_stream_that_cannot_be_read_again_is_refused():
 def test_the_norms_have_scikit_learns_names_too(name, scipys):
     a, b = np.random.default_rng(0).normal(size=(2, 20, 3))
     assert chamfer(a, b, metric=name, exact=True).distance.value == pytest.approx(cdist(a, b, scipys).min(1).sum())
+
+
+def test_a_distance_shows_its_report(displayed):
+    result = displayed(chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]]))
+    assert result.metrics["largest"].value == 5
+    assert result.tables["farthest"].column("row") == [1, 0]

@@ -19,7 +19,6 @@ from hypothesis import strategies as st
 from seatrial import InputError
 from seatrial.commands.fair_centers.options import FairCentersOptions
 from seatrial.commands.options import validated
-from seatrial.commands.specs import Spec
 from seatrial.core.addresses import require_plain_url
 from seatrial.core.figures import Figure, Series
 from seatrial.core.result import Metric, Result, Table
@@ -36,6 +35,7 @@ from seatrial.io.questions import read_questions
 from seatrial.io.results import load
 from seatrial.io.routing_logs import read_routing_logs
 from seatrial.io.scores import read_scores
+from seatrial.io.specs import Spec
 from seatrial.io.tables import TableFormat, read_table
 from seatrial.io.text import read_text
 from seatrial.llm.confirmation_bias.expressions import parse_rule

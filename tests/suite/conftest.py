@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 from seatrial import InputError
 from seatrial.commands import Artifact, Command, Entry, Estimate, HubModel, Metric, Options, Result
 from seatrial.commands.options import HoldsSpec
-from seatrial.commands.specs import Spec
+from seatrial.io.specs import Spec
 from seatrial.core.errors import warn
 from seatrial.core.parallel import parallel_map
 

@@ -9,10 +9,10 @@ import pytest
 
 import seatrial
 from seatrial.commands import registry
-from seatrial.commands.execute import execute
 from seatrial.commands.options import validated
 from seatrial.io.results import save_result
 from seatrial.suite import job, runner
+from seatrial.suite.execute import execute
 
 # By column: good scores, bad ones, the check's own keys, a threshold that the good alone meet, and an allowance.
 SCALES = {

@@ -11,8 +11,8 @@ import pytest
 
 import seatrial
 from seatrial.commands import registry
-from seatrial.commands.execute import hash_inputs
 from seatrial.suite import fingerprint
+from seatrial.suite.execute import hash_inputs
 
 OUT = Path("seatrial-report")
 REPORTS = {"report.html", "results.json", "summary.md", "junit.xml"}

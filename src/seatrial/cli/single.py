@@ -11,7 +11,6 @@ from pydantic import Field
 
 from seatrial.cli.parsing import parse, stated_out
 from seatrial.commands.contract import Command
-from seatrial.commands.execute import execute, hash_inputs, with_inputs
 from seatrial.commands.options import Arguments, Options
 from seatrial.commands.registry import Entry
 from seatrial.core.exits import PASSED
@@ -20,9 +19,10 @@ from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome
 from seatrial.io.results import RESULT_FILE, file_names, previous, save_result
 from seatrial.report import terminal
-from seatrial.report.files import REPORT_FILE, make_room, note_written, written_to
+from seatrial.suite.execute import execute, hash_inputs, with_inputs
 from seatrial.suite.gate import judge
 from seatrial.suite.out_folder import claimed, drop_aside, set_aside, unless_refused
+from seatrial.suite.report_files import REPORT_FILE, make_room, note_written, written_to
 from seatrial.suite.shared import shared_check
 from seatrial.suite.thresholds import parse_requirements, require_known_metrics
 

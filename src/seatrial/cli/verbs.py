@@ -24,7 +24,9 @@ from seatrial.core.gates import Verdict
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.io.results import SUITE_FILE, load
 from seatrial.report import terminal
-from seatrial.report.files import (
+from seatrial.suite.gate import judge
+from seatrial.suite.out_folder import claimed, unless_refused
+from seatrial.suite.report_files import (
     JUNIT_FILE,
     REPORT_FILE,
     SUMMARY_FILE,
@@ -33,8 +35,6 @@ from seatrial.report.files import (
     suite_reports,
     written_to,
 )
-from seatrial.suite.gate import judge
-from seatrial.suite.out_folder import claimed, unless_refused
 from seatrial.suite.shared import shared_outcome
 
 

@@ -3,12 +3,14 @@
 The names exported here are what another package needs to add a command through the `seatrial.commands` entry point.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from seatrial.commands.chat import ChatOptions, JudgeOptions, LocalOptions
     from seatrial.commands.contract import Command
-    from seatrial.commands.options import HubModel, NameOrPath, Options, Positional
+    from seatrial.commands.options import HubModel, NameOrPath, Options, Positional, TableOptions
     from seatrial.commands.registry import Entry
     from seatrial.core.estimate import Estimate
     from seatrial.core.figures import Figure, Guide, Series
@@ -16,12 +18,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Artifact",
+    "ChatOptions",
     "Command",
     "Entry",
     "Estimate",
     "Figure",
     "Guide",
     "HubModel",
+    "JudgeOptions",
+    "LocalOptions",
     "Metric",
     "NameOrPath",
     "Options",
@@ -29,15 +34,7 @@ __all__ = [
     "Result",
     "Series",
     "Table",
+    "TableOptions",
 ]
 
-# Loaded on first use, so that listing the commands does not import pydantic.
-_HOMES = ("commands.registry", "commands.options", "commands.contract", "core.result", "core.figures")
-
-
-def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for home in _HOMES:
-            if found := getattr(import_module(f"seatrial.{home}"), name, None):
-                return found
-    raise AttributeError(f"module 'seatrial.commands' has no attribute {name!r}")
+__getattr__, __dir__ = lazy_exports(__name__)

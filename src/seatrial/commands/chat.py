@@ -8,11 +8,11 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from seatrial.commands.assignments import Assignments, assigned
 from seatrial.commands.options import HoldsSpec, TableOptions
 from seatrial.commands.registry import require_extra
-from seatrial.commands.specs import Spec
 from seatrial.commands.training import DeviceOptions
 from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url, require_variable_name
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import require_exists, shown
+from seatrial.io.specs import Spec
 
 if TYPE_CHECKING:
     from seatrial.engines.chat import ChatModel

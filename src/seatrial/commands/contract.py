@@ -22,9 +22,11 @@ class Command(Generic[Its]):
     artifacts: Mapping[str, str] = field(default_factory=dict)
     """Every artifact, likewise. A later check can take an artifact or a table as `@id/name`."""
     imports: tuple[str, ...] = ()
-    """The modules that `run` imports late. They are loaded before the clock starts."""
+    """The modules that `run` imports late. They are loaded before the clock starts and the threads are limited."""
     comparable_on: tuple[str, ...] = ()
     """The options that change what the metrics mean. A baseline that differs in one is not compared."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """The option for each argument of the method that the command calls otherwise, so that advice names the flag."""
     budget: str | None = None
     """How to narrow the confidence intervals, as in "raise `rows`"."""
     own_metrics: Callable[[Its], Iterable[str]] | None = None

@@ -1,5 +1,6 @@
 """The one definition from which a command's flags, suite keys, help, validation and schema all come."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic.fields import FieldInfo
 
-from seatrial.commands.specs import Spec
 from seatrial.core.errors import InputError, clipped, suggestion
 from seatrial.core.files import shown
+from seatrial.core.record import plain
+from seatrial.io.specs import Spec
 
 if TYPE_CHECKING:
     from seatrial.io.tables import TableFormat
@@ -54,6 +56,27 @@ class Options(Arguments):
     """Write result.json, report.html, each table as CSV and the command's artifacts to this folder."""
 
     _scratch: Path | None = PrivateAttr(default=None)
+
+    def named(self, *names: str) -> dict[str, Any]:
+        """These options, as keyword arguments for the method."""
+        return {name: getattr(self, name) for name in names}
+
+    def recorded(self) -> dict[str, Any]:
+        """The options as a result's provenance holds them."""
+        # By its file's name alone, so that a baseline from another checkout is still comparable.
+        specs = {str(each): str(each.at(Path(each.target).name)) for each in self.specs() if each.is_local}
+
+        def record(value: Any) -> Any:
+            if isinstance(value, str) and value in specs:
+                return plain(specs[value])
+            if isinstance(value, list | tuple):
+                return [record(each) for each in value]
+            if isinstance(value, dict):
+                return {str(key): record(each) for key, each in value.items()}
+            is_place = isinstance(value, Path) or (isinstance(value, str) and value.startswith(os.sep))
+            return plain(shown(Path(value)) if is_place else value)
+
+        return record(self.model_dump(exclude={"out"}))
 
     def require_out(self, what: str = "the trained model") -> Path:
         """For a command that works for the sake of its artifact."""

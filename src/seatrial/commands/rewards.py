@@ -8,9 +8,9 @@ from pydantic import Field
 from seatrial.commands.chat import RequestOptions
 from seatrial.commands.options import HubModel
 from seatrial.commands.registry import require_extra
-from seatrial.commands.specs import Spec
 from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.files import require_exists
+from seatrial.io.specs import Spec
 
 if TYPE_CHECKING:
     from seatrial.core.chat import Prompt

@@ -2,7 +2,9 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class InputError(ValueError):
@@ -16,6 +18,24 @@ class SeatrialWarning(UserWarning):
 def warn(message: str) -> None:
     """Tell the caller something about their input or their result."""
     warnings.warn(message, SeatrialWarning, stacklevel=3)
+
+
+@contextmanager
+def gathered_warnings() -> Iterator[list[str]]:
+    """Collect our own warnings; those of other libraries take their usual course."""
+    gathered: list[str] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", SeatrialWarning)
+        show = warnings.showwarning
+
+        def gather(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+            if issubclass(category, SeatrialWarning):
+                gathered.append(str(message).encode(errors="replace").decode())
+            else:
+                show(message, category, *where, **more)
+
+        warnings.showwarning = gather
+        yield gathered
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -3,11 +3,14 @@
 import base64
 import io
 import struct
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from seatrial.core.record import Record, Text, plain_list
+from seatrial.core.record import Displayed, Record, Text, plain_list
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_POINTS = 2_000
 MAX_PICTURES, MAX_PICTURE_SIDE = 48, 256
@@ -92,7 +95,7 @@ class Picture(Record):
         return cls(png=base64.b64encode(file.getvalue()).decode(), label=label, note=note)
 
 
-class Figure(Record):
+class Figure(Displayed):
     """One picture.
 
     - `line`, `scatter`: y against x.
@@ -128,3 +131,21 @@ class Figure(Record):
                 f"each series of a {self.kind} figure needs {'one more x than' if extra else 'an x for each'} y"
             )
         return self
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to draw."""
+        return not self.pictures and all(value is None for series in self.series for value in series.y)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the figure with matplotlib, in the current style, and return the axes.
+
+        Args:
+            ax: The axes to draw on. By default, those of a new pyplot figure.
+        """
+        from seatrial.report.figures import plot
+
+        return plot(self, ax)
+
+    def __repr__(self) -> str:
+        return f"Figure({self.kind}: {self.title})"

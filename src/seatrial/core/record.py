@@ -13,6 +13,18 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="null", defer_build=True)
 
 
+class Displayed(Record):
+    """A record that shows itself in a notebook."""
+
+    def _repr_html_(self) -> str:
+        from seatrial.report.notebook import display
+
+        return display(self)
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
 def plain(value: Any) -> Any:
     """A NumPy or Python scalar as strict JSON holds it: NaN and infinity become `None`."""
     if hasattr(value, "tolist"):

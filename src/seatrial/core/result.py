@@ -1,17 +1,23 @@
 """The one result that every command returns and every report understands."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
+from seatrial.core.errors import clipped
 from seatrial.core.estimate import Estimate, IntervalKind, Range
 from seatrial.core.figures import Figure
 from seatrial.core.gates import Verdict
-from seatrial.core.record import Number, Record, Text, plain_list
+from seatrial.core.record import Displayed, Number, Record, Text, plain_list
+from seatrial.core.wording import count, number
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Better = Literal["higher", "lower"]
 ORDER_STATED, ORDER_UNKNOWN = "stated", "unknown"
@@ -62,11 +68,11 @@ class Metric(Record):
         if not math.isfinite(float(figure)):
             return cls.undefined(f"the value is {float(figure)}", better=better, unit=unit)
         scores = None if items is None else {str(name): float(score) for name, score in items.items()}
-        fields = {"value": float(figure), "better": better, "unit": unit, "items": scores, "order": order}
+        values = {"value": float(figure), "better": better, "unit": unit, "items": scores, "order": order}
         if isinstance(figure, Estimate):
-            fields |= {"low": figure.low, "high": figure.high, "interval": figure.interval, "n": figure.n}
+            values |= {"low": figure.low, "high": figure.high, "interval": figure.interval, "n": figure.n}
             range = range or figure.range
-        return cls.model_validate(fields | {"range": range})
+        return cls.model_validate(values | {"range": range})
 
     @classmethod
     def undefined(cls, reason: str, *, better: Better | None = None, unit: str | None = None) -> "Metric":
@@ -79,6 +85,14 @@ class Metric(Record):
             return Estimate(self.value, self.value, self.value, "exact", self.n, self.known_range())
         return Estimate(self.value, *_unbounded(self.low, self.high), self.interval, self.n, self.known_range())
 
+    def with_items(self, items: Mapping[str, float | None]) -> "Metric":
+        """`None` is an item without a score. The interval must already allow for any score of those."""
+        scored = {name: float(score) for name, score in items.items() if score is not None}
+        return self.model_copy(update={"items": scored, "unscored": [name for name in items if name not in scored]})
+
+    def __repr__(self) -> str:
+        return f"Metric({f'undefined: {self.reason}' if self.value is None else _brief(self.estimate())})"
+
     def known_range(self) -> Range | None:
         """`range`, infinite where unbounded."""
         return None if self.range is None else _unbounded(*self.range)
@@ -88,7 +102,9 @@ def _unbounded(low: float | None, high: float | None) -> Range:
     return -math.inf if low is None else low, math.inf if high is None else high
 
 
-class Table(Record):
+class Table(Displayed):
+    """Rows of plain values under named columns."""
+
     columns: list[str]
     rows: list[list[Any]] = Field(repr=False)
     about: str = ""
@@ -125,6 +141,15 @@ class Table(Record):
     def column(self, name: str) -> list[Any]:
         place = self.columns.index(name)
         return [row[place] for row in self.rows]
+
+    def to_frame(self) -> "DataFrame":
+        """All rows and columns, the withheld ones too, as a pandas data frame."""
+        from pandas import DataFrame
+
+        return DataFrame(self.rows, columns=self.columns)
+
+    def __repr__(self) -> str:
+        return f"Table({count(len(self.rows), 'row')}: {clipped(', '.join(self.columns), 200)})"
 
 
 class Line(Record):
@@ -188,8 +213,8 @@ class Provenance(Record):
     """The time of the work, without imports."""
 
 
-class Result(Record):
-    """What one command found."""
+class Result(Displayed):
+    """What a method found, as the gate and every report understand it."""
 
     format: Literal["seatrial.result/1"] = "seatrial.result/1"
     command: str = ""
@@ -212,3 +237,44 @@ class Result(Record):
     """What the gate made of it, in a stored `result.json`."""
     left_out: LeftOut | None = None
     """Set on the copy that `core.sharing.shareable` makes."""
+
+    def replace(self, **changes: Any) -> "Result":
+        """A copy with these fields changed."""
+        return self.model_copy(update=changes)
+
+    def described(self, metrics: Mapping[str, str] | None, tables: Mapping[str, str]) -> "Result":
+        """With each metric's and table's meaning as its `about`. `None` is for metrics that the input names."""
+        described = self.metrics if metrics is None else _described(self.metrics, metrics)
+        return self.replace(metrics=described, tables=_described(self.tables, tables))
+
+    def __repr__(self) -> str:
+        return f"Result({self.headline!r}, metrics: {clipped(', '.join(self.metrics), 200)})"
+
+
+def _described(parts: Mapping[str, Record], meanings: Mapping[str, str]) -> dict[str, Any]:
+    assert parts.keys() <= meanings.keys(), f"no meaning is declared for {sorted(parts.keys() - meanings.keys())}"
+    return {name: part.model_copy(update={"about": meanings[name]}) for name, part in parts.items()}
+
+
+class Reportable(ABC):
+    """What a method returns: a dataclass, declared with `repr=False`, that shows its report in a notebook."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def report(self) -> Result:
+        """The metrics, tables, figures and advice that the method's command gives."""
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.repr}  # type: ignore[arg-type]
+        shown = [f"{name}={_brief(each)}" for name, each in values.items() if isinstance(each, Estimate | float | int)]
+        return f"{type(self).__name__}({', '.join(shown[:5] + ['…'] * (len(shown[:5]) < len(values)))})"
+
+
+def _brief(figure: Estimate | float) -> str:
+    if not isinstance(figure, Estimate):
+        return number(figure) if isinstance(figure, float) else str(figure)
+    return number(figure.value) + (f" [{number(figure.low)}, {number(figure.high)}]" * (figure.low != figure.high))

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Literal
 
 from seatrial.core.gates import Status, Verdict
-from seatrial.core.record import Number, Record, Text
+from seatrial.core.record import Displayed, Number, Record, Text
 from seatrial.core.result import Result
 
 
@@ -34,7 +34,7 @@ class CheckOutcome(Verdict):
         return self.result.model_copy(update={"verdict": verdict})
 
 
-class SuiteOutcome(Record):
+class SuiteOutcome(Displayed):
     """What `seatrial check` found. It is stored as `results.json`."""
 
     format: Literal["seatrial.suite/1"] = "seatrial.suite/1"
@@ -59,6 +59,10 @@ class SuiteOutcome(Record):
     def __bool__(self) -> bool:
         """So that `assert seatrial.check(...)` is a gate, and not a line that always passes."""
         return self.passed
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in self.counts().items())
+        return f"SuiteOutcome({self.name!r}, passed={self.passed}: {counts})"
 
     def counts(self) -> Counter[Status]:
         return Counter(check.status for check in self.checks)

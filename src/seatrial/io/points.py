@@ -15,7 +15,9 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.core.orientation import most_rows_if_transposed, require_plain_orientation
+from seatrial.core.points import Gaps
 from seatrial.core.wording import count
+from seatrial.data.chamfer.result import Chamfer
 from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance
 from seatrial.io.pcd import pcd_blocks
 from seatrial.io.point_columns import Part, kept_columns, suffix_of
@@ -36,30 +38,6 @@ class PointFormat:
     """Leave out the points that have a NaN, instead of refusing them."""
     by_position: bool = False
     """Pair the columns of tables that share no name."""
-
-
-@dataclass(frozen=True, slots=True)
-class Gaps:
-    """The rows of a file that were left out. Results count rows as the file does.
-
-    >>> gaps = Gaps(np.array([0, 2]))
-    >>> gaps.file_rows(np.arange(2)).tolist(), gaps.spread(np.array([7, 8]), -1).tolist()
-    ([1, 3], [-1, 7, -1, 8])
-    """
-
-    rows: Rows = field(default_factory=lambda: np.empty(0, np.intp))
-
-    def file_rows(self, points: Rows | int) -> Rows:
-        """The file's row of each of these points."""
-        return points + np.searchsorted(self._points_before, points, "right")
-
-    def spread(self, values: NDArray[Any], missing: float) -> NDArray[Any]:
-        """From an entry for each point to one for each row of the file."""
-        return np.insert(values, self._points_before, missing, axis=0) if len(self.rows) else values
-
-    @property
-    def _points_before(self) -> Rows:
-        return self.rows - np.arange(len(self.rows))
 
 
 @dataclass(frozen=True, slots=True)
@@ -315,3 +293,16 @@ def _require_one_width(first: Path, one: PointSet, second: Path, other: PointSet
             f"{shown(first)} has {count(width, 'dimension')}, and {shown(second)} has {other_width:,}.\n"
             f"Both need one row a point, and the same columns. {advice}"
         )
+
+
+def write_neighbours(chamfer: Chamfer, gaps: Sequence[Gaps], path: Path) -> None:
+    """Each row's nearest row and its distance, numbered as in the two files, for a distance that solved all rows."""
+    arrays: dict[str, Any] = {"format": "seatrial.neighbours/1"}
+    for key, direction, (source, target) in (
+        ("a_to_b", chamfer.forward, gaps),
+        ("b_to_a", chamfer.backward, gaps[::-1]),
+    ):
+        if direction:
+            arrays[f"{key}_row"] = source.spread(target.file_rows(direction.neighbours), -1)
+            arrays[f"{key}_distance"] = source.spread(direction.distances, np.nan)
+    np.savez(path, **arrays)

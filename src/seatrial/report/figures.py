@@ -1,10 +1,9 @@
-"""Figures drawn as inline SVG. Their colours are the page's CSS variables, so one drawing serves light and dark."""
+"""Figures drawn on matplotlib axes, for the report's SVG and for `Figure.plot`."""
 
+import base64
 import io
-import re
-import warnings
-from collections.abc import Callable, Iterator
-from html import escape
+import math
+from collections.abc import Callable, Iterator, Mapping
 from itertools import cycle
 from typing import Any
 
@@ -12,98 +11,56 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure as Canvas
+from matplotlib.legend import Legend
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from PIL import Image
 
 from seatrial.core.errors import clipped
 from seatrial.core.figures import Figure, Series
 from seatrial.core.wording import number
 from seatrial.report.text import printable
 
-# Stand-in colours, swapped for variables in the finished SVG.
-_NAMES = ("text", "soft", "line", "faint", "card", "c0", "c1", "c2", "c3", "c4", "c5", "c6", "c7")
-_INK = {name: f"#0102{place:02x}" for place, name in enumerate(_NAMES)}
-_VARIABLES = {colour: f"var(--{name})" for name, colour in _INK.items()}
-_WIDTH, _HEIGHT = 4.9, 3.1
-_GRID = "gap:8px;margin:8px 0;font-size:12px;line-height:1.3"
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "text.parse_math": False,
-    "text.color": _INK["text"],
-    "axes.labelcolor": _INK["soft"],
-    "axes.edgecolor": _INK["line"],
-    "axes.facecolor": "none",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "figure.facecolor": "none",
-    "grid.color": _INK["line"],
-    "grid.linewidth": 0.6,
-    "legend.frameon": False,
-    "legend.handlelength": 1.4,
-    "legend.columnspacing": 1.2,
-    **{
-        f"{axis}tick.{key}": value
-        for axis in "xy"
-        for key, value in (("color", _INK["line"]), ("labelcolor", _INK["soft"]))
-    },
-}
+Ink = Mapping[str, Any]
+"""The colours, by the names of the report's CSS variables."""
 
 
-def draw(figure: Figure, salt: str) -> str:
-    """The figure's SVG, or HTML for pictures. `salt` keeps its ids apart from those of the page's other figures."""
-    if figure.kind == "pictures":
-        return _pictures(figure)
-    with mpl.rc_context(), warnings.catch_warnings():
-        mpl.rcdefaults()
-        mpl.rcParams.update(_STYLE | {"svg.hashsalt": salt})
-        # The browser, not matplotlib's font, draws the glyphs; and a cramped layout is still a picture.
-        warnings.simplefilter("ignore")
-        canvas = Canvas(figsize=(_WIDTH, _height(figure)), layout="constrained")
-        axes = canvas.add_subplot()
-        _KINDS[figure.kind](axes, figure)
-        _legend(canvas, axes)
-        drawn = io.StringIO()
-        canvas.savefig(drawn, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    svg = drawn.getvalue()
-    svg = re.sub(r"<style.*?</style>", "", svg[svg.index("<svg") :], count=1, flags=re.DOTALL)
-    return re.sub(r"<[^>]*>", _themed, svg)
+def plot(figure: Figure, axes: Axes | None) -> Axes:
+    """Draw in the caller's own matplotlib style."""
+    if axes is None:
+        from matplotlib import pyplot
+
+        axes = pyplot.subplots(figsize=[1.3 * side for side in size_of(figure)], layout="constrained")[1]
+    ink = {"text": mpl.rcParams["text.color"], "card": axes.get_facecolor(), "soft": "0.45", "faint": "0.7"}
+    with mpl.rc_context({"text.parse_math": False}):
+        axes.set_axisbelow(True)
+        axes.set_title(label_of(figure.title, 80), fontsize="medium")
+        if not figure.is_empty:
+            draw_on(axes, figure, ink | {f"c{index}": f"C{index}" for index in range(8)})
+            add_legend(axes, figure, axes.legend, ncols=1, fontsize="small")
+        for text in axes.findobj(mpl.text.Text):
+            text.set_parse_math(False)
+    return axes
 
 
-def _pictures(figure: Figure) -> str:
-    cells = "".join(
-        f'<div><img src="data:image/png;base64,{escape(picture.png)}" alt="" '
-        'style="display:block;width:100%;aspect-ratio:1;object-fit:contain;image-rendering:pixelated">'
-        f'{escape(_label(picture.label, 40))}<div class="soft">{escape(_label(picture.note, 60))}</div></div>'
-        for picture in figure.pictures
-    )
-    columns = f"repeat({4 if len(figure.pictures) > 3 else 3},minmax(0,1fr))"
-    return f'<div style="display:grid;grid-template-columns:{columns};{_GRID}">{cells}</div>'
+def draw_on(axes: Axes, figure: Figure, ink: Ink) -> None:
+    _KINDS[figure.kind](axes, figure, ink)
 
 
-def _themed(tag: re.Match[str]) -> str:
-    """Rewrite one tag. Users' text lies between tags, escaped, and is never touched."""
-    text = re.sub(r"#0102[0-9a-f]{2}\b(?![\w)])", lambda colour: _VARIABLES.get(colour[0], colour[0]), tag[0])
-    text = re.sub(r"font: (\d+ )?([\d.]+px) [^;\"]*", r"font-size: \2", re.sub(r"font-family: [^;\"]*;? ?", "", text))
-    text = re.sub(r'^<g id="[^"]*"', "<g", text)
-    return re.sub(r' (width|height|xmlns(:\w+)?)="[^"]*"', "", text) if text.startswith("<svg") else text
-
-
-def _label(text: object, most: int = 28) -> str:
+def label_of(text: object, most: int = 28) -> str:
     return clipped(" ".join(printable(number(text) if isinstance(text, float) else str(text)).split()), most)
 
 
-def _height(figure: Figure) -> float:
+def size_of(figure: Figure) -> tuple[float, float]:
+    """In inches."""
     if figure.kind == "bar":
-        return max(1.8, 0.9 + len(_categories(figure)) * (0.1 + 0.13 * len(figure.series)))
-    return 4.4 if figure.kind == "network" else 3.7 if figure.equal_axes else _HEIGHT
+        return 4.9, max(1.8, 0.9 + len(_categories(figure)) * (0.1 + 0.13 * len(figure.series)))
+    return 4.9, 4.4 if figure.kind in ("network", "pictures") else 3.7 if figure.equal_axes else 3.1
 
 
-def _coloured(figure: Figure) -> Iterator[tuple[Series, str]]:
-    palette = cycle(_NAMES[5:])
+def _coloured(figure: Figure, ink: Ink) -> Iterator[tuple[Series, str]]:
+    palette = cycle(f"c{index}" for index in range(8))
     for series in figure.series:
-        yield series, _INK["faint" if series.muted else next(palette)]
+        yield series, ink["faint" if series.muted else next(palette)]
 
 
 def _floats(values: Any) -> Any:
@@ -116,15 +73,15 @@ def _whiskers(series: Series) -> Any:
     return np.maximum(0, [_floats(series.y) - _floats(series.low), _floats(series.high) - _floats(series.y)])
 
 
-def _frame(axes: Axes, figure: Figure, sideways: bool = False) -> None:
+def _frame(axes: Axes, figure: Figure, ink: Ink, sideways: bool = False) -> None:
     """Labels, scales, ticks and guides. A sideways figure draws its y values along the horizontal axis."""
     along: dict[str, Any] = {"x": axes.yaxis, "y": axes.xaxis} if sideways else {"x": axes.xaxis, "y": axes.yaxis}
     for guide, dashes in zip(figure.guides, cycle(("--", ":", "-."))):
         line = axes.axvline if along[guide.axis] is axes.xaxis else axes.axhline
-        line(guide.value, color=_INK["soft"], linestyle=dashes, linewidth=1, label=_legend_label(guide.label))
+        line(guide.value, color=ink["soft"], linestyle=dashes, linewidth=1, label=_legend_label(guide.label))
     for key, label, scale in (("x", figure.x_label, figure.x_scale), ("y", figure.y_label, figure.y_scale)):
         axis, values = along[key], [value for series in figure.series for value in getattr(series, key)]
-        axis.set_label_text(_label(label, 64))
+        axis.set_label_text(label_of(label, 64))
         if (sideways and key == "x") or any(isinstance(value, str) for value in values):
             continue
         axis.grid(True)
@@ -148,15 +105,14 @@ def _frame(axes: Axes, figure: Figure, sideways: bool = False) -> None:
 
 def _legend_label(text: str) -> str:
     # Matplotlib hides a label that starts with an underscore.
-    return "\u200b" + _label(text, 40) if text else ""
+    return "\u200b" + label_of(text, 40) if text else ""
 
 
-def _legend(canvas: Canvas, axes: Axes) -> None:
+def add_legend(axes: Axes, figure: Figure, make: Callable[..., Legend], **placement: Any) -> None:
     handles, labels = axes.get_legend_handles_labels()
-    if len(labels) > 1 or any(line.get_label() in labels and line.get_color() == _INK["soft"] for line in axes.lines):
+    if len(labels) > 1 or (labels and any(guide.label for guide in figure.guides)):
         columns = max(1, min(len(labels), 66 // (max(map(len, labels)) + 6)))
-        legend = canvas.legend(handles[:16], labels[:16], loc="outside upper left", ncols=columns, borderaxespad=0.1)
-        for handle in legend.legend_handles:
+        for handle in make(handles[:16], labels[:16], **{"ncols": columns} | placement).legend_handles:
             if handle is not None and hasattr(handle, "set_markersize"):
                 handle.set(markersize=5, alpha=1)
 
@@ -164,13 +120,13 @@ def _legend(canvas: Canvas, axes: Axes) -> None:
 def _name_points(axes: Axes, series: Series, **style: Any) -> None:
     for x, y, name in zip(series.x, series.y, series.names or [], strict=False):
         if name and x is not None and y is not None:
-            axes.annotate(_label(name, 18), (x, y), textcoords="offset points", fontsize=8, **style)
+            axes.annotate(label_of(name, 18), (x, y), textcoords="offset points", fontsize=8, **style)
 
 
-def _plot(axes: Axes, figure: Figure) -> None:
-    for series, colour in _coloured(figure):
+def _plot(axes: Axes, figure: Figure, ink: Ink) -> None:
+    for series, colour in _coloured(figure, ink):
         named = any(isinstance(value, str) for value in series.x)
-        x, y = [_label(value, 14) for value in series.x] if named else _floats(series.x), _floats(series.y)
+        x, y = [label_of(value, 14) for value in series.x] if named else _floats(series.x), _floats(series.y)
         mark, label = series.mark or ("points" if figure.kind == "scatter" else "line"), _legend_label(series.label)
         if mark == "points":
             size = float(np.clip(45 / np.sqrt(len(y) + 1), 2.2, 6))
@@ -207,61 +163,61 @@ def _plot(axes: Axes, figure: Figure) -> None:
                 )
         if not named:
             _name_points(axes, series, xytext=(4, 4))
-    _frame(axes, figure)
+    _frame(axes, figure, ink)
 
 
 def _categories(figure: Figure) -> list[Any]:
     return list(dict.fromkeys(category for series in figure.series for category in series.x))[:40]
 
 
-def _bars(axes: Axes, figure: Figure) -> None:
+def _bars(axes: Axes, figure: Figure, ink: Ink) -> None:
     places = {category: place for place, category in enumerate(_categories(figure))}
     # Series with no category in common only colour the bars, and need no room side by side.
     grouped = sum(len(series.x) for series in figure.series) > len({x for series in figure.series for x in series.x})
     thickness = 0.74 / (len(figure.series) if grouped else 1)
-    for order, (series, colour) in enumerate(_coloured(figure)):
+    for order, (series, colour) in enumerate(_coloured(figure, ink)):
         middles = _floats([places.get(category) for category in series.x]) - 0.37 + thickness * (order * grouped + 0.5)
         axes.barh(middles, _floats(series.y), thickness * 0.92, color=colour, label=_legend_label(series.label))
         if _whiskers(series) is not None:
             axes.errorbar(
-                _floats(series.y), middles, xerr=_whiskers(series), fmt="none", ecolor=_INK["text"], elinewidth=1
+                _floats(series.y), middles, xerr=_whiskers(series), fmt="none", ecolor=ink["text"], elinewidth=1
             )
-    axes.set_yticks(range(len(places)), map(_label, places), color=_INK["text"])
+    axes.set_yticks(range(len(places)), map(label_of, places), color=ink["text"])
     axes.set_ylim(len(places) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
-    _frame(axes, figure, sideways=True)
+    _frame(axes, figure, ink, sideways=True)
 
 
-def _histogram(axes: Axes, figure: Figure) -> None:
+def _histogram(axes: Axes, figure: Figure, ink: Ink) -> None:
     alpha = 0.85 if len(figure.series) == 1 else 0.55
-    for series, colour in _coloured(figure):
+    for series, colour in _coloured(figure, ink):
         heights, label = np.nan_to_num(_floats(series.y)), _legend_label(series.label)
         axes.stairs(heights, _floats(series.x), fill=True, color=colour, alpha=alpha, label=label)
-    _frame(axes, figure)
+    _frame(axes, figure, ink)
 
 
-def _heatmap(axes: Axes, figure: Figure) -> None:
+def _heatmap(axes: Axes, figure: Figure, ink: Ink) -> None:
     """Strength is opacity, which reads on either background; sign is colour."""
     values = _floats([series.y for series in figure.series])
     strength = np.nan_to_num(np.abs(values) / (np.nanmax(np.abs(values)) or 1))
-    colours = np.where((values < 0)[..., None], mpl.colors.to_rgba(_INK["c1"]), mpl.colors.to_rgba(_INK["c0"]))
+    colours = np.where((values < 0)[..., None], mpl.colors.to_rgba(ink["c1"]), mpl.colors.to_rgba(ink["c0"]))
     colours[..., 3] = 0.75 * strength
-    axes.pcolormesh(colours, edgecolors=_INK["card"], linewidth=0.5)
+    axes.pcolormesh(colours, edgecolors=ink["card"], linewidth=0.5)
     if values.shape[1] <= 10 and values.shape[0] <= 14:
         for row, column in np.argwhere(np.isfinite(values)):
             axes.text(column + 0.5, row + 0.5, number(values[row, column], 2), ha="center", va="center", fontsize=8)
     for axis, names in ((axes.xaxis, figure.series[0].x), (axes.yaxis, [series.label for series in figure.series])):
         every = len(names) // 16 + 1
-        axis.set_ticks(np.arange(0, len(names), every) + 0.5, [_label(name, 18) for name in names[::every]])
+        axis.set_ticks(np.arange(0, len(names), every) + 0.5, [label_of(name, 18) for name in names[::every]])
     if sum(len(tick.get_text()) for tick in axes.get_xticklabels()) > 40:
         axes.tick_params(axis="x", labelrotation=90)
     axes.invert_yaxis()
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    axes.set(xlabel=_label(figure.x_label, 64), ylabel=_label(figure.y_label, 64))
+    axes.set(xlabel=label_of(figure.x_label, 64), ylabel=label_of(figure.y_label, 64))
 
 
-def _network(axes: Axes, figure: Figure) -> None:
+def _network(axes: Axes, figure: Figure, ink: Ink) -> None:
     nodes = _floats([place for series in figure.series for place in zip(series.x, series.y, strict=True)])
     heaviest = max((abs(weight) for *_, weight in figure.links), default=0) or 1
     widest = 3.2 if len(figure.links) <= 60 else 1.6
@@ -269,14 +225,14 @@ def _network(axes: Axes, figure: Figure) -> None:
         LineCollection(
             [nodes[[source, target]] for source, target, _ in figure.links],
             linewidths=[0.5 + widest * abs(weight) / heaviest for *_, weight in figure.links],
-            colors=[_INK["c1" if weight < 0 else "c0"] for *_, weight in figure.links],
+            colors=[ink["c1" if weight < 0 else "c0"] for *_, weight in figure.links],
             alpha=0.6,
         )
     )
     size = float(np.clip(34 / np.sqrt(len(nodes) + 1), 2.5, 8))
-    plate = {"facecolor": _INK["card"], "edgecolor": "none", "alpha": 0.7, "pad": 0.6}
+    plate = {"facecolor": ink["card"], "edgecolor": "none", "alpha": 0.7, "pad": 0.6}
     for series in figure.series:
-        colour = _INK["faint" if series.muted else "text"]
+        colour = ink["faint" if series.muted else "text"]
         axes.plot(
             _floats(series.x),
             _floats(series.y),
@@ -291,11 +247,24 @@ def _network(axes: Axes, figure: Figure) -> None:
     axes.set_axis_off()
 
 
-_KINDS: dict[str, Callable[[Axes, Figure], None]] = {
+def _pictures(axes: Axes, figure: Figure, ink: Ink) -> None:
+    columns = math.ceil(math.sqrt(len(figure.pictures)))
+    rows = math.ceil(len(figure.pictures) / columns)
+    for index, picture in enumerate(figure.pictures):
+        row, column = divmod(index, columns)
+        cell = axes.inset_axes((column / columns, 1 - (row + 0.8) / rows, 0.95 / columns, 0.8 / rows))
+        cell.imshow(Image.open(io.BytesIO(base64.b64decode(picture.png))), cmap="gray", vmin=0, vmax=255)
+        cell.set(xticks=[], yticks=[])
+        cell.set_xlabel(label_of(picture.label, 18), fontsize=7, labelpad=1)
+    axes.set_axis_off()
+
+
+_KINDS: dict[str, Callable[[Axes, Figure, Ink], None]] = {
     "line": _plot,
     "scatter": _plot,
     "bar": _bars,
     "histogram": _histogram,
     "heatmap": _heatmap,
     "network": _network,
+    "pictures": _pictures,
 }

@@ -21,16 +21,18 @@ MOST_LINES, MOST_CHARACTERS = 4_000, 600_000
 _WORST_FIRST = ("error", "failed", "skipped", "uncertain", "passed", "measured")
 
 
-def suite_page(outcome: SuiteOutcome) -> str:
+def suite_page(outcome: SuiteOutcome, frame: str = "page.html") -> str:
     status, word = words.verdict(outcome)
     checks = sorted(outcome.checks, key=lambda check: _WORST_FIRST.index(check.status))
-    return words.printable(
-        _templates().get_template("suite.html").render(suite=outcome, checks=checks, status=status, word=word)
-    )
+    return render("suite.html", frame=frame, suite=outcome, checks=checks, status=status, word=word)
 
 
 def check_page(check: CheckOutcome) -> str:
-    return words.printable(_templates().get_template("single.html").render(check=check))
+    return render("single.html", frame="page.html", check=check, folder="")
+
+
+def render(template: str, **values: Any) -> str:
+    return words.printable(_templates().get_template(template).render(**values))
 
 
 @cache
@@ -49,9 +51,9 @@ def _templates() -> Environment:
 
 
 def _svg(figure: Figure, salt: str) -> Markup:
-    from seatrial.report.figures import draw
+    from seatrial.report.svg import draw
 
-    if not figure.pictures and not any(value is not None for series in figure.series for value in series.y):
+    if figure.is_empty:
         return Markup('<p class="soft">Nothing to draw.</p>')
     return Markup(draw(figure, salt))
 

@@ -143,7 +143,8 @@ def show_plan(plan: Sequence[Mapping[str, object]]) -> None:
 def progress(quiet: bool) -> Iterator[None]:
     """Show the current step on standard error: a bar in a terminal, and a line now and then in a log."""
     if quiet:
-        yield
+        with listening(lambda *_: None):
+            yield
     elif sys.stderr.isatty():
         from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 

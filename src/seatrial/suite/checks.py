@@ -11,7 +11,6 @@ from typing import Annotated, Any, get_args, get_origin
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from seatrial.commands.execute import gathered_warnings
 from seatrial.commands.options import (
     Arguments,
     HoldsSpec,
@@ -23,9 +22,9 @@ from seatrial.commands.options import (
     validated,
 )
 from seatrial.commands.registry import Entry
-from seatrial.commands.specs import Spec
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.errors import InputError, gathered_warnings, suggestion
 from seatrial.core.files import require_exists
+from seatrial.io.specs import Spec
 from seatrial.suite.thresholds import Allowance, Threshold, parse_allowance, parse_threshold, require_known_metrics
 
 ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,79}$"

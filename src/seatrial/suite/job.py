@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from seatrial.commands import registry
-from seatrial.commands.execute import gathered_warnings, hash_inputs
 from seatrial.commands.options import Options, validated
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, gathered_warnings
 from seatrial.core.exits import BAD_INPUT
 from seatrial.core.files import replacing
 from seatrial.core.result import Input, Result
 from seatrial.io.results import RESULT_FILE, load
 from seatrial.suite.cache import Cache
+from seatrial.suite.execute import hash_inputs
 from seatrial.suite.fingerprint import cache_key
 from seatrial.suite.isolation import CheckError, run_isolated
 

@@ -20,10 +20,9 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, TypedDict
 
-import seatrial
 from seatrial.io.digest import digest
 
-_STANDARD_LIBRARY, _SEATRIAL = Path(sysconfig.get_path("stdlib")), Path(seatrial.__file__).parent
+_STANDARD_LIBRARY, _SEATRIAL = Path(sysconfig.get_path("stdlib")), Path(__file__).parent.parent
 _INSTALLED = {"site-packages", "dist-packages"}
 _OUTSIDE_NAMES = {"open", "Path", "__file__", "environ", "getenv", "glob", "listdir", "scandir", "walk"}
 _OUTSIDE_EVENTS = {"socket.connect", "subprocess.Popen", "os.system", "sqlite3.connect"}

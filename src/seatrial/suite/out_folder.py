@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from seatrial.core.errors import InputError
 from seatrial.core.files import make_folder, remove, shown
 from seatrial.io.results import RESULT_FILE, SUITE_FILE, previous
-from seatrial.report.files import REPORT_FILE, SUITE_REPORTS, is_ours, require_ours
+from seatrial.suite.report_files import REPORT_FILE, SUITE_REPORTS, is_ours, require_ours
 
 LOCK_FILE = ".seatrial-lock"
 _DRAWN = {SUITE_FILE: SUITE_REPORTS[1:], RESULT_FILE: (REPORT_FILE,)}

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from seatrial._version import __version__
-from seatrial.commands.execute import gathered_warnings, hash_inputs, recorded_options
 from seatrial.commands.registry import require_extra
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.errors import InputError, gathered_warnings, suggestion
 from seatrial.core.exits import BAD_INPUT, FAILED, INTERRUPTED, PASSED
 from seatrial.core.files import make_folder, remove, remove_abandoned, shown, write_text, write_texts
 from seatrial.core.gates import Status
@@ -20,16 +19,17 @@ from seatrial.core.progress import report_progress
 from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load, previous
-from seatrial.report.files import REPORT_FILE, is_ours, suite_reports
 from seatrial.suite.baseline import FIRST_RELEASE, Comparison, compare, lost_checks
 from seatrial.suite.cache import Cache
 from seatrial.suite.checks import Check, Reference
+from seatrial.suite.execute import hash_inputs
 from seatrial.suite.file import Suite, read_suite
 from seatrial.suite.fingerprint import cache_key, forget_environment
 from seatrial.suite.gate import judge
 from seatrial.suite.isolation import CheckError
 from seatrial.suite.job import Backend, Ending, Job, OneByOne, import_context
 from seatrial.suite.out_folder import claimed, drop_aside, set_aside, unless_refused
+from seatrial.suite.report_files import REPORT_FILE, is_ours, suite_reports
 from seatrial.suite.shared import error_file, shared_outcome
 
 Place = str | PathLike[str]
@@ -327,7 +327,7 @@ class _Run:
             command=each.entry.name,
             values=each.filled(self._locate),
             inputs=inputs,
-            recorded=recorded_options(options),
+            recorded=options.recorded(),
             folder=self.folder / each.id,
             cwd=self.suite.folder,
             timeout=each.timeout,

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from seatrial.commands import registry
-from seatrial.commands.execute import execute, gathered_warnings
 from seatrial.commands.options import validated
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, gathered_warnings
 from seatrial.core.exits import BAD_INPUT, OUR_FAULT, PASSED
 from seatrial.core.files import explaining_full_disk
 from seatrial.core.parallel import spreading
 from seatrial.core.progress import listening
 from seatrial.io.results import save_result
+from seatrial.suite.execute import execute
 from seatrial.suite.loaded_code import Recorder
 
 _PROGRESS_EVERY_SECONDS = 0.1

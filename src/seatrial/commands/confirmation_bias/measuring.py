@@ -7,10 +7,10 @@ from seatrial.commands.confirmation_bias.inputs import read_rules, reference_pla
 from seatrial.commands.confirmation_bias.options import REFERENCE, MeasureOptions
 from seatrial.commands.confirmation_bias.saving import Conversations
 from seatrial.commands.confirmation_bias.transcripts import transcripts_of
-from seatrial.commands.specs import Spec
 from seatrial.core.result import Result
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
+from seatrial.io.specs import Spec
 from seatrial.llm.confirmation_bias.episodes import Settings
 from seatrial.llm.confirmation_bias.measuring import explore
 from seatrial.llm.confirmation_bias.puzzles import make_puzzles

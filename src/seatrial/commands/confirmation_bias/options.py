@@ -6,8 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.chat import ChatOptions, RequestOptions
 from seatrial.commands.options import HoldsSpec, HubModel, NameOrPath, Positional
-from seatrial.commands.specs import Spec
 from seatrial.commands.training import SavingOptions
+from seatrial.io.specs import Spec
 
 Intervention = Literal["none", "opposites", "dual-goal"]
 REFERENCE = "reference:"

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from seatrial.commands.fair_centers.service import Service
-from seatrial.commands.point_sets import plane_of
 from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.points import plane_of
 from seatrial.data.fair_centers import FairCenters
 
 _COLOURS, _BARS = 6, 24

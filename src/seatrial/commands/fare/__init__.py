@@ -21,8 +21,8 @@ def verify(options: VerifyOptions) -> Result:
 
 def demo(folder: Path, seed: int) -> VerifyOptions:
     """A provider that sends one request in five to a copy of its generator with 5-bit weights."""
-    from seatrial.commands.execute import gathered_warnings
     from seatrial.commands.fare.sample import Generator, write_images
+    from seatrial.core.errors import gathered_warnings
     from seatrial.io.detectors import DETECTOR_FILE
 
     certified = Generator.trained(seed)
@@ -63,7 +63,7 @@ VERIFY = Command(
         "rejected_share": "The share of the stream's images that are rejected, each on its own.",
         "least_swapped_share": "With 95% confidence, at least this share of the stream is not as enrolled.",
         "changed_share": "The share of the readable files with a size, colour or compression that was not enrolled.",
-        "judged_images": "The distinct new images in the stream.",
+        "judged_images": "The new images in the stream, near copies among them.",
         "unjudged_share": "The share of the files that are unreadable, too small, repeated or enrolled.",
     },
     tables={

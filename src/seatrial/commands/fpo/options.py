@@ -7,8 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.options import HoldsSpec, HubModel
 from seatrial.commands.rewards import DEFAULT_ENCODER, RewardOptions, checked_reward
-from seatrial.commands.specs import Spec
 from seatrial.commands.training import SavingOptions
+from seatrial.io.specs import Spec
 
 Mode = Literal["log", "environment", "model"]
 _LOOP = {"variant", "gamma", "rounds", "compare"}

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.commands.execute import hash_inputs, recorded_options
 from seatrial.commands.fpo import findings
 from seatrial.commands.fpo.findings import Course
 from seatrial.commands.fpo.options import TRAINING, FpoOptions
-from seatrial.commands.specs import Spec
 from seatrial.commands.training import MODEL, with_model
 from seatrial.core.chat import Prompt, prompt_id, prompt_text
 from seatrial.core.errors import InputError, warn
@@ -22,9 +20,11 @@ from seatrial.core.result import Artifact, Metric, Result, Table
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.precision import UnchangedError
 from seatrial.engines.pretrained import save_language_model
+from seatrial.io.specs import Spec
 from seatrial.llm.fpo import Audit, RewardModel, Settings
 from seatrial.llm.fpo.language import compare_loops
 from seatrial.llm.fpo.penalty import ARMS, Arm
+from seatrial.suite.execute import hash_inputs
 
 MAX_ANSWERS = 10_000_000
 _MOST_HELD_OUT, _CHECKPOINT = 200, "loop.safetensors"
@@ -104,7 +104,7 @@ def _reward_model(options: FpoOptions) -> RewardModel:
 
 def _identity(options: FpoOptions) -> dict[str, Any]:
     """What the loop cannot see for itself: who labels, and what the reward model reads with."""
-    recorded = recorded_options(options)
+    recorded = options.recorded()
     files = [each.sha256 for name, each in hash_inputs(options).items() if name.startswith(("side", "rubric"))]
     named = ("oracle", "reward_model", "rubric_model", "rubric_base_url", "rubric_tokens")
     return {name: recorded[name] for name in named} | {"the oracle's or the reward model's files": files}
@@ -124,8 +124,6 @@ def _result(runs: dict[Arm, list[Audit]], held_out: list[Prompt], options: FpoOp
             metrics[f"{arm.replace('-', '_')}_true_reward"] = each.mean_metric(each.last(each.true), "higher")
     if audits[-1].distinct_bigrams < audits[0].distinct_bigrams * 2 / 3:
         warn("The trained model repeats itself far more than at the start. Read its answers: the oracle may be fooled.")
-    if len(held_out) < 30:
-        warn(f"Only {len(held_out)} prompts are audited, which can hide a collapse. Give more with --held-out.")
     shown_audits = {"start": audits[0]} | {arm: each[-1] for arm, each in runs.items()}
     answers = Table.of(
         arm=[arm for arm in shown_audits for _ in held_out],
@@ -169,6 +167,8 @@ def _course(arm: str, audits: list[Audit], held_out: list[Prompt], tolerance: fl
 
 
 def _remedy(course: Course) -> str | None:
+    if findings.verdict(course) in ("steady", "suspected") and course.doubt:
+        return f"A collapse cannot be ruled out, since {course.doubt}. Audit more prompts, with `--held-out`."
     if findings.verdict(course) != "collapsed":
         return None
     best = int(course.collapse.best_round)

@@ -8,9 +8,9 @@ from pydantic import Field, field_validator, model_validator
 from seatrial.commands.assignments import Assignments
 from seatrial.commands.chat import ChatOptions, RequestOptions
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
-from seatrial.commands.specs import Spec
 from seatrial.commands.training import SavingOptions
 from seatrial.core.errors import warn
+from seatrial.io.specs import Spec
 
 if TYPE_CHECKING:
     from seatrial.llm.knowing.grading import Grader

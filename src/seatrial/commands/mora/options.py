@@ -9,9 +9,9 @@ from pydantic import Field, field_validator, model_validator
 from seatrial.commands.chat import ChatOptions, JudgeOptions
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.rewards import RewardOptions, checked_reward, reward_name
-from seatrial.commands.specs import Spec
 from seatrial.commands.training import SavingOptions
 from seatrial.core.errors import clipped, suggestion
+from seatrial.io.specs import Spec
 
 POLICY = "policy"
 

@@ -9,7 +9,6 @@ from typing import Any
 from seatrial.commands.mora import findings, outcomes
 from seatrial.commands.mora.options import MoraOptions, is_policy
 from seatrial.commands.rewards import reward_name
-from seatrial.commands.specs import Spec
 from seatrial.commands.training import MODEL, with_model
 from seatrial.core.chat import Policy, as_messages, prompt_id
 from seatrial.core.errors import InputError, warn
@@ -21,6 +20,7 @@ from seatrial.engines.reward_rules import keeps_policy
 from seatrial.engines.rewards import Reward
 from seatrial.io.conversations import read_policy
 from seatrial.io.records import write_records
+from seatrial.io.specs import Spec
 from seatrial.llm.mora import Alignment, Settings, align, assimilate
 from seatrial.llm.mora.pairing import ScoredPair
 

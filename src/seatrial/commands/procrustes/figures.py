@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.commands.point_sets import plane_of
 from seatrial.core.arrays import FloatArray
 from seatrial.core.figures import Figure, Series, thinned
+from seatrial.core.points import plane_of
 from seatrial.data.procrustes import Alignment
 
 _DRAWN = 1000

@@ -1,6 +1,7 @@
 """The two ways in: sets in memory, and sets read in blocks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
 import numpy as np
@@ -42,12 +43,17 @@ def chamfer(
     or if that is as quick. Data frames with the same column names are paired by name.
 
     Args:
+        points: The rows to measure from: an array, a data frame or a tensor.
+        reference: The rows among which their neighbours are sought.
         metric: "l1" (or "manhattan"), "l2" (or "euclidean"), one between such as "l1.5", or "angular" (in radians).
+        eps: The relative error to stay within.
+        exact: Find every row's neighbour, instead of estimating.
         symmetric: Add the distance from `reference` to `points`.
         squared: Square each row's distance before summing.
         sketch: Estimate through this sketch, whatever path would be quickest: "gaussian", "toeplitz" (the fast
             Johnson-Lindenstrauss transform) or "stable" (the lopsided embedding of lp in l1).
         point_per: "row", or "column" for sets saved as d x N. If it is not given, sets that short and wide are refused.
+        seed: Decides which rows are sampled.
         jobs: How many threads to use (default: all cores). The result does not depend on it.
 
     >>> found = chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]])
@@ -66,7 +72,10 @@ def chamfer(
     sets = by_rows(dict(zip(names, matrices, strict=True)), point_per)
     first, second = thread_map(lambda named: norm.prepared(*named), list(zip(sets, names, strict=True)), jobs=threads)
     _require_same_columns(first.shape[1], second.shape[1])
-    return _measure(first, second, lambda a, b: [probed_search(a, b, settings)], norm, settings, eps, exact, symmetric)
+    result = _measure(
+        first, second, lambda a, b: [probed_search(a, b, settings)], norm, settings, eps, exact, symmetric
+    )
+    return replace(result, clouds=(sets[0], sets[1]))
 
 
 def chamfer_stream(
@@ -86,6 +95,7 @@ def chamfer_stream(
     """`chamfer` for sets larger than memory. Each is a function that yields its rows in blocks, anew at every call.
 
     It works in about `memory_mb` megabytes. An exact answer takes about 60 more bytes for each row of `points`.
+    `reference`, `metric`, `eps`, `exact`, `symmetric`, `squared`, `sketch`, `seed` and `jobs` are as in `chamfer`.
 
     >>> chamfer_stream(lambda: [[[0, 0]], [[3, 4]]], lambda: [[[0, 0], [0, -1]]]).distance.value
     5.0
@@ -156,7 +166,8 @@ def _measure(
     # A sum that overflows is refused once it is known.
     with np.errstate(over="ignore", invalid="ignore"):
         ways = [one_way(searcher(*pair)) for pair in [(first, second), (second, first)][: 1 + bool(symmetric)]]
-    return Chamfer(_added(ways, [1] * len(ways)), _added(ways, [way.count for way in ways]), *ways)
+    total, mean = _added(ways, [1] * len(ways)), _added(ways, [way.count for way in ways])
+    return Chamfer(total, mean, ways[0], ways[1] if symmetric else None, norm.name, norm.squared, eps)
 
 
 def _joined(runs: list[Direction]) -> Direction:

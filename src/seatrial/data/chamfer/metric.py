@@ -32,6 +32,10 @@ class Norm:
             raise InputError(f'unknown metric "{clipped(str(name))}".\n{advice}')
         return cls(float(spelt[1]), False, squared)
 
+    @property
+    def name(self) -> str:
+        return "angular" if self.angular else f"l{self.p:g}"
+
     def prepared(self, points: FloatArray, name: str, first_row: int = 0) -> FloatArray:
         """The rows as they are searched: at unit length for angles, since chords rank as angles do."""
         if not self.angular:

@@ -1,11 +1,15 @@
 """What `chamfer` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.arrays import FloatArray
 from seatrial.core.estimate import Estimate
+from seatrial.core.points import Gaps
+from seatrial.core.result import Reportable, Result
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,8 +37,8 @@ class Direction:
         return places[np.argsort(-self.distances[places], kind="stable")[:count]]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Chamfer:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Chamfer(Reportable):
     """A Chamfer distance under both conventions. When symmetric, each is the sum of the two directions' figures."""
 
     distance: Estimate
@@ -43,8 +47,30 @@ class Chamfer:
     """The mean over the rows."""
     forward: Direction
     """From the first set to the second."""
-    backward: Direction | None = None
+    backward: Direction | None
     """From the second to the first, when symmetric."""
+    metric: str
+    """The distance between two rows, such as "l2"."""
+    squared: bool
+    """Whether each row's distance was squared."""
+    eps: float = field(repr=False)
+    """The relative error that was asked for."""
+    clouds: tuple[FloatArray, FloatArray] | None = None
+    """The two sets, for the report's picture. Streamed sets are not kept."""
+
+    def report(
+        self, *, top: int = 10, names: tuple[str, str] = ("points", "reference"), gaps: Sequence[Gaps] = ()
+    ) -> Result:
+        """The distance, the farthest rows, and pictures of where the distance lies.
+
+        Args:
+            top: How many of the farthest rows to list.
+            names: What to call the two sets.
+            gaps: The rows that a reader left out of each set, so that rows keep their numbers in the file.
+        """
+        from seatrial.data.chamfer.report import report
+
+        return report(self, top, names, gaps or (Gaps(), Gaps()))
 
     def __float__(self) -> float:
         return self.distance.value

@@ -10,8 +10,7 @@ from typing import Any
 
 from joblib.parallel import ParallelBackendBase
 
-from seatrial.commands.execute import gathered_warnings
-from seatrial.core.errors import InputError, warn
+from seatrial.core.errors import InputError, gathered_warnings, warn
 from seatrial.suite.cluster.connection import connected
 
 ATTEMPTS = 3

@@ -14,12 +14,11 @@ from seatrial.commands.options import Positional
 from seatrial.commands.point_sets import PointOptions
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import shown
-from seatrial.core.result import Result
+from seatrial.core.result import Artifact, Result
+from seatrial.data.chamfer.meanings import METRICS, TABLES
 
 if TYPE_CHECKING:
-    from seatrial.core.arrays import FloatArray
-    from seatrial.data.chamfer import Chamfer
-    from seatrial.io.points import Gaps, PointSet, PointStream
+    from seatrial.io.points import PointSet, PointStream
 
 _CELLS_A_READ = 1 << 18
 _MEMORY_MB = 256
@@ -65,29 +64,27 @@ class ChamferOptions(PointOptions):
 
 
 def run(options: ChamferOptions) -> Result:
-    from seatrial.commands.chamfer.present import present
+    from seatrial.data.chamfer import chamfer, chamfer_stream
+    from seatrial.io.points import read_point_pair, stream_point_pair, write_neighbours
 
     if options.memory_mb != _MEMORY_MB and not options.stream:
         warn("--memory-mb has no effect without --stream.")
-    return present(options, *_measure(options))
-
-
-def _measure(options: ChamferOptions) -> "tuple[Chamfer, tuple[FloatArray, FloatArray] | None, list[Gaps]]":
-    from seatrial.data.chamfer import chamfer, chamfer_stream
-    from seatrial.io.points import read_point_pair, stream_point_pair
-
-    names = ("metric", "eps", "exact", "symmetric", "squared", "sketch", "seed", "jobs")
-    how: dict[str, Any] = {name: getattr(options, name) for name in names}
-    files = options.a, options.b, options.table_format()
-    if options.stream:
-        streams = stream_point_pair(*files, drop=options.drop, layout=options.point_format())
-        a, b = (partial(each.blocks, max(1, _CELLS_A_READ // each.width)) for each in streams)
-        with _files_named(options, streams):
-            return chamfer_stream(a, b, memory_mb=options.memory_mb, **how), None, [each.gaps for each in streams]
-    sets = read_point_pair(*files, drop=options.drop, layout=options.point_format())
-    points, reference = (each.values for each in sets)
+    how = options.named("metric", "eps", "exact", "symmetric", "squared", "sketch", "seed", "jobs")
+    read: Any = stream_point_pair if options.stream else read_point_pair
+    sets = read(options.a, options.b, options.table_format(), drop=options.drop, layout=options.point_format())
     with _files_named(options, sets):
-        return chamfer(points, reference, point_per="row", **how), (points, reference), [each.gaps for each in sets]
+        if options.stream:
+            a, b = (partial(each.blocks, max(1, _CELLS_A_READ // each.width)) for each in sets)
+            distance = chamfer_stream(a, b, memory_mb=options.memory_mb, **how)
+        else:
+            distance = chamfer(sets[0].values, sets[1].values, point_per="row", **how)
+    gaps = [each.gaps for each in sets]
+    result = distance.report(top=options.top, names=(options.a.name, options.b.name), gaps=gaps)
+    if any(way and len(way.rows) < way.count for way in (distance.forward, distance.backward)):
+        return result
+    return result.replace(
+        artifacts={"neighbours": Artifact("neighbours.npz", partial(write_neighbours, distance, gaps))}
+    )
 
 
 @contextmanager
@@ -106,31 +103,22 @@ def _files_named(options: ChamferOptions, sets: "Sequence[PointSet | PointStream
 
 
 def demo(folder: Path, seed: int) -> ChamferOptions:
-    """Embeddings from production beside those of the training set. One in a hundred is about something new."""
     import numpy as np
 
-    rng = np.random.default_rng(seed)
-    topics = rng.normal(size=(12, 64)) * np.geomspace(4, 0.3, 64)
-    training, production = topics[rng.integers(12, size=(2, 20_000))] + 0.4 * rng.normal(size=(2, 20_000, 64))
-    production[rng.choice(20_000, 200, replace=False)] = 2.5 * topics[0] + rng.normal(size=(200, 64))
-    np.save(folder / "production.npy", production.astype(np.float32))
-    np.save(folder / "training.npy", training.astype(np.float32))
+    from seatrial.datasets import make_drifted_embeddings
+
+    for name, points in zip(("production", "training"), make_drifted_embeddings(seed), strict=True):
+        np.save(folder / f"{name}.npy", points)
     return ChamferOptions(a=folder / "production.npy", b=folder / "training.npy")
 
 
 COMMAND = Command(
     options=ChamferOptions,
     run=run,
-    metrics={
-        "distance": "The sum, over the rows of A, of the distance to the nearest row of B; both ways if symmetric.",
-        "mean": "The mean distance to the nearest row; if symmetric, the two directions' means added.",
-        "largest": "The largest distance of any one row from the other set: the Hausdorff distance.",
-        "a_to_b": "If symmetric: the mean from A to B.",
-        "b_to_a": "If symmetric: the mean from B to A.",
-    },
-    tables={"farthest": "The rows that lie farthest from the other set, and each one's share of the distance."},
+    metrics=METRICS,
+    tables=TABLES,
     artifacts={"neighbours": "If every row was solved: each row's neighbour and distance, as arrays in an NPZ file."},
-    imports=("seatrial.io.points", "seatrial.data.chamfer", "seatrial.commands.chamfer.present"),
+    imports=("seatrial.io.points", "seatrial.data.chamfer.distance", "seatrial.data.chamfer.report"),
     comparable_on=("metric", "symmetric", "squared", "drop"),
     budget="lower `eps`, or set `exact`",
     demo=demo,

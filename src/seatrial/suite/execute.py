@@ -1,0 +1,67 @@
+"""Running a command: its inputs checked, its warnings gathered, and its provenance recorded."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from seatrial._version import __version__
+from seatrial.commands.options import Options
+from seatrial.commands.registry import Entry
+from seatrial.core.arguments import spelled_as_flags
+from seatrial.core.errors import InputError, gathered_warnings
+from seatrial.core.files import require_exists, shown
+from seatrial.core.parallel import limit_threads
+from seatrial.core.result import Input, Provenance, Result
+from seatrial.core.sharing import with_replies
+from seatrial.io.digest import digest
+
+
+def execute(entry: Entry, options: Options) -> Result:
+    entry.require_extra()
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    command = entry.load()
+    for _, path in options.input_paths():
+        require_exists(path)
+    for module in command.imports:
+        import_module(module)
+    with gathered_warnings() as gathered, limit_threads(options.jobs), _readable_inputs(options):
+        started = time.perf_counter()
+        with spelled_as_flags(command.renamed):
+            result = command.run(options)
+        seconds = time.perf_counter() - started
+    assert result.artifacts.keys() <= command.artifacts.keys(), f"{entry.name} made an artifact it does not declare"
+    if getattr(options, "show_replies", False):
+        result = with_replies(result)
+    return result.described(None if command.own_metrics else command.metrics, command.tables).replace(
+        command=entry.name,
+        warnings=list(dict.fromkeys(result.warnings + gathered)),
+        provenance=Provenance(version=__version__, options=options.recorded(), seconds=seconds),
+    )
+
+
+def with_inputs(result: Result, inputs: dict[str, Input]) -> Result:
+    return result.model_copy(update={"provenance": result.provenance.model_copy(update={"inputs": inputs})})
+
+
+def hash_inputs(options: Options) -> dict[str, Input]:
+    """Apart from `execute`, because only a result that is stored is worth reading every input again for."""
+    with _readable_inputs(options):
+        paths = dict(options.input_paths()) | {
+            f"side[{place}]": path for place, path in enumerate(options.side_files())
+        }
+        return {name: Input(path=shown(path), sha256=digest(path)) for name, path in paths.items()}
+
+
+@contextmanager
+def _readable_inputs(options: Options) -> Iterator[None]:
+    """A file that the system will not let us read is the user's to mend, whichever reader met it."""
+    try:
+        yield
+    except (PermissionError, IsADirectoryError, NotADirectoryError, FileNotFoundError) as error:
+        met = Path(error.filename) if isinstance(error.filename, str | Path) else None
+        if met is None or not any(met.is_relative_to(path) for _, path in options.input_paths()):
+            raise
+        raise InputError(f"{shown(met)}: {error.strerror}.\nGive a file that can be read.") from error
