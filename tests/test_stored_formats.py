@@ -130,6 +130,13 @@ def test_a_router_of_a_log_without_overlap_stays_cautious(sample, kind):
     )
 
 
+def test_a_routers_training_queries_are_still_known(sample, cli):
+    sample("router-1")
+    sample("trained-queries-1")
+    run = cli("routing", "evaluate", "ridge.safetensors", "new-client.csv")
+    assert (run.status, "trained on all or most" in run.err) == (2, True)
+
+
 def test_a_routers_models_file_names_its_endpoints(sample):
     from seatrial.commands.routing.options import ServeOptions
     from seatrial.commands.routing.proxy.routes import read_routes

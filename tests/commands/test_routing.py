@@ -216,3 +216,19 @@ def test_real_flower_processes_give_the_in_process_router(cli, files, kind, dies
         here = cli("routing", "train", *LOGS[:2], "--out", "here", *settings)
         assert np.allclose(stored("far").estimate(queries), stored("here").estimate(queries), rtol=1e-5, atol=0)
         assert server["metrics"]["bytes_up"]["value"] == here.value("bytes_up")
+
+
+def test_training_queries_are_known_in_any_file_and_after_a_later_log(cli, files):
+    log = pd.read_csv("test.csv").drop(columns="client")
+    queries = np.random.default_rng(0).permutation(log["query"].unique())
+    old, new = (log[log["query"].isin(part)] for part in (queries[:40], queries[40:]))
+    old.to_csv("old.csv", index=False)
+    assert cli("routing", "train", "old.csv", "--held-out-share", 0, "--out", "first", *QUICK).status == 0
+    assert cli("routing", "train", "support.csv", "--base", "first", "--out", "r", *QUICK).status == 0
+    old[::-1].assign(query=old["query"] + " ").to_parquet("resaved.parquet")
+    again = cli("routing", "evaluate", "r", "resaved.parquet")
+    assert (again.status, "flatter" in again.err) == (2, True)
+    new.to_csv("new.csv", index=False)
+    grown, alone = (cli("routing", "evaluate", "r", name, "--json") for name in ("test.csv", "new.csv"))
+    assert grown.json["metrics"] == alone.json["metrics"]
+    assert any("trained on them" in each for each in grown.json["warnings"])

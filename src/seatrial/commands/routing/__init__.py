@@ -60,7 +60,10 @@ _TABLES = {
     "frontier": "Each operating point: the budget that selects it, the quality expected, and what the test gave.",
 }
 _CLIENTS = {"clients": "Each client's records and bytes, its local router's area, and what it gains by joining."}
-_ROUTER = {"router": "The router, for `routing evaluate`, `routing serve` and `base`."}
+_ROUTER = {
+    "router": "The router, for `routing evaluate`, `routing serve` and `base`.",
+    "trained_queries": "Hashes of the training queries, by which `evaluate` knows them. Keep it private.",
+}
 _BUDGET = "test on more queries"
 
 TRAIN = Command(

@@ -2,13 +2,18 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from seatrial.commands.routing.findings import Findings, present
 from seatrial.commands.routing.inputs import read_router, require_same_vectors, router_file
 from seatrial.commands.routing.options import EvaluateOptions
-from seatrial.core.errors import InputError
+from seatrial.commands.routing.trained_queries import fingerprints, read_fingerprints
+from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.result import Result
+from seatrial.core.wording import count
 from seatrial.federated.routing import measure_frontier
+from seatrial.federated.routing.log import as_log
 from seatrial.federated.routing.router import warn_of_overlap
 from seatrial.io.digest import digest
 from seatrial.io.results import RESULT_FILE, load
@@ -18,12 +23,16 @@ from seatrial.io.routing_logs import read_routing_logs
 def run(options: EvaluateOptions) -> Result:
     router = read_router(options.router, options.encoder)
     require_same_vectors(router, options)
-    log = read_routing_logs([options.log], options.table_format(), vectors=options.vectors)
-    if _was_trained_on(options):
+    log = as_log(read_routing_logs([options.log], options.table_format(), vectors=options.vectors), router.embedding)
+    seen = np.isin(fingerprints(log, router.embedding), read_fingerprints(options.router))
+    if seen.mean() > 0.5 or _was_trained_on(options):
         raise InputError(
-            f"The router was trained on {shown(options.log)}, so figures from it would flatter it.\n"
+            f"The router was trained on all or most of {shown(options.log)}, so figures from it would flatter it.\n"
             "Give a log of other queries, or read what `routing train` measured on those that it held out."
         )
+    if seen.any():
+        warn(f"Left out, since the router was trained on them: {count(int(seen.sum()), 'query', 'queries')}.")
+        log = log.where(~seen[log.query])
     warn_of_overlap(router)
     try:
         frontier = measure_frontier(router, log, budget=options.budget, seed=options.seed)
@@ -33,7 +42,7 @@ def run(options: EvaluateOptions) -> Result:
 
 
 def _was_trained_on(options: EvaluateOptions) -> bool:
-    """A router holds no trace of its queries, but the result beside it names its input files."""
+    """The result beside a router names its input files, also where there are no fingerprints."""
     with suppress(InputError):
         trained = load(router_file(options.router).with_name(RESULT_FILE))
         if isinstance(trained, Result) and trained.command in ("routing train", "routing join"):

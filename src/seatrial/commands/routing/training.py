@@ -9,6 +9,7 @@ from seatrial.commands.federation import federation, take_part, traffic_metrics
 from seatrial.commands.routing.findings import Findings, present
 from seatrial.commands.routing.inputs import ROUTER_FILE, embedding_of, read_router, require_same_vectors
 from seatrial.commands.routing.options import JoiningOptions, PartyOptions, TrainOptions
+from seatrial.commands.routing.trained_queries import Fingerprints, as_artifact, fingerprints, read_fingerprints
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Metric, Result
@@ -28,6 +29,7 @@ def train(options: TrainOptions) -> Result:
     options.require_out("the trained router")
     options.require_inputs(options.log, "LOG")
     router = _router(options)
+    earlier = [read_fingerprints(options.base)] if options.base else []
     log, test = _logs(options, router)
     log = with_safe_clients(log) if log else None
     parties = parties_of(log, router.embedding) if log else []
@@ -44,7 +46,7 @@ def train(options: TrainOptions) -> Result:
         if not options.base:
             pooled = study.pooled_area(router, counted, test_set) if len(parties) > 1 else None
             findings = replace(findings, pooled=pooled, learning=study.learning_curve(router, counted, test_set))
-    return _result(findings)
+    return _result(findings, [*earlier, *([fingerprints(log, router.embedding)] if log else [])])
 
 
 def join(options: JoiningOptions) -> Result:
@@ -60,7 +62,9 @@ def join(options: JoiningOptions) -> Result:
     router = Router(embedding=embedding, **party.settings)._keep(party.trained, verified=True)
     warn_of_overlap(router)
     findings, test_set = _measured(options, router, test, traffic)
-    return _result(replace(findings, alone=study.trained_alone(router, log, test_set)) if test_set else findings)
+    if test_set:
+        findings = replace(findings, alone=study.trained_alone(router, log, test_set))
+    return _result(findings, [fingerprints(log, embedding)])
 
 
 def _router(options: TrainOptions) -> Router:
@@ -147,10 +151,12 @@ def _measured(
     return replace(findings, frontier=test_set.frontier(router, findings.budget, options.seed)), test_set
 
 
-def _result(findings: Findings) -> Result:
+def _result(findings: Findings, queries: list[Fingerprints]) -> Result:
     assert findings.traffic is not None
     result, content = present(findings), findings.router.to_bytes()
     artifacts = {"router": Artifact(ROUTER_FILE, lambda path: path.write_bytes(content))}
+    # Written even if empty, so that none of an earlier router stays in the folder.
+    artifacts["trained_queries"] = as_artifact(np.concatenate([np.empty(0, np.uint64), *queries]))
     parties = Metric.of(len(findings.router.clients_), better="higher")
     metrics = result.metrics | {"parties": parties} | traffic_metrics(findings.traffic)
     return result.model_copy(update={"metrics": metrics, "artifacts": artifacts})
