@@ -124,3 +124,12 @@ def test_a_few_whole_numbers_are_not_guessed_to_be_classes(cli, loans):
 def test_mistakes_get_a_message(cli, loans, words, message):
     run = cli("shap", "loans.csv", *words)
     assert (run.status, message in " ".join(run.err.split())) == (2, True), run.err
+
+
+def test_a_model_without_column_names_is_explained_only_once_the_order_is_stated(cli, loans):
+    model = RandomForestClassifier(5, random_state=0).fit(loans[["income", "debt", "age"]].to_numpy(), loans["repaid"])
+    skops.io.dump(model, "model.skops")
+    words = (*SAVED, "--target", "repaid", "--drop", "plan", "--json")
+    asked = cli(*words)
+    assert (asked.status, "--by-position" in asked.err) == (2, True)
+    assert cli(*words, "--by-position").status == 0

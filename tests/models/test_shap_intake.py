@@ -1,5 +1,6 @@
 """A saved model gets the columns, order, types and gaps that it was trained on, however the table comes."""
 
+import json
 from types import SimpleNamespace
 
 import joblib
@@ -8,11 +9,11 @@ import pandas as pd
 import pytest
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 from seatrial.core.errors import InputError, SeatrialWarning
@@ -52,7 +53,8 @@ class LightGBM:
         return ["my_age", "plan", "zone", "job"]
 
     def dump_model(self, num_iteration):
-        return {"feature_infos": {"my_age": {"values": []}, "zone": {"values": [-1, 1, 2, 0]}}}
+        age = {"values": [], "min_value": WRITTEN["my age"].min(), "max_value": WRITTEN["my age"].max()}
+        return {"feature_infos": {"my_age": age, "zone": {"values": [-1, 1, 2, 0], "min_value": -1, "max_value": 2}}}
 
     def predict(self, table):
         if table.select_dtypes("category").shape[1] != 3:
@@ -71,7 +73,16 @@ class XGBoost:
 
         known = [None, pa.array(["gold", "NA", "basic"]), pa.array([7, 3, 10]), pa.array([" smith", " clerk"])]
         container = SimpleNamespace(to_arrow=lambda: list(zip(WRITTEN.columns, known, strict=True)))
-        return SimpleNamespace(feature_types=["float", "c", "c", "c"], get_categories=lambda export_to_arrow: container)
+        tree = {
+            "split_indices": [0] * 6,
+            "split_conditions": [-1, -0.5, 0, 0.5, 1, 99],
+            "left_children": [1] * 5 + [-1],
+        }
+        return SimpleNamespace(
+            feature_types=["float", "c", "c", "c"],
+            get_categories=lambda export_to_arrow: container,
+            save_raw=lambda _: json.dumps({"learner": {"gradient_booster": {"model": {"trees": [tree]}}}}),
+        )
 
     def predict(self, table):
         assert list(table) == list(WRITTEN)
@@ -87,6 +98,9 @@ class CatBoost:
 
     def get_cat_feature_indices(self):
         return [1, 2, 3]
+
+    def get_borders(self):
+        return {0: [-1, -0.5, 0, 0.5, 1]}
 
     def get_text_feature_indices(self):
         return []
@@ -220,3 +234,29 @@ def test_the_command_lists_unseen_values(reasons_of):
 def test_a_table_that_the_model_was_not_trained_on_is_refused(kind, table, message):
     with pytest.raises(InputError, match=message):
         audit(MODELS[kind](), table, rows=2)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        DecisionTreeRegressor(),
+        RandomForestRegressor(3, random_state=0),
+        HistGradientBoostingRegressor(max_iter=3),
+        make_pipeline(SimpleImputer(), StandardScaler(), LinearRegression()),
+        make_pipeline(MinMaxScaler(), LinearRegression()),
+    ],
+)
+def test_a_table_in_another_order_or_scale_than_in_training_is_refused(model):
+    table = pd.DataFrame(np.random.default_rng(0).normal([40, 3000], [10, 500], (120, 2)), columns=["age", "pay"])
+    model.fit(table.to_numpy(), table["age"] + table["pay"] / 100)
+    assert len(settle(model, table[:30], table[:1], k=1, budget=2000).reasons) >= 1
+    for other in (table[["pay", "age"]], (table - table.mean()) / table.std()):
+        with pytest.raises(InputError, match="where the model met values around"):
+            settle(model, other, other[:1], k=1)
+
+
+@pytest.mark.parametrize("model", [LightGBM, XGBoost, CatBoost])
+def test_a_booster_refuses_a_column_that_was_shifted_before_training(model):
+    table = WRITTEN.assign(**{"my age": WRITTEN["my age"] + 40})
+    with pytest.raises(InputError, match='column "my age": found values from'):
+        settle(model(), table, table[:1], k=1)

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from seatrial.core.errors import InputError, clipped, warn
-from seatrial.core.wording import count
+from seatrial.core.wording import count, number
+from seatrial.engines.model_spans import Span
 
 GAP_WORDS = frozenset(
     {"", "NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "NULL", "null", "None"}
@@ -19,6 +20,7 @@ GAP_WORDS = frozenset(
 """What `pandas.read_csv` takes for a gap."""
 # A value this common would have been in any random part of the table that the model was trained on.
 _COMMON_ROWS, _COMMON_SHARE = 10, 0.01
+_FEWEST_VALUES = 10
 
 
 @dataclass(slots=True)
@@ -35,6 +37,8 @@ class Column:
     """Whether it must come with pandas' type `category`."""
     is_opaque: bool = False
     """Whether it goes to a step that may take text, and does not say which."""
+    spans: list[Span] = field(default_factory=list)
+    """Intervals that its numbers reached into in training."""
     _spellings: dict[Hashable, list[Any]] = field(default_factory=dict, repr=False)
 
     def learn(self, categories: Iterable[Any], *, complete: bool = True) -> None:
@@ -103,9 +107,9 @@ def _spelling(value: Any) -> Hashable:
     text = unicodedata.normalize("NFC", value).strip()
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    for number in (int, float):
+    for kind in (int, float):
         with suppress(ValueError):
-            if text not in GAP_WORDS and "_" not in text and (found := number(text)) == found:
+            if text not in GAP_WORDS and "_" not in text and (found := kind(text)) == found:
                 return found
     return text
 
@@ -121,6 +125,7 @@ def unseen_values(columns: list[Column], training: pd.DataFrame, others: dict[st
             column = Column()
             column.learn(cells.drop_duplicates())
         else:
+            _require_same_range(column, cells)
             continue
         for name, table in {"data": training, **others}.items():
             if unseen := column.unseen(table.iloc[:, place]):
@@ -130,6 +135,22 @@ def unseen_values(columns: list[Column], training: pd.DataFrame, others: dict[st
                 )
                 lines += [(name, cells.name, value, rows) for value, rows in unseen.items()]
     return pd.DataFrame(lines, columns=["table", "column", "value", "rows"])
+
+
+def _require_same_range(column: Column, cells: pd.Series) -> None:
+    if cells.dtype.kind not in "iuf" or cells.nunique() < _FEWEST_VALUES:
+        return
+    values = cells.dropna().to_numpy(np.float64)
+    # An imputer replaces its marker, such as 0 or -999, before the later steps see it.
+    values = values[~np.isin(values, [each for each in column.gap_marker if isinstance(each, int | float)])]
+    for span in column.spans:
+        if span.contradicts(values):
+            raise InputError(
+                f'data, column "{cells.name}": found values from {number(values.min())} to {number(values.max())}, '
+                f"where the model met values around {number(span.low)} to {number(span.high)}.\n"
+                "Give the table as the model was trained on it: "
+                "with its columns in that order, and scaled or changed in the same way."
+            )
 
 
 def _require_trained_on(column: Column, cells: pd.Series) -> None:

@@ -13,6 +13,7 @@ from sklearn.utils import _safe_indexing
 
 from seatrial.core.errors import InputError, listing
 from seatrial.engines.categories import Column
+from seatrial.engines.model_spans import is_from, spans_of
 
 _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
 _HISTOGRAMS = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
@@ -37,7 +38,7 @@ def feature_names(model: Any) -> list[str] | None:
             return feature_names(next((step for _, step in model.steps if step not in (None, "passthrough")), None))
         if members := _members(model):
             return feature_names(members[0])
-        if _is_from(model, "lightgbm"):
+        if is_from(model, "lightgbm"):
             names = getattr(model, "booster_", model).feature_name()
         else:
             names = getattr(model, "feature_names_", None)  # CatBoost's.
@@ -70,10 +71,6 @@ def _behind(model: Any) -> Any:
     return getattr(model, "__self__", model) if is_method else model
 
 
-def _is_from(model: Any, library: str) -> bool:
-    return any(kind.__module__.partition(".")[0] == library for kind in type(model).__mro__)
-
-
 def _members(model: Any) -> list[Any]:
     members = getattr(model, _MEMBERS.get(type(model).__name__, "best_estimator_"), [])
     return members if isinstance(members, list) else [members]
@@ -104,16 +101,19 @@ class _Survey:
                 column.gap_marker = (step.missing_values,)
             kept = [place for place, fill in zip(places, step.statistics_, strict=True) if not pd.isna(fill)]
             return _padded(places if step.keep_empty_features else kept, len(step.get_feature_names_out()))
+        for at, span in spans_of(step).items():
+            if at in own:
+                own[at].spans.append(span)
         if isinstance(step, _ENCODERS):
             for at, column in own.items():
                 column.learn(step.categories_[at], complete=isinstance(step.categories, str))
         elif isinstance(step, _HISTOGRAMS):
             self._histogram_boosting(step, own)
-        elif _is_from(step, "lightgbm"):
+        elif is_from(step, "lightgbm"):
             self._lightgbm(getattr(step, "booster_", step), places)
-        elif _is_from(step, "xgboost") and hasattr(step, "get_booster"):
+        elif is_from(step, "xgboost") and hasattr(step, "get_booster"):
             self._xgboost(step.get_booster(), own)
-        elif _is_from(step, "catboost"):
+        elif is_from(step, "catboost"):
             # It keeps only hashes of its categories.
             for at in own.keys() & {*step.get_cat_feature_indices(), *step.get_text_feature_indices()}:
                 own[at].is_opaque = True

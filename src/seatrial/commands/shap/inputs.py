@@ -45,6 +45,7 @@ def read_inputs(options: ShapOptions) -> Inputs:
         features: Callable[[TableFile], pd.DataFrame] = partial(_features, names=names)
     else:
         _require_width(model, len(names), table)
+        _require_order(model, names, table, options)
         features = ModelReader.of(model, training, names, TextReading(options.na, options.spaces)).frame
     data = features(training)
     explained = TableFile(read_table(options.explain, stated), options.explain) if options.explain else training
@@ -106,6 +107,14 @@ def _require_width(model: Any, width: int, table: DataTable) -> None:
         raise InputError(
             f"the model takes {model.n_features_in_} columns, and {table.name} gives {width}.\n"
             "Name the target with --target, and other columns that are not features with --drop."
+        )
+
+
+def _require_order(model: Any, names: list[str], table: DataTable, options: ShapOptions) -> None:
+    if table.named and not options.by_position and feature_names(model) is None:
+        raise InputError(
+            f"the model was trained on an array, so it does not know its columns, and {table.name} has "
+            f"{listing(names, 8)}.\nIf that is the order of training, say so with --by-position. If not, reorder them."
         )
 
 

@@ -21,6 +21,8 @@ class ShapOptions(TableOptions, SavedModelOptions):
     """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
     spaces: Literal["keep", "strip"] | None = None
     """What became of spaces around text in training. Asked for if a saved model does not show it."""
+    by_position: bool = False
+    """The table's columns are in the order of training. Asked for if a saved model does not know their names."""
     explain: Path | None = None
     """A table of rows to explain (default: rows of DATA, which a learner is then not trained on)."""
     rows: int | None = Field(default=None, ge=1, le=5000)
