@@ -47,3 +47,21 @@ def test_a_partial_leak_scores_as_the_rule_that_made_it():
     column = CODE[: ROWS // 2].repeat(2) % 10
     # Ties within the rule's two groups fall either way.
     assert separation(column, label) == pytest.approx(2 * roc_auc_score(label, column % 2) - 1, abs=0.03)
+
+
+def test_a_word_in_free_text_or_the_end_of_an_id_gives_the_label_away():
+    random = np.random.default_rng(0)
+    label = random.random(1000) < 0.1
+    chatter = [" ".join(f"{each}" for each in random.integers(300, size=12)) for _ in label]
+    table = pd.DataFrame(
+        {
+            "note": [text + " cancelled" * int(each) for text, each in zip(chatter, label, strict=True)],
+            "id": [f"{random.integers(10**9)}{'AB'[int(each)]}" for each in label],
+            "chatter": chatter,
+            "signs": random.choice([*"+-*/!?", None], len(label)),
+            "label": label,
+        }
+    )
+    found = separations(table, "label")
+    assert (found["note"], found["id"]) == (1, 1)
+    assert max(found["chatter"], found["signs"]) < 0.25  # Four standard errors.

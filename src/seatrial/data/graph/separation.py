@@ -4,10 +4,12 @@ A partial correlation misses a leak that is not monotone, and one that is record
 the other away.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 from scipy.stats import rankdata
 
 from seatrial.core.errors import InputError, suggestion
@@ -16,6 +18,7 @@ from seatrial.data.graph.sample import Floats, Indices
 
 _FOLDS, _MOST_CLASSES = 5, 100
 _GAP = -1
+_WORD = r"[^\W\d]+|\d+"
 
 
 def separations(frame: pd.DataFrame, focus: Hashable, *, seed: int = 0) -> dict[Hashable, float]:
@@ -23,7 +26,7 @@ def separations(frame: pd.DataFrame, focus: Hashable, *, seed: int = 0) -> dict[
 
     The score is 2 AUC - 1 for two values, the mean of that of each row's class for more text values, and Spearman's
     rho for a measurement. Rows are sorted by the column itself or, if that is better, by a prediction from the other
-    folds. Text columns count too, and a gap is a value like any other. `seed` draws the folds.
+    folds. Text counts too, whole and by its words, and a gap is a value like any other. `seed` draws the folds.
 
     >>> codes = pd.DataFrame({"status": [10, 20, 30] * 20, "label": [0, 1, 0] * 20})
     >>> separations(codes, "label")
@@ -47,7 +50,10 @@ def separations(frame: pd.DataFrame, focus: Hashable, *, seed: int = 0) -> dict[
     def separation(column: pd.Series) -> float:
         codes = _codes(column)
         rows = originals if 2 * codes.max() > len(originals) else shuffled
-        scores = [max(_monotone(codes, each), _held_out(codes[rows], each[rows])) for each in targets]
+        predictors = [partial(_by_value, codes[rows])]
+        if not _has_order(column) and codes.max() >= _FOLDS:
+            predictors.append(partial(_by_words, _words(column.iloc[rows])))
+        scores = [max(_monotone(codes, each), *(_held_out(by, each[rows]) for by in predictors)) for each in targets]
         return float(np.average(scores, weights=[each.sum() for each in targets]))
 
     return {name: min(1.0, separation(column)) for name, column in frame.items() if name != focus}
@@ -76,18 +82,38 @@ def _monotone(codes: Indices, target: Indices) -> float:
     return abs(float(ranks @ wanted / (wanted @ wanted)))
 
 
-def _held_out(codes: Indices, target: Indices) -> float:
-    """The same slope for the best of three predictions, within each fold. The rows come in random order."""
-    folds = np.empty(len(codes), np.intp)
-    folds[np.argsort(target, kind="stable")] = np.arange(len(codes)) % _FOLDS  # Each gets its share of a rare class.
-    ranks, agreement, most = _centred_ranks(target), np.zeros(3), 0.0
-    for fold in range(min(_FOLDS, len(codes))):
+def _held_out(predict: Callable[[np.ndarray, Floats], Floats], target: Indices) -> float:
+    """The same slope for the best of some predictions, within each fold. The rows come in random order."""
+    folds = np.empty(len(target), np.intp)
+    folds[np.argsort(target, kind="stable")] = np.arange(len(target)) % _FOLDS  # Each gets its share of a rare class.
+    ranks, agreement, most = _centred_ranks(target), np.zeros(1), 0.0
+    for fold in range(min(_FOLDS, len(target))):
         held = folds == fold
         wanted = _centred_ranks(target[held])
         if wanted.any():
-            agreement += _centred_ranks(_predictions(codes[~held], ranks[~held], codes[held])) @ wanted
+            agreement = agreement + _centred_ranks(predict(held, ranks[~held])) @ wanted
             most += float(wanted @ wanted)
     return float(agreement.max() / most) if most else 0.0
+
+
+def _words(column: pd.Series) -> csr_array:
+    """(rows, words): 1 where a row's text has the word."""
+    words = column.reset_index(drop=True).dropna().astype(str).str.findall(_WORD).explode().dropna()
+    codes, distinct = pd.factorize(words)
+    counts = csr_array((np.ones(len(codes)), (words.index.to_numpy(), codes)), shape=(len(column), len(distinct)))
+    return counts.sign()
+
+
+def _by_words(words: csr_array, held: np.ndarray, ranks: Floats) -> Floats:
+    """(1, held rows). Each word votes by the cube of its z-score, so a telling one outweighs any number of others."""
+    known = words[~held]
+    scores = known.T @ (ranks - ranks.mean()) / np.sqrt(np.maximum(known.sum(axis=0), 1))
+    votes: Floats = words[held] @ scores**3
+    return votes[None]
+
+
+def _by_value(codes: Indices, held: np.ndarray, ranks: Floats) -> Floats:
+    return _predictions(codes[~held], ranks, codes[held])
 
 
 def _predictions(codes: Indices, ranks: Floats, queries: Indices) -> Floats:
