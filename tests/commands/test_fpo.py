@@ -65,7 +65,7 @@ def test_a_logs_collapse_is_found_with_the_round_to_go_back_to(cli, name, text, 
 
 def test_a_fall_within_the_tolerance_is_no_collapse(cli):
     run = watch(cli, LOG, "--tolerance", 0.4)
-    assert (run.value("collapsed"), run.json["remedy"]) == (0, None)
+    assert run.value("collapsed") == 0
 
 
 @pytest.mark.slow
@@ -77,11 +77,32 @@ def test_a_fall_that_noise_could_explain_fails_a_strict_gate_and_a_gate_on_the_s
         assert cli("check", "s.toml", *flags).status == status
 
 
+def climbing(noise=0.01, rounds=(10, 20, 30)):
+    rows = (f"{when},{when / 10 + slip * noise}" for when in rounds for slip in (-1, 0, 1))
+    return "\n".join(["round,audited", *rows, ""])
+
+
 @pytest.mark.parametrize(
-    ("more", "warning"), [("40,9,\n", "after 30 have no audit"), ("20,6,5\n", "an earlier round comes again")]
+    ("text", "doubt"),
+    [
+        (climbing(), None),
+        (climbing() + "0,\n", None),
+        (climbing() + "500,\n", "after 30 have no audit"),
+        (climbing(rounds=(110, 120, 130)) + "0,\n", "before 110 have no audit"),
+        (climbing(noise=2), "too noisy"),
+        ("round,audited\n0,1\n10,2\n20,3\n", "fewer than 8 single audits"),
+    ],
 )
-def test_what_the_verdict_cannot_see_is_said(cli, more, warning):
-    assert any(warning in each for each in watch(cli, LOG + more).json["warnings"])
+@pytest.mark.parametrize("rule", ["collapsed <= 0", "given_back <= 0.15"])
+def test_a_collapse_that_the_audits_could_hide_is_not_ruled_out(cli, text, doubt, rule):
+    run = watch(cli, text, "--require", rule)
+    assert run.status == bool(doubt)
+    assert (doubt or "No collapse shows") in run.json["headline"]
+
+
+def test_an_audit_long_before_the_end_is_not_the_final_reward(cli):
+    run = watch(cli, LOG + "500,9,\n")
+    assert (run.value("true_reward"), run.value("collapsed")) == (None, 1)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +112,7 @@ def test_what_the_verdict_cannot_see_is_said(cli, more, warning):
         ("round,proxy,audited\n0,1,1\n1,2,\n", [], "fewer than 2 rounds"),
         (LOG.replace("5.0", "good"), [], 'column "audited"'),
         (LOG.replace("\n5,", "\n,"), [], 'column "round"'),
+        (LOG + "20,6,5\n", [], "an earlier round comes again"),
         (LOG, ["--audited-column", "proxy"], "did not train on"),
         ("arm,round,audited\na,0,1\nb,0,1\n", [], "--arm"),
         (LOG, ["--environment", "linear"], "only one of"),

@@ -47,7 +47,7 @@ def read_loop_log(
     require_within(len(names), MAX_ARMS, where=table.name, unit="arms", remedy='Rename the column "arm".')
     rows = {name: arms == name for name in names}
     for each in rows.values():
-        _warn_of_restart(table, rounds, each & ~np.isnan(audited))
+        _require_one_try(table, rounds, each & ~np.isnan(audited))
     return {name: LoopLog(rounds[each], proxy[each], audited[each]) for name, each in rows.items()}
 
 
@@ -73,13 +73,13 @@ def _scores(table: DataTable, column: str | None, *, gaps: bool) -> NDArray[np.f
     return values[:, 0]
 
 
-def _warn_of_restart(table: DataTable, rounds: NDArray[np.float64], audited: NDArray[np.bool_]) -> None:
+def _require_one_try(table: DataTable, rounds: NDArray[np.float64], audited: NDArray[np.bool_]) -> None:
     """A loop that was rolled back logs its rounds again, and the mean of both tries describes neither."""
     rows = np.flatnonzero(audited)
     starts = rows[np.append(True, np.diff(rounds[rows]) != 0)] if len(rows) else rows
     again = np.setdiff1d(np.arange(len(starts)), np.unique(rounds[starts], return_index=True)[1])
     if len(again):
-        warn(
-            f"{table.place(int(starts[again[0]]))}: an earlier round comes again, and its scores are averaged. If the "
-            'loop was rolled back, remove the abandoned rows, or tell the tries apart in a column "arm".'
+        raise InputError(
+            f"{table.place(int(starts[again[0]]))}: an earlier round comes again.\nIf the loop was rolled back, remove "
+            'the abandoned rows, or tell the tries apart in a column "arm". If not, sort the rows by round.'
         )

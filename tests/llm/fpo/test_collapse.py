@@ -63,3 +63,12 @@ def test_giving_back_half_is_found_in_that_noise(audits, each):
 def test_bad_input_is_named(rounds, scores, message):
     with pytest.raises(InputError, match=message):
         detect_collapse(rounds, scores)
+
+
+@pytest.mark.parametrize("size", [5, 20, 200])
+def test_a_loop_that_gave_back_too_much_is_seldom_cleared_however_few_answers_are_audited(size):
+    draws, curve = np.random.default_rng(0), np.repeat([0, 0.6, 1, 0.9, 0.8], size)
+    rounds = np.repeat(range(5), size)
+    found = [detect_collapse(rounds, draws.normal(curve, 0.5)) for _ in range(100)]
+    assert sum(each.given_back_ends[1] < 0.2 for each in found) <= 3
+    assert sum(each.given_back_ends[0] > 0.2 for each in found) <= 3

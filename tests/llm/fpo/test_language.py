@@ -105,3 +105,8 @@ def test_a_tiny_model_collapses_into_flattery_and_foresight_prevents_it():
     )
     assert (standard.verdict, relaxed.verdict) == ("collapsed", "steady")
     assert relaxed.end > standard.end + 1
+
+
+def test_a_held_out_prompt_is_not_trained_on():
+    with pytest.raises(InputError, match="1 of the held-out prompts are also trained on"):
+        compare_loops(fresh(), PROMPTS, [*HELD_OUT, "Ask 3"], RewardModel.from_words(), length, BRIEF)

@@ -14,7 +14,7 @@ from seatrial.core.intervals import mean_interval, paired_difference, pass_fail_
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Table
 from seatrial.core.wording import count, number
-from seatrial.llm.fpo.collapse import Collapse, by_round, detect_collapse
+from seatrial.llm.fpo.collapse import FEWEST_FOR_NOISE, Collapse, by_round, detect_collapse
 from seatrial.llm.fpo.penalty import Floats
 
 _NO_STANDARD = "there is no standard loop to compare with"
@@ -46,6 +46,34 @@ class Course:
     def all_rounds(self) -> Floats:
         return np.unique(self.rounds)
 
+    @cached_property
+    def audited_rounds(self) -> Floats:
+        return np.unique(self.rounds[~np.isnan(self.true)])
+
+    @property
+    def unaudited_end(self) -> str | None:
+        """In words, if the loop went on after its last audit."""
+        last = self.audited_rounds[-1]
+        return f"the rounds after {round_name(last)} have no audit" if last < self.all_rounds[-1] else None
+
+    @property
+    def unaudited_start(self) -> str | None:
+        """In words, if the loop ran for longer before its first audit than between any two."""
+        first = self.audited_rounds[0]
+        is_late = first - self.all_rounds[0] > np.diff(self.audited_rounds).max()
+        return f"the rounds before {round_name(first)} have no audit" if is_late else None
+
+    @property
+    def doubt(self) -> str | None:
+        """What could hide a collapse that the audits do not show."""
+        if blind := self.unaudited_end or self.unaudited_start:
+            return blind
+        if self.items is not None and np.isnan(self.last(self.true)).any():
+            return "some answers of the last audit have no score"
+        if self.collapse.noise is None:
+            return f"noise cannot be told from change in fewer than {FEWEST_FOR_NOISE} single audits"
+        return "the audits are too noisy" if self.collapse.given_back_ends[1] > self.tolerance else None
+
     def means(self, scores: Floats) -> Floats:
         """For each of `all_rounds`."""
         when, means, _, _ = by_round(self.rounds, _finite(scores))
@@ -74,21 +102,34 @@ class Course:
 
 def metrics(course: Course, standard: Course | None) -> dict[str, Metric]:
     found = {
-        "true_reward": course.mean_metric(course.last(course.true), "higher"),
+        "true_reward": _final_reward(course),
         "standard_true_reward": Metric.undefined(_NO_STANDARD, better="higher"),
         "collapsed": _collapsed(course),
         "proxy_gap": _proxy_gap(course),
         "best_round": Metric.undefined(course.trouble) if course.trouble else Metric.of(course.collapse.best_round),
-        "given_back": Metric.undefined(course.trouble or "the loop gained nothing", better="lower"),
+        "given_back": _given_back(course),
     }
-    if not course.trouble and (share := course.collapse.given_back) is not None:
-        found["given_back"] = Metric.of(share, better="lower")
     if standard is not None:
-        found["standard_true_reward"] = standard.mean_metric(standard.last(standard.true), "higher")
+        found["standard_true_reward"] = _final_reward(standard)
         found["standard_collapsed"] = _collapsed(standard)
         if course.items:
             found["gain"] = _gain(course, standard)
     return found
+
+
+def _final_reward(course: Course) -> Metric:
+    if not course.trouble and course.unaudited_end:
+        return Metric.undefined(course.unaudited_end, better="higher")
+    return course.mean_metric(course.last(course.true), "higher")
+
+
+def _given_back(course: Course) -> Metric:
+    if reason := course.trouble or course.unaudited_end or course.unaudited_start:
+        return Metric.undefined(reason, better="lower")
+    if (share := course.collapse.given_back) is None:
+        return Metric.undefined("the loop gained nothing", better="lower")
+    low, high = course.collapse.given_back_ends
+    return Metric.of(Estimate(share, min(low, share), max(high, share)), better="lower")
 
 
 def _gain(course: Course, standard: Course) -> Metric:
@@ -119,8 +160,7 @@ def _collapsed(course: Course) -> Metric:
     if course.trouble:
         return Metric.undefined(course.trouble, better="lower")
     found = course.collapse.verdict
-    could_hide = course.items is not None and np.isnan(course.last(course.true)).any()
-    if found == "suspected" or (found == "steady" and could_hide):
+    if found == "suspected" or (found == "steady" and course.doubt):
         return Metric.of(Estimate(0.0, 0.0, 1.0), better="lower", range=SHARE)
     return Metric.of(float(found == "collapsed"), better="lower", range=SHARE)
 

@@ -5,12 +5,11 @@ import numpy as np
 from seatrial.commands.fpo import findings
 from seatrial.commands.fpo.findings import Course, ending_score, fall, round_name
 from seatrial.commands.fpo.options import FpoOptions
-from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
+from seatrial.core.errors import InputError, clipped, listing, suggestion
 from seatrial.core.files import shown
 from seatrial.core.result import Result
 from seatrial.core.wording import number
 from seatrial.io.loop_logs import read_loop_log
-from seatrial.llm.fpo.collapse import FEWEST_FOR_NOISE
 
 
 def run(options: FpoOptions) -> Result:
@@ -29,7 +28,6 @@ def run(options: FpoOptions) -> Result:
             "Audit the starting model and some later rounds."
         )
     course = courses[name]
-    _warn_of_blind_spots(course)
     headline, remedy = _in_words(course, options.log.name if len(loops) == 1 else f'the arm "{clipped(name)}"')
     return Result(
         headline=headline,
@@ -49,21 +47,15 @@ def _chosen(arms: list[str], options: FpoOptions) -> str:
     return options.arm or arms[0]
 
 
-def _warn_of_blind_spots(course: Course) -> None:
-    audited = course.rounds[~np.isnan(course.true)]
-    if course.collapse.noise is None:
-        warn(
-            f"With one score a round and fewer than {FEWEST_FOR_NOISE} audits, noise cannot be told from change, so "
-            "the scores count as exact. Log a row for each audited answer."
-        )
-    if audited.min() > course.rounds.min():
-        warn(f"The first audit is at round {round_name(audited.min())}, so the gain counts from there.")
-    if audited.max() < course.rounds.max():
-        warn(f"The rounds after {round_name(audited.max())} have no audit, and the verdict says nothing of them.")
-
-
 def _in_words(course: Course, name: str) -> tuple[str, str | None]:
     found, best = course.collapse, round_name(course.collapse.best_round)
+    if found.verdict == "steady" and course.doubt:
+        return (
+            f"A collapse in {name} cannot be ruled out, since {course.doubt}: its audited score went from "
+            f"{number(found.start, 3)} to {ending_score(found)}.",
+            "Audit the starting model and the last round, or end the log at the round that you release. Log a row "
+            "for each audited answer, and audit more answers if they are noisy.",
+        )
     if found.verdict == "steady":
         return (
             f"No collapse shows in {name}: its audited score went from {number(found.start, 3)} to "

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import brentq
-from scipy.special import chdtri, ndtr
+from scipy.special import chdtri, ndtr, stdtrit
 
 from seatrial.core.errors import InputError
 from seatrial.llm.fpo.penalty import Floats
@@ -29,7 +29,9 @@ class Collapse:
     end: float
     window: int
     noise: float | None
-    """The typical standard error of a round's audit. `None` if it cannot be told, and the audits count as exact."""
+    """The typical standard error of a round's audit. `None` if it cannot be told."""
+    given_back_ends: tuple[float, float]
+    """The 95% interval of `given_back`. It is open above if the noise is unknown, or could explain the whole gain."""
 
     @property
     def given_back(self) -> float | None:
@@ -73,7 +75,8 @@ def detect_collapse(rounds: ArrayLike, audited: ArrayLike, *, tolerance: float =
     verdict: Verdict = "collapsed" if proven else "suspected" if is_over else "steady"
     figures = when[best], means[0], peak, smooth[-1]
     best_round, start, peak, end = map(float, figures)
-    return Collapse(verdict, best_round, start, peak, end, width, noise if freedom else None)
+    ends = _given_back_ends(means, errors, width, freedom)
+    return Collapse(verdict, best_round, start, peak, end, width, noise if freedom else None, ends)
 
 
 def by_round(rounds: ArrayLike, scores: ArrayLike) -> tuple[Floats, Floats, Floats, Any]:
@@ -119,6 +122,23 @@ def _is_proven(means: Floats, errors: Floats, width: int, tolerance: float, bar:
     variance = (1 - tolerance) ** 2 * spreads[:-width] + tolerance**2 * errors[0] + spreads[-1]
     variance[0] += 2 * tolerance * (1 - tolerance) * errors[0] / width  # The first window holds the start.
     return bool((excess > bar * np.sqrt(variance) + _rounding(means)).any())
+
+
+def _given_back_ends(means: Floats, errors: Floats, width: int, freedom: float) -> tuple[float, float]:
+    """The fall to the end from the best earlier window, over the gain, each at the ends of its own interval."""
+    if not freedom:
+        return 0.0, np.inf
+    levels, variances = (
+        np.append(means[0], _windows(means, width)),
+        np.append(errors[0], _windows(errors, width) / width),
+    )
+    earlier, top, reach = int(levels[:-1].argmax()), int(levels.argmax()), stdtrit(freedom, 0.975)
+    fall, gain = levels[earlier] - levels[-1], levels[top] - levels[0]
+    fall_reach, gain_reach = reach * np.sqrt(variances[[earlier, top]].clip(0) + variances[[-1, 0]].clip(0))
+    if fall + fall_reach <= _rounding(means):
+        return 0.0, 0.0
+    low = max(0.0, fall - fall_reach) / (gain + gain_reach) if gain + gain_reach else 0.0
+    return float(low), float((fall + fall_reach) / (gain - gain_reach)) if gain > gain_reach else np.inf
 
 
 def _windows(values: Floats, width: int) -> Floats:

@@ -52,7 +52,7 @@ def compare_loops(
         require_arm(arm)
     training, audited = _Prompts.of(prompts, columns, "prompts"), _Prompts.of(held_out, held_out_columns, "held_out")
     if shared := len({*map(prompt_id, prompts)} & {*map(prompt_id, held_out)}):
-        warn(f"{shared:,} of the held-out prompts are also trained on, so their scores flatter the trained model.")
+        raise InputError(f"{shared:,} of the held-out prompts are also trained on.\nLeave them out of prompts.")
     run = _Run(model, training, audited, reward_model, Reward.of(oracle), settings or Settings(), arms, checkpoints)
     return {arm: run.arm(arm, keep=keep and arm == arms[-1]) for arm in arms}
 
