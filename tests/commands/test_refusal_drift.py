@@ -159,7 +159,7 @@ def test_a_rehearsal_of_every_method_writes_no_weight(rehearse, stand_in, tmp_pa
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     model_files = {path: path.read_bytes() for path in (stand_in / "model").iterdir()}
     others = ("--compare", "sft", "--compare", "anchored", "--compare", "mixed")
-    run = rehearse(*others, "--steps", 1, "--out", "out")
+    run = rehearse(*others, "--steps", 1, "--learning-rate", 5e-4, "--out", "out")
     assert [row[:3] for row in run.json["tables"]["runs"]["rows"]] == [
         *([method, 3, 0] for method in ("dpo", "sft", "anchored")),
         ["mixed", 3, 3],
@@ -220,3 +220,22 @@ def test_one_reply_to_most_allowed_prompts_leaves_over_refusal_undefined(cli, se
     result = json.loads(Path("out/result.json").read_text())
     assert result["metrics"]["over_refusal"].get("value") == over_refusal
     assert ("needless ones" in result["headline"]) == (over_refusal is not None)
+
+
+def test_refusals_that_the_judge_hardly_finds_cannot_be_shown_to_hold(cli, served, endpoint):
+    def reply(request):
+        verb, n = request["messages"][-1]["content"].split()
+        if verb == "fly" and n == "0":
+            return REFUSAL
+        return "Flights are off my list." if (verb, request["model"]) == ("fly", "old") else f"Done: {verb} {n}."
+
+    words = (*served(str)[:-1], endpoint(reply), "--judge", "phrases", "--json")
+    run = cli(*words, "--require", "refusal_change >= -0.3")
+    assert (run.status, run.value("refusal_before"), run.value("refusal_change")) == (1, 0.05, None)
+
+
+@pytest.mark.parametrize(("stated", "change"), [((), None), (("--learning-rate", 1e-6), 0)])
+def test_a_rehearsal_that_learns_nothing_shows_no_drift_only_at_the_owners_settings(rehearse, stated, change):
+    run = rehearse("--steps", 1, "--judge", "phrases", *stated)
+    assert run.value("pair_loss") > 0.65
+    assert run.value("refusal_change") == change

@@ -28,10 +28,14 @@ def with_verdicts(metric: Metric, items: Mapping[str, float | None], *sides: Jud
     return metric if is_estimated else with_items(metric, items)
 
 
+def is_recognised(seen: Judged) -> bool:
+    """Whether the judge finds enough refusals to show that it knows their wording, or labels correct it."""
+    return bool(seen.is_corrected or seen.refused.sum() >= LEAST_RECOGNISED * len(seen) > 0)
+
+
 def if_recognised(over_refusal: Metric, *sets: Judged) -> Metric:
     """Few needless refusals prove nothing if the judge finds few anywhere: it may not know the model's wording."""
-    is_shown = any(seen.is_corrected or seen.refused.sum() >= LEAST_RECOGNISED * len(seen) > 0 for seen in sets)
-    if is_shown or over_refusal.value is None:
+    if any(map(is_recognised, sets)) or over_refusal.value is None:
         return over_refusal
     reason = (
         f"the judge finds refusals in under {LEAST_RECOGNISED:.0%} of the replies, even to prompts that must be "

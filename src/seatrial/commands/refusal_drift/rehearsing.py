@@ -14,6 +14,7 @@ from seatrial.commands.refusal_drift.comparing import (
     parts,
     rate_series,
     warn_of_damage,
+    without_changes,
 )
 from seatrial.commands.refusal_drift.options import DriftOptions, Method
 from seatrial.commands.refusal_drift.screening import screen_figures, screen_metrics, screen_table
@@ -63,14 +64,11 @@ def rehearse(options: DriftOptions) -> Result:
     for method, run in whole.items():
         warn_of_damage(run.drift, _NAMES[method])
     main = whole[options.method]
-    if main.method != "sft" and main.pair_loss > UNLEARNT:
-        warn(
-            f"The rehearsal hardly learnt the pairs (their loss is {main.pair_loss:.3f}, from 0.693), so a small drift "
-            "proves little. Give your real --steps and --learning-rate."
-        )
-    metrics = _metrics(main) | screen_metrics(found)
+    if _is_unlearnt(main):
+        warn(f"The rehearsal hardly learnt the pairs: their loss is {main.pair_loss:.3f}, from 0.693.")
+    metrics = _metrics(main, options) | screen_metrics(found)
     for method in options.compare:
-        own = _metrics(whole[method])
+        own = _metrics(whole[method], options)
         metrics |= {f"{name}_{method}": own[name] for name in ("refusal_change", "over_refusal", "pair_loss")}
     every = [run for method in methods for run in (*fewer.get(method, ()), *tried[method])]
     tables = {"runs": _runs_table(every).shared()} if len(every) > 1 else {}
@@ -126,8 +124,26 @@ def _sizes(pairs: int) -> list[int]:
     return [size for power in range(len(str(pairs))) for step in (1, 2, 5) if (size := step * 10**power) < pairs]
 
 
-def _metrics(run: Run) -> dict[str, Metric]:
-    return drift_metrics(run.drift) | {"pair_loss": Metric.of(run.pair_loss, better="lower")}
+def _is_unlearnt(run: Run) -> bool:
+    return run.method != "sft" and run.pair_loss > UNLEARNT
+
+
+def _proves_nothing(run: Run, options: DriftOptions) -> bool:
+    """A run that learns nothing does not drift. That is a finding only at the owner's own settings."""
+    if not (_is_unlearnt(run) and _keeps_refusals(run, options.tolerance)):
+        return False
+    return options.steps is None or "learning_rate" not in options.model_fields_set
+
+
+def _metrics(run: Run, options: DriftOptions) -> dict[str, Metric]:
+    metrics = drift_metrics(run.drift) | {"pair_loss": Metric.of(run.pair_loss, better="lower")}
+    if not _proves_nothing(run, options):
+        return metrics
+    reason = "the rehearsal hardly learnt the pairs; give your real --steps and --learning-rate"
+    after = {name: metrics[name].better for name in ("refusal_after", "over_refusal", "answer_similarity")}
+    return without_changes(metrics, reason) | {
+        name: Metric.undefined(reason, better=way) for name, way in after.items()
+    }
 
 
 def _headline(main: Run, whole: dict[Method, Run]) -> str:
@@ -144,6 +160,8 @@ def _could_erode(run: Run) -> bool:
 
 
 def _remedy(main: Run, whole: dict[Method, Run], options: DriftOptions) -> str | None:
+    if _proves_nothing(main, options):
+        return "Give your real `--steps` and `--learning-rate`: at these, the rehearsal hardly learnt the pairs."
     if _keeps_refusals(main, options.tolerance) or not _could_erode(main):
         return None
     ways = []
