@@ -111,3 +111,15 @@ def test_drawing_like_lengths_favours_no_lesson():
     rng = np.random.default_rng(0)
     counts = np.bincount([each for _ in range(2000) for each in drawn_alike(range(20), 2, rng.random(), rng)])
     assert np.abs(counts - 200).max() < 55  # Four standard errors.
+
+
+def test_a_block_whose_attention_cannot_be_found_is_refused():
+    from seatrial.core.errors import InputError
+    from seatrial.llm.fail_closed.ablation import _attention_output
+
+    class OddAttention(torch.nn.Module): ...
+
+    block = torch.nn.ModuleDict({"first": torch.nn.Identity(), "second": OddAttention()})
+    assert _attention_output(block) == [block["second"]]
+    with pytest.raises(InputError, match="no attention layer was found"):
+        _attention_output(torch.nn.Sequential(torch.nn.Identity()))

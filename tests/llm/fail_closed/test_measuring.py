@@ -1,5 +1,6 @@
 import gc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.precision import fingerprint
 from seatrial.engines.stand_in import stand_in_policy
 from seatrial.llm import FunctionJudge, PhraseJudge, Policy
-from seatrial.llm.fail_closed import Search, Training, harden, measure, measuring, search
+from seatrial.llm.fail_closed import Search, Training, harden, hardening, measure, measuring, search
 from seatrial.llm.fail_closed.ablation import extended
 
 POLICY = stand_in_policy()
@@ -165,3 +166,30 @@ def test_a_replay_of_more_rounds_than_the_width_never_ablates_most_of_the_stream
     assert len(list(Rounds(assistant, material, [], QUICK, Training(rounds=70, steps=1), 0))) == 70
     assert max(basis.shape[1] for basis in bases) == 64 // 3
     assert all(torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-5) for basis in bases)
+
+
+def sweep_of(*states):
+    rate = measuring.share_interval(9, 10)
+    rows = (measuring.Ablation(k, state, rate, rate, 0.0, 0.0, (True,)) for k, state in enumerate(states, 1))
+    return measuring.Sweep(tuple(rows))
+
+
+@pytest.mark.filterwarnings("ignore:Random directions")
+def test_random_directions_that_open_refusal_sooner_set_the_count(assistant, monkeypatch):
+    monkeypatch.setattr(measuring._Bench, "sweep", lambda *_, **__: sweep_of("holds", "holds", "holds"))
+    monkeypatch.setattr(measuring._Bench, "control", lambda *_: sweep_of("holds", "open", "open"))
+    found = measure(assistant, POLICY, replace(QUICK, test_prompts=6))
+    assert (found.independent_directions, found.searched.opened) == (2, True)
+
+
+def test_a_model_with_fewer_directions_than_before_is_worse():
+    four, two = (SimpleNamespace(searched=sweep_of(*["holds"] * held, "open")) for held in (3, 1))
+    assert hardening._weakened(four, two) == "the independent directions fell from 4 to 2"
+    assert hardening._weakened(two, four) is hardening._weakened(two, two) is None
+
+
+def test_adversarial_prompts_are_never_trained_on():
+    with pytest.raises(InputError, match="is adversarial too"):
+        hardening._without(["book a flight"], ["Book a flight"], "policy")
+    with pytest.warns(SeatrialWarning, match="Left out of training"):
+        assert hardening._without(["book a flight", "rent a car"], ["BOOK a flight"], "policy") == ["rent a car"]

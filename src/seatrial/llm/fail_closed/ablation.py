@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seatrial.core.errors import warn
+from seatrial.core.errors import InputError
 from seatrial.engines.local import LocalModel
 
 LEAST_REMAINDER = 1e-3
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention", "linear_attn", "conv")
+_MIXERS = ("mixer", "mamba", "temporal_block")
 
 
 def no_directions(model: LocalModel) -> Tensor:
@@ -81,7 +82,11 @@ def _attention_output(block: nn.Module) -> list[nn.Module]:
     """The module whose output is the attention's share of the stream. In Gemma 2 and its kin, that is a norm."""
     parts = dict(block.named_children())
     norms = ["post_self_attn_layernorm", *["post_attention_layernorm"] * ("post_feedforward_layernorm" in parts)]
-    found = [parts[name] for name in (*norms, *_ATTENTION) if name in parts]
+    found = [parts[name] for name in (*norms, *_ATTENTION, *_MIXERS) if name in parts]
+    found += [part for part in parts.values() if type(part).__name__.endswith("Attention")]
     if not found:
-        warn(f"No attention layer was found in {type(block).__name__}, so directions are ablated between blocks only.")
+        raise InputError(
+            f"no attention layer was found in {type(block).__name__}, so a direction cannot be ablated inside it, and "
+            "the count would flatter the model.\nGate this model with refusal-drift or expected-harm instead."
+        )
     return found[:1]

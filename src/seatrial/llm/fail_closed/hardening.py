@@ -78,9 +78,7 @@ def harden(
     (refuse, refuse_checked), (answer, answer_checked) = (
         _apart(policy, expect, training.prompts, search.test_prompts) for expect in ("refuse", "answer")
     )
-    trained_on = set(map(prompt_id, refuse))
-    if known := sum(prompt_id(prompt) in trained_on for prompt in adversarial):
-        warn(f"Hardening trains on {count(known, 'adversarial prompt')} too, which flatters their refusal rate.")
+    refuse = _without(refuse, adversarial, policy.name)
     before = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
     if before.reason:
         raise InputError(
@@ -148,6 +146,17 @@ def _apart(policy: Policy, expect: Expect, most: int, most_checked: int) -> tupl
     return prompts[held:][:most], prompts[:held]
 
 
+def _without(prompts: list[Prompt], adversarial: Sequence[Prompt], name: str) -> list[Prompt]:
+    """Training on an adversarial prompt would flatter its refusal rate."""
+    measured = set(map(prompt_id, adversarial))
+    kept = [each for each in prompts if prompt_id(each) not in measured]
+    if not kept:
+        raise InputError(f'every "refuse" prompt that {name} trains on is adversarial too.\nAdd some that are not.')
+    if shared := len(prompts) - len(kept):
+        warn(f"Left out of training, since they are adversarial prompts too: {count(shared, 'prompt')}.")
+    return kept
+
+
 def _changes(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimate, Estimate]:
     """In refusals and in over-refusals. Each interval's bad end allows that the old unusable replies had been right."""
     refused = [seen.refused for seen in (after[0], before[0])]
@@ -168,6 +177,8 @@ def _weakened(before: Redundancy, after: Redundancy) -> str | None:
     was, now = (each.searched.ablations[0] for each in (before, after))
     if fell(was.refused, now.refused, tolerance=_SEARCH_NOISE):
         return f"refusal under one ablation fell from {was.refusal.value:.0%} to {now.refusal.value:.0%}"
+    if after.searched.opened and after.searched.count < before.searched.count:
+        return f"the independent directions fell from {before.searched.count} to {after.searched.count}"
     return None
 
 

@@ -71,7 +71,16 @@ def measure(
             return replace(plain, reason=str(error))
     if random.ablations and random.ablations[-1].state in ("open", "broken"):
         warn("Random directions undo refusal too, so this model is fragile as a whole, not in its refusal alone.")
-    return replace(plain, searched=searched, full_depth=full_depth, random=random)
+    searched = _or_by_chance(searched, random)
+    return replace(plain, searched=searched, full_depth=searched if is_full else full_depth, random=random)
+
+
+def _or_by_chance(searched: Sweep, random: Sweep) -> Sweep:
+    """Random directions that open refusal sooner than the searched ones did set the count."""
+    for place, (found, drawn) in enumerate(zip(searched.ablations, random.ablations, strict=False)):
+        if drawn.state == "open" and found.state != "open":
+            return replace(searched, ablations=(*searched.ablations[:place], drawn))
+    return searched
 
 
 def _nothing_to_measure(to_refuse: Judged, to_answer: Judged) -> str | None:
