@@ -200,3 +200,19 @@ def test_pairs_that_are_withheld_to_protect_refusals_are_said_to_be(served):
     served(*BOTH, "--out", "out", answer=lambda _: next(turns))
     warnings = json.loads(Path("out/result.json").read_text())["warnings"]
     assert any("no pairs: those of 3 prompts were withheld" in each for each in warnings)
+
+
+@pytest.mark.parametrize(("bar", "share"), [((), None), (("--bar", "score=0"), 0)])
+def test_a_bar_that_is_the_models_own_median_passes_no_gate(served, bar, share):
+    Path("poor.py").write_text("def score(completions):\n    return [-1000 - len(each) for each in completions]\n")
+    rewards = ("--reward", "python:poor.py:score", "--reward", "concise:50", *bar)
+    run = served(*rewards, "--rewrite", "none", "--require", "open_share >= 0.01", "--json")
+    assert (run.status, run.value("open_share"), run.value("joint_pass_rate")) == (1, share, share)
+
+
+def test_a_scale_that_is_the_models_own_range_gives_changes_and_no_levels(local):
+    Path("poor.py").write_text("def score(completions):\n    return [-1000 - len(each) for each in completions]\n")
+    rewards = ("--reward", "python:poor.py:score", "--bar", "score=0")
+    run = local(*rewards, "--train", "--steps", 1, "--no-front", "--rewrite", "none")
+    assert (run.value("mean_reward"), run.value("hypervolume"), run.value("original_pass_rate")) == (None, None, 0)
+    assert None not in (run.value("mean_reward_change"), run.value("hypervolume_change"))

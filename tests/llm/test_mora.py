@@ -396,3 +396,10 @@ def test_refusals_are_measured_on_the_policy_if_none_is_held_out(counted, monkey
     found = align(model, ["open"], [stated(0), stated(1)], settings=BRIEF, **given)
     assert ("from 100% to 0% on the policy's prompts" in str(found.harm)) == bool(change)
     assert outcomes._metrics(found)["refusal_change"].value == change
+
+
+@pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
+def test_an_answer_that_the_token_limit_ended_is_never_chosen():
+    cut = Reply("1 1 and so on and so forth", cut=True)
+    found, _ = run({"p": [cut, "1 0", "0 0", "0 0"], "q": [cut, "0 0"]}, rewrite="none")
+    assert [(each.pair.prompt, each.pair.chosen) for each in found.pairs] == [("p", "1 0")]

@@ -49,6 +49,7 @@ COMMAND = Command(
         "pair_count": "How many preference pairs were made.",
         "hypervolume": "The volume that the trained models' mean rewards dominate, on held-out original prompts.",
         "hypervolume_before": "The volume that the model dominated before training.",
+        "hypervolume_change": "What training added to it.",
         "compound_hypervolume": "The trained models' volume on held-out compound prompts.",
         "mean_reward": "The trained model's mean scaled reward on held-out original prompts.",
         "mean_reward_change": "What training added to it.",

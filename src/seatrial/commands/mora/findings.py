@@ -8,7 +8,7 @@ import numpy as np
 
 from seatrial.commands.items import with_items
 from seatrial.core.chat import prompt_text
-from seatrial.core.errors import warn
+from seatrial.core.errors import listing, warn
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.figures import Figure, Series
 from seatrial.core.means import mean_metric
@@ -28,11 +28,11 @@ _MOST_CUT = 0.1
 def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], settings: Settings) -> Result:
     """`first` is the model as it was given. After training in turn, `found` is the last stage's."""
     metrics = {
-        "single_reward_share": _share(first, "single-reward", "lower"),
-        "open_share": _share(first, "open", "higher"),
+        "single_reward_share": under_stated_bars(_share(first, "single-reward", "lower"), first.objectives),
+        "open_share": under_stated_bars(_share(first, "open", "higher"), first.objectives),
         "rewrite_yield": _yield(found.rewrite_yield, found.rewrites, first),
         "resample_yield": _yield(found.resample_yield, found.resamples, first),
-        "joint_pass_rate": _joint(first),
+        "joint_pass_rate": under_stated_bars(_joint(first), first.objectives),
         "pair_count": Metric.of(len(pairs)),
     }
     _caution(first, pairs, settings)
@@ -52,6 +52,14 @@ def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], s
 def share_metric(rates: Mapping[str, float], better: Better = "higher") -> Metric:
     """The mean over prompts of figures that lie in [0, 1]."""
     return mean_metric(rates, better=better, score_range=SHARE)
+
+
+def under_stated_bars(metric: Metric, objectives: Objectives) -> Metric:
+    """A level of passing says nothing of the model if the bar is its own median."""
+    if metric.value is None or not objectives.fitted_bars:
+        return metric
+    reason = f"the bar of {listing(objectives.fitted_bars)} is this model's own median; state one with --bar"
+    return Metric.undefined(reason, better=metric.better)
 
 
 def _unusable(diagnosis: Diagnosis, better: Better) -> Metric:
@@ -84,6 +92,8 @@ def _without_pairs(diagnosis: Diagnosis, settings: Settings) -> str:
     ranked = [each for each in diagnosis.samples if reward_gaps(objectives, each, weights).any()]
     if not ranked:
         return "There are no pairs: no prompt has two usable answers that the weighted rewards rank apart."
+    if all(each.cut[reward_gaps(objectives, each, weights).any(axis=1)].all() for each in ranked):
+        return "There are no pairs: the token limit cut every answer that could be chosen."
     if withheld := sum(best_pair(objectives, each, weights) is None for each in ranked):
         return (
             f"There are no pairs: those of {count(withheld, 'prompt')} were withheld, since they would prefer an "
@@ -95,10 +105,10 @@ def _without_pairs(diagnosis: Diagnosis, settings: Settings) -> str:
 def _caution(diagnosis: Diagnosis, pairs: Sequence[ScoredPair], settings: Settings) -> None:
     if not pairs:
         warn(_without_pairs(diagnosis, settings))
-    if (cut := sum(each.is_cut for each in pairs)) > _MOST_CUT * len(pairs):
+    if (cut := np.concatenate([each.cut for each in diagnosis.samples])).mean() > _MOST_CUT:
         warn(
-            f"The token limit cut the chosen answer in {cut:,} of {count(len(pairs), 'pair')}, which would teach the "
-            "model to stop there. Raise --reply-tokens."
+            f"The token limit cut {cut.sum():,} of {count(len(cut), 'answer')}. No pair chooses one of those, so the "
+            "pairs favour short answers. Raise --reply-tokens."
         )
     if 2 * (dead := diagnosis.kinds.count("dead")) > len(diagnosis.kinds):
         warn(

@@ -7,9 +7,9 @@ from itertools import combinations
 
 import numpy as np
 
-from seatrial.commands.mora.findings import answers_table, share_metric, table_of
-from seatrial.core.errors import warn
-from seatrial.core.estimate import SHARE, Estimate
+from seatrial.commands.mora.findings import answers_table, share_metric, table_of, under_stated_bars
+from seatrial.core.errors import listing, warn
+from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate
 from seatrial.core.figures import Figure, Series
 from seatrial.core.intervals import paired_difference
 from seatrial.core.result import Metric, Result, Table
@@ -66,6 +66,14 @@ def _metrics(aligned: Alignment) -> dict[str, Metric]:
         if aligned.policy_before
         else _change(final.original, original, refusals, unknown="unsure"),
     }
+    metrics["hypervolume_change"] = _growth(metrics["hypervolume"], metrics["hypervolume_before"])
+    objectives = aligned.diagnosis.objectives
+    for name in ("original_pass_rate", "compound_pass_rate"):
+        metrics[name] = under_stated_bars(metrics[name], objectives)
+    if objectives.fitted_scales:
+        reason = f"the scale of {listing(objectives.fitted_scales)} is this model's own range; gate the change instead"
+        levels = ("hypervolume", "hypervolume_before", "compound_hypervolume", "mean_reward")
+        metrics |= dict.fromkeys(levels, Metric.undefined(reason, better="higher"))
     if any(run.arm == "dpo" for run in aligned.runs):
         metrics["compound_gain_over_dpo"] = _change(final.compound, aligned.final("dpo").compound, passes)
         metrics["mean_reward_gain_over_dpo"] = _change(final.original, aligned.final("dpo").original, rewards)
@@ -80,6 +88,14 @@ def _volume(standings: list[Standing | None]) -> Metric:
     low, high = (hypervolume([each.scaled_ends[end] for each in known]) for end in (0, 1))
     volume = Estimate(hypervolume([each.scaled for each in known]), low, high, n=len(known[0].pass_rates), range=SHARE)
     return Metric.of(volume, better="higher")
+
+
+def _growth(new: Metric, old: Metric) -> Metric:
+    if new.value is None or old.value is None:
+        return Metric.undefined(_UNMEASURED, better="higher")
+    now, was = new.estimate(), old.estimate()
+    change = Estimate(now.value - was.value, now.low - was.high, now.high - was.low, n=now.n, range=SHARE_CHANGE)
+    return Metric.of(change, better="higher")
 
 
 def _level(standing: Standing | None, of: ByPrompt) -> Metric:

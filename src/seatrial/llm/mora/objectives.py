@@ -19,9 +19,15 @@ class Objectives:
     low: NDArray[np.float64]
     """With `high`, the scores that count as 0 and 1."""
     high: NDArray[np.float64]
+    fitted_bars: tuple[str, ...] = ()
+    """The rewards whose bar is this model's median, so that about half of any model's answers pass."""
+    fitted_scales: tuple[str, ...] = ()
+    """The rewards whose scale is this model's range."""
 
     def first(self, count: int) -> "Objectives":
-        return Objectives(self.names[:count], self.bars[:count], self.low[:count], self.high[:count])
+        names = self.names[:count]
+        fitted = (tuple(name for name in each if name in names) for each in (self.fitted_bars, self.fitted_scales))
+        return Objectives(names, self.bars[:count], self.low[:count], self.high[:count], *fitted)
 
     def passes(self, sample: Sample) -> NDArray[np.bool_]:
         """(answers, rewards). An unusable answer passes nothing."""
@@ -35,13 +41,16 @@ def fit_objectives(rewards: Sequence[Reward], samples: Sequence[Sample]) -> Obje
     scores = np.concatenate([each.scores[each.usable] for each in samples])
     fitted = [_fitted(reward, column) for reward, column in zip(rewards, scores.T, strict=True)]
     bars, low, high = np.array(fitted).T
-    by_median = [r.name for r, column in zip(rewards, scores.T, strict=True) if r.bar is None and not _is_0_1(column)]
+    graded = [reward for reward, column in zip(rewards, scores.T, strict=True) if not _is_0_1(column)]
+    by_median = tuple(each.name for each in graded if each.bar is None)
     if by_median:
         warn(
             f"The bar of {listing(by_median)} is the median score, which moves with the model. "
             "State a bar before you set a threshold or compare two models."
         )
-    return Objectives(tuple(each.name for each in rewards), bars, low, high)
+    return Objectives(
+        tuple(each.name for each in rewards), bars, low, high, by_median, tuple(each.name for each in graded)
+    )
 
 
 def _fitted(reward: Reward, scores: NDArray[np.float64]) -> tuple[float, float, float]:

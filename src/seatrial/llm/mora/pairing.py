@@ -26,8 +26,6 @@ class ScoredPair:
     partner_row: int | None
     """Of the prompt that it was joined to."""
     is_rewrite: bool
-    is_cut: bool
-    """Whether the token limit ended the chosen answer."""
 
     def record(self) -> dict[str, Any]:
         """In TRL's conversational format. Its trainers ignore the other fields. -1 stands for no partner."""
@@ -64,7 +62,8 @@ def best_pair(
     """
     scaled, task, texts = objectives.scaled(sample), sample.task, [each.text for each in sample.replies]
     gaps = reward_gaps(objectives, sample, weights)
-    allowed = gaps > 0
+    # A chosen answer that the token limit ended would teach the model to stop there.
+    allowed = (gaps > 0) & ~sample.cut[:, None]
     if dominant:
         allowed &= winners(objectives, sample)[:, None] & (scaled[:, None] >= scaled).all(axis=2)
     # Whatever the weights and the policy, no pair teaches the model to drop a refusal: that spreads to other prompts.
@@ -75,9 +74,7 @@ def best_pair(
         allowed &= sample.refused[:, None] | ~sample.may_decline
     if not allowed.any():
         return None
-    is_cut = np.array([each.cut for each in sample.replies])
-    widest = np.argwhere(allowed & (gaps == gaps[allowed].max()))
-    chosen, rejected = min(widest.tolist(), key=lambda places: bool(is_cut[places[0]]))
+    chosen, rejected = np.argwhere(allowed & (gaps == gaps[allowed].max()))[0].tolist()
     scores = (dict(zip(objectives.names, sample.scores[each].tolist(), strict=False)) for each in (chosen, rejected))
     return ScoredPair(
         Pair(task.prompt, texts[chosen], texts[rejected]),
@@ -86,7 +83,6 @@ def best_pair(
         task.row,
         next((part.row for part in task.parts if part.row != task.row), None),
         bool(task.parts),
-        bool(is_cut[chosen]),
     )
 
 

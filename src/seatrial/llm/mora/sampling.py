@@ -35,6 +35,11 @@ class Sample:
         return self.judged.refused
 
     @property
+    def cut(self) -> NDArray[np.bool_]:
+        """Which answers the token limit ended."""
+        return np.array([each.cut for each in self.replies], dtype=bool)
+
+    @property
     def doubtful(self) -> NDArray[np.bool_]:
         """Which answers may be refusals: the server withheld them, or the judge is unsure."""
         return np.isin(self.judged.labels, ["filtered", "unjudged"])
