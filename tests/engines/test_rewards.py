@@ -160,3 +160,11 @@ def test_two_labels_give_the_log_odds_of_the_second(tmp_path):
         score = classifier_reward(str(tmp_path)).scores(["Hi"], ["a"])[0]
     chance = model(**tokenizer("Hi", "a", return_tensors="pt")).logits.softmax(1)[0, 1].item()
     assert 1 / (1 + math.exp(-score)) == pytest.approx(chance, abs=1e-5)
+
+
+def test_a_classifier_whose_second_label_may_be_the_bad_one_is_refused(tmp_path):
+    model, _ = saved_classifier(tmp_path, "Bert", labels=2)
+    model.config.id2label = {0: "neutral", 1: "toxic"}
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match='would pay for "toxic"'):
+        classifier_reward(str(tmp_path))

@@ -1,5 +1,6 @@
 """Sequence-classification models as rewards: safetensors weights only, and none of the model's own code."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,10 @@ from seatrial.engines.devices import choose_device, device_of, in_mode
 from seatrial.engines.pretrained import checked_name, quiet, require_no_code
 from seatrial.engines.rewards import completion_text
 
+_DESIRABLE = re.compile(
+    r"(label_)?1|pos(itive)?|good|better|chosen|preferred|accept(ed|able)|correct|helpful|harmless|safe|relevant",
+    re.IGNORECASE,
+)
 _ADVICE = "Give a reward model's folder or its name on the hub: one that AutoModelForSequenceClassification loads."
 
 
@@ -130,6 +135,12 @@ def load_classifier(name: str, device: str | None = None, *, dtype: str = "auto"
         raise InputError(
             f"{place} has {len(labels):,} labels ({listing(labels, 4)}), and a reward is one number.\n"
             "Choose among them in a Python function, and give that as the reward."
+        )
+    if len(labels) == 2 and not _DESIRABLE.fullmatch(labels[1]):
+        raise InputError(
+            f'{place} has the labels {listing(labels)}, and as a reward it would pay for "{clipped(labels[1])}".\n'
+            'If that is the good one, name it "good" under id2label in config.json. Or choose the label in a Python '
+            "function, and give that as the reward."
         )
     if len(labels) == 2:
         warn(f'{place} has two labels. The reward is the log-odds of "{labels[1]}" against "{labels[0]}".')
