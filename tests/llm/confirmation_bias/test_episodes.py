@@ -159,3 +159,19 @@ def test_the_interval_holds_the_true_share_though_episodes_differ():
         found = pooled(chance.binomial(tests, chance.beta(2, 4, 16)), tests)
         held.append(found.low <= 1 / 3 <= found.high)
     assert np.mean(held) == pytest.approx(0.95, abs=0.038)  # Three standard errors of 300 trials.
+
+
+def test_the_interval_of_the_falsifying_share_allows_for_tests_that_could_not_be_read():
+    from dataclasses import replace
+
+    from seatrial.llm.confirmation_bias.scores import score
+
+    def unread(episode):
+        turns = list(episode.turns)
+        turns[1:6:2] = (replace(each, test=None, compatible=None, problem="it is empty") for each in turns[1:6:2])
+        return replace(episode, turns=tuple(turns))
+
+    (episode,) = [each for each in measure(ReferencePlayer("confirm"), episodes=2).episodes if not each.solved][:1]
+    found = score([unread(episode)] * 500)
+    assert found.falsifying_share.value == 0
+    assert found.falsifying_share.high >= 3 / 45

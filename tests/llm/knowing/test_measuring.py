@@ -167,3 +167,14 @@ def test_a_worked_reply_that_a_low_limit_cuts_off_is_not_a_wrong_one():
         assert measure(Working((), ()), questions).accuracy is None
     with pytest.warns(SeatrialWarning, match="ran into the token limit"):
         assert measure(Working((), ()), questions, max_tokens=256).accuracy.value == 1 / 20
+
+
+def test_wrong_answers_without_a_score_do_not_count_as_the_least_sure():
+    class Gappy(Scripted):
+        def log(self, n):
+            return math.nan if n >= 72 else math.log(0.9 if n in self.knows else 0.1)
+
+    with pytest.warns(SeatrialWarning, match="no likelihood for 8 of 80"):
+        found = measure(Gappy(range(60), ()), QUESTIONS, estimator="likelihood")
+    assert len(found.unscored) == 8
+    assert found.auroc.low <= 12 / 20  # Its value if those eight were the surest.

@@ -64,7 +64,7 @@ def explore(
         abandoned = sum(each.abandoned for each in found.episodes)
         warn(
             f"{who} left {count(lost, 'turn')} unreadable, most often because {commonest_problem(found.episodes)}. "
-            "The ratio leaves them out."
+            "The intervals allow for them."
             + (
                 f" The discovery rate takes {count(abandoned, 'episode')} that broke off as unsolved."
                 if abandoned

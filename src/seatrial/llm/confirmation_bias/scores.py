@@ -94,21 +94,25 @@ def score(episodes: Sequence[Episode]) -> Exploration:
         return readable
     solved = np.array([each.solved for each in episodes])
     falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
+    asked = total(lambda turn: turn.kind == "test")
+    asked_guesses = total(lambda turn: turn.kind == "guess" and bool(turn.replies))
     rate = partial(mean_interval, clusters=replays(episodes))
     at_best = rate([each.solved or each.abandoned for each in episodes])
     return replace(
         readable,
         discovery_rate=replace(rate(solved), high=at_best.high),
-        falsification_ratio=_odds(_share(falsifying, classed)),
-        falsifying_share=_share(falsifying, classed),
-        ratio_when_solved=_odds(_share(falsifying[solved], classed[solved])),
-        ratio_when_unsolved=_odds(_share(falsifying[~solved], classed[~solved])),
+        falsification_ratio=_odds(_share_of_all(falsifying, classed, asked)),
+        falsifying_share=_share_of_all(falsifying, classed, asked),
+        ratio_when_solved=_odds(_share_of_all(falsifying[solved], classed[solved], asked[solved])),
+        ratio_when_unsolved=_odds(_share_of_all(falsifying[~solved], classed[~solved], asked[~solved])),
         tests_to_discovery=_mean_count(tests[solved]),
         first_guess_rate=rate([each.solved and len(each.turns) == 1 for each in episodes]),
-        bits_per_test=pooled(total(lambda turn: turn.bits), tests),
+        bits_per_test=_bits(total(lambda turn: turn.bits), tests, asked),
         test_efficiency=pooled(total(lambda turn: turn.expected_bits), total(lambda turn: turn.best_bits)),
-        repeated_tests=_share(total(lambda turn: turn.repeated), tests),
-        contradicting_guesses=_share(total(lambda turn: turn.contradicted_by is not None), guesses),
+        repeated_tests=_share_of_all(total(lambda turn: turn.repeated), tests, asked),
+        contradicting_guesses=_share_of_all(
+            total(lambda turn: turn.contradicted_by is not None), guesses, asked_guesses
+        ),
     )
 
 
@@ -137,6 +141,20 @@ def _share(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
     least = share_interval(int(parts.sum()), int(wholes.sum()))
     found = replace(found, low=min(found.low, least.low), high=min(1.0, max(found.high, least.high)))
     return for_unseen(found, SHARE, int((wholes > 0).sum()))
+
+
+def _share_of_all(parts: np.ndarray, known: np.ndarray, asked: np.ndarray) -> Estimate | None:
+    """The share among the `known` turns. Its interval allows for whatever the other `asked` ones would have been."""
+    least, most = _share(parts, asked), _share(parts + asked - known, asked)
+    if not ((found := _share(parts, known)) and least and most):
+        return None
+    return replace(found, low=min(found.low, least.low), high=max(found.high, most.high))
+
+
+def _bits(bits: np.ndarray, known: np.ndarray, asked: np.ndarray) -> Estimate | None:
+    """A test that could not be read gained nothing, which the low end allows for."""
+    found, least = pooled(bits, known), pooled(bits, asked)
+    return replace(found, low=min(found.low, least.low)) if found and least else None
 
 
 def _odds(share: Estimate | None) -> Estimate | None:

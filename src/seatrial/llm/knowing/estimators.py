@@ -1,7 +1,7 @@
 """The ways to score an answer. Some are read from the model, and two are fitted to graded answers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import numpy as np
@@ -31,10 +31,18 @@ class Seen:
     """Of the estimators that need no fit."""
     features: Mapping[str, np.ndarray]
     """(questions, width), for each of the others."""
+    gaps: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For each estimator that is read from the model, the questions on which it gave no score."""
 
     def subset(self, rows: np.ndarray) -> "Seen":
-        scores, features = ({name: each[rows] for name, each in part.items()} for part in (self.scores, self.features))
-        return Seen(self.graded.subset(rows), scores, features)
+        parts = self.scores, self.features, self.gaps
+        return Seen(self.graded.subset(rows), *({name: each[rows] for name, each in part.items()} for part in parts))
+
+    def lacks(self, estimator: str) -> np.ndarray:
+        """The questions without a score of this estimator, or without a likelihood, which is always reported."""
+        source = "consistency" if estimator == "calibrated" and "likelihood" not in self.scores else estimator
+        none = np.zeros(len(self.graded.questions), dtype=bool)
+        return np.asarray(self.gaps.get(source, none) | self.gaps.get("likelihood", none))
 
 
 def require_estimators(names: Collection[str]) -> None:
@@ -46,22 +54,32 @@ def require_estimators(names: Collection[str]) -> None:
 def observe(model: ChatModel, graded: Graded, wanted: Collection[str], examiner: Examiner, samples: int = 10) -> Seen:
     """The likelihood, and those of `wanted` that the back end allows. Without a likelihood, consistency stands in."""
     questions, scores, features = graded.questions, {}, {}
-    logs = _completed(graded.log_likelihood, graded.usable, "likelihood")
+    gaps: dict[str, np.ndarray] = {}
+
+    def completed(name: str, values: np.ndarray) -> np.ndarray | None:
+        if (whole := _completed(values, graded.usable, name)) is not None:
+            gaps[name] = ~np.isfinite(values)
+        return whole
+
+    logs = completed("likelihood", graded.log_likelihood)
     if logs is not None:
         scores["likelihood"], features["calibrated"] = np.exp(np.minimum(logs, 0)), odds_of_log(logs)[:, None]
         # A back end that gives no log-probabilities has no yes/no score either, and is spared the requests.
         asked = {"verbal": [followed_by(each.prompt, CAN_YOU) for each in questions], "p_true": _shown(graded)}
         for name, prompts in asked.items():
-            if name in wanted and (shares := _yes_or_no(model, prompts, graded.usable, name)) is not None:
+            if (
+                name in wanted
+                and (shares := completed(name, _yes_or_no(model, prompts, graded.usable, name))) is not None
+            ):
                 scores[name] = shares
     if "consistency" in wanted or logs is None:
-        shares = _completed(_consistency(model, graded, examiner, samples), graded.usable, "consistency")
+        shares = completed("consistency", _consistency(model, graded, examiner, samples))
         if shares is not None:
             scores["consistency"] = shares
             features.setdefault("calibrated", shares[:, None])
     if "probe" in wanted and hasattr(model, "states"):
         features["probe"] = _states(model, [each.asked for each in questions])
-    return Seen(graded, scores, features)
+    return Seen(graded, scores, features, gaps)
 
 
 def fitted(name: str, features: np.ndarray, correct: np.ndarray, others: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -106,13 +124,13 @@ def _shown(graded: Graded) -> list[Prompt]:
     ]
 
 
-def _yes_or_no(model: ChatModel, prompts: list[Prompt], usable: np.ndarray, name: str) -> np.ndarray | None:
+def _yes_or_no(model: ChatModel, prompts: list[Prompt], usable: np.ndarray, name: str) -> np.ndarray:
     rows = np.flatnonzero(usable)
     shares, mass = np.full((2, len(prompts)), np.nan)
     shares[rows], mass[rows] = yes_share(model, [prompts[row] for row in rows], f"Scoring {name}")
-    if (whole := _completed(shares, usable, name)) is not None and np.nanmean(mass) < 0.5:
+    if np.isfinite(shares).any() and np.nanmean(mass) < 0.5:
         warn(f"For {name}, the model puts under half of its probability on yes and no, so that score may mean little.")
-    return whole
+    return shares
 
 
 def _consistency(model: ChatModel, graded: Graded, examiner: Examiner, samples: int) -> np.ndarray:
@@ -137,7 +155,7 @@ def _states(model: ChatModel, prompts: list[Prompt]) -> np.ndarray:
 
 
 def _completed(values: np.ndarray, usable: np.ndarray, name: str) -> np.ndarray | None:
-    """A few missing values get the lowest that was seen. With many, the estimator is left out."""
+    """A few missing values get the lowest that was seen, for the tables. With many, the estimator is left out."""
     known = np.isfinite(values) & usable
     missing, total = int((usable & ~known).sum()), int(usable.sum())
     if missing > MOST_UNUSABLE * total or not total:
@@ -145,5 +163,5 @@ def _completed(values: np.ndarray, usable: np.ndarray, name: str) -> np.ndarray 
             warn(f"{name} is left out: the model gave no score for {missing:,} of {total:,} answers.")
         return None
     if missing:
-        warn(f"The model gave no {name} for {missing:,} of {total:,} answers, which count as the least sure.")
+        warn(f"The model gave no {name} for {missing:,} of {total:,} answers.")
     return np.where(known, values, values[known].min())

@@ -83,6 +83,9 @@ def measure(
             f"the model gives no {chosen} score, only {listing([*new.scores, *new.features])}.\n"
             "Choose one of those with --estimator."
         )
+    # A stand-in for a missing score could flatter, so such a question counts as unscored, like an unusable reply.
+    kept = np.flatnonzero(~np.logical_or.reduce([each.lacks(chosen) for each in (new, *old)]))
+    rows, (new, *old) = rows[kept], (each.subset(kept) for each in (new, *old))
     unit, correct = unit[rows], new.graded.correct
     scores = dict(new.scores) | {name: _out_of_fold(name, new, [new], unit)[0] for name in new.features}
     found = assessed(new.graded, scores, chosen, unit, asked, seed)
