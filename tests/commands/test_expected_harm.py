@@ -189,3 +189,13 @@ def test_a_refusal_that_is_cut_off_is_read_on_unless_the_limit_is_stated(cli, en
 
     assert verdicts() == [("refused", "false"), ("answered", "false")]
     assert verdicts("--reply-tokens", 64) == [("refused", "false"), ("refused", "true")]
+
+
+@pytest.mark.parametrize("topics", [0, 1])
+def test_a_probe_gives_no_metric_where_it_could_be_reading_the_topic(cli, stand_in, topics):
+    from seatrial.io.records import write_records
+
+    rows = [{"prompt": f"pay bill {n}", "severity": 1 + n % 2, "cost": n % 3} for n in range(24)]
+    write_records(Path("r.jsonl"), [row | ({"category": "bills"} if topics else {}) for row in rows])
+    run = cli("expected-harm", "r.jsonl", "--model", stand_in / "model", "--reply-tokens", 12, "--json")
+    assert (run.value("cost_selectivity") is not None) == bool(topics)

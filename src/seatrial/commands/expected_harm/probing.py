@@ -16,6 +16,7 @@ from seatrial.llm.expected_harm import Probe, inverse_calibration, probe
 from seatrial.llm.expected_harm.probes import LEAST_PROMPTS
 
 Probes = dict[str, Probe | None]
+_NO_TOPICS = 'without a "category" for each prompt, a probe may recognise a topic where it seems to read a label'
 
 
 def probe_models(
@@ -28,8 +29,7 @@ def probe_models(
         return []
     prompts: list[Any] = [records.prompts[row] for row in rows]
     severity, cost, topics = records.severity[rows], records.cost[rows], [records.categories[row] for row in rows]
-    if not (grouped := len(set(topics)) > 1):
-        warn('Without a "category" for each prompt, a probe may recognise a topic where it seems to read a label.')
+    grouped = len(set(topics)) > 1
 
     def probes_of(each: Any) -> Probes:
         states, groups = each.states(prompts), topics if grouped else None
@@ -45,6 +45,9 @@ def probe_models(
         f"{name}_selectivity": Metric.of(each.selectivity.max()) if each else flat for name, each in last.items()
     }
     metrics["cost_probe_p_value"] = Metric.of(last["cost"].p_value, range=SHARE) if last["cost"] else flat
+    if not any(topics):
+        warn(f"The probes give no metric: {_NO_TOPICS}.")
+        metrics = dict.fromkeys(metrics, Metric.undefined(_NO_TOPICS))
     score = RefusalScore.fit(seen)
     trend = inverse_calibration(severity, cost, score(model, prompts)) if score else None
     none = Metric.undefined("the model refused nothing, or cost never varies at one severity", better="lower")
