@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field
 
 from seatrial.commands.options import Options
-from seatrial.core.errors import warn
+from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Result
 
@@ -80,6 +80,9 @@ class TrainingOptions(TextOptions):
             cut = len(text) - round(HELD_OUT_SHARE * len(text))
             return text[:cut], text[cut:]
         held_out = read_text(self.held_out, self.encoding)
-        if held_out.strip() in text:
-            warn(f"{shown(self.held_out)} is part of the training text, so its figures flatter the trained model.")
+        if held_out.strip() and held_out.strip() in text:
+            raise InputError(
+                f"{shown(self.held_out)} is part of the training text, so its figures would flatter the trained "
+                "model.\nGive other text, or leave --held-out out to set the last tenth aside."
+            )
         return text, held_out
