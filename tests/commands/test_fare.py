@@ -7,7 +7,7 @@ from PIL import Image
 
 from seatrial.cli import main
 from seatrial.commands.fare.sample import Generator, write_images
-from seatrial.io.detectors import read_detector
+from seatrial.io.detectors import read_detector, write_detector
 from seatrial.models.fare import Detector
 
 CERTIFIED = Generator.trained(0)
@@ -141,3 +141,63 @@ def test_a_network_enrols_and_verifies(cli, served):
 def test_the_default_scorer_never_loads_torch():
     code = "import sys; from seatrial.cli import main; sys.exit(main(['demo', 'fare']) or 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def near_copies(images, times):
+    """One level more in one pixel, as a second run of one seed may give."""
+    copies = np.repeat(images, times, axis=0)
+    for place, copy in enumerate(copies):
+        copy.flat[place % times] ^= 1
+    return copies
+
+
+def test_near_copies_are_one_draw_also_over_several_looks(cli, detector, served):
+    assert cli("fare", "verify", detector, served, "--out", "watch").status == 0
+    for look, part in enumerate(np.split(near_copies(SWAPPED[:1], 30), 2)):
+        write_images(part, served / f"look-{look}")
+        words = ["--resume", "watch", "--out", "watch", "--json", "--require", "p_value>0.01"]
+        run = cli("fare", "verify", detector, served, *words)
+    # One odd picture proves no swap, and thirty rejected images allow no pass.
+    assert (run.status, run.value("p_value") > 0.01, run.value("least_swapped_share")) == (1, True, 0)
+    assert "only if near copies count" in run.json["headline"]
+    share = run.json["metrics"]["rejected_share"]
+    assert (share["n"], share["value"] >= 30 / 70, share["low"] < 0.1) == (41, True, True)
+
+
+def test_a_swap_that_keeps_the_prompts_and_seeds_does_not_pass(cli, detector, served):
+    assert cli("fare", "verify", detector, served, "--out", "watch").status == 0
+    write_images(CERTIFIED.quantised(6).images(40, 1, 32), served)
+    assert cli("fare", "verify", detector, served, "--resume", "watch", "--require", "p_value>0.01").status == 1
+
+
+@pytest.mark.filterwarnings("ignore:With .* calibration images")
+def test_near_copies_do_not_lower_the_threshold():
+    found = Detector().fit(near_copies(CERTIFIED.images(140, 0, 32), 3))
+    assert found.roles_.count("near copy") >= 280
+    audit = found.verify(CERTIFIED.images(300, 5, 32))
+    assert (audit.rejected_share.value <= found.false_alarm_rate_.high, audit.alarm_after) == (True, None)
+
+
+def test_one_rejected_image_served_again_and_again_does_not_pass(cli, detector, served):
+    write_images(SWAPPED[[0] * 30], served / "placeholder")
+    run = cli("fare", "verify", detector, served, "--json", "--require", "p_value>0.01")
+    assert (run.status, run.json["metrics"]["rejected_share"]["high"] > 30 / 70) == (1, True)
+    assert "again and again" in run.json["headline"]
+
+
+def test_a_stream_too_short_to_show_a_swap_does_not_pass(cli, detector, tmp_path):
+    write_images(SWAPPED[:1], tmp_path / "one")
+    run = cli("fare", "verify", detector, "one", "--json", "--require", "p_value>0.01")
+    assert (run.status, run.value("p_value"), run.value("rejected_share")) == (1, None, 1)
+
+
+def test_a_detector_that_knows_no_files_cannot_say_that_none_changed(cli, detector, tmp_path):
+    write_detector(Detector.from_state(read_detector(detector)).to_state(), tmp_path / "bare")
+    recompress(HONEST, tmp_path / "served")
+    run = cli("fare", "verify", "bare", "served", "--json", "--require", "changed_share<=0")
+    assert (run.status, run.value("changed_share")) == (1, None)
+
+
+def test_an_image_in_a_rare_format_is_unjudged_and_no_stray(cli, detector, served):
+    Image.fromarray(SWAPPED[0]).save(served / "swapped.ppm")
+    assert cli("fare", "verify", detector, served, "--json").value("unjudged_share") == 1 / 41

@@ -15,6 +15,7 @@ from seatrial.models.fare.pixels import as_pixels
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
 CERTIFIED = Generator.trained(0)
 OWN, HONEST, SWAPPED = (
+NOISE = np.random.default_rng(0).integers(256, size=(100, 32, 32, 3))
     CERTIFIED.images(200, 0, 32),
     CERTIFIED.images(300, 1, 32),
     CERTIFIED.quantised(5).images(40, 2, 32),
@@ -77,7 +78,7 @@ def test_a_thumbnail_does_not_shrink_the_crop_and_a_larger_image_is_cut_from_the
 
 
 @pytest.mark.parametrize(
-    "own", [OWN[:60, :, :, 0], np.arange(60, dtype=np.uint8)[:, None, None] * np.ones((32, 32), np.uint8)]
+    "own", [OWN[:60, :, :, 0], np.arange(0, 240, 4, dtype=np.uint8)[:, None, None] * np.ones((32, 32), np.uint8)]
 )
 def test_a_grey_or_flat_enrolment_rejects_colour(own):
     assert (Detector(alpha=0.1).fit(own).predict(HONEST[:10]) == -1).mean() >= 0.9
@@ -99,7 +100,7 @@ def test_every_form_of_an_image_gives_the_same_pixels():
 @pytest.mark.parametrize(
     ("parameters", "images", "message"),
     [
-        ({}, OWN[:100], "needs 129.*\nAdd 29 images.*raise alpha to 0.015"),
+        ({}, NOISE, "needs 129.*\nAdd 29 images.*raise alpha to 0.015"),
         ({}, [OWN[0]] * 200, "found 1. The other 199"),
         ({}, OWN / 1.0, "floats from 0 to 1"),
         ({}, np.full((2, 32, 32), np.nan), "floats from 0 to 1"),

@@ -20,6 +20,7 @@ def warn_of_left_out(folder: ImageFolder, fates: Sequence[str], crop: tuple[int,
     for fate, why in (
         ("too small", f"smaller than the enrolled crop of {crop[1]} x {crop[0]} pixels"),
         ("duplicate", "with the same pixels as another"),
+        ("near copy", "with nearly the same picture as another"),
         ("enrolled", "that the detector was enrolled on"),
     ):
         if found := fates.count(fate):

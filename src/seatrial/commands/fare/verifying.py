@@ -23,7 +23,7 @@ from seatrial.io.images.delivery import Delivery, Expected
 from seatrial.models.fare import Audit, Detector, History, conformal
 
 _MOST_LOST = 0.2  # Past this, the images that could be judged do not speak for the folder.
-_SHORT_STREAM = 12
+_SHORT_STREAM = 12  # Fewer images cannot show most swaps, and one can show none.
 _LOST = ("unreadable", "too small")
 _DELIVERIES = TypeAdapter(list[Delivery])
 
@@ -39,14 +39,16 @@ def run(options: VerifyOptions) -> Result:
     _warn_of_changes(changed, expected)
     tally = Counter[str](audit.verdicts)
     doubt = _why_undefined(audit, tally)
-    if not doubt and audit.alarm_after is None and len(audit.history.scores) < _SHORT_STREAM:
-        warn(f"A stream of {count(len(audit.history.scores), 'image')} is too short for `p_value` to show most swaps.")
+    if copies := int((~audit.is_original).sum()):
+        warn(
+            f"The stream has {count(copies, 'image')} with nearly the same picture as another, and counts such as one."
+        )
     if not doubt and not len(audit.order):
         warn("No image is new to this stream, so the figures are those of the last look.")
     headline, remedy = _finding(detector, audit, changed, doubt)
     return Result(
         headline=headline,
-        metrics=_metrics(detector, folder, audit, len(changed), tally, doubt),
+        metrics=_metrics(detector, folder, audit, tally, doubt, _changed_share(folder, expected, len(changed))),
         tables={"images": _images(folder, audit, changed), "deliveries": _deliveries(folder, audit, changes).shared()},
         figures=figures.of_audit(detector, audit, folder, changed, options.thumbnails),
         remedy=remedy,
@@ -63,8 +65,6 @@ def _open(options: VerifyOptions) -> tuple[Detector, Expected]:
         deliveries = _DELIVERIES.validate_python(state.get("deliveries", []))
     except (InputError, ValidationError) as error:
         raise InputError(f"{shown(options.detector)}: {error}") from error
-    if not deliveries:
-        warn("The detector was not enrolled from files, so a change of size or compression cannot be named.")
     return detector, Expected(deliveries)
 
 
@@ -76,6 +76,20 @@ def _why_undefined(audit: Audit, tally: Counter[str]) -> str | None:
         causes = " or ".join(cause for cause in ("unreadable", "too small") if tally[cause])
         return f"{lost:,} of {count(offered, 'image')} {'is' if lost == 1 else 'are'} {causes}"
     return "every image is one that the detector was enrolled on" if not offered else None
+
+
+def _why_too_short(audit: Audit) -> str | None:
+    if audit.alarm_after is not None or (pictures := int(audit.is_original.sum())) >= _SHORT_STREAM:
+        return None
+    return f"the stream has {count(pictures, 'distinct picture')}, and needs {_SHORT_STREAM} to show a swap"
+
+
+def _changed_share(folder: ImageFolder, expected: Expected, changed: int) -> Metric:
+    if not expected.words["size"]:
+        return Metric.undefined("the detector was not enrolled from files; enrol it with `fare enroll`", better="lower")
+    if not folder.deliveries:
+        return Metric.undefined("no file is readable", better="lower")
+    return Metric.of(changed / len(folder.deliveries), better="lower", range=SHARE)
 
 
 def _warn_of_changes(changed: dict[int, dict[str, str]], expected: Expected) -> None:
@@ -102,6 +116,16 @@ def _finding(
     judged, rejected = len(audit.history.scores), int((audit.history.scores > audit.threshold).sum())
     tally = f"{rejected:,} of {count(judged, 'image')} {'is' if 1 in (rejected, judged) else 'are'} rejected"
     if audit.alarm_after is None:
+        more = "Verify more images, each from a seed of its own."
+        if short := _why_too_short(audit):
+            return f"There is no verdict on the generator: {short}; {tally}.", more
+        if audit.p_value_with_copies <= audit.alpha:
+            return (
+                f"There is no verdict: the alarm comes only if near copies count as separate images; {tally}.",
+                "Start a new stream, with every image from a seed of its own.",
+            )
+        if _p_value(detector, audit, len(audit.rejected_duplicates)).low <= audit.alpha:
+            return f"There is no verdict: rejected images come again and again; {tally}.", more
         chance = judged * conformal.false_alarm_rate(len(detector.calibration_), audit.alpha).value
         opening = "The stream raises no alarm" if rejected > 2 * chance else "No sign of a swap"
         aside = f", but the {aspects} changed" if changed else ""
@@ -132,33 +156,37 @@ def _finding(
 
 def _alarms_without(detector: Detector, audit: Audit, changed: dict[int, dict[str, str]]) -> bool:
     """Whether this run's images that were delivered as enrolled raise the alarm by themselves."""
-    measures = audit.history.measures[-len(audit.order) :][[place not in changed for place in audit.order]]
-    evidence = conformal.stream_evidence(detector.reference_, measures, audit.history.seed)
+    measures = audit.history.measures[-len(audit.order) :]
+    counted = audit.is_original[-len(audit.order) :] & [place not in changed for place in audit.order]
+    evidence = conformal.stream_evidence(detector.reference_, measures[counted], audit.history.seed)
     return conformal.stream_p_value(evidence) <= audit.alpha
 
 
 def _metrics(
-    detector: Detector, folder: ImageFolder, audit: Audit, changed: int, tally: Counter[str], doubt: str | None
+    detector: Detector, folder: ImageFolder, audit: Audit, tally: Counter[str], doubt: str | None, changed: Metric
 ) -> dict[str, Metric]:
     if doubt or audit.rejected_share is None:
         metrics = dict.fromkeys(("p_value", "rejected_share", "least_swapped_share"), Metric.undefined(doubt or ""))
     else:
         lost = [name for name, verdict in zip(folder.names, audit.verdicts, strict=True) if verdict in _LOST]
+        lost += [folder.names[place] for place in audit.rejected_duplicates]
         share, swapped = len(lost) / (len(lost) + len(audit.history.scores)), audit.least_swapped_share
         rejected = Metric.of(for_unscored(audit.rejected_share, SHARE, share), better="lower")
         if len(audit.order) == len(audit.history.scores):
             items = {folder.names[place]: audit.verdicts[place] == "rejected" for place in np.sort(audit.order)}
             rejected = with_items(rejected, items | dict.fromkeys(lost))
         at_least = for_unscored(Estimate(swapped, swapped, swapped, "certified"), SHARE, share) if lost else swapped
+        p_value = _p_value(detector, audit, len(lost))
+        is_sharp = not lost and p_value.low == p_value.value
         metrics = {
-            "p_value": Metric.of(_p_value(detector, audit, len(lost)), better="higher", range=SHARE),
+            "p_value": Metric.undefined(short, better="higher")
+            if (short := _why_too_short(audit))
+            else Metric.of(p_value.value if is_sharp else p_value, better="higher", range=SHARE),
             "rejected_share": rejected,
             "least_swapped_share": Metric.of(at_least, better="lower", range=SHARE),
         }
     return metrics | {
-        "changed_share": Metric.of(changed / len(folder.deliveries), better="lower", range=SHARE)
-        if folder.deliveries
-        else Metric.undefined("no file is readable"),
+        "changed_share": changed,
         "judged_images": Metric.of(len(audit.history.scores)),
         "unjudged_share": Metric.of(
             (len(folder) - len(audit.order) - tally["seen before"]) / len(folder), better="lower", range=SHARE
@@ -166,14 +194,14 @@ def _metrics(
     }
 
 
-def _p_value(detector: Detector, audit: Audit, lost: int) -> Estimate | float:
-    """The lower end is that of a stream which opens with the lost images, each stranger than any other."""
+def _p_value(detector: Detector, audit: Audit, lost: int) -> Estimate:
+    """The lower end counts every near copy, and opens the stream with the lost images, each stranger than any other."""
     if not lost:
-        return audit.p_value
+        return Estimate(audit.p_value, audit.p_value_with_copies, audit.p_value)
     seen = audit.history.measures
     strangest = np.full((lost, 2), np.finfo(np.float32).max)
     evidence = conformal.stream_evidence(detector.reference_, np.vstack([strangest, seen]), audit.history.seed)
-    return Estimate(audit.p_value, min(audit.p_value, conformal.stream_p_value(evidence)), 1.0)
+    return Estimate(audit.p_value, min(audit.p_value_with_copies, conformal.stream_p_value(evidence)), 1.0)
 
 
 def _images(folder: ImageFolder, audit: Audit, changed: dict[int, dict[str, str]]) -> Table:

@@ -18,7 +18,10 @@ from seatrial.io.spelling import natural_key
 
 MAX_FILES = 1_000_000
 # Formats that we do not read are here too: such a file is an image that went unjudged, not a stray.
-_IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|hei[cf]|jxl)$", re.IGNORECASE)
+_IMAGE_NAME = re.compile(
+    r"\.(a?png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|j2k|p[bgpn]m|tga|exr|hdr|qoi|dds|dng|psd|svg)$",
+    re.IGNORECASE,
+)
 _LITTER = {"__MACOSX", "@eaDir"}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
 from seatrial.models.fare.conformal import stream_p_value
+from seatrial.models.fare.copies import SKETCH_BYTES
 from seatrial.models.fare.pixels import DIGEST_BYTES, Floats
 
 Verdict = Literal["accepted", "rejected", "duplicate", "enrolled", "seen before", "too small", "unreadable"]
@@ -26,6 +27,8 @@ class History:
     measures: Floats
     """Each image's score and its amount of fine detail, (n, 2)."""
     digests: NDArray[np.uint8]
+    sketches: NDArray[np.uint8]
+    """Hashes that are alike for near copies."""
 
     @property
     def scores(self) -> Floats:
@@ -33,14 +36,16 @@ class History:
 
     def to_state(self) -> dict[str, Any]:
         """Arrays and plain values, for `seatrial.io.detectors.write_history`."""
-        return {"detector": self.detector, "seed": self.seed, "measures": self.measures, "digests": self.digests}
+        return asdict(self)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "History":
         try:
             measures = np.asarray(state["measures"], np.float64).reshape(-1, 2)
             digests = np.asarray(state["digests"], np.uint8).reshape(len(measures), DIGEST_BYTES)
-            return cls(str(state["detector"]), abs(int(state["seed"])), measures, digests)
+            shape = len(measures), SKETCH_BYTES
+            sketches = np.asarray(state.get("sketches", np.zeros(shape)), np.uint8).reshape(shape)
+            return cls(str(state["detector"]), abs(int(state["seed"])), measures, digests, sketches)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"the history is not whole ({error!r}).\nStart a new stream.") from error
 
@@ -57,6 +62,10 @@ class Audit:
     """What is most unusual about a rejected image."""
     order: NDArray[np.intp]
     """The places of the judged images, in the order in which they joined the stream."""
+    rejected_duplicates: list[int]
+    """The places of the duplicates of rejected images."""
+    is_original: NDArray[np.bool_]
+    """For each image of the stream, whether it is no near copy of one before it. Only those count as evidence."""
     alpha: float
     threshold: float
     rejected_share: Estimate | None
@@ -65,6 +74,8 @@ class Audit:
     """A 95% lower bound, for one look, on the share of images that are not as enrolled."""
     log_evidence: Floats
     """The natural logarithm of the evidence against the stream after each image."""
+    p_value_with_copies: float
+    """`p_value` if near copies were independent, and never higher. A swap that shows only among them shows here."""
     drift: Literal["less detail", "more detail"] | None
     """How the images differ as a whole, if that alone is enough for an alarm."""
     history: History

@@ -10,12 +10,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from seatrial.core.errors import InputError, suggestion, warn
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import share_interval
+from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.intervals import mean_interval, share_interval
 from seatrial.models.fare import conformal
 from seatrial.models.fare.audit import Audit, History, Verdict
 from seatrial.models.fare.closed_form import ClosedForm
 from seatrial.models.fare.contradictions import ALTER, LADDERS
+from seatrial.models.fare.copies import SKETCH_BYTES, originals, sketch
 from seatrial.models.fare.pixels import DIGEST_BYTES, Floats, Pixels, as_pixels, as_sequence, digest, lot, map_places
 from seatrial.models.fare.selection import LEAST_SIDE, select
 from seatrial.models.fare.spectra import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
@@ -59,7 +60,7 @@ class Detector(BaseEstimator):
     threshold_ : the score above which an image is rejected.
     false_alarm_rate_ : the share of honest images above that threshold, with its interval.
     spectrum_ : the mean power spectrum in decibels, with frequency 0 at the centre.
-    roles_ : after `fit`, for each image "fitted", "calibration", "duplicate", "too small" or "unreadable".
+    roles_ : after `fit`, each image's "fitted", "calibration", "duplicate", "near copy", "too small" or "unreadable".
     sensitivity_ : after `fit`, the share of held-out images that is rejected after each (alteration, strength).
     """
 
@@ -129,15 +130,15 @@ class Detector(BaseEstimator):
         """Judge each image, and the stream that they form after those of `history`, whose seed then holds.
 
         An image counts once, and not at all if it was enrolled. Without `shuffle`, the order is taken as the order in
-        time, and images that are sorted by content raise the alarm.
+        time, and images that are sorted by content raise the alarm. A near copy gets a verdict, and adds no evidence.
         """
         check_is_fitted(self)
         images, alpha = as_sequence(images), self.alpha if alpha is None else alpha
         threshold = conformal.threshold(self.calibration_, alpha)
-        history = history or History(self._fingerprint, seed, np.empty((0, 2)), np.empty((0, DIGEST_BYTES), np.uint8))
+        history = history or History(self._fingerprint, seed, np.empty((0, 2)), _rows([]), _rows([], SKETCH_BYTES))
         if history.detector != self._fingerprint:
             raise InputError("the stream to resume was judged by another detector.\nUse that one, or start anew.")
-        verdicts, fresh = self._examine(images, set(map(bytes, history.digests)))
+        verdicts, fresh, duplicates = self._examine(images, set(map(bytes, history.digests)))
         order = sorted(fresh, key=lambda place: lot(fresh[place][0], history.seed)) if shuffle else list(fresh)
         scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
         measures = _measures(self._scorer, [fresh[place][1] for place in order])
@@ -147,10 +148,15 @@ class Detector(BaseEstimator):
             for place, reason in zip(rejected, found, strict=True):
                 verdicts[place], reasons[place] = "rejected", reason
         stream = np.concatenate([history.measures, measures])
-        evidence = conformal.stream_evidence(self.reference_, stream, history.seed)
+        sketches = np.concatenate([history.sketches, _rows([fresh[place][2] for place in order], SKETCH_BYTES)])
+        pictures = originals([*map(bytes, sketches)])
+        is_original = pictures == np.arange(len(stream))
+        evidence = with_copies = conformal.stream_evidence(self.reference_, stream[is_original], history.seed)
+        if not is_original.all():
+            with_copies = conformal.stream_evidence(self.reference_, stream, history.seed)
         less, more = (conformal.stream_p_value(each) <= alpha for each in evidence[1:])
         digests = np.concatenate([history.digests, _rows([fresh[place][0] for place in order])])
-        above = int((stream[:, 0] > threshold).sum())
+        above = stream[:, 0] > threshold
         honest_rate = conformal.false_alarm_rate(len(self.calibration_), alpha)
         return Audit(
             verdicts=verdicts,
@@ -158,13 +164,18 @@ class Detector(BaseEstimator):
             p_values=p_values,
             reasons=reasons,
             order=np.array(order, np.intp),
+            rejected_duplicates=[place for place, first in duplicates.items() if verdicts[first] == "rejected"],
+            is_original=is_original,
             alpha=alpha,
             threshold=threshold,
-            rejected_share=share_interval(above, len(stream)) if len(stream) else None,
-            least_swapped_share=conformal.least_swapped_share(above, len(stream), honest_rate),
-            log_evidence=evidence.max(axis=0),
+            rejected_share=mean_interval(above, score_range=SHARE, clusters=pictures) if len(stream) else None,
+            least_swapped_share=conformal.least_swapped_share(
+                int(above[is_original].sum()), int(is_original.sum()), honest_rate
+            ),
+            log_evidence=evidence.max(axis=0)[is_original.cumsum() - 1],
+            p_value_with_copies=min(map(conformal.stream_p_value, (evidence, with_copies))),
             drift="less detail" if less else "more detail" if more else None,
-            history=History(self._fingerprint, history.seed, stream, digests),
+            history=History(self._fingerprint, history.seed, stream, digests, sketches),
         )
 
     def score_samples(self, images: Any) -> Floats:
@@ -257,26 +268,34 @@ class Detector(BaseEstimator):
 
     def _examine(
         self, images: Sequence[Any], earlier: set[bytes]
-    ) -> tuple[list[Verdict], dict[int, tuple[bytes, Floats]]]:
-        """Why each image is left out, else "accepted" for now; and the digest and features of the latter, by place."""
+    ) -> tuple[list[Verdict], dict[int, tuple[bytes, Floats, bytes]], dict[int, int]]:
+        """Why each image is left out, else "accepted" for now.
 
-        def examine(place: int) -> tuple[Verdict, bytes, Floats | None]:
+        Then, by place, the digest, features and sketch of each of the latter, and the image that a duplicate repeats.
+        """
+
+        def examine(place: int) -> Verdict | tuple[bytes, Floats, bytes]:
             if (image := images[place]) is None:
-                return "unreadable", b"", None
+                return "unreadable"
             pixels = as_pixels(image, f"image {place}")
             if (identity := digest(pixels)) in self._enrolled or identity in earlier:
-                return "seen before" if identity in earlier else "enrolled", identity, None
+                return "seen before" if identity in earlier else "enrolled"
             features = self._describe(pixels)
-            return "too small" if features is None else "accepted", identity, features
+            return "too small" if features is None else (identity, features, sketch(pixels))
 
         verdicts: list[Verdict] = []
-        fresh, met = {}, set()
-        for place, (verdict, identity, features) in enumerate(map_places(examine, len(images), self.n_jobs, "Judging")):
-            verdicts.append("duplicate" if features is not None and identity in met else verdict)
-            if features is not None and identity not in met:
-                fresh[place] = identity, features
-                met.add(identity)
-        return verdicts, fresh
+        met: dict[bytes, int] = {}
+        fresh, duplicates = {}, {}
+        for place, found in enumerate(map_places(examine, len(images), self.n_jobs, "Judging")):
+            if isinstance(found, str):
+                verdicts.append(found)
+            elif (first := met.setdefault(found[0], place)) == place:
+                verdicts.append("accepted")
+                fresh[place] = found
+            else:
+                verdicts.append("duplicate")
+                duplicates[place] = first
+        return verdicts, fresh, duplicates
 
     def _sensitivity(self, images: list[Pixels]) -> dict[tuple[str, float], Estimate]:
         rungs = [(name, strength) for name, ladder in LADDERS.items() for strength in ladder]
@@ -295,8 +314,8 @@ def _network() -> "type[Network]":
     return Network
 
 
-def _rows(digests: list[bytes]) -> NDArray[np.uint8]:
-    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, DIGEST_BYTES)
+def _rows(digests: list[bytes], width: int = DIGEST_BYTES) -> NDArray[np.uint8]:
+    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, width)
 
 
 def _measures(scorer: "ClosedForm | Network", features: list[Floats]) -> Floats:
