@@ -114,9 +114,9 @@ def made_up(grid, others):
     return Trial(runs, [best, *(one(best.rate, seed, loss) for seed, loss in enumerate(others, 1))])
 
 
-def verdict(ours, adamw=((3.0, 2.5, 3.0), (2.4, 2.6))):
+def verdict(ours, adamw=((3.0, 2.5, 3.0), (2.4, 2.6)), untrained=4.0, **options):
     trials = {"FOAM": made_up(*ours), "AdamW": made_up(*adamw)}
-    return describe(trials, FoamOptions(text=Path("text.txt"), steps=100), "nats/byte")
+    return describe(trials, FoamOptions(text=Path("text.txt"), steps=100, **options), "nats/byte", untrained)
 
 
 def test_figures_of_a_clear_gain():
@@ -136,7 +136,7 @@ def test_figures_of_a_clear_gain():
 def test_the_remedy_says_when_muon_is_clearly_better(muon, named):
     finals = {"FOAM": 2.0, "AdamW": 2.5, "Muon": muon}
     trials = {name: made_up((3.0, loss, 3.0), (1.001 * loss, 0.999 * loss)) for name, loss in finals.items()}
-    assert ("Muon" in describe(trials, FoamOptions(text=Path("text.txt")), "nats/byte").remedy) == named
+    assert ("Muon" in describe(trials, FoamOptions(text=Path("text.txt")), "nats/byte", 4.0).remedy) == named
 
 
 @pytest.mark.parametrize(
@@ -155,6 +155,37 @@ def test_no_gain_is_claimed_without_evidence(ours, words, remedy):
     assert remedy in result.remedy if remedy else result.remedy is None
 
 
+@pytest.mark.parametrize(("untrained", "words"), [(1.9, "neither FOAM nor AdamW"), (2.1, "AdamW did not beat")])
+def test_doing_less_harm_is_no_gain(untrained, words):
+    result = verdict(((2.6, 2.0, 2.4), (1.95, 2.05)), untrained=untrained)
+    assert [result.metrics[name].value for name in ("gain", "step_share", "time_share", "rate_range")] == [None] * 4
+    assert words in result.headline
+    assert "Replace AdamW" not in result.remedy
+
+
+def test_a_rival_that_overfitted_is_not_beaten():
+    trials = {name: made_up((3.0, loss, 3.0), (loss, loss)) for name, loss in (("FOAM", 2.0), ("AdamW", 2.5))}
+    for each in trials["AdamW"].best:
+        each.curve[0] = (50, 5.0, 1.9)
+    result = describe(trials, FoamOptions(text=Path("text.txt"), steps=100), "nats/byte", 4.0)
+    assert result.metrics["gain"].value is None
+    assert "rose from 1.900 at step 50 to 2.500" in result.headline
+
+
+def test_the_default_rates_go_on_until_each_best_lies_inside(text):
+    options, best = FoamOptions(text=text, seeds=1, **TINY), {"FOAM": 0.01, "AdamW": 0.15, "Muon": 0.0002}
+    sweep = Sweep(prepare(options), options)
+    sweep.run = lambda name, contender, rate, seed: Run(rate, seed, 1, abs(math.log(rate / best[name])), [], 1.0, 1)
+    trials = sweep.all_trials(dict.fromkeys(best))
+    assert [(each.rate, len(each.grid)) for each in trials.values()] == [(0.01, 5), (0.15, 7), (0.00022, 8)]
+
+
+def test_adamw_at_the_end_of_the_rates_is_not_called_tuned():
+    sides = ((2.6, 2.0, 2.4), (1.95, 2.05)), ((3.0, 2.8, 2.5), (2.4, 2.6))
+    assert verdict(*sides).metrics["gain"].value is None
+    assert "below AdamW, which is untuned at 0.04" in verdict(*sides, learning_rate=RATES).headline
+
+
 def test_the_users_own_model_is_trained_from_its_weights(cli, text):
     from seatrial.engines.pretrained import save_language_model
     from seatrial.optim import state_bytes
@@ -165,7 +196,9 @@ def test_the_users_own_model_is_trained_from_its_weights(cli, text):
     done = cli(*words, "--context", "8", "--learning-rate", "1e-9", "--precision", "bfloat16")
     assert done.value("state_bytes") == state_bytes(model)
     assert done.value("validation_loss") == pytest.approx(math.log(257), abs=0.1)
-    assert done.value("gain") == pytest.approx(0, abs=1e-6)
+    harmed = cli(*words, "--context", "8", "--learning-rate", "10", "--require", "gain > -1000")
+    assert (harmed.status, harmed.value("gain")) == (1, None)
+    assert f"loss before training, {done.value('validation_loss'):.2f}"[:-1] in harmed.json["headline"]
     assert "reads at most 8 tokens" in cli(*words).err
 
 

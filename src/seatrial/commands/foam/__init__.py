@@ -13,7 +13,7 @@ def run(options: FoamOptions) -> Result:
     from seatrial.commands.foam.task import prepare
 
     sweep = Sweep(prepare(options), options)
-    result = describe(sweep.all_trials(entrants(options)), options, sweep.task.unit)
+    result = describe(sweep.all_trials(entrants(options)), options, sweep.task.unit, sweep.untrained_loss())
     sweep.close()
     return result
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from statistics import median
 
 from seatrial.commands.foam.curves import mean_curve, reaching, winning_rates
@@ -13,9 +14,22 @@ from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.optim.memory import DEFAULT_MAX_BLOCK
 
+_RIVALS = dict.fromkeys(("gain", "step_share", "time_share", "rate_range"), ADAMW) | {"gain_over_muon": MUON}
+_MOST_RELAPSE = 0.1
+"""The share of a gap in the final losses that may come from a loss which rose again."""
 
-def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str) -> Result:
+
+@dataclass(frozen=True, slots=True)
+class _Flaw:
+    """Why the gap between two final losses does not say which optimizer is better."""
+
+    reason: str
+    remedy: str
+
+
+def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str, untrained_loss: float) -> Result:
     ours, adamw = trials[FOAM], trials[ADAMW]
+    flaws = {rival: _flaw(trials, rival, options, untrained_loss) for rival in trials if rival != FOAM}
     metrics = {"validation_loss": _over_seeds(FOAM, {run.seed: run.loss for run in ours.best}, "lower", unit)}
     metrics["gain"] = _gain(ours, adamw, ADAMW, unit)
     metrics["step_share"], time_share = _shares(ours, adamw, options.steps)
@@ -28,8 +42,14 @@ def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str) -> Re
     metrics["rate_range"] = Metric.of(winning[-1] / winning[0] if winning else 0, better="higher")
     if MUON in trials:
         metrics["gain_over_muon"] = _gain(ours, trials[MUON], MUON, unit)
+    for name, metric in metrics.items():
+        if name in _RIVALS and (found := flaws[_RIVALS[name]]):
+            metrics[name] = Metric.undefined(found.reason, better=metric.better, unit=metric.unit)
+    flaw = flaws[ADAMW]
     return Result(
-        headline=_headline(metrics, trials, options.steps, unit),
+        headline=f"There is no fair comparison: {flaw.reason}."
+        if flaw
+        else _headline(metrics, trials, options.steps, unit),
         metrics=metrics,
         tables={
             "optimizers": _optimizers(trials).shared(),
@@ -38,8 +58,33 @@ def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str) -> Re
         },
         figures=draw(trials, unit),
         warnings=list(_cautions(trials)),
-        remedy=_remedy(metrics, options),
+        remedy=flaw.remedy if flaw else _remedy(metrics, options),
     )
+
+
+def _flaw(trials: Mapping[str, Trial], rival: str, options: FoamOptions, untrained_loss: float) -> _Flaw | None:
+    ahead, behind = sorted((FOAM, rival), key=lambda name: trials[name].loss)
+    loser = trials[behind]
+    if not math.isfinite(loser.loss):
+        return None
+    if loser.loss >= untrained_loss:
+        who = f"{behind} did not beat" if trials[ahead].loss < untrained_loss else f"neither FOAM nor {rival} beat"
+        return _Flaw(
+            f"{who} the model's loss before training, {untrained_loss:.3f}",
+            "Give more text, like the held-out one, or lower rates with `--learning-rate`.",
+        )
+    step, _, lowest = min(mean_curve(loser), key=lambda point: point[2])
+    if loser.loss - lowest > max(1e-9, _MOST_RELAPSE * (loser.loss - trials[ahead].loss)):
+        return _Flaw(
+            f"{behind}'s held-out loss rose from {lowest:.3f} at step {step:,} to {loser.loss:.3f}, as in overfitting",
+            f"Give more text, or lower `--steps` to about {step:,}.",
+        )
+    if not (loser.is_tuned or options.learning_rate):
+        return _Flaw(
+            f"{behind} did best at {loser.rate:g}, the end of the rates tried",
+            "Give rates on both sides of that one with `--learning-rate`.",
+        )
+    return None
 
 
 def _over_seeds(name: str, scores: Mapping[int, float], better: Better, unit: str) -> Metric:
@@ -82,7 +127,8 @@ def _headline(metrics: Mapping[str, Metric], trials: Mapping[str, Trial], steps:
         failed = " and ".join(name for name in (FOAM, ADAMW) if not math.isfinite(trials[name].loss))
         return f"{failed} diverged even at the best of the rates tried, so there is nothing to compare."
     side = "below" if gain.value > 0 else "above"
-    opening = f"After {steps:,} steps FOAM ends {abs(gain.value):.3f} {unit} {side} tuned AdamW"
+    rival = "tuned AdamW" if trials[ADAMW].is_tuned else f"AdamW, which is untuned at {trials[ADAMW].rate:g}"
+    opening = f"After {steps:,} steps FOAM ends {abs(gain.value):.3f} {unit} {side} {rival}"
     if gain.n == 1:
         return f"{opening}, on one seed."
     if gain.estimate().low <= 0 <= gain.estimate().high:
@@ -114,12 +160,13 @@ def _cautions(trials: Mapping[str, Trial]) -> Iterator[str]:
     for name, trial in trials.items():
         if failed := sorted({run.rate for run in trial.grid + trial.best if not math.isfinite(run.loss)}):
             yield f"{name} diverged at {', '.join(f'{rate:g}' for rate in failed)}."
-    rates = [run.rate for run in trials[FOAM].grid]
-    if len(rates) == 1:
+    if len(trials[FOAM].grid) == 1:
         yield "Only one learning rate was tried, and it may suit one optimizer better than another."
         return
-    for edge, word, beyond in ((rates[0], "lowest", "lower"), (rates[-1], "highest", "higher")):
-        if names := [name for name, trial in trials.items() if trial.rate == edge and math.isfinite(trial.loss)]:
+    for end, word, beyond in ((0, "lowest", "lower"), (-1, "highest", "higher")):
+        at_end = {name: each.rate for name, each in trials.items() if each.rate == each.grid[end].rate}
+        for edge in sorted({rate for name, rate in at_end.items() if math.isfinite(trials[name].loss)}):
+            names = [name for name, rate in at_end.items() if rate == edge and math.isfinite(trials[name].loss)]
             who = "Every optimizer" if len(names) == len(trials) else " and ".join(names)
             yield f"{who} did best at the {word} rate, {edge:g}. Add a {beyond} one with --learning-rate."
 

@@ -17,7 +17,7 @@ class FoamOptions(TrainingOptions):
     model: Annotated[str | None, HubModel] = None
     """A language model to go on training: a folder, or a name on the hub (default: a small GPT, from scratch)."""
     learning_rate: list[Annotated[float, Field(gt=0, le=10)]] = Field(default=[], max_length=50)
-    """A learning rate to try (default: five from 0.002 to 0.05; with --model, from 0.00003 to 0.003). Repeatable."""
+    """A learning rate to try (default: 0.002 to 0.05, or 0.00003 to 0.003 with --model, then as needed). Repeatable."""
     seeds: int = Field(default=3, ge=1, le=100)
     """How many runs each optimizer gets at its best rate. The intervals are over these."""
     batch_size: int = Field(default=32, ge=1, le=65_536)

@@ -23,6 +23,8 @@ from seatrial.engines.precision import fingerprint
 from seatrial.engines.training import Plan, train
 
 FOAM, ADAMW, MUON = "FOAM", "AdamW", "Muon"
+MOST_WIDENINGS, _WIDENING = 4, 3
+"""How often the default rates are carried on past an end, and by what factor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,11 @@ class Trial:
     def loss(self) -> float:
         return fmean(run.loss for run in self.best)
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether a lower and a higher rate both did worse."""
+        return self.grid[0].rate < self.rate < self.grid[-1].rate
+
 
 def entrants(options: FoamOptions) -> dict[str, Contender]:
     found: dict[str, Contender] = {
@@ -62,6 +69,17 @@ def entrants(options: FoamOptions) -> dict[str, Contender]:
         ADAMW: partial(contenders.adamw, weight_decay=options.weight_decay),
     }
     return found | ({MUON: partial(contenders.muon, weight_decay=options.weight_decay)} if options.muon else {})
+
+
+def _chosen(grid: list[Run]) -> Run:
+    return min(grid, key=lambda run: run.choosing_loss)
+
+
+def _next_rate(grid: list[Run]) -> float | None:
+    """The rate beyond the end of `grid` at which its best lies, if it lies at one."""
+    best = _chosen(grid)
+    factor = 1 / _WIDENING if best is grid[0] else _WIDENING if best is grid[-1] else None
+    return factor and float(f"{best.rate * factor:.2g}")
 
 
 class Sweep:
@@ -76,7 +94,11 @@ class Sweep:
     def all_trials(self, field: Mapping[str, Contender]) -> dict[str, Trial]:
         first, *others = range(self.options.seed, self.options.seed + self.options.seeds)
         grids = self._runs(field, [(name, rate, first) for name in field for rate in self.options.grid()])
-        chosen = {name: min(grid, key=lambda run: run.choosing_loss) for name, grid in grids.items()}
+        for _ in range(0 if self.options.learning_rate else MOST_WIDENINGS):
+            if wanted := [(name, rate, first) for name, grid in grids.items() if (rate := _next_rate(grid))]:
+                more = self._runs(field, wanted)
+                grids = {name: sorted(grids[name] + more[name], key=lambda run: run.rate) for name in field}
+        chosen = {name: _chosen(grid) for name, grid in grids.items()}
         finite = {name: run for name, run in chosen.items() if math.isfinite(run.loss)}
         repeats = self._runs(field, [(name, run.rate, seed) for name, run in finite.items() for seed in others])
         return {name: Trial(grids[name], [chosen[name], *repeats[name]]) for name in field}
@@ -100,6 +122,11 @@ class Sweep:
             save_state(summary, {}, asdict(run))
             checkpoint.unlink(missing_ok=True)
         return run
+
+    def untrained_loss(self) -> float:
+        """On the judging windows, before the first step."""
+        model = self.task.build(self.options.seed)
+        return float(held_out_losses(model, self.task.judging, self.options.batch_size).mean())
 
     def close(self) -> None:
         if self.folder and self.writes:
