@@ -63,11 +63,18 @@ def test_a_rate_of_zero_passes_no_threshold(cli):
 
 
 def test_a_few_harmless_flips_do_not_rule_out_a_fatal_one(cli):
-    flips = (*MEASURE, "--kind", "bitflip", "--rate", 0.01, "--require", "degradation <= 100")
+    flips = (*MEASURE, "--kind", "bitflip", "--rate", 0.01, "--draws", 8, "--require", "degradation <= 100")
     bare, checked = cli(*flips), cli(*flips, "--checksums", "strip")
     assert (bare.status, bare.value("nonfinite_share"), checked.status) == (1, 0, 0)
     assert bare.value("degradation") < 100
     assert "no upper end" in " ".join(bare.json["warnings"])
+
+
+def test_a_few_failed_tiles_pass_no_threshold(cli):
+    words = (*MEASURE, "--rate", 0.01, "--require", "degradation <= 100")
+    few, many = cli(*words), cli(*words, "--draws", 8)
+    assert 0 < few.value("failed_tiles") < 30 <= many.value("failed_tiles")
+    assert (few.status, many.status) == (1, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -91,13 +98,13 @@ def test_the_hardened_model_loads_and_measures_as_reported(cli, dtype):
 def test_a_wrecked_model_is_not_saved_replaces_nothing_and_is_not_resumed(cli):
     assert cli(*HARDEN, "--learning-rate", 1e-4, "--out", "out").status == 0
     earlier = Path("out/model/model.safetensors").read_bytes()
-    wrecking = (*HARDEN, "--learning-rate", 0.3, "--held-out", "text.txt", "--out", "out")
+    wrecking = (*HARDEN, "--learning-rate", 0.3, "--out", "out")
     run = cli(*wrecking, "--require", "degradation < 100")
     assert (run.status, run.json["artifacts"]) == (1, {})
     assert run.json["rejected"].startswith("its clean perplexity rose")
     assert "No model was saved, because its clean" in Path("out/report.html").read_text()
     said = " ".join(run.json["warnings"])
-    assert all(part in said for part in ("flatters the degradation", "an earlier run's", "part of the training text"))
+    assert all(part in said for part in ("flatters the degradation", "an earlier run's"))
     assert Path("out/model/model.safetensors").read_bytes() == earlier
     assert not list(Path("out").glob("checkpoint*"))
     assert cli(*wrecking, "--keep-worse").status == 0

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, OPTConfig
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.tiny import tiny_gpt
 from seatrial.models.faults import Damage, Faults, Injector, measure
-from seatrial.models.faults.damage import fault_budget
+from seatrial.models.faults.damage import FEWEST_HITS, fault_budget
 
 TOKENS = torch.randint(256, (200,), generator=torch.Generator().manual_seed(0))
 SIZES = {"vocab_size": 256, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -72,6 +72,28 @@ def test_unprotected_flips_give_nan_and_checksums_prevent_it():
     assert checked.degradation.value == pytest.approx(0, abs=1e-4)
 
 
+def test_a_few_failed_tiles_bound_no_harm():
+    few, many = (measure(build("gpt2"), TOKENS, Faults(rate=rate)) for rate in (0.02, 0.9))
+    assert 0 < few.hits < FEWEST_HITS <= many.hits
+    assert {few.degradation.high, few.faulty_perplexity.high, few.kl.high} == {math.inf}
+    assert many.degradation.high < math.inf
+
+
+def test_a_model_that_faults_cannot_wholly_reach_is_refused():
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.eye(16))
+
+        def forward(self, values):
+            return values @ self.weight
+
+    model = nn.Sequential(nn.Embedding(256, 16), nn.Linear(16, 16), Mixer(), nn.Linear(16, 256))
+    with pytest.raises(InputError, match=r'(?s)not "2.weight".*sites='):
+        measure(model, TOKENS)
+    assert measure(model, TOKENS, Faults(rate=1, sites="1")).hits
+
+
 def test_a_site_that_never_runs_is_reported():
     model = nn.Sequential(nn.Embedding(256, 4), nn.Linear(4, 256))
     model[0].spare = nn.Linear(1, 1)
@@ -82,8 +104,8 @@ def test_a_site_that_never_runs_is_reported():
 
 
 def test_the_budget_is_where_the_degradation_crosses_the_limit():
-    def damage(rate, rises):
-        return Damage(Faults(rate=rate), np.zeros(2), np.array(rises), np.zeros(2), 1, 1, 0, 0)
+    def damage(rate, rises, hits=1000):
+        return Damage(Faults(rate=rate), np.zeros(2), np.array(rises), np.zeros(2), 10**6, hits, 0, 0)
 
     sweep = [damage(rate, [math.log1p(5 * rate) - 1e-4, math.log1p(5 * rate) + 1e-4]) for rate in (0.02, 0.001, 0.005)]
     budget, reach = fault_budget(sweep, 0.05), 1.05 * stats.t.ppf(0.975, 1) * 1e-4 / 5
@@ -91,6 +113,8 @@ def test_the_budget_is_where_the_degradation_crosses_the_limit():
     assert (fault_budget(sweep, 0.5).value, fault_budget(sweep, 0.5).high) == (0.02, math.inf)
     assert fault_budget([*sweep, damage(0.008, [math.nan, 0])], 0.05).value == 0.005
     assert fault_budget(sweep, 0.004) is None
+    lucky = damage(0.0005, [0, 1e-6], hits=3)
+    assert (fault_budget([lucky], 0.05).low, fault_budget([lucky, *sweep], 0.05).low) == (0, budget.low)
     assert (fault_budget(sweep, 0.0055).value, fault_budget(sweep, 0.0055).low) == (pytest.approx(0.0011, 1e-3), 0)
 
 

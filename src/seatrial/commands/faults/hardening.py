@@ -134,7 +134,7 @@ def _probe(model: Any, tokens: Tensor, batch_size: int, options: HardenOptions) 
 
 def _compared(before: Damage, after: Damage, plain: Damage | None) -> dict[str, Metric]:
     clean = perplexity_change(before.clean_losses, after.clean_losses)
-    faulty = after.allowing_for_fatal_flips(perplexity_change(before.faulty_losses, after.faulty_losses))
+    faulty = after.allowing_for_unseen_faults(perplexity_change(before.faulty_losses, after.faulty_losses))
     _caution(clean, "the model as it was")
     if plain is not None:
         _caution(perplexity_change(plain.clean_losses, after.clean_losses), "plain training")

@@ -26,7 +26,7 @@ def run(options: MeasureOptions) -> Result:
 
 def _remedy(damage: Damage, options: MeasureOptions) -> str | None:
     if damage.degradation.value <= options.tolerance and not damage.may_hide_fatal_flips:
-        return None
+        return "Raise `--draws` or `--windows`, so that more tiles fail." if damage.has_too_few_hits else None
     if options.kind == "bitflip" and not options.checksums:
         return "Training cannot absorb bit flips. Measure again with `--checksums strip`, which erases what they hit."
     return (

@@ -16,12 +16,10 @@ from seatrial.core.result import Metric, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.language import encode, require_windows, spread_windows
 from seatrial.models.faults import Damage
-from seatrial.models.faults.damage import FEWEST_FLIPS, fault_budget, measure_each
+from seatrial.models.faults.damage import FEWEST_FLIPS, FEWEST_HITS, fault_budget, measure_each
 from seatrial.models.faults.intake import as_tokens, context_for
 from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.sites import find_sites
-
-_FEW_HITS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +69,11 @@ def metrics_of(found: Survey, options: FaultOptions) -> dict[str, Metric]:
             f"Only {count(main.hits, 'bit')} flipped, which may miss the rare flip that makes the output NaN, so the "
             f"intervals have no upper end. Raise --windows or --draws until {FEWEST_FLIPS:,} flip, or use --checksums."
         )
-    elif 0 < main.hits < _FEW_HITS:
-        warn(f"Only {count(main.hits, 'tile')} failed, too few to trust the interval. Raise --windows or --draws.")
+    elif main.hits and main.has_too_few_hits:
+        warn(
+            f"Only {count(main.hits, 'tile')} failed, which may miss the rare faults that do most of the harm, so the "
+            f"intervals have no upper end. Raise --windows or --draws until {FEWEST_HITS:,} fail."
+        )
     if main.false_alarms:
         warn(f"The checksums flagged {count(main.false_alarms, 'strip')} without faults: products round coarsely here.")
     rises = dict(enumerate(main.faulty_losses - main.clean_losses))

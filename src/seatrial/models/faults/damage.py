@@ -27,6 +27,8 @@ MOST_CLEAN_COST = 0.02
 """The rise in clean perplexity that hardening may cost."""
 FEWEST_FLIPS = 3000
 """So many unchecked flips without a NaN show, with 95% confidence, that under one in a thousand gives one."""
+FEWEST_HITS = 30
+"""A few unlucky faults do most of the harm, and fewer failed tiles than this often hold none of them."""
 _PLAIN_RISE = math.log(1.25)
 
 
@@ -56,9 +58,14 @@ class Damage:
         faults = self.faults
         return faults.kind == "bitflip" and faults.rate > 0 and not self.has_checksums and self.hits < FEWEST_FLIPS
 
-    def allowing_for_fatal_flips(self, figure: Estimate) -> Estimate:
-        """One such flip would make any mean of the faulty passes infinite."""
-        return replace(figure, high=math.inf) if self.may_hide_fatal_flips and not self.nonfinite_windows else figure
+    @property
+    def has_too_few_hits(self) -> bool:
+        """Whether the finite passes may have missed the rare faults that decide a mean."""
+        too_few = self.may_hide_fatal_flips or (self.faults.rate > 0 and self.hits < FEWEST_HITS)
+        return too_few and not self.nonfinite_windows
+
+    def allowing_for_unseen_faults(self, figure: Estimate) -> Estimate:
+        return replace(figure, high=math.inf) if self.has_too_few_hits else figure
 
     @property
     def degradation(self) -> Estimate:
@@ -68,7 +75,7 @@ class Damage:
     @property
     def loss_increase(self) -> Estimate:
         return (
-            self.allowing_for_fatal_flips(_rise(self.clean_losses, self.faulty_losses))
+            self.allowing_for_unseen_faults(_rise(self.clean_losses, self.faulty_losses))
             if self.faults.rate
             else Estimate.exact(0, len(self.clean_losses))
         )
@@ -79,13 +86,13 @@ class Damage:
 
     @property
     def faulty_perplexity(self) -> Estimate:
-        return self.allowing_for_fatal_flips(_perplexity(self.faulty_losses))
+        return self.allowing_for_unseen_faults(_perplexity(self.faulty_losses))
 
     @property
     def kl(self) -> Estimate:
         if not self.divergences.any():  # They have no scale of their own, so the loss lends its.
             return replace(self.loss_increase, low=0.0)
-        return self.allowing_for_fatal_flips(_mean(self.divergences))
+        return self.allowing_for_unseen_faults(_mean(self.divergences))
 
     @property
     def nonfinite_windows(self) -> int:
@@ -132,7 +139,10 @@ def measure(
     cut = spread_windows(as_tokens(tokens, model), context_for(model, context), windows)
     settings = [faults or Faults()]
     if not settings[0].sites and (missed := out_of_reach(model, cut[0])):
-        warn(f"The figures are not the whole model's: {missed}.")
+        raise InputError(
+            f"no figure would be the whole model's: {missed}.\n"
+            "To measure the layers that can be reached, name them, as in Faults(sites='*.layers.*')."
+        )
     return measure_each(model, cut, settings, checksums=checksums, draws=draws, batch_size=batch_size, seed=seed)[0]
 
 
@@ -194,6 +204,8 @@ def fault_budget(sweep: Sequence[Damage], limit: float) -> Estimate | None:
     def crossing(part: str) -> float:
         rate, level = 0.0, 0.0
         for damage in ordered:
+            if part == "high" and damage.has_too_few_hits:
+                continue  # A higher rate that is within the limit vouches for this one.
             reached = getattr(damage.degradation, part)
             if math.isnan(reached) or reached == math.inf:
                 return damage.faults.rate if part == "low" else rate
