@@ -63,8 +63,10 @@ def test_lm_eval_results_are_its_figures_and_each_has_an_interval_with_width():
 
 
 def test_lm_eval_shares_have_the_exact_interval_of_the_documents_that_were_scored():
-    with pytest.warns(SeatrialWarning, match="--limit"):
-        limited = read("lm_eval_results_limit.json.gz")["cloze.acc"]
+    with pytest.raises(InputError, match=r"(?s)--limit.*--subset"):
+        read("lm_eval_results_limit.json.gz")
+    with pytest.warns(SeatrialWarning, match="random sample"):
+        limited = read("lm_eval_results_limit.json.gz", subset=True)["cloze.acc"]
     assert (limited.low, limited.high) == exact_interval(0, 5)
     whole = read("lm_eval_results.json.gz")["echo.exact_match.start"]
     assert (whole.low, whole.high) == exact_interval(3, 12)
@@ -192,7 +194,9 @@ def test_inspect_samples_that_are_copies_are_one_draw(reread):
 
 def test_inspect_epochs_are_reduced_as_it_reduces_them():
     # Of three epochs, samples 2 and 6 pass one, and sample 4 all.
-    found = read("inspect_epochs.eval")
+    with pytest.raises(InputError, match=r"(?s)only some of the samples.*--subset"):
+        read("inspect_epochs.eval")
+    found = read("inspect_epochs.eval", subset=True)
     assert {name: (each.value, each.n) for name, each in found.items()} == {
         "varying.mean.accuracy": (pytest.approx(5 / 18), 6),
         "varying.pass_at_2.accuracy": (pytest.approx((1 + 2 * 2 / 3) / 6), 6),

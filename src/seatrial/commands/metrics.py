@@ -32,7 +32,7 @@ class MetricsOptions(TableOptions):
     figures: bool = False
     """The table's only row holds finished figures, and not the scores of one item."""
     subset: bool = False
-    """lm-eval was told to score only some documents (its --samples), so the doc_ids may skip."""
+    """lm-eval or Inspect was told to score only some items (--limit or --samples), and they stand for the whole."""
 
 
 def _read(options: MetricsOptions) -> dict[str, Metric]:
