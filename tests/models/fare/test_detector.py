@@ -14,8 +14,8 @@ from seatrial.models.fare.pixels import as_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
 CERTIFIED = Generator.trained(0)
-OWN, HONEST, SWAPPED = (
 NOISE = np.random.default_rng(0).integers(256, size=(100, 32, 32, 3))
+OWN, HONEST, SWAPPED = (
     CERTIFIED.images(200, 0, 32),
     CERTIFIED.images(300, 1, 32),
     CERTIFIED.quantised(5).images(40, 2, 32),
