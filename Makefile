@@ -7,16 +7,19 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # The tests run side by side, so each keeps its numerical libraries to one thread.
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-slow test-install lint bench-tools
+.PHONY: demo docs test test-slow test-install lint bench-tools
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/tabular-model/prepare.py
 	$(BIN)/seatrial check examples/tabular-model/suite.toml --out seatrial-report
 
-test: lint
+docs: $(VENV)/.test
+	$(BIN)/python scripts/site/build.py
+
+test: lint docs
 	$(PYTEST)
 
-test-slow: lint
+test-slow: lint docs
 	$(PYTEST) -m "slow or not slow"
 
 test-install:

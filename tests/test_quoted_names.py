@@ -23,8 +23,8 @@ def flags_of(*models):
     flags = set()
     for model in models:
         model.model_rebuild()
-        for key, field in parsing._fields(model).items():
-            flag = parsing._flag(key, field)
+        for key, field in parsing.fields_of(model).items():
+            flag = parsing.flag_of(key, field)
             flags |= {flag, f"--no-{flag[2:]}"} if parsing.is_negatable(field) else {flag}
     return flags
 

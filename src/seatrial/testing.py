@@ -13,7 +13,7 @@ __all__ = ["assert_suite"]
 
 
 def assert_suite(suite: Place, *, out: Place = "seatrial-report", **settings: Any) -> SuiteOutcome:
-    """Run a suite with the arguments of `seatrial.check`. If the gate fails, say why, and what to do next."""
+    """Run `seatrial.check` on `suite`, with `out` and other `settings`. If the gate fails, say why and what next."""
     __tracebackhide__ = True
     outcome = check(suite, out=out, **settings)
     if outcome:

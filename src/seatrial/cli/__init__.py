@@ -17,7 +17,7 @@ __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run `seatrial` with these arguments, and return its exit status."""
+    """Run `seatrial` with these `arguments` (default: the process's own), and return its exit status."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")  # A narrow console encoding must not turn a result into a crash.

@@ -32,9 +32,9 @@ def parse(
     models = [model, common] if common else [model]
     for each in models:
         each.model_rebuild()
-    fields = {key: field for each in models for key, field in _fields(each).items()}
+    fields = {key: field for each in models for key, field in fields_of(each).items()}
     slots = sorted(
-        (_slot(key, field, _group(key, field, model)) for key, field in fields.items()), key=lambda slot: slot.kind
+        (_slot(key, field, group_of(key, field, model)) for key, field in fields.items()), key=lambda slot: slot.kind
     )
 
     def command(*_: Any, **__: Any) -> None: ...
@@ -67,9 +67,9 @@ def parse(
         raise InputError(f"{str(error).strip()}\n{advice}See `seatrial {name} --help`.") from None
 
     def spell(key: str) -> str:
-        return key.upper() if Positional in fields[key].metadata else _flag(key, fields[key])
+        return key.upper() if Positional in fields[key].metadata else flag_of(key, fields[key])
 
-    return [validated(each, {key: given[key] for key in given.keys() & _fields(each)}, spell) for each in models]
+    return [validated(each, {key: given[key] for key in given.keys() & fields_of(each)}, spell) for each in models]
 
 
 def stated_out(words: Sequence[str]) -> Path | None:
@@ -79,15 +79,15 @@ def stated_out(words: Sequence[str]) -> Path | None:
     return parser.parse_known_args(words)[0].out
 
 
-def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
+def fields_of(model: type[BaseModel]) -> dict[str, FieldInfo]:
     return {field.alias or key: field for key, field in model.model_fields.items()}
 
 
-def _flag(key: str, field: FieldInfo) -> str:
+def flag_of(key: str, field: FieldInfo) -> str:
     return next((mark.name for mark in field.metadata if isinstance(mark, Flag)), "--" + key.replace("_", "-"))
 
 
-def _group(key: str, field: FieldInfo, model: type[BaseModel]) -> str:
+def group_of(key: str, field: FieldInfo, model: type[BaseModel]) -> str:
     if Positional in field.metadata:
         return "Arguments"
     if key not in model.model_fields or (issubclass(model, Options) and key in Options.model_fields):
@@ -104,10 +104,10 @@ def _slot(key: str, field: FieldInfo, group: str) -> Slot:
     default = Slot.empty if field.is_required() else field.get_default(call_default_factory=True)
     positional = Positional in field.metadata
     parameter = cyclopts.Parameter(
-        name=key.upper() if positional else _flag(key, field),
+        name=key.upper() if positional else flag_of(key, field),
         help=" ".join((field.description or "").split()),
         group=_GROUPS[group],
-        negative=f"--no-{_flag(key, field)[2:]}" if is_negatable(field) else "",
+        negative=f"--no-{flag_of(key, field)[2:]}" if is_negatable(field) else "",
         show_default=not (default is Slot.empty or default is False or default in (None, [], (), {})),
         json_list=False,
     )

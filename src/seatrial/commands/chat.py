@@ -35,6 +35,7 @@ class LocalOptions(DeviceOptions, TableOptions):
     """Show the model's replies in the report and the terminal. The check's own folder always holds them."""
 
     def local_model(self, name: str) -> "LocalModel":
+        """The model in the folder `name`, or of that name on the hub."""
         require_extra("llm", "A model from a folder or the hub")
         from seatrial.engines.local import LocalModel
 
@@ -133,6 +134,7 @@ class ChatOptions(RequestOptions):
         return self
 
     def chat_model(self, name: str) -> "ChatModel":
+        """The model `name`: behind `base_url` if that is given, and else local."""
         if self.base_url:
             return self.endpoint(name, system=self.system, revision=self.revision)
         return self.local_model(name)

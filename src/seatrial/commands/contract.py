@@ -13,8 +13,12 @@ Its = TypeVar("Its", bound=Options)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Command(Generic[Its]):
+    """A command's options, its work, and the names of what it gives."""
+
     options: type[Its]
+    """The model that gives its flags, suite keys and help."""
     run: Callable[[Its], Result]
+    """Reads the files, calls the method and returns its report."""
     metrics: Mapping[str, str]
     """Every metric that `run` can return, and what it means in a line."""
     tables: Mapping[str, str] = field(default_factory=dict)

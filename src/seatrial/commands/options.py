@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 
 
 class Marker(Enum):
-    POSITIONAL = "given without a flag on the command line"
-    NAME_OR_PATH = "text that names a file or folder if there is one, and else something built in"
-    HUB_MODEL = "text that names a folder if there is one, and else a model on the hub or behind `base_url`"
-    SPEC = "text such as `python:judge.py:refused`, whose target may be a file, a folder or a hub model"
+    POSITIONAL, NAME_OR_PATH, HUB_MODEL, SPEC = range(4)
 
 
-Positional, NameOrPath, HubModel = Marker.POSITIONAL, Marker.NAME_OR_PATH, Marker.HUB_MODEL
+Positional = Marker.POSITIONAL
+"""Marks an option that is given without a flag: `model: Annotated[Path, Positional]`."""
+NameOrPath = Marker.NAME_OR_PATH
+"""Marks text that names a file or folder if there is one, and else something built in."""
+HubModel = Marker.HUB_MODEL
+"""Marks text that names a folder if there is one, and else a model on the hub or behind `base_url`."""
 HoldsSpec = Marker.SPEC
+"""Marks text such as `python:judge.py:refused`, whose target may be a file, a folder or a hub model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +82,7 @@ class Options(Arguments):
         return record(self.model_dump(exclude={"out"}))
 
     def require_out(self, what: str = "the trained model") -> Path:
-        """For a command that works for the sake of its artifact."""
+        """The output folder, for a command that works for the sake of an artifact. `what` names that in the error."""
         if (folder := self.out or self._scratch) is None:
             raise InputError(f"{what} would be lost.\nGive a folder for it with --out.")
         return folder

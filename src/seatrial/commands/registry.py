@@ -39,6 +39,7 @@ class Entry:
     question: str
     """The question that it answers, in the user's words."""
     topic: str = "Other packages"
+    """The heading that `seatrial list` shows it under."""
     extra: str | None = None
     """The extra of seatrial that it needs."""
 

@@ -13,7 +13,7 @@ PERCENTAGE: Range = (0.0, 100.0)
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """A value and the interval around it."""
+    """A `value`, and the interval around it from `low` to `high`."""
 
     value: float
     low: float
@@ -27,6 +27,7 @@ class Estimate:
 
     @classmethod
     def exact(cls, value: float, n: int | None = None) -> "Estimate":
+        """A `value` without error, over `n` items."""
         return cls(float(value), float(value), float(value), "exact", n)
 
     def __float__(self) -> float:

@@ -54,7 +54,10 @@ class Series(Record):
 
     @classmethod
     def of(cls, label: str, x: Any, y: Any, **style: Any) -> "Series":
-        """A series of at most `MAX_POINTS`, taken evenly. Put points that must be seen in a series of their own."""
+        """A series of at most `MAX_POINTS`, taken evenly. Put points that must be seen in a series of their own.
+
+        `label`, `x`, `y` and whatever is in `style` are the fields of those names.
+        """
         lists = {"x": x, "y": y} | {key: style.pop(key) for key in ("low", "high", "names") if key in style}
         if len(y) > MAX_POINTS:
             lists = {key: thinned(values) for key, values in lists.items() if values is not None}

@@ -64,7 +64,16 @@ class Metric(Record):
         range: Range | None = None,
         order: str | None = None,
     ) -> "Metric":
-        """A metric from an estimate, or from a bare number that has no interval."""
+        """A metric from an estimate, or from a bare number that has no interval.
+
+        Args:
+            figure: The estimate or the number. One that is not finite gives an undefined metric.
+            better: Which direction is good. `regress` rules need it.
+            unit: What is shown after the value.
+            items: Each item's score by its name, if the value is their mean.
+            range: The least and the greatest possible value.
+            order: For items named by position, a digest of what fixes their order.
+        """
         if not math.isfinite(float(figure)):
             return cls.undefined(f"the value is {float(figure)}", better=better, unit=unit)
         scores = None if items is None else {str(name): float(score) for name, score in items.items()}
@@ -76,6 +85,7 @@ class Metric(Record):
 
     @classmethod
     def undefined(cls, reason: str, *, better: Better | None = None, unit: str | None = None) -> "Metric":
+        """A metric with no value, for this `reason`. It fails any rule. `better` and `unit` are as in `of`."""
         return cls(value=None, reason=reason, better=better, unit=unit)
 
     def estimate(self) -> Estimate:
@@ -86,7 +96,7 @@ class Metric(Record):
         return Estimate(self.value, *_unbounded(self.low, self.high), self.interval, self.n, self.known_range())
 
     def with_items(self, items: Mapping[str, float | None]) -> "Metric":
-        """`None` is an item without a score. The interval must already allow for any score of those."""
+        """With these `items`, `None` where one has no score. The interval must already allow for any score of those."""
         scored = {name: float(score) for name, score in items.items() if score is not None}
         return self.model_copy(update={"items": scored, "unscored": [name for name in items if name not in scored]})
 
@@ -115,7 +125,7 @@ class Table(Displayed):
 
     @classmethod
     def of(cls, /, **columns: Any) -> "Table":
-        """A table from columns of equal length: lists, arrays or series.
+        """A table from `columns` of equal length: lists, arrays or series.
 
         >>> Table.of(row=[17], distance=[float("nan")]).rows
         [[17, None]]
@@ -128,7 +138,7 @@ class Table(Displayed):
         return self.model_copy(update={"shareable": True})
 
     def withholding(self, *columns: str) -> "Table":
-        """The same table, with these columns shown only under `--show-replies`."""
+        """The same table, with these `columns` shown only under `--show-replies`."""
         return self.model_copy(update={"withheld": list(columns)})
 
     def shown(self) -> "Table":
@@ -139,6 +149,7 @@ class Table(Displayed):
         return self.model_copy(update={"columns": [self.columns[place] for place in kept], "rows": rows})
 
     def column(self, name: str) -> list[Any]:
+        """The cells of the column `name`."""
         place = self.columns.index(name)
         return [row[place] for row in self.rows]
 
@@ -239,11 +250,11 @@ class Result(Displayed):
     """Set on the copy that `core.sharing.shareable` makes."""
 
     def replace(self, **changes: Any) -> "Result":
-        """A copy with these fields changed."""
+        """A copy with the fields in `changes` changed."""
         return self.model_copy(update=changes)
 
     def described(self, metrics: Mapping[str, str] | None, tables: Mapping[str, str]) -> "Result":
-        """With each metric's and table's meaning as its `about`. `None` is for metrics that the input names."""
+        """With the meanings in `metrics` and `tables` as each one's `about`. `None`: the input names the metrics."""
         described = self.metrics if metrics is None else _described(self.metrics, metrics)
         return self.replace(metrics=described, tables=_described(self.tables, tables))
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 
 def make_drifted_embeddings(seed: int = 0) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Embeddings from production and from a training set, (20,000, 64) each. One in 100 of the first is new."""
+    """Production and training embeddings, (20,000, 64) each, drawn from `seed`. One in 100 of the first is new."""
     rng = np.random.default_rng(seed)
     topics = rng.normal(size=(12, 64)) * np.geomspace(4, 0.3, 64)
     training, production = topics[rng.integers(12, size=(2, 20_000))] + 0.4 * rng.normal(size=(2, 20_000, 64))

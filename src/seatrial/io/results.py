@@ -64,7 +64,7 @@ def _inert(cell: Any) -> Any:
 
 
 def load(path: str | PathLike[str]) -> Result | SuiteOutcome:
-    """Open the `result.json` of a command or the `results.json` of a suite, given the file or its folder."""
+    """Open the `result.json` of a command or the `results.json` of a suite, at the file's or folder's `path`."""
     path = Path(path)
     require_exists(path)
     if path.is_dir():

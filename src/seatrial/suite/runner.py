@@ -68,10 +68,24 @@ def check(
     backend: Literal["local", "ray"] = "local",
     address: str | None = None,
 ) -> SuiteOutcome:
-    """Run a suite as `seatrial check` does, and write its reports to `out`. `overrides` is the flag `--set`.
+    """Run a suite as `seatrial check` does, and write its reports to `out`.
 
     The outcome is true if the gate passed, and `outcome["id"]` is one check. An invalid suite raises `InputError`.
     It holds each result whole, with the raw data that the files leave out unless `show_data` is set.
+
+    Args:
+        suite: The suite file.
+        out: The folder for the reports and each check's files.
+        baseline: The `out` folder of the last release, which `regress` rules compare with.
+        first_release: State that there is no baseline yet, so that those rules do not fail for the lack of one.
+        acknowledge: The ids of checks that were added, removed or given other items since the baseline.
+        only: Run just the checks with these ids, and those that they take artifacts from.
+        overrides: Options to replace, as the flag `--set` does: by "KEY" for a default, or "ID.KEY" for one check.
+        strict: Fail the checks whose intervals cross their thresholds.
+        cache: Reuse the results of checks whose options, inputs and code have not changed.
+        cache_dir: Where the cache is (default: .seatrial-cache beside the suite).
+        backend: Run the checks one by one, or side by side on a Ray cluster.
+        address: That cluster, as HOST:PORT or "auto" (default: start one on this machine).
     """
     outcome = run_suite(
         Settings(

@@ -17,6 +17,7 @@ class Direction:
     """The distance from the rows of one set to the other, and the rows that were solved on the way."""
 
     distance: Estimate
+    """The sum over the rows."""
     count: int
     """How many rows the set has."""
     rows: NDArray[np.intp] = field(repr=False)
@@ -31,7 +32,7 @@ class Direction:
     """No row outside `rows` adds more than this."""
 
     def farthest(self, count: int = 10) -> NDArray[np.intp]:
-        """The places in `rows` of the largest distances, largest first. Those that reach `ceiling` are certain."""
+        """The indices in `rows` of the `count` largest distances, largest first. Any that reach `ceiling` are sure."""
         cut = np.partition(self.distances, -count)[-count] if 0 < count < len(self.rows) else -np.inf
         places = np.flatnonzero(self.distances >= cut)
         return places[np.argsort(-self.distances[places], kind="stable")[:count]]
