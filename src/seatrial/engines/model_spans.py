@@ -53,7 +53,7 @@ def spans_of(step: Any) -> dict[int, Span]:
         used = {name: each for name, each in columns.items() if not each["values"]}  # The others are categories.
         places = {name: at for at, name in enumerate(booster.feature_name())}
         return {places[name]: Span(each["min_value"], each["max_value"], True) for name, each in used.items()}
-    splits = defaultdict(set)
+    splits: dict[int, set[float]] = defaultdict(set)
     for at, thresholds in _splits(step):
         # A split that only parts the gaps from the rest lies at infinity, or at float32's end.
         splits[at].update(each for each in thresholds if abs(each) < 1e38)
