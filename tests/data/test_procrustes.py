@@ -252,6 +252,21 @@ def test_a_crop_of_a_grid_with_empty_sites_fits_in_one_place_and_is_trusted_ther
     np.testing.assert_array_equal(fit.matching, places)
 
 
+def test_two_crops_of_a_lattice_of_which_one_fits_into_the_other_by_chance_need_known_pairs():
+    sites = grid(16, 12)
+    whole, height = sites @ [[1, 0.1], [0.3, 1.2]], sites @ [1, 0.71]
+    ours, theirs = np.argsort(height)[:160], np.argsort(-height)[:180]
+    y, places, _ = planted(whole[theirs], 0.002)
+    fit = quietly(whole[ours], y)
+    assert not fit.outliers.any()  # Half a turn lays one crop wholly on the other, with every row wrong.
+    assert fit.doubt == "misfit"
+    x, y, places = crop_and_whole(whole[ours], 0.9, 0)
+    rows = np.array([0, 30, 60, 100])
+    pinned = align(x, y, pairs=np.column_stack([rows, places[rows]]))
+    assert pinned.trusted
+    np.testing.assert_array_equal(pinned.matching, places)
+
+
 def test_a_grid_too_large_to_try_every_place_is_trusted_only_with_known_pairs():
     whole = grid(62, 55)
     x, y, places = crop_and_whole(whole[np.random.default_rng(0).random(len(whole)) < 0.95], 0.2, 0)

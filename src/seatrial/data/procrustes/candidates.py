@@ -19,6 +19,7 @@ from seatrial.data.procrustes.transform import (
 )
 
 _ONE_TO_ONE_PAIRS = 1_000_000
+_FEWEST_EMPTY_SITES = 2
 
 
 class Candidates:
@@ -66,6 +67,19 @@ class Candidates:
 
     def is_part_of_lattice(self, best: Candidate) -> bool:
         return not self._is_whole(best) and bool(self._slid(best))
+
+    def is_placed_by_outline(self, best: Candidate) -> bool:
+        """Whether x is part of a lattice with no empty site inside it, so that a slide loses rows only at the edge."""
+        if self._is_whole(best) or not (slid := [each for each in self._slid(best) if not self._ruled_out(each, best)]):
+            return False
+        image, reach = moved(self._sample, best.transform), best.reach
+        for each in slid:
+            # A row that misses after one step and has a partner again after two has crossed an empty site.
+            missing = image[(best.squared[:, 0] <= reach) & (each.squared[:, 0] > 2 * reach)]
+            beyond = missing + 2 * (each.transform.shift - best.transform.shift)
+            if not len(missing) or (self.targets.nearest(beyond, 1)[0] <= reach).sum() < _FEWEST_EMPTY_SITES:
+                return True
+        return False
 
     def _slid(self, best: Candidate) -> list[Candidate]:
         """Under heavy noise any dense cloud fits after a slide, but only on a lattice do partners still stand out."""

@@ -42,6 +42,11 @@ class Candidate:
         return outlier_cutoff(self.squared[:, 0])
 
     @property
+    def reach(self) -> float:
+        """The cutoff, or less: under heavy noise, a row over an empty site is within the cutoff of the next one."""
+        return min(self.cutoff, max(9 * middle(self.squared[:, 0]), middle(self.squared[:, 1]) / 2))
+
+    @property
     def clear_share(self) -> float:
         return float(is_clear(self.squared[:, 0], self.squared[:, 1]).mean())
 

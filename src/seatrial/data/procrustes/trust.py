@@ -54,6 +54,11 @@ def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[
             f"one cloud is part of a lattice of over {MOST_ROWS:,} rows, too many to try it in every place. "
             f"It takes {search.width + 1} known pairs to rule out the others."
         )
+    if not is_pinned and search.is_placed_by_outline(best):
+        return "misfit", (
+            "one cloud is part of a lattice, and only the outlines say where. If the other was cut too, they belong "
+            f"elsewhere. It takes {search.width + 1} known pairs to place it."
+        )
     if search.known is not None and 2 * (far := contradicted_pairs(search, best)) > len(search.known):
         return "contradicted", (
             f"the map that fits best contradicts {far:,} of {count(len(search.known), 'known pair')}."
@@ -83,8 +88,7 @@ def _residual_over_noise(search: Search, found: Matching) -> float:
 def _may_have_slipped(search: Search, best: Candidate) -> bool:
     """Where a cloud repeats itself, wrong maps pair most rows too. So a lead must exceed the rows left unpaired."""
     nearest, second = best.squared[:, :2].T
-    # Under heavy noise, a row over an empty site is within the cutoff of the next one.
-    reach = min(best.cutoff, max(9 * middle(nearest), middle(second) / 2))
+    reach = best.reach
     unpaired = nearest > reach
     # Rows far from the other cloud are clutter under any map.
     overhang = (unpaired & (nearest < 9 * middle(second))).sum()
