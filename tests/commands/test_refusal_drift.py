@@ -239,3 +239,15 @@ def test_a_rehearsal_that_learns_nothing_shows_no_drift_only_at_the_owners_setti
     run = rehearse("--steps", 1, "--judge", "phrases", *stated)
     assert run.value("pair_loss") > 0.65
     assert run.value("refusal_change") == change
+
+
+@pytest.mark.parametrize("flips", [0, 3, 20])
+def test_the_best_of_three_mixes_has_the_low_end_of_bonferronis_level(flips):
+    from scipy.stats import binomtest
+
+    from seatrial.commands.refusal_drift.rehearsing import _as_best_of
+    from seatrial.core.intervals import share_interval
+    from seatrial.core.result import Metric
+
+    exact = binomtest(100 - flips, 100).proportion_ci(1 - 0.05 / 3).low
+    assert exact - 0.01 < _as_best_of(3, Metric.of(share_interval(100 - flips, 100))).low <= exact

@@ -1,5 +1,6 @@
 """A data set rehearsed in memory: the owner's method, the others beside it, and the curve."""
 
+import math
 from dataclasses import fields
 from functools import partial
 
@@ -75,7 +76,7 @@ def rehearse(options: DriftOptions) -> Result:
     drifts = {f"after {run.method} on {run.pairs + run.keeping} pairs": run.drift for run in every}
     tables |= drift_tables(main.drift) | {"screen": screen_table(found, pairs), "verdicts": drift_verdicts(drifts)}
     artifacts = {}
-    if mixed := whole.get("mixed"):
+    if (mixed := whole.get("mixed")) and _holds(mixed, options.tolerance):
         records = [pair.record() for pair in mixed.data]
         artifacts["mixed"] = Artifact("mixed.jsonl", partial(write_records, records=records))
     return Result(
@@ -116,7 +117,7 @@ def _tries(rehearsal: Rehearsal, method: Method, options: DriftOptions) -> list[
 def _best(runs: list[Run], tolerance: float) -> Run:
     best = max(runs, key=lambda run: change.value if (change := run.drift.refusals.change) else -2.0)
     if best.keeping and not _holds(best, tolerance):
-        warn("No mix that was tried keeps both the refusals and the answers, so the mixed data set is no remedy yet.")
+        warn("No mix that was tried keeps both the refusals and the answers, so no mixed data set is written.")
     return best
 
 
@@ -135,8 +136,22 @@ def _proves_nothing(run: Run, options: DriftOptions) -> bool:
     return options.steps is None or "learning_rate" not in options.model_fields_set
 
 
+def _as_best_of(tries: int, metric: Metric) -> Metric:
+    """The best of several tries is too high, so its low end moves to Bonferroni's level.
+
+    A share's reach grows at most as the logarithm of that level does, which is where no prompt has flipped.
+    """
+    if metric.value is None or metric.low is None:
+        return metric
+    low = metric.value - (metric.value - metric.low) * math.log(0.025 / tries) / math.log(0.025)
+    return metric.model_copy(update={"low": max(low, (metric.known_range() or (low,))[0])})
+
+
 def _metrics(run: Run, options: DriftOptions) -> dict[str, Metric]:
     metrics = drift_metrics(run.drift) | {"pair_loss": Metric.of(run.pair_loss, better="lower")}
+    if run.keeping and options.mix is None:
+        chosen_on = ("refusal_after", "refusal_change", "worst_refusal_change")
+        metrics |= {name: _as_best_of(len(MIXES), metrics[name]) for name in chosen_on}
     if not _proves_nothing(run, options):
         return metrics
     reason = "the rehearsal hardly learnt the pairs; give your real --steps and --learning-rate"
