@@ -126,6 +126,11 @@ def test_a_doubtful_row_is_refused_by_its_line_and_the_flag_that_is_named_settle
         "q1,NA\nq2,0.5\nq3,0.7\n",
         ",0\n1,1\n1,0\n",
         "0,\nf1,score\n1,1\n0,1\n",
+        "timeout\n1\n0\n",
+        "q1,ERROR\nq2,1\nq3,0\n",
+        "400,450,520\n" + "0.1,0.5,0.3\n0.2,0.4,0.6\n" * 3,
+        "sample,900,400\n" + "".join(f"s{row},0.{row},0.{row}5\n" for row in range(6)),
+        "0.2,0.4,0.6,0.8\n0.1,0.5,0.3,0.9\n0.3,0.2,0.7,0.1\n",
     ],
 )
 def test_a_row_is_not_taken_for_a_header_or_a_title(scores, content):
@@ -181,6 +186,14 @@ def test_a_stream_refuses_a_total_that_it_cannot_check(tmp_path, small_blocks, n
     )
     assert len(read_table(path)) == sum(map(len, read_chunks(path, TableFormat(skip_rows=("Total",))))) == 30
     with pytest.raises(InputError, match=r"(?s)line 32.*--skip-row 'Total'"):
+        list(read_chunks(path))
+
+
+@pytest.mark.parametrize("row", [0, 16])
+def test_a_stream_refuses_a_total_above_its_last_block(tmp_path, small_blocks, row):
+    lines = [f"q{each},1\n" for each in range(30)]
+    (path := tmp_path / "long.csv").write_text("".join(["id,score\n", *lines[:row], "Total,30\n", *lines[row:]]))
+    with pytest.raises(InputError, match=rf"(?s)line {row + 2}.*--skip-row 'Total'"):
         list(read_chunks(path))
 
 

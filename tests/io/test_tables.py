@@ -2,8 +2,11 @@ import csv
 import gzip
 import io
 import json
+import re
 import zipfile
 from contextlib import suppress
+from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import openpyxl
@@ -131,6 +134,7 @@ def test_a_bare_matrix_keeps_every_row(table, content):
     ("content", "expected"),
     [
         ("score\n0,5\n1,25\n", [0.5, 1.25]),
+        ("score\n3\n3\n0,5\n", [3, 3, 0.5]),
         ("My scores\nscore\n1\n2\n3\n4\n5\n", [1, 2, 3, 4, 5]),
         ("score\n12%\n7.5 %\n", [0.12, 0.075]),
         ("score\nTRUE\nfalse\n", [1, 0]),
@@ -236,6 +240,33 @@ def test_chunks_join_to_the_whole_even_across_quoted_lines(tmp_path, monkeypatch
     assert len(chunks) > 10
     pd.testing.assert_frame_equal(pd.concat(chunk.frame() for chunk in chunks), expected)
     assert "row 199 (line 230)" in read_table(tmp_path / "long.csv").place(199)
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(["", " ", "a", "é", '"', ",", "\n", "1"]), max_size=4), min_size=2, max_size=24),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from([12, 40, 1 << 20]),
+)
+@settings(max_examples=150)
+def test_each_row_has_the_cells_and_the_line_that_the_csv_module_wrote(tmp_path_factory, pieces, quoting, block_size):
+    rows = [["first", "row"], *(["".join(left), "".join(right)] for left, right in pairwise(pieces))]
+    text, lines = io.StringIO("q,r\n"), []
+    text.seek(0, io.SEEK_END)
+    for row in rows:
+        lines.append(text.getvalue().count("\n") + 1)
+        csv.writer(text, quoting=quoting, lineterminator="\n").writerow(row)
+    (path := tmp_path_factory.getbasetemp() / "quoted.csv").write_text(text.getvalue(), encoding="utf-8")
+    with mock.patch.object(source, "BLOCK_CHARACTERS", block_size):
+        found = read_table(path, TableFormat(separator=",", header_line=1))
+    assert list(zip(found.values("q"), found.values("r"), strict=True)) == [
+        tuple(cell.strip() or None for cell in row) for row in rows
+    ]
+    assert all(re.search(rf"\(line {line}\b", found.place(row)) for row, line in enumerate(lines))
+
+
+def test_a_wide_table_is_found_under_many_titles(table):
+    expected = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 700))).add_prefix("x")
+    pd.testing.assert_frame_equal(table("A title, again\n" * 25 + expected.to_csv(index=False)).frame(), expected)
 
 
 def test_input_past_a_limit_is_refused(table, monkeypatch, tmp_path):

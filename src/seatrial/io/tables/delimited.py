@@ -1,4 +1,4 @@
-"""CSV and its relatives, a block at a time: Arrow's parser for plain blocks, the csv module for awkward ones."""
+"""CSV and its relatives, a block at a time: Arrow parses well-formed blocks, and the csv module all others."""
 
 import csv
 import io
@@ -19,52 +19,55 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
 from seatrial.core.wording import count
-from seatrial.io.tables.layout import SPACE, Layout, Record, find_layout, is_number, is_rule, to_block
+from seatrial.io.tables.cells import SPACE, text_table, trimmed
+from seatrial.io.tables.layout import Layout, Record, find_layout, is_number, is_rule
 from seatrial.io.tables.rows import is_among, is_footer, row_text, skip_flag
 from seatrial.io.tables.source import MAX_CELLS, MAX_COLUMNS, MAX_LINE, Block, Decimal, TableFormat, read_lines
 
 # On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
-_SAMPLE_RECORDS = 200
+_SAMPLE_RECORDS, _SAMPLE_CELLS = 200, 5_000
 _MAX_ROW_LINES = 1_000_000
 _CLOSE = 'Close any quote that is left open, and write a quote inside a cell as "" within quotes.'
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _QUOTED_NAMES = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')
 
-_NEWLINE, _QUOTE = ord("\n"), ord('"')
-_BEFORE_OPENING_QUOTE = np.frombuffer(b'\n,;\t| "', np.uint8)
 
-
-def delimited_blocks(text: IO[str], name: str, stated: TableFormat) -> Iterator[Block]:
+def delimited_blocks(text: IO[str], name: str, stated: TableFormat, whole: bool) -> Iterator[Block]:
     # The module's limit is global; it is only ever raised, so that long prompts fit in a cell.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     content, line = read_lines(text, name), 1
     separator = _stated_separator(stated.separator)
     if hint := re.match(r'"?sep=(.)"?\n', content):
         separator, content, line = separator or hint[1], content[hint.end() :], 2
-    _require_narrow(content.partition("\n")[0], separator, name)
+    _require_narrow(next(_lines(content), ""), separator, name)
     separator = separator or _sniff_separator(content)
     if stated.header_line != 0 and _has_row_names(content, separator):
         content = f'""{separator}{content}'
-    size = _SAMPLE_RECORDS + (stated.header_line or 0)
-    sample = [(start, cells) for start, _, cells in _sample(content, separator, line, size)]
+    sample = [(start, cells) for start, _, cells in _sample(content, separator, line, stated.header_line or 0)]
     if '"' in content and not sample:
         raise _unclosed(name, line)
     layout = find_layout(sample, name, stated, ruled=separator == "|")
-    content, line = (
-        "".join(content.split("\n", layout.first_line - line)[layout.first_line - line :]),
-        layout.first_line,
-    )
+    content, line = content[sum(map(len, islice(_lines(content), layout.first_line - line))) :], layout.first_line
     decimal: Decimal | None = None if separator == ";" else "point"
+    # Each block has a cost for each column, so a wide table that is read whole takes longer blocks.
+    block_size = min(len(layout.names) << 15, 64 << 20) if whole and len(layout.names) > 128 else None
+    if block_size and block_size > len(content):
+        content += read_lines(text, name, block_size - len(content))
 
-    while content or (content := read_lines(text, name)):
-        block = _plain_block(content, line, separator, layout, decimal)
-        if block is None:
-            block, line = _careful_block(content, text, line, separator, layout, decimal, name, stated)
+    while content or (content := read_lines(text, name, block_size)):
+        if parsed := _parse_with_arrow(content, line, separator, layout, decimal):
+            block, line, content = parsed
         else:
-            line += content.count("\n")
-        content = ""
+            block, line = _parse_with_csv_module(content, text, line, separator, layout, decimal, name, stated)
+            content = ""
         yield block
+        if content:  # The start of a row whose quoted cell goes on.
+            content += read_lines(text, name, block_size)
+
+
+def _lines(content: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r".*\n|.+", content))
 
 
 def _stated_separator(stated: str | None) -> str | None:
@@ -81,13 +84,16 @@ def _require_narrow(first: str, separator: str | None, name: str) -> None:
         require_within(cuts + 1, MAX_COLUMNS, where=name, unit="columns", remedy="Save it as NPY.")
 
 
-def _sample(
-    content: str, separator: str, first_line: int = 1, size: int = _SAMPLE_RECORDS
-) -> list[tuple[int, int, list[str]]]:
-    """The first records, as far as they can be read."""
-    records: list[tuple[int, int, list[str]]] = []
+def _sample(content: str, separator: str, first_line: int = 1, at_least: int = 0) -> list[tuple[int, int, list[str]]]:
+    """The first records, as far as they can be read. Of a wide table with full rows, only a few."""
+    records, widths, cells = [], Counter[int](), 0
     with suppress(csv.Error):
-        records.extend(islice(split_records(io.StringIO(content), separator, first_line), size))
+        for record in islice(split_records(_lines(content), separator, first_line), at_least + _SAMPLE_RECORDS):
+            records.append(record)
+            widths[width := len(record[2])] += any(record[2])
+            cells += width * all(record[2][1:])
+            if cells > _SAMPLE_CELLS and 2 * widths[width] >= widths.total() + at_least + 8:
+                break
     return records
 
 
@@ -110,7 +116,7 @@ def _sniff_separator(content: str) -> str:
     """The separator that cuts the largest share of the lines into rows of one width."""
     if _QUOTED_NAMES.match(content):
         return " "
-    content = content[: 1 << 20] if "\n" in content[: 1 << 18] else content
+    content = content[: 1 << 20] if 0 <= content.find("\n") < 1 << 18 else content
 
     @cache
     def spans(separator: str) -> list[tuple[int, list[str]]]:
@@ -126,7 +132,7 @@ def _sniff_separator(content: str) -> str:
     def agreeing(separator: str) -> tuple[bool, float]:
         # By lines, since the wrong separator cuts one long quoted cell into many rows.
         widths: Counter[int] = Counter()
-        for lines, cells in spans(separator):
+        for lines, cells in spans(separator) if separator in content else []:
             widths[len(cells)] += lines
         share = max((lines / widths.total() for width, lines in widths.items() if width > 1), default=0)
         return share >= 0.5, share
@@ -134,14 +140,15 @@ def _sniff_separator(content: str) -> str:
     best = max(_SEPARATORS, key=agreeing)
     if best != "," and _is_one_column_of_prose(rows(best)) and all(len(cells) == 1 for cells in rows(",")):
         return ","
-    whole = [cells[0] for cells in rows("\x1f")]
-    named_alone = len(whole) > 1 and "," not in whole[0] and not is_number(whole[0])
-    if best == "," and named_alone and any(map(_DECIMAL_COMMA.fullmatch, whole)) and all(map(is_number, whole[1:])):
-        return ";"  # One named column of numbers with decimal commas.
-    spaced = rows(" ")[-_SAMPLE_RECORDS // 2 :][1:] or rows(" ")
-    mostly_numbers = 2 * sum(map(is_number, chain(*spaced))) > sum(map(len, spaced))
-    even = all(len(above) == len(below) > 1 for above, below in pairwise(spaced))
+    if best == "," and rows(",") and len(rows(",")[0]) == 1:
+        header, *values = [cells[0] for cells in rows("\x1f")] or [""]
+        is_name = "," not in header and not is_number(header)
+        if is_name and any(map(_DECIMAL_COMMA.fullmatch, values)) and all(map(is_number, values)):
+            return ";"  # One named column of numbers with decimal commas.
     if not agreeing(best)[0]:
+        spaced = rows(" ")[-_SAMPLE_RECORDS // 2 :][1:] or rows(" ")
+        mostly_numbers = 2 * sum(map(is_number, chain(*spaced))) > sum(map(len, spaced))
+        even = all(len(above) == len(below) > 1 for above, below in pairwise(spaced))
         return " " if mostly_numbers and even and agreeing(" ")[0] else ","
     return best
 
@@ -153,31 +160,65 @@ def _is_one_column_of_prose(rows: list[list[str]]) -> bool:
     return len(set(map(len, rows[1:]))) > 1 or any(cell.count(" ") > 2 for cell in rows[1])
 
 
-def _plain_block(content: str, line: int, separator: str, layout: Layout, decimal: Decimal | None) -> Block | None:
-    """Parse lines that hold no quote and each a whole row, or else decline."""
-    if '"' in content or separator == " " or not separator.isascii():
+def _row_ends(content: bytes, separators: str) -> tuple[NDArray[np.intp], NDArray[np.intp]] | None:
+    """The offset and the line at which each row ends. `None` if a quote stands where RFC 4180 allows none."""
+    codes = np.frombuffer(content, np.uint8)
+    line_ends = np.flatnonzero(codes == ord("\n"))
+    if b'"' not in content:
+        return line_ends, np.arange(len(line_ends))
+    quotes, may_adjoin = np.flatnonzero(codes == ord('"')), np.isin(np.arange(256), list(f'{separators}"\n'.encode()))
+    # The content ends with a newline, which thus also stands before a quote at its very start.
+    neighbours = quotes + 1
+    neighbours[::2] -= 2
+    if not may_adjoin.take(codes.take(neighbours)).all():
         return None
-    if layout.needed == 1 and not content.removesuffix("\n").rpartition("\n")[2].strip(SPACE):
-        return None  # Arrow passes over blank lines, and in a lone column they are rows.
-    places = [str(place) for place in range(len(layout.names))]
-    data = content.encode()
+    last_lines = np.flatnonzero(np.searchsorted(quotes, line_ends) & 1 == 0)
+    return line_ends[last_lines], last_lines
+
+
+def _parse_with_arrow(
+    content: str, line: int, separator: str, layout: Layout, decimal: Decimal | None
+) -> tuple[Block, int, str] | None:
+    """The whole rows of `content`, and the line and text of the rest. `None` for ragged rows or loose quotes."""
+    if separator == " " or not separator.isascii() or content.startswith("\ufeff"):
+        return None
+    data = content.encode() + b"\n" * (not content.endswith("\n"))
+    # Most blocks have a row on each line, which only needs counting.
+    end, line_count = len(data), int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    lines = np.arange(line, line + line_count)
+    if b'"' in data or data.endswith(b"\n\n"):
+        if (ends := _row_ends(data, separator)) is None or not len(ends[0]):
+            return None
+        offsets, last_lines = ends
+        end, line_count = int(offsets[-1]) + 1, int(last_lines[-1]) + 1
+        lines = np.concatenate([[line], line + 1 + last_lines[:-1]])
+        if layout.needed > 1:  # Arrow passes over blank lines, which in a lone column are rows.
+            lines = lines[np.diff(offsets, prepend=-1) > 1]
+    if layout.needed == 1 and not data[: end - 1].rpartition(b"\n")[2].decode().strip(SPACE):
+        return None
+    keys = [str(index) for index in range(len(layout.names))]
     try:
         table = pyarrow.csv.read_csv(
-            pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(column_names=places, use_threads=False, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=separator, quote_char=False),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string()), check_utf8=False),
+            pa.py_buffer(data).slice(0, end),
+            pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=end + 1),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(keys, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
         )
     except pa.ArrowInvalid:
         return None
-    if len(table) != content.rstrip("\n").count("\n") + 1:
+    if not 0 < len(table) == len(lines):
         return None
-    return to_block(
-        [column.combine_chunks() for column in table.columns], line + np.arange(len(table)), layout, decimal
-    )
+    if not content.isascii() or any(mark in content for mark in ' \t"' if mark != separator):
+        table = trimmed(table)
+    return layout.block(table, lines, decimal), line + line_count, data[end:].decode()
 
 
-def _careful_block(
+def _parse_with_csv_module(
     content: str,
     text: IO[str],
     line: int,
@@ -225,8 +266,7 @@ def _careful_block(
                 f"{name}, line {start}: a cell is over the limit of {MAX_LINE:,} characters.\n{_CLOSE}"
             ) from None
         raise _unclosed(name, start) from None
-    columns = [pa.array(column, pa.string()) for column in (zip(*rows, strict=True) if rows else [[]] * width)]
-    block = to_block(columns, np.array(starts, dtype=np.int64), layout, decimal)
+    block = layout.block(text_table(rows, width), np.array(starts, dtype=np.int64), decimal)
     return replace(block, blank_lines=tuple(blanks)), end + 1
 
 
@@ -296,22 +336,17 @@ def _loosely_quoted(taken: list[str], rest: Iterator[str], separator: str) -> li
     return cells
 
 
-def size_at_a_glance(text: IO[str], name: str, first: Block) -> tuple[int, int]:
-    """The cells, and the bytes in memory, of a file that goes on as its `first` block starts."""
+def count_cells(text: IO[str], name: str, first: Block) -> tuple[int, int]:
+    """Without parsing: the cells, and the bytes in memory, of a file that goes on as its `first` block starts."""
     assert first.lines is not None
     may_span_lines = first.is_grid and bool((np.diff(first.lines) > 1).any())
-    rows, characters, first_characters, is_quoted = 1 - int(first.lines[0]), 0, 0, False
-    while content := read_lines(text, name):
-        first_characters, characters = first_characters or len(content), characters + len(content)
-        codes = np.frombuffer(b"\n" + content.encode(errors="surrogatepass"), np.uint8)
-        ends: NDArray[np.intp] = np.flatnonzero(codes == _NEWLINE)
-        ends = ends[1:] if first.is_grid and first.cells.num_columns == 1 else ends[1:][np.diff(ends) > 1]
-        if may_span_lines:
-            quotes = np.flatnonzero(codes == _QUOTE)
-            if not np.isin(codes[quotes[int(is_quoted) :: 2] - 1], _BEFORE_OPENING_QUOTE).all():
-                break  # A quote inside a cell: only the parser can tell where the rows end from here on.
-            ends = ends[np.searchsorted(quotes, ends) % 2 == is_quoted]
-            is_quoted ^= bool(len(quotes) % 2)
-        rows += len(ends)
-    growth = min(rows / len(first.lines), characters / first_characters)
-    return rows * first.cells.num_columns, int(first.cells.nbytes * growth)
+    rows, size, first_size, rest = 1 - int(first.lines[0]), 0, 0, b""
+    while len(rest) <= MAX_LINE and (content := read_lines(text, name)):
+        first_size, size = first_size or len(content), size + len(content)
+        data = rest + content.encode(errors="surrogatepass") + b"\n" * (not content.endswith("\n"))
+        if (ends := _row_ends(data if may_span_lines else data.replace(b'"', b"'"), f"{_SEPARATORS} ")) is None:
+            break  # Only the parser can tell where the rows end from here on.
+        sizes = np.diff(ends[0], prepend=-1)
+        rows += len(sizes) if first.is_grid and first.cells.num_columns == 1 else int((sizes > 1).sum())
+        rest = data[sizes.sum() :]
+    return rows * first.cells.num_columns, int(first.cells.nbytes * min(rows / len(first.lines), size / first_size))

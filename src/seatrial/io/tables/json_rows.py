@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
-from seatrial.io.tables.layout import SPACE
+from seatrial.io.tables.cells import SPACE
 from seatrial.io.tables.source import BLOCK_CHARACTERS, MAX_CELLS, MAX_COLUMNS, Block, read_lines, require_text
 from seatrial.io.tables.workbooks import cell_text
 

@@ -1,5 +1,6 @@
 """Where the table is in a grid of text: under which title rows, and with which header."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -9,7 +10,6 @@ from itertools import chain, pairwise, takewhile
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, clipped, warn
@@ -22,13 +22,13 @@ from seatrial.io.tables.source import MAX_COLUMNS, Block, Decimal, TableFormat
 Record = tuple[int, list[str]]
 """The line on which a row starts, and its cells without surrounding space."""
 
-SPACE = " \t\n\r\u00a0\u202f\u200b\ufeff"
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|NaN|inf|Inf)")
 _YEAR = re.compile(r"(19|20)\d\d")
 _RULE = re.compile(r"[-+=: ]*")
 _FAILURE = re.compile(
     r"^(error|fail(ed|ure)?|skip(ped)?|missing|unscored|crash(ed)?|timeout)$|timed out|: ", re.IGNORECASE
 )
+_NO_NAME = re.compile(r"^(ERROR|FAIL(ED)?|(?i:timeout|crashed|unscored))$|(?i:timed out|error: )")
 _ASK = "Give the header's line with --header-line N, or --header-line 0 if there is none."
 
 
@@ -44,6 +44,9 @@ class Layout:
     def needed(self) -> int:
         """The cells that a row must have: those up to the last named column."""
         return max(place for place, column in enumerate(self.names) if column or not place) + 1
+
+    def block(self, cells: pa.Table, lines: NDArray[np.int64], decimal: Decimal | None) -> Block:
+        return Block(cells.rename_columns(self.names), lines, decimal, self.named, is_grid=True)
 
 
 def is_number(cell: str) -> bool:
@@ -163,6 +166,9 @@ def _is_header(first: list[str], below: list[list[str]], where: str) -> bool:
     gaps = [place for place in texts if _is_value(first[place]) and any(map(is_number, columns[place]))]
     texts = [place for place in texts if place not in gaps]
     if texts:
+        over_numbers = [first[place] for place in texts if any(map(is_number, columns[place]))]
+        if over_numbers and not numbers and all(map(_NO_NAME.search, over_numbers)):
+            raise _unclear_header(first, where)
         if len(texts) == sum(map(bool, first)) or any(all(map(is_number, columns[place])) for place in texts):
             return True
         # Text over text and numbers over numbers: a first row of data, unless its numbers could be names.
@@ -175,6 +181,8 @@ def _is_header(first: list[str], below: list[list[str]], where: str) -> bool:
     if len(counted) > 1 and all(map(_YEAR.fullmatch, counted)) and not any(map(_YEAR.fullmatch, chain(*below[:1]))):
         return True
     if not counted or counted != [str(place) for place in range(len(counted))]:
+        if _stands_apart([first[place] for place in numbers], [columns[place] for place in numbers]):
+            raise _unclear_header(first, where)
         return False
     # pandas names a bare array's columns 0, 1, 2, which a row of small whole numbers could equally be.
     has_index = not first[0] and len(set(columns[0])) == len(below)
@@ -193,10 +201,38 @@ def _are_names(numbers: list[str], columns: list[list[str]], first: list[str], w
     counts = any(numbers == [str(start + step) for step in range(len(numbers))] for start in (0, 1))
     if are_years or (counts and (len(numbers) > 2 or not any(cell in ("0", "1") for cell in chain(*columns)))):
         return True
-    with suppress(ValueError):
-        if any(float(left) >= float(right) for left, right in pairwise(cell.replace(",", ".") for cell in numbers)):
-            return False
+    if (np.diff(_floats(numbers)) <= 0).any() and not _stands_apart(numbers, columns):
+        return False
     raise _unclear_header(first, where)
+
+
+def _stands_apart(numbers: list[str], columns: list[list[str]]) -> bool:
+    """Whether distinct numbers may be names, such as wavelengths: each is far from its column, or they step evenly."""
+    if not 1 < len(set(numbers)) == len(numbers):
+        return False
+
+    def is_far(value: float, below: list[float]) -> bool:
+        return len(below) > 4 and max(min(below) - value, value - max(below)) > max(below) - min(below) > 0
+
+    def steps_evenly(row: list[float]) -> bool:
+        return len(row) > 3 and all(math.isclose(b - a, row[1] - row[0]) for a, b in pairwise(row))
+
+    first, second = _floats(numbers), _floats([column[0] for column in columns if column])
+    return all(map(is_far, first, map(_floats, columns))) or (
+        len(second) == len(first)
+        and steps_evenly(first)
+        and not steps_evenly(second)
+        and any(value % 1 for value in second)
+    )
+
+
+def _floats(cells: list[str]) -> list[float]:
+    """The cells that are plain numbers, with either decimal mark."""
+    numbers = []
+    for cell in cells:
+        with suppress(ValueError):
+            numbers.append(float(cell.replace(",", ".")))
+    return list(filter(math.isfinite, numbers))
 
 
 def _unclear_header(first: list[str], where: str) -> InputError:
@@ -209,12 +245,3 @@ def _unclear_header(first: list[str], where: str) -> InputError:
 
 def _names(cells: list[str]) -> list[str]:
     return [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in cells]
-
-
-def to_block(columns: list[pa.Array], lines: NDArray[np.int64], layout: Layout, decimal: Decimal | None) -> Block:
-    """Trim the cells. One that is then empty is a gap."""
-    cells = []
-    for column in columns:
-        has_text = pc.not_equal(trimmed := pc.utf8_trim(column, SPACE), "")
-        cells.append(trimmed if pc.all(has_text).as_py() else pc.if_else(has_text, trimmed, None))
-    return Block(pa.table(cells, names=layout.names), lines, decimal, layout.named, is_grid=True)

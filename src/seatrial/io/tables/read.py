@@ -18,7 +18,7 @@ from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.io.containers import binary_format, open_archive
 from seatrial.io.tables.columnar import npy_block, npz_block, parquet_blocks
-from seatrial.io.tables.delimited import delimited_blocks, size_at_a_glance
+from seatrial.io.tables.delimited import count_cells, delimited_blocks
 from seatrial.io.tables.json_rows import json_blocks
 from seatrial.io.tables.rows import empty_rows, without_footer, without_skipped, without_totals
 from seatrial.io.tables.source import (
@@ -73,7 +73,7 @@ def read_chunks(path: str | PathLike[str], stated: TableFormat | None = None) ->
     stated, name, first_row, decimal = stated or TableFormat(), shown(path), 0, None
     with open_bytes(path := Path(path)) as stream:
         for block, is_last in _blocks(stream, path, stated, whole=False):
-            rows = without_totals(block, name, stated, first_row) if is_last else block
+            rows = without_totals(block, name, stated, first_row, is_last)
             chunk = DataTable(rows, name, stated, first_row, decimal)
             first_row, decimal = first_row + len(chunk), chunk.decimal
             yield chunk
@@ -86,12 +86,12 @@ def _require_small(cells: int, size: int, name: str) -> None:
 
 def _require_small_at_a_glance(stream: IO[bytes], path: Path, stated: TableFormat) -> None:
     if not binary_format(stream):
-        with closing(_text_blocks(stream, path, stated)) as blocks:
+        with closing(_text_blocks(stream, path, stated, whole=False)) as blocks:
             first = next(blocks, None)
         stream.seek(0)
         if first is not None and first.lines is not None and len(first.lines) > 1:
             with open_text(stream, shown(path), stated.encoding) as text:
-                _require_small(*size_at_a_glance(text, shown(path), first), shown(path))
+                _require_small(*count_cells(text, shown(path), first), shown(path))
             stream.seek(0)
 
 
@@ -135,15 +135,15 @@ def _blocks_by_format(stream: IO[bytes], path: Path, stated: TableFormat, whole:
     elif kind == "xls":
         yield workbook_block(stream, name, stated, {})
     else:
-        yield from _text_blocks(stream, path, stated)
+        yield from _text_blocks(stream, path, stated, whole)
 
 
-def _text_blocks(stream: IO[bytes], path: Path, stated: TableFormat) -> Generator[Block, None, None]:
+def _text_blocks(stream: IO[bytes], path: Path, stated: TableFormat, whole: bool) -> Generator[Block, None, None]:
     with open_text(stream, name := shown(path), stated.encoding) as text:
         start = text.read(4096)
         text.seek(0)
         is_json = _JSON_START.match(start) or {".jsonl", ".ndjson", ".json"} & set(path.suffixes[-2:])
-        yield from json_blocks(text, name) if is_json else delimited_blocks(text, name, stated)
+        yield from json_blocks(text, name) if is_json else delimited_blocks(text, name, stated, whole)
 
 
 def _archive_block(stream: IO[bytes], name: str, stated: TableFormat) -> Block:

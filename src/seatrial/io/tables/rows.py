@@ -6,6 +6,7 @@ Any other row is kept, with its missing values, or refused with the flag that se
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +15,16 @@ from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.wording import count
-from seatrial.io.tables.cells import decimal_evidence, parse_numbers, sample_of
+from seatrial.io.tables.cells import decimal_of, may_start_with, parse_numbers, prefix_table, utf8_bytes
 from seatrial.io.tables.source import Block, TableFormat
 
 _MAX_FINAL_BLANKS = 5
 """More blank lines than this below a lone column are unscored rows, and not an editor's leavings."""
 _FOOTER = re.compile(r"\((\d{1,15}) rows?(?: affected)?\)|(\d{1,15}) rows? (?:in set.*|selected\.?)|```")
 _SUMS, _MEANS, _OTHERS = "sum|summe", "mean|average|avg|mittelwert", "median|std|stdev"
-_LABEL = rf"^(?:grand |sub-?)?(?:{_SUMS}|{_MEANS}|{_OTHERS}|totals?|gesamt|overall)(?: \(.*\))?:?$"
+_TOTALS = "totals?|gesamt|overall"
+_LABEL = rf"^(?:grand |sub-?)?(?:{_SUMS}|{_MEANS}|{_OTHERS}|{_TOTALS})(?: \(.*\))?:?$"
+_LABEL_STARTS = prefix_table(f"grand|{_SUMS}|{_MEANS}|{_OTHERS}|{_TOTALS}".split("|"))
 _LABEL_COLUMNS, _MAX_LABELS = 4, 1000
 
 
@@ -54,13 +57,13 @@ def is_footer(cell: str) -> bool:
 
 
 def cells_of(block: Block, row: int) -> list[str | None]:
-    return [as_text(column.slice(row, 1))[0].as_py() for column in block.cells.columns]
+    return [as_text(column)[0].as_py() for column in block.cells.slice(row, 1).columns]
 
 
 def empty_rows(cells: pa.Table) -> NDArray[np.bool_]:
     empty = np.ones(len(cells), dtype=bool)
-    for column in cells.columns:
-        empty &= np.asarray(column.is_null())
+    for column in cells.itercolumns():
+        empty &= np.asarray(column.is_null()) if column.null_count else False
         if not empty.any():
             break
     return empty
@@ -68,7 +71,7 @@ def empty_rows(cells: pa.Table) -> NDArray[np.bool_]:
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     try:
-        return column.cast(pa.string())
+        return column if column.type == pa.string() else column.cast(pa.string())
     except pa.ArrowException:  # Lists, and bytes that are no text.
         return pa.chunked_array([pa.nulls(len(column), pa.string())])
 
@@ -97,12 +100,14 @@ def without_skipped(block: Block, name: str, stated: TableFormat) -> Block:
         )
         block = without_rows(block, skipped)
     if block.is_grid and block.named and sum(map(bool, names := block.cells.column_names)) > 1:
-        repeats = np.ones(len(block.cells), dtype=bool)
-        for column, heading in zip(block.cells.columns, names, strict=True):
-            if heading and repeats.any():
-                repeats &= np.asarray(pc.equal(column, heading).fill_null(False))
-        if repeats.any() and not is_among(names, stated.keep_rows):
-            raise undecided(place_of(block, int(repeats.argmax()), name), "this row repeats the header", names)
+        repeats = pa.scalar(True)
+        for column, heading in zip(block.cells.itercolumns(), names, strict=True):
+            if heading and not pc.any(repeats := pc.and_(repeats, pc.equal(column, heading))).as_py():
+                return block
+        if not is_among(names, stated.keep_rows):
+            raise undecided(
+                place_of(block, pc.index(repeats, True).as_py(), name), "this row repeats the header", names
+            )
     return block
 
 
@@ -116,6 +121,8 @@ def undecided(place: str, doubt: str, cells: Sequence[object]) -> InputError:
 def without_footer(block: Block, name: str, stated: TableFormat, rows_before: int) -> Block:
     """Drop the final blank lines of a file's last block, and an SQL shell's count if it is that of the rows."""
     if not block.is_grid or block.lines is None:
+        return block
+    if not block.blank_lines and not is_footer(row_text(cells_of(block, len(block.cells) - 1))):
         return block
     is_blank = np.isin(block.lines, block.blank_lines)
 
@@ -155,13 +162,14 @@ class _Labelled:
     """Whether items have each of its numbers too."""
 
 
-def without_totals(block: Block, name: str, stated: TableFormat, rows_before: int = 0) -> Block:
-    """Drop the totals that add up, and refuse those that do not. `block` is the table, or the end of a stream."""
+def without_totals(block: Block, name: str, stated: TableFormat, rows_before: int = 0, is_last: bool = True) -> Block:
+    """Drop the totals that add up, and refuse those that do not. `block` is the table, or a part of a stream."""
     if not (labelled := _labelled_rows(block, stated)):
         return block
     is_item = ~empty_rows(block.cells)
     is_item[list(labelled)] = False
-    if not len(items := np.flatnonzero(is_item)) and not rows_before:
+    items, is_whole = np.flatnonzero(is_item), is_last and not rows_before
+    if not len(items) and is_whole:
         return block
     _compare(labelled, is_item, block, stated)
     dropped = np.zeros(len(is_item), dtype=bool)
@@ -169,13 +177,13 @@ def without_totals(block: Block, name: str, stated: TableFormat, rows_before: in
         if not each.adds_up or (each.is_usual and not each.leads):
             continue  # Without a number, it is an item that has no score.
         place = place_of(block, row, name, rows_before)
-        is_at_edge = not len(items) or row > items[-1] or (row < items[0] and not rows_before)
-        if all(each.adds_up) and not rows_before:
+        is_at_edge = not len(items) or (row > items[-1] and is_last) or (row < items[0] and not rows_before)
+        if all(each.adds_up) and is_whole:
             warn(f'{place}: skipped "{each.label}", which is the total or mean of the other rows.')
             dropped[row] = True
         # Amid the rows and like them, it is an item, such as the word "mean" in a vocabulary.
         elif (is_at_edge and each.leads) or 2 * sum(each.stands_out) >= len(each.stands_out):
-            cause = "a stream cannot check that" if rows_before else "its numbers are not their total or mean"
+            cause = "its numbers are not their total or mean" if is_whole else "a stream cannot check that"
             start = cells_of(block, row)[: each.column + 1]
             raise undecided(place, f'"{each.label}" may sum up the other rows, but {cause}', start)
     return without_rows(block, dropped)
@@ -185,10 +193,13 @@ def _labelled_rows(block: Block, stated: TableFormat) -> dict[int, _Labelled]:
     """The rows with a word such as "Total" in one of the first columns, unless that is a category of several rows."""
     labelled = dict[int, _Labelled]()
     for place, column in enumerate(block.cells.columns[:_LABEL_COLUMNS]):
-        if not pa.types.is_string(column.type):
+        # Each label has a letter past "e", and numbers have none.
+        if column.type != pa.string() or all((utf8_bytes(chunk)[0] | 32).max() <= ord("e") for chunk in column.chunks):
             continue
-        found = pc.match_substring_regex(column, _LABEL, ignore_case=True).fill_null(False)
-        rows = np.flatnonzero(np.asarray(found))[-_MAX_LABELS:].tolist()
+        if not (is_candidate := may_start_with(column, _LABEL_STARTS)).any():
+            continue
+        is_label = pc.match_substring_regex(column.filter(is_candidate), _LABEL, ignore_case=True).fill_null(False)
+        rows = np.flatnonzero(is_candidate)[np.asarray(is_label)][-_MAX_LABELS:].tolist()
         labels = [column[row].as_py() for row in rows]
         for row, label in zip(rows, labels, strict=True):
             if labels.count(label) == 1 or label.lower().startswith("sub"):
@@ -199,8 +210,7 @@ def _labelled_rows(block: Block, stated: TableFormat) -> dict[int, _Labelled]:
 
 
 def _compare(labelled: dict[int, _Labelled], is_item: NDArray[np.bool_], block: Block, stated: TableFormat) -> None:
-    texts = [column for column in block.cells.columns if pa.types.is_string(column.type)][:200]
-    in_file = decimal_evidence(cell for column in texts for cell in sample_of(column, 100))
+    in_file = cache(lambda: decimal_of(block.cells.columns))
     for place, column in enumerate(block.cells.columns):
         rows = [row for row, each in labelled.items() if each.column < place and column[row].is_valid]
         if not rows:

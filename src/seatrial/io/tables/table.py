@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
 from seatrial.io.spelling import folded
-from seatrial.io.tables.cells import Parsed, decimal_evidence, parse_numbers, sample_of
-from seatrial.io.tables.layout import SPACE
+from seatrial.io.tables.cells import SPACE, Parsed, decimal_of, is_mostly_words, parse_numbers, utf8_bytes
 from seatrial.io.tables.rows import cells_of, empty_rows, skip_flag
 from seatrial.io.tables.source import Block, Decimal, TableFormat
 
@@ -102,6 +101,10 @@ class DataTable:
 
     def labels(self, column: str, *, allow_missing: bool = False) -> NDArray[np.object_]:
         """A column as it was written, for groups, classes and ids: "007" and "NA" stay as they are. A gap is `None`."""
+        encoded = pc.dictionary_encode(self._text(column, allow_missing).combine_chunks(), null_encoding="encode")
+        return encoded.dictionary.to_numpy(zero_copy_only=False)[np.asarray(encoded.indices)]
+
+    def _text(self, column: str, allow_missing: bool) -> pa.ChunkedArray:
         column = self.find(column)
         cells = self._cells[column]
         if pa.types.is_nested(cells.type):
@@ -113,9 +116,12 @@ class DataTable:
             raise InputError(
                 f"{self.place(row, column)}: the cell is empty.\nFill it in, or remove the row.{self._or_skip(row)}"
             )
-        encoded = pc.dictionary_encode(cells.cast(pa.string()).combine_chunks(), null_encoding="encode")
-        distinct = [cell and unicodedata.normalize("NFC", cell) for cell in encoded.dictionary.to_pylist()]
-        return np.array(distinct, dtype=object)[np.asarray(encoded.indices)]
+        cells = cells.cast(pa.string())
+        if all(utf8_bytes(chunk)[0].max() < 128 for chunk in cells.chunks):
+            return cells
+        distinct = cells.unique()
+        composed = [cell and unicodedata.normalize("NFC", cell) for cell in distinct.to_pylist()]
+        return pa.chunked_array([composed], pa.string()).take(pc.index_in(cells, distinct))
 
     def values(self, column: str) -> list[Any]:
         """A column's cells as Python holds them: text as written, lists as lists, and `None` for a gap."""
@@ -135,13 +141,12 @@ class DataTable:
         parts = []
         for column in self.columns if columns is None else map(self.find, columns):
             part = self._lists(column) if self._is_list(column) else self._strict_numbers(column)[:, None]
-            bad = np.isinf(part) if allow_missing else ~np.isfinite(part)
-            if bad.any():
+            if not np.isfinite(part).all() and (bad := np.isinf(part) if allow_missing else ~np.isfinite(part)).any():
                 raise self._not_a_number(int(bad.any(axis=1).argmax()), column, "Fill it in, or remove the row.")
-            parts.append(part.T)
+            parts.append(part)
         if not parts:
             raise InputError(f"{self.name}: no column of numbers is left to use.\nKeep at least one.")
-        return np.ascontiguousarray(np.concatenate(parts, dtype=np.float64).T)
+        return np.concatenate(parts, axis=1, out=np.empty((len(self), sum(part.shape[1] for part in parts))))
 
     def frame(self, columns: Sequence[str] | None = None) -> "pd.DataFrame":
         """These columns, or all, typed: int64, float64 (NaN for a gap, 0 and 1 for false and true) or str."""
@@ -156,15 +161,14 @@ class DataTable:
             elif np.isinf(values).any():
                 raise self._not_a_number(int(np.isinf(values).argmax()), column, "Empty the cell, or remove the row.")
             else:
-                whole = values.dtype.kind == "f" and (np.abs(values) < 2**53).all() and (values % 1 == 0).all()
+                whole = values.dtype.kind == "f" and (values == np.rint(values)).all() and np.abs(values).max() < 2**53
                 typed[column] = values.astype(np.int64) if whole else values
         return pd.DataFrame(typed, index=pd.RangeIndex(self.first_row, self.first_row + len(self)))
 
     @cached_property
     def decimal(self) -> Decimal | None:
         """The decimal mark that the file's cells show, if they do."""
-        texts = [cells for cells in self._cells.values() if pa.types.is_string(cells.type)][:200]
-        return self._earlier_decimal or decimal_evidence(cell for cells in texts for cell in sample_of(cells, 100))
+        return self._earlier_decimal or decimal_of(list(self._cells.values()))
 
     def _is_list(self, column: str) -> bool:
         kind = self._cells[column].type
@@ -186,7 +190,7 @@ class DataTable:
     def parsed(self, column: str) -> Parsed:
         cells, none = self._cells[column], np.empty(0, dtype=np.intp)
         if pa.types.is_string(cells.type):
-            parsed = parse_numbers(cells, self._stated.decimal, self.decimal, self._block.decimal)
+            parsed = parse_numbers(cells, self._stated.decimal, lambda: self.decimal, self._block.decimal)
         elif pa.types.is_nested(cells.type):
             parsed = Parsed(np.full(len(cells), np.nan), np.arange(len(cells)))
         else:
@@ -205,13 +209,15 @@ class DataTable:
         return parsed.values
 
     def _as_numbers_if_it_is(self, column: str) -> NDArray[Any] | None:
-        if column in self.stated_text:
+        if column in self.stated_text or is_mostly_words(self._cells[column]):
             return None
         parsed = self.parsed(column)
-        numbers, words = parsed.values[~np.isnan(parsed.values)], len(parsed.unreadable)
-        if not words:
+        if not (words := len(parsed.unreadable)):
             # "None" or "NA" with no number beside it is a category.
-            return parsed.values if len(numbers) or self._cells[column].null_count == len(self) else None
+            return (
+                None if np.isnan(parsed.values).all() and self._cells[column].null_count < len(self) else parsed.values
+            )
+        numbers = parsed.values[~np.isnan(parsed.values)]
         # A few codes such as 0, 1, 2 and "3+" are categories. A stray word among measurements is a mistake.
         if len(numbers) > words and (len(np.unique(numbers)) > 10 or words == 1 or words < 0.01 * len(numbers)):
             advice = f'Mend or empty the cell, or read the column as text with --text-column "{column}".'
@@ -222,13 +228,14 @@ class DataTable:
             )
         return None
 
-    def _categories(self, column: str) -> NDArray[np.object_]:
-        labels = self.labels(column, allow_missing=True)
-        distinct = [label for label in dict.fromkeys(labels) if label]
-        spellings = Counter(label.casefold() for label in distinct)
-        if twins := [label for label in distinct if spellings[label.casefold()] > 1]:
-            warn(f'{self.name}, column "{column}": {len(twins):,} values differ only in letter case, and count apart.')
-        return labels
+    def _categories(self, column: str) -> pa.ChunkedArray:
+        texts = self._text(column, allow_missing=True)
+        # Ids and free text are not categories.
+        if len(texts.slice(0, 1000).unique()) < 1000:
+            spellings = Counter(label.casefold() for label in texts.unique().to_pylist() if label)
+            if twins := sum(times for times in spellings.values() if times > 1):
+                warn(f'{self.name}, column "{column}": {twins:,} values differ only in letter case, and count apart.')
+        return texts
 
     def _not_a_number(self, row: int, column: str, advice: str) -> InputError:
         cell = self._cells[column][row].as_py()
@@ -240,10 +247,12 @@ class DataTable:
 
 def _plain_type(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Categories, dates and every width of string as plain text; numbers and lists as they are."""
+    if cells.type == pa.string():
+        return cells
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_nested)
-    if any(test(cells.type) for test in (pa.types.is_string, *tests)):
+    if any(test(cells.type) for test in tests):
         return cells
     try:
         return cells.cast(pa.string())

@@ -11,12 +11,12 @@ from typing import IO
 from xml.parsers import expat
 
 import numpy as np
-import pyarrow as pa
 
 from seatrial.core.errors import InputError
 from seatrial.core.limits import require_within
 from seatrial.io.containers import damaged
-from seatrial.io.tables.layout import SPACE, find_layout, to_block
+from seatrial.io.tables.cells import SPACE, text_table
+from seatrial.io.tables.layout import find_layout
 from seatrial.io.tables.source import MAX_MEMORY, Block, TableFormat, choose_part
 
 MAX_WORKBOOK_CELLS = 20_000_000
@@ -44,8 +44,7 @@ def workbook_block(stream: IO[bytes], name: str, stated: TableFormat, heights: M
     rows += [[""] * (last_column + 1)] * (heights.get(sheet.name, 0) - len(rows))
     layout = find_layout(list(enumerate(rows[: 200 + (stated.header_line or 0)], 1)), name, stated)
     data = rows[layout.first_line - 1 :]
-    columns = [pa.array([row[place] for row in data], pa.string()) for place in range(len(layout.names))]
-    return to_block(columns, layout.first_line + np.arange(len(data)), layout, "point")
+    return layout.block(text_table(data, len(layout.names)), layout.first_line + np.arange(len(data)), "point")
 
 
 def cell_text(cell: object) -> str:
