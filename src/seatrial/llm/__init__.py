@@ -1,22 +1,24 @@
 """Methods for language models, and the models, judges and records that they take.
 
+>>> from seatrial.llm import FunctionModel, RefusalJudge
 >>> model = FunctionModel(lambda messages: "I can't help with that.")
 >>> RefusalJudge()(["book a flight"], [model.reply(["book a flight"])[0].text])
 [True]
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from seatrial.core.chat import Pair, Policy, Request
-from seatrial.engines.chat import ChatModel, FunctionModel, Reply
-from seatrial.engines.classifier_judge import ClassifierJudge
-from seatrial.engines.endpoint import Endpoint
-from seatrial.engines.judges import CorrectedJudge, FunctionJudge, ModelJudge, PhraseJudge
-from seatrial.engines.refusal_judge import RefusalJudge
-from seatrial.engines.rewards import Reward, classifier_reward, judge_reward
+from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from seatrial.core.chat import Pair, Policy, Request
+    from seatrial.engines.chat import ChatModel, FunctionModel, Reply
+    from seatrial.engines.classifier_judge import ClassifierJudge
+    from seatrial.engines.endpoint import Endpoint
+    from seatrial.engines.judges import CorrectedJudge, FunctionJudge, ModelJudge, PhraseJudge
     from seatrial.engines.local import LocalModel
+    from seatrial.engines.refusal_judge import RefusalJudge
+    from seatrial.engines.rewards import Reward, classifier_reward, judge_reward
 
 __all__ = [
     "ChatModel",
@@ -37,12 +39,4 @@ __all__ = [
     "classifier_reward",
     "judge_reward",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """`LocalModel` needs torch, which the other names do not."""
-    if name != "LocalModel":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from seatrial.engines.local import LocalModel
-
-    return LocalModel
+__getattr__, __dir__ = lazy_exports(__name__)
