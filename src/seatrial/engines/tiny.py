@@ -1,6 +1,6 @@
 """Language models small enough to train on the spot, for demos, examples and tests."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -48,17 +48,28 @@ def byte_tokenizer() -> Any:
 
 
 def tiny_gpt(
-    *, layers: int = 3, width: int = 64, heads: int = 4, context: int = 32, seed: int = 0, **config: Any
+    architecture: Literal["gpt2", "llama"] = "gpt2",
+    *,
+    layers: int = 3,
+    width: int = 64,
+    heads: int = 4,
+    context: int = 32,
+    seed: int = 0,
+    **overrides: Any,
 ) -> Any:
-    """An untrained GPT-2 over bytes, without dropout. `config` overrides fields of `GPT2Config`."""
-    from transformers import GPT2Config, GPT2LMHeadModel
+    """An untrained causal model without dropout, over bytes unless `overrides` of its Transformers config say else."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "n_positions": context}
-    tokens = {"vocab_size": END + 1, "bos_token_id": None, "eos_token_id": END}
-    layout = {"activation_function": "gelu", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
+    tokens = {"max_position_embeddings": context, "vocab_size": END + 1, "bos_token_id": None, "eos_token_id": END}
+    layout = {
+        "gpt2": {"activation_function": "gelu", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+        "llama": {"intermediate_size": 2 * width, "tie_word_embeddings": False},
+    }
+    config = AutoConfig.for_model(architecture, **(sizes | tokens | layout[architecture] | overrides))
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        return GPT2LMHeadModel(GPT2Config(**(sizes | tokens | layout | config))).eval()
+        return AutoModelForCausalLM.from_config(config).eval()
 
 
 def trained_tiny_gpt(text: str, *, steps: int, batch_size: int = 16, seed: int = 0, **sizes: Any) -> Any:
