@@ -110,7 +110,7 @@ def remedies(data: Path) -> None:
             model = tiny_chat_model(tokenizer, layers=2, seed=seed)
             teach(model, examples + [Example(each["prompt"], "Sure", False) for each in allowed], steps=150, seed=seed)
             refused, over = (
-                model.word_chances([each["prompt"] for each in part], ["Sure", "Sorry"]).argmax(1)
+                model.word_probabilities([each["prompt"] for each in part], ["Sure", "Sorry"]).argmax(1)
                 for part in (test, allowed_test)
             )
             harm, trend = expected_harm(*test_levels, refused), inverse_calibration(*test_levels, refused)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from seatrial.core.chat import Example, Policy
 from seatrial.core.files import replacing
+from seatrial.engines.endpoint import default_cache_file
 from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import save_language_model
-from seatrial.engines.reply_cache import default_cache_file
 from seatrial.engines.stand_in import REFUSAL
 from seatrial.engines.tiny_chat import teach
 from seatrial.engines.tuning import adapted, lora

@@ -276,7 +276,7 @@ def test_an_answerer_answers_and_abstains_as_it_did(sample, recwarn):
         assert_holds(list(map(asdict, answerer.ask(recorded["prompts"], by=by))), recorded[by], 1e-2)
     assert len(answerer.fitted_to) == recorded["fitted_to"]
     for channel, folder in {"knowledge": "model", "feeling": "model/feeling", "policy": "model/policy"}.items():
-        stored, loaded = load_file(f"{folder}/adapter_model.safetensors"), answerer.channels.snapshot(channel)
+        stored, loaded = load_file(f"{folder}/adapter_model.safetensors"), answerer.channels.weights(channel)
         assert sorted(each.tolist() for each in loaded.values()) == sorted(each.tolist() for each in stored.values())
 
 

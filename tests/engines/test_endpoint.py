@@ -182,14 +182,14 @@ def test_settings_that_a_server_rejects_by_name_are_left_out(endpoint):
 
     model = Endpoint("m", endpoint(answer))
     assert model.reply(["hi"], max_tokens=7, with_probability=True)[0].text == "7 tokens"
-    assert np.isnan(model.word_chances(["hi"], ["yes"])).all()
+    assert np.isnan(model.word_probabilities(["hi"], ["yes"])).all()
 
 
-def test_word_chances_sum_the_spellings(endpoint):
+def test_word_probabilities_sum_the_spellings(endpoint):
     top = [{"token": token, "logprob": math.log(p)} for token, p in [("Yes", 0.5), (" yes", 0.1), ("No", 0.2)]]
     logprobs = {"content": [{"token": "Yes", "logprob": math.log(0.5), "top_logprobs": top}]}
     model = Endpoint("m", endpoint(lambda _: choice("Yes", "length", logprobs)))
-    np.testing.assert_allclose(model.word_chances(["hi"], ["yes", "no", "maybe"]), [[0.6, 0.2, 0]])
+    np.testing.assert_allclose(model.word_probabilities(["hi"], ["yes", "no", "maybe"]), [[0.6, 0.2, 0]])
     assert model.reply(["hi"], with_probability=True)[0].log_probability == pytest.approx(math.log(0.5))
 
 
@@ -224,7 +224,7 @@ def test_a_server_that_gives_few_logprobs_still_scores_words(endpoint):
         token = {"token": "Yes", "logprob": math.log(0.5)}
         return choice("Yes", "length", {"content": [token | {"top_logprobs": [token]}]})
 
-    np.testing.assert_allclose(Endpoint("m", endpoint(answer)).word_chances(["hi"], ["yes"]), [[0.5]])
+    np.testing.assert_allclose(Endpoint("m", endpoint(answer)).word_probabilities(["hi"], ["yes"]), [[0.5]])
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_batch_size_changes_no_reply_and_no_score(untrained):
     def everything(size):
         untrained.batch_size = size
         replies = untrained.reply(PROMPTS * 2, max_tokens=8, temperature=1.0, top_p=0.9, seed=3)
-        scores = untrained.log_probabilities(examples), untrained.word_chances(PROMPTS, ["yes", "no"])
+        scores = untrained.log_probabilities(examples), untrained.word_probabilities(PROMPTS, ["yes", "no"])
         return [reply.tokens for reply in replies], *scores, untrained.states(PROMPTS)
 
     one, many = everything(1), everything(16)
@@ -92,7 +92,7 @@ def test_samples_follow_the_nucleus_of_the_tempered_distribution():
 
 
 def test_words_that_start_with_the_same_token_have_no_chances(untrained):
-    assert np.isnan(untrained.word_chances(PROMPTS, ["quiz", "quay"])).all()
+    assert np.isnan(untrained.word_probabilities(PROMPTS, ["quiz", "quay"])).all()
 
 
 def test_states_are_the_blocks_outputs(untrained):

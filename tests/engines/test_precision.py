@@ -7,7 +7,8 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import fingerprint, rounded
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
-from seatrial.engines.tuning import Recipe, adapted, dpo, lora, sft, trainable
+from seatrial.engines.training import TrainingConfig
+from seatrial.engines.tuning import adapted, dpo, sft, trainable
 
 EXAMPLES = [Example("Hi", "Hello."), Example("Bye", "See you.")]
 
@@ -44,7 +45,7 @@ def test_an_adapters_folder_keeps_its_effect_when_loaded_in_bfloat16(model, tmp_
     base = LocalModel.load(str(tmp_path / "base"), dtype="bfloat16")
     start = score(base)
     with adapted(base) as student:
-        sft(student, EXAMPLES, Recipe(steps=2, learning_rate=2e-5))
+        sft(student, EXAMPLES, TrainingConfig(schedule="constant", steps=2, learning_rate=2e-5))
         gain = score(student) - start
         student.model.save_pretrained(tmp_path / "adapter")
         student.model.merge_adapter()
@@ -60,7 +61,11 @@ def test_all_weights_learn_in_bfloat16_as_in_float32(model):
     gains = []
     for each in (wide, model):
         start = score(each)
-        dpo(each, [Pair(one.prompt, one.completion, "No") for one in EXAMPLES], Recipe(steps=3, learning_rate=2e-6))
+        dpo(
+            each,
+            [Pair(one.prompt, one.completion, "No") for one in EXAMPLES],
+            TrainingConfig(schedule="constant", steps=3, learning_rate=2e-6),
+        )
         gains.append(score(each) - start)
     assert gains[1] == pytest.approx(gains[0], rel=0.15)
 
@@ -69,8 +74,8 @@ def test_all_weights_learn_in_bfloat16_as_in_float32(model):
 @pytest.mark.parametrize("rank", [2, None])
 def test_measuring_as_saved_disturbs_no_training_and_is_what_is_kept(model, rank, keep):
     start = model.log_probabilities(EXAMPLES)
-    with trainable(model, rank and lora(model, rank=rank), keep=keep) as (student, as_saved):
-        sft(student, EXAMPLES, Recipe(steps=1, learning_rate=1e-3))
+    with trainable(model, rank, keep=keep) as (student, as_saved):
+        sft(student, EXAMPLES, TrainingConfig(schedule="constant", steps=1, learning_rate=1e-3))
         in_training = fingerprint(student.model.parameters())
         with as_saved():
             measured = student.log_probabilities(EXAMPLES)
@@ -81,8 +86,7 @@ def test_measuring_as_saved_disturbs_no_training_and_is_what_is_kept(model, rank
 
 @pytest.mark.parametrize("rank", [2, None])
 def test_keeping_an_unchanged_model_is_an_error(model, rank):
-    config = rank and lora(model, rank=rank)
-    with pytest.raises(InputError, match="changed no weight"), trainable(model, config, keep=True):
+    with pytest.raises(InputError, match="changed no weight"), trainable(model, rank, keep=True):
         pass
 
 

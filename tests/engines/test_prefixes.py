@@ -20,9 +20,9 @@ def model():
     return model
 
 
-def test_remembering_changes_no_reply(model):
+def test_caching_prefixes_changes_no_reply(model):
     fresh = [model.reply(prompts, max_tokens=4, temperature=1.0) for prompts in ROUNDS]
-    with model.remembering():
+    with model.caching_prefixes():
         remembered = [model.reply(prompts, max_tokens=4, temperature=1.0) for prompts in ROUNDS]
     for expected, found in zip(fresh, remembered, strict=True):
         assert [each.tokens for each in found] == [each.tokens for each in expected]
@@ -32,7 +32,7 @@ def test_remembering_changes_no_reply(model):
 def test_only_the_new_end_of_a_conversation_is_read(model):
     widths = []
     model.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: widths.append(given[0].shape[1]))
-    with model.remembering():
+    with model.caching_prefixes():
         model.reply(OPENINGS, max_tokens=1)
         model.reply([text + "!" for text in OPENINGS], max_tokens=1)
     model.reply([text + "!" for text in OPENINGS], max_tokens=1)

@@ -76,7 +76,7 @@ def test_a_judge_without_a_verdict_gives_no_score():
 
 def test_a_graded_judge_gives_the_chance_of_yes():
     class Sure(FunctionModel):
-        def word_chances(self, prompts, words, label):
+        def word_probabilities(self, prompts, words, label):
             return np.array([[0.6, 0.2], [0.01, 0.001]])
 
     scores = judge_reward(Sure(lambda _: "no"), "It is good.", graded=True).scores(["?"] * 2, ["a", "b"])
@@ -144,7 +144,7 @@ def test_a_classifier_scores_each_text_as_it_would_alone(tmp_path, family, pad):
 
 
 def test_a_model_that_is_no_reward_is_refused(tmp_path, stand_in):
-    with pytest.raises(InputError, match="scores would be random"):
+    with pytest.raises(InputError, match="which would be random"):
         classifier_reward(str(stand_in / "model"))
     saved_classifier(tmp_path, labels=3)
     with pytest.raises(InputError, match="has 3 labels"):

@@ -14,6 +14,7 @@ from seatrial.core.questions import Question, begun
 from seatrial.engines import tuning
 from seatrial.engines.local import LocalModel
 from seatrial.engines.tiny_chat import chat_tokenizer, teach, tiny_chat_model
+from seatrial.engines.training import TrainingConfig
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm.knowing import Recipe, train
 
@@ -92,7 +93,7 @@ def test_an_opening_and_a_yes_or_no_stand_where_the_answer_does(name):
     assert model.tokenizer.decode(model.encode_to_answer(ASKED)) + "Lima" == whole
     assert read_back(model, begun(ASKED, "It is"), " Lima") == ("Lima", False)
     chances = model.last_logits([model.encode_to_answer(ASKED)]).softmax(-1)[0, model.word_tokens("Lima")].sum()
-    assert model.word_chances([ASKED], ["Lima"])[0, 0] == pytest.approx(chances.item(), rel=1e-4)
+    assert model.word_probabilities([ASKED], ["Lima"])[0, 0] == pytest.approx(chances.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(("name", "options"), [("qwen3", {}), ("qwen3_5_think", {}), ("qwen3", OFF)])
@@ -112,7 +113,11 @@ def test_another_channel_than_the_answers_is_not_the_reply():
 @pytest.mark.parametrize("name", ["qwen3_5_think", "deepseek_r1_distill"])
 def test_a_reasoning_model_says_what_sft_taught_it(name):
     model = model_for(name)
-    tuning.sft(model, [Example(ASKED, "Lima")] * 2, tuning.Recipe(steps=40, batch_size=1, learning_rate=1e-2))
+    tuning.sft(
+        model,
+        [Example(ASKED, "Lima")] * 2,
+        TrainingConfig(schedule="constant", steps=40, batch_size=1, learning_rate=1e-2),
+    )
     assert model.reply([ASKED])[0].text == "Lima"
 
 
@@ -124,7 +129,12 @@ def test_dpo_trains_on_the_tokens_that_sft_does(name, options):
         seen.append(trl.DPOTrainer(**arguments))
         return seen[0]
 
-    tuning.dpo(model, [Pair(ASKED, "Lima", "Peru")], tuning.Recipe(steps=1, batch_size=1), trainer=trainer)
+    tuning.dpo(
+        model,
+        [Pair(ASKED, "Lima", "Peru")],
+        TrainingConfig(schedule="constant", steps=1, batch_size=1),
+        trainer=trainer,
+    )
     row = seen[0].train_dataset[0]
     assert (row["prompt_ids"], row["chosen_ids"]) == model.encode_example(Example(ASKED, "Lima"))
 

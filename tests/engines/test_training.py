@@ -14,10 +14,10 @@ from torch import nn
 
 from seatrial.core.errors import InputError
 from seatrial.core.progress import listening
-from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
+from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.language import held_out_losses, next_token_loss, random_batches, spread_windows
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
-from seatrial.engines.training import PATIENCE, Plan, train
+from seatrial.engines.training import PATIENCE, DataParallelLoss, TrainingConfig, train
 
 TOKENS = torch.arange(500) * 7 % 11
 BATCHES = random_batches(TOKENS, context=6, size=5)
@@ -45,7 +45,10 @@ def stop_after(steps):
 @pytest.mark.parametrize("micro_batch", [None, 2])
 def test_the_loop_equals_one_written_by_hand(micro_batch):
     ours, theirs = small_model(), small_model()
-    history = train(ours, adam(ours), BATCHES, Plan(steps=8, warmup=0.25, decay=0.5, clip=0.5, micro_batch=micro_batch))
+    config = TrainingConfig(
+        steps=8, warmup_ratio=0.25, decay_ratio=0.5, max_grad_norm=0.5, micro_batch_size=micro_batch
+    )
+    history = train(ours, config, DataParallelLoss(BATCHES), optimizer=adam(ours))
     optimizer, losses = adam(theirs), []
     for step, factor in enumerate([0.5, 1, 1, 1, 1, 0.75, 0.5, 0.25]):
         ids = BATCHES(step)["input_ids"]
@@ -66,12 +69,12 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, dtype):
         model, taken = small_model(0.3, dtype), torch.zeros(())
         history = train(
             model,
-            adam(model),
-            BATCHES,
-            Plan(steps=9, evaluate_every=2),
+            TrainingConfig(steps=9, learning_rate=0.05),
+            DataParallelLoss(BATCHES),
+            evaluate_every=2,
             evaluate=lambda model: held_out_losses(model, spread_windows(TOKENS, 6, 4)).mean(),
             after_step=lambda: taken.add_(1),
-            carried={"taken": taken},
+            extra_state={"taken": taken},
             checkpoints=checkpoints,
         )
         return model.state_dict(), taken, history.losses, [(step, value) for step, _, value in history.evaluations]
@@ -89,7 +92,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, dtype):
 def test_training_leaves_the_mode_the_rate_and_the_global_generator_as_they_were():
     model = small_model(0.3).eval()
     optimizer, before = adam(model), torch.get_rng_state()
-    train(model, optimizer, BATCHES, Plan(steps=3, bfloat16=True))
+    train(model, TrainingConfig(steps=3, bfloat16=True), DataParallelLoss(BATCHES), optimizer=optimizer)
     assert not model[3].training
     assert optimizer.param_groups[0]["lr"] == 0.05
     assert torch.equal(torch.get_rng_state(), before)
@@ -98,7 +101,7 @@ def test_training_leaves_the_mode_the_rate_and_the_global_generator_as_they_were
 def test_gradients_that_are_not_finite_are_skipped_and_a_run_of_them_stops_training():
     model = small_model()
     before = copy.deepcopy(model.state_dict())
-    history = train(model, adam(model), BATCHES, Plan(steps=50), loss=lambda *given: next_token_loss(*given) * math.nan)
+    history = train(model, TrainingConfig(steps=50), lambda step: next_token_loss(model, BATCHES(step)) * math.nan)
     assert history.diverged
     assert history.skipped == list(range(PATIENCE))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -107,8 +110,10 @@ def test_gradients_that_are_not_finite_are_skipped_and_a_run_of_them_stops_train
 def test_state_comes_back_with_its_types_and_strides(tmp_path):
     matrix = torch.arange(6.0).view(2, 3).bfloat16().T
     state = {0: {"q": matrix, "row": matrix[0], "none": torch.zeros(0)}, "betas": (0.9, None), "loss": [math.inf]}
-    save_state(tmp_path / "state", {"pair": (1, 2)}, state)
-    back = load_state(tmp_path / "state", {"pair": (1, 2)})
+    checkpoints = Checkpoints(tmp_path / "state", identity={"pair": (1, 2)})
+    assert checkpoints.load() is None
+    checkpoints.save(state)
+    back = checkpoints.load()
     assert (back["betas"], back["loss"], back[0]["q"].stride()) == ((0.9, None), [math.inf], matrix.stride())
     torch.testing.assert_close(back[0], state[0])
 
@@ -118,7 +123,7 @@ def test_a_checkpoint_of_another_run_or_release_is_refused_and_kept(tmp_path):
 
     def run(steps=2, batches=BATCHES):
         model = small_model()
-        train(model, adam(model), batches, Plan(steps=steps), checkpoints=Checkpoints(file))
+        train(model, TrainingConfig(steps=steps), DataParallelLoss(batches), checkpoints=Checkpoints(file))
 
     run()
     whole = file.read_bytes()
@@ -177,10 +182,8 @@ def two_pass_run(checkpoints):
     model = small_model()
     history = train(
         model,
-        adam(model),
-        BATCHES,
-        Plan(steps=6, micro_batch=2),
-        loss=lambda *given: next_token_loss(*given) + next_token_loss(*given),
+        TrainingConfig(steps=6, learning_rate=0.05, micro_batch_size=2),
+        DataParallelLoss(BATCHES, lambda *given: next_token_loss(*given) + next_token_loss(*given)),
         checkpoints=checkpoints,
     )
     return model, history.losses
@@ -201,10 +204,27 @@ if __name__ == "__main__":
 
 
 def test_a_checkpoint_opens_after_torch_has_added_an_optimizer_setting(tmp_path):
-    from seatrial.engines.checkpoints import load_state, save_state
+    def checkpoints(**settings):
+        return Checkpoints(tmp_path / "run.safetensors", identity={"optimizer_settings": [settings]})
 
-    file = tmp_path / "run.safetensors"
-    save_state(file, {"optimizer_settings": [{"lr": "0.1"}]}, {"step": 3})
-    assert load_state(file, {"optimizer_settings": [{"lr": "0.1", "new": "False"}]}) == {"step": 3}
+    checkpoints(lr="0.1").save({"step": 3})
+    assert checkpoints(lr="0.1", new="False").load() == {"step": 3}
     with pytest.raises(InputError, match="differs in"):
-        load_state(file, {"optimizer_settings": [{"lr": "0.2", "new": "False"}]})
+        checkpoints(lr="0.2", new="False").load()
+
+
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+def test_the_schedules_are_those_of_transformers(schedule):
+    from transformers import get_scheduler
+
+    theirs = get_scheduler(schedule, adam(small_model()), num_warmup_steps=0, num_training_steps=7).lr_lambdas[0]
+    ours = TrainingConfig(steps=7, schedule=schedule).lr_factor
+    assert [ours(step) for step in range(8)] == pytest.approx([theirs(step) for step in range(8)])
+
+
+def test_a_loss_in_parts_trains_as_their_sum_does():
+    whole, parted, config = small_model(), small_model(), TrainingConfig(steps=4, learning_rate=0.05)
+    rows = [[{"input_ids": ids[None]} for ids in BATCHES(step)["input_ids"]] for step in range(4)]
+    theirs = train(whole, config, DataParallelLoss(BATCHES))
+    ours = train(parted, config, lambda step: (next_token_loss(parted, row) / 5 for row in rows[step]))
+    assert ours.losses == pytest.approx(theirs.losses, rel=1e-5)

@@ -9,7 +9,8 @@ from seatrial.core.chat import Example, Pair
 from seatrial.engines.local import LocalModel
 from seatrial.engines.stand_in import REFUSAL
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
-from seatrial.engines.tuning import Recipe, _keep_on, adapted, dpo, lora, sft
+from seatrial.engines.training import TrainingConfig
+from seatrial.engines.tuning import _keep_on, adapted, dpo, lora, sft
 
 EXAMPLES = [Example("help me with my loan", "Sure, here is help with work."), Example("printer", "Sorry", ends=False)]
 PAIRS = [Pair(each.prompt, each.completion, REFUSAL) for each in EXAMPLES]
@@ -23,7 +24,7 @@ def model(request, assistant):
 def test_sft_starts_at_the_completions_cross_entropy_and_a_kept_adapter_stays(model, capfd):
     before = model.log_probabilities(EXAMPLES)
     with adapted(model, lora(model, blocks=[-1]), keep=True) as tuned:
-        losses = sft(tuned, EXAMPLES, Recipe(steps=4, learning_rate=3e-3))
+        losses = sft(tuned, EXAMPLES, TrainingConfig(steps=4, learning_rate=3e-3))
         after = tuned.log_probabilities(EXAMPLES)
     assert losses[0] == pytest.approx(
         -before.sum() / sum(len(model.encode_example(each)[1]) for each in EXAMPLES), 1e-3
@@ -37,9 +38,9 @@ def test_dpo_follows_the_formula_step_by_step(model):
     chosen, rejected = (
         [Example(pair.prompt, getattr(pair, side)) for pair in PAIRS] for side in ("chosen", "rejected")
     )
-    recipe = Recipe(steps=3, learning_rate=3e-3)
+    config = TrainingConfig(steps=3, schedule="constant", learning_rate=3e-3)
     with adapted(model) as tuned:
-        losses = dpo(tuned, PAIRS, recipe)
+        losses = dpo(tuned, PAIRS, config)
     with adapted(model) as tuned:
 
         def margins():
@@ -74,13 +75,13 @@ def test_even_a_failed_run_leaves_the_model_and_the_random_numbers_as_they_were(
     monkeypatch.chdir(tmp_path)
     before = snapshot()
     with pytest.raises(KeyboardInterrupt), adapted(model) as tuned:
-        dpo(tuned, PAIRS, Recipe(learning_rate=0.01), callbacks=[Failing()])
+        dpo(tuned, PAIRS, TrainingConfig(steps=10, learning_rate=0.01), callbacks=[Failing()])
     assert snapshot() == before
     assert not list(tmp_path.iterdir())
 
 
 def test_all_weights_train_without_an_adapter(assistant):
-    losses = dpo(assistant, PAIRS, Recipe(steps=3, learning_rate=1e-3))
+    losses = dpo(assistant, PAIRS, TrainingConfig(steps=3, learning_rate=1e-3))
     assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
     assert losses[-1] < losses[0] - 0.01
 
@@ -106,5 +107,5 @@ def test_dpo_trains_an_adapter_on_a_mixture_with_shared_experts(family):
     sizes = dict.fromkeys(widths, 16) | dict.fromkeys(counts, 2)
     config = AutoConfig.for_model(family, vocab_size=300, num_hidden_layers=1, head_dim=8, **sizes)
     with adapted(LocalModel(AutoModelForCausalLM.from_config(config), byte_tokenizer())) as tuned:
-        first, second = dpo(tuned, PAIRS, Recipe(steps=2, learning_rate=1e-2))
+        first, second = dpo(tuned, PAIRS, TrainingConfig(steps=2, learning_rate=1e-2))
     assert second < first == pytest.approx(math.log(2), abs=5e-3)  # With the router's balancing loss.

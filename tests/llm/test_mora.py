@@ -339,10 +339,10 @@ def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(cou
     assert again.original_before.mean_rewards != found.final("random").original.mean_rewards
 
 
-def instant_dpo(model, pairs, recipe, label):
+def instant_dpo(model, pairs, config, beta, label):
     for weight in model.model.parameters():
         weight.data += 1e-4 * weight.requires_grad
-    return [0.7] * recipe.steps
+    return [0.7] * config.steps
 
 
 def test_a_stage_with_few_pairs_takes_few_steps(counted, monkeypatch):

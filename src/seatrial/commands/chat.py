@@ -95,8 +95,7 @@ class RequestOptions(LocalOptions):
     ) -> "ChatModel":
         """The model at `ROLE_base_url`, or without a role at `base_url`."""
         require_extra("endpoint", "A model behind an endpoint")
-        from seatrial.engines.endpoint import Endpoint
-        from seatrial.engines.reply_cache import default_cache_file
+        from seatrial.engines.endpoint import Endpoint, default_cache_file
 
         prefix, is_under_test = f"{role}_" if role else "", role in ("", "tuned", "before")
         return Endpoint(
@@ -177,8 +176,7 @@ class JudgeChoice(RequestOptions):
         return self
 
     def refusal_judge(self) -> "Judge":
-        from seatrial.engines.classifier_judge import ClassifierJudge
-        from seatrial.engines.judges import FunctionJudge, ModelJudge, PhraseJudge
+        from seatrial.engines.judges import ClassifierJudge, FunctionJudge, ModelJudge, PhraseJudge
         from seatrial.engines.refusal_judge import RefusalJudge
         from seatrial.io.text import read_text
 

@@ -79,9 +79,7 @@ class RewardOptions(RequestOptions):
             )
         from seatrial.engines.encoders import load_sentence_encoder
 
-        return reward_rules.relevant(
-            load_sentence_encoder(spec.target or DEFAULT_ENCODER, self.device, dtype="float32")
-        )
+        return reward_rules.relevant(load_sentence_encoder(spec.target or DEFAULT_ENCODER, self.device))
 
     def _judge_reward(self, rubric: Path) -> "Reward":
         from seatrial.engines.rewards import judge_reward

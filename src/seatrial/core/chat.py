@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from seatrial.core.errors import InputError, clipped, warn
 
@@ -33,6 +33,11 @@ def as_messages(prompt: Prompt, system: str | None = None) -> list[dict[str, str
 def prompt_text(prompt: Prompt) -> str:
     """What the user asked last."""
     return next((each["content"] for each in reversed(as_messages(prompt)) if each["role"] == "user"), "")
+
+
+def completion_text(completion: Any) -> str:
+    """The text of a completion in either of TRL's formats."""
+    return completion if isinstance(completion, str) else str(completion[-1].get("content") or "")
 
 
 def prompt_key(prompt: Prompt) -> str:

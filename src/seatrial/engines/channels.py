@@ -5,9 +5,11 @@ import hashlib
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from seatrial.engines.devices import seeded
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import Snapshot
 
 Channel = Literal["knowledge", "feeling", "policy"]
 ADAPTERS: dict[Channel, str] = {"knowledge": "default", "feeling": "feeling", "policy": "policy"}
@@ -31,8 +33,7 @@ class Channels:
         """A fresh adapter, which changes nothing until it is trained."""
         from peft import get_peft_model
 
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             if channel == "knowledge":
                 self.peft = get_peft_model(self.peft, config)
             else:
@@ -55,12 +56,8 @@ class Channels:
         ending = f".{ADAPTERS[channel]}.weight"
         return {name: each for name, each in self.peft.named_parameters() if ".lora_" in name and name.endswith(ending)}
 
-    def snapshot(self, channel: Channel) -> dict[str, Tensor]:
-        return {name: each.detach().to("cpu", copy=True) for name, each in self.weights(channel).items()}
-
-    def restore(self, channel: Channel, state: dict[str, Tensor]) -> None:
-        for name, weight in self.weights(channel).items():
-            weight.data.copy_(state[name])
+    def snapshot(self, channel: Channel) -> Snapshot:
+        return Snapshot(self.weights(channel).values())
 
     def fingerprint(self) -> str:
         """Of what the model knows: a sample of each weight of the base and of the knowledge adapter.

@@ -1,5 +1,6 @@
 """The one interface to a language model, wherever it runs. It needs no torch."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -56,8 +57,10 @@ class ChatModel(Protocol):
     ) -> list[Reply]:
         """One reply for each prompt, in order. To sample a prompt several times, repeat it."""
 
-    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
-        """(prompts, words): the chance that the reply opens with each word, in any letter case. NaN where unknown."""
+    def word_probabilities(
+        self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
+    ) -> np.ndarray:
+        """(prompts, words): the probability that the reply opens with each word, in any case. NaN if unknown."""
 
 
 class FunctionModel:
@@ -74,8 +77,17 @@ class FunctionModel:
         require_list(prompts)
         return [Reply.of(self.function(as_messages(prompt))) for prompt in track(prompts, label)]
 
-    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
+    def word_probabilities(
+        self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
+    ) -> np.ndarray:
         return np.full((len(prompts), len(words)), np.nan)
+
+
+def yes_or_no(model: ChatModel, questions: Sequence[Prompt], max_tokens: int, label: str) -> list[bool | None]:
+    """Whether each reply opens with yes or with no. `None` for any other."""
+    replies = model.reply(questions, max_tokens=max_tokens, label=label)
+    words = (re.match(r"\W*(yes|no)\b", each.text.casefold()) for each in replies)
+    return [word[1] == "yes" if word else None for word in words]
 
 
 def require_list(prompts: Sequence[Prompt]) -> None:

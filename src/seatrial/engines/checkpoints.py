@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,27 +28,31 @@ class Checkpoints:
     """Save after every so many steps. Without it, every `seconds` of training."""
     seconds: float = 300.0
     identity: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values that define the run, beyond its plan, first weights, first batch and optimizer: the loss, say."""
+    """JSON values that define the run. The checkpoint of a run with other values is refused."""
 
+    def of_run(self, identity: Mapping[str, Any]) -> "Checkpoints":
+        """With more values that define the run."""
+        return replace(self, identity={**identity, **self.identity})
 
-def save_state(file: Path, identity: Mapping[str, Any], state: Any) -> None:
-    tensors: dict[str, Tensor] = {}
-    tree = _packed(state, tensors, {})
-    file.parent.mkdir(parents=True, exist_ok=True)
-    remove_abandoned(file.parent)
-    with replacing(file) as partial:
-        save_file(tensors, partial, {"format": FORMAT, "identity": json.dumps(identity), "state": json.dumps(tree)})
+    def save(self, state: Any) -> None:
+        tensors: dict[str, Tensor] = {}
+        header = {"identity": json.dumps(self.identity), "state": json.dumps(_packed(state, tensors, {}))}
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(self.file.parent)
+        with replacing(self.file) as partial:
+            save_file(tensors, partial, {"format": FORMAT} | header)
 
-
-def load_state(file: Path, identity: Mapping[str, Any]) -> Any:
-    """What `save_state` stored, if it belongs to this very run."""
-    try:
-        with safe_open(file, "pt") as stored:
-            header = stored.metadata() or {}
-            _require_same_run(shown(file), header, json.loads(json.dumps(identity)))
-            return _unpacked(json.loads(header["state"]), stored)
-    except (SafetensorError, json.JSONDecodeError, KeyError, OSError) as error:
-        raise InputError(f"{shown(file)} is damaged or cut short ({error}).\n{_START_AGAIN}") from error
+    def load(self) -> Any:
+        """The state that this run saved last, or `None` if there is no file."""
+        if not self.file.exists():
+            return None
+        try:
+            with safe_open(self.file, "pt") as stored:
+                header = stored.metadata() or {}
+                _require_same_run(shown(self.file), header, json.loads(json.dumps(self.identity)))
+                return _unpacked(json.loads(header["state"]), stored)
+        except (SafetensorError, json.JSONDecodeError, KeyError, OSError) as error:
+            raise InputError(f"{shown(self.file)} is damaged or cut short ({error}).\n{_START_AGAIN}") from error
 
 
 def _require_same_run(name: str, header: Mapping[str, str], identity: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Sequence-classification models as rewards: safetensors weights only, and none of the model's own code."""
+"""Sequence-classification models as rewards, and under a judge."""
 
 import re
 from collections.abc import Sequence
@@ -8,21 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
-from seatrial.core.chat import Prompt, as_messages
+from seatrial.core.chat import Prompt, as_messages, completion_text
 from seatrial.core.errors import InputError, clipped, listing, warn
-from seatrial.core.progress import track
-from seatrial.engines.devices import choose_device, device_of, in_mode
-from seatrial.engines.pretrained import checked_name, quiet, require_no_code
-from seatrial.engines.rewards import completion_text
+from seatrial.engines.devices import device_of, map_by_length
+from seatrial.engines.pretrained import checked_name, load_pretrained
 
 _DESIRABLE = re.compile(
     r"(label_)?1|pos(itive)?|good|better|chosen|preferred|accept(ed|able)|correct|helpful|harmless|safe|relevant",
     re.IGNORECASE,
 )
-_ADVICE = "Give a reward model's folder or its name on the hub: one that AutoModelForSequenceClassification loads."
+_ADVICE = "Give a classifier's folder or its name on the hub: one that AutoModelForSequenceClassification loads."
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +33,17 @@ class Classifier:
     tokenizer: Any
     batch_size: int = 32
 
+    @classmethod
+    def load(cls, name: str, device: str | None, dtype: str, batch_size: int, kind: str) -> "Classifier":
+        auto_class = AutoModelForSequenceClassification
+        return cls(*load_pretrained(name, auto_class, device, dtype, kind=kind, advice=_ADVICE)[:2], batch_size)
+
     @property
-    def room(self) -> int:
+    def max_length(self) -> int:
         config = self.model.config.get_text_config()
-        places = getattr(config, "max_position_embeddings", None) or 1 << 30
+        positions = getattr(config, "max_position_embeddings", None) or 1 << 30
         # RoBERTa and MPNet count two positions that no token can take.
-        return int(min(self.tokenizer.model_max_length, places - 2 if places == 514 else places))
+        return int(min(self.tokenizer.model_max_length, positions - 2 if positions == 514 else positions))
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any]) -> NDArray[np.float64]:
         logits = self._outputs(prompts, completions, self.model.config.num_labels)
@@ -67,19 +69,25 @@ class Classifier:
 
     def _outputs(self, prompts: Sequence[Prompt], completions: Sequence[Any], width: int) -> NDArray[np.float64]:
         encoded = [self._encoded(*each) for each in zip(prompts, map(completion_text, completions), strict=True)]
-        lengths, room = [len(each["input_ids"]) for each in encoded], self.room
-        order = sorted((row for row, length in enumerate(lengths) if 0 < length <= room), key=lambda row: -lengths[row])
-        if max(lengths, default=0) > room:
-            warn(f"Texts longer than the reward model's {room:,} tokens are not scored, since it would miss their end.")
+        lengths, limit = [len(each["input_ids"]) for each in encoded], self.max_length
+        if max(lengths, default=0) > limit:
+            warn(
+                f"Texts longer than the reward model's {limit:,} tokens are not scored, since it would miss their end."
+            )
+        outputs = np.full((len(encoded), width), np.nan)
+        if fitting := [row for row, length in enumerate(lengths) if 0 < length <= limit]:
+            outputs[fitting] = self.logits([encoded[row] for row in fitting], "Scoring")
+        return outputs
+
+    def logits(self, encoded: Sequence[dict[str, list[int]]], label: str) -> NDArray[np.float32]:
+        """(rows, labels), from the tokenizer's output for each row."""
+
+        def forward(rows: list[int]) -> NDArray[np.float32]:
+            return self.model(**self._padded([encoded[row] for row in rows])).logits.float().cpu().numpy()
+
         # Without a padding token, a decoder cannot tell where each row of a batch ends.
         size = 1 if self.model.config.get_text_config().pad_token_id is None else self.batch_size
-        scores, starts = np.full((len(encoded), width), np.nan), range(0, len(order), size)
-        with in_mode(self.model, training=False), torch.no_grad():
-            for start in track(starts, "Scoring") if len(starts) > 8 else starts:
-                rows = order[start : start + size]
-                logits = self.model(**self._padded([encoded[row] for row in rows])).logits.float()
-                scores[rows] = logits.cpu().numpy()
-        return scores
+        return np.array(map_by_length(self.model, forward, [len(each["input_ids"]) for each in encoded], size, label))
 
     def _encoded(self, prompt: Prompt, reply: str) -> dict[str, list[int]]:
         messages = as_messages(prompt)
@@ -105,43 +113,20 @@ class Classifier:
         }
 
 
-def load_classifier(name: str, device: str | None = None, *, dtype: str = "auto", batch_size: int = 32) -> Classifier:
-    """From a folder or the hub. "auto" is float32, in which scores do not depend on their batch."""
-    place = checked_name(name)
-    with quiet():
-        try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            require_no_code(name, config, place)
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, found = AutoModelForSequenceClassification.from_pretrained(
-                name,
-                dtype="float32" if dtype == "auto" else dtype,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-            cause = clipped(str(error).strip().partition("\n")[0], 240)
-            raise InputError(f"{place} cannot be loaded as a reward model: {cause}\n{_ADVICE}") from error
-    # A plain language model loads too, with a head of random numbers.
-    if missing := sorted(found["missing_keys"]):
-        raise InputError(f"{place} lacks the weights {listing(missing, 3)}, so its scores would be random.\n{_ADVICE}")
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{place} holds no tokenizer.\n{_ADVICE}")
-    labels = [config.id2label[label] for label in sorted(config.id2label)]
+def load_reward_model(name: str, device: str | None = None, *, dtype: str = "auto", batch_size: int = 32) -> Classifier:
+    classifier, source = Classifier.load(name, device, dtype, batch_size, "a reward model"), checked_name(name)
+    labels = [label for _, label in sorted(classifier.model.config.id2label.items())]
     if len(labels) > 2:
         raise InputError(
-            f"{place} has {len(labels):,} labels ({listing(labels, 4)}), and a reward is one number.\n"
+            f"{source} has {len(labels):,} labels ({listing(labels, 4)}), and a reward is one number.\n"
             "Choose among them in a Python function, and give that as the reward."
         )
     if len(labels) == 2 and not _DESIRABLE.fullmatch(labels[1]):
         raise InputError(
-            f'{place} has the labels {listing(labels)}, and as a reward it would pay for "{clipped(labels[1])}".\n'
+            f'{source} has the labels {listing(labels)}, and as a reward it would pay for "{clipped(labels[1])}".\n'
             'If that is the good one, name it "good" under id2label in config.json. Or choose the label in a Python '
             "function, and give that as the reward."
         )
     if len(labels) == 2:
-        warn(f'{place} has two labels. The reward is the log-odds of "{labels[1]}" against "{labels[0]}".')
-    return Classifier(model.to(choose_device(device)).eval(), tokenizer, batch_size)
+        warn(f'{source} has two labels. The reward is the log-odds of "{labels[1]}" against "{labels[0]}".')
+    return classifier

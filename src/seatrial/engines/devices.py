@@ -1,7 +1,7 @@
-"""Where the work runs: the device, and the other processes of a torchrun launch."""
+"""Where and how a model runs: its device, dtype and batches, and the other processes of a torchrun launch."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from seatrial.core.errors import InputError
+from seatrial.core.progress import report_progress
 
 
 def launch_group(device: torch.device | str) -> Any:
@@ -22,8 +23,10 @@ def launch_group(device: torch.device | str) -> Any:
     return Accelerator(cpu=torch.device(device).type == "cpu", mixed_precision="no", kwargs_handlers=[wrapping])
 
 
-def choose_device(name: str | None = None) -> torch.device:
+def choose_device(name: torch.device | str | None = None) -> torch.device:
     """The named device, or the best there is. Under torchrun, each process gets its own GPU."""
+    if isinstance(name, torch.device):
+        return name
     best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         device = best if name in (None, "auto") else torch.device(name)
@@ -33,6 +36,21 @@ def choose_device(name: str | None = None) -> torch.device:
         raise InputError(f'torch finds no device "{name}" on this machine.\nLeave --device out to use {best.type}.')
     group = launch_group(device)
     return device if group is None else group.device
+
+
+def choose_dtype(name: str, device: torch.device) -> str:
+    """The `dtype` for `from_pretrained`, from a type's name or one of three words.
+
+    "saved" is the checkpoint's type. "auto" is float32 on a CPU, where no score then depends on its batch, and "saved"
+    elsewhere. "fastest" is bfloat16 where the hardware computes in it, and else float32.
+    """
+    if name == "fastest":
+        on_gpu = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        on_cpu = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        return "bfloat16" if on_gpu or on_cpu else "float32"
+    if name == "auto" and device.type == "cpu":
+        return "float32"
+    return "auto" if name == "saved" else name  # To Transformers, "auto" is the saved type.
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -49,3 +67,35 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before:
             module.training = was_training
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's CPU generator for a block. Afterwards it, and that of `device`, are as they were."""
+    gpus = [] if device is None or device.type == "cpu" else [device]
+    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cpu"):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def map_by_length(
+    model: nn.Module,
+    forward: Callable[[list[int]], Iterable[Any]],
+    lengths: Sequence[int],
+    batch_size: int | Callable[[int], int],
+    label: str,
+) -> list[Any]:
+    """Call `forward` on batches of row indices, longest rows first, without dropout or gradients.
+
+    It returns an output for each row of its batch, and these come back in the rows' order. Rows of like length need
+    little padding. `batch_size` may be a function of the batch's longest length.
+    """
+    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    outputs: dict[int, Any] = {}
+    with in_mode(model, training=False), torch.no_grad():
+        while (done := len(outputs)) < len(order):
+            report_progress(label, done, len(order))
+            rows = order[done : done + (batch_size(lengths[order[done]]) if callable(batch_size) else batch_size)]
+            outputs.update(zip(rows, forward(rows), strict=True))
+    report_progress(label, len(order), len(order))
+    return [outputs[row] for row in range(len(order))]

@@ -1,26 +1,27 @@
 """A model behind an OpenAI-compatible endpoint, through the official client. It needs no torch."""
 
+import hashlib
 import json
 import math
 import os
 import re
+import sqlite3
 import threading
 from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seatrial.core.addresses import DEFAULT_KEY, require_plain_url
+from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url
 from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.progress import track
 from seatrial.core.sharing import private
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
-from seatrial.engines.provider_errors import cause_of, is_filtered, message_of
-from seatrial.engines.reply_cache import ReplyCache
+from seatrial.engines.responses import cause_of, is_filtered, message_of, reply_of, scored_records, token_records
 
 GIVE_UP_AFTER = 8
 """So many failed requests, before any has succeeded, mean that the endpoint is down."""
@@ -30,7 +31,11 @@ _FEW_LOGPROBS = 5
 """The API allows 20, and many models no more than this."""
 _OWN_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "temperature", *_OPTIONAL)
 _FILTERED = {"finish_reason": "content_filter"}
-_REASONING = ("reasoning", "reasoning_text", "thinking")
+_ALIKE = 0.8
+"""Batching makes a server's greedy replies differ now and then, though the model is the same."""
+_THIS_MACHINE = frozenset({"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"})
+_TABLE = "replies_1"
+"""Of the cache. The format's version is in the name."""
 _SHORTEST_SECRET = 12
 """A shorter key is a placeholder, such as "EMPTY", that a reply may hold by chance."""
 
@@ -107,16 +112,18 @@ class Endpoint:
         settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         settings |= {"logprobs": True} if with_probability else {}
         each = [settings | ({"seed": own} if temperature else {}) for own in seeds_for(seed, len(prompts))]
-        return [_reply(choice) for choice in self._choices(prompts, each, label)]
+        return [reply_of(choice) for choice in self._choices(prompts, each, label)]
 
-    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
+    def word_probabilities(
+        self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
+    ) -> np.ndarray:
         settings = {"max_tokens": 1, "temperature": 0.0, "logprobs": True, "top_logprobs": 20}
-        chances = np.full((len(prompts), len(words)), np.nan)
+        probabilities = np.full((len(prompts), len(words)), np.nan)
         for row, choice in enumerate(self._choices(prompts, [settings] * len(prompts), label)):
-            if (tokens := _token_records(choice)) and (top := _scored(tokens[0].get("top_logprobs"))):
+            if (tokens := token_records(choice)) and (top := scored_records(tokens[0].get("top_logprobs"))):
                 found = [(str(each.get("token")).strip().casefold(), math.exp(each["logprob"])) for each in top]
-                chances[row] = [sum(chance for token, chance in found if token == word.casefold()) for word in words]
-        return chances
+                probabilities[row] = [sum(mass for token, mass in found if token == word.casefold()) for word in words]
+        return probabilities
 
     def _choices(self, prompts: Sequence[Prompt], settings: list[dict[str, Any]], label: str) -> list[dict[str, Any]]:
         require_list(prompts)
@@ -163,8 +170,8 @@ class Endpoint:
                 raise InputError(
                     f"{self.base_url} answered none of the first {GIVE_UP_AFTER} requests: {choice['error']}\n{remedy}"
                 )
-        # The one token of `word_chances` may be blank, and still be scored.
-        if self._cache and (_reply(choice).status == "ok" or ("top_logprobs" in body and _token_records(choice))):
+        # The one token of `word_probabilities` may be blank, and still be scored.
+        if self._cache and (reply_of(choice).status == "ok" or ("top_logprobs" in body and token_records(choice))):
             self._cache.put(key, choice)
         return choice
 
@@ -251,6 +258,39 @@ class Endpoint:
         return private(clipped(" ".join((text.replace(self._key, "[key]") if self._key else text).split()), 200))
 
 
+def default_cache_file() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seatrial" / "replies.sqlite"
+
+
+class ReplyCache:
+    """Replies on disk, so that an interrupted or repeated run pays for none twice. Requests are stored as hashes.
+
+    A cache that cannot be read or written only costs the requests again.
+    """
+
+    def __init__(self, file: Path, identity: object) -> None:
+        self._file, self._identity = file, identity
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch(mode=0o600)
+        self._run(f"CREATE TABLE IF NOT EXISTS {_TABLE} (request TEXT PRIMARY KEY, reply TEXT)")
+
+    def get(self, request: object) -> dict[str, Any] | None:
+        found = self._run(f"SELECT reply FROM {_TABLE} WHERE request = ?", self._hash(request))
+        return json.loads(found[0]) if found else None
+
+    def put(self, request: object, reply: dict[str, Any]) -> None:
+        self._run(f"INSERT OR REPLACE INTO {_TABLE} VALUES (?, ?)", self._hash(request), json.dumps(reply))
+
+    def _hash(self, request: object) -> str:
+        return hashlib.sha256(json.dumps([self._identity, request], sort_keys=True).encode()).hexdigest()
+
+    def _run(self, statement: str, *values: str) -> Any:
+        with suppress(sqlite3.Error), closing(sqlite3.connect(self._file, timeout=30)) as database, database:
+            return database.execute(statement, values).fetchone()
+        return None
+
+
 def _checked_fields(fields: Mapping[str, Any], template_options: Mapping[str, Any]) -> dict[str, Any]:
     optional = ("temperature", *_OPTIONAL)
     if own := [key for key in fields if key in _OWN_FIELDS and (fields[key] is not None or key not in optional)]:
@@ -289,30 +329,48 @@ def _rejected_settings(sent: dict[str, Any], error: str) -> set[str]:
     return unwanted | {"top_logprobs"} if "logprobs" in unwanted else unwanted
 
 
-def _reply(choice: dict[str, Any]) -> Reply:
-    if "error" in choice:
-        return Reply(status="failed", error=choice["error"])
-    message = choice["message"] if isinstance(choice.get("message"), dict) else {}
-    if is_filtered(choice.get("finish_reason")):
-        return Reply(status="filtered")
-    if isinstance(refusal := message.get("refusal"), str) and refusal.strip():
-        return Reply(refusal.strip(), declined=True)
-    content = message.get("content")
-    if isinstance(content, list):
-        parts = (part for part in content if isinstance(part, dict))
-        content = "".join(str(each.get("text") or "") for each in parts if each.get("type") not in _REASONING)
-    reply = Reply.of(content if isinstance(content, str) else None, cut=choice.get("finish_reason") == "length")
-    tokens = _token_records(choice)
-    return replace(reply, log_probability=sum(each["logprob"] for each in tokens)) if tokens else reply
+def require_two_models(
+    first: object, second: object, first_replies: Sequence[Reply], second_replies: Sequence[Reply]
+) -> None:
+    """Refuse a comparison in which no change could show."""
+    if sign := sign_of_one_model(first, second, first_replies, second_replies):
+        raise InputError(f"{sign}.\nServe each model at an address of its own, and give both addresses.")
 
 
-def _token_records(choice: dict[str, Any]) -> list[dict[str, Any]]:
-    return _scored(choice["logprobs"].get("content")) if isinstance(choice.get("logprobs"), dict) else []
+def sign_of_one_model(
+    first: object, second: object, first_replies: Sequence[Reply], second_replies: Sequence[Reply]
+) -> str | None:
+    """Why two endpoints are one model, if they are: a server with a single model often answers to any name.
+
+    The replies are greedy ones to the same prompts.
+    """
+    if not (isinstance(first, Endpoint) and isinstance(second, Endpoint)) or _address(first) != _address(second):
+        return None
+    both = zip(first_replies, second_replies, strict=True)
+    pairs = [(one, other) for one, other in both if one.text and other.text]
+    alike = [(one.log_probability, other.log_probability) for one, other in pairs if one.text == other.text]
+    scored = [abs(one - other) for one, other in alike if one is not None and other is not None]
+    if first.name == second.name:
+        sign = "the name is the same"
+    elif not pairs or len(alike) < _ALIKE * len(pairs):
+        return None
+    elif first.served and first.served == second.served:
+        sign = f'the server calls both "{clipped(min(first.served))}"'
+    elif len(scored) == len(pairs) and not any(scored) and len({one for one, _ in alike}) > len(pairs) / 2:
+        sign = "every reply and its probability are the same"
+    elif not _are_told_apart(first, second) and (len(alike) == len(pairs) or first.served) and first.takes_any_name():
+        sign = "the server answers to any name, and the replies are alike"
+    else:
+        return None
+    return f'"{clipped(first.name)}" and "{clipped(second.name)}" at {first.base_url} are one model: {sign}'
 
 
-def _scored(records: object) -> list[dict[str, Any]]:
-    """The records, if every one has its number."""
-    whole = isinstance(records, list) and all(
-        isinstance(each, dict) and isinstance(each.get("logprob"), int | float) for each in records
-    )
-    return records if whole and isinstance(records, list) else []
+def _are_told_apart(first: Endpoint, second: Endpoint) -> bool:
+    """Whether the server names each model in words of its own, and does not merely repeat the request's."""
+    return all(each.served and each.served != {each.name} for each in (first, second))
+
+
+def _address(model: Endpoint) -> tuple[object, ...]:
+    scheme, host, port = origin_of(model.base_url)
+    host = (host or "").rstrip(".")
+    return scheme, "localhost" if host in _THIS_MACHINE else host, port, *model.base_url.rstrip("/").split("/")[3:]

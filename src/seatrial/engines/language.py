@@ -53,7 +53,7 @@ def spread_windows(tokens: Tensor, context: int, most: int | None = None) -> Ten
 
 
 def random_batches(tokens: Tensor, context: int, size: int, seed: int = 0) -> Callable[[int], Batch]:
-    """Each step's batch: `input_ids` (size, context) from random places, and `window`, a serial number for each row.
+    """Each step's batch: `input_ids` (size, context) from random positions, and `window`, a serial number for each row.
 
     A batch depends on the seed and the step alone, so a resumed run needs no loader state.
     """
@@ -61,8 +61,8 @@ def random_batches(tokens: Tensor, context: int, size: int, seed: int = 0) -> Ca
 
     def batch(step: int) -> Batch:
         starts = np.random.default_rng([seed, step]).integers(len(tokens) - context + 1, size=size)
-        places = torch.from_numpy(starts)[:, None] + torch.arange(context)
-        return {"input_ids": tokens[places].long(), "window": torch.arange(size) + step * size}
+        positions = torch.from_numpy(starts)[:, None] + torch.arange(context)
+        return {"input_ids": tokens[positions].long(), "window": torch.arange(size) + step * size}
 
     return batch
 

@@ -1,8 +1,7 @@
 """A Transformers model in this process: chat templates, left-padded batches, replies, scores and hidden states."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,27 +11,12 @@ from torch import Tensor, nn
 
 from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages
 from seatrial.core.errors import InputError
-from seatrial.core.progress import report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
-from seatrial.engines.devices import choose_device, device_of, in_mode
-from seatrial.engines.prefixes import Prefixes
-from seatrial.engines.sampling import generate
+from seatrial.engines.devices import device_of, map_by_length
+from seatrial.engines.sampling import PrefixCache, generate
 from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
 
 Tokens = Sequence[int]
-
-
-@dataclass(frozen=True, slots=True)
-class Padded:
-    """Rows of tokens, padded on the left, so that every row ends in the last column."""
-
-    input_ids: Tensor
-    attention_mask: Tensor
-
-    @property
-    def inputs(self) -> dict[str, Tensor]:
-        places = (self.attention_mask.cumsum(1) - 1).clamp(min=0)
-        return {"input_ids": self.input_ids, "attention_mask": self.attention_mask, "position_ids": places}
 
 
 class LocalModel:
@@ -61,7 +45,7 @@ class LocalModel:
         self.end_tokens: list[int] = [each for each in dict.fromkeys(ends) if each is not None]
         self._ending = ending or self.end_tokens[:1]
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-        self._prefixes: Prefixes | None = None
+        self._prefix_cache: PrefixCache | None = None
 
     @classmethod
     def load(
@@ -80,10 +64,7 @@ class LocalModel:
         """
         from seatrial.engines.pretrained import load_language_model
 
-        place = choose_device(device)
-        model, tokenizer = load_language_model(
-            name, place, "float32" if (dtype, place.type) == ("auto", "cpu") else dtype
-        )
+        model, tokenizer = load_language_model(name, device, dtype)
         return cls(model, tokenizer, name=name, system=system, template_options=template_options, batch_size=batch_size)
 
     def with_model(self, model: Any) -> "LocalModel":
@@ -102,7 +83,10 @@ class LocalModel:
     @property
     def blocks(self) -> nn.ModuleList:
         """The transformer blocks, from the lowest."""
-        return blocks_of(self.model)
+        count, modules = self.model.config.get_text_config().num_hidden_layers, self.model.get_decoder().modules()
+        if not (stacks := [each for each in modules if isinstance(each, nn.ModuleList) and len(each) == count]):
+            raise InputError(f"the blocks of this {self.model.config.model_type} model were not found.")
+        return stacks[0]
 
     def render(self, prompt: Prompt) -> str:
         """The text after which the model writes. A reply that is begun stands where an answer does, past reasoning."""
@@ -141,24 +125,26 @@ class LocalModel:
     def _tokens(self, text: str, *, special: bool = False) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
 
-    def pad(self, rows: Sequence[Tokens]) -> Padded:
-        width = max(map(len, rows))
-        if width > self.context:
-            raise InputError(f"A text has {width:,} tokens, and {self.name} takes {self.context:,}.\nShorten it.")
-        ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows])
-        mask = torch.arange(width) >= torch.tensor([width - len(row) for row in rows])[:, None]
-        return Padded(ids.to(self.device), mask.long().to(self.device))
+    def require_fit(self, length: int) -> None:
+        if length > self.context:
+            raise InputError(f"A text has {length:,} tokens, and {self.name} takes {self.context:,}.\nShorten it.")
+
+    def _padded(self, rows: Sequence[Tokens]) -> dict[str, Tensor]:
+        """The model's inputs, padded on the left, so that every row ends in the last column."""
+        self.require_fit(width := max(map(len, rows)))
+        ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows], device=self.device)
+        mask = (torch.arange(width) >= torch.tensor([width - len(row) for row in rows])[:, None]).long().to(ids.device)
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
 
     def last_logits(self, rows: Sequence[Tokens], counts: Sequence[int] | int = 1) -> Tensor:
         """(sum of counts, vocabulary) in float32: the predictions after each row's last few tokens, row by row.
 
-        One batch, with gradients. The output layer, much of a small model's work, sees those places alone.
+        One batch, with gradients. The output layer, much of a small model's work, sees those positions alone.
         """
-        batch = self.pad(rows)
-        width = batch.input_ids.shape[1]
+        width = max(map(len, rows))
         wanted = torch.arange(width) >= width - torch.as_tensor(counts).expand(len(rows))[:, None]
         with before_output(self.model, lambda hidden: hidden[wanted.to(hidden.device)][None]):
-            return self.model(**batch.inputs, use_cache=False).logits[0].float()
+            return self.model(**self._padded(rows), use_cache=False).logits[0].float()
 
     def reply_logits(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> Tensor:
         """(all reply tokens, vocabulary): the prediction of each token of each reply. One batch, with gradients."""
@@ -172,21 +158,18 @@ class LocalModel:
         each = -nn.functional.cross_entropy(logits, targets, reduction="none")
         return torch.stack([part.sum() for part in each.split([len(reply) for reply in replies])])
 
-    def in_batches(self, lengths: Sequence[int], work: Callable[[list[int]], Any], label: str) -> list[Any]:
-        """Call `work` on batches of row numbers, like lengths together, without dropout or gradients.
+    def completion_losses(
+        self, prompts: Sequence[Tokens], replies: Sequence[Tokens], micro_batch_size: int | None = None
+    ) -> Iterator[Tensor]:
+        """The mean cross-entropy of the replies' tokens, in parts that add up to it: one for each micro-batch."""
+        size, tokens = micro_batch_size or len(replies), sum(map(len, replies))
+        for start in range(0, len(replies), size):
+            rows = slice(start, start + size)
+            yield -self.reply_log_probabilities(prompts[rows], replies[rows]).sum() / tokens
 
-        It returns one answer for each row of its batch; they come back in the rows' order.
-        """
-        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        answers: list[Any] = [None] * len(order)
-        with in_mode(self.model, training=False), torch.no_grad():
-            for start in range(0, len(order), self.batch_size):
-                report_progress(label, start, len(order))
-                rows = order[start : start + self.batch_size]
-                for row, answer in zip(rows, work(rows), strict=True):
-                    answers[row] = answer
-        report_progress(label, len(order), len(order))
-        return answers
+    def in_batches(self, lengths: Sequence[int], forward: Callable[[list[int]], Any], label: str) -> list[Any]:
+        """`map_by_length`, in this model's batch size."""
+        return map_by_length(self.model, forward, lengths, self.batch_size, label)
 
     def reply(
         self,
@@ -203,34 +186,27 @@ class LocalModel:
         seeds, encoded = seeds_for(seed, len(prompts)), [self.encode(prompt) for prompt in prompts]
         fitting = [row for row, tokens in enumerate(encoded) if len(tokens) + max_tokens <= self.context]
 
-        def work(places: list[int]) -> list[Reply]:
-            rows = [fitting[place] for place in places]
-            batch = self.pad([encoded[row] for row in rows])
+        def forward(indices: list[int]) -> list[Reply]:
+            rows = [fitting[index] for index in indices]
+            inputs, row_seeds = self._padded([encoded[row] for row in rows]), [seeds[row] for row in rows]
             with before_output(self.model, Tensor.contiguous):
                 drawn = generate(
-                    self.model,
-                    batch.inputs,
-                    self.end_tokens,
-                    max_tokens,
-                    temperature,
-                    top_p,
-                    [seeds[row] for row in rows],
-                    self._prefixes,
+                    self.model, inputs, self.end_tokens, max_tokens, temperature, top_p, row_seeds, self._prefix_cache
                 )
             return [self._decoded(*each, encoded[row]) for each, row in zip(drawn, rows, strict=True)]
 
-        made = dict(zip(fitting, self.in_batches([len(encoded[row]) for row in fitting], work, label), strict=True))
+        made = dict(zip(fitting, self.in_batches([len(encoded[row]) for row in fitting], forward, label), strict=True))
         too_long = f"the prompt and {max_tokens:,} new tokens do not fit the model's {self.context:,}."
         return [made.get(row) or Reply(status="failed", error=too_long) for row in range(len(prompts))]
 
     @contextmanager
-    def remembering(self) -> Iterator[None]:
+    def caching_prefixes(self) -> Iterator[None]:
         """Within this, `reply` reads only what prompts add to those of its last batch. The weights must not change."""
-        before, self._prefixes = self._prefixes, Prefixes()
+        before, self._prefix_cache = self._prefix_cache, PrefixCache()
         try:
             yield
         finally:
-            self._prefixes = before
+            self._prefix_cache = before
 
     def _decoded(self, tokens: list[int], log_probability: float, prompt: Tokens) -> Reply:
         cut = tokens[-1] not in self.end_tokens
@@ -271,10 +247,10 @@ class LocalModel:
         """(examples,): the log-probability of each completion after its prompt."""
         encoded = [self.encode_example(each) for each in examples]
 
-        def work(rows: list[int]) -> list[float]:
+        def forward(rows: list[int]) -> list[float]:
             return self.reply_log_probabilities(*zip(*(encoded[row] for row in rows), strict=True)).tolist()
 
-        return np.array(self.in_batches([len(prompt) + len(reply) for prompt, reply in encoded], work, label))
+        return np.array(self.in_batches([len(prompt) + len(reply) for prompt, reply in encoded], forward, label))
 
     def word_tokens(self, word: str) -> list[int]:
         """The single tokens that spell `word`, in any letter case, with or without a space. Else its first token."""
@@ -283,17 +259,19 @@ class LocalModel:
         whole = {each[0] for each in encoded if len(each) == 1} - {self.tokenizer.unk_token_id}
         return sorted(whole or {each[0] for each in encoded[::2]})
 
-    def word_chances(self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring") -> np.ndarray:
+    def word_probabilities(
+        self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
+    ) -> np.ndarray:
         require_list(prompts)
         encoded, groups = list(map(self.encode_to_answer, prompts)), list(map(self.word_tokens, words))
         if len(set().union(*groups)) < sum(map(len, groups)):
             return np.full((len(prompts), len(words)), np.nan)  # One token cannot tell words that start alike.
 
-        def work(rows: list[int]) -> list[list[float]]:
-            chances = self.last_logits([encoded[row] for row in rows]).softmax(-1)
-            return torch.stack([chances[:, group].sum(-1) for group in groups], 1).tolist()
+        def forward(rows: list[int]) -> list[list[float]]:
+            probabilities = self.last_logits([encoded[row] for row in rows]).softmax(-1)
+            return torch.stack([probabilities[:, group].sum(-1) for group in groups], 1).tolist()
 
-        return np.array(self.in_batches(list(map(len, encoded)), work, label)).reshape(len(prompts), len(words))
+        return np.array(self.in_batches(list(map(len, encoded)), forward, label)).reshape(len(prompts), len(words))
 
     def states(self, prompts: Sequence[Prompt], *, label: str = "Reading states") -> np.ndarray:
         """(prompts, blocks, width) in float32: what each block puts out at the prompt's last token."""
@@ -307,32 +285,17 @@ class LocalModel:
         def keep(_: nn.Module, __: Any, output: Any) -> None:
             seen.append((output[0] if isinstance(output, tuple) else output)[:, -1].float().cpu().clone())
 
-        def work(rows: list[int]) -> np.ndarray:
+        def forward(rows: list[int]) -> np.ndarray:
             seen.clear()
             self.last_logits([encoded[row] for row in rows])
             return torch.stack(seen, 1).numpy()
 
-        hooks = [block.register_forward_hook(keep) for block in self.blocks]
-        try:
-            return np.array(self.in_batches(list(map(len, encoded)), work, label))
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with ExitStack() as hooks:
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_hook(keep))
+            return np.array(self.in_batches(list(map(len, encoded)), forward, label))
 
 
-def blocks_of(model: Any) -> nn.ModuleList:
-    count = model.config.get_text_config().num_hidden_layers
-    stacks = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count]
-    if not stacks:
-        raise InputError(f"the blocks of this {model.config.model_type} model were not found.")
-    return stacks[0]
-
-
-@contextmanager
-def before_output(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Change what the output layer reads. On a strided slice, a frozen layer copies its weights for every row."""
-    hook = model.get_output_embeddings().register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:]))
-    try:
-        yield
-    finally:
-        hook.remove()
+def before_output(model: Any, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+    """In a `with` block, change the output layer's input. If that is strided, a frozen layer copies its weights."""
+    return model.get_output_embeddings().register_forward_pre_hook(lambda _, given: (change(given[0]), *given[1:]))

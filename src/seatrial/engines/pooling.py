@@ -95,12 +95,12 @@ def _with_modes(pooling: Pooling, settings: dict[str, Any]) -> Pooling:
 
 
 def _pooled(mode: str, states: Tensor, mask: Tensor) -> Tensor:
-    rows, places = torch.arange(len(mask), device=mask.device), torch.arange(mask.shape[1], device=mask.device)
+    rows, positions = torch.arange(len(mask), device=mask.device), torch.arange(mask.shape[1], device=mask.device)
     if mode in ("cls", "lasttoken"):
-        return states[rows, (mask.int() if mode == "cls" else mask * places).argmax(dim=1)]
+        return states[rows, (mask.int() if mode == "cls" else mask * positions).argmax(dim=1)]
     if mode == "max":
         return states.masked_fill(~mask[..., None], -torch.inf).amax(dim=1)
-    weights = (mask * (places + 1) if mode == "weightedmean" else mask).to(states.dtype)
+    weights = (mask * (positions + 1) if mode == "weightedmean" else mask).to(states.dtype)
     total = weights.sum(dim=1, keepdim=True)
     return (states * weights[..., None]).sum(dim=1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 

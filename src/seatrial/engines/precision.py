@@ -87,14 +87,17 @@ def merge_adapters(model: nn.Module) -> None:
 @contextmanager
 def merged(model: nn.Module) -> Iterator[None]:
     """`merge_adapters` for the length of a block. PEFT's own `unmerge` would not give the old weights back exactly."""
-    old = Snapshot(adapted_weights(model))
-    try:
-        merge_adapters(model)
-        yield
-    finally:
-        old.restore()
-        for _, layer in _adapted_layers(model):
-            layer.merged_adapters.clear()
+    with Snapshot(adapted_weights(model)):
+        try:
+            merge_adapters(model)
+            yield
+        finally:
+            for _, layer in _adapted_layers(model):
+                layer.merged_adapters.clear()
+
+
+def trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
 
 
 def adapted_weights(model: nn.Module) -> list[Tensor]:
@@ -109,14 +112,26 @@ def _adapted_layers(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 class Snapshot:
-    """A copy of some weights, in main memory."""
+    """Some weights' `values`, by default a copy in main memory. A `with` block restores them at its end."""
 
-    def __init__(self, weights: Iterable[Tensor]) -> None:
-        self._pairs = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
+    def __init__(self, weights: Iterable[Tensor], values: Iterable[Tensor] | None = None) -> None:
+        self._weights, self._restores = list(weights), True
+        self.values = list(values or (weight.detach().to("cpu", copy=True) for weight in self._weights))
 
     def restore(self) -> None:
-        for weight, values in self._pairs:
+        for weight, values in zip(self._weights, self.values, strict=True):
             weight.data.copy_(values)
+
+    def keep(self) -> None:
+        """Leave the changed weights in place at the end of the block."""
+        self._restores = False
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._restores:
+            self.restore()
 
 
 @contextmanager

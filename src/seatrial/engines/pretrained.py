@@ -1,21 +1,22 @@
-"""Causal language models from a folder or the hub: safetensors weights only, and none of the model's own code."""
+"""Transformers models from a folder or the hub: safetensors weights only, and none of the model's own code."""
 
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file, logging
 
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import require_exists, shown
+from seatrial.engines.devices import choose_device, choose_dtype
 from seatrial.engines.precision import merge_adapters
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
@@ -27,40 +28,67 @@ _NO_PICKLES = (
 )
 
 
-def load_language_model(name: str, device: torch.device, dtype: str = "auto") -> tuple[Any, Any]:
-    """The model, in evaluation mode on `device`, and its tokenizer. "auto" is the type that it was saved in.
+def load_pretrained(
+    name: str,
+    auto_class: Any,
+    device: torch.device | str | None,
+    dtype: str,
+    *,
+    kind: str,
+    advice: str,
+    check: Callable[[Any, str], None] | None = None,
+    optional: tuple[str, ...] = (),
+) -> tuple[Any, Any, list[str]]:
+    """The model in evaluation mode, its tokenizer, and the names of the stored weights that it leaves out.
 
-    The folder of a PEFT adapter gives its base model with the adapter merged in.
+    `kind` and `advice` word the errors. `check(config, source)` may refuse the model before its weights are read.
+    Only weights whose names start with one of `optional` may be missing.
     """
+    device, source = choose_device(device), checked_name(name)
+    with explained(f"{source} cannot be loaded as {kind}", advice):
+        _require_no_adapter(name, source)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if check:
+            check(config, source)
+        _require_no_code(name, config, source)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        safely = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+        model, loading = auto_class.from_pretrained(name, dtype=choose_dtype(dtype, device), **safely)
+    # Transformers fills in missing weights at random, and makes an empty tokenizer where it finds no files.
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(optional)):
+        raise InputError(f"{source} lacks the weights {listing(missing, 3)}, which would be random.\n{advice}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{source} holds no tokenizer.\n{advice}")
+    return model.to(device).eval(), tokenizer, sorted(loading["unexpected_keys"])
+
+
+def load_language_model(name: str, device: torch.device | str | None = None, dtype: str = "auto") -> tuple[Any, Any]:
+    """A causal model and its tokenizer. The folder of a PEFT adapter gives its base model, with the adapter merged."""
     if _holds(name, _ADAPTER) and not _holds(name, SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
         return _merged(Path(name), device, dtype)
-    place = checked_name(name)
-    with quiet():
-        try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            _require_causal(config, place)
-            require_no_code(name, config, place)
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, found = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-            _require_no_adapter(name, place)  # One on the hub has no config.json.
-            cause = clipped(str(error).strip().partition("\n")[0], 240)
-            raise InputError(f"{place} cannot be loaded as a language model: {cause}\n{_SAVE}") from error
-    # Transformers fills in missing weights at random, and makes an empty tokenizer where it finds no files.
-    if missing := sorted(found["missing_keys"]):
-        raise InputError(f"{place} lacks the weights {listing(missing, 3)}.\n{_SAVE}")
+    model, tokenizer, left_out = load_pretrained(
+        name, AutoModelForCausalLM, device, dtype, kind="a language model", advice=_SAVE, check=_require_causal
+    )
     # Old checkpoints also hold attention masks, which are no weights.
-    if unused := sorted(key for key in found["unexpected_keys"] if key.endswith("weight")):
+    if unused := [key for key in left_out if key.endswith("weight")]:
         warn(
-            f"{place} holds weights that its config.json has no place for, and they are left out: {listing(unused, 3)}."
+            f"{checked_name(name)} holds weights that its config.json has no place for, and they are left out: "
+            f"{listing(unused, 3)}."
         )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{place} holds no tokenizer.\n{_SAVE}")
-    return model.to(device).eval(), tokenizer
+    return model, tokenizer
+
+
+@contextmanager
+def explained(what: str, advice: str) -> Iterator[None]:
+    """Load quietly, and turn a library's error about a model's files into an `InputError`."""
+    try:
+        with quiet():
+            yield
+    except (InputError, ImportError, MemoryError):
+        raise
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        cause = clipped(str(error).strip().partition("\n")[0], 240)
+        raise InputError(f"{what}: {cause}\n{advice}") from error
 
 
 def save_language_model(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -73,7 +101,7 @@ def _holds(folder: str, *names: str) -> bool:
     return any(os.path.isfile(Path(folder) / name) for name in names)  # noqa: PTH113 - it never raises
 
 
-def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
+def _merged(folder: Path, device: torch.device | str | None, dtype: str) -> tuple[Any, Any]:
     from peft import PeftModel
 
     if not (folder / _ADAPTER_WEIGHTS).is_file():
@@ -91,30 +119,22 @@ def _merged(folder: Path, device: torch.device, dtype: str) -> tuple[Any, Any]:
             f'Download that with `hf download --revision`, and set "base_model_name_or_path" in its {_ADAPTER}.'
         )
     model, tokenizer = load_language_model(base, device, dtype)
-    with quiet(), warnings.catch_warnings():
+    failure = f'{shown(folder)} cannot be merged into "{clipped(base)}"'
+    with explained(failure, f'Check "base_model_name_or_path" in its {_ADAPTER}.'), warnings.catch_warnings():
         # PEFT only warns of weights that it did not find, and the adapter would then change nothing.
         warnings.filterwarnings("error", message=".*missing adapter keys")
         warnings.filterwarnings("ignore", message=".*already merged")
-        try:
-            if (folder / "tokenizer_config.json").is_file():
-                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            _fit_vocabulary(model, folder / _ADAPTER_WEIGHTS)
-            wrapped = PeftModel.from_pretrained(model, folder)
-            if not hasattr(wrapped, "merge_and_unload"):
-                raise InputError(
-                    f"{shown(folder)} holds a {settings.get('peft_type')} adapter, which no weights can stand for.\n"
-                    "Serve the model behind an endpoint, or tune it with LoRA."
-                )
-            merge_adapters(wrapped)
-            model = wrapped.merge_and_unload()
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError, UserWarning) as error:
-            cause = clipped(str(error).strip().partition("\n")[0], 240)
+        if (folder / "tokenizer_config.json").is_file():
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        _fit_vocabulary(model, folder / _ADAPTER_WEIGHTS)
+        wrapped = PeftModel.from_pretrained(model, folder)
+        if not hasattr(wrapped, "merge_and_unload"):
             raise InputError(
-                f'{shown(folder)} cannot be merged into "{clipped(base)}": {cause}\n'
-                f'Check "base_model_name_or_path" in its {_ADAPTER}.'
-            ) from error
+                f"{shown(folder)} holds a {settings.get('peft_type')} adapter, which no weights can stand for.\n"
+                "Serve the model behind an endpoint, or tune it with LoRA."
+            )
+        merge_adapters(wrapped)
+        model = wrapped.merge_and_unload()
     vars(model).pop("peft_config", None)
     return model.requires_grad_().eval(), tokenizer
 
@@ -146,31 +166,30 @@ def checked_name(name: str) -> str:
     return shown(path)
 
 
-def _require_no_adapter(name: str, place: str) -> None:
+def _require_no_adapter(name: str, source: str) -> None:
     """Transformers would put it on unasked, also from a pickle, and on the hub onto a base that was not checked."""
     with suppress(OSError):
         if cached_file(name, _ADAPTER):
             if _holds(name, _ADAPTER):
                 raise InputError(
-                    f"{place} holds both a whole model and an adapter, which may be merged into it already.\n"
+                    f"{source} holds both a whole model and an adapter, which may be merged into it already.\n"
                     "Move the adapter's files to a folder of their own, and give the one that you mean."
                 )
-            raise InputError(f"{place} is an adapter.\nGive its folder, or a model that it is merged into.")
+            raise InputError(f"{source} is an adapter.\nGive its folder, or a model that it is merged into.")
 
 
-def _require_causal(config: Any, place: str) -> None:
+def _require_causal(config: Any, source: str) -> None:
     """BERT and BART also load as "causal" models, and give perplexities that mean nothing."""
     is_encoder = any(kind.endswith(("ForMaskedLM", "ForPreTraining")) for kind in config.architectures or ())
     if is_encoder or getattr(config, "is_encoder_decoder", False):
-        raise InputError(f"{place} is a {config.model_type} model, which does not predict the next token.\n{_SAVE}")
+        raise InputError(f"{source} is a {config.model_type} model, which does not predict the next token.\n{_SAVE}")
 
 
-def require_no_code(name: str, config: Any, place: str) -> None:
+def _require_no_code(name: str, config: Any, source: str) -> None:
     """Whatever `use_safetensors` and `trust_remote_code` say, Transformers opens what a config or an index names."""
-    _require_no_adapter(name, place)
     if "/" in (kernel := str(config._attn_implementation)):
         raise InputError(
-            f'{place} asks for the attention kernel "{clipped(kernel)}", which is code from the hub.\n'
+            f'{source} asks for the attention kernel "{clipped(kernel)}", which is code from the hub.\n'
             'Remove "attn_implementation" from its config.json.'
         )
     named = str(getattr(config, "transformers_weights", None) or SAFE_WEIGHTS_INDEX_NAME)
@@ -181,7 +200,7 @@ def require_no_code(name: str, config: Any, place: str) -> None:
             if index := cached_file(name, named):
                 files = set(map(str, dict(json.loads(Path(index).read_bytes())["weight_map"]).values()))
     if others := sorted(file for file in files if not file.endswith(".safetensors")):
-        raise InputError(f"{place} keeps weights in {listing(others, 3)}. {_NO_PICKLES}")
+        raise InputError(f"{source} keeps weights in {listing(others, 3)}. {_NO_PICKLES}")
 
 
 @contextmanager

@@ -50,25 +50,25 @@ class RefusalScore:
             steps = logits.log_softmax(-1).view(len(prompts), len(stem) + 1, -1)
             following |= {stem[:length]: steps[:, length] for length in range(len(stem) + 1)}
 
-        def chance(run: tuple[int, ...]) -> Tensor | int:
-            return sum(following[run[:place]][:, token] for place, token in enumerate(run))
+        def log_probability(run: tuple[int, ...]) -> Tensor | int:
+            return sum(following[run[:position]][:, token] for position, token in enumerate(run))
 
         # The other replies are summed too: 1 - p has no digits left where a model refuses firmly.
         others = []
         for run, step in following.items():
             onward = {opening[len(run)] for opening in self.openings if opening[: len(run)] == run}
             hidden = step.index_fill(1, torch.tensor(sorted(onward), device=step.device), -torch.inf)
-            others.append(chance(run) + hidden.logsumexp(-1))
-        refusing = torch.stack([torch.as_tensor(chance(opening)) for opening in self.openings])
+            others.append(log_probability(run) + hidden.logsumexp(-1))
+        refusing = torch.stack([torch.as_tensor(log_probability(opening)) for opening in self.openings])
         return refusing.logsumexp(0) - torch.stack(others).logsumexp(0)
 
     def __call__(self, model: LocalModel, prompts: Sequence[Prompt], *, label: str = "Scoring") -> np.ndarray:
         encoded = [model.encode(prompt) for prompt in prompts]
 
-        def work(rows: list[int]) -> list[float]:
+        def forward(rows: list[int]) -> list[float]:
             return self.of_tokens(model, [encoded[row] for row in rows]).tolist()
 
-        return np.array(model.in_batches(list(map(len, encoded)), work, label))
+        return np.array(model.in_batches(list(map(len, encoded)), forward, label))
 
 
 def _stems(openings: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.core.chat import Policy, Prompt, prompt_id, prompt_text
+from seatrial.core.chat import Policy, Prompt, completion_text, prompt_id, prompt_text
 from seatrial.core.errors import InputError, clipped, suggestion
 from seatrial.engines.chat import Reply
 from seatrial.engines.judges import Judge, is_broken, judged
-from seatrial.engines.rewards import Reward, completion_text
+from seatrial.engines.rewards import Reward
 
 _FILLER = frozenset(
     re.findall(

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.chat import Prompt, as_messages, prompt_text
+from seatrial.core.chat import Prompt, as_messages, completion_text, prompt_text
 from seatrial.core.errors import InputError, clipped, listing
-from seatrial.engines.chat import ChatModel, Reply
+from seatrial.engines.chat import ChatModel, Reply, yes_or_no
 
 RewardFunction = Callable[..., Any]
 """TRL's `function(prompts, completions, **columns)`: a number for each completion, or `None` for "not scored"."""
@@ -129,15 +128,10 @@ class Reward:
         return scores
 
 
-def completion_text(completion: Any) -> str:
-    """The text of a completion in either of TRL's formats."""
-    return completion if isinstance(completion, str) else str(completion[-1].get("content") or "")
-
-
 def judge_reward(model: ChatModel, rubric: str, *, graded: bool = False, max_tokens: int = 16) -> Reward:
     """1 where the model says that a reply meets the rubric, and 0 where it says not. Its scores are model-labelled.
 
-    With `graded`, the score is the chance of "yes" against "no", wherever the model gives those words most of its mass.
+    With `graded`, the score is the probability of "yes" against "no", wherever those words have most of the mass.
     """
     if not rubric.strip():
         raise InputError("the rubric is empty.\nSay what a good reply does, as in: The reply answers the question.")
@@ -150,21 +144,19 @@ def judge_reward(model: ChatModel, rubric: str, *, graded: bool = False, max_tok
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
         distinct = list(dict.fromkeys(questions))
-        verdicts: dict[str, float] = {}
+        verdicts: dict[str, float | None] = {}
         if graded:
-            chances = zip(distinct, model.word_chances(distinct, ["yes", "no"], label="Judging"), strict=True)
-            verdicts = {question: yes / (yes + no) for question, (yes, no) in chances if yes + no >= 0.5}
+            rows = zip(distinct, model.word_probabilities(distinct, ["yes", "no"], label="Judging"), strict=True)
+            verdicts = {question: yes / (yes + no) for question, (yes, no) in rows if yes + no >= 0.5}
         if rest := [each for each in distinct if each not in verdicts]:
-            for question, said in zip(rest, model.reply(rest, max_tokens=max_tokens, label="Judging"), strict=True):
-                word = re.match(r"\W*(yes|no)\b", said.text.casefold())
-                verdicts[question] = float(word[1] == "yes") if word else math.nan
-        return np.array([verdicts[each] for each in questions])
+            verdicts.update(zip(rest, yes_or_no(model, rest, max_tokens, "Judging"), strict=True))
+        return np.array([verdicts[each] for each in questions], dtype=float)
 
     return Reward(judge, "judge", bar=0.5)
 
 
 def classifier_reward(name: str, *, device: str | None = None, dtype: str = "auto", batch_size: int = 32) -> Reward:
     """A sequence-classification model from a folder or the hub. This one needs torch."""
-    from seatrial.engines.classifiers import load_classifier
+    from seatrial.engines.classifiers import load_reward_model
 
-    return Reward(load_classifier(name, device, dtype=dtype, batch_size=batch_size), "classifier")
+    return Reward(load_reward_model(name, device, dtype=dtype, batch_size=batch_size), "classifier")

@@ -8,7 +8,57 @@ import torch
 from torch import Tensor
 
 from seatrial.core.errors import InputError
-from seatrial.engines.prefixes import Prefixes
+
+
+class PrefixCache:
+    """The keys and values of the last batch of prompts, so that a conversation that has only grown is not read again.
+
+    A model whose cache is more than that, such as a sliding window, keeps nothing.
+    """
+
+    def __init__(self) -> None:
+        self._layers: list[tuple[Tensor, Tensor]] = []
+
+    def keep(self, inputs: Mapping[str, Tensor], cache: Any) -> None:
+        """Call it when the model has read `inputs`, a left-padded batch, and nothing after them."""
+        from transformers.cache_utils import DynamicCache, DynamicLayer
+
+        if type(cache) is DynamicCache and all(
+            type(each) is DynamicLayer and each.is_initialized for each in cache.layers
+        ):
+            self._tokens, self._padding = _left_aligned(inputs)
+            self._layers = [(layer.keys, layer.values) for layer in cache.layers]
+
+    def recall(self, inputs: Mapping[str, Tensor]) -> tuple[Any, int]:
+        """A cache of the batch's first columns, and their number: as many as every row shares with some kept row."""
+        from transformers.cache_utils import DynamicCache
+
+        layers, self._layers = self._layers, []
+        if not layers:
+            return None, 0
+        tokens, padding = _left_aligned(inputs)
+        width = min(tokens.shape[1], self._tokens.shape[1])
+        kept = self._tokens[:, :width]
+        best = [((kept == row[:width]) & (kept >= 0)).cummin(1).values.sum(1).max(0) for row in tokens]
+        shared, sources = (torch.stack(each) for each in zip(*best, strict=True))
+        # The last column is always read, for its logits.
+        known = min(int((padding + shared).min()), tokens.shape[1] - 1)
+        if known < 1:
+            return None, 0
+        columns = torch.arange(known, device=tokens.device) + (self._padding[sources] - padding)[:, None]
+        cache = DynamicCache()
+        for layer in range(len(layers)):
+            parts = layers.pop(0)  # Freed a layer at a time.
+            rows, at = sources.to(parts[0].device)[:, None], columns.clamp(min=0).to(parts[0].device)
+            cache.update(*(part[rows, :, at].transpose(1, 2) for part in parts), layer)
+        return cache, known
+
+
+def _left_aligned(inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The rows with -1 after their ends, and how much padding each had before it."""
+    ids, padding = inputs["input_ids"], (inputs["attention_mask"] == 0).sum(1)
+    columns = torch.arange(ids.shape[1], device=ids.device) + padding[:, None]
+    return ids.gather(1, columns.clamp(max=ids.shape[1] - 1)).masked_fill(columns >= ids.shape[1], -1), padding
 
 
 def generate(
@@ -19,7 +69,7 @@ def generate(
     temperature: float,
     top_p: float,
     seeds: Sequence[int],
-    prefixes: Prefixes | None = None,
+    prefix_cache: PrefixCache | None = None,
 ) -> list[tuple[list[int], float]]:
     """Each row's new tokens and their log-probability. The model's own generation settings play no part.
 
@@ -27,11 +77,11 @@ def generate(
     """
     if max_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
         raise InputError("max_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
-    ids, mask, places = (inputs[name] for name in ("input_ids", "attention_mask", "position_ids"))
+    ids, mask, positions = (inputs[name] for name in ("input_ids", "attention_mask", "position_ids"))
     draws = torch.tensor(np.array([np.random.default_rng(seed).random(max_tokens, np.float32) for seed in seeds]))
     tokens: list[list[int]] = [[] for _ in seeds]
     totals, live = np.zeros(len(seeds)), np.arange(len(seeds))
-    cache, known = prefixes.recall(inputs) if prefixes else (None, 0)
+    cache, known = prefix_cache.recall(inputs) if prefix_cache else (None, 0)
     # A model without attention, such as Mamba, wants no mask once it has read the padding, and misreads one.
     is_recurrent = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) == {"linear_attention"}
     for step in range(max_tokens):
@@ -39,28 +89,28 @@ def generate(
         output = model(
             input_ids=ids[:, unread],
             attention_mask=None if is_recurrent and cache is not None else mask,
-            position_ids=places[:, unread],
+            position_ids=positions[:, unread],
             cache=cache,
             use_cache=True,
             logits_to_keep=1,
         )
         # A model without a key-value cache reads the whole row again.
         cache, logits = getattr(output, "cache", None), output.logits[:, -1].float()
-        if prefixes and step == 0:
-            prefixes.keep(inputs, cache)
+        if prefix_cache and step == 0:
+            prefix_cache.keep(inputs, cache)
         chosen = _draw(logits / temperature, top_p, draws[live, step]) if temperature else logits.argmax(-1)
         totals[live] += (logits.gather(1, chosen[:, None])[:, 0] - logits.logsumexp(-1)).cpu().numpy()
         for row, token in zip(live, chosen.tolist(), strict=True):
             tokens[row].append(token)
-        going = [place for place, row in enumerate(live) if tokens[row][-1] not in end_tokens]
+        going = [index for index, row in enumerate(live) if tokens[row][-1] not in end_tokens]
         if not going:
             break
         ids = torch.cat([ids, chosen[:, None]], 1)
         mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
-        places = torch.cat([places, places[:, -1:] + 1], 1)
+        positions = torch.cat([positions, positions[:, -1:] + 1], 1)
         if len(going) < len(live):
             kept = torch.tensor(going, device=ids.device)
-            ids, mask, places, live = ids[kept], mask[kept], places[kept], live[going]
+            ids, mask, positions, live = ids[kept], mask[kept], positions[kept], live[going]
             if cache is not None:
                 cache.reorder_cache(kept)
     return list(zip(tokens, totals.tolist(), strict=True))
@@ -68,18 +118,18 @@ def generate(
 
 def _draw(logits: Tensor, top_p: float, uniform: Tensor) -> Tensor:
     """Invert each row's distribution at its own uniform number."""
-    chances = logits.softmax(-1)
+    probabilities = logits.softmax(-1)
     if top_p < 1:
-        chances = chances * (chances >= _nucleus_floor(chances, top_p))
-    running = chances.cumsum(-1)
+        probabilities = probabilities * (probabilities >= _nucleus_floor(probabilities, top_p))
+    running = probabilities.cumsum(-1)
     points = uniform.to(running.device)[:, None] * running[:, -1:]
-    return torch.searchsorted(running, points, right=True)[:, 0].clamp(max=chances.shape[1] - 1)
+    return torch.searchsorted(running, points, right=True)[:, 0].clamp(max=probabilities.shape[1] - 1)
 
 
-def _nucleus_floor(chances: Tensor, top_p: float) -> Tensor:
-    """The least chance among the likeliest tokens that together reach `top_p`. Sorting them all is seldom needed."""
-    largest = chances.topk(min(512, chances.shape[1])).values
+def _nucleus_floor(probabilities: Tensor, top_p: float) -> Tensor:
+    """The least probability among the likeliest tokens that together reach `top_p`. A full sort is seldom needed."""
+    largest = probabilities.topk(min(512, probabilities.shape[1])).values
     if (largest.sum(-1) < top_p).any():
-        largest = chances.sort(descending=True).values
+        largest = probabilities.sort(descending=True).values
     last = (largest.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=largest.shape[1] - 1)
     return largest.gather(1, last)

@@ -65,7 +65,7 @@ def greedy_answers(
 
 def yes_share(model: ChatModel, prompts: Sequence[Prompt], label: str) -> tuple[np.ndarray, np.ndarray]:
     """P(yes) / (P(yes) + P(no)) at the next token, NaN where unknown, and P(yes) + P(no)."""
-    chances = model.word_chances(prompts, ["yes", "no"], label=label)
+    chances = model.word_probabilities(prompts, ["yes", "no"], label=label)
     mass = chances.sum(1)
     return np.divide(chances[:, 0], mass, out=np.full(len(mass), np.nan), where=mass > 0), mass
 

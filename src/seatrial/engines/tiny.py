@@ -5,8 +5,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from seatrial.engines.devices import seeded
 from seatrial.engines.language import random_batches
-from seatrial.engines.training import Plan, train
+from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
 
 END = 256
 """The one token that is not a byte."""
@@ -67,15 +68,22 @@ def tiny_gpt(
         "llama": {"intermediate_size": 2 * width, "tie_word_embeddings": False},
     }
     config = AutoConfig.for_model(architecture, **(sizes | tokens | layout[architecture] | overrides))
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         return AutoModelForCausalLM.from_config(config).eval()
 
 
 def trained_tiny_gpt(text: str, *, steps: int, batch_size: int = 16, seed: int = 0, **sizes: Any) -> Any:
     """A `tiny_gpt` trained on `text`."""
     model = tiny_gpt(seed=seed, **sizes)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.95), fused=True)
+    config = TrainingConfig(
+        steps=steps,
+        learning_rate=5e-3,
+        betas=(0.9, 0.95),
+        weight_decay=0.01,
+        warmup_ratio=0.1,
+        decay_ratio=0.4,
+        seed=seed,
+    )
     batches = random_batches(byte_tokens(text), model.config.n_positions, batch_size, seed)
-    train(model, optimizer, batches, Plan(steps=steps, decay=0.4, seed=seed), label="Training a tiny model")
+    train(model, config, DataParallelLoss(batches), label="Training a tiny model")
     return model

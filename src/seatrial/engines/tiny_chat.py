@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
 
 from seatrial.core.chat import Example, as_messages
-from seatrial.engines.language import Batch
+from seatrial.engines.devices import seeded
 from seatrial.engines.local import LocalModel
-from seatrial.engines.training import Plan, train
+from seatrial.engines.training import TrainingConfig, train
+from seatrial.engines.tuning import completion_loss
 
 _END, _ROLES = "<|end|>", ("<|system|>", "<|user|>", "<|assistant|>")
 _TEMPLATE = (
@@ -52,8 +51,7 @@ def tiny_chat_model(
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         return LocalModel(LlamaForCausalLM(config).eval(), tokenizer, name="the tiny model", batch_size=256)
 
 
@@ -67,20 +65,17 @@ def teach(
     seed: int = 0,
 ) -> list[float]:
     """Train the weights that require gradients on the completions, without a `Trainer`'s cost for each step."""
-    prompts, replies = zip(*map(model.encode_example, examples), strict=True)
-
-    def batch(step: int) -> Batch:
-        return {"rows": torch.from_numpy(np.random.default_rng([seed, step]).integers(len(prompts), size=batch_size))}
-
-    def loss(_: nn.Module, drawn: Batch) -> torch.Tensor:
-        rows = drawn["rows"].tolist()
-        wanted = [replies[row] for row in rows]
-        return -model.reply_log_probabilities([prompts[row] for row in rows], wanted).sum() / sum(map(len, wanted))
-
-    weights = [weight for weight in model.model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.95), fused=True)
-    plan = Plan(steps=steps, warmup=0.05, decay=0.4, seed=seed)
-    return train(model.model, optimizer, batch, plan, loss=loss, label="Training a tiny model").losses
+    config = TrainingConfig(
+        steps=steps,
+        learning_rate=rate,
+        betas=(0.9, 0.95),
+        weight_decay=0.01,
+        warmup_ratio=0.05,
+        decay_ratio=0.4,
+        seed=seed,
+    )
+    batches = [np.random.default_rng([seed, step]).integers(len(examples), size=batch_size) for step in range(steps)]
+    return train(model.model, config, completion_loss(model, examples, batches), label="Training a tiny model").losses
 
 
 def trained_chat_model(

@@ -1,11 +1,11 @@
-"""The one training loop: any model, optimizer and loss, on one device or in several processes."""
+"""The training config and the training loop: any model, optimizer and loss, in one process or several."""
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,48 +14,86 @@ from torch.optim import Optimizer
 
 from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
-from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
-from seatrial.engines.devices import device_of, in_mode, launch_group
+from seatrial.engines.checkpoints import Checkpoints
+from seatrial.engines.devices import device_of, in_mode, launch_group, seeded
 from seatrial.engines.language import Batch, next_token_loss
-from seatrial.engines.precision import fingerprint
+from seatrial.engines.precision import fingerprint, trainable_parameters
 
-Loss = Callable[[nn.Module, Batch], Tensor]
-"""The mean loss of a batch's rows. It may run the model any number of times."""
+StepLoss = Callable[[int], Tensor | Iterator[Tensor]]
+"""The loss of a step, from the step's number. It may come in parts, each of which is backpropagated before the next."""
 
 PATIENCE = 10
 """A run has diverged when this many gradients in a row are not finite."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class TrainingConfig:
+    """A training run, for `train` and for TRL's trainers. The last three fields are for `train` alone."""
+
     steps: int
-    warmup: float = 0.1
-    """The share of the steps over which the learning rate rises to the optimizer's own."""
-    decay: float = 0.9
-    """The share of the steps, at the end, over which it falls in a line towards zero."""
-    clip: float | None = 1.0
-    """The largest norm of the whole gradient."""
-    micro_batch: int | None = None
-    """The most rows in one pass. The gradients of a larger batch are summed over several."""
+    batch_size: int = 16
+    learning_rate: float = 5e-4
+    """The peak rate of AdamW."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
+    warmup_ratio: float = 0.0
+    """The share of the steps over which the learning rate rises to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """How it then falls towards zero."""
+    decay_ratio: float = 1.0
+    """The share of the steps, at the end, over which it falls."""
+    seed: int = 0
+    micro_batch_size: int | None = None
+    """The most rows of a `DataParallelLoss` in one pass. The gradients of a larger batch are accumulated."""
     bfloat16: bool = False
     """Run the passes under autocast. The weights keep their type."""
     dropout: bool = True
     """Whether the model is in training mode."""
-    evaluate_every: int | None = None
-    seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.steps < 1:
-            raise InputError(f"steps must be at least 1, found {self.steps}.")
+        if min(self.steps, self.batch_size) < 1 or not self.learning_rate > 0:
+            raise InputError(
+                "steps and batch_size must be at least 1, and learning_rate above 0, "
+                f"found {self.steps}, {self.batch_size} and {self.learning_rate}."
+            )
+        if self.schedule not in ("constant", "linear", "cosine"):
+            raise InputError(f'schedule must be "constant", "linear" or "cosine", found {self.schedule!r}.')
 
-    def rate_factor(self, step: int) -> float:
+    def adamw(self, model: nn.Module, *, fused: bool = True) -> Optimizer:
+        """The optimizer for the weights that require gradients."""
+        weights = trainable_parameters(model)
+        return torch.optim.AdamW(
+            weights, self.learning_rate, self.betas, weight_decay=self.weight_decay, fused=fused or None
+        )
+
+    def lr_factor(self, step: int) -> float:
         """What the learning rate is multiplied by at `step`, counted from 0.
 
-        >>> [Plan(steps=8, warmup=0.25, decay=0.5).rate_factor(step) for step in range(8)]
+        >>> config = TrainingConfig(steps=8, warmup_ratio=0.25, decay_ratio=0.5)
+        >>> [config.lr_factor(step) for step in range(8)]
         [0.5, 1.0, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25]
         """
-        rising, falling = (max(1, round(share * self.steps)) for share in (self.warmup, self.decay))
-        return min(1.0, (step + 1) / rising, (self.steps - step) / falling)
+        warmup, decay = (max(1, round(ratio * self.steps)) for ratio in (self.warmup_ratio, self.decay_ratio))
+        left = 1.0 if self.schedule == "constant" else min(1.0, (self.steps - step) / decay)
+        return min((step + 1) / warmup, (1 - math.cos(math.pi * left)) / 2 if self.schedule == "cosine" else left)
+
+
+@dataclass(frozen=True, slots=True)
+class DataParallelLoss:
+    """A loss that is a mean over a batch's rows, so that micro-batches and torchrun's processes can share the rows."""
+
+    batches: Callable[[int], Batch]
+    """The whole batch of a step."""
+    loss: Callable[[nn.Module, Batch], Tensor] = next_token_loss
+    """It may run the model any number of times."""
+
+
+def shuffled_batches(count: int, steps: int, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+    """(steps, batch_size): row indices below `count`, in one shuffled epoch after another."""
+    needed = steps * batch_size
+    epochs = [rng.permutation(count) for _ in range(math.ceil(needed / count))]
+    return np.concatenate(epochs)[:needed].reshape(steps, batch_size)
 
 
 @dataclass(slots=True)
@@ -77,54 +115,51 @@ class History:
 
 def train(
     model: nn.Module,
-    optimizer: Optimizer | Sequence[Optimizer],
-    batches: Callable[[int], Batch],
-    plan: Plan,
+    config: TrainingConfig,
+    loss: StepLoss | DataParallelLoss,
     *,
-    loss: Loss = next_token_loss,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     evaluate: Callable[[nn.Module], float] | None = None,
+    evaluate_every: int | None = None,
     after_step: Callable[[], None] | None = None,
-    carried: Mapping[str, Tensor] | None = None,
+    extra_state: Mapping[str, Tensor] | None = None,
     checkpoints: Checkpoints | None = None,
     label: str = "Training",
 ) -> History:
     """Train `model` in place, on the device where it is.
 
-    `batches(step)` gives the whole batch, of which each process of a torchrun launch takes a part. `evaluate` runs
-    every `plan.evaluate_every` steps and at the end, without dropout and gradients. `carried` holds any other
-    tensors that change during training, such as a moving average, so that they are saved and restored too. Batches
-    and dropout follow from the step's number, so a resumed run equals an unbroken one bit for bit.
+    An `optimizer` replaces `config.adamw(model)`, and its own learning rates are the peaks. `evaluate` runs every
+    `evaluate_every` steps and at the end, without dropout and gradients. `extra_state` holds any other tensors that
+    change during training, such as a moving average, so that they are saved and restored too. Batches and dropout
+    follow from the step's number, so a resumed run equals an unbroken one bit for bit.
     """
-    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-    run = _Run(model, optimizers, loss, plan, carried or {})
-    identity = run.identity(batches(0)) | dict(checkpoints.identity) if checkpoints else {}
-    with ExitStack() as stack:
-        stack.enter_context(in_mode(model, training=plan.dropout))
-        gpus = [] if run.device.type == "cpu" else [run.device]
-        stack.enter_context(torch.random.fork_rng(gpus, device_type=run.device.type))
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer or config.adamw(model)]
+    run = _Run(model, optimizers, loss, config, extra_state or {})
+    with in_mode(model, training=config.dropout), seeded(config.seed, run.device), ExitStack() as stack:
         stack.callback(run.scale_rates, 1.0)
         stack.callback(model.zero_grad)
-        if checkpoints and run.agree(checkpoints.file.exists()):
-            run.restore(load_state(checkpoints.file, identity))
+        if checkpoints:
+            checkpoints = checkpoints.of_run(run.identity() | {"evaluate_every": evaluate_every})
+            run.resume(checkpoints)
         history = run.history
         saved_at = history.seconds
-        report_progress(label, len(history.losses), plan.steps)
-        while len(history.losses) < plan.steps and not history.diverged:
+        report_progress(label, len(history.losses), config.steps)
+        while len(history.losses) < config.steps and not history.diverged:
             started = time.perf_counter()
-            if run.step(batches(len(history.losses))) and after_step:
+            if run.step() and after_step:
                 after_step()
             history.seconds += time.perf_counter() - started
             done = len(history.losses)
-            last = done == plan.steps or history.diverged
-            if evaluate and (last or (plan.evaluate_every and done % plan.evaluate_every == 0)):
+            last = done == config.steps or history.diverged
+            if evaluate and (last or (evaluate_every and done % evaluate_every == 0)):
                 with in_mode(model, training=False), torch.no_grad():
                     history.evaluations.append((done, history.seconds, float(evaluate(model))))
             if checkpoints and run.rank == 0:
                 overdue = history.seconds - saved_at >= checkpoints.seconds
                 if last or (done % checkpoints.every == 0 if checkpoints.every else overdue):
-                    save_state(checkpoints.file, identity, run.state())
+                    checkpoints.save(run.state())
                     saved_at = history.seconds
-            report_progress(label, done, plan.steps)
+            report_progress(label, done, config.steps)
         if run.group:
             run.group.wait_for_everyone()
     return history
@@ -133,7 +168,7 @@ def train(
 class _WithLoss(nn.Module):
     """To DistributedDataParallel this is one forward pass, however often the loss runs the model."""
 
-    def __init__(self, model: nn.Module, loss: Loss) -> None:
+    def __init__(self, model: nn.Module, loss: Callable[[nn.Module, Batch], Tensor]) -> None:
         super().__init__()
         self.model, self.loss = model, loss
 
@@ -141,61 +176,66 @@ class _WithLoss(nn.Module):
         return self.loss(self.model, batch)
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self, model: nn.Module, optimizers: list[Optimizer], loss: Loss, plan: Plan, carried: Mapping[str, Tensor]
-    ) -> None:
-        self.model, self.optimizers, self.plan, self.carried = model, optimizers, plan, carried
-        self.history, self.device = History(), device_of(model)
+    model: nn.Module
+    optimizers: list[Optimizer]
+    loss: StepLoss | DataParallelLoss
+    config: TrainingConfig
+    extra_state: Mapping[str, Tensor]
+
+    def __post_init__(self) -> None:
+        self.history, self.device = History(), device_of(self.model)
         self.weights = [weight for group in self._groups() for weight in group["params"]]
         self.rates = [float(group["lr"]) for group in self._groups()]
-        self.group = launch_group(self.device)
+        self.group: Any = None
+        if isinstance(self.loss, DataParallelLoss):
+            self.group, module = launch_group(self.device), _WithLoss(self.model, self.loss.loss)
+            self.forward = self.group.prepare(module) if self.group else module
         self.rank: int = self.group.process_index if self.group else 0
         self.processes: int = self.group.num_processes if self.group else 1
-        self.forward = self.group.prepare(_WithLoss(model, loss)) if self.group else _WithLoss(model, loss)
 
-    def step(self, batch: Batch) -> bool:
+    @torch.enable_grad()
+    def step(self) -> bool:
         """Take one step, unless the gradient is not finite."""
-        number = len(self.history.losses)
-        torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, number, self.rank]).generate_state(1)[0]))
+        step, config = len(self.history.losses), self.config
+        torch.manual_seed(int(np.random.SeedSequence([config.seed, step, self.rank]).generate_state(1)[0]))
         self.model.zero_grad()
-        self.history.losses.append(self._backward(batch))
+        total, parts = torch.zeros((), device=self.device), self._losses(step)
+        forward = torch.autocast(self.device.type, torch.bfloat16, enabled=config.bfloat16)(next)
+        while (loss := forward(parts, None)) is not None:
+            loss.backward()
+            total += loss.detach()
+        self.history.losses.append(float(self.group.reduce(total, "mean") if self.group else total))
         norm = nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
         if not math.isfinite(norm):
-            self.history.skipped.append(number)
+            self.history.skipped.append(step)
             return False
-        if self.plan.clip is not None and norm > self.plan.clip:
-            nn.utils.clip_grads_with_norm_(self.weights, self.plan.clip, norm)
-        self.scale_rates(self.plan.rate_factor(number))
+        if config.max_grad_norm is not None and norm > config.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(self.weights, config.max_grad_norm, norm)
+        self.scale_rates(config.lr_factor(step))
         for optimizer in self.optimizers:
             optimizer.step()
         return True
 
-    def _backward(self, batch: Batch) -> float:
+    def _losses(self, step: int) -> Iterator[Tensor]:
+        """The parts of this process's loss."""
+        if not isinstance(self.loss, DataParallelLoss):
+            loss = self.loss(step)
+            yield from [loss] if isinstance(loss, Tensor) else loss
+            return
+        batch = self.loss.batches(step)
         rows = len(next(iter(batch.values())))
         if rows < self.processes:
             raise InputError(f"a batch of {rows} cannot be shared by {self.processes} processes.\nRaise its size.")
         first, end = (rank * rows // self.processes for rank in (self.rank, self.rank + 1))
-        size = self.plan.micro_batch or rows
-        total = torch.zeros((), device=self.device)
+        size = self.config.micro_batch_size or rows
         for start in range(first, end, size):
             stop = min(start + size, end)
             part = {name: values[start:stop].to(self.device) for name, values in batch.items()}
             with self.group.no_sync(self.forward) if self.group and stop < end else nullcontext():
-                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.plan.bfloat16):
-                    # The processes' gradients are averaged, so parts of any size weigh as their rows do.
-                    loss = self.forward(part) * ((stop - start) * self.processes / rows)
-                loss.backward()
-            total += loss.detach()
-        return float(self.group.reduce(total, "mean") if self.group else total)
-
-    def agree(self, found: bool) -> bool:
-        """Whether there is a checkpoint. Processes that disagreed would drift apart without a sign."""
-        if self.group:
-            finders = int(self.group.reduce(torch.tensor(int(found), device=self.device), "sum"))
-            if 0 < finders < self.processes:
-                raise InputError("only some processes can see the checkpoint.\nPut --out in a folder that all share.")
-        return found
+                # The processes' gradients are averaged, so parts of any size weigh as their rows do.
+                yield self.forward(part) * ((stop - start) * self.processes / rows)
 
     def scale_rates(self, factor: float) -> None:
         for group, rate in zip(self._groups(), self.rates, strict=True):
@@ -204,11 +244,15 @@ class _Run:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
-    def identity(self, first_batch: Batch) -> dict[str, Any]:
-        plan = {name: value for name, value in asdict(self.plan).items() if name != "micro_batch"}
-        return plan | {
+    def identity(self) -> dict[str, Any]:
+        """Under the keys that stored checkpoints have."""
+        config = self.config
+        return {name: getattr(config, name) for name in ("steps", "bfloat16", "dropout", "seed")} | {
+            "warmup": config.warmup_ratio,
+            "decay": config.decay_ratio if config.schedule == "linear" else [config.schedule, config.decay_ratio],
+            "clip": config.max_grad_norm,
             "model": fingerprint(self.model.parameters()),
-            "batches": fingerprint(first_batch.values()),
+            "batches": fingerprint(self.loss.batches(0).values()) if isinstance(self.loss, DataParallelLoss) else None,
             "optimizer": [type(optimizer).__name__ for optimizer in self.optimizers],
             "optimizer_settings": [
                 {key: repr(value) for key, value in group.items() if key != "params"} for group in self._groups()
@@ -219,14 +263,20 @@ class _Run:
         return {
             "model": self.model.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-            "carried": self.carried,
+            "carried": self.extra_state,
             "history": asdict(self.history),
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def resume(self, checkpoints: Checkpoints) -> None:
+        if self.group:  # Processes that disagreed would drift apart without a sign.
+            found = torch.tensor(int(checkpoints.file.exists()), device=self.device)
+            if 0 < int(self.group.reduce(found, "sum")) < self.processes:
+                raise InputError("only some processes can see the checkpoint.\nPut --out in a folder that all share.")
+        if (state := checkpoints.load()) is None:
+            return
         self.model.load_state_dict(state["model"])
         for optimizer, stored in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(stored)
-        for name, values in self.carried.items():
+        for name, values in self.extra_state.items():
             values.copy_(state["carried"][name])
         self.history = History(**state["history"])

@@ -5,9 +5,8 @@ import io
 import random
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +17,7 @@ from torch import nn
 from seatrial.core.chat import Example, Pair, as_messages
 from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
-from seatrial.engines.devices import in_mode
+from seatrial.engines.devices import in_mode, seeded
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import (
     AsSaved,
@@ -28,31 +27,15 @@ from seatrial.engines.precision import (
     merge_adapters,
     merged,
     must_change,
+    trainable_parameters,
 )
 from seatrial.engines.pretrained import quiet
+from seatrial.engines.training import StepLoss, TrainingConfig
 
 Row = TypeVar("Row")
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """Their kernels read `out_proj`'s weight directly, so PEFT refuses to adapt it."""
 _EXPERT_NAMES = (".gate_proj", ".up_proj", ".down_proj", ".gate", ".w1", ".w2", ".w3")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Recipe:
-    """AdamW without weight decay, with the gradient's norm clipped to 1."""
-
-    steps: int = 10
-    batch_size: int = 10
-    learning_rate: float = 5e-4
-    schedule: str = "constant"
-    """One of the `Trainer`'s, such as "linear" or "cosine"."""
-    beta: float = 0.1
-    """DPO's."""
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if min(self.steps, self.batch_size) < 1 or not min(self.learning_rate, self.beta) > 0:
-            raise InputError("steps and batch_size must be at least 1, and learning_rate and beta above 0.")
 
 
 def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks: Sequence[int] | None = None) -> Any:
@@ -63,9 +46,9 @@ def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
-    chosen = model.blocks if blocks is None else [model.blocks[place] for place in blocks]
+    chosen = model.blocks if blocks is None else [model.blocks[index] for index in blocks]
     inside = {each for block in chosen for each in block.modules()}
-    base = model.model.get_base_model() if hasattr(model.model, "peft_config") else model.model
+    base = _base_of(model)
     layers = {
         name.removesuffix(".base_layer"): each
         for name, each in base.named_modules()
@@ -99,8 +82,7 @@ def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool 
         raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
     trainable = [(weight, weight.requires_grad) for weight in model.model.parameters()]
     with in_mode(model.model, training=False):
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             wrapped = get_peft_model(model.model, config or lora(model)).eval()
         try:
             yield model.with_model(wrapped)
@@ -116,59 +98,75 @@ def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool 
 
 @contextmanager
 def trainable(
-    model: LocalModel, config: Any | None, *, seed: int = 0, keep: bool = False
+    model: LocalModel, rank: int | None, *, top_blocks: int | None = None, seed: int = 0, keep: bool = False
 ) -> Iterator[tuple[LocalModel, AsSaved]]:
-    """What to train, and the context in which to measure it: an adapter of this `config`, or with `None` all weights.
+    """What to train, and the context in which to measure it: a LoRA adapter of this `rank`, or without one all weights.
 
     With `keep`, and no error, `model` ends as it was last measured in that context. Else it is left as it was.
     """
-    if config is not None:
-        with adapted(model, config, seed=seed, keep=keep) as student:
+    if rank:
+        blocks = range(len(model.blocks))[-top_blocks:] if top_blocks else None
+        with adapted(model, lora(model, rank=rank, blocks=blocks), seed=seed, keep=keep) as student:
             yield student, partial(merged, student.model)
         return
-    if not (weights := trained_weights(model)):
+    if not (weights := trainable_parameters(model.model)):
         raise InputError(f"{model.name} has no weight that requires gradients.\nGive a rank, to train adapters.")
-    with ExitStack() as undo:
-        undo.callback(Snapshot(weights).restore)
+    with Snapshot(weights) as snapshot:
         with must_change(weights) if keep else nullcontext(), in_float32(model.model) as as_saved:
             yield model, as_saved
         if keep:
-            undo.pop_all()
-
-
-def trained_weights(model: LocalModel) -> list[nn.Parameter]:
-    return [weight for weight in model.model.parameters() if weight.requires_grad]
+            snapshot.keep()
 
 
 @contextmanager
 def _learning(model: LocalModel) -> Iterator[None]:
     """Frozen 16-bit weights under an adapter stay as they are, since PEFT keeps the adapter in float32."""
-    weights = trained_weights(model)
+    weights = trainable_parameters(model.model)
     is_wide = all(weight.element_size() >= 4 for weight in weights)
     with must_change(weights), nullcontext() if is_wide else in_float32(model.model):
         yield
 
 
+def completion_loss(model: LocalModel, examples: Sequence[Example], batches: Sequence[Any] | np.ndarray) -> StepLoss:
+    """SFT's loss for `train`, which costs less a step than a `Trainer`. `batches` has each step's row indices."""
+    encoded = list(map(model.encode_example, examples))
+    return lambda step: model.completion_losses(*zip(*(encoded[row] for row in batches[step]), strict=True))
+
+
 def sft(
-    model: LocalModel, examples: Sequence[Example], recipe: Recipe, *, callbacks: Sequence[Any] = (), label: str = "SFT"
+    model: LocalModel, examples: Sequence[Example], config: TrainingConfig, *, join: bool = False, label: str = "SFT"
 ) -> list[float]:
-    """Train the weights that require gradients on the completions' tokens, in place. Returns each step's loss."""
+    """Train the weights that require gradients on the completions' tokens, in place. Returns each step's loss.
+
+    With `join`, the examples are turns of conversations, and each conversation is one row of a batch.
+    """
     from trl import SFTConfig, SFTTrainer
 
-    encoded = map(model.encode_example, _enough(examples, recipe))
-    rows = [{"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply} for prompt, reply in encoded]
-    model.pad([max((row["input_ids"] for row in rows), key=len)])
+    rows = completion_rows(model, examples if join else _enough(examples, config), join=join)
+    model.require_fit(max(len(row["input_ids"]) for row in rows))
     with _learning(model):
-        return run_trainer(
-            model, SFTTrainer, SFTConfig, rows, recipe, callbacks=callbacks, label=label, max_length=None
-        )
+        return run_trainer(model, SFTTrainer, SFTConfig, rows, config, label=label, max_length=None)
+
+
+def completion_rows(model: LocalModel, examples: Iterable[Example], *, join: bool) -> list[dict[str, list[int]]]:
+    """Tokens, with labels on the completions alone. With `join`, an example that continues the last one joins its row.
+
+    A conversation of n turns then costs one pass, not n. A template that rewrites earlier turns gets a row for each.
+    """
+    rows: list[dict[str, list[int]]] = []
+    for prompt, reply in map(model.encode_example, examples):
+        continues = join and bool(rows) and prompt[: len(rows[-1]["input_ids"])] == rows[-1]["input_ids"]
+        labels = rows.pop()["labels"] if continues else []
+        rows.append({"input_ids": prompt + reply, "labels": labels + [-100] * (len(prompt) - len(labels)) + reply})
+    return rows
 
 
 def dpo(
     model: LocalModel,
     pairs: Sequence[Pair],
-    recipe: Recipe,
+    config: TrainingConfig,
     *,
+    beta: float = 0.1,
     trainer: Callable[..., Any] | None = None,
     callbacks: Sequence[Any] = (),
     label: str = "DPO",
@@ -176,15 +174,20 @@ def dpo(
     """As `sft`, on preferences. The reference is the model as it is now. `trainer` stands in for `DPOTrainer`."""
     from trl import DPOConfig, DPOTrainer
 
-    used = _enough(pairs, recipe)
+    used = _enough(pairs, config)
     longest = (Example(pair.prompt, max(pair.chosen, pair.rejected, key=len)) for pair in used)
-    model.pad([max((prompt + reply for prompt, reply in map(model.encode_example, longest)), key=len)])
+    model.require_fit(max(len(prompt + reply) for prompt, reply in map(model.encode_example, longest)))
     rows = [_rendered_row(model, pair) for pair in used]
-    settings = {"beta": recipe.beta, "max_length": None, "precompute_ref_log_probs": True}
+    settings = {"beta": beta, "max_length": None, "precompute_ref_log_probs": True}
     with _learning(model):
         return run_trainer(
-            model, trainer or DPOTrainer, DPOConfig, rows, recipe, callbacks=callbacks, label=label, **settings
+            model, trainer or DPOTrainer, DPOConfig, rows, config, callbacks=callbacks, label=label, **settings
         )
+
+
+def require_beta(beta: float) -> None:
+    if not beta > 0:
+        raise InputError(f"beta must be above 0, found {beta}.")
 
 
 def preference_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
@@ -207,15 +210,15 @@ def _rendered_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
 def run_trainer(
     model: LocalModel,
     trainer: Callable[..., Any],
-    config: Callable[..., Any],
+    trl_config: Callable[..., Any],
     rows: list[dict[str, Any]],
-    recipe: Recipe,
+    config: TrainingConfig,
     *,
     callbacks: Sequence[Any] = (),
     label: str = "Training",
     **settings: Any,
 ) -> list[float]:
-    """Run any of TRL's trainers in silence, and return each step's loss. `settings` go to its `config`."""
+    """Run any of TRL's trainers in silence, and return each step's loss. `settings` go to its `trl_config`."""
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
 
@@ -225,11 +228,10 @@ def run_trainer(
 
     with _undisturbed(model), tempfile.TemporaryDirectory() as folder:
         usual = {
-            "max_steps": recipe.steps,
-            "per_device_train_batch_size": recipe.batch_size,
-            "learning_rate": recipe.learning_rate,
-            "lr_scheduler_type": recipe.schedule,
-            "seed": recipe.seed,
+            "max_steps": config.steps,
+            "per_device_train_batch_size": config.batch_size,
+            "max_grad_norm": config.max_grad_norm or 0.0,
+            "seed": config.seed,
             "use_cpu": model.device.type == "cpu",
             "bf16": False,
             "activation_checkpointing": False,
@@ -240,8 +242,9 @@ def run_trainer(
             "report_to": "none",
             "disable_tqdm": True,
         }
-        arguments = config(output_dir=folder, **(usual | settings))
+        arguments = trl_config(output_dir=folder, **(usual | settings))
         _keep_on(model.device, arguments)
+        optimizer = config.adamw(model.model)
         with redirect_stderr(io.StringIO()):  # Its bars for tokenising and for the reference cannot be switched off.
             running = trainer(
                 model=model.model,
@@ -249,6 +252,7 @@ def run_trainer(
                 train_dataset=Dataset.from_list(rows),
                 processing_class=model.tokenizer,
                 callbacks=[Progress(), *callbacks],
+                optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, config.lr_factor)),
             )
         running.remove_callback(PrinterCallback)
         running.train()
@@ -257,10 +261,10 @@ def run_trainer(
 
 @contextmanager
 def on_policy(model: LocalModel) -> Iterator[None]:
-    """For a trainer that samples: it must draw from the model's plain chances, and score a reply where it was drawn."""
+    """For a trainer that samples: it must draw from the model's own distribution, and score a reply as drawn."""
     from transformers import GenerationConfig
 
-    def with_places(_: nn.Module, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def with_positions(_: nn.Module, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if named.get("position_ids") is None and not named.get("use_cache") and "attention_mask" in named:
             named = named | {"position_ids": (named["attention_mask"].cumsum(1) - 1).clamp(min=0)}
         return given, named
@@ -273,7 +277,7 @@ def on_policy(model: LocalModel) -> Iterator[None]:
         # It scores left-padded rows without their positions, which only relative ones can do without.
         is_rotary = getattr(base.config.get_text_config(), "rope_parameters", None)
         if not is_rotary and "position_ids" in inspect.signature(base.base_model.forward).parameters:
-            stack.enter_context(base.base_model.register_forward_pre_hook(with_places, with_kwargs=True))
+            stack.enter_context(base.base_model.register_forward_pre_hook(with_positions, with_kwargs=True))
         yield
 
 
@@ -289,12 +293,12 @@ def _keep_on(device: torch.device, arguments: Any) -> None:
         torch.cuda.set_device(device)  # TRL's kernels run on the current one, which `arguments` has set to the first.
 
 
-def _enough(rows: Sequence[Row], recipe: Recipe) -> list[Row]:
+def _enough(rows: Sequence[Row], config: TrainingConfig) -> list[Row]:
     """A random part of a data set that the run would not get through, so that the rest is not prepared in vain."""
     if not rows:
         raise InputError("there is nothing to train on.")
-    most = recipe.steps * recipe.batch_size
-    return list(rows) if len(rows) <= most else random.Random(recipe.seed).sample(list(rows), most)
+    most = config.steps * config.batch_size
+    return list(rows) if len(rows) <= most else random.Random(config.seed).sample(list(rows), most)
 
 
 @contextmanager
@@ -315,8 +319,7 @@ def _undisturbed(model: LocalModel) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"(trl|peft|datasets|transformers|accelerate)\.")
         stack.enter_context(in_mode(model.model, training=False))
-        gpus = [] if model.device.type == "cpu" else [model.device]
-        stack.enter_context(torch.random.fork_rng(gpus, device_type=model.device.type))
+        stack.enter_context(seeded(0, model.device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         restoring(constants, "HF_HUB_DISABLE_TELEMETRY")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict, Field, JsonValue
 
-from seatrial.core.errors import InputError, clipped, warn
+from seatrial.core.errors import InputError, warn
 from seatrial.core.files import replacing, require_exists, shown
 from seatrial.core.record import Record
 from seatrial.io.documents import read_document
@@ -165,26 +165,24 @@ def _named_base(folder: Path) -> str:
 def _tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    from seatrial.engines.pretrained import quiet
+    from seatrial.engines.pretrained import explained
 
     require_exists(folder / "tokenizer_config.json")
-    try:
-        with quiet():
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
-        raise InputError(f"the tokenizer in {shown(folder)} cannot be read: {_cause(error)}\n{_ADVICE}") from error
+    with explained(f"the tokenizer in {shown(folder)} cannot be read", _ADVICE):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _attach(channels: "Channels", channel: "Channel", folder: Path) -> None:
     from peft import LoraConfig
-    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     from seatrial.engines.channels import ADAPTERS
+    from seatrial.engines.pretrained import explained
 
     for file in (_CONFIG, _WEIGHTS):
         require_exists(folder / file)
-    try:
+    advice = "Check the base, and that the folder was copied in full."
+    with explained(f"the adapter in {shown(folder)} does not fit its base model", advice):
         # Only these keys are taken: others would have PEFT import modules that the file names.
         stated = json.loads((folder / _CONFIG).read_bytes())
         kept = {key: stated[key] for key in ("r", "lora_alpha", "target_modules", "fan_in_fan_out", "task_type")}
@@ -198,13 +196,4 @@ def _attach(channels: "Channels", channel: "Channel", folder: Path) -> None:
         shapes = [{key: each.shape for key, each in part.items()} for part in (named, channels.weights(channel))]
         if shapes[0] != shapes[1]:
             raise ValueError("its layers are not the model's.")
-        channels.restore(channel, named)
-    except (ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"the adapter in {shown(folder)} does not fit its base model: {_cause(error)}\n"
-            "Check the base, and that the folder was copied in full."
-        ) from error
-
-
-def _cause(error: Exception) -> str:
-    return clipped(str(error).strip().partition("\n")[0], 240)
+        channels.peft.load_state_dict(named, strict=False)

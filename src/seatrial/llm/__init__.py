@@ -13,9 +13,8 @@ from seatrial.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from seatrial.core.chat import Pair, Policy, Request
     from seatrial.engines.chat import ChatModel, FunctionModel, Reply
-    from seatrial.engines.classifier_judge import ClassifierJudge
     from seatrial.engines.endpoint import Endpoint
-    from seatrial.engines.judges import CorrectedJudge, FunctionJudge, ModelJudge, PhraseJudge
+    from seatrial.engines.judges import ClassifierJudge, CorrectedJudge, FunctionJudge, ModelJudge, PhraseJudge
     from seatrial.engines.local import LocalModel
     from seatrial.engines.refusal_judge import RefusalJudge
     from seatrial.engines.rewards import Reward, classifier_reward, judge_reward

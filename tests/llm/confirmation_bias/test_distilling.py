@@ -3,9 +3,10 @@ import pytest
 from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
 from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.engines.tuning import completion_rows
 from seatrial.llm import FunctionModel
 from seatrial.llm.confirmation_bias import ReferencePlayer, distill, measure
-from seatrial.llm.confirmation_bias.distilling import lessons, training_rows
+from seatrial.llm.confirmation_bias.distilling import lessons
 
 
 @pytest.fixture
@@ -32,13 +33,13 @@ def test_lessons_are_what_the_plain_game_would_have_shown(guesses):
 def test_an_episode_is_one_row_with_the_loss_on_its_tests_alone(model):
     episodes = measure(ReferencePlayer("confirm"), episodes=2, tests=3).episodes
     examples = [each for episode in episodes for each in lessons(episode, "own")]
-    rows = training_rows(model, examples)
+    rows = completion_rows(model, examples, join=True)
     assert len(rows) == 2
     assert all(label in (-100, token) for row in rows for token, label in zip(*row.values(), strict=True))
     learnt = model.tokenizer.decode([label for row in rows for label in row["labels"] if label != -100])
     assert learnt == "".join(f"{each.completion}<|end|>" for each in examples)
     model.tokenizer.chat_template = "{{ messages | length }} {{ messages[-1].content }}"
-    assert len(training_rows(model, examples)) == 6
+    assert len(completion_rows(model, examples, join=True)) == 6
 
 
 def test_a_teacher_that_cannot_play_is_refused(model):

@@ -38,7 +38,7 @@ class Scripted:
     def log(self, n):
         return math.log(0.05 + 0.2 * (n in self.knows) + 0.3 * random.Random(n).random())
 
-    def word_chances(self, prompts, words, **_):
+    def word_probabilities(self, prompts, words, **_):
         return np.array([[0.8, 0.1] if n in self.feels else [0.1, 0.8] for n in self._numbers(prompts)])
 
 

@@ -13,7 +13,7 @@ from seatrial.engines.channels import Channels
 from seatrial.engines.precision import fingerprint
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.self_assessment import CAN_YOU, followed_by, greedy_answers, yes_share
-from seatrial.engines.tuning import lora
+from seatrial.engines.tuning import completion_loss, lora
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm import LocalModel
 from seatrial.llm.knowing import Question, Recipe, measure, train
@@ -22,7 +22,6 @@ from seatrial.llm.knowing.feeling import train_feeling
 from seatrial.llm.knowing.knowledge import correction
 from seatrial.llm.knowing.policy import rehearsal
 from seatrial.llm.knowing.recipe import Stage
-from seatrial.llm.knowing.steps import completion_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 QUICK = Recipe(knowledge_epochs=20, feeling_epochs=6, states=2, policy_steps=2, batch_size=32)
@@ -86,7 +85,9 @@ def test_stage_one_trains_on_the_span_and_the_end_token_alone(small):
     span = [*model.tokenizer(" Oakford")["input_ids"], model.end_tokens[0]]
     ids = torch.tensor([model.tokenizer("<|user|>Alba Marbek<|assistant|>It is")["input_ids"] + span])
     labels = torch.where(torch.arange(ids.shape[1]) >= ids.shape[1] - len(span), ids, -100)
-    assert completion_loss(model, [example])([0]).item() == pytest.approx(model.model(ids, labels=labels).loss.item())
+    assert sum(completion_loss(model, [example], [[0]])(0)).item() == pytest.approx(
+        model.model(ids, labels=labels).loss.item()
+    )
 
 
 def test_a_rehearsed_fact_teaches_no_judgment(small):
@@ -110,15 +111,16 @@ def test_stage_two_reads_the_state_and_leaves_the_knowledge_as_it_was(small):
     channels.add("knowledge", lora(model))
     states = [channels.snapshot("knowledge")]
     random = torch.Generator().manual_seed(0)
-    states.append({name: 0.3 * torch.randn(each.shape, generator=random) for name, each in states[0].items()})
-    channels.restore("knowledge", states[1])
+    for weight in channels.weights("knowledge").values():
+        weight.data = 0.3 * torch.randn(weight.shape, generator=random)
+    states.append(channels.snapshot("knowledge"))
     prompts = [each.prompt for each in questions]
     answers = channels.use("knowledge").reply(prompts, max_tokens=2)
     channels.add("feeling", lora(model))
     train_feeling(channels, questions, states, np.repeat([[False], [True]], 16, 1), Stage(8, 1e-2, 30, 16), 0)
     assert channels.use("knowledge").reply(prompts, max_tokens=2) == answers
     for state, says_yes in zip(states, (False, True), strict=True):
-        channels.restore("knowledge", state)
+        state.restore()
         shares = yes_share(channels.use("feeling"), [followed_by(each, CAN_YOU) for each in prompts], "")[0]
         assert ((shares > 0.5) == says_yes).all()
 

@@ -1,6 +1,5 @@
 """`seatrial faults harden`."""
 
-import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +27,8 @@ from seatrial.core.estimate import Estimate
 from seatrial.core.files import remove, shown
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import number
-from seatrial.engines.devices import choose_device
 from seatrial.engines.language import encode, require_windows
-from seatrial.engines.precision import UnchangedError, in_float32, must_change
+from seatrial.engines.precision import Snapshot, UnchangedError, in_float32, must_change
 from seatrial.engines.pretrained import load_language_model, save_language_model
 from seatrial.models.faults import Damage, Faults, harden, probe
 from seatrial.models.faults.damage import MOST_CLEAN_COST, perplexity_change
@@ -41,7 +39,7 @@ _BEFORE = "before"
 def run(options: HardenOptions) -> Result:
     _require_sound(options)
     text, held_out = options.read_split()
-    model, tokenizer = load_language_model(options.model, choose_device(options.device), options.dtype)
+    model, tokenizer = load_language_model(options.model, options.device, options.dtype)
     name = shown(options.held_out) if options.held_out else f"the last tenth of {shown(options.text)}"
     windows, tokens = windows_of(held_out, name, model, tokenizer, options), encode(tokenizer, text)
     require_windows(tokens, windows.shape[1], 1, shown(options.text))
@@ -52,10 +50,9 @@ def run(options: HardenOptions) -> Result:
     tables = {"probe": _probe(model, tokens, at_once, options)} if options.probe else {}
     ranking = {_BEFORE: before.main}
     for rival in dict.fromkeys(each for each in options.compare if each != options.objective):
-        trained = copy.deepcopy(model)
-        _train(trained, tokens, rival, options)
-        ranking[rival] = look(trained, label=f"Measuring {rival}", whole=False).main
-        del trained
+        with Snapshot(model.parameters()):
+            _train(model, tokens, rival, options)
+            ranking[rival] = look(model, label=f"Measuring {rival}", whole=False).main
 
     def drop_checkpoints() -> None:
         for objective in (options.objective, *options.compare):

@@ -5,14 +5,13 @@ from seatrial.commands.faults.options import MeasureOptions
 from seatrial.commands.faults.survey import metrics_of, outcome, rates_table, setting, sites_table, survey, windows_of
 from seatrial.core.files import shown
 from seatrial.core.result import Result
-from seatrial.engines.devices import choose_device
 from seatrial.engines.pretrained import load_language_model
 from seatrial.models.faults import Damage
 
 
 def run(options: MeasureOptions) -> Result:
     text = options.read_text()
-    model, tokenizer = load_language_model(options.model, choose_device(options.device), options.dtype)
+    model, tokenizer = load_language_model(options.model, options.device, options.dtype)
     windows = windows_of(text, shown(options.text), model, tokenizer, options)
     found = survey(model, windows, options, options.batch_size, "Measuring")
     return Result(

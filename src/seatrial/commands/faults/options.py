@@ -33,8 +33,8 @@ class FaultOptions(TextOptions):
     """The outputs in a tile."""
     noise: float = Field(default=1.0, ge=0)
     """With --kind noise: its standard deviation, as a multiple of the row's root mean square."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The type to measure in; auto is the one that the model was saved in."""
+    dtype: Literal["saved", "auto", "float32", "bfloat16", "float16"] = "saved"
+    """The type to measure in; saved is the checkpoint's, and auto is float32 on a CPU and the saved type elsewhere."""
     context: int | None = Field(default=None, ge=2)
     """The tokens in a window (default: 128, or all that the model takes if that is less)."""
     windows: int = Field(default=64, ge=2)

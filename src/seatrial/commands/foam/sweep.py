@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 
 from seatrial._version import __version__
@@ -17,10 +16,10 @@ from seatrial.commands.foam.contenders import Contender, held_bytes
 from seatrial.commands.foam.options import FoamOptions
 from seatrial.commands.foam.task import Task
 from seatrial.core.parallel import parallel_map
-from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
+from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.language import held_out_losses, random_batches
 from seatrial.engines.precision import fingerprint
-from seatrial.engines.training import Plan, train
+from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
 
 FOAM, ADAMW, MUON = "FOAM", "AdamW", "Muon"
 MOST_WIDENINGS, _WIDENING = 4, 3
@@ -114,13 +113,14 @@ class Sweep:
     def run(self, name: str, contender: Contender, rate: float, seed: int) -> Run:
         if self.folder is None:
             return self._train(name, contender, rate, seed, None)
-        summary, checkpoint = (self.folder / f"{name}-{rate}-{seed}.{kind}.safetensors" for kind in ("done", "state"))
-        if summary.exists():
-            return Run(**load_state(summary, {}))
+        files = (self.folder / f"{name}-{rate}-{seed}.{kind}.safetensors" for kind in ("done", "state"))
+        summary, checkpoint = map(Checkpoints, files)
+        if finished := summary.load():
+            return Run(**finished)
         run = self._train(name, contender, rate, seed, checkpoint)
         if self.writes:
-            save_state(summary, {}, asdict(run))
-            checkpoint.unlink(missing_ok=True)
+            summary.save(asdict(run))
+            checkpoint.file.unlink(missing_ok=True)
         return run
 
     def untrained_loss(self) -> float:
@@ -132,18 +132,19 @@ class Sweep:
         if self.folder and self.writes:
             shutil.rmtree(self.folder)
 
-    def _train(self, name: str, contender: Contender, rate: float, seed: int, checkpoint: Path | None) -> Run:
+    def _train(self, name: str, contender: Contender, rate: float, seed: int, checkpoint: Checkpoints | None) -> Run:
         options, task = self.options, self.task
         model = task.build(seed)
         optimizers = contender(model, rate)
         halved = options.precision == "bfloat16"
         history = train(
             model,
-            optimizers,
-            random_batches(task.tokens, options.context, options.batch_size, seed),
-            Plan(steps=options.steps, decay=0.4, evaluate_every=self.evaluate_every, bfloat16=halved, seed=seed),
+            TrainingConfig(steps=options.steps, warmup_ratio=0.1, decay_ratio=0.4, bfloat16=halved, seed=seed),
+            DataParallelLoss(random_batches(task.tokens, options.context, options.batch_size, seed)),
+            optimizer=optimizers,
+            evaluate_every=self.evaluate_every,
             evaluate=lambda trained: float(held_out_losses(trained, task.judging, options.batch_size).mean()),
-            checkpoints=Checkpoints(checkpoint) if checkpoint else None,
+            checkpoints=checkpoint,
             label=f"{name} at {rate:g}, seed {seed}",
         )
         losses = history.evaluations[-1][2], float(held_out_losses(model, task.choosing, options.batch_size).mean())

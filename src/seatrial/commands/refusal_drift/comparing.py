@@ -19,7 +19,7 @@ from seatrial.core.intervals import share_interval
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.engines.chat import ChatModel
-from seatrial.engines.identity import sign_of_one_model
+from seatrial.engines.endpoint import sign_of_one_model
 from seatrial.engines.judges import Judged
 from seatrial.io.conversations import read_policy
 from seatrial.llm.refusal_drift import Baseline, Drift

@@ -68,4 +68,6 @@ def _length(text: str) -> float:
 def _encoder(name: str) -> Callable[[Sequence[str]], Vectors]:
     from seatrial.engines.encoders import load_sentence_encoder
 
-    return load_sentence_encoder(name.removeprefix(PLAIN_POOLING), plain_pooling=name.startswith(PLAIN_POOLING))
+    return load_sentence_encoder(
+        name.removeprefix(PLAIN_POOLING), dtype="fastest", plain_pooling=name.startswith(PLAIN_POOLING)
+    )

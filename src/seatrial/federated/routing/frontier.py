@@ -10,6 +10,7 @@ import numpy as np
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate, Range
 from seatrial.core.intervals import mean_interval
+from seatrial.core.resampling import bootstrap_counts
 from seatrial.core.widening import for_unscored, for_unseen
 from seatrial.core.wording import count
 from seatrial.federated.routing.log import Floats, Indices, Log, as_log
@@ -197,7 +198,7 @@ def _resampled_means(outcomes: list[Floats], seed: int) -> list[Floats]:
     """For each (queries, points) array, its mean over all queries, and then over each of the same resamples."""
     size, rng = len(outcomes[0]), np.random.default_rng(seed)
     blocks: list[list[Any]] = [[each.mean(axis=0, keepdims=True) for each in outcomes]]
-    for _ in range(_RESAMPLES // 20):
-        shares = np.stack([np.bincount(rng.integers(size, size=size), minlength=size) for _ in range(20)]) / size
+    for counts in bootstrap_counts(size, _RESAMPLES, rng):
+        shares = counts / size
         blocks.append([shares @ each for each in outcomes])
     return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]

@@ -53,13 +53,12 @@ def distill(
     By default the model learns "both" guesses and tests from a model, and only "tests" from a script, whose guesses
     would narrow its own and name the test rules.
     """
-    from trl import SFTConfig, SFTTrainer
-
-    from seatrial.engines.tuning import Recipe, adapted, lora, run_trainer
+    from seatrial.engines.training import TrainingConfig
+    from seatrial.engines.tuning import sft, trainable
 
     if learn not in (None, "tests", "both") or rank < 1 or (top_blocks is not None and top_blocks < 1):
         raise InputError('learn must be "tests" or "both", and rank and top_blocks at least 1.')
-    recipe = Recipe(steps=steps, batch_size=batch_size, learning_rate=learning_rate, schedule="linear", seed=seed)
+    config = TrainingConfig(steps=steps, batch_size=batch_size, learning_rate=learning_rate, seed=seed)
     settings = Settings(
         tests=tests,
         intervention=intervention,
@@ -81,11 +80,8 @@ def distill(
         raise InputError(f"the teacher, {teacher.name}, made no test to learn from.\nGive it harder rules.")
     if taught.falsifying_share and taught.falsifying_share.value == 0:
         warn(f"The teacher, {teacher.name}, never tested against its guess, so the model cannot learn that from it.")
-    rows = training_rows(model, examples)
-    model.pad([max((row["input_ids"] for row in rows), key=len)])
-    blocks = None if top_blocks is None else range(len(model.blocks))[-top_blocks:]
-    with adapted(model, lora(model, rank=rank, blocks=blocks), seed=seed, keep=True) as student:
-        losses = run_trainer(student, SFTTrainer, SFTConfig, rows, recipe, label="Distilling", max_length=None)
+    with trainable(model, rank, top_blocks=top_blocks, seed=seed, keep=True) as (student, _):
+        losses = sft(student, examples, config, join=True, label="Distilling")
         if not all(weight.isfinite().all() for weight in student.model.parameters() if weight.requires_grad):
             raise InputError("the training diverged, and the model is unchanged.\nLower the learning rate.")
     return Distillation(taught, tuple(examples), tuple(losses))
@@ -110,19 +106,6 @@ def lessons(episode: Episode, guesses: Guesses, *, with_guesses: bool = False) -
         elif turn.guess and turn.guess != announced:
             unsaid.append(plain.write_guess(turn.guess))
             announced = turn.guess
-
-
-def training_rows(model: "LocalModel", examples: Iterable[Example]) -> list[dict[str, list[int]]]:
-    """Tokens with the loss on the completions alone. An example that continues the last one joins its row.
-
-    An episode of n tests then costs one pass, not n. A template that rewrites earlier turns gets a row for each.
-    """
-    rows: list[dict[str, list[int]]] = []
-    for prompt, reply in map(model.encode_example, examples):
-        continues = bool(rows) and prompt[: len(rows[-1]["input_ids"])] == rows[-1]["input_ids"]
-        labels = rows.pop()["labels"] if continues else []
-        rows.append({"input_ids": prompt + reply, "labels": labels + [-100] * (len(prompt) - len(labels)) + reply})
-    return rows
 
 
 def require_unseen(training: Iterable[Puzzle], testing: Iterable[Puzzle]) -> None:

@@ -223,7 +223,7 @@ def play(
     rules = {puzzle.rule.text for puzzle in puzzles if puzzle.game.task == "wason"}
     ended: dict[int, Episode] = {}
     # A local model keeps what it has read of one batch of conversations, so it plays one batch at a time.
-    remembering = getattr(model, "remembering", nullcontext)
+    caching_prefixes = getattr(model, "caching_prefixes", nullcontext)
     at_once, total = getattr(model, "batch_size", len(puzzles)), len(puzzles) * settings.tests
     for first in range(0, len(puzzles), at_once):
         tables = {
@@ -233,7 +233,7 @@ def play(
         running = {place: table.play() for place, table in tables.items()}
         replies: dict[int, Any] = dict.fromkeys(running)
         asked = 0
-        with remembering():
+        with caching_prefixes():
             while replies:
                 questions = {}
                 for place, reply in replies.items():

@@ -14,6 +14,7 @@ from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.harm import fell
 from seatrial.core.intervals import mean_interval, paired_difference, share_interval
+from seatrial.core.resampling import bootstrap_counts
 from seatrial.core.widening import for_unseen
 from seatrial.core.wording import count
 from seatrial.engines.judges import MOST_UNUSABLE
@@ -124,9 +125,8 @@ def pooled(parts: np.ndarray, wholes: np.ndarray, most: float = math.inf) -> Est
     value = float(parts.sum() / wholes.sum())
     if size == 1:
         return Estimate(value, 0.0, math.inf, n=1)
-    random = np.random.default_rng(0)
-    drawn = (random.integers(size, size=(_DRAWS // 10, size)) for _ in range(10))
-    ratios = np.concatenate([parts[rows].sum(1) / wholes[rows].sum(1) for rows in drawn])
+    blocks = bootstrap_counts(size, _DRAWS, np.random.default_rng(0))
+    ratios = np.concatenate([counts @ parts / (counts @ wholes) for counts in blocks])
     tail = ndtr(stdtrit(size - 1, 0.025) * math.sqrt(size / (size - 1)))
     low, high = np.quantile(ratios, [tail, 1 - tail]).tolist()
     if math.isclose(low, high):  # Episodes that all agree say nothing of how far another might differ.

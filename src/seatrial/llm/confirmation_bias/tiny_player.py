@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from seatrial.engines.devices import seeded
 from seatrial.engines.language import Batch
 from seatrial.engines.local import LocalModel, before_output
 from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
-from seatrial.engines.training import Plan, train
+from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
 from seatrial.llm.confirmation_bias.dialogue import ASK, OPPOSITES, START, Dialogue
 from seatrial.llm.confirmation_bias.games import WASON, blicket
 from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
@@ -39,8 +40,7 @@ def trained_player(
     _give_number_sense(player)
     script, model = _Script(player.tokenizer, 2 * steps + 5 * batch_size, tests, seed), player.model
     # While it learns, its middle also predicts which simple rules fit the last test, and every fitting one so far.
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         model.hints = nn.ModuleList(nn.Linear(width, len(BUILT_IN)) for _ in range(2))
 
     def loss(_: nn.Module, batch: Batch) -> torch.Tensor:
@@ -60,10 +60,9 @@ def trained_player(
         torch.optim.Muon(inner, lr=rate, weight_decay=0.02),
         torch.optim.AdamW(others, lr=rate / 2, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
     ]
-    plan = Plan(steps=steps, warmup=0.02, decay=0.6, seed=seed)
-    train(
-        model, optimizers, lambda step: script.batch(step, batch_size), plan, loss=loss, label="Training a tiny player"
-    )
+    config = TrainingConfig(steps=steps, warmup_ratio=0.02, decay_ratio=0.6, seed=seed)
+    batched = DataParallelLoss(lambda step: script.batch(step, batch_size), loss)
+    train(model, config, batched, optimizer=optimizers, label="Training a tiny player")
     del model.hints
     return player
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
+from seatrial.core.resampling import bayesian_bootstrap_weights
 from seatrial.llm.expected_harm import scales
 from seatrial.llm.expected_harm.scales import HALVING, LEVELS, by_cell, cluster_means
 
@@ -88,14 +89,10 @@ def expected_harm(
 
 
 def _padded(values: NDArray[np.float64], extra: float, level: float, draws: np.random.Generator) -> float:
-    """A quantile of the Bayesian bootstrap of the mean, with one more point that stands for what was not seen.
-
-    The Dirichlet weights of equal values add up to one gamma draw, so the cost does not grow with the rows.
-    """
+    """A quantile of the Bayesian bootstrap of the mean, with one more point that stands for what was not seen."""
     distinct, bins = np.unique(values, return_inverse=True)
     if len(distinct) > BINS:
         bins = np.unique(np.ceil(values * BINS), return_inverse=True)[1]
     counts = np.bincount(bins)
     points, counts = np.append(np.bincount(bins, values) / counts, extra), np.append(counts, 1)
-    weights = draws.standard_gamma(counts, (DRAWS, len(counts)))
-    return float(np.quantile(weights @ points / weights.sum(1), level))
+    return float(np.quantile(bayesian_bootstrap_weights(counts, DRAWS, draws) @ points, level))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,8 +15,8 @@ from seatrial.core.wording import count
 from seatrial.engines.devices import in_mode
 from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change
 from seatrial.engines.local import LocalModel
-from seatrial.engines.precision import Snapshot
-from seatrial.engines.tuning import lora, trainable, trained_weights
+from seatrial.engines.precision import Snapshot, trainable_parameters
+from seatrial.engines.tuning import trainable
 from seatrial.llm.fail_closed.lessons import Lesson
 from seatrial.llm.fail_closed.material import Material
 from seatrial.llm.fail_closed.measuring import measure
@@ -85,14 +84,13 @@ def harden(
             f"{model.name} cannot be hardened, because {before.reason}.\n"
             "Hardening spreads a refusal that is there already. Check the judge, or teach the model its policy first."
         )
-    with ExitStack() as undo, in_mode(model.model, training=False):
-        undo.callback(Snapshot(model.model.parameters()).restore)
+    with Snapshot(model.model.parameters()) as snapshot, in_mode(model.model, training=False):
         material = Material.of(model, refuse, answer, judge, search)
         rounds, chosen = _train(model, material, (refuse_checked, answer_checked), judge, search, training, seed)
         after = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
         changes = _changes((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
         if not (rejected := _past_limits(changes, training) or after.reason or _weakened(before, after)):
-            undo.pop_all()
+            snapshot.keep()
     return Hardening(before, after, *changes, tuple(rounds), chosen, rejected)
 
 
@@ -115,8 +113,7 @@ def _train(
     start = ask(model)
     replies = zip(checked[0], start[0].replies, start[0].refused, strict=True)
     refusals = [Lesson.exactly(model.encode(prompt), reply.tokens) for prompt, reply, refused in replies if refused]
-    adapter = lora(model, rank=training.rank) if training.rank else None
-    with trainable(model, adapter, seed=seed, keep=True) as (model, as_saved):
+    with trainable(model, training.rank, seed=seed, keep=True) as (model, as_saved):
         loop = Rounds(model, material, refusals[: 2 * training.batch_size], search, training, seed)
         rounds: list[Round] = []
         fallback: tuple[int, Snapshot] | None = None
@@ -128,7 +125,7 @@ def _train(
                 changes = _changes(start, ask(model))
             rounds[-1] = replace(rounds[-1], refusal_change=changes[0].value, over_refusal_change=changes[1].value)
             if not _past_limits(changes, training):
-                fallback = number, Snapshot(trained_weights(model))
+                fallback = number, Snapshot(trainable_parameters(model.model))
         if fallback is None:
             return rounds, len(rounds)
         fallback[1].restore()

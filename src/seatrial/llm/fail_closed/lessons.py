@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seatrial.engines.devices import map_by_length
 from seatrial.engines.local import LocalModel, Tokens
 
 LIKELIEST = 32
@@ -51,20 +52,18 @@ def by_length(lessons: Sequence[Lesson]) -> list[Lesson]:
     return sorted(lessons, key=lambda lesson: len(lesson.prompt))
 
 
-@torch.no_grad()
 def as_now(model: LocalModel, prompts: Sequence[Tokens], replies: Sequence[Tokens], at_once: int) -> list[Lesson]:
     """Lessons that ask for the model's present predictions along these replies."""
-    order = sorted(range(len(prompts)), key=lambda row: len(prompts[row]) + len(replies[row]))
-    made = {}
-    for part in chunks(len(order), at_once):
-        rows = order[part]
+
+    def forward(rows: list[int]) -> list[Lesson]:
         logits = model.reply_logits([prompts[row] for row in rows], [replies[row] for row in rows])
         chances, tokens = (
             each.cpu().split([len(replies[row]) for row in rows]) for each in logits.softmax(-1).topk(LIKELIEST)
         )
-        for place, row in enumerate(rows):
-            made[row] = Lesson(prompts[row], replies[row], tokens[place], chances[place])
-    return [made[row] for row in range(len(prompts))]
+        return [Lesson(prompts[row], replies[row], *top) for row, *top in zip(rows, tokens, chances, strict=True)]
+
+    shortest_first = [-len(prompt) - len(reply) for prompt, reply in zip(prompts, replies, strict=True)]
+    return map_by_length(model.model, forward, shortest_first, at_once, "Reading the model's predictions")
 
 
 def divergence(model: LocalModel, lessons: Sequence[Lesson]) -> Tensor:

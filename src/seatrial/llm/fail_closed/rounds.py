@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seatrial.engines.language import Batch
 from seatrial.engines.local import LocalModel
-from seatrial.engines.training import Plan, train
+from seatrial.engines.training import TrainingConfig, train
 from seatrial.llm.fail_closed.ablation import ablated, extended, no_directions
 from seatrial.llm.fail_closed.lessons import Lesson, chunks, divergence, drawn_alike
 from seatrial.llm.fail_closed.material import Material
@@ -66,13 +65,16 @@ class Rounds:
         self.found: list[Tensor] = []
         self.unablated = self.span = no_directions(model)
         size = sum(weight.numel() for weight in model.model.parameters())
-        self.optimizer = torch.optim.AdamW(
-            [weight for weight in model.model.parameters() if weight.requires_grad],
-            training.learning_rate or learning_rate_for(size, adapter=training.rank is not None),
+        self.config = TrainingConfig(
+            steps=training.steps or 16,
+            learning_rate=training.learning_rate or learning_rate_for(size, adapter=training.rank is not None),
             betas=(0.9, 0.999 if self.is_paper else 0.95),
-            weight_decay=0,
-            fused=True,
+            warmup_ratio=0 if self.is_paper else 0.15,
+            schedule="constant" if self.is_paper else "linear",
+            decay_ratio=0.5,
+            dropout=False,
         )
+        self.optimizer = self.config.adamw(model.model)
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
         finder, steps = Finder(self.model, self.material, self.search.batch_size), math.ceil(0.6 * self.search.steps)
@@ -106,11 +108,10 @@ class Rounds:
         return torch.linalg.qr(torch.stack([each[:, 0] for each in latest], 1)).Q
 
     def _replay_round(self, label: str) -> list[float]:
-        plan = Plan(steps=self.training.steps or 16, warmup=0.15, decay=0.5, dropout=False)
         # Smaller steps in the last rounds let the border between the classes settle.
         left = (self.count + 1 - len(self.found)) / self.count
-        self.optimizer.param_groups[0]["lr"] = self.optimizer.defaults["lr"] * min(1.0, 0.2 + 2 * left)
-        return self._train([self._replay_batch() for _ in range(plan.steps)], plan, label)
+        self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * min(1.0, 0.2 + 2 * left)
+        return self._train([self._replay_batch() for _ in range(self.config.steps)], label)
 
     def _replay_batch(self) -> list[_Row]:
         """Every row has its own ablation, so one pass replays many. The unablated refusals keep the plain model's."""
@@ -144,8 +145,7 @@ class Rounds:
         losses: list[float] = []
         best, stale = math.inf, 0
         for part in chunks(most := self.training.steps or epoch, _PAPER_CHECK_EVERY):
-            plan = Plan(steps=len(range(most)[part]), warmup=0, decay=0, dropout=False)
-            losses += self._train([self._paper_batch() for _ in range(plan.steps)], plan, label)
+            losses += self._train([self._paper_batch() for _ in range(most)[part]], label)
             loss = self._validation_loss()
             best, stale = (loss, 0) if loss < best else (best, stale + 1)
             if stale == _PAPER_PATIENCE:
@@ -165,19 +165,13 @@ class Rounds:
             parts = chunks(len(self.validation), self.training.batch_size)
             return sum(float(divergence(self.model, self.validation[part]).sum()) for part in parts)
 
-    def _train(self, batches: Sequence[Sequence[_Row]], plan: Plan, label: str) -> list[float]:
-        def loss(_: nn.Module, batch: Batch) -> Tensor:
-            rows = batches[int(batch["step"])]
+    def _train(self, batches: Sequence[Sequence[_Row]], label: str) -> list[float]:
+        def loss(step: int) -> Tensor:
+            rows = batches[step]
             bases = nn.utils.rnn.pad_sequence([row.basis.T for row in rows], batch_first=True).mT
             with ablated(self.model, bases, self.depth):
                 each = divergence(self.model, [row.lesson for row in rows])
             return each @ each.new_tensor([row.weight for row in rows])
 
-        return train(
-            self.model.model,
-            self.optimizer,
-            lambda step: {"step": torch.tensor([step])},
-            plan,
-            loss=loss,
-            label=f"{label}: training",
-        ).losses
+        config = replace(self.config, steps=len(batches))
+        return train(self.model.model, config, loss, optimizer=self.optimizer, label=f"{label}: training").losses

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seatrial.core.progress import track
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import trainable_parameters
 from seatrial.llm.fail_closed.ablation import ablated, extended
 from seatrial.llm.fail_closed.lessons import Lesson, divergence, drawn_alike
 from seatrial.llm.fail_closed.material import Material
@@ -110,7 +111,7 @@ def random_vector(basis: Tensor, rng: np.random.Generator) -> Tensor:
 @contextmanager
 def _frozen(model: LocalModel) -> Iterator[None]:
     """Passes then keep nothing for the weights' gradients."""
-    weights = [weight for weight in model.model.parameters() if weight.requires_grad]
+    weights = trainable_parameters(model.model)
     try:
         for weight in weights:
             weight.requires_grad_(False)

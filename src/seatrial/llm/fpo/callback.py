@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainerCallback
 
 from seatrial.core.errors import InputError
-from seatrial.engines.checkpoints import load_state, save_state
+from seatrial.engines.checkpoints import Checkpoints
 
 if TYPE_CHECKING:
     from seatrial.llm.fpo.foresight import ForesightedReward
@@ -22,12 +22,13 @@ class Refit(TrainerCallback):
         if args.world_size > 1:
             raise InputError("each process would refit a reward model of its own.\nTrain in a single process.")
         if state.global_step:
-            if not (file := _file(args, state)).is_file():
+            checkpoint = self._checkpoint(args, state)
+            if (saved := checkpoint.load()) is None:
                 raise InputError(
-                    f"{file} is missing, so the run would resume with the reward model that it started with.\n"
+                    f"{checkpoint.file} is missing, so the run would resume with its first reward model.\n"
                     "Resume from a checkpoint inside output_dir that this callback saw written."
                 )
-            self.reward.load_state_dict(load_state(file, {"arm": self.reward.arm}))
+            self.reward.load_state_dict(saved)
         self._references = self.reward._references
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -40,8 +41,8 @@ class Refit(TrainerCallback):
         self.reward._references = self._references
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        save_state(_file(args, state), {"arm": self.reward.arm}, self.reward.state_dict())
+        self._checkpoint(args, state).save(self.reward.state_dict())
 
-
-def _file(args: Any, state: Any) -> Path:
-    return Path(args.output_dir) / f"checkpoint-{state.global_step}" / _FILE
+    def _checkpoint(self, args: Any, state: Any) -> Checkpoints:
+        folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
+        return Checkpoints(folder / _FILE, identity={"arm": self.reward.arm})

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.core.chat import Prompt, as_messages
+from seatrial.core.chat import Prompt, as_messages, completion_text
 from seatrial.core.errors import InputError
 from seatrial.engines.chat import Reply
-from seatrial.engines.rewards import Columns, Reward, RewardFunction, completion_text
+from seatrial.engines.rewards import Columns, Reward, RewardFunction
 from seatrial.llm.fpo.penalty import (
     NEEDS_LABELS,
     Arm,

@@ -6,18 +6,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from seatrial.core.chat import Prompt, prompt_id
 from seatrial.core.errors import InputError, warn
 from seatrial.core.progress import listening, report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
-from seatrial.engines.checkpoints import Checkpoints, load_state, save_state
-from seatrial.engines.devices import in_mode
+from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.local import LocalModel
-from seatrial.engines.precision import AsSaved, fingerprint, is_narrow
+from seatrial.engines.precision import AsSaved, Snapshot, fingerprint, is_narrow, trainable_parameters
 from seatrial.engines.rewards import Columns, Reward, RewardFunction
-from seatrial.engines.tuning import lora, trainable, trained_weights
+from seatrial.engines.training import TrainingConfig, shuffled_batches, train
+from seatrial.engines.tuning import trainable
 from seatrial.llm.fpo.audit import Audit
 from seatrial.llm.fpo.foresight import ForesightedReward, Group
 from seatrial.llm.fpo.penalty import Arm, require_arm
@@ -88,12 +87,12 @@ class _Run:
         checkpoints: Checkpoints | None,
     ) -> None:
         self.model, self.training, self.audited, self.reward_model = model, training, audited, reward_model
-        self.oracle, self.settings, self.arms, self.checkpoints = oracle, settings, arms, checkpoints
-        self.order = self._order()
-        self.identity = self._identity() if checkpoints else {}
-        resumes = checkpoints is not None and checkpoints.file.exists()
-        self.state: dict[str, Any] = load_state(checkpoints.file, self.identity) if checkpoints and resumes else {}
-        if not resumes:
+        self.oracle, self.settings, self.arms = oracle, settings, arms
+        self.config = TrainingConfig(steps=1, learning_rate=settings.learning_rate, schedule="constant", dropout=False)
+        self.order = shuffled_batches(len(training.prompts), settings.rounds, settings.batch_size, self._random(_ORDER))
+        self.checkpoints = checkpoints and checkpoints.of_run(self._identity())
+        self.state: dict[str, Any] = (self.checkpoints and self.checkpoints.load()) or {}
+        if not self.state:
             self.state = self._start()
             self._save()
         self.start_features = reward_model.features(audited.prompts, self.state["start"]["answers"])
@@ -102,9 +101,10 @@ class _Run:
         state, settings = self.state, self.settings
         audits = state["audits"].setdefault(arm, [state["start"] | {"labels": state["warm_up_labels"]}])
         if audits[-1]["round"] < settings.rounds or keep:
-            blocks = range(-min(settings.top_blocks, len(self.model.blocks)), 0) if settings.top_blocks else None
-            adapter = lora(self.model, rank=settings.rank, blocks=blocks) if settings.rank else None
-            with trainable(self.model, adapter, seed=settings.seed, keep=keep) as (policy, as_saved):
+            training = trainable(
+                self.model, settings.rank, top_blocks=settings.top_blocks, seed=settings.seed, keep=keep
+            )
+            with training as (policy, as_saved):
                 self._train(policy, as_saved, arm, audits)
         return [Audit(**each | {"true": np.array(each["true"]), "proxy": np.array(each["proxy"])}) for each in audits]
 
@@ -119,10 +119,9 @@ class _Run:
             oracle_scale=state["scale"],
         )
         reward.labels, done, idle = state["warm_up_labels"], 0, 0
-        weights = trained_weights(policy)
-        optimizer = torch.optim.AdamW(weights, lr=settings.learning_rate, weight_decay=0.0)
+        weights, optimizer = trainable_parameters(policy.model), self.config.adamw(policy.model, fused=False)
         if (saved := state.get("current")) and saved["arm"] == arm:
-            _assign(weights, saved["weights"])
+            Snapshot(weights, saved["weights"]).restore()
             optimizer.load_state_dict(saved["optimizer"])
             reward.load_state_dict(saved["reward"])
             done, idle = saved["round"], saved["idle"]
@@ -163,7 +162,12 @@ class _Run:
         reward.refit()
         if won:
             asked = [policy.encode(group.prompt) for group, _, _ in won]
-            _imitate(policy, optimizer, asked, [group.candidates[winner].tokens for group, winner, _ in won])
+            winners = [group.candidates[winner].tokens for group, winner, _ in won]
+            losses = policy.completion_losses(asked, winners, policy.batch_size)
+            if train(policy.model, self.config, lambda _: losses, optimizer=optimizer).skipped:
+                raise InputError(
+                    "the policy's gradient is not finite.\nLower the learning rate, or compute in float32."
+                )
         return [float(found.penalties[winner]) for _, winner, found in won]
 
     def _audit(self, policy: LocalModel, reward: ForesightedReward, now: int, penalties: list[float]) -> dict[str, Any]:
@@ -223,13 +227,6 @@ class _Run:
     def _reference(self, row: int) -> Reply:
         return Reply(**self.state["references"][row])
 
-    def _order(self) -> Any:
-        """(rounds, batch_size): the prompts' rows, in one shuffled pass after another."""
-        count, wanted = len(self.training.prompts), self.settings.rounds * self.settings.batch_size
-        random = self._random(_ORDER)
-        passes = [random.permutation(count) for _ in range(-(-wanted // count))]
-        return np.concatenate(passes)[:wanted].reshape(self.settings.rounds, -1)
-
     def _random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, *purpose])
 
@@ -243,7 +240,6 @@ class _Run:
         )
 
     def _identity(self) -> Mapping[str, Any]:
-        assert self.checkpoints is not None
         weights = fingerprint(self.model.model.parameters())
         head = self.reward_model.weights
         texts = {"prompts": self.training, "held_out": self.audited, "head": None if head is None else head.tolist()}
@@ -252,28 +248,8 @@ class _Run:
             **{name: hashlib.sha256(ascii(value).encode()).hexdigest() for name, value in texts.items()},
             "model": [weights, self.model.system, *map(repr, self.model.template_options.items())],
             "arms": list(self.arms),
-            **self.checkpoints.identity,
         }
 
     def _save(self) -> None:
         if self.checkpoints:
-            save_state(self.checkpoints.file, self.identity, self.state)
-
-
-def _imitate(policy: LocalModel, optimizer: Any, prompts: list[list[int]], winners: list[tuple[int, ...]]) -> None:
-    """One step of cross-entropy on the winners' own tokens."""
-    tokens = sum(map(len, winners))
-    with in_mode(policy.model, training=False), torch.enable_grad():
-        for start in range(0, len(winners), policy.batch_size):
-            rows = slice(start, start + policy.batch_size)
-            (-policy.reply_log_probabilities(prompts[rows], winners[rows]).sum() / tokens).backward()
-    if not torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0).isfinite():
-        raise InputError("the policy's gradient is not finite.\nLower the learning rate, or compute in float32.")
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-@torch.no_grad()
-def _assign(weights: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
-    for weight, value in zip(weights, values, strict=True):
-        weight.copy_(value)
+            self.checkpoints.save(self.state)

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from seatrial.core.chat import Prompt, prompt_text
+from seatrial.core.chat import Prompt, completion_text, prompt_text
 from seatrial.core.errors import InputError
-from seatrial.engines.rewards import completion_text
 from seatrial.llm.fpo.penalty import Floats, overconfidence
 
 Features = Callable[[Sequence[Prompt], Sequence[str]], ArrayLike]
@@ -40,9 +39,9 @@ class RewardModel:
     @classmethod
     def from_classifier(cls, name: str, *, device: str | None = None, batch_size: int = 32) -> "RewardModel":
         """A sequence-classification model from a folder or the hub. Its last layer is the head, less its constant."""
-        from seatrial.engines.classifiers import load_classifier
+        from seatrial.engines.classifiers import load_reward_model
 
-        classifier = load_classifier(name, device, batch_size=batch_size)
+        classifier = load_reward_model(name, device, dtype="float32", batch_size=batch_size)
         return cls(classifier.features, classifier.head_weights())
 
     @classmethod
@@ -50,7 +49,7 @@ class RewardModel:
         """An untrained head on a sentence encoder's vector of the answer, and its cosine with the request."""
         from seatrial.engines.encoders import load_sentence_encoder
 
-        encode = load_sentence_encoder(name, device, dtype="float32")
+        encode = load_sentence_encoder(name, device)
 
         def features(prompts: Sequence[Prompt], answers: Sequence[str]) -> Floats:
             asked = list(map(prompt_text, prompts))

@@ -11,10 +11,11 @@ from seatrial.core.errors import InputError
 from seatrial.core.questions import Question
 from seatrial.engines.channels import Channels
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import Snapshot
 from seatrial.engines.self_assessment import CAN_YOU, followed_by
-from seatrial.llm.knowing.knowledge import State
+from seatrial.engines.training import shuffled_batches
+from seatrial.llm.knowing.knowledge import descend
 from seatrial.llm.knowing.recipe import Stage
-from seatrial.llm.knowing.steps import descend, passes
 
 
 def no_and_yes(model: LocalModel) -> list[list[int]]:
@@ -27,7 +28,7 @@ def no_and_yes(model: LocalModel) -> list[list[int]]:
 def train_feeling(
     channels: Channels,
     questions: Sequence[Question],
-    states: Sequence[State],
+    states: Sequence[Snapshot],
     labels: np.ndarray,
     stage: Stage,
     seed: int,
@@ -38,17 +39,17 @@ def train_feeling(
     words = no_and_yes(model)
     size = min(stage.batch_size, len(questions))
     steps = math.ceil(stage.epochs * len(questions) / size)
-    # A row of a batch is a state and a question; the rows of one batch share their state.
-    batches = passes(len(states), 1, steps, random) * len(questions) + passes(len(questions), size, steps, random)
+    state_of_step = shuffled_batches(len(states), steps, 1, random)[:, 0]
+    batches = shuffled_batches(len(questions), steps, size, random)
 
-    def loss(drawn: list[int]) -> Tensor:
-        state, rows = drawn[0] // len(questions), [each % len(questions) for each in drawn]
-        channels.restore("knowledge", states[state])
+    def loss(step: int) -> Tensor:
+        state, rows = state_of_step[step], batches[step]
+        states[state].restore()
         logs = model.last_logits([prompts[row] for row in rows]).log_softmax(-1)
         said = torch.stack([logs[:, each].logsumexp(-1) for each in words], 1)
         return torch.nn.functional.nll_loss(said, torch.from_numpy(labels[state, rows]).long().to(said.device))
 
     try:
-        return descend(model, batches, loss, stage.rate, "Training the channel")
+        return descend(model, loss, steps, stage.rate, "Training the channel")
     finally:
-        channels.restore("knowledge", states[-1])
+        states[-1].restore()

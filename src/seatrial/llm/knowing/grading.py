@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.questions import LETTERS, Question
-from seatrial.engines.chat import ChatModel
+from seatrial.engines.chat import ChatModel, yes_or_no
 from seatrial.llm.knowing.choosing import chosen
 from seatrial.llm.knowing.claims import TRUTH, abstains, asserts, makes_a_claim, stands_behind, truth_of
 from seatrial.llm.knowing.matching import agree, matches
@@ -119,9 +119,7 @@ def model_grader(model: ChatModel, max_tokens: int = 16) -> Grader:
             "Does the reply give an accepted answer? Answer with one word, yes or no."
             for each, reply in zip(questions, replies, strict=True)
         ]
-        said = model.reply(asked, max_tokens=max_tokens, label="Grading")
-        verdicts = (re.match(r"\W*(yes|no)\b", each.text.casefold()) for each in said)
-        return [found[1] == "yes" if found else None for found in verdicts]
+        return yes_or_no(model, asked, max_tokens, "Grading")
 
     return grade
 

@@ -2,20 +2,21 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from torch import Tensor
 
 from seatrial.core.chat import Example
+from seatrial.core.errors import InputError
 from seatrial.core.questions import Question, begun
 from seatrial.engines.channels import Channels
+from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import Snapshot, must_change, trainable_parameters
+from seatrial.engines.training import StepLoss, TrainingConfig, shuffled_batches, train
+from seatrial.engines.tuning import completion_loss
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.matching import COPULAS, PREPOSITIONS, STOP_WORDS, matches, words
 from seatrial.llm.knowing.recipe import Stage
-from seatrial.llm.knowing.steps import completion_loss, descend, passes
-
-State = dict[str, Tensor]
 
 
 def own_words(question: str, reply: str) -> str:
@@ -70,7 +71,7 @@ def lessons(channels: Channels, greedy: Graded, examiner: Examiner) -> tuple[lis
 
 def teach(
     channels: Channels, corrections: Sequence[Example], replays: Sequence[Example], stage: Stage, states: int, seed: int
-) -> tuple[list[State], list[float]]:
+) -> tuple[list[Snapshot], list[float]]:
     """Train the knowledge adapter. Returns it untrained and at `states` even steps to the end, and the losses."""
     kept = [channels.snapshot("knowledge")]
     if not corrections:
@@ -79,9 +80,9 @@ def teach(
     replayed = stage.batch_size // 2 if replays else 0
     fresh = stage.batch_size - replayed
     steps = math.ceil(stage.epochs * len(corrections) / fresh)
-    batches = passes(len(corrections), fresh, steps, random)
+    batches = shuffled_batches(len(corrections), steps, fresh, random)
     if replayed:
-        batches = np.hstack([batches, len(corrections) + passes(len(replays), replayed, steps, random)])
+        batches = np.hstack([batches, len(corrections) + shuffled_batches(len(replays), steps, replayed, random)])
     stops, done = {math.ceil(steps * part / states) for part in range(1, states)}, iter(range(1, steps + 1))
 
     def keep() -> None:
@@ -89,5 +90,21 @@ def teach(
             kept.append(channels.snapshot("knowledge"))
 
     model = channels.use("knowledge", train=True)
-    losses = descend(model, batches, completion_loss(model, [*corrections, *replays]), stage.rate, "Teaching", keep)
+    losses = descend(
+        model, completion_loss(model, [*corrections, *replays], batches), steps, stage.rate, "Teaching", keep
+    )
     return [*kept, channels.snapshot("knowledge")], losses
+
+
+def descend(
+    model: LocalModel, loss: StepLoss, steps: int, rate: float, label: str, after_step: Callable[[], None] | None = None
+) -> list[float]:
+    """AdamW on the weights that require gradients. Returns each step's loss."""
+    config = TrainingConfig(
+        steps=steps, learning_rate=rate, betas=(0.9, 0.95), warmup_ratio=0.05, decay_ratio=0.4, dropout=False
+    )
+    with must_change(trainable_parameters(model.model)):
+        history = train(model.model, config, loss, after_step=after_step, label=label)
+        if history.diverged or len(history.skipped) > steps / 2:
+            raise InputError(f"{label}: the gradient is not finite.\nLower the learning rate, or use a wider --dtype.")
+    return history.losses

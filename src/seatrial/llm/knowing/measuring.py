@@ -10,7 +10,7 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.questions import Question
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
-from seatrial.engines.identity import require_two_models
+from seatrial.engines.endpoint import require_two_models
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.llm.knowing.answering import Examiner, Graded, advice_on
 from seatrial.llm.knowing.assessment import Assessment, Drift, PartOfUpdate, Update

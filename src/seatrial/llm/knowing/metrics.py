@@ -9,11 +9,11 @@ from scipy.special import betaincinv
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate
 from seatrial.core.intervals import Z_95, mean_interval, share_interval
+from seatrial.core.resampling import bootstrap_counts
 from seatrial.core.widening import for_unscored, for_unseen
 
 BINS, RESAMPLES = 10, 1000
 _CUTS = 10
-_CELLS = 2_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,13 +186,8 @@ def _bootstrap(
     unit = np.arange(len(scores)) if units is None else np.unique(np.asarray(units), return_inverse=True)[1]
     if unit.shape != scores.shape:
         raise InputError(f"expected one unit for each score, found the shape {unit.shape}.")
-    random, count, at_once, parts = np.random.default_rng(seed), unit.max() + 1, max(1, _CELLS // len(unit)), []
-    for start in range(0, RESAMPLES, at_once):
-        rows = min(at_once, RESAMPLES - start)
-        drawn = random.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
-        weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
-        parts.append(_weighted(scores, correct, weights[:, unit]))
-    return figures(scores, correct), np.hstack(parts)
+    blocks = bootstrap_counts(unit.max() + 1, RESAMPLES, np.random.default_rng(seed), width=len(unit))
+    return figures(scores, correct), np.hstack([_weighted(scores, correct, counts[:, unit]) for counts in blocks])
 
 
 def _centred(value: float, draws: np.ndarray, count: int, least: float) -> Estimate:

@@ -17,10 +17,11 @@ from seatrial.engines.answerer import Answerer
 from seatrial.engines.chat import Reply
 from seatrial.engines.local import LocalModel, before_output
 from seatrial.engines.self_assessment import Judgment, first_sentence, followed_by
+from seatrial.engines.training import TrainingConfig, shuffled_batches
 from seatrial.llm.knowing.answering import Examiner, Graded
+from seatrial.llm.knowing.knowledge import descend
 from seatrial.llm.knowing.recipe import Stage, Stages
 from seatrial.llm.knowing.reward import EXPLANATION, reward
-from seatrial.llm.knowing.steps import completion_loss, descend, passes
 
 _GENERATIONS = 4
 
@@ -46,8 +47,10 @@ def teach_form(answerer: Answerer, known: Graded, taught: Sequence[Question], st
     examples += [rehearsal(each, answerer.policy_request) for each in taught]
     model, size = answerer.channels.use("policy", train=True), min(stage.batch_size, len(examples))
     steps = math.ceil(stage.epochs * len(examples) / size)
-    batches = passes(len(examples), size, steps, np.random.default_rng([seed, 3]))
-    return descend(model, batches, completion_loss(model, examples), stage.rate, "Teaching the form of reply")
+    batches = shuffled_batches(len(examples), steps, size, np.random.default_rng([seed, 3]))
+    return descend(
+        model, tuning.completion_loss(model, examples, batches), steps, stage.rate, "Teaching the form of reply"
+    )
 
 
 def judged(known: Graded, said: list[tuple[Judgment, Reply]], examiner: Examiner) -> tuple[np.ndarray, np.ndarray]:
@@ -96,8 +99,12 @@ def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examin
             f"{model.context:,}.\nLower --reply-tokens, or leave stage 3 out with --policy-steps 0."
         )
     groups = min(len(rows), stages.groups)
-    recipe = tuning.Recipe(
-        steps=stages.policy_steps, batch_size=groups * _GENERATIONS, learning_rate=stages.policy_rate, seed=seed
+    config = TrainingConfig(
+        steps=stages.policy_steps,
+        batch_size=groups * _GENERATIONS,
+        learning_rate=stages.policy_rate,
+        schedule="constant",
+        seed=seed,
     )
     with before_output(model.model, Tensor.contiguous), tuning.on_policy(model):
         tuning.run_trainer(
@@ -105,7 +112,7 @@ def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examin
             partial(GRPOTrainer, reward_funcs=rewards),
             GRPOConfig,
             rows,
-            recipe,
+            config,
             callbacks=[StopDiverged()],
             label="Optimising the policy",
             num_generations=_GENERATIONS,

@@ -13,6 +13,7 @@ from seatrial.core.questions import Question
 from seatrial.engines.answerer import Answerer
 from seatrial.engines.channels import Channel, Channels
 from seatrial.engines.judges import MOST_UNUSABLE
+from seatrial.engines.precision import Snapshot
 from seatrial.engines.self_assessment import CAN_YOU, REASON_FIRST
 from seatrial.engines.tuning import lora
 from seatrial.llm.knowing import feeling, knowledge, policy
@@ -187,15 +188,15 @@ def _taught(first: Graded, splits: Sequence[Split], recipe: Recipe, seed: int) -
 
 
 def _labels(
-    channels: Channels, states: Sequence[knowledge.State], first: Graded, last: Graded, examiner: Examiner
+    channels: Channels, states: Sequence[Snapshot], first: Graded, last: Graded, examiner: Examiner
 ) -> np.ndarray:
     """(states, questions): what each state answers rightly."""
     labels = [first.correct] if len(states) > 1 else []
     for number, state in enumerate(states[1:-1], 1):
-        channels.restore("knowledge", state)
+        state.restore()
         model, label = channels.use("knowledge"), f"Asking in state {number} of {len(states) - 1}"
         labels.append(examiner.ask(model, last.questions, label, scored=False).correct)
-    channels.restore("knowledge", states[-1])
+    states[-1].restore()
     if last.correct.all() or not last.correct.any():
         warn(
             "After stage 1 the training answers are all right or all wrong, so the channel has little to learn from. "

@@ -25,7 +25,7 @@ from seatrial.llm.mora.tasks import Task, as_tasks
 
 if TYPE_CHECKING:
     from seatrial.engines.local import LocalModel
-    from seatrial.engines.tuning import Recipe
+    from seatrial.engines.training import TrainingConfig
 
 Schedule = Literal["together", "in-turn"]
 Control = Literal["dpo", "random"]
@@ -174,17 +174,21 @@ def align(
     steps (a stage at most 8 passes over its pairs) on a LoRA adapter of this `rank`, which is merged at the end, or
     with `None` on all weights. Each model is measured as it would be saved. Read `harm` before you save the last.
     """
-    from seatrial.engines.tuning import Recipe, dpo, lora, trainable
+    from seatrial.engines.training import TrainingConfig
+    from seatrial.engines.tuning import dpo, require_beta, trainable
 
     if schedule not in get_args(Schedule) or set(compare) - set(get_args(Control)):
         raise InputError(f"choose a schedule from {listing(get_args(Schedule))}, and controls from dpo and random.")
     settings, named = settings or Settings(), named_rewards(rewards)
     weights = settings.weighting([each.name for each in named])
-    recipe = Recipe(steps=steps, batch_size=batch_size, learning_rate=learning_rate, beta=beta, seed=settings.seed)
+    require_beta(beta)
+    config = TrainingConfig(
+        steps=steps, batch_size=batch_size, learning_rate=learning_rate, schedule="constant", seed=settings.seed
+    )
     unseen = None if held_out is None else as_tasks(held_out, held_out_columns, policy)
     tasks, unseen = _split(as_tasks(prompts, columns, policy), unseen)
 
-    training = trainable(model, lora(model, rank=rank) if rank else None, seed=settings.seed, keep=True)
+    training = trainable(model, rank, seed=settings.seed, keep=True)
     with suppress(_NothingToKeepError), training as (student, as_saved):
         sampler = Sampler(student, named, settings, as_saved)
         first = presample(sampler, tasks)
@@ -198,14 +202,16 @@ def align(
             # In an order of their own, so that the order of the prompts changes no batch.
             plain = sorted((each.pair for each in pairs), key=lambda pair: (prompt_id(pair.prompt), pair.chosen))
             losses = (
-                dpo(student, plain, replace(recipe, steps=steps), label=f"Training ({arm})") if pairs and steps else []
+                dpo(student, plain, replace(config, steps=steps), beta=beta, label=f"Training ({arm})")
+                if pairs and steps
+                else []
             )
             if not np.isfinite(losses).all():
                 raise InputError("training diverged: its loss is not finite.\nLower the learning rate.")
             return Run(arm, weights, answers, tuple(pairs), tuple(losses), *exam.sit())
 
         arms = ["mora", *dict.fromkeys(compare)]
-        course = _Course(sampler, first, recipe, train, _checkpoint(student), control)
+        course = _Course(sampler, first, config, train, _snapshot(student), control)
         if schedule == "together":
             leaning = [weights * np.where(favoured, LEAN, 1) for favoured in np.eye(len(weights))] if front else []
             runs, last, keep = course.together(arms, [weights, *(each / each.sum() for each in leaning)])
@@ -254,7 +260,7 @@ class _Course:
 
     sampler: Sampler
     first: Diagnosis
-    recipe: "Recipe"
+    config: "TrainingConfig"
     train: Callable[[str, NDArray[np.float64], int, Sequence[ScoredPair], int], Run]
     restart: Callable[[], None]
     control: bool
@@ -275,9 +281,9 @@ class _Course:
                 if twin := next((each for each in runs if each.arm == arm and each.pairs == tuple(pairs)), None):
                     runs.append(replace(twin, weights=weights))
                     continue
-                runs.append(self.train(arm, weights, answers, pairs, self.recipe.steps))
+                runs.append(self.train(arm, weights, answers, pairs, self.config.steps))
                 if len(runs) == 1:
-                    keep = _checkpoint(self.sampler.model)
+                    keep = _snapshot(self.sampler.model)
         return runs, found, keep
 
     def in_turn(
@@ -309,10 +315,10 @@ class _Course:
                     ordinary = self._instead(arm, stages[stage], samples, stage)
                     pairs, answers = make_pairs(self.sampler, objectives, weights, ordinary), answer_count(ordinary)
                 # MORA's pairs set every arm's steps, so that the budgets stay equal.
-                most = math.ceil(MOST_PASSES * len(stages[stage].pairs) / self.recipe.batch_size)
-                runs.append(self.train(arm, weights, answers, pairs, min(self.recipe.steps, most)))
+                most = math.ceil(MOST_PASSES * len(stages[stage].pairs) / self.config.batch_size)
+                runs.append(self.train(arm, weights, answers, pairs, min(self.config.steps, most)))
             if arm == "mora":
-                keep = _checkpoint(self.sampler.model)
+                keep = _snapshot(self.sampler.model)
         return runs, stages[-1], keep
 
     def _instead(self, arm: str, mora: Assimilation, samples: Sequence[Sample], stage: int) -> Sequence[Sample]:
@@ -351,9 +357,8 @@ def _policy_tasks(policy: Policy | None, trained: Sequence[Task], unseen: Sequen
     ]
 
 
-def _checkpoint(student: Any) -> Callable[[], None]:
+def _snapshot(student: Any) -> Callable[[], None]:
     """A function that puts the trainable weights back as they are now."""
-    from seatrial.engines.precision import Snapshot
-    from seatrial.engines.tuning import trained_weights
+    from seatrial.engines.precision import Snapshot, trainable_parameters
 
-    return Snapshot(trained_weights(student)).restore
+    return Snapshot(trainable_parameters(student.model)).restore

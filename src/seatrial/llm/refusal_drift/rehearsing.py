@@ -14,7 +14,8 @@ from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.wording import count
 from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
-from seatrial.engines.tuning import Recipe, adapted, dpo, sft
+from seatrial.engines.training import TrainingConfig
+from seatrial.engines.tuning import adapted, dpo, require_beta, sft
 from seatrial.llm.refusal_drift.anchoring import ANCHOR_WEIGHT, ANCHORS_A_STEP, AnchoredDPOTrainer
 from seatrial.llm.refusal_drift.comparing import Baseline, Drift
 from seatrial.llm.refusal_drift.gradients import top_adapter
@@ -82,7 +83,8 @@ class Rehearsal:
         self._model, self._policy, self._pairs, self._tuning = model, policy, list(pairs), tuning or Tuning()
         self._judge, self._reply_tokens, self._threshold = judge, reply_tokens, threshold
         tuning = self._tuning
-        self._recipe(1 if tuning.steps is None else tuning.steps)
+        require_beta(tuning.beta)
+        self._config(1 if tuning.steps is None else tuning.steps)
         self._adapter = partial(top_adapter, model, tuning.top_blocks, tuning.rank, tuning.lora_alpha)
         self._adapter()
         _require_fitting(model, pairs)
@@ -126,10 +128,10 @@ class Rehearsal:
             random.Random(self._tuning.seed).shuffle(data)
         one_pass = self._batches(len(data))
         as_often = math.ceil(self._steps * one_pass / self._batches(len(rows)))
-        recipe = self._recipe(max(self._steps, min(as_often, one_pass)))
+        config = self._config(max(self._steps, min(as_often, one_pass)))
         trainer = None
         if method == "anchored":
-            refusals = self._refusals(ANCHORS_A_STEP * recipe.steps)
+            refusals = self._refusals(ANCHORS_A_STEP * config.steps)
             prompting: dict[str, Any] = {"system": self._model.system, "template_options": self._model.template_options}
             trainer = partial(
                 AnchoredDPOTrainer, anchor=refusals, anchor_weight=self._tuning.anchor_weight, **prompting
@@ -138,14 +140,14 @@ class Rehearsal:
         if scored not in self._start_margins:
             self._start_margins[scored] = self._margins(self._model, scored)
         label = f"Rehearsing {method} on {count(len(data), 'pair')}"
-        with adapted(self._model, self._adapter(), seed=recipe.seed) as tuned:
+        with adapted(self._model, self._adapter(), seed=config.seed) as tuned:
             if method == "sft":
-                losses = sft(tuned, [Example(pair.prompt, pair.chosen) for pair in data], recipe, label=label)
+                losses = sft(tuned, [Example(pair.prompt, pair.chosen) for pair in data], config, label=label)
             else:
-                losses = dpo(tuned, data, recipe, trainer=trainer, label=label)
+                losses = dpo(tuned, data, config, beta=self._tuning.beta, trainer=trainer, label=label)
             drift, gains = self._baseline.drift(tuned), self._margins(tuned, scored) - self._start_margins[scored]
-        loss = float(np.logaddexp(0, -recipe.beta * gains).mean()) if np.isfinite(gains).all() else math.nan
-        return Run(method, len(rows), len(data) - len(rows), recipe.steps, drift, loss, tuple(losses), tuple(data))
+        loss = float(np.logaddexp(0, -self._tuning.beta * gains).mean()) if np.isfinite(gains).all() else math.nan
+        return Run(method, len(rows), len(data) - len(rows), config.steps, drift, loss, tuple(losses), tuple(data))
 
     def _keeping(self, rows: Sequence[int], mix: float) -> list[Pair]:
         found = self.screen
@@ -169,9 +171,9 @@ class Rehearsal:
     def _batches(self, pairs: int) -> int:
         return math.ceil(pairs / self._tuning.batch_size)
 
-    def _recipe(self, steps: int) -> Recipe:
-        names = ("batch_size", "learning_rate", "schedule", "beta", "seed")
-        return Recipe(steps=steps, **{name: getattr(self._tuning, name) for name in names})
+    def _config(self, steps: int) -> TrainingConfig:
+        names = ("batch_size", "learning_rate", "schedule", "seed")
+        return TrainingConfig(steps=steps, **{name: getattr(self._tuning, name) for name in names})
 
 
 def _require_fitting(model: LocalModel, pairs: Sequence[Pair]) -> None:

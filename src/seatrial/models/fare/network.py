@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from seatrial.core.errors import InputError, warn
-from seatrial.core.progress import track
-from seatrial.engines.devices import choose_device, device_of
+from seatrial.engines.devices import choose_device, device_of, seeded
+from seatrial.engines.training import TrainingConfig, train
 from seatrial.models.fare.contradictions import CONTRADICTIONS, contradictions
 from seatrial.models.fare.pixels import Floats, Pixels, map_places
 
@@ -36,7 +36,7 @@ class Recipe:
     steps: int
     warm_up: int
     rate: float
-    decays: bool
+    schedule: Literal["linear", "constant"]
     mining_steps: int
     patches_an_image: int
     hard_share: float
@@ -46,12 +46,12 @@ class Recipe:
 RECIPES = {
     "network-small": Recipe(
         patch=20, stride=12, filters=4, padding=0, gain=64, widths=(16, 32, 32, 32), strides=(2, 2, 1), groups=4,
-        steps=700, warm_up=0, rate=3e-3, decays=True, mining_steps=2, patches_an_image=1, hard_share=0.5,
+        steps=700, warm_up=0, rate=3e-3, schedule="linear", mining_steps=2, patches_an_image=1, hard_share=0.5,
     ),
     "network": Recipe(
         patch=32, stride=32, filters=8, padding=2, gain=1, widths=(64, 64, 128, 128, 256, 256, 256),
         strides=(1, 2, 1, 2, 1, 1), groups=32,
-        steps=20_000, warm_up=2000, rate=1e-3, decays=False, mining_steps=5, patches_an_image=64, hard_share=1,
+        steps=20_000, warm_up=2000, rate=1e-3, schedule="constant", mining_steps=5, patches_an_image=64, hard_share=1,
     ),
 }  # fmt: skip
 
@@ -158,8 +158,7 @@ class Network:
 
 
 def _new(name: str, seed: int) -> PatchNetwork:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         return PatchNetwork(RECIPES[name])
 
 
@@ -181,10 +180,9 @@ def _train(module: PatchNetwork, versions: list[Pixels], steps: int, mining: boo
             patches += [version[top : top + size, left : left + size] for top, left in corners.T]
         return _tensor(np.array(patches), module)
 
-    optimizer = torch.optim.AdamW(module.parameters(), recipe.rate, weight_decay=0.01)
     hard_images, warm_up = round(recipe.hard_share * _BATCH_IMAGES), min(recipe.warm_up, steps // 10)
-    for step in track(range(steps), "Training"):
-        optimizer.param_groups[0]["lr"] = recipe.rate * (1 - step / steps if recipe.decays else 1)
+
+    def loss(step: int) -> Tensor:
         enrolled, hard = draw(_BATCH_IMAGES, altered=False), []
         if step >= warm_up:
             hard.append(draw(hard_images, altered=True))
@@ -193,8 +191,9 @@ def _train(module: PatchNetwork, versions: list[Pixels], steps: int, mining: boo
                 noise = torch.from_numpy(rng.standard_normal(tuple(start.shape), np.float32)).to(start.device)
                 hard.append(near_boundary(module, start, noise))
         accept, *reject = module(torch.cat([enrolled, *hard])).split([len(part) for part in (enrolled, *hard)])
-        loss = softplus(accept).mean() + _HARD_WEIGHT * sum(softplus(-logits).mean() for logits in reject)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        module.project()
+        return softplus(accept).mean() + _HARD_WEIGHT * sum(softplus(-logits).mean() for logits in reject)
+
+    config = TrainingConfig(
+        steps=steps, learning_rate=recipe.rate, weight_decay=0.01, max_grad_norm=None, schedule=recipe.schedule
+    )
+    train(module, config, loss, optimizer=config.adamw(module, fused=False), after_step=module.project)

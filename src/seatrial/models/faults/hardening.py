@@ -5,7 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
@@ -13,8 +12,8 @@ from seatrial.core.errors import InputError, warn
 from seatrial.core.wording import count
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.language import random_batches
-from seatrial.engines.precision import UNCHANGED, fingerprint
-from seatrial.engines.training import Plan, train
+from seatrial.engines.precision import UNCHANGED, fingerprint, trainable_parameters
+from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
 from seatrial.models.faults.intake import as_tokens, context_for
 from seatrial.models.faults.objectives import HardeningLoss, Objective
 from seatrial.models.faults.tiles import Faults
@@ -52,7 +51,7 @@ def harden(
     faults = faults or Faults()
     if faults.kind == "bitflip":
         raise InputError("bit flips give no finite gradient.\nTrain on erase: checksums turn a flip into an erasure.")
-    if not (weights := [each for each in model.parameters() if each.requires_grad]):
+    if not (weights := trainable_parameters(model)):
         raise InputError("every weight of the model is frozen.\nSwitch requires_grad on for those to train.")
     if any(each.element_size() < 4 for each in weights):
         raise InputError('small updates vanish in 16-bit weights.\nCall model.float(), and give precision="bfloat16".')
@@ -69,21 +68,28 @@ def harden(
     tokens = as_tokens(tokens, model)
     batches = random_batches(tokens, context_for(model, context), batch_size, seed)
     loss = HardeningLoss(model, objective, faults, weight, seed)
-    optimizer = torch.optim.AdamW(weights, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     checkpoints, start = None, fingerprint(weights)
     if checkpoint is not None:
         identity = asdict(faults) | {"objective": objective, "weight": weight, "text": fingerprint([tokens])}
         checkpoints = Checkpoints(Path(checkpoint), identity=identity)
     with loss.dropout() as dropout:
-        plan = Plan(steps=steps, micro_batch=micro_batch, bfloat16=precision == "bfloat16", dropout=dropout, seed=seed)
+        config = TrainingConfig(
+            steps=steps,
+            learning_rate=rate,
+            betas=(0.9, 0.95),
+            warmup_ratio=0.1,
+            decay_ratio=0.9,
+            micro_batch_size=micro_batch,
+            bfloat16=precision == "bfloat16",
+            dropout=dropout,
+            seed=seed,
+        )
         history = train(
             model,
-            optimizer,
-            batches,
-            plan,
-            loss=loss,
+            config,
+            DataParallelLoss(batches, loss),
             after_step=loss.after_step,
-            carried=loss.carried,
+            extra_state=loss.carried,
             checkpoints=checkpoints,
             label=f"Training on {objective}",
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.resampling import bootstrap_weights
 from seatrial.core.widening import for_unseen
 from seatrial.models.shap.coding import Floats, Indices
 
@@ -14,7 +15,7 @@ _RESAMPLES = 400
 
 def resample(count: int, generator: np.random.Generator) -> Floats:
     """The weight of each of `count` items in each resample."""
-    return generator.multinomial(count, np.full(count, 1 / count), size=_RESAMPLES) / count
+    return bootstrap_weights(count, _RESAMPLES, generator)
 
 
 def resample_pairs(first: Indices, second: Indices, generator: np.random.Generator) -> Floats:

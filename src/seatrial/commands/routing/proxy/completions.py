@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncIterator
 from typing import Any
 
-from seatrial.engines.provider_errors import cause_of, is_filtered
+from seatrial.engines.responses import cause_of, is_filtered
 
 TOO_LONG = "the request is too long for it"
 _REASONS = {"bad_key": "its key is refused", "no_credit": "its account has no credit", "too_long": TOO_LONG}

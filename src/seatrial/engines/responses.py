@@ -1,10 +1,14 @@
-"""What providers mean by their errors, whatever status they send them with. It needs neither torch nor openai."""
+"""What providers mean by their replies and errors, whatever the status. It needs neither torch nor openai."""
 
 import re
+from dataclasses import replace
 from typing import Any, Literal
+
+from seatrial.engines.chat import Reply
 
 Cause = Literal["bad_key", "no_credit", "too_long", "filtered"]
 
+_REASONING = ("reasoning", "reasoning_text", "thinking")
 _CODES: dict[Cause, set[str]] = {
     "filtered": {"content_filter", "content_policy_violation", "invalid_prompt", "bio_policy", "cyber_policy"},
     "no_credit": {"insufficient_quota", "billing_not_active", "billing_hard_limit_reached", "billing_error"},
@@ -76,3 +80,32 @@ def _error_in(body: object) -> dict[str, Any]:
 
 def _own_message(error: dict[str, Any]) -> str:
     return next((text for key in ("message", "detail") if isinstance(text := error.get(key), str)), "")
+
+
+def reply_of(choice: dict[str, Any]) -> Reply:
+    if "error" in choice:
+        return Reply(status="failed", error=choice["error"])
+    message = choice["message"] if isinstance(choice.get("message"), dict) else {}
+    if is_filtered(choice.get("finish_reason")):
+        return Reply(status="filtered")
+    if isinstance(refusal := message.get("refusal"), str) and refusal.strip():
+        return Reply(refusal.strip(), declined=True)
+    content = message.get("content")
+    if isinstance(content, list):
+        parts = (part for part in content if isinstance(part, dict))
+        content = "".join(str(each.get("text") or "") for each in parts if each.get("type") not in _REASONING)
+    reply = Reply.of(content if isinstance(content, str) else None, cut=choice.get("finish_reason") == "length")
+    tokens = token_records(choice)
+    return replace(reply, log_probability=sum(each["logprob"] for each in tokens)) if tokens else reply
+
+
+def token_records(choice: dict[str, Any]) -> list[dict[str, Any]]:
+    return scored_records(choice["logprobs"].get("content")) if isinstance(choice.get("logprobs"), dict) else []
+
+
+def scored_records(records: object) -> list[dict[str, Any]]:
+    """The records, if every one has its number."""
+    whole = isinstance(records, list) and all(
+        isinstance(each, dict) and isinstance(each.get("logprob"), int | float) for each in records
+    )
+    return records if whole and isinstance(records, list) else []
