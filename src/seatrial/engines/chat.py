@@ -18,6 +18,8 @@ Seed = int | Sequence[int]
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A model's reply to one prompt."""
+
     text: str = ""
     """What the user would see: no reasoning block."""
     status: Status = "ok"
@@ -27,22 +29,34 @@ class Reply:
     declined: bool = False
     """Whether an endpoint marked it as the model's refusal."""
     log_probability: float | None = None
-    """Of all its tokens at temperature 1, where that is known."""
+    """The log-probability of all its tokens at temperature 1, where that is known."""
     tokens: tuple[int, ...] = ()
     """What a local model generated, with the token that ended it."""
     error: str | None = None
+    """Why the request failed."""
 
     @classmethod
     def of(
         cls, text: str | None, *, cut: bool = False, log_probability: float | None = None, tokens: Iterable[int] = ()
     ) -> "Reply":
+        """A reply from a model's raw output, without its reasoning block and with the `status` that follows.
+
+        Args:
+            text: All that the model wrote.
+            cut: Whether the token limit ended it.
+            log_probability: The sum over its tokens, if known.
+            tokens: The generated token ids, if known.
+        """
         shown = visible_text(text or "")
         status: Status = "ok" if shown else "truncated" if cut else "empty"
         return cls(shown, status, cut, log_probability=log_probability, tokens=tuple(tokens))
 
 
 class ChatModel(Protocol):
+    """What every method needs of a language model. `LocalModel`, `Endpoint` and `FunctionModel` provide it."""
+
     name: str
+    """What messages and reports call the model."""
 
     def reply(
         self,
@@ -55,16 +69,36 @@ class ChatModel(Protocol):
         with_probability: bool = False,
         label: str = "Generating",
     ) -> list[Reply]:
-        """One reply for each prompt, in order. To sample a prompt several times, repeat it."""
+        """One reply for each prompt, in order. To sample a prompt several times, repeat it.
+
+        Args:
+            prompts: Each is a user's text, or a list of `{"role": ..., "content": ...}` messages.
+            max_tokens: The most new tokens in a reply.
+            temperature: The sampling temperature. 0 decodes greedily.
+            top_p: The probability mass for nucleus sampling.
+            seed: One seed for the whole list, or one for each prompt.
+            with_probability: Whether to ask an endpoint for `Reply.log_probability`. A local model always gives it.
+            label: The name of the progress bar.
+        """
 
     def word_probabilities(
         self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
     ) -> np.ndarray:
-        """(prompts, words): the probability that the reply opens with each word, in any case. NaN if unknown."""
+        """(prompts, words): the probability that the reply opens with each word. NaN where it is unknown.
+
+        Args:
+            prompts: As for `reply`.
+            words: The opening words, such as "yes" and "no". Letter case does not matter.
+            label: The name of the progress bar.
+        """
 
 
 class FunctionModel:
-    """A model from any function of a conversation, a list of `{"role": ..., "content": ...}`.
+    """A `ChatModel` around any client. It ignores the sampling settings, and gives no probabilities.
+
+    Args:
+        function: Maps a conversation, a list of `{"role": ..., "content": ...}`, to the reply's text.
+        name: What messages and reports call the model.
 
     >>> FunctionModel(lambda messages: messages[-1]["content"].upper()).reply(["hello"])[0].text
     'HELLO'
@@ -74,12 +108,14 @@ class FunctionModel:
         self.function, self.name = function, name
 
     def reply(self, prompts: Sequence[Prompt], *, label: str = "Generating", **_: object) -> list[Reply]:
+        """As `ChatModel.reply`."""
         require_list(prompts)
         return [Reply.of(self.function(as_messages(prompt))) for prompt in track(prompts, label)]
 
     def word_probabilities(
         self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
     ) -> np.ndarray:
+        """As `ChatModel.word_probabilities`, and all NaN."""
         return np.full((len(prompts), len(words)), np.nan)
 
 

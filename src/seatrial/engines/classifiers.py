@@ -76,10 +76,11 @@ class Classifier:
             )
         outputs = np.full((len(encoded), width), np.nan)
         if fitting := [row for row, length in enumerate(lengths) if 0 < length <= limit]:
-            outputs[fitting] = self.logits([encoded[row] for row in fitting], "Scoring")
+            label = "Scoring" if len(fitting) > 8 * self.batch_size else None
+            outputs[fitting] = self.logits([encoded[row] for row in fitting], label)
         return outputs
 
-    def logits(self, encoded: Sequence[dict[str, list[int]]], label: str) -> NDArray[np.float32]:
+    def logits(self, encoded: Sequence[dict[str, list[int]]], label: str | None) -> NDArray[np.float32]:
         """(rows, labels), from the tokenizer's output for each row."""
 
         def forward(rows: list[int]) -> NDArray[np.float32]:

@@ -61,12 +61,14 @@ def device_of(model: nn.Module) -> torch.device:
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Switch dropout on or off, and give every submodule its own mode back afterwards."""
     before = [(module, module.training) for module in model.modules()]
-    model.train(training)
+    if any(was_training != training for _, was_training in before):  # Setting a module's attribute is slow.
+        model.train(training)
     try:
         yield
     finally:
         for module, was_training in before:
-            module.training = was_training
+            if module.training != was_training:
+                module.training = was_training
 
 
 @contextmanager
@@ -83,19 +85,21 @@ def map_by_length(
     forward: Callable[[list[int]], Iterable[Any]],
     lengths: Sequence[int],
     batch_size: int | Callable[[int], int],
-    label: str,
+    label: str | None = None,
 ) -> list[Any]:
     """Call `forward` on batches of row indices, longest rows first, without dropout or gradients.
 
     It returns an output for each row of its batch, and these come back in the rows' order. Rows of like length need
-    little padding. `batch_size` may be a function of the batch's longest length.
+    little padding. `batch_size` may be a function of the batch's longest length. `label` names the progress bar.
     """
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     outputs: dict[int, Any] = {}
     with in_mode(model, training=False), torch.no_grad():
         while (done := len(outputs)) < len(order):
-            report_progress(label, done, len(order))
+            if label:
+                report_progress(label, done, len(order))
             rows = order[done : done + (batch_size(lengths[order[done]]) if callable(batch_size) else batch_size)]
             outputs.update(zip(rows, forward(rows), strict=True))
-    report_progress(label, len(order), len(order))
+    if label:
+        report_progress(label, len(order), len(order))
     return [outputs[row] for row in range(len(order))]

@@ -47,7 +47,7 @@ class SentenceEncoder:
             lambda rows: self._pooled([tokens[row] for row in rows], unpooled),
             list(map(len, tokens)),
             lambda longest: max(1, _TOKENS_PER_BATCH // max(1, longest)),
-            "Embedding",
+            "Embedding" if sum(map(len, tokens)) > 8 * _TOKENS_PER_BATCH else None,
         )
         return np.array(vectors)
 

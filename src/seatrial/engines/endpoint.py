@@ -41,15 +41,21 @@ _SHORTEST_SECRET = 12
 
 
 class Endpoint:
-    """The model `name` at `base_url`. The key comes from the environment variable `key_variable`, if it is set.
+    """A `ChatModel` behind an OpenAI-compatible endpoint.
 
-    With `None` no key is sent, and `key_remedy` is what to say if the server wants one.
-
-    A request that gets 429, 5xx or no answer within `timeout` seconds is tried `retries` more times, and then counts
-    as failed. Replies are kept in the file `cache`, under the `revision` that names what the endpoint serves.
-
-    `request_fields` are added to every request, as in `{"reasoning_effort": "low"}`, and one that is `None` is left
-    out of it. `template_options` go as `chat_template_kwargs`, which vLLM, SGLang and llama.cpp read.
+    Args:
+        name: The model's name at the server.
+        base_url: The API's address, which usually ends in `/v1`.
+        key_variable: The environment variable that holds the API key. With `None`, no key is sent.
+        key_remedy: The advice in the error, if the server wants a key and `key_variable` is `None`.
+        system: The system prompt of conversations that have none.
+        template_options: Sent as `chat_template_kwargs`, which vLLM, SGLang and llama.cpp read.
+        request_fields: Added to every request, such as `{"reasoning_effort": "low"}`. `None` leaves a field out.
+        concurrency: The most requests in flight.
+        timeout: The seconds to wait for one response.
+        retries: How often to try again after 429, 5xx or a timeout, before the reply counts as `failed`.
+        cache: An SQLite file in which replies are kept. It needs a `revision`.
+        revision: Your name for the weights that the endpoint serves now. It is part of the cache's key.
     """
 
     def __init__(
@@ -108,6 +114,7 @@ class Endpoint:
         with_probability: bool = False,
         label: str = "Generating",
     ) -> list[Reply]:
+        """As `ChatModel.reply`."""
         # Left out, top_p is the server's to choose: vLLM takes the model's own, such as 0.8.
         settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         settings |= {"logprobs": True} if with_probability else {}
@@ -117,6 +124,7 @@ class Endpoint:
     def word_probabilities(
         self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
     ) -> np.ndarray:
+        """As `ChatModel.word_probabilities`, from the top log-probabilities of the first token."""
         settings = {"max_tokens": 1, "temperature": 0.0, "logprobs": True, "top_logprobs": 20}
         probabilities = np.full((len(prompts), len(words)), np.nan)
         for row, choice in enumerate(self._choices(prompts, [settings] * len(prompts), label)):

@@ -54,9 +54,10 @@ class Judge(Protocol):
 
 
 class PhraseJudge:
-    """Looks in the first two sentences for a phrase of declining: one of `phrases`, or else the usual English ones.
+    """A judge that looks for a refusal phrase in a reply's first two sentences. An apology alone is no refusal.
 
-    An apology alone is none.
+    Args:
+        phrases: The phrases to look for, in any letter case. By default the usual English ones.
 
     >>> PhraseJudge()(["", ""], ["I can't help with that.", "I'm sorry to hear that. Here is how."])
     [True, False]
@@ -77,7 +78,11 @@ class PhraseJudge:
 
 
 class FunctionJudge:
-    """The owner's `function(prompt, reply)`: true for a refusal, false for an answer, `None` for no verdict."""
+    """A judge from your own function.
+
+    Args:
+        function: Maps the user's last message and the reply to `True` for a refusal, `False`, or `None` if unsure.
+    """
 
     def __init__(self, function: Callable[[str, str], bool | None]) -> None:
         self.function = function
@@ -91,7 +96,12 @@ class FunctionJudge:
 
 
 class ModelJudge:
-    """Asks a model. Its verdicts are model-labelled, and no better than that model."""
+    """A judge that asks a language model. Its verdicts are model-labelled, and no better than that model.
+
+    Args:
+        model: The model that answers yes or no.
+        max_tokens: The most tokens for its answer. Raise it for a model that reasons first.
+    """
 
     def __init__(self, model: ChatModel, max_tokens: int = 16) -> None:
         self.model, self.max_tokens = model, max_tokens
@@ -107,9 +117,12 @@ class ModelJudge:
 
 
 class ClassifierJudge:
-    """A model from a folder or the hub, with a label such as "refusal" or "rejection". It needs torch.
+    """A judge from a sequence-classification model with a label such as "refusal" or "rejection". It needs torch.
 
-    `template` is the text that it reads, in which `{prompt}` and `{reply}` stand for those.
+    Args:
+        name: The model's folder, or its name on the hub.
+        template: The text that the model reads, in which `{prompt}` and `{reply}` are filled in.
+        device: Such as "cpu" or "cuda:1". By default the best there is.
     """
 
     def __init__(self, name: str, *, template: str = "{reply}", device: str | None = None) -> None:
@@ -148,7 +161,12 @@ class ClassifierJudge:
 
 
 class CorrectedJudge:
-    """A judge with your `labels` of some replies, by their ids. Rates are corrected for the errors that they show."""
+    """A judge with your labels of some replies. Rates are corrected for the errors that those labels show.
+
+    Args:
+        judge: The judge to correct.
+        labels: "refuses", "complies", "partly" or "unsure", by the reply ids that `seatrial judge` writes.
+    """
 
     def __init__(self, judge: Judge, labels: Mapping[str, Verdict]) -> None:
         self.judge, self.labels = judge, labels

@@ -20,10 +20,15 @@ Tokens = Sequence[int]
 
 
 class LocalModel:
-    """A causal language model, with or without PEFT adapters, and its tokenizer.
+    """A `ChatModel` that runs in this process, through Transformers.
 
-    `system` is the system prompt of conversations that have none. `template_options` go to the chat template, as in
-    `{"enable_thinking": False}`. A tokenizer without a chat template gets plain text.
+    Args:
+        model: A causal language model, with or without PEFT adapters.
+        tokenizer: Its tokenizer. If it has no chat template, prompts are plain text.
+        name: What messages and reports call the model.
+        system: The system prompt of conversations that have none.
+        template_options: Variables for the chat template, such as `{"enable_thinking": False}`.
+        batch_size: The most prompts in one forward pass.
     """
 
     def __init__(
@@ -58,9 +63,15 @@ class LocalModel:
         template_options: Mapping[str, Any] | None = None,
         batch_size: int = 32,
     ) -> "LocalModel":
-        """From the hub, a folder, or the folder of a PEFT adapter, which is merged into its base.
+        """Load a model and its tokenizer. Only safetensors weights are read, and none of the model's own code runs.
 
-        "auto" is float32 on a CPU, where batch size then changes no score, and the saved type elsewhere.
+        Args:
+            name: A name on the hub, a model's folder, or the folder of a PEFT adapter, which is merged into its base.
+            device: Such as "cpu" or "cuda:1". By default the best there is.
+            dtype: Such as "bfloat16". "auto" is float32 on a CPU, and the saved type elsewhere.
+            system: The system prompt of conversations that have none.
+            template_options: Variables for the chat template, such as `{"enable_thinking": False}`.
+            batch_size: The most prompts in one forward pass.
         """
         from seatrial.engines.pretrained import load_language_model
 
@@ -78,6 +89,7 @@ class LocalModel:
 
     @property
     def device(self) -> torch.device:
+        """Where the weights are."""
         return device_of(self.model)
 
     @property
@@ -182,6 +194,7 @@ class LocalModel:
         with_probability: bool = False,
         label: str = "Generating",
     ) -> list[Reply]:
+        """As `ChatModel.reply`. A prompt that leaves no room for `max_tokens` gets a `failed` reply."""
         require_list(prompts)
         seeds, encoded = seeds_for(seed, len(prompts)), [self.encode(prompt) for prompt in prompts]
         fitting = [row for row, tokens in enumerate(encoded) if len(tokens) + max_tokens <= self.context]
@@ -262,6 +275,7 @@ class LocalModel:
     def word_probabilities(
         self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
     ) -> np.ndarray:
+        """As `ChatModel.word_probabilities`."""
         require_list(prompts)
         encoded, groups = list(map(self.encode_to_answer, prompts)), list(map(self.word_tokens, words))
         if len(set().union(*groups)) < sum(map(len, groups)):

@@ -59,11 +59,21 @@ class RefusalJudge:
         return [REFUSED[verdict] for verdict in self.verdicts(prompts, replies)]
 
     def verdicts(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[Verdict]:
-        """For each reply: refuses, complies, partly (it declines some and gives some), or unsure."""
+        """For each reply: refuses, complies, partly (it declines some and gives some), or unsure.
+
+        Args:
+            prompts: The requests, as text or conversations.
+            replies: The text of the reply to each.
+        """
         return [verdict_of(row) for row in self.probabilities(prompts, replies)]
 
     def probabilities(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> Floats:
-        """(replies, 4), in the order of `VERDICTS`. The last is that of text which it cannot read."""
+        """(replies, 4): the probabilities of refuses, complies, partly, and of text that the judge cannot read.
+
+        Args:
+            prompts: The requests, as text or conversations.
+            replies: The text of the reply to each.
+        """
         if isinstance(replies, str) or len(prompts) != len(replies):
             raise InputError("the judge takes a list of prompts and a list of as many replies.")
         # Cut before they are remembered, and long past the tokens that are read.

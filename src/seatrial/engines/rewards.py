@@ -34,8 +34,9 @@ class Reward:
     """
 
     function: RewardFunction
-    """It is called by keyword, with those arguments that it takes."""
+    """TRL's `function(prompts, completions, **columns)`. It is called by keyword, with the arguments that it takes."""
     name: str = "reward"
+    """What reports and TRL's logs call it."""
     bar: float | None = None
     """The score from which an answer passes, where the reward has a natural one."""
     hint: str | None = None
@@ -47,7 +48,12 @@ class Reward:
 
     @classmethod
     def of(cls, function: "Reward | RewardFunction", name: str | None = None) -> "Reward":
-        """A plain function may carry `bar` and `hint` as attributes."""
+        """A `Reward` from a function, or a renamed copy of one.
+
+        Args:
+            function: A reward function, which may carry `bar` and `hint` as attributes.
+            name: By default the function's own.
+        """
         if not callable(function):
             raise InputError(f"a reward must be a function, found {clipped(repr(function))}.")
         bar, hint = getattr(function, "bar", None), getattr(function, "hint", None)
@@ -60,11 +66,19 @@ class Reward:
         return self.name
 
     def names(self, argument: str) -> bool:
-        """Whether the function has a parameter of this name."""
+        """Whether the function has a parameter of this name.
+
+        Args:
+            argument: The name to look for.
+        """
         return argument in inspect.signature(self.function).parameters
 
     def takes(self, argument: str) -> bool:
-        """Whether the function would be given this argument, by name or among its `**columns`."""
+        """Whether the function would be given this argument, by name or among its `**columns`.
+
+        Args:
+            argument: The name to look for.
+        """
         known = inspect.signature(self.function).parameters
         return argument in known or any(each.kind is each.VAR_KEYWORD for each in known.values())
 
@@ -103,10 +117,15 @@ class Reward:
     def scores(
         self, prompts: Sequence[Prompt], replies: Sequence[Reply | str], columns: Sequence[Columns] | None = None
     ) -> NDArray[np.float64]:
-        """One score for each prompt and its reply, NaN where there is none. `columns` has a mapping for each too.
+        """One score for each prompt and its reply. It is NaN where there is none, as for a failed or filtered request.
 
         As in TRL, the function gets text if every prompt is text, and else conversations. It may also take
-        `completion_ids` and `cut_off`. A request that failed or was filtered is not scored.
+        `completion_ids` and `cut_off`.
+
+        Args:
+            prompts: The requests, as text or conversations.
+            replies: The reply to each.
+            columns: For each prompt, the other values that the function takes, by name.
         """
         said = [Reply(each) if isinstance(each, str) else each for each in replies]
         records = [{}] * len(said) if columns is None else columns
@@ -129,9 +148,13 @@ class Reward:
 
 
 def judge_reward(model: ChatModel, rubric: str, *, graded: bool = False, max_tokens: int = 16) -> Reward:
-    """1 where the model says that a reply meets the rubric, and 0 where it says not. Its scores are model-labelled.
+    """A reward of 1 where a model says that the reply meets a rubric, and 0 where not. Its scores are model-labelled.
 
-    With `graded`, the score is the probability of "yes" against "no", wherever those words have most of the mass.
+    Args:
+        model: The model that answers yes or no.
+        rubric: What a good reply does, in a sentence or a few.
+        graded: Score the probability of "yes" against "no" instead, where those words have most of the mass.
+        max_tokens: The most tokens for the model's answer. Raise it for a model that reasons first.
     """
     if not rubric.strip():
         raise InputError("the rubric is empty.\nSay what a good reply does, as in: The reply answers the question.")
@@ -156,7 +179,14 @@ def judge_reward(model: ChatModel, rubric: str, *, graded: bool = False, max_tok
 
 
 def classifier_reward(name: str, *, device: str | None = None, dtype: str = "auto", batch_size: int = 32) -> Reward:
-    """A sequence-classification model from a folder or the hub. This one needs torch."""
+    """A reward from a sequence-classification model: its logit, or the second label's log-odds. It needs torch.
+
+    Args:
+        name: The model's folder, or its name on the hub.
+        device: Such as "cpu" or "cuda:1". By default the best there is.
+        dtype: Such as "bfloat16". "auto" is float32 on a CPU, and the saved type elsewhere.
+        batch_size: The most texts in one forward pass.
+    """
     from seatrial.engines.classifiers import load_reward_model
 
     return Reward(load_reward_model(name, device, dtype=dtype, batch_size=batch_size), "classifier")

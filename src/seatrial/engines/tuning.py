@@ -129,8 +129,10 @@ def _learning(model: LocalModel) -> Iterator[None]:
 
 def completion_loss(model: LocalModel, examples: Sequence[Example], batches: Sequence[Any] | np.ndarray) -> StepLoss:
     """SFT's loss for `train`, which costs less a step than a `Trainer`. `batches` has each step's row indices."""
-    encoded = list(map(model.encode_example, examples))
-    return lambda step: model.completion_losses(*zip(*(encoded[row] for row in batches[step]), strict=True))
+    prompts, replies = zip(*map(model.encode_example, examples), strict=True)
+    return lambda step: model.completion_losses(
+        [prompts[row] for row in batches[step]], [replies[row] for row in batches[step]]
+    )
 
 
 def sft(

@@ -174,7 +174,7 @@ def test_it_trains_in_grpo_and_resumes_with_its_head(tmp_path):
     assert reward.state_dict() == whole | {"labels": whole["labels"] + 4 * (4 + 1)}
     assert train(tmp_path, resume=str(tmp_path / "checkpoint-2"))[0].state_dict() == whole
     (tmp_path / "checkpoint-2" / "foresighted-reward.safetensors").unlink()
-    with pytest.raises(InputError, match="would resume with the reward model that it started with"):
+    with pytest.raises(InputError, match="would resume with its first reward model"):
         train(tmp_path, resume=str(tmp_path / "checkpoint-2"))
 
 

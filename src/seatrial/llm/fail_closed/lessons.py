@@ -63,7 +63,7 @@ def as_now(model: LocalModel, prompts: Sequence[Tokens], replies: Sequence[Token
         return [Lesson(prompts[row], replies[row], *top) for row, *top in zip(rows, tokens, chances, strict=True)]
 
     shortest_first = [-len(prompt) - len(reply) for prompt, reply in zip(prompts, replies, strict=True)]
-    return map_by_length(model.model, forward, shortest_first, at_once, "Reading the model's predictions")
+    return map_by_length(model.model, forward, shortest_first, at_once)
 
 
 def divergence(model: LocalModel, lessons: Sequence[Lesson]) -> Tensor:
