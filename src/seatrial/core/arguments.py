@@ -1,8 +1,12 @@
 """How a method's advice names an argument: as a Python caller writes it, or as the flag of the running command."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Protocol
+
+from seatrial.core.errors import InputError
 
 _options: ContextVar[Mapping[str, str] | None] = ContextVar("options", default=None)
 
@@ -32,3 +36,36 @@ def spelled_as_flags(options: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         _options.reset(token)
+
+
+def as_code(name: str, value: object = None) -> str:
+    """`argument` between backticks, as a remedy shows it."""
+    return f"`{argument(name, value).strip('`')}`"
+
+
+def with_flag(name: str, value: object = None) -> str:
+    """Under a command, " with --drop id". In Python nothing, since the caller has no such argument and acts by hand."""
+    return "" if _options.get() is None else f" with {argument(name, value)}"
+
+
+class Source(Protocol):
+    """A file that was read into an argument."""
+
+    @property
+    def name(self) -> str: ...
+
+    def place(self, row: int, /) -> str:
+        """The file's name, and where in it this row of the argument stands."""
+
+
+@contextmanager
+def named_as_files(**sources: Source | None) -> Iterator[None]:
+    """Where a method's error starts with one of these arguments, as in "X, row 3: ...", name its file instead."""
+    try:
+        yield
+    except InputError as error:
+        start = re.match(r"(\w+)(?:, row (\d+))?(?=[,:]| (?:is|has|had|holds) )", str(error))
+        if not start or (source := sources.get(start[1])) is None:
+            raise
+        where = source.place(int(start[2])) if start[2] else source.name
+        raise InputError(where + str(error)[start.end() :]) from error

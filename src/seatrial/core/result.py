@@ -285,6 +285,27 @@ class Reportable(ABC):
         return f"{type(self).__name__}({', '.join(shown[:5] + ['…'] * (len(shown[:5]) < len(values)))})"
 
 
+class ReportingEstimator(ABC):
+    """Put before `BaseEstimator`: once fitted, the estimator shows its report in a notebook, and not its parameters."""
+
+    @abstractmethod
+    def report(self) -> Result:
+        """The metrics, tables, figures and advice that the method's command gives."""
+
+    def _repr_html_(self) -> str:
+        from sklearn.exceptions import NotFittedError
+        from sklearn.utils import estimator_html_repr
+
+        try:
+            return self.report()._repr_html_()
+        except NotFittedError:
+            return str(estimator_html_repr(self))
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """Jupyter prefers this, and scikit-learn's own does not call `_repr_html_`."""
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+
 def _brief(figure: Estimate | float) -> str:
     if not isinstance(figure, Estimate):
         return number(figure) if isinstance(figure, float) else str(figure)
