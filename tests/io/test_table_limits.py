@@ -107,7 +107,7 @@ def test_a_text_that_a_workbook_stores_once_counts_for_each_cell(monkeypatch):
             for member, content in members.items():
                 archive.writestr(member, content)
             with pytest.raises(InputError, match="100,000 bytes in memory is over"):
-                workbooks.survey_sheets(archive, "book")
+                workbooks.measure_sheets(archive, "book")
 
 
 def test_a_sheets_cells_are_counted_though_they_do_not_name_their_places(monkeypatch):
@@ -115,4 +115,4 @@ def test_a_sheets_cells_are_counted_though_they_do_not_name_their_places(monkeyp
     with zipfile.ZipFile(io.BytesIO(), "w") as archive:
         archive.writestr("xl/worksheets/sheet1.xml", "<row><c><v>1</v></c></row>" * 100)
         with pytest.raises(InputError, match="100 cells is over the limit of 99"):
-            workbooks.survey_sheets(archive, "book")
+            workbooks.measure_sheets(archive, "book")

@@ -17,14 +17,14 @@ SPACE = " \t\n\r\u00a0\u202f\u200b\ufeff"
 MISSING = {"na", "n/a", "#n/a", "n.a.", "<na>", "nan", "null", "none", "?", "-", "--", "\u2013", "\u2014", ".", "\\n"}
 """Spellings of a gap among numbers. In a column of text they are text: "NA" may be a group's name."""
 
-_TRUTH = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _SAMPLE = 2000
 _UNIT = re.compile(r"^([-+]?)\s*([$€£¥₹])\s*|(?<!\s)\s*([$€£¥₹%])$")
 _INTEGER, _BESIDE_A_MARK = re.compile(r"-?\d+"), re.compile(r"\d[.,]|[.,]\d")
 _ONLY_POINT = re.compile(r"(?![-+]?[1-9]\d{0,2}\.\d{3}(e|$))[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
 _PLAIN, _HUNDREDS = re.compile(r"[-+.\deE]+|NA|NaN|nan"), r"^-?\d{3}$"
 _SPACED_GROUPS = re.compile(r"[-+]?\d{1,3}([ \u00a0\u202f'\u2019]\d{3})+([.,]\d+)?")
-_SHAPES = {
+_NUMBER_FORMATS = {
     mark: re.compile(
         rf"[-+]?((\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}})({point}\d*)?|{point}\d+)"
         r"([eE][-+]?\d+)?|[-+]?inf(inity)?",
@@ -44,7 +44,7 @@ class Parsed:
     """The first row whose cell reads differently with either decimal mark, if nothing says which applies."""
 
 
-def _bare(cell: str) -> tuple[str, str]:
+def _without_unit(cell: str) -> tuple[str, str]:
     """The number without its currency or percent sign, and that sign."""
     cell, unit = cell.replace("\u2212", "-"), ""
     if cell.startswith("(") and cell.endswith(")"):
@@ -56,8 +56,8 @@ def _bare(cell: str) -> tuple[str, str]:
     return re.sub(r"[^-+\d.,]", "", cell) if _SPACED_GROUPS.fullmatch(cell) else cell, unit
 
 
-def _read(cell: str, mark: Decimal) -> float | None:
-    if not _SHAPES[mark].fullmatch(cell):
+def _to_float(cell: str, mark: Decimal) -> float | None:
+    if not _NUMBER_FORMATS[mark].fullmatch(cell):
         return None
     return float(cell.replace(",", "") if mark == "point" else cell.replace(".", "").replace(",", "."))
 
@@ -66,8 +66,8 @@ def decimal_evidence(cells: Iterable[str]) -> Decimal | None:
     """The mark that most of these cells can only be read with."""
     lead = 0
     for cell in filter(_BESIDE_A_MARK.search, cells):
-        bare, _ = _bare(cell)
-        lead += (_read(bare, "point") is not None) - (_read(bare, "comma") is not None)
+        bare, _ = _without_unit(cell)
+        lead += (_to_float(bare, "point") is not None) - (_to_float(bare, "comma") is not None)
     return None if lead == 0 else "point" if lead > 0 else "comma"
 
 
@@ -118,7 +118,7 @@ def may_start_with(column: pa.ChunkedArray, prefixes: NDArray[np.bool_]) -> NDAr
 
 _WORD_STARTS = prefix_table(
     {letter + chr(code) for letter in ascii_lowercase for code in range(32, 128)}
-    - {word[:2] for word in (*MISSING, *_TRUTH, "inf")}
+    - {word[:2] for word in (*MISSING, *_BOOLEANS, "inf")}
 )
 
 
@@ -145,26 +145,26 @@ def parse_numbers(
             return Parsed(real, no_rows)
 
     encoded = pc.dictionary_encode(column.combine_chunks(), null_encoding="encode")
-    distinct, places = encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
-    gaps = np.array([cell is None or cell.lower() in MISSING for cell in distinct])
-    cells = [("", "") if gap else _bare(cell) for cell, gap in zip(distinct, gaps, strict=True)]
+    distinct, codes = encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
+    is_missing = np.array([cell is None or cell.lower() in MISSING for cell in distinct])
+    cells = [("", "") if gap else _without_unit(cell) for cell, gap in zip(distinct, is_missing, strict=True)]
     mark = stated or decimal_evidence(bare for bare, _ in cells[:_SAMPLE]) or in_file()
     ambiguous = None
     if mark is None:
         mark = "point"
-        unclear = [at for at, (bare, _) in enumerate(cells) if _reads_both_ways(bare)]
+        unclear = [index for index, (bare, _) in enumerate(cells) if _reads_both_ways(bare)]
         if unclear and (implied is None or "," in cells[unclear[0]][0] or _looks_grouped(cells, unclear)):
-            ambiguous = int(np.isin(places, unclear).argmax())
+            ambiguous = int(np.isin(codes, unclear).argmax())
 
     # A percentage is its fraction. Two currencies in one column are not one quantity.
     currency = next((unit for _, unit in cells if unit not in ("", "%")), "")
-    truths = all(gap or cell.lower() in _TRUTH for cell, gap in zip(distinct, gaps, strict=True))
+    is_boolean = all(gap or cell.lower() in _BOOLEANS for cell, gap in zip(distinct, is_missing, strict=True))
     numbers = np.full(len(distinct), np.nan)
-    for at, (bare, unit) in enumerate(cells):
-        value = _TRUTH.get(bare.lower()) if truths else _read(bare, mark)
+    for index, (bare, unit) in enumerate(cells):
+        value = _BOOLEANS.get(bare.lower()) if is_boolean else _to_float(bare, mark)
         if value is not None and unit in ("", "%", currency):
-            numbers[at] = float(f"{value / 100:.15g}") if unit == "%" else value
-    return Parsed(numbers[places], np.flatnonzero((np.isnan(numbers) & ~gaps)[places]), ambiguous)
+            numbers[index] = float(f"{value / 100:.15g}") if unit == "%" else value
+    return Parsed(numbers[codes], np.flatnonzero((np.isnan(numbers) & ~is_missing)[codes]), ambiguous)
 
 
 def _floats(column: pa.ChunkedArray) -> NDArray[np.float64] | None:
@@ -181,7 +181,7 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> NDArray[np.float64] | N
 
 
 def _reads_both_ways(bare: str) -> bool:
-    point, comma = _read(bare, "point"), _read(bare, "comma")
+    point, comma = _to_float(bare, "point"), _to_float(bare, "comma")
     return point is not None and comma is not None and point != comma
 
 

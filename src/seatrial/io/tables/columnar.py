@@ -45,7 +45,7 @@ def parquet_blocks(stream: IO[bytes], name: str, whole: bool) -> Iterator[Block]
             require_within(file.metadata.num_rows * width, MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
             # A column of lists is one cell a row, however long they are.
             _require_memory(sum(_value_bytes(chunk) for group in groups for chunk in _chunks(group)), name)
-        sizes = [_most_bytes(stream, file, place) for place in range(len(groups))]
+        sizes = [_most_bytes(stream, file, index) for index in range(len(groups))]
         row_bytes = max((size // max(1, group.num_rows) for size, group in zip(sizes, groups, strict=True)), default=0)
         # One long cell among short ones must not make every block a single row.
         rows = max(1, min(_BLOCK_ROWS, _BLOCK_CELLS // width, max(16, _BLOCK_BYTES // max(1, row_bytes))))
@@ -91,15 +91,15 @@ def _value_bytes(chunk: Any) -> int:
 def _most_bytes(stream: IO[bytes], file: Any, group: int) -> int:
     """At most what a row group takes in memory, as if each text were the longest of its dictionary."""
     size = 0
-    for place, chunk in enumerate(_chunks(file.metadata.row_group(group))):
+    for index, chunk in enumerate(_chunks(file.metadata.row_group(group))):
         stored, longest = chunk.total_uncompressed_size, 0
         if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY":
-            longest = file.schema.column(place).length
+            longest = file.schema.column(index).length
         elif chunk.physical_type == "BYTE_ARRAY" and "DELTA_BYTE_ARRAY" in chunk.encodings:
             longest = min(stored, _LONG_TEXT)  # Each text shares its start with the one before.
         elif chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
             is_small = stored * chunk.num_values <= _LONG_TEXT
-            longest = stored if is_small else _longest_text(stream, file, group, place) or min(stored, _LONG_TEXT)
+            longest = stored if is_small else _longest_text(stream, file, group, index) or min(stored, _LONG_TEXT)
         size += stored + _value_bytes(chunk) + chunk.num_values * longest
     return size
 
@@ -116,27 +116,27 @@ def _longest_text(stream: IO[bytes], file: Any, group: int, column: int) -> int 
     return None
 
 
-def npy_block(stream: IO[bytes], name: str, stated: TableFormat) -> Block:
+def npy_block(stream: IO[bytes], name: str, options: TableFormat) -> Block:
     array = read_array(stream, name, TOO_LARGE, MAX_CELLS)
     if array.dtype.names:
-        return _columns_block({field: array[field] for field in array.dtype.names}, name, stated)
-    return replace(_columns_block({"": array[:, None] if array.ndim == 1 else array}, name, stated), named=False)
+        return _columns_block({field: array[field] for field in array.dtype.names}, name, options)
+    return replace(_columns_block({"": array[:, None] if array.ndim == 1 else array}, name, options), named=False)
 
 
-def npz_block(archive: zipfile.ZipFile, name: str, stated: TableFormat) -> Block:
+def npz_block(archive: zipfile.ZipFile, name: str, options: TableFormat) -> Block:
     keys = [member.removesuffix(".npy") for member in archive.namelist()]
-    if stated.sheet is None and len(keys) > 1:
+    if options.sheet is None and len(keys) > 1:
         shapes = [npy_header(archive.open(f"{key}.npy"), f"{name}[{key}]")[0] for key in keys]
         # Arrays such as X and y are one table's columns; two matrices are more likely two tables.
         if len({shape[:1] for shape in shapes}) == 1 and sum(len(shape) > 1 for shape in shapes) <= 1:
             require_within(sum(map(math.prod, shapes)), MAX_CELLS, where=name, unit="cells", remedy=TOO_LARGE)
             arrays = {key: read_array(archive.open(f"{key}.npy"), f"{name}[{key}]", TOO_LARGE) for key in keys}
-            return _columns_block(arrays, name, stated)
-    key = choose_part(keys, stated.sheet, name, "array")
-    return npy_block(archive.open(f"{key}.npy"), name, stated)
+            return _columns_block(arrays, name, options)
+    key = choose_part(keys, options.sheet, name, "array")
+    return npy_block(archive.open(f"{key}.npy"), name, options)
 
 
-def _columns_block(arrays: Mapping[str, NDArray[Any]], name: str, stated: TableFormat) -> Block:
+def _columns_block(arrays: Mapping[str, NDArray[Any]], name: str, options: TableFormat) -> Block:
     columns: dict[str, pa.Array] = {}
     for key, array in arrays.items():
         if array.ndim not in (1, 2) or array.dtype.kind not in "biufSU":
@@ -146,15 +146,15 @@ def _columns_block(arrays: Mapping[str, NDArray[Any]], name: str, stated: TableF
             )
         if array.dtype.kind == "S":
             try:
-                array = np.char.decode(array, stated.encoding or "utf-8")
+                array = np.char.decode(array, options.encoding or "utf-8")
             except (UnicodeError, LookupError) as error:
-                raise undecodable(name, stated.encoding, error) from error
+                raise undecodable(name, options.encoding, error) from error
         array = array.astype(np.float64 if array.dtype.kind == "f" else array.dtype.newbyteorder("="), copy=False)
         if array.ndim == 1:
             columns[key] = pa.array(array)
         else:
             require_within(array.shape[1], MAX_COLUMNS, where=name, unit="columns", remedy="Is it transposed?")
             columns |= {
-                f"{key}_{place}" if key else str(place): pa.array(column) for place, column in enumerate(array.T)
+                f"{key}_{index}" if key else str(index): pa.array(column) for index, column in enumerate(array.T)
             }
     return Block(pa.table(columns))

@@ -33,21 +33,21 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _QUOTED_NAMES = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')
 
 
-def delimited_blocks(text: IO[str], name: str, stated: TableFormat, whole: bool) -> Iterator[Block]:
+def delimited_blocks(text: IO[str], name: str, options: TableFormat, whole: bool) -> Iterator[Block]:
     # The module's limit is global; it is only ever raised, so that long prompts fit in a cell.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     content, line = read_lines(text, name), 1
-    separator = _stated_separator(stated.separator)
+    separator = _given_separator(options.separator)
     if hint := re.match(r'"?sep=(.)"?\n', content):
         separator, content, line = separator or hint[1], content[hint.end() :], 2
-    _require_narrow(next(_lines(content), ""), separator, name)
+    _require_few_columns(next(_lines(content), ""), separator, name)
     separator = separator or _sniff_separator(content)
-    if stated.header_line != 0 and _has_row_names(content, separator):
+    if options.header_line != 0 and _has_row_names(content, separator):
         content = f'""{separator}{content}'
-    sample = [(start, cells) for start, _, cells in _sample(content, separator, line, stated.header_line or 0)]
+    sample = [(start, cells) for start, _, cells in _sample(content, separator, line, options.header_line or 0)]
     if '"' in content and not sample:
         raise _unclosed(name, line)
-    layout = find_layout(sample, name, stated, ruled=separator == "|")
+    layout = find_layout(sample, name, options, ruled=separator == "|")
     content, line = content[sum(map(len, islice(_lines(content), layout.first_line - line))) :], layout.first_line
     decimal: Decimal | None = None if separator == ";" else "point"
     # Each block has a cost for each column, so a wide table that is read whole takes longer blocks.
@@ -59,7 +59,7 @@ def delimited_blocks(text: IO[str], name: str, stated: TableFormat, whole: bool)
         if parsed := _parse_with_arrow(content, line, separator, layout, decimal):
             block, line, content = parsed
         else:
-            block, line = _parse_with_csv_module(content, text, line, separator, layout, decimal, name, stated)
+            block, line = _parse_with_csv_module(content, text, line, separator, layout, decimal, name, options)
             content = ""
         yield block
         if content:  # The start of a row whose quoted cell goes on.
@@ -70,14 +70,14 @@ def _lines(content: str) -> Iterator[str]:
     return (line[0] for line in re.finditer(r".*\n|.+", content))
 
 
-def _stated_separator(stated: str | None) -> str | None:
-    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(stated or "", stated)
+def _given_separator(written: str | None) -> str | None:
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(written or "", written)
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise InputError(f'--separator must be one character, "tab" or "space", found "{stated}".')
+        raise InputError(f'--separator must be one character, "tab" or "space", found "{written}".')
     return separator
 
 
-def _require_narrow(first: str, separator: str | None, name: str) -> None:
+def _require_few_columns(first: str, separator: str | None, name: str) -> None:
     """Sniffing splits a row several ways, which an array that was written on one line would not survive."""
     if '"' not in first:
         cuts = max(map(first.count, separator or _SEPARATORS))
@@ -226,7 +226,7 @@ def _parse_with_csv_module(
     layout: Layout,
     decimal: Decimal | None,
     name: str,
-    stated: TableFormat,
+    options: TableFormat,
 ) -> tuple[Block, int]:
     """Parse `content`, and as much more `text` as its last quoted cell needs. Also returns the next line's number."""
     lines = io.StringIO(content).readlines()
@@ -250,7 +250,7 @@ def _parse_with_csv_module(
             is_blank = len(cells) < 2 and not lines[start - line].strip(SPACE)
             if not ((is_blank and needed > 1) or (len(cells) < needed and is_rule(cells))):
                 if (len(cells) < needed and any(cells)) or any(cells[width:]):
-                    if not (is_footer(" ".join(cells)) or is_among(cells, stated.skip_rows)):
+                    if not (is_footer(" ".join(cells)) or is_among(cells, options.skip_rows)):
                         raise _ragged(name, (start, cells), needed, separator)
                     cells = [" ".join(cells) if is_footer(" ".join(cells)) else row_text(cells)]
                 rows.append(cells[:width] + [""] * (width - len(cells)))

@@ -43,7 +43,7 @@ class Layout:
     @property
     def needed(self) -> int:
         """The cells that a row must have: those up to the last named column."""
-        return max(place for place, column in enumerate(self.names) if column or not place) + 1
+        return max(index for index, column in enumerate(self.names) if column or not index) + 1
 
     def block(self, cells: pa.Table, lines: NDArray[np.int64], decimal: Decimal | None) -> Block:
         return Block(cells.rename_columns(self.names), lines, decimal, self.named, is_grid=True)
@@ -62,9 +62,9 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or cell.lower() in MISSING
 
 
-def find_layout(records: list[Record], name: str, stated: TableFormat, ruled: bool = False) -> Layout:
+def find_layout(records: list[Record], name: str, options: TableFormat, ruled: bool = False) -> Layout:
     """Find the header among a file's first records. In a `ruled` table, as in Markdown, any dashes may underline it."""
-    header_line, every = stated.header_line, records
+    header_line, every = options.header_line, records
     records = [(line, cells) for line, cells in every if any(cells) and not is_rule(cells)]
     if not records:
         raise InputError(f"{name} is empty.\nGive a table with at least one row.")
@@ -86,7 +86,7 @@ def find_layout(records: list[Record], name: str, stated: TableFormat, ruled: bo
         if not (headers := [cells for line, cells in records if line == header_line]):
             raise InputError(f"{name}, line {header_line}: there is no header here.\n{_ASK}")
         return under(header_line, headers[0])
-    records = _without_skipped(records, stated)
+    records = _without_skipped(records, options)
     start = _first_table_row(records)
     (line, first), below = records[start], [cells for _, cells in records[start + 1 :]]
     if first[0].startswith("#") and below and is_number(below[0][0]):
@@ -100,20 +100,20 @@ def find_layout(records: list[Record], name: str, stated: TableFormat, ruled: bo
     if above:
         warn(f"{name}: skipped {count(len(above), 'line')} above the table, from line {above[0][0]}.")
     if not named:
-        names = [str(place) for place in range(len(first))]
+        names = [str(index) for index in range(len(first))]
         return Layout(names, above[-1][0] + 1 if above else every[0][0], named=False)
     _require_titles(above, records[start], name)
-    for place, cell in enumerate(first[1:], 1):
-        if not cell and any(first[:place]) and any(place < len(cells) and cells[place] for cells in below):
-            raise InputError(f"{name}, line {line}: column {place + 1} has values but no name.\nName it. {_ASK}")
+    for index, cell in enumerate(first[1:], 1):
+        if not cell and any(first[:index]) and any(index < len(cells) and cells[index] for cells in below):
+            raise InputError(f"{name}, line {line}: column {index + 1} has values but no name.\nName it. {_ASK}")
     return under(line, first)
 
 
-def _without_skipped(records: list[Record], stated: TableFormat) -> list[Record]:
+def _without_skipped(records: list[Record], options: TableFormat) -> list[Record]:
     """A full row that could be the header stays, since --skip-row may mean its repeats."""
     header = records[_first_table_row(records)]
     could_name = len(header[1]) > 1 and all(header[1][1:])
-    kept = [each for each in records if (each is header and could_name) or not is_among(each[1], stated.skip_rows)]
+    kept = [each for each in records if (each is header and could_name) or not is_among(each[1], options.skip_rows)]
     return kept or records
 
 
@@ -139,49 +139,49 @@ def _first_table_row(records: list[Record]) -> int:
     """Pass over titles: rows that are narrower than the table, or that fill at most half of its columns."""
     widths = Counter(len(cells) for _, cells in records if not cells[0].startswith("#"))
     width = max(widths, key=lambda each: (widths[each], each), default=1)
-    filled = [{place for place, cell in enumerate(cells) if cell} for _, cells in records]
-    used = set().union(*(places for places, (_, cells) in zip(filled, records, strict=True) if len(cells) == width))
+    filled = [{index for index, cell in enumerate(cells) if cell} for _, cells in records]
+    used = set().union(*(indices for indices, (_, cells) in zip(filled, records, strict=True) if len(cells) == width))
     if len(used) == 1:
         # A lone column has no width to tell a title by, but over numbers only the last text can be its name.
-        texts = [place for place, (_, cells) in enumerate(records[:10]) if not _is_value("".join(cells))]
+        texts = [index for index, (_, cells) in enumerate(records[:10]) if not _is_value("".join(cells))]
         numeric = all(_is_value("".join(cells)) for _, cells in records[len(texts) :])
         return len(texts) - 1 if texts and numeric and len(texts) < len(records) / 2 else 0
-    for place, ((_, cells), places) in enumerate(zip(records, filled, strict=True)):
+    for index, ((_, cells), indices) in enumerate(zip(records, filled, strict=True)):
         if not used:
             break
-        numbers = all(is_number(cells[each]) for each in places) and len(cells) >= width
-        under_an_index = places == used - {min(used)}
+        numbers = all(is_number(cells[each]) for each in indices) and len(cells) >= width
+        under_an_index = indices == used - {min(used)}
         is_comment = cells[0].startswith("#") and len(cells) != width
-        if not is_comment and (2 * len(places) > len(used) or under_an_index or (numbers and len(places) > 1)):
-            return place
+        if not is_comment and (2 * len(indices) > len(used) or under_an_index or (numbers and len(indices) > 1)):
+            return index
     return 0
 
 
 def _is_header(first: list[str], below: list[list[str]], where: str) -> bool:
-    numbers = [place for place, cell in enumerate(first) if is_number(cell)]
+    numbers = [index for index, cell in enumerate(first) if is_number(cell)]
     # Beside numbers, NA is a gap in the first row and not a name.
-    texts = [place for place, cell in enumerate(first) if cell and not (numbers and _is_value(cell))]
-    columns = [[cells[place] for cells in below if place < len(cells) and cells[place]] for place in range(len(first))]
+    texts = [index for index, cell in enumerate(first) if cell and not (numbers and _is_value(cell))]
+    columns = [[cells[index] for cells in below if index < len(cells) and cells[index]] for index in range(len(first))]
     # So it is over numbers.
-    gaps = [place for place in texts if _is_value(first[place]) and any(map(is_number, columns[place]))]
-    texts = [place for place in texts if place not in gaps]
+    gaps = [index for index in texts if _is_value(first[index]) and any(map(is_number, columns[index]))]
+    texts = [index for index in texts if index not in gaps]
     if texts:
-        over_numbers = [first[place] for place in texts if any(map(is_number, columns[place]))]
+        over_numbers = [first[index] for index in texts if any(map(is_number, columns[index]))]
         if over_numbers and not numbers and all(map(_NO_NAME.search, over_numbers)):
             raise _unclear_header(first, where)
-        if len(texts) == sum(map(bool, first)) or any(all(map(is_number, columns[place])) for place in texts):
+        if len(texts) == sum(map(bool, first)) or any(all(map(is_number, columns[index])) for index in texts):
             return True
         # Text over text and numbers over numbers: a first row of data, unless its numbers could be names.
-        if any(first[place] in columns[place] for place in texts):
+        if any(first[index] in columns[index] for index in texts):
             return False
         if not numbers:
             raise _unclear_header(first, where)
-        return _are_names([first[place] for place in numbers], [columns[place] for place in numbers], first, where)
+        return _are_names([first[index] for index in numbers], [columns[index] for index in numbers], first, where)
     counted = first[1:] if not first[0] else first
     if len(counted) > 1 and all(map(_YEAR.fullmatch, counted)) and not any(map(_YEAR.fullmatch, chain(*below[:1]))):
         return True
-    if not counted or counted != [str(place) for place in range(len(counted))]:
-        if _stands_apart([first[place] for place in numbers], [columns[place] for place in numbers]):
+    if not counted or counted != [str(index) for index in range(len(counted))]:
+        if _stands_apart([first[index] for index in numbers], [columns[index] for index in numbers]):
             raise _unclear_header(first, where)
         return False
     # pandas names a bare array's columns 0, 1, 2, which a row of small whole numbers could equally be.

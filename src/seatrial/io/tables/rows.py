@@ -84,19 +84,19 @@ def without_rows(block: Block, dropped: NDArray[np.bool_]) -> Block:
     )
 
 
-def place_of(block: Block, row: int, name: str, first_row: int = 0) -> str:
+def _location(block: Block, row: int, name: str, first_row: int = 0) -> str:
     return f"{name}, row {first_row + row}" if block.lines is None else f"{name}, line {block.lines[row]}"
 
 
-def without_skipped(block: Block, name: str, stated: TableFormat) -> Block:
+def without_skipped(block: Block, name: str, options: TableFormat) -> Block:
     """Drop what the user said to skip, and refuse a row that repeats the header."""
-    if stated.skip_empty_rows:
+    if options.skip_empty_rows:
         block = without_rows(block, empty_rows(block.cells))
-    if stated.skip_rows:
+    if options.skip_rows:
         # Arrow's own skipping of nulls loses the rows that have nothing else.
         cells = (pc.binary_join_element_wise(as_text(column), "", ",").fill_null("") for column in block.cells.columns)
         skipped = np.asarray(
-            pc.match_substring_regex(pc.binary_join_element_wise(*cells, ""), row_pattern(stated.skip_rows))
+            pc.match_substring_regex(pc.binary_join_element_wise(*cells, ""), row_pattern(options.skip_rows))
         )
         block = without_rows(block, skipped)
     if block.is_grid and block.named and sum(map(bool, names := block.cells.column_names)) > 1:
@@ -104,21 +104,21 @@ def without_skipped(block: Block, name: str, stated: TableFormat) -> Block:
         for column, heading in zip(block.cells.itercolumns(), names, strict=True):
             if heading and not pc.any(repeats := pc.and_(repeats, pc.equal(column, heading))).as_py():
                 return block
-        if not is_among(names, stated.keep_rows):
-            raise undecided(
-                place_of(block, pc.index(repeats, True).as_py(), name), "this row repeats the header", names
+        if not is_among(names, options.keep_rows):
+            raise _ambiguous_row(
+                _location(block, pc.index(repeats, True).as_py(), name), "this row repeats the header", names
             )
     return block
 
 
-def undecided(place: str, doubt: str, cells: Sequence[object]) -> InputError:
+def _ambiguous_row(place: str, doubt: str, cells: Sequence[object]) -> InputError:
     return InputError(
         f"{place}: {doubt}.\nLeave it out with {skip_flag(cells)}, or, if it is data, give "
         f"{skip_flag(cells, '--keep-row')}."
     )
 
 
-def without_footer(block: Block, name: str, stated: TableFormat, rows_before: int) -> Block:
+def without_footer(block: Block, name: str, options: TableFormat, rows_before: int) -> Block:
     """Drop the final blank lines of a file's last block, and an SQL shell's count if it is that of the rows."""
     if not block.is_grid or block.lines is None:
         return block
@@ -132,8 +132,8 @@ def without_footer(block: Block, name: str, stated: TableFormat, rows_before: in
 
     end = above_blanks(len(is_blank))
     last = cells_of(block, end - 1) if end else []
-    if (footer := _FOOTER.fullmatch(row_text(last))) and not is_among(last, (*stated.keep_rows, *stated.skip_rows)):
-        place, end = place_of(block, end - 1, name), end - 1
+    if (footer := _FOOTER.fullmatch(row_text(last))) and not is_among(last, (*options.keep_rows, *options.skip_rows)):
+        place, end = _location(block, end - 1, name), end - 1
         counted = int(footer[1] or footer[2] or rows_before + end) - rows_before
         if not above_blanks(end) <= counted <= end:
             doubt = f'the footer says "{clipped(footer[0])}", and the table has {count(rows_before + end, "row")}'
@@ -142,56 +142,56 @@ def without_footer(block: Block, name: str, stated: TableFormat, rows_before: in
         end = counted
     elif len(is_blank) - end > _MAX_FINAL_BLANKS:
         return block
-    elif end < len(is_blank) and not stated.skip_empty_rows:
+    elif end < len(is_blank) and not options.skip_empty_rows:
         skipped = count(len(is_blank) - end, "blank line")
         warn(f"{name}: skipped {skipped} at the end of its only column. Write NaN for a missing value.")
     return replace(block, cells=block.cells.slice(0, end), lines=block.lines[:end])
 
 
 @dataclass(slots=True)
-class _Labelled:
+class _SummaryRow:
     label: str
     column: int
     leads: bool
     """Whether the label is the row's first filled cell. Further in, it may as well be an answer."""
     adds_up: list[bool] = field(default_factory=list)
     """For each number after the label."""
-    stands_out: list[bool] = field(default_factory=list)
+    out_of_range: list[bool] = field(default_factory=list)
     """Likewise: whether it lies outside the range of its column."""
     is_usual: bool = True
     """Whether items have each of its numbers too."""
 
 
-def without_totals(block: Block, name: str, stated: TableFormat, rows_before: int = 0, is_last: bool = True) -> Block:
+def without_totals(block: Block, name: str, options: TableFormat, rows_before: int = 0, is_last: bool = True) -> Block:
     """Drop the totals that add up, and refuse those that do not. `block` is the table, or a part of a stream."""
-    if not (labelled := _labelled_rows(block, stated)):
+    if not (labelled := _summary_rows(block, options)):
         return block
     is_item = ~empty_rows(block.cells)
     is_item[list(labelled)] = False
     items, is_whole = np.flatnonzero(is_item), is_last and not rows_before
     if not len(items) and is_whole:
         return block
-    _compare(labelled, is_item, block, stated)
+    _compare(labelled, is_item, block, options)
     dropped = np.zeros(len(is_item), dtype=bool)
     for row, each in sorted(labelled.items()):
         if not each.adds_up or (each.is_usual and not each.leads):
             continue  # Without a number, it is an item that has no score.
-        place = place_of(block, row, name, rows_before)
+        place = _location(block, row, name, rows_before)
         is_at_edge = not len(items) or (row > items[-1] and is_last) or (row < items[0] and not rows_before)
         if all(each.adds_up) and is_whole:
             warn(f'{place}: skipped "{each.label}", which is the total or mean of the other rows.')
             dropped[row] = True
         # Amid the rows and like them, it is an item, such as the word "mean" in a vocabulary.
-        elif (is_at_edge and each.leads) or 2 * sum(each.stands_out) >= len(each.stands_out):
+        elif (is_at_edge and each.leads) or 2 * sum(each.out_of_range) >= len(each.out_of_range):
             cause = "its numbers are not their total or mean" if is_whole else "a stream cannot check that"
             start = cells_of(block, row)[: each.column + 1]
-            raise undecided(place, f'"{each.label}" may sum up the other rows, but {cause}', start)
+            raise _ambiguous_row(place, f'"{each.label}" may sum up the other rows, but {cause}', start)
     return without_rows(block, dropped)
 
 
-def _labelled_rows(block: Block, stated: TableFormat) -> dict[int, _Labelled]:
+def _summary_rows(block: Block, options: TableFormat) -> dict[int, _SummaryRow]:
     """The rows with a word such as "Total" in one of the first columns, unless that is a category of several rows."""
-    labelled = dict[int, _Labelled]()
+    labelled = dict[int, _SummaryRow]()
     for place, column in enumerate(block.cells.columns[:_LABEL_COLUMNS]):
         # Each label has a letter past "e", and numbers have none.
         if column.type != pa.string() or all((utf8_bytes(chunk)[0] | 32).max() <= ord("e") for chunk in column.chunks):
@@ -204,24 +204,24 @@ def _labelled_rows(block: Block, stated: TableFormat) -> dict[int, _Labelled]:
         for row, label in zip(rows, labels, strict=True):
             if labels.count(label) == 1 or label.lower().startswith("sub"):
                 cells = cells_of(block, row)
-                if not is_among(cells, stated.keep_rows):
-                    labelled.setdefault(row, _Labelled(label, place, leads=not any(cells[:place])))
+                if not is_among(cells, options.keep_rows):
+                    labelled.setdefault(row, _SummaryRow(label, place, leads=not any(cells[:place])))
     return labelled
 
 
-def _compare(labelled: dict[int, _Labelled], is_item: NDArray[np.bool_], block: Block, stated: TableFormat) -> None:
+def _compare(labelled: dict[int, _SummaryRow], is_item: NDArray[np.bool_], block: Block, options: TableFormat) -> None:
     in_file = cache(lambda: decimal_of(block.cells.columns))
     for place, column in enumerate(block.cells.columns):
         rows = [row for row, each in labelled.items() if each.column < place and column[row].is_valid]
         if not rows:
             continue
-        values = parse_numbers(as_text(column), stated.decimal, in_file, block.decimal).values.astype(np.float64)
+        values = parse_numbers(as_text(column), options.decimal, in_file, block.decimal).values.astype(np.float64)
         others = values[is_item & np.isfinite(values)]
         for row in rows:
             if np.isfinite(value := float(values[row])):
                 each = labelled[row]
                 each.adds_up.append(_is_total(each.label, value, others))
-                each.stands_out.append(len(others) > 0 and not others.min() <= value <= others.max())
+                each.out_of_range.append(len(others) > 0 and not others.min() <= value <= others.max())
                 each.is_usual &= value in others
 
 

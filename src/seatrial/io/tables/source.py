@@ -36,19 +36,26 @@ Decimal = Literal["point", "comma"]
 
 @dataclass(frozen=True, slots=True)
 class TableFormat:
-    """What the user said about a file. Whatever is `None` is found out from the file."""
+    """How to read a table. Each field is the flag of that name; what is `None` is inferred from the file."""
 
     separator: str | None = None
+    """The delimiter of a text file: one character, "tab" or "space"."""
     decimal: Decimal | None = None
+    """The decimal mark: "point" or "comma"."""
     encoding: str | None = None
+    """The encoding of a text file, such as "cp1252". It is never inferred: `None` is UTF-8."""
     header_line: int | None = None
+    """The line that names the columns, counted from 1, or 0 if there is none."""
     sheet: str | None = None
+    """The sheet of a workbook, or the array of an NPZ file."""
     text: tuple[str, ...] = ()
+    """The columns to read as text, even if they hold numbers (`--text-column`)."""
     skip_rows: tuple[str, ...] = ()
-    """The first cells of rows that are no data, joined by commas; `*` stands for any text."""
+    """Rows to leave out, each named by its first cells, joined by commas; `*` stands for any text."""
     keep_rows: tuple[str, ...] = ()
-    """Likewise, of rows that are data though they look like a total or a header."""
+    """Rows that are data though they look like a total or a header, named in the same way."""
     skip_empty_rows: bool = False
+    """Leave out rows whose cells are all empty, which are otherwise missing values."""
 
     def for_side_table(self) -> "TableFormat":
         """What also holds for a small table of another shape, such as a list of edges."""

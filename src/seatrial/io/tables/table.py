@@ -25,17 +25,22 @@ _ROW_LABELS = re.compile(r"(Unnamed: 0(\.\d+)?)?")
 
 
 class DataTable:
-    """Rows under named columns, with errors that point into the file."""
+    """What `read_table` returns: `frame` gives a data frame, `numbers` an array and `labels` a column of text.
+
+    A `column` argument is a column's name, in any letter case and spacing. `allow_missing` lets empty cells through,
+    as NaN or `None`; without it, one raises an `InputError` that names its line.
+    """
 
     def __init__(
-        self, block: Block, name: str, stated: TableFormat, first_row: int = 0, decimal: Decimal | None = None
+        self, block: Block, name: str, options: TableFormat, first_row: int = 0, decimal: Decimal | None = None
     ):
         self.name = name
+        """The file's name, for messages."""
         self.first_row = first_row
         """The row of the file at which this chunk starts."""
         self.named = block.named
         """Whether the file names its columns. If not, they are "0", "1" and so on."""
-        self._block, self._stated, self._earlier_decimal = block, stated, decimal
+        self._block, self._options, self._earlier_decimal = block, options, decimal
         self._cells: dict[str, pa.ChunkedArray] = {}
         for place, (column, cells) in enumerate(zip(block.cells.column_names, block.cells.columns, strict=True)):
             column = column.strip(SPACE)
@@ -47,13 +52,14 @@ class DataTable:
                 warn(
                     f"{name}: column {place + 1} has no name, and was left out as the rows' labels. Name it to use it."
                 )
-        self.stated_text = {found for column in stated.text if (found := self.lookup(column))}
+        self.stated_text = {found for column in options.text if (found := self.lookup(column))}
 
     def __len__(self) -> int:
         return len(self._block.cells)
 
     @property
     def columns(self) -> list[str]:
+        """The columns' names, in the file's order."""
         return list(self._cells)
 
     def lookup(self, column: str) -> str | None:
@@ -188,9 +194,10 @@ class DataTable:
         return pc.list_flatten(cells).to_numpy().astype(np.float64).reshape(len(cells), lengths[0])
 
     def parsed(self, column: str) -> Parsed:
+        """A column, by its exact name, as numbers, with the rows whose cells are no numbers."""
         cells, none = self._cells[column], np.empty(0, dtype=np.intp)
         if pa.types.is_string(cells.type):
-            parsed = parse_numbers(cells, self._stated.decimal, lambda: self.decimal, self._block.decimal)
+            parsed = parse_numbers(cells, self._options.decimal, lambda: self.decimal, self._block.decimal)
         elif pa.types.is_nested(cells.type):
             parsed = Parsed(np.full(len(cells), np.nan), np.arange(len(cells)))
         else:

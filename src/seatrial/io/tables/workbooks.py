@@ -27,14 +27,14 @@ _WRITTEN = re.compile(rb"""<c r="[A-Z]{1,7}(\d{1,10})"[^<>]*(?: t="(?:inlineStr|
 _SHARED = re.compile(rb""" t="s"[^<>]*>\s*<v>(\d{1,10})<""")
 
 
-def workbook_block(stream: IO[bytes], name: str, stated: TableFormat, heights: Mapping[str, int]) -> Block:
+def workbook_block(stream: IO[bytes], name: str, options: TableFormat, heights: Mapping[str, int]) -> Block:
     """`heights` has the rows that each sheet's writer filled, of which calamine leaves out the last empty ones."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
         book = CalamineWorkbook.from_filelike(stream)
         filled = [sheet for sheet in book.sheet_names if book.get_sheet_by_name(sheet).height]
-        sheet = book.get_sheet_by_name(choose_part(filled, stated.sheet, name, "sheet"))
+        sheet = book.get_sheet_by_name(choose_part(filled, options.sheet, name, "sheet"))
         last_row, last_column = sheet.end or (0, 0)
         require_small_grid(last_column + 1, last_row + 1, name)
         grid = sheet.to_python(skip_empty_area=False)
@@ -42,7 +42,7 @@ def workbook_block(stream: IO[bytes], name: str, stated: TableFormat, heights: M
         raise InputError(f"{name} is not a workbook that can be read ({error}).\nSave it as xlsx or CSV.") from error
     rows = [[cell_text(cell) for cell in row] for row in grid]
     rows += [[""] * (last_column + 1)] * (heights.get(sheet.name, 0) - len(rows))
-    layout = find_layout(list(enumerate(rows[: 200 + (stated.header_line or 0)], 1)), name, stated)
+    layout = find_layout(list(enumerate(rows[: 200 + (options.header_line or 0)], 1)), name, options)
     data = rows[layout.first_line - 1 :]
     return layout.block(text_table(data, len(layout.names)), layout.first_line + np.arange(len(data)), "point")
 
@@ -56,7 +56,7 @@ def cell_text(cell: object) -> str:
     return cell.isoformat() if isinstance(cell, datetime.date) else str(cell).strip(SPACE)
 
 
-def survey_sheets(archive: zipfile.ZipFile, name: str) -> dict[str, int]:
+def measure_sheets(archive: zipfile.ZipFile, name: str) -> dict[str, int]:
     """Hold each sheet to the limits, and give the last written row of those in an xlsx file.
 
     A far cell or a much repeated text makes a tiny file vast, and calamine ends the process if it does not fit.
@@ -65,12 +65,12 @@ def survey_sheets(archive: zipfile.ZipFile, name: str) -> dict[str, int]:
     lengths = _shared_lengths(archive, name) if "xl/sharedStrings.xml" in members else []
     for member in members:
         if member == "content.xml":
-            _survey_ods(archive.open(member), name)
+            _measure_ods(archive.open(member), name)
         elif member.startswith("xl/worksheets/"):
-            if archive.getinfo(member).file_size > MAX_WORKBOOK_CELLS:  # Counting is far quicker than the survey.
+            if archive.getinfo(member).file_size > MAX_WORKBOOK_CELLS:  # Counting is far quicker than measuring.
                 blocks = iter(partial(archive.open(member).read, 1 << 20), b"")
                 require_small_grid(1, sum(block.count(b"<c ") + block.count(b"<c>") for block in blocks), name)
-            heights[PurePosixPath(member).name] = _survey_xlsx(archive.open(member), name, lengths)
+            heights[PurePosixPath(member).name] = _measure_xlsx(archive.open(member), name, lengths)
     sheets, files = {}, {}
 
     def note(tag: str, attributes: dict[str, str]) -> None:
@@ -118,7 +118,7 @@ def require_small_grid(width: int, height: int, name: str) -> None:
     require_within(width * height, MAX_WORKBOOK_CELLS, where=name, unit="cells", remedy=_TOO_LARGE)
 
 
-def _survey_xlsx(sheet: IO[bytes], name: str, lengths: Sequence[int]) -> int:
+def _measure_xlsx(sheet: IO[bytes], name: str, lengths: Sequence[int]) -> int:
     """Each cell names its place. Not every writer states the sheet's extent."""
     width, height, written, size, tail = 0, 0, 0, 0, b""
     while block := sheet.read(1 << 20):
@@ -133,7 +133,7 @@ def _survey_xlsx(sheet: IO[bytes], name: str, lengths: Sequence[int]) -> int:
     return written
 
 
-def _survey_ods(content: IO[bytes], name: str) -> None:
+def _measure_ods(content: IO[bytes], name: str) -> None:
     """Rows and cells say how often they repeat. Empty ones may fill the sheet to its edge, and do not count."""
     row = column = width = size = 0
     rows = columns = 1
