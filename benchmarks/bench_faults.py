@@ -15,11 +15,12 @@ import torch
 from harness import print_table, run_parts, timed
 
 from seatrial.core.parallel import worker_count
+from seatrial.datasets import make_language_model
 from seatrial.engines.language import encode, spread_windows
 from seatrial.engines.pretrained import load_language_model
-from seatrial.engines.tiny import byte_tokens, trained_tiny_gpt
+from seatrial.engines.tiny import byte_tokens
 from seatrial.io.text import read_text
-from seatrial.models.faults import Faults, Injector, harden, measure, objectives, probe
+from seatrial.models.faults import Faults, Injector, harden, measure, objectives
 from seatrial.models.faults.damage import perplexity_change
 
 SEEDS = (0, 1, 2)
@@ -186,7 +187,7 @@ def plays(data: Path):
 
 @cache
 def pretrained(data: Path, steps: int = 2000, **sizes):
-    return trained_tiny_gpt(plays(data)[0], steps=steps, **sizes)
+    return make_language_model(plays(data)[0], steps=steps, layers=3, **sizes)[0]
 
 
 def tuned_copy(model, data: Path, *, rate=0.02, tile=(16, 16), steps=200, through_clean=None, **how):
@@ -230,7 +231,7 @@ def ranking(data: Path) -> None:
         print_table(
             [corpus, "Faulty", "Range over seeds", "Clean", "Degradation"], sorted(rows, key=lambda row: row[1])
         )
-    cosines = probe(base, byte_tokens(text))
+    cosines = objectives.probe_gradients(base, byte_tokens(text))
     print_table(["Probe", "Cosine", "Low", "High"], [[name, c.value, c.low, c.high] for name, c in cosines.items()])
 
 

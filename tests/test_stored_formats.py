@@ -212,7 +212,7 @@ def hardened(recorded):
     model = language_model().model.requires_grad_(False)
     model.model.layers.requires_grad_(True)
     faults, settings = Faults(**recorded["faults"]), recorded["settings"]
-    return harden(model, recorded["tokens"], faults, checkpoint="checkpoint-output-kl.safetensors", **settings)
+    return harden(model, recorded["tokens"], faults, checkpoint="checkpoint-output-kl.safetensors", **settings).losses
 
 
 def test_hardening_resumes_from_its_checkpoint(sample):

@@ -5,8 +5,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from seatrial.datasets import make_language_model
 from seatrial.engines.pretrained import save_language_model
-from seatrial.engines.tiny import byte_tokenizer, trained_tiny_gpt
+from seatrial.engines.tiny import byte_tokenizer
 
 TEXT = "".join(f"the {number} quick brown foxes jump over the lazy dog.\n" for number in range(99))
 MEASURE = ("faults", "measure", "model", "--text", "text.txt", "--windows", 12, "--site-windows", 4, "--json")
@@ -15,7 +16,7 @@ HARDEN = ("faults", "harden", *MEASURE[2:], "--steps", 3, "--batch-size", 4, "--
 
 @pytest.fixture(scope="module")
 def trained():
-    return trained_tiny_gpt(TEXT, steps=60, batch_size=4, layers=1, width=32)
+    return make_language_model(TEXT, steps=60, batch_size=4, layers=1, width=32)[0]
 
 
 @pytest.fixture(autouse=True)

@@ -71,6 +71,11 @@ class TrainingOptions(TextOptions):
     batch_size: int = Field(default=16, ge=1, le=65_536)
     """Windows in a step, over all processes."""
 
+    def split_names(self) -> tuple[str, str]:
+        """What messages call the two texts of `read_split`."""
+        name = shown(self.text)
+        return f"the training part of {name}", shown(self.held_out) if self.held_out else f"the last tenth of {name}"
+
     def read_split(self) -> tuple[str, str]:
         """The text to train on, and the text to evaluate on."""
         from seatrial.io.text import read_text

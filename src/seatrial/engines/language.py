@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,6 +16,7 @@ from seatrial.engines.devices import device_of, in_mode
 Batch = Mapping[str, Tensor]
 """Tensors with one row for each example."""
 
+USUAL_CONTEXT = 128
 _PIECE = 1 << 16
 # Before a space between two words, where no common tokenizer joins the sides.
 _SEAM = re.compile(r"(?<=\S)(?= \S)")
@@ -30,6 +32,36 @@ def encode(tokenizer: Any, text: str) -> Tensor:
         parts.append(np.asarray(ids, dtype=np.int32))
         start = end
     return torch.from_numpy(np.concatenate(parts))
+
+
+def as_tokens(tokens: ArrayLike | Tensor, model: nn.Module) -> Tensor:
+    """One row of token ids on the CPU. A tokenizer's batch of one is accepted."""
+    try:
+        row = torch.as_tensor(tokens).cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"tokens must be integers, found a {type(tokens).__name__}.\nTokenize the text.") from error
+    row = row[0] if row.ndim == 2 and len(row) == 1 else row
+    if row.ndim != 1 or row.is_floating_point() or not len(row):
+        raise InputError(
+            f"tokens must be one row of integers, found {row.dtype} of shape {tuple(row.shape)}.\n"
+            "Give the token ids of the whole text."
+        )
+    embeddings = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+    least, most = int(row.min()), int(row.max())
+    if least < 0 or most >= getattr(embeddings, "num_embeddings", most + 1):
+        raise InputError(f"the model has no token {least if least < 0 else most:,}.\nUse the model's own tokenizer.")
+    return row
+
+
+def context_for(model: nn.Module, context: int | None) -> int:
+    longest = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    if context is None:
+        return min(USUAL_CONTEXT, longest or USUAL_CONTEXT)
+    if context < 2:
+        raise InputError(f"context must be at least 2, found {context}.\nA window needs a token to predict.")
+    if longest and context > longest:
+        raise InputError(f"a context of {context:,} is over the model's {longest:,} positions.\nGive a shorter one.")
+    return context
 
 
 def require_windows(tokens: Tensor, context: int, least: int, name: str) -> None:

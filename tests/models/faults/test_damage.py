@@ -89,7 +89,7 @@ def test_a_model_that_faults_cannot_wholly_reach_is_refused():
             return values @ self.weight
 
     model = nn.Sequential(nn.Embedding(256, 16), nn.Linear(16, 16), Mixer(), nn.Linear(16, 256))
-    with pytest.raises(InputError, match=r'(?s)not "2.weight".*sites='):
+    with pytest.raises(InputError, match=r'(?s)not "2.weight".*`sites`'):
         measure(model, TOKENS)
     assert measure(model, TOKENS, Faults(rate=1, sites="1")).hits
 

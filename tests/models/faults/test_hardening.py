@@ -6,14 +6,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from seatrial.commands.faults import options
+from seatrial.commands import faults as command
 from seatrial.core.errors import InputError
 from seatrial.core.progress import listening
+from seatrial.datasets import make_language_model, make_text_split
 from seatrial.engines import checkpoints
 from seatrial.engines.language import random_batches
-from seatrial.engines.tiny import byte_tokens, sample_texts, tiny_gpt, trained_tiny_gpt
-from seatrial.models.faults import Faults, Injector, harden, hardening, measure, probe
-from seatrial.models.faults.objectives import TRAINING_DRAW, HardeningLoss, Objective
+from seatrial.engines.tiny import byte_tokens, tiny_gpt
+from seatrial.models.faults import Faults, Injector, harden, harden_and_measure, hardening, measure, survey
+from seatrial.models.faults.objectives import TRAINING_DRAW, HardeningLoss, Objective, probe_gradients
 
 TOKENS = byte_tokens("the quick brown fox jumps over the lazy dog, " * 9)
 BATCH = random_batches(TOKENS, 20, 3)(0)
@@ -49,7 +50,7 @@ def both_passes(model):
 
 
 def test_the_command_offers_every_objective():
-    assert get_args(options.Objective) == get_args(Objective)
+    assert get_args(command.Objective) == get_args(Objective)
 
 
 @pytest.mark.parametrize("objective", ["output-kl", "distill", "plain", "faulty-ce", "hidden-only", "hidden-bounded"])
@@ -108,7 +109,7 @@ def test_saf_holds_the_model_near_a_moving_average_of_itself():
 def test_the_probe_is_the_cosine_with_the_gradient_of_the_damage():
     model = small()
     clean, faulty, terms = both_passes(model)
-    found = probe(model, TOKENS, FAULTS, batches=1, batch_size=3, context=20)
+    found = probe_gradients(model, TOKENS, FAULTS, batches=1, batch_size=3, context=20)
     damage = nn.utils.parameters_to_vector(slopes(faulty.loss - clean.loss, model.transformer.h))
     for name, term in terms.items():
         slope = nn.utils.parameters_to_vector(slopes(term, model.transformer.h))
@@ -152,8 +153,8 @@ def test_bad_input_is_explained(prepare, how, message):
 
 @pytest.mark.slow
 def test_output_kl_beats_plain_training_under_faults_at_little_clean_cost():
-    text, held_out = sample_texts()
-    base, found = trained_tiny_gpt(text, steps=700, layers=2), {}
+    text, held_out = make_text_split()
+    base, found = make_language_model(text, steps=700)[0], {}
     for objective in ("plain", "output-kl"):
         model = copy.deepcopy(base)
         harden(model, byte_tokens(text), objective=objective, weight=1, steps=200)
@@ -166,4 +167,28 @@ def test_a_diverged_run_does_not_block_one_at_a_lower_rate(tmp_path):
     how = {"steps": 20, "batch_size": 1, "checkpoint": tmp_path / "run.safetensors"}
     with pytest.raises(InputError, match="diverged"):
         harden(small(), TOKENS, learning_rate=1e30, **how)
-    assert len(harden(small(), TOKENS, learning_rate=1e-3, **how)) == 20
+    assert len(harden(small(), TOKENS, learning_rate=1e-3, **how).losses) == 20
+
+
+def test_a_survey_and_each_of_its_steps_show_their_reports(displayed):
+    model = small()
+    surveyed = survey(model, TOKENS, FAULTS, sweep=[0.5], site_windows=2)
+    result, alone = displayed(surveyed), displayed(measure(model, TOKENS, FAULTS))
+    windows = TOKENS[: 12 * 32].view(12, 32).long()
+    assert result.metrics["clean_perplexity"].value == pytest.approx(model(windows, labels=windows).loss.exp().item())
+    assert result.metrics["degradation"] == alone.metrics["degradation"]
+    assert (result.tables["rates"].column("rate"), len(result.tables["sites"].rows)) == ([0.2, 0.5], 8)
+    run = harden(model, TOKENS, FAULTS, steps=2, batch_size=2)
+    assert displayed(run).metrics["training_loss"].value == run.losses[-1]
+
+
+@pytest.mark.parametrize(
+    ("rate", "keep_worse", "is_kept"), [(1e-3, False, True), (3.0, False, False), (3.0, True, True)]
+)
+def test_hardening_shows_its_report_and_gives_a_wrecked_model_its_weights_back(displayed, rate, keep_worse, is_kept):
+    model, how = small(), {"steps": 3, "batch_size": 4, "sweep": [], "site_windows": 0}
+    hardened = harden_and_measure(model, TOKENS, TOKENS, FAULTS, learning_rate=rate, keep_worse=keep_worse, **how)
+    result = displayed(hardened)
+    assert (result.rejected is None, "keep_worse=True" in str(result.warnings)) == (is_kept, keep_worse)
+    now = result.metrics["degradation" if is_kept else "degradation_before"].value
+    assert measure(model, TOKENS, FAULTS, batch_size=4).degradation.value == now

@@ -1,9 +1,26 @@
 """Measure, and train away, the damage of silent hardware faults in a model's matrix products. Needs torch."""
 
-from seatrial.models.faults.alignment import probe
-from seatrial.models.faults.damage import Damage, measure
-from seatrial.models.faults.hardening import harden
-from seatrial.models.faults.injection import Injector
-from seatrial.models.faults.tiles import Faults
+from typing import TYPE_CHECKING
 
-__all__ = ["Damage", "Faults", "Injector", "harden", "measure", "probe"]
+from seatrial.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from seatrial.models.faults.damage import Damage, Survey
+    from seatrial.models.faults.hardening import Hardening, TrainingRun, harden, harden_and_measure
+    from seatrial.models.faults.injection import Injector
+    from seatrial.models.faults.measuring import measure, survey
+    from seatrial.models.faults.tiles import Faults
+
+__all__ = [
+    "Damage",
+    "Faults",
+    "Hardening",
+    "Injector",
+    "Survey",
+    "TrainingRun",
+    "harden",
+    "harden_and_measure",
+    "measure",
+    "survey",
+]
+__getattr__, __dir__ = lazy_exports(__name__)

@@ -2,27 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike, NDArray
-from torch import Tensor, nn
+from numpy.typing import NDArray
 
-from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.harm import fell
 from seatrial.core.intervals import mean_interval, paired_difference
-from seatrial.core.progress import report_progress
+from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import number
-from seatrial.engines.devices import device_of, in_mode
-from seatrial.engines.language import logits_of, spread_windows
-from seatrial.models.faults.checksums import Repair
-from seatrial.models.faults.injection import Injector
-from seatrial.models.faults.intake import as_tokens, context_for
-from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.tiles import Faults
 
+TOLERANCE = 0.01
 MOST_CLEAN_COST = 0.02
 """The rise in clean perplexity that hardening may cost."""
 FEWEST_FLIPS = 3000
@@ -32,18 +24,20 @@ FEWEST_HITS = 30
 _PLAIN_RISE = math.log(1.25)
 
 
-@dataclass(frozen=True, slots=True)
-class Damage:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Damage(Reportable):
     """What one setting of faults did. If a faulty pass was not finite, the figures that rest on it are NaN."""
 
     faults: Faults
-    clean_losses: NDArray[np.float64] = field(repr=False)
+    """The faults that were injected."""
+    clean_losses: NDArray[np.float64]
     """Each window's mean loss, in nats a token."""
-    faulty_losses: NDArray[np.float64] = field(repr=False)
+    faulty_losses: NDArray[np.float64]
     """The same under faults, averaged over the draws."""
-    divergences: NDArray[np.float64] = field(repr=False)
+    divergences: NDArray[np.float64]
     """Each window's mean KL from the clean to the faulty prediction."""
     tiles: int
+    """The tiles that were computed."""
     hits: int
     """The tiles that failed."""
     alarms: int
@@ -51,6 +45,13 @@ class Damage:
     false_alarms: int
     """The strips that they flagged in the clean passes."""
     has_checksums: bool = False
+    """Whether the products were checked."""
+    order: str | None = None
+    """A digest of the windows. A baseline is paired with them only if it has the same."""
+
+    def report(self, *, tolerance: float = TOLERANCE) -> Result:
+        """As `Survey.report`, for this one rate. `tolerance` is the degradation that you can accept."""
+        return Survey(self, [self], {}, tolerance).report()
 
     @property
     def may_hide_fatal_flips(self) -> bool:
@@ -65,6 +66,7 @@ class Damage:
         return too_few and not self.nonfinite_windows
 
     def allowing_for_unseen_faults(self, figure: Estimate) -> Estimate:
+        """`figure`, with no upper end if too few tiles failed."""
         return replace(figure, high=math.inf) if self.has_too_few_hits else figure
 
     @property
@@ -115,77 +117,24 @@ class Damage:
         return None
 
 
-def measure(
-    model: nn.Module,
-    tokens: ArrayLike | Tensor,
-    faults: Faults | None = None,
-    *,
-    checksums: Repair | None = None,
-    context: int | None = None,
-    windows: int = 64,
-    draws: int = 1,
-    batch_size: int = 8,
-    seed: int = 0,
-) -> Damage:
-    """The damage of `faults` on up to `windows` windows, taken evenly from a row of `tokens`.
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Survey(Reportable):
+    """One model, measured at several fault rates and one site at a time."""
 
-    With d the faulty less the clean loss of a window, the degradation is exp(mean d) - 1, and its interval is
-    that of a paired difference over the windows. `model` maps token ids to logits, as a Transformers causal model does.
+    damage: Damage
+    """At the rate that was asked for."""
+    sweep: list[Damage]
+    """By rising rate, with `damage` among them."""
+    sites: dict[str, Damage]
+    """The damage when only that site fails, in the model's order."""
+    tolerance: float
+    """The degradation that is acceptable."""
 
-    >>> model = nn.Sequential(nn.Embedding(5, 32), nn.Linear(32, 5))
-    >>> measure(model, [0, 1, 2, 3, 4] * 20, Faults(rate=0.0), context=10).degradation.value
-    0.0
-    """
-    cut = spread_windows(as_tokens(tokens, model), context_for(model, context), windows)
-    settings = [faults or Faults()]
-    if not settings[0].sites and (missed := out_of_reach(model, cut[0])):
-        raise InputError(
-            f"no figure would be the whole model's: {missed}.\n"
-            "To measure the layers that can be reached, name them, as in Faults(sites='*.layers.*')."
-        )
-    return measure_each(model, cut, settings, checksums=checksums, draws=draws, batch_size=batch_size, seed=seed)[0]
+    def report(self, *, harden_with: str = "harden_and_measure") -> Result:
+        """The degradation, the fault budget, and where faults hurt. The remedy names `harden_with`."""
+        from seatrial.models.faults.report import survey_report
 
-
-def measure_each(
-    model: nn.Module,
-    windows: Tensor,
-    settings: Sequence[Faults],
-    *,
-    checksums: Repair | None = None,
-    draws: int = 1,
-    batch_size: int = 8,
-    seed: int = 0,
-    label: str = "Measuring",
-) -> list[Damage]:
-    """Several settings beside one clean pass, whose false alarms are counted at the first setting's sites."""
-    if min(draws, batch_size) < 1:
-        raise InputError(f"draws and batch_size must be at least 1, found {draws} and {batch_size}.")
-    injectors = [Injector(model, faults, checksums=checksums, seed=seed) for faults in settings]
-    sound = Faults(rate=0, tile=settings[0].tile, sites=settings[0].sites)
-    watcher = Injector(model, sound, checksums="recompute" if checksums else None)
-    clean = np.empty(len(windows))
-    faulty, divergences = np.zeros((2, len(settings), len(windows)))
-    with in_mode(model, training=False), torch.no_grad():
-        for start in range(0, len(windows), batch_size):
-            ids = windows[start : start + batch_size].to(device_of(model))
-            numbers = np.arange(start, start + len(ids))
-            with watcher._at(numbers):
-                reference = _Reference(logits_of(model, ids), ids)
-            clean[numbers] = reference.losses
-            for place, injector in enumerate(injectors):
-                report_progress(label, start * len(settings) + place * len(ids), len(settings) * len(windows))
-                for draw in range(draws):
-                    with injector._at(numbers, draw):
-                        losses, apart = reference.compare(logits_of(model, ids))
-                    faulty[place, numbers] += losses / draws
-                    divergences[place, numbers] += apart / draws
-    report_progress(label, len(settings) * len(windows), len(settings) * len(windows))
-    _require_sound_passes(clean, watcher)
-    false_alarms = watcher.alarms.total()
-    return [
-        Damage(faults, clean, faulty[place], divergences[place], *_counts(injector), false_alarms, bool(checksums))
-        for place, (faults, injector) in enumerate(zip(settings, injectors, strict=True))
-    ]
+        return survey_report(self, harden_with)
 
 
 def perplexity_change(first: NDArray[np.float64], second: NDArray[np.float64]) -> Estimate:
@@ -219,49 +168,6 @@ def fault_budget(sweep: Sequence[Damage], limit: float) -> Estimate | None:
     if not (value := crossing("value")):
         return None
     return Estimate(value, crossing("high"), crossing("low"), n=len(ordered[0].clean_losses))
-
-
-class _Reference:
-    """The clean prediction of a batch. Windows are compared one at a time, which keeps large vocabularies in cache."""
-
-    def __init__(self, logits: Tensor, ids: Tensor) -> None:
-        self.targets = ids[:, 1:, None]
-        self.logs = [self._logs(each) for each in logits]
-        self.losses = _as_array([self._loss(logs, row) for row, logs in enumerate(self.logs)])
-
-    def compare(self, logits: Tensor) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        losses, apart = [], []
-        for row, (clean, each) in enumerate(zip(self.logs, logits, strict=True)):
-            logs = self._logs(each)
-            losses.append(self._loss(logs, row))
-            apart.append(torch.linalg.vecdot(clean.exp(), clean - logs).mean())
-        return _as_array(losses), _as_array(apart)
-
-    def _loss(self, logs: Tensor, row: int) -> Tensor:
-        return -logs.gather(1, self.targets[row]).mean()
-
-    @staticmethod
-    def _logs(logits: Tensor) -> Tensor:
-        # The floor keeps a token that the model rules out from making the divergence 0 times infinity.
-        return logits[:-1].float().log_softmax(-1).clamp_(min=-1e30)
-
-
-def _as_array(values: list[Tensor]) -> NDArray[np.float64]:
-    return torch.stack(values).cpu().double().numpy()
-
-
-def _counts(injector: Injector) -> tuple[int, int, int]:
-    return injector.tiles.total(), injector.hits.total(), injector.alarms.total()
-
-
-def _require_sound_passes(clean: NDArray[np.float64], watcher: Injector) -> None:
-    if not np.isfinite(clean).all():
-        raise InputError("the model's loss is not finite even without faults.\nCheck its weights, or use float32.")
-    idle = [name for name, tiles in watcher.tiles.items() if not tiles]
-    if len(idle) == len(watcher.tiles):
-        raise InputError(f"the model never calls {listing(idle, 3)}, so nothing could fail.\nChoose other sites.")
-    if idle:
-        warn(f"The model never called {listing(idle, 3)}, so no fault went in there.")
 
 
 def _mean(values: NDArray[np.float64]) -> Estimate:

@@ -4,18 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from seatrial.commands.faults.options import FaultOptions
-from seatrial.commands.faults.survey import Survey
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Series
-from seatrial.models.faults import Damage
+from seatrial.models.faults.damage import Damage, Survey
 
 _MOST_SITES = 24
 
 
-def survey_figures(surveys: Mapping[str, Survey], options: FaultOptions) -> list[Figure]:
+def survey_figures(surveys: Mapping[str, Survey], tolerance: float) -> list[Figure]:
     """Each figure has a series for each survey. One with nothing finite to draw is left out."""
-    figures = [_by_rate(surveys, options.tolerance), _by_site(surveys), _by_window(surveys)]
+    figures = [_by_rate(surveys, tolerance), _by_site(surveys), _by_window(surveys)]
     return [each for each in figures if sum(y is not None for series in each.series for y in series.y) > 1]
 
 
@@ -26,8 +24,8 @@ def _with_intervals(label: str, x: Sequence[object], estimates: Sequence[Estimat
 
 def _by_rate(surveys: Mapping[str, Survey], tolerance: float) -> Figure:
     series = []
-    for label, found in surveys.items():
-        hit = [damage for damage in found.sweep if damage.hits]
+    for label, survey in surveys.items():
+        hit = [damage for damage in survey.sweep if damage.hits]
         rates = [100 * damage.faults.rate for damage in hit]
         series.append(_with_intervals(label, rates, [damage.degradation for damage in hit], 100))
     return Figure(
@@ -44,12 +42,13 @@ def _by_rate(surveys: Mapping[str, Survey], tolerance: float) -> Figure:
 def _by_site(surveys: Mapping[str, Survey]) -> Figure:
     first = next(iter(surveys.values())).sites
     worst = sorted(first, key=lambda name: -np.nan_to_num(first[name].kl.value))[:_MOST_SITES]
-    names = [name for name in first if name in worst and all(name in found.sites for found in surveys.values())]
+    names = [name for name in first if name in worst and all(name in survey.sites for survey in surveys.values())]
     return Figure(
         kind="bar",
         title="Where faults hurt" if len(first) <= _MOST_SITES else f"The {_MOST_SITES} sites where faults hurt most",
         series=[
-            _with_intervals(label, names, [found.sites[name].kl for name in names]) for label, found in surveys.items()
+            _with_intervals(label, names, [survey.sites[name].kl for name in names])
+            for label, survey in surveys.items()
         ],
         y_label="KL from the clean prediction, nats",
         caption="Only that site fails. A site without a bar gave NaN, or met no fault.",
@@ -58,8 +57,8 @@ def _by_site(surveys: Mapping[str, Survey]) -> Figure:
 
 def _by_window(surveys: Mapping[str, Survey]) -> Figure:
     series = []
-    for label, found in surveys.items():
-        rises = np.sort(found.main.faulty_losses - found.main.clean_losses)
+    for label, survey in surveys.items():
+        rises = np.sort(survey.damage.faulty_losses - survey.damage.clean_losses)
         series.append(Series.of(label, 100 * (np.arange(len(rises)) + 0.5) / len(rises), rises))
     return Figure(
         kind="line",

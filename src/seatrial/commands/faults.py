@@ -1,11 +1,16 @@
-"""The options of `faults measure` and `faults harden`."""
+"""`seatrial faults`: what silent hardware faults do to a language model, and training that lessens it."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
+from seatrial.commands.contract import Command
 from seatrial.commands.options import HubModel, Positional
-from seatrial.commands.training import SavingOptions, TextOptions, TrainingOptions
+from seatrial.commands.training import MODEL, SavingOptions, TextOptions, TrainingOptions, with_model
+from seatrial.core.files import remove, shown, write_text
+from seatrial.core.result import Result
+from seatrial.models.faults.meanings import HARDENING_METRICS, HARDENING_TABLES, METRICS, TABLES
 
 if TYPE_CHECKING:
     from seatrial.models.faults import Faults
@@ -14,6 +19,8 @@ Objective = Literal[
     "output-kl", "distill", "plain", "faulty-ce", "hidden-only", "hidden-bounded", "sam", "r-drop", "saf"
 ]
 Rate = Annotated[float, Field(gt=0, le=1)]
+_SURVEY = "sweep", "site_windows", "tolerance", "checksums", "context", "windows", "draws", "batch_size", "seed"
+_TRAINING = "objective", "weight", "train_rate", "steps", "learning_rate", "micro_batch", "precision"
 
 
 class FaultOptions(TextOptions):
@@ -81,3 +88,72 @@ class HardenOptions(TrainingOptions, FaultOptions, SavingOptions):
     """Also train a copy on this objective, and rank it; `plain` shows what training alone does. Repeatable."""
     probe: bool = False
     """Also measure how well each consistency term's gradient points against the damage."""
+
+
+def _load(options: FaultOptions, *texts: tuple[str, str]) -> tuple[Any, ...]:
+    """The model, its tokenizer, and the tokens of each text, which comes with its name."""
+    from seatrial.engines.language import context_for, encode, require_windows
+    from seatrial.engines.pretrained import load_language_model
+
+    model, tokenizer = load_language_model(options.model, options.device, options.dtype)
+    rows = {name: encode(tokenizer, text) for name, text in texts}
+    for name, tokens in rows.items():
+        require_windows(tokens, context_for(model, options.context), 2, name)
+    return model, tokenizer, *rows.values()
+
+
+def measure(options: MeasureOptions) -> Result:
+    from seatrial.models.faults import survey
+
+    model, _, tokens = _load(options, (shown(options.text), options.read_text()))
+    measured = survey(model, tokens, options.faults(), **options.named(*_SURVEY))
+    return measured.report(harden_with="seatrial faults harden MODEL --text FILE --out DIR")
+
+
+def harden(options: HardenOptions) -> Result:
+    from seatrial.engines.pretrained import save_language_model
+    from seatrial.models.faults import harden_and_measure
+
+    out = options.require_out()
+    options.protect_inputs(MODEL)
+    model, tokenizer, tokens, held_out = _load(options, *zip(options.split_names(), options.read_split(), strict=True))
+    how = options.named(*_SURVEY, *_TRAINING, "compare", "probe", "keep_worse")
+    hardening = harden_and_measure(model, tokens, held_out, options.faults(), checkpoint_folder=out, **how)
+
+    def write(folder: Path) -> None:
+        save_language_model(model, tokenizer, folder)
+        for checkpoint in hardening.checkpoints:
+            remove(checkpoint)
+
+    result = hardening.report()
+    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=options.out)
+
+
+def demo(folder: Path, seed: int) -> HardenOptions:
+    from seatrial.datasets import make_language_model, make_text_split
+    from seatrial.engines.pretrained import save_language_model
+
+    text, held_out = make_text_split()
+    write_text(train := folder / "train.txt", text)
+    write_text(test := folder / "held-out.txt", held_out)
+    save_language_model(*make_language_model(text, seed=seed), folder / "model")
+    return HardenOptions(model=str(folder / "model"), text=train, held_out=test, windows=512, site_windows=256)
+
+
+_TILES = "rate", "kind", "checksums", "site", "tile_rows", "tile_columns", "noise"
+_SHARED: dict[str, Any] = {
+    "imports": ("seatrial.engines.pretrained", "seatrial.models.faults.report"),
+    "comparable_on": (*_TILES, "context", "windows", "tolerance"),
+    "renamed": {"sites": "site"},
+    "budget": "raise `windows` or `draws`",
+}
+MEASURE = Command(options=MeasureOptions, run=measure, metrics=METRICS, tables=TABLES, **_SHARED)
+HARDEN = Command(
+    options=HardenOptions,
+    run=harden,
+    metrics=HARDENING_METRICS,
+    tables=HARDENING_TABLES,
+    artifacts={"model": "The hardened model and its tokenizer, for from_pretrained."},
+    demo=demo,
+    **_SHARED,
+)

@@ -1,0 +1,240 @@
+"""A survey or a hardening as a result: metrics, tables, the headline, cautions and the remedy."""
+
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from seatrial.core.arguments import argument, argument_as_code
+from seatrial.core.estimate import Estimate
+from seatrial.core.intervals import share_interval
+from seatrial.core.result import Metric, Result, Table
+from seatrial.core.wording import count, number
+from seatrial.models.faults import meanings
+from seatrial.models.faults.damage import (
+    FEWEST_FLIPS,
+    FEWEST_HITS,
+    MOST_CLEAN_COST,
+    Damage,
+    Survey,
+    fault_budget,
+    perplexity_change,
+)
+from seatrial.models.faults.figures import survey_figures, trade_off, training_curve
+from seatrial.models.faults.hardening import Hardening, TrainingRun
+
+
+def survey_report(survey: Survey, harden_with: str) -> Result:
+    return Result(
+        headline=f"{_setting(survey.damage)}, {_outcome(survey.damage)}.",
+        metrics=_metrics(survey),
+        tables=_tables(survey),
+        figures=survey_figures({"degradation": survey}, survey.tolerance),
+        warnings=list(_cautions(survey.damage)),
+        remedy=_remedy(survey.damage, survey.tolerance, harden_with),
+    ).described(meanings.METRICS, meanings.TABLES)
+
+
+def training_report(run: TrainingRun) -> Result:
+    loss = fmean(run.losses[-max(1, len(run.losses) // 20) :])
+    return Result(
+        headline=f"After {count(len(run.losses), 'step')} on {run.objective}, the training loss is {number(loss)}.",
+        metrics={"training_loss": Metric.of(loss, better="lower", unit="nats")},
+        figures=[training_curve(run.losses)],
+    ).described(meanings.TRAINING_METRICS, {})
+
+
+def hardening_report(hardening: Hardening) -> Result:
+    before, after, metrics = hardening.before.damage, hardening.after.damage, _metrics(hardening.after)
+    ranking = {"before": before, **hardening.rivals, hardening.training.objective: after}
+    faulty = after.allowing_for_unseen_faults(perplexity_change(before.faulty_losses, after.faulty_losses))
+    first = {
+        "degradation": metrics["degradation"],
+        "degradation_before": _faulty_metric(before, before.degradation),
+        "clean_change": Metric.of(perplexity_change(before.clean_losses, after.clean_losses), better="lower"),
+        "faulty_change": _faulty_metric(before if before.nonfinite_windows else after, faulty),
+    }
+    tables = {"objectives": _ranked(ranking)} | _tables(hardening.after)
+    if cosines := hardening.cosines:
+        rows = [[name, each.value, each.low, each.high] for name, each in cosines.items()]
+        tables["probe"] = Table.of(
+            **dict(zip(("objective", "cosine", "low", "high"), zip(*rows, strict=True), strict=True))
+        ).shared()
+    surveys = {"before": hardening.before, "after": hardening.after}
+    return Result(
+        headline=_hardening_headline(before, after),
+        metrics=first | metrics,
+        tables=tables,
+        figures=[
+            *survey_figures(surveys, hardening.after.tolerance),
+            trade_off(ranking),
+            training_curve(hardening.training.losses),
+        ],
+        warnings=[*_cautions(after), *_hardening_cautions(hardening, faulty)],
+        rejected=None if hardening.is_kept else hardening.harm,
+        remedy=None
+        if hardening.is_kept
+        else f"Train on text like the held-out one, use {argument_as_code('objective', 'distill')}, or lower "
+        f"{argument_as_code('learning_rate')} or {argument_as_code('weight')}.",
+    ).described(meanings.HARDENING_METRICS, meanings.HARDENING_TABLES)
+
+
+def _cautions(damage: Damage) -> Iterator[str]:
+    if damage.hits and damage.has_too_few_hits:
+        so = f"so the intervals have no upper end. Raise {argument('windows')} or {argument('draws')} until"
+        yield (
+            f"Only {count(damage.hits, 'bit')} flipped, which may miss the rare flip that makes the output NaN, "
+            f"{so} {FEWEST_FLIPS:,} flip, or use {argument('checksums')}."
+            if damage.may_hide_fatal_flips
+            else f"Only {count(damage.hits, 'tile')} failed, which may miss the rare faults that do most of the harm, "
+            f"{so} {FEWEST_HITS:,} fail."
+        )
+    if damage.false_alarms:
+        strips = count(damage.false_alarms, "strip")
+        yield f"The checksums flagged {strips} without faults: products round coarsely here."
+
+
+def _hardening_cautions(hardening: Hardening, faulty_change: Estimate) -> Iterator[str]:
+    if hardening.harm and hardening.is_kept:
+        flag = argument("keep_worse", True)
+        yield f"The model is worse than the old one, and was saved only because of {flag}: {hardening.harm}."
+    others = {"the model as it was": hardening.before.damage, "plain training": hardening.rivals.get("plain")}
+    for name, other in others.items():
+        cost = other and perplexity_change(other.clean_losses, hardening.after.damage.clean_losses).value
+        if cost and cost > MOST_CLEAN_COST:
+            yield (
+                f"Clean perplexity is {_percent(cost)} worse than that of {name}, which flatters the degradation. "
+                f"Lower {argument('weight')}, {argument('train_rate')} or {argument('learning_rate')}."
+            )
+    if faulty_change.value > 0:
+        yield f"Under faults the new model measures {_percent(faulty_change.value)} worse than the old one."
+
+
+def _remedy(damage: Damage, tolerance: float, harden_with: str) -> str | None:
+    if damage.degradation.value <= tolerance and not damage.may_hide_fatal_flips:
+        more = f"Raise {argument_as_code('draws')} or {argument_as_code('windows')}, so that more tiles fail."
+        return more if damage.has_too_few_hits else None
+    if damage.faults.kind == "bitflip" and not damage.has_checksums:
+        strip = argument_as_code("checksums", "strip")
+        return f"Training cannot absorb bit flips. Measure again with {strip}, which erases what they hit."
+    return (
+        f"Train the damage down with `{harden_with}`, or see what checking the products would save with "
+        f"{argument_as_code('checksums', 'recompute')}."
+    )
+
+
+def _metrics(survey: Survey) -> dict[str, Metric]:
+    damage = survey.damage
+    rises = dict(enumerate(damage.faulty_losses - damage.clean_losses))
+    metrics = {
+        "degradation": _faulty_metric(damage, damage.degradation),
+        "clean_perplexity": Metric.of(damage.clean_perplexity, better="lower"),
+        "faulty_perplexity": _faulty_metric(damage, damage.faulty_perplexity),
+        "fault_budget": _budget(survey),
+        "kl": _faulty_metric(damage, damage.kl, unit="nats"),
+        "loss_increase": _faulty_metric(damage, damage.loss_increase, unit="nats", items=rises, order=damage.order),
+        "nonfinite_share": Metric.of(share_interval(damage.nonfinite_windows, len(rises)), better="lower")
+        if damage.hits
+        else Metric.undefined(_why_none_failed(damage), better="lower"),
+        "failed_tiles": Metric.of(Estimate.exact(damage.hits, damage.tiles)),
+    }
+    if damage.has_checksums:
+        metrics["false_alarms"] = Metric.of(Estimate.exact(damage.false_alarms), better="lower")
+    return metrics
+
+
+def _faulty_metric(
+    damage: Damage, figure: Estimate, unit: str | None = None, items: Any = None, order: str | None = None
+) -> Metric:
+    """Undefined, so that no threshold passes, if the faulty passes broke down or held no fault at all."""
+    if damage.nonfinite_windows:
+        reason = f"the faults made the loss NaN or infinite in {count(damage.nonfinite_windows, 'window')}"
+    elif not damage.hits:
+        reason = _why_none_failed(damage)
+    else:
+        return Metric.of(figure, better="lower", unit=unit, items=items, order=order)
+    return Metric.undefined(reason, better="lower", unit=unit)
+
+
+def _why_none_failed(damage: Damage) -> str:
+    if not damage.faults.rate:
+        return "no tile can fail at a rate of 0; raise `rate`"
+    return f"none of the {damage.tiles:,} tiles failed; raise `windows` or `draws`"
+
+
+def _budget(survey: Survey) -> Metric:
+    if not (tried := [damage for damage in survey.sweep if damage.hits]):
+        return Metric.undefined("no tile failed at any rate", better="higher")
+    if (budget := fault_budget(tried, survey.tolerance)) is None:
+        lowest = tried[0].faults.rate
+        reason = (
+            f"the degradation is past the tolerance even at {lowest:g}, the lowest rate at which a tile failed; "
+            "add lower rates to `sweep`, and raise `windows` or `draws`"
+        )
+        return Metric.undefined(reason, better="higher")
+    return Metric.of(budget, better="higher")
+
+
+def _tables(survey: Survey) -> dict[str, Table]:
+    # Worst first by the divergence: unlike the degradation it is never negative, and far less noisy.
+    sites = sorted(
+        survey.sites.items(), key=lambda pair: (-pair[1].nonfinite_windows, -np.nan_to_num(pair[1].kl.value))
+    )
+    rates = {damage.faults.rate: damage for damage in survey.sweep}
+    return {"sites": _table("site", dict(sites)), "rates": _table("rate", rates)}
+
+
+def _table(key: str, damages: dict[Any, Damage]) -> Table:
+    each = damages.values()
+    return Table.of(
+        **{key: list(damages)},
+        kl=[damage.kl.value for damage in each],
+        degradation=[damage.degradation.value for damage in each],
+        low=[damage.degradation.low for damage in each],
+        high=[damage.degradation.high for damage in each],
+        failed_tiles=[damage.hits for damage in each],
+        nonfinite_windows=[damage.nonfinite_windows for damage in each],
+    ).shared()
+
+
+def _ranked(damages: Mapping[str, Damage]) -> Table:
+    names = sorted(damages, key=lambda name: np.nan_to_num(damages[name].faulty_perplexity.value, nan=np.inf))
+    figures = ("faulty_perplexity", "clean_perplexity", "degradation", "kl")
+    return Table.of(
+        objective=names, **{each: [getattr(damages[name], each).value for name in names] for each in figures}
+    ).shared()
+
+
+def _percent(share: float) -> str:
+    return f"{number(100 * share, 3)}%"
+
+
+def _setting(damage: Damage) -> str:
+    """The faults, as the start of a sentence."""
+    tiles = f"{_percent(damage.faults.rate)} of tiles"
+    what = {"erase": f"{tiles} erased", "bitflip": f"a bit flipped in {tiles}", "noise": f"noise in {tiles}"}
+    where = " at the chosen sites" if damage.faults.sites else ""
+    return f"With {what[damage.faults.kind]}{where}{' and checksums on' if damage.has_checksums else ''}"
+
+
+def _outcome(damage: Damage) -> str:
+    """The rest of that sentence."""
+    if damage.nonfinite_windows:
+        windows = count(len(damage.clean_losses), "window")
+        return f"the model's output is NaN or infinite in {damage.nonfinite_windows:,} of {windows}"
+    if not damage.hits:
+        return f"none of the {damage.tiles:,} tiles failed"
+    clean, faulty = (number(each.value) for each in (damage.clean_perplexity, damage.faulty_perplexity))
+    return f"perplexity goes from {clean} to {faulty}, a degradation of {_percent(damage.degradation.value)}"
+
+
+def _hardening_headline(before: Damage, after: Damage) -> str:
+    if before.nonfinite_windows or after.nonfinite_windows or not after.hits:
+        return f"{_setting(after)}, {_outcome(after)} after hardening."
+    was, now = (_percent(each.degradation.value) for each in (before, after))
+    clean_was, clean_now = (number(each.clean_perplexity.value) for each in (before, after))
+    return (
+        f"{_setting(after)}, hardening takes the degradation from {was} to {now}, "
+        f"and clean perplexity from {clean_was} to {clean_now}."
+    )
