@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from seatrial.core.errors import InputError
 from seatrial.engines import language
-from seatrial.engines.devices import choose_device
+from seatrial.engines.devices import choose_device, choose_dtype, map_by_length
 from seatrial.engines.pretrained import load_language_model, save_language_model
 from seatrial.engines.tiny import byte_tokenizer, byte_tokens, tiny_gpt
 
@@ -151,3 +151,26 @@ def test_an_adapter_that_cannot_be_merged_or_whose_base_is_in_doubt_is_explained
 def test_a_device_that_is_not_there_is_explained(name, message):
     with pytest.raises(InputError, match=message):
         choose_device(name)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "loaded_as"), [("auto", torch.float32), ("saved", torch.bfloat16), ("float16", torch.float16)]
+)
+def test_a_16_bit_checkpoint_on_a_cpu_keeps_its_type_only_if_asked(tmp_path, dtype, loaded_as):
+    save_language_model(tiny_gpt(layers=1, width=16).bfloat16(), byte_tokenizer(), tmp_path)
+    assert load_language_model(str(tmp_path), "cpu", dtype)[0].dtype == loaded_as
+
+
+def test_auto_is_the_saved_type_on_a_gpu():
+    assert choose_dtype("auto", torch.device("cuda")) == choose_dtype("saved", CPU)
+
+
+@given(st.lists(st.integers(1, 9), max_size=20))
+def test_batches_keep_to_their_budget_and_outputs_come_back_in_the_rows_order(lengths):
+    def forward(rows):
+        assert len(rows) * max(lengths[row] for row in rows) <= 12
+        return rows
+
+    assert map_by_length(torch.nn.Identity(), forward, lengths, lambda longest: 12 // longest) == list(
+        range(len(lengths))
+    )

@@ -93,7 +93,7 @@ class ChatModel(Protocol):
         """
 
 
-class FunctionModel:
+class FunctionModel(ChatModel):
     """A `ChatModel` around any client. It ignores the sampling settings, and gives no probabilities.
 
     Args:
@@ -108,14 +108,12 @@ class FunctionModel:
         self.function, self.name = function, name
 
     def reply(self, prompts: Sequence[Prompt], *, label: str = "Generating", **_: object) -> list[Reply]:
-        """As `ChatModel.reply`."""
         require_list(prompts)
         return [Reply.of(self.function(as_messages(prompt))) for prompt in track(prompts, label)]
 
     def word_probabilities(
         self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
     ) -> np.ndarray:
-        """As `ChatModel.word_probabilities`, and all NaN."""
         return np.full((len(prompts), len(words)), np.nan)
 
 

@@ -20,7 +20,7 @@ from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.progress import track
 from seatrial.core.sharing import private
-from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
+from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
 from seatrial.engines.responses import cause_of, is_filtered, message_of, reply_of, scored_records, token_records
 
 GIVE_UP_AFTER = 8
@@ -40,7 +40,7 @@ _SHORTEST_SECRET = 12
 """A shorter key is a placeholder, such as "EMPTY", that a reply may hold by chance."""
 
 
-class Endpoint:
+class Endpoint(ChatModel):
     """A `ChatModel` behind an OpenAI-compatible endpoint.
 
     Args:
@@ -114,7 +114,6 @@ class Endpoint:
         with_probability: bool = False,
         label: str = "Generating",
     ) -> list[Reply]:
-        """As `ChatModel.reply`."""
         # Left out, top_p is the server's to choose: vLLM takes the model's own, such as 0.8.
         settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         settings |= {"logprobs": True} if with_probability else {}
@@ -124,7 +123,6 @@ class Endpoint:
     def word_probabilities(
         self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
     ) -> np.ndarray:
-        """As `ChatModel.word_probabilities`, from the top log-probabilities of the first token."""
         settings = {"max_tokens": 1, "temperature": 0.0, "logprobs": True, "top_logprobs": 20}
         probabilities = np.full((len(prompts), len(words)), np.nan)
         for row, choice in enumerate(self._choices(prompts, [settings] * len(prompts), label)):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages
 from seatrial.core.errors import InputError
-from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
+from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
 from seatrial.engines.devices import device_of, map_by_length
 from seatrial.engines.sampling import PrefixCache, generate
 from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
@@ -19,8 +19,8 @@ from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
 Tokens = Sequence[int]
 
 
-class LocalModel:
-    """A `ChatModel` that runs in this process, through Transformers.
+class LocalModel(ChatModel):
+    """A `ChatModel` that runs in this process, through Transformers. A prompt that is too long gets a `failed` reply.
 
     Args:
         model: A causal language model, with or without PEFT adapters.
@@ -194,7 +194,6 @@ class LocalModel:
         with_probability: bool = False,
         label: str = "Generating",
     ) -> list[Reply]:
-        """As `ChatModel.reply`. A prompt that leaves no room for `max_tokens` gets a `failed` reply."""
         require_list(prompts)
         seeds, encoded = seeds_for(seed, len(prompts)), [self.encode(prompt) for prompt in prompts]
         fitting = [row for row, tokens in enumerate(encoded) if len(tokens) + max_tokens <= self.context]
@@ -275,7 +274,6 @@ class LocalModel:
     def word_probabilities(
         self, prompts: Sequence[Prompt], words: Sequence[str], *, label: str = "Scoring"
     ) -> np.ndarray:
-        """As `ChatModel.word_probabilities`."""
         require_list(prompts)
         encoded, groups = list(map(self.encode_to_answer, prompts)), list(map(self.word_tokens, words))
         if len(set().union(*groups)) < sum(map(len, groups)):
