@@ -12,15 +12,12 @@ from harness import print_table, run_parts
 from pytorch_optimizer import SOAP
 from torch.optim import Optimizer
 
-from seatrial.commands.foam import contenders
-from seatrial.commands.foam.contenders import BETAS, held_bytes, on_the_body
-from seatrial.commands.foam.curves import mean_curve, reaching
-from seatrial.commands.foam.gpt import GPT, Layer
-from seatrial.commands.foam.options import FoamOptions
-from seatrial.commands.foam.sweep import Sweep
-from seatrial.commands.foam.task import prepare
-from seatrial.optim import FOAM, state_bytes
-from seatrial.optim.basis import first_basis, next_basis
+from seatrial.commands.foam import FoamOptions
+from seatrial.optim import FOAM, contenders, state_bytes
+from seatrial.optim.comparison import mean_curve, reaching
+from seatrial.optim.contenders import BETAS, held_bytes, on_the_body
+from seatrial.optim.covariance import first_basis, next_basis
+from seatrial.optim.sweep import RATES_FROM_SCRATCH, Sweep, prepare, small_gpt
 from seatrial.optim.update import EARLY_REFRESHES, FLOOR, LARGEST
 
 SHAKESPEARE = "text/tinyshakespeare.txt"
@@ -66,11 +63,14 @@ def output_side(body, **shared):
 def compete(text, field, points=1, **sizes):
     """The command's own sweep. Each row is printed as it ends, since the whole takes minutes."""
     options = FoamOptions(text=text, **sizes)
-    sweep, trials = Sweep(prepare(options), options, points), {}
+    task = prepare(*options.read_split(), **options.named("layers", "width", "heads", "context", "windows"))
+    sweep, trials = Sweep(task, options.steps, options.batch_size, options.precision, evaluations=points), {}
+    rates = options.learning_rate or RATES_FROM_SCRATCH
     print(f"{sum(weight.numel() for weight in sweep.task.build(0).parameters()):,} weights")
-    print("| optimizer | first seed at", *options.grid(), "| best rate | each seed there | mean |")
+    print("| optimizer | first seed at", *rates, "| best rate | each seed there | mean |")
     for name, contender in field.items():
-        trial = trials[name] = sweep.trial(name, contender)
+        trials |= sweep.trials({name: contender}, rates, range(options.seeds), widen=not options.learning_rate)
+        trial = trials[name]
         grid, best = (" ".join(f"{run.loss:.3f}" for run in runs) for runs in (trial.grid, trial.best))
         print(f"| {name} | {grid} | {trial.rate:g} | {best} | {trial.loss:.3f} |", flush=True)
     print()
@@ -111,6 +111,10 @@ def settings(data):
     compete(data / SHAKESPEARE, others, learning_rate=[0.01])
 
 
+def blocks(layers, width):
+    return small_gpt(2, layers=layers, width=width, heads=4, context=2, seed=0).transformer.h
+
+
 def stepper(contender, model):
     optimizers, weights = contender(model, 1e-3), list(model.parameters())
 
@@ -128,8 +132,8 @@ def stepper(contender, model):
 def state(_):
     rows = []
     for name, width, build in (
-        ("small GPT", 64, partial(GPT, 65, layers=2, width=64, heads=4, context=32, seed=0)),
-        ("one layer", 256, partial(Layer, 256, 4)),
+        ("small GPT", 64, partial(small_gpt, 65, layers=2, width=64, heads=4, context=32, seed=0)),
+        ("one layer", 256, partial(blocks, 1, 256)),
     ):
         held = {}
         for label, contender in (FIELD | {"low memory": partial(contenders.foam, max_block=width)}).items():
@@ -146,8 +150,8 @@ def speed(_):
     """The optimizer alone. Rounds of 30 steps hold whole cycles of refreshes, and the optimizers take turns."""
     torch.manual_seed(0)
     for title, width, build in (
-        ("one layer of width 256", 256, partial(Layer, 256, 4)),
-        ("six layers of width 64", 64, lambda: torch.nn.Sequential(*(Layer(64, 4) for _ in range(6)))),
+        ("one layer of width 256", 256, partial(blocks, 1, 256)),
+        ("six layers of width 64", 64, partial(blocks, 6, 64)),
     ):
         field = FIELD | {
             "Muon, float32": partial(contenders.muon, float32=True),

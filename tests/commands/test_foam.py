@@ -11,15 +11,15 @@ import torch
 from scipy import stats
 from torch import nn
 
-from seatrial.commands.foam import contenders, run
-from seatrial.commands.foam.contenders import Float32Muon
-from seatrial.commands.foam.findings import describe
-from seatrial.commands.foam.gpt import GPT
-from seatrial.commands.foam.options import FoamOptions
-from seatrial.commands.foam.sweep import Run, Sweep, Trial
-from seatrial.commands.foam.task import prepare
+from seatrial.commands.foam import FoamOptions, run
+from seatrial.core.arguments import spelled_as_flags
 from seatrial.core.progress import listening
-from seatrial.engines.tiny import byte_tokenizer, sample_text, tiny_gpt
+from seatrial.datasets import make_text
+from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
+from seatrial.optim import Comparison, compare_optimizers, contenders
+from seatrial.optim.comparison import Run, Trial
+from seatrial.optim.contenders import Float32Muon
+from seatrial.optim.sweep import RATES_FROM_SCRATCH, Sweep, prepare, small_gpt
 
 TINY = {"steps": 6, "layers": 1, "width": 8, "heads": 2, "context": 8, "batch_size": 4, "windows": 4}
 FLAGS = [word for name, value in TINY.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -28,8 +28,14 @@ RATES = [0.01, 0.02, 0.04]
 
 @pytest.fixture
 def text(tmp_path):
-    (tmp_path / "text.txt").write_text(sample_text()[:4000], encoding="utf-8")
+    (tmp_path / "text.txt").write_text(make_text()[:4000], encoding="utf-8")
     return tmp_path / "text.txt"
+
+
+@pytest.fixture
+def sweep():
+    task = prepare(make_text()[:3600], make_text()[3600:4000], layers=1, width=8, heads=2, context=8, windows=4)
+    return Sweep(task, steps=6, batch_size=4)
 
 
 def losses(table):
@@ -67,12 +73,21 @@ def test_a_sweep_runs_every_rate_then_repeats_the_best(cli, text):
     assert "gain_over_muon" not in other.json["metrics"]
 
 
-def test_rates_are_chosen_on_other_windows_than_are_reported(text):
-    options = FoamOptions(text=text, learning_rate=RATES, seeds=1, **TINY)
-    sweep = Sweep(prepare(options), options)
-    assert not {*map(tuple, sweep.task.choosing.tolist())} & {*map(tuple, sweep.task.judging.tolist())}
+def test_a_comparison_shows_its_report_and_leaves_the_model_alone(displayed):
+    model, tokens = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 8), nn.Linear(8, 7)), torch.arange(700) % 7
+    before = nn.utils.parameters_to_vector(model.parameters())
+    how = {"learning_rates": [0.1], "seeds": 2, "steps": 20, "batch_size": 2, "context": 8, "muon": False}
+    comparison = compare_optimizers(tokens, tokens[:70], model, **how)
+    result = displayed(comparison)
+    assert result.metrics["validation_loss"].value < 0.1 < comparison.untrained_loss  # Each token gives the next away.
+    assert result.tables["optimizers"].column("state_bytes")[1] == 2 * 4 * len(before)
+    assert torch.equal(nn.utils.parameters_to_vector(model.parameters()), before)
+
+
+def test_rates_are_chosen_on_other_windows_than_are_reported(sweep):
+    assert not {*map(tuple, sweep.task.tuning.tolist())} & {*map(tuple, sweep.task.test.tolist())}
     sweep.run = lambda name, contender, rate, seed: Run(rate, seed, rate, -rate, [], 1.0, 1)
-    assert sweep.trial("FOAM", contenders.foam).rate == 0.04
+    assert sweep.trials({"FOAM": contenders.foam}, RATES, [0])["FOAM"].rate == 0.04
 
 
 def test_an_interrupted_sweep_goes_on_from_its_finished_runs(text, tmp_path):
@@ -95,9 +110,8 @@ def test_an_interrupted_sweep_goes_on_from_its_finished_runs(text, tmp_path):
     assert resumed == trained(options)[0]
 
 
-def test_a_run_that_diverges_is_recorded_as_such(text):
-    options = FoamOptions(text=text, learning_rate=[0.01], **TINY)
-    trial = Sweep(prepare(options), options).trial("SGD", lambda model, _: [torch.optim.SGD(model.parameters(), 1e38)])
+def test_a_run_that_diverges_is_recorded_as_such(sweep):
+    trial = sweep.trials({"SGD": lambda model, _: [torch.optim.SGD(model.parameters(), 1e38)]}, [0.01], range(3))["SGD"]
     assert [each.loss for each in trial.best] == [math.inf]
 
 
@@ -116,7 +130,8 @@ def made_up(grid, others):
 
 def verdict(ours, adamw=((3.0, 2.5, 3.0), (2.4, 2.6)), untrained=4.0, **options):
     trials = {"FOAM": made_up(*ours), "AdamW": made_up(*adamw)}
-    return describe(trials, FoamOptions(text=Path("text.txt"), steps=100, **options), "nats/byte", untrained)
+    with spelled_as_flags({"learning_rates": "learning_rate"}):
+        return Comparison(trials, 100, untrained, **options).report()
 
 
 def test_figures_of_a_clear_gain():
@@ -136,7 +151,7 @@ def test_figures_of_a_clear_gain():
 def test_the_remedy_says_when_muon_is_clearly_better(muon, named):
     finals = {"FOAM": 2.0, "AdamW": 2.5, "Muon": muon}
     trials = {name: made_up((3.0, loss, 3.0), (1.001 * loss, 0.999 * loss)) for name, loss in finals.items()}
-    assert ("Muon" in describe(trials, FoamOptions(text=Path("text.txt")), "nats/byte", 4.0).remedy) == named
+    assert ("Muon" in Comparison(trials, 100, 4.0).report().remedy) == named
 
 
 @pytest.mark.parametrize(
@@ -167,23 +182,22 @@ def test_a_rival_that_overfitted_is_not_beaten():
     trials = {name: made_up((3.0, loss, 3.0), (loss, loss)) for name, loss in (("FOAM", 2.0), ("AdamW", 2.5))}
     for each in trials["AdamW"].best:
         each.curve[0] = (50, 5.0, 1.9)
-    result = describe(trials, FoamOptions(text=Path("text.txt"), steps=100), "nats/byte", 4.0)
+    result = Comparison(trials, 100, 4.0).report()
     assert result.metrics["gain"].value is None
     assert "rose from 1.900 at step 50 to 2.500" in result.headline
 
 
-def test_the_default_rates_go_on_until_each_best_lies_inside(text):
-    options, best = FoamOptions(text=text, seeds=1, **TINY), {"FOAM": 0.01, "AdamW": 0.15, "Muon": 0.0002}
-    sweep = Sweep(prepare(options), options)
+def test_the_default_rates_go_on_until_each_best_lies_inside(sweep):
+    best = {"FOAM": 0.01, "AdamW": 0.15, "Muon": 0.0002}
     sweep.run = lambda name, contender, rate, seed: Run(rate, seed, 1, abs(math.log(rate / best[name])), [], 1.0, 1)
-    trials = sweep.all_trials(dict.fromkeys(best))
+    trials = sweep.trials(dict.fromkeys(best), RATES_FROM_SCRATCH, [0], widen=True)
     assert [(each.rate, len(each.grid)) for each in trials.values()] == [(0.01, 5), (0.15, 7), (0.00022, 8)]
 
 
 def test_adamw_at_the_end_of_the_rates_is_not_called_tuned():
     sides = ((2.6, 2.0, 2.4), (1.95, 2.05)), ((3.0, 2.8, 2.5), (2.4, 2.6))
     assert verdict(*sides).metrics["gain"].value is None
-    assert "below AdamW, which is untuned at 0.04" in verdict(*sides, learning_rate=RATES).headline
+    assert "below AdamW, which is untuned at 0.04" in verdict(*sides, has_given_rates=True).headline
 
 
 def test_the_users_own_model_is_trained_from_its_weights(cli, text):
@@ -199,7 +213,7 @@ def test_the_users_own_model_is_trained_from_its_weights(cli, text):
     harmed = cli(*words, "--context", "8", "--learning-rate", "10", "--require", "gain > -1000")
     assert (harmed.status, harmed.value("gain")) == (1, None)
     assert f"loss before training, {done.value('validation_loss'):.2f}"[:-1] in harmed.json["headline"]
-    assert "reads at most 8 tokens" in cli(*words).err
+    assert "over the model's 8 positions" in cli(*words).err
 
 
 @pytest.mark.parametrize(
@@ -220,9 +234,9 @@ def test_bad_input_is_refused(cli, text, words, message):
 
 
 def test_the_small_gpt_has_its_stated_size_and_cannot_see_ahead():
-    model, tokens = GPT(65, layers=2, width=64, heads=4, context=32, seed=0), torch.arange(8)[None]
+    model, tokens = small_gpt(65, layers=2, width=64, heads=4, context=32, seed=0), torch.arange(8)[None]
     assert sum(weight.numel() for weight in model.parameters()) == 109_312
-    logits, changed = model(tokens), model(tokens.where(tokens < 5, 60))
+    logits, changed = model(tokens).logits, model(tokens.where(tokens < 5, 60)).logits
     torch.testing.assert_close(logits[:, :5], changed[:, :5])
     assert not torch.allclose(logits[:, 5:], changed[:, 5:])
 

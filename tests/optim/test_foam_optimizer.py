@@ -298,7 +298,7 @@ def test_a_group_that_was_flattened_is_refused():
 
 
 def test_without_torch_the_import_names_the_extra():
-    code = "import sys; sys.modules['torch'] = None; import seatrial.optim"
+    code = "import sys; sys.modules['torch'] = None; from seatrial.optim import FOAM"
     assert (
         'pip install ".[torch]"' in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )

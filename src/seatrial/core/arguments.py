@@ -28,11 +28,6 @@ def argument(name: str, value: object = None) -> str:
     return f"--{flag} {value}"
 
 
-def argument_as_code(name: str, value: object = None) -> str:
-    """`argument` between backticks, which a remedy shows as code."""
-    return f"`{argument(name, value).strip('`')}`"
-
-
 @contextmanager
 def spelled_as_flags(options: Mapping[str, str]) -> Iterator[None]:
     """`options` gives a command's name for each argument that it calls otherwise."""
@@ -61,11 +56,6 @@ class Source(Protocol):
 
     def place(self, row: int, /) -> str:
         """The file's name, and where in it this row of the argument stands."""
-
-
-def argument_as_code(name: str, value: object = None) -> str:
-    """`argument` between backticks, which a remedy shows as code."""
-    return f"`{argument(name, value).strip('`')}`"
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def encode(tokenizer: Any, text: str) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))
 
 
-def as_tokens(tokens: ArrayLike | Tensor, model: nn.Module) -> Tensor:
+def as_tokens(tokens: ArrayLike | Tensor, model: Any) -> Tensor:
     """One row of token ids on the CPU. A tokenizer's batch of one is accepted."""
     try:
         row = torch.as_tensor(tokens).cpu()
@@ -53,7 +53,7 @@ def as_tokens(tokens: ArrayLike | Tensor, model: nn.Module) -> Tensor:
     return row
 
 
-def context_for(model: nn.Module, context: int | None) -> int:
+def context_for(model: nn.Module | None, context: int | None) -> int:
     longest = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     if context is None:
         return min(USUAL_CONTEXT, longest or USUAL_CONTEXT)

@@ -1,31 +1,15 @@
-"""Language models small enough to train on the spot, for demos, examples and tests."""
+"""The one builder of language models that are small enough to train on the spot, and a tokenizer over bytes."""
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from seatrial.engines.devices import seeded
-from seatrial.engines.language import random_batches
-from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
 
 END = 256
 """The one token that is not a byte."""
-
-
-def sample_text() -> str:
-    """Some 250,000 characters of English that every Python carries: the topics of its `help`, each paragraph once."""
-    from pydoc_data.topics import topics
-
-    paragraphs = (" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n"))
-    prose = (part for part in paragraphs if sum(map(str.isalpha, part)) > 0.7 * len(part) > 20)
-    return "\n".join(dict.fromkeys(prose)) + "\n"
-
-
-def sample_texts() -> tuple[str, str]:
-    """`sample_text` in two: the paragraphs to train on, and every tenth one, held out."""
-    paragraphs = list(enumerate(sample_text().splitlines(keepends=True)))
-    return "".join(part for place, part in paragraphs if place % 10), "".join(part for _, part in paragraphs[::10])
 
 
 def byte_tokens(text: str) -> Tensor:
@@ -34,7 +18,7 @@ def byte_tokens(text: str) -> Tensor:
     >>> byte_tokens("aé").tolist()
     [97, 195, 169]
     """
-    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    return torch.from_numpy(np.frombuffer(bytearray(text.encode()), np.uint8))
 
 
 def byte_tokenizer() -> Any:
@@ -70,20 +54,3 @@ def tiny_gpt(
     config = AutoConfig.for_model(architecture, **(sizes | tokens | layout[architecture] | overrides))
     with seeded(seed):
         return AutoModelForCausalLM.from_config(config).eval()
-
-
-def trained_tiny_gpt(text: str, *, steps: int, batch_size: int = 16, seed: int = 0, **sizes: Any) -> Any:
-    """A `tiny_gpt` trained on `text`."""
-    model = tiny_gpt(seed=seed, **sizes)
-    config = TrainingConfig(
-        steps=steps,
-        learning_rate=5e-3,
-        betas=(0.9, 0.95),
-        weight_decay=0.01,
-        warmup_ratio=0.1,
-        decay_ratio=0.4,
-        seed=seed,
-    )
-    batches = random_batches(byte_tokens(text), model.config.n_positions, batch_size, seed)
-    train(model, config, DataParallelLoss(batches), label="Training a tiny model")
-    return model

@@ -1,18 +1,22 @@
-"""The running mean R of G'G. It is symmetric, so only strips along its upper triangle are computed and kept.
+"""The running mean R of G'G, its eigenbasis, and the batched products that are most of a step's time.
 
-A packed R is (blocks, packed_size(width)). The layout of the strips is part of the stored state's format.
+R is symmetric, so only strips along its upper triangle are computed and kept. A packed R is
+(blocks, packed_size(width)), and the layout of the strips is part of the stored state's format.
+A basis is found once, then followed by one power iteration at a time. It holds its vectors as rows (it is Q'), which is
+the order in memory that LAPACK works in.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from seatrial.optim.products import product
-
 # Thinner or more strips save little more, and multiply less efficiently.
 _THINNEST, _MOST = 128, 8
+# With fewer multiplications, oneDNN's set-up costs about what it saves.
+_LARGE = 1 << 24
 
 
 def packed_size(width: int) -> int:
@@ -58,3 +62,57 @@ def _strips(packed: Tensor, width: int) -> Iterator[tuple[int, int, Tensor]]:
         size = (end - start) * (width - start)
         yield start, end, packed[:, used : used + size].unflatten(1, (end - start, width - start))
         used += size
+
+
+def first_basis(covariance: Tensor) -> Tensor:
+    """The eigenvectors of each matrix, largest first. A zero matrix, as at LoRA's first step, gets the identity."""
+    scaled = _for_lapack(covariance / _traces(covariance))
+    try:
+        vectors = torch.linalg.eigh(-scaled).eigenvectors
+    except torch.linalg.LinAlgError:
+        vectors = None
+    if vectors is None or not vectors.isfinite().all():
+        vectors = torch.linalg.eigh(-scaled.cpu().double()).eigenvectors
+    return vectors.mT.to(covariance)
+
+
+def next_basis(covariance: Tensor, basis: Tensor) -> Tensor:
+    images = product(basis, covariance.mT).div_(_traces(covariance))
+    order = torch.linalg.vecdot(images, basis).argsort(dim=-1, descending=True, stable=True)
+    firsts = torch.arange(len(order), device=order.device)[:, None] * order.shape[1]
+    images = images.flatten(0, 1).index_select(0, (firsts + order).flatten()).view_as(basis)
+    # QR, without the copy that would hold R.
+    return torch.linalg.householder_product(*torch.geqrf(_for_lapack(images).mT)).mT.to(basis)
+
+
+def _traces(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=1, dim2=2).sum(-1).clamp_min(torch.finfo(matrices.dtype).tiny)[:, None, None]
+
+
+def _for_lapack(matrices: Tensor) -> Tensor:
+    """Apple's GPUs have no eigensolver."""
+    return matrices.cpu() if matrices.device.type == "mps" else matrices
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. torch's default BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast."""
+    is_large = left.shape[1] * left.shape[2] * right.shape[2] >= _LARGE
+    if not (is_large and left.is_cpu and left.dtype == torch.float32 and _has_onednn() and _is_amd_with_avx512()):
+        return left @ right
+    # The operator that torch's compiler calls. The public way into oneDNN copies both factors.
+    linear = torch.ops.mkldnn._linear_pointwise
+    # Given a slice, it would fall back on a loop that is far slower.
+    right = right if right.mT.is_contiguous() else right.contiguous()
+    parts = [linear(rows, each.T, None, "none", [], "") for rows, each in zip(left.contiguous(), right, strict=True)]
+    return parts[0][None] if len(parts) == 1 else torch.stack(parts)
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    """On Intel's processors the default BLAS is the faster. Only AMD's have SSE4a; an older torch cannot say."""
+    has_sse4a = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("sse4a"))
+    return has_sse4a and torch.backends.cpu.get_cpu_capability() == "AVX512"

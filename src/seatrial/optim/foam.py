@@ -9,12 +9,9 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from seatrial.core.errors import InputError, warn
-from seatrial.optim.blocks import Blocks
-from seatrial.optim.memory import DEFAULT_MAX_BLOCK, tensor_shapes
-from seatrial.optim.precision import store, widened, working_dtype
 from seatrial.optim.sorting import Treatment, by_shape, sort_parameters
-from seatrial.optim.stored import FORMAT, restored
-from seatrial.optim.update import State, directions
+from seatrial.optim.state import DEFAULT_MAX_BLOCK, FORMAT, restored, tensor_shapes
+from seatrial.optim.update import Blocks, State, directions, store, widened, working_dtype
 from seatrial.optim.validation import all_finite, require_intact, require_settings, require_steppable, require_unsharded
 
 # How many numbers of state may be copied to form a batch. On a CPU, batches pay only while they fit in the cache.
@@ -38,7 +35,10 @@ class FOAM(Optimizer):
     Args:
         params: A module, whose layers tell how to treat each parameter (see `treatments`), or whatever AdamW takes.
             A group may set any option below, or a `treatment` for its matrices: "foam", "transposed" or "adamw".
-        lr, betas, eps, weight_decay: As AdamW's. Updates have Adam's size, so start from the rate that you use now.
+        lr: The learning rate. Updates have Adam's size, so start from the rate that you use now.
+        betas: The decay rates of the momentum and of the second moments.
+        eps: Added to the denominator, as in AdamW.
+        weight_decay: Decoupled weight decay, as in AdamW.
         model: The module that `params` come from, if they are parameters or groups. Without it they are sorted by
             shape, and embeddings and GPT-2's transposed weights count as ordinary matrices.
         max_block: More inputs than this are cut into blocks, each with its own basis. The model's width gives about
@@ -89,6 +89,7 @@ class FOAM(Optimizer):
         return super().__getstate__() | {"_known": self._known}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add `param_group`, which may set any of the options or a `treatment`."""
         super().add_param_group(param_group)
         # Taken out again until it has passed, so that a refused group leaves the optimizer as it was.
         group = self.param_groups.pop()
@@ -100,7 +101,7 @@ class FOAM(Optimizer):
         self.param_groups.append(group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume bit for bit. A state that does not fit is refused, and changes nothing."""
+        """Resume from `state_dict` bit for bit. A state that does not fit is refused, and changes nothing."""
         states: dict[Tensor, State] = {}
 
         def take(_: Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
@@ -116,7 +117,7 @@ class FOAM(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient; or, if any gradient is not finite, none."""
+        """Update every parameter that has a gradient; or, if any is not finite, none. `closure` gives the loss."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:

@@ -13,25 +13,25 @@ _HEAD_NAMES = ("head", "lm_head", "classifier", "score")
 
 
 def treatments(model: nn.Module) -> dict[str, Treatment]:
-    """What `FOAM(model)` does with each parameter, by its name.
+    """What `FOAM(model)` does with each parameter of `model`, by its name.
 
     >>> treatments(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 9, bias=False)))
     {'0.weight': 'adamw', '1.weight': 'foam', '1.bias': 'adamw', '2.weight': 'adamw'}
     """
-    found = sort_parameters(model)
-    return {name: found[weight] for name, weight in model.named_parameters()}
+    treated = sort_parameters(model)
+    return {name: treated[weight] for name, weight in model.named_parameters()}
 
 
 def sort_parameters(model: nn.Module) -> dict[Tensor, Treatment]:
-    found: dict[Tensor, Treatment] = dict.fromkeys(model.parameters(), "adamw")
+    treated: dict[Tensor, Treatment] = dict.fromkeys(model.parameters(), "adamw")
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             if treatment := _by_owner(module, name):
-                found[weight] = treatment
+                treated[weight] = treatment
     # Last, so that a weight tied to an embedding is left out whoever else holds it.
     for module in _ends(model):
-        found.update(dict.fromkeys(module.parameters(), "adamw"))
-    return found
+        treated.update(dict.fromkeys(module.parameters(), "adamw"))
+    return treated
 
 
 def by_shape(weight: Tensor) -> Treatment:

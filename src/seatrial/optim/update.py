@@ -1,15 +1,15 @@
 """One FOAM step for matrices of equal shape, taken together. The letters are those of docs/methods/foam.md."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from seatrial.optim import covariance
-from seatrial.optim.basis import first_basis, next_basis
-from seatrial.optim.blocks import Blocks
-from seatrial.optim.products import product
+from seatrial.optim.covariance import first_basis, next_basis, product
 
 State = dict[str, Any]
 
@@ -20,6 +20,40 @@ FLOOR = 1e-7
 LARGEST = 10.0
 """No entry of the rotated update exceeds this. A factored moment can be far too low where a rare row meets a rare
 column, which Adam's dense one never is."""
+
+
+class Blocks(NamedTuple):
+    """A weight as a matrix of outputs by inputs, with the inputs cut into equal blocks."""
+
+    number: int
+    outputs: int
+    width: int
+    """The inputs in each block. Zeros fill up the last, so that all can be multiplied in one batch."""
+
+    @classmethod
+    def of(cls, weight: Tensor, transposed: bool, max_block: int) -> "Blocks":
+        """
+        >>> Blocks.of(Tensor(3, 5, 2), transposed=False, max_block=4)
+        Blocks(number=3, outputs=3, width=4)
+        """
+        outputs = weight.shape[1 if transposed else 0]
+        inputs = weight.numel() // outputs
+        number = math.ceil(inputs / max_block)
+        return cls(number, outputs, math.ceil(inputs / number))
+
+    def cut(self, values: Tensor, transposed: bool) -> Tensor:
+        """A tensor of the weight's shape as (number, outputs, width); a view where that is possible."""
+        matrix = (values.transpose(0, 1) if transposed else values).flatten(1)
+        if missing := self.number * self.width - matrix.shape[1]:
+            matrix = functional.pad(matrix, (0, missing))
+        return matrix.unflatten(1, (self.number, self.width)).transpose(0, 1)
+
+    def join(self, blocks: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+        """The inverse of `cut`."""
+        matrix = blocks.transpose(0, 1).flatten(1)[:, : weight.numel() // self.outputs]
+        if transposed:
+            return matrix.reshape(weight.transpose(0, 1).shape).transpose(0, 1)
+        return matrix.reshape(weight.shape)
 
 
 def state_shapes(blocks: Blocks) -> dict[str, tuple[int, ...]]:
@@ -101,3 +135,30 @@ def _refresh(packed: Tensor, basis: Tensor, momentum: Tensor, step: int) -> None
     else:
         momentum.copy_(product(momentum, product(basis, renewed.mT)))
     basis.copy_(renewed)
+
+
+def working_dtype(weight: Tensor) -> torch.dtype:
+    """The state and the arithmetic of 16-bit weights stay in float32."""
+    return torch.float64 if weight.dtype == torch.float64 else torch.float32
+
+
+def widened(weight: Tensor) -> Tensor:
+    """The weight itself if it is wide enough to be updated in place, and else a copy to hand to `store`."""
+    return weight.to(working_dtype(weight))
+
+
+def store(weight: Tensor, updated: Tensor, step: int, place: int) -> None:
+    """Write back what `widened` gave.
+
+    bfloat16 keeps 8 bits, so rounding to the nearest would drop every change below about 0.3% of a weight: all of
+    weight decay, and most of fine-tuning. Rounding up or down at random keeps them on average. The draws follow from
+    the step and the weight's place alone, so replicas and resumed runs agree bit for bit.
+    """
+    if updated is weight:
+        return
+    if weight.dtype == torch.bfloat16:
+        # The CPU's generator uses 32 bits of its seed. This multiplier keeps nearby pairs apart within them.
+        draws = torch.Generator(weight.device).manual_seed((step * 2_654_435_761 + place) % 2**32)
+        noise = torch.randint(1 << 16, weight.shape, generator=draws, dtype=torch.int32, device=weight.device)
+        updated.view(torch.int32).add_(noise).bitwise_and_(-(1 << 16))
+    weight.copy_(updated)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from seatrial.core.errors import InputError, suggestion
-from seatrial.optim.precision import working_dtype
 from seatrial.optim.sorting import Treatment
+from seatrial.optim.update import working_dtype
 
 LARGEST_NORM = 1e18
 """The state holds sums of squared gradients, which must fit in float32."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.core.arguments import argument, argument_as_code
+from seatrial.core.arguments import argument, as_code
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
@@ -75,8 +75,8 @@ def hardening_report(hardening: Hardening) -> Result:
         rejected=None if hardening.is_kept else hardening.harm,
         remedy=None
         if hardening.is_kept
-        else f"Train on text like the held-out one, use {argument_as_code('objective', 'distill')}, or lower "
-        f"{argument_as_code('learning_rate')} or {argument_as_code('weight')}.",
+        else f"Train on text like the held-out one, use {as_code('objective', 'distill')}, or lower "
+        f"{as_code('learning_rate')} or {as_code('weight')}.",
     ).described(meanings.HARDENING_METRICS, meanings.HARDENING_TABLES)
 
 
@@ -113,14 +113,14 @@ def _hardening_cautions(hardening: Hardening, faulty_change: Estimate) -> Iterat
 
 def _remedy(damage: Damage, tolerance: float, harden_with: str) -> str | None:
     if damage.degradation.value <= tolerance and not damage.may_hide_fatal_flips:
-        more = f"Raise {argument_as_code('draws')} or {argument_as_code('windows')}, so that more tiles fail."
+        more = f"Raise {as_code('draws')} or {as_code('windows')}, so that more tiles fail."
         return more if damage.has_too_few_hits else None
     if damage.faults.kind == "bitflip" and not damage.has_checksums:
-        strip = argument_as_code("checksums", "strip")
+        strip = as_code("checksums", "strip")
         return f"Training cannot absorb bit flips. Measure again with {strip}, which erases what they hit."
     return (
         f"Train the damage down with `{harden_with}`, or see what checking the products would save with "
-        f"{argument_as_code('checksums', 'recompute')}."
+        f"{as_code('checksums', 'recompute')}."
     )
 
 

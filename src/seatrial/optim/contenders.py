@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Muon, Optimizer
 
-from seatrial.optim import FOAM, treatments
+from seatrial.optim.foam import FOAM
+from seatrial.optim.sorting import treatments
 
 Contender = Callable[[nn.Module, float], list[Optimizer]]
 """Builds the optimizers of a model, at a learning rate."""
@@ -64,11 +65,11 @@ def on_the_body(
     kind: Callable[..., Optimizer], model: nn.Module, rate: float, *, weight_decay: float = 0.0
 ) -> list[Optimizer]:
     """`kind` for the matrices that FOAM would precondition, and AdamW for the rest."""
-    found = treatments(model)
+    treated = treatments(model)
     body: list[Tensor] = []
     rest: list[Tensor] = []
     for name, weight in model.named_parameters():
-        (body if found[name] != "adamw" and weight.ndim == 2 else rest).append(weight)
+        (body if treated[name] != "adamw" and weight.ndim == 2 else rest).append(weight)
     return [kind(body, lr=rate, weight_decay=weight_decay), *([_adamw(rest, rate, weight_decay)] if rest else [])]
 
 

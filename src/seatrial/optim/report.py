@@ -1,18 +1,18 @@
-"""From the runs to an answer."""
+"""A comparison of optimizers as a result: whether it was fair, the gain, and the loss curves."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from seatrial.commands.foam.curves import mean_curve, reaching, winning_rates
-from seatrial.commands.foam.figures import draw
-from seatrial.commands.foam.options import FoamOptions
-from seatrial.commands.foam.sweep import ADAMW, FOAM, MUON, Trial
+from seatrial.core.arguments import argument, as_code
 from seatrial.core.estimate import SHARE, Estimate, Range
+from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Better, Metric, Result, Table
-from seatrial.optim.memory import DEFAULT_MAX_BLOCK
+from seatrial.optim.comparison import ADAMW, FOAM, MUON, Comparison, Trial, mean_curve, reaching, winning_rates
+from seatrial.optim.meanings import METRICS, TABLES
+from seatrial.optim.state import DEFAULT_MAX_BLOCK
 
 _RIVALS = dict.fromkeys(("gain", "step_share", "time_share", "rate_range"), ADAMW) | {"gain_over_muon": MUON}
 _MOST_RELAPSE = 0.1
@@ -27,12 +27,13 @@ class _Flaw:
     remedy: str
 
 
-def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str, untrained_loss: float) -> Result:
+def report(comparison: Comparison) -> Result:
+    trials, steps, unit = comparison.trials, comparison.steps, comparison.unit
     ours, adamw = trials[FOAM], trials[ADAMW]
-    flaws = {rival: _flaw(trials, rival, options, untrained_loss) for rival in trials if rival != FOAM}
+    flaws = {rival: _flaw(comparison, rival) for rival in trials if rival != FOAM}
     metrics = {"validation_loss": _over_seeds(FOAM, {run.seed: run.loss for run in ours.best}, "lower", unit)}
     metrics["gain"] = _gain(ours, adamw, ADAMW, unit)
-    metrics["step_share"], time_share = _shares(ours, adamw, options.steps)
+    metrics["step_share"], time_share = _shares(ours, adamw, steps)
     metrics["state_bytes"] = Metric.of(ours.best[0].state_bytes, better="lower")
     metrics["time_share"] = time_share
     ratio = ours.best[0].state_bytes / (adamw.best[0].state_bytes or math.nan)
@@ -43,26 +44,25 @@ def describe(trials: Mapping[str, Trial], options: FoamOptions, unit: str, untra
     if MUON in trials:
         metrics["gain_over_muon"] = _gain(ours, trials[MUON], MUON, unit)
     for name, metric in metrics.items():
-        if name in _RIVALS and (found := flaws[_RIVALS[name]]):
-            metrics[name] = Metric.undefined(found.reason, better=metric.better, unit=metric.unit)
+        if name in _RIVALS and (flaw := flaws[_RIVALS[name]]):
+            metrics[name] = Metric.undefined(flaw.reason, better=metric.better, unit=metric.unit)
     flaw = flaws[ADAMW]
     return Result(
-        headline=f"There is no fair comparison: {flaw.reason}."
-        if flaw
-        else _headline(metrics, trials, options.steps, unit),
+        headline=f"There is no fair comparison: {flaw.reason}." if flaw else _headline(metrics, trials, steps, unit),
         metrics=metrics,
         tables={
             "optimizers": _optimizers(trials).shared(),
             "runs": _runs(trials).shared(),
             "curves": _curves(trials).shared(),
         },
-        figures=draw(trials, unit),
+        figures=_figures(trials, unit),
         warnings=list(_cautions(trials)),
-        remedy=flaw.remedy if flaw else _remedy(metrics, options),
-    )
+        remedy=flaw.remedy if flaw else _remedy(metrics, comparison),
+    ).described(METRICS, TABLES)
 
 
-def _flaw(trials: Mapping[str, Trial], rival: str, options: FoamOptions, untrained_loss: float) -> _Flaw | None:
+def _flaw(comparison: Comparison, rival: str) -> _Flaw | None:
+    trials, untrained_loss = comparison.trials, comparison.untrained_loss
     ahead, behind = sorted((FOAM, rival), key=lambda name: trials[name].loss)
     loser = trials[behind]
     if not math.isfinite(loser.loss):
@@ -71,18 +71,18 @@ def _flaw(trials: Mapping[str, Trial], rival: str, options: FoamOptions, untrain
         who = f"{behind} did not beat" if trials[ahead].loss < untrained_loss else f"neither FOAM nor {rival} beat"
         return _Flaw(
             f"{who} the model's loss before training, {untrained_loss:.3f}",
-            "Give more text, like the held-out one, or lower rates with `--learning-rate`.",
+            f"Give more text, like the held-out one, or lower rates with {as_code('learning_rates')}.",
         )
     step, _, lowest = min(mean_curve(loser), key=lambda point: point[2])
     if loser.loss - lowest > max(1e-9, _MOST_RELAPSE * (loser.loss - trials[ahead].loss)):
         return _Flaw(
             f"{behind}'s held-out loss rose from {lowest:.3f} at step {step:,} to {loser.loss:.3f}, as in overfitting",
-            f"Give more text, or lower `--steps` to about {step:,}.",
+            f"Give more text, or lower {as_code('steps')} to about {step:,}.",
         )
-    if not (loser.is_tuned or options.learning_rate):
+    if not (loser.is_tuned or comparison.has_given_rates):
         return _Flaw(
             f"{behind} did best at {loser.rate:g}, the end of the rates tried",
-            "Give rates on both sides of that one with `--learning-rate`.",
+            f"Give rates on both sides of that one with {as_code('learning_rates')}.",
         )
     return None
 
@@ -138,18 +138,20 @@ def _headline(metrics: Mapping[str, Metric], trials: Mapping[str, Trial], steps:
     return f"{opening}, and reaches AdamW's final loss in {share:.0%} of the steps."
 
 
-def _remedy(metrics: Mapping[str, Metric], options: FoamOptions) -> str | None:
+def _remedy(metrics: Mapping[str, Metric], comparison: Comparison) -> str | None:
     gain = metrics["gain"]
     if gain.value is None:
-        return "Try lower learning rates with `--learning-rate`."
+        return f"Try lower learning rates with {as_code('learning_rates')}."
     if gain.value <= 0:
         return None
     if gain.estimate().low <= 0:
-        return "Raise `--seeds` to tell the gain from noise."
-    settings = f"lr={metrics['best_rate'].value:g}, weight_decay={options.weight_decay:g}"
-    if options.max_block != DEFAULT_MAX_BLOCK:
-        settings += f", max_block={options.max_block}"
-    larger = "" if options.model else " A larger model needs a lower rate: start from the one you give AdamW."
+        return f"Raise {as_code('seeds')} to tell the gain from noise."
+    settings = f"lr={metrics['best_rate'].value:g}, weight_decay={comparison.weight_decay:g}"
+    if comparison.max_block != DEFAULT_MAX_BLOCK:
+        settings += f", max_block={comparison.max_block}"
+    larger = (
+        "" if comparison.has_given_model else " A larger model needs a lower rate: start from the one you give AdamW."
+    )
     rival = metrics.get("gain_over_muon")
     beaten = rival is not None and rival.high is not None and rival.high < 0
     muon = " Here `torch.optim.Muon` did better still, with less state." if beaten else ""
@@ -168,7 +170,7 @@ def _cautions(trials: Mapping[str, Trial]) -> Iterator[str]:
         for edge in sorted({rate for name, rate in at_end.items() if math.isfinite(trials[name].loss)}):
             names = [name for name, rate in at_end.items() if rate == edge and math.isfinite(trials[name].loss)]
             who = "Every optimizer" if len(names) == len(trials) else " and ".join(names)
-            yield f"{who} did best at the {word} rate, {edge:g}. Add a {beyond} one with --learning-rate."
+            yield f"{who} did best at the {word} rate, {edge:g}. Add a {beyond} one with {argument('learning_rates')}."
 
 
 def _optimizers(trials: Mapping[str, Trial]) -> Table:
@@ -208,3 +210,43 @@ def _curves(trials: Mapping[str, Trial]) -> Table:
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
+
+
+def _figures(trials: Mapping[str, Trial], unit: str) -> list[Figure]:
+    curves = {name: mean_curve(trial) for name, trial in trials.items()}
+    loss = f"held-out loss ({unit})"
+
+    def against(column: int, what: str, caption: str) -> Figure:
+        series = [
+            Series.of(f"{name} at {trials[name].rate:g}", [at[column] for at in curve], [at[2] for at in curve])
+            for name, curve in curves.items()
+            if curve
+        ]
+        goal = [Guide(axis="y", value=trials[ADAMW].loss, label="AdamW's final loss")] if curves[ADAMW] else []
+        title = f"Loss against {what}"
+        return Figure(kind="line", title=title, series=series, x_label=what, y_label=loss, caption=caption, guides=goal)
+
+    by_rate = Figure(
+        kind="line",
+        title="Final loss at each learning rate",
+        series=[
+            Series.of(name, [run.rate for run in trial.grid], [run.loss for run in trial.grid])
+            for name, trial in trials.items()
+        ],
+        x_label="learning rate",
+        y_label=loss,
+        x_scale="log",
+        caption="One seed. A flatter curve forgives a worse choice of rate. A missing point is a run that diverged.",
+    )
+    state = Figure(
+        kind="bar",
+        title="Optimizer state",
+        series=[Series.of("", list(trials), [trial.best[0].state_bytes / 1e6 for trial in trials.values()])],
+        y_label="megabytes",
+        caption="For the whole model, beside its weights and gradients.",
+    )
+    figures = [
+        against(0, "steps", "Each optimizer at its best rate, as the mean over the seeds."),
+        against(1, "seconds", "The same runs, in median training time on this machine, without evaluation."),
+    ]
+    return [figure for figure in figures if figure.series] + [by_rate] * (len(trials[ADAMW].grid) > 1) + [state]

@@ -1,14 +1,18 @@
-"""What `seatrial foam` takes."""
+"""`seatrial foam`: would the FOAM optimizer train a model on this text better than AdamW?"""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
+from seatrial.commands.contract import Command
 from seatrial.commands.options import HubModel
 from seatrial.commands.training import TrainingOptions
+from seatrial.core.files import write_text
+from seatrial.core.result import Result
+from seatrial.optim.meanings import METRICS, TABLES
 
-RATES_FROM_SCRATCH = (0.002, 0.005, 0.01, 0.025, 0.05)
-RATES_FOR_A_MODEL = (0.00003, 0.0001, 0.0003, 0.001, 0.003)
+_SIZES = "steps", "batch_size", "context", "layers", "width", "heads", "windows"
 
 
 class FoamOptions(TrainingOptions):
@@ -41,19 +45,46 @@ class FoamOptions(TrainingOptions):
     windows: int = Field(default=768, ge=1, le=1_000_000)
     """The most held-out windows that the losses are measured on. As many others choose the rates."""
 
-    @field_validator("learning_rate")
-    @classmethod
-    def _ascending(cls, rates: list[float]) -> list[float]:
-        return sorted(set(rates))
-
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
         sizes = ("layers", "width", "heads")
         if self.model and any(getattr(self, name) != type(self).model_fields[name].default for name in sizes):
             raise ValueError("layers, width and heads size the small GPT, which a model replaces.\nLeave them out.")
-        if self.width % self.heads:
-            raise ValueError(f"{self.heads} heads cannot share a width of {self.width}.\nMake it a multiple of heads.")
         return self
 
-    def grid(self) -> list[float]:
-        return self.learning_rate or list(RATES_FOR_A_MODEL if self.model else RATES_FROM_SCRATCH)
+
+def run(options: FoamOptions) -> Result:
+    from seatrial.engines.language import encode, require_windows
+    from seatrial.engines.pretrained import load_language_model
+    from seatrial.engines.tiny import byte_tokens
+    from seatrial.optim import compare_optimizers
+
+    texts = options.read_split()
+    model, tokenizer = load_language_model(options.model, "cpu", "float32") if options.model else (None, None)
+    tokens, held_out = (encode(tokenizer, text) if options.model else byte_tokens(text) for text in texts)
+    for row, name in zip((tokens, held_out), options.split_names(), strict=True):
+        require_windows(row, options.context, 2, name)
+    how = options.named(*_SIZES, "seeds", "max_block", "weight_decay", "muon", "precision", "device", "seed")
+    how |= {"learning_rates": options.learning_rate, "checkpoint_folder": options.out}
+    return compare_optimizers(tokens, held_out, model, **how).report()
+
+
+def demo(folder: Path, seed: int) -> FoamOptions:
+    from seatrial.datasets import make_text
+
+    write_text(text := folder / "text.txt", make_text())
+    rates = [0.001, 0.003, 0.01, 0.03, 0.1]
+    return FoamOptions(text=text, learning_rate=rates, steps=120, layers=1, width=48, context=16, windows=128)
+
+
+COMMAND = Command(
+    options=FoamOptions,
+    run=run,
+    metrics=METRICS,
+    tables=TABLES,
+    imports=("seatrial.engines.pretrained", "seatrial.optim.sweep", "seatrial.optim.report"),
+    comparable_on=_SIZES,
+    renamed={"learning_rates": "learning_rate"},
+    budget="raise `seeds`",
+    demo=demo,
+)
