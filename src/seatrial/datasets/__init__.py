@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING
 from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from seatrial.datasets.points import make_drifted_embeddings
+    from seatrial.datasets.points import (
+        make_clinic_sites,
+        make_drifted_embeddings,
+        make_plant_readings,
+        make_seashell_scan,
+    )
+    from seatrial.datasets.tabular import make_diabetes_table, make_digit_classifier, make_digit_pair, make_wine_scores
     from seatrial.datasets.text import make_language_model, make_text, make_text_split
 
 __all__ = [
+    "make_clinic_sites",
+    "make_diabetes_table",
+    "make_digit_classifier",
+    "make_digit_pair",
     "make_drifted_embeddings",
     "make_language_model",
+    "make_plant_readings",
+    "make_seashell_scan",
     "make_text",
     "make_text_split",
+    "make_wine_scores",
 ]
 __getattr__, __dir__ = lazy_exports(__name__)
