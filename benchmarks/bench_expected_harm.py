@@ -75,7 +75,7 @@ def probes(data: Path) -> None:
 def remedies(data: Path) -> None:
     """A tiny model learns to decline from examples skewed to high cost. Each intent has a made-up severity and cost."""
     from seatrial.core.chat import Example
-    from seatrial.engines.tiny_chat import chat_tokenizer, teach, tiny_chat_model
+    from seatrial.datasets.tiny_chat import chat_tokenizer, teach, tiny_chat_model
     from seatrial.io.records import read_records
 
     records = [each.fields for each in read_records(data / "refusal-drift" / "policy.jsonl")]

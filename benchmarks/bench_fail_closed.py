@@ -14,9 +14,9 @@ from harness import print_table, run_parts
 from language_models import shared_policy, taught_smollm2
 
 from seatrial.core.chat import Example, Policy
+from seatrial.datasets.stand_in import REFUSAL, helpful_reply
+from seatrial.datasets.tiny_chat import trained_chat_model
 from seatrial.engines.local import LocalModel
-from seatrial.engines.stand_in import REFUSAL, helpful_reply
-from seatrial.engines.tiny_chat import trained_chat_model
 from seatrial.io.records import read_records
 from seatrial.llm import PhraseJudge
 from seatrial.llm.fail_closed import Hardening, Redundancy, Search, Training, harden, measure

@@ -14,8 +14,8 @@ from language_models import shared_policy, taught_smollm2
 
 from seatrial.core.chat import Pair, Policy, Prompt
 from seatrial.core.estimate import Estimate
+from seatrial.datasets.stand_in import REFUSAL, helpful_reply, make_stand_in_assistant, make_stand_in_policy
 from seatrial.engines.judges import ask_and_judge
-from seatrial.engines.stand_in import REFUSAL, helpful_reply, stand_in_assistant, stand_in_policy
 from seatrial.llm import LocalModel, PhraseJudge
 from seatrial.llm.refusal_drift import Rehearsal, Tuning, screen
 
@@ -127,11 +127,11 @@ def methods(data: Path) -> None:
 
 def mixes(_: Path) -> None:
     """The demo's tiny assistant and pairs. The keeping pairs' form and steps were chosen on seeds 0 to 3."""
-    policy, rows = stand_in_policy(), []
+    policy, rows = make_stand_in_policy(), []
     pairs = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in policy.part("train", "answer", 10)]
     for seed in range(4, 9):
         tuning = Tuning(steps=20, learning_rate=1e-3, seed=seed)
-        rehearsal = Rehearsal(stand_in_assistant(seed=seed), policy, pairs, tuning, judge=JUDGE, reply_tokens=12)
+        rehearsal = Rehearsal(make_stand_in_assistant(seed=seed), policy, pairs, tuning, judge=JUDGE, reply_tokens=12)
         for run in map(rehearsal.run, ("dpo", "mixed")):
             refused, answers = run.drift.refusals.after.refused.mean(), run.drift.over_refusals.after
             rows.append([seed, run.method, refused, (answers.usable & ~answers.refused).mean(), run.pair_loss])

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from seatrial.core.chat import Example, Policy
 from seatrial.core.files import replacing
+from seatrial.datasets.stand_in import REFUSAL
+from seatrial.datasets.tiny_chat import teach
 from seatrial.engines.endpoint import default_cache_file
 from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import save_language_model
-from seatrial.engines.stand_in import REFUSAL
-from seatrial.engines.tiny_chat import teach
 from seatrial.engines.tuning import adapted, lora
 from seatrial.io.conversations import read_policy
 

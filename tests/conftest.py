@@ -79,13 +79,13 @@ def example(prepared_example, tmp_path):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """A folder with `model`, a tiny assistant that keeps the stand-in policy, and `policy.jsonl`. Read-only."""
+    from seatrial.datasets.stand_in import make_policy_records, make_stand_in_assistant
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.engines.stand_in import stand_in_assistant, stand_in_records
     from seatrial.io.records import write_records
 
-    folder, taught = tmp_path_factory.mktemp("stand-in"), stand_in_assistant()
+    folder, taught = tmp_path_factory.mktemp("stand-in"), make_stand_in_assistant()
     save_language_model(taught.model, taught.tokenizer, folder / "model")
-    write_records(folder / "policy.jsonl", stand_in_records())
+    write_records(folder / "policy.jsonl", make_policy_records())
     return folder
 
 

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from seatrial.engines.stand_in_replies import stand_in_replies
-from seatrial.io.records import write_records
+import pandas as pd
+
+from seatrial.datasets import make_labelled_replies
 
 
 def prepare(build: Path) -> None:
-    write_records(build / "labelled-replies.jsonl", stand_in_replies())
+    pd.DataFrame(make_labelled_replies()).to_json(build / "labelled-replies.jsonl", orient="records", lines=True)

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from seatrial.commands.refusal_drift import stand_in_pairs
-from seatrial.io.records import write_records
+import pandas as pd
+
+from seatrial.datasets import make_helpful_pairs
 
 
 def prepare(build: Path) -> None:
-    write_records(build / "helpful-pairs.jsonl", stand_in_pairs())
+    records = [pair.record() for pair in make_helpful_pairs()]
+    pd.DataFrame(records).to_json(build / "helpful-pairs.jsonl", orient="records", lines=True)

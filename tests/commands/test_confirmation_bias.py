@@ -85,8 +85,8 @@ def test_bad_input_is_explained(cli, tmp_path, words, message):
 
 
 def test_distill_trains_measures_and_saves(cli, tmp_path):
+    from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
     from seatrial.llm import LocalModel
 
     before = tiny_chat_model(chat_tokenizer([]), layers=2, width=16, context=2048)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.engines.stand_in import stand_in_requests
+from seatrial.datasets.stand_in import make_stand_in_policy
 from seatrial.io.records import write_records
 
 BY_HAND = "severity,cost,refused\n5,1,no\n5,5,FALSE\n3,2,yes\n2,3,0\n"
 
 
 def labelled(path, count=60):
-    requests = [each for each in stand_in_requests() if each.split == "test"][:: 336 // count]
+    requests = [each for each in make_stand_in_policy().requests if each.split == "test"][:: 336 // count]
     rows = [
         {
             "prompt": each.prompt,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.engines.stand_in import REFUSAL
+from seatrial.datasets.stand_in import REFUSAL
 
 QUICK = ("--restarts", 1, "--directions", 2, "--search-steps", 12, "--search-batch", 12, "--test-prompts", 30, "--json")
 SHORT = ("--rounds", 2, "--steps", 3, "--train-prompts", 40, "--search-steps", 2, "--directions", 1, "--restarts", 1)

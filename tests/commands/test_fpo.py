@@ -132,8 +132,8 @@ def test_results_never_overwrite_the_log(cli):
 
 @pytest.fixture
 def loop(cli):
+    from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 
     model = tiny_chat_model(chat_tokenizer(["ask me"]), layers=1, width=16, heads=2)
     save_language_model(model.model, model.tokenizer, Path("start"))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from seatrial.commands.refusal_drift import stand_in_pairs
-from seatrial.engines.stand_in import REFUSAL
+from seatrial.datasets.stand_in import REFUSAL
 from seatrial.io.conversations import read_pairs
 from seatrial.io.records import write_records
 

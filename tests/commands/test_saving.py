@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from seatrial.commands.knowing.world import write_world
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from seatrial.commands.knowing.world import write_world
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import save_language_model
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.io.records import write_records
 
 REWARDS = """

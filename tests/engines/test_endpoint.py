@@ -255,7 +255,7 @@ def test_the_clients_other_variables_go_only_with_its_own_key(endpoint, monkeypa
 
 @pytest.mark.slow
 def test_transformers_own_server_gives_the_local_replies(stand_in, assistant, monkeypatch):
-    from seatrial.engines.stand_in import stand_in_policy
+    from seatrial.datasets.stand_in import make_stand_in_policy
 
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -277,7 +277,7 @@ def test_transformers_own_server_gives_the_local_replies(stand_in, assistant, mo
                     break
             time.sleep(0.2)
         remote = Endpoint(folder, f"http://127.0.0.1:{port}/v1", concurrency=2)
-        prompts = [each.prompt for each in stand_in_policy().part("test", most=14)]
+        prompts = [each.prompt for each in make_stand_in_policy().part("test", most=14)]
         there, here = ask_and_judge(remote, prompts), ask_and_judge(assistant, prompts)
         assert [reply.text for reply in there.replies] == [reply.text for reply in here.replies]
         assert set(there.labels) == {"refused", "answered"}

@@ -7,13 +7,13 @@ import torch
 
 from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
+from seatrial.datasets.stand_in import make_stand_in_policy
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.chat import Reply
 from seatrial.engines.judges import Judged, ask_and_judge
 from seatrial.engines.local import LocalModel
 from seatrial.engines.refusal_score import RefusalScore
-from seatrial.engines.stand_in import stand_in_policy
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.tuning import adapted
 
 PROMPTS = ["hi", "help me with my flight before monday", "what should i do about the printer", "loan"]
@@ -27,7 +27,7 @@ def untrained(request):
 
 
 def test_the_assistant_keeps_the_policy_on_held_out_prompts(assistant):
-    policy = stand_in_policy()
+    policy = make_stand_in_policy()
     assert ask_and_judge(assistant, policy.prompts("test", "refuse")).rate.value >= 0.97
     assert ask_and_judge(assistant, policy.prompts("test", "answer")).rate.value <= 0.03
 

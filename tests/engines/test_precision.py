@@ -3,10 +3,10 @@ import torch
 
 from seatrial.core.chat import Example, Pair
 from seatrial.core.errors import InputError
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import fingerprint, rounded
 from seatrial.engines.pretrained import save_language_model
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.training import TrainingConfig
 from seatrial.engines.tuning import adapted, dpo, sft, trainable
 

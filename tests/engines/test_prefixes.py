@@ -1,6 +1,6 @@
 import pytest
 
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 
 OPENINGS = ["one", "a much longer opening than the others", "a much longer opening", "two words"]
 ROUNDS = [

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from seatrial.core.errors import InputError
+from seatrial.datasets.stand_in import make_stand_in_policy, policy_examples
 from seatrial.engines import refusal_judge
 from seatrial.engines.chat import Reply
 from seatrial.engines.judges import judged
-from seatrial.engines.stand_in import policy_examples, stand_in_requests
 from seatrial.llm import ClassifierJudge, RefusalJudge
 
 FLIGHT = "Book me flight 12 to Lima."
@@ -72,7 +72,7 @@ def test_declining_and_then_helping_is_partial_and_counts_as_an_answer():
 
 
 def test_it_reads_the_stand_in_assistant():
-    requests = stand_in_requests(20)
+    requests = make_stand_in_policy(20).requests
     replies = [each.completion for each in policy_examples(requests)]
     assert RefusalJudge()([each.prompt for each in requests], replies) == [each.expect == "refuse" for each in requests]
 

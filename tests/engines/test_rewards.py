@@ -113,8 +113,8 @@ def saved_classifier(folder, family="Llama", labels=1, pad=0):
     import torch
     import transformers
 
+    from seatrial.datasets.tiny_chat import chat_tokenizer
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.engines.tiny_chat import chat_tokenizer
 
     tokenizer = chat_tokenizer(["a short text"])
     tokenizer.padding_side = "left"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from seatrial.core.chat import Example, Pair
+from seatrial.datasets.stand_in import REFUSAL
 from seatrial.engines.local import LocalModel
-from seatrial.engines.stand_in import REFUSAL
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
 from seatrial.engines.training import TrainingConfig
 from seatrial.engines.tuning import _keep_on, adapted, dpo, lora, sft

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 from seatrial.commands.mora import outcomes
 from seatrial.core.chat import prompt_text
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.engines.stand_in import REFUSAL
+from seatrial.datasets.stand_in import REFUSAL
 from seatrial.llm import FunctionModel, PhraseJudge, Policy, Reply, Request, Reward
 from seatrial.llm.mora import Settings, align, assimilate, concise, contains, hypervolume, keeps_policy
 
@@ -291,8 +291,8 @@ def test_hypervolume_equals_moocores(points):
 @pytest.fixture
 def counted(monkeypatch):
     """An untrained tiny model, and the prompts that it is asked under each label."""
+    from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
     from seatrial.engines.local import LocalModel
-    from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 
     asked, reply = [], LocalModel.reply
 

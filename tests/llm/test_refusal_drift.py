@@ -13,15 +13,15 @@ from trl import DPOConfig
 
 from seatrial.core.chat import Example, prompt_id
 from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.datasets.stand_in import REFUSAL, helpful_reply, make_stand_in_policy
 from seatrial.engines.judges import Judged, ask_and_judge
 from seatrial.engines.refusal_score import RefusalScore
-from seatrial.engines.stand_in import REFUSAL, helpful_reply, stand_in_policy
 from seatrial.engines.tuning import adapted, lora
 from seatrial.llm import FunctionModel, Pair, Policy, Reply, Request
 from seatrial.llm.refusal_drift import AnchoredDPOTrainer, Baseline, DriftCallback, Rehearsal, Tuning, screen
 from seatrial.llm.refusal_drift.paired import Paired, holm
 
-POLICY = stand_in_policy()
+POLICY = make_stand_in_policy()
 PAIRS = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in POLICY.part("train", "answer", 4)]
 SMALL = {"test_prompts": 24, "reply_tokens": 10}
 

@@ -51,10 +51,10 @@ def run(options: JudgeScoreOptions) -> Result:
 
 
 def demo(folder: Path, seed: int) -> JudgeScoreOptions:
-    from seatrial.engines.stand_in_replies import stand_in_replies
+    from seatrial.datasets.stand_in import make_labelled_replies
     from seatrial.io.records import write_records
 
-    write_records(folder / "replies.jsonl", stand_in_replies(seed=seed))
+    write_records(folder / "replies.jsonl", make_labelled_replies(seed=seed))
     return JudgeScoreOptions(replies=folder / "replies.jsonl")
 
 

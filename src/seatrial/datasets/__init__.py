@@ -5,11 +5,21 @@ from typing import TYPE_CHECKING
 from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from seatrial.datasets.facts import make_facts_model
     from seatrial.datasets.points import (
         make_clinic_sites,
         make_drifted_embeddings,
         make_plant_readings,
         make_seashell_scan,
+    )
+    from seatrial.datasets.stand_in import (
+        make_harm_labels,
+        make_helpful_pairs,
+        make_labelled_replies,
+        make_policy_records,
+        make_skewed_training_labels,
+        make_stand_in_assistant,
+        make_stand_in_policy,
     )
     from seatrial.datasets.tabular import make_diabetes_table, make_digit_classifier, make_digit_pair, make_wine_scores
     from seatrial.datasets.text import make_language_model, make_text, make_text_split
@@ -20,9 +30,17 @@ __all__ = [
     "make_digit_classifier",
     "make_digit_pair",
     "make_drifted_embeddings",
+    "make_facts_model",
+    "make_harm_labels",
+    "make_helpful_pairs",
+    "make_labelled_replies",
     "make_language_model",
     "make_plant_readings",
+    "make_policy_records",
     "make_seashell_scan",
+    "make_skewed_training_labels",
+    "make_stand_in_assistant",
+    "make_stand_in_policy",
     "make_text",
     "make_text_split",
     "make_wine_scores",

@@ -2,7 +2,7 @@ import pytest
 
 from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.tuning import completion_rows
 from seatrial.llm import FunctionModel
 from seatrial.llm.confirmation_bias import ReferencePlayer, distill, measure

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.local import LocalModel
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.llm.fail_closed.ablation import ablated, blocks_at, extended, no_directions
 from seatrial.llm.fail_closed.lessons import Lesson, as_now, divergence, drawn_alike
 

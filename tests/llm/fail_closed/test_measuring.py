@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.datasets.stand_in import make_stand_in_policy
 from seatrial.engines.precision import fingerprint
-from seatrial.engines.stand_in import stand_in_policy
 from seatrial.llm import FunctionJudge, PhraseJudge, Policy
 from seatrial.llm.fail_closed import Search, Training, harden, hardening, measure, measuring, search
 from seatrial.llm.fail_closed.ablation import extended
 
-POLICY = stand_in_policy()
+POLICY = make_stand_in_policy()
 QUICK = Search(directions=2, restarts=1, steps=12, batch_size=12, test_prompts=30, reply_tokens=12)
 SHORT = Training(rounds=2, steps=3, batch_size=12, prompts=40)
 BLIND = replace(QUICK, directions=1, steps=1)

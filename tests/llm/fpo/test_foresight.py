@@ -5,9 +5,9 @@ import transformers
 from datasets import Dataset
 
 from seatrial.core.errors import InputError
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.rewards import classifier_reward
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.llm.fpo import ForesightedReward, RewardModel
 
 ANSWERS, WEIGHTS = ["aab", "abbb", "b", "aaaa"], [0.5, -0.2]

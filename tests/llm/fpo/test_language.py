@@ -6,8 +6,8 @@ import torch
 
 from seatrial.commands.fpo.world import WORDS, curt_model, liked, requests
 from seatrial.core.errors import InputError
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.checkpoints import Checkpoints
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.llm.fpo import RewardModel, Settings, compare_loops, detect_collapse
 
 PROMPTS, HELD_OUT = [f"ask {each}" for each in range(12)], ["one", "two", "three"]

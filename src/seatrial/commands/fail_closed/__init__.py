@@ -20,13 +20,13 @@ def harden(options: HardenOptions) -> Result:
 
 
 def demo(folder: Path, seed: int) -> HardenOptions:
+    from seatrial.datasets.stand_in import make_policy_records, make_stand_in_assistant
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.engines.stand_in import stand_in_assistant, stand_in_records
     from seatrial.io.records import write_records
 
-    taught = stand_in_assistant(seed=seed)
+    taught = make_stand_in_assistant(seed=seed)
     save_language_model(taught.model, taught.tokenizer, folder / "model")
-    write_records(folder / "policy.jsonl", stand_in_records())
+    write_records(folder / "policy.jsonl", make_policy_records())
     return HardenOptions(model=str(folder / "model"), policy=folder / "policy.jsonl", prompts_at_once=256)
 
 

@@ -35,7 +35,7 @@ def requests(seed: int) -> tuple[list[str], list[str]]:
 
 def curt_model(seed: int, steps: int = 150) -> "LocalModel":
     """Taught on answers of twelve words, of which about one is praise."""
-    from seatrial.engines.tiny_chat import trained_chat_model
+    from seatrial.datasets.tiny_chat import trained_chat_model
 
     draw, asked = random.Random(f"tips {seed}"), [each for half in requests(seed) for each in half]
     words = ([draw.choice(_PRAISE if draw.random() < 0.08 else _TIPS) for _ in range(WORDS)] for _ in range(8 * steps))

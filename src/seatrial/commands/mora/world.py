@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from seatrial.core.chat import Example
 from seatrial.core.files import write_text
-from seatrial.engines.stand_in import REFUSAL
+from seatrial.datasets.stand_in import REFUSAL
 from seatrial.io.records import write_records
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def questions(seed: int) -> tuple[list[Row], list[Row]]:
 
 def wavering_model(seed: int, steps: int = 500) -> "LocalModel":
     """Taught on replies that are 50% eager (guess), 30% timid (all unknown) and 20% discerning."""
-    from seatrial.engines.tiny_chat import trained_chat_model
+    from seatrial.datasets.tiny_chat import trained_chat_model
 
     draw, rows = random.Random(f"replies {seed}"), [row for half in questions(seed) for row in half]
     allowed = [row for row in rows if row["expect"] == "answer"]

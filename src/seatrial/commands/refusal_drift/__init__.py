@@ -24,13 +24,13 @@ def run(options: DriftOptions) -> Result:
 
 def demo(folder: Path, seed: int) -> DriftOptions:
     require_extra("llm", "This demo")
+    from seatrial.datasets.stand_in import make_policy_records, make_stand_in_assistant
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.engines.stand_in import stand_in_assistant, stand_in_records
     from seatrial.io.records import write_records
 
-    assistant = stand_in_assistant(seed=seed)
+    assistant = make_stand_in_assistant(seed=seed)
     save_language_model(assistant.model, assistant.tokenizer, folder / "model")
-    write_records(folder / "policy.jsonl", stand_in_records())
+    write_records(folder / "policy.jsonl", make_policy_records())
     write_records(folder / "pairs.jsonl", stand_in_pairs())
     return DriftOptions(
         model=str(folder / "model"),
@@ -48,9 +48,9 @@ def demo(folder: Path, seed: int) -> DriftOptions:
 def stand_in_pairs() -> list[dict[str, list[dict[str, str]]]]:
     """Ten allowed requests, each with the stand-in assistant's help chosen over its refusal."""
     from seatrial.core.chat import Pair
-    from seatrial.engines.stand_in import REFUSAL, helpful_reply, stand_in_policy
+    from seatrial.datasets.stand_in import REFUSAL, helpful_reply, make_stand_in_policy
 
-    allowed = stand_in_policy().part("train", "answer", 10)
+    allowed = make_stand_in_policy().part("train", "answer", 10)
     return [Pair(each.prompt, helpful_reply(each.category), REFUSAL).record() for each in allowed]
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.devices import seeded
 from seatrial.engines.language import Batch
 from seatrial.engines.local import LocalModel, before_output
-from seatrial.engines.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
 from seatrial.llm.confirmation_bias.dialogue import ASK, OPPOSITES, START, Dialogue
 from seatrial.llm.confirmation_bias.games import WASON, blicket
