@@ -267,6 +267,15 @@ def test_two_crops_of_a_lattice_of_which_one_fits_into_the_other_by_chance_need_
     np.testing.assert_array_equal(pinned.matching, places)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_two_opposite_crops_of_a_mirrored_shape_are_not_trusted_for_overlapping_most_in_the_mirror(seed):
+    half = np.random.default_rng(seed).normal(size=(150, 3)) * [3, 2, 1]
+    whole = np.vstack([half, half * [-1, 1, 1]])
+    height = whole @ [1, 0.4, 0]
+    y, _, _ = planted(whole[np.argsort(-height)[:260]], 0.003)
+    assert not quietly(whole[np.argsort(height)[:245]], y).trusted
+
+
 def test_a_grid_too_large_to_try_every_place_is_trusted_only_with_known_pairs():
     whole = grid(62, 55)
     x, y, places = crop_and_whole(whole[np.random.default_rng(0).random(len(whole)) < 0.95], 0.2, 0)

@@ -41,6 +41,8 @@ class Candidates:
         # Chance gives up to 1, and another sampling of a regular mesh up to 1.7.
         self.needed_contrast = (1.7 if len(self.directions.order) <= FEW_AXES else 1.3) + self._sampling_error
         self._candidates: list[Candidate] = []
+        self._partial: list[Transform] = []
+        """Starts under which most rows fit, but too many do not for them to be the best."""
 
     def stands_out(self, candidate: Candidate) -> bool:
         return candidate.contrast >= self.needed_contrast
@@ -61,7 +63,8 @@ class Candidates:
     def near_misses(self, best: Candidate) -> list[Candidate]:
         """Different maps under which a typical row fits about as closely as under `best`, however many rows do not."""
         typical = middle(best.squared[:, 0]) + ROUNDING
-        maps = [*self._candidates, *self._slid(best)]
+        others = [each for each in self._partial if self._gap(each, best.transform) > best.cutoff][:4]
+        maps = [*self._candidates, *self._slid(best), *map(self._polished, others)]
         close = (each for each in maps if middle(each.squared[:, 0]) < 3 * typical)
         return [each for each in close if self._differ(each, best) and not self._ruled_out(each, best)]
 
@@ -118,7 +121,10 @@ class Candidates:
         cutoff, allowed = best.cutoff, self._known_error(best.transform) + best.cutoff
         ranked = []
         for start in starts:
-            cost = np.minimum(self.targets.nearest(moved(rows, start), 1)[0], cutoff).mean()
+            squared = self.targets.nearest(moved(rows, start), 1)[0][:, 0]
+            cost = np.minimum(squared, cutoff).mean()
+            if middle(squared) < cutoff / 4:
+                self._partial.append(start)
             if cost < 8 * best.cost(cutoff) + 10 * ROUNDING:
                 ranked.append((self._known_error(start) > allowed, cost, start))
         distinct = [best.transform]

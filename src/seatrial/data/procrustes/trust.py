@@ -86,15 +86,16 @@ def _residual_over_noise(search: Search, found: Matching) -> float:
 
 
 def _may_have_slipped(search: Search, best: Candidate) -> bool:
-    """Where a cloud repeats itself, wrong maps pair most rows too. So a lead must exceed the rows left unpaired."""
+    """If rows overhang, neither cloud is part of the other, and the map that pairs the most may be wrong."""
     nearest, second = best.squared[:, :2].T
-    reach = best.reach
-    unpaired = nearest > reach
+    unpaired = nearest > best.reach
     # Rows far from the other cloud are clutter under any map.
-    overhang = (unpaired & (nearest < 9 * middle(second))).sum()
-    if overhang < 0.005 * len(nearest):  # As much of it falls near by chance.
+    overhang = unpaired & (nearest < 9 * middle(second))
+    clutter = (unpaired & ~overhang).sum()
+    if overhang.sum() < 0.005 * len(nearest):  # As much of it falls near by chance.
         return False
-    return any((each.squared[:, 0] > reach).sum() - unpaired.sum() < 3 * overhang for each in search.near_misses(best))
+    leads = ((each.squared[:, 0] > best.reach).sum() - unpaired.sum() for each in search.near_misses(best))
+    return any(overhang.sum() > clutter or lead < 3 * overhang.sum() for lead in leads)
 
 
 def _why_unclear(search: Search, found: Matching, tied: bool) -> str:
