@@ -165,7 +165,7 @@ def test_a_pipelines_last_layer_is_judged_on_its_own_features(margin, iris, head
         ("x,kind\n1,yes\n2,Yes\n3,no\n", [], "letter case"),
         ("x,kind\n" + "".join(f"{row},{row / 7}\n" for row in range(200)), [], "200 classes is over the limit"),
         ("x,kind\n1,cat\n2,dog\n", ["--positive", "dgo"], 'has no class "dgo"'),
-        ("x,kind\n1,cat\n2,dog\n", ["--test", "three.csv"], 'no training row is "setosa"'),
+        ("a,kind\n1,cat\n2,dog\n", ["--test", "three.csv"], 'no training row is "setosa"'),
         ("x,kind\n1,a\n2,b\n3,c\n", ["--weights", "two.csv"], "--positive"),
     ],
 )

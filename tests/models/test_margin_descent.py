@@ -4,11 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
 from sklearn import datasets
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
 
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.models.margin import descend, max_margin
-from seatrial.models.margin.nearby import Nearby
+from seatrial.models.margin import Checkpoints, descend, max_margin, measure_margin
+from seatrial.models.margin.schemes import Nearby
 
 
 def task(name):
@@ -167,3 +169,23 @@ def test_bad_choices_are_explained():
             descend(limit, **choice)
     with pytest.warns(SeatrialWarning, match="oscillate"), pytest.raises(InputError, match="overflowed"):
         descend(limit, learning_rate=100)
+
+
+def test_a_limit_a_run_and_a_study_show_their_reports(displayed):
+    features, labels = task("iris")
+    limit = max_margin(features, labels)
+    assert displayed(limit).metrics["max_margin"].value == pytest.approx(0.5312187633)
+    assert displayed(descend(limit, scheme="momentum", steps=100)).metrics["steps_to_align"].value == 75
+    exact = Checkpoints([*limit.coef, limit.intercept])
+    result = displayed(measure_margin(features, labels, weights=exact, test=(features, ~labels), steps=20))
+    assert result.metrics["weights_margin_share"].value == pytest.approx(1)
+    assert result.metrics["weights_test_error"].value == 1
+
+
+def test_a_model_and_held_out_rows_are_matched_by_column_name():
+    features, labels = datasets.load_iris(return_X_y=True, as_frame=True)
+    labels, backwards = labels == 0, features.iloc[:, ::-1]
+    model = make_pipeline(StandardScaler(), LinearSVC(C=1e4, tol=1e-9)).fit(features, labels)
+    study = measure_margin(backwards, labels, model=model, test=(features, labels), scale=False, steps=10)
+    assert study.scores[-1].alignment == pytest.approx(1, abs=1e-5)
+    assert study.report().metrics["weights_test_error"].value == 0

@@ -183,7 +183,7 @@ def test_weights_that_do_not_fit_the_geometry_are_refused():
     limit = max_margin([[1, 0], [-1, 0], [2, 1]], [1, 0, 1], scale=False, intercept=False)
     with pytest.raises(InputError, match="expected 2 coefficients"):
         limit.score([1, 2, 3])
-    with pytest.raises(InputError, match="have an intercept"):
+    with pytest.raises(InputError, match="there is an intercept"):
         limit.score([1, 2], 0.5)
 
 

@@ -59,7 +59,7 @@ class Source(Protocol):
 
 
 @contextmanager
-def named_as_files(**sources: Source | None) -> Iterator[None]:
+def named_as_files(**sources: Source | str | None) -> Iterator[None]:
     """Where a method's error starts with one of these arguments, as in "X, row 3: ...", name its file instead."""
     try:
         yield
@@ -67,5 +67,7 @@ def named_as_files(**sources: Source | None) -> Iterator[None]:
         start = re.match(r"(\w+)(?:, row (\d+))?(?=[,:]| (?:is|has|had|holds) )", str(error))
         if not start or (source := sources.get(start[1])) is None:
             raise
+        if isinstance(source, str):
+            raise InputError(source + str(error)[start.end(1) :]) from error
         where = source.place(int(start[2])) if start[2] else source.name
         raise InputError(where + str(error)[start.end() :]) from error

@@ -48,13 +48,13 @@ def feature_names(model: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def places_of(names: Sequence[str], columns: Iterable[Any], where: str) -> list[int]:
+def column_indices(names: Sequence[str], columns: Iterable[Any], where: str) -> list[int]:
     """Where each of a model's `names` stands among a table's columns."""
     spelt = {str(column): place for place, column in enumerate(columns)}
     # LightGBM stores a name with underscores for its spaces.
     spelt = {column.replace(" ", "_"): place for column, place in spelt.items()} | spelt
     if missing := [name for name in names if name not in spelt]:
-        raise InputError(f"{where} has no column {listing(missing)}, which the model was trained on.\nAdd it.")
+        raise InputError(f"{where} has no column {listing(missing)}, which was there in training.\nAdd it.")
     return [spelt[name] for name in names]
 
 

@@ -1,32 +1,39 @@
 """A table's columns as a saved model was trained on them, which need not be as we would read them."""
 
 import csv
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, listing
 from seatrial.engines.categories import GAP_WORDS, Column
-from seatrial.engines.model_columns import model_columns
+from seatrial.engines.model_columns import feature_names, model_columns
 from seatrial.io.tables import DataTable
 
 
-@dataclass(frozen=True, slots=True)
-class TextReading:
-    """What the user said of how text was read for training, for a model that does not list its categories."""
-
-    na: Literal["gap", "text"] | None = None
-    spaces: Literal["keep", "strip"] | None = None
+def feature_columns(table: DataTable, model: Any, left_out: Iterable[str]) -> list[str]:
+    """The columns that a fitted `model` names, in its order and spelling, or else all that are not `left_out`."""
+    offered = table.without(left_out)
+    if (names := feature_names(model)) is None:
+        return offered
+    if needed := [name for name in names if table.find(name) not in offered]:
+        raise InputError(f"the model takes {listing(needed)} as a feature.\nLeave it out of --target and --drop.")
+    return names
 
 
 @dataclass(frozen=True)
 class TableFile:
     table: DataTable
     path: Path
+
+    def frame(self, names: list[str]) -> pd.DataFrame:
+        """The columns as we read them, under these names however the file spells them."""
+        return self.table.frame(names).rename(columns={self.table.find(name): name for name in names})
 
     @cached_property
     def is_parquet(self) -> bool:
@@ -75,32 +82,35 @@ class ModelReader:
     names: list[str]
     columns: list[Column]
     is_text: list[bool]
-    stated: TextReading
+    na: str | None
+    spaces: str | None
+    """With `na`, how the user says that text was read for training. Needed where a model lists no categories."""
 
     @classmethod
-    def of(cls, model: Any, training: TableFile, names: list[str], stated: TextReading) -> Self:
+    def of(cls, model: Any, training: TableFile, names: list[str], na: str | None, spaces: str | None) -> Self:
         """`names` are the model's columns in its order, of which none holds lists."""
+        # A CatBoost model that was loaded from its own file says 0.
+        if getattr(model, "n_features_in_", 0) not in (0, len(names)):
+            raise InputError(
+                f"the model takes {model.n_features_in_} columns, and {training.table.name} gives {len(names)}.\n"
+                "Name the target with --target, and other columns that are not features with --drop."
+            )
         is_text = [_holds_text(training.table, name) for name in names]
         types = pd.DataFrame(columns=names).astype(
             {n: object if t else float for n, t in zip(names, is_text, strict=True)}
         )
         columns = model_columns(model, types)
-        for place, (name, column) in enumerate(zip(names, columns, strict=True)):
+        for index, (name, column) in enumerate(zip(names, columns, strict=True)):
             theirs = training.typed(name) if column.is_opaque else None
             # "5%", or numbers among which "?" stands, are numbers to us and text to pandas.
-            is_text[place] |= column.takes_text or (theirs is not None and theirs.dtype.kind in "OM")
-            if is_text[place] and column.categories is None and not column.is_opaque:
+            is_text[index] |= column.takes_text or (theirs is not None and theirs.dtype.kind in "OM")
+            if is_text[index] and column.categories is None and not column.is_opaque:
                 training.table.is_numeric(name)  # Points at a stray word among numbers.
-        return cls(names, columns, is_text, stated)
+        return cls(names, columns, is_text, na, spaces)
 
     def frame(self, file: TableFile) -> pd.DataFrame:
         readings = zip(self.names, self.columns, self.is_text, strict=True)
         return pd.DataFrame({name: self._cells(file, name, column, is_text) for name, column, is_text in readings})
-
-    def conformed(self, file: TableFile) -> pd.DataFrame:
-        """The same with each category in the model's own spelling."""
-        pairs = zip(self.frame(file).items(), self.columns, strict=True)
-        return pd.DataFrame({name: column.conform(cells) for (name, cells), column in pairs})
 
     def _cells(self, file: TableFile, name: str, column: Column, is_text: bool) -> pd.Series:
         is_opaque = column.is_opaque and column.categories is None
@@ -122,16 +132,16 @@ class ModelReader:
             )
 
         cells, written = trimmed.fillna(""), file.written(name)
-        if written is not None and self.stated.spaces != "strip" and (padded := written != written.str.strip()).any():
-            if self.stated.spaces is None:
+        if written is not None and self.spaces != "strip" and (padded := written != written.str.strip()).any():
+            if self.spaces is None:
                 advice = "Give --spaces keep if they were, as by pandas.read_csv, or else --spaces strip."
                 raise unsettled(padded, "the spaces around this cell were kept", advice)
             cells = written
         is_gap = cells.isin(GAP_WORDS)
-        if self.stated.na is None and (words := is_gap & (cells != "")).any():
+        if self.na is None and (words := is_gap & (cells != "")).any():
             advice = "Give --na gap if it was, as to pandas.read_csv, or --na text, as with keep_default_na=False."
             raise unsettled(words, f'"{cells[words].iloc[0]}" was a gap', advice)
-        return cells if self.stated.na == "text" else cells.mask(is_gap)
+        return cells if self.na == "text" else cells.mask(is_gap)
 
 
 def _holds_text(table: DataTable, name: str) -> bool:

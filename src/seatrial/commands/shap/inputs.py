@@ -15,7 +15,7 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import require_exists
 from seatrial.engines.model_columns import feature_names
 from seatrial.io.estimators import read_estimator
-from seatrial.io.model_tables import ModelReader, TableFile, TextReading
+from seatrial.io.model_tables import ModelReader, TableFile
 from seatrial.io.tables import DataTable, read_table
 from seatrial.models.shap.learners import needs_training
 
@@ -46,7 +46,7 @@ def read_inputs(options: ShapOptions) -> Inputs:
     else:
         _require_width(model, len(names), table)
         _require_order(model, names, table, options)
-        features = ModelReader.of(model, training, names, TextReading(options.na, options.spaces)).frame
+        features = ModelReader.of(model, training, names, options.na, options.spaces).frame
     data = features(training)
     explained = TableFile(read_table(options.explain, stated), options.explain) if options.explain else training
     background: Any = options.background

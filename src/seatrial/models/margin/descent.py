@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Literal, get_args
 
@@ -12,6 +12,7 @@ from scipy.optimize import brentq
 
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.progress import report_progress
+from seatrial.core.result import Reportable, Result
 from seatrial.models.margin import schemes
 from seatrial.models.margin.forecast import HORIZON, Flow, flow
 from seatrial.models.margin.geometry import Floats, cosines, lengths
@@ -25,36 +26,51 @@ _KEPT_STEPS, _FORECAST_STEPS, _BLOCK = 120, 160, 250
 
 @dataclass(frozen=True, slots=True)
 class Milestone:
+    """When a run first reaches a goal."""
+
     steps: float | None
-    """When it is first reached. `None`: not by the last step of the run or of its forecast."""
+    """`None` if not by the last step of the run or of its forecast."""
     observed: bool = False
+    """Whether that step was run, and not forecast."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Descent:
-    """A run, as arrays with one entry for each of a few hundred log-spaced `steps`. What is undefined is NaN."""
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Descent(Reportable):
+    """A run, as arrays with one entry for each of a few hundred log-spaced `steps`. What is undefined is NaN.
 
+    `alignment`, `margin`, `error` and `norm` are as in `Score`, and `loss` is the mean loss. `coef` and `intercept`
+    are the classifier in the features' own units. `limit`, `scheme` and `learning_rate` are as `descend` took them.
+    """
+
+    limit: MaxMargin
+    scheme: Scheme
     learning_rate: float
     milestones: dict[float, Milestone]
     """By level of alignment. Every step that was run is tested, not only those kept here."""
     no_errors: Milestone
-    steps: Floats = field(repr=False)
-    observed: NDArray[np.bool_] = field(repr=False)
+    """When every row is first on its own side."""
+    steps: Floats
+    observed: NDArray[np.bool_]
     """True for the steps that were run. The forecast ones follow them."""
-    alignment: Floats = field(repr=False)
-    margin: Floats = field(repr=False)
-    loss: Floats = field(repr=False)
-    error: Floats = field(repr=False)
-    norm: Floats = field(repr=False)
-    radial: Floats = field(repr=False)
+    alignment: Floats
+    margin: Floats
+    loss: Floats
+    error: Floats
+    norm: Floats
+    radial: Floats
     """The growth of the norm in one step."""
-    turning: Floats = field(repr=False)
+    turning: Floats
     """The tangential flow: the angle, in radians, through which the direction turns in one step."""
-    alignment_rate: Floats = field(repr=False)
+    alignment_rate: Floats
     """The part of the turning that raises the alignment."""
-    coef: Floats = field(repr=False)
-    """With `intercept`, the classifier at each step in the features' own units."""
-    intercept: Floats = field(repr=False)
+    coef: Floats
+    intercept: Floats
+
+    def report(self) -> Result:
+        """How far the run has turned, the steps that the rest would take, and its curves."""
+        from seatrial.models.margin.report import of_descent
+
+        return of_descent(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,14 +91,15 @@ def descend(
     steps: int = 10_000,
     learning_rate: float | None = None,
     start: tuple[ArrayLike, ArrayLike] | None = None,
-    levels: Sequence[float] = LEVELS,
+    levels: Sequence[float] = (),
     forecast: bool = True,
 ) -> Descent:
     """Run full-batch descent on the rows of `limit`, from zero or from `start` = (coef, intercept).
 
-    `plain` follows the mean of `limit.loss` and, with `forecast`, goes on as a flow to step 1e100. `normalised` and
-    `momentum` follow the log of the exponential loss, and have no forecast. The learning rate defaults to the largest
-    that is known to be safe: 4n / |Z|^2 for the logistic loss, else 1 / max |z_i|^2.
+    The `scheme` "plain" follows the mean of `limit.loss` for `steps` steps and, with `forecast`, goes on as a flow to
+    step 1e100. "normalised" and "momentum" follow the log of the exponential loss, and have no forecast.
+    `learning_rate` defaults to the largest that is known to be safe: 4n / |Z|^2 for the logistic loss, else
+    1 / max |z_i|^2. `levels` are cosines that get a milestone, beside 0.5, 0.9, 0.99 and 0.999.
     """
     if scheme not in get_args(Scheme):
         raise InputError(f'unknown scheme "{scheme}".\n{suggestion(scheme, get_args(Scheme))}')
@@ -90,7 +107,7 @@ def descend(
         raise InputError(f"steps: expected a whole number of at least 1, found {steps!r}.\nTry 10_000.")
     if not all(-1 <= level <= 1 for level in levels):
         raise InputError(f"levels: expected cosines, found {list(levels)}.\nKeep each between -1 and 1.")
-    rows, loss = limit._rows, find_loss(limit.loss)
+    rows, loss, levels = limit._rows, find_loss(limit.loss), [*LEVELS, *levels]
     rate = _rate(learning_rate, (loss if scheme == "plain" else find_loss("exponential")).safe_rate(rows))
     first = np.zeros(rows.shape[1]) if start is None else limit._weights(*start)
     if scheme == "plain":
@@ -102,7 +119,7 @@ def descend(
         report_progress("forecast", 0)
         onward = flow(rows, limit.separable_rows, limit._tangled, run.weights[-1], steps, rate, loss)
         parts.append(_foresee(onward, run, limit, levels))
-    return _assemble(parts, limit, levels, rate)
+    return _assemble(parts, limit, scheme, levels, rate)
 
 
 def _rate(chosen: float | None, safe: float) -> float:
@@ -151,15 +168,15 @@ def _foresee(onward: Flow, run: _Stretch, limit: MaxMargin, levels: Sequence[flo
         return np.nan
 
     reached = np.full(len(levels) + 1, np.nan)
-    for place in np.flatnonzero(np.isnan(run.reached[:-1])).tolist():
-        reached[place] = first_step(lambda weights: cosines(weights[None], limit.direction)[0], levels[place])
+    for index in np.flatnonzero(np.isnan(run.reached[:-1])).tolist():
+        reached[index] = first_step(lambda weights: cosines(weights[None], limit.direction)[0], levels[index])
     if np.isnan(run.reached[-1]) and limit.separability == "complete":
         reached[-1] = first_step(lambda weights: (limit._rows @ weights).min(), 0)
     weights, velocities = (np.array([part(time) for time in times]) for part in (onward.at, onward.velocity))
     return _Stretch(np.exp(times), weights, velocities, reached)
 
 
-def _assemble(parts: list[_Stretch], limit: MaxMargin, levels: Sequence[float], rate: float) -> Descent:
+def _assemble(parts: list[_Stretch], limit: MaxMargin, scheme: Scheme, levels: Sequence[float], rate: float) -> Descent:
     steps, weights, velocities = (
         np.concatenate([getattr(part, name) for part in parts]) for name in ("steps", "weights", "velocities")
     )
@@ -181,6 +198,8 @@ def _assemble(parts: list[_Stretch], limit: MaxMargin, levels: Sequence[float], 
     ]
     coef, intercept = limit._geometry.to_units(weights)
     return Descent(
+        limit=limit,
+        scheme=scheme,
         learning_rate=rate,
         milestones=dict(zip(levels, milestones[:-1], strict=True)),
         no_errors=milestones[-1],

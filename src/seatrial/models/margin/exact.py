@@ -1,4 +1,4 @@
-"""The shortest w with Zw >= 1, or rows that prove there is none.
+"""The shortest w with Zw >= 1, or rows that prove there is none and those that can still be separated.
 
 This is the dual active-set method of Goldfarb and Idnani (1983) with an identity Hessian. Unlike a least-squares
 solver on the dual, it tests the margins themselves, whose rounding is far smaller than that of the dual's gradient
@@ -8,6 +8,7 @@ when the gap is narrow, and it carries its factorisation from one working set to
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import qr_delete, solve_triangular
 
 from seatrial.core.errors import InputError
@@ -16,6 +17,8 @@ from seatrial.models.margin.geometry import Floats, Rows, lengths
 
 RESOLUTION = 1e-13
 """A margin below this share of the longest row is taken as none."""
+# Projections add rounding of their own, so what is left after them is judged more coarsely.
+_PROJECTED_RESOLUTION = 1e-9
 _EPSILON = float(np.finfo(float).eps)
 
 
@@ -71,13 +74,13 @@ class _ActiveSet:
                 return None
             self._drop(int(giving[room.argmin()]))
 
-    def _drop(self, place: int) -> None:
+    def _drop(self, index: int) -> None:
         size = len(self.members) - 1
-        if place < size:
-            basis, triangle = qr_delete(*self._factors(), place, which="col", overwrite_qr=True, check_finite=False)
+        if index < size:
+            basis, triangle = qr_delete(*self._factors(), index, which="col", overwrite_qr=True, check_finite=False)
             self._basis[:, :size], self._triangle[:size, :size] = basis[:, :size], triangle[:size, :size]
-        del self.members[place]
-        self.multipliers = np.delete(self.multipliers, place)
+        del self.members[index]
+        self.multipliers = np.delete(self.multipliers, index)
 
     def polish(self) -> None:
         """Clear the rounding that the steps have gathered."""
@@ -134,3 +137,43 @@ def certify(rows: Floats, solution: Solution) -> Estimate:
     low = float((rows @ solution.weights).min()) / norm - rounding
     high = float(np.linalg.norm(solution.shares @ held)) + rounding
     return Estimate(min(max(1 / norm, low), high), max(low, 0.0), high, "certified")
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    proof: Solution
+    separable: NDArray[np.bool_]
+    """The rows that one direction puts on the right side while it leaves all others on the boundary."""
+    tangled: Floats
+    """An orthonormal basis, a column each, of the span of all other rows."""
+
+
+def split(rows: Floats) -> Split:
+    """Peel off conflicts until the rest can be separated.
+
+    Weights that put no row on the wrong side are orthogonal to every row of a conflict. So the conflict's span is
+    projected out, rows that vanish with it join it, and the question is asked again in fewer dimensions. This gives
+    what one linear program over all rows would, at the cost of a few passes.
+    """
+    # Which rows can be separated does not depend on the columns' units, but rounding does.
+    units = np.maximum(rows.max(axis=0), -rows.min(axis=0))
+    units[units == 0] = 1
+    left, rest = np.arange(len(rows)), rows / units
+    radius, spans = float(lengths(rest).max()), []
+    proof = conflict = solve(rest, RESOLUTION, radius)
+    if proof.weights is not None:
+        raise unresolved()
+    while conflict.weights is None:
+        _, sizes, axes = np.linalg.svd(rest[conflict.support], full_matrices=False)
+        span = axes[: min(len(conflict.support) - 1, int((sizes > RESOLUTION * radius).sum()))]
+        spans.append(span)
+        rest -= (rest @ span.T) @ span
+        remains = lengths(rest) > _PROJECTED_RESOLUTION * radius
+        remains[conflict.support] = False
+        left, rest = left[remains], rest[remains]
+        if not len(left):
+            break
+        conflict = solve(rest, _PROJECTED_RESOLUTION, radius)
+    separable = np.zeros(len(rows), dtype=bool)
+    separable[left] = True
+    return Split(proof, separable, np.linalg.qr((np.concatenate(spans) * units).T)[0])

@@ -9,7 +9,7 @@ from scipy.integrate import solve_ivp
 
 from seatrial.models.margin.geometry import Floats, Rows, lengths
 from seatrial.models.margin.losses import Loss
-from seatrial.models.margin.nearby import Nearby
+from seatrial.models.margin.schemes import Nearby
 
 HORIZON = 1e100
 # Within the span of rows that overlap, the weights settle and their gradient becomes rounding error, which the clock

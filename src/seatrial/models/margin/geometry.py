@@ -20,6 +20,7 @@ class Geometry:
     centre: Floats
     spread: Floats
     kept: NDArray[np.bool_]
+    scale: bool
     intercept: bool
 
     def from_units(self, coef: Floats, intercept: float) -> tuple[Floats, float]:
@@ -63,7 +64,7 @@ def embed(features: NDArray[Any], *, scale: bool, intercept: bool) -> tuple[Geom
         raise InputError("features: every column is constant.\nGive columns that tell the rows apart.")
     if intercept:
         points[:, -1] = 1
-    return Geometry(centre, spread, kept, intercept), points
+    return Geometry(centre, spread, kept, scale, intercept), points
 
 
 def lengths(rows: Floats) -> Floats:

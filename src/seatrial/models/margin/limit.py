@@ -1,6 +1,6 @@
 """Where gradient descent is heading, and how near given weights are to it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -10,10 +10,10 @@ from seatrial.core.arrays import as_matrix, as_numpy
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.limits import require_within
-from seatrial.models.margin.exact import certify, solve, unresolved
+from seatrial.core.result import Reportable, Result
+from seatrial.models.margin.exact import certify, solve, split, unresolved
 from seatrial.models.margin.geometry import Floats, Geometry, Rows, cosines, embed
 from seatrial.models.margin.losses import LossName, find_loss, minimise
-from seatrial.models.margin.separation import split
 
 MAX_RANK = 5_000
 
@@ -31,10 +31,11 @@ class Score:
     error: float
     """The share of rows that are not on their own side."""
     norm: float
+    """The length of the weights, in the space in which margins are measured."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class MaxMargin:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class MaxMargin(Reportable):
     """The direction to which gradient descent turns on one set of labelled rows."""
 
     separability: Literal["complete", "partial", "none"]
@@ -47,23 +48,36 @@ class MaxMargin:
     coef: Floats
     """With `intercept`, the limit in the features' own units: scaled so that support rows score ±1, if any."""
     intercept: float
+    """The limit's intercept, in the same units."""
     positive: Any
     """The class that scores above zero."""
     support: Rows
     """The rows that alone fix the direction, heaviest first."""
     support_weights: Floats
+    """Their shares, which sum to 1."""
     conflict: Rows
     """Rows that no boundary can all put right: their signed mean under `conflict_weights` is zero."""
     conflict_weights: Floats
-    separable_rows: Rows = field(repr=False)
+    """Their shares, which sum to 1."""
+    separable_rows: Rows
+    """The rows that some direction puts on the right side while it puts no row on the wrong one."""
     loss: LossName
-    _rows: Floats = field(repr=False)
+    """The loss that `descend` follows."""
+    _names: list[str]
+    _labels: NDArray[Any]
+    _rows: Floats
     """Each row's point, times +1 or -1 for its class."""
-    _geometry: Geometry = field(repr=False)
-    _tangled: Floats = field(repr=False)
+    _geometry: Geometry
+    _tangled: Floats
+
+    def report(self) -> Result:
+        """The margin, the classifier, and the rows that fix it or that prove there is none."""
+        from seatrial.models.margin.report import of_limit
+
+        return of_limit(self)
 
     def score(self, coef: ArrayLike, intercept: ArrayLike = 0.0) -> Score:
-        """Judge the classifier that says `positive` where coef . x + intercept > 0, in the features' own units."""
+        """Judge the classifier that says `positive` where `coef` . x + `intercept` > 0, in the features' own units."""
         weights = self._weights(coef, intercept)
         margins, norm = self._rows @ weights, float(np.linalg.norm(weights))
         margin = float(margins.min()) / norm if norm else np.nan
@@ -79,14 +93,14 @@ class MaxMargin:
         slopes, offset = as_matrix(coef, "coef"), as_matrix(as_numpy(intercept).reshape(-1), "intercept")
         if sorted(slopes.shape) != [1, len(self.coef)] or offset.size != 1:
             raise InputError(
-                f"expected {len(self.coef)} coefficients and 1 intercept, found {slopes.size} and {offset.size}.\n"
-                "Give one coefficient for each column of the features."
+                f"weights: expected {len(self.coef)} coefficients and 1 intercept, found {slopes.size} and "
+                f"{offset.size}.\nGive one coefficient for each column of the features."
             )
         weights, left = self._geometry.from_units(slopes.ravel().astype(float), offset.item())
         if abs(left) <= 1e-6 * np.linalg.norm(weights):
             return weights
         raise InputError(
-            f"These weights have an intercept ({left:.3g}, after any centring), and the limit was found without one.\n"
+            f"weights: there is an intercept ({left:.3g}, after any centring), and the limit was found without one.\n"
             "Allow an intercept, or turn off scaling if the model was trained on the columns as they are."
         )
 
@@ -146,6 +160,8 @@ def max_margin(
         conflict_weights=proof.shares if proof else shares[:0],
         separable_rows=separable,
         loss=loss,
+        _names=list(map(str, getattr(features, "columns", range(matrix.shape[1])))),
+        _labels=as_numpy(labels).ravel(),
         _rows=rows,
         _geometry=geometry,
         _tangled=tangled,
@@ -172,3 +188,35 @@ def _sides(labels: ArrayLike, positive: Any, count: int) -> tuple[Any, NDArray[n
     elif positive not in classes:
         raise InputError(f"labels: no row is {positive!r}.\n{suggestion(str(positive), map(repr, classes))}")
     return positive, values == positive
+
+
+class Tracker:
+    """Scores a linear model against `limit` each time that `update` is called, and keeps the scores by step."""
+
+    def __init__(self, limit: MaxMargin):
+        self.limit = limit
+        self.history: dict[int, Score] = {}
+
+    def update(self, model: Any, intercept: ArrayLike = 0.0, *, step: int | None = None) -> Score:
+        """Score `model`: a `torch.nn.Linear`, a linear scikit-learn classifier, or coefficients with an `intercept`.
+
+        A layer with two outputs is read as the second less the first. `step` defaults to one after the last.
+        """
+        coef = model
+        for slopes, offset in (("weight", "bias"), ("coef_", "intercept_")):
+            # A data frame's columns and a series' entries pass for attributes too, but a model has no shape.
+            if hasattr(model, slopes) and not hasattr(model, "shape"):
+                coef, own = as_numpy(getattr(model, slopes)), getattr(model, offset, None)
+                intercept = 0.0 if own is None else as_numpy(own)
+                if coef.ndim == 2 and len(coef) == 2:
+                    coef, intercept = coef[1] - coef[0], 0.0 if own is None else as_numpy(own) @ as_numpy([-1, 1])
+        if coef is model and (hasattr(model, "fit") or hasattr(model, "forward")):
+            raise InputError(f"{type(model).__name__} has no linear weights.\nGive its last layer, once it is fitted.")
+        sign = -1 if list(getattr(model, "classes_", ()))[:1] == [self.limit.positive] else 1
+        score = self.limit.score(sign * as_numpy(coef), sign * as_numpy(intercept))
+        self.history[next(reversed(self.history), 0) + 1 if step is None else step] = score
+        return score
+
+    def steps_to(self, alignment: float) -> int | None:
+        """The first recorded step with at least this `alignment`."""
+        return next((step for step, score in self.history.items() if score.alignment >= alignment), None)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from seatrial.core.errors import InputError
 from seatrial.engines.categories import Column, unseen_values
-from seatrial.engines.model_columns import feature_names, model_columns, places_of
+from seatrial.engines.model_columns import column_indices, feature_names, model_columns
 from seatrial.models.shap.coding import Coding, Floats, Indices
 from seatrial.models.shap.learners import needs_training
 
@@ -27,7 +27,7 @@ class Intake:
     def of(cls, model: Any, coding: Coding) -> Self:
         is_fitted, width = not needs_training(model), len(coding.columns)
         names = feature_names(model) if is_fitted else None
-        order = places_of(names, coding.columns, "data") if names and coding.named else list(range(width))
+        order = column_indices(names, coding.columns, "data") if names and coding.named else list(range(width))
         if (expected := len(names or ()) or getattr(model, "n_features_in_", 0)) not in (0, len(order)):
             raise InputError(
                 f"the model takes {expected} columns, and data has {width}.\nGive those it was trained on."

@@ -1,9 +1,16 @@
+"""`seatrial margin`: how close training has come to the max-margin classifier."""
+
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional, SavedModelOptions, TableOptions
+from seatrial.core.arguments import named_as_files
+from seatrial.core.files import shown
+from seatrial.core.result import ORDER_UNKNOWN, Result, Table
+from seatrial.models.margin.meanings import METRICS, TABLES
 
 
 class MarginOptions(TableOptions, SavedModelOptions):
@@ -37,3 +44,40 @@ class MarginOptions(TableOptions, SavedModelOptions):
     """What became of spaces around text in training. Asked for if a saved model does not show it."""
     test: Path | None = None
     """Held-out rows with the same columns, to show whether longer training would help."""
+
+
+def run(options: MarginOptions) -> Result:
+    from seatrial.io.digest import digest
+    from seatrial.io.estimators import read_estimator
+    from seatrial.io.margin_inputs import read_margin_inputs
+    from seatrial.models.margin import measure_margin
+
+    model = read_estimator(options.model, **options.named("allow_pickle", "trust")) if options.model else None
+    reading = options.named("target", "drop", "weights", "test", "na", "spaces")
+    inputs = read_margin_inputs(options.data, options.table_format(), model, **reading)
+    how = options.named("positive", "scale", "intercept", "loss", "steps", "learning_rate")
+    files = {name: str(shown(path)) for name, path in options.input_paths()}
+    with named_as_files(features=files["data"], labels=f'{files["data"]}, column "{options.target}"', **files):
+        study = measure_margin(**inputs, model=model, **how)
+    return study.report(test_order=(options.test and digest(options.test)) or ORDER_UNKNOWN)
+
+
+def demo(folder: Path, seed: int) -> MarginOptions:
+    from seatrial.datasets import make_digit_pair
+    from seatrial.io.results import write_table
+
+    for name, rows in zip(("train", "test"), make_digit_pair(seed), strict=True):
+        write_table(Table.of(**dict(rows.items())), folder / f"{name}.csv")
+    return MarginOptions(data=folder / "train.csv", target="digit", test=folder / "test.csv")
+
+
+COMMAND = Command(
+    options=MarginOptions,
+    run=run,
+    metrics=METRICS,
+    tables=TABLES,
+    imports=("seatrial.io.margin_inputs", "seatrial.models.margin.report"),
+    comparable_on=("target", "positive", "scale", "intercept", "loss", "steps", "learning_rate"),
+    budget="hold out more rows",
+    demo=demo,
+)

@@ -4,21 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from seatrial.commands.margin.study import FROM_YOURS, Study
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.wording import number
-from seatrial.models.margin import Descent
+from seatrial.models.margin.descent import Descent
 from seatrial.models.margin.geometry import Floats
+from seatrial.models.margin.study import FROM_YOURS, MarginStudy
 
 
-def figures(study: Study) -> list[Figure]:
-    if not study.limit.direction.any():
-        return []
-    drawn = [_alignment(study), _forecast(study), _margins(study), _flows(study), _errors(study), _checkpoints(study)]
-    return [figure for figure in drawn if figure]
+def figures(study: MarginStudy, run: Descent) -> list[Figure]:
+    drawn = [_alignment(study, run), _forecast(study, run), _margins(study), _flows(run), _errors(study, run)]
+    return [figure for figure in (*drawn, _checkpoints(study)) if figure]
 
 
-def _observed(study: Study, part: Callable[[Descent], Floats]) -> list[Series]:
+def _observed(study: MarginStudy, part: Callable[[Descent], Floats]) -> list[Series]:
     return [Series.of(name, run.steps[run.observed], part(run)[run.observed]) for name, run in study.runs.items()]
 
 
@@ -29,8 +27,8 @@ def _horizon(run: Descent) -> Floats:
     return np.where(powers <= end, powers, np.nan)
 
 
-def _alignment(study: Study) -> Figure:
-    options = study.options
+def _alignment(study: MarginStudy, run: Descent) -> Figure:
+    geometry, loss = study.limit._geometry, study.limit.loss if run.scheme == "plain" else "log-exponential"
     goal = "the loss's minimiser" if study.limit.separability == "none" else "the max-margin direction"
     return Figure(
         kind="line",
@@ -39,17 +37,18 @@ def _alignment(study: Study) -> Figure:
         x_label="step",
         y_label="cosine",
         x_scale="log",
-        caption=f"Measured on {'standardised' if options.scale else 'unscaled'} features, "
-        f"{'with an intercept that counts in the norm' if options.intercept else 'without an intercept'}. Descent "
-        f"follows the {options.loss} loss at a learning rate of {number(study.runs['descent'].learning_rate, 3)}.",
+        caption=f"Measured on {'standardised' if geometry.scale else 'unscaled'} features, "
+        f"{'with an intercept that counts in the norm' if geometry.intercept else 'without an intercept'}. Descent "
+        f"follows the {loss} loss at a learning rate of {number(run.learning_rate, 3)}.",
     )
 
 
-def _forecast(study: Study) -> Figure:
-    name = FROM_YOURS if FROM_YOURS in study.runs else "descent"
-    run = study.runs[name]
+def _forecast(study: MarginStudy, run: Descent) -> Figure | None:
+    name, run = (FROM_YOURS, study.runs[FROM_YOURS]) if FROM_YOURS in study.runs else ("descent", run)
+    if run.observed.all():
+        return None
     powers, gap = _horizon(run), np.maximum(1 - run.alignment, 1e-6)
-    ahead = (run.steps >= study.steps) & np.isfinite(powers)
+    ahead = (run.steps >= run.steps[run.observed][-1]) & np.isfinite(powers)
     return Figure(
         kind="line",
         title="How long the rest would take",
@@ -65,7 +64,7 @@ def _forecast(study: Study) -> Figure:
     )
 
 
-def _margins(study: Study) -> Figure | None:
+def _margins(study: MarginStudy) -> Figure | None:
     if study.limit.separability != "complete":
         return None
     # The first steps can be thousands of margins short, and would flatten the part that matters.
@@ -84,8 +83,7 @@ def _margins(study: Study) -> Figure | None:
     )
 
 
-def _flows(study: Study) -> Figure:
-    run = study.runs["descent"]
+def _flows(run: Descent) -> Figure:
     flows = {"growth of the norm": run.radial, "turning (radians)": run.turning, "gain in cosine": run.alignment_rate}
     return Figure(
         kind="line",
@@ -104,13 +102,12 @@ def _flows(study: Study) -> Figure:
     )
 
 
-def _errors(study: Study) -> Figure | None:
-    if study.held_out is None:
+def _errors(study: MarginStudy, run: Descent) -> Figure | None:
+    if study._test is None:
         return None
-    run = study.runs["descent"]
     powers = _horizon(run)
     kept = np.flatnonzero(np.isfinite(powers))
-    errors = [study.held_out.errors(run.coef[place], run.intercept[place]).mean() for place in kept]
+    errors = [study._test_errors(run.coef[index], run.intercept[index]).mean() for index in kept]
     return Figure(
         kind="line",
         title="Would longer training help?",
@@ -118,14 +115,14 @@ def _errors(study: Study) -> Figure | None:
             Series.of("held out", powers[kept], errors),
             Series.of("training", powers[kept], run.error[kept], muted=True),
         ],
-        guides=[Guide(axis="x", value=float(np.log10(study.steps)), label="forecast from here")],
+        guides=[Guide(axis="x", value=float(np.log10(run.steps[run.observed][-1])), label="forecast from here")],
         x_label="steps of descent, as a power of ten",
         y_label="error",
         caption="A wider margin on the training rows need not mean fewer errors on new ones.",
     )
 
 
-def _checkpoints(study: Study) -> Figure | None:
+def _checkpoints(study: MarginStudy) -> Figure | None:
     if study.checkpoints is None or len(study.scores) < 2:
         return None
     steps = study.checkpoints.steps
