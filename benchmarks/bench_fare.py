@@ -20,8 +20,7 @@ from sklearn.covariance import LedoitWolf
 from sklearn.ensemble import IsolationForest
 from sklearn.svm import OneClassSVM
 
-from seatrial.commands.fare import VerifyOptions, enroll, verify
-from seatrial.commands.fare.options import EnrollOptions
+from seatrial.commands.fare import EnrollOptions, VerifyOptions, enroll, verify
 from seatrial.core.errors import SeatrialWarning
 from seatrial.models.fare import Detector, closed_form, conformal
 

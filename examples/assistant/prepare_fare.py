@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from seatrial.commands.fare.sample import Generator, write_images
+from seatrial.datasets import make_generated_images
+from seatrial.io.images import write_images
 
 
 def prepare(build: Path) -> None:
-    generator = Generator.trained(seed=0)
-    write_images(generator.images(1300, seed=0), build / "images" / "certified")
-    write_images(generator.images(300, seed=1), build / "images" / "served")
+    write_images(make_generated_images(1300, seed=0), build / "images" / "certified")
+    write_images(make_generated_images(300, seed=1), build / "images" / "served")

@@ -6,18 +6,18 @@ import pytest
 from PIL import Image
 
 from seatrial.cli import main
-from seatrial.commands.fare.sample import Generator, write_images
+from seatrial.datasets import make_generated_images
 from seatrial.io.detectors import read_detector, write_detector
+from seatrial.io.images import ImageFolder, write_images
 from seatrial.models.fare import Detector
 
-CERTIFIED = Generator.trained(0)
-HONEST, SWAPPED = CERTIFIED.images(40, 1, 32), CERTIFIED.quantised(5).images(20, 2, 32)
+HONEST, SWAPPED = make_generated_images(40, 1, side=32), make_generated_images(20, 2, side=32, bits=5)
 
 
 @pytest.fixture(scope="module")
 def detector(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fare")
-    write_images(CERTIFIED.images(200, 0, 32), folder / "own")
+    write_images(make_generated_images(200, 0, side=32), folder / "own")
     assert main(["fare", "enroll", str(folder / "own"), "--out", str(folder / "detector"), "--quiet"]) == 0
     return folder / "detector"
 
@@ -78,7 +78,7 @@ def test_recompression_is_reported_as_such_and_does_not_excuse_a_swap_beside_it(
 
 def test_a_stream_of_usual_but_smooth_images_alarms_and_says_why(cli, detector, tmp_path):
     found = Detector.from_state(read_detector(detector))
-    images = CERTIFIED.images(200, 5, 32)
+    images = make_generated_images(200, 5, side=32)
     audit = found.verify(images)
     scores, details = audit.history.measures.T
     write_images(
@@ -166,15 +166,15 @@ def test_near_copies_are_one_draw_also_over_several_looks(cli, detector, served)
 
 def test_a_swap_that_keeps_the_prompts_and_seeds_does_not_pass(cli, detector, served):
     assert cli("fare", "verify", detector, served, "--out", "watch").status == 0
-    write_images(CERTIFIED.quantised(6).images(40, 1, 32), served)
+    write_images(make_generated_images(40, 1, side=32, bits=6), served)
     assert cli("fare", "verify", detector, served, "--resume", "watch", "--require", "p_value>0.01").status == 1
 
 
 @pytest.mark.filterwarnings("ignore:With .* calibration images")
 def test_near_copies_do_not_lower_the_threshold():
-    found = Detector().fit(near_copies(CERTIFIED.images(140, 0, 32), 3))
+    found = Detector().fit(near_copies(make_generated_images(140, 0, side=32), 3))
     assert found.roles_.count("near copy") >= 280
-    audit = found.verify(CERTIFIED.images(300, 5, 32))
+    audit = found.verify(make_generated_images(300, 5, side=32))
     assert (audit.rejected_share.value <= found.false_alarm_rate_.high, audit.alarm_after) == (True, None)
 
 
@@ -192,10 +192,31 @@ def test_a_stream_too_short_to_show_a_swap_does_not_pass(cli, detector, tmp_path
 
 
 def test_a_detector_that_knows_no_files_cannot_say_that_none_changed(cli, detector, tmp_path):
-    write_detector(Detector.from_state(read_detector(detector)).to_state(), tmp_path / "bare")
+    write_detector(read_detector(detector) | {"deliveries": []}, tmp_path / "bare")
     recompress(HONEST, tmp_path / "served")
     run = cli("fare", "verify", "bare", "served", "--json", "--require", "changed_share<=0")
     assert (run.status, run.value("changed_share")) == (1, None)
+
+
+def test_python_gives_the_commands_answer_on_a_folder(cli, detector, tmp_path):
+    recompress(HONEST, tmp_path / "served")
+    result = Detector.from_state(read_detector(detector)).verify(ImageFolder("served")).report()
+    stored = cli("fare", "verify", detector, "served", "--json").json
+    assert (result.headline, result.warnings) == (stored["headline"], stored["warnings"])
+
+
+@pytest.mark.filterwarnings("ignore:With .* calibration images")
+def test_an_enrolment_and_an_audit_show_their_reports(displayed):
+    fitted = Detector(alpha=0.05).fit([*make_generated_images(100, side=32), None])
+    enrolment = displayed(fitted)
+    assert enrolment.metrics["false_alarm_rate"].value == 2 / 41
+    assert enrolment.tables["images"].rows[100][:2] == ["100", "unreadable"]
+    assert displayed(Detector.from_state(fitted.to_state())).metrics["calibration_images"].value == 40
+    audit = displayed(fitted.verify([Image.fromarray(image) for image in SWAPPED]))
+    assert audit.metrics["rejected_share"].value == (fitted.predict(SWAPPED) == -1).mean() > 0.5
+    assert (audit.metrics["p_value"].value < 0.05, audit.metrics["changed_share"].value) == (True, None)
+    assert fitted.verify(HONEST[:3]).report().metrics["p_value"].value is None
+    assert "no images" in fitted.verify([]).report().headline
 
 
 def test_an_image_in_a_rare_format_is_unjudged_and_no_stray(cli, detector, served):

@@ -28,22 +28,22 @@ _MAX_BYTES = 1 << 30
 
 
 def write_detector(state: Mapping[str, Any], path: str | PathLike[str]) -> None:
-    """Save what `Detector.to_state` gave."""
+    """Save the `state` that `Detector.to_state` gave, as the file `path`."""
     _write(state, Path(path), "detector")
 
 
 def read_detector(path: str | PathLike[str]) -> dict[str, Any]:
-    """The state for `Detector.from_state`, given the file or the folder that `fare enroll` wrote."""
+    """The state for `Detector.from_state`, from `path`: the file or the folder that `fare enroll` wrote."""
     return _read(Path(path), "detector", DETECTOR_FILE, "enroll")
 
 
 def write_history(state: Mapping[str, Any], path: str | PathLike[str]) -> None:
-    """Save what `History.to_state` gave."""
+    """Save the `state` that `History.to_state` gave, as the file `path`."""
     _write(state, Path(path), "history")
 
 
 def read_history(path: str | PathLike[str]) -> dict[str, Any]:
-    """The state for `History.from_state`, given the file or the folder that `fare verify` wrote."""
+    """The state for `History.from_state`, from `path`: the file or the folder that `fare verify` wrote."""
     return _read(Path(path), "history", HISTORY_FILE, "verify")
 
 

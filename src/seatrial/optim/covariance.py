@@ -53,7 +53,7 @@ def along(packed: Tensor, directions: Tensor) -> Tensor:
 
 def _bounds(width: int) -> Iterator[tuple[int, int]]:
     strips = max(1, min(_MOST, width // _THINNEST))
-    return pairwise(place * width // strips for place in range(strips + 1))
+    return pairwise(index * width // strips for index in range(strips + 1))
 
 
 def _strips(packed: Tensor, width: int) -> Iterator[tuple[int, int, Tensor]]:

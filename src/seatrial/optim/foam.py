@@ -22,7 +22,7 @@ class _Member(NamedTuple):
     weight: Tensor
     state: State
     transposed: bool
-    place: int
+    index: int
     """Its position among all of the optimizer's parameters."""
 
 
@@ -141,7 +141,7 @@ class FOAM(Optimizer):
 
     def _batches(self) -> Iterator[tuple[dict[str, Any], list[_Member]]]:
         """Count a step for each weight that has a gradient, and gather those that can take it together."""
-        place = turn = 0
+        index = turn = 0
         for group in self.param_groups:
             alike: dict[Any, list[_Member]] = {}
             for weight, treatment in zip(group["params"], group["treatments"], strict=True):
@@ -154,8 +154,8 @@ class FOAM(Optimizer):
                     state["step"] += 1
                     shape = state["momentum"].shape if "basis" in state else _decay(weight, group)
                     key = (shape, state["step"], weight.device, weight.dtype)
-                    alike.setdefault(key, []).append(_Member(weight, state, treatment == "transposed", place))
-                place, turn = place + 1, turn + (treatment != "adamw")
+                    alike.setdefault(key, []).append(_Member(weight, state, treatment == "transposed", index))
+                index, turn = index + 1, turn + (treatment != "adamw")
             for members in alike.values():
                 yield from ((group, batch) for batch in _bounded(members))
 
@@ -182,11 +182,11 @@ def _step_foam(members: list[_Member], group: dict[str, Any]) -> None:
     rate, blocks = float(group["lr"]), Blocks(*members[0].state["momentum"].shape)
     gradients = [blocks.cut(member.weight.grad, member.transposed) for member in members]
     updates = directions(gradients, [member.state for member in members], group)
-    for (weight, state, transposed, place), update in zip(members, updates, strict=True):
+    for (weight, state, transposed, index), update in zip(members, updates, strict=True):
         values = widened(weight)
         if group["weight_decay"]:
             values.mul_(1 - rate * group["weight_decay"])
-        store(weight, values.add_(blocks.join(update, weight, transposed), alpha=-rate), state["step"], place)
+        store(weight, values.add_(blocks.join(update, weight, transposed), alpha=-rate), state["step"], index)
 
 
 def _step_adamw(members: list[_Member], group: dict[str, Any]) -> None:
@@ -214,4 +214,4 @@ def _step_adamw(members: list[_Member], group: dict[str, Any]) -> None:
         maximize=False,
     )
     for member, updated in zip(members, values, strict=True):
-        store(member.weight, updated, member.state["step"], member.place)
+        store(member.weight, updated, member.state["step"], member.index)

@@ -119,8 +119,8 @@ def _due(states: Sequence[State], every: int, blocks: int) -> list[slice]:
     step = states[0]["step"]
     if step <= EARLY_REFRESHES or every == 1:
         return [slice(None)]
-    turns = (place for place, state in enumerate(states) if (step + state["turn"]) % every == 0)
-    return [slice(place * blocks, (place + 1) * blocks) for place in turns]
+    turns = (index for index, state in enumerate(states) if (step + state["turn"]) % every == 0)
+    return [slice(index * blocks, (index + 1) * blocks) for index in turns]
 
 
 def _refresh(packed: Tensor, basis: Tensor, momentum: Tensor, step: int) -> None:
@@ -147,7 +147,7 @@ def widened(weight: Tensor) -> Tensor:
     return weight.to(working_dtype(weight))
 
 
-def store(weight: Tensor, updated: Tensor, step: int, place: int) -> None:
+def store(weight: Tensor, updated: Tensor, step: int, index: int) -> None:
     """Write back what `widened` gave.
 
     bfloat16 keeps 8 bits, so rounding to the nearest would drop every change below about 0.3% of a weight: all of
@@ -158,7 +158,7 @@ def store(weight: Tensor, updated: Tensor, step: int, place: int) -> None:
         return
     if weight.dtype == torch.bfloat16:
         # The CPU's generator uses 32 bits of its seed. This multiplier keeps nearby pairs apart within them.
-        draws = torch.Generator(weight.device).manual_seed((step * 2_654_435_761 + place) % 2**32)
+        draws = torch.Generator(weight.device).manual_seed((step * 2_654_435_761 + index) % 2**32)
         noise = torch.randint(1 << 16, weight.shape, generator=draws, dtype=torch.int32, device=weight.device)
         updated.view(torch.int32).add_(noise).bitwise_and_(-(1 << 16))
     weight.copy_(updated)

@@ -4,21 +4,20 @@ import torch
 from PIL import Image
 from sklearn.base import clone
 
-from seatrial.commands.fare.sample import Generator
 from seatrial.core.errors import InputError
+from seatrial.datasets import make_generated_images
 from seatrial.io.detectors import read_detector, write_detector
 from seatrial.models.fare import Detector
 from seatrial.models.fare.contradictions import ALTER
-from seatrial.models.fare.network import RADII, RECIPES, PatchNetwork, near_boundary
+from seatrial.models.fare.network import PRESETS, RADII, PatchNetwork, near_boundary
 from seatrial.models.fare.pixels import as_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
-CERTIFIED = Generator.trained(0)
 NOISE = np.random.default_rng(0).integers(256, size=(100, 32, 32, 3))
 OWN, HONEST, SWAPPED = (
-    CERTIFIED.images(200, 0, 32),
-    CERTIFIED.images(300, 1, 32),
-    CERTIFIED.quantised(5).images(40, 2, 32),
+    make_generated_images(200, 0, side=32),
+    make_generated_images(300, 1, side=32),
+    make_generated_images(40, 2, side=32, bits=5),
 )
 
 
@@ -147,7 +146,7 @@ def test_a_broken_state_is_refused_and_never_accepts(detector):
 
 def test_mined_patches_stay_in_the_shell_and_look_more_accepted_than_random_ones():
     torch.manual_seed(0)
-    network, patches = PatchNetwork(RECIPES["network-small"]), torch.tensor(OWN[:8, :20, :20]).permute(0, 3, 1, 2) / 255
+    network, patches = PatchNetwork(PRESETS["network-small"]), torch.tensor(OWN[:8, :20, :20]).permute(0, 3, 1, 2) / 255
     noise = torch.nn.functional.normalize(torch.randn(8, 1200)).reshape(patches.shape)
     mined = near_boundary(network, patches, noise)
     lengths = (mined - patches).flatten(1).norm(dim=1)

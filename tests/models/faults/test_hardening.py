@@ -185,7 +185,7 @@ def test_a_survey_and_each_of_its_steps_show_their_reports(displayed):
 @pytest.mark.parametrize(
     ("rate", "keep_worse", "is_kept"), [(1e-3, False, True), (3.0, False, False), (3.0, True, True)]
 )
-def test_hardening_shows_its_report_and_gives_a_wrecked_model_its_weights_back(displayed, rate, keep_worse, is_kept):
+def test_hardening_shows_its_report_and_undoes_harm(displayed, rate, keep_worse, is_kept):
     model, how = small(), {"steps": 3, "batch_size": 4, "sweep": [], "site_windows": 0}
     hardened = harden_and_measure(model, TOKENS, TOKENS, FAULTS, learning_rate=rate, keep_worse=keep_worse, **how)
     result = displayed(hardened)

@@ -1,18 +1,22 @@
 """What a verification finds: a verdict for each image, and one for the stream."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
+from seatrial.core.result import Reportable, Result
 from seatrial.models.fare.conformal import stream_p_value
-from seatrial.models.fare.copies import SKETCH_BYTES
 from seatrial.models.fare.pixels import DIGEST_BYTES, Floats
+from seatrial.models.fare.selection import SKETCH_BYTES
+
+if TYPE_CHECKING:
+    from seatrial.models.fare.detector import Detector
 
 Verdict = Literal["accepted", "rejected", "duplicate", "enrolled", "seen before", "too small", "unreadable"]
 
@@ -24,9 +28,11 @@ class History:
     detector: str
     """The fingerprint of the detector that scored them."""
     seed: int
+    """The seed of the order and of the tie-breaks, which holds for the whole stream."""
     measures: Floats
     """Each image's score and its amount of fine detail, (n, 2)."""
     digests: NDArray[np.uint8]
+    """Hashes of the pixels, by which no image is counted twice."""
     sketches: NDArray[np.uint8]
     """Hashes that are alike for near copies."""
 
@@ -40,6 +46,7 @@ class History:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "History":
+        """The history whose `state` `to_state` gave."""
         try:
             measures = np.asarray(state["measures"], np.float64).reshape(-1, 2)
             digests = np.asarray(state["digests"], np.uint8).reshape(len(measures), DIGEST_BYTES)
@@ -50,24 +57,28 @@ class History:
             raise InputError(f"the history is not whole ({error!r}).\nStart a new stream.") from error
 
 
-@dataclass(frozen=True, slots=True)
-class Audit:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Audit(Reportable):
     """The first four fields have an entry for each image given; the rest describe the stream, with its history."""
 
     verdicts: list[Verdict]
+    """Accepted or rejected, or else why the image was not judged."""
     scores: Floats
     """Higher is less like the enrolled generator. NaN for an image that was not judged."""
     p_values: Floats
+    """The conformal p-value of each image on its own."""
     reasons: list[str]
     """What is most unusual about a rejected image."""
     order: NDArray[np.intp]
-    """The places of the judged images, in the order in which they joined the stream."""
+    """The indices of the judged images, in the order in which they joined the stream."""
     rejected_duplicates: list[int]
-    """The places of the duplicates of rejected images."""
+    """The indices of the duplicates of rejected images."""
     is_original: NDArray[np.bool_]
     """For each image of the stream, whether it is no near copy of one before it. Only those count as evidence."""
     alpha: float
+    """The false-alarm rate, of single images and of the stream."""
     threshold: float
+    """The score above which an image is rejected."""
     rejected_share: Estimate | None
     """`None` if no image could be judged."""
     least_swapped_share: float
@@ -79,6 +90,22 @@ class Audit:
     drift: Literal["less detail", "more detail"] | None
     """How the images differ as a whole, if that alone is enough for an alarm."""
     history: History
+    """The stream so far, for the next `verify`."""
+    detector: "Detector"
+    """The detector, as it was when it judged."""
+    images: Sequence[Any]
+    """The images as they were given, of which the report pictures a few."""
+
+    def report(self, *, thumbnails: bool = True, enrol_with: str = "Detector.fit") -> Result:
+        """The verdict on the stream, which allows for lost images and near copies as the bare `p_value` does not.
+
+        Args:
+            thumbnails: Include the most suspicious images.
+            enrol_with: What the remedy calls an enrolment.
+        """
+        from seatrial.models.fare.report import audit_report
+
+        return audit_report(self, thumbnails, enrol_with)
 
     @property
     def p_value(self) -> float:

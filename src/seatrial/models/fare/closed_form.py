@@ -11,7 +11,7 @@ from sklearn.covariance import ledoit_wolf
 
 from seatrial.models.fare.contradictions import CONTRADICTIONS, contradictions
 from seatrial.models.fare.features import describe, detail, feature_groups
-from seatrial.models.fare.pixels import Floats, Pixels, map_places
+from seatrial.models.fare.pixels import Floats, Pixels, map_indices
 from seatrial.models.fare.residuals import fit_filters
 
 WEIGHTS = {"checkerboard": 1.0, "pattern": 1.0, "grain": 0.25, "texture": 1.0}
@@ -83,18 +83,18 @@ class ClosedForm:
         filters, spreads = fit_filters(map(load, range(min(count, _FILTER_IMAGES))), seed)
         bare = cls(filters, spreads, period, {})
 
-        def with_contradictions(place: int) -> Floats:
-            image = load(place)
-            altered = contradictions(image, seed + place) if place < _CONTRADICTED_IMAGES else []
+        def with_contradictions(index: int) -> Floats:
+            image = load(index)
+            altered = contradictions(image, seed + index) if index < _CONTRADICTED_IMAGES else []
             return np.array([bare.describe(each) for each in (image, *altered)])
 
-        described = map_places(with_contradictions, count, jobs, "Fitting")
+        described = map_indices(with_contradictions, count, jobs, "Fitting")
         features = np.array([each[0] for each in described])
         shifts = np.mean([each[1:] - each[0] for each in described[:_CONTRADICTED_IMAGES]], axis=0)
         # Blur, noise and rescaling show in the texture; the periodic groups are left round, for unknown patterns.
         regions = {
-            name: Region.fit(features[:, places], shifts[: None if name == "texture" else 0, places])
-            for name, places in feature_groups(period).items()
+            name: Region.fit(features[:, indices], shifts[: None if name == "texture" else 0, indices])
+            for name, indices in feature_groups(period).items()
         }
         return cls(filters, spreads, period, regions)
 
@@ -138,11 +138,11 @@ class ClosedForm:
         """Reshaping checks the sizes, which the compiled loops trust."""
         regions = {
             name: Region(
-                arrays[f"{name}.mean"].reshape(len(places)),
-                arrays[f"{name}.whitening"].reshape(len(places), len(places)),
-                arrays[f"{name}.directions"].reshape(len(CONTRADICTIONS) * (name == "texture"), len(places)),
+                arrays[f"{name}.mean"].reshape(len(indices)),
+                arrays[f"{name}.whitening"].reshape(len(indices), len(indices)),
+                arrays[f"{name}.directions"].reshape(len(CONTRADICTIONS) * (name == "texture"), len(indices)),
                 arrays[f"{name}.level"].reshape(2),
             )
-            for name, places in feature_groups(period).items()
+            for name, indices in feature_groups(period).items()
         }
         return cls(arrays["filters"].reshape(3, 5, 5), arrays["spreads"].reshape(3), period, regions)

@@ -84,12 +84,12 @@ def _swap_gains(ranks: Floats, calibration_count: int, part: float, shares: Floa
     Swapped images crowd the top of a growing pool, and soon look usual there. These bets keep to a line in the
     calibration: the chance that an honest image lands above it is the share of the pool that lies there already.
     """
-    above, chances = max(1, round(part * (calibration_count + 1))), np.empty(len(ranks))
+    above, probabilities = max(1, round(part * (calibration_count + 1))), np.empty(len(ranks))
     hoped = shares + (1 - shares) * above / (calibration_count + 1)
-    for place, rank in enumerate(ranks.tolist()):
-        chances[place] = chance = above / (calibration_count + place + 1)
-        above += rank <= chance
-    fair = chances[:, None]
+    for index, rank in enumerate(ranks.tolist()):
+        probabilities[index] = probability = above / (calibration_count + index + 1)
+        above += rank <= probability
+    fair = probabilities[:, None]
     bet = np.maximum(hoped, fair)
     return np.where(ranks[:, None] <= fair, bet / fair, (1 - bet) / (1 - fair))
 

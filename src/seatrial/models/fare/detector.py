@@ -1,25 +1,29 @@
 """Enrol a generator from its images, and verify later ones."""
 
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import mean_interval, share_interval
+from seatrial.core.result import ReportingEstimator, Result
 from seatrial.models.fare import conformal
 from seatrial.models.fare.audit import Audit, History, Verdict
 from seatrial.models.fare.closed_form import ClosedForm
 from seatrial.models.fare.contradictions import ALTER, LADDERS
-from seatrial.models.fare.copies import SKETCH_BYTES, originals, sketch
-from seatrial.models.fare.pixels import DIGEST_BYTES, Floats, Pixels, as_pixels, as_sequence, digest, lot, map_places
-from seatrial.models.fare.selection import LEAST_SIDE, select
-from seatrial.models.fare.spectra import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
+from seatrial.models.fare.files import Delivery, files_of
+from seatrial.models.fare.pixels import DIGEST_BYTES, Floats, Pixels, as_pixels, as_sequence, digest, lot, map_indices
+from seatrial.models.fare.residuals import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
+from seatrial.models.fare.selection import LEAST_SIDE, SKETCH_BYTES, originals, select, sketch
 
 if TYPE_CHECKING:
     from seatrial.models.fare.network import Network
@@ -29,7 +33,7 @@ _ADVISED_FALSE_ALARMS = 5  # Among the calibration images. The rate is then know
 _TRIED_IMAGES = 40
 
 
-class Detector(BaseEstimator):
+class Detector(ReportingEstimator, BaseEstimator):
     """Learn what one generator's images look like below their content, and reject images that differ.
 
     An image's p-value is (1 + the calibration scores at least as high as its own) / (1 + the calibration images).
@@ -41,27 +45,28 @@ class Detector(BaseEstimator):
     >>> audit.rejected_share.value, audit.p_value < 0.001
     (1.0, True)
 
-    Parameters
-    ----------
-    scorer : "closed-form", or with torch "network-small" or the paper's "network".
-    alpha : the share of honest images that may be rejected.
-    calibration_share : of the images, held out from all fitting. It is raised to what `alpha` needs.
-    crop : the most pixels a side that are read, from the top left. Nothing is ever resized.
-    period : 4 or 8; the closed form looks for patterns that repeat after this many pixels, or a divisor of it.
-    steps, mining, device : a network's training steps, whether it mines near-boundary samples, and where it runs.
-    random_state : the seed of the split, the contradictions and the network.
-    n_jobs : how many cores to use; `None` is all.
+    Args:
+        scorer: "closed-form", or with torch "network-small" or the paper's "network".
+        alpha: The share of honest images that may be rejected.
+        calibration_share: The share of the images that is held out from all fitting, or more if `alpha` needs it.
+        crop: The most pixels a side that are read, from the top left. Nothing is ever resized.
+        period: 4 or 8. The closed form looks for patterns that repeat after this many pixels, or a divisor of it.
+        steps: A network's training steps.
+        mining: Whether a network also trains against samples near its boundary.
+        device: Where a network runs.
+        random_state: The seed of the split, the contradictions and the network.
+        n_jobs: How many cores to use; `None` is all.
 
-    Attributes
-    ----------
-    crop_ : the height and width that are read. A smaller image cannot be judged.
-    reference_ : the score and the amount of fine detail of each held-out image, (n, 2).
-    calibration_ : those scores, sorted.
-    threshold_ : the score above which an image is rejected.
-    false_alarm_rate_ : the share of honest images above that threshold, with its interval.
-    spectrum_ : the mean power spectrum in decibels, with frequency 0 at the centre.
-    roles_ : after `fit`, each image's "fitted", "calibration", "duplicate", "near copy", "too small" or "unreadable".
-    sensitivity_ : after `fit`, the share of held-out images that is rejected after each (alteration, strength).
+    Attributes:
+        crop_: The height and width that are read. A smaller image cannot be judged.
+        reference_: The score and the amount of fine detail of each held-out image, (n, 2).
+        calibration_: Those scores, sorted.
+        threshold_: The score above which an image is rejected.
+        false_alarm_rate_: The share of honest images above that threshold, with its interval.
+        spectrum_: The mean power spectrum in decibels, with frequency 0 at the centre.
+        roles_: After `fit`, whether each image was "fitted", kept for "calibration", or why it was left out.
+        sensitivity_: After `fit`, the share of held-out images that is rejected after each (alteration, strength).
+        deliveries_: The sizes, colours and compressions that were enrolled, if the images were an `ImageFolder`.
     """
 
     def __init__(
@@ -83,17 +88,17 @@ class Detector(BaseEstimator):
         self.random_state, self.n_jobs = random_state, n_jobs
 
     def fit(self, images: Any, y: None = None) -> Self:
-        """Enrol `images`: arrays, tensors or Pillow images of any sizes, with `None` for one that cannot be read."""
+        """Enrol `images`: an `ImageFolder`, or arrays, tensors or Pillow images of any sizes. `y` is ignored."""
         self._check_parameters()
         images, seed, jobs = as_sequence(images), self.random_state, self.n_jobs
         chosen = select(
             images, alpha=self.alpha, share=self.calibration_share, most_side=self.crop, seed=seed, jobs=jobs
         )
 
-        def load(place: int) -> Pixels:
-            if (image := images[place]) is None:
-                raise InputError(f"image {place} can no longer be read.\nLeave the images alone while they enrol.")
-            return as_pixels(image, f"image {place}")[: chosen.crop[0], : chosen.crop[1]]
+        def load(index: int) -> Pixels:
+            if (image := images[index]) is None:
+                raise InputError(f"image {index} can no longer be read.\nLeave the images alone while they enrol.")
+            return as_pixels(image, f"image {index}")[: chosen.crop[0], : chosen.crop[1]]
 
         def fitted(order: int) -> Pixels:
             return load(chosen.fitted[order])
@@ -105,11 +110,12 @@ class Detector(BaseEstimator):
             training: Any = {"name": self.scorer, "steps": self.steps, "mining": self.mining, "device": self.device}
             scorer = _network().fit(fitted, len(chosen.fitted), seed=seed, jobs=jobs, **training)
         held = chosen.held_out
-        features = map_places(lambda order: scorer.describe(load(held[order])), len(held), jobs, "Calibrating")
+        features = map_indices(lambda order: scorer.describe(load(held[order])), len(held), jobs, "Calibrating")
         spectrum = mean_spectrum(map(load, held[:SPECTRUM_IMAGES]), spectrum_side(chosen.crop))
         self._adopt(scorer, chosen.crop, _measures(scorer, features), chosen.digests, spectrum)
-        self.roles_ = chosen.roles
-        self.sensitivity_ = self._sensitivity([load(place).copy() for place in held[:_TRIED_IMAGES]])
+        self.roles_, self._files = chosen.roles, files_of(images)
+        self.deliveries_ = {self._files.deliveries[each] for each in held + chosen.fitted if self._files.deliveries}
+        self.sensitivity_ = self._sensitivity([load(index).copy() for index in held[:_TRIED_IMAGES]])
         if len(held) < (advised := conformal.least_calibration(self.alpha / _ADVISED_FALSE_ALARMS)):
             rate = self.false_alarm_rate_
             warn(
@@ -117,6 +123,13 @@ class Detector(BaseEstimator):
                 f"{rate.low:.2%} to {rate.high:.2%}. {advised:,} or more would pin it down."
             )
         return self
+
+    def report(self) -> Result:
+        """The false-alarm rate and, after `fit`, how small a change is caught and what became of each image."""
+        from seatrial.models.fare.report import enrolment_report
+
+        check_is_fitted(self)
+        return enrolment_report(self, getattr(self, "_files", None))
 
     def verify(
         self,
@@ -127,10 +140,16 @@ class Detector(BaseEstimator):
         shuffle: bool = True,
         seed: int = 0,
     ) -> Audit:
-        """Judge each image, and the stream that they form after those of `history`, whose seed then holds.
+        """Judge each image, and the stream that they form.
 
-        An image counts once, and not at all if it was enrolled. Without `shuffle`, the order is taken as the order in
-        time, and images that are sorted by content raise the alarm. A near copy gets a verdict, and adds no evidence.
+        An image counts once, and not at all if it was enrolled. A near copy gets a verdict, and adds no evidence.
+
+        Args:
+            images: As for `fit`, with `None` for one that cannot be read.
+            alpha: The false-alarm rate, of single images and of the stream. By default the enrolled one.
+            history: That of the last audit, whose stream these images continue. Give it for every further look.
+            shuffle: Test in a random order. Otherwise the order is that in time, and sorting by content alarms.
+            seed: The seed of that order. With `history`, its seed holds.
         """
         check_is_fitted(self)
         images, alpha = as_sequence(images), self.alpha if alpha is None else alpha
@@ -139,23 +158,23 @@ class Detector(BaseEstimator):
         if history.detector != self._fingerprint:
             raise InputError("the stream to resume was judged by another detector.\nUse that one, or start anew.")
         verdicts, fresh, duplicates = self._examine(images, set(map(bytes, history.digests)))
-        order = sorted(fresh, key=lambda place: lot(fresh[place][0], history.seed)) if shuffle else list(fresh)
+        order = sorted(fresh, key=lambda index: lot(fresh[index][0], history.seed)) if shuffle else list(fresh)
         scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
-        measures = _measures(self._scorer, [fresh[place][1] for place in order])
+        measures = _measures(self._scorer, [fresh[index][1] for index in order])
         scores[order], p_values[order] = measures[:, 0], conformal.p_values(self.calibration_, measures[:, 0])
         if rejected := np.flatnonzero(scores > threshold).tolist():
-            found = self._scorer.reasons(np.array([fresh[place][1] for place in rejected]))
-            for place, reason in zip(rejected, found, strict=True):
-                verdicts[place], reasons[place] = "rejected", reason
+            causes = self._scorer.reasons(np.array([fresh[index][1] for index in rejected]))
+            for index, reason in zip(rejected, causes, strict=True):
+                verdicts[index], reasons[index] = "rejected", reason
         stream = np.concatenate([history.measures, measures])
-        sketches = np.concatenate([history.sketches, _rows([fresh[place][2] for place in order], SKETCH_BYTES)])
+        sketches = np.concatenate([history.sketches, _rows([fresh[index][2] for index in order], SKETCH_BYTES)])
         pictures = originals([*map(bytes, sketches)])
         is_original = pictures == np.arange(len(stream))
         evidence = with_copies = conformal.stream_evidence(self.reference_, stream[is_original], history.seed)
         if not is_original.all():
             with_copies = conformal.stream_evidence(self.reference_, stream, history.seed)
         less, more = (conformal.stream_p_value(each) <= alpha for each in evidence[1:])
-        digests = np.concatenate([history.digests, _rows([fresh[place][0] for place in order])])
+        digests = np.concatenate([history.digests, _rows([fresh[index][0] for index in order])])
         above = stream[:, 0] > threshold
         honest_rate = conformal.false_alarm_rate(len(self.calibration_), alpha)
         return Audit(
@@ -164,7 +183,7 @@ class Detector(BaseEstimator):
             p_values=p_values,
             reasons=reasons,
             order=np.array(order, np.intp),
-            rejected_duplicates=[place for place, first in duplicates.items() if verdicts[first] == "rejected"],
+            rejected_duplicates=[index for index, first in duplicates.items() if verdicts[first] == "rejected"],
             is_original=is_original,
             alpha=alpha,
             threshold=threshold,
@@ -176,25 +195,27 @@ class Detector(BaseEstimator):
             p_value_with_copies=min(map(conformal.stream_p_value, (evidence, with_copies))),
             drift="less detail" if less else "more detail" if more else None,
             history=History(self._fingerprint, history.seed, stream, digests, sketches),
+            detector=copy.copy(self),
+            images=images,
         )
 
     def score_samples(self, images: Any) -> Floats:
-        """As in scikit-learn, lower is more abnormal: the scores of `verify`, negated, with no image left out."""
+        """As in scikit-learn, lower is more abnormal: the scores of `verify`, negated, for all `images`."""
         check_is_fitted(self)
         images = as_sequence(images)
 
-        def describe(place: int) -> Floats:
-            if (features := self._describe(as_pixels(images[place], f"image {place}"))) is None:
+        def describe(index: int) -> Floats:
+            if (features := self._describe(as_pixels(images[index], f"image {index}"))) is None:
                 raise InputError(
-                    f"image {place} is smaller than the enrolled {self.crop_[1]} x {self.crop_[0]} pixels.\n"
+                    f"image {index} is smaller than the enrolled {self.crop_[1]} x {self.crop_[0]} pixels.\n"
                     "Leave it out, or use `verify`."
                 )
             return features
 
-        return -_measures(self._scorer, map_places(describe, len(images), self.n_jobs, "Scoring"))[:, 0]
+        return -_measures(self._scorer, map_indices(describe, len(images), self.n_jobs, "Scoring"))[:, 0]
 
     def predict(self, images: Any) -> NDArray[np.int_]:
-        """1 for an accepted image and -1 for a rejected one."""
+        """For each of `images`, 1 if it is accepted and -1 if it is rejected."""
         return np.where(-self.score_samples(images) > self.threshold_, -1, 1)
 
     def to_state(self) -> dict[str, Any]:
@@ -207,11 +228,12 @@ class Detector(BaseEstimator):
             "reference": self.reference_,
             "digests": _rows(sorted(self._enrolled)),
             "spectrum": self.spectrum_,
+            "deliveries": sorted(map(asdict, self.deliveries_), key=str),
         } | {f"scorer.{key}": array for key, array in self._scorer.arrays().items()}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], *, device: str | None = None, n_jobs: int | None = None) -> Self:
-        """The detector that `to_state` described."""
+        """The detector whose `state` `to_state` gave. `device` and `n_jobs` are as in the constructor."""
         try:
             detector = cls(**state["parameters"], device=device, n_jobs=n_jobs)
             detector._check_parameters()
@@ -227,6 +249,7 @@ class Detector(BaseEstimator):
             digests = [*map(bytes, state["digests"].reshape(-1, DIGEST_BYTES))]
             spectrum = state["spectrum"].reshape((spectrum_side((height, width)),) * 2)
             detector._adopt(scorer, (height, width), state["reference"].reshape(-1, 2), digests, spectrum)
+            detector.deliveries_ = TypeAdapter(set[Delivery]).validate_python(state.get("deliveries", []))
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -271,13 +294,13 @@ class Detector(BaseEstimator):
     ) -> tuple[list[Verdict], dict[int, tuple[bytes, Floats, bytes]], dict[int, int]]:
         """Why each image is left out, else "accepted" for now.
 
-        Then, by place, the digest, features and sketch of each of the latter, and the image that a duplicate repeats.
+        Then, by index, the digest, features and sketch of each of the latter, and the image that a duplicate repeats.
         """
 
-        def examine(place: int) -> Verdict | tuple[bytes, Floats, bytes]:
-            if (image := images[place]) is None:
+        def examine(index: int) -> Verdict | tuple[bytes, Floats, bytes]:
+            if (image := images[index]) is None:
                 return "unreadable"
-            pixels = as_pixels(image, f"image {place}")
+            pixels = as_pixels(image, f"image {index}")
             if (identity := digest(pixels)) in self._enrolled or identity in earlier:
                 return "seen before" if identity in earlier else "enrolled"
             features = self._describe(pixels)
@@ -286,26 +309,26 @@ class Detector(BaseEstimator):
         verdicts: list[Verdict] = []
         met: dict[bytes, int] = {}
         fresh, duplicates = {}, {}
-        for place, found in enumerate(map_places(examine, len(images), self.n_jobs, "Judging")):
-            if isinstance(found, str):
-                verdicts.append(found)
-            elif (first := met.setdefault(found[0], place)) == place:
+        for index, seen in enumerate(map_indices(examine, len(images), self.n_jobs, "Judging")):
+            if isinstance(seen, str):
+                verdicts.append(seen)
+            elif (first := met.setdefault(seen[0], index)) == index:
                 verdicts.append("accepted")
-                fresh[place] = found
+                fresh[index] = seen
             else:
                 verdicts.append("duplicate")
-                duplicates[place] = first
+                duplicates[index] = first
         return verdicts, fresh, duplicates
 
     def _sensitivity(self, images: list[Pixels]) -> dict[tuple[str, float], Estimate]:
         rungs = [(name, strength) for name, ladder in LADDERS.items() for strength in ladder]
 
-        def caught(place: int) -> NDArray[np.bool_]:
-            altered = (ALTER[name](images[place], strength, place) for name, strength in rungs)
+        def caught(index: int) -> NDArray[np.bool_]:
+            altered = (ALTER[name](images[index], strength, index) for name, strength in rungs)
             return self._scorer.scores(np.array([*map(self._scorer.describe, altered)])) > self.threshold_
 
-        counts = np.sum(map_places(caught, len(images), self.n_jobs, "Trying alterations"), axis=0)
-        return {rung: share_interval(int(found), len(images)) for rung, found in zip(rungs, counts, strict=True)}
+        counts = np.sum(map_indices(caught, len(images), self.n_jobs, "Trying alterations"), axis=0)
+        return {rung: share_interval(int(hits), len(images)) for rung, hits in zip(rungs, counts, strict=True)}
 
 
 def _network() -> "type[Network]":

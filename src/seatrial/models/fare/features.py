@@ -26,15 +26,15 @@ _kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"
 
 @cache
 def feature_groups(period: int) -> dict[str, NDArray[np.intp]]:
-    """The places of each group in the vector of `describe`."""
+    """The indices of each group in the vector of `describe`."""
     ends = np.cumsum([3, period**2, period**2, _TEXTURE])
-    places = np.arange(3 * ends[-1]).reshape(3, -1)
-    checkerboard, pattern, grain, texture, _ = (part.ravel() for part in np.split(places, ends, axis=1))
+    indices = np.arange(3 * ends[-1]).reshape(3, -1)
+    checkerboard, pattern, grain, texture, _ = (part.ravel() for part in np.split(indices, ends, axis=1))
     return {
         "checkerboard": checkerboard,
         "pattern": pattern,
         "grain": grain,
-        "texture": np.concatenate([texture, places.size + np.arange(3)]),
+        "texture": np.concatenate([texture, indices.size + np.arange(3)]),
     }
 
 
@@ -140,8 +140,8 @@ def _normalise(residual: Reals, normal: Reals, weighted: Reals, levels: Reals) -
         levels[0] += loud
         levels[1] += middle
         levels[2] += quiet
-    for place in range(3):
-        levels[place] = np.log(levels[place] / residual.size)
+    for index in range(3):
+        levels[index] = np.log(levels[index] / residual.size)
 
 
 @_kernel
@@ -203,11 +203,11 @@ def _grain(normal: Reals, period: int, grain: Reals) -> None:
         out, line = sums[y % period], normal[y]
         for x in range(across * period):
             out[x] += line[x + 2] * line[x + 2]
-    for place in range(len(grain)):
-        grain[place] = np.log(_tile_sum(sums[place // period], place % period, period) / (bands * across) + 0.01)
+    for index in range(len(grain)):
+        grain[index] = np.log(_tile_sum(sums[index // period], index % period, period) / (bands * across) + 0.01)
     level = grain.sum() / len(grain)
-    for place in range(len(grain)):
-        grain[place] -= level
+    for index in range(len(grain)):
+        grain[index] -= level
 
 
 @_kernel
@@ -240,5 +240,5 @@ def _lags(normal: Reals, means: Reals) -> None:
             means[5 * down] += c
             means[5 * down + 1] += d
             means[5 * down + 2] += e
-    for place in range(len(means)):
-        means[place] /= height * width
+    for index in range(len(means)):
+        means[index] /= height * width

@@ -14,7 +14,7 @@ from seatrial.core.errors import InputError, warn
 from seatrial.engines.devices import choose_device, device_of, seeded
 from seatrial.engines.training import TrainingConfig, train
 from seatrial.models.fare.contradictions import CONTRADICTIONS, contradictions
-from seatrial.models.fare.pixels import Floats, Pixels, map_places
+from seatrial.models.fare.pixels import Floats, Pixels, map_indices
 
 RADII = 0.03, 0.036
 _MINING_RATE, _HARD_WEIGHT, _TOP_PATCHES, _BATCH_IMAGES = 0.005, 0.1, 10, 32
@@ -22,7 +22,7 @@ _TRAINING_BYTES = 2 << 30
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class Preset:
     patch: int
     stride: int
     """Between the patches that are scored."""
@@ -34,7 +34,7 @@ class Recipe:
     strides: tuple[int, ...]
     groups: int
     steps: int
-    warm_up: int
+    warmup: int
     rate: float
     schedule: Literal["linear", "constant"]
     mining_steps: int
@@ -43,32 +43,32 @@ class Recipe:
     """The near-boundary samples of a step, and its contradictions, as a share of its enrolled patches."""
 
 
-RECIPES = {
-    "network-small": Recipe(
+PRESETS = {
+    "network-small": Preset(
         patch=20, stride=12, filters=4, padding=0, gain=64, widths=(16, 32, 32, 32), strides=(2, 2, 1), groups=4,
-        steps=700, warm_up=0, rate=3e-3, schedule="linear", mining_steps=2, patches_an_image=1, hard_share=0.5,
+        steps=700, warmup=0, rate=3e-3, schedule="linear", mining_steps=2, patches_an_image=1, hard_share=0.5,
     ),
-    "network": Recipe(
+    "network": Preset(
         patch=32, stride=32, filters=8, padding=2, gain=1, widths=(64, 64, 128, 128, 256, 256, 256),
         strides=(1, 2, 1, 2, 1, 1), groups=32,
-        steps=20_000, warm_up=2000, rate=1e-3, schedule="constant", mining_steps=5, patches_an_image=64, hard_share=1,
+        steps=20_000, warmup=2000, rate=1e-3, schedule="constant", mining_steps=5, patches_an_image=64, hard_share=1,
     ),
 }  # fmt: skip
 
 
 class PatchNetwork(nn.Module):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, preset: Preset) -> None:
         super().__init__()
-        self.recipe = recipe
-        self.bayar = nn.Conv2d(3, 3 * recipe.filters, 5, padding=recipe.padding, groups=3, bias=False)
-        layers = [nn.Conv2d(3 * recipe.filters, recipe.widths[0], 1), nn.ReLU()]
-        for inputs, outputs, stride in zip(recipe.widths[:-1], recipe.widths[1:], recipe.strides, strict=True):
-            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(recipe.groups, outputs), nn.ReLU()]
-        self.body, self.head = nn.Sequential(*layers), nn.Linear(recipe.widths[-1], 1)
+        self.preset = preset
+        self.bayar = nn.Conv2d(3, 3 * preset.filters, 5, padding=preset.padding, groups=3, bias=False)
+        layers = [nn.Conv2d(3 * preset.filters, preset.widths[0], 1), nn.ReLU()]
+        for inputs, outputs, stride in zip(preset.widths[:-1], preset.widths[1:], preset.strides, strict=True):
+            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(preset.groups, outputs), nn.ReLU()]
+        self.body, self.head = nn.Sequential(*layers), nn.Linear(preset.widths[-1], 1)
         self.project()
 
     def forward(self, patches: Tensor) -> Tensor:
-        return self.head(self.body(self.recipe.gain * self.bayar(patches)).mean(dim=(2, 3)))[:, 0]
+        return self.head(self.body(self.preset.gain * self.bayar(patches)).mean(dim=(2, 3)))[:, 0]
 
     @torch.no_grad()
     def project(self) -> None:
@@ -86,7 +86,7 @@ def near_boundary(network: PatchNetwork, patches: Tensor, noise: Tensor) -> Tens
         return torch.linalg.vector_norm(moves, dim=(1, 2, 3), keepdim=True).clamp_min(1e-20)
 
     move = noise * RADII[0] / lengths(noise)
-    for _ in range(network.recipe.mining_steps):
+    for _ in range(network.preset.mining_steps):
         move.requires_grad_()
         # Normalised, the gradient of the cross-entropy is that of the logit, which cannot underflow.
         (slope,) = torch.autograd.grad(network(patches + move).sum(), move)
@@ -112,25 +112,25 @@ class Network:
         seed: int,
         jobs: int | None,
     ) -> "Network":
-        recipe, (height, width, _) = RECIPES[name], load(0).shape
-        if min(height, width) < recipe.patch:
+        preset, (height, width, _) = PRESETS[name], load(0).shape
+        if min(height, width) < preset.patch:
             raise InputError(
-                f"the {name} scorer needs {recipe.patch} pixels a side, and the images have {width} x {height}.\n"
+                f"the {name} scorer needs {preset.patch} pixels a side, and the images have {width} x {height}.\n"
                 "Use the closed-form scorer."
             )
         held = min(count, max(1, _TRAINING_BYTES // (3 * height * width * (1 + len(CONTRADICTIONS)))))
         if held < count:
             warn(f"The network learns from {held:,} of the {count:,} images, which fill 2 GB. A lower crop fits more.")
-        versions = map_places(
-            lambda place: np.array([image := load(place), *contradictions(image, seed + place)]), held, jobs, "Reading"
+        versions = map_indices(
+            lambda index: np.array([image := load(index), *contradictions(image, seed + index)]), held, jobs, "Reading"
         )
         module = _new(name, seed).to(choose_device(device))
-        _train(module, versions, steps or recipe.steps, mining, np.random.default_rng(seed))
+        _train(module, versions, steps or preset.steps, mining, np.random.default_rng(seed))
         return cls(module.requires_grad_(False))
 
     def describe(self, image: Pixels) -> Floats:
         """The image's score, which is the mean of its highest patch logits, and the log of its residuals' power."""
-        size, stride = self.module.recipe.patch, self.module.recipe.stride
+        size, stride = self.module.preset.patch, self.module.preset.stride
         whole = _tensor(image[None], self.module)
         patches = whole[0].unfold(1, size, stride).unfold(2, size, stride)
         logits = torch.cat([self.module(part) for part in patches.flatten(1, 2).transpose(0, 1).split(256)])
@@ -159,7 +159,7 @@ class Network:
 
 def _new(name: str, seed: int) -> PatchNetwork:
     with seeded(seed):
-        return PatchNetwork(RECIPES[name])
+        return PatchNetwork(PRESETS[name])
 
 
 def _tensor(images: Pixels, module: PatchNetwork) -> Tensor:
@@ -168,23 +168,23 @@ def _tensor(images: Pixels, module: PatchNetwork) -> Tensor:
 
 def _train(module: PatchNetwork, versions: list[Pixels], steps: int, mining: bool, rng: np.random.Generator) -> None:
     """`versions` holds each image followed by its contradictions."""
-    recipe, size = module.recipe, module.recipe.patch
-    rows, columns = ((side - size) // recipe.stride + 1 for side in versions[0].shape[1:3])
-    each = min(recipe.patches_an_image, rows * columns)
+    preset, size = module.preset, module.preset.patch
+    rows, columns = ((side - size) // preset.stride + 1 for side in versions[0].shape[1:3])
+    each = min(preset.patches_an_image, rows * columns)
 
     def draw(images: int, altered: bool) -> Tensor:
         patches = []
         for image in rng.integers(len(versions), size=images):
             version = versions[image][rng.integers(1, len(versions[image])) if altered else 0]
-            corners = recipe.stride * np.array(np.divmod(rng.permutation(rows * columns)[:each], columns))
+            corners = preset.stride * np.array(np.divmod(rng.permutation(rows * columns)[:each], columns))
             patches += [version[top : top + size, left : left + size] for top, left in corners.T]
         return _tensor(np.array(patches), module)
 
-    hard_images, warm_up = round(recipe.hard_share * _BATCH_IMAGES), min(recipe.warm_up, steps // 10)
+    hard_images, warmup = round(preset.hard_share * _BATCH_IMAGES), min(preset.warmup, steps // 10)
 
     def loss(step: int) -> Tensor:
         enrolled, hard = draw(_BATCH_IMAGES, altered=False), []
-        if step >= warm_up:
+        if step >= warmup:
             hard.append(draw(hard_images, altered=True))
             if mining:
                 start = enrolled[: hard_images * each]
@@ -194,6 +194,6 @@ def _train(module: PatchNetwork, versions: list[Pixels], steps: int, mining: boo
         return softplus(accept).mean() + _HARD_WEIGHT * sum(softplus(-logits).mean() for logits in reject)
 
     config = TrainingConfig(
-        steps=steps, learning_rate=recipe.rate, weight_decay=0.01, max_grad_norm=None, schedule=recipe.schedule
+        steps=steps, learning_rate=preset.rate, weight_decay=0.01, max_grad_norm=None, schedule=preset.schedule
     )
     train(module, config, loss, optimizer=config.adamw(module, fused=False), after_step=module.project)

@@ -1,4 +1,4 @@
-"""Images from callers as 8-bit RGB, with their identity and their place in a seeded order."""
+"""Images from callers as 8-bit RGB, with their identity and their position in a seeded order."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -76,8 +76,8 @@ def lot(identity: bytes, seed: int) -> bytes:
     return hashlib.sha256(b"%d:%b" % (seed, identity)).digest()
 
 
-def map_places(work: Callable[[int], Answer], count: int, jobs: int | None, label: str) -> list[Answer]:
-    """`work(place)` for each place on several threads, each of which holds one image at a time."""
+def map_indices(work: Callable[[int], Answer], count: int, jobs: int | None, label: str) -> list[Answer]:
+    """`work(index)` for each index on several threads, each of which holds one image at a time."""
     answers: list[Answer] = []
     tasks = [range(start, min(start + _TASK, count)) for start in range(0, count, _TASK)]
     for first in range(0, len(tasks), _TASKS_A_REPORT):

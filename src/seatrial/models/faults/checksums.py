@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from seatrial.core.errors import InputError
 from seatrial.models.faults.sites import Site
-from seatrial.models.faults.tiles import Places, as_index, elements, erase, put
+from seatrial.models.faults.tiles import Indices, as_index, elements, erase, put
 
 Repair = Literal["strip", "tile", "recompute"]
 
@@ -40,23 +40,23 @@ class Checksums:
             reach += outer * (strips.abs().sum(-1) + self._bias_sizes) + inner * self._bias_sizes
             return gap, reach + torch.finfo(product.dtype).tiny
 
-    def flag(self, inputs: Tensor, product: Tensor) -> Places:
+    def flag(self, inputs: Tensor, product: Tensor) -> Indices:
         """The strips that are wrong."""
         gap, reach = self.residuals(inputs, product)
         sound = (gap <= reach) & gap.isfinite()
         return np.nonzero(~sound.cpu().numpy())
 
-    def repair(self, inputs: Tensor, product: Tensor, strips: Places, how: Repair) -> Tensor:
+    def repair(self, inputs: Tensor, product: Tensor, strips: Indices, how: Repair) -> Tensor:
         if how == "tile":
             tiles = np.unique(np.stack([strips[0], strips[1] // self.tile[0], strips[2]]), axis=1)
             return erase(product, self.site.layer.bias, tuple(tiles), self.tile)
         if how == "strip":
             return erase(product, self.site.layer.bias, strips, (1, self.tile[1]))
-        places = elements(strips, product.shape, (1, self.tile[1]))
-        rows, which = np.unique(places[0] * product.shape[1] + places[1], return_inverse=True)
+        indices = elements(strips, product.shape, (1, self.tile[1]))
+        rows, which = np.unique(indices[0] * product.shape[1] + indices[1], return_inverse=True)
         # `forward` runs no hooks, so the second try is free of faults.
         again = self.site.layer.forward(inputs.reshape(-1, inputs.shape[-1])[as_index((rows,), product)])
-        return put(product, as_index(places, product), again[as_index((which, places[2]), product)])
+        return put(product, as_index(indices, product), again[as_index((which, indices[2]), product)])
 
     def _refresh(self, dtype: torch.dtype, wide: torch.dtype) -> None:
         """Sum the weights, again if they have changed since."""

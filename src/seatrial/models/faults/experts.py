@@ -61,7 +61,7 @@ class _Interceptor(TorchFunctionMode):
                 return self._faulty(name, expert, _Matrix(weight, None), inputs, output)
             if function in _PRODUCTS and inputs.ndim == 3 and len(inputs) == len(weight):
                 each = enumerate(zip(weight, inputs, output, strict=True))
-                return torch.stack([self._faulty(name, place, _Matrix(w, None), x, y) for place, (w, x, y) in each])
+                return torch.stack([self._faulty(name, index, _Matrix(w, None), x, y) for index, (w, x, y) in each])
         return output
 
     def _faulty(self, name: str, expert: int | None, matrix: _Matrix, inputs: Tensor, output: Tensor) -> Tensor:
@@ -89,11 +89,11 @@ def intercepted(
             return run(None, *arguments, **named)
         parts = [
             run(
-                windows[place : place + 1],
-                *(each.chunk(len(windows))[place] for each in arguments),
-                **{name: each.chunk(len(windows))[place] for name, each in named.items()},
+                windows[index : index + 1],
+                *(each.chunk(len(windows))[index] for each in arguments),
+                **{name: each.chunk(len(windows))[index] for name, each in named.items()},
             )
-            for place in range(len(windows))
+            for index in range(len(windows))
         ]
         return torch.cat(parts)
 

@@ -14,7 +14,7 @@ from seatrial.core.errors import InputError, suggestion
 
 Kind = Literal["erase", "bitflip", "noise"]
 Keys = NDArray[np.uint64]
-Places = tuple[NDArray[np.intp], ...]
+Indices = tuple[NDArray[np.intp], ...]
 """The sequence, row and column of some tiles or elements."""
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -78,7 +78,7 @@ def failing(keys: Keys, rate: float) -> NDArray[np.bool_]:
     return _uniform(keys) < rate
 
 
-def elements(tiles: Places, shape: tuple[int, ...], tile: tuple[int, int]) -> Places:
+def elements(tiles: Indices, shape: tuple[int, ...], tile: tuple[int, int]) -> Indices:
     """Every element of the given tiles. Those at the edges are smaller."""
     sequence, down, across = (part[:, None, None] for part in tiles)
     rows = down * tile[0] + np.arange(min(tile[0], shape[1]))[:, None]
@@ -87,21 +87,21 @@ def elements(tiles: Places, shape: tuple[int, ...], tile: tuple[int, int]) -> Pl
     return tuple(np.broadcast_to(part, inside.shape)[inside] for part in (sequence, rows, columns))
 
 
-def corrupt(product: Tensor, bias: Tensor | None, tiles: Places, keys: Keys, faults: Faults) -> Tensor:
+def corrupt(product: Tensor, bias: Tensor | None, tiles: Indices, keys: Keys, faults: Faults) -> Tensor:
     """`product` (sequences, rows, columns) with the tiles failed. Only their elements are touched."""
     if faults.kind == "bitflip":
         return _flip_one_bit(product, tiles, keys[tiles], faults.tile)
     if faults.kind == "erase":
         return erase(product, bias, tiles, faults.tile)
-    sequence, row, column = places = elements(tiles, product.shape, faults.tile)
+    sequence, row, column = indices = elements(tiles, product.shape, faults.tile)
     own = keyed(keyed(keys[sequence, row // faults.tile[0], column // faults.tile[1]], row), column)
     normal = torch.from_numpy(ndtri(_uniform(own)).astype(np.float32)).to(product.device)
-    index = as_index(places, product)
+    index = as_index(indices, product)
     size = torch.linalg.vector_norm(product.detach().float(), dim=-1)[index[:2]] / math.sqrt(product.shape[2])
     return put(product, index, product[index] + faults.noise * size * normal)
 
 
-def erase(product: Tensor, bias: Tensor | None, tiles: Places, tile: tuple[int, int]) -> Tensor:
+def erase(product: Tensor, bias: Tensor | None, tiles: Indices, tile: tuple[int, int]) -> Tensor:
     if torch.is_grad_enabled() or product.shape[1] % tile[0] or product.shape[2] % tile[1]:
         index = as_index(elements(tiles, product.shape, tile), product)
         return put(product, index, product.new_zeros(()) if bias is None else bias.index_select(0, index[2]))
@@ -112,14 +112,14 @@ def erase(product: Tensor, bias: Tensor | None, tiles: Places, tile: tuple[int, 
     return product
 
 
-def _flip_one_bit(product: Tensor, tiles: Places, keys: Keys, tile: tuple[int, int]) -> Tensor:
-    places = [tiles[0]]
+def _flip_one_bit(product: Tensor, tiles: Indices, keys: Keys, tile: tuple[int, int]) -> Tensor:
+    indices = [tiles[0]]
     for axis in (1, 2):
         first = tiles[axis] * tile[axis - 1]
         extent = np.minimum(tile[axis - 1], product.shape[axis] - first)
-        places.append(first + (_uniform(keyed(keys, axis)) * extent).astype(np.intp))
+        indices.append(first + (_uniform(keyed(keys, axis)) * extent).astype(np.intp))
     bits = (_uniform(keyed(keys, 0)) * 8 * product.element_size()).astype(np.int64)
-    index = as_index(tuple(places), product)
+    index = as_index(tuple(indices), product)
     return put(product, index, flipped(product.detach()[index], torch.from_numpy(bits).to(product.device)))
 
 
@@ -133,8 +133,8 @@ def flipped(values: Tensor, bits: Tensor) -> Tensor:
     return (integers ^ (1 << bits).to(integers.dtype)).view(values.dtype)
 
 
-def as_index(places: Places, product: Tensor) -> tuple[Tensor, ...]:
-    return torch.from_numpy(np.array(places)).to(product.device).unbind()
+def as_index(indices: Indices, product: Tensor) -> tuple[Tensor, ...]:
+    return torch.from_numpy(np.array(indices)).to(product.device).unbind()
 
 
 def put(product: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:

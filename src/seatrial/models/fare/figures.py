@@ -1,16 +1,16 @@
 """The pictures of an enrolment and of an audit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
 
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Picture, Series
-from seatrial.io.images import ImageFolder
-from seatrial.models.fare import Audit, Detector
-from seatrial.models.fare.pixels import Floats, Pixels, rounded
-from seatrial.models.fare.spectra import SPECTRUM_IMAGES, mean_spectrum, radial_profile
+from seatrial.models.fare.audit import Audit
+from seatrial.models.fare.detector import Detector
+from seatrial.models.fare.pixels import Floats, Pixels, as_pixels, rounded
+from seatrial.models.fare.residuals import SPECTRUM_IMAGES, mean_spectrum, radial_profile
 
 _SUSPECTS, _BINS = 8, 40
 _FULL_DECIBELS = 10  # Fixed, so that the noise of an honest sample is not stretched into a pattern.
@@ -50,29 +50,33 @@ def scores(detector: Detector, threshold: float, audited: Floats | None = None) 
 
 
 def of_audit(
-    detector: Detector, audit: Audit, folder: ImageFolder, changed: Mapping[int, Mapping[str, str]], thumbnails: bool
+    audit: Audit, names: Sequence[str], changed: Mapping[int, Mapping[str, str]], thumbnails: bool
 ) -> list[Figure]:
     if not len(audit.history.scores):
         return []
-    drawn = [scores(detector, audit.threshold, audit.history.scores), _evidence(audit)]
-    side = len(detector.spectrum_)
+    drawn = [scores(audit.detector, audit.threshold, audit.history.scores), _evidence(audit)]
+    side = len(audit.detector.spectrum_)
 
     @cache
-    def corner(place: int) -> Pixels | None:
-        return None if (image := folder[place]) is None else image[:side, :side].copy()
+    def corner(index: int) -> Pixels | None:
+        return None if (image := _pixels(audit, index)) is None else image[:side, :side].copy()
 
-    rejected = [place for place in audit.order if audit.verdicts[place] == "rejected"]
+    rejected = [index for index in audit.order if audit.verdicts[index] == "rejected"]
     samples = {"audited": list(audit.order)} | ({"rejected": rejected} if len(rejected) < len(audit.order) else {})
-    spectra = {"enrolled": detector.spectrum_}
-    for label, places in samples.items():
-        corners = [found for place in places[:SPECTRUM_IMAGES] if (found := corner(place)) is not None]
+    spectra = {"enrolled": audit.detector.spectrum_}
+    for label, indices in samples.items():
+        corners = [each for index in indices[:SPECTRUM_IMAGES] if (each := corner(index)) is not None]
         if len(corners) >= (1 if label == "audited" else 8):  # The mean of fewer is mostly noise.
             spectra[label] = mean_spectrum(corners, side)
     if len(spectra) > 1:
         drawn += [_profiles(spectra), _spectra(spectra)]
     if thumbnails and len(audit.order):
-        drawn.insert(2, _suspects(audit, folder, changed))
+        drawn.insert(2, _suspects(audit, names, changed))
     return drawn
+
+
+def _pixels(audit: Audit, index: int) -> Pixels | None:
+    return None if (image := audit.images[index]) is None else as_pixels(image, f"image {index}")
 
 
 def _evidence(audit: Audit) -> Figure:
@@ -87,13 +91,13 @@ def _evidence(audit: Audit) -> Figure:
     )
 
 
-def _suspects(audit: Audit, folder: ImageFolder, changed: Mapping[int, Mapping[str, str]]) -> Figure:
+def _suspects(audit: Audit, names: Sequence[str], changed: Mapping[int, Mapping[str, str]]) -> Figure:
     pictures = []
-    for place in np.argsort(-audit.scores, kind="stable")[: min(_SUSPECTS, len(audit.order))].tolist():
-        why = "; ".join(changed.get(place, {}).values()) or audit.reasons[place]
-        if (image := folder[place]) is not None:
-            name = folder.names[place] if len(folder.names[place]) <= 40 else "…" + folder.names[place][-39:]
-            pictures.append(Picture.of(image, name, audit.verdicts[place] + f": {why}" * bool(why)))
+    for index in np.argsort(-audit.scores, kind="stable")[: min(_SUSPECTS, len(audit.order))].tolist():
+        why = "; ".join(changed.get(index, {}).values()) or audit.reasons[index]
+        if (image := _pixels(audit, index)) is not None:
+            name = names[index] if len(names[index]) <= 40 else "…" + names[index][-39:]
+            pictures.append(Picture.of(image, name, audit.verdicts[index] + f": {why}" * bool(why)))
     return Figure(
         kind="pictures",
         title="The most suspicious images",
