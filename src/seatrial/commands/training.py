@@ -40,11 +40,10 @@ def with_model(
 ) -> Result:
     """The result with the model among its artifacts, or else with the reason why not, which fails the gate."""
     if not rejected:
-        return result.model_copy(update={"artifacts": {MODEL: Artifact(MODEL, write)} | result.artifacts})
+        return result.replace(artifacts={MODEL: Artifact(MODEL, write)} | result.artifacts)
     if out and (out / MODEL).exists():
         warn(f"{shown(out / MODEL)} is an earlier run's, and these figures do not describe it.")
-    headline = f"No model was saved. {result.headline}"
-    return result.model_copy(update={"rejected": rejected, "headline": headline, "remedy": remedy})
+    return result.replace(rejected=rejected, headline=f"No model was saved. {result.headline}", remedy=remedy)
 
 
 class TextOptions(DeviceOptions):

@@ -108,9 +108,8 @@ def compare_optimizers(
         # Named for all that a run depends on, so that another sweep's runs are never taken for this one's.
         content = fingerprint([task.tokens, task.tuning, task.test, *task.build(0).parameters()])
         settings = [__version__, content, steps, batch_size, context, heads, max_block, weight_decay, precision, device]
-        folder = Path(
-            checkpoint_folder, f"sweep-{hashlib.sha256(json.dumps([*settings, seed]).encode()).hexdigest()[:12]}"
-        )
+        key = hashlib.sha256(json.dumps([*settings, seed]).encode()).hexdigest()
+        folder = Path(checkpoint_folder, f"sweep-{key[:12]}")
     sweep = Sweep(task, steps, batch_size, precision, folder)
     rates = sorted(set(map(float, learning_rates)))
     default = RATES_FROM_SCRATCH if model is None else RATES_FOR_A_MODEL
@@ -145,10 +144,8 @@ def prepare(
     device: str | None = None,
     **sizes: int,
 ) -> Task:
-    rows = [
-        as_tokens(byte_tokens(each) if isinstance(each, str) and model is None else each, model)
-        for each in (tokens, held_out)
-    ]
+    texts = (byte_tokens(each) if isinstance(each, str) and model is None else each for each in (tokens, held_out))
+    rows = [as_tokens(text, model) for text in texts]
     for name, row in zip(("tokens", "held_out"), rows, strict=True):
         require_windows(row, context_for(model, context), 2, name)
     vocabulary, chosen = 0, choose_device(device)
@@ -167,13 +164,11 @@ def prepare(
 
 
 def small_gpt(vocabulary: int, *, layers: int, width: int, heads: int, context: int, seed: int) -> nn.Module:
-    """GPT-2 with an untied head, and with linear layers that have no bias and that any optimizer reads the same way."""
+    """GPT-2 with an untied head. `nn.Linear` without biases replaces its `Conv1D`, which stores weights transposed."""
     if heads < 1 or width % heads:
         raise InputError(f"{heads} heads cannot share a width of {width}.\nMake it a multiple of heads.")
-    smaller = f"Lower {argument('width')} or {argument('layers')}."
-    require_within(
-        width * (12 * layers * width + context), MOST_WEIGHTS, where="the small GPT", unit="weights", remedy=smaller
-    )
+    weights, remedy = width * (12 * layers * width + context), f"Lower {argument('width')} or {argument('layers')}."
+    require_within(weights, MOST_WEIGHTS, where="the small GPT", unit="weights", remedy=remedy)
     tokens = {"vocab_size": vocabulary, "eos_token_id": None, "tie_word_embeddings": False}
     model = tiny_gpt("gpt2", layers=layers, width=width, heads=heads, context=context, seed=seed, **tokens)
     for name, layer in list(model.named_modules()):

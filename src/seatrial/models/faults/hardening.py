@@ -131,14 +131,10 @@ def harden(
         raise InputError('small updates vanish in 16-bit weights.\nCall model.float(), and give precision="bfloat16".')
     if precision not in ("float32", "bfloat16"):
         raise InputError(f'unknown precision {precision!r}.\nChoose "float32" or "bfloat16".')
-    rate = usual_learning_rate(model) if learning_rate is None else learning_rate
     if weight is None:
         weight = 2.0 if objective == "output-kl" else 1.0
-    if not (rate > 0 and batch_size > 0 and weight >= 0):
-        raise InputError(
-            f"learning_rate and batch_size must be positive and weight not negative, found {rate}, {batch_size} "
-            f"and {weight}."
-        )
+    if not (batch_size > 0 and weight >= 0):
+        raise InputError(f"batch_size must be positive and weight not negative, found {batch_size} and {weight}.")
     tokens = as_tokens(tokens, model)
     batches = random_batches(tokens, context_for(model, context), batch_size, seed)
     loss = HardeningLoss(model, objective, faults, weight, seed)
@@ -149,7 +145,7 @@ def harden(
     with loss.dropout() as dropout:
         config = TrainingConfig(
             steps=steps,
-            learning_rate=rate,
+            learning_rate=usual_learning_rate(model) if learning_rate is None else learning_rate,
             betas=(0.9, 0.95),
             warmup_ratio=0.1,
             decay_ratio=0.9,
@@ -226,13 +222,10 @@ def harden_and_measure(
         advice = f"Raise {argument('rate')}, or give {argument('train_rate')}."
         raise InputError(f"at a rate of 0 there is nothing to harden against.\n{advice}")
     in_training = replace(faults, kind="erase" if faults.kind == "bitflip" or checksums else faults.kind, rate=rate)
-    names = dict.fromkeys([objective, *compare] if checkpoint_folder else [])
-    files = {name: Path(checkpoint_folder or "") / f"checkpoint-{name}.safetensors" for name in names}
-    batching: dict[str, Any] = {
-        "batch_size": min(batch_size, micro_batch or batch_size),
-        "context": context,
-        "seed": seed,
-    }
+    folder, objectives = checkpoint_folder, (objective, *compare)
+    files = {name: Path(folder, f"checkpoint-{name}.safetensors") for name in objectives if folder is not None}
+    at_once = min(batch_size, micro_batch or batch_size)
+    batching: dict[str, Any] = {"batch_size": at_once, "context": context, "seed": seed}
     measuring = batching | {"checksums": checksums, "windows": windows, "draws": draws}
     training = batching | {"batch_size": batch_size, "micro_batch": micro_batch, "precision": precision}
     training |= {"weight": weight, "steps": steps, "learning_rate": learning_rate}

@@ -57,10 +57,8 @@ def hardening_report(hardening: Hardening) -> Result:
     }
     tables = {"objectives": _ranked(ranking)} | _tables(hardening.after)
     if cosines := hardening.cosines:
-        rows = [[name, each.value, each.low, each.high] for name, each in cosines.items()]
-        tables["probe"] = Table.of(
-            **dict(zip(("objective", "cosine", "low", "high"), zip(*rows, strict=True), strict=True))
-        ).shared()
+        value, low, high = zip(*((each.value, each.low, each.high) for each in cosines.values()), strict=True)
+        tables["probe"] = Table.of(objective=list(cosines), cosine=value, low=low, high=high).shared()
     surveys = {"before": hardening.before, "after": hardening.after}
     return Result(
         headline=_hardening_headline(before, after),
