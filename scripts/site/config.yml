@@ -98,6 +98,7 @@ extra:
     - seatrial.models.faults
     - seatrial.models.lipschitz
     - seatrial.models.margin
+    - seatrial.models.metrics
     - seatrial.models.shap
     - seatrial.llm.confirmation_bias
     - seatrial.llm.expected_harm

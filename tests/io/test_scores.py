@@ -95,7 +95,7 @@ def test_a_bare_figure_has_the_range_that_its_name_or_the_file_gives(read):
 
 
 def test_one_warning_covers_every_mean_of_unknown_range(read):
-    with pytest.warns(SeatrialWarning, match='"latency", "cost": .* rare extreme .* --range') as said:
+    with pytest.warns(SeatrialWarning, match='"latency", "cost": .* rare extreme .* ranges=') as said:
         read("id,latency,cost,accuracy\na,12,3,1\nb,15,4,0\n")
     assert len(said) == 1
 
@@ -166,7 +166,7 @@ def test_repeats_that_the_file_shows_are_one_draw(read, header, row):
 
 def test_a_repeated_id_needs_the_cluster_named(read):
     content = "id,seed,accuracy\na,1,1\na,2,0\nb,1,1\na#2,1,1\n"
-    with pytest.raises(InputError, match=r'(?s)line 3.*--cluster "id"'):
+    with pytest.raises(InputError, match=r'(?s)line 3.*`cluster` "id"'):
         read(content)
     (metric,) = read(content, cluster="id").values()
     assert (metric.value, metric.n, len(metric.items)) == (0.75, 3, 4)
@@ -189,7 +189,7 @@ def test_the_first_repeat_of_each_item_is_a_fair_draw(read):
 
 
 def test_a_lone_row_is_one_item_unless_it_is_said_to_hold_figures(read):
-    with pytest.warns(SeatrialWarning, match="--figures"):
+    with pytest.warns(SeatrialWarning, match="`figures`"):
         assert read("accuracy,f1\n1,1\n")["accuracy"].low == pytest.approx(0.025)
     figure = read("accuracy,f1\n0.9,0.8\n", figures=True)["accuracy"]
     assert (figure.value, figure.interval, figure.range) == (0.9, None, (0, 1))

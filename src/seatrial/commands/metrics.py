@@ -1,17 +1,21 @@
 """`seatrial metrics`: a user's own figures, or another tool's, as a result that the gate can judge."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional, TableOptions
-from seatrial.commands.score_ranges import Ranges, parse_range
-from seatrial.core.figures import Figure, Series
-from seatrial.core.result import Metric, Result, Table
-from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell
-from seatrial.core.wording import count, number
+from seatrial.core.arguments import spelled_as_flags
+from seatrial.core.result import Metric, Result
+from seatrial.io.score_ranges import parse_range, range_texts
+from seatrial.models.metrics.meanings import TABLES
+
+Ranges = Annotated[
+    list[str], BeforeValidator(range_texts, json_schema_input_type=str | list[str | float] | dict[str, Any])
+]
+_RENAMED = {"ranges": "range", "columns": "column"}
 
 
 class MetricsOptions(TableOptions):
@@ -38,102 +42,22 @@ class MetricsOptions(TableOptions):
 def _read(options: MetricsOptions) -> dict[str, Metric]:
     from seatrial.io.scores import ScoreLayout, read_scores
 
-    layout = ScoreLayout(
-        item=options.item,
-        columns=options.column,
-        cluster=options.cluster,
-        ranges=dict(map(parse_range, options.range)),
-        same_order=options.same_order,
-        figures=options.figures,
-        subset=options.subset,
-    )
-    return read_scores(options.file, options.table_format(), layout)
+    how = options.named("item", "cluster", "same_order", "figures", "subset")
+    layout = ScoreLayout(columns=options.column, ranges=dict(map(parse_range, options.range)), **how)
+    with spelled_as_flags(_RENAMED):  # A suite also reads the file while it is validated, outside any run.
+        return read_scores(options.file, options.table_format(), layout)
 
 
 def run(options: MetricsOptions) -> Result:
-    metrics = _read(options)
-    is_private = sum(map(may_be_a_cell, metrics.values())) > MOST_UNEXPLAINED
-    stated = [_stated(name, each) for name, each in metrics.items() if not (is_private and may_be_a_cell(each))][:3]
-    others = len(metrics) - len(stated)
-    rest = f", with {count(others, 'more figure')}" if stated and others else ""
-    sizes = {len(metric.items) + len(metric.unscored) for metric in metrics.values() if metric.items}
-    over = f"Over {count(sizes.pop(), 'item')} in" if len(sizes) == 1 else "In"
-    return Result(
-        headline=f"{over} {options.file.name}, {', '.join(stated) or f'there are {others:,} figures'}{rest}.",
-        metrics=metrics,
-        tables={"worst_items": table} if (table := _worst_items(metrics)).rows else {},
-        figures=_figures(metrics, is_private),
-    )
+    from seatrial.models.metrics import ScoreSummary
 
-
-def _stated(name: str, metric: Metric) -> str:
-    if metric.value is None:
-        return f"{name} is undefined"
-    return f"{name} is {number(metric.value, 3)}" + (f" ({len(metric.unscored):,} unscored)" if metric.unscored else "")
-
-
-def _worst_items(metrics: dict[str, Metric]) -> Table:
-    rows = []
-    for name, metric in metrics.items():
-        if metric.items and metric.better:
-            ranked = sorted(metric.items.items(), key=lambda pair: pair[1], reverse=metric.better == "lower")
-            rows += [[name, item, score] for item, score in ranked[:10] if score != ranked[-1][1]]
-    return Table(columns=["metric", "item", "score"], rows=rows)
-
-
-def _figures(metrics: dict[str, Metric], is_private: bool) -> list[Figure]:
-    import numpy as np
-
-    defined = {name: metric for name, metric in metrics.items() if metric.value is not None}
-    shares = {name: metric for name, metric in defined.items() if 0 <= metric.estimate().value <= 1}
-    # Shares and counts on one axis would flatten the shares.
-    drawn = dict(list((shares or defined).items())[:20])
-    parts = {part: [getattr(metric, part) for metric in drawn.values()] for part in ("value", "low", "high")}
-    bars = Series(x=list(drawn), y=parts["value"], low=parts["low"], high=parts["high"])
-    figures = [
-        Figure(
-            kind="bar",
-            title="The file's figures",
-            series=[bars],
-            raw=is_private,
-            caption="Whiskers are the intervals." if any(parts["high"]) else "",
-        )
-    ]
-    graded = [
-        (name, list(metric.items.values()))
-        for name, metric in defined.items()
-        if len(set((metric.items or {}).values())) > 2 and metric.items
-    ]
-    for name, scores in graded[:3]:
-        heights, edges = np.histogram(np.array(scores), bins=np.linspace(min(scores), max(scores), 31))
-        series = [Series.of(name, edges, heights)]
-        figures.append(
-            Figure(
-                kind="histogram",
-                title=f"{name}, item by item",
-                series=series,
-                x_label=name,
-                y_label="items",
-                raw=not defined[name].better,
-            )
-        )
-    return figures
+    return ScoreSummary(_read(options)).report(name=options.file.name)
 
 
 def demo(folder: Path, seed: int) -> MetricsOptions:
-    import numpy as np
-    from sklearn.datasets import load_wine
-    from sklearn.model_selection import KFold, cross_val_predict
-    from sklearn.naive_bayes import GaussianNB
+    from seatrial.datasets import make_wine_scores
 
-    from seatrial.io.results import write_table
-
-    features, kinds = load_wine(return_X_y=True)
-    folds = KFold(5, shuffle=True, random_state=seed)
-    chances = cross_val_predict(GaussianNB(), features, kinds, cv=folds, method="predict_proba")
-    brier = ((chances - np.eye(3)[kinds]) ** 2).sum(axis=1)
-    scores = Table.of(id=range(len(kinds)), accuracy=(chances.argmax(axis=1) == kinds) * 1, brier=brier)
-    write_table(scores, folder / "wine-scores.csv")
+    make_wine_scores(seed).to_csv(folder / "wine-scores.csv", index=False)
     return MetricsOptions(file=folder / "wine-scores.csv")
 
 
@@ -142,8 +66,8 @@ COMMAND = Command(
     run=run,
     metrics={},
     own_metrics=_read,
-    tables={"worst_items": "The ten worst items of each metric that has items and a direction."},
-    imports=("seatrial.io.scores",),
+    tables=TABLES,
+    imports=("seatrial.io.scores", "seatrial.models.metrics.report"),
     budget="score more items",
     demo=demo,
 )

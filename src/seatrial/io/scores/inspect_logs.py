@@ -14,10 +14,19 @@ from seatrial.core.files import shown
 from seatrial.core.limits import require_within
 from seatrial.core.result import Metric
 from seatrial.io.containers import ZIP_ERRORS
-from seatrial.io.scores.collector import EXPORT, MAX_LOG_BYTES, Collector, Scores
 from seatrial.io.scores.lm_eval_results import even_weight_count
-from seatrial.io.scores.values import as_count, as_list, as_mapping, as_score, dig
+from seatrial.io.scores.values import (
+    EXPORT,
+    MAX_LOG_BYTES,
+    as_count,
+    as_list,
+    as_mapping,
+    as_score,
+    dig,
+    require_subset,
+)
 from seatrial.io.tables.json_rows import parse_json
+from seatrial.models.metrics.collector import Collector, Scores
 
 MAX_ABSENT = 1_000_000
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
@@ -52,7 +61,7 @@ def add_log(collector: Collector, log: dict[str, Any]) -> None:
         for key, figures in figures_of.items():
             _Scorer(run, score | {"metrics": figures}, scorer, key).add_to(collector, prefix)
     if run.epochs_of and (as_count(dig(log, "eval", "dataset", "samples")) or 0) > len(run.epochs_of):
-        collector.require_subset("Inspect ran only some of the samples")
+        require_subset(collector, "Inspect ran only some of the samples")
 
 
 class _Run:

@@ -7,8 +7,8 @@ from typing import Any
 from seatrial.core.errors import listing
 from seatrial.core.estimate import PERCENTAGE, SHARE, Range
 from seatrial.core.result import Better
-from seatrial.io.scores.collector import Collector
-from seatrial.io.scores.values import as_count, as_list, as_mapping, as_score, dig, is_figure
+from seatrial.io.scores.values import as_count, as_list, as_mapping, as_score, dig, is_figure, require_subset
+from seatrial.models.metrics.collector import Collector
 
 # The aggregations that lm-eval registers and that are no mean of the documents' scores, with their ranges.
 _CORPUS_LEVEL: dict[str, Range | None] = {
@@ -67,7 +67,7 @@ def add_results(collector: Collector, log: dict[str, Any]) -> None:
     if cut := [
         task for task, size in sizes.items() if as_score(dig(size, "effective")) < as_score(dig(size, "original"))
     ]:
-        collector.require_subset(f"lm-eval scored only some documents of {listing(cut, 4)}")
+        require_subset(collector, f"lm-eval scored only some documents of {listing(cut, 4)}")
 
 
 def _leaves(log: dict[str, Any], task: str) -> list[str]:

@@ -12,13 +12,13 @@ from seatrial.core.errors import InputError, suggestion
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Metric
-from seatrial.io.scores.collector import Collector, Scores, require_few
 from seatrial.io.scores.lm_eval_results import BRIER_RANGE, filter_suffix
 from seatrial.io.scores.values import as_list, as_mapping, as_score, dig, is_figure, unquoted
 from seatrial.io.spelling import literal
 from seatrial.io.tables import DataTable
 from seatrial.io.tables.json_rows import parse_json
 from seatrial.io.tables.source import read_lines
+from seatrial.models.metrics.collector import Collector, Scores, require_few
 
 Record = tuple[str, dict[str, Any]]
 """Where a document stands, and its fields."""

@@ -12,12 +12,12 @@ import pyarrow as pa
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE
 from seatrial.core.result import Metric
-from seatrial.io.scores import names
-from seatrial.io.scores.collector import Collector, Scores
-from seatrial.io.scores.table import add_columns
-from seatrial.io.scores.values import as_score, is_figure, metric_from_fields, unquoted
+from seatrial.io.scores.values import as_score, is_figure, unquoted
 from seatrial.io.tables import DataTable, TableFormat
 from seatrial.io.tables.source import Block
+from seatrial.models.metrics import names
+from seatrial.models.metrics.collector import Collector, Scores, metric_from_fields
+from seatrial.models.metrics.table import add_columns
 
 
 def add_plain(collector: Collector, document: Mapping[str, Any], prefix: str = "") -> None:

@@ -10,16 +10,17 @@ from seatrial.core.files import require_exists, shown
 from seatrial.core.formats import refuse_later
 from seatrial.core.result import Metric
 from seatrial.io.containers import binary_format
-from seatrial.io.scores import inspect_logs, lm_eval_results, lm_eval_samples, names
-from seatrial.io.scores.collector import EXPORT, MAX_LOG_BYTES, Collector, ScoreLayout
-from seatrial.io.scores.items import ID_COLUMNS
+from seatrial.io.scores import inspect_logs, lm_eval_results, lm_eval_samples
 from seatrial.io.scores.plain import add_plain
-from seatrial.io.scores.table import add_table
-from seatrial.io.scores.values import as_mapping
+from seatrial.io.scores.values import EXPORT, MAX_LOG_BYTES, as_mapping
 from seatrial.io.tables import TableFormat
 from seatrial.io.tables.json_rows import MANY_ROWS, frame_rows, parse_json, whole_document
 from seatrial.io.tables.read import table_in
 from seatrial.io.tables.source import MAX_LINE, open_bytes, open_text
+from seatrial.models.metrics import names
+from seatrial.models.metrics.collector import Collector, ScoreLayout
+from seatrial.models.metrics.items import ID_COLUMNS
+from seatrial.models.metrics.table import add_table
 
 
 def read_scores(path: str | PathLike[str], stated: TableFormat, layout: ScoreLayout | None = None) -> dict[str, Metric]:

@@ -4,11 +4,11 @@ import math
 import re
 from typing import Any, TypeGuard
 
-from pydantic import ValidationError
+from seatrial.core.errors import InputError, warn
+from seatrial.models.metrics.collector import Collector
 
-from seatrial.core.errors import InputError
-from seatrial.core.result import Metric
-
+MAX_LOG_BYTES = 512 << 20
+EXPORT = "Export the scores as a table."
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -46,23 +46,11 @@ def dig(tree: Any, *keys: str) -> Any:
     return tree
 
 
-def metric_from_fields(fields: dict[str, Any], where: str) -> Metric:
-    """A metric that is spelt out as in our own results."""
-    has_ends = fields.get("low") is not None or fields.get("high") is not None
-    defaults = {"interval": "confidence" if has_ends else None, "reason": "the file gives no finite value"}
-    try:
-        metric = Metric.model_validate(
-            defaults | {key: value for key, value in fields.items() if value is not None or key == "value"}
+def require_subset(collector: Collector, finding: str) -> None:
+    """The first items of a sorted data set are no random sample of it, and only the user knows if these are."""
+    if not collector.layout.subset:
+        raise InputError(
+            f"{collector.file}: {finding}, as with --limit, and the first may not be like the rest.\n"
+            "Score them all, or give --subset if these stand for the whole."
         )
-    except (ValueError, TypeError, ArithmeticError) as error:
-        mistakes = error.errors() if isinstance(error, ValidationError) else []
-        cause = "; ".join(": ".join([*map(str, each["loc"][:1]), each["msg"]]) for each in mistakes) or error
-        raise InputError(f'{where}: {cause}.\nWrite it as {{"value": 0.9, "low": 0.8, "high": 0.95}}.') from error
-    if (ends := metric.known_range()) and not ends[0] < ends[1]:
-        raise InputError(f'{where}: its range is empty.\nWrite it as "range": [1, 5].')
-    if metric.value is None:
-        return metric
-    estimate = metric.estimate()
-    if not estimate.low <= estimate.value <= estimate.high:
-        raise InputError(f"{where}: the value lies outside its interval.\nMend the value, low or high.")
-    return metric.model_copy(update={"reason": None})
+    warn(f"{collector.file}: {finding}. As --subset says, the intervals take them for a random sample.")

@@ -4,22 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 from scipy.special import stdtrit
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate, Range
 from seatrial.core.intervals import TAIL, UNBOUNDED, Z_95, share_interval
 from seatrial.core.limits import require_within
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric
-from seatrial.io.scores import names
+from seatrial.models.metrics import names
 
 MAX_METRICS = 5_000
-MAX_LOG_BYTES = 512 << 20
-EXPORT = "Export the scores as a table."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,7 +74,8 @@ class Collector:
         require_few(len(self._metrics) + 1, self.file)
         if name in self._impossible:
             reason = (
-                "it has a value that its name rules out, such as -1 for a failure. Empty that cell, or give --range"
+                "it has a value that its name rules out, such as -1 for a failure. "
+                f"Empty that cell, or give {argument('ranges')}"
             )
             metric = Metric.undefined(reason, better=metric.better, unit=metric.unit)
         self._metrics[name] = metric
@@ -115,7 +117,9 @@ class Collector:
         )
         if gaps.any():
             outcome = (
-                "They count against every rule" if metric.value is not None else "A finite --range would score them"
+                "They count against every rule"
+                if metric.value is not None
+                else f"A finite {argument('ranges')} would score them"
             )
             first = scores.place(int(gaps.argmax()))
             self.note(name, f"{gaps.sum():,} of {len(values):,} items have no score, first at {first}. {outcome}.")
@@ -187,20 +191,11 @@ class Collector:
         estimate = Estimate(value, max(least, min(value, *lows)), min(most, max(value, *highs)), n=count, range=known)
         self.add(name, Metric.of(estimate, better=better or names.direction(kind)))
 
-    def require_subset(self, finding: str) -> None:
-        """The first items of a sorted data set are no random sample of it, and only the user knows if these are."""
-        if not self.layout.subset:
-            raise InputError(
-                f"{self.file}: {finding}, as with --limit, and the first may not be like the rest.\n"
-                "Score them all, or give --subset if these stand for the whole."
-            )
-        warn(f"{self.file}: {finding}. As --subset says, the intervals take them for a random sample.")
-
     def note_unknown_range(self, name: str) -> None:
         self.note(
             name,
             "The range of the scores is unknown, and no interval foresees a rare extreme that the sample lacks. "
-            "State it with --range NAME=LOW:HIGH.",
+            f"State it with {_own_range()}.",
         )
 
     def finish(self) -> dict[str, Metric]:
@@ -210,15 +205,17 @@ class Collector:
             )
         for name in self.layout.ranges:
             if name is not None and name not in self._metrics:
-                raise InputError(f'--range: {self.file} has no metric "{name}".\n{suggestion(name, self._metrics)}')
+                raise InputError(
+                    f'{argument("ranges")}: {self.file} has no metric "{name}".\n{suggestion(name, self._metrics)}'
+                )
         if self._too_wide and len(self._metrics) > 1:
             raise InputError(
-                f"--range: {listing(self._too_wide, 4)} lies between 0 and 1, and may be on another scale than the "
-                "other metrics.\nGive each metric its own range with --range NAME=LOW:HIGH."
+                f"{argument('ranges')}: {listing(self._too_wide, 4)} lies between 0 and 1, and may be on another scale "
+                f"than the other metrics.\nGive each metric its own range with {_own_range()}."
             )
         defined = [metric for metric in self._metrics.values() if metric.value is not None]
         if self.layout.cluster and defined and not any(metric.clusters for metric in defined):
-            raise InputError(f"--cluster: {self.file} has no items to group.\nGive a file with a score for each item.")
+            raise InputError(f"{argument('cluster')}: {self.file} has no items to group.\nGive a score for each item.")
         for message, about in self._notes.items():
             warn(f"{listing(about, 4)}: {message}")
         return self._metrics
@@ -238,7 +235,7 @@ class Collector:
         if is_blanket and 1 < known[1] < math.inf and not _outside(values, SHARE).any():
             self._too_wide.append(name)
         if (outside := _outside(values, known)).any():
-            advice = "Mend it, or give each metric its own range with --range NAME=LOW:HIGH."
+            advice = f"Mend it, or give each metric its own range with {_own_range()}."
             raise InputError(
                 f'{place(int(outside.argmax()))}: a value of "{name}" is outside its range, '
                 f"{known[0]:g} to {known[1]:g}.\n{advice}"
@@ -246,7 +243,34 @@ class Collector:
         return known
 
 
+def _own_range() -> str:
+    name = argument("ranges")
+    return f"{name} NAME=LOW:HIGH" if name.startswith("-") else 'ranges={"NAME": (LOW, HIGH)}'
+
+
 def _outside(values: NDArray[np.float64], ends: Range) -> NDArray[np.bool_]:
     """Rounding may leave a score such as 1.0000001, which is no mistake."""
     low, high = ends
     return (values < low - 1e-6 * abs(low)) | (values > high + 1e-6 * abs(high))
+
+
+def metric_from_fields(fields: dict[str, Any], where: str) -> Metric:
+    """A metric that is spelt out as in our own results."""
+    has_ends = fields.get("low") is not None or fields.get("high") is not None
+    defaults = {"interval": "confidence" if has_ends else None, "reason": "the file gives no finite value"}
+    try:
+        metric = Metric.model_validate(
+            defaults | {key: value for key, value in fields.items() if value is not None or key == "value"}
+        )
+    except (ValueError, TypeError, ArithmeticError) as error:
+        mistakes = error.errors() if isinstance(error, ValidationError) else []
+        cause = "; ".join(": ".join([*map(str, each["loc"][:1]), each["msg"]]) for each in mistakes) or error
+        raise InputError(f'{where}: {cause}.\nWrite it as {{"value": 0.9, "low": 0.8, "high": 0.95}}.') from error
+    if (ends := metric.known_range()) and not ends[0] < ends[1]:
+        raise InputError(f'{where}: its range is empty.\nWrite it as "range": [1, 5].')
+    if metric.value is None:
+        return metric
+    estimate = metric.estimate()
+    if not estimate.low <= estimate.value <= estimate.high:
+        raise InputError(f"{where}: the value lies outside its interval.\nMend the value, low or high.")
+    return metric.model_copy(update={"reason": None})

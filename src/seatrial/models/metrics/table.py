@@ -8,15 +8,14 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import SHARE, Range
 from seatrial.core.limits import require_within
 from seatrial.core.result import ORDER_UNKNOWN, Metric
-from seatrial.io.scores import names
-from seatrial.io.scores.collector import Collector, ScoreLayout, Scores, require_few
-from seatrial.io.scores.items import find_items, id_column
-from seatrial.io.scores.values import metric_from_fields
-from seatrial.io.tables import DataTable
+from seatrial.models.metrics import names
+from seatrial.models.metrics.collector import Collector, ScoreLayout, Scores, metric_from_fields, require_few
+from seatrial.models.metrics.items import ScoreTable, find_items, id_column
 
 MAX_FILLED = 10_000_000
 _NAME_COLUMNS = ("metric", "name")
@@ -31,20 +30,21 @@ class Column:
     range: Range | None = None
 
 
-def add_table(collector: Collector, table: DataTable) -> None:
+def add_table(collector: Collector, table: ScoreTable) -> None:
     layout = collector.layout
     metric_column = next(filter(None, map(table.lookup, _NAME_COLUMNS)), None)
     if metric_column and table.lookup("value") and not layout.columns:
         _add_long(collector, table, metric_column)
         return
     if layout.figures and len(table) > 1:
-        raise InputError(f"{table.name} has {len(table):,} rows.\nGive --figures only for a table of one row.")
+        raise InputError(f"{table.name} has {len(table):,} rows.\nGive {argument('figures')} only for one row.")
     if len(table) == 1 and not layout.figures and not id_column(table, layout):
-        warn(f"{table.name}: its only row was read as one item. If it holds finished figures, give --figures.")
+        advice = f"If it holds finished figures, give {argument('figures')}."
+        warn(f"{table.name}: its only row was read as one item. {advice}")
     add_columns(collector, table, layout)
 
 
-def add_columns(collector: Collector, table: DataTable, layout: ScoreLayout, prefix: str = "") -> None:
+def add_columns(collector: Collector, table: ScoreTable, layout: ScoreLayout, prefix: str = "") -> None:
     """The mean of each column of scores."""
     asked = list(dict.fromkeys(map(table.find, layout.columns)))
     labelling = {id_column(table, layout), layout.cluster and table.find(layout.cluster)}
@@ -64,20 +64,20 @@ def add_columns(collector: Collector, table: DataTable, layout: ScoreLayout, pre
             collector.add_mean(name, items.scores(scores.values, column=column), given=scores.range)
 
 
-def _is_label(table: DataTable, column: str) -> bool:
+def _is_label(table: ScoreTable, column: str) -> bool:
     """No id has a fraction: `acc_id` may be an accuracy in distribution."""
     if names.is_input(column) and len(_numbers(table, column)[1]):
         return True
     return names.is_label(column) and not (np.nan_to_num(_numbers(table, column)[0], posinf=0, neginf=0) % 1).any()
 
 
-def _numbers(table: DataTable, column: str) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+def _numbers(table: ScoreTable, column: str) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
     """The column with NaN for each gap or word, and the rows of the words."""
     parsed = table.parsed(column)
     return np.array(parsed.values, dtype=np.float64), parsed.unreadable
 
 
-def _scores_in(table: DataTable, column: str, is_asked: bool) -> Column | None:
+def _scores_in(table: ScoreTable, column: str, is_asked: bool) -> Column | None:
     """None for a column of text. A stray word such as "timeout" is an item without a score."""
     if column in table.stated_text and not is_asked:
         return None
@@ -100,11 +100,12 @@ def _scores_in(table: DataTable, column: str, is_asked: bool) -> Column | None:
     if is_meant or (numbers and not names.is_prose(column) and len(set(words)) <= 3) or numbers > len(words):
         return Column(values)
     if numbers and not names.is_prose(column):
-        warn(f'{table.name}: column "{column}" is mostly text, and was left out. If it holds scores, give --column.')
+        advice = f"If it holds scores, give {argument('columns')}."
+        warn(f'{table.name}: column "{column}" is mostly text, and was left out. {advice}')
     return None
 
 
-def _single_entries(table: DataTable, column: str, cells: list[object], is_meant: bool) -> Column | None:
+def _single_entries(table: ScoreTable, column: str, cells: list[object], is_meant: bool) -> Column | None:
     if all(cell is None or (isinstance(cell, list) and len(cell) == 1) for cell in cells) and table.is_numeric(column):
         return Column(np.array([cell[0] if isinstance(cell, list) else None for cell in cells], dtype=np.float64))
     if is_meant:
@@ -112,7 +113,7 @@ def _single_entries(table: DataTable, column: str, cells: list[object], is_meant
     return None
 
 
-def _add_long(collector: Collector, table: DataTable, metric_column: str) -> None:
+def _add_long(collector: Collector, table: ScoreTable, metric_column: str) -> None:
     """One row for each metric, or for each metric and item."""
     layout, metrics, value_column = collector.layout, table.labels(metric_column), table.find("value")
     rows_of = defaultdict(list)
@@ -121,7 +122,7 @@ def _add_long(collector: Collector, table: DataTable, metric_column: str) -> Non
     require_few(len(rows_of), table.name)
     scores = _scores_in(table, value_column, is_asked=True) or Column(np.full(len(table), np.nan))
     ends = [end for end in ("low", "high") if table.lookup(end)]
-    others = table.without([metric_column, value_column, *ends])
+    others = [each for each in table.columns if each not in (metric_column, value_column, *map(table.find, ends))]
     names_items = any(names.is_item_id(each) or names.is_input(each) for each in others)
     if len(rows_of) == len(table) and not (id_column(table, layout) or layout.cluster or names_items):
         bounds = {end: table.numbers([end], allow_missing=True)[:, 0] for end in ends}
@@ -136,7 +137,7 @@ def _add_long(collector: Collector, table: DataTable, metric_column: str) -> Non
         row = min(rows[1] for rows in rows_of.values() if rows[1:]) if len(rows_of) < len(table) else 0
         raise InputError(
             f"{table.place(row)}: an earlier row has the same metric.\n"
-            "Keep one row for each, or name the column that tells the items apart with --item."
+            f"Keep one row for each, or name the column that tells the items apart with {argument('item')}."
         )
     by_metric = {name: items.scores(scores.values, np.array(rows), value_column) for name, rows in rows_of.items()}
     for name, completed in _with_absent_items(by_metric, table.name).items():

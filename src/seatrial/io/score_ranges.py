@@ -3,9 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator
+from typing import Any
 
 from seatrial.core.errors import clipped
 from seatrial.core.estimate import Range
@@ -42,13 +40,8 @@ def _is_range(value: Any) -> bool:
     return isinstance(value, str) and re.search(r"[:,= ]", value) is not None
 
 
-def _checked(value: Any) -> list[str]:
+def range_texts(value: Any) -> list[str]:
     texts = list(_as_texts(value))
     if len(dict(map(parse_range, texts))) < len(texts):
         raise ValueError("a metric has two ranges. Name each metric, as in rating=1:5.")
     return texts
-
-
-Ranges = Annotated[
-    list[str], BeforeValidator(_checked, json_schema_input_type=str | list[str | float] | dict[str, Any])
-]

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.order import order_digest
 from seatrial.core.result import ORDER_STATED, ORDER_UNKNOWN
-from seatrial.io.scores import names
-from seatrial.io.scores.collector import ScoreLayout, Scores
-from seatrial.io.tables import DataTable
+from seatrial.models.metrics import names
+from seatrial.models.metrics.collector import ScoreLayout, Scores
 
 Labels = NDArray[np.object_]
 Rows = NDArray[np.intp]
@@ -20,11 +21,31 @@ Rows = NDArray[np.intp]
 ID_COLUMNS = ("id", "item", "item_id", "doc_id", "sample_id", "example_id", "question_id", "row")
 
 
+class ScoreTable(Protocol):
+    """A file's table or a data frame. Each member is as `seatrial.io.tables.DataTable` describes it."""
+
+    name: str
+    named: bool
+    stated_text: set[str]
+
+    @property
+    def columns(self) -> list[str]: ...
+    def __len__(self) -> int: ...
+    def lookup(self, column: str) -> str | None: ...
+    def find(self, column: str) -> str: ...
+    def place(self, row: int, column: str | None = None) -> str: ...
+    def labels(self, column: str, *, allow_missing: bool = False) -> Labels: ...
+    def values(self, column: str) -> list[Any]: ...
+    def parsed(self, column: str) -> Any: ...
+    def numbers(self, columns: Sequence[str], *, allow_missing: bool = False) -> NDArray[np.float64]: ...
+    def is_numeric(self, column: str) -> bool: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Items:
     """Each row's item and cluster. Items without `labels` are named by position."""
 
-    table: DataTable
+    table: ScoreTable
     labels: Labels | None
     clusters: Labels | None
     order: str | None = None
@@ -47,7 +68,7 @@ class Items:
         )
 
 
-def id_column(table: DataTable, layout: ScoreLayout) -> str | None:
+def id_column(table: ScoreTable, layout: ScoreLayout) -> str | None:
     """The column that is the items' name beyond doubt."""
     if layout.item:
         return table.find(layout.item)
@@ -55,7 +76,7 @@ def id_column(table: DataTable, layout: ScoreLayout) -> str | None:
     return next((found for found in map(table.lookup, ID_COLUMNS) if found and found not in asked), None)
 
 
-def find_items(table: DataTable, layout: ScoreLayout, others: Sequence[str], metrics: Labels | None = None) -> Items:
+def find_items(table: ScoreTable, layout: ScoreLayout, others: Sequence[str], metrics: Labels | None = None) -> Items:
     """`others` are the columns that hold no scores. `metrics` is each row's metric, in a table with a row a score."""
     cells = {column: labels for column in others if (labels := _labels(table, column)) is not None}
     repeat_in = partial(_first_repeat, within=metrics)
@@ -66,7 +87,8 @@ def find_items(table: DataTable, layout: ScoreLayout, others: Sequence[str], met
     if column and not layout.cluster and (row := repeat_in(table.labels(column))) is not None:
         raise InputError(
             f"{table.place(row, column)}: an earlier row has the same id.\n"
-            f'If they are repeats of one item, give --cluster "{column}". If not, name the ids\' column with --item.'
+            f'If they are repeats of one item, give {argument("cluster")} "{column}". '
+            f"If not, name the ids' column with {argument('item')}."
         )
     ids = [each for each in cells if names.is_id(each) and not names.is_output(each)]
     ids.sort(key=names.is_item_id, reverse=True)
@@ -93,7 +115,7 @@ def find_items(table: DataTable, layout: ScoreLayout, others: Sequence[str], met
             clusters = repeated[coarsest]
             warn(
                 f"{table.name}: rows with the same {listing(coarsest)} were taken as repeats of one item, which leaves "
-                f"{len(set(clusters)):,} independent. To group them otherwise, give --cluster."
+                f"{len(set(clusters)):,} independent. To group them otherwise, give {argument('cluster')}."
             )
 
     if clusters is not None:
@@ -136,7 +158,7 @@ def _tells_apart(column: str, labels: Labels, metrics: Labels | None) -> bool:
     return is_filled and _first_repeat(labels[filled], None if metrics is None else metrics[filled]) is None
 
 
-def _labels(table: DataTable, column: str) -> Labels | None:
+def _labels(table: ScoreTable, column: str) -> Labels | None:
     """A column's cells as text, such as a prompt's list of messages. None if it is empty."""
     try:
         labels = table.labels(column, allow_missing=True).tolist()
