@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from seatrial.core.chat import Example, as_messages
-from seatrial.engines.devices import seeded
 from seatrial.engines.local import LocalModel
+from seatrial.engines.tiny import tiny_gpt
 from seatrial.engines.training import TrainingConfig, train
 from seatrial.engines.tuning import completion_loss
 
@@ -38,21 +38,9 @@ def tiny_chat_model(
     tokenizer: Any, *, layers: int = 3, width: int = 64, heads: int = 4, context: int = 512, seed: int = 0
 ) -> LocalModel:
     """An untrained Llama whose output layer is not tied to its embedding."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=width,
-        intermediate_size=2 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        max_position_embeddings=context,
-        tie_word_embeddings=False,
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-    )
-    with seeded(seed):
-        return LocalModel(LlamaForCausalLM(config).eval(), tokenizer, name="the tiny model", batch_size=256)
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    model = tiny_gpt("llama", layers=layers, width=width, heads=heads, context=context, seed=seed, **tokens)
+    return LocalModel(model, tokenizer, name="the tiny model", batch_size=256)
 
 
 def teach(
