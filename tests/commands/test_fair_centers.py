@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy.spatial.distance import cdist
 
-from seatrial.commands.fair_centers import inputs
+from seatrial.io import suppliers
 from seatrial.io.tables import read_chunks
 
 CITIES = "city,lon,lat,people,side\nLondon,-0.1278,51.5074,9,NA\nParis,2.3522,48.8566,2,EU\n"
@@ -79,17 +79,18 @@ def test_stream_in_many_chunks_gives_the_result_of_one(cli, people, monkeypatch)
             part.first_row = start
             yield part
 
-    monkeypatch.setattr(inputs, "read_chunks", in_parts)
+    monkeypatch.setattr(suppliers, "read_chunks", in_parts)
     parts = cli(*words)
     assert (parts.json["tables"], parts.json["figures"]) == (whole.json["tables"], whole.json["figures"])
 
 
 @pytest.mark.parametrize("mode", [[], ["--stream"]])
 def test_clients_are_matched_by_column_name(cli, people, mode):
-    Path("clients.csv").write_text("Pay,note,age\n0,far,0\n")
+    Path("clients.csv").write_text("Pay,note,age,Sex\n0,far,0,M\n")
     words = "--clients", "clients.csv", "--no-scale", "--metric", "manhattan", *mode, "--json"
     run = cli("fair-centers", "people.csv", "--k", 1, "--group", "sex", *words)
     assert run.value("radius") == pytest.approx((people["age"] + people["pay"]).min())
+    assert frame(run, "groups")["radius"].fillna(0).tolist() == [0, run.value("radius")]
 
 
 def test_haversine_finds_its_columns_and_gives_kilometres(cli):
@@ -117,7 +118,7 @@ def test_price_is_undefined_when_only_the_bounds_keep_the_radius_from_zero(cli):
         ("--group sex --bounds F=2: --bounds M=2:", "add up to 4, over k = 3"),
         ("--group sex --drop age --drop pay", "no column of numbers"),
         ("--group sex --column band", 'row 0 (line 2), column "band"'),
-        ("--group sex --metric haversine --drop age", "needs a latitude and a longitude"),
+        ("--group sex --metric haversine --drop age", 'needs 2 columns, found "pay"'),
         ("--group sex --clients cities.csv", 'cities.csv has no column "age"'),
     ],
 )
@@ -131,7 +132,7 @@ def test_bad_input_is_named(cli, people, words, message):
 def test_a_number_too_large_is_placed_in_its_file(cli, people):
     Path("clients.csv").write_text("age,pay\n1,2\n3,1e200\n")
     run = cli("fair-centers", "people.csv", "--k", 1, "--group", "sex", "--clients", "clients.csv")
-    assert (run.status, 'clients.csv, row 1, column "pay": 1e+200 is too large' in run.err) == (2, True)
+    assert (run.status, 'clients.csv, row 1 (line 3), column "pay": 1e+200 is too large' in run.err) == (2, True)
 
 
 def test_latitude_out_of_range_is_placed(cli):

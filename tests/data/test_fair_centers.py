@@ -191,6 +191,23 @@ def test_missing_labels_form_a_group():
     assert fit.center_indices_.tolist() == [0, 2]
 
 
+def test_fitted_centers_show_their_report(displayed):
+    fit = FairCenters(2, bounds={"b": (2, 2)}, scale=False)
+    assert "FairCenters" in fit._repr_html_()
+    with pytest.warns(SeatrialWarning, match="empty in 1 row"):
+        result = displayed(fit.fit([[20], [21], [22], [60], [61], [62]], groups=[*"baaa", None, "b"]))
+    assert (result.metrics["radius"].value, result.metrics["price_of_fairness"].value) == (2, 2)
+    assert result.tables["centers"].rows == [[0, "b", 3, 2], [5, "b", 3, 2]]
+    assert "Widen `bounds`, raise `n_clusters`" in result.remedy
+    assert "empty in 1 row" in result.warnings[0]
+    assert fit._repr_mimebundle_()["text/html"] == fit._repr_html_()
+
+
+def test_a_longitude_is_known_by_its_name_wherever_it_stands():
+    cities = pd.DataFrame({"lon": [-0.1278, 2.3522], "lat": [51.5074, 48.8566]})
+    assert FairCenters(1, metric="haversine").fit(cities).radius_ == pytest.approx(343.6, abs=0.1)
+
+
 def test_two_spellings_of_a_group_are_refused():
     with pytest.raises(InputError, match='"Male", "male" differ'):
         FairCenters(1).fit(np.eye(2), groups=["male", "Male"])

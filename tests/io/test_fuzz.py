@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seatrial import InputError
-from seatrial.commands.fair_centers.options import FairCentersOptions
+from seatrial.commands.fair_centers import FairCentersOptions
 from seatrial.commands.options import validated
 from seatrial.core.addresses import require_plain_url
 from seatrial.core.figures import Figure, Series

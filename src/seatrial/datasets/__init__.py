@@ -7,6 +7,7 @@ from seatrial.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from seatrial.datasets.facts import make_facts_model
     from seatrial.datasets.images import make_generated_images
+    from seatrial.datasets.player import make_game_player
     from seatrial.datasets.points import (
         make_clinic_sites,
         make_drifted_embeddings,
@@ -32,6 +33,7 @@ __all__ = [
     "make_digit_pair",
     "make_drifted_embeddings",
     "make_facts_model",
+    "make_game_player",
     "make_generated_images",
     "make_harm_labels",
     "make_helpful_pairs",

@@ -129,11 +129,11 @@ class Relaxation:
 
     def _spread(self, points: Floats, rows: Rows, merits: Floats, present: Rows, anchors: Floats) -> Rows:
         """Around each anchor, the new row of most merit, if it has any."""
-        places = np.flatnonzero((merits > 0) & ~np.isin(rows, present))
-        places = places[greatest(merits[places], 5_000)]
-        owners, _ = nearest(points[rows[places]], anchors, self._problem.space.squared)
-        places = places[worst_of_each(owners, merits[places])]
-        return rows[places[greatest(merits[places], 1_000)]]
+        indices = np.flatnonzero((merits > 0) & ~np.isin(rows, present))
+        indices = indices[greatest(merits[indices], 5_000)]
+        owners, _ = nearest(points[rows[indices]], anchors, self._problem.space.squared)
+        indices = indices[worst_of_each(owners, merits[indices])]
+        return rows[indices[greatest(merits[indices], 1_000)]]
 
 
 def _renewed(rows: Rows, values: Floats, wanted: NDArray[np.bool_], new: Rows, most: int) -> tuple[Rows, Floats]:

@@ -1,13 +1,15 @@
-"""The scikit-learn estimator."""
+"""The scikit-learn estimator, and the order of the steps on a table in memory."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial, reduce
 from numbers import Integral, Real
 from typing import Any, Self, get_args
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import cdist
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -16,48 +18,57 @@ from seatrial.core.arrays import FloatArray, as_numpy
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.limits import require_within
-from seatrial.data.fair_centers.groups import Bounds, Combination, Labels, make_quotas
-from seatrial.data.fair_centers.offline import solve
-from seatrial.data.fair_centers.problem import Problem, Solution
+from seatrial.core.progress import track
+from seatrial.core.result import ReportingEstimator, Result
+from seatrial.data.fair_centers.bound import Relaxation
+from seatrial.data.fair_centers.groups import Bounds, Combination, Labels, make_quotas, missing_labels
+from seatrial.data.fair_centers.pivots import approximate, spread_pivots
+from seatrial.data.fair_centers.polish import polish
+from seatrial.data.fair_centers.problem import TIE, Problem, Solution, reconciled
 from seatrial.data.fair_centers.quotas import Quotas
 from seatrial.data.fair_centers.scans import Floats, Rows, nearest
+from seatrial.data.fair_centers.service import Service
 from seatrial.data.fair_centers.space import Distance, Moments, Space
 from seatrial.data.fair_centers.stream import Chunk, solve_stream
 
 MAX_CENTERS = 2_000
 
 
-class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     """Choose k suppliers that minimise max over clients of the distance to the nearest, within bounds for each group.
 
     The radius is at most 3 times a certified lower bound (3 + `eps` in a stream), and usually far nearer.
 
-    Parameters
-    ----------
-    n_clusters : k, the number of centers.
-    bounds : {group: (least, most)}, where either end may be `None`. A group is a label, or (column, label). Groups
-        left out are free. By default, a group with a share p of the suppliers gets floor((1 - slack) k p) to
-        ceil((1 + slack) k p).
-    slack : how far the default bounds stray from proportion.
-    exact_labels : take labels that differ only in case or spacing as different groups, instead of refusing them.
-    metric : "euclidean" ("l2"), "manhattan" ("l1"), or "haversine": kilometres, from degrees of latitude and longitude.
-    scale : standardise each column by the suppliers' mean and spread. Haversine ignores it.
-    effort : scales the work of the polish and of the bound. 0 gives the bare approximation.
-    n_init : how many first pivots `fit` tries.
-    eps : what `fit_stream` adds to the factor 3. Its memory grows as 1 / eps.
-    random_state : the seed.
+    Args:
+        n_clusters: k, the number of centers.
+        bounds: {group: (least, most)}, where either end may be `None`. A group is a label, or (column, label). Groups
+            left out are free. By default, a group with a share p of the suppliers gets floor((1 - slack) k p) to
+            ceil((1 + slack) k p).
+        slack: How far the default bounds may stray from proportion.
+        exact_labels: Take labels that differ only in case or spacing as different groups, instead of refusing them.
+        metric: "euclidean" ("l2"), "manhattan" ("l1"), or "haversine" (km, from degrees of latitude and longitude).
+        scale: Standardise each column by the suppliers' mean and standard deviation. Haversine ignores it.
+        effort: Scales the work of the local search and of the lower bound. 0 gives the bare approximation.
+        n_init: How many starting points `fit` tries.
+        eps: What `fit_stream` adds to the factor 3. Its memory grows as 1 / eps.
+        random_state: The seed.
 
-    Attributes
-    ----------
-    center_indices_ : (k,) the chosen suppliers' rows, ascending.
-    cluster_centers_ : (k, d) those rows, unscaled.
-    labels_ : (n,) the nearest center of each row of X. Only after `fit`.
-    radius_ : the distance from the farthest client to its center.
-    lower_bound_ : no k suppliers within the bounds have a smaller radius.
-    unconstrained_radius_ : the least radius found with no bounds.
-    price_of_fairness_ : an `Estimate` of the first radius over the second. Its interval holds the ratio of the optima.
-    groups_ : a data frame of each group's `column`, `group`, `suppliers`, `least`, `most` and `centers`.
-    points_held_ : the most rows kept from one chunk to the next. Only after `fit_stream`.
+    Attributes:
+        center_indices_: (k,) The chosen suppliers' rows, ascending.
+        cluster_centers_: (k, d) Those rows, unscaled.
+        center_groups_: A data frame of their labels.
+        labels_: (n,) The nearest center of each row of X. Only after `fit`.
+        radius_: The distance from the farthest client to its center.
+        lower_bound_: No k suppliers within the bounds have a smaller radius.
+        unconstrained_radius_: The least radius found with no bounds.
+        price_of_fairness_: An `Estimate` of the first radius over the second. Its interval holds the optima's ratio.
+        groups_: A data frame of each group's `column`, `group`, `suppliers`, `least`, `most` and `centers`.
+        points_held_: The most rows kept from one chunk to the next. Only after `fit_stream`.
+
+    >>> ages = [[20], [21], [22], [60], [61], [62]]
+    >>> fit = FairCenters(2, bounds={"b": (2, 2)}, scale=False).fit(ages, groups=list("baaaab"))
+    >>> fit.center_indices_.tolist(), fit.radius_, fit.unconstrained_radius_
+    ([0, 5], 2.0, 1.0)
     """
 
     def __init__(
@@ -85,53 +96,44 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
         self.eps = eps
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, *, groups: Any = None, clients: Any = None) -> Self:
-        """Choose among the rows of X (n, d), to serve `clients` (m, d) or else X itself. `y` is ignored.
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, clients: Any = None, client_groups: Any = None) -> Self:
+        """Choose among the rows of `X` (n, d), to serve `clients` (m, d) or else X itself. `y` is ignored.
 
         `groups` holds each row's label (n,), or several columns of labels (n, c) for groups that overlap.
+        `client_groups`, under the same column names, lets the report give each group's own radius among the clients.
         """
         self._start()
         if y is not None and groups is None:
             warn("y is ignored, so no group has a share. To give each label its share, call fit(X, groups=y).")
         raw = self._matrix(X, "X", reset=True)
         labels = Labels.of(groups, len(raw))
-        census: Counter[Combination] = Counter()
-        labels.count_into(census)
-        quotas = make_quotas(labels.columns, census, int(self.n_clusters), self.bounds, self.slack, self.exact_labels)
-        moments = Moments()
-        if self.metric != "haversine":
-            moments.add(raw, "X")
-        space = self._space_of(moments)
-        suppliers, types = space.embed(raw, "X"), labels.types(census)
-        served = suppliers if clients is None else space.embed(self._matrix(clients, "clients"), "clients")
-        fair, free = solve(Problem(served, suppliers, types, quotas, space), self.n_init, self.effort, self._rng())
-        rows = np.sort(fair.centers)
-        self._finish(rows, raw[rows], types[rows], fair, free, quotas, space)
-        self.labels_ = nearest(suppliers, self._centers, space.squared)[0]
+        census, quotas, space = self._survey([(raw, labels)])
+        types = labels.types(census)
+        suppliers = served = Chunk(0, raw, space.embed(raw, "X"), types, labels)
+        if clients is not None:
+            clients = self._matrix(clients, "clients")
+            labels = Labels.of(client_groups, len(clients), "client_groups")
+            served = Chunk(0, clients, space.embed(clients, "clients"), None, labels)
+        problem = Problem(served.points, suppliers.points, types, quotas, space)
+        fair, free = _solve(problem, self.n_init, self.effort, self._rng())
+        centers = np.sort(fair.centers)
+        self._finish(centers, raw[centers], types[centers], fair, free, quotas, space)
+        owners = self._service.add(served)
+        self.labels_ = owners if clients is None else self.predict(X)
         return self
 
     def fit_stream(
         self, suppliers: Callable[[], Iterable[tuple[Any, Any]]], *, clients: Callable[[], Iterable[Any]] | None = None
     ) -> Self:
-        """As `fit`, on data that need not fit in memory, in 4 + 4 x `effort` passes.
+        """As `fit`, on data that need not fit in memory, in 5 + 4 x `effort` passes.
 
-        Each call of `suppliers` must yield the same rows anew, in chunks of (X, groups); `clients` likewise, of X.
+        Each call of `suppliers` must yield the same rows anew, in chunks of (X, groups). So must each call of
+        `clients`, whose chunks may also be X alone.
         """
         self._start()
         if not callable(suppliers) or not (clients is None or callable(clients)):
             raise InputError("a stream is read several times.\nGive a function that returns its chunks anew each time.")
-        moments = Moments()
-        census: Counter[Combination] = Counter()
-        for raw, labels in self._read(suppliers, "X", reset=True):
-            assert labels
-            labels.count_into(census)
-            columns = labels.columns
-            if self.metric != "haversine":
-                moments.add(raw, "X")
-        if not census:
-            raise InputError("the stream of suppliers is empty.\nGive at least one row.")
-        quotas = make_quotas(columns, census, int(self.n_clusters), self.bounds, self.slack, self.exact_labels)
-        space = self._space_of(moments)
+        census, quotas, space = self._survey(self._read(suppliers, "X", reset=True))
         lengths = {"X": census.total()}
 
         def chunks(source: Callable[[], Iterable[Any]], name: str) -> Iterator[Chunk]:
@@ -140,40 +142,64 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
                 f"{name}: the stream was empty, or changed between passes.\nGive the same rows each time."
             )
             for raw, labels in self._read(source, name):
-                if labels and not census.keys() >= set(labels.combinations):
+                if name == "X" and not census.keys() >= set(labels.combinations):
                     raise changed
-                yield Chunk(first_row, raw, space.embed(raw, name, first_row), labels.types(census) if labels else None)
+                types = labels.types(census) if name == "X" else None
+                yield Chunk(first_row, raw, space.embed(raw, name, first_row), types, labels)
                 first_row += len(raw)
             if lengths.setdefault(name, first_row) != first_row or not first_row:
                 raise changed
 
-        def offered() -> Iterator[Chunk]:
-            return chunks(suppliers, "X")
-
-        served = offered if clients is None else lambda: chunks(clients, "clients")
-        found = solve_stream(offered, served, quotas, space, self.eps, self.effort, self._rng())
-        chosen = sorted((found.suppliers[center] for center in found.fair.centers), key=lambda held: held.row)
-        rows, raw, types = (np.array([getattr(held, part) for held in chosen]) for part in ("row", "raw", "type"))
-        self._finish(rows, raw, types, found.fair, found.free, quotas, space)
-        self.points_held_ = found.most_held
+        offered = partial(chunks, suppliers, "X")
+        served = offered if clients is None else partial(chunks, clients, "clients")
+        fair, free, held, most_held = solve_stream(offered, served, quotas, space, self.eps, self.effort, self._rng())
+        chosen = sorted((held[center] for center in fair.centers), key=lambda each: each.row)
+        rows, raw, types = (np.array([getattr(each, part) for each in chosen]) for part in ("row", "raw", "type"))
+        self._finish(rows, raw, types, fair, free, quotas, space)
+        for chunk in track(served(), "Measuring each center"):
+            self._service.add(chunk)
+        self.points_held_ = most_held
         return self
 
+    def report(self, *, names: pd.Series | None = None) -> Result:
+        """The radius, its bound and the centers. For its picture, the estimator keeps up to 2,000 of the clients.
+
+        Args:
+            names: What to call each center, in the order of `center_indices_`.
+        """
+        from seatrial.data.fair_centers.report import report
+
+        check_is_fitted(self, "center_indices_")
+        return report(self, self._service, None if names is None else pd.Series(names))
+
     def predict(self, X: Any) -> Rows:
-        """The place, among the centers, of each row's nearest."""
-        return nearest(self._embed(X), self._centers, self._space.squared)[0]
+        """For each row of `X`, the index of its nearest center."""
+        return nearest(self._embed(X), self._service.centers, self._space.squared)[0]
 
     def transform(self, X: Any) -> Floats:
-        """(n, k): each row's distance to each center, in the radius's unit."""
-        points = self._embed(X)
-        return self._space.between(points, self._centers)
+        """(n, k): the distance from each row of `X` to each center, in the radius's unit."""
+        keys = cdist(self._embed(X), self._service.centers, "sqeuclidean" if self._space.squared else "cityblock")
+        return self._space.distance(keys)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """Minus the radius that the centers have on these clients."""
-        _, keys = nearest(self._embed(X), self._centers, self._space.squared)
+        """Minus the radius that the centers have on the clients `X`. `y` is ignored."""
+        _, keys = nearest(self._embed(X), self._service.centers, self._space.squared)
         return -float(self._space.distance(keys.max()))
 
-    def _space_of(self, moments: Moments) -> Space:
-        return Space(self.metric) if self.metric == "haversine" else moments.space(self.metric, "X", scale=self.scale)
+    def _survey(self, suppliers: Iterable[tuple[FloatArray, Labels]]) -> tuple[Counter[Combination], Quotas, Space]:
+        """One pass that counts the groups and measures the columns."""
+        census: Counter[Combination] = Counter()
+        for raw, labels in suppliers:
+            if not census:
+                space, columns = Space(self.metric, tuple(getattr(self, "feature_names_in_", ()))), labels.columns
+                moments = Moments(space, raw[0])
+            labels.count_into(census)
+            if self.metric != "haversine":
+                moments.add(raw)
+        if not census:
+            raise InputError("the stream of suppliers is empty.\nGive at least one row.")
+        quotas = make_quotas(columns, census, int(self.n_clusters), self.bounds, self.slack, self.exact_labels)
+        return census, quotas, space if self.metric == "haversine" else moments.space(scale=self.scale)
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))
@@ -209,14 +235,15 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
 
     def _read(
         self, source: Callable[[], Iterable[Any]], name: str, reset: bool = False
-    ) -> Iterator[tuple[FloatArray, Labels | None]]:
+    ) -> Iterator[tuple[FloatArray, Labels]]:
         for chunk in source():
-            if name == "X" and not (isinstance(chunk, tuple) and len(chunk) == 2):
+            is_pair = isinstance(chunk, tuple) and len(chunk) == 2
+            if name == "X" and not is_pair:
                 raise InputError("each chunk of suppliers must be a pair.\nYield (X, groups), or (X, None).")
-            values, groups = chunk if name == "X" else (chunk, None)
+            values, groups = chunk if is_pair else (chunk, None)
             if len(values):
                 raw, reset = self._matrix(values, name, reset), False
-                yield raw, Labels.of(groups, len(raw)) if name == "X" else None
+                yield raw, Labels.of(groups, len(raw), "groups" if name == "X" else "client_groups")
 
     def _embed(self, X: Any) -> Floats:
         check_is_fitted(self, "center_indices_")
@@ -227,7 +254,7 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
     ) -> None:
         assert len(set(rows)) == quotas.k, "the centers are distinct"
         assert quotas.met_by(types), "the centers are fair"
-        self._space, self._centers, self._n_features_out = space, space.embed(raw, "X"), quotas.k
+        self._space, self._service, self._n_features_out = space, Service(raw, space, fair.radius), quotas.k
         self.center_indices_, self.cluster_centers_ = rows, raw
         self.radius_, self.lower_bound_, self.unconstrained_radius_ = fair.radius, fair.lower_bound, free.radius
         self.price_of_fairness_ = _price(fair, free) if quotas.binding else Estimate.exact(1)
@@ -237,6 +264,36 @@ class FairCenters(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixi
             most=quotas.high,
             centers=quotas.counts(types),
         )
+        labels = self.groups_["group"].to_numpy()[quotas.groups_of[types]]
+        self.center_groups_ = pd.DataFrame(labels, index=rows, columns=self.groups_["column"].unique())
+        for caution in missing_labels(self.groups_):
+            warn(caution)
+
+
+def _solve(problem: Problem, starts: int, effort: float, rng: np.random.Generator) -> tuple[Solution, Solution]:
+    """Approximate, bound and polish: with the quotas, and then without."""
+    firsts = rng.choice(len(problem.clients), min(starts, len(problem.clients)), replace=False)
+    spreads = [spread_pivots(problem, int(first)) for first in firsts]
+    members, columns = spreads[0].rows, spreads[0].suppliers.ravel()
+    fair = reduce(Solution.with_best_of, (approximate(problem, pivots) for pivots in spreads))
+    tasks = [(problem, fair)]
+    if problem.quotas.binding:
+        lifted = problem.unconstrained()
+        free = reduce(Solution.with_best_of, (approximate(lifted, pivots.unconstrained()) for pivots in spreads))
+        tasks.append((lifted, free))
+    solutions: list[Solution] = []
+    for task, solution in track(tasks, "Bounding and polishing"):
+        for earlier in solutions:
+            solution = solution.with_best_of(Solution(earlier.centers, earlier.radius, 0))
+        if effort and not solution.optimal:
+            relaxation = Relaxation(task, solution.centers, members, columns, effort, rng)
+            solution = relaxation.tighten(solution)
+            solution = polish(task, solution, relaxation.members, relaxation.scores, effort, rng)
+            if not solution.optimal and relaxation.refutes(just_below := solution.radius * (1 - TIE)):
+                solution = Solution(solution.centers, solution.radius, just_below)
+            members, columns = relaxation.members, relaxation.columns
+        solutions.append(solution)
+    return reconciled(solutions[0], solutions[-1], problem.quotas.met_by(problem.types[solutions[-1].centers]))
 
 
 def _price(fair: Solution, free: Solution) -> Estimate:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Integral
@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy
-from seatrial.core.errors import InputError, listing, suggestion, warn
+from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.data.fair_centers.quotas import Quotas, require_satisfiable
@@ -35,19 +36,21 @@ class Labels:
     codes: Rows
 
     @classmethod
-    def of(cls, groups: Any, rows: int) -> "Labels":
+    def of(cls, groups: Any, rows: int, name: str = "groups") -> "Labels":
+        """Only the suppliers' `groups` are limited in number, since only they make quotas."""
         if groups is None:
             return cls(("group",), [("all",)], np.zeros(rows, dtype=np.int64))
-        columns = _columns(groups, rows)
+        columns = _columns(groups, rows, name)
         combinations: list[Combination] = [()]
         codes = np.zeros(rows, dtype=np.int64)
-        for name, column in columns.items():
-            places, values = pd.factorize(column, use_na_sentinel=False)
-            require_within(len(values), MAX_GROUPS, where=f'column "{name}"', unit="groups", remedy=_FEWER)
+        for title, column in columns.items():
+            indices, values = pd.factorize(column, use_na_sentinel=False)
             codes, pairs = (
-                pd.factorize(codes * len(values) + places) if combinations[0] else (places, range(len(values)))
+                pd.factorize(codes * len(values) + indices) if combinations[0] else (indices, range(len(values)))
             )
-            require_within(len(pairs), MAX_TYPES, where=listing(columns), unit="combinations of groups", remedy=_FEWER)
+            if name == "groups":
+                require_within(len(values), MAX_GROUPS, where=f'column "{title}"', unit="groups", remedy=_FEWER)
+                _require_few_types(len(pairs), columns)
             labels = [label_of(value) for value in values]
             combinations = [(*combinations[pair // len(values)], labels[pair % len(values)]) for pair in pairs]
         return cls(tuple(columns), combinations, codes)
@@ -55,32 +58,35 @@ class Labels:
     def count_into(self, census: Counter[Combination]) -> None:
         for combination, size in zip(self.combinations, np.bincount(self.codes), strict=True):
             census[combination] += int(size)
-        where = listing(self.columns)
-        require_within(len(census), MAX_TYPES, where=where, unit="combinations of groups", remedy=_FEWER)
+        _require_few_types(len(census), self.columns)
 
     def types(self, census: Counter[Combination]) -> Rows:
-        """Each row's type: the place of its combination among all, sorted."""
-        places = {combination: place for place, combination in enumerate(sorted(census))}
-        return np.array([places[combination] for combination in self.combinations], dtype=np.int64)[self.codes]
+        """Each row's type: the index of its combination among all, sorted."""
+        indices = {combination: index for index, combination in enumerate(sorted(census))}
+        return np.array([indices[combination] for combination in self.combinations], dtype=np.int64)[self.codes]
 
 
-def _columns(groups: Any, rows: int) -> dict[str, Any]:
+def _require_few_types(types: int, columns: Iterable[str]) -> None:
+    require_within(types, MAX_TYPES, where=listing(columns), unit="combinations of groups", remedy=_FEWER)
+
+
+def _columns(groups: Any, rows: int, name: str) -> dict[str, Any]:
     if isinstance(groups, pd.Series):
         groups = groups.to_frame("group" if groups.name is None else groups.name)
     if not isinstance(groups, pd.DataFrame | Mapping):
         # NumPy would turn a NaN among strings into the word.
         array = np.array(groups, dtype=object) if isinstance(groups, list | tuple) else as_numpy(groups)
         if array.ndim not in (1, 2):
-            raise InputError(f"groups: expected a label for each row, found {groups!r:.60}.\nGive the column itself.")
+            raise InputError(f"{name}: expected a label for each row, found {groups!r:.60}.\nGive the column itself.")
         groups = {"group": array} if array.ndim == 1 else dict(enumerate(array.T))
     columns = {
-        str(name): pd.Series(column, dtype=object) if isinstance(column, list) else column
-        for name, column in groups.items()
+        str(title): pd.Series(column, dtype=object) if isinstance(column, list) else column
+        for title, column in groups.items()
     }
     lengths = {len(column) for column in columns.values()}
     if lengths != {rows}:
-        found = count(max(lengths - {rows}, default=0), "label")
-        raise InputError(f"groups: found {found} for {count(rows, 'row')}.\nGive each supplier a label in each column.")
+        labels = count(max(lengths - {rows}, default=0), "label")
+        raise InputError(f"{name}: found {labels} for {count(rows, 'row')}.\nGive each row a label in each column.")
     return columns
 
 
@@ -91,24 +97,13 @@ def label_of(value: Any) -> str:
     return str(int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value)
 
 
-class SpellingError(InputError):
-    """Two labels that may be one group. A command names its own flag."""
-
-    def __init__(self, finding: str, option: str = "exact_labels=True") -> None:
-        super().__init__(finding, option)
-        self.finding, self.option = finding, option
-
-    def __str__(self) -> str:
-        return f"{self.finding}\nSpell them alike, or give {self.option} if they are different groups."
-
-
 def make_quotas(
     columns: Sequence[str],
     census: Counter[Combination],
     k: int,
     bounds: Bounds | None,
     slack: float,
-    exact_labels: bool = False,
+    exact_labels: bool,
 ) -> Quotas:
     """Quotas that some k suppliers meet, or an error that names the conflict."""
     combinations, total = sorted(census), census.total()
@@ -118,11 +113,12 @@ def make_quotas(
         )
     groups = [(column, label) for at, column in enumerate(columns) for label in sorted({each[at] for each in census})]
     require_within(len(groups), MAX_GROUPS, where=listing(columns), unit="groups", remedy=_FEWER)
-    places = {group: place for place, group in enumerate(groups)}
-    groups_of = np.array([[places[group] for group in zip(columns, each, strict=True)] for each in combinations])
+    indices = {group: index for index, group in enumerate(groups)}
+    groups_of = np.array([[indices[group] for group in zip(columns, each, strict=True)] for each in combinations])
     type_sizes = np.array([census[each] for each in combinations])
     sizes = np.bincount(groups_of.ravel(), np.repeat(type_sizes, len(columns))).astype(np.int64)
-    _check_labels(groups, sizes, exact_labels)
+    if not exact_labels:
+        _require_one_spelling(groups)
     if bounds:
         low, high = _stated(bounds, groups, k)
     else:
@@ -143,28 +139,37 @@ def make_quotas(
     return quotas
 
 
-def _check_labels(groups: list[tuple[str, str]], sizes: Rows, exact: bool) -> None:
+def missing_labels(groups: pd.DataFrame) -> list[str]:
+    """A caution for each column of `FairCenters.groups_` that has gaps."""
+    return [
+        f'column "{column}" is empty in {count(size, "row")}; they count as the group "{MISSING}".'
+        for column, size in groups.loc[groups["group"] == MISSING, ["column", "suppliers"]].to_numpy()
+    ]
+
+
+def _require_one_spelling(groups: list[tuple[str, str]]) -> None:
     spellings: dict[tuple[str, str], str] = {}
-    for (column, label), size in zip(groups, sizes, strict=True):
-        if label == MISSING:
-            warn(f'column "{column}" is empty in {count(size, "row")}; they count as the group "{MISSING}".')
-        if (twin := spellings.setdefault((column, label.casefold().strip()), label)) != label and not exact:
-            raise SpellingError(f'column "{column}": {listing([twin, label])} differ only in case or spacing.')
+    for column, label in groups:
+        if (twin := spellings.setdefault((column, label.casefold().strip()), label)) != label:
+            raise InputError(
+                f'groups, column "{column}": {listing([twin, label])} differ only in case or spacing.\n'
+                f"Spell them alike, or give {argument('exact_labels', True)} if they are different groups."
+            )
 
 
 def _stated(bounds: Bounds, groups: list[tuple[str, str]], k: int) -> tuple[list[int], list[int]]:
     low, high, named = [0] * len(groups), [k] * len(groups), set()
     for name, ends in bounds.items():
-        place = _find(name, groups)
+        index = _find(name, groups)
         is_pair = isinstance(ends, tuple | list) and len(ends) == 2
         if not is_pair or not all(end is None or (isinstance(end, Integral) and int(end) >= 0) for end in ends):
             raise InputError(f'the bounds of "{name}": expected two counts, found {ends!r}.\nGive (least, most).')
-        if place in named:
-            raise InputError(f'the bounds of "{"=".join(groups[place])}" are given twice.\nKeep one.')
-        named.add(place)
-        low[place] = int(ends[0] or 0)
-        high[place] = max(k, low[place]) if ends[1] is None else int(ends[1])
-        if low[place] > high[place]:
+        if index in named:
+            raise InputError(f'the bounds of "{"=".join(groups[index])}" are given twice.\nKeep one.')
+        named.add(index)
+        low[index] = int(ends[0] or 0)
+        high[index] = max(k, low[index]) if ends[1] is None else int(ends[1])
+        if low[index] > high[index]:
             raise InputError(
                 f'the bounds cannot be met: "{name}" needs at least {ends[0]} and at most {ends[1]}.\n'
                 "Put the lower bound first."

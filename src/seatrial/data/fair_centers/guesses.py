@@ -69,11 +69,11 @@ class Guesses:
 
     def _take_spread(self, points: Floats, first_row: int, rows: list[int], limit: float) -> None:
         """Append to `rows`, in order, each point beyond `limit` of them all, until there are k + 1."""
-        places, squared = np.arange(len(points)), self._space.squared
+        indices, squared = np.arange(len(points)), self._space.squared
         if rows:
             pivots = np.array([self.points[row] for row in rows])
-            places = places[assign(points, pivots, by_column(pivots), squared, limit, np.zeros_like(places)) > limit]
-        while len(places) and len(rows) <= self._k:
-            rows.append(first_row + int(places[0]))
-            self.points[rows[-1]] = points[places[0]].copy()
-            places = places[nearest(points[places], points[places[:1]], squared)[1] > limit]
+            indices = indices[assign(points, pivots, by_column(pivots), squared, limit, np.zeros_like(indices)) > limit]
+        while len(indices) and len(rows) <= self._k:
+            rows.append(first_row + int(indices[0]))
+            self.points[rows[-1]] = points[indices[0]].copy()
+            indices = indices[nearest(points[indices], points[indices[:1]], squared)[1] > limit]

@@ -3,10 +3,22 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import maximum_flow
 
-from seatrial.data.fair_centers.matching import Matching, match
 from seatrial.data.fair_centers.problem import Problem, Solution
+from seatrial.data.fair_centers.quotas import Quotas, type_counts
 from seatrial.data.fair_centers.scans import Floats, Rows, farthest, nearest_allowed
+
+
+@dataclass(frozen=True, slots=True)
+class Matching:
+    types: Rows
+    """The type given to each pivot."""
+    low: Rows
+    """With `high`, limits for each type. Any k suppliers within them meet the quotas."""
+    high: Rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +73,8 @@ def approximate(problem: Problem, pivots: Pivots) -> Solution:
     while passed - failed > 1:
         middle = (failed + passed) // 2
         active = pivots.gaps > 2 * radii[middle]
-        if found := match(pivots.distances[active] <= radii[middle], problem.quotas, matching):
-            passed, matching = middle, found
+        if trial := match(pivots.distances[active] <= radii[middle], problem.quotas, matching):
+            passed, matching = middle, trial
         else:
             failed = middle
     assert matching, "quotas that can be met pass at the greatest radius"
@@ -87,3 +99,38 @@ def fill(problem: Problem, suppliers: Rows, matching: Matching) -> tuple[Rows, f
         else:
             to = problem.clients[[worst]]
             centers.append(nearest_allowed(problem.suppliers, problem.types, allowed, taken, to, problem.space.squared))
+
+
+def match(reach: NDArray[np.bool_], quotas: Quotas, earlier: Matching | None = None) -> Matching | None:
+    """Give each pivot a type that it can `reach` (pivots, types). `None` proves that no fair set does."""
+    if len(reach) > quotas.k or not reach.any(axis=1).all():
+        return None
+    if not quotas.overlap:
+        return _flow(reach, quotas.low, quotas.high, quotas.k)
+    # The counts that served another radius often serve this one, and a flow is far cheaper than the search.
+    if earlier and (matching := _flow(reach, earlier.low, earlier.high, quotas.k)):
+        return matching
+    if (counts := type_counts(quotas, reach)) is None:
+        return None
+    matching = _flow(reach, counts, counts, quotas.k)
+    assert matching, "whole counts that admit a fractional matching admit a whole one"
+    return matching
+
+
+def _flow(reach: NDArray[np.bool_], low: Rows, high: Rows, k: int) -> Matching | None:
+    """Places beyond a type's lower bound come from one pool, so that pivots leave the places that others need."""
+    pivots, types = np.arange(len(reach)), len(reach) + np.arange(len(low))
+    source, pool, sink = types[-1] + 1 + np.arange(3)
+    pivot, kind = np.nonzero(reach)
+    edges: list[tuple[ArrayLike, ArrayLike, ArrayLike]] = [
+        (source, pivots, 1),
+        (pivot, types[kind], 1),
+        (types, sink, low),
+        (types, pool, high - low),
+        ([pool], sink, k - low.sum()),
+    ]
+    tails, heads, capacities = np.hstack([np.broadcast_arrays(*edge) for edge in edges]).astype(np.int32)
+    answer = maximum_flow(csr_array((capacities, (tails, heads)), shape=(sink + 1, sink + 1)), source, sink)
+    if answer.flow_value < len(reach):
+        return None
+    return Matching(answer.flow[: len(reach), len(reach) : source].toarray().argmax(axis=1), low, high)

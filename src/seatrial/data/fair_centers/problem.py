@@ -62,11 +62,11 @@ def reconciled(fair: Solution, free: Solution, free_is_fair: bool) -> tuple[Solu
 
 
 def worst_of_each(owners: Rows, badness: Floats) -> Rows:
-    """The place of the greatest `badness` of each owner, the first of equals."""
+    """The index of the greatest `badness` of each owner, the first of equals."""
     order = np.lexsort((-badness, owners))
     return order[np.diff(owners[order], prepend=-1) != 0]
 
 
 def greatest(values: Floats, count: int) -> Rows:
-    """The places of the `count` greatest values, in their own order."""
+    """The indices of the `count` greatest values, in their own order."""
     return np.arange(len(values)) if len(values) <= count else np.sort(np.argpartition(values, -count)[-count:])

@@ -99,7 +99,7 @@ def type_counts(quotas: Quotas, reach: NDArray[np.bool_] | None = None) -> Rows 
 
 def require_satisfiable(quotas: Quotas) -> None:
     for column in dict.fromkeys(column for column, _ in quotas.groups):
-        own = [place for place, group in enumerate(quotas.groups) if group[0] == column]
+        own = [index for index, group in enumerate(quotas.groups) if group[0] == column]
         if (least := quotas.low[own].sum()) > quotas.k:
             raise InputError(
                 f'the bounds cannot be met: the lower bounds of "{column}" add up to {least}, over k = {quotas.k} '
@@ -117,18 +117,18 @@ def require_satisfiable(quotas: Quotas) -> None:
         )
 
 
-def _terms(quotas: Quotas, places: list[int], ends: Rows) -> str:
-    return ", ".join(f"{ends[at]} of {listing([quotas.groups[at][1]])}" for at in places if ends[at]) or "none of any"
+def _terms(quotas: Quotas, indices: list[int], ends: Rows) -> str:
+    return ", ".join(f"{ends[at]} of {listing([quotas.groups[at][1]])}" for at in indices if ends[at]) or "none of any"
 
 
 def _conflict(quotas: Quotas) -> list[str]:
     """Bounds that conflict, and no longer do without any one of them."""
     kept = []
     for end, words, free in (("low", "at least", 0), ("high", "at most", quotas.k)):
-        for place, group in enumerate(quotas.groups):
+        for index, group in enumerate(quotas.groups):
             ends = getattr(quotas, end).copy()
-            if (bound := ends[place]) != free:
-                ends[place] = free
+            if (bound := ends[index]) != free:
+                ends[index] = free
                 looser = replace(quotas, low=ends) if end == "low" else replace(quotas, high=ends)
                 if type_counts(looser) is None:
                     quotas = looser

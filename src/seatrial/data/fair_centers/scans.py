@@ -74,7 +74,7 @@ def farthest(points: Floats, centers: Floats, squared: bool, ceilings: Floats, s
 @njit(cache=True, nogil=True)
 def assign(points: Floats, centers: Floats, columns: Floats, squared: bool, enough: float, owners: Rows) -> Floats:
     """Move each point's owner to its nearest center, unless the present one is within `enough`. Returns the keys."""
-    found, keys = np.empty(len(points)), np.empty(len(centers))
+    least_keys, keys = np.empty(len(points)), np.empty(len(centers))
     for row in range(len(points)):
         owner = owners[row]
         least = _key(points, row, centers, owner, squared)
@@ -83,37 +83,37 @@ def assign(points: Floats, centers: Floats, columns: Floats, squared: bool, enou
             for center in range(len(keys)):
                 if keys[center] < least:
                     owner, least = center, keys[center]
-        owners[row], found[row] = owner, least
-    return found
+        owners[row], least_keys[row] = owner, least
+    return least_keys
 
 
 @njit(cache=True, nogil=True, inline="always")
 def _block(points: Floats, start: int, columns: Floats) -> int:
     """Copy the next rows into `columns`, where a few others meet them at vector speed. Returns how many."""
     size = min(columns.shape[1], len(points) - start)
-    for place in range(size):
+    for index in range(size):
         for axis in range(points.shape[1]):
-            columns[axis, place] = points[start + place, axis]
+            columns[axis, index] = points[start + index, axis]
     return size
 
 
 @njit(cache=True, nogil=True)
 def nearest(points: Floats, centers: Floats, squared: bool) -> tuple[Rows, Floats]:
     """Each point's nearest center, the first of equals, and its key."""
-    owners, found = np.empty(len(points), dtype=np.int64), np.empty(len(points))
+    owners, least_keys = np.empty(len(points), dtype=np.int64), np.empty(len(points))
     columns, keys = np.zeros((points.shape[1], _BLOCK)), np.empty(_BLOCK)
     best, least = np.empty(_BLOCK, dtype=np.int64), np.empty(_BLOCK)
     for start in range(0, len(points), _BLOCK):
         size = _block(points, start, columns)
         for center in range(len(centers)):
             _keys(centers, center, columns, squared, keys)
-            for place in range(_BLOCK):
-                nearer = (center == 0) | (keys[place] < least[place])
-                best[place] = center if nearer else best[place]
-                least[place] = keys[place] if nearer else least[place]
-        for place in range(size):
-            owners[start + place], found[start + place] = best[place], least[place]
-    return owners, found
+            for index in range(_BLOCK):
+                nearer = (center == 0) | (keys[index] < least[index])
+                best[index] = center if nearer else best[index]
+                least[index] = keys[index] if nearer else least[index]
+        for index in range(size):
+            owners[start + index], least_keys[start + index] = best[index], least[index]
+    return owners, least_keys
 
 
 @njit(cache=True, nogil=True)
@@ -128,13 +128,13 @@ def nearest_of_types(points: Floats, types: Rows, pivots: Floats, squared: bool,
             _keys(pivots, pivot, columns, squared, keys)
             # Soon, few blocks hold a point nearer than the farthest of the types.
             ceiling, nearer = ceilings[pivot], 0
-            for place in range(_BLOCK):
-                nearer += keys[place] < ceiling
+            for index in range(_BLOCK):
+                nearer += keys[index] < ceiling
             if nearer:
-                for place in range(size):
-                    kind = types[start + place]
-                    if keys[place] < least[pivot, kind]:
-                        least[pivot, kind], rows[pivot, kind] = keys[place], start + place
+                for index in range(size):
+                    kind = types[start + index]
+                    if keys[index] < least[pivot, kind]:
+                        least[pivot, kind], rows[pivot, kind] = keys[index], start + index
                 ceilings[pivot] = 0.0
                 for kind in range(least.shape[1]):
                     ceilings[pivot] = max(ceilings[pivot], least[pivot, kind])
@@ -173,14 +173,14 @@ def neighbours(points: Floats, columns: Floats, squared: bool, limit: float) -> 
     others = columns.shape[1]
     starts, keys = np.zeros(len(points) + 1, dtype=np.int64), np.empty(others)
     # Pages that are never written cost no memory.
-    found, count = np.empty(len(points) * others + 1, dtype=np.int32), 0
+    near, count = np.empty(len(points) * others + 1, dtype=np.int32), 0
     for row in range(len(points)):
         _keys(points, row, columns, squared, keys)
         for other in range(others):
-            found[count] = other
+            near[count] = other
             count += keys[other] <= limit
         starts[row + 1] = count
-    return starts, found[:count]
+    return starts, near[:count]
 
 
 @njit(cache=True, nogil=True)

@@ -7,9 +7,9 @@ import numpy as np
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import track
+from seatrial.data.fair_centers.groups import Labels
 from seatrial.data.fair_centers.guesses import Guesses
-from seatrial.data.fair_centers.matching import match
-from seatrial.data.fair_centers.pivots import approximate, fill, spread_pivots
+from seatrial.data.fair_centers.pivots import approximate, fill, match, spread_pivots
 from seatrial.data.fair_centers.polish import polish
 from seatrial.data.fair_centers.problem import Problem, Solution, reconciled, worst_of_each
 from seatrial.data.fair_centers.quotas import Quotas
@@ -26,6 +26,7 @@ class Chunk:
     points: Floats
     types: Rows | None
     """`None` for clients that are not suppliers."""
+    labels: Labels
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +39,9 @@ class Held:
     type: int | None
 
     @classmethod
-    def of(cls, chunk: Chunk, place: int) -> "Held":
-        kind = None if chunk.types is None else int(chunk.types[place])
-        return cls(chunk.first_row + int(place), chunk.raw[place].copy(), chunk.points[place].copy(), kind)
-
-
-@dataclass(frozen=True, slots=True)
-class Streamed:
-    fair: Solution
-    """Its centers are places in `suppliers`."""
-    free: Solution
-    suppliers: list[Held]
-    most_held: int
+    def of(cls, chunk: Chunk, index: int) -> "Held":
+        kind = None if chunk.types is None else int(chunk.types[index])
+        return cls(chunk.first_row + int(index), chunk.raw[index].copy(), chunk.points[index].copy(), kind)
 
 
 Pass = Callable[[], Iterator[Chunk]]
@@ -57,7 +49,8 @@ Pass = Callable[[], Iterator[Chunk]]
 
 def solve_stream(
     suppliers: Pass, clients: Pass, quotas: Quotas, space: Space, eps: float, effort: float, rng: np.random.Generator
-) -> Streamed:
+) -> tuple[Solution, Solution, list[Held], int]:
+    """The fair solution, the unconstrained one, the suppliers that their centers index, and the most rows held."""
     guesses = Guesses(space, quotas.k, eps)
     for chunk in track(clients(), "Choosing pivots"):
         guesses.add(chunk.points, chunk.first_row)
@@ -89,7 +82,7 @@ def solve_stream(
         candidates = [[_polished(problem, start, rng)] for problem, start in zip(sketches(), best, strict=True)]
     is_fair = quotas.met_by(np.array([held[center].type for center in best[-1].centers]))
     count = len(witnesses) + (0 if suppliers is clients else len(held))
-    return Streamed(*reconciled(best[0], best[-1], is_fair), held, max(count, guesses.most_held))
+    return *reconciled(best[0], best[-1], is_fair), held, max(count, guesses.most_held)
 
 
 def _keep_suppliers(suppliers: Pass, pivots: Floats, quotas: Quotas, space: Space) -> list[Held]:
@@ -100,16 +93,16 @@ def _keep_suppliers(suppliers: Pass, pivots: Floats, quotas: Quotas, space: Spac
     spare: dict[int, Held] = {}
     for chunk in track(suppliers(), "Finding suppliers"):
         assert chunk.types is not None
-        places = np.full(keys.shape, -1)
-        nearest_of_types(chunk.points, chunk.types, pivots, space.squared, keys, places)
-        rows = np.where(places < 0, rows, places + chunk.first_row)
+        indices = np.full(keys.shape, -1)
+        nearest_of_types(chunk.points, chunk.types, pivots, space.squared, keys, indices)
+        rows = np.where(indices < 0, rows, indices + chunk.first_row)
         near = {
             row: near[row] if row in near else Held.of(chunk, row - chunk.first_row)
             for row in np.unique(rows[rows >= 0]).tolist()
         }
         for kind in np.flatnonzero(wanted):
-            for place in np.flatnonzero(chunk.types == kind)[: wanted[kind]]:
-                spare[chunk.first_row + int(place)] = Held.of(chunk, place)
+            for index in np.flatnonzero(chunk.types == kind)[: wanted[kind]]:
+                spare[chunk.first_row + int(index)] = Held.of(chunk, index)
                 wanted[kind] -= 1
     return [each for _, each in sorted((near | spare).items())]
 
@@ -125,11 +118,11 @@ def _guaranteed(sketch: Problem, guesses: Guesses) -> list[Solution]:
     floor, passed = guesses.floor, None
     # Guesses have different pivots, so the test is not monotone and cannot be bisected.
     for radius, rows in guesses.live():
-        places = np.searchsorted(list(guesses.points), rows)
-        if not (matching := match(distances[places] <= radius, sketch.quotas, passed[1] if passed else None)):
+        indices = np.searchsorted(list(guesses.points), rows)
+        if not (matching := match(distances[indices] <= radius, sketch.quotas, passed[1] if passed else None)):
             floor = radius
             break
-        passed = suppliers[places], matching
+        passed = suppliers[indices], matching
     if passed:
         solutions.append(Solution(*fill(sketch, *passed), floor))
     return [replace(solution, lower_bound=max(solution.lower_bound, floor)) for solution in solutions]
@@ -141,10 +134,10 @@ def _measure(clients: Pass, center_sets: list[Floats], space: Space) -> tuple[li
     worst: dict[tuple[int, int], Held] = {}
     for chunk in clients():
         for which, centers in enumerate(center_sets):
-            owners, found = nearest(chunk.points, centers, space.squared)
-            farther = np.flatnonzero(found > keys[which][owners])
-            for place in farther[worst_of_each(owners[farther], found[farther])]:
-                keys[which][owners[place]], worst[which, owners[place]] = found[place], Held.of(chunk, place)
+            owners, nearest_keys = nearest(chunk.points, centers, space.squared)
+            farther = np.flatnonzero(nearest_keys > keys[which][owners])
+            for index in farther[worst_of_each(owners[farther], nearest_keys[farther])]:
+                keys[which][owners[index]], worst[which, owners[index]] = nearest_keys[index], Held.of(chunk, index)
     by_row = {each.row: each for each in worst.values()}
     return [float(space.distance(each.max())) for each in keys], [by_row[row] for row in sorted(by_row)]
 

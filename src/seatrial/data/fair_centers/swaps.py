@@ -16,9 +16,9 @@ _CANDIDATES = 64
 @njit(cache=True, nogil=True)
 def mark(covers: Bits, starts: Rows, near: NDArray[np.int32], first: int) -> None:
     """Set bit `first + i` in the row of each supplier near member i."""
-    for place in range(len(starts) - 1):
-        member = first + place
-        for link in range(starts[place], starts[place + 1]):
+    for index in range(len(starts) - 1):
+        member = first + index
+        for link in range(starts[index], starts[index + 1]):
             covers[near[link], member >> 6] |= _ONE << np.uint64(member & 63)
 
 
@@ -131,8 +131,8 @@ def search(
             kind = types[candidate]
             if cheapest[0, kind] != step + 1:
                 cheapest[0, kind], least, offset = step + 1, _NEVER + 1, _draw(state, k)
-                for place in range(k):
-                    slot = place + offset - k * (place + offset >= k)
+                for index in range(k):
+                    slot = index + offset - k * (index + offset >= k)
                     cost = losses[slot] + _fine(kind, types[centers[slot]], groups_of, counts, limits, fines)
                     costs[kind, slot] = _NEVER if slot == newest else cost
                     if costs[kind, slot] < least:

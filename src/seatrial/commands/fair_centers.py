@@ -1,13 +1,18 @@
-"""The options of `seatrial fair-centers`."""
+"""`seatrial fair-centers`: k rows that represent everyone, with each group given its share."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional, TableOptions
+from seatrial.core.arguments import named_as_files
 from seatrial.core.errors import clipped
+from seatrial.core.result import Result, Table
+from seatrial.data.fair_centers.meanings import METRICS, TABLES
 
 _BOUND = re.compile(r"(?P<group>.+)=\s*+(?P<least>\d{0,9})\s*+(?:(?P<colon>:)\s*+(?P<most>\d{0,9})\s*)?", re.DOTALL)
 
@@ -72,11 +77,52 @@ def parse_bounds(texts: list[str]) -> dict[str, tuple[int | None, int | None]]:
     """
     bounds = {}
     for text in texts:
-        found = _BOUND.fullmatch(text)
-        if not found or not (found["least"] or found["most"]):
+        parts = _BOUND.fullmatch(text)
+        if not parts or not (parts["least"] or parts["most"]):
             raise ValueError(f'expected GROUP=LO:HI with whole numbers, such as Female=3:5, found "{clipped(text)}".')
-        if (group := found["group"].strip()) in bounds:
+        if (group := parts["group"].strip()) in bounds:
             raise ValueError(f'"{clipped(group)}" is given twice. Keep one.')
-        least, most = (int(end) if end else None for end in (found["least"], found["most"]))
-        bounds[group] = (least, most if found["colon"] else least)
+        least, most = (int(end) if end else None for end in (parts["least"], parts["most"]))
+        bounds[group] = (least, most if parts["colon"] else least)
     return bounds
+
+
+def run(options: FairCentersOptions) -> Result:
+    from seatrial.data.fair_centers import FairCenters
+    from seatrial.io.suppliers import ChunkedTable, feature_columns
+
+    data = ChunkedTable(options.data, options.table_format(), options.stream)
+    clients = ChunkedTable(options.clients, options.table_format(), options.stream) if options.clients else None
+    groups, used = list(map(data.head.find, options.group)), [*options.group, *filter(None, [options.label])]
+    features = feature_columns(data.head, options.column, options.drop, used, options.metric == "haversine")
+    offered, served = partial(data.chunks, features, groups), clients and partial(clients.chunks, features, groups)
+    settings = options.named("slack", "exact_labels", "metric", "scale", "effort", "eps")
+    fit = FairCenters(options.k, bounds=parse_bounds(options.bounds), random_state=options.seed, **settings)
+    with named_as_files(X=data, groups=data, clients=clients):
+        if options.stream:
+            fit.fit_stream(offered, clients=served)
+        else:
+            (rows, labels), (client_rows, client_labels) = next(offered()), next(served()) if served else (None, None)
+            fit.fit(rows, groups=labels, clients=client_rows, client_groups=client_labels)
+    return fit.report(names=data.cells(options.label, fit.center_indices_) if options.label else None)
+
+
+def demo(folder: Path, seed: int) -> FairCentersOptions:
+    from seatrial.datasets import make_clinic_sites
+    from seatrial.io.results import write_table
+
+    write_table(Table.of(**make_clinic_sites(seed)), folder / "sites.csv")
+    return FairCentersOptions(data=folder / "sites.csv", k=12, group=["operator"], metric="haversine", label="site")
+
+
+COMMAND = Command(
+    options=FairCentersOptions,
+    run=run,
+    metrics=METRICS,
+    tables=TABLES,
+    imports=("seatrial.io.suppliers", "seatrial.data.fair_centers.estimator", "seatrial.data.fair_centers.report"),
+    comparable_on=("k", "group", "bounds", "slack", "metric", "scale", "column", "drop", "stream"),
+    renamed={"n_clusters": "k", "fit_stream": "stream"},
+    budget="raise `effort`",
+    demo=demo,
+)
