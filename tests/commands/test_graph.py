@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
-from seatrial.commands.graph.pictures import network_figure
+from seatrial.data.graph.figures import network_figure
 
 
 @pytest.fixture
@@ -47,7 +47,10 @@ def test_batch_drop_and_missing(cli, chain):
     table = chain.add(9 * site, axis=0).assign(Site=np.array(list("nsew"))[site], id=[f"r{row}" for row in range(400)])
     table.loc[5, "b"] = np.nan
     table.to_csv("sites.csv", index=False)
-    assert 'found other text in "Site", "id"' in cli("graph", "sites.csv").err
+    assert (
+        'found other text or dates in "Site", "id".\nLeave such a column out with --drop "Site"'
+        in cli("graph", "sites.csv").err
+    )
     refused = cli("graph", "sites.csv", "--batch", "site", "--drop", "id")
     assert (refused.status, 'sites.csv, row 5 (line 7), column "b"' in refused.err) == (2, True)
     run = cli("graph", "sites.csv", "--batch", "site", "--drop", "id", "--missing", "drop", "--json")

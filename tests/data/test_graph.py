@@ -1,5 +1,4 @@
 import itertools
-import pickle
 import warnings
 
 import networkx as nx
@@ -226,9 +225,8 @@ def test_few_rows_and_a_full_graph_are_warned_of(chain):
 
 def test_gaps_are_refused_or_dropped_aloud(chain):
     chain.loc[[3, 9], "b"] = np.nan
-    with pytest.raises(InputError, match=r'row 3, column "b".*2 rows') as caught:
+    with pytest.raises(InputError, match=r'row 3, column "b".*2 rows'):
         GraphRecovery().fit(chain)
-    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     with pytest.warns(SeatrialWarning, match='2 of the 500 rows, for a gap in "b"'):
         fitted = GraphRecovery(missing="drop").fit(chain.astype("Float64"), batch=chain.index % 2)
     complete = chain.dropna()
@@ -256,6 +254,26 @@ def test_gaps_are_refused_or_dropped_aloud(chain):
 def test_bad_input_is_named(chain, change, settings, batch, message):
     with pytest.raises(InputError, match=message):
         GraphRecovery(**settings).fit(change(chain), batch=batch)
+
+
+def test_a_fitted_graph_shows_its_report_with_the_columns_that_leak_the_focus(chain, displayed):
+    table = chain.assign(one=1, note=pd.qcut(chain["f"], 200, labels=False).map("band {:03}".format))
+    with pytest.warns(SeatrialWarning, match='constant: "one"'):
+        fitted = GraphRecovery().fit(table, focus="f")
+    result = displayed(fitted)
+    assert result.headline.endswith('"f" depends directly on "e"; "f" can be read from "note" alone.')
+    assert (result.metrics["edge_count"].value, result.warnings) == (5, ['Left out as empty or constant: "one".'])
+    for reference in (CHAIN, list(CHAIN.edges), fitted.edges_):
+        assert fitted.report(reference=reference).metrics["reference_f1"].value == 1
+    with pytest.raises(InputError, match='no column is named "z"'):
+        fitted.report(reference=[("a", "z")])
+
+
+def test_an_array_is_reported_by_the_numbers_of_its_columns(chain, displayed):
+    result = displayed(GraphRecovery().fit(chain.to_numpy(), focus=0))
+    assert result.headline.endswith('"0" depends directly on "1".')
+    with pytest.raises(InputError, match='no column "6" to focus on'):
+        GraphRecovery().fit(chain.to_numpy(), focus=6)
 
 
 def test_scikit_learn_conventions():

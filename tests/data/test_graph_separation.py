@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from seatrial.data.graph import separations
+from seatrial.data.graph.separation import separations
 
 ROWS = 2000
 RANDOM = np.random.default_rng(0)

@@ -12,9 +12,8 @@ from scipy.stats import chi2, rankdata
 from seatrial.data.graph.linear import leave_one_out
 from seatrial.data.graph.logistic import fit_logistic
 from seatrial.data.graph.network import Network
-from seatrial.data.graph.propose import propose
 from seatrial.data.graph.sample import Sample, standardise
-from seatrial.data.graph.select import balanced_bar
+from seatrial.data.graph.select import balanced_bar, propose
 
 
 def sample_of(rows, batches=None):

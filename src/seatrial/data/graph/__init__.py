@@ -1,6 +1,11 @@
 """Which columns depend directly on which: graph recovery by approximate cross-validation."""
 
-from seatrial.data.graph.estimator import GraphRecovery
-from seatrial.data.graph.separation import separations
+from typing import TYPE_CHECKING
 
-__all__ = ["GraphRecovery", "separations"]
+from seatrial.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from seatrial.data.graph.estimator import GraphRecovery
+
+__all__ = ["GraphRecovery"]
+__getattr__, __dir__ = lazy_exports(__name__)

@@ -13,11 +13,11 @@ from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.limits import require_within
 from seatrial.core.parallel import limit_threads
+from seatrial.core.result import ReportingEstimator, Result
 from seatrial.data.graph import intake
-from seatrial.data.graph.cautions import caution
 from seatrial.data.graph.sample import Flags, Floats, Indices, Sample, find_twins, standardise
 from seatrial.data.graph.select import Mode, select
-from seatrial.data.graph.weights import couplings, partial_correlations
+from seatrial.data.graph.separation import separations
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -28,37 +28,38 @@ Missing = Literal["refuse", "drop"]
 _SMALL_TABLE = 100_000
 
 
-class GraphRecovery(BaseEstimator):
+class GraphRecovery(ReportingEstimator, BaseEstimator):
     """Find the pairs of columns that stay dependent when all the others are held fixed.
 
     An edge stays if it lowers the held-out loss of a regression trained on n_c of the n rows. One fit gives that loss,
     as training loss + (1 + n / n_c) / 2 * (leave-one-out loss - training loss), and n_c follows from the data.
 
+    Args:
+        family: "copula" takes ranks, so skew and outliers do no harm; "gaussian" takes the values as they are; "ising"
+            is for two-valued columns. "auto" is "ising" if every column has two values, and else "copula".
+        mode: "balanced" makes the fewest mistakes of both kinds; "strict" expects 1 / sqrt(n) false edges in all.
+        missing: "refuse" a table with a missing value, or "drop" its incomplete rows with a warning.
+        n_jobs: How many cores to use; `None` is all. The graph does not depend on it.
+        random_state: The seed of the leak test's folds and of the picture's layout. The graph does not depend on it.
+
+    Attributes:
+        edges_: A data frame of `source`, `target`, `weight` and `evidence`, the best supported first. The weight is the
+            partial correlation, or the Ising coupling. The evidence is the 1 + n / n_c at which the edge would stop
+            paying; where there is no edge it is about chi-squared with one degree of freedom.
+        adjacency_: The weights as a symmetric sparse (p, p) array.
+        threshold_: The evidence that every edge exceeds.
+        detection_limit_: The partial correlation of a lone edge that would be found half the time.
+        separations_: How well each column alone predicts `focus_`, from 0 to 1. Empty if that is `None` or constant.
+        family_: The family that was used.
+        n_samples_: The number of rows that were used.
+        constants_: The columns that were left out for holding one value or none.
+        duplicates_: Those left out for repeating an earlier column, each with that column's name.
+        texts_: Those left out as text of more than two values, which is accepted only with a focus.
+
     >>> first, second, third = np.random.default_rng(0).normal(size=(3, 500)).cumsum(axis=0)
     >>> graph = GraphRecovery().fit(pd.DataFrame({"first": first, "second": second, "third": third}))
     >>> graph.edges_[["source", "target"]].to_numpy().tolist()
     [['second', 'third'], ['first', 'second']]
-
-    Parameters
-    ----------
-    family : "copula" takes ranks, so skew and outliers do no harm; "gaussian" takes the values as they are; "ising"
-        is for two-valued columns. "auto" is "ising" if every column has two values, and else "copula".
-    mode : "balanced" makes the fewest mistakes of both kinds; "strict" expects 1 / sqrt(n) false edges in all.
-    missing : "refuse" a table with a gap, or "drop" its incomplete rows with a warning.
-    n_jobs : how many cores to use; `None` is all. The graph does not depend on it.
-
-    Attributes
-    ----------
-    edges_ : data frame of `source`, `target`, `weight` and `evidence`, the best supported first. The weight is the
-        partial correlation, or the Ising coupling. The evidence is the 1 + n / n_c at which the edge would stop
-        paying; where there is no edge it is about chi-squared with one degree of freedom.
-    adjacency_ : the weights as a symmetric sparse (p, p) array.
-    threshold_ : the evidence that every edge exceeds.
-    detection_limit_ : the partial correlation of a lone edge that would be found half the time.
-    family_ : the family that was used.
-    constants_ : the columns that were left out for holding one value or none.
-    duplicates_ : the columns that were left out for repeating an earlier one, each with that one's name.
-    n_samples_, n_features_in_, feature_names_in_ : the rows that were used, and the columns that were given.
     """
 
     def __init__(
@@ -68,19 +69,30 @@ class GraphRecovery(BaseEstimator):
         mode: Mode = "balanced",
         missing: Missing = "refuse",
         n_jobs: int | None = None,
+        random_state: int = 0,
     ) -> None:
         self.family = family
         self.mode = mode
         self.missing = missing
         self.n_jobs = n_jobs
+        self.random_state = random_state
 
-    def fit(self, X: Any, y: None = None, *, batch: Any = None) -> Self:
-        """Recover the graph of an (n, p) array or data frame. Rows are compared only within their `batch`."""
+    def fit(self, X: Any, y: None = None, *, batch: Any = None, focus: Hashable = None) -> Self:
+        """Recover the graph of `X`, an (n, p) array or data frame. `y` is ignored.
+
+        Rows are compared only within their `batch` (n,). Every column is tested for leaking the column `focus`.
+        """
         for name, choices in (("family", Family), ("mode", Mode), ("missing", Missing)):
             if (value := getattr(self, name)) not in get_args(choices):
                 raise InputError(f"{name}: found {value!r}.\n{suggestion(str(value), get_args(choices))}")
+        self.focus_, self._cautions = focus, list[str]()
         columns = self._columns_of(X)
-        complete = intake.complete_rows(columns, self._names, drop=self.missing == "drop")
+        if focus is not None and focus not in self._names:
+            raise InputError(f'X has no column "{focus}" to focus on.\n{suggestion(str(focus), map(str, self._names))}')
+        frame = (
+            X if focus is None or isinstance(X, pd.DataFrame) else pd.DataFrame(columns.T, None, self._names, copy=True)
+        )
+        complete = intake.complete_rows(columns, self._names, self._cautions, drop=self.missing == "drop")
         batches = None if batch is None else intake.batch_rows(batch, columns.shape[1], complete)
         if complete is not None:
             columns = np.ascontiguousarray(columns[:, complete])
@@ -88,22 +100,37 @@ class GraphRecovery(BaseEstimator):
         with limit_threads(self.n_jobs if columns.size > _SMALL_TABLE else None):
             sample, used = self._sample_of(columns, batches)
             network, self.threshold_ = select(sample, self.mode, self.n_jobs)
-        caution(network, [self._names[place] for place in used], ranks=self.family_ != "gaussian")
+        names = [self._names[index] for index in used]
+        self._cautions += intake.broken_assumptions(network, names, ranks=self.family_ != "gaussian")
+        self.separations_ = {} if focus is None else separations(frame, focus, seed=self.random_state)
 
-        weights = couplings(network) if self.family_ == "ising" else partial_correlations(network)
+        weights = network.couplings() if self.family_ == "ising" else network.partial_correlations()
         evidence = network.evidence[network.kept]
         order = np.argsort(-evidence, kind="stable")
         self._pairs = used[network.pairs[network.kept][order]]
         self._weights, self._evidence = weights[order], evidence[order]
         self.n_samples_ = columns.shape[1]
         self.detection_limit_ = float(np.sqrt(-np.expm1(-self.threshold_ / (sample.freedom - 1.5))))
+        for caution in self._cautions:
+            warn(caution)
         return self
+
+    def report(self, *, reference: Any = None) -> Result:
+        """The edges, the columns that leak the focus, and a picture of the graph.
+
+        Args:
+            reference: Edges to compare with: pairs of names, a networkx graph, or a frame of `source` and `target`.
+        """
+        from seatrial.data.graph.report import report
+
+        check_is_fitted(self, "threshold_")
+        return report(self, reference, self._cautions)
 
     @property
     def edges_(self) -> pd.DataFrame:
         check_is_fitted(self, "threshold_")
         names = pd.Index(self._names, tupleize_cols=False)
-        source, target = (names[places] for places in self._pairs.T)
+        source, target = (names[indices] for indices in self._pairs.T)
         return pd.DataFrame({"source": source, "target": target, "weight": self._weights, "evidence": self._evidence})
 
     @property
@@ -113,11 +140,11 @@ class GraphRecovery(BaseEstimator):
         return upper + upper.T
 
     def to_networkx(self) -> "nx.Graph":
-        """Every column as a node, and the edges with their `weight` and `evidence`."""
+        """Every column but those of `texts_` as a node, and the edges with their `weight` and `evidence`."""
         import networkx as nx
 
         edges, graph = self.edges_, nx.Graph(family=self.family_, threshold=self.threshold_)
-        graph.add_nodes_from(self._names)
+        graph.add_nodes_from(name for name in self._names if name not in self.texts_)
         for source, target, weight, evidence in edges.itertuples(index=False):
             graph.add_edge(source, target, weight=weight, evidence=evidence)
         return graph
@@ -132,9 +159,10 @@ class GraphRecovery(BaseEstimator):
         """Our own (p, n) copy of the table."""
         if getattr(table, "ndim", None) == 2:
             self._require_narrow(table.shape[1])
-        is_frame = isinstance(table, pd.DataFrame)
-        if is_frame:
-            table = intake.encoded(table)
+        self.texts_: list[Hashable] = []
+        if is_frame := isinstance(table, pd.DataFrame):
+            # Refusing text would have the user drop the very columns that most often leak a label.
+            table, self.texts_ = intake.encoded(table, allow_text=self.focus_ is not None)
         elif hasattr(table, "detach") or hasattr(table, "toarray"):
             table = as_numpy(table)
         # Checking an array that needs no change would take a tenth of a small fit.
@@ -156,7 +184,7 @@ class GraphRecovery(BaseEstimator):
         require_within(width, intake.MAX_COLUMNS, where="X", unit="columns", remedy="Keep those that matter most.")
 
     def _sample_of(self, columns: Floats, batches: list[Indices] | None) -> tuple[Sample, Indices]:
-        """The sample, and the places of the columns that it holds."""
+        """The sample, and the indices of the columns that it holds."""
         binary, rows = intake.two_valued(columns), columns.shape[1]
         self.family_ = self._family_for(binary, batched=batches is not None)
         standardise(columns, batches, ranks=self.family_ != "gaussian", jobs=self.n_jobs)
@@ -174,7 +202,7 @@ class GraphRecovery(BaseEstimator):
         if self.family == "auto":
             return "ising" if binary.all() and not batched else "copula"
         if self.family == "ising" and not binary.all():
-            others = listing([self._names[place] for place in np.flatnonzero(~binary)], 6)
+            others = listing([self._names[index] for index in np.flatnonzero(~binary)], 6)
             raise InputError(
                 f"The ising family needs two values in each column, and there are more in {others}.\n"
                 "Use the copula family, which takes mixed tables."
@@ -187,12 +215,12 @@ class GraphRecovery(BaseEstimator):
         names, twins = self._names, np.full(len(correlations), -1, np.intp)
         find_twins(correlations, twins)
         constant = correlations.diagonal() == 0
-        self.constants_ = [names[place] for place in np.flatnonzero(constant)]
-        self.duplicates_ = {names[place]: names[twins[place]] for place in np.flatnonzero(twins >= 0)}
+        self.constants_ = [names[index] for index in np.flatnonzero(constant) if names[index] not in self.texts_]
+        self.duplicates_ = {names[index]: names[twins[index]] for index in np.flatnonzero(twins >= 0)}
         if self.constants_:
-            warn(f"Left out as empty or constant{where}: {listing(self.constants_)}.")
+            self._cautions.append(f"Left out as empty or constant{where}: {listing(self.constants_)}.")
         if self.duplicates_:
-            warn(
+            self._cautions.append(
                 f"Left out for repeating an earlier column's {'values' if self.family_ == 'gaussian' else 'ranks'}: "
                 f"{listing(self.duplicates_)} (as {listing(self.duplicates_.values())})."
             )

@@ -1,72 +1,51 @@
-"""A caller's table as numbers, without the rows and columns that cannot be used. Nothing goes in silence."""
+"""A caller's table as numbers, and what is wrong with it. Nothing is left out in silence."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.arguments import argument, with_flag
+from seatrial.core.errors import InputError, listing
 from seatrial.core.wording import count
+from seatrial.data.graph.network import Network
 from seatrial.data.graph.sample import Flags, Floats, Indices
 
-MIN_ROWS = 5
+MIN_ROWS, FEW_ROWS = 5, 50
 MAX_COLUMNS = 10_000
 
 
-class TextError(InputError):
-    """Columns of text with more than two values. A command says the same in terms of its file and flags."""
-
-    def __init__(self, columns: Sequence[Hashable]) -> None:
-        super().__init__(columns)
-        self.columns = columns
-
-    def __str__(self) -> str:
-        return (
-            f"X: expected numbers or two values in each column, found other text or dates in {listing(self.columns)}.\n"
-            "Leave such a column out, make it an ordered categorical, or pass it as `batch`."
-        )
-
-
-class GapError(InputError):
-    """The first missing value, and how many rows have one."""
-
-    def __init__(self, row: int, column: Hashable, rows: int) -> None:
-        super().__init__(row, column, rows)
-        self.row, self.column, self.rows = row, column, rows
-
-    def __str__(self) -> str:
-        return (
-            f'X, row {self.row}, column "{self.column}": expected a value, found NaN ({count(self.rows, "row")} with '
-            'a gap in all).\nLeave the column out, or use only the complete rows with missing="drop".'
-        )
-
-
-def encoded(frame: pd.DataFrame) -> pd.DataFrame:
-    """Ordered categories as their ranks, and two-valued text as 0 and 1 in sorted order."""
+def encoded(frame: pd.DataFrame, *, allow_text: bool) -> tuple[pd.DataFrame, list[Hashable]]:
+    """Ordered categories as their ranks, and two-valued text as 0 and 1. Other text is listed, and becomes zeros."""
     if frame.columns.has_duplicates:
         repeated = frame.columns[frame.columns.duplicated()].unique()
         raise InputError(f"X: more than one column is named {listing(repeated)}.\nRename or remove one.")
-    places = [place for place, kind in enumerate(frame.dtypes) if not pd.api.types.is_numeric_dtype(kind)]
-    if not places:
-        return frame
-    frame, refused = frame.copy(deep=False), []
-    for place in places:
-        column = frame.iloc[:, place]
+    indices = [index for index, kind in enumerate(frame.dtypes) if not pd.api.types.is_numeric_dtype(kind)]
+    if not indices:
+        return frame, []
+    frame, texts = frame.copy(deep=False), []
+    for index in indices:
+        column = frame.iloc[:, index]
         if column.dtype == object and pd.api.types.is_numeric_dtype(numbers := column.convert_dtypes()):
-            frame.isetitem(place, numbers)
+            frame.isetitem(index, numbers)
             continue
         ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
         codes, values = pd.factorize(column if ordered else column.astype("str"), sort=True)
         if len(values) > 2 and not ordered:
-            refused.append(frame.columns[place])
-        frame.isetitem(place, np.where(codes < 0, np.nan, codes))
-    if refused:
-        raise TextError(refused)
-    return frame
+            texts.append(frame.columns[index])
+            codes[:] = 0
+        frame.isetitem(index, np.where(codes < 0, np.nan, codes))
+    if texts and not allow_text:
+        how, batch = with_flag("drop", listing(texts[:1])) or ", make it an ordered categorical", argument("batch")
+        raise InputError(
+            f"X: expected numbers or two values in each column, found other text or dates in {listing(texts)}.\n"
+            f"Leave such a column out{how}, or, if it names each row's experiment or site, give it to {batch}."
+        )
+    return frame, texts
 
 
-def complete_rows(columns: Floats, names: Sequence[Hashable], *, drop: bool) -> Flags | None:
+def complete_rows(columns: Floats, names: Sequence[Hashable], cautions: list[str], *, drop: bool) -> Flags | None:
     """Which rows of (p, n) columns have no gap, or `None` if all. A column that is all gaps becomes a constant."""
     if np.isfinite(columns).all():
         return None
@@ -82,17 +61,21 @@ def complete_rows(columns: Floats, names: Sequence[Hashable], *, drop: bool) -> 
     complete: Flags = gaps.sum(axis=0) == 0
     if complete.all():
         return None
-    lost, worst = int((~complete).sum()), [names[place] for place in np.argsort(-gaps.sum(axis=1), kind="stable")]
+    lost, worst = int((~complete).sum()), [names[index] for index in np.argsort(-gaps.sum(axis=1), kind="stable")]
     if not drop:
         row = int(complete.argmin())
-        raise GapError(row, names[int(gaps[:, row].argmax())], lost)
+        name = listing([names[int(gaps[:, row].argmax())]])
+        raise InputError(
+            f"X, row {row}, column {name}: the value is missing ({count(lost, 'row')} with a gap in all).\nUse only "
+            f"the complete rows with {argument('missing', 'drop')}, or leave the column out{with_flag('drop', name)}."
+        )
     where = listing(worst[: int(gaps.any(axis=1).sum())], 4)
     if complete.sum() < MIN_ROWS:
         raise InputError(
             f"Only {complete.sum()} of the {len(complete):,} rows are complete, and a graph needs {MIN_ROWS}.\n"
             f"Leave out the columns with the most gaps: {where}."
         )
-    warn(f"Left out {lost:,} of the {len(complete):,} rows, for a gap in {where} (the most gaps first).")
+    cautions.append(f"Left out {lost:,} of the {len(complete):,} rows, for a gap in {where} (the most gaps first).")
     return complete
 
 
@@ -119,8 +102,42 @@ def two_valued(columns: Floats) -> Flags:
     """Which columns hold at most two values."""
     # Three different values at the top settle it for nearly every measured column.
     first, second, third = columns[:, :3].T
-    found = (first == second) | (second == third) | (first == third)
-    for place in np.flatnonzero(found):
-        column = columns[place]
-        found[place] = ((column == column.min()) | (column == column.max())).all()
-    return found
+    binary = (first == second) | (second == third) | (first == third)
+    for index in np.flatnonzero(binary):
+        column = columns[index]
+        binary[index] = ((column == column.min()) | (column == column.max())).all()
+    return binary
+
+
+def broken_assumptions(network: Network, names: Sequence[Hashable], *, ranks: bool) -> Iterator[str]:
+    """Signs, after the search, that the table does not meet the method's assumptions."""
+    sample, nodes = network.sample, len(names)
+    columns, rows = sample.columns, sample.freedom + 1
+
+    def named(chosen: Flags) -> str:
+        return listing([names[index] for index in np.flatnonzero(chosen).tolist()], 6)
+
+    if rows < FEW_ROWS:
+        yield f"There are only {rows} rows to go on, so any but the strongest edges will be missed."
+    elif nodes:
+        some = columns[:: nodes // 25 + 1]
+        if (alike := np.einsum("ij,ij->", some[:, 1:], some[:, :-1]) / len(some)) > 0.2 + 2 / np.sqrt(rows):
+            yield (
+                f"Each row resembles the one before it (correlation {alike:.2f}). Unless the table was merely sorted, "
+                "its rows are not independent, which makes false edges: name the batches, or difference a time series."
+            )
+        if not ranks and (wild := np.maximum(columns.max(axis=1), -columns.min(axis=1)) ** 2 > 0.5).any():
+            yield f"One row holds most of the variance of {named(wild)}, and can hide edges. Use the copula family."
+    if (exact := (network.noise > 0) & (network.noise < 1e-7)).any():
+        yield (
+            f"Other columns fix {named(exact)} exactly, as parts fix a total, so the edges and weights there mean "
+            "little. Leave out one column of each such set."
+        )
+    if (crowded := network.noise == 0).any():
+        yield f"There are too few rows to weigh the neighbours of {named(crowded)} against each other."
+    edges, pairs = int(network.degree.sum()) // 2, nodes * (nodes - 1) // 2
+    if nodes >= 8 and edges > 0.6 * pairs:
+        yield (
+            f"The graph holds {edges:,} of the {pairs:,} possible edges. Stacked batches, or a cause that no column "
+            "records, make a graph this full: name the batches, if there are any."
+        )

@@ -1,4 +1,4 @@
-"""Step 3 for a measured column: least squares on its neighbours, and leave-one-out from that one fit."""
+"""For a measured column: least squares on its neighbours, and leave-one-out from that one fit."""
 
 import math
 
@@ -30,19 +30,19 @@ def _whitener(correlations: Floats, members: Indices) -> Floats:
     factor, shared = np.empty((len(members), len(members))), np.empty(len(members))
     for last in range(len(members)):
         row, left = factor[last], 1 + RIDGE
-        for place in range(last):
-            shared[place], row[place] = correlations[members[last], members[place]], 0.0
+        for index in range(last):
+            shared[index], row[index] = correlations[members[last], members[index]], 0.0
         row[last] = 1.0
         for step in range(last):
             earlier, overlap = factor[step], 0.0
-            for place in range(step + 1):
-                overlap += earlier[place] * shared[place]
-            for place in range(step + 1):
-                row[place] -= overlap * earlier[place]
+            for index in range(step + 1):
+                overlap += earlier[index] * shared[index]
+            for index in range(step + 1):
+                row[index] -= overlap * earlier[index]
             left -= overlap**2
         scale = 1 / math.sqrt(max(left, RIDGE))
-        for place in range(last + 1):
-            row[place] *= scale
+        for index in range(last + 1):
+            row[index] *= scale
     return factor
 
 
@@ -76,11 +76,11 @@ def regress(
         factor = _whitener(correlations, members)
         left = 1 / factor[size, size] ** 2
         noise[node] = left * freedom / (freedom - size)
-        for place, end in enumerate(ends):
+        for index, end in enumerate(ends):
             precision = 0.0
-            for step in range(place, size):
-                precision += factor[step, place] ** 2
-            slope[end] = -factor[size, place] / factor[size, size]
+            for step in range(index, size):
+                precision += factor[step, index] ** 2
+            slope[end] = -factor[size, index] / factor[size, size]
             spread[end] = freedom / (freedom - size + 1) / precision
             fit[end] = (freedom - size - 0.5) * math.log1p(slope[end] ** 2 / precision / left)
 
@@ -120,25 +120,25 @@ def leave_one_out(
             block, target, base = np.empty((size, rows)), columns[node, start:], mean_leverage[start:]
             for row in range(rows):
                 residual[row], slack[row] = target[row], 1 - base[row]
-            for place in range(size):
-                column, slope = columns[members[place], start:], slopes[place]
+            for index in range(size):
+                column, slope = columns[members[index], start:], slopes[index]
                 for row in range(rows):
-                    block[place, row] = column[row]
+                    block[index, row] = column[row]
                     residual[row] -= slope * column[row]
             unique = np.dot(inverse, block)
-            for place in range(size):
+            for index in range(size):
                 for row in range(rows):
-                    slack[row] -= unique[place, row] * block[place, row]
-            for place in range(size + 1):
-                dropped = min(place, size - 1)
-                own, scale = unique[dropped], (place < size) / inverse[dropped, dropped]
+                    slack[row] -= unique[index, row] * block[index, row]
+            for index in range(size + 1):
+                dropped = min(index, size - 1)
+                own, scale = unique[dropped], (index < size) / inverse[dropped, dropped]
                 shift, held_out, fitted = slopes[dropped] * scale, 0.0, 0.0
                 for row in range(rows):
                     error = residual[row] + shift * own[row]
                     held_out += (error / max(slack[row] + scale * own[row] ** 2, _LEAST_SLACK)) ** 2
                     fitted += error**2
-                press[place] += held_out
-                rss[place] += fitted
+                press[index] += held_out
+                rss[index] += fitted
         whole = math.log((press[size] + RIDGE) / (rss[size] + RIDGE))
-        for place, end in enumerate(ends):
-            optimism[end] = whole - math.log((press[place] + RIDGE) / (rss[place] + RIDGE))
+        for index, end in enumerate(ends):
+            optimism[end] = whole - math.log((press[index] + RIDGE) / (rss[index] + RIDGE))

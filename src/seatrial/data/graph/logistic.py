@@ -1,4 +1,4 @@
-"""Step 3 for a two-valued column: logistic regression on its neighbours, and leave-one-out from that one fit."""
+"""For a two-valued column: logistic regression on its neighbours, and leave-one-out from that one fit."""
 
 from dataclasses import dataclass
 
@@ -63,12 +63,12 @@ def weigh_neighbours(target: Floats, neighbours: Floats) -> tuple[Floats, Floats
     start[0] = np.log(outcome.sum() / (~outcome).sum())
     whole = fit_logistic(design, outcome, start)
     evidence = np.empty(len(neighbours))
-    for place in range(1, len(design)):
-        rest = np.arange(len(design)) != place
+    for index in range(1, len(design)):
+        rest = np.arange(len(design)) != index
         guess = (
-            whole.coefficients - whole.covariance[place] * whole.coefficients[place] / whole.covariance[place, place]
+            whole.coefficients - whole.covariance[index] * whole.coefficients[index] / whole.covariance[index, index]
         )
         without = fit_logistic(design[rest], outcome, guess[rest])
         cost = max(1.0, (whole.optimism - without.optimism) / 2)
-        evidence[place - 1] = max(0.0, without.deviance - whole.deviance) / cost
+        evidence[index - 1] = max(0.0, without.deviance - whole.deviance) / cost
     return whole.coefficients[1:] * np.sqrt(count), evidence

@@ -9,7 +9,7 @@ from seatrial.core.parallel import limit_threads, thread_map, worker_count
 from seatrial.data.graph.linear import leave_one_out, regress
 from seatrial.data.graph.logistic import weigh_neighbours
 from seatrial.data.graph.pool import drop_weakest, pool
-from seatrial.data.graph.sample import Flags, Indices, Sample
+from seatrial.data.graph.sample import RIDGE, Flags, Floats, Indices, Sample
 
 # Multiplications below which threads take longer to start than they save.
 _WORTH_THREADS = 5e6
@@ -31,6 +31,11 @@ class Network:
         self.alive = np.ones(size, bool)
         self.noise, self.cost, self.evidence = np.ones(nodes), np.ones(size), np.zeros(len(pairs))
         self.slope, self.spread, self.fit, self.trust, self.logit_slope = np.zeros((5, size))
+        # The kernels write into these arrays in place.
+        self._graph, self._fits = (
+            (self.starts, self.others, self.alive),
+            (self.noise, self.slope, self.spread, self.fit),
+        )
         self._stale = self.degree > 0
         self._regress(np.flatnonzero(self._stale))
 
@@ -45,18 +50,7 @@ class Network:
         The rows are read only when the correlations alone have nothing more to drop, and only for nodes that changed.
         """
         while True:
-            pool(
-                self.ends,
-                self.others,
-                self.alive,
-                self.noise,
-                self.slope,
-                self.spread,
-                self.fit,
-                self.cost,
-                self.evidence,
-                self.trust,
-            )
+            pool(self.ends, self.others, self.alive, *self._fits, self.cost, self.evidence, self.trust)
             weak = np.flatnonzero((self.evidence <= bar) & self.kept)
             if len(weak):
                 worst_first = weak[self.evidence[weak].argsort()]
@@ -69,40 +63,35 @@ class Network:
             else:
                 return
 
+    def partial_correlations(self) -> Floats:
+        """For each kept edge, the correlation of its two columns with all the others held fixed."""
+        owners, others, noise = self.owners, self.others, self.noise
+        if (crowded := noise == 0).any():
+            # A row of the precision matrix times a column of the correlations is 1, which gives the missing diagonal.
+            shares = self.alive * self.slope * self.sample.correlations[owners, others]
+            precision = 1 + np.bincount(others, shares / np.maximum(noise[owners], RIDGE), len(noise))
+            noise = np.where(crowded, 1 / np.maximum(precision, 1), noise)
+        return np.clip(self._pooled(self.slope * np.sqrt(noise[others] / noise[owners])), -1, 1)
+
+    def couplings(self) -> Floats:
+        """For each kept edge, J in P(x) ~ exp(sum J x_i x_j + ...), with each column coded as -1 and 1."""
+        half_steps = np.ptp(self.sample.columns, axis=1) / 2
+        return self._pooled(self.logit_slope * half_steps[self.others] / 2)
+
+    def _pooled(self, by_end: Floats) -> Floats:
+        return (self.trust * by_end)[self.ends[self.kept]].sum(axis=1)
+
     def _regress(self, nodes: Indices) -> None:
-        fitted = self.noise, self.slope, self.spread, self.fit
-        work = float((self.degree[nodes] ** 3).sum())
-        share_out(
-            regress,
-            nodes,
-            work,
-            self.jobs,
-            self.sample.correlations,
-            self.sample.freedom,
-            self.starts,
-            self.others,
-            self.alive,
-            *fitted,
-        )
+        sample, work = self.sample, float((self.degree[nodes] ** 3).sum())
+        share_out(regress, nodes, work, self.jobs, sample.correlations, sample.freedom, *self._graph, *self._fits)
 
     def _cross_validate(self, chosen: Flags) -> None:
         """Measure the `cost` of each end of these nodes: what it adds to the optimism, in parameters."""
         sample, linear = self.sample, chosen & ~self.sample.logistic
         optimism = np.zeros(len(self.cost))
         work = float(((self.degree[linear] + 2) ** 2).sum()) * len(sample.leverage)
-        share_out(
-            leave_one_out,
-            np.flatnonzero(linear),
-            work,
-            self.jobs,
-            sample.correlations,
-            sample.columns,
-            sample.leverage,
-            self.starts,
-            self.others,
-            self.alive,
-            optimism,
-        )
+        data = sample.correlations, sample.columns, sample.leverage
+        share_out(leave_one_out, np.flatnonzero(linear), work, self.jobs, *data, *self._graph, optimism)
         # A neighbour never costs less than one parameter: a lucky estimate would let noise in.
         costs = np.maximum(1, optimism * (sample.freedom - self.degree[self.owners]) / 2)
         np.copyto(self.cost, costs, where=linear[self.owners])

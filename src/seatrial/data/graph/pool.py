@@ -1,4 +1,4 @@
-"""Step 4: one figure for an edge from the regressions at its two ends, and which edges fall short."""
+"""One figure for an edge from the regressions at its two ends, and which edges fall short."""
 
 import math
 

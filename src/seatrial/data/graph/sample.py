@@ -1,4 +1,4 @@
-"""Step 1: the columns as the search sees them, centred and of length 1, with their correlations."""
+"""The columns as the search sees them, centred and of length 1, with their correlations."""
 
 from dataclasses import dataclass
 
@@ -47,8 +47,8 @@ def standardise(columns: Floats, batches: list[Indices] | None, *, ranks: bool, 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc", "nnan", "nsz"}, error_model="numpy")
 def _unit_length(columns: Floats, centre: bool) -> None:
-    for place in range(len(columns)):
-        column, size, total, squares = columns[place], 0.0, 0.0, 0.0
+    for index in range(len(columns)):
+        column, size, total, squares = columns[index], 0.0, 0.0, 0.0
         first = column[0] if centre else 0.0
         for row in range(len(column)):
             column[row] -= first
@@ -80,8 +80,8 @@ def _normal_scores(columns: Floats, jobs: int | None) -> None:
         keys = part.view(np.int64) & ~mask
         keys |= np.arange(count)
         keys.view(np.float64).sort(axis=1)
-        for place in np.flatnonzero(_write_scores(part, keys, mask, by_half_rank)):
-            _write_scores(part[place : place + 1], part[place : place + 1].argsort(axis=1), mask, by_half_rank)
+        for index in np.flatnonzero(_write_scores(part, keys, mask, by_half_rank)):
+            _write_scores(part[index : index + 1], part[index : index + 1].argsort(axis=1), mask, by_half_rank)
 
     thread_map(rank, range(0, len(columns), step), jobs=jobs)
 
@@ -91,14 +91,14 @@ def _write_scores(columns: Floats, keys: NDArray[np.int64], mask: int, by_half_r
     """Score each column that its keys put in order. Return the others, whose lowest bits mattered, untouched."""
     count = columns.shape[1]
     disordered, ordered = np.empty(len(columns), np.bool_), np.empty(count)
-    for place in range(len(columns)):
-        column, order, falls, ties = columns[place], keys[place], 0, 0
+    for index in range(len(columns)):
+        column, order, falls, ties = columns[index], keys[index], 0, 0
         for rank in range(count):
             ordered[rank] = column[np.uint64(order[rank] & mask)]
         for rank in range(count - 1):
             falls += ordered[rank + 1] < ordered[rank]
             ties += ordered[rank + 1] == ordered[rank]
-        disordered[place] = falls > 0
+        disordered[index] = falls > 0
         if falls == ties == 0:
             for rank in range(count):
                 column[np.uint64(order[rank] & mask)] = by_half_rank[2 * rank]

@@ -12,7 +12,6 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.stats import rankdata
 
-from seatrial.core.errors import InputError, suggestion
 from seatrial.core.limits import require_within
 from seatrial.data.graph.sample import Floats, Indices
 
@@ -32,8 +31,6 @@ def separations(frame: pd.DataFrame, focus: Hashable, *, seed: int = 0) -> dict[
     >>> separations(codes, "label")
     {'status': 1.0}
     """
-    if focus not in frame:
-        raise InputError(f'focus: there is no column "{focus}".\n{suggestion(str(focus), map(str, frame.columns))}')
     frame = frame[frame[focus].notna()]
     classes = _codes(frame[focus])
     if not classes.any():
@@ -65,7 +62,7 @@ def _has_order(column: pd.Series) -> bool:
 
 
 def _codes(column: pd.Series) -> Indices:
-    """The place of each value among the sorted ones. Text sorts too, which shows a leak in a date or an id's prefix."""
+    """The index of each value among the sorted ones. Text sorts too, which shows a leak in a date or an id's prefix."""
     codes: Indices = pd.factorize(column, sort=True)[0]
     return codes
 
@@ -113,15 +110,11 @@ def _by_words(words: csr_array, held: np.ndarray, ranks: Floats) -> Floats:
 
 
 def _by_value(codes: Indices, held: np.ndarray, ranks: Floats) -> Floats:
-    return _predictions(codes[~held], ranks, codes[held])
-
-
-def _predictions(codes: Indices, ranks: Floats, queries: Indices) -> Floats:
-    """(3, queries): the mean rank of the rows of the same value, then with 1, and sqrt(n) / 2, more on either side.
+    """(3, held rows): the mean rank of the rows of the same value, then with 1, and sqrt(n) / 2, more on either side.
 
     The first finds a code whose order means nothing, and the others bands and U shapes in a measurement.
     """
-    size = max(codes.max(), queries.max()) + 2
+    size, codes, queries = codes.max() + 2, codes[~held], codes[held]
     counts, sums = np.bincount(codes + 1, minlength=size), np.bincount(codes + 1, ranks, size)
     rows_before, sum_before = np.r_[0, counts.cumsum()], np.r_[0, sums.cumsum()]
     # A value that many rows share needs no neighbours, and a gap has none.
