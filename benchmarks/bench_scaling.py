@@ -161,13 +161,13 @@ def confirmation_bias(episodes: int) -> Job:
 
 
 def csv_pair(rows: int, columns: int) -> Job:
-    from seatrial.io.points import read_point_pair
+    from seatrial.io.points import PointFormat, read_point_sets
 
     paths = [Path(SCRATCH.name, f"{name}.csv") for name in "ab"]
     for path in paths:
         header = ",".join(f"{path.stem}{column}" for column in range(columns))
         np.savetxt(path, normal(rows, columns), "%.5f", ",", header=header, comments="")
-    return partial(read_point_pair, *paths)
+    return partial(read_point_sets, paths, PointFormat(by_position=True))
 
 
 def policy(records: int) -> Job:

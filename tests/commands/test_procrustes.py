@@ -67,7 +67,7 @@ def test_rows_with_a_gap_are_left_out_and_the_others_keep_their_numbers(cli, clo
     assert "--missing drop" in cli("procrustes", "x.npy", "y.npy", "--point-per", "column").err
     words = "procrustes", "x.npy", "y.npy", "--point-per", "column", "--missing", "drop", "--pairs", "pairs.csv"
     run = cli(*words, "--out", "out", "--json")
-    assert (run.value("trusted"), "x.npy: left out 2 of 150 points" in run.json["warnings"][0]) == (1, True)
+    assert (run.value("trusted"), "x.npy: left out 2 of 150 points" in str(run.json["warnings"])) == (1, True)
     with Path("out/matching.csv").open() as table:
         pairs = [(int(row["x_row"]), int(row["y_row"])) for row in csv.DictReader(table)]
     assert {(row, 149 - row) for row in range(150) if row not in (0, 70, 144)} <= set(pairs)

@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.data.procrustes import align
+from seatrial.datasets import make_seashell_scan
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -442,3 +443,16 @@ def test_bad_input_is_refused(x, y, options, message):
 def test_the_map_refuses_points_of_another_dimension():
     with pytest.raises(InputError, match=r"takes \(n, 3\)"):
         align(cloud(9, 3), cloud(9, 3)).transform(cloud(4, 2))
+
+
+def test_an_alignment_shows_its_report(displayed):
+    with pytest.warns(SeatrialWarning, match="In 100 of 1,700 pairs"):
+        result = displayed(align(*make_seashell_scan()))
+    assert (result.metrics["trusted"].value, result.metrics["outlier_share"].value) == (1, 100 / 1700)
+    assert result.warnings == ["In 100 of 1,700 pairs the rows lie too far apart to be the same point."]
+
+
+def test_advice_names_the_arguments_that_were_not_yet_tried(displayed):
+    grid = np.argwhere(np.ones((12, 10)))
+    assert "with `reflection=False`, or give rows" in displayed(quietly(grid, grid)).remedy
+    assert "reflection" not in quietly(grid, grid, reflection=False).report().remedy

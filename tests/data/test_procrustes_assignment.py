@@ -32,7 +32,7 @@ def assert_optimal(partners, costs):
 )
 def test_the_sparse_solver_reaches_the_cost_of_scipy_on_the_whole_matrix(seed, n, spare, d, cutoff, with_ties):
     x, y = np.split(np.random.default_rng(seed).normal(size=(2 * n + spare, d)).round(0 if with_ties else 9), [n])
-    partners = assign(x, Neighbours(y, 1), cutoff=cutoff).partners
+    partners = assign(x, Neighbours(y, 1), cutoff=cutoff)[0]
     assert_optimal(partners, np.minimum(cdist(x, y, "sqeuclidean"), cutoff))
 
 
@@ -40,9 +40,9 @@ def test_the_shortcut_spares_most_rows_the_search_and_loses_nothing():
     random = np.random.default_rng(0)
     x = random.normal(size=(2000, 16))
     y = random.permutation(x + 0.1 * random.normal(size=x.shape))
-    found = assign(x, Neighbours(y, 2), obvious=0.3)
-    assert 0.9 < (found.nearest[:, 0] < 0).mean() < 1
-    assert_optimal(found.partners, cdist(x, y, "sqeuclidean"))
+    partners, nearest = assign(x, Neighbours(y, 2), obvious=0.3)
+    assert 0.9 < (nearest[:, 0] < 0).mean() < 1
+    assert_optimal(partners, cdist(x, y, "sqeuclidean"))
 
 
 @pytest.mark.parametrize("d", [3, 10])
@@ -50,7 +50,7 @@ def test_thousands_of_copies_of_a_few_points_are_paired_with_their_like(d):
     random = np.random.default_rng(0)
     x = np.eye(d)[random.integers(3, size=3000)]
     y = random.permutation(x)
-    partners = assign(x, Neighbours(y, 1)).partners
+    partners = assign(x, Neighbours(y, 1))[0]
     assert len(set(partners)) == len(x)
     np.testing.assert_array_equal(y[partners], x)
 

@@ -5,7 +5,7 @@ import pytest
 
 from seatrial import InputError
 from seatrial.io.graphs import read_edges
-from seatrial.io.points import read_points
+from seatrial.io.points import PointFormat, read_points
 from seatrial.io.records import read_records
 from seatrial.io.tables import TableFormat, read_table
 from seatrial.io.text import read_text
@@ -29,7 +29,11 @@ READERS = {
     "lines.txt": ("Köln\n", field, "Köln"),
     "corpus.txt": ("Köln", lambda path, stated: read_text(path, stated.encoding), "Köln"),
     "edges.csv": ("source,target\nKöln,Bonn\n", read_edges, [("Köln", "Bonn")]),
-    "mesh.obj": ("# Köln\nv 1 2 3\n", lambda path, stated: read_points(path, stated).values.tolist(), [[1, 2, 3]]),
+    "mesh.obj": (
+        "# Köln\nv 1 2 3\n",
+        lambda path, stated: read_points(path, PointFormat(stated)).values.tolist(),
+        [[1, 2, 3]],
+    ),
 }
 
 

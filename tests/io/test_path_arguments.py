@@ -19,7 +19,7 @@ from seatrial.io.images import ImageFolder
 from seatrial.io.labelled_replies import read_labelled_replies, read_labels
 from seatrial.io.loop_logs import read_loop_log
 from seatrial.io.networks import read_network
-from seatrial.io.points import read_point_pair, read_points, stream_point_pair
+from seatrial.io.points import PointFormat, read_point_sets, read_points, stream_point_sets
 from seatrial.io.questions import read_questions
 from seatrial.io.records import read_records
 from seatrial.io.routing_logs import read_routing_logs
@@ -40,11 +40,11 @@ READERS = {
 } | {
     "read_chunks": lambda path: list(read_chunks(path)),
     "read_loop_log": partial(read_loop_log, stated=TableFormat(), columns={}),
-    "read_point_pair": lambda path: read_point_pair(path, path),
+    "read_point_sets": lambda path: read_point_sets([path, path], PointFormat()),
     "read_routing_logs": lambda path: read_routing_logs([path], TableFormat()),
     "read_scores": partial(read_scores, stated=TableFormat()),
     "read_toml": partial(read_toml, noun="a suite"),
-    "stream_point_pair": lambda path: stream_point_pair(path, path),
+    "stream_point_sets": lambda path: stream_point_sets([path, path], PointFormat()),
 }
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.io.points import PointFormat, read_point_pair, read_points, stream_point_pair
+from seatrial.io.points import PointFormat, read_point_sets, read_points, stream_point_sets
 from seatrial.io.tables import TableFormat
 
 # Exact in bfloat16. One vertex is repeated and one belongs to no face: mesh libraries merge or drop those.
@@ -96,7 +96,7 @@ def saved(tmp_path, monkeypatch):
 
 
 def in_blocks(path, rows):
-    return stream_point_pair(path, path)[0].blocks(rows)
+    return stream_point_sets([path, path], PointFormat())[0].blocks(rows)
 
 
 @pytest.mark.filterwarnings("error::seatrial.core.errors.SeatrialWarning")
@@ -137,12 +137,14 @@ def test_each_tensor_is_found_among_others_of_any_type(saved, pack):
     tensors = {kind: (POINTS + shift).astype(kind) for shift, kind in enumerate(kinds)}
     path = saved("many.dat", pack(safetensors.numpy.save(tensors | {"scale": np.ones(3, "float8_e4m3fn")})))
     for kind, tensor in tensors.items():
-        np.testing.assert_array_equal(read_points(path, TableFormat(sheet=kind)).values, tensor.astype(float))
+        np.testing.assert_array_equal(
+            read_points(path, PointFormat(TableFormat(sheet=kind))).values, tensor.astype(float)
+        )
 
 
 def test_a_tensor_is_chosen_by_name(saved):
     path = saved("model.safetensors", safetensors.numpy.save({"bias": np.ones(3), "embedding": POINTS}))
-    np.testing.assert_array_equal(read_points(path, TableFormat(sheet="embedding")).values, POINTS)
+    np.testing.assert_array_equal(read_points(path, PointFormat(TableFormat(sheet="embedding"))).values, POINTS)
     with pytest.raises(InputError, match=r"several tensors.*\n.*--sheet"):
         read_points(path)
 
@@ -154,23 +156,22 @@ def test_colours_in_an_xyz_file_are_left_out_with_a_warning(saved):
 
 def test_named_columns_are_matched_by_name_and_a_dropped_one_may_be_in_one_file_only(saved):
     first, second = saved("a.csv", "id,x,y,z\n" + lines("p,{},{},{}")), saved("b.csv", "Z,x,y\n" + lines("{2},{0},{1}"))
-    one, other = read_point_pair(first, second, drop=["id"])
-    assert one.columns == ["x", "y", "z"]
-    np.testing.assert_array_equal(other.values, POINTS)
-    for stream in stream_point_pair(first, second, drop=["id"]):
+    one, other = read_point_sets([first, second], PointFormat(drop=["id"]))
+    np.testing.assert_array_equal([one.values, other.values], [POINTS, POINTS])
+    for stream in stream_point_sets([first, second], PointFormat(drop=["id"])):
         assert stream.width == 3
         np.testing.assert_array_equal([next(stream.blocks(9)) for _ in range(2)], [POINTS, POINTS])
 
 
 def test_columns_without_names_are_dropped_by_number(saved):
-    np.testing.assert_array_equal(read_points(saved("float32.npy"), drop=["1"]).values, POINTS[:, [0, 2]])
+    np.testing.assert_array_equal(read_points(saved("float32.npy"), PointFormat(drop=["1"])).values, POINTS[:, [0, 2]])
 
 
 def test_tables_that_share_no_name_are_paired_by_position_only_when_that_is_stated(saved):
     files = saved("a.csv", "a,b\n1,2\n"), saved("b.csv", "d,c\n3,4\n")
     with pytest.raises(InputError, match="--by-position"):
-        read_point_pair(*files)
-    assert read_point_pair(*files, layout=PointFormat(by_position=True))[1].values.tolist() == [[3, 4]]
+        read_point_sets(files, PointFormat())
+    assert read_point_sets(files, PointFormat(by_position=True))[1].values.tolist() == [[3, 4]]
 
 
 def test_a_scanners_nan_points_are_left_out_on_request(saved):
@@ -178,18 +179,18 @@ def test_a_scanners_nan_points_are_left_out_on_request(saved):
     with pytest.raises(InputError, match=r"a.pcd, row 1.*\n.*--missing drop"):
         read_points(path)
     with pytest.warns(SeatrialWarning, match="left out 1 of 5 points"):
-        points = read_points(path, layout=PointFormat(skip_missing=True))
+        points = read_points(path, PointFormat(skip_missing=True))
     np.testing.assert_array_equal(points.values, POINTS[points.gaps.file_rows(np.arange(4))])
     assert points.gaps.rows.tolist() == [1]
 
 
 def test_transposed_turns_arrays_and_leaves_meshes_and_named_columns(saved):
     for other in ("binary.ply", "table.parquet"):
-        one, other = read_point_pair(saved("a.npy", POINTS.T), saved(other), layout=PointFormat(transposed=True))
+        one, other = read_point_sets([saved("a.npy", POINTS.T), saved(other)], PointFormat(transposed=True))
         np.testing.assert_array_equal([one.values, other.values], [POINTS, POINTS])
 
 
-@pytest.mark.parametrize("read", [read_point_pair, stream_point_pair])
+@pytest.mark.parametrize("read", [read_point_sets, stream_point_sets])
 @pytest.mark.parametrize(
     ("second", "drop", "message"),
     [
@@ -201,7 +202,7 @@ def test_transposed_turns_arrays_and_leaves_meshes_and_named_columns(saved):
 )
 def test_a_pair_that_does_not_fit_is_refused(saved, read, second, drop, message):
     with pytest.raises(InputError, match=message):
-        read(saved("a.csv", "x,y,z\n1,2,3\n"), saved("b.csv", second), drop=drop)
+        read([saved("a.csv", "x,y,z\n1,2,3\n"), saved("b.csv", second)], PointFormat(drop=drop))
 
 
 @pytest.mark.parametrize("read", [read_points, lambda path: list(in_blocks(path, rows=2))], ids=["whole", "blocks"])

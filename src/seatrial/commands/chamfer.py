@@ -1,24 +1,18 @@
 """`seatrial chamfer`: how far one point set lies from another, and which points carry the distance."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from seatrial.commands.contract import Command
-from seatrial.commands.options import Positional
-from seatrial.commands.point_sets import PointOptions
-from seatrial.core.errors import InputError, clipped, warn
-from seatrial.core.files import shown
+from seatrial.commands.options import PointOptions, Positional
+from seatrial.core.arguments import named_as_files
+from seatrial.core.errors import clipped, warn
 from seatrial.core.result import Artifact, Result
 from seatrial.data.chamfer.meanings import METRICS, TABLES
-
-if TYPE_CHECKING:
-    from seatrial.io.points import PointSet, PointStream
 
 _CELLS_A_READ = 1 << 18
 _MEMORY_MB = 256
@@ -65,14 +59,15 @@ class ChamferOptions(PointOptions):
 
 def run(options: ChamferOptions) -> Result:
     from seatrial.data.chamfer import chamfer, chamfer_stream
-    from seatrial.io.points import read_point_pair, stream_point_pair, write_neighbours
+    from seatrial.io.points import read_point_sets, stream_point_sets, write_neighbours
 
     if options.memory_mb != _MEMORY_MB and not options.stream:
         warn("--memory-mb has no effect without --stream.")
     how = options.named("metric", "eps", "exact", "symmetric", "squared", "sketch", "seed", "jobs")
-    read: Any = stream_point_pair if options.stream else read_point_pair
-    sets = read(options.a, options.b, options.table_format(), drop=options.drop, layout=options.point_format())
-    with _files_named(options, sets):
+    sets: Any = (stream_point_sets if options.stream else read_point_sets)(
+        [options.a, options.b], options.point_format()
+    )
+    with named_as_files(points=sets[0], reference=sets[1]):
         if options.stream:
             a, b = (partial(each.blocks, max(1, _CELLS_A_READ // each.width)) for each in sets)
             distance = chamfer_stream(a, b, memory_mb=options.memory_mb, **how)
@@ -85,21 +80,6 @@ def run(options: ChamferOptions) -> Result:
     return result.replace(
         artifacts={"neighbours": Artifact("neighbours.npz", partial(write_neighbours, distance, gaps))}
     )
-
-
-@contextmanager
-def _files_named(options: ChamferOptions, sets: "Sequence[PointSet | PointStream]") -> Iterator[None]:
-    """The method knows the sets by its arguments' names, and the user by their files."""
-    try:
-        yield
-    except InputError as error:
-        for name, path, each in zip(("points", "reference"), (options.a, options.b), sets, strict=True):
-            if place := re.match(rf"{name}, row (\d+)", str(error)):
-                row = each.gaps.file_rows(int(place[1]))
-                raise InputError(f"{shown(path)}, row {row}{str(error)[place.end() :]}") from error
-            if re.match(rf"{name}( is empty| had )", str(error)):
-                raise InputError(shown(path) + str(error).removeprefix(name)) from error
-        raise
 
 
 def demo(folder: Path, seed: int) -> ChamferOptions:

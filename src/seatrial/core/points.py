@@ -1,16 +1,53 @@
-"""What the reports on point sets share: a file's own row numbers, and clouds flattened for a figure."""
+"""What the methods on point sets share: which way round an array is, its file's row numbers, and a plane to draw on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import FloatArray
+from seatrial.core.errors import InputError, suggestion
 from seatrial.core.figures import thinned
+from seatrial.core.wording import count
 
 Rows = NDArray[np.intp]
+PointPer = Literal["row", "column"]
+"""MATLAB, Eigen and much of computer vision save one point a column."""
+
+
+def most_rows_if_transposed(width: int) -> int:
+    """Up to how many rows of this width are as likely to be the axes of `width` points. 4 allows for homogeneous ones.
+
+    >>> [most_rows_if_transposed(width) for width in (3, 100, 5000)]
+    [0, 4, 100]
+    """
+    return max(4, width // 50) if width > 16 else 0
+
+
+def require_plain_orientation(shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Ask, if every one of these named arrays is short and wide."""
+    # Clouds that hold a point a column agree on their number of rows, which is then their dimension.
+    is_possible = len({rows for rows, _ in shapes.values()}) == 1
+    if is_possible and all(1 < rows <= most_rows_if_transposed(width) for rows, width in shapes.values()):
+        name, (rows, width) = next(iter(shapes.items()))
+        raise InputError(
+            f"{name} is {rows:,} x {width:,}: {count(rows, 'point')} in {width:,} dimensions, or {width:,} points in "
+            f"{rows:,}?\nGive {argument('point_per', 'column')} if each column is a point, or "
+            f"{argument('point_per', 'row')} if each row is."
+        )
+
+
+def by_rows(clouds: Mapping[str, FloatArray], point_per: PointPer | None) -> list[FloatArray]:
+    """A function's named arguments with one point a row, going by its argument `point_per`."""
+    if point_per not in (None, *get_args(PointPer)):
+        raise InputError(f"point_per: found {point_per!r}.\n{suggestion(str(point_per), get_args(PointPer))}")
+    if point_per is None:
+        shapes = {name: cloud.shape for name, cloud in clouds.items()}
+        require_plain_orientation(shapes)
+    return [cloud.T if point_per == "column" else cloud for cloud in clouds.values()]
 
 
 @dataclass(frozen=True, slots=True)

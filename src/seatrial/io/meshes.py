@@ -14,7 +14,7 @@ import numpy as np
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError, clipped, listing, warn
-from seatrial.core.orientation import most_rows_if_transposed
+from seatrial.core.points import most_rows_if_transposed
 from seatrial.io.containers import peek
 from seatrial.io.tables.source import occurrences, open_bytes, open_text, read_lines
 
@@ -148,12 +148,12 @@ def check_extra_columns(name: str, width: int, first_rows: Sequence[Sequence[obj
 
 def _exactly(count: int, lines: Iterator[Line], name: str, even: bool = True) -> Iterator[Line]:
     """The next `count` lines. If they are to be `even`, the last must be as wide as the first, and so is no face."""
-    found, first, last = 0, "", (0, "")
+    seen, first, last = 0, "", (0, "")
     for last in islice(lines, count):
-        found, first = found + 1, first or last[1]
+        seen, first = seen + 1, first or last[1]
         yield last
-    if found < count:
-        raise cut_short(name, count, found)
+    if seen < count:
+        raise cut_short(name, count, seen)
     if even and len(last[1].split()) != len(first.split()):
         raise InputError(
             f'{name}, line {last[0]}: expected the last of {count:,} vertices, found "{clipped(last[1])}".\n'
@@ -221,11 +221,11 @@ def _ply(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[FloatAr
 
 def _ascii_ply(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
     *before, vertices = _ply_header(lines, name)
-    places = [list(vertices.types).index(axis) for axis in "xyz" if axis in vertices.types]
-    if None in list(vertices.types.values())[: max(places)]:
+    indices = [list(vertices.types).index(axis) for axis in "xyz" if axis in vertices.types]
+    if None in list(vertices.types.values())[: max(indices)]:
         raise InputError(f"{name}: a list comes before the coordinates of each vertex.\nExport it again without it.")
     rows = islice(_content(lines), sum(each.count for each in before), None)
-    return _parsed(_exactly(vertices.count, rows, name, even=None not in vertices.types.values()), places, name)
+    return _parsed(_exactly(vertices.count, rows, name, even=None not in vertices.types.values()), indices, name)
 
 
 def _ply_header(lines: Iterator[Line], name: str) -> list[_Element]:
@@ -245,13 +245,13 @@ def _ply_header(lines: Iterator[Line], name: str) -> list[_Element]:
                 pass
             case _:
                 raise InputError(f'{name}, line {at}: "{clipped(line)}" is no line of a PLY header.\nExport it again.')
-    place = next((at for at, each in enumerate(elements) if each.name == "vertex" and each.count), None)
-    if place is None:
+    index = next((at for at, each in enumerate(elements) if each.name == "vertex" and each.count), None)
+    if index is None:
         raise InputError(f"{name} has no vertices.\nGive a mesh or point cloud with at least one.")
-    if not {"x", "y"} <= elements[place].types.keys():
-        raise InputError(f"{name}: its vertices have {listing(elements[place].types)}.\nName the coordinates x, y, z.")
-    return elements[: place + 1]
+    if not {"x", "y"} <= elements[index].types.keys():
+        raise InputError(f"{name}: its vertices have {listing(elements[index].types)}.\nName the coordinates x, y, z.")
+    return elements[: index + 1]
 
 
-def cut_short(name: str, promised: int, found: int) -> InputError:
-    return InputError(f"{name} is cut short: it promises {promised:,} vertices and holds {found:,}.\nSave it again.")
+def cut_short(name: str, promised: int, held: int) -> InputError:
+    return InputError(f"{name} is cut short: it promises {promised:,} vertices and holds {held:,}.\nSave it again.")

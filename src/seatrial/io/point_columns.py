@@ -19,7 +19,7 @@ def suffix_of(path: Path) -> str:
 
 
 def _names(part: Part) -> list[str]:
-    return part.columns if isinstance(part, DataTable) else [str(place) for place in range(part.shape[1])]
+    return part.columns if isinstance(part, DataTable) else [str(index) for index in range(part.shape[1])]
 
 
 def _lookup(part: Part, column: str) -> str | None:
@@ -42,7 +42,7 @@ def kept_columns(files: Sequence[tuple[Path, Part]], drop: Sequence[str], by_pos
         if not columns:
             raise InputError(f"{shown(path)}: no column is left to use.\nKeep at least one.")
         if suffix_of(path) == ".xyz" and len(columns) > 3:
-            axes = [found for axis in "xyz" if (found := _lookup(part, axis))]
+            axes = [column_name for axis in "xyz" if (column_name := _lookup(part, axis))]
             if len(axes) < 3 and isinstance(part, DataTable):
                 check_extra_columns(
                     shown(path), len(columns), list(zip(*map(part.values, columns[:4]), strict=True))[:200]
@@ -71,6 +71,8 @@ def _in_order_of(
         first.name: [column for column in wanted if column not in twins],
         second.name: [column for column in held if column not in shared],
     }
-    if found := [f"only {name} has {listing(columns, 6)}" for name, columns in lone.items() if columns]:
-        raise InputError(f"The columns differ: {'; '.join(found)}.\nRename them, or leave each out with --drop NAME.")
+    if differences := [f"only {name} has {listing(columns, 6)}" for name, columns in lone.items() if columns]:
+        raise InputError(
+            f"The columns differ: {'; '.join(differences)}.\nRename them, or leave each out with --drop NAME."
+        )
     return list(twins.values())

@@ -5,19 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray, require_finite
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
-from seatrial.core.orientation import most_rows_if_transposed, require_plain_orientation
-from seatrial.core.points import Gaps
+from seatrial.core.points import Gaps, Rows, most_rows_if_transposed, require_plain_orientation
 from seatrial.core.wording import count
-from seatrial.data.chamfer.result import Chamfer
 from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance
 from seatrial.io.pcd import pcd_blocks
 from seatrial.io.point_columns import Part, kept_columns, suffix_of
@@ -25,13 +22,21 @@ from seatrial.io.stored_arrays import StoredArray, find_array
 from seatrial.io.tables import DataTable, TableFormat, read_chunks, read_table
 from seatrial.io.tables.source import MAX_CELLS, TOO_LARGE, open_bytes, size_to_read_whole
 
-Rows = NDArray[np.intp]
+if TYPE_CHECKING:
+    from seatrial.data.chamfer import Chamfer
+    from seatrial.data.procrustes import Transform
+
+MAP_FORMAT, NEIGHBOURS_FORMAT = "seatrial.map/1", "seatrial.neighbours/1"
 
 
 @dataclass(frozen=True, slots=True)
 class PointFormat:
     """What the user stated about files of points."""
 
+    table: TableFormat = field(default_factory=TableFormat)
+    """Its `sheet` also chooses among the arrays of a file."""
+    drop: Sequence[str] = ()
+    """The columns to leave out. Those without names go by their number."""
     transposed: bool | None = None
     """Whether arrays and tables hold one point a column. `None` asks where their shape leaves it open."""
     skip_missing: bool = False
@@ -42,51 +47,28 @@ class PointFormat:
 
 @dataclass(frozen=True, slots=True)
 class PointSet:
+    name: str
     values: FloatArray
     """(n, d), finite, float32 or float64. Read-only where it is mapped from the file."""
-    columns: list[str] | None = None
-    """The name of each column of `values`, if the file has them."""
     gaps: Gaps = field(default_factory=Gaps)
 
-
-def read_points(
-    path: str | PathLike[str],
-    stated: TableFormat | None = None,
-    *,
-    drop: Sequence[str] = (),
-    layout: PointFormat | None = None,
-) -> PointSet:
-    """Read one point a row. `stated.sheet` chooses among arrays; columns without names are dropped by number."""
-    return read_point_sets([path], stated, drop=drop, layout=layout)[0]
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {self.gaps.file_rows(row)}"
 
 
-def read_point_pair(
-    first: str | PathLike[str],
-    second: str | PathLike[str],
-    stated: TableFormat | None = None,
-    *,
-    drop: Sequence[str] = (),
-    layout: PointFormat | None = None,
-) -> tuple[PointSet, PointSet]:
-    one, other = read_point_sets([first, second], stated, drop=drop, layout=layout)
-    return one, other
+def read_points(path: str | PathLike[str], stated: PointFormat | None = None) -> PointSet:
+    """Read one point a row."""
+    return read_point_sets([path], stated or PointFormat())[0]
 
 
-def read_point_sets(
-    paths: Sequence[str | PathLike[str]],
-    stated: TableFormat | None = None,
-    *,
-    drop: Sequence[str] = (),
-    layout: PointFormat | None = None,
-) -> list[PointSet]:
+def read_point_sets(paths: Sequence[str | PathLike[str]], stated: PointFormat) -> list[PointSet]:
     """Read sets of one dimension. Columns of the same names are put in the first file's order."""
-    layout = layout or PointFormat()
-    wholes = [(path, _whole(path, stated or TableFormat(), bool(layout.transposed))) for path in map(Path, paths)]
-    if layout.transposed is None and len(paths) > 1:
+    wholes = [(path, _whole(path, stated)) for path in map(Path, paths)]
+    if stated.transposed is None and len(paths) > 1:
         _ask_if_transposed([(path, [part]) for path, part in wholes])
-    sets = _point_sets(wholes, kept_columns(wholes, drop, layout.by_position), layout.skip_missing)
-    for (path, _), points in zip(wholes, sets, strict=True):
-        _report_gaps(path, points.gaps, len(points.values))
+    sets, _ = _point_sets(wholes, stated)
+    for points in sets:
+        _report_gaps(points.name, points.gaps, len(points.values))
     return sets
 
 
@@ -96,11 +78,17 @@ class PointStream:
 
     path: Path
     width: int
-    _stated: TableFormat
-    _layout: PointFormat
+    _stated: PointFormat
     _kept: list[str]
     _skipped: dict[int, Rows] = field(default_factory=dict)
     _reported: bool = False
+
+    @property
+    def name(self) -> str:
+        return shown(self.path)
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {self.gaps.file_rows(row)}"
 
     @property
     def gaps(self) -> Gaps:
@@ -113,11 +101,11 @@ class PointStream:
 
     def _values(self, rows: int) -> Iterator[FloatArray]:
         read = 0
-        for part in _parts(self.path, self._stated, rows, bool(self._layout.transposed)):
-            points = _point_set(part, self._kept, self.path, self._layout.skip_missing, first_row=read)
+        for part in _parts(self.path, self._stated, rows):
+            points = _point_set(part, self._kept, self.name, self._stated.skip_missing, first_row=read)
             if (width := points.values.shape[1]) != self.width:
                 raise InputError(
-                    f"{shown(self.path)}, row {read}: found {count(width, 'number')} where the first row has "
+                    f"{self.name}, row {read}: found {count(width, 'number')} where the first row has "
                     f"{self.width}.\nGive every row the same length."
                 )
             if len(points.gaps.rows):
@@ -126,28 +114,18 @@ class PointStream:
             yield points.values
         if not self._reported:
             self._reported = True
-            _report_gaps(self.path, self.gaps, read - len(self.gaps.rows))
+            _report_gaps(self.name, self.gaps, read - len(self.gaps.rows))
 
 
-def stream_point_pair(
-    first: str | PathLike[str],
-    second: str | PathLike[str],
-    stated: TableFormat | None = None,
-    *,
-    drop: Sequence[str] = (),
-    layout: PointFormat | None = None,
-) -> tuple[PointStream, PointStream]:
-    """As `read_point_pair`, for files larger than memory: only their first rows are read now."""
-    first, second, stated, layout = Path(first), Path(second), stated or TableFormat(), layout or PointFormat()
-    for path in (first, second):
+def stream_point_sets(paths: Sequence[str | PathLike[str]], stated: PointFormat) -> list[PointStream]:
+    """As `read_point_sets`, for files larger than memory: only their first rows are read now."""
+    for path in (files := list(map(Path, paths))):
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{shown(path)} is a pipe, which cannot be read twice.\nSave it to a file to stream it.")
-    if layout.transposed is None:
-        _ask_if_transposed([(path, _parts(path, stated, 1, transposed=False)) for path in (first, second)])
-    heads = [(path, next(_parts(path, stated, 1, bool(layout.transposed)))) for path in (first, second)]
-    kept = kept_columns(heads, drop, layout.by_position)
-    width = _point_sets(heads, kept, layout.skip_missing)[0].values.shape[1]
-    return PointStream(first, width, stated, layout, kept[0]), PointStream(second, width, stated, layout, kept[1])
+    if stated.transposed is None:
+        _ask_if_transposed([(path, _parts(path, stated, 1)) for path in files])
+    heads, kept = _point_sets([(path, next(_parts(path, stated, 1))) for path in files], stated)
+    return [PointStream(path, heads[0].values.shape[1], stated, each) for path, each in zip(files, kept, strict=True)]
 
 
 def _ask_if_transposed(files: Sequence[tuple[Path, Iterable[Part]]]) -> None:
@@ -162,39 +140,39 @@ def _ask_if_transposed(files: Sequence[tuple[Path, Iterable[Part]]]) -> None:
             if rows > most_rows_if_transposed(width):
                 return
         shapes[shown(path)] = rows, width
-    require_plain_orientation(shapes, "--point-per column", "--point-per row")
+    require_plain_orientation(shapes)
 
 
-def _report_gaps(path: Path, gaps: Gaps, points: int) -> None:
+def _report_gaps(name: str, gaps: Gaps, points: int) -> None:
     if not points:
-        raise InputError(f"{shown(path)}: every point has a missing coordinate.\nGive at least one whole point.")
+        raise InputError(f"{name}: every point has a missing coordinate.\nGive at least one whole point.")
     if left_out := len(gaps.rows):
-        warn(f"{shown(path)}: left out {left_out:,} of {count(points + left_out, 'point')}, for a missing coordinate.")
+        warn(f"{name}: left out {left_out:,} of {count(points + left_out, 'point')}, for a missing coordinate.")
 
 
 @contextmanager
-def _opened(path: Path, stated: TableFormat, transposed: bool) -> Iterator[StoredArray | Iterator[FloatArray] | None]:
+def _opened(path: Path, stated: PointFormat) -> Iterator[StoredArray | Iterator[FloatArray] | None]:
     """The file's array or vertices, or `None` if it is for the table reader."""
     if not path.is_file():  # A look at a pipe would use it up.
         yield None
         return
     with open_bytes(path) as stream:
-        array = find_array(stream, shown(path), stated.sheet)
-        if array and transposed:
+        array = find_array(stream, shown(path), stated.table.sheet)
+        if array and stated.transposed:
             array = replace(array, rows=array.width, width=array.rows, by_column=not array.by_column)
-        file = stream, shown(path), suffix_of(path), stated.encoding
+        file = stream, shown(path), suffix_of(path), stated.table.encoding
         yield array or pcd_blocks(*file) or vertex_blocks(*file)
 
 
-def _whole(path: Path, stated: TableFormat, transposed: bool) -> Part:
-    with _opened(path, stated, transposed) as found:
-        if isinstance(found, StoredArray):
-            return found.whole()
-        if found is not None:
+def _whole(path: Path, stated: PointFormat) -> Part:
+    with _opened(path, stated) as content:
+        if isinstance(content, StoredArray):
+            return content.whole()
+        if content is not None:
             with open_bytes(path) as stream:
                 may_be_too_many = size_to_read_whole(stream, shown(path)) > MAX_CELLS
             blocks, cells = list[FloatArray](), 0
-            for block in found:
+            for block in content:
                 if may_be_too_many and not blocks:
                     counted = vertices_at_a_glance(path, suffix_of(path)) * block.shape[1]
                     require_within(counted, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)
@@ -202,24 +180,24 @@ def _whole(path: Path, stated: TableFormat, transposed: bool) -> Part:
                 cells += block.size
                 require_within(cells, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)
             return np.concatenate(blocks)
-    table = read_table(path, stated)
+    table = read_table(path, stated.table)
     # Columns that have names are coordinates, however the other file was saved.
-    return table.numbers(allow_missing=True).T if transposed and _is_numbered(table) else table
+    return table.numbers(allow_missing=True).T if stated.transposed and _is_numbered(table) else table
 
 
 def _is_numbered(table: DataTable) -> bool:
     return all(map(str.isdecimal, table.columns))
 
 
-def _parts(path: Path, stated: TableFormat, rows: int, transposed: bool) -> Iterator[Part]:
-    with _opened(path, stated, transposed) as found:
-        if found is not None:
-            yield from found.blocks(rows) if isinstance(found, StoredArray) else found
+def _parts(path: Path, stated: PointFormat, rows: int) -> Iterator[Part]:
+    with _opened(path, stated) as content:
+        if content is not None:
+            yield from content.blocks(rows) if isinstance(content, StoredArray) else content
             return
-    if transposed and _is_numbered(next(read_chunks(path, stated))):
-        yield _whole(path, stated, transposed)
+    if stated.transposed and _is_numbered(next(read_chunks(path, stated.table))):
+        yield _whole(path, stated)
     else:
-        yield from read_chunks(path, stated)
+        yield from read_chunks(path, stated.table)
 
 
 def _blocks(parts: Iterable[FloatArray], rows: int) -> Iterator[FloatArray]:
@@ -238,31 +216,34 @@ def _blocks(parts: Iterable[FloatArray], rows: int) -> Iterator[FloatArray]:
         yield np.concatenate(held)
 
 
-def _point_sets(files: Sequence[tuple[Path, Part]], kept: list[list[str]], skip_missing: bool) -> list[PointSet]:
-    sets = [_point_set(part, columns, path, skip_missing) for (path, part), columns in zip(files, kept, strict=True)]
-    for (path, _), points in zip(files, sets, strict=True):
-        _require_one_width(files[0][0], sets[0], path, points)
-    return sets
+def _point_sets(files: Sequence[tuple[Path, Part]], stated: PointFormat) -> tuple[list[PointSet], list[list[str]]]:
+    """The files' points, and the columns that each file gives to them."""
+    kept = kept_columns(files, stated.drop, stated.by_position)
+    sets = [
+        _point_set(part, own, shown(path), stated.skip_missing) for (path, part), own in zip(files, kept, strict=True)
+    ]
+    for points in sets:
+        _require_one_width(sets[0], points)
+    return sets, kept
 
 
-def _point_set(part: Part, kept: list[str], path: Path, skip_missing: bool, first_row: int = 0) -> PointSet:
+def _point_set(part: Part, kept: list[str], name: str, skip_missing: bool, first_row: int = 0) -> PointSet:
     if isinstance(part, DataTable):
         values = _numbers(part, kept)
-        columns = kept if part.named and len(kept) == values.shape[1] else None
     else:
-        values, columns = part if len(kept) == part.shape[1] else part[:, [int(column) for column in kept]], None
+        values = part if len(kept) == part.shape[1] else part[:, [int(column) for column in kept]]
     try:
-        require_finite(values, shown(path), first_row)
+        require_finite(values, name, first_row)
     except InputError as error:
         if skip_missing:
             whole = np.isfinite(values).all(axis=1)
-            return PointSet(values[whole], columns, Gaps(np.flatnonzero(~whole)))
+            return PointSet(name, values[whole], Gaps(np.flatnonzero(~whole)))
         cause = str(error).splitlines()[0]
         if isinstance(part, DataTable):
             row, column = np.argwhere(np.isnan(values))[0]
             cause = f"{part.place(row, kept[column] if len(kept) == values.shape[1] else None)}: the value is missing."
         raise InputError(f"{cause}\nFill it in, or leave out all such points with --missing drop.") from error
-    return PointSet(values, columns)
+    return PointSet(name, values)
 
 
 def _numbers(table: DataTable, kept: list[str]) -> FloatArray:
@@ -280,7 +261,7 @@ def _numbers(table: DataTable, kept: list[str]) -> FloatArray:
     return values
 
 
-def _require_one_width(first: Path, one: PointSet, second: Path, other: PointSet) -> None:
+def _require_one_width(one: PointSet, other: PointSet) -> None:
     (rows, width), (other_rows, other_width) = one.values.shape, other.values.shape
     if width != other_width:
         turned = rows == other_width > 1 or other_rows == width > 1
@@ -290,14 +271,37 @@ def _require_one_width(first: Path, one: PointSet, second: Path, other: PointSet
             else "Leave out what is no coordinate with --drop."
         )
         raise InputError(
-            f"{shown(first)} has {count(width, 'dimension')}, and {shown(second)} has {other_width:,}.\n"
+            f"{one.name} has {count(width, 'dimension')}, and {other.name} has {other_width:,}.\n"
             f"Both need one row a point, and the same columns. {advice}"
         )
 
 
-def write_neighbours(chamfer: Chamfer, gaps: Sequence[Gaps], path: Path) -> None:
+def read_pairs(path: Path, stated: TableFormat, x: PointSet, y: PointSet) -> Rows:
+    """Known partners (k, 2), turned from rows of the two files into indices of their points."""
+    from seatrial.data.procrustes.clouds import checked_pairs
+
+    table = read_table(path, stated.for_side_table())
+    of_x, of_y = (each.gaps.spread(np.arange(len(each.values)), -1) for each in (x, y))
+    rows = checked_pairs(table.numbers(["x_row", "y_row"] if table.named else None), len(of_x), len(of_y), shown(path))
+    pairs = np.column_stack([of_x[rows[:, 0]], of_y[rows[:, 1]]])
+    if (pairs < 0).any():
+        row = int((pairs < 0).any(axis=1).argmax())
+        raise InputError(f"{table.place(row)}: one of the two points has a missing coordinate.\nRemove the pair.")
+    return pairs
+
+
+def write_map(transform: "Transform", path: Path) -> None:
+    np.savez(path, format=MAP_FORMAT, rotation=transform.rotation, shift=transform.shift, scale=transform.scale)
+
+
+def write_mapped(transform: "Transform", points: PointSet, path: Path) -> None:
+    """The points under the map, with NaN in the rows that were left out of their file."""
+    np.save(path, points.gaps.spread(transform(points.values), np.nan))
+
+
+def write_neighbours(chamfer: "Chamfer", gaps: Sequence[Gaps], path: Path) -> None:
     """Each row's nearest row and its distance, numbered as in the two files, for a distance that solved all rows."""
-    arrays: dict[str, Any] = {"format": "seatrial.neighbours/1"}
+    arrays: dict[str, Any] = {"format": NEIGHBOURS_FORMAT}
     for key, direction, (source, target) in (
         ("a_to_b", chamfer.forward, gaps),
         ("b_to_a", chamfer.backward, gaps[::-1]),

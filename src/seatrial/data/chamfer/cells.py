@@ -3,8 +3,11 @@
 A bound is the true distance to some reference row, so a poor sketch makes it loose and never too small.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +15,12 @@ from numpy.typing import NDArray
 from seatrial.core.arrays import FloatArray
 from seatrial.core.parallel import blas_threads
 from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
-from seatrial.data.chamfer.scan import distinct_rows
+from seatrial.data.chamfer.scan import distinct_rows, product_map, slices
 from seatrial.data.chamfer.screens import PowerScreen, ProductScreen, pair_cost
-from seatrial.data.chamfer.sketch import WIDTH, Sketch, Sketched, sketch_map
-from seatrial.data.chamfer.threads import product_map, slices
 
+Sketch = Literal["gaussian", "toeplitz", "stable"]
+Sketched = NDArray[np.float32]
+_SKETCH_WIDTH = 32
 _BRANCHES = 48
 _TRAINING_ROWS_A_BRANCH = 24
 _LLOYD_STEPS = 2
@@ -50,7 +54,7 @@ def tighten(
         jobs = 1
     project = sketch_map(sketch, points.shape[1], p, rng)
     middle = np.median(reference[rng.integers(len(reference), size=33)], axis=0)
-    width = min(WIDTH, points.shape[1]) if sketch == "gaussian" else WIDTH
+    width = min(_SKETCH_WIDTH, points.shape[1]) if sketch == "gaussian" else _SKETCH_WIDTH
     # The last column stays 1, to carry each centre's own term through the product.
     sketches = [np.empty((len(each), width + 1), np.float32) for each in (points, reference)]
 
@@ -168,3 +172,38 @@ def _grouped(rows: Rows, labels: NDArray[np.uint8], counts: Rows) -> list[Rows]:
 
 def _runs(lengths: list[int]) -> list[slice]:
     return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+
+def sketch_map(kind: Sketch, columns: int, p: float, rng: np.random.Generator) -> Callable[[Sketched], Sketched]:
+    """A random linear map to a few columns, in which near rows stay near."""
+    if kind == "toeplitz":
+        return toeplitz_map(columns, _SKETCH_WIDTH, rng)
+    if kind == "gaussian" and columns <= _SKETCH_WIDTH:
+        return lambda rows: rows
+    matrix = (
+        stable_matrix(columns, _SKETCH_WIDTH, p, rng) if kind == "stable" else rng.normal(size=(columns, _SKETCH_WIDTH))
+    )
+    single = matrix.astype(np.float32)
+    return lambda rows: rows @ single
+
+
+def toeplitz_map(columns: int, width: int, rng: np.random.Generator) -> Callable[[Sketched], Sketched]:
+    """The fast Johnson-Lindenstrauss transform: random signs, then `width` rows of a Gaussian circulant, by FFT.
+
+    It keeps squared l2 lengths on average, at a cost of d log d a row whatever the width.
+    """
+    length = 1 << (max(columns, width) - 1).bit_length()
+    signs = rng.choice(np.array([-1, 1], np.float32), size=columns)
+    spectrum = np.fft.rfft(rng.normal(size=length) / math.sqrt(width)).astype(np.complex64)
+    return lambda rows: np.fft.irfft(np.fft.rfft(rows * signs, length) * spectrum, length)[:, :width].astype(np.float32)
+
+
+def stable_matrix(columns: int, width: int, p: float, rng: np.random.Generator) -> NDArray[np.float64]:
+    """The lopsided embedding of lp in l1: p-stable entries, drawn by the Chambers-Mallows-Stuck formula.
+
+    Each output is the input's lp length times one stable variable. Their tails are heavy and their middle is not,
+    so the l1 length of the image is often too long, and hardly ever much too short.
+    """
+    angle = rng.uniform(-math.pi / 2, math.pi / 2, size=(columns, width))
+    wait = rng.exponential(size=(columns, width))
+    return np.sin(p * angle) / np.cos(angle) ** (1 / p) * (np.cos(angle - p * angle) / wait) ** ((1 - p) / p) / width

@@ -9,8 +9,7 @@ from seatrial.core.arrays import FloatArray
 from seatrial.core.parallel import thread_map
 from seatrial.data.chamfer import curve_kernels as kernels
 from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between, read_only
-from seatrial.data.chamfer.scan import Nearest
-from seatrial.data.chamfer.threads import slices
+from seatrial.data.chamfer.scan import Nearest, slices
 
 _RUN = 1024
 """Queries that one thread takes at a time. It does not depend on the threads, so neither does the choice among ties."""
@@ -19,7 +18,7 @@ _HALVINGS_OF_A_FLOAT = 2100
 
 
 class CurveSearch:
-    """Rows are numbered by their place on the curve; `original` turns them back."""
+    """Rows are numbered by their position on the curve; `original` turns them back."""
 
     def __init__(self, points: FloatArray, reference: FloatArray, p: float, jobs: int):
         self.count, columns = points.shape
@@ -92,20 +91,20 @@ class CurveSearch:
         self.tighten_cost = np.inf
 
     def solve(self, rows: Rows | slice) -> Nearest:
-        found = self._search(self._points[rows])
-        return Nearest(found.lengths, self._their_keys[found.neighbours] & ((1 << self._shift) - 1))
+        nearest = self._search(self._points[rows])
+        return Nearest(nearest.lengths, self._their_keys[nearest.neighbours] & ((1 << self._shift) - 1))
 
     def _search(self, queries: Lengths) -> Nearest:
-        powers, places = np.empty(len(queries)), np.empty(len(queries), np.int64)
+        powers, indices = np.empty(len(queries)), np.empty(len(queries), np.int64)
 
         def run(part: slice) -> None:
             stacks = np.empty(self._depth, np.int64), np.empty(self._depth)
             tree = self._reference, self._nodes, self._boxes
-            kernels.search(queries[part], *tree, self._axes, self._exponent, *stacks, powers[part], places[part])
+            kernels.search(queries[part], *tree, self._axes, self._exponent, *stacks, powers[part], indices[part])
 
         thread_map(run, slices(len(queries), _RUN), jobs=self._jobs)
         powers **= 1 / self._p
-        return Nearest(powers, places)
+        return Nearest(powers, indices)
 
 
 def _grid(reference: FloatArray) -> tuple[tuple[float, ...], float]:

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from seatrial.core.arrays import as_matrix
 from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.estimate import Estimate
-from seatrial.core.orientation import PointPer, by_rows
 from seatrial.core.parallel import thread_map, worker_count
+from seatrial.core.points import PointPer, by_rows
+from seatrial.data.chamfer.cells import Sketch
 from seatrial.data.chamfer.metric import Norm
 from seatrial.data.chamfer.result import Chamfer, Direction
 from seatrial.data.chamfer.sampling import Sampler, solve_all
 from seatrial.data.chamfer.search import Search, Settings, exact_is_cheaper, probed_search
-from seatrial.data.chamfer.sketch import Sketch
 from seatrial.data.chamfer.stream import Blocks, Stream, strata
 
 PointSet = TypeVar("PointSet")
@@ -56,10 +56,10 @@ def chamfer(
         seed: Decides which rows are sampled.
         jobs: How many threads to use (default: all cores). The result does not depend on it.
 
-    >>> found = chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]])
-    >>> found.distance.value, found.mean.value, found.distance.interval
+    >>> result = chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]])
+    >>> result.distance.value, result.mean.value, result.distance.interval
     (5.0, 2.5, 'exact')
-    >>> found.forward.neighbours.tolist()
+    >>> result.forward.neighbours.tolist()
     [0, 0]
     """
     norm = Norm.named(metric, squared)
@@ -166,7 +166,7 @@ def _measure(
     # A sum that overflows is refused once it is known.
     with np.errstate(over="ignore", invalid="ignore"):
         ways = [one_way(searcher(*pair)) for pair in [(first, second), (second, first)][: 1 + bool(symmetric)]]
-    total, mean = _added(ways, [1] * len(ways)), _added(ways, [way.count for way in ways])
+    total, mean = _added([way.distance for way in ways]), _added([way.mean for way in ways])
     return Chamfer(total, mean, ways[0], ways[1] if symmetric else None, norm.name, norm.squared, eps)
 
 
@@ -179,16 +179,12 @@ def _joined(runs: list[Direction]) -> Direction:
     neighbours, distances, carried = (
         np.concatenate([getattr(run, name) for run in runs]) for name in ("neighbours", "distances", "carried")
     )
-    total, ceiling = _added(runs, [1] * len(runs)), max(run.ceiling for run in runs)
+    total, ceiling = _added([run.distance for run in runs]), max(run.ceiling for run in runs)
     return Direction(total, int(starts[-1]), rows, neighbours, distances, carried, ceiling)
 
 
-def _added(ways: list[Direction], divisors: list[int]) -> Estimate:
-    parts = [way.distance for way in ways]
-    value, low, high = (
-        sum(getattr(part, end) / divisor for part, divisor in zip(parts, divisors, strict=True))
-        for end in ("value", "low", "high")
-    )
+def _added(parts: list[Estimate]) -> Estimate:
+    value, low, high = (sum(getattr(part, end) for part in parts) for end in ("value", "low", "high"))
     sampled = [part for part in parts if part.interval != "exact"]
     return Estimate(
         value, low, high, "confidence" if sampled else "exact", sum(part.n or 0 for part in sampled or parts)

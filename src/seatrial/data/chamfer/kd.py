@@ -5,8 +5,7 @@ import numpy as np
 from seatrial.core.arrays import FloatArray
 from seatrial.core.parallel import blas_threads, thread_map
 from seatrial.data.chamfer.metric import Lengths, Rows, read_only
-from seatrial.data.chamfer.scan import Nearest, scan
-from seatrial.data.chamfer.threads import even_slices, slices
+from seatrial.data.chamfer.scan import Nearest, even_slices, scan, slices
 
 _PROBES = 7
 _WINDOW = 16
@@ -61,34 +60,34 @@ class KdTree:
         self._nodes, self._walls = np.empty((2 * len(reference), 4), np.int64), np.empty((2 * len(reference), 2))
         kd_kernels.grow(self._reference, self._order, self._nodes, self._walls, *np.empty((2, reference.shape[1])))
 
-        powers, found, work = self._search(_evenly(points, _TRIAL_QUERIES), np.inf)
-        self.query_cost = (work * work_cost + int(np.count_nonzero(found < 0)) * scan_cost) / len(found)
+        powers, neighbours, work = self._search(_evenly(points, _TRIAL_QUERIES), np.inf)
+        self.query_cost = (work * work_cost + int(np.count_nonzero(neighbours < 0)) * scan_cost) / len(neighbours)
         """About how many nanoseconds of one core a query takes."""
         self._usual_power = 8 * float(np.sort(powers)[3 * len(powers) // 4]) + 1e-300
 
     def solve(self, queries: FloatArray) -> Nearest:
         parts = even_slices(len(queries), min(self._jobs, 1 + len(queries) // 1024))
         answers = thread_map(lambda part: self._nearby_first(queries[part]), parts, jobs=self._jobs)
-        powers, found = map(np.concatenate, zip(*answers, strict=True))
-        nearest = Nearest(powers ** (1 / self._p), found)
-        if len(hard := np.flatnonzero(found < 0)):
+        powers, neighbours = map(np.concatenate, zip(*answers, strict=True))
+        nearest = Nearest(powers ** (1 / self._p), neighbours)
+        if len(hard := np.flatnonzero(neighbours < 0)):
             scanned = scan(queries[hard], self._reference, self._p, self._jobs)
             nearest.lengths[hard], nearest.neighbours[hard] = scanned.lengths, scanned.neighbours
         return nearest
 
     def _nearby_first(self, queries: FloatArray) -> tuple[Lengths, Rows]:
         """With no limit, a row whose twin lies just across a wall would search all of its own side first."""
-        powers, found, _ = self._search(queries, self._usual_power)
-        if len(rest := np.flatnonzero(found < 0)):
-            powers[rest], found[rest], _ = self._search(queries[rest], np.inf)
-        return powers, found
+        powers, neighbours, _ = self._search(queries, self._usual_power)
+        if len(rest := np.flatnonzero(neighbours < 0)):
+            powers[rest], neighbours[rest], _ = self._search(queries[rest], np.inf)
+        return powers, neighbours
 
     def _search(self, queries: FloatArray, limit: float) -> tuple[Lengths, Rows, int]:
         from seatrial.data.chamfer import kd_kernels
 
-        powers, found = np.empty(len(queries)), np.empty(len(queries), np.int64)
+        powers, neighbours = np.empty(len(queries)), np.empty(len(queries), np.int64)
         tree = self._reference, self._order, self._nodes, self._walls
         how = None if self._p == 2 else self._p, limit, self._budget
         height = kd_kernels.DEEPEST + 2
         scratch = np.empty((height, 2), np.int64), np.empty((height, 2)), np.empty(queries.shape[1])
-        return powers, found, kd_kernels.search(read_only(queries), *tree, *how, *scratch, powers, found)
+        return powers, neighbours, kd_kernels.search(read_only(queries), *tree, *how, *scratch, powers, neighbours)

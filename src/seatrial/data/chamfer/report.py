@@ -41,7 +41,7 @@ def report(chamfer: Chamfer, top: int, names: tuple[str, str], gaps: Sequence[Ga
 
     figures = {"distance": chamfer.distance, "mean": chamfer.mean, "largest": _largest(ways)}
     if chamfer.backward:
-        figures |= {way.key: _mean(way.direction) for way in ways}
+        figures |= {way.key: way.direction.mean for way in ways}
     return Result(
         headline=_headline(chamfer, a, b, term),
         metrics={name: Metric.of(figure, better="lower", unit=unit) for name, figure in figures.items()},
@@ -62,11 +62,6 @@ def _headline(chamfer: Chamfer, a: str, b: str, term: str) -> str:
     return f"Over the {rows} of {a}, the {term} to the nearest row of {b} sums to {total}, a mean of {mean} ({sure})."
 
 
-def _mean(way: Direction) -> Estimate:
-    total = way.distance
-    return Estimate(total.value / way.count, total.low / way.count, total.high / way.count, total.interval, total.n)
-
-
 def _largest(ways: list[_Way]) -> Estimate:
     seen, ceiling = (
         max(float(way.direction.distances.max()) for way in ways),
@@ -79,15 +74,15 @@ def _farthest(ways: list[_Way], top: int, total: float) -> Table:
     rows: list[dict[str, Any]] = [
         ({"set": way.key[0].upper()} if len(ways) > 1 else {})
         | {
-            "row": way.source_gaps.file_rows(way.direction.rows[place]),
-            "distance": way.direction.distances[place],
-            "nearest_row": way.target_gaps.file_rows(way.direction.neighbours[place]),
-            "share": way.direction.distances[place] / total if total else 0.0,
+            "row": way.source_gaps.file_rows(way.direction.rows[index]),
+            "distance": way.direction.distances[index],
+            "nearest_row": way.target_gaps.file_rows(way.direction.neighbours[index]),
+            "share": way.direction.distances[index] / total if total else 0.0,
             # Otherwise a row that was not solved could be farther.
-            "rank_certain": way.direction.distances[place] >= max(each.direction.ceiling for each in ways),
+            "rank_certain": way.direction.distances[index] >= max(each.direction.ceiling for each in ways),
         }
         for way in ways
-        for place in way.direction.farthest(top)
+        for index in way.direction.farthest(top)
     ]
     rows = sorted(rows, key=lambda row: -row["distance"])[:top]
     return Table.of(**{column: [row[column] for row in rows] for column in rows[0]})
@@ -142,5 +137,5 @@ def _profile(way: _Way, term: str) -> Figure:
         f"mean are a few stray rows; one heap is a gap that all rows share.{estimated}",
         x_label=f"{term} to the nearest row of {way.target}",
         y_label="share of the sum (%)",
-        guides=[Guide(axis="x", value=direction.distance.value / direction.count, label="mean")],
+        guides=[Guide(axis="x", value=direction.mean.value, label="mean")],
     )

@@ -31,11 +31,17 @@ class Direction:
     ceiling: float
     """No row outside `rows` adds more than this."""
 
+    @property
+    def mean(self) -> Estimate:
+        """The mean over the rows."""
+        total, rows = self.distance, self.count
+        return Estimate(total.value / rows, total.low / rows, total.high / rows, total.interval, total.n)
+
     def farthest(self, count: int = 10) -> NDArray[np.intp]:
         """The indices in `rows` of the `count` largest distances, largest first. Any that reach `ceiling` are sure."""
         cut = np.partition(self.distances, -count)[-count] if 0 < count < len(self.rows) else -np.inf
-        places = np.flatnonzero(self.distances >= cut)
-        return places[np.argsort(-self.distances[places], kind="stable")[:count]]
+        indices = np.flatnonzero(self.distances >= cut)
+        return indices[np.argsort(-self.distances[indices], kind="stable")[:count]]
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

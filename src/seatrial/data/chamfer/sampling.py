@@ -14,9 +14,8 @@ from seatrial.core.progress import report_progress
 from seatrial.data.chamfer.betting import Bets, Draws
 from seatrial.data.chamfer.metric import Lengths, Norm, Rows
 from seatrial.data.chamfer.result import Direction
+from seatrial.data.chamfer.scan import even_slices, slices
 from seatrial.data.chamfer.search import Search
-from seatrial.data.chamfer.threads import even_slices
-from seatrial.data.chamfer.weights import Urn, heaviest
 
 _PILOT = 48
 _ALWAYS_SOLVED = 24
@@ -24,6 +23,7 @@ _HEAVY_SHARE = 1 / 256
 _MOST_ROUNDS = 8
 _FARTHEST = 10
 _NS_A_PROGRESS_STEP = 2e9
+_WEIGHTS_AT_ONCE = 1 << 16
 
 
 def solve_all(search: Search, norm: Norm) -> Direction:
@@ -32,8 +32,8 @@ def solve_all(search: Search, norm: Norm) -> Direction:
     rows = np.arange(search.count)
     for part in even_slices(search.count, math.ceil(search.count * search.query_cost / step)):
         report_progress("Finding neighbours", part.start, search.count)
-        found, mine = search.solve(part), search.original(rows[part])
-        terms[mine], neighbours[mine] = norm.terms(found.lengths), found.neighbours
+        nearest, mine = search.solve(part), search.original(rows[part])
+        terms[mine], neighbours[mine] = norm.terms(nearest.lengths), nearest.neighbours
     report_progress("Finding neighbours", search.count, search.count)
     return Direction(Estimate.exact(_total(terms), search.count), search.count, rows, neighbours, terms, terms, 0.0)
 
@@ -142,10 +142,10 @@ class Sampler:
             rows = rows[self._rows.take(self._rows.searchsorted(rows), mode="clip") != rows]
         if not len(rows):
             return
-        found, places = self._search.solve(rows), self._rows.searchsorted(rows)
-        self._rows = np.insert(self._rows, places, rows)
-        self._terms = np.insert(self._terms, places, self._norm.terms(found.lengths))
-        self._neighbours = np.insert(self._neighbours, places, found.neighbours)
+        nearest, indices = self._search.solve(rows), self._rows.searchsorted(rows)
+        self._rows = np.insert(self._rows, indices, rows)
+        self._terms = np.insert(self._terms, indices, self._norm.terms(nearest.lengths))
+        self._neighbours = np.insert(self._neighbours, indices, nearest.neighbours)
 
     def _ratios(self, drawn: Rows) -> Draws:
         # The same distance, summed in another order, can pass its bound by a last digit.
@@ -156,3 +156,38 @@ class Sampler:
         order = rows.argsort()
         solved = rows[order], self._neighbours[order], self._terms[order], carried[order]
         return Direction(distance, self._search.count, *solved, ceiling)
+
+
+def heaviest(weights: Lengths, count: int) -> Rows:
+    """The rows of the `count` largest weights, largest first."""
+    # The largest weights lie in the groups with the largest maxima.
+    group = max(1, min(256, len(weights) // (8 * count)))
+    starts = np.arange(0, len(weights), group)
+    if len(starts) > count:
+        starts = np.sort(starts[np.argpartition(np.maximum.reduceat(weights, starts), -count)[-count:]])
+    rows = (starts[:, None] + np.arange(group)).ravel()
+    rows = rows[rows < len(weights)]
+    if len(rows) > count:
+        rows = rows[np.argpartition(weights[rows], -count)[-count:]]
+    return rows[np.argsort(-weights[rows], kind="stable")]
+
+
+class Urn:
+    """Independent draws of rows, each with a probability in proportion to its weight. It makes no copy of those."""
+
+    def __init__(self, weights: Lengths):
+        self._weights = weights
+        self._group = 16 if len(weights) <= 1 << 24 else 512
+        self._ends = np.add.reduceat(weights, np.arange(0, len(weights), self._group)).cumsum()
+        self.total = float(self._ends[-1])
+
+    def draw(self, count: int, rng: np.random.Generator) -> Rows:
+        """The draws, in rising order."""
+        groups = self._ends.searchsorted((1 - np.sort(rng.random(count))[::-1]) * self.total)
+        drawn = np.empty(count, np.intp)
+        for part in slices(count, _WEIGHTS_AT_ONCE // self._group):
+            rows = groups[part, None] * self._group + np.arange(self._group)
+            ends = (self._weights.take(rows, mode="clip") * (rows < len(self._weights))).cumsum(axis=1)
+            marks = (1 - rng.random(len(rows))) * ends[:, -1]
+            drawn[part] = rows[:, 0] + (ends >= marks[:, None]).argmax(axis=1)
+        return np.sort(drawn)

@@ -1,22 +1,29 @@
 """Exact nearest neighbours in any dimension: screen every pair, then measure the few that could be nearest."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
+from seatrial.core.parallel import blas_threads, thread_map
 from seatrial.data.chamfer.metric import Lengths, Rows, lengths_between
 from seatrial.data.chamfer.screens import ProductScreen, Screen, pair_cost, screen_for
-from seatrial.data.chamfer.threads import even_slices, product_map, slices
 
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 _SCORES_AT_ONCE = 1 << 19
 _CELLS_AT_ONCE = 1 << 18
 _WORTH_A_THREAD_NS = 5e5
 
 
+@dataclass(frozen=True, slots=True)
 class Nearest:
     """The nearest reference row found so far for each query."""
 
-    def __init__(self, lengths: Lengths, neighbours: Rows):
-        self.lengths, self.neighbours = lengths, neighbours
+    lengths: Lengths
+    neighbours: Rows
 
     @classmethod
     def unknown(cls, count: int) -> "Nearest":
@@ -42,38 +49,44 @@ def scan(queries: FloatArray, reference: FloatArray, p: float, jobs: int) -> Nea
 
     def search(task: tuple[slice, slice]) -> Nearest:
         mine, segment = queries[task[0]], reference[task[1]]
-        found = Nearest.unknown(len(mine))
+        partial = Nearest.unknown(len(mine))
         for span in even_slices(len(segment), -(-len(segment) // block_rows)):
             block = segment[span]
             screen, numbers = screen_for(block, p), task[1].start + np.arange(span.start, span.stop)
             for chunk in slices(len(mine), min(4096, max(256, _SCORES_AT_ONCE // len(block)))):
-                _improve(found[chunk], mine[chunk], block, numbers, screen, p)
-        return found
+                _improve(partial[chunk], mine[chunk], block, numbers, screen, p)
+        return partial
 
     tasks = [(part, segment) for part in parts for segment in segments]
     nearest = Nearest.unknown(count)
-    for (part, _), found in zip(tasks, product_map(search, tasks, jobs), strict=True):
-        nearest.offer(np.arange(part.start, part.stop), found.lengths, found.neighbours)
+    for (part, _), partial in zip(tasks, product_map(search, tasks, jobs), strict=True):
+        nearest.offer(np.arange(part.start, part.stop), partial.lengths, partial.neighbours)
     return nearest
 
 
 def _improve(
-    found: Nearest, queries: FloatArray, block: FloatArray, numbers: Rows, screen: Screen, p: float, last: bool = False
+    nearest: Nearest,
+    queries: FloatArray,
+    block: FloatArray,
+    numbers: Rows,
+    screen: Screen,
+    p: float,
+    last: bool = False,
 ) -> None:
     scores, centred = screen.scores(queries)
     winners = scores.argmin(axis=1)
     # Comparisons are negated so that a score lost to overflow (NaN) is measured, not skipped.
-    beaten = scores[np.arange(len(queries)), winners] > screen.limits(centred, found.lengths)
-    rows = np.flatnonzero(~beaten & (found.lengths > 0))
+    beaten = scores[np.arange(len(queries)), winners] > screen.limits(centred, nearest.lengths)
+    rows = np.flatnonzero(~beaten & (nearest.lengths > 0))
     if not len(rows):
         return
     winners = winners[rows]
-    found.offer(rows, lengths_between(queries[rows], block[winners], p), numbers[winners])
+    nearest.offer(rows, lengths_between(queries[rows], block[winners], p), numbers[winners])
 
     scores[rows, winners] = np.inf
-    limits = screen.limits(centred[rows], found.lengths[rows])
+    limits = screen.limits(centred[rows], nearest.lengths[rows])
     runners_up = (scores if len(rows) == len(scores) else scores[rows]).min(axis=1)
-    close = ~(runners_up > limits) & (found.lengths[rows] > 0)
+    close = ~(runners_up > limits) & (nearest.lengths[rows] > 0)
     if not close.any():
         return
     rows = rows[close]
@@ -85,18 +98,38 @@ def _improve(
             lengths = lengths_between(queries[who], block[whom], p)
             order = np.lexsort((lengths, who))
             best = order[np.diff(who[order], prepend=-1) > 0]
-            found.offer(who[best], lengths[best], numbers[whom[best]])
+            nearest.offer(who[best], lengths[best], numbers[whom[best]])
         return
     # A crowd of rivals is either copies of one row, or a cluster too far from the middle for float32.
     crowd = np.flatnonzero(rivals.any(axis=0))
     crowd = crowd[distinct_rows(block[crowd])]
     finer = ProductScreen(block[crowd], np.float64) if p == 2 else screen_for(block[crowd], p)
-    again = Nearest(found.lengths[rows], found.neighbours[rows])
+    again = Nearest(nearest.lengths[rows], nearest.neighbours[rows])
     _improve(again, queries[rows], block[crowd], numbers[crowd], finer, p, last=True)
-    found.offer(rows, again.lengths, again.neighbours)
+    nearest.offer(rows, again.lengths, again.neighbours)
 
 
 def distinct_rows(points: FloatArray) -> Rows:
-    """The first place of each different row, in order."""
+    """The first index of each different row, in order."""
     whole_rows = np.ascontiguousarray(points).view(f"V{points.shape[1] * points.itemsize}").ravel()
     return np.sort(np.unique(whole_rows, return_index=True)[1])
+
+
+def product_map(function: Callable[[Item], Answer], items: Iterable[Item], jobs: int) -> list[Answer]:
+    """`thread_map` with BLAS held to one thread a call, so that the steps between products run in parallel too."""
+
+    def quietly(item: Item) -> Answer:
+        # A score that overflows float32 is allowed for where it is used.
+        with np.errstate(over="ignore", invalid="ignore"):
+            return function(item)
+
+    with blas_threads(1):
+        return thread_map(quietly, items, jobs=jobs)
+
+
+def slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def even_slices(count: int, parts: int) -> list[slice]:
+    return slices(count, max(1, -(-count // parts)))

@@ -10,11 +10,11 @@ import numpy as np
 
 from seatrial.core.arrays import FloatArray
 from seatrial.data.chamfer import cells
+from seatrial.data.chamfer.cells import Sketch
 from seatrial.data.chamfer.kd import KdTree, may_prune
 from seatrial.data.chamfer.metric import Lengths, Rows
 from seatrial.data.chamfer.scan import Nearest, distinct_rows, scan
 from seatrial.data.chamfer.screens import pair_cost
-from seatrial.data.chamfer.sketch import Sketch
 
 CURVE_COLUMNS = 7
 _SMALL_ROWS = 10_000
@@ -92,9 +92,9 @@ class SmallSearch(CellSearch):
         from scipy.spatial import KDTree
 
         distinct = distinct_rows(self._reference)
-        lengths, places = KDTree(self._reference[distinct]).query(self._points[rows], p=self._settings.p)
+        lengths, indices = KDTree(self._reference[distinct]).query(self._points[rows], p=self._settings.p)
         # SciPy answers an infinite distance with a row past the end.
-        return Nearest(lengths, distinct.take(places, mode="clip"))
+        return Nearest(lengths, distinct.take(indices, mode="clip"))
 
 
 class KdSearch(CellSearch):

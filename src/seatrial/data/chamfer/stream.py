@@ -12,10 +12,9 @@ from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
 from seatrial.data.chamfer.cells import bound_cost
 from seatrial.data.chamfer.metric import Lengths, Norm, Rows
-from seatrial.data.chamfer.scan import Nearest
+from seatrial.data.chamfer.scan import Nearest, even_slices, slices
 from seatrial.data.chamfer.screens import pair_cost
 from seatrial.data.chamfer.search import CURVE_COLUMNS, Settings, search_for
-from seatrial.data.chamfer.threads import even_slices, slices
 
 Blocks = Callable[[], Iterable[ArrayLike]]
 _READING_A_CELL_NS = 3.0
@@ -67,7 +66,7 @@ class Stream:
             )
 
     def blocks(self, size: int, wanted: Rows | range) -> Iterator[tuple[slice, FloatArray]]:
-        """These rows, in blocks of `size`, each with its place among them. A block lasts until the next is read."""
+        """These rows, in blocks of `size`, each with its indices among them. A block lasts until the next is read."""
         buffer, done, held = np.empty((min(size, len(wanted)), self.columns), self.dtype), 0, 0
         for start, piece in self.pieces():
             if isinstance(wanted, range):
@@ -140,9 +139,9 @@ class StreamSearch:
         for part, queries in self._points.blocks(self._size, wanted):
             for span, block in self._reference.blocks(self._size, range(self._reference.count)):
                 search = search_for(queries, block, replace(self._settings, sketch=None))
-                found = search.solve(slice(None))
+                in_block = search.solve(slice(None))
                 nearest[part].offer(
-                    search.original(np.arange(len(queries))), found.lengths, span.start + found.neighbours
+                    search.original(np.arange(len(queries))), in_block.lengths, span.start + in_block.neighbours
                 )
                 del search
         return nearest

@@ -1,41 +1,35 @@
 """From two clouds to the matching, the map and the verdict on both."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from seatrial.core.arrays import as_matrix
+from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError, warn
-from seatrial.core.orientation import PointPer, by_rows
 from seatrial.core.parallel import blas_threads, worker_count
+from seatrial.core.points import Gaps, PointPer, by_rows
+from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
 from seatrial.data.procrustes.axes import Frame
 from seatrial.data.procrustes.clouds import Cloud, checked_cloud, checked_pairs
 from seatrial.data.procrustes.judging import is_clear, outlier_cutoff
 from seatrial.data.procrustes.matching import best_matching
 from seatrial.data.procrustes.search import Search
-from seatrial.data.procrustes.transform import (
-    ANY_SCALE,
-    Floats,
-    Rows,
-    Transform,
-    fit_pairs,
-    moved,
-    squared_norms,
-)
+from seatrial.data.procrustes.transform import ANY_SCALE, Floats, Rows, Transform, fit_pairs, moved, squared_norms
 from seatrial.data.procrustes.trust import Doubt, contradicted_pairs, find_doubt
 
 _THREADED_DIMENSIONS = 128
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Alignment:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Alignment(Reportable):
     """How the rows of x lie among those of y. Each array has one entry for each row of x."""
 
-    matching: Rows = field(repr=False)
+    matching: Rows
     """The partner's row in y. If x has more rows than y, those left over have -1."""
-    transform: Transform = field(repr=False)
+    transform: Transform
     """The map from x to y. Call it on new points."""
     rms_residual: float
     """The root mean squared distance of all pairs, outliers too, in the units of y."""
@@ -44,24 +38,51 @@ class Alignment:
     contrast: float
     """How far a typical row's nearest leads its runner-up, as a multiple of chance. Trust needs 1.4 or more."""
     doubt: Doubt | None
-    """Why the matching is not to be trusted, if it is not. A warning says it in full."""
-    distances: Floats = field(repr=False)
+    """Why the matching is not to be trusted, if it is not. `cautions` says it in full."""
+    distances: Floats
     """From the mapped row to its partner; NaN without one."""
-    runner_up: Floats = field(repr=False)
+    runner_up: Floats
     """To the next best partner; NaN without a partner, or where it was so obvious that no other was looked for."""
-    outliers: NDArray[np.bool_] = field(repr=False)
+    outliers: NDArray[np.bool_]
     """The rows that lie too far from their partner to be the same point. The map is fitted without them."""
-    _open_axes: Floats = field(repr=False)
+    cautions: list[str]
+    """The warnings that `align` gave."""
+    clouds: tuple[FloatArray, FloatArray]
+    """x and y, for the report's pictures."""
+    given: frozenset[str]
+    """Which of `reflection`, `scale` and `pairs` differ from their defaults, so that the remedy skips them."""
+    _open_axes: Floats
     """(d, k): the directions in y that the pairs leave empty, in units of the farthest that a partner may lie."""
-    _centre: Floats = field(repr=False)
+    _centre: Floats
 
     @property
     def trusted(self) -> bool:
+        """Whether there is no `doubt`."""
         return self.doubt is None
 
     def determines(self, points: ArrayLike) -> NDArray[np.bool_]:
-        """Which of these (n, d) points lie in the dimensions that the pairs fill. The others' images are arbitrary."""
+        """Which of these `points` (n, d) lie in the dimensions that the pairs fill. The others' images are arbitrary."""
         return squared_norms((self.transform(points) - self._centre) @ self._open_axes) <= 1
+
+    def require_determined(self, points: ArrayLike) -> None:
+        """Raise an `InputError` if any of these `points` would have an arbitrary image."""
+        if len(beyond := np.flatnonzero(~self.determines(points))):
+            raise InputError(
+                f"points, row {beyond[0]}: {count(len(beyond), 'point')} in all lie outside the dimensions that the "
+                "clouds fill, where any map fits as well as another.\n"
+                "Match clouds that fill those dimensions too, or leave these points out."
+            )
+
+    def report(self, *, names: tuple[str, str] = ("x", "y"), gaps: Sequence[Gaps] = ()) -> Result:
+        """The residual, the verdict on the matching, the pairs, and the clouds before and after.
+
+        Args:
+            names: What to call the two clouds.
+            gaps: The rows that a reader left out of each cloud, so that rows keep their numbers in the file.
+        """
+        from seatrial.data.procrustes.report import report
+
+        return report(self, names, gaps or (Gaps(), Gaps()))
 
 
 def align(
@@ -75,12 +96,20 @@ def align(
     seed: int = 0,
     jobs: int | None = None,
 ) -> Alignment:
-    """Match the rows of `x` (n, d) to those of `y` (m, d), which may be turned, shifted, shuffled and noisy.
+    """Match the rows of one cloud to those of another, which may be rotated, shifted, shuffled and noisy.
 
     Seeks the least sum of |s x_i Q + t - y_m(i)|^2 over orthogonal Q, shifts t and one-to-one matchings m of the
-    smaller cloud into the larger. Without `reflection`, det Q = 1; without `scale`, s = 1. `pairs` (k, 2) lists rows of
-    x and y known to be partners, as a start. `point_per` is "row", or "column" for clouds saved as d x N; without it,
-    clouds that short and wide are refused. A result not to be trusted comes with a `SeatrialWarning`.
+    smaller cloud into the larger. A result not to be trusted comes with a `SeatrialWarning`.
+
+    Args:
+        x: The cloud to move, (n, d).
+        y: The cloud to move it onto, (m, d).
+        reflection: Allow a map that mirrors. Otherwise det Q = 1.
+        scale: Also fit the factor s. Otherwise it is 1.
+        pairs: (k, 2) rows of x and y that are known to be partners, to start from.
+        point_per: "row", or "column" for clouds saved as d x N. Without it, clouds that short and wide are refused.
+        seed: Decides which rows are sampled.
+        jobs: How many threads to use (default: all cores). The result does not depend on it.
 
     >>> x = np.random.default_rng(0).normal(size=(6, 2))
     >>> fit = align(x, x[::-1] @ [[0, 1], [-1, 0]] + 5)
@@ -109,27 +138,30 @@ def align(
             seed=seed,
             jobs=workers,
         )
-        found, tied = best_matching(search)
-        doubt = find_doubt(search, found, tied, seed)
-        filled, contradicted = len(search.directions.order), contradicted_pairs(search, found.start)
+        best, tied = best_matching(search)
+        doubt = find_doubt(search, best, tied, seed)
+        filled, contradicted = len(search.directions.order), contradicted_pairs(search, best.start)
         del search
-        rows, partners = (found.partners, np.arange(len(y))) if swapped else (np.arange(len(x)), found.partners)
-        transform, distances = _final_fit(ours, theirs, rows, partners, found.kept, reflection, scale)
+        rows, partners = (best.partners, np.arange(len(y))) if swapped else (np.arange(len(x)), best.partners)
+        transform, distances = _final_fit(ours, theirs, rows, partners, best.kept, reflection, scale)
         open_axes = np.empty((x.shape[1], 0))
         if x.shape[1] - filled > (not reflection):
-            images = (transform(x[rows[found.kept]]) - theirs.centre) / theirs.radius
+            images = (transform(x[rows[best.kept]]) - theirs.centre) / theirs.radius
             reach = theirs.radius * np.sqrt(outlier_cutoff((distances / theirs.radius) ** 2))
             open_axes = Frame.of(images).axes[:, filled:] / reach
 
-    if doubt:
-        warn(f"Do not trust this matching: {doubt[1]}")
-    else:
-        if far := int((~found.kept).sum()):
-            warn(f"In {far:,} of {count(len(rows), 'pair')} the rows lie too far apart to be the same point.")
-        if known is not None and contradicted:
-            warn(f"The map agrees with most known pairs, but contradicts {contradicted:,} of the {len(known):,}.")
-        if open_axes.size:
-            warn(f"The points fill {filled:,} of {x.shape[1]:,} dimensions. In the rest, the map is arbitrary.")
+    cautions = []
+    if far := int((~best.kept).sum()):
+        cautions.append(f"In {far:,} of {count(len(rows), 'pair')} the rows lie too far apart to be the same point.")
+    if known is not None and contradicted:
+        cautions.append(
+            f"The map agrees with most known pairs, but contradicts {contradicted:,} of the {len(known):,}."
+        )
+    if open_axes.size:
+        cautions.append(f"The points fill {filled:,} of {x.shape[1]:,} dimensions. In the rest, the map is arbitrary.")
+    for caution in (cautions := [f"Do not trust this matching: {doubt[1]}"] if doubt else cautions):
+        warn(caution)
+    changed = {"reflection": not reflection, "scale": scale, "pairs": known is not None}
 
     def by_row(values: np.ndarray, missing: float) -> np.ndarray:
         spread = np.full(len(x), missing, values.dtype)
@@ -140,12 +172,15 @@ def align(
         matching=by_row(partners, -1),
         transform=transform,
         rms_residual=float(np.sqrt(np.mean((distances / theirs.radius) ** 2)) * theirs.radius),
-        clear_share=float((is_clear(found.squared, found.runner_up) | np.isnan(found.runner_up)).mean()),
-        contrast=found.start.contrast,
+        clear_share=float((is_clear(best.squared, best.runner_up) | np.isnan(best.runner_up)).mean()),
+        contrast=best.start.contrast,
         doubt=doubt[0] if doubt else None,
         distances=by_row(distances, np.nan),
-        runner_up=by_row(np.sqrt(found.runner_up) * theirs.radius / (found.scale if swapped else 1), np.nan),
-        outliers=by_row(~found.kept, False),
+        runner_up=by_row(np.sqrt(best.runner_up) * theirs.radius / (best.scale if swapped else 1), np.nan),
+        outliers=by_row(~best.kept, False),
+        cautions=cautions,
+        clouds=(x, y),
+        given=frozenset(filter(changed.get, changed)),
         _open_axes=open_axes,
         _centre=theirs.centre,
     )

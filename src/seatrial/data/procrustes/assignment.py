@@ -1,13 +1,10 @@
 """A least-cost one-to-one matching of n rows into m >= n, with no n-by-m matrix unless it is small."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from seatrial.data.procrustes.neighbours import Neighbours
-from seatrial.data.procrustes.shortcut import obvious_partners
+from seatrial.data.procrustes.neighbours import Neighbours, obvious_partners
 from seatrial.data.procrustes.transform import Floats, Rows, squared_norms
 
 DENSE_PAIRS = 4_000_000
@@ -17,21 +14,16 @@ _EDGES_PER_ROW, _SPARE_EDGES = 32, 2_000_000
 _BLOCK_PAIRS = 250_000
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
-    partners: Rows
-    nearest: Rows
-    """(n, 2): each row's two nearest columns, or -1 where the shortcut spared it the search."""
-
-
 def assign(
     x: Floats, targets: Neighbours, *, cutoff: float = np.inf, obvious: float = 0.0, thorough: bool = True
-) -> Assignment:
+) -> tuple[Rows, Rows]:
     """Match every row of `x`, for the least sum of min(squared distance, `cutoff`).
 
     The cutoff keeps a row without a true partner from pushing a chain of others off theirs; such rows then share out
     the free columns. A column at a squared distance under `obvious` is taken to be the nearest. Without `thorough`,
     a large problem is given up on sooner, for a somewhat higher cost.
+
+    Returns the partners (n,), and each row's two nearest columns (n, 2), which are -1 where it needed no search.
     """
     y = targets.points
     if len(x) * len(y) <= DENSE_PAIRS:
@@ -43,7 +35,7 @@ def assign(
         nearest = np.column_stack([first, costs.argmin(axis=1)])
     else:
         partners, nearest = _sparse(x, targets, cutoff, obvious, thorough)
-    return Assignment(_completed(x, y, partners, targets.jobs), nearest)
+    return _completed(x, y, partners, targets.jobs), nearest
 
 
 def dense_partners(x: Floats, y: Floats) -> Rows:
@@ -108,9 +100,9 @@ def _sparse(x: Floats, targets: Neighbours, cutoff: float, obvious: float, thoro
     offered, final = np.zeros(n, np.intp), np.zeros(n, bool)
     waiting = np.arange(n)
     if obvious and targets.tree is None and n * len(y) > _SHORTCUT_PAIRS:
-        found = obvious_partners(x, y, obvious, targets.jobs)
-        if len(rows := np.flatnonzero(found >= 0)):
-            graph.offer(rows, squared_norms(x[rows] - y[found[rows]])[:, None], found[rows], obvious)
+        partner = obvious_partners(x, y, obvious, targets.jobs)
+        if len(rows := np.flatnonzero(partner >= 0)):
+            graph.offer(rows, squared_norms(x[rows] - y[partner[rows]])[:, None], partner[rows], obvious)
             graph.add(rows)
         waiting = np.flatnonzero(graph.held < 0)
     fewest, widening, phase = 2 if targets.tree is not None and thorough else 16, waiting, 0
@@ -137,11 +129,11 @@ def _completed(x: Floats, y: Floats, partners: Rows, jobs: int) -> Rows:
     while len(rows := np.flatnonzero(partners < 0)):
         free = np.flatnonzero(np.bincount(partners[partners >= 0], minlength=len(y)) == 0)
         if stalled or len(rows) * len(free) <= _BLOCK_PAIRS:
-            found = _in_blocks(x[rows], y[free])
+            partner = _in_blocks(x[rows], y[free])
         else:
-            found, _ = _sparse(x[rows], Neighbours(y[free], jobs), np.inf, 0.0, thorough=False)
-            stalled = bool((found >= 0).mean() < 0.2)  # Copies of one point all ask for the same few columns.
-        partners[rows[found >= 0]] = free[found[found >= 0]]
+            partner, _ = _sparse(x[rows], Neighbours(y[free], jobs), np.inf, 0.0, thorough=False)
+            stalled = bool((partner >= 0).mean() < 0.2)  # Copies of one point all ask for the same few columns.
+        partners[rows[partner >= 0]] = free[partner[partner >= 0]]
     return partners
 
 

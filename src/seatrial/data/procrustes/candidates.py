@@ -4,15 +4,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from seatrial.data.procrustes.assignment import dense_partners
 from seatrial.data.procrustes.axes import FEW_AXES, Directions
-from seatrial.data.procrustes.judging import NEIGHBOURS, ROUNDING, Candidate
+from seatrial.data.procrustes.judging import NEIGHBOURS, ROUNDING, Candidate, outlier_cutoff
 from seatrial.data.procrustes.neighbours import Neighbours
-from seatrial.data.procrustes.polishing import Polisher
 from seatrial.data.procrustes.repeats import slides
 from seatrial.data.procrustes.transform import (
+    ANY_SCALE,
     Floats,
     Rows,
     Transform,
+    fit_pairs,
     middle,
     moved,
     squared_norms,
@@ -33,7 +35,6 @@ class Candidates:
         self.targets = Neighbours(y, jobs)
         self.directions = Directions.of(x, y, scaled=scaled)
         """Those of the whole clouds, until a match stands out; then those that found it."""
-        self._polisher = Polisher(self.targets, reflection, scaled)
         # Maps are fitted on some rows and judged on others, as far as there are enough.
         self._order = np.random.default_rng(seed).permutation(len(x))
         self._sample, self._training = x[self._order[:1000]], x[self._order[::-1][: max(1000, 4 * self.width)]]
@@ -43,6 +44,12 @@ class Candidates:
         self._candidates: list[Candidate] = []
         self._partial: list[Transform] = []
         """Starts under which most rows fit, but too many do not for them to be the best."""
+
+    def fit(self, x: Floats, y: Floats, start: Transform | None = None) -> Transform:
+        """The least-squares map between paired rows."""
+        # While partners are still sought, a wrong map with an unbounded scale shrinks x onto one row of y, at no cost.
+        scales = (0.7 * start.scale, start.scale / 0.7) if start else ANY_SCALE
+        return fit_pairs(x, y, reflection=self.reflection, scale=scales if self.scaled else 1.0)
 
     def stands_out(self, candidate: Candidate) -> bool:
         return candidate.contrast >= self.needed_contrast
@@ -54,11 +61,11 @@ class Candidates:
 
     def rivals(self, best: Candidate) -> list[Candidate]:
         """Different maps that fit the sample about as well as `best`, the closest first."""
-        found = [best]
+        distinct = [best]
         for other in sorted(self._ties(best), key=lambda each: each.cost(best.cutoff)):
-            if not self._ruled_out(other, best) and all(self._differ(other, each) for each in found):
-                found.append(other)
-        return found[1:]
+            if not self._ruled_out(other, best) and all(self._differ(other, each) for each in distinct):
+                distinct.append(other)
+        return distinct[1:]
 
     def near_misses(self, best: Candidate) -> list[Candidate]:
         """Different maps under which a typical row fits about as closely as under `best`, however many rows do not."""
@@ -107,7 +114,7 @@ class Candidates:
         if len(distinct) <= 2:
             self._candidates += map(self._polished, distinct)
             return
-        rough = [self._polisher.closest_points(start, self._training[:128], steps=4) for start in distinct]
+        rough = [self._closest_points(start, self._training[:128], steps=4) for start in distinct]
         for cost, start in sorted(rough, key=lambda each: each[0])[:8]:
             best = self._best() if self._candidates else None
             if best and self.stands_out(best) and cost > 4 * best.cost(best.cutoff) + 10 * ROUNDING:
@@ -135,12 +142,50 @@ class Candidates:
 
     def _polished(self, start: Transform) -> Candidate:
         if self.width <= FEW_AXES and len(self.x) > 100:
-            _, end = self._polisher.closest_points(start, self._training[:500], steps=60)
+            _, end = self._closest_points(start, self._training[:500], steps=60)
         elif len(self.x) * len(self.y) > _ONE_TO_ONE_PAIRS:
-            _, end = self._polisher.closest_points(start, self._training, steps=12, enough=0.02, momentum=False)
+            _, end = self._closest_points(start, self._training, steps=12, enough=0.02, momentum=False)
         else:
-            end = self._polisher.one_to_one(start, self.x)
+            end = self._one_to_one(start, self.x)
         return self._judged(end)
+
+    def _one_to_one(self, start: Transform, x: Floats) -> Transform:
+        """One-to-one partners pull from much farther than nearest neighbours, which crowd onto a few central rows."""
+        y, transform, cost, earlier = self.targets.points, start, np.inf, np.empty(0, np.intp)
+        for _ in range(30):
+            image = moved(x, transform)
+            partners = dense_partners(image, y)
+            squared = squared_norms(image - y[partners])
+            kept = squared < outlier_cutoff(squared)
+            if np.array_equal(partners[kept], earlier) or squared[kept].mean() > 0.998 * cost:
+                break
+            cost, earlier = squared[kept].mean(), partners[kept]
+            transform = self.fit(x[kept], y[earlier], start)
+        return transform
+
+    def _closest_points(
+        self, start: Transform, x: Floats, steps: int, *, enough: float = 0.001, momentum: bool = True
+    ) -> tuple[float, Transform]:
+        """Iterative closest points, and the cost reached. Without momentum, a surface slides along itself slowly."""
+        best = trial = fitted = start
+        least, cutoff, streak = np.inf, np.inf, 0
+        for _ in range(steps):
+            distances, rows = self.targets.nearest(moved(x, trial), 1)
+            squared, nearest = distances[:, 0], rows[:, 0]
+            if np.minimum(squared, cutoff).mean() >= (1 - enough) * least - ROUNDING**2:
+                if trial is fitted:
+                    break
+                trial, streak = fitted, 0  # It overshot.
+                continue
+            cutoff = outlier_cutoff(squared)
+            least, kept = float(np.minimum(squared, cutoff).mean()), squared < cutoff
+            earlier, fitted = fitted, self.fit(x[kept], self.targets.points[nearest[kept]], start)
+            best = trial = fitted
+            if momentum and streak:
+                push = streak / (streak + 2)
+                trial = self.fit(x, (1 + push) * moved(x, fitted) - push * moved(x, earlier), start)
+            streak += 1
+        return least, best
 
     def _judged(self, transform: Transform) -> Candidate:
         return Candidate(transform, *self.targets.nearest(moved(self._sample, transform), NEIGHBOURS))

@@ -27,11 +27,11 @@ def keep_least(scores: NDArray[np.float32], first: int, least: NDArray[np.float3
                 continue
             for at in range(len(run)):
                 if run[at] < bar:
-                    place = last
-                    while place and least[row, place - 1] > run[at]:
-                        least[row, place], columns[row, place] = least[row, place - 1], columns[row, place - 1]
-                        place -= 1
-                    least[row, place], columns[row, place] = run[at], first + start + at
+                    index = last
+                    while index and least[row, index - 1] > run[at]:
+                        least[row, index], columns[row, index] = least[row, index - 1], columns[row, index - 1]
+                        index -= 1
+                    least[row, index], columns[row, index] = run[at], first + start + at
                     bar = least[row, last]
 
 

@@ -1,18 +1,23 @@
-"""A map from a few rows, for clouds whose axes say nothing: a flat spectrum, or a symmetric shape.
+"""A map from a few rows, for clouds whose axes say nothing: a flat spectrum, a symmetric shape, or a crop.
 
-Lengths and inner products survive any turn. A beam search looks for rows of y that have those of some outlying rows
-of x, and the pairs it finds, or those that the user knows, are grown into a whole map.
+Lengths, inner products and distances survive any rotation. A beam search looks for rows of y that have those of some
+outlying rows of x, and the pairs it finds, or those that the user knows, are grown into a whole map.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.transform import Floats, Rows, polar, squared_norms, svd
 
 _MOST_LANDMARKS = 24
 _GROWTH_ROWS = 1000
+MOST_ROWS = 3000
+"""The largest y for `placements`: all its distances are held at once."""
+_PLACED_LANDMARKS = 32
+_MOST_TESTS, _MOST_GUESSES = 1 << 23, 1 << 17
 
 
 def landmark_pairs(x: Floats, y: Floats, noise: float, *, work: int) -> Iterator[tuple[Rows, Rows, float]]:
@@ -40,14 +45,14 @@ def landmark_pairs(x: Floats, y: Floats, noise: float, *, work: int) -> Iterator
     for step, first in enumerate(firsts):
         candidates = by_length[first : first + choices]
         totals = misfits[:, None] + (y_lengths[candidates] - expected[step]) ** 2 / errors[step, step]
-        used, places = np.unique(guesses, return_inverse=True)
+        used, indices = np.unique(guesses, return_inverse=True)
         theirs = y[used] @ y[candidates].T
         theirs[used[:, None] == candidates] = np.inf
-        for earlier, place in enumerate(places.reshape(guesses.shape).T):
+        for earlier, index in enumerate(indices.reshape(guesses.shape).T):
             if len(used) < len(guesses):
-                totals += ((theirs - products[earlier, step]) ** 2 / errors[earlier, step])[place]
+                totals += ((theirs - products[earlier, step]) ** 2 / errors[earlier, step])[index]
             else:
-                totals += (theirs[place] - products[earlier, step]) ** 2 / errors[earlier, step]
+                totals += (theirs[index] - products[earlier, step]) ** 2 / errors[earlier, step]
         beam = min(max(1, work // choices), totals.size)
         kept = np.argpartition(totals.ravel(), beam - 1)[:beam]
         kept = kept[np.isfinite(totals.ravel()[kept])]
@@ -86,3 +91,43 @@ def rotation_from_pairs(x: Floats, y: Floats, rows: Rows, partners: Rows, reflec
         clearest = np.argsort(squared[:, 0] - squared[:, 1], kind="stable")[:known]
         cross = given + x[pool[clearest]].T @ y[nearest[clearest, 0]]
     return polar(cross, reflection)
+
+
+def placements(x: Floats, y: Floats, reach: float) -> Iterator[tuple[Rows, Rows]]:
+    """Rows of `x`, with each distinct guess at their partners that keeps all distances to `reach`, the best first.
+
+    Unlike `landmark_pairs`, it finds a part within the whole wherever their centres lie.
+    """
+    rows = _spread_out(x, min(len(x), _PLACED_LANDMARKS))
+    wanted, distances = cdist(x[rows], x[rows]).astype(np.float32), cdist(y, y).astype(np.float32)
+    np.fill_diagonal(distances, np.inf)
+    guesses, misfits = np.arange(len(y))[:, None], np.zeros(len(y), np.float32)
+    for step in range(1, len(rows)):
+        possible = np.ones((len(guesses), len(y)), bool)
+        for earlier in range(max(0, step - 3), step):
+            used, indices = np.unique(guesses[:, earlier], return_inverse=True)
+            possible &= (np.abs(distances[used] - wanted[earlier, step]) < reach)[indices]
+        # The first rows say little, so it is there that a narrow beam would lose the true guess.
+        most = _MOST_GUESSES if step < 5 else _MOST_GUESSES // 16
+        kept, added = np.divmod(np.flatnonzero(possible)[: 4 * most], len(y))
+        misfits = misfits[kept]
+        for earlier in range(step):
+            errors = np.abs(distances[guesses[kept, earlier], added] - wanted[earlier, step])
+            near = errors < reach
+            kept, added, misfits = kept[near], added[near], misfits[near] + errors[near] ** 2
+        best = np.argsort(misfits)[: min(most // 4, _MOST_TESTS // len(y))]
+        guesses, misfits = np.column_stack([guesses[kept[best]], added[best]]), misfits[best]
+    while len(guesses):
+        yield rows, guesses[0]
+        guesses = guesses[(guesses == guesses[0]).mean(axis=1) <= 0.8]
+
+
+def _spread_out(x: Floats, count: int) -> Rows:
+    """Farthest-first rows. They include the corners, which are the first to overhang where a guess is wrong."""
+    rows = [int(squared_norms(x - x.mean(axis=0)).argmax())]
+    gaps = np.full(len(x), np.inf)
+    for _ in range(count - 1):
+        gaps = np.minimum(gaps, squared_norms(x - x[rows[-1]]))
+        gaps[rows] = -1
+        rows.append(int(gaps.argmax()))
+    return np.array(rows)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from seatrial.data.procrustes.assignment import DENSE_PAIRS, assign
 from seatrial.data.procrustes.judging import ROUNDING, Candidate, outlier_cutoff
 from seatrial.data.procrustes.search import Search
-from seatrial.data.procrustes.transform import ANY_SCALE, Floats, Rows, fit_pairs, moved, squared_norms
+from seatrial.data.procrustes.transform import Floats, Rows, moved, squared_norms
 
 _MOST_RIVALS = 3
 _FEWEST_FOR_OUTLIERS = 20
@@ -30,17 +30,17 @@ class Matching:
 def best_matching(search: Search) -> tuple[Matching, bool]:
     """The best matching, and whether a different map gives one as good."""
     best = search.run()
-    found, rivals = matched(search, best), search.rivals(best)
+    winner, rivals = matched(search, best), search.rivals(best)
     if not search.stands_out(best):
-        return found, bool(rivals)
+        return winner, bool(rivals)
     # A mirror image that is almost right fits nearest neighbours well, but runs out of partners.
-    finalists = [found, *(matched(search, rival) for rival in rivals[:_MOST_RIVALS])]
+    finalists = [winner, *(matched(search, rival) for rival in rivals[:_MOST_RIVALS])]
     cutoff = min(outlier_cutoff(each.squared) for each in finalists)
-    found, *others = sorted(finalists, key=lambda each: np.minimum(each.squared, cutoff).mean())
-    costs = np.minimum(found.squared, cutoff)
+    winner, *others = sorted(finalists, key=lambda each: np.minimum(each.squared, cutoff).mean())
+    costs = np.minimum(winner.squared, cutoff)
     excesses = (np.minimum(other.squared, cutoff) - costs for other in others)
     margin = 0.02 * costs.mean() + 10 * ROUNDING
-    return found, any(excess.mean() < margin + 3 * excess.std() / np.sqrt(len(costs)) for excess in excesses)
+    return winner, any(excess.mean() < margin + 3 * excess.std() / np.sqrt(len(costs)) for excess in excesses)
 
 
 def matched(search: Search, start: Candidate) -> Matching:
@@ -56,25 +56,21 @@ def matched(search: Search, start: Candidate) -> Matching:
     # When nearly every partner is clear, a small move of the map changes none.
     enough = 0.1 if start.clear_share > 0.98 and not small else 0.001 if small else 0.01
     for _ in range(30 if clear and small else 3 if clear or small else 1):
-        found = assign(
-            image,
-            search.targets,
-            cutoff=cutoff if clear else np.inf,
-            obvious=start.obvious,
-            thorough=clear,
+        columns, nearest = assign(
+            image, search.targets, cutoff=cutoff if clear else np.inf, obvious=start.obvious, thorough=clear
         )
-        partners = y[found.partners]
+        partners = y[columns]
         before = squared_norms(image - partners)
         kept = before < cutoff_for(before)
         rows = slice(None) if kept.all() else kept
-        fit = fit_pairs(x[rows], partners[rows], reflection=search.reflection, scale=ANY_SCALE if search.scaled else 1)
+        fit = search.fit(x[rows], partners[rows])
         image = moved(x, fit)
         after = squared_norms(image - partners)
         cutoff = cutoff_for(after)
         if after[rows].sum() >= (1 - enough) * before[rows].sum() - 1e-20 * len(x):
             break
-    first, second = found.nearest.T
-    other = np.where(first == found.partners, second, first)
+    first, second = nearest.T
+    other = np.where(first == columns, second, first)
     runner_up, searched = np.full(len(x), np.nan), np.flatnonzero(other >= 0)
     runner_up[searched] = squared_norms(image[searched] - y[other[searched]])
-    return Matching(start, fit.scale, found.partners, after, runner_up, after < cutoff)
+    return Matching(start, fit.scale, columns, after, runner_up, after < cutoff)

@@ -8,21 +8,11 @@ import numpy as np
 from seatrial.data.procrustes.axes import FEW_AXES, Directions, has_shape, trimmings
 from seatrial.data.procrustes.candidates import Candidates
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
-from seatrial.data.procrustes.landmarks import landmark_pairs, rotation_from_pairs
+from seatrial.data.procrustes.landmarks import MOST_ROWS, landmark_pairs, placements, rotation_from_pairs
 from seatrial.data.procrustes.moments import moment_turns, sign_patterns
 from seatrial.data.procrustes.neighbours import Neighbours
-from seatrial.data.procrustes.placements import MOST_ROWS, placements
 from seatrial.data.procrustes.repeats import axis_mirrors, slides, spacings, symmetries
-from seatrial.data.procrustes.transform import (
-    ANY_SCALE,
-    Floats,
-    Rows,
-    Transform,
-    fit_pairs,
-    middle,
-    moved,
-    squared_norms,
-)
+from seatrial.data.procrustes.transform import Floats, Rows, Transform, middle, moved, squared_norms
 
 _PLACED_AXES = 8
 
@@ -127,11 +117,8 @@ class Search(Candidates):
             inner = np.argsort(squared_norms(rows - np.median(rows, axis=0)))[: max(len(rows) // 4, 2 * self.width)]
             parts.append((rows[inner], scales[0]))
         for rows, scale in parts:
-            fixed = ANY_SCALE if self.scaled else 1.0
-            self._try_rivals(
-                fit_pairs(rows[ours], self.y[theirs], reflection=self.reflection, scale=fixed)
-                for ours, theirs in islice(placements(scale * rows, self.y, reach), 64)
-            )
+            guesses = islice(placements(scale * rows, self.y, reach), 64)
+            self._try_rivals(self.fit(rows[ours], self.y[theirs]) for ours, theirs in guesses)
 
     def _follow_repeats(self) -> None:
         """Whatever carries y onto itself makes a rival of any map, also of one that is only partly right."""
@@ -176,8 +163,7 @@ class Search(Candidates):
 
     def _from_pairs(self, view: Directions, rows: Rows, partners: Rows) -> Transform:
         if len(rows) > self.width:  # Enough to fix the shift too, even if the clouds overlap only in part.
-            scale = ANY_SCALE if self.scaled else 1.0
-            return fit_pairs(self.x[rows], self.y[partners], reflection=self.reflection, scale=scale)
+            return self.fit(self.x[rows], self.y[partners])
         x, y = view.scale * (self.x - view.x.centre), self.y - view.y.centre
         return view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
 

@@ -27,7 +27,9 @@ class Transform:
     rotation: Floats
     """(d, d) and orthogonal. Its determinant is -1 if the map mirrors."""
     shift: Floats
+    """(d,), added last."""
     scale: float = 1.0
+    """The factor from the units of the points to those of their images."""
 
     def __call__(self, points: ArrayLike) -> Floats:
         """Map (n, d) points, or one point of shape (d,)."""
@@ -39,6 +41,7 @@ class Transform:
         return moved(matrix, self)
 
     def inverse(self) -> "Transform":
+        """The map that goes back."""
         return Transform(self.rotation.T, -self.shift @ self.rotation.T / self.scale, 1 / self.scale)
 
     def then(self, other: "Transform") -> "Transform":

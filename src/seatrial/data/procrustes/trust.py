@@ -7,9 +7,9 @@ import numpy as np
 from seatrial.core.wording import count, number
 from seatrial.data.procrustes.axes import Frame, has_shape, robust_centre
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
+from seatrial.data.procrustes.landmarks import MOST_ROWS
 from seatrial.data.procrustes.matching import Matching, matched
 from seatrial.data.procrustes.neighbours import Neighbours
-from seatrial.data.procrustes.placements import MOST_ROWS
 from seatrial.data.procrustes.repeats import spacings
 from seatrial.data.procrustes.search import Search
 from seatrial.data.procrustes.transform import Floats, middle, moved, squared_norms
@@ -18,22 +18,22 @@ Doubt = Literal["unclear", "symmetric", "few_rows", "misfit", "contradicted"]
 _MOST_EXCESS = 5
 
 
-def find_doubt(search: Search, found: Matching, tied: bool, seed: int) -> tuple[Doubt, str] | None:
+def find_doubt(search: Search, matching: Matching, tied: bool, seed: int) -> tuple[Doubt, str] | None:
     """`tied` says that a different map fits as well as the best one."""
-    best = found.start
+    best = matching.start
     if not search.stands_out(best):
         return "unclear", (
             f"partners do not stand out from the rows around them (contrast {best.contrast:.1f}, where chance gives "
             f"up to 1 and trust needs {search.needed_contrast:.1f}). "
-            f"{_why_unclear(search, found, tied)}{_other_units(search.x, search.y, search.scaled)}"
+            f"{_why_unclear(search, matching, tied)}{_other_units(search.x, search.y, search.scaled)}"
         )
-    if _fits_by_chance(search, found, seed):
-        if units := _other_units(search.x, search.y[found.partners], search.scaled):
+    if _fits_by_chance(search, matching, seed):
+        if units := _other_units(search.x, search.y[matching.partners], search.scaled):
             return "unclear", f"at this scale, a scrambled cloud fits about as well.{units}"
         return "few_rows", (
             f"with {count(len(search.x), 'row')}, the map has such freedom that a scrambled cloud fits about as well."
         )
-    if (excess := _residual_over_noise(search, found)) > _MOST_EXCESS:
+    if (excess := _residual_over_noise(search, matching)) > _MOST_EXCESS:
         return "misfit", (
             f"the residual is {number(excess, 2)} times the noise that the even spacing of the rows allows, so the map "
             "lays one lattice askew on the other, or one of them is stretched."
@@ -74,13 +74,13 @@ def contradicted_pairs(search: Search, best: Candidate) -> int:
     return int((squared_norms(moved(search.x[rows], best.transform) - search.y[partners]) > best.cutoff).sum())
 
 
-def _residual_over_noise(search: Search, found: Matching) -> float:
+def _residual_over_noise(search: Search, matching: Matching) -> float:
     """Noise makes the gaps between neighbours uneven. So where they are even, they bound it with no map at all."""
     theirs = spacings(search.y, search.targets)
-    residual = np.sqrt(middle(found.squared) / search.width)
+    residual = np.sqrt(middle(matching.squared) / search.width)
     unevenness = middle(np.abs(theirs - middle(theirs))) + np.sqrt(ROUNDING)
     if residual > _MOST_EXCESS * unevenness:
-        ours = found.scale * spacings(search.x, Neighbours(search.x, search.targets.jobs))
+        ours = matching.scale * spacings(search.x, Neighbours(search.x, search.targets.jobs))
         unevenness += middle(np.abs(ours - middle(ours)))
     return float(residual / (1.5 * unevenness))  # 1.5 median deviations are a standard one.
 
@@ -98,11 +98,11 @@ def _may_have_slipped(search: Search, best: Candidate) -> bool:
     return any(overhang.sum() > clutter or lead < 3 * overhang.sum() for lead in leads)
 
 
-def _why_unclear(search: Search, found: Matching, tied: bool) -> str:
-    best = found.start
+def _why_unclear(search: Search, matching: Matching, tied: bool) -> str:
+    best = matching.start
     if (best.squared[:, 1] - best.squared[:, 0] < ROUNDING).mean() > 0.3:
         return "Many rows are copies of one another, and nothing tells copies apart."
-    if found.squared.mean() < 1e-3:
+    if matching.squared.mean() < 1e-3:
         return (
             "The shapes do fit closely, so they are sampled at different points or the noise exceeds their spacing. "
             f"The map can still be right{', though a different one fits as well' if tied else ''}."
@@ -121,10 +121,10 @@ def _other_units(x: Floats, y: Floats, scaled: bool) -> str:
     return f" One cloud is {number(wide / narrow, 3)} times as wide as the other: is it in other units?"
 
 
-def _fits_by_chance(search: Search, found: Matching, seed: int) -> bool:
+def _fits_by_chance(search: Search, matching: Matching, seed: int) -> bool:
     """With few rows for its d^2 / 2 angles, some map makes any matching look clear. So try one that cannot be right."""
     n, width = search.x.shape
-    if (n >= max(100, 2 * width) and search.beyond_chance(found.start)) or found.squared.mean() < ROUNDING:
+    if (n >= max(100, 2 * width) and search.beyond_chance(matching.start)) or matching.squared.mean() < ROUNDING:
         return False
     frame = Frame.of(search.y)
     # Random signs keep each row's length and each axis's variance, and destroy the rest.
@@ -134,7 +134,7 @@ def _fits_by_chance(search: Search, found: Matching, seed: int) -> bool:
     settings = {"reflection": search.reflection, "scaled": search.scaled}
     decoy = Search(search.x, scrambled, None, **settings, seed=seed, jobs=search.targets.jobs)
     by_chance = matched(decoy, decoy.run())
-    ours, theirs = (each.squared[found.kept].mean() for each in (found, by_chance))
+    ours, theirs = (each.squared[matching.kept].mean() for each in (matching, by_chance))
     rank = min(width, n - 1)
     freedom = max(1.0, n * rank - rank * (rank + 1) / 2)
     # The bar falls with the degrees of freedom, since one decoy says less of a small cloud.
