@@ -153,7 +153,7 @@ def test_bound_of_a_convolution_is_above_its_kernel_norm(tmp_path):
         ("s = Softmax x; y = Mul s two", {}, "after the class scores"),
         ("s = Softmax x; y = Cast s to=6", {}, "whole numbers"),
         ("y = Softmax x axis=0", {}, "Softmax"),
-        ("y = LogSoftmax x", {}, "--logits"),
+        ("y = LogSoftmax x", {}, "logits=True"),
         ("y = ArgMax x axis=1", {}, "ArgMax"),
         ("a = Gemm x W; y = Relu a", {"outputs": "ay"}, 'further output "a"'),
         ("y = MaxPool x kernel_shape=[2]", {"shape": (1, 1, 4)}, "MaxPool"),

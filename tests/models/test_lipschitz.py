@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial import InputError
-from seatrial.core.network.activations import Activation
-from seatrial.models.lipschitz import as_network, certified_radii, certify, lipschitz_bound, verify
+from seatrial.models.lipschitz import as_network, certified_radii, certify, lipschitz_bound, verified_bound, verify
 from seatrial.models.lipschitz.chain import Chain, Slopes
 from seatrial.models.lipschitz.interior import optimal_multipliers
 from seatrial.models.lipschitz.lower import _probe
 from seatrial.models.lipschitz.multipliers import best_multiplier, flip, uniform, uniform_floor
+from seatrial.models.lipschitz.network.activations import Activation
 from seatrial.models.lipschitz.refine import Objective, refined_multipliers
 from seatrial.models.lipschitz.sweep import sweep
 
@@ -340,3 +340,17 @@ def test_trained_digits_network_is_bounded_within_a_tenth():
     pixels, digits = load_digits(return_X_y=True)
     bound = lipschitz_bound(MLPClassifier((128,) * 3, random_state=0).fit(pixels / 16, digits))
     assert 1 <= bound.upper / bound.lower <= 1.1
+
+
+def test_a_bound_its_radii_and_its_check_show_their_reports(displayed):
+    network, rows = [[[3.0, 4.0]]], [[1.0, 0.5], [-2.0, -1.0], [3.0, 4.0]]
+    bound = lipschitz_bound(network, rows, [1, 0, 0])
+    assert displayed(bound).metrics["upper_bound"].value == pytest.approx(5)
+    assert bound.report(radius=1.5).metrics["certified_accuracy"].value == pytest.approx(1 / 3)
+    assert displayed(bound.radii).metrics["median_radius"].value == pytest.approx(1)
+    assert displayed(certified_radii(network, rows)).metrics["median_radius"].value == pytest.approx(2)
+    assert displayed(verified_bound(network, bound.certificate)).metrics["upper_bound"].value == bound.upper
+    with pytest.raises(InputError, match="does not prove"):
+        verified_bound([[[3.0, 4.1]]], bound.certificate)
+    with pytest.raises(InputError, match="needs labelled rows"):
+        lipschitz_bound(network).report(radius=1)

@@ -9,9 +9,9 @@ from pydantic import ConfigDict, Field
 
 from seatrial.core.errors import InputError
 from seatrial.core.files import write_text
-from seatrial.core.network.layers import Architecture, Certificate
 from seatrial.core.record import Record
 from seatrial.io.documents import read_document
+from seatrial.models.lipschitz.network.layers import Architecture, Certificate
 
 __all__ = ["read_certificate", "write_certificate"]
 
@@ -36,7 +36,7 @@ class _Stored(Record):
 
 
 def write_certificate(certificate: Certificate, path: str | PathLike[str]) -> None:
-    """Save a certificate, so that `verify` can check the bound later without the search."""
+    """Save `certificate` to `path`, so that `verify` can check the bound later without the search."""
     if not np.isfinite(certificate.bound):
         raise InputError(f"{path}: the bound is above 1e308, so there is nothing to certify.\nScale the weights down.")
     pairs = zip(certificate.exponents, certificate.multipliers, strict=True)
@@ -46,7 +46,7 @@ def write_certificate(certificate: Certificate, path: str | PathLike[str]) -> No
 
 
 def read_certificate(path: str | PathLike[str]) -> Certificate:
-    """Open a saved certificate. That does not check it: `verify` does."""
+    """Open the certificate at `path`. That does not check it: `verify` does."""
     stored = read_document(Path(path), {_FORMAT: _Stored}, "a Lipschitz certificate", _ADVICE)
     multipliers = tuple(np.array(layer.multipliers) for layer in stored.layers)
     return Certificate(stored.bound, multipliers, tuple(layer.exponent for layer in stored.layers), stored.stated)

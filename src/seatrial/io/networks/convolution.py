@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.network.builder import MAX_WIDTH, refusal
+from seatrial.models.lipschitz.network.builder import MAX_WIDTH, refusal
 
 MAX_ENTRIES = 1 << 26
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from itertools import product
 from typing import TypeAlias
 
-from seatrial.core.network.activations import GELU_CUBIC, GELU_GAIN, Activation
+from seatrial.models.lipschitz.network.activations import GELU_CUBIC, GELU_GAIN, Activation
 
 Gate: TypeAlias = "tuple[str, tuple[tuple[int, float], ...]] | None"
 Sum: TypeAlias = "dict[tuple[int, Gate], float]"

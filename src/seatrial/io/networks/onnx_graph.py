@@ -12,12 +12,12 @@ from onnx import TensorProto, helper
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import shown
 from seatrial.core.limits import require_within
-from seatrial.core.network.activations import Activation
-from seatrial.core.network.builder import NetworkBuilder, real_array, refusal
-from seatrial.core.network.layers import Network
 from seatrial.io.networks import onnx_gates
 from seatrial.io.networks.convolution import unrolled
 from seatrial.io.networks.onnx_file import FOLDS, RESHAPES, Array, Node, load, reshaped
+from seatrial.models.lipschitz.network.activations import Activation
+from seatrial.models.lipschitz.network.builder import NetworkBuilder, real_array, refusal
+from seatrial.models.lipschitz.network.layers import Network
 
 _MAX_INPUTS, _OTHER_BATCH = 1 << 24, 7
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)

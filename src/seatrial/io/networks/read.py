@@ -1,19 +1,21 @@
-"""Telling a network's format by its content."""
+"""A network, whose format is told by its content, and a table of its inputs."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, listing
 from seatrial.core.files import require_exists, shown
 from seatrial.core.limits import require_within
-from seatrial.core.network.layers import Architecture, Network
-from seatrial.core.network.models import from_estimator, names_of
 from seatrial.io.containers import MAX_BYTES, binary_format, open_archive
 from seatrial.io.estimators import read_estimator
 from seatrial.io.networks.tensors import TOO_LARGE, read_npy, read_npz, read_safetensors
 from seatrial.io.networks.weights import from_tensors
+from seatrial.io.tables import TableFormat, read_table
+from seatrial.models.lipschitz.network.layers import Architecture, Certificate, Network
+from seatrial.models.lipschitz.network.models import from_estimator, names_of
 
 Format = Literal["onnx", "safetensors", "npz", "npy", "estimator"]
 FORMATS = "Give an ONNX, safetensors, NPZ or skops file."
@@ -34,12 +36,13 @@ def read_network(
     allow_pickle: bool = False,
     trust: Sequence[str] = (),
 ) -> Network:
-    """Read a network, or raise `InputError` naming the first step that cannot be bounded.
+    """Read the network at `path`, or raise `InputError` naming the first step that cannot be bounded.
 
     A file of weights alone is refused until you state its `activation`, and thereby that it is a plain chain of
     layers, in the order of their names' numbers or of `layers`. State also whether the matrices are `transposed`
     (inputs by outputs) if the shapes fit both ways, and for a batch norm, its `batch_norm_epsilon` and whether it
     stands "before" or "after" the activation. `logits` and `after_scaler` are as in `as_network`.
+    `allow_pickle` opens a pickle, which runs its code. `trust` names further types that a skops file may hold.
     """
     path = Path(path)
     kind, name = format_of(path), shown(path)
@@ -61,8 +64,28 @@ def read_network(
     return read_onnx(path, logits=logits, after_scaler=after_scaler)
 
 
-def holds_weights_alone(path: Path) -> bool:
-    return format_of(path) in _TENSOR_READERS
+def recorded_architecture(path: Path, certificate: Certificate | None) -> dict[str, Any]:
+    """For a file of weights alone, the arguments of `read_network` that its certificate recorded."""
+    return (
+        asdict(certificate.stated) if certificate and certificate.stated and format_of(path) in _TENSOR_READERS else {}
+    )
+
+
+def read_rows(
+    path: Path | None, stated: TableFormat, network: Network, target: str | None, drop: list[str]
+) -> tuple[Any, Any]:
+    """A table's rows as the network takes them, and their labels. `None` for what is not given."""
+    if path is None:
+        return None, None
+    table = read_table(path, stated)
+    columns = table.without([*drop, *([] if target is None else [target])])
+    rows = table.numbers(network.features if network.features and table.named else columns)
+    if rows.shape[1] != network.inputs:
+        raise InputError(
+            f"{table.name} has {rows.shape[1]:,} input columns ({listing(columns, 6)}), and the network takes "
+            f"{network.inputs:,}.\nName the labels' column with --target, and leave others out with --drop."
+        )
+    return rows, None if target is None else table.labels(target)
 
 
 def side_files(path: Path) -> list[Path]:

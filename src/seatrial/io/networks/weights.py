@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, permutations
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion
-from seatrial.core.network.builder import NetworkBuilder, refusal
-from seatrial.core.network.layers import Architecture, Network
-from seatrial.core.network.models import activations_after
 from seatrial.io.networks.tensors import Tensors
 from seatrial.io.spelling import natural_key
+from seatrial.models.lipschitz.network.builder import NetworkBuilder, refusal
+from seatrial.models.lipschitz.network.layers import Architecture, Network
+from seatrial.models.lipschitz.network.models import activations_after
 
 _ROLES = {
     "weight": "weights|weight|kernel|coefs|coef|gamma|w",

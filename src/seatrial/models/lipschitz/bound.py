@@ -1,26 +1,21 @@
-"""The steps in order: sweep, compare with the uniform rule, refine, and then measure the gap."""
+"""The whole measurement: the certified bound, the steepest real slope, and each labelled row's radius."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.arrays import FloatArray
-from seatrial.core.errors import InputError
-from seatrial.core.network.layers import Certificate, Network
-from seatrial.core.network.models import as_network
-from seatrial.core.parallel import blas_threads
+from seatrial.core.result import Reportable, Result
 from seatrial.models.lipschitz.chain import Chain, scaled_up
-from seatrial.models.lipschitz.interior import optimal_multipliers
 from seatrial.models.lipschitz.lower import steepest_input
-from seatrial.models.lipschitz.multipliers import flip, uniform, uniform_floor
-from seatrial.models.lipschitz.refine import affordable_evaluations, refined_multipliers
-from seatrial.models.lipschitz.spectrum import DENSE_UP_TO, spectral_norm
-from seatrial.models.lipschitz.sweep import Sweep, sweep
+from seatrial.models.lipschitz.network.layers import Certificate, Network
+from seatrial.models.lipschitz.network.models import as_network
+from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii
+from seatrial.models.lipschitz.search import fitting_threads, search
+from seatrial.models.lipschitz.spectrum import spectral_norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +29,8 @@ class LayerBound:
     """The same by the sweep, where that is lower."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class LipschitzBound:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class LipschitzBound(Reportable):
     """The smallest L with |f(x) - f(y)| <= L |x - y| for all x and y lies between `lower` and `upper`."""
 
     upper: float
@@ -47,31 +42,45 @@ class LipschitzBound:
     """How many steps refinement took."""
     converged: bool
     """Whether it stopped before its budget ran out, so that more steps would gain little."""
-    witness: NDArray[np.float64] = field(repr=False)
-    layers: tuple[LayerBound, ...] = field(repr=False)
-    certificate: Certificate = field(repr=False)
-    network: Network = field(repr=False)
+    witness: NDArray[np.float64]
+    """The steepest input that was found."""
+    layers: tuple[LayerBound, ...]
+    """Each layer's spectral norm, and the bounds up to it."""
+    certificate: Certificate
+    """The proof of `upper`, which `verify` checks."""
+    network: Network
     """The network as it was read. The bound rests on its `assumptions`."""
+    radii: CertifiedRadii | None
+    """Each row's certified radius, if labels were given."""
+    _refined: bool
 
+    def report(self, *, radius: float | None = None) -> Result:
+        """The bounds, each layer's part in them and, with labels, the accuracy that is certified at `radius`."""
+        from seatrial.models.lipschitz.report import of_bound
 
-def certify(network: Any, *, refine: bool = True, evaluations: int | None = None, seed: int = 0) -> Certificate:
-    """The certified upper bound alone, as `lipschitz_bound` finds it.
-
-    >>> round(certify([[[3.0, 4.0]]]).bound, 9)
-    5.0
-    """
-    network = as_network(network)
-    found, _, _ = _search(Chain.of(network), refine, evaluations, seed)
-    return replace(found.certificate, stated=network.stated)
+        return of_bound(self, radius)
 
 
 def lipschitz_bound(
-    network: Any, data: Any = None, *, refine: bool = True, evaluations: int | None = None, seed: int = 0
+    network: Any,
+    data: Any = None,
+    labels: Any = None,
+    *,
+    classes: Sequence[Any] | None = None,
+    refine: bool = True,
+    evaluations: int | None = None,
+    seed: int = 0,
 ) -> LipschitzBound:
     """Bound how far a network's output can move when its input moves, both in Euclidean length.
 
-    `network` is anything that `as_network` takes. Rows of `data` (n, inputs) help the search for the lower bound.
-    Refinement takes at most `evaluations` steps; the default is 600, or fewer if that is over 400 GFLOP.
+    Args:
+        network: Anything that `as_network` takes.
+        data: Real inputs (n, inputs), which help the search for the lower bound.
+        labels: The class of each row. Each then gets a certified radius.
+        classes: The classes' names in order, as in `certified_radii`.
+        refine: Whether to tighten the bound toward that of the full semidefinite program.
+        evaluations: The most steps of refinement. The default is 600, or fewer if that is over 400 GFLOP.
+        seed: The source of all randomness.
 
     >>> absolute_value = as_network([[[1.0], [-1.0]], [[1.0, 1.0]]], activation="relu")
     >>> bound = lipschitz_bound(absolute_value)
@@ -83,49 +92,27 @@ def lipschitz_bound(
     chain = Chain.of(network)
     with fitting_threads(chain):
         norms, strongest = zip(*map(spectral_norm, chain.weights), strict=True)
-        found, used, converged = _search(chain, refine, evaluations, seed, strongest)
-        layers = list(_layer_bounds(chain, norms, found.so_far))
+        best, used, converged = search(chain, refine, evaluations, seed, strongest)
+        layers = list(_layer_bounds(chain, norms, best.so_far))
         lower, witness = steepest_input(network, rows, seed)
     if network.scaler is not None:
         factor, shift = network.scaler
         witness = (witness - shift) / np.where(factor == 0, 1, factor)
-    certificate, listed = replace(found.certificate, stated=network.stated), tuple(layers[: len(network.layers)])
+    certificate, listed = replace(best.certificate, stated=network.stated), tuple(layers[: len(network.layers)])
+    radii = None if labels is None else certified_radii(network, data, labels, certificate=certificate, classes=classes)
     return LipschitzBound(
-        certificate.bound, lower, layers[-1].product, used, converged, witness, listed, certificate, network
+        certificate.bound,
+        lower,
+        layers[-1].product,
+        used,
+        converged,
+        witness,
+        listed,
+        certificate,
+        network,
+        radii,
+        refine,
     )
-
-
-def _search(
-    chain: Chain, refine: bool, evaluations: int | None, seed: int, strongest: Sequence[FloatArray | None] = ()
-) -> tuple[Sweep, int, bool]:
-    """`strongest` is given for a whole `LipschitzBound`, which also needs the bound up to each layer."""
-    profile = bool(strongest)
-    if evaluations is not None and evaluations < 0:
-        raise InputError(f"evaluations must be at least 0, found {evaluations}.\nLeave it out for the default budget.")
-    if chain.constant:
-        return (
-            Sweep(Certificate(0.0, (), ()), -math.inf, [], [math.inf] * len(chain.weights), np.zeros((0, 0))),
-            0,
-            True,
-        )
-    budget = 0 if not refine else affordable_evaluations(chain) if evaluations is None else evaluations
-    with fitting_threads(chain):
-        found, used = sweep(chain, flip(chain, seed), profile=profile), 0
-        if chain.slopes and budget:
-            choose, used = optimal_multipliers(chain, found.certificate, budget)
-            if choose is None:
-                choose, more = refined_multipliers(chain, found, budget - used)
-                used += more
-            if choose:
-                found = _tighter(found, sweep(chain, choose, profile=profile))
-        # The uniform rule sometimes wins on trained networks. It is skipped only where it provably cannot.
-        if chain.slopes and (chain.widest <= DENSE_UP_TO or found.log_bound > uniform_floor(chain, strongest) - 0.01):
-            found = _tighter(found, sweep(chain, uniform(chain), profile=profile))
-    return found, used, used < budget or not chain.slopes
-
-
-def _tighter(first: Sweep, second: Sweep) -> Sweep:
-    return first if first.log_bound <= second.log_bound else second
 
 
 def _layer_bounds(chain: Chain, norms: Sequence[float], so_far: list[float]) -> Iterator[LayerBound]:
@@ -137,10 +124,3 @@ def _layer_bounds(chain: Chain, norms: Sequence[float], so_far: list[float]) -> 
         exponent += shift + scale
         product = mantissa and scaled_up(mantissa, exponent)
         yield LayerBound(norm and scaled_up(norm, scale), product, min(bound, product))
-
-
-@contextmanager
-def fitting_threads(chain: Chain) -> Iterator[None]:
-    """One thread for a narrow network: more are slower there, and would make the result depend on their number."""
-    with blas_threads(1 if chain.widest <= DENSE_UP_TO else None):
-        yield

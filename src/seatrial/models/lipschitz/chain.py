@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
-from seatrial.core.network.layers import Network
+from seatrial.models.lipschitz.network.layers import Network
 
 UNIT_ROUNDOFF = 2.0**-53
 _RESCALE_BEYOND = 20

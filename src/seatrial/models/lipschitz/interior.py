@@ -16,8 +16,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from seatrial.core.arrays import FloatArray
-from seatrial.core.network.layers import Certificate
 from seatrial.models.lipschitz.chain import Chain
+from seatrial.models.lipschitz.network.layers import Certificate
 from seatrial.models.lipschitz.sweep import Chooser
 
 # With more neurons, quasi-Newton refinement is quicker.

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import blas
 
-from seatrial.core.network.activations import Activation
-from seatrial.core.network.layers import Network
+from seatrial.models.lipschitz.network.activations import Activation
+from seatrial.models.lipschitz.network.layers import Network
 
 Array = NDArray[Any]
 _STARTS, _STEPS, _FEWEST_STARTS = 64, 100, 4

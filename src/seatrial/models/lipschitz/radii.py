@@ -7,28 +7,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, clipped, listing
-from seatrial.core.network.activations import Activation
-from seatrial.core.network.layers import Certificate, Layer, Network
-from seatrial.core.network.models import as_network
-from seatrial.models.lipschitz.bound import certify, fitting_threads
+from seatrial.core.order import order_digest
+from seatrial.core.result import Reportable, Result
 from seatrial.models.lipschitz.chain import Chain
+from seatrial.models.lipschitz.network.activations import Activation
+from seatrial.models.lipschitz.network.layers import Certificate, Layer, Network
+from seatrial.models.lipschitz.network.models import as_network
+from seatrial.models.lipschitz.search import certify, fitting_threads
 from seatrial.models.lipschitz.sweep import sweep
 
 _ROWS_AT_ONCE = 4096
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class CertifiedRadii:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class CertifiedRadii(Reportable):
     """No move shorter than `radius[i]` changes the class that row i is given."""
 
     radius: NDArray[np.float64]
+    """In the input's units, or the scaled input's if the network was read with `after_scaler`."""
     predicted: NDArray[np.intp]
-    """Each row's class, as a place in `classes`."""
+    """Each row's class, as an index into `classes`."""
     classes: tuple[str, ...]
+    """The classes' names, in the order of the outputs."""
     correct: NDArray[np.bool_] | None
     """Whether that class is the row's label, if labels were given."""
+    _labels: NDArray[Any] | None
+    _order: str
+    _is_scaled: bool
+
+    def report(self, *, radius: float | None = None) -> Result:
+        """The rows' radii and, with labels, the accuracy that is certified at `radius`."""
+        from seatrial.models.lipschitz.report import of_radii
+
+        return of_radii(self, radius)
 
     def accuracy(self, radius: float) -> float:
         """The share of rows that are classified correctly and stay so under every move shorter than `radius`."""
@@ -47,8 +61,9 @@ def certified_radii(
 ) -> CertifiedRadii:
     """Certify each row of `data` (n, inputs): the least, over rival classes, of its lead over the bound on that lead.
 
-    The class is the largest output, or the sign of a single logit. `classes` names them, if the network does not and
-    they are not 0, 1, 2 and so on. A `certificate` saves the search; its multipliers are proved again, not trusted.
+    The class is the largest output of `network`, or the sign of a single logit. `classes` names them, if the network
+    does not and they are not 0, 1, 2 and so on. `labels` holds each row's true class. A `certificate` saves the search;
+    its multipliers are proved again, not trusted.
 
     >>> certified_radii([[[3.0, 4.0]]], [[1.0, 0.5], [-2.0, -1.0]]).radius.round(6).tolist()
     [1.0, 2.0]
@@ -56,7 +71,8 @@ def certified_radii(
     network = as_network(network)
     names = _class_names(network, classes)
     rows = network.scaled(data)
-    truth = None if labels is None else _places(labels, names, len(rows))
+    labels = None if labels is None else as_numpy(labels)
+    truth = None if labels is None else _class_indices(labels, names, len(rows))
     certificate = certificate or certify(network)
     logits = replace(network, layers=_without_final_squashing(network), scaler=None, features=None)
     bounds = _lead_bounds(Chain.of(logits), certificate)
@@ -72,7 +88,9 @@ def certified_radii(
             reach = np.where(leads > 0, leads / bounds[predicted[part]], 0.0)
         reach[np.arange(len(reach)), predicted[part]] = np.inf
         radius[part] = np.where(np.isfinite(scores).all(axis=1), reach.min(axis=1), 0.0)
-    return CertifiedRadii(radius, predicted, names, None if truth is None else predicted == truth)
+    correct, labels = (None, None) if labels is None else (predicted == truth, labels.ravel())
+    order = order_digest(replace(network, scaler=None).scaled(data), labels)
+    return CertifiedRadii(radius, predicted, names, correct, labels, order, network.scaler is not None)
 
 
 def _without_final_squashing(network: Network) -> tuple[Layer, ...]:
@@ -97,12 +115,12 @@ def _lead_bounds(chain: Chain, certificate: Certificate) -> NDArray[np.float64]:
         return np.ldexp(given[k], max(-500, min(500, 2 * (certificate.exponents[k] - exponent))))
 
     with fitting_threads(chain):
-        found = sweep(chain, choose)
-    gram = found.output + np.triu(found.output, 1).T
+        proof = sweep(chain, choose)
+    gram = proof.output + np.triu(proof.output, 1).T
     if outputs == 1:
-        return np.full((2, 2), found.certificate.bound)
+        return np.full((2, 2), proof.certificate.bound)
     squares = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
-    return found.certificate.bound * np.sqrt(np.maximum(squares, 0) + 3 * chain.slack)
+    return proof.certificate.bound * np.sqrt(np.maximum(squares, 0) + 3 * chain.slack)
 
 
 def _class_names(network: Network, stated: Sequence[Any] | None) -> tuple[str, ...]:
@@ -122,16 +140,15 @@ def _canonical(label: str) -> str:
     return whole if whole.removeprefix("-").isdigit() and not fraction.strip("0") else label
 
 
-def _places(labels: Any, names: tuple[str, ...], rows: int) -> NDArray[np.intp]:
-    given = as_numpy(labels)
+def _class_indices(given: NDArray[Any], names: tuple[str, ...], rows: int) -> NDArray[np.intp]:
     if given.shape not in ((rows,), (rows, 1)):
         raise InputError(f"labels: expected one for each of {rows:,} rows, found shape {given.shape}.")
-    places = {_canonical(name): place for place, name in enumerate(names)}
-    found = np.array([places.get(_canonical(str(label)), -1) for label in given.ravel()], dtype=np.intp)
-    if (found < 0).any():
-        row = int((found < 0).argmax())
+    by_name = {_canonical(name): index for index, name in enumerate(names)}
+    indices = np.array([by_name.get(_canonical(str(label)), -1) for label in given.ravel()], dtype=np.intp)
+    if (indices < 0).any():
+        row = int((indices < 0).argmax())
         raise InputError(
-            f'the label "{clipped(str(given.ravel()[row]))}" of row {row} is not a class: {listing(names)}.\n'
-            "Mend the label, or name the network's classes in order with --classes (in Python, classes=)."
+            f'labels: the label "{clipped(str(given.ravel()[row]))}" of row {row} is not a class: {listing(names)}.\n'
+            f"Mend the label, or name the network's classes in order with {argument('classes')}."
         )
-    return found
+    return indices

@@ -16,9 +16,9 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from seatrial.core.arrays import FloatArray
-from seatrial.core.network.layers import Certificate
 from seatrial.core.progress import track
 from seatrial.models.lipschitz.chain import Chain, scaled_up
+from seatrial.models.lipschitz.network.layers import Certificate
 from seatrial.models.lipschitz.spectrum import top_eigenvalue
 
 Chooser = Callable[[int, FloatArray, int], FloatArray]

@@ -1,13 +1,41 @@
 """The check of a certificate. It shares no code with the search that made it, and needs only Cholesky."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.linalg import LinAlgError, blas, cholesky, solve_triangular
 
-from seatrial.core.network.layers import Certificate
-from seatrial.core.network.models import as_network
+from seatrial.core.errors import InputError
+from seatrial.core.result import Reportable, Result
+from seatrial.core.wording import number
+from seatrial.models.lipschitz.network.layers import Certificate, Network
+from seatrial.models.lipschitz.network.models import as_network
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class VerifiedBound(Reportable):
+    """A Lipschitz bound, `upper`, that a certificate was seen to prove for `network`."""
+
+    upper: float
+    network: Network
+
+    def report(self) -> Result:
+        """The bound, and what it assumes."""
+        from seatrial.models.lipschitz.report import of_verified
+
+        return of_verified(self)
+
+
+def verified_bound(network: Any, certificate: Certificate) -> VerifiedBound:
+    """As `verify`, but gives the bound, and raises `InputError` if `certificate` does not prove it for `network`."""
+    if not verify(network := as_network(network), certificate):
+        raise InputError(
+            f"certificate: it does not prove its bound of {number(certificate.bound)} for this network.\nRead the "
+            "network with the options that the certificate was made with. If its weights have changed, make a new one."
+        )
+    return VerifiedBound(certificate.bound, network)
 
 
 def verify(network: Any, certificate: Certificate) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError
-from seatrial.core.network.activations import Activation
+from seatrial.models.lipschitz.network.activations import Activation
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,7 @@ class Network:
     """What `as_network` and `read_network` make. Call it on rows (n, inputs) to get its outputs."""
 
     layers: tuple[Layer, ...]
+    """In order, with any scaler or batch norm folded in."""
     assumptions: tuple[str, ...] = ()
     """What its source did not show, in words. A bound holds only if these do."""
     head: str | None = None
@@ -71,7 +72,7 @@ class Network:
         return int(self.layers[-1].weight.shape[0])
 
     def scaled(self, rows: Any) -> NDArray[np.float64]:
-        """A caller's rows as the first layer takes them. A data frame's columns are matched by name."""
+        """`rows` as the first layer takes them. A data frame's columns are matched by name."""
         if self.features and hasattr(rows, "columns"):
             if missing := [name for name in self.features if name not in rows.columns]:
                 raise InputError(f'data has no column "{missing[0]}", which the network takes.\nAdd it.')
@@ -100,7 +101,9 @@ class Certificate:
     """The multipliers that prove a Lipschitz bound: activation k has E_k = diag(multipliers[k]) * 4 ** exponents[k]."""
 
     bound: float
+    """What it claims. A certificate that was read from a file proves nothing until `verify` accepts it."""
     multipliers: tuple[NDArray[np.float64], ...] = field(repr=False)
+    """One for each neuron of each activation."""
     exponents: tuple[int, ...] = field(repr=False)
     """Kept apart because E_k grows or shrinks exponentially with depth."""
     stated: Architecture | None = None

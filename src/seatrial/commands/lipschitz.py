@@ -1,11 +1,18 @@
-"""The options of `seatrial lipschitz`."""
+"""`seatrial lipschitz`: a certified bound on how far a network's output can move when its input moves."""
 
+import math
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional, SavedModelOptions, TableOptions
+from seatrial.core.arguments import named_as_files
+from seatrial.core.files import shown
+from seatrial.core.result import Artifact, Result
+from seatrial.models.lipschitz.meanings import METRICS, TABLES
 
 
 class LipschitzOptions(TableOptions, SavedModelOptions):
@@ -74,3 +81,50 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
         from seatrial.io.networks.read import side_files
 
         return side_files(self.network)
+
+
+def run(options: LipschitzOptions) -> Result:
+    from seatrial.io.certificates import read_certificate, write_certificate
+    from seatrial.io.networks.read import read_network, read_rows, recorded_architecture
+    from seatrial.models.lipschitz import lipschitz_bound, verified_bound
+
+    saved = read_certificate(options.verify) if options.verify else None
+    stated = options.named("activation", "transposed", "batch_norm", "batch_norm_epsilon") | {"layers": options.layer}
+    if all(each in (None, []) for each in stated.values()):
+        stated = recorded_architecture(options.network, saved)
+    network = read_network(
+        options.network, **stated, **options.named("logits", "after_scaler", "allow_pickle", "trust")
+    )
+    files = {name: str(shown(path)) for name, path in options.input_paths()}
+    with named_as_files(certificate=files.get("verify"), labels=f'{files.get("data")}, column "{options.target}"'):
+        if saved:
+            return verified_bound(network, saved).report()
+        rows = read_rows(options.data, options.table_format(), network, options.target, options.drop)
+        how = options.named("refine", "evaluations", "seed")
+        bound = lipschitz_bound(network, *rows, classes=options.classes or None, **how)
+    artifacts = {"certificate": Artifact("certificate.json", partial(write_certificate, bound.certificate))}
+    return bound.report(radius=options.radius).replace(artifacts=artifacts if math.isfinite(bound.upper) else {})
+
+
+def demo(folder: Path, seed: int) -> LipschitzOptions:
+    import skops.io
+
+    from seatrial.datasets import make_digit_classifier
+
+    model, rows = make_digit_classifier(seed)
+    skops.io.dump(model, folder / "digits.skops")
+    rows.to_csv(folder / "digits.csv", index=False)
+    return LipschitzOptions(network=folder / "digits.skops", data=folder / "digits.csv", target="digit", radius=0.25)
+
+
+COMMAND = Command(
+    options=LipschitzOptions,
+    run=run,
+    metrics=METRICS,
+    tables=TABLES,
+    artifacts={"certificate": "The multipliers that prove the bound, which --verify checks."},
+    imports=("seatrial.io.certificates", "seatrial.io.networks", "seatrial.models.lipschitz.report"),
+    comparable_on=("logits", "after_scaler", "radius"),
+    budget="give more rows of data",
+    demo=demo,
+)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from seatrial.core.errors import InputError
-from seatrial.core.network.activations import Activation
-from seatrial.core.network.builder import NetworkBuilder, real_array, refusal
-from seatrial.core.network.layers import Architecture, Network
 from seatrial.core.wording import count
+from seatrial.models.lipschitz.network.activations import Activation
+from seatrial.models.lipschitz.network.builder import NetworkBuilder, real_array, refusal
+from seatrial.models.lipschitz.network.layers import Architecture, Network
 
 LINEAR = ("identity", "linear", "none")
 
@@ -22,7 +22,7 @@ def as_network(
     logits: bool = False,
     after_scaler: bool = False,
 ) -> Network:
-    """Read a torch module, a scikit-learn MLP (or a pipeline of scalers and one), or a list of weight matrices.
+    """Read `model`: a torch module, a scikit-learn MLP (alone or after scalers), or a list of weight matrices.
 
     A list of matrices, each outputs by inputs, defines a plain chain. Only it takes `biases` and `activation`: one name
     for all hidden layers (default: "relu"), or one for each and optionally the output.
@@ -41,7 +41,7 @@ def as_network(
             raise InputError("logits and after_scaler apply while a network is read.\nGive them to its reader.")
         return model
     if hasattr(model, "named_modules"):
-        from seatrial.core.network.torch_modules import from_torch
+        from seatrial.models.lipschitz.network.torch_modules import from_torch
 
         return from_torch(model, logits=logits, after_scaler=after_scaler)
     if hasattr(model, "get_params"):
@@ -78,10 +78,10 @@ def _from_matrices(
         raise InputError(f"{len(biases)} biases for {count(len(matrices), 'layer')}.\nGive one, or None, for each.")
     names = names_of(activation) or (("relu",) if len(matrices) > 1 else ())
     builder = NetworkBuilder("weights", first.shape[1], **reading)
-    for place, (matrix, after) in enumerate(zip(matrices, activations_after(len(matrices), names), strict=True)):
-        builder.linear(str(place + 1), matrix, None if biases is None else biases[place])
+    for index, (matrix, after) in enumerate(zip(matrices, activations_after(len(matrices), names), strict=True)):
+        builder.linear(str(index + 1), matrix, None if biases is None else biases[index])
         if after:
-            builder.activation(str(place + 1), after)
+            builder.activation(str(index + 1), after)
     return builder.finish(stated=Architecture(names) if names else None)
 
 
@@ -100,10 +100,10 @@ def from_estimator(model: Any, source: str, *, after_scaler: bool = False) -> Ne
     for step, scaler in scalers:
         _add_scaler(builder, step, scaler)
     after_each = activations_after(len(mlp.coefs_), [mlp.activation] * (len(mlp.coefs_) - 1))
-    for place, (weight, bias, after) in enumerate(zip(mlp.coefs_, mlp.intercepts_, after_each, strict=True), 1):
-        builder.linear(f"dense {place}", weight.T, bias)
+    for index, (weight, bias, after) in enumerate(zip(mlp.coefs_, mlp.intercepts_, after_each, strict=True), 1):
+        builder.linear(f"dense {index}", weight.T, bias)
         if after:
-            builder.activation(f"dense {place}", after)
+            builder.activation(f"dense {index}", after)
     if mlp.out_activation_ in ("softmax", "logistic"):
         builder.head(name, mlp.out_activation_.replace("logistic", "sigmoid"))
     elif mlp.out_activation_ != "identity":

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import FloatArray, as_numpy
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.limits import require_within
-from seatrial.core.network.activations import Activation
-from seatrial.core.network.layers import Layer, Network
+from seatrial.models.lipschitz.network.activations import Activation
+from seatrial.models.lipschitz.network.layers import Layer, Network
 
 MAX_WIDTH = 16_384
 _EPSILON = 2.0**-52
@@ -116,7 +117,7 @@ class NetworkBuilder:
         """End the network at its logits, which go into a softmax, a log-softmax or a classifier's sigmoid."""
         # The other two shrink every distance, so the logits' bound holds for their outputs too.
         if kind == "log-softmax" and not self._logits:
-            advice = "Give --logits (in Python, logits=True) to bound the scores that go into it."
+            advice = f"Give {argument('logits', True)} to bound the scores that go into it."
             raise refusal(self.place(name), "a log-softmax, which can stretch distances,", advice)
         self._open(name)
         self._head = kind
@@ -129,7 +130,7 @@ class NetworkBuilder:
         if self._logits and not self._head and last.activation == Activation("sigmoid"):
             self._layers[-1], self._head = Layer(last.name, last.weight, last.bias, None, last.rounding), "sigmoid"
         if self._after_scaler and self._scaler is None:
-            raise InputError(f"{self.source} does not start with a scaler.\nLeave out --after-scaler.")
+            raise InputError(f"{self.source} does not start with a scaler.\nLeave out {argument('after_scaler')}.")
         return Network(tuple(self._layers), head=self._head, scaler=self._scaler, **facts)
 
     def _open(self, name: str) -> str:

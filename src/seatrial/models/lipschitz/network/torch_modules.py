@@ -9,10 +9,10 @@ from torch import fx, nn
 from torch.nn import functional
 
 from seatrial.core.errors import InputError
-from seatrial.core.network.activations import Activation
-from seatrial.core.network.builder import NetworkBuilder, real_array, refusal
-from seatrial.core.network.layers import Network
-from seatrial.core.network.torch_runs import require_same_runs
+from seatrial.models.lipschitz.network.activations import Activation
+from seatrial.models.lipschitz.network.builder import NetworkBuilder, real_array, refusal
+from seatrial.models.lipschitz.network.layers import Network
+from seatrial.models.lipschitz.network.torch_runs import require_same_runs
 
 # Each takes what follows the tensor in a call of torch's function of that name.
 _ACTIVATIONS: dict[str, Callable[..., Activation]] = {

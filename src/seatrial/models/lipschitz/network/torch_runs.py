@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from seatrial.core.network.builder import refusal
-from seatrial.core.network.layers import Network
+from seatrial.models.lipschitz.network.builder import refusal
+from seatrial.models.lipschitz.network.layers import Network
 
 _HEADS = {"softmax": lambda z: z.softmax(1), "log-softmax": lambda z: z.log_softmax(1), "sigmoid": torch.sigmoid}
 

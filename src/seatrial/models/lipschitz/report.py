@@ -1,0 +1,183 @@
+"""A bound, a checked certificate or the rows' radii as a result."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from seatrial.core.arguments import as_code
+from seatrial.core.errors import InputError
+from seatrial.core.estimate import Estimate
+from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.intervals import median_interval, share_interval
+from seatrial.core.result import Metric, Result, Table
+from seatrial.core.wording import number, outward
+from seatrial.models.lipschitz.bound import LipschitzBound
+from seatrial.models.lipschitz.meanings import METRICS, TABLES
+from seatrial.models.lipschitz.network.layers import Network
+from seatrial.models.lipschitz.radii import CertifiedRadii
+from seatrial.models.lipschitz.verifier import VerifiedBound
+
+_WIDE_GAP, _CURVE_POINTS, _MOST_BARS = 10, 101, 12
+
+
+def of_bound(bound: LipschitzBound, radius: float | None) -> Result:
+    network, metrics, rows = bound.network, _bounds(bound), Result(headline="")
+    headline = f"{_claim(network, bound.upper)} (a real input reaches {outward(bound.lower, upper=False)})"
+    _require_labels(radius, bound.radii)
+    if bound.radii:
+        rows = of_radii(bound.radii, radius)
+        first = next(iter(rows.metrics))
+        metrics = {"upper_bound": metrics["upper_bound"], first: rows.metrics[first]} | metrics | rows.metrics
+        if radius:
+            headline += f"; {bound.radii.accuracy(radius):.1%} of the rows are certified at {radius:g}"
+    witness = Table.of(input=network.features or range(network.inputs), value=bound.witness)
+    return Result(
+        headline=f"{headline}.",
+        metrics=metrics,
+        tables={"layers": _layers(bound).shared(), **rows.tables, "witness": witness},
+        figures=[*rows.figures, _growth_figure(bound), _norms_figure(bound)],
+        warnings=list(network.assumptions),
+        remedy=_remedy(bound),
+    ).described(METRICS, TABLES)
+
+
+def of_verified(bound: VerifiedBound) -> Result:
+    claim = _claim(bound.network, bound.upper)
+    return Result(
+        headline=f"The certificate holds: {claim[0].lower()}{claim[1:]}.",
+        metrics={"upper_bound": Metric.of(Estimate(bound.upper, 0.0, bound.upper, "certified"), better="lower")},
+        warnings=list(bound.network.assumptions),
+    ).described(METRICS, TABLES)
+
+
+def of_radii(radii: CertifiedRadii, radius: float | None) -> Result:
+    _require_labels(radius, radii)
+    rows, predicted, correct = range(len(radii.radius)), np.array(radii.classes)[radii.predicted], radii.correct
+    earned = radii.radius if correct is None else np.where(correct, radii.radius, 0.0)
+    median = median_interval(earned, (0.0, np.inf))
+    headline = f"keep their class under every move shorter than {number(median.value)}."
+    if correct is None:
+        result = Result(
+            headline=f"Half of the rows {headline}",
+            metrics={"median_radius": Metric.of(median, better="higher")},
+            tables={"radii": Table.of(row=rows, predicted=predicted, radius=radii.radius)},
+        )
+        return result.described({"median_radius": "The median radius."}, {"radii": "Each row's certified radius."})
+
+    def share(kept: Any) -> Metric:
+        estimate = share_interval(int(kept.sum()), len(kept))
+        return Metric.of(estimate, better="higher", items=dict(enumerate(kept)), order=radii._order)
+
+    metrics = {"certified_accuracy": share(earned >= radius)} if radius else {}
+    grid = np.linspace(0, 1.02 * max(earned[np.isfinite(earned)].max(initial=0), radius or 0) or 1.0, _CURVE_POINTS)
+    curve = Table.of(radius=grid, certified_accuracy=[radii.accuracy(each) for each in grid]).shared()
+    table = Table.of(row=rows, label=radii._labels, predicted=predicted, correct=correct, radius=radii.radius)
+    return Result(
+        headline=f"Half of the rows are right and {headline}" if median.value else "Half of the rows have no radius.",
+        metrics=metrics | {"median_radius": Metric.of(median, better="higher"), "accuracy": share(correct)},
+        tables={"radii": table, "curve": curve},
+        figures=[_accuracy_figure(curve, radius, radii._is_scaled)],
+    ).described(METRICS, TABLES)
+
+
+def _require_labels(radius: float | None, radii: CertifiedRadii | None) -> None:
+    if radius is not None and (radii is None or radii.correct is None or not radius > 0):
+        raise InputError("certified accuracy needs labelled rows and a radius above 0.\nGive `data` and `labels`.")
+
+
+def _claim(network: Network, upper: float) -> str:
+    moves = f"logits (before the {network.head}) move" if network.head else "output moves"
+    kinds = " and ".join(dict.fromkeys(str(layer.activation or "") for layer in network.layers if layer.activation))
+    start = f"As the stated chain of {kinds or 'linear'} layers, the" if network.stated else "The"
+    source = "input" if network.scaler is None else "scaled input"
+    return f"{start} network's {moves} at most {outward(upper, upper=True)} times as far as its {source}"
+
+
+def _bounds(bound: LipschitzBound) -> dict[str, Metric]:
+    def defined(figure: Estimate | float, reason: str = "it is above 1e308") -> Metric:
+        if math.isfinite(float(figure)):
+            return Metric.of(figure, better="lower")
+        return Metric.undefined(reason, better="lower")
+
+    gap = bound.upper / bound.lower if bound.lower else math.inf if bound.upper else 1.0
+    return {
+        "upper_bound": defined(Estimate(bound.upper, bound.lower, bound.upper, "certified")),
+        "lower_bound": defined(bound.lower),
+        "product_bound": defined(bound.product),
+        "bound_ratio": defined(gap, "no slope near the bound's size was found"),
+    }
+
+
+def _layers(bound: LipschitzBound) -> Table:
+    layers = bound.network.layers
+    return Table.of(
+        layer=[layer.name for layer in layers],
+        inputs=[layer.weight.shape[1] for layer in layers],
+        outputs=[layer.weight.shape[0] for layer in layers],
+        activation=[str(layer.activation or "none") for layer in layers],
+        spectral_norm=[each.spectral_norm for each in bound.layers],
+        bound_so_far=[each.bound for each in bound.layers],
+        product_so_far=[each.product for each in bound.layers],
+    )
+
+
+def _remedy(bound: LipschitzBound) -> str | None:
+    if bound.upper <= 1.1 * bound.lower or not bound.certificate.multipliers:
+        return None
+    if not bound._refined:
+        return f"Leave out {as_code('refine', False)} for a tighter bound."
+    if not bound.converged:
+        more = max(10, 4 * bound.evaluations)
+        return f"Refinement stopped at its budget. For a tighter bound, give {as_code('evaluations', more)}."
+    if bound.upper > _WIDE_GAP * bound.lower:
+        return (
+            "More refinement will not close the gap, which grows with depth. To lower the bound, retrain with weight "
+            "decay or spectral normalisation on the layers with the largest norms."
+        )
+    return None
+
+
+def _growth_figure(bound: LipschitzBound) -> Figure:
+    depths = list(range(len(bound.layers) + 1))
+    products, bounds = ([1.0, *(getattr(layer, part) for layer in bound.layers)] for part in ("product", "bound"))
+    if bound.network.layers[-1].activation:
+        depths, products, bounds = [*depths, len(depths)], [*products, bound.product], [*bounds, bound.upper]
+    return Figure(
+        kind="line",
+        title="How the bound grows through the network",
+        series=[
+            Series.of("product of norms", depths, products, muted=True),
+            Series.of("upper bound", depths, bounds),
+            Series.of("steepest slope found", depths[-1:], [bound.lower], mark="points"),
+        ],
+        x_label="layers passed",
+        y_label="stretch of a move of the input",
+        y_scale="log" if bound.lower > 0 and max(products) > 100 * min(*bounds, bound.lower) else "linear",
+        caption="At the output, the true constant lies between the point and the upper bound.",
+    )
+
+
+def _norms_figure(bound: LipschitzBound) -> Figure:
+    norms = [layer.spectral_norm for layer in bound.layers]
+    largest = sorted(sorted(range(len(norms)), key=norms.__getitem__)[-_MOST_BARS:])
+    names = [bound.network.layers[index].name for index in largest]
+    return Figure(
+        kind="bar",
+        title="Each layer's spectral norm" if len(norms) <= _MOST_BARS else "The largest spectral norms",
+        series=[Series(x=names, y=[norms[index] for index in largest])],
+        y_label="spectral norm",
+        caption="The most that a layer stretches a move by itself, with any scaler or batch norm folded in.",
+    )
+
+
+def _accuracy_figure(curve: Table, radius: float | None, after_scaler: bool) -> Figure:
+    return Figure(
+        kind="line",
+        title="Certified accuracy",
+        series=[Series.of("certified accuracy", curve.column("radius"), curve.column("certified_accuracy"))],
+        x_label=f"radius, in the {'scaled ' * after_scaler}input's units",
+        y_label="share of rows",
+        guides=[Guide(axis="x", value=radius, label=f"radius {radius:g}")] if radius else [],
+        caption="The share of rows that are right, and stay so under every move shorter than the radius.",
+    )
