@@ -320,7 +320,7 @@ def test_the_result_does_not_depend_on_the_workers(model):
         ({"data": np.where(NORMAL > 3, np.inf, NORMAL)}, "infinity"),
         ({"explain": NORMAL[:3, :4]}, "no column"),
         ({"background": "herded"}, 'Did you mean "herding"'),
-        ({"explainer": "tree"}, "--explainer kernel"),
+        ({"explainer": "tree"}, "explainer='kernel'"),
         ({"explain_class": "yes"}, "no class"),
         ({"refit": "seeds"}, "can be refitted"),
         ({"rows": NORMAL[:3]}, "whole number"),
@@ -331,3 +331,15 @@ def test_the_result_does_not_depend_on_the_workers(model):
 def test_bad_input_is_named(change, message):
     with pytest.raises(InputError, match=message):
         audit(**{"model": linear, "data": NORMAL} | change)
+
+
+def test_an_audit_its_runs_and_its_settled_reasons_show_their_reports(displayed):
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), index=["ada", "bo"] * 30)
+    model = lambda rows: rows @ np.array([0.0, 5.0, 0.0])  # noqa: E731
+    audited = audit(model, data, groups=data.index, k=1, rows=6, seeds=3, explainer="replay", background_size=60)
+    result = displayed(audited)
+    assert list(result.metrics["top_k_jaccard"].items.values()) == [1] * 6
+    assert sum(result.tables["groups"].column("rows")) == 6
+    assert not result.tables["rows"].shareable
+    assert displayed(audited.stability).metrics["top_k_changed"].value == 0
+    assert displayed(audited.settled).tables["reasons"].column("feature")[0] == 1

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.models.shap import audit_attributions, chance
+from seatrial.models.shap import audit_attributions, ranking
 
 
 def jaccard(first, second, k):
@@ -68,19 +68,19 @@ def test_mallows_levels_match_every_pair_of_permutations(width, k, q):
     law = np.array([q ** sum(a > b for a, b in itertools.combinations(order, 2)) for order in orders])
     law /= law.sum()
     sets, ranks = np.array([[(jaccard(a, b, k), rbo(a, b)) for a in orders] for b in orders]).T
-    assert chance.mallows_jaccard_distance(width, k, q) == pytest.approx(1 - law @ sets @ law)
-    assert chance.mallows_rbo_distance(width, q) == pytest.approx(1 - law @ ranks @ law)
+    assert ranking.mallows_jaccard_distance(width, k, q) == pytest.approx(1 - law @ sets @ law)
+    assert ranking.mallows_rbo_distance(width, q) == pytest.approx(1 - law @ ranks @ law)
 
 
 def test_mallows_levels_match_the_papers_simulation():
-    assert chance.mallows_jaccard_distance(16, 3, 0.3) == pytest.approx(0.298, abs=0.003)
-    assert chance.mallows_rbo_distance(16, 0.3) == pytest.approx(0.0948, abs=0.0005)
+    assert ranking.mallows_jaccard_distance(16, 3, 0.3) == pytest.approx(0.298, abs=0.003)
+    assert ranking.mallows_rbo_distance(16, 0.3) == pytest.approx(0.0948, abs=0.0005)
 
 
 def test_the_dirichlet_level_matches_a_simulation():
     first, second = 0.4 * np.random.default_rng(0).dirichlet([7 / 3] * 3 + [3 / 5] * 5, size=(2, 50_000))
     simulated = np.sqrt(((first - second) ** 2).sum(axis=1).mean())
-    assert chance.dirichlet_l2(0.4, 8, 3, 0.7, 10) == pytest.approx(simulated, rel=0.01)
+    assert ranking.dirichlet_l2(0.4, 8, 3, 0.7, 10) == pytest.approx(simulated, rel=0.01)
 
 
 def test_a_top_set_that_cannot_change_is_flagged():

@@ -62,7 +62,7 @@ class Column:
         """The cells in the model's own spelling and type. One that it never saw stays as it is."""
         if self.categories is None or (cells.dtype.kind in "iufb" and not self.takes_text and not self.needs_dtype):
             return cells
-        places, distinct = pd.factorize(cells, use_na_sentinel=False)
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
         values = [self._known_as(value, cells.name)[0] for value in distinct]
         if self.needs_dtype:
             categories = dict.fromkeys([*self.categories, *(value for value in values if not pd.isna(value))])
@@ -71,7 +71,7 @@ class Column:
             # An encoder of text cannot even compare its categories with an unseen number.
             kept = [value if not self.takes_text or pd.isna(value) else self._as_text(value) for value in values]
             spelt = pd.Series(kept, dtype=object if self.takes_text else None)
-        return spelt.take(places).set_axis(cells.index).rename(cells.name)
+        return spelt.take(codes).set_axis(cells.index).rename(cells.name)
 
     def unseen(self, cells: pd.Series) -> dict[Any, int]:
         """The values that the model never saw, each with its number of rows."""
@@ -117,8 +117,8 @@ def _spelling(value: Any) -> Hashable:
 def unseen_values(columns: list[Column], training: pd.DataFrame, others: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """Each value that the model never saw, by table and column. Refuses a `training` table that cannot be its own."""
     lines = []
-    for place, column in enumerate(columns):
-        cells = training.iloc[:, place]
+    for index, column in enumerate(columns):
+        cells = training.iloc[:, index]
         if column.categories is not None:
             _require_trained_on(column, cells)
         elif column.is_opaque and cells.dtype.kind == "O":
@@ -128,7 +128,7 @@ def unseen_values(columns: list[Column], training: pd.DataFrame, others: dict[st
             _require_same_range(column, cells)
             continue
         for name, table in {"data": training, **others}.items():
-            if unseen := column.unseen(table.iloc[:, place]):
+            if unseen := column.unseen(table.iloc[:, index]):
                 warn(
                     f'{name}, column "{cells.name}": the model never saw {count(len(unseen), "value")}, in '
                     f"{count(sum(unseen.values()), 'row')}. The table `unseen` lists them."

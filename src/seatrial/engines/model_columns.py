@@ -26,7 +26,7 @@ _MEMBERS = {
     **dict.fromkeys(["VotingClassifier", "VotingRegressor", "StackingClassifier", "StackingRegressor"], "estimators_"),
     **dict.fromkeys(["OneVsRestClassifier", "MultiOutputClassifier", "MultiOutputRegressor"], "estimators_"),
 }
-Places = list[int | None]
+Sources = list[int | None]
 """For each column that a step takes or gives, the model's own column, if it is that one still."""
 
 
@@ -43,16 +43,16 @@ def feature_names(model: Any) -> list[str] | None:
         else:
             names = getattr(model, "feature_names_", None)  # CatBoost's.
     # Both libraries number the columns of an array.
-    if names is None or all(name in (str(place), f"Column_{place}") for place, name in enumerate(names)):
+    if names is None or all(name in (str(index), f"Column_{index}") for index, name in enumerate(names)):
         return None
     return [str(name) for name in names]
 
 
 def column_indices(names: Sequence[str], columns: Iterable[Any], where: str) -> list[int]:
     """Where each of a model's `names` stands among a table's columns."""
-    spelt = {str(column): place for place, column in enumerate(columns)}
+    spelt = {str(column): index for index, column in enumerate(columns)}
     # LightGBM stores a name with underscores for its spaces.
-    spelt = {column.replace(" ", "_"): place for column, place in spelt.items()} | spelt
+    spelt = {column.replace(" ", "_"): index for column, index in spelt.items()} | spelt
     if missing := [name for name in names if name not in spelt]:
         raise InputError(f"{where} has no column {listing(missing)}, which was there in training.\nAdd it.")
     return [spelt[name] for name in names]
@@ -83,24 +83,24 @@ class _Survey:
     table: pd.DataFrame
     columns: list[Column]
 
-    def visit(self, step: Any, places: Places) -> Places:
+    def visit(self, step: Any, sources: Sources) -> Sources:
         """Note what `step` knows of these columns, and return what it passes on. Nothing, if that is not known."""
-        own = {at: self.columns[place] for at, place in enumerate(places) if place is not None}
+        own = {at: self.columns[index] for at, index in enumerate(sources) if index is not None}
         if not own or step == "drop":
             return []
         if step in (None, "passthrough") or (type(step) is preprocessing.FunctionTransformer and step.func is None):
-            return places
+            return sources
         if isinstance(step, Pipeline):
             for _, inner in step.steps:
-                places = self.visit(inner, places)
-            return places
+                sources = self.visit(inner, sources)
+            return sources
         if isinstance(step, ColumnTransformer):
-            return self._side_by_side(step, places)
+            return self._side_by_side(step, sources)
         if type(step) is impute.SimpleImputer:
             for column in own.values():
                 column.gap_marker = (step.missing_values,)
-            kept = [place for place, fill in zip(places, step.statistics_, strict=True) if not pd.isna(fill)]
-            return _padded(places if step.keep_empty_features else kept, len(step.get_feature_names_out()))
+            kept = [index for index, fill in zip(sources, step.statistics_, strict=True) if not pd.isna(fill)]
+            return _padded(sources if step.keep_empty_features else kept, len(step.get_feature_names_out()))
         for at, span in spans_of(step).items():
             if at in own:
                 own[at].spans.append(span)
@@ -110,7 +110,7 @@ class _Survey:
         elif isinstance(step, _HISTOGRAMS):
             self._histogram_boosting(step, own)
         elif is_from(step, "lightgbm"):
-            self._lightgbm(getattr(step, "booster_", step), places)
+            self._lightgbm(getattr(step, "booster_", step), sources)
         elif is_from(step, "xgboost") and hasattr(step, "get_booster"):
             self._xgboost(step.get_booster(), own)
         elif is_from(step, "catboost"):
@@ -119,20 +119,20 @@ class _Survey:
                 own[at].is_opaque = True
         elif members := _members(step):
             for member in members:
-                self.visit(member, places)
+                self.visit(member, sources)
         elif not _takes_numbers(step):
             for column in own.values():
                 column.is_opaque = True
         return []
 
-    def _side_by_side(self, step: ColumnTransformer, places: Places) -> Places:
-        header = pd.DataFrame([range(len(places))], columns=getattr(step, "feature_names_in_", None))
-        passed: Places = []
+    def _side_by_side(self, step: ColumnTransformer, sources: Sources) -> Sources:
+        header = pd.DataFrame([range(len(sources))], columns=getattr(step, "feature_names_in_", None))
+        passed: Sources = []
         for name, inner, chosen in step.transformers_:
             span = step.output_indices_[name]
             if span.stop > span.start:
                 taken = np.ravel(_safe_indexing(header, chosen, axis=1))
-                passed += _padded(self.visit(inner, [places[at] for at in taken]), span.stop - span.start)
+                passed += _padded(self.visit(inner, [sources[at] for at in taken]), span.stop - span.start)
         return passed
 
     def _histogram_boosting(self, step: Any, own: dict[int, Column]) -> None:
@@ -149,28 +149,28 @@ class _Survey:
                 if categories is not None and at in own:
                     own[at].learn_dtype(categories.to_pylist())
 
-    def _lightgbm(self, booster: Any, places: Places) -> None:
+    def _lightgbm(self, booster: Any, sources: Sources) -> None:
         """It keeps the categories of each column of type `category`, but not which columns those were."""
         if not (lists := booster.pandas_categorical):
             return
-        dtypes = {at: self.table.dtypes.iloc[place] for at, place in enumerate(places) if place is not None}
+        dtypes = {at: self.table.dtypes.iloc[index] for at, index in enumerate(sources) if index is not None}
         typed = {at for at, dtype in dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
         texts = {at for at, dtype in dtypes.items() if dtype.kind == "O"}
         splits = booster.dump_model(num_iteration=1)["feature_infos"]
         split = {at for at, name in enumerate(booster.feature_name()) if splits.get(name, {}).get("values")}
-        found = next((sorted(each) for each in (typed, texts | split, texts) if len(each) == len(lists)), None)
-        if found is None and None not in places:
+        categorical = next((sorted(each) for each in (typed, texts | split, texts) if len(each) == len(lists)), None)
+        if categorical is None and None not in sources:
             raise InputError(
                 f"the model was trained on {len(lists)} columns of categories, and does not say which they are.\n"
                 'In Python, give them the type "category", as in training.'
             )
-        for at, categories in zip(found or (), lists, strict=False):
-            if (place := places[at]) is not None:
-                self.columns[place].learn_dtype(categories)
+        for at, categories in zip(categorical or (), lists, strict=False):
+            if (index := sources[at]) is not None:
+                self.columns[index].learn_dtype(categories)
 
 
-def _padded(places: Places, width: int) -> Places:
-    return places + [None] * (width - len(places))
+def _padded(sources: Sources, width: int) -> Sources:
+    return sources + [None] * (width - len(sources))
 
 
 def _takes_numbers(step: Any) -> bool:

@@ -42,7 +42,7 @@ def is_from(model: Any, library: str) -> bool:
 
 
 def spans_of(step: Any) -> dict[int, Span]:
-    """By the place of each column that the step shows one for."""
+    """By the index of each column that the step shows one for."""
     if isinstance(step, preprocessing.StandardScaler) and step.var_ is not None:
         return dict(enumerate(map(Span, step.mean_ - step.var_**0.5, step.mean_ + step.var_**0.5)))
     if isinstance(step, preprocessing.MinMaxScaler):
@@ -51,8 +51,8 @@ def spans_of(step: Any) -> dict[int, Span]:
         booster = getattr(step, "booster_", step)
         columns = booster.dump_model(num_iteration=1)["feature_infos"]
         used = {name: each for name, each in columns.items() if not each["values"]}  # The others are categories.
-        places = {name: at for at, name in enumerate(booster.feature_name())}
-        return {places[name]: Span(each["min_value"], each["max_value"], True) for name, each in used.items()}
+        indices = {name: at for at, name in enumerate(booster.feature_name())}
+        return {indices[name]: Span(each["min_value"], each["max_value"], True) for name, each in used.items()}
     splits: dict[int, set[float]] = defaultdict(set)
     for at, thresholds in _splits(step):
         # A split that only parts the gaps from the rest lies at infinity, or at float32's end.

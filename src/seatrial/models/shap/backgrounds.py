@@ -70,8 +70,8 @@ class Population:
     def _points(self, rows: Indices, *, with_prediction: bool) -> Points:
         """Scaled numbers and one-hot categories, divided by the root of the number of features."""
         parts = []
-        for place, column in enumerate(self.codes[rows].T):
-            if place in self.coding.levels:
+        for index, column in enumerate(self.codes[rows].T):
+            if index in self.coding.levels:
                 counts = np.bincount(column.astype(np.intp))
                 common = np.argsort(-counts, kind="stable")[: min(_MOST_LEVELS, np.count_nonzero(counts))]
                 parts.append((column[:, None] == common).astype(np.float64))
@@ -92,14 +92,14 @@ class Population:
             labels = clustering.fit_predict(self._points(rows, with_prediction=False))
         clusters = [self.codes[rows[labels == label]] for label in np.unique(labels)]
         centres = np.full((len(clusters), self.codes.shape[1]), np.nan)
-        for place, column in enumerate(self.codes[rows].T):
+        for index, column in enumerate(self.codes[rows].T):
             seen = np.unique(column[~np.isnan(column)])
             for centre, members in zip(centres, clusters, strict=True):
-                values = members[~np.isnan(members[:, place]), place]
-                if place in self.coding.levels:
-                    centre[place] = np.bincount(values.astype(np.intp)).argmax()
+                values = members[~np.isnan(members[:, index]), index]
+                if index in self.coding.levels:
+                    centre[index] = np.bincount(values.astype(np.intp)).argmax()
                 elif 2 * len(values) >= len(members):
-                    centre[place] = seen[np.abs(seen - values.mean()).argmin()]
+                    centre[index] = seen[np.abs(seen - values.mean()).argmin()]
         return Background(centres, np.array([len(members) for members in clusters]) / len(rows))
 
 

@@ -33,7 +33,7 @@ def as_frame(table: Any, name: str) -> pd.DataFrame:
 
 @dataclass(frozen=True, slots=True)
 class Coding:
-    """A number stands for itself, with NaN for a gap. Anything else, gaps too, stands as its place in `levels`."""
+    """A number stands for itself, with NaN for a gap. Anything else, gaps too, stands as its index in `levels`."""
 
     columns: list[Any]
     dtypes: list[Any]
@@ -56,29 +56,29 @@ class Coding:
             new = [value for value in whole[column].dropna().unique() if value not in known]
             whole[column] = whole[column].astype(cells.cat.add_categories(new).dtype)
         codes, levels = np.empty(whole.shape), {}
-        for place, (column, cells) in enumerate(whole.items()):
+        for index, (column, cells) in enumerate(whole.items()):
             if _is_number(cells):
-                codes[:, place] = cells.to_numpy(np.float64, na_value=np.nan)
-                if np.isinf(codes[:, place]).any():
+                codes[:, index] = cells.to_numpy(np.float64, na_value=np.nan)
+                if np.isinf(codes[:, index]).any():
                     raise InputError(f'column "{column}" holds an infinity.\nReplace it, or leave the cell empty.')
             else:
-                codes[:, place], _ = pd.factorize(cells, use_na_sentinel=False)
+                codes[:, index], _ = pd.factorize(cells, use_na_sentinel=False)
                 # The cells themselves, since factorize turns None into NaN.
-                levels[place] = cells.take(np.unique(codes[:, place], return_index=True)[1]).reset_index(drop=True)
+                levels[index] = cells.take(np.unique(codes[:, index], return_index=True)[1]).reset_index(drop=True)
         coding = cls(list(first.columns), list(whole.dtypes), levels, isinstance(data, pd.DataFrame))
         return coding, np.split(codes, np.cumsum([len(frame) for frame in frames])[:-1])
 
-    def select(self, places: Sequence[int]) -> Self:
-        columns, dtypes = ([each[place] for place in places] for each in (self.columns, self.dtypes))
-        levels = {at: self.levels[place] for at, place in enumerate(places) if place in self.levels}
+    def select(self, indices: Sequence[int]) -> Self:
+        columns, dtypes = ([each[index] for index in indices] for each in (self.columns, self.dtypes))
+        levels = {at: self.levels[index] for at, index in enumerate(indices) if index in self.levels}
         return replace(self, columns=columns, dtypes=dtypes, levels=levels)
 
     def frame(self, codes: Floats) -> pd.DataFrame:
         typed = {
-            column: self.levels[place].take(codes[:, place].astype(np.intp)).reset_index(drop=True)
-            if place in self.levels
-            else pd.Series(codes[:, place]).astype(self.dtypes[place])
-            for place, column in enumerate(self.columns)
+            column: self.levels[index].take(codes[:, index].astype(np.intp)).reset_index(drop=True)
+            if index in self.levels
+            else pd.Series(codes[:, index]).astype(self.dtypes[index])
+            for index, column in enumerate(self.columns)
         }
         return pd.DataFrame(typed, copy=False)
 

@@ -130,4 +130,4 @@ class Games:
 def blocks(length: int, most: int) -> list[slice]:
     """Slices of nearly one size, none longer than `most`."""
     count = -(-length // most)
-    return [slice(place * length // count, (place + 1) * length // count) for place in range(count)]
+    return [slice(index * length // count, (index + 1) * length // count) for index in range(count)]

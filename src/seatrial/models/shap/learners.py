@@ -15,6 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 from sklearn.utils import resample
 from sklearn.utils.validation import check_is_fitted
 
+from seatrial.core.arguments import argument, with_flag
 from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.parallel import parallel_map
@@ -32,7 +33,7 @@ _LEARNERS: dict[str, tuple[Any, Any, dict[str, Any]]] = {
 
 def as_target(target: Any, length: int) -> pd.Series:
     if target is None:
-        raise InputError("training a model needs the target.\nName its column with --target, or pass `target`.")
+        raise InputError(f"training a model needs the target.\nGive it with {argument('target')}.")
     values = as_numpy(target)
     if values.shape not in ((length,), (length, 1)):
         raise InputError(f"target: expected {length:,} values, found shape {values.shape}.\nGive one for each row.")
@@ -51,10 +52,10 @@ def named_learner(name: str, data: pd.DataFrame, coding: Coding, target: pd.Seri
     classifier, regressor, settings = _LEARNERS[name]
     classify = _task(target, task) == "classification"
     texts = sorted(coding.levels)
-    numbers = [place for place in range(data.shape[1]) if place not in coding.levels]
+    numbers = [index for index in range(data.shape[1]) if index not in coding.levels]
     for column, cells in data.items():
         if len(cells) >= 50 and cells.is_unique and _looks_like_names(cells):
-            warn(f'Column "{column}" looks like an id, and is used as a feature. Leave it out with --drop.')
+            warn(f'Column "{column}" looks like an id, and is used as a feature. Leave it out{with_flag("drop")}.')
     fill = SimpleImputer(strategy="median", add_indicator=name != "forest", keep_empty_features=True)
     if name in ("forest", "boosting"):
         for_numbers = "passthrough" if name == "forest" else fill
@@ -86,14 +87,14 @@ def train(
     """A copy of `learner` for each seed, fitted on all rows or on a bootstrap sample of them."""
     labels = target.to_numpy()
 
-    def fit(place: int) -> Any:
+    def fit(index: int) -> Any:
         try:
             model = clone(learner)
             seeded = [key for key in model.get_params() if key.rpartition("__")[2] == "random_state"]
-            model.set_params(**dict.fromkeys(seeded, seeds[place]))
+            model.set_params(**dict.fromkeys(seeded, seeds[index]))
             rows = np.arange(len(labels))
-            if resampled[place]:
-                rows = resample(rows, random_state=seeds[place], stratify=labels if is_classifier(model) else None)
+            if resampled[index]:
+                rows = resample(rows, random_state=seeds[index], stratify=labels if is_classifier(model) else None)
             return model.fit(inputs.take(rows, axis=0), labels[rows])
         except (ValueError, TypeError) as error:
             raise InputError(
@@ -115,12 +116,12 @@ def _task(target: pd.Series, stated: Task | None) -> Task:
     whole = numeric and bool((target % 1 == 0).all())
     task = stated or ("regression" if numeric and not (whole and distinct <= _MOST_GUESSED_CLASSES) else None)
     if task == "regression" and not numeric:
-        raise InputError("regression needs a target of numbers.\nChoose another target, or leave out --task.")
+        raise InputError(f"regression needs a target of numbers.\nChoose another, or leave out {argument('task')}.")
     if task != "regression" and distinct > _MOST_CLASSES:
         raise InputError(f"the target has {distinct:,} classes, over the limit of {_MOST_CLASSES}.\nMerge some.")
     if task is None and numeric and distinct > 2:
         raise InputError(
             f"the target's {distinct} whole numbers could be classes or amounts.\n"
-            "Say which with --task classification or --task regression (in Python, task=)."
+            f"Say which with {argument('task', 'classification')} or {argument('task', 'regression')}."
         )
     return task or "classification"

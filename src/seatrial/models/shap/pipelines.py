@@ -36,7 +36,7 @@ def split(model: Any) -> tuple[list[Any], Any]:
     if type(model) is not Pipeline:
         return [], model
     steps = [step for _, step in model.steps]
-    cut = next((place for place, step in enumerate(steps[:-1]) if not _is_columnwise(step)), len(steps) - 1)
+    cut = next((index for index, step in enumerate(steps[:-1]) if not _is_columnwise(step)), len(steps) - 1)
     return [step for step in steps[:cut] if hasattr(step, "transform")], model[cut:] if steps[cut + 1 :] else steps[-1]
 
 
@@ -45,14 +45,14 @@ def owners(encode: Callable[[Floats], Floats], codes: Floats, coding: Coding) ->
     if encode(codes[:1]).shape[1] > _MOST_WIDTH:
         return None
     probes = []
-    for place in range(codes.shape[1]):
-        values = np.unique(codes[:, place])
-        if place not in coding.levels and len(values) > _MOST_PROBES:
+    for index in range(codes.shape[1]):
+        values = np.unique(codes[:, index])
+        if index not in coding.levels and len(values) > _MOST_PROBES:
             values = values[np.linspace(0, len(values) - 1, _MOST_PROBES).astype(np.intp)]
         if len(values) > _MOST_WIDTH:
             return None
         probes.append(np.tile(codes[0], (len(values), 1)))
-        probes[-1][:, place] = values
+        probes[-1][:, index] = values
     encoded = np.split(encode(np.concatenate(probes)), np.cumsum([len(probe) for probe in probes])[:-1])
     moved = np.array([differ(part, part[:1]).any(axis=0) for part in encoded])
     return moved.argmax(axis=0) if moved.sum(axis=0).max() <= 1 else None

@@ -16,7 +16,7 @@ from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.parallel import blas_threads
 from seatrial.models.shap import pipelines
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices
-from seatrial.models.shap.intake import Intake
+from seatrial.models.shap.model_input import ModelInput
 from seatrial.models.shap.trees import Trees, flatten
 
 _METHODS = ("predict_proba", "decision_function", "predict")
@@ -63,7 +63,7 @@ class Predictor:
         width = predictions.shape[1]
         if wanted is None:
             return predictions.argmax(axis=1) if width > 2 else np.full(len(predictions), width - 1)
-        names = self.classes or [str(place) for place in range(width)]
+        names = self.classes or [str(index) for index in range(width)]
         if str(wanted) not in names:
             raise InputError(f'the model has no class "{wanted}".\n{suggestion(str(wanted), names)}')
         return np.full(len(predictions), names.index(str(wanted)))
@@ -76,13 +76,13 @@ def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) ->
         raise InputError(f"a {type(model).__name__} cannot predict.\nGive a fitted estimator or a function of rows.")
     if method == "decision_function":
         warn("The model gives no probabilities, so its decision function is explained.")
-    intake = Intake.of(model, coding)
+    model_input = ModelInput.of(model, coding)
     function = getattr(model, method) if method else model
     # Only scikit-learn's own models are known to be safe on several threads. For others the caller must ask.
     whole = Predictor(
-        intake.pick,
-        intake.order,
-        lambda rows: _checked(function, intake.present(rows)),
+        model_input.pick,
+        model_input.order,
+        lambda rows: _checked(function, model_input.present(rows)),
         model,
         None,
         jobs if _is_scikit_learn(model) else jobs or 1,
@@ -96,9 +96,9 @@ def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) ->
         return whole
     # The short cut is taken only where it gives the model's own answers.
     with suppress(ValueError, TypeError):
-        if short := _short_cut(whole, method, intake, coding, codes):
-            found = short.head(np.where(masks[:, short.owner], short.encode(first), short.encode(second)))
-            if np.allclose(found, expected, rtol=0, atol=1e-6 * np.ptp(expected)):
+        if short := _short_cut(whole, method, model_input, coding, codes):
+            answers = short.head(np.where(masks[:, short.owner], short.encode(first), short.encode(second)))
+            if np.allclose(answers, expected, rtol=0, atol=1e-6 * np.ptp(expected)):
                 return short
     return whole
 
@@ -112,11 +112,13 @@ def _is_scikit_learn(model: Any) -> bool:
     return type(model).__module__.startswith("sklearn.")
 
 
-def _short_cut(whole: Predictor, method: str, intake: Intake, coding: Coding, codes: Floats) -> Predictor | None:
+def _short_cut(
+    whole: Predictor, method: str, model_input: ModelInput, coding: Coding, codes: Floats
+) -> Predictor | None:
     steps, rest = pipelines.split(whole.estimator)
 
     def encode(rows: Floats) -> Floats:
-        table = intake.present(intake.pick(rows))
+        table = model_input.present(model_input.pick(rows))
         for step in steps:
             table = step.transform(table)
         return np.ascontiguousarray(as_numpy(table), dtype=np.float64)
@@ -153,8 +155,8 @@ def _checked(function: Callable[[Any], Any], rows: Any) -> Floats:
 
 
 def _classes(model: Any, method: str | None, sample: Floats) -> list[str] | None:
-    chances = sample.shape[1] > 1 and sample.min() >= 0 and np.allclose(sample.sum(axis=1), 1, atol=1e-4)
-    if method == "predict_proba" or (method is None and chances):
+    are_probabilities = sample.shape[1] > 1 and sample.min() >= 0 and np.allclose(sample.sum(axis=1), 1, atol=1e-4)
+    if method == "predict_proba" or (method is None and are_probabilities):
         return [str(name) for name in getattr(model, "classes_", range(sample.shape[1]))]
     return None
 
@@ -162,8 +164,8 @@ def _classes(model: Any, method: str | None, sample: Floats) -> list[str] | None
 @njit(cache=True, nogil=True)
 def _mix(rows: Floats, others: Floats, row: Indices, other: Indices, masks: Flags, owner: Indices) -> Floats:
     mixed = np.empty((len(row), len(owner)))
-    for place in range(len(row)):
+    for index in range(len(row)):
         for column in range(len(owner)):
-            own, foreign = rows[row[place], column], others[other[place], column]
-            mixed[place, column] = own if masks[place, np.uint64(owner[column])] else foreign
+            own, foreign = rows[row[index], column], others[other[index], column]
+            mixed[index, column] = own if masks[index, np.uint64(owner[column])] else foreign
     return mixed

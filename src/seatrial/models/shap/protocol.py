@@ -1,36 +1,40 @@
 """The dual-seed protocol: several models, each explained under several explainer seeds."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.limits import require_within
+from seatrial.core.order import order_digest
 from seatrial.core.progress import track
+from seatrial.core.result import Reportable, Result
 from seatrial.models.shap import accuracy
 from seatrial.models.shap.backgrounds import METHODS, Population
-from seatrial.models.shap.cast import Refit, Tables, gather_models
 from seatrial.models.shap.coding import Floats
-from seatrial.models.shap.engine import FREE_SEEDS, OTHER_SIZES, Design, Engine, run
 from seatrial.models.shap.game import Games
 from seatrial.models.shap.learners import Task, needs_training
 from seatrial.models.shap.predictor import one_thread_a_call
 from seatrial.models.shap.ranking import usable_k
-from seatrial.models.shap.remedy import Settled, require_budget, settle_games
 from seatrial.models.shap.replay import estimate_reference
+from seatrial.models.shap.runs import FREE_SEEDS, OTHER_SIZES, Design, Engine, run
+from seatrial.models.shap.settling import Settled, require_budget, settle_games
 from seatrial.models.shap.stability import Stability, audit_attributions
+from seatrial.models.shap.subjects import AuditRows, Refit, gather_models
 
 _MOST_VALUES = 100_000_000
 
 
-@dataclass(frozen=True, slots=True)
-class Audit:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Audit(Reportable):
     """What reruns of SHAP agree on. All but `stability` and `values` describes the first model."""
 
     stability: Stability
+    """How far reruns, and models, agree."""
     explainer: str
     """What made the runs: "replay", or one of shap's explainers."""
     coalition_share: float | None
@@ -40,19 +44,38 @@ class Audit:
     right_top_k: Estimate
     """The share of runs that name the top k of those values."""
     settled: Settled | None
-    values: Floats = field(repr=False)
+    """Each row's reasons against the whole training set, unless `settle_budget` is 0."""
+    values: Floats
     """Every run, as (models, seeds, rows, features)."""
-    by_row: pd.DataFrame = field(repr=False)
+    by_row: pd.DataFrame
     """Each explained row's prediction and stability, under its label in the table that it came from."""
-    sizes: pd.DataFrame = field(repr=False)
+    sizes: pd.DataFrame
     """The stability of random backgrounds of other sizes. Empty unless such a background was replayed."""
-    backgrounds: pd.DataFrame = field(repr=False)
+    backgrounds: pd.DataFrame
     """Each kind of background's stability and error. Empty unless `compare_backgrounds`."""
-    herded: pd.DataFrame = field(repr=False)
+    herded: pd.DataFrame
     """A background to keep, and to hand to shap in place of a random sample."""
-    unseen: pd.DataFrame = field(repr=False)
+    unseen: pd.DataFrame
     """The values that the model never saw in training, by table and column."""
-    models: list[Any] = field(repr=False)
+    models: list[Any]
+    """The fitted models that were explained."""
+    _features: list[str]
+    _groups: pd.Series | None
+    _order: str
+    _has_fixed_background: bool
+
+    def report(
+        self, *, goal: float = 0.95, names: tuple[str, str] = ("Audit.settled.reasons", "Audit.herded")
+    ) -> Result:
+        """The stability of the reasons, its causes, and the remedy.
+
+        Args:
+            goal: The `top_k_jaccard` that you want. The remedy names the background size that reaches it.
+            names: What the remedy calls the settled reasons and the herded background.
+        """
+        from seatrial.models.shap.report import of_audit
+
+        return of_audit(self, goal, names)
 
 
 def audit(
@@ -61,6 +84,7 @@ def audit(
     target: Any = None,
     *,
     explain: Any = None,
+    groups: Any = None,
     rows: int | None = None,
     k: int = 3,
     models: int = 5,
@@ -79,30 +103,41 @@ def audit(
 ) -> Audit:
     """Measure whether a rerun of SHAP would name the same top `k` features, why not, and settle them.
 
-    `model` is "forest", "boosting", "mlp", "linear" or an unfitted estimator, which is trained on `data` and `target`
-    under `models` seeds; or a fitted estimator, a function of rows, or a list of those. `refit` trains copies of a
-    fitted estimator too. `rows` rows (50) are drawn from `explain`, or else from `data` and not trained on.
-
-    `background` is "random", "stratified", "cte", "kmeans" or "herding", drawn anew for each of `seeds` reruns, or a
-    table that every rerun uses. `settle_budget` is `settle`'s; 0 skips it. A model from outside scikit-learn is
-    called from one thread, unless you give `jobs`.
+    Args:
+        model: A learner to train: "forest", "boosting", "mlp", "linear" or an unfitted estimator. Or what is to be
+            explained as it is: a fitted estimator, a function of rows, or a list of those.
+        data: The training table, from which backgrounds are drawn.
+        target: What a learner is trained to predict, for each row of `data`.
+        explain: The rows to explain. By default rows of `data`, which a learner is then not trained on.
+        groups: The group of each row of `explain`, or else of `data`, to break stability down by.
+        rows: How many rows to draw and explain (default: 50).
+        k: How many reasons you report for a prediction.
+        models: How many training seeds.
+        seeds: How many explainer seeds (default: 100 replayed, 20 if the background is not random, 5 real reruns).
+        refit: Train copies of a fitted estimator under other "seeds", or of any model on "bootstrap" samples.
+        task: What a named learner is trained for. Needed if the target is 3 to 20 whole numbers.
+        explain_class: The class whose probability is explained (default: the second of two, else the predicted one).
+        background: "random", "stratified", "cte", "kmeans" or "herding", drawn anew for each rerun, or a fixed table.
+        background_size: How many rows a drawn background has.
+        compare_backgrounds: Whether to measure all five kinds of background too.
+        explainer: "auto" replays, and reruns shap where replay would mislead. The last three choices are shap's own.
+        coalitions: How many coalitions shap's kernel and permutation explainers evaluate.
+        settle_budget: The most model rows spent on settling one row; 0 settles nothing.
+        seed: The source of all randomness.
+        jobs: How many cores to use. A model from outside scikit-learn is called from one thread unless you give this.
 
     >>> data = np.random.default_rng(0).normal(size=(200, 4))
-    >>> found = audit(lambda rows: rows @ [1.0, 1.0, 1.0, 1.0], data, k=2, background_size=200)
-    >>> found.stability.top_k_jaccard.value
+    >>> audited = audit(lambda rows: rows @ [1.0, 1.0, 1.0, 1.0], data, k=2, background_size=200)
+    >>> audited.stability.top_k_jaccard.value
     1.0
     """
     method: Any = background if isinstance(background, str) else None
     _require_choices(background=(method, METHODS), explainer=(explainer, get_args(Engine)))
     _require_choices(refit=(refit, get_args(Refit)), task=(task, get_args(Task)))
-    _require_ranges(
-        rows=(1 if rows is None else rows, 1, 5000),
-        models=(models, 1, 100),
-        seeds=(2 if seeds is None else seeds, 2, 1000),
-    )
-    _require_ranges(background_size=(background_size, 1, 5000))
+    _require_ranges(rows=(1 if rows is None else rows, 1, 5000), seeds=(2 if seeds is None else seeds, 2, 1000))
+    _require_ranges(models=(models, 1, 100), background_size=(background_size, 1, 5000))
     choosing, training, drawing, *streams = np.random.default_rng(seed).spawn(6)
-    tables = Tables.of(data, explain, None if method else background, rows, needs_training(model), choosing)
+    tables = AuditRows.of(data, explain, None if method else background, groups, rows, needs_training(model), choosing)
     features = tables.rows.shape[1]
     k = usable_k(k, features)
     _require_ranges(coalitions=(coalitions, 2 * features + 1, 100_000))
@@ -135,7 +170,8 @@ def audit(
             else None
         )
         herded = population.draw("herding", background_size, streams[1])
-        stability = audit_attributions(runs.values, k=k, features=tables.coding.columns, seed=seed)
+        stability = audit_attributions(runs.values, k=k, features=tables.coding.columns, rows=tables.labels, seed=seed)
+    explained = tables.coding.frame(tables.rows).set_axis(tables.labels)
     return Audit(
         stability=stability,
         explainer=runs.explainer,
@@ -144,23 +180,28 @@ def audit(
         right_top_k=accuracy.right_top_k(runs.values[0], reference, k, streams[2]),
         settled=settled,
         values=runs.values,
-        by_row=pd.concat([_predicted(first, predictions), stability.by_row], axis=1).set_axis(tables.labels),
+        by_row=pd.concat([_predicted(first, predictions).set_axis(tables.labels), stability.by_row], axis=1),
         sizes=accuracy.table("size", runs.by_size, reference, k),
         backgrounds=accuracy.table("background", compared, reference, k),
         herded=tables.coding.frame(herded.codes),
         unseen=unseen,
         models=fitted[: len(games)],
+        _features=list(map(str, tables.coding.columns)),
+        _groups=tables.groups,
+        _order=order_digest(pd.util.hash_pandas_object(explained).to_numpy()),
+        _has_fixed_background=method is None,
     )
 
 
-def _games(fitted: list[Any], tables: Tables, explain_class: Any, jobs: int | None) -> tuple[list[Games], Floats]:
+def _games(fitted: list[Any], tables: AuditRows, explain_class: Any, jobs: int | None) -> tuple[list[Games], Floats]:
     """Each model's games, on the outputs that the first one picks, and that model's predictions."""
     predictors = [tables.predictor(model, jobs) for model in fitted]
     predictions = [predictor(tables.rows) for predictor in predictors]
     if len({each.shape for each in predictions}) > 1:
         raise InputError("the models have different numbers of outputs.\nTrain them all on the same classes.")
     if len(fitted) > 1 and all(np.allclose(each, predictions[0], rtol=1e-12, atol=0) for each in predictions):
-        warn("Every training seed gave the same model, so one is audited. --refit bootstrap varies its rows instead.")
+        advice = f"{argument('refit', 'bootstrap')} varies its rows instead."
+        warn(f"Every training seed gave the same model, so one is audited. {advice}")
         predictors = predictors[:1]
     outputs = predictors[0].outputs_for(predictions[0], explain_class)
     return [Games.of(predictor, tables.rows, outputs) for predictor in predictors], predictions[0]

@@ -24,10 +24,10 @@ class Plan(NamedTuple):
 
 def plan_given(backgrounds: Sequence[Background]) -> Plan:
     stacked = np.concatenate([background.codes for background in backgrounds])
-    _, first, place = np.unique(np.nan_to_num(stacked, nan=np.inf), axis=0, return_index=True, return_inverse=True)
+    _, first, index = np.unique(np.nan_to_num(stacked, nan=np.inf), axis=0, return_index=True, return_inverse=True)
     rerun = np.repeat(np.arange(len(backgrounds)), [len(background.codes) for background in backgrounds])
     weights = np.zeros((len(backgrounds), len(first)))
-    np.add.at(weights, (rerun, place.ravel()), np.concatenate([background.weights for background in backgrounds]))
+    np.add.at(weights, (rerun, index.ravel()), np.concatenate([background.weights for background in backgrounds]))
     return Plan(stacked[first], [weights])
 
 
@@ -62,13 +62,13 @@ def replay(games: Games, plan: Plan, seed: int, least_walks: int = _POOL) -> lis
         if noisy:
             noise = ((pairs[..., again] - some.pair_values(plan.codes[again], generator, walks)) ** 2).mean(axis=2) / 2
         for runs, weights, spread in zip(settings, plan.settings, spreads, strict=True):
-            found = np.tensordot(weights, pairs, axes=(1, 2))
+            values = np.tensordot(weights, pairs, axes=(1, 2))
             if noisy:
                 # The walks' own noise would pass for disagreement between reruns, so its share is taken out.
-                centre, variance = found.mean(axis=0), found.var(axis=0)
+                centre, variance = values.mean(axis=0), values.var(axis=0)
                 unwanted = np.divide(noise * spread, variance, out=np.ones_like(variance), where=variance > 0)
-                found = centre + (found - centre) * np.sqrt(np.clip(1 - unwanted, 0, 1))
-            runs[:, part] = found
+                values = centre + (values - centre) * np.sqrt(np.clip(1 - unwanted, 0, 1))
+            runs[:, part] = values
     return settings
 
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.models.shap.backgrounds import Background
 from seatrial.models.shap.coding import Floats, differ
@@ -34,11 +35,11 @@ def rerun(games: Games, explainer: Explainer, background: Background, coalitions
     batch = np.arange(len(games)) % (_BATCHES if games.model.trees is None else 1)
     kinds, kind = np.unique(np.column_stack([batch, varying]), axis=0, return_inverse=True)
     values = np.zeros(varying.shape)
-    for place, switches in enumerate(kinds[:, 1:]):
-        rows, players = np.flatnonzero(kind == place), np.flatnonzero(switches)
+    for index, switches in enumerate(kinds[:, 1:]):
+        rows, players = np.flatnonzero(kind == index), np.flatnonzero(switches)
         if len(players):
-            found = _solve(games.take(rows), players, explainer, background, coalitions, (seed + place) % 2**32)
-            values[np.ix_(rows, players)] = found
+            attributions = _solve(games.take(rows), players, explainer, background, coalitions, (seed + index) % 2**32)
+            values[np.ix_(rows, players)] = attributions
     return values
 
 
@@ -75,10 +76,12 @@ def _solve(
     with _seeded(seed):
         if explainer == "kernel":
             # By default shap keeps ten features and sets the rest to zero, which alone changes some top sets.
-            found = shap.KernelExplainer(worth, nobody).shap_values(everybody[0], nsamples=coalitions, l1_reg=False)
+            attributions = shap.KernelExplainer(worth, nobody).shap_values(
+                everybody[0], nsamples=coalitions, l1_reg=False
+            )
         else:
-            found = shap.PermutationExplainer(worth, nobody)(everybody, max_evals=coalitions, silent=True).values
-    return found.reshape(len(players), len(games)).T
+            attributions = shap.PermutationExplainer(worth, nobody)(everybody, max_evals=coalitions, silent=True).values
+    return attributions.reshape(len(players), len(games)).T
 
 
 def _tree_explainer(games: Games, background: Background) -> Floats:
@@ -94,31 +97,32 @@ def _tree_explainer(games: Games, background: Background) -> Floats:
         explainer = shap.TreeExplainer(model.estimator, masker, output, feature_perturbation="interventional")
         if (nodes := explainer.model.children_left.shape[1]) > _MOST_NODES:
             raise ValueError(f"a tree has {nodes:,} nodes, and it takes {_MOST_NODES:,}")
-        found = explainer.shap_values(games.encoded, check_additivity=False)
+        attributions = explainer.shap_values(games.encoded, check_additivity=False)
     except Exception as error:  # shap refuses a model with errors of several kinds, bare ones among them.
         raise InputError(
-            f"shap's tree explainer cannot take this model ({clipped(str(error), 200)}).\nUse --explainer kernel."
+            f"shap's tree explainer cannot take this model ({clipped(str(error), 200)}).\n"
+            f"Use {argument('explainer', 'kernel')}."
         ) from error
-    if found.ndim == 3:
-        found = found[np.arange(len(games)), :, games.outputs]
+    if attributions.ndim == 3:
+        attributions = attributions[np.arange(len(games)), :, games.outputs]
     elif model.classes:
-        found = found * np.where(games.outputs == 0, -1, 1)[:, None]
-    _check_sums(games, others, found)
+        attributions = attributions * np.where(games.outputs == 0, -1, 1)[:, None]
+    _check_sums(games, others, attributions)
     if np.bincount(model.owner).max() > 1:
         warn("The tree explainer plays with encoded columns. Their sums by feature are not quite the same estimand.")
-    return found @ np.eye(games.players)[model.owner]
+    return attributions @ np.eye(games.players)[model.owner]
 
 
-def _check_sums(games: Games, others: Floats, found: Floats) -> None:
+def _check_sums(games: Games, others: Floats, attributions: Floats) -> None:
     """The values must add up to f(x) less the background's mean, or shap has read the trees as another model."""
     own = games.model.head(games.encoded)[np.arange(len(games)), games.outputs]
     theirs = games.model.head(others)[:, games.outputs]
     spread = np.abs(own - theirs).max()
-    gap = np.abs(found.sum(axis=1) - own + theirs.mean(axis=0)).max() / spread if spread else 0.0
+    gap = np.abs(attributions.sum(axis=1) - own + theirs.mean(axis=0)).max() / spread if spread else 0.0
     if not gap <= _WRONG_GAP:
         raise InputError(
             "shap's tree explainer does not add up to this model's predictions, as happens with categorical splits or "
-            "a log link.\nUse --explainer kernel."
+            f"a log link.\nUse {argument('explainer', 'kernel')}."
         )
     if gap > _NOTABLE_GAP:
         warn("shap's tree explainer does not quite add up to the predictions, as when it rounds a split's threshold.")

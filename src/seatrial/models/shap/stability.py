@@ -1,7 +1,7 @@
 """How much runs disagree, and whether the explainer's seed or the model's is the cause."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,33 +11,46 @@ from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.limits import require_within
+from seatrial.core.result import Reportable, Result
 from seatrial.core.widening import for_unseen
-from seatrial.models.shap import chance
+from seatrial.models.shap import ranking
 from seatrial.models.shap.coding import MAX_FEATURES, Floats, Indices
 from seatrial.models.shap.ranking import TIE, has_effect, rank_weights, ranks, usable_k
 from seatrial.models.shap.resampling import Bootstrap, around, resample, resample_pairs, with_width
 
 
-@dataclass(frozen=True, slots=True)
-class Stability:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Stability(Reportable):
     """Agreement between two runs on one model, unless a name says otherwise. Intervals resample rows and seeds."""
 
     k: int
+    """How many top features are compared."""
     top_k_jaccard: Estimate
+    """The overlap of two runs' top-k sets."""
     top_k_changed: Estimate
     """The share of pairs whose top-k sets differ."""
     first_changed: Estimate
+    """The share of pairs whose first feature differs."""
     rbo: Estimate
+    """The rank-biased overlap of the whole rankings."""
     l2_distance: Estimate
     """A root mean square, in the output's units."""
     explainer_share: Estimate | None
     """The share of the variance that is left with the model fixed. `None`: one model, or no variance at all."""
     model_jaccard: Estimate | None
     """`top_k_jaccard` between two models under one explainer seed."""
-    features: pd.DataFrame = field(repr=False)
-    by_row: pd.DataFrame = field(repr=False)
-    chance: pd.DataFrame = field(repr=False)
+    features: pd.DataFrame
+    """Each feature's mean size, how often it is in the top k, and its spread over runs."""
+    by_row: pd.DataFrame
+    """Each row's `top_k_jaccard` and `top_k_changed`."""
+    chance: pd.DataFrame
     """Each distance beside its Dirichlet or Mallows band."""
+
+    def report(self) -> Result:
+        """How often reruns disagree, on which features and rows, and how that compares with chance."""
+        from seatrial.models.shap.report import of_stability
+
+        return of_stability(self)
 
 
 class Pairs(NamedTuple):
@@ -51,30 +64,35 @@ class Pairs(NamedTuple):
     squared: Floats
 
 
-def audit_attributions(values: Any, *, k: int = 3, features: Sequence[Any] | None = None, seed: int = 0) -> Stability:
-    """Audit attributions from any explainer: an array (models, seeds, rows, features), or (seeds, rows, features).
+def audit_attributions(
+    values: Any, *, k: int = 3, features: Sequence[Any] | None = None, rows: Any = None, seed: int = 0
+) -> Stability:
+    """Measure how often runs of any explainer agree on the top `k` features.
 
-    Runs with the same place on the seed axis must share their explainer seed.
+    `values` is an array (models, seeds, rows, features) or (seeds, rows, features), whose last two axes `rows` and
+    `features` may name. Runs at one index of the seed axis must share their explainer seed. `seed` is the intervals'.
 
     >>> audit_attributions([[[3.0, 2.0, 1.0]], [[3.0, 1.0, 2.0]]], k=2).top_k_changed.value
     1.0
     """
     runs = _as_runs(values)
-    models, _, rows, width = runs.shape
+    models, _, count, width = runs.shape
+    labels = pd.Index(range(count) if rows is None else rows)
     names = list(range(width) if features is None else features)
-    if len(names) != width:
-        raise InputError(f"features: expected {width} names, found {len(names)}.\nGive one for each.")
-    k, generator, places = usable_k(k, width), np.random.default_rng(seed), ranks(runs)
+    for what, size, named in (("features", width, len(names)), ("rows", count, len(labels))):
+        if named != size:
+            raise InputError(f"{what}: expected {size} names, found {named}.\nGive one for each.")
+    k, generator, ranked = usable_k(k, width), np.random.default_rng(seed), ranks(runs)
     _flag_ties_at_zero(runs, k)
-    reruns = compare(runs, places, k)
-    row_weights = resample(rows, generator)
+    reruns = compare(runs, ranked, k)
+    row_weights = resample(count, generator)
     resampled = Bootstrap(resample_pairs(reruns.first, reruns.second, generator), row_weights)
     squared = resampled.mean(reruns.squared)
-    l2_distance = Estimate(squared.value**0.5, squared.low**0.5, squared.high**0.5, n=rows)
+    l2_distance = Estimate(squared.value**0.5, squared.low**0.5, squared.high**0.5, n=count)
     distances = {"reruns": reruns}
     explainer_share = model_jaccard = None
     if models > 1:
-        distances["models"] = refits = compare(runs.swapaxes(0, 1), places.swapaxes(0, 1), k)
+        distances["models"] = refits = compare(runs.swapaxes(0, 1), ranked.swapaxes(0, 1), k)
         across = Bootstrap(resample_pairs(refits.first, refits.second, generator), row_weights)
         model_jaccard = across.share(1 - refits.jaccard)
         explainer_share = _explainer_share(runs, resampled.draws(reruns.squared), across.draws(refits.squared), across)
@@ -84,39 +102,40 @@ def audit_attributions(values: Any, *, k: int = 3, features: Sequence[Any] | Non
         top_k_changed=resampled.share(reruns.jaccard > 0),
         first_changed=resampled.share(reruns.leader),
         rbo=resampled.share(1 - reruns.rbo),
-        l2_distance=with_width(l2_distance, float(np.linalg.norm(runs, axis=3).mean()) or 1.0, rows),
+        l2_distance=with_width(l2_distance, float(np.linalg.norm(runs, axis=3).mean()) or 1.0, count),
         explainer_share=explainer_share,
         model_jaccard=model_jaccard,
-        features=_features(runs, (places < k) & has_effect(runs), names),
+        features=_features(runs, (ranked < k) & has_effect(runs), names),
         by_row=pd.DataFrame(
             {
                 "top_k_jaccard": 1 - reruns.jaccard.mean(axis=(0, 1)),
                 "top_k_changed": (reruns.jaccard > 0).mean(axis=(0, 1)),
-            }
+            },
+            index=labels,
         ),
         chance=_chance(distances, float(np.abs(runs).sum(axis=3).mean()), width, k),
     )
 
 
-def compare(runs: Floats, places: Indices, k: int, partners: int = 8) -> Pairs:
+def compare(runs: Floats, ranked: Indices, k: int, partners: int = 8) -> Pairs:
     """Distances along the second axis. Of many runs each meets its next `partners`: nearly as sharp as all pairs."""
     count, width = runs.shape[1], runs.shape[3]
     first, second = np.triu_indices(count, 1)
     near = np.minimum(second - first, count - second + first) <= partners
     first, second = first[near], second[near]
-    # A feature is in both top-t sets from its worse place on.
+    # A feature is in both top-t sets from its worse rank on.
     missed = np.concatenate([[0], rank_weights(width).cumsum()])
     # Column order alone ranks the features without effect, so they fill no top set.
-    on_top = (places < k) & has_effect(runs)
+    on_top = (ranked < k) & has_effect(runs)
     sizes = on_top.sum(axis=-1)
-    places, distances = places.astype(np.int16), np.empty((4, len(runs), len(first), runs.shape[2]))
+    ranked, distances = ranked.astype(np.int16), np.empty((4, len(runs), len(first), runs.shape[2]))
     for pair, (one, other) in enumerate(zip(first, second, strict=True)):
-        worse = np.maximum(places[:, one], places[:, other])
+        worse = np.maximum(ranked[:, one], ranked[:, other])
         overlap = (on_top[:, one] & on_top[:, other]).sum(axis=-1)
         union = sizes[:, one] + sizes[:, other] - overlap
         distances[0, :, pair] = (union - overlap) / np.maximum(union, 1)
         distances[1, :, pair] = worse.min(axis=-1) > 0
-        distances[2, :, pair] = (missed[worse] - missed[places[:, one]]).sum(axis=-1)
+        distances[2, :, pair] = (missed[worse] - missed[ranked[:, one]]).sum(axis=-1)
         distances[3, :, pair] = ((runs[:, one] - runs[:, other]) ** 2).sum(axis=-1)
     return Pairs(first, second, *distances)
 
@@ -155,9 +174,9 @@ def _features(runs: Floats, on_top: np.ndarray, names: list[Any]) -> pd.DataFram
 
 def _chance(compared: dict[str, Pairs], total: float, width: int, k: int) -> pd.DataFrame:
     bands = {
-        "l2": [chance.dirichlet_l2(total, width, k, *shape) for shape in chance.DIRICHLET_GRID],
-        "jaccard": [chance.mallows_jaccard_distance(width, k, each) for each in chance.MALLOWS_DISPERSIONS],
-        "rbo": [chance.mallows_rbo_distance(width, each) for each in chance.MALLOWS_DISPERSIONS],
+        "l2": [ranking.dirichlet_l2(total, width, k, *shape) for shape in ranking.DIRICHLET_GRID],
+        "jaccard": [ranking.mallows_jaccard_distance(width, k, each) for each in ranking.MALLOWS_DISPERSIONS],
+        "rbo": [ranking.mallows_rbo_distance(width, each) for each in ranking.MALLOWS_DISPERSIONS],
     }
     rows = []
     for between, pairs in compared.items():

@@ -39,12 +39,12 @@ def thin(points: Points, size: int, generator: np.random.Generator) -> Indices:
         kept = np.concatenate([part[_halve(points[part], generator)] for part in parts])
     pull, near = size * _mean_kernel(points, points), kernel(points[kept], points)
     push = near.sum(axis=0)
-    for place in range(size):
-        push -= near[place]
+    for index in range(size):
+        push -= near[index]
         score = pull - push
-        score[np.delete(kept, place)] = -np.inf
-        kept[place] = score.argmax()
-        push += kernel(points[kept[place], None], points)[0]
+        score[np.delete(kept, index)] = -np.inf
+        kept[index] = score.argmax()
+        push += kernel(points[kept[index], None], points)[0]
     return kept
 
 

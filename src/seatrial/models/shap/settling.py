@@ -1,6 +1,6 @@
 """The remedy: Shapley values against the whole training set, sampled until the top k is beyond doubt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import share_interval
 from seatrial.core.parallel import thread_map
 from seatrial.core.progress import report_progress
+from seatrial.core.result import Reportable, Result
 from seatrial.models.shap.backgrounds import Population
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices, as_frame, differ
 from seatrial.models.shap.game import Games
-from seatrial.models.shap.intake import Intake
 from seatrial.models.shap.learners import needs_training
+from seatrial.models.shap.model_input import ModelInput
 from seatrial.models.shap.predictor import as_predictor, one_thread_a_call
 from seatrial.models.shap.ranking import TIE, ranks, usable_k
 
@@ -25,23 +26,31 @@ _ROWS_A_SAMPLE = 4
 _STANDARD_ERRORS = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Settled:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Settled(Reportable):
     """An explanation with intervals. Arrays are (rows, features), or (rows,)."""
 
-    values: Floats = field(repr=False)
-    margin: Floats = field(repr=False)
+    values: Floats
+    """The Shapley values."""
+    margin: Floats
     """Three standard errors; 0 where the values are exact."""
-    is_settled: Flags = field(repr=False)
+    is_settled: Flags
     """Whether no interval reaches across the line under the top k."""
-    model_rows: Indices = field(repr=False)
+    model_rows: Indices
     """How many mixed rows the model was asked about."""
-    reasons: pd.DataFrame = field(repr=False)
+    reasons: pd.DataFrame
     """Each row's top k, `certain` or `tied`, and the features below them that are tied with one."""
-    unseen: pd.DataFrame = field(repr=False)
+    unseen: pd.DataFrame
     """The values that the model never saw in training, by table and column."""
     share: Estimate
     """The share of rows that are settled."""
+    _rows: pd.Index
+
+    def report(self) -> Result:
+        """Each row's reasons, and how many rows have certain ones."""
+        from seatrial.models.shap.report import of_settled
+
+        return of_settled(self)
 
 
 def settle(
@@ -60,16 +69,17 @@ def settle(
     `model` is a fitted estimator or a function of rows. A sum of scikit-learn trees is solved exactly. Any other model
     is sampled, where features are contested, until none is or `budget` model rows are spent on the explained row.
     A model that remembers its columns and categories gets them as in training, whatever their order and type here.
+    `explain_class`, `seed` and `jobs` are as in `audit`.
 
     >>> data = np.random.default_rng(0).normal(size=(500, 3))
-    >>> found = settle(lambda rows: rows @ [1.0, 5.0, 3.0], data, [[1.0, 1.0, 1.0]], k=2)
-    >>> found.reasons[["feature", "status"]].values.tolist()
+    >>> settled = settle(lambda rows: rows @ [1.0, 5.0, 3.0], data, [[1.0, 1.0, 1.0]], k=2)
+    >>> settled.reasons[["feature", "status"]].values.tolist()
     [[1, 'certain'], [2, 'certain']]
     """
     if needs_training(model):
         raise InputError("settle explains a fitted model.\nFit it first, or use `audit`, which trains and settles.")
     coding, (codes, rows) = Coding.of(data, {"explain": explain})
-    unseen = Intake.of(model, coding).unseen(codes, explain=rows)
+    unseen = ModelInput.of(model, coding).unseen(codes, explain=rows)
     with one_thread_a_call(model):
         predictor = as_predictor(model, coding, np.concatenate([codes, rows]), jobs)
         games = Games.of(predictor, rows, predictor.outputs_for(predictor(rows), explain_class))
@@ -93,14 +103,14 @@ def settle_games(
         values, margin, spent = _sample(games, population, k, budget, np.random.default_rng(seed))
     else:
         values, margin, spent = exact, np.zeros_like(exact), np.zeros(len(exact), dtype=np.intp)
-    places, contested = ranks(values), _contested(values, margin, k)
-    row, feature = np.nonzero((places < k) | contested)
-    order = np.lexsort((places[row, feature], row))
+    ranked, contested = ranks(values), _contested(values, margin, k)
+    row, feature = np.nonzero((ranked < k) | contested)
+    order = np.lexsort((ranked[row, feature], row))
     row, feature = row[order], feature[order]
     reasons = {
         "row": labels[row].to_list(),
-        "rank": places[row, feature] + 1,
-        "feature": [population.coding.columns[place] for place in feature],
+        "rank": ranked[row, feature] + 1,
+        "feature": [population.coding.columns[index] for index in feature],
         "value": population.coding.frame(games.rows).astype(object).to_numpy()[row, feature],
         "shap": values[row, feature],
         "low": (values - margin)[row, feature],
@@ -108,15 +118,8 @@ def settle_games(
         "status": np.where(contested[row, feature], "tied", "certain"),
     }
     is_settled = np.logical_not(contested.any(axis=1))
-    return Settled(
-        values,
-        margin,
-        is_settled,
-        spent,
-        pd.DataFrame(reasons),
-        unseen,
-        share_interval(int(is_settled.sum()), len(games)),
-    )
+    share = share_interval(int(is_settled.sum()), len(games))
+    return Settled(values, margin, is_settled, spent, pd.DataFrame(reasons), unseen, share, labels)
 
 
 def require_budget(budget: int, features: int) -> None:

@@ -14,9 +14,9 @@ from seatrial.models.shap.learners import needs_training
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
+class ModelInput:
     order: Indices
-    """The place in the data of each of the model's columns."""
+    """The index in the data of each of the model's columns."""
     columns: list[Column]
     given: Coding
     """Those columns under the data's names and with its values."""
@@ -35,8 +35,8 @@ class Intake:
         given = coding.select(order)
         columns = model_columns(model, given.frame(np.empty((0, len(order))))) if is_fitted else []
         levels = {
-            place: columns[place].conform(values.rename(given.columns[place])) if columns else values
-            for place, values in given.levels.items()
+            index: columns[index].conform(values.rename(given.columns[index])) if columns else values
+            for index, values in given.levels.items()
         }
         fitted_on_an_array = hasattr(model, "n_features_in_") and names is None
         named = bool(names) or (coding.named and not fitted_on_an_array) or any(each.needs_dtype for each in columns)
@@ -50,15 +50,15 @@ class Intake:
     def present(self, picked: Floats) -> Any:
         """What the model is called on."""
         numbers = [
-            place
-            for place, column in enumerate(self.columns)
-            if place not in self.taken.levels and (column.needs_dtype or column.takes_text)
+            index
+            for index, column in enumerate(self.columns)
+            if index not in self.taken.levels and (column.needs_dtype or column.takes_text)
         ]
         if not self.taken.named and not numbers:
             return self.taken.array(picked)
         frame = self.taken.frame(picked)
-        for place in numbers:
-            frame.isetitem(place, self.columns[place].conform(frame.iloc[:, place]))
+        for index in numbers:
+            frame.isetitem(index, self.columns[index].conform(frame.iloc[:, index]))
         return frame if self.taken.named else frame.to_numpy()
 
     def unseen(self, training: Floats, **others: Floats | None) -> pd.DataFrame:

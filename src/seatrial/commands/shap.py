@@ -1,11 +1,16 @@
-"""The options of `seatrial shap`."""
+"""`seatrial shap`: would this explanation be the same if I ran it again?"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from seatrial.commands.options import NameOrPath, Positional, SavedModelOptions, TableOptions
+from seatrial.commands.contract import Command
+from seatrial.commands.options import NameOrPath, Positional, SavedModelOptions, TableOptions, is_on_disk
+from seatrial.core.files import require_exists
+from seatrial.core.result import Artifact, Result
+from seatrial.models.shap.meanings import METRICS, TABLES
 
 
 class ShapOptions(TableOptions, SavedModelOptions):
@@ -60,3 +65,55 @@ class ShapOptions(TableOptions, SavedModelOptions):
     """The top_k_jaccard that you want. The report names the background size that reaches it."""
     attributions: bool = False
     """DATA holds attributions from any explainer: columns seed, row, optionally model, and one for each feature."""
+
+
+def run(options: ShapOptions) -> Result:
+    from seatrial.io.estimators import read_estimator
+    from seatrial.io.shap_inputs import read_attributions, read_audit_inputs, write_background
+    from seatrial.models.shap import audit, audit_attributions
+
+    if options.attributions:
+        runs = read_attributions(options.data, options.table_format(), options.drop)
+        return audit_attributions(**runs, k=options.k, seed=options.seed).report()
+    model = options.model
+    if _names_a_file(model):
+        model = read_estimator(model, allow_pickle=options.allow_pickle, trust=options.trust)
+    reading = options.named("target", "drop", "explain", "group", "refit", "by_position", "na", "spaces")
+    reading["background"] = Path(options.background) if _names_a_file(options.background) else options.background
+    audited = audit(
+        model,
+        **read_audit_inputs(options.data, options.table_format(), model, **reading),
+        **options.named("rows", "k", "models", "seeds", "refit", "task", "explain_class", "explainer", "coalitions"),
+        **options.named("background_size", "compare_backgrounds", "settle_budget", "seed", "jobs"),
+    )
+    background = Artifact("background.parquet", partial(write_background, audited.herded))
+    result = audited.report(goal=options.goal, names=("reasons.csv", background.file))
+    return result.replace(artifacts={"background": background})
+
+
+def _names_a_file(name: str) -> bool:
+    """Whether this is a file, and not the name of a learner or of a kind of background."""
+    if not name.isalpha() and Path(name).suffix:
+        require_exists(Path(name))
+    # A folder may well be called after the learner whose report it holds.
+    return is_on_disk(name) and not (name.isalpha() and Path(name).is_dir())
+
+
+def demo(folder: Path, seed: int) -> ShapOptions:
+    from seatrial.datasets import make_diabetes_table
+
+    make_diabetes_table().to_csv(folder / "diabetes.csv", index=False)
+    return ShapOptions(data=folder / "diabetes.csv", target="progression", group="sex", compare_backgrounds=True)
+
+
+COMMAND = Command(
+    options=ShapOptions,
+    run=run,
+    metrics=METRICS,
+    tables=TABLES,
+    artifacts={"background": "Herded training rows, to give shap as its background."},
+    imports=("seatrial.io.shap_inputs", "seatrial.models.shap.report", "shap"),
+    comparable_on=("k", "explain_class"),
+    budget="raise `rows`, and `seeds` or `models`",
+    demo=demo,
+)

@@ -1,4 +1,4 @@
-"""Who takes part in an audit: the training rows, the rows to explain and the models."""
+"""What an audit works on: the training rows, the rows to explain and the models."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -6,10 +6,12 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from seatrial.core.arguments import argument
+from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, warn
 from seatrial.models.shap.coding import Coding, Floats, Indices, as_frame
-from seatrial.models.shap.intake import Intake
 from seatrial.models.shap.learners import Task, as_target, named_learner, needs_training, train
+from seatrial.models.shap.model_input import ModelInput
 from seatrial.models.shap.predictor import Predictor, as_predictor
 
 Refit = Literal["seeds", "bootstrap"]
@@ -17,20 +19,28 @@ _FEWEST_ROWS, _USUAL_ROWS = 10, 50
 
 
 @dataclass(frozen=True, slots=True)
-class Tables:
+class AuditRows:
     coding: Coding
     training: Floats
     kept: Indices
-    """The training rows' places in the data."""
+    """The training rows' positions in the data."""
     size: int
     rows: Floats
     labels: pd.Index
+    groups: pd.Series | None
     background: Floats | None
 
     @classmethod
     def of(
-        cls, data: Any, explain: Any, background: Any, rows: int | None, hold_out: bool, generator: np.random.Generator
-    ) -> "Tables":
+        cls,
+        data: Any,
+        explain: Any,
+        background: Any,
+        groups: Any,
+        rows: int | None,
+        hold_out: bool,
+        generator: np.random.Generator,
+    ) -> "AuditRows":
         given = {name: table for name, table in (("explain", explain), ("background", background)) if table is not None}
         coding, (codes, *others) = Coding.of(data, given)
         if len(codes) < _FEWEST_ROWS:
@@ -38,7 +48,7 @@ class Tables:
         coded = dict(zip(given, others, strict=True))
         source, hold_out = coded.get("explain", codes), hold_out and explain is None
         if rows is None and explain is not None and len(source) > _USUAL_ROWS:
-            warn(f"{_USUAL_ROWS} of the {len(source):,} rows to explain were drawn. Give --rows to choose how many.")
+            warn(f"{_USUAL_ROWS} of the {len(source):,} rows to explain were drawn. Give {argument('rows')} for more.")
         rows = rows or _USUAL_ROWS
         if hold_out and rows > len(codes) // 2:
             rows = len(codes) // 2
@@ -46,10 +56,14 @@ class Tables:
         chosen = np.sort(generator.permutation(len(source))[:rows])
         kept = np.delete(np.arange(len(codes)), chosen if hold_out else [])
         labels = as_frame(data if explain is None else explain, "explain").index[chosen]
-        return cls(coding, codes[kept], kept, len(codes), source[chosen], labels, coded.get("background"))
+        if groups is not None:
+            if (groups := as_numpy(groups)).shape != (len(source),):
+                raise InputError(f"groups: expected {len(source):,}, found shape {groups.shape}.\nGive one a row.")
+            groups = pd.Series(groups[chosen], labels, name="group").fillna("(empty)")
+        return cls(coding, codes[kept], kept, len(codes), source[chosen], labels, groups, coded.get("background"))
 
     def unseen(self, model: Any) -> pd.DataFrame:
-        return Intake.of(model, self.coding).unseen(self.training, explain=self.rows, background=self.background)
+        return ModelInput.of(model, self.coding).unseen(self.training, explain=self.rows, background=self.background)
 
     def predictor(self, model: Any, jobs: int | None) -> Predictor:
         met = [self.training, self.rows] + ([] if self.background is None else [self.background])
@@ -58,7 +72,7 @@ class Tables:
 
 def gather_models(
     model: Any,
-    tables: Tables,
+    tables: AuditRows,
     target: Any,
     task: Task | None,
     count: int,
@@ -77,10 +91,10 @@ def gather_models(
     if fitted and not hasattr(model, "get_params"):
         raise InputError("only a scikit-learn estimator can be refitted.\nGive a list of fitted models instead.")
     coding, labels = tables.coding, as_target(target, tables.size).iloc[tables.kept]
-    intake = Intake.of(model, coding)
-    inputs = intake.present(intake.pick(tables.training))
+    model_input = ModelInput.of(model, coding)
+    inputs = model_input.present(model_input.pick(tables.training))
     if isinstance(model, str):
         model = named_learner(model, coding.frame(tables.training), coding, labels, task)
     seeds = generator.integers(2**31, size=count - len(fitted)).tolist()
-    resampled = [refit == "bootstrap" and place > 0 for place in range(len(fitted), count)]
+    resampled = [refit == "bootstrap" and index > 0 for index in range(len(fitted), count)]
     return fitted + train(model, inputs, labels, seeds, resampled, jobs)
