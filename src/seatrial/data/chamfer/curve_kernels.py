@@ -23,12 +23,12 @@ kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract",
 def curve_keys(
     points: Reals, axes: Axes, scale: float, top: float, spread: Integers, shift: int, keys: Integers
 ) -> None:
-    """Each row's place on the curve, above its row number. `axes` is the grid's corner."""
+    """Each row's position on the curve, above its row number. `axes` is the grid's corner."""
     for row in range(len(points)):
         code = 0
         for axis in range(len(axes)):
-            place = (points[row, axis] - axes[axis]) * scale
-            code |= spread[np.uint64(np.int64(0.0 if place < 0 else top if place > top else place))] << axis
+            index = (points[row, axis] - axes[axis]) * scale
+            code |= spread[np.uint64(np.int64(0.0 if index < 0 else top if index > top else index))] << axis
         keys[row] = code << shift | row
 
 
@@ -46,11 +46,11 @@ def deal(
         ends[digit], total = total, total + ends[digit]
     for row in range(len(keys)):
         pile = np.uint64(keys[row] >> bit & mask)
-        place = np.uint64(ends[pile])
+        index = np.uint64(ends[pile])
         ends[pile] += 1
-        dealt_keys[place] = keys[row]
+        dealt_keys[index] = keys[row]
         for axis in range(len(axes)):
-            dealt_points[place, axis] = points[row, axis]
+            dealt_points[index, axis] = points[row, axis]
 
 
 @kernel
@@ -103,23 +103,23 @@ def window_bounds(
     keys: Integers,
     reference: Reals,
     theirs: Integers,
-    place: int,
+    index: int,
     axes: Axes,
     p: float | None,
     out: Reals,
 ) -> None:
-    """The best of the reference rows around each point's place on the curve. `place` is the first point's."""
+    """The best of the reference rows around each point's index on the curve. `index` is the first point's."""
     width = _WINDOW if len(theirs) > _WINDOW else len(theirs)
     for i in range(len(keys)):
         # The first steps are counted without a branch, which would be mispredicted at almost every point.
-        if place + _STRIDE <= len(theirs):
+        if index + _STRIDE <= len(theirs):
             passed = 0
             for step in range(_STRIDE):
-                passed += theirs[np.uint64(place + step)] < keys[i]
-            place += passed
-        while place < len(theirs) and theirs[np.uint64(place)] < keys[i]:
-            place += 1
-        start = place - width // 2 if place > width // 2 else 0
+                passed += theirs[np.uint64(index + step)] < keys[i]
+            index += passed
+        while index < len(theirs) and theirs[np.uint64(index)] < keys[i]:
+            index += 1
+        start = index - width // 2 if index > width // 2 else 0
         start = start if start + width < len(theirs) else len(theirs) - width
         best = np.inf
         for j in range(start, start + width):
@@ -195,7 +195,7 @@ def search(
     stack: Integers,
     gaps: Reals,
     powers: Reals,
-    found: Integers,
+    neighbours: Integers,
 ) -> None:
     """Each point's nearest reference row, and the p-th power of its distance. The stacks hold a node a level."""
     nearest = 0
@@ -219,4 +219,4 @@ def search(
                 node, gap = child + turn, right if turn else left
                 stack[height], gaps[height] = child + 1 - turn, left if turn else right
                 height += gaps[height] < best
-        powers[i], found[i] = best, nearest
+        powers[i], neighbours[i] = best, nearest

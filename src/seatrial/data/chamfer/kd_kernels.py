@@ -22,8 +22,8 @@ def _widest(points: Reals, order: Integers, start: int, end: int, step: int, low
     """The column in which every `step`-th of these rows spreads most. `low` and `high` get their box."""
     for axis in range(len(low)):
         low[axis] = high[axis] = points[order[start], axis]
-    for place in range(start + step, end, step):
-        row = np.uint64(order[place])
+    for index in range(start + step, end, step):
+        row = np.uint64(order[index])
         for axis in range(len(low)):
             low[axis], high[axis] = min(low[axis], points[row, axis]), max(high[axis], points[row, axis])
     widest, width = 0, 0.0
@@ -53,10 +53,10 @@ def grow(points: Reals, order: Integers, nodes: Integers, walls: Reals, low: Rea
                 wall = low[axis] / 2 + high[axis] / 2
                 wall = wall if low[axis] <= wall < high[axis] else low[axis]
                 cut, left, right = start, low[axis], high[axis]
-                for place in range(start, end):
-                    row = order[np.uint64(place)]
+                for index in range(start, end):
+                    row = order[np.uint64(index)]
                     value = np.float64(points[np.uint64(row), np.uint64(axis)])
-                    order[np.uint64(place)], order[np.uint64(cut)] = order[np.uint64(cut)], row
+                    order[np.uint64(index)], order[np.uint64(cut)] = order[np.uint64(cut)], row
                     below = value <= wall
                     left, right = max(left, value if below else left), min(right, right if below else value)
                     cut += below
@@ -87,7 +87,7 @@ def search(
     saved: Reals,
     offsets: Reals,
     powers: Reals,
-    found: Integers,
+    neighbours: Integers,
 ) -> int:
     """Each point's nearest reference row and the p-th power of its distance. Returns the work done.
 
@@ -124,11 +124,11 @@ def search(
             if work > budget:
                 nearest, work = -1, budget
                 break
-            for place in range(nodes[node, 0], nodes[node, 1]):
-                row, power = order[np.uint64(place)], 0.0
+            for index in range(nodes[node, 0], nodes[node, 1]):
+                row, power = order[np.uint64(index)], 0.0
                 for column in range(columns):
                     power += _power(np.float64(points[i, column]) - np.float64(reference[np.uint64(row), column]), p)
                 if power < best:
                     best, nearest = power, row
-        powers[i], found[i], all_work = best, nearest, all_work + work
+        powers[i], neighbours[i], all_work = best, nearest, all_work + work
     return all_work

@@ -89,9 +89,9 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
         columns = self._columns_of(X)
         if focus is not None and focus not in self._names:
             raise InputError(f'X has no column "{focus}" to focus on.\n{suggestion(str(focus), map(str, self._names))}')
-        frame = (
-            X if focus is None or isinstance(X, pd.DataFrame) else pd.DataFrame(columns.T, None, self._names, copy=True)
-        )
+        frame = X
+        if focus is not None and not isinstance(X, pd.DataFrame):
+            frame = pd.DataFrame(columns.T, columns=self._names, copy=True)
         complete = intake.complete_rows(columns, self._names, self._cautions, drop=self.missing == "drop")
         batches = None if batch is None else intake.batch_rows(batch, columns.shape[1], complete)
         if complete is not None:

@@ -66,8 +66,9 @@ def complete_rows(columns: Floats, names: Sequence[Hashable], cautions: list[str
         row = int(complete.argmin())
         name = listing([names[int(gaps[:, row].argmax())]])
         raise InputError(
-            f"X, row {row}, column {name}: the value is missing ({count(lost, 'row')} with a gap in all).\nUse only "
-            f"the complete rows with {argument('missing', 'drop')}, or leave the column out{with_flag('drop', name)}."
+            f"X, row {row}, column {name}: the value is missing or NaN ({count(lost, 'row')} with a gap in all).\n"
+            f"Use only the complete rows with {argument('missing', 'drop')}, or leave the column out"
+            f"{with_flag('drop', name)}."
         )
     where = listing(worst[: int(gaps.any(axis=1).sum())], 4)
     if complete.sum() < MIN_ROWS:

@@ -61,7 +61,7 @@ class Alignment(Reportable):
         return self.doubt is None
 
     def determines(self, points: ArrayLike) -> NDArray[np.bool_]:
-        """Which of these `points` (n, d) lie in the dimensions that the pairs fill. The others' images are arbitrary."""
+        """Which of these `points` (n, d) lie in the dimensions that the pairs fill. Others map arbitrarily."""
         return squared_norms((self.transform(points) - self._centre) @ self._open_axes) <= 1
 
     def require_determined(self, points: ArrayLike) -> None:
