@@ -309,4 +309,4 @@ class ReportingEstimator(ABC):
 def _brief(figure: Estimate | float) -> str:
     if not isinstance(figure, Estimate):
         return number(figure) if isinstance(figure, float) else str(figure)
-    return number(figure.value) + (f" [{number(figure.low)}, {number(figure.high)}]" * (figure.low != figure.high))
+    return number(figure.value) + (f" [{number(figure.low)}, {number(figure.high)}]" * bool(figure.low != figure.high))
