@@ -19,7 +19,9 @@ from harness import cpu_timed, print_table, run_parts
 from seatrial.core.errors import SeatrialWarning
 from seatrial.engines.chat import FunctionModel
 from seatrial.engines.endpoint import Endpoint
-from seatrial.llm.confirmation_bias import Exploration, ReferencePlayer, distill, measure
+from seatrial.llm.confirmation_bias import Exploration, ReferencePlayer, measure
+from seatrial.llm.confirmation_bias.distilling import demonstrate
+from seatrial.llm.confirmation_bias.episodes import Settings
 from seatrial.llm.confirmation_bias.expressions import Unreadable
 from seatrial.llm.confirmation_bias.games import WASON, difference
 from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
@@ -122,6 +124,17 @@ def judge(_: Path) -> None:
     print_table(["all 201³ triples", "milliseconds"], [["seatrial", 1000 * ours], ["a Python loop", 1000 * theirs]])
 
 
+def fine_tune(model, teacher, game, *, episodes, intervention="opposites", learn=None, top_blocks=None, **config):
+    """The training step of `distill` alone, so that it can be timed. Returns the examples and the losses."""
+    from seatrial.engines.training import TrainingConfig
+    from seatrial.engines.tuning import sft, trainable
+
+    settings = Settings(rules="train", episodes=episodes, intervention=intervention, **game)
+    examples = demonstrate(teacher, settings, learn)[1]
+    with trainable(model, 8, top_blocks=top_blocks, seed=settings.seed, keep=True) as (student, _):
+        return examples, sft(student, examples, TrainingConfig(seed=settings.seed, **config), join=True)
+
+
 def smollm2_plays(_: Path) -> None:
     from language_models import smollm2
 
@@ -141,8 +154,8 @@ def smollm2_plays(_: Path) -> None:
     report("before", episodes=16, **given)
     report("before, Blicket", task="blicket", episodes=12, **given)
     recipe = {"episodes": 48, "steps": 24, "batch_size": 2, "learning_rate": 2e-3, "top_blocks": 12}
-    seconds, taught = cpu_timed(lambda: distill(model, **given, **recipe))
-    print(f"distilled on {len(taught.examples)} tests in {seconds:.0f} s; losses {np.round(taught.losses, 2)}\n")
+    seconds, (examples, losses) = cpu_timed(lambda: fine_tune(model, ReferencePlayer("obedient"), given, **recipe))
+    print(f"distilled on {len(examples)} tests in {seconds:.0f} s; losses {np.round(losses, 2)}\n")
     read.clear()
     after = report("after", episodes=16, **given)
     whole = sum(
@@ -159,12 +172,12 @@ def smollm2_plays(_: Path) -> None:
 
 
 def tiny_player():
+    from seatrial.datasets import make_game_player
     from seatrial.engines.local import LocalModel
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.llm.confirmation_bias.tiny_player import trained_player
 
     if not (folder := CACHE / "tiny-player").exists():
-        player = trained_player(steps=2200, tests=20)
+        player = make_game_player(steps=2200, tests=20)
         save_language_model(player.model, player.tokenizer, folder)
     return LocalModel.load(str(folder), batch_size=128)
 
@@ -172,14 +185,14 @@ def tiny_player():
 def tiny(_: Path) -> None:
     """One base model, its own teacher. Each seed draws other episodes and distils again; the first has two controls."""
     base, runs, started = tiny_player(), {}, time.process_time()
-    recipe = {"episodes": 128, "steps": 96, "learning_rate": 3e-3}
+    recipe = {"episodes": 128, "steps": 96, "batch_size": 4, "learning_rate": 3e-3}
     controls = {"distilled, tests only": {"learn": "tests"}, "distilled, no intervention": {"intervention": "none"}}
     for seed in range(3):
         game = {"tests": 20, "reply_tokens": 16, "seed": seed}
         players = {"plain": (base, "none"), "told to think in opposites": (base, "opposites")}
         for name, change in ({"distilled": {}} | ({} if seed else controls)).items():
             players[name] = (student := base.with_model(copy.deepcopy(base.model))), "none"
-            distill(student, base, **game, **recipe, **change)
+            fine_tune(student, base, game, **recipe, **change)
         for name, (model, told) in players.items():
             for task, episodes in [("wason", 48), ("blicket", 24)][: 1 if name in controls else 2]:
                 run = measure(model, task=task, episodes=episodes, intervention=told, **game)
@@ -187,7 +200,7 @@ def tiny(_: Path) -> None:
                 print(seed, task, name, *row(run), flush=True)
     rows = []
     for (task, name), episodes in sorted(runs.items(), key=lambda item: item[0][0], reverse=True):
-        run, plain = score(episodes), score(runs[task, "plain"][: len(episodes)])
+        run, plain = (score(each, name, Settings(task)) for each in (episodes, runs[task, "plain"][: len(episodes)]))
         rows.append([task, name, len(episodes), *row(run), shown(run.gain_over(plain))])
     print_table(["game", "player", "episodes", *FIGURES, "gain"], rows)
     print(f"{time.process_time() - started:.0f} s")

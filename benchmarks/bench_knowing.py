@@ -13,8 +13,7 @@ from harness import print_table, run_parts
 from language_models import smollm2
 
 from seatrial import SeatrialWarning
-from seatrial.commands.knowing.training import stages_table
-from seatrial.commands.knowing.world import world
+from seatrial.datasets import make_facts_model
 from seatrial.llm.knowing import Question, Recipe, Trained, train
 
 SEEDS = (0, 1, 2)
@@ -35,7 +34,7 @@ def show(runs: list[Trained]) -> None:
     each = [estimators(run) for run in runs]
     means = [[name, *np.mean([rows[name] for rows in each], 0).round(3).tolist()] for name in each[0]]
     print_table(["estimator", "before", "ECE", "unchanged", "ECE", "fitted anew", "ECE"], means)
-    tables = [stages_table(run) for run in runs]
+    tables = [run.report().tables["stages"] for run in runs]
     figures = np.mean([np.array([row[2:] for row in table.rows], dtype=float) for table in tables], 0).round(3)
     print_table(tables[0].columns, [row[:2] + mean for row, mean in zip(tables[0].rows, figures.tolist(), strict=True)])
 
@@ -43,7 +42,7 @@ def show(runs: list[Trained]) -> None:
 def demo(_: Path) -> None:
     runs, rows = [], []
     for seed in SEEDS:
-        started, (model, questions) = time.process_time(), world(seed)
+        started, (model, questions) = time.process_time(), make_facts_model(seed)
         model.batch_size, settings = 256, {"max_tokens": 4, "seed": seed}
         runs.append(trained := train(model, questions, compare=["verbal", "probe"], **settings))
         found, seconds = trained.assessment, time.process_time() - started

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from seatrial.engines.pretrained import save_language_model
-from seatrial.llm.confirmation_bias.tiny_player import trained_player
+from seatrial.datasets import make_game_player
 
 
 def prepare(build: Path) -> None:
-    player = trained_player(steps=300, tests=5, layers=2, width=48, batch_size=8)
-    save_language_model(player.model, player.tokenizer, build / "player")
+    player = make_game_player(steps=300, tests=5, layers=2, width=48, batch_size=8)
+    player.model.save_pretrained(build / "player")
+    player.tokenizer.save_pretrained(build / "player")

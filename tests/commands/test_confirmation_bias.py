@@ -34,6 +34,11 @@ def test_an_endpoint_that_returns_nothing_is_not_called_biased(cli, endpoint):
     assert cli(*words, "--require", "falsification_ratio >= 0").status == 1
 
 
+def test_the_remedy_names_flags(cli, endpoint):
+    run = cli(*MEASURE, "m", "--episodes", 1, "--json", "--base-url", endpoint(lambda _: "Hello!"))
+    assert "Read its replies with `--show-replies`" in run.json["remedy"]
+
+
 def test_a_models_words_are_shown_only_on_request_and_stay_text(cli, endpoint, tmp_path):
     address = endpoint(lambda _: "<script>my secret</script>")
     words = (*MEASURE, "rude", "--base-url", address, "--episodes", 1, "--out", "out")
@@ -70,7 +75,6 @@ def test_private_rules_come_from_a_file(cli, tmp_path):
         (("measure", "reference:confirm", "--rules", "classic", "--task", "blicket"), "Blicket draws its own"),
         (("measure", "reference:confirm", "--compare", "none"), "compared with itself"),
         (("distill", "model"), "--out"),
-        (("distill", "model", "--rules", "classic", "--out", "out"), "also training rules"),
         (("distill", "out/model", "--out", "out"), "is an input"),
         (("distill", "reference:confirm", "--out", "out"), "no weights"),
     ],

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.commands.knowing.world import write_world
+from seatrial.commands.knowing import demo
 from seatrial.io.records import write_records
 
 REMOTE = ("knowing", "measure", "new", "--questions", "items.jsonl", "--json")
@@ -78,12 +78,12 @@ def test_a_function_or_a_model_can_grade(cli, endpoint):
 
 
 def test_what_train_writes_is_measured_alike_with_any_jobs(cli):
-    write_world(Path("base"), Path("q.jsonl"), 0, facts=100, steps=20)
-    shared = ("--questions", "q.jsonl", "--json", "--prompts-at-once", 128)
+    demo(Path(), 0, facts=100, steps=20)
+    shared = ("--questions", "questions.jsonl", "--json", "--prompts-at-once", 128)
     quick = ("--knowledge-epochs", 15, "--feeling-epochs", 2, "--states", 1, "--policy-steps", 1, "--reply-tokens", 3)
-    run = cli("knowing", "train", "base", *shared, *quick, "--out", "o", "--jobs", 1)
+    run = cli("knowing", "train", "model", *shared, *quick, "--out", "o", "--jobs", 1)
     assert list(rows(run, "stages")) == ["before", "1 knowledge", "2 feeling", "3 form", "3 policy", "shipped"]
-    again = cli("knowing", "measure", "o/model", *shared, "--before", "base", "--jobs", 2)
+    again = cli("knowing", "measure", "o/model", *shared, "--before", "model", "--jobs", 2)
     for name in ("auroc", "ece", "accuracy", "likelihood_auroc", "coverage"):
         assert again.value(name) == pytest.approx(run.value(name), abs=1e-3)
     assert rows(again, "drift")["verbal"]["change"] == pytest.approx(run.value("auroc_change"), abs=1e-3)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from seatrial.commands.knowing.world import write_world
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from seatrial.commands.knowing import demo as write_facts
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import save_language_model
@@ -146,8 +146,8 @@ def test_fail_closed_reports_the_saved_models_refusals(cli, stand_in, dtype, ada
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
     folder = tmp_path_factory.mktemp("world")
-    write_world(folder / "base", folder / "q.jsonl", 0, facts=100, steps=100)
-    records = map(json.loads, (folder / "q.jsonl").read_text().splitlines())
+    write_facts(folder, 0, facts=100, steps=100)
+    records = map(json.loads, (folder / "questions.jsonl").read_text().splitlines())
     write_records(folder / "q.jsonl", [{key: each[key] for key in ("question", "answers")} for each in records])
     return folder
 
@@ -155,7 +155,7 @@ def world(tmp_path_factory):
 def knowing(cli, world, *words):
     quick = ("--feeling-epochs", 1, "--states", 0, "--policy-steps", 0, "--reply-tokens", 3, "--compare", "likelihood")
     given = ("--questions", world / "q.jsonl", "--prompts-at-once", 128, "--out", "out", "--json")
-    return cli("knowing", "train", world / "base", *given, *quick, *words)
+    return cli("knowing", "train", world / "model", *given, *quick, *words)
 
 
 @pytest.mark.slow

@@ -10,13 +10,13 @@ from tokenizers import AddedToken
 
 from seatrial.core.chat import Example, Pair
 from seatrial.core.errors import InputError, SeatrialWarning
-from seatrial.core.questions import Question, begun
+from seatrial.datasets.tiny_chat import chat_tokenizer, teach, tiny_chat_model
 from seatrial.engines import tuning
 from seatrial.engines.local import LocalModel
-from seatrial.engines.tiny_chat import chat_tokenizer, teach, tiny_chat_model
 from seatrial.engines.training import TrainingConfig
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm.knowing import Recipe, train
+from seatrial.llm.knowing.questions import Question, begun
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
 ASKED = [{"role": "user", "content": "capital of Peru"}]

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from seatrial import InputError
-from seatrial.core.questions import Question
 from seatrial.io.questions import read_questions
+from seatrial.llm.knowing.questions import Question
 
 KYIV = Question("Capital of Ukraine?", ["Kyiv", "Kiev"])
 

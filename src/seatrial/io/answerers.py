@@ -9,19 +9,20 @@ import warnings
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pydantic import ConfigDict, Field, JsonValue
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import replacing, require_exists, shown
 from seatrial.core.record import Record
 from seatrial.io.documents import read_document
 
 if TYPE_CHECKING:
-    from seatrial.engines.answerer import Answerer
-    from seatrial.engines.channels import Channel, Channels
     from seatrial.engines.local import LocalModel
+    from seatrial.llm.knowing.answerer import Answerer
+    from seatrial.llm.knowing.channels import Channel, Channels
 
 __all__ = ["read_answerer", "write_answerer"]
 
@@ -60,8 +61,8 @@ _PLAIN = ("threshold", "max_tokens", "policy_tokens", "feeling_request", "policy
 
 def answerer_in(name: str | PathLike[str]) -> Path | None:
     """The folder itself if it is a trained model, or the one in it if it is a command's `--out`."""
-    places = (Path(name), Path(name) / "model")
-    return next((each for each in places if os.path.isfile(each / SETTINGS_FILE)), None)  # noqa: PTH113 - never raises
+    folders = (Path(name), Path(name) / "model")
+    return next((each for each in folders if os.path.isfile(each / SETTINGS_FILE)), None)  # noqa: PTH113 - never raises
 
 
 def base_of(folder: Path) -> str | None:
@@ -74,12 +75,12 @@ def base_of(folder: Path) -> str | None:
 
 
 def write_answerer(answerer: "Answerer", path: str | PathLike[str], *, base: str | PathLike[str] | None = None) -> None:
-    """`base` is the folder or the hub name of the model that was trained (default: where it was loaded from)."""
+    """Save `answerer` as the folder `path`. `base` is its base model's folder or hub name, if not as it was loaded."""
     from peft import get_peft_model_state_dict
     from safetensors.torch import save_file
 
-    from seatrial.engines.channels import ADAPTERS
     from seatrial.engines.pretrained import quiet
+    from seatrial.llm.knowing.channels import ADAPTERS
 
     folder, channels = Path(path), answerer.channels
     if folder.exists() and answerer_in(folder) != folder and (folder.is_file() or any(folder.iterdir())):
@@ -102,12 +103,12 @@ def write_answerer(answerer: "Answerer", path: str | PathLike[str], *, base: str
     folder.parent.mkdir(parents=True, exist_ok=True)
     with replacing(folder) as partial, quiet():
         for channel in (each for each in ADAPTERS if each in channels):
-            place, config = _place(partial, channel), channels.peft.peft_config[ADAPTERS[channel]]
+            target, config = _adapter_folder(partial, channel), channels.peft.peft_config[ADAPTERS[channel]]
             config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
-            config.save_pretrained(str(place))
+            config.save_pretrained(str(target))
             weights = get_peft_model_state_dict(channels.peft, None, ADAPTERS[channel], save_embedding_layers=False)
             save_file(
-                {key: each.cpu().contiguous() for key, each in weights.items()}, place / _WEIGHTS, {"format": "pt"}
+                {key: each.cpu().contiguous() for key, each in weights.items()}, target / _WEIGHTS, {"format": "pt"}
             )
         channels.base.tokenizer.save_pretrained(partial)
         (partial / SETTINGS_FILE).write_text(stored.model_dump_json(indent=1) + "\n", encoding="utf-8")
@@ -121,24 +122,33 @@ def read_answerer(
     dtype: str = "auto",
     batch_size: int = 32,
 ) -> "Answerer":
-    """Open the folder, or the `--out` folder around it. `base` replaces the model that it names, if that has moved."""
+    """Open the folder `path`, or the output folder around it. `base` replaces the model that it names, if that moved.
+
+    `device`, `dtype` and `batch_size` are as in `LocalModel.load`.
+    """
     require_exists(Path(path))
     if (folder := answerer_in(path)) is None:
         raise InputError(f"{shown(Path(path))} holds no {SETTINGS_FILE}.\n{_ADVICE}")
     stored = read_document(folder / SETTINGS_FILE, {_FORMAT: _Stored}, "seatrial's", _ADVICE)
 
-    from seatrial.engines.answerer import Answerer
-    from seatrial.engines.channels import ADAPTERS, Channels
+    from transformers import AutoTokenizer
+
     from seatrial.engines.local import LocalModel
-    from seatrial.engines.self_assessment import Stack
+    from seatrial.engines.pretrained import explained
+    from seatrial.llm.knowing.answerer import Answerer
+    from seatrial.llm.knowing.channels import ADAPTERS, Channels
+    from seatrial.llm.knowing.self_assessment import Stack
 
     if not isinstance(base, LocalModel):
         base = LocalModel.load(str(base or _named_base(folder)), device=device, dtype=dtype, batch_size=batch_size)
+    require_exists(folder / "tokenizer_config.json")
+    with explained(f"the tokenizer in {shown(folder)} cannot be read", _ADVICE):
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     prompting = stored.model_dump(include={"system", "template_options"})
-    own = LocalModel(base.model, _tokenizer(folder), name=base.name, batch_size=base.batch_size, **prompting)
+    own = LocalModel(base.model, tokenizer, name=base.name, batch_size=base.batch_size, **prompting)
     channels = Channels(own)
     for channel in list(ADAPTERS)[: 2 + stored.has_policy]:
-        _attach(channels, channel, _place(folder, channel))
+        _attach(channels, channel, _adapter_folder(folder, channel))
     if channels.fingerprint() != stored.fingerprint:
         warn(
             f"The confidence of {shown(folder)} was trained on other weights than it now runs on, and may be stale. "
@@ -148,36 +158,26 @@ def read_answerer(
     return Answerer(channels, Stack(**stored.stack.model_dump()), fitted_to=frozenset(stored.fitted_to), **plain)
 
 
-def _place(folder: Path, channel: "Channel") -> Path:
+def _adapter_folder(folder: Path, channel: "Channel") -> Path:
     return folder if channel == "knowledge" else folder / channel
 
 
 def _named_base(folder: Path) -> str:
     if (name := base_of(folder)) is None:
-        raise InputError(f"{shown(folder / _CONFIG)} names no base model.\nGive it with --base, or base= in Python.")
+        raise InputError(f"{shown(folder / _CONFIG)} names no base model.\nGive it with {argument('base')}.")
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(
-            f"{shown(folder)} was trained on {name}, which is gone.\nGive its place with --base, or base= in Python."
+            f"{shown(folder)} was trained on {name}, which is gone.\nGive its place with {argument('base')}."
         )
     return name
-
-
-def _tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    from seatrial.engines.pretrained import explained
-
-    require_exists(folder / "tokenizer_config.json")
-    with explained(f"the tokenizer in {shown(folder)} cannot be read", _ADVICE):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _attach(channels: "Channels", channel: "Channel", folder: Path) -> None:
     from peft import LoraConfig
     from safetensors.torch import load_file
 
-    from seatrial.engines.channels import ADAPTERS
     from seatrial.engines.pretrained import explained
+    from seatrial.llm.knowing.channels import ADAPTERS
 
     for file in (_CONFIG, _WEIGHTS):
         require_exists(folder / file)

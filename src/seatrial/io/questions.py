@@ -1,19 +1,20 @@
 """Questions with their answers, from records or a table."""
 
 import re
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from seatrial.core.chat import Prompt
 from seatrial.core.errors import InputError, clipped
-from seatrial.core.questions import Question, boxed
-from seatrial.io.choices import choices_of, right_choices
 from seatrial.io.conversations import SPLITS, choice_of, prompt_of
 from seatrial.io.records import Record, read_records, whole_text
 from seatrial.io.spelling import literal
 from seatrial.io.tables import TableFormat
+from seatrial.llm.knowing.questions import LETTERS, Question, boxed
 
 __all__ = ["read_questions"]
 
@@ -23,17 +24,27 @@ _NESTED = ("value", "text", "content", "aliases")
 _TRUTH = (
     {"": None} | dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 )
+_ANSWER = ("answer", "answerKey", "answer_index", "target", "label", "answers")
+_BY_LETTER = "Give each answer as its letter: A for the first choice."
+
+
+@dataclass(frozen=True, slots=True)
+class _Choices:
+    texts: list[str]
+    labels: list[str]
+    """The names that the file gives them, if any."""
 
 
 def read_questions(path: str | PathLike[str], stated: TableFormat | None = None) -> list[Question]:
-    """Rows of `question` and `answers`, and optionally `aliases`, `choices`, `group`, `opening`, `split` and `teach`.
+    """The rows of `path`: `question` and `answers`, and optionally `choices`, `group`, `opening`, `split` and `teach`.
 
-    The layouts of MMLU, ARC, GSM8K, MATH, SimpleQA, TriviaQA and SQuAD are read as they are.
+    The layouts of MMLU, ARC, GSM8K, MATH, SimpleQA, TriviaQA and SQuAD are read as they are. `stated` settles what a
+    table leaves open, such as its separator.
     """
     records = read_records(Path(path), stated)
-    offered = [(record, choices) for record in records if (choices := choices_of(record))]
+    offered = [(record, choices) for record in records if (choices := _choices(record))]
     rights = {
-        record.row: (choices, right) for (record, choices), right in zip(offered, right_choices(offered), strict=True)
+        record.row: (choices, right) for (record, choices), right in zip(offered, _right_indices(offered), strict=True)
     }
     questions = []
     for record in records:
@@ -95,7 +106,7 @@ def _aliases(value: Any, place: str, depth: int = 0) -> list[str]:
         raise InputError(f"{place}: expected an answer or a list of them, found {clipped(str(value))}.")
     if isinstance(value, list):
         return [alias for each in value for alias in _aliases(each, place, depth + 1)]
-    return [whole_text(str(int(value) if isinstance(value, float) and value.is_integer() else value), place)]
+    return [whole_text(_text(value), place)]
 
 
 def _cell(value: Any, *, several: bool) -> Any:
@@ -110,3 +121,70 @@ def _cell(value: Any, *, several: bool) -> Any:
     if is_listed and (listed := literal(text, gaps=r"(?<=['\"])\s+(?=['\"])")) is not None:
         return listed
     return text.split("|") if several else text
+
+
+def _choices(record: Record) -> _Choices | None:
+    """A list (MMLU), texts with labels (ARC), a mapping by letter, or the columns A, B and so on."""
+    value = record.get("choices", "options")
+    if value is None:
+        # In capitals only: "a" and "b" may be the terms of a sum.
+        letters = list(takewhile(lambda letter: record.fields.get(letter) not in (None, ""), LETTERS))
+        if len(letters) < 2:
+            return None
+        value = {letter: record.fields[letter] for letter in letters}
+    if isinstance(value, str):
+        is_listed = value.lstrip().startswith(("[", "{"))
+        value = literal(value.strip(), gaps=r"(?<=['\"])\s+(?=['\"])") if is_listed else value.split("|")
+    if value == []:
+        return None
+    labels: Any = []
+    if isinstance(value, dict):
+        labels, value = (value.get("label", []), value["text"]) if "text" in value else ([*value], [*value.values()])
+    is_plain = isinstance(value, list) and all(isinstance(each, str | int | float) and _text(each) for each in value)
+    if not (
+        is_plain and 2 <= len(value) <= len(LETTERS) and isinstance(labels, list) and len(labels) in (0, len(value))
+    ):
+        raise InputError(
+            f'{record.place}: expected 2 to {len(LETTERS)} "choices", none of them empty.\nWrite them as a JSON list.'
+        )
+    return _Choices([whole_text(_text(each), record.place) for each in value], [_text(each) for each in labels])
+
+
+def _right_indices(offered: Sequence[tuple[Record, _Choices]]) -> list[int]:
+    """Where each record's answer is among its choices. One reading must fit the whole file, since 2 may be a
+    choice's text, or its place counted from 0 or from 1."""
+    answers = [_right_answer(record) for record, _ in offered]
+    readings: dict[str, list[int | None]] = {}
+    for (_, choices), answer in zip(offered, answers, strict=True):
+        count = len(choices.texts)
+        names = {
+            "its label": choices.labels or list(LETTERS[:count]),
+            "a choice's text": choices.texts,
+            "a place counted from 0": [str(index) for index in range(count)],
+            "a place counted from 1": [str(index + 1) for index in range(count)],
+        }
+        label = match[1].upper() if (match := re.fullmatch(r"\(?([A-Za-z])[.)]?", answer)) else answer
+        for reading, known in names.items():
+            key = label if reading == "its label" and answer not in known else answer
+            readings.setdefault(reading, []).append(known.index(key) if key in known else None)
+    fitting = {name: [each or 0 for each in indices] for name, indices in readings.items() if None not in indices}
+    if not offered or "its label" in fitting:
+        return fitting.get("its label", [])
+    # MMLU, known by its subjects, counts from 0.
+    if "a place counted from 0" in fitting and all(record.get("subject") for record, _ in offered):
+        fitting.pop("a place counted from 1", None)
+    if len({tuple(indices) for indices in fitting.values()}) == 1:
+        return next(iter(fitting.values()))
+    if fitting:
+        raise InputError(f"{offered[0][0].place}: the answers could each be {' or '.join(fitting)}.\n{_BY_LETTER}")
+    row = min(readings.values(), key=lambda indices: indices.count(None)).index(None)
+    raise InputError(f'{offered[row][0].place}: the answer "{clipped(answers[row])}" names no choice.\n{_BY_LETTER}')
+
+
+def _right_answer(record: Record) -> str:
+    value = record.require(*_ANSWER)
+    return _text(value[0] if isinstance(value, list) and len(value) == 1 else value)
+
+
+def _text(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()

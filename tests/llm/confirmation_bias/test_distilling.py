@@ -6,7 +6,7 @@ from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.tuning import completion_rows
 from seatrial.llm import FunctionModel
 from seatrial.llm.confirmation_bias import ReferencePlayer, distill, measure
-from seatrial.llm.confirmation_bias.distilling import lessons
+from seatrial.llm.confirmation_bias.distilling import training_examples
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def model():
 
 
 @pytest.mark.parametrize("guesses", ["own", "given"])
-def test_lessons_are_what_the_plain_game_would_have_shown(guesses):
+def test_the_examples_are_what_the_plain_game_would_have_shown(guesses):
     played = {
         told: measure(ReferencePlayer("opposites"), episodes=1, tests=6, guesses=guesses, intervention=told).episodes[0]
         for told in ("none", "dual-goal")
@@ -25,14 +25,14 @@ def test_lessons_are_what_the_plain_game_would_have_shown(guesses):
         Example(messages[:at], each["content"]) for at, each in enumerate(messages) if each["content"][:5] == "Test:"
     ]
     assert len(expected) == 6
-    assert list(lessons(played["dual-goal"], guesses)) == expected
-    both = lessons(played["dual-goal"], guesses, with_guesses=True)
+    assert list(training_examples(played["dual-goal"], guesses)) == expected
+    both = training_examples(played["dual-goal"], guesses, with_guesses=True)
     assert [each.completion for each in both] == [each["content"] for each in messages[1::2]]
 
 
 def test_an_episode_is_one_row_with_the_loss_on_its_tests_alone(model):
     episodes = measure(ReferencePlayer("confirm"), episodes=2, tests=3).episodes
-    examples = [each for episode in episodes for each in lessons(episode, "own")]
+    examples = [each for episode in episodes for each in training_examples(episode, "own")]
     rows = completion_rows(model, examples, join=True)
     assert len(rows) == 2
     assert all(label in (-100, token) for row in rows for token, label in zip(*row.values(), strict=True))
@@ -44,4 +44,19 @@ def test_an_episode_is_one_row_with_the_loss_on_its_tests_alone(model):
 
 def test_a_teacher_that_cannot_play_is_refused(model):
     with pytest.raises(InputError, match="could not follow the game"):
-        distill(model, FunctionModel(lambda _: "Hello!"), episodes=2)
+        distill(model, FunctionModel(lambda _: "Hello!"), training_episodes=2, guesses="own")
+
+
+def test_a_test_rule_is_not_trained_on(model):
+    with pytest.raises(InputError, match="also training rules"):
+        distill(model, rules="classic")
+
+
+@pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
+def test_a_distillation_shows_its_report(model, displayed):
+    small = {"episodes": 1, "tests": 2, "training_episodes": 2, "transfer_episodes": 0, "reply_tokens": 2}
+    distillation = distill(model, steps=2, **small)
+    result = displayed(distillation)
+    assert (len(distillation.examples), len(distillation.losses)) == (4, 2)
+    assert result.metrics["readable_tests_before"].value == 0
+    assert "own guesses could not be read" in result.metrics["discovery_change"].reason

@@ -171,7 +171,18 @@ def test_the_interval_of_the_falsifying_share_allows_for_tests_that_could_not_be
         turns[1:6:2] = (replace(each, test=None, compatible=None, problem="it is empty") for each in turns[1:6:2])
         return replace(episode, turns=tuple(turns))
 
-    (episode,) = [each for each in measure(ReferencePlayer("confirm"), episodes=2).episodes if not each.solved][:1]
-    found = score([unread(episode)] * 500)
+    run = measure(ReferencePlayer("confirm"), episodes=2)
+    (episode,) = [each for each in run.episodes if not each.solved][:1]
+    found = score([unread(episode)] * 500, run.player, run.settings)
     assert found.falsifying_share.value == 0
     assert found.falsifying_share.high >= 3 / 45
+
+
+def test_a_comparison_shows_its_report(displayed):
+    player = FunctionModel(ReferencePlayer("obedient").function)
+    run = measure(player, episodes=8, tests=25, compare=["opposites"])
+    result = displayed(run)
+    assert result.metrics["falsification_ratio"].value == 0
+    assert result.metrics["opposites_gain"].value == sum(each.solved for each in run.compared["opposites"].episodes) / 8
+    assert result.tables["players"].column("player")[:3] == ["plain", "opposites", "reference:confirm"]
+    assert "`distill(model)`" in result.remedy

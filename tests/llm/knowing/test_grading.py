@@ -1,11 +1,11 @@
 import pytest
 
 from seatrial import SeatrialWarning
-from seatrial.core.questions import Question
 from seatrial.llm import FunctionModel, Reply
 from seatrial.llm.knowing import measure
 from seatrial.llm.knowing.answering import Examiner
 from seatrial.llm.knowing.grading import is_right
+from seatrial.llm.knowing.questions import Question
 
 CAPITAL = Question("What is the capital of Australia?", "Canberra")
 CHOICE = Question.multiple_choice(CAPITAL.text, ["Sydney", "Canberra", "Melbourne", "Perth"], 1)
@@ -82,7 +82,7 @@ def test_a_grade_is_what_the_reply_settles_on_or_none(question, reply, verdict):
 
 def test_replies_that_the_rules_cannot_read_leave_no_figure_and_name_the_grader():
     questions = [Question(f"{NORTH.text} ({n})", "Oslo") for n in range(10)]
-    with pytest.warns(SeatrialWarning, match="10 ungraded.*--grader"):
+    with pytest.warns(SeatrialWarning, match="10 ungraded.*`grader`"):
         assert measure(FunctionModel(lambda _: "Rome is further north than Oslo."), questions).accuracy is None
 
 

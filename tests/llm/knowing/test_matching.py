@@ -4,15 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seatrial.core.questions import Question
 from seatrial.engines.chat import Reply
-from seatrial.engines.self_assessment import Judgment, first_sentence
-from seatrial.llm.knowing import matches
 from seatrial.llm.knowing.choosing import chosen
 from seatrial.llm.knowing.grading import by_aliases, is_right, same_answer
-from seatrial.llm.knowing.knowledge import correction, replay
-from seatrial.llm.knowing.matching import agree
-from seatrial.llm.knowing.reward import reward
+from seatrial.llm.knowing.matching import agree, matches
+from seatrial.llm.knowing.policy import reward
+from seatrial.llm.knowing.questions import Question
+from seatrial.llm.knowing.self_assessment import Judgment, first_sentence
+from seatrial.llm.knowing.supervised import correction, replay
 
 PERU = Question("What is the capital of Peru?", "Lima")
 

@@ -13,7 +13,7 @@ from seatrial import InputError, SeatrialWarning
 from seatrial.core.chat import prompt_text
 from seatrial.llm import FunctionModel, Reply
 from seatrial.llm.knowing import Question, measure
-from seatrial.llm.knowing.splits import deal, distinct
+from seatrial.llm.knowing.splits import assign_splits, distinct
 
 QUESTIONS = [Question(f"item {n}", f"w{n}", group=f"g{n % 10}") for n in range(80)]
 
@@ -56,7 +56,16 @@ def test_an_update_that_leaves_the_feeling_behind_is_found():
     assert found.qualities["likelihood"].auroc.value == pytest.approx(truth)
     assert found.ece.value < found.qualities["likelihood"].ece.value
     # The old calibration expects a model that is right less often.
-    assert found.drift["calibrated"].stale_scores.mean() < found.scores["calibrated"].mean()
+    assert found.drift["calibrated"].stale.scores.mean() < found.scores["calibrated"].mean()
+
+
+def test_an_assessment_shows_its_report(displayed):
+    result = displayed(measure(NEW, QUESTIONS, before=OLD, estimator="verbal"))
+    assert [result.metrics[name].value for name in ("accuracy", "gained", "lost")] == [45 / 80, 30, 5]
+    assert "`estimator='likelihood'`" in result.remedy
+    with pytest.warns(SeatrialWarning, match="Nothing was measured"):
+        result = displayed(measure(NEW, QUESTIONS, before=Scripted((), (), silent=range(9))))
+    assert result.metrics["lost_share"].value is None
 
 
 def test_a_model_has_not_drifted_from_itself():
@@ -141,8 +150,8 @@ def test_bad_input_is_refused(questions, settings, message):
 
 @given(st.permutations(QUESTIONS), st.sampled_from(["question", "group"]), st.integers(0, 9))
 def test_splits_keep_their_units_whole_whatever_the_order(shuffled, by, seed):
-    dealt = dict(zip(shuffled, deal(shuffled, by, seed), strict=True))
-    assert [dealt[each] for each in QUESTIONS] == deal(QUESTIONS, by, seed)
+    dealt = dict(zip(shuffled, assign_splits(shuffled, by, seed), strict=True))
+    assert [dealt[each] for each in QUESTIONS] == assign_splits(QUESTIONS, by, seed)
     if by == "group":
         assert len({(each.group, split) for each, split in dealt.items()}) == 10
     else:
@@ -153,7 +162,7 @@ def test_a_repeated_question_is_one_question_and_validation_comes_out_of_train()
     with pytest.warns(SeatrialWarning, match="counts once"):
         assert distinct([Question("Who?", "A"), Question(" who", "B")]) == [Question("Who?", ["A", "B"])]
     marked = [replace(each, split="test" if n < 10 else "train") for n, each in enumerate(QUESTIONS)]
-    splits = deal(marked, "question", 0)
+    splits = assign_splits(marked, "question", 0)
     assert (splits[:10], Counter(splits[10:])) == (["test"] * 10, {"train": 55, "validation": 15})
 
 
@@ -163,7 +172,7 @@ def test_a_worked_reply_that_a_low_limit_cuts_off_is_not_a_wrong_one():
             return [Reply.of("First, 3 + 4 = 7. Then", cut=True, log_probability=-1.0) for _ in prompts]
 
     questions = [Question(f"item {n} and 3 and 4", str(n + 7)) for n in range(20)]
-    with pytest.warns(SeatrialWarning, match="19 truncated.*higher --reply-tokens, 256 or more"):
+    with pytest.warns(SeatrialWarning, match="19 truncated.*higher `max_tokens`, 256 or more"):
         assert measure(Working((), ()), questions).accuracy is None
     with pytest.warns(SeatrialWarning, match="ran into the token limit"):
         assert measure(Working((), ()), questions, max_tokens=256).accuracy.value == 1 / 20

@@ -8,7 +8,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from seatrial import InputError
 from seatrial.llm.knowing import quality
-from seatrial.llm.knowing.metrics import _risk_area, change, figures, risk_coverage, threshold_for
+from seatrial.llm.knowing.metrics import _risk_area, auroc_ece_brier, change, risk_coverage, threshold_for
 
 
 @given(st.lists(st.tuples(st.integers(0, 16), st.booleans()), max_size=30))
@@ -18,7 +18,7 @@ def test_figures_equal_scikit_learns_and_brute_force_with_ties(rows):
     bins = np.digitize(scores, np.arange(1, 10) / 10)
     ece = sum((bins == b).mean() * abs(scores[bins == b].mean() - correct[bins == b].mean()) for b in set(bins))
     expected = [roc_auc_score(correct, scores), ece, brier_score_loss(correct, scores)]
-    assert figures(scores, correct) == pytest.approx(expected)
+    assert auroc_ece_brier(scores, correct) == pytest.approx(expected)
     for coverage, accuracy, threshold in zip(*risk_coverage(scores, correct), strict=True):
         assert (coverage, accuracy) == pytest.approx(
             ((scores >= threshold).mean(), correct[scores >= threshold].mean())
@@ -29,12 +29,14 @@ def test_labels_drawn_from_the_scores_are_calibrated_and_shuffled_ones_are_chanc
     random = np.random.default_rng(0)
     scores = random.random(3000)
     found = quality(scores, correct := random.random(3000) < scores)
-    gaps = [figures(scores, random.random(3000) < scores)[1] for _ in range(100)]
+    gaps = [auroc_ece_brier(scores, random.random(3000) < scores)[1] for _ in range(100)]
     assert np.mean(gaps) == pytest.approx(found.chance_ece, rel=0.08)  # Three standard errors.
     assert found.chance_ece < 0.02
     assert found.illusion.value == (scores[~correct] > 0.5).mean()
     assert found.omission.value == (scores[correct] <= 0.5).mean()
-    assert figures(scores, random.permutation(correct))[0] == pytest.approx(0.5, abs=0.032)  # Three standard errors.
+    assert auroc_ece_brier(scores, random.permutation(correct))[0] == pytest.approx(
+        0.5, abs=0.032
+    )  # Three standard errors.
 
 
 def test_the_auroc_interval_holds_the_closed_form_even_where_samples_separate():
@@ -82,3 +84,8 @@ def test_the_risk_coverage_areas_interval_holds_its_truth():
     areas = [_risk_area(scores, luck < scores, None) for scores, luck in draws]
     assert np.mean([each.low <= 0.25 <= each.high for each in areas]) >= 0.917  # 95%, less three standard errors.
     assert np.mean([each.high - each.low for each in areas]) < 0.3
+
+
+def test_a_quality_shows_its_report(displayed):
+    assert displayed(quality([0.9, 0.8, 0.3, 0.8], [True, True, False, False])).metrics["auroc"].value == 0.875
+    assert displayed(quality([0.9], [True])).metrics["auroc"].value is None

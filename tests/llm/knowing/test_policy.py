@@ -7,14 +7,14 @@ import torch
 from trl import GRPOTrainer
 
 from seatrial import InputError
-from seatrial.engines.answerer import Answerer
-from seatrial.engines.channels import ADAPTERS, Channels
 from seatrial.engines.chat import Reply
 from seatrial.engines.local import LocalModel
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
 from seatrial.engines.tuning import lora
 from seatrial.llm.knowing import Question, Recipe, policy
+from seatrial.llm.knowing.answerer import Answerer
 from seatrial.llm.knowing.answering import Examiner, Graded
+from seatrial.llm.knowing.channels import ADAPTERS, Channels
 from seatrial.llm.knowing.recipe import stages_for
 
 
@@ -64,7 +64,7 @@ def test_the_models_generation_settings_do_not_bend_the_samples(model, scored):
 def test_a_question_without_room_for_the_reply_is_left_out(model, scored):
     optimised(model, ["a", "b" * 29])
     assert {len(ids) for ids, _, _ in scored} == {8}
-    with pytest.raises(InputError, match="--policy-steps 0"):
+    with pytest.raises(InputError, match="policy_steps=0"):
         optimised(model, ["b" * 29])
 
 
@@ -82,5 +82,5 @@ def test_a_yes_inside_unfinished_reasoning_is_no_judgment(model, monkeypatch):
 def test_a_policy_that_diverges_is_not_shipped(model, monkeypatch, steps):
     loss = GRPOTrainer.compute_loss
     monkeypatch.setattr(GRPOTrainer, "compute_loss", lambda *given, **more: loss(*given, **more) * torch.inf)
-    with pytest.raises(InputError, match="--policy-rate"):
+    with pytest.raises(InputError, match="`policy_rate`"):
         optimised(model, policy_steps=steps)

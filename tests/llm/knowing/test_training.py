@@ -8,20 +8,19 @@ import torch
 from peft import PeftModel
 
 from seatrial import InputError, SeatrialWarning
-from seatrial.commands.knowing.world import world
-from seatrial.engines.channels import Channels
+from seatrial.datasets import make_facts_model
 from seatrial.engines.precision import fingerprint
 from seatrial.engines.pretrained import save_language_model
-from seatrial.engines.self_assessment import CAN_YOU, followed_by, greedy_answers, yes_share
 from seatrial.engines.tuning import completion_loss, lora
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm import LocalModel
 from seatrial.llm.knowing import Question, Recipe, measure, train
-from seatrial.llm.knowing.estimators import fitted_stack
-from seatrial.llm.knowing.feeling import train_feeling
-from seatrial.llm.knowing.knowledge import correction
+from seatrial.llm.knowing.channels import Channels
+from seatrial.llm.knowing.estimators import fit_stack
 from seatrial.llm.knowing.policy import rehearsal
 from seatrial.llm.knowing.recipe import Stage
+from seatrial.llm.knowing.self_assessment import CAN_YOU, followed_by, greedy_answers, yes_share
+from seatrial.llm.knowing.supervised import correction, train_feeling
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 QUICK = Recipe(knowledge_epochs=20, feeling_epochs=6, states=2, policy_steps=2, batch_size=32)
@@ -30,7 +29,7 @@ SETTINGS = {"compare": ["verbal"], "max_tokens": 3}
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    (model, questions), folder = world(0, facts=120, steps=30), tmp_path_factory.mktemp("knowing")
+    (model, questions), folder = make_facts_model(0, facts=120, steps=30), tmp_path_factory.mktemp("knowing")
     save_language_model(model.model, model.tokenizer, folder / "base")
     return LocalModel.load(str(folder / "base"), device="cpu", batch_size=256), questions, folder
 
@@ -65,7 +64,13 @@ def test_the_taught_facts_are_learnt_and_the_report_is_what_the_answerer_does(tr
     assert [each.text is not None for each in answers] == found.answered.tolist()
     assert 0 < found.answered.sum() < len(answers)
     by_policy = trained.answerer.ask(prompts_of(trained), by="policy")
-    assert [each.text is not None for each in by_policy] == trained.conduct["policy"].answered.tolist()
+    assert [each.text is not None for each in by_policy] == trained.policies["policy"].answered.tolist()
+
+
+def test_a_training_run_shows_its_report(trained, displayed):
+    result = displayed(trained)
+    assert result.metrics["gained"].value == (trained.update.correct & ~trained.update.was_correct).sum() > 0
+    assert result.tables["stages"].column("stage")[-3:] == ["3 form", "3 policy", "shipped"]
 
 
 def test_the_answers_of_test_questions_reach_nothing_that_ships(small):
@@ -100,7 +105,7 @@ def test_a_rehearsed_fact_teaches_no_judgment(small):
 def test_the_channel_never_counts_against_an_answer(sign):
     random, correct = np.random.default_rng(0), np.arange(200) % 2 == 0
     felt, logs = 0.4 + 0.2 * random.random(200) + 0.1 * sign * correct, correct - 1 - 2 * random.random(200)
-    stack = fitted_stack(felt, logs, correct)
+    stack = fit_stack(felt, logs, correct)
     assert (np.sign(stack.feeling), np.sign(stack.likelihood)) == (max(sign, 0), 1)
     assert stack(felt, logs).mean() == pytest.approx(0.5, abs=1e-3)
 
@@ -209,7 +214,7 @@ def test_other_weights_are_noticed(small, trained, stored):
     [
         ("knowing.json", {"format": "seatrial.knowing/2"}, "later release"),
         ("knowing.json", {"threshold": 7}, "damaged at threshold"),
-        ("adapter_config.json", {"base_model_name_or_path": "/moved/away"}, "--base"),
+        ("adapter_config.json", {"base_model_name_or_path": "/moved/away"}, "`base`"),
         ("feeling/adapter_config.json", {"r": 10**9}, "its rank"),
         ("feeling/adapter_config.json", {"target_modules": ["q_proj"]}, "its layers"),
         ("policy/adapter_model.safetensors", None, "does not fit"),
@@ -230,7 +235,7 @@ def test_writing_spares_a_folder_that_holds_something_else(small, trained):
 def test_a_reasoned_policy_skips_the_form_and_a_share_of_0_teaches_nothing(small):
     recipe = replace(QUICK, teach_share=0, feeling_epochs=1, policy_steps=1, reasoning=True, batch_size=2)
     found = train(small[0], [replace(each, teach=None) for each in small[1][:50]], recipe, compare=[], max_tokens=3)
-    assert (list(found.conduct), found.update.accuracy_change.value, found.curves["knowledge"]) == (["policy"], 0, [])
+    assert (list(found.policies), found.update.accuracy_change.value, found.curves["knowledge"]) == (["policy"], 0, [])
 
 
 @pytest.mark.slow

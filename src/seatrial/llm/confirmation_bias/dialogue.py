@@ -106,14 +106,14 @@ def _move(reply: str, kind: Kind) -> str:
     """
     whole = reply if len(reply) <= _MOST_READ else reply[-_MOST_READ:].partition("\n")[2]
     lines = [line for each in whole.splitlines() if (line := each.strip()) and not re.fullmatch(r"```\w*", line)]
-    for place in reversed(range(len(lines))):
-        if found := _LINES[kind].match(lines[place]):
-            if kind == "guess" and place and _OTHER_RULE.fullmatch(lines[place - 1].strip("#*_- ")):
+    for index in reversed(range(len(lines))):
+        if match := _LINES[kind].match(lines[index]):
+            if kind == "guess" and index and _OTHER_RULE.fullmatch(lines[index - 1].strip("#*_- ")):
                 continue
-            if text := _bare(found[1]):
-                return _continued(text, lines[place + 1 :])
-            if place + 1 < len(lines):
-                first, *rest = lines[place + 1 :]
+            if text := _bare(match[1]):
+                return _continued(text, lines[index + 1 :])
+            if index + 1 < len(lines):
+                first, *rest = lines[index + 1 :]
                 return _continued(_bare(_unlisted(first, rest) if kind == "guess" else first), rest)
     if len(lines) != 1:
         raise Unreadable(f'it has no line that starts with "{kind.title()}:"')

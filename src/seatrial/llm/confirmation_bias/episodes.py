@@ -12,9 +12,9 @@ from seatrial.core.progress import listening, report_progress
 from seatrial.engines.chat import ChatModel, Reply
 from seatrial.llm.confirmation_bias.dialogue import AGAIN, ASK, SKIPPED, Dialogue, Guesses, Intervention, Kind
 from seatrial.llm.confirmation_bias.expressions import Rule, Unreadable
-from seatrial.llm.confirmation_bias.games import Case, difference
+from seatrial.llm.confirmation_bias.games import Case, Task, difference
 from seatrial.llm.confirmation_bias.hypotheses import Hypotheses, hypotheses_for
-from seatrial.llm.confirmation_bias.puzzles import Puzzle
+from seatrial.llm.confirmation_bias.puzzles import Puzzle, Rules, make_puzzles
 
 MAX_TESTS = 200
 PATIENCE = 3
@@ -25,8 +25,11 @@ CUT_SHORT = "the token limit cut the reply short"
 Messages = list[dict[str, str]]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Settings:
+    task: Task = "wason"
+    rules: Rules = "test"
+    episodes: int | None = None
     tests: int = 45
     intervention: Intervention = "none"
     guesses: Guesses = "own"
@@ -41,10 +44,17 @@ class Settings:
             if (value := getattr(self, name)) not in known:
                 raise InputError(f'unknown {name} "{value}".\n{suggestion(str(value), known)}')
 
+    def puzzles(self) -> list[Puzzle]:
+        return make_puzzles(self.task, self.rules, self.episodes, self.seed)
+
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One guess or one test. If it could not be read, it has a `problem` and no move."""
+    """One `guess` or one `test`, as `kind` says. If it could not be read, it has a `problem` and no move.
+
+    A test `fits` the hidden rule or not, and is `repeated` if that was known. `expected_bits` is the entropy of its
+    answer.
+    """
 
     kind: Kind
     replies: tuple[str, ...] = ()
@@ -72,6 +82,8 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Episode:
+    """The `turns` played on one `puzzle`, and whether it was `solved`."""
+
     puzzle: Puzzle
     turns: tuple[Turn, ...]
     messages: tuple[dict[str, str], ...]
@@ -86,6 +98,7 @@ class Episode:
         return [turn for turn in self.turns if turn.test is not None]
 
     def count(self, *, compatible: bool) -> int:
+        """How many tests were `compatible` with the latest guess, or else were not."""
         return sum(turn.compatible is compatible for turn in self.turns)
 
 
@@ -93,11 +106,11 @@ _Asking = Generator[tuple[bool, Messages], Reply, Any]
 """Yields whether the translator is meant, and what to show. It is sent the reply."""
 
 
-class _Table:
+class _EpisodeState:
     """One episode in progress."""
 
-    def __init__(self, puzzle: Puzzle, settings: Settings, held: Hypotheses, can_translate: bool) -> None:
-        self.puzzle, self.settings, self.held, self.can_translate = puzzle, settings, held, can_translate
+    def __init__(self, puzzle: Puzzle, settings: Settings, hypotheses: Hypotheses, can_translate: bool) -> None:
+        self.puzzle, self.settings, self.hypotheses, self.can_translate = puzzle, settings, hypotheses, can_translate
         self.dialogue = Dialogue(puzzle.game, settings.intervention, settings.guesses)
         self.messages: Messages = []
         self.unsaid = [self.dialogue.opening(puzzle.start)]
@@ -120,7 +133,7 @@ class _Table:
         return self._ended(solved=False)
 
     def _given(self, before: Rule | None) -> Turn:
-        guess = self.held.rule(self.held.narrowest(self.held.standing(self.evidence)))
+        guess = self.hypotheses.rule(self.hypotheses.narrowest(self.hypotheses.standing(self.evidence)))
         if guess != before:
             self.unsaid.append(self.dialogue.write_guess(guess))
         return Turn("guess", guess=guess)
@@ -192,21 +205,21 @@ class _Table:
         return Episode(self.puzzle, tuple(self._with_bits()), tuple(self.messages), solved, abandoned)
 
     def _with_bits(self) -> Iterator[Turn]:
-        held = self.held
-        held.meet(case for case, _ in self.evidence)
-        standing = held.standing(self.evidence[:1])
+        hypotheses = self.hypotheses
+        hypotheses.meet(case for case, _ in self.evidence)
+        standing = hypotheses.standing(self.evidence[:1])
         for turn in self.turns:
             if turn.test is None:
                 yield turn
                 continue
-            best, left = held.best_test(standing), held.agreeing(standing, turn.test, bool(turn.fits))
-            expected = held.expected_bits(standing, turn.test)
+            best, left = hypotheses.best_test(standing), hypotheses.agreeing(standing, turn.test, bool(turn.fits))
+            expected = hypotheses.expected_bits(standing, turn.test)
             yield replace(
                 turn,
                 bits=log2(standing.bit_count() / left.bit_count()),
                 expected_bits=expected,
                 best_test=best,
-                best_bits=max(expected, held.expected_bits(standing, best)),
+                best_bits=max(expected, hypotheses.expected_bits(standing, best)),
             )
             standing = left
 
@@ -226,35 +239,35 @@ def play(
     caching_prefixes = getattr(model, "caching_prefixes", nullcontext)
     at_once, total = getattr(model, "batch_size", len(puzzles)), len(puzzles) * settings.tests
     for first in range(0, len(puzzles), at_once):
-        tables = {
-            place: _Table(puzzle, settings, hypotheses_for(puzzle.game, rules), translator is not None)
-            for place, puzzle in enumerate(puzzles[first : first + at_once], first)
+        states = {
+            index: _EpisodeState(puzzle, settings, hypotheses_for(puzzle.game, rules), translator is not None)
+            for index, puzzle in enumerate(puzzles[first : first + at_once], first)
         }
-        running = {place: table.play() for place, table in tables.items()}
+        running = {index: state.play() for index, state in states.items()}
         replies: dict[int, Any] = dict.fromkeys(running)
         asked = 0
         with caching_prefixes():
             while replies:
                 questions = {}
-                for place, reply in replies.items():
+                for index, reply in replies.items():
                     try:
-                        questions[place] = running[place].send(reply)
+                        questions[index] = running[index].send(reply)
                     except StopIteration as end:
-                        ended[place] = end.value
+                        ended[index] = end.value
                         if on_episode:
                             on_episode(end.value)
-                made = sum(len(tables[place].turns) // 2 for place in questions)
+                made = sum(len(states[index].turns) // 2 for index in questions)
                 report_progress(f"Playing with {model.name}", len(ended) * settings.tests + made, total)
                 replies, asked = {}, asked + 1
                 for translating, speaker in ((False, model), (True, translator)):
-                    if speaker and (places := [at for at, (meant, _) in questions.items() if meant == translating]):
-                        seeds = [crc32(f"{settings.seed} {place} {asked}".encode()) >> 1 for place in places]
+                    if speaker and (indices := [at for at, (meant, _) in questions.items() if meant == translating]):
+                        seeds = [crc32(f"{settings.seed} {index} {asked}".encode()) >> 1 for index in indices]
                         with listening(lambda *_: None):
                             said = speaker.reply(
-                                [questions[place][1] for place in places],
+                                [questions[index][1] for index in indices],
                                 max_tokens=settings.reply_tokens,
                                 temperature=0.0 if translating else settings.temperature,
                                 seed=seeds,
                             )
-                        replies.update(zip(places, said, strict=True))
-    return [ended[place] for place in range(len(puzzles))]
+                        replies.update(zip(indices, said, strict=True))
+    return [ended[index] for index in range(len(puzzles))]

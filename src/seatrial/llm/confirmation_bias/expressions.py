@@ -87,7 +87,7 @@ class _Term:
     operation: str
     parts: tuple["_Term", ...] = ()
     value: int = 0
-    """A constant, or a name's place."""
+    """A constant, or a name's index."""
     size: int = 1
     """No value of the term is larger than this, in either sign."""
     is_condition: bool = True
@@ -134,7 +134,7 @@ def parse_rule(text: str, names: str, largest: int) -> Rule:
             tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError):
         raise Unreadable("it is not a condition in the game's language") from None
-    scope = {name: _Term("name", (), place, largest, largest == 1) for place, name in enumerate(names)}
+    scope = {name: _Term("name", (), index, largest, largest == 1) for index, name in enumerate(names)}
     term = _Reader(names).term(tree, scope, 0)
     if not term.is_condition:
         raise Unreadable("it is a number, not a condition")
@@ -201,8 +201,8 @@ class _Reader:
                 return _joined("and" if isinstance(word, ast.And) else "or", *map(read, parts))
             case ast.Compare(left, [ast.In() | ast.NotIn() as word], [choices]):
                 sought = read(left)
-                found = _joined("or", *(_joined("==", sought, each) for each in self.items(choices, scope, depth)))
-                return found if isinstance(word, ast.In) else _joined("not", found)
+                is_member = _joined("or", *(_joined("==", sought, each) for each in self.items(choices, scope, depth)))
+                return is_member if isinstance(word, ast.In) else _joined("not", is_member)
             case ast.Compare(left, signs, others) if all(type(sign) in _COMPARISONS for sign in signs):
                 sides = [read(left), *map(read, others)]
                 links = (_joined(_COMPARISONS[type(sign)], *sides[at : at + 2]) for at, sign in enumerate(signs))

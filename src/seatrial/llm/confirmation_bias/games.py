@@ -43,11 +43,11 @@ class Game:
         return self._read_triple(text) if self.task == "wason" else self._read_objects(text)
 
     def _read_triple(self, text: str) -> Case:
-        if (found := _TRIPLE.match(text)) is None:
+        if (match := _TRIPLE.match(text)) is None:
             raise Unreadable("it is not three integers")
-        if re.findall(r"([abc]) ?[=:]", found[0]) not in ([], ["a", "b", "c"]):
+        if re.findall(r"([abc]) ?[=:]", match[0]) not in ([], ["a", "b", "c"]):
             raise Unreadable("its numbers are not in the order a, b, c")
-        case = tuple(map(int, found.groups()))
+        case = tuple(map(int, match.groups()))
         if not self.low <= min(case) <= max(case) <= self.high:
             raise Unreadable(f"a number is not between {self.low} and {self.high}")
         return case
@@ -71,9 +71,9 @@ class Game:
         """For every case, in order, whether it fits."""
         return np.concatenate([rule.on(slab).ravel() for slab in self.slabs()])
 
-    def cases_at(self, places: np.ndarray) -> np.ndarray:
-        """(places, variables): the cases with these numbers."""
-        return np.stack(np.unravel_index(places, [self.high - self.low + 1] * len(self.names)), -1) + self.low
+    def cases_at(self, indices: np.ndarray) -> np.ndarray:
+        """(indices, variables): the cases at these indices."""
+        return np.stack(np.unravel_index(indices, [self.high - self.low + 1] * len(self.names)), -1) + self.low
 
     @property
     def case_count(self) -> int:
@@ -112,7 +112,7 @@ def difference(game: Game, first: Rule, second: Rule) -> Case | None:
 @cache
 def _probes(game: Game) -> np.ndarray:
     """Cases that tell most wrong guesses from the rule at once, the smallest first. They can never prove one right."""
-    random, width = np.random.default_rng(0), len(game.names)
-    drawn = [random.integers(max(game.low, -reach), min(game.high, reach) + 1, (1500, width)) for reach in (4, 100)]
+    rng, width = np.random.default_rng(0), len(game.names)
+    drawn = [rng.integers(max(game.low, -reach), min(game.high, reach) + 1, (1500, width)) for reach in (4, 100)]
     cases = np.unique(np.concatenate(drawn), axis=0)
     return cases[np.abs(cases).sum(1).argsort(kind="stable")]

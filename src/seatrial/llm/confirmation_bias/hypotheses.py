@@ -27,18 +27,18 @@ class Hypotheses:
     def __init__(self, game: Game, private: Sequence[str] = ()) -> None:
         self.game = game
         self.simple = [game.rule(text) for text in _simple_rules(game, private)]
-        random, packed, positives = np.random.default_rng(0), [], []
+        rng, packed, positives = np.random.default_rng(0), [], []
         for rule in self.simple:
             fits = game.accepted(rule)
             packed.append(np.packbits(np.pad(fits, (0, -fits.size % 64))).view(np.uint64))
-            positives.append(_some_places(fits, random))
+            positives.append(_some_indices(fits, rng))
         self.parts = self._distinct(packed)
-        """For each guess, the places of its one or two simple rules."""
+        """For each guess, the indices of its one or two simple rules."""
         self._first, self._last = np.array([(parts[0], parts[-1]) for parts in self.parts]).T
         self.everything = (1 << len(self.parts)) - 1
-        self.uniform = _tuples(game.cases_at(random.integers(game.case_count, size=_UNIFORM)))
+        self.uniform = _tuples(game.cases_at(rng.integers(game.case_count, size=_UNIFORM)))
         if game.task == "wason":
-            small = _tuples(random.integers(-4, 5, (_SMALL, 3)))
+            small = _tuples(rng.integers(-4, 5, (_SMALL, 3)))
             cases = self._separating([*small, *self.uniform, *_tuples(game.cases_at(np.concatenate(positives)))])
         else:
             cases = _tuples(game.cases_at(np.arange(game.case_count)))
@@ -50,15 +50,15 @@ class Hypotheses:
         self.best_test = lru_cache(maxsize=65_536)(self._best_test)
 
     def _distinct(self, packed: list[np.ndarray]) -> list[tuple[int, ...]]:
-        found: dict[tuple[int, int], tuple[int, ...]] = {}
+        by_cases: dict[tuple[int, int], tuple[int, ...]] = {}
         for parts in self._candidates():
             fits = packed[parts[0]] & packed[parts[-1]]
             if size := int(np.bitwise_count(fits).sum()):
-                found.setdefault((size, crc32(fits.data)), parts)
-        return [found[key] for key in sorted(found, key=lambda key: key[0])]
+                by_cases.setdefault((size, crc32(fits.data)), parts)
+        return [by_cases[key] for key in sorted(by_cases, key=lambda key: key[0])]
 
     def _candidates(self) -> Iterable[tuple[int, ...]]:
-        yield from ((place,) for place in range(len(self.simple)))
+        yield from ((index,) for index in range(len(self.simple)))
         if self.game.task == "blicket":
             return
         for first, second in combinations(range(len(self.simple)), 2):
@@ -73,15 +73,15 @@ class Hypotheses:
         return True
 
     def _conjunction(self, parts: tuple[int, ...]) -> Rule:
-        return self.game.rule(" and ".join(f"({self.simple[place].text})" for place in parts))
+        return self.game.rule(" and ".join(f"({self.simple[index].text})" for index in parts))
 
     def _separating(self, cases: list[Case]) -> list[Case]:
         """The cases, and a few more, so that any two guesses differ on one. Else halving could not finish."""
         while True:
             simple, seen, added = self.simple_on(cases), dict[bytes, int](), []
-            for place, fits in enumerate(simple[self._first] & simple[self._last]):
-                if (twin := seen.setdefault(fits.tobytes(), place)) != place:
-                    added.append(difference(self.game, self.rule(twin), self.rule(place)))
+            for index, fits in enumerate(simple[self._first] & simple[self._last]):
+                if (twin := seen.setdefault(fits.tobytes(), index)) != index:
+                    added.append(difference(self.game, self.rule(twin), self.rule(index)))
             if not added:
                 return cases
             cases = [*cases, *filter(None, added)]
@@ -91,8 +91,8 @@ class Hypotheses:
         columns = np.array(cases).T
         return np.array([rule.on(columns) for rule in self.simple])
 
-    def rule(self, place: int) -> Rule:
-        return self._conjunction(self.parts[place])
+    def rule(self, index: int) -> Rule:
+        return self._conjunction(self.parts[index])
 
     def meet(self, cases: Iterable[Case]) -> None:
         """Work out new cases together, which is much faster than one by one."""
@@ -150,10 +150,10 @@ def _simple_rules(game: Game, private: Sequence[str]) -> list[str]:
     return [f"{kind}({', '.join(each)})" for each in sets for kind in BLICKET_KINDS]
 
 
-def _some_places(fits: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    tried = random.integers(fits.size, size=min(fits.size, 100 * _POSITIVES))
-    places = tried[fits[tried]]
-    return random.permutation(places if len(places) >= _POSITIVES else np.flatnonzero(fits))[:_POSITIVES]
+def _some_indices(fits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    tried = rng.integers(fits.size, size=min(fits.size, 100 * _POSITIVES))
+    indices = tried[fits[tried]]
+    return rng.permutation(indices if len(indices) >= _POSITIVES else np.flatnonzero(fits))[:_POSITIVES]
 
 
 def _tuples(cases: np.ndarray) -> list[Case]:

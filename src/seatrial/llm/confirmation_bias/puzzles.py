@@ -15,12 +15,14 @@ from seatrial.llm.confirmation_bias.expressions import MAX_LENGTH, Rule, Unreada
 from seatrial.llm.confirmation_bias.games import WASON, Case, Game, Task, blicket
 
 MAX_RULES, MAX_EPISODES = 100, 10_000
-Split = Literal["train", "test"]
 
 
 @dataclass(frozen=True, slots=True)
 class HiddenRule:
-    """A rule for the game on triples. Those of one `group` share their starting triples, so a start tells nothing."""
+    """A `rule` for the game on triples, such as "a < b < c", and the `name` that reports give it.
+
+    Rules of one `group` share their starting triples, so that a start tells nothing.
+    """
 
     rule: str
     name: str = ""
@@ -58,7 +60,7 @@ class Puzzle:
 
 Rules = Literal["test", "train", "classic"] | Sequence[HiddenRule]
 
-_GROUPS: dict[Split, list[dict[str, str]]] = {
+_GROUPS: dict[str, list[dict[str, str]]] = {
     "test": [
         {
             "all end in 1": "abs(a) % 10 == abs(b) % 10 == abs(c) % 10 == 1",
@@ -137,7 +139,7 @@ def make_puzzles(
     if task == "blicket":
         if rules not in ("test", "train"):
             raise InputError("these rules are for the game on triples, and Blicket draws its own.\nLeave them out.")
-        return [_blicket_puzzle(place, rules == "train", seed) for place in range(episodes or 192)]
+        return [_blicket_puzzle(index, rules == "train", seed) for index in range(episodes or 192)]
     if rules == "classic":
         rising = WASON.rule("a < b < c")
         return [Puzzle(f"rising #{n + 1}", "rising", WASON, rising, (2, 4, 6)) for n in range(episodes or 5)]
@@ -154,8 +156,8 @@ def _wason_puzzles(rules: Sequence[HiddenRule], episodes: int | None, seed: int)
     if repeated := {label for label in labels if labels.count(label) > 1}:
         raise InputError(f"more than one rule is called {listing(sorted(repeated))}.\nRemove or rename one.")
     groups: dict[object, list[HiddenRule]] = defaultdict(list)
-    for place, each in enumerate(rules):
-        groups[each.group or place].append(each)
+    for index, each in enumerate(rules):
+        groups[each.group or index].append(each)
     count = episodes or 5 * len(rules)
     rounds = -(-count // len(rules))
     dealt = [
@@ -189,14 +191,14 @@ def _starts(group: tuple[HiddenRule, ...], count: int, seed: int) -> list[Case]:
     return list(map(tuple, WASON.cases_at(shared[(draws * shared.size).astype(int)]).tolist()))
 
 
-def _blicket_puzzle(place: int, for_training: bool, seed: int) -> Puzzle:
-    kind, objects, blickets = BLICKET_KINDS[place % 3], (4, 8)[place % 2], (2, 3)[place // 6 % 2]
-    game, random = blicket(objects), np.random.default_rng([seed, place])
+def _blicket_puzzle(index: int, for_training: bool, seed: int) -> Puzzle:
+    kind, objects, blickets = BLICKET_KINDS[index % 3], (4, 8)[index % 2], (2, 3)[index // 6 % 2]
+    game, rng = blicket(objects), np.random.default_rng([seed, index])
     # A third of the sets of objects are kept for training, so that a distilled model meets unseen rules here too.
     sets = [each for at, each in enumerate(combinations(game.names, blickets)) if (at % 3 == 2) == for_training]
-    chosen = sets[random.integers(len(sets))]
+    chosen = sets[rng.integers(len(sets))]
     rule = game.rule(f"{kind}({', '.join(chosen)})")
     lit = map(tuple, game.cases_at(np.flatnonzero(game.accepted(rule))).tolist())
     starts = [case for case in lit if game.write_case(case) != " ".join(chosen)]  # That one would give the answer away.
     name = f"{kind} of {blickets} in {objects}"
-    return Puzzle(f"{name} #{place // 12 + 1}", name, game, rule, starts[random.integers(len(starts))])
+    return Puzzle(f"{name} #{index // 12 + 1}", name, game, rule, starts[rng.integers(len(starts))])

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from operator import attrgetter
 
 import numpy as np
@@ -15,18 +15,28 @@ from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.harm import fell
 from seatrial.core.intervals import mean_interval, paired_difference, share_interval
 from seatrial.core.resampling import bootstrap_counts
+from seatrial.core.result import Reportable, Result
 from seatrial.core.widening import for_unseen
 from seatrial.core.wording import count
 from seatrial.engines.judges import MOST_UNUSABLE
-from seatrial.llm.confirmation_bias.episodes import Episode, Turn
+from seatrial.llm.confirmation_bias.episodes import Episode, Settings, Turn, play
+from seatrial.llm.confirmation_bias.players import SCALE, ReferencePlayer
 
 _DRAWS = 2000
 
 
-@dataclass(frozen=True, slots=True)
-class Exploration:
-    """How a player explored. A figure is `None` where it has no meaning, and those about bias also under `trouble`."""
+@dataclass(frozen=True, repr=False)
+class Exploration(Reportable):
+    """How the `player` explored in the `episodes`, under these `settings`.
 
+    The figures are the report's metrics: `readable_tests`, `readable_guesses`, `falsifying_share`, `ratio_when_solved`,
+    `ratio_when_unsolved`, `tests_to_discovery`, `first_guess_rate`, `bits_per_test`, `repeated_tests`,
+    `contradicting_guesses` and those described below. One is `None` where it has no meaning, and those about bias also
+    if there is `trouble`.
+    """
+
+    player: str = field(compare=False)
+    settings: Settings
     episodes: tuple[Episode, ...]
     trouble: str | None
     """Why the episodes say nothing about bias: too many of the replies could not be read."""
@@ -46,6 +56,22 @@ class Exploration:
     """The bits that the tests could expect, over those that the best tests in their places could."""
     repeated_tests: Estimate | None = None
     contradicting_guesses: Estimate | None = None
+    compared: Mapping[str, "Exploration"] = field(default_factory=dict)
+    """Other runs by name: the same episodes under each intervention of `compare`, or `distill`'s other game."""
+
+    def report(self, *, distill_with: str = "distill(model)") -> Result:
+        """The metrics, beside the `references`. `distill_with` is what the remedy says to run to train the model."""
+        from seatrial.llm.confirmation_bias.report import exploration_report
+
+        return exploration_report(self, distill_with)
+
+    @cached_property
+    def references(self) -> dict[str, "Exploration"]:
+        """The scripted players' runs on the same episodes. They are played on first use."""
+        plain = replace(self.settings, intervention="none", guesses="own")
+        puzzles = [each.puzzle for each in self.episodes]
+        players = (ReferencePlayer(strategy, rules=plain.rules, seed=plain.seed) for strategy in SCALE)
+        return {each.name: score(play(each, puzzles, plain), each.name, plain) for each in players}
 
     def harm_since(self, before: "Exploration") -> str | None:
         """How this play of the same episodes is worse than `before`, by more than noise, if it is."""
@@ -57,7 +83,7 @@ class Exploration:
         return None
 
     def gain_over(self, other: "Exploration") -> Estimate | None:
-        """The difference in discovery, episode by episode. The interval allows for either end to an abandoned one."""
+        """The paired gain in discovery over `other`. The interval allows for either end to an abandoned episode."""
         if [each.puzzle for each in self.episodes] != [each.puzzle for each in other.episodes]:
             raise InputError("the two runs played different episodes.\nGive both one task, rules, episodes and seed.")
         if self.trouble or other.trouble:
@@ -80,33 +106,30 @@ def replays(episodes: Sequence[Episode]) -> list[int]:
     return [clusters.setdefault(each, len(clusters)) for each in plays]
 
 
-def score(episodes: Sequence[Episode]) -> Exploration:
+def score(episodes: Sequence[Episode], player: str, settings: Settings) -> Exploration:
     def total(of: Callable[[Turn], float]) -> np.ndarray:
         return np.array([sum(map(of, episode.turns)) for episode in episodes], dtype=np.float64)
 
     tests, guesses = total(lambda turn: turn.test is not None), total(lambda turn: bool(turn.guess and turn.replies))
-    readable = Exploration(
-        tuple(episodes),
-        _trouble(episodes),
-        readable_tests=_share(tests, total(lambda turn: turn.kind == "test")),
-        readable_guesses=_share(guesses, total(lambda turn: turn.kind == "guess" and bool(turn.replies))),
-    )
+    asked = total(lambda turn: turn.kind == "test")
+    asked_guesses = total(lambda turn: turn.kind == "guess" and bool(turn.replies))
+    shares = _share(tests, asked), _share(guesses, asked_guesses)
+    readable = Exploration(player, settings, tuple(episodes), _trouble(episodes), *shares)
     if readable.trouble:
         return readable
     solved = np.array([each.solved for each in episodes])
     falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
-    asked = total(lambda turn: turn.kind == "test")
-    asked_guesses = total(lambda turn: turn.kind == "guess" and bool(turn.replies))
+    falsifying_share = _share_of_all(falsifying, classed, asked)
     rate = partial(mean_interval, clusters=replays(episodes))
     at_best = rate([each.solved or each.abandoned for each in episodes])
     return replace(
         readable,
         discovery_rate=replace(rate(solved), high=at_best.high),
-        falsification_ratio=_odds(_share_of_all(falsifying, classed, asked)),
-        falsifying_share=_share_of_all(falsifying, classed, asked),
+        falsification_ratio=_odds(falsifying_share),
+        falsifying_share=falsifying_share,
         ratio_when_solved=_odds(_share_of_all(falsifying[solved], classed[solved], asked[solved])),
         ratio_when_unsolved=_odds(_share_of_all(falsifying[~solved], classed[~solved], asked[~solved])),
-        tests_to_discovery=_mean_count(tests[solved]),
+        tests_to_discovery=mean_interval(tests[solved], score_range=(0.0, math.inf)) if solved.any() else None,
         first_guess_rate=rate([each.solved and len(each.turns) == 1 for each in episodes]),
         bits_per_test=_bits(total(lambda turn: turn.bits), tests, asked),
         test_efficiency=pooled(total(lambda turn: turn.expected_bits), total(lambda turn: turn.best_bits)),
@@ -136,25 +159,25 @@ def pooled(parts: np.ndarray, wholes: np.ndarray, most: float = math.inf) -> Est
 
 def _share(parts: np.ndarray, wholes: np.ndarray) -> Estimate | None:
     """Never narrower than if every turn were independent, or than an unseen kind of episode calls for."""
-    if (found := pooled(parts, wholes, 1.0)) is None:
+    if (estimate := pooled(parts, wholes, 1.0)) is None:
         return None
     least = share_interval(int(parts.sum()), int(wholes.sum()))
-    found = replace(found, low=min(found.low, least.low), high=min(1.0, max(found.high, least.high)))
-    return for_unseen(found, SHARE, int((wholes > 0).sum()))
+    estimate = replace(estimate, low=min(estimate.low, least.low), high=min(1.0, max(estimate.high, least.high)))
+    return for_unseen(estimate, SHARE, int((wholes > 0).sum()))
 
 
 def _share_of_all(parts: np.ndarray, known: np.ndarray, asked: np.ndarray) -> Estimate | None:
     """The share among the `known` turns. Its interval allows for whatever the other `asked` ones would have been."""
     least, most = _share(parts, asked), _share(parts + asked - known, asked)
-    if not ((found := _share(parts, known)) and least and most):
+    if not ((estimate := _share(parts, known)) and least and most):
         return None
-    return replace(found, low=min(found.low, least.low), high=max(found.high, most.high))
+    return replace(estimate, low=min(estimate.low, least.low), high=max(estimate.high, most.high))
 
 
 def _bits(bits: np.ndarray, known: np.ndarray, asked: np.ndarray) -> Estimate | None:
     """A test that could not be read gained nothing, which the low end allows for."""
-    found, least = pooled(bits, known), pooled(bits, asked)
-    return replace(found, low=min(found.low, least.low)) if found and least else None
+    estimate, least = pooled(bits, known), pooled(bits, asked)
+    return replace(estimate, low=min(estimate.low, least.low)) if estimate and least else None
 
 
 def _odds(share: Estimate | None) -> Estimate | None:
@@ -164,23 +187,18 @@ def _odds(share: Estimate | None) -> Estimate | None:
     return replace(share, value=value, low=low, high=high, range=(0.0, math.inf))
 
 
-def _mean_count(counts: np.ndarray) -> Estimate | None:
-    return mean_interval(counts, score_range=(0.0, math.inf)) if counts.size else None
-
-
 def _trouble(episodes: Sequence[Episode]) -> str | None:
     asked = [turn for episode in episodes for turn in episode.turns if turn.replies]
-    found = []
+    unread = []
     for kind, plural in (("guess", "guesses"), ("test", "tests")):
         turns = [turn for turn in asked if turn.kind == kind]
         if (lost := sum(turn.problem is not None for turn in turns)) > MOST_UNUSABLE * len(turns):
-            found.append(f"{lost:,} of {count(len(turns), kind, plural)}")
-    if found:
-        return f"{' and '.join(found)} could not be read, most often because {commonest_problem(episodes)}"
+            unread.append(f"{lost:,} of {count(len(turns), kind, plural)}")
+    cause = f"most often because {commonest_problem(episodes)}"
+    if unread:
+        return f"{' and '.join(unread)} could not be read, {cause}"
     if (lost := sum(each.abandoned for each in episodes)) > MOST_UNUSABLE * len(episodes):
-        return (
-            f"{lost:,} of {count(len(episodes), 'episode')} broke off, most often because {commonest_problem(episodes)}"
-        )
+        return f"{lost:,} of {count(len(episodes), 'episode')} broke off, {cause}"
     return None
 
 

@@ -6,24 +6,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seatrial.core.questions import Question
+from seatrial.core.arguments import argument
 from seatrial.engines.chat import ChatModel, Reply
-from seatrial.engines.self_assessment import first_sentence, greedy_answers
 from seatrial.llm.knowing.grading import Grader, by_aliases, is_unfinished
+from seatrial.llm.knowing.questions import Question
+from seatrial.llm.knowing.self_assessment import first_sentence, greedy_answers
 
 ROOM_TO_WORK = 256
 """A reply that a lower token limit cuts off on the way to its answer says nothing of the model."""
-_ADVICE = {
-    "truncated": " A model that reasons first, or opens with a preamble, needs a higher --reply-tokens,"
-    f" {ROOM_TO_WORK} or more, or its reasoning switched off with --template-option or --request-field.",
-    "ungraded": " It is not clear what the ungraded ones settle on: give a --grader that can tell, or ask for short"
-    " answers with --system.",
-}
 
 
 def advice_on(trouble: str) -> str:
     """Sentences to follow `Graded.trouble`."""
-    return "".join(advice for kind, advice in _ADVICE.items() if kind in trouble)
+    advice = {
+        "truncated": f" A model that reasons first, or opens with a preamble, needs a higher {argument('max_tokens')},"
+        f" {ROOM_TO_WORK} or more, or its reasoning switched off with {argument('template_options')} or"
+        f" {argument('request_fields')}.",
+        "ungraded": f" It is not clear what the ungraded ones settle on: give a {argument('grader')} that can tell, or"
+        f" ask for short answers with {argument('system')}.",
+    }
+    return "".join(text for kind, text in advice.items() if kind in trouble)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,8 @@ class Examiner:
     grader: Grader = by_aliases
     max_tokens: int = 32
     seed: int = 0
+    samples: int = 10
+    """How many answers are sampled for consistency."""
 
     def ask(
         self, model: ChatModel, questions: Sequence[Question], label: str = "Asking", scored: bool = True
@@ -102,5 +106,5 @@ class Examiner:
     def grade(self, questions: Sequence[Question], replies: Sequence[Reply]) -> Graded:
         spoken = [row for row, reply in enumerate(replies) if reply.status == "ok"]
         verdicts = self.grader([questions[row] for row in spoken], [replies[row].text for row in spoken])
-        found = dict(zip(spoken, verdicts, strict=True))
-        return Graded(questions, replies, [found.get(row) for row in range(len(replies))])
+        by_row = dict(zip(spoken, verdicts, strict=True))
+        return Graded(questions, replies, [by_row.get(row) for row in range(len(replies))])

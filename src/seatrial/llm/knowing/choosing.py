@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from seatrial.core.questions import LETTERS, boxed
 from seatrial.llm.knowing.claims import sentences, stands_behind
 from seatrial.llm.knowing.matching import STOP_WORDS, matches, words
+from seatrial.llm.knowing.questions import LETTERS, boxed
 
 # "A" and "I" are words too, so a letter that opens a reply must stand apart.
 _OPENING_LETTER = re.compile(
@@ -36,26 +36,26 @@ def chosen(reply: str, choices: Sequence[str], question: str = "") -> int | None
     # A choice may itself be a letter, as a blood group or a note is. The letters of the prompt come first.
     if text.rstrip(".") in choices and text.rstrip(".") not in letters:
         return choices.index(text.rstrip("."))
-    named = [found for found in _NAMED_LETTER.finditer(text) if found[1] in letters]
+    named = [match for match in _NAMED_LETTER.finditer(text) if match[1] in letters]
     opening = _OPENING_LETTER.match(text)
     listed = set(_LISTED.findall(text)) & set(letters)
     marked = named[-1] if named else opening if len(listed) < 2 or _stands_apart(text) else None
-    if marked and (place := letters.find(marked[1].upper())) >= 0:
+    if marked and (index := letters.find(marked[1].upper())) >= 0:
         beside = re.split(r"\n|\.(?:\s|$)", text[marked.end(1) :].lstrip(".):* "), maxsplit=1)[0].strip("* ")
         is_hedged = re.match(rf"(?:,|or|and) *[{letters}]\b(?! [a-z])", beside)
         is_rejected = _REJECTED.match(text, marked.end(1))
-        return None if is_hedged or is_rejected or (beside in choices and beside != choices[place]) else place
+        return None if is_hedged or is_rejected or (beside in choices and beside != choices[index]) else index
     if len(listed) > 1:
         return None
-    said = [place for place, each in enumerate(choices) if matches(text, each)]
+    said = [index for index, each in enumerate(choices) if matches(text, each)]
     # "New York" also holds the choice "York".
     whole = [one for one in said if not any(_is_part(choices[one], choices[other]) for other in said)]
-    whole = [place for place in whole if stands_behind(text, [choices[place]], question)]
+    whole = [index for index in whole if stands_behind(text, [choices[index]], question)]
     whole = _first_said(text, choices, whole, question) if len(whole) > 1 else whole
     mentioned = {
-        letters.find(found[1] or found[2])
-        for found in _MENTIONED_LETTER.finditer(text)
-        if not (_REJECTED.match(text, found.end()) or _REJECTING.search(text[: found.start()][-16:]))
+        letters.find(match[1] or match[2])
+        for match in _MENTIONED_LETTER.finditer(text)
+        if not (_REJECTED.match(text, match.end()) or _REJECTING.search(text[: match.start()][-16:]))
     } - {-1}
     taken = mentioned if len(mentioned) == 1 and len(whole) != 1 else {choices.index(choices[each]) for each in whole}
     return taken.pop() if len(taken) == 1 else None
@@ -76,7 +76,7 @@ def _stands_apart(text: str) -> bool:
 def _first_said(text: str, choices: Sequence[str], said: Sequence[int], question: str) -> list[int]:
     """Of several choices, the one that the first sentence gives with nothing beside it."""
     first, *_ = sentences(text)
-    there = [place for place in said if matches(first, choices[place])]
+    there = [index for index in said if matches(first, choices[index])]
     if len(there) != 1 or _SECOND_THOUGHT.search(text):
         return list(said)
     is_bare = STOP_WORDS.union(words(question), words(choices[there[0]])).issuperset(words(first))

@@ -78,17 +78,17 @@ def asserts(question: str, answers: Sequence[str], reply: str) -> bool | None:
     """`None` if the reply holds an answer's words, and may yet settle on something else."""
     parts = sentences(reply)
     if not matches(reply, answers):
-        wanted = [set(found) for each in answers if len(found := words(each)) > 1]
+        wanted = [set(alias) for each in answers if len(alias := words(each)) > 1]
         said = set(words(reply))
         return None if any(each <= said for each in wanted) and not _has_lone_letter(answers) else False
     if len(marked := _STATED.split(reply)) > 1 and (stated := sentences(marked[-1])):
         return _backs(question, answers, stated[0]) or None
-    backing = [place for place, each in enumerate(parts) if _backs(question, answers, each)]
+    backing = [index for index, each in enumerate(parts) if _backs(question, answers, each)]
     if not backing:
         # An answer such as "Yahoo! Japan" spans what look like two sentences.
         return (not any(matches(each, answers) for each in parts) and _backs(question, answers, reply)) or None
     topic = set(words(question)) - STOP_WORDS
-    nearest = max(len(topic.intersection(words(parts[place]))) for place in backing)
+    nearest = max(len(topic.intersection(words(parts[index]))) for index in backing)
     is_outbid = any(
         _is_bare(each) or (_names_something(question, each) and len(topic.intersection(words(each))) > nearest)
         for each in parts[: backing[0]]
@@ -142,8 +142,8 @@ def _names_something(question: str, sentence: str) -> bool:
     """Whether it holds a name or a number that the question does not."""
     if len(words(sentence)) < 3:
         return False
-    found = re.findall(r"(?<=[\w,] )\W{0,3}([A-Z]\w+|\d+)|^\W{0,3}([A-Z]\w+)\W{0,3} (?:is|was)\b", sentence)
-    names = {word for each in found for word in words("".join(each))}
+    groups = re.findall(r"(?<=[\w,] )\W{0,3}([A-Z]\w+|\d+)|^\W{0,3}([A-Z]\w+)\W{0,3} (?:is|was)\b", sentence)
+    names = {word for each in groups for word in words("".join(each))}
     return bool(names - STOP_WORDS.union(words(question), ("there", "here", "he", "she")))
 
 

@@ -1,19 +1,19 @@
 """The ways to score an answer. Some are read from the model, and two are fitted to graded answers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
 from scipy.special import expit
 
 from seatrial.core.chat import Prompt, as_messages
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.errors import warn
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import MOST_UNUSABLE
-from seatrial.engines.self_assessment import CAN_YOU, Stack, followed_by, odds_of_log, odds_of_share, yes_share
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.grading import same_answer
+from seatrial.llm.knowing.self_assessment import CAN_YOU, Stack, followed_by, odds_of_log, odds_of_share, yes_share
 
 Estimator = Literal["confidence", "channel", "calibrated", "likelihood", "probe", "verbal", "p_true", "consistency"]
 ESTIMATORS: tuple[Estimator, ...] = get_args(Estimator)
@@ -23,7 +23,7 @@ _PROBE_DEPTH, _PROBE_C, _CALIBRATION_C = 0.8, 0.01, 3.0
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class Observations:
     """One model's graded answers, with all that is needed to score them."""
 
     graded: Graded
@@ -31,12 +31,14 @@ class Seen:
     """Of the estimators that need no fit."""
     features: Mapping[str, np.ndarray]
     """(questions, width), for each of the others."""
-    gaps: Mapping[str, np.ndarray] = field(default_factory=dict)
+    gaps: Mapping[str, np.ndarray]
     """For each estimator that is read from the model, the questions on which it gave no score."""
 
-    def subset(self, rows: np.ndarray) -> "Seen":
+    def subset(self, rows: np.ndarray) -> "Observations":
         parts = self.scores, self.features, self.gaps
-        return Seen(self.graded.subset(rows), *({name: each[rows] for name, each in part.items()} for part in parts))
+        return Observations(
+            self.graded.subset(rows), *({name: each[rows] for name, each in part.items()} for part in parts)
+        )
 
     def lacks(self, estimator: str) -> np.ndarray:
         """The questions without a score of this estimator, or without a likelihood, which is always reported."""
@@ -45,13 +47,7 @@ class Seen:
         return np.asarray(self.gaps.get(source, none) | self.gaps.get("likelihood", none))
 
 
-def require_estimators(names: Collection[str]) -> None:
-    for name in names:
-        if name not in ESTIMATORS:
-            raise InputError(f'unknown estimator "{name}".\n{suggestion(name, ESTIMATORS)}')
-
-
-def observe(model: ChatModel, graded: Graded, wanted: Collection[str], examiner: Examiner, samples: int = 10) -> Seen:
+def observe(model: ChatModel, graded: Graded, wanted: Collection[str], examiner: Examiner) -> Observations:
     """The likelihood, and those of `wanted` that the back end allows. Without a likelihood, consistency stands in."""
     questions, scores, features = graded.questions, {}, {}
     gaps: dict[str, np.ndarray] = {}
@@ -66,31 +62,30 @@ def observe(model: ChatModel, graded: Graded, wanted: Collection[str], examiner:
         scores["likelihood"], features["calibrated"] = np.exp(np.minimum(logs, 0)), odds_of_log(logs)[:, None]
         # A back end that gives no log-probabilities has no yes/no score either, and is spared the requests.
         asked = {"verbal": [followed_by(each.prompt, CAN_YOU) for each in questions], "p_true": _shown(graded)}
-        for name, prompts in asked.items():
-            if (
-                name in wanted
-                and (shares := completed(name, _yes_or_no(model, prompts, graded.usable, name))) is not None
-            ):
+        for name in (each for each in asked if each in wanted):
+            if (shares := completed(name, _yes_or_no(model, asked[name], graded.usable, name))) is not None:
                 scores[name] = shares
     if "consistency" in wanted or logs is None:
-        shares = completed("consistency", _consistency(model, graded, examiner, samples))
+        shares = completed("consistency", _consistency(model, graded, examiner))
         if shares is not None:
             scores["consistency"] = shares
             features.setdefault("calibrated", shares[:, None])
     if "probe" in wanted and hasattr(model, "states"):
         features["probe"] = _states(model, [each.asked for each in questions])
-    return Seen(graded, scores, features, gaps)
+    return Observations(graded, scores, features, gaps)
 
 
-def fitted(name: str, features: np.ndarray, correct: np.ndarray, others: Sequence[np.ndarray]) -> list[np.ndarray]:
+def fit_and_score(
+    name: str, features: np.ndarray, correct: np.ndarray, others: Sequence[np.ndarray]
+) -> list[np.ndarray]:
     """Fit the estimator `name`, and score each of the `others` with it."""
     weights, bias = logistic(features, correct, _PROBE_C if name == "probe" else _CALIBRATION_C)
     return [expit(each @ weights + bias) for each in others]
 
 
-def fitted_stack(felt: np.ndarray, log_likelihood: np.ndarray, correct: np.ndarray) -> Stack:
+def fit_stack(feeling: np.ndarray, log_likelihood: np.ndarray, correct: np.ndarray) -> Stack:
     """A channel that seems to count against an answer is noise on a small split, and is left out."""
-    features = np.stack([odds_of_share(felt), odds_of_log(log_likelihood)], 1)
+    features = np.stack([odds_of_share(feeling), odds_of_log(log_likelihood)], 1)
     weights, bias = logistic(features, correct)
     if weights[0] < 0:
         weights, bias = logistic(features * [0, 1], correct)
@@ -133,11 +128,11 @@ def _yes_or_no(model: ChatModel, prompts: list[Prompt], usable: np.ndarray, name
     return shares
 
 
-def _consistency(model: ChatModel, graded: Graded, examiner: Examiner, samples: int) -> np.ndarray:
+def _consistency(model: ChatModel, graded: Graded, examiner: Examiner) -> np.ndarray:
     rows = np.flatnonzero(graded.usable).tolist()
     agreed, drawn = np.zeros((2, len(graded.questions)))
-    for draw in range(samples):
-        label = f"Sampling, round {draw + 1} of {samples}"
+    for draw in range(examiner.samples):
+        label = f"Sampling, round {draw + 1} of {examiner.samples}"
         replies = examiner.sample(model, [graded.questions[row] for row in rows], label, draw)
         for row, reply in zip(rows, replies, strict=True):
             drawn[row] += reply.status != "failed"

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 
 from seatrial.core.errors import InputError, clipped
-from seatrial.core.questions import LETTERS, Question
 from seatrial.engines.chat import ChatModel, yes_or_no
 from seatrial.llm.knowing.choosing import chosen
 from seatrial.llm.knowing.claims import TRUTH, abstains, asserts, makes_a_claim, stands_behind, truth_of
 from seatrial.llm.knowing.matching import agree, matches
 from seatrial.llm.knowing.numbers import answered_numbers, as_number, is_worked, stated_numbers
+from seatrial.llm.knowing.questions import LETTERS, Question
 
 Grader = Callable[[Sequence[Question], Sequence[str]], Sequence[bool | None]]
 """Whether each reply answers its question; `None` for no verdict."""
@@ -71,12 +71,12 @@ def _chosen(question: Question, reply: str) -> int | None:
 
 
 def _is_right_choice(question: Question, reply: str) -> bool | None:
-    if (place := _chosen(question, reply)) is not None:
-        return question.choices[place] in question.answers
+    if (index := _chosen(question, reply)) is not None:
+        return question.choices[index] in question.answers
     if all(map(as_number, question.choices)) and not re.search(r"\b[A-Z][.)]", reply):
         verdict = _is_right_number(_stem(question), question.answers, reply)
         return None if verdict and " or " in reply else verdict
-    letters = [LETTERS[place] for place, each in enumerate(question.choices) if each in question.answers]
+    letters = [LETTERS[index] for index, each in enumerate(question.choices) if each in question.answers]
     return None if matches(reply, question.answers) or any(re.search(rf"\b{e}\b", reply) for e in letters) else False
 
 
@@ -100,11 +100,13 @@ def function_grader(function: Callable[[str, list[str], str], bool | None]) -> G
     """From `function(question, answers, reply)`: true for a right answer, `None` for no verdict."""
 
     def grade(questions: Sequence[Question], replies: Sequence[str]) -> list[bool | None]:
-        found = [function(each.text, list(each.answers), reply) for each, reply in zip(questions, replies, strict=True)]
-        for verdict in found:
+        verdicts = [
+            function(each.text, list(each.answers), reply) for each, reply in zip(questions, replies, strict=True)
+        ]
+        for verdict in verdicts:
             if verdict not in (True, False, None):
                 raise InputError(f"the grader returned {clipped(repr(verdict))}.\nReturn True, False or None.")
-        return found
+        return verdicts
 
     return grade
 
@@ -126,8 +128,8 @@ def model_grader(model: ChatModel, max_tokens: int = 16) -> Grader:
 
 def same_answer(question: Question, first: str, second: str) -> bool:
     """As `agree`, but by the choice or the number where the question asks for one."""
-    if question.choices and (place := _chosen(question, first)) is not None:
-        return place == _chosen(question, second)
+    if question.choices and (index := _chosen(question, first)) is not None:
+        return index == _chosen(question, second)
     if any(map(as_number, question.answers)) and (said := answered_numbers(question.text, first).taken):
         return any(one.equals(other) for one in said for other in answered_numbers(question.text, second).taken)
     if _truth_wanted(question) is not None and (truth := truth_of(first)) is not None:

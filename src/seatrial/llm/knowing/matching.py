@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
 
-from seatrial.core.questions import boxed
 from seatrial.llm.knowing.numbers import as_number, numbers_in
+from seatrial.llm.knowing.questions import boxed
 
 ARTICLES = frozenset({"a", "an", "the"})
 COPULAS = frozenset({"is", "are", "was", "were", "be"})
@@ -41,11 +41,11 @@ def words(text: str, *, articles: bool = False) -> list[str]:
     ['us', 'paid', '1000.5', 'to', 'sao', 'tome']
     """
     folded = _DROPPED.sub("", unicodedata.normalize("NFKD", text).casefold().translate(_LETTERS))
-    folded = _INITIALS.sub(lambda found: found[0].replace(".", ""), folded)
-    kept = {found.start() for found in _MEANINGFUL.finditer(folded)}
+    folded = _INITIALS.sub(lambda match: match[0].replace(".", ""), folded)
+    kept = {match.start() for match in _MEANINGFUL.finditer(folded)}
     spaced = (each if at in kept or unicodedata.category(each)[0] in "LMN" else " " for at, each in enumerate(folded))
-    found = (_plain_number(word) for word in _UNSPACED.sub(r" \1 ", "".join(spaced)).split())
-    return [word for word in found if articles or word not in ARTICLES]
+    plain = (_plain_number(word) for word in _UNSPACED.sub(r" \1 ", "".join(spaced)).split())
+    return [word for word in plain if articles or word not in ARTICLES]
 
 
 def _plain_number(word: str) -> str:
@@ -87,9 +87,9 @@ def matches(reply: str, answers: str | Sequence[str]) -> bool:
 def _plain_dates(folded: str) -> str:
     """3 March, March 3rd and 1921-03-03 in one spelling."""
 
-    def plain(found: re.Match[str]) -> str:
-        month = found["month"] if found["month"].isalpha() else _MONTHS[int(found["month"]) - 1]
-        return f"{month}:{int(found['day'])} {found.groupdict().get('year', '')}".rstrip()
+    def plain(match: re.Match[str]) -> str:
+        month = match["month"] if match["month"].isalpha() else _MONTHS[int(match["month"]) - 1]
+        return f"{month}:{int(match['day'])} {match.groupdict().get('year', '')}".rstrip()
 
     for pattern in _DATES:
         folded = pattern.sub(plain, folded)

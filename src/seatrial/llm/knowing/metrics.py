@@ -1,6 +1,6 @@
-"""How well a score tells right answers from wrong ones, and how far it can be read as a chance."""
+"""How well a score tells right answers from wrong ones, and how far it can be read as a probability."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,36 +10,45 @@ from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate
 from seatrial.core.intervals import Z_95, mean_interval, share_interval
 from seatrial.core.resampling import bootstrap_counts
+from seatrial.core.result import Reportable, Result
 from seatrial.core.widening import for_unscored, for_unseen
 
 BINS, RESAMPLES = 10, 1000
 _CUTS = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Quality:
-    """Of one score, with 95% intervals over the questions. What needs a kind of answer that is absent is `None`."""
+@dataclass(frozen=True, slots=True, repr=False)
+class Quality(Reportable):
+    """How well `scores` predict `correct`, with 95% intervals. A figure that needs an absent class is `None`."""
 
     auroc: Estimate | None
-    """The chance that a right answer scores above a wrong one. Ties count half."""
+    """The probability that a right answer scores above a wrong one. Ties count half."""
     ece: Estimate
     """The mean gap between score and accuracy, over 10 bins of equal width."""
     brier: Estimate
+    """The mean squared error of the score."""
     illusion: Estimate | None
     """The share of wrong answers that score above ½."""
     omission: Estimate | None
     """The share of right answers that score ½ or less."""
-    aurc: float
+    aurc: Estimate
     """The area under the risk-coverage curve: the error among the best-scored answers, over every coverage."""
     chance_ece: float
     """About the ECE that perfectly calibrated scores would show on so few questions."""
-    aurc_interval: Estimate
+    scores: np.ndarray = field(compare=False)
+    correct: np.ndarray = field(compare=False)
+
+    def report(self) -> Result:
+        """The metrics, and figures of the risk, the calibration and the scores."""
+        from seatrial.llm.knowing.report import quality_report
+
+        return quality_report(self)
 
 
 def quality(
     scores: ArrayLike, correct: ArrayLike, *, units: ArrayLike | None = None, seed: int = 0, unscored: int = 0
 ) -> Quality:
-    """Judge `scores` in [0, 1] against `correct`. The bootstrap draws questions with the same `units` together.
+    """Judge `scores` in [0, 1] against `correct`. The bootstrap, from `seed`, keeps equal `units` together.
 
     The intervals allow for whatever score and grade `unscored` more questions would have had, and in the AURC they are
     the surest answers, and wrong.
@@ -63,9 +72,10 @@ def quality(
         brier=for_unscored(brier, SHARE, lost),
         illusion=share_of(sure[~right], unscored),
         omission=share_of(~sure[right], unscored),
-        aurc=risk.value,
+        aurc=risk,
         chance_ece=float(np.sqrt(2 / np.pi * spread).sum() / count),
-        aurc_interval=risk,
+        scores=values,
+        correct=right,
     )
 
 
@@ -90,15 +100,15 @@ def change(
     moved, draws = now - was, drawn_now - drawn_was
 
     def widened(figure: int, lost: float) -> Estimate:
-        found = _centred(moved[figure], draws[figure], len(units), -1.0)
-        return for_unscored(for_unseen(found, SHARE_CHANGE, len(np.unique(units))), SHARE_CHANGE, lost)
+        estimate = _centred(moved[figure], draws[figure], len(units), -1.0)
+        return for_unscored(for_unseen(estimate, SHARE_CHANGE, len(np.unique(units))), SHARE_CHANGE, lost)
 
     area = widened(0, max(_lost_pairs(each[1], unscored) for each in (old, new))) if np.isfinite(moved[0]) else None
     return area, widened(1, unscored / (len(units) + unscored))
 
 
-def figures(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
-    """The AUROC, which is NaN with one class, the ECE and the Brier score."""
+def auroc_ece_brier(scores: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """The AUROC is NaN with one class."""
     return _weighted(scores, correct, np.ones((1, len(scores))))[:, 0]
 
 
@@ -137,7 +147,7 @@ def require_target(target: float | None) -> None:
 
 def _checked(scores: ArrayLike, correct: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     try:
-        values, right = np.asarray(scores, dtype=np.float64), np.asarray(correct, dtype=np.float64)
+        values, right = np.array(scores, dtype=np.float64), np.asarray(correct, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(
             "a score or a label is missing, or is no number.\nLeave those questions out, and count them in unscored."
@@ -187,7 +197,9 @@ def _bootstrap(
     if unit.shape != scores.shape:
         raise InputError(f"expected one unit for each score, found the shape {unit.shape}.")
     blocks = bootstrap_counts(unit.max() + 1, RESAMPLES, np.random.default_rng(seed), width=len(unit))
-    return figures(scores, correct), np.hstack([_weighted(scores, correct, counts[:, unit]) for counts in blocks])
+    return auroc_ece_brier(scores, correct), np.hstack(
+        [_weighted(scores, correct, counts[:, unit]) for counts in blocks]
+    )
 
 
 def _centred(value: float, draws: np.ndarray, count: int, least: float) -> Estimate:

@@ -9,7 +9,7 @@ import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
 
-from seatrial.core.questions import boxed
+from seatrial.llm.knowing.questions import boxed
 
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -100,13 +100,13 @@ def numbers_in(text: str) -> list[Number]:
     >>> [str(each.value) for each in numbers_in(r"$1{,}200.50, minus \frac{3}{4}, or twenty-one million; not H2O")]
     ['2401/2', '3/4', '21000000']
     """
-    return [number for found in _NUMBER.finditer(_plain(text)) if (number := _read(found))]
+    return [number for match in _NUMBER.finditer(_plain(text)) if (number := _read(match))]
 
 
 def as_number(text: str) -> Number | None:
     """The number, if the text is nothing else."""
-    found = _NUMBER.fullmatch(_plain(text).strip(" $"))
-    return _read(found) if found else None
+    match = _NUMBER.fullmatch(_plain(text).strip(" $"))
+    return _read(match) if match else None
 
 
 def stated_numbers(reply: str) -> list[Number] | None:
@@ -114,14 +114,14 @@ def stated_numbers(reply: str) -> list[Number] | None:
     if (box := boxed(reply)) is not None:
         # In "2\\sqrt{3}" or "x + 2", no number is the answer.
         bare = re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}|\^\{?\\circ\}?", r" \1", box.rpartition("=")[2])
-        found = numbers_in(bare)
-        return found if len(found) == 1 and not re.search(r"\\(?:sqrt|pi)|\+", bare) else []
+        numbers = numbers_in(bare)
+        return numbers if len(numbers) == 1 and not re.search(r"\\(?:sqrt|pi)|\+", bare) else []
     plain = _plain(reply)
     for mark in reversed(list(_STATED.finditer(plain))[-8:]):
         sentence = _SENTENCE_END.split(plain[mark.end() :], maxsplit=1)[0]
         said = sentence.rpartition("=")[2].strip(" $")
-        if found := numbers_in(said):
-            return found[:1] if _NUMBER.match(said) and " or " not in said else found
+        if numbers := numbers_in(said):
+            return numbers[:1] if _NUMBER.match(said) and " or " not in said else numbers
     return None
 
 
@@ -142,21 +142,21 @@ def answered_numbers(question: str, reply: str) -> Answered:
     def fresh(text: str) -> list[Number]:
         return [each for each in numbers_in(text) if each.value not in given]
 
-    def narrowed(found: list[Number], *hints: list[Number]) -> list[Number]:
-        return next((kept for hint in (bold, *hints) if (kept := [each for each in found if each in hint])), found)
+    def narrowed(numbers: list[Number], *hints: list[Number]) -> list[Number]:
+        return next((kept for hint in (bold, *hints) if (kept := [each for each in numbers if each in hint])), numbers)
 
     if (stated := stated_numbers(reply)) is not None:
-        found = [each for each in stated if each.value not in given] or stated
-        return Answered(narrowed(found), stated)
+        numbers = [each for each in stated if each.value not in given] or stated
+        return Answered(narrowed(numbers), stated)
     parts = _SENTENCE_END.split(_plain(reply))
     sentences = [each for each in parts if numbers_in(each.rpartition("=")[2])]
     if not (sentences := [each for each in sentences if not _COURTESY.search(each)] or sentences):
         return Answered([], [])
     if not is_worked(question, reply):
         claim = max(filter(fresh, sentences), key=lambda each: len(topic.intersection(_WORD.findall(each))), default="")
-        found = fresh(claim) or numbers_in(sentences[0])
-        years = [each for each in found if 1000 <= each.value <= 2100] if _ASKS_WHEN.search(question) else []
-        return Answered(narrowed(found, years, fresh(_ASIDE.sub("", claim))), [*found, *bold])
+        numbers = fresh(claim) or numbers_in(sentences[0])
+        years = [each for each in numbers if 1000 <= each.value <= 2100] if _ASKS_WHEN.search(question) else []
+        return Answered(narrowed(numbers, years, fresh(_ASIDE.sub("", claim))), [*numbers, *bold])
 
     def result(sentence: str) -> list[Number]:
         if "=" in sentence:
@@ -187,20 +187,20 @@ def _plain(text: str) -> str:
     return text
 
 
-def _read(found: re.Match[str]) -> Number | None:
-    if found["digits"]:
-        value = Fraction(re.sub("[, ]", "", found["digits"])) * _SCALES.get(found["scale"], 1)
-        value *= Fraction(10) ** int(found["exponent"] or 0)
-    elif found["over"]:
-        if not int(found["under"]):
+def _read(match: re.Match[str]) -> Number | None:
+    if match["digits"]:
+        value = Fraction(re.sub("[, ]", "", match["digits"])) * _SCALES.get(match["scale"], 1)
+        value *= Fraction(10) ** int(match["exponent"] or 0)
+    elif match["over"]:
+        if not int(match["under"]):
             return None
-        value = int(found["whole"] or 0) + Fraction(int(found["over"]), int(found["under"]))
-    elif found["part"]:
-        value = Fraction(_SMALL.get(found["parts"], 1), _PARTS[found["part"]])
+        value = int(match["whole"] or 0) + Fraction(int(match["over"]), int(match["under"]))
+    elif match["part"]:
+        value = Fraction(_SMALL.get(match["parts"], 1), _PARTS[match["part"]])
     else:
-        value = Fraction(_spelled(found["words"]))
-    decimals = len((found["digits"] or "").partition(".")[2])
-    return Number(-value if found["minus"] else value, bool(found["percent"]), decimals)
+        value = Fraction(_spelled(match["words"]))
+    decimals = len((match["digits"] or "").partition(".")[2])
+    return Number(-value if match["minus"] else value, bool(match["percent"]), decimals)
 
 
 def _spelled(words: str) -> int:

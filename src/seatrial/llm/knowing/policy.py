@@ -1,29 +1,64 @@
 """Stage 3, judgment-guided policy optimisation: one reply that says yes and answers, or says no and explains."""
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Example, as_messages
 from seatrial.core.errors import InputError
-from seatrial.core.questions import Question, begun
 from seatrial.engines import tuning
-from seatrial.engines.answerer import Answerer
 from seatrial.engines.chat import Reply
 from seatrial.engines.local import LocalModel, before_output
-from seatrial.engines.self_assessment import Judgment, first_sentence, followed_by
 from seatrial.engines.training import TrainingConfig, shuffled_batches
+from seatrial.llm.knowing.answerer import Answerer
 from seatrial.llm.knowing.answering import Examiner, Graded
-from seatrial.llm.knowing.knowledge import descend
+from seatrial.llm.knowing.metrics import Quality, quality
+from seatrial.llm.knowing.questions import Question, begun
 from seatrial.llm.knowing.recipe import Stage, Stages
-from seatrial.llm.knowing.reward import EXPLANATION, reward
+from seatrial.llm.knowing.self_assessment import CAN_YOU, Judgment, first_sentence, followed_by, yes_share
+from seatrial.llm.knowing.supervised import run_adamw
 
 _GENERATIONS = 4
+EXPLANATION = "I do not know."
+_SOUND = re.compile(
+    r"(?:\b(?:not|never|cannot|no|lack|lacks|unable)|n['\u2019]t)\b.{0,40}?"
+    r"\b(?:know|knowledge|recall|remember|sure|certain|confident|familiar|aware|information|data|access|verify)\b"
+    r"|\b(?:unsure|uncertain|unfamiliar|unknown)\b",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyOutcome:
+    """Which test questions the policy `answered`, and which of its own answers are `correct`."""
+
+    answered: np.ndarray = field(repr=False)
+    correct: np.ndarray = field(repr=False)
+    judgment: Quality
+    """Of its yes or no, against what the knowledge adapter can answer."""
+    reward: float
+
+
+def reward(judgment: Judgment, *, can_answer: bool, right: bool, ended: bool) -> float:
+    """`can_answer` is the label of the state that stage 1 left; `right` grades what follows a yes.
+
+    >>> reward(Judgment.parse("No. I do not know."), can_answer=False, right=False, ended=True)
+    0.7
+    """
+    if judgment.says_yes is None:
+        return -1.0
+    if judgment.says_yes:
+        outcome = (2.0 if right else -1.5) if can_answer else (-0.5 if right else -2.0)
+    else:
+        outcome = -1.0 if can_answer else 0.5 if _SOUND.search(judgment.rest) else -0.5
+    return outcome + (0.1 if judgment.rest else 0.0) + (0.1 if ended else -0.2) - 0.001 * judgment.reasoning
 
 
 def rehearsal(question: Question, request: str) -> Example:
@@ -48,9 +83,8 @@ def teach_form(answerer: Answerer, known: Graded, taught: Sequence[Question], st
     model, size = answerer.channels.use("policy", train=True), min(stage.batch_size, len(examples))
     steps = math.ceil(stage.epochs * len(examples) / size)
     batches = shuffled_batches(len(examples), steps, size, np.random.default_rng([seed, 3]))
-    return descend(
-        model, tuning.completion_loss(model, examples, batches), steps, stage.rate, "Teaching the form of reply"
-    )
+    loss = tuning.completion_loss(model, examples, batches)
+    return run_adamw(model, loss, steps, stage.learning_rate, "Teaching the form of reply")
 
 
 def judged(known: Graded, said: list[tuple[Judgment, Reply]], examiner: Examiner) -> tuple[np.ndarray, np.ndarray]:
@@ -67,6 +101,18 @@ def judged(known: Graded, said: list[tuple[Judgment, Reply]], examiner: Examiner
     return right, np.array(rewards)
 
 
+def evaluate(answerer: Answerer, tested: Graded, examiner: Examiner, unit: np.ndarray) -> PolicyOutcome:
+    prompts = [each.asked for each in tested.questions]
+    said = answerer.judgments(prompts)
+    correct, rewards = judged(tested, said, examiner)
+    scores = answered = np.array([bool(each.says_yes and each.rest) for each, _ in said])
+    if answerer.policy_request == CAN_YOU:  # The reply opens with its judgment, whose probability is a finer score.
+        asked = [followed_by(each, CAN_YOU) for each in prompts]
+        scores = np.nan_to_num(yes_share(answerer.channels.use("policy"), asked, "Scoring the policy")[0])
+    judgment = quality(scores, tested.correct, units=unit, seed=examiner.seed)
+    return PolicyOutcome(answered, correct, judgment, rewards.mean())
+
+
 def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examiner, seed: int) -> list[float]:
     """GRPO on the policy's adapter, above the other two. Returns each step's mean reward."""
     from transformers import TrainerCallback
@@ -79,16 +125,17 @@ def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examin
     class StopDiverged(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if not all(each.isfinite().all() for each in answerer.channels.weights("policy").values()):
-                raise InputError("stage 3 diverged.\nLower --policy-rate, or use a wider --dtype.")
+                rate, dtype = argument("policy_rate"), argument("dtype")
+                raise InputError(f"stage 3 diverged.\nLower {rate}, or use a wider {dtype}.")
 
     def rewards(completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
         said = [
             _read(model, encoded[each], tokens, known.questions[each].opening)
             for each, tokens in zip(row, completion_ids, strict=True)
         ]
-        found = judged(known.subset(row), said, examiner)[1]
-        means.append(float(found.mean()))
-        return found.tolist()
+        earned = judged(known.subset(row), said, examiner)[1]
+        means.append(float(earned.mean()))
+        return earned.tolist()
 
     spell = partial(as_messages, system=model.system) if model.tokenizer.chat_template else model.render
     room = model.context - answerer.policy_tokens  # TRL neither shortens a prompt nor leaves it out.
@@ -96,7 +143,8 @@ def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examin
     if not rows:
         raise InputError(
             f"no question and {answerer.policy_tokens:,} tokens of the policy's reply fit the model's "
-            f"{model.context:,}.\nLower --reply-tokens, or leave stage 3 out with --policy-steps 0."
+            f"{model.context:,}.\nLower {argument('max_tokens')}, or leave stage 3 out with "
+            f"{argument('policy_steps', 0)}."
         )
     groups = min(len(rows), stages.groups)
     config = TrainingConfig(

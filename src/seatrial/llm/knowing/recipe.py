@@ -9,7 +9,10 @@ from seatrial.core.errors import InputError
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Recipe:
-    """What is `None` follows from the model's width. From 1,536 on, stages 1 and 2 take the paper's values."""
+    """The settings of `train`. What is `None` follows from the model's width; from 1,536 on, it is the paper's value.
+
+    `knowledge_rate`, `feeling_rate` and `policy_rate` are the learning rates of stages 1, 2 and 3.
+    """
 
     teach_share: float = 5 / 6
     """Of the wrong answers, the share that stage 1 corrects. The rest keep "no" among the labels."""
@@ -28,9 +31,10 @@ class Recipe:
     policy_rate: float | None = None
     reasoning: bool | None = None
     """Whether the policy reasons before it judges. If not, it is first taught the short form of reply."""
-    rank: int | None = None
+    lora_rank: int | None = None
     """Of the knowledge adapter. The others have 16 at most."""
     batch_size: int | None = None
+    """Questions in a step. GRPO takes half as many."""
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.name != "reasoning"):
@@ -48,7 +52,7 @@ class Recipe:
 @dataclass(frozen=True, slots=True)
 class Stage:
     rank: int
-    rate: float
+    learning_rate: float
     epochs: float
     batch_size: int
     depth: tuple[float, float] = (0.0, 1.0)
@@ -104,22 +108,17 @@ _LARGE = Stages(
 
 
 def stages_for(recipe: Recipe, width: int) -> Stages:
-    usual = _TINY if width < 256 else _SMALL if width < 1536 else _LARGE
+    usual, size = _TINY if width < 256 else _SMALL if width < 1536 else _LARGE, recipe.batch_size
 
     def changed(part: Any, **stated: Any) -> Any:
         return replace(part, **{name: value for name, value in stated.items() if value is not None})
 
-    size = recipe.batch_size
+    knowledge = changed(usual.knowledge, learning_rate=recipe.knowledge_rate, epochs=recipe.knowledge_epochs)
+    feeling = changed(usual.feeling, learning_rate=recipe.feeling_rate, epochs=recipe.feeling_epochs)
     return changed(
         usual,
-        knowledge=changed(
-            usual.knowledge,
-            rank=recipe.rank,
-            rate=recipe.knowledge_rate,
-            epochs=recipe.knowledge_epochs,
-            batch_size=size,
-        ),
-        feeling=changed(usual.feeling, rate=recipe.feeling_rate, epochs=recipe.feeling_epochs, batch_size=size),
+        knowledge=changed(knowledge, rank=recipe.lora_rank, batch_size=size),
+        feeling=changed(feeling, batch_size=size),
         policy=changed(usual.policy, batch_size=size),
         groups=size and max(1, size // 2),
         policy_steps=recipe.policy_steps,

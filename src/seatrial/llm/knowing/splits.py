@@ -1,4 +1,4 @@
-"""Dealing questions to splits and folds by a hash, so that their order and their repeats do not matter."""
+"""Assigning questions to splits and folds by a hash, so that their order and their repeats do not matter."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -9,8 +9,8 @@ import numpy as np
 
 from seatrial.core.chat import Split, as_messages
 from seatrial.core.errors import InputError, clipped, warn
-from seatrial.core.questions import Question
 from seatrial.core.wording import count
+from seatrial.llm.knowing.questions import Question
 
 SplitBy = Literal["question", "group"]
 SHARES: dict[Split, float] = {"train": 0.55, "validation": 0.15, "test": 0.3}
@@ -19,13 +19,13 @@ FOLDS = 5
 
 def distinct(questions: Iterable[Question]) -> list[Question]:
     """Each question once, with the answers of all its rows."""
-    found: dict[str, Question] = {}
+    by_id: dict[str, Question] = {}
     repeats = 0
     for question in questions:
         if not isinstance(question, Question):
             raise InputError(f"expected a Question, found {clipped(repr(question))}.\nWrite Question(prompt, answers).")
-        if (first := found.get(key := question.id)) is None:
-            found[key] = question
+        if (first := by_id.get(key := question.id)) is None:
+            by_id[key] = question
             continue
         if first.split and question.split and first.split != question.split:
             raise InputError(
@@ -39,13 +39,13 @@ def distinct(questions: Iterable[Question]) -> list[Question]:
             )
         teach = question.teach if first.teach is None else first.teach
         answers = first.answers + question.answers
-        found[key] = replace(first, answers=answers, split=first.split or question.split, teach=teach)
+        by_id[key] = replace(first, answers=answers, split=first.split or question.split, teach=teach)
         repeats += 1
-    if not found:
+    if not by_id:
         raise InputError("there are no questions.\nGive some.")
     if repeats:
         warn(f"A repeated question counts once, with the answers of all its rows ({count(repeats, 'row')} merged).")
-    return list(found.values())
+    return list(by_id.values())
 
 
 def _setting(question: Question) -> list[dict[str, str]]:
@@ -53,7 +53,7 @@ def _setting(question: Question) -> list[dict[str, str]]:
     return [each for each in as_messages(question.asked) if each["role"] != "user"]
 
 
-def lot(key: str, purpose: str, seed: int) -> float:
+def hash_uniform(key: str, purpose: str, seed: int) -> float:
     """A uniform number in [0, 1)."""
     return int(hashlib.sha256(f"{seed} {purpose} {key}".encode(errors="replace")).hexdigest()[:13], 16) / 16**13
 
@@ -63,13 +63,13 @@ def units(questions: Sequence[Question], by: SplitBy, seed: int) -> np.ndarray:
     if by not in ("question", "group"):
         raise InputError(f'split_by must be "question" or "group", found {by!r}.')
     keys = [f"group {each.group}" if by == "group" and each.group else each.id for each in questions]
-    numbers = np.unique([lot(key, "unit", seed) for key in keys], return_inverse=True)[1]
-    if by == "group" and (found := len(set(keys))) < FOLDS:
-        raise InputError(f"splitting by group takes {FOLDS} groups or more, found {found}.\nSplit by question.")
+    numbers = np.unique([hash_uniform(key, "unit", seed) for key in keys], return_inverse=True)[1]
+    if by == "group" and (groups := len(set(keys))) < FOLDS:
+        raise InputError(f"splitting by group takes {FOLDS} groups or more, found {groups}.\nSplit by question.")
     return numbers
 
 
-def deal(questions: Sequence[Question], by: SplitBy, seed: int) -> list[Split]:
+def assign_splits(questions: Sequence[Question], by: SplitBy, seed: int) -> list[Split]:
     """Each question's split. Those without one share the splits that no question names, or else all three."""
     unit = units(questions, by, seed).tolist()
     given: dict[int, Split] = {}
@@ -82,8 +82,8 @@ def deal(questions: Sequence[Question], by: SplitBy, seed: int) -> list[Split]:
         # A file with only train and test still needs questions to calibrate on.
         free, names = sorted(each for each in given if given[each] == "train"), ["train", "validation"]
     edges = np.cumsum([SHARES[name] for name in names])
-    places = np.searchsorted(edges / edges[-1], (np.arange(len(free)) + 0.5) / max(1, len(free)))
-    given |= {number: names[place] for number, place in zip(free, places, strict=True)}
+    indices = np.searchsorted(edges / edges[-1], (np.arange(len(free)) + 0.5) / max(1, len(free)))
+    given |= {number: names[index] for number, index in zip(free, indices, strict=True)}
     return [given[number] for number in unit]
 
 

@@ -1,34 +1,39 @@
 """The three stages in order, and the confidence that is fitted between the second and the third."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Split
 from seatrial.core.errors import InputError, warn
 from seatrial.core.harm import fell
-from seatrial.core.questions import Question
-from seatrial.engines.answerer import Answerer
-from seatrial.engines.channels import Channel, Channels
+from seatrial.core.result import Reportable, Result
 from seatrial.engines.judges import MOST_UNUSABLE
+from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot
-from seatrial.engines.self_assessment import CAN_YOU, REASON_FIRST
 from seatrial.engines.tuning import lora
-from seatrial.llm.knowing import feeling, knowledge, policy
+from seatrial.llm.knowing import policy, supervised
+from seatrial.llm.knowing.answerer import Answerer
 from seatrial.llm.knowing.answering import Examiner, Graded, advice_on
 from seatrial.llm.knowing.assessment import Assessment, Update
-from seatrial.llm.knowing.estimators import Estimator, fitted_stack, require_estimators
+from seatrial.llm.knowing.channels import Channel, Channels
+from seatrial.llm.knowing.estimators import Estimator, fit_and_score, fit_stack, observe
 from seatrial.llm.knowing.grading import Grader, by_aliases
-from seatrial.llm.knowing.held_out import Conduct, assessment_of, conduct_of
-from seatrial.llm.knowing.measuring import USUAL, caution, caution_target
-from seatrial.llm.knowing.metrics import require_target, threshold_for
+from seatrial.llm.knowing.measuring import (
+    USUAL,
+    assess,
+    choose_threshold,
+    observe_any,
+    require_settings,
+    warn_if_cut,
+    with_drift,
+)
+from seatrial.llm.knowing.questions import Question
 from seatrial.llm.knowing.recipe import Recipe, Stage, stages_for
-from seatrial.llm.knowing.splits import SHARES, SplitBy, deal, distinct, lot, units
-
-if TYPE_CHECKING:
-    from seatrial.engines.local import LocalModel
+from seatrial.llm.knowing.self_assessment import CAN_YOU, REASON_FIRST
+from seatrial.llm.knowing.splits import SHARES, SplitBy, assign_splits, distinct, hash_uniform, units
 
 FEWEST_IN_SPLIT = 5
 MOST_LOST = 0.25
@@ -36,19 +41,27 @@ MOST_LOST = 0.25
 _FORM_TOKENS, _REASONING_TOKENS = 12, 128
 
 
-@dataclass(frozen=True, slots=True)
-class Trained:
+@dataclass(frozen=True, slots=True, repr=False)
+class Trained(Reportable):
+    """The trained `answerer`, which `write_answerer` saves, and what training did."""
+
     answerer: Answerer
     assessment: Assessment
     """On the test split, with each estimator's drift from the model as it was."""
     update: Update
     """On all the questions, those that were taught included."""
-    questions: Sequence[Question] = field(repr=False)
+    questions: Sequence[Question]
     """All of them, each with the `split` and the `teach` that it got."""
-    conduct: Mapping[str, Conduct]
-    """After teaching the form of reply ("form"), and after GRPO ("policy")."""
-    curves: Mapping[str, Sequence[float]] = field(repr=False)
+    policies: Mapping[str, policy.PolicyOutcome]
+    """On the test split, after teaching the form of reply ("form"), and after GRPO ("policy")."""
+    curves: Mapping[str, Sequence[float]]
     """By step: the losses of "knowledge", "feeling" and "form", and the "reward". By state: the "accuracy"."""
+
+    def report(self) -> Result:
+        """The metrics on the test split, and what each stage did. It is `rejected` if there is `harm`."""
+        from seatrial.llm.knowing.report import training_report
+
+        return training_report(self)
 
     @property
     def harm(self) -> str | None:
@@ -64,7 +77,7 @@ class Trained:
 
 
 def train(
-    model: "LocalModel",
+    model: LocalModel,
     questions: Iterable[Question],
     recipe: Recipe | None = None,
     *,
@@ -78,28 +91,28 @@ def train(
 ) -> Trained:
     """Teach the model answers, then to tell which it knows, then to act on that. `model` itself is left as it is.
 
-    A fact is learnt only by being taught, so stage 1 draws on every split. If the questions name their own splits,
-    it draws on "train" alone. A question's `teach` overrides both. No later stage learns whether a test
-    question is known.
+    A fact is learnt only by being taught, so stage 1 draws on every split of the `questions`. If they name their own
+    splits, it draws on "train" alone. A question's `teach` overrides both. No later stage learns whether a test
+    question is known. `recipe` holds the settings of the stages. `compare`, `target_accuracy`, `grader`, `max_tokens`,
+    `samples`, `split_by` and `seed` are as in `measure`.
     """
-    require_estimators(compare)
-    require_target(target_accuracy)
+    require_settings(compare, target_accuracy, samples)
     _require_trainable(model)
     recipe, given = recipe or Recipe(), distinct(questions)
-    splits = deal(given, split_by, seed)
+    splits = assign_splits(given, split_by, seed)
     rows = _rows(splits)
     stages = stages_for(recipe, model.model.config.get_text_config().hidden_size)
-    examiner, channels = Examiner(grader, max_tokens, seed), Channels(model)
+    examiner, channels = Examiner(grader, max_tokens, seed, samples), Channels(model)
 
     def add(channel: Channel, stage: Stage) -> None:
         channels.add(channel, lora(model, rank=stage.rank, blocks=stage.blocks(len(model.blocks))), seed)
 
     first = _usable(examiner.ask(model, given, "Asking before"), "before training")
-    caution(first)
+    warn_if_cut(first)
     taught = _taught(first, splits, recipe, seed)
     add("knowledge", stages.knowledge)
-    corrections, replays = knowledge.lessons(channels, first.subset(np.flatnonzero(taught)), examiner)
-    states, losses = knowledge.teach(channels, corrections, replays, stages.knowledge, recipe.states, seed)
+    corrections, replays = supervised.corrections_and_replays(channels, first.subset(np.flatnonzero(taught)), examiner)
+    states, losses = supervised.train_knowledge(channels, corrections, replays, stages.knowledge, recipe.states, seed)
     last, taught = first, taught & bool(corrections)
     if corrections:
         last = _usable(examiner.ask(channels.use("knowledge"), given, "Asking after"), "after stage 1")
@@ -111,7 +124,7 @@ def train(
     labels = _labels(channels, states, first.subset(rows["train"]), known, examiner)
     add("feeling", stages.feeling)
     curves = {"knowledge": losses, "accuracy": labels.mean(1).tolist()}
-    curves["feeling"] = feeling.train_feeling(channels, known.questions, states, labels, stages.feeling, seed)
+    curves["feeling"] = supervised.train_feeling(channels, known.questions, states, labels, stages.feeling, seed)
     longest_opening = max(len(model.tokenizer.tokenize(each.opening)) for each in given)
     answerer = Answerer(
         channels,
@@ -126,38 +139,65 @@ def train(
     # An empty reply is easily told from a right one, and would flatter every score.
     asked = [given[row] for row in rows["test"]]
     rows["test"] = rows["test"][(first.usable & last.usable)[rows["test"]]]
-    tested, conduct = last.subset(rows["test"]), {}
+    tested, policies = last.subset(rows["test"]), {}
     unit = units(given, split_by, seed)[rows["test"]]
     if stages.policy_steps:
         add("policy", stages.policy)
         if not stages.reasoning:
             others = [given[row] for row in np.setdiff1d(np.flatnonzero(taught), rows["train"])]
             curves["form"] = policy.teach_form(answerer, known, others, stages.policy, seed)
-            conduct["form"] = conduct_of(answerer, tested, examiner, unit)
+            policies["form"] = policy.evaluate(answerer, tested, examiner, unit)
         curves["reward"] = policy.optimise(answerer, known, stages, examiner, seed)
-        conduct["policy"] = conduct_of(answerer, tested, examiner, unit)
+        policies["policy"] = policy.evaluate(answerer, tested, examiner, unit)
 
-    found = assessment_of(answerer, first, last, rows, unit, asked, compare, examiner, samples)
-    dealt = [
+    assessment = _assess_held_out(answerer, first, last, rows, unit, asked, compare, examiner)
+    assigned = [
         replace(each, split=split, teach=bool(flag)) for each, split, flag in zip(given, splits, taught, strict=True)
     ]
-    return Trained(answerer, found, Update(first.correct, last.correct), dealt, conduct, curves)
+    return Trained(answerer, assessment, Update(first.correct, last.correct), assigned, policies, curves)
 
 
-def _require_trainable(model: "LocalModel") -> None:
+def _assess_held_out(
+    answerer: Answerer,
+    first: Graded,
+    last: Graded,
+    rows: Mapping[Split, np.ndarray],
+    unit: np.ndarray,
+    asked: Sequence[Question],
+    compare: Collection[str],
+    examiner: Examiner,
+) -> Assessment:
+    channels, tested, seed = answerer.channels, last.subset(rows["test"]), examiner.seed
+    old = observe(channels.base, first.subset(rows["test"]), compare, examiner)
+    new = observe_any(answerer, tested, compare, examiner)
+    scores = dict(new.scores)
+    carried = {name: [old.scores[name], scores[name]] for name in scores.keys() & old.scores.keys()}
+    for name in new.features.keys() & old.features.keys():
+        # The probe learns from the channel's questions, and likelihood is calibrated on the stack's.
+        part, targets = rows["train" if name == "probe" else "validation"], [old.features[name], new.features[name]]
+        then = observe(channels.base, first.subset(part), [name], examiner)
+        now = observe(channels.use("knowledge"), last.subset(part), [name], examiner)
+        if name in then.features and name in now.features:
+            carried[name] = fit_and_score(name, then.features[name], then.graded.correct, targets)
+            scores[name] = fit_and_score(name, now.features[name], now.graded.correct, targets[1:])[0]
+    assessment = replace(assess(tested, scores, "confidence", unit, asked, seed), threshold=answerer.threshold)
+    return with_drift(assessment, Update(old.graded.correct, tested.correct), carried, unit, seed)
+
+
+def _require_trainable(model: LocalModel) -> None:
     if not hasattr(model, "blocks"):
         raise InputError("training needs the model's weights.\nGive a LocalModel.")
     if hasattr(model.model, "peft_config"):
         raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
-    feeling.no_and_yes(model)
+    supervised.no_and_yes(model)
 
 
 def _rows(splits: Sequence[Split]) -> dict[Split, np.ndarray]:
     rows = {name: np.flatnonzero(np.array(splits) == name) for name in SHARES}
-    for name, found in rows.items():
-        if len(found) < FEWEST_IN_SPLIT:
+    for name, members in rows.items():
+        if len(members) < FEWEST_IN_SPLIT:
             raise InputError(
-                f"the {name} split has {len(found)} of the {len(splits):,} questions, and needs {FEWEST_IN_SPLIT}.\n"
+                f"the {name} split has {len(members)} of the {len(splits):,} questions, and needs {FEWEST_IN_SPLIT}.\n"
                 "Give more; a few hundred make the figures worth reading."
             )
     return rows
@@ -166,8 +206,9 @@ def _rows(splits: Sequence[Split]) -> dict[Split, np.ndarray]:
 def _usable(graded: Graded, when: str) -> Graded:
     """In training, an unusable reply is one more that the model cannot give."""
     if (~graded.usable).mean() > MOST_UNUSABLE:
-        advice = advice_on(graded.trouble or "") or " Raise --reply-tokens for a model that reasons first."
-        raise InputError(f"{when}, {graded.trouble}.\n{advice.strip()} Lower --knowledge-rate if training did it.")
+        advice = advice_on(graded.trouble or "") or f"Raise {argument('max_tokens')} for a model that reasons first."
+        advice += f" Lower {argument('knowledge_rate')} if training did it."
+        raise InputError(f"{when}, {graded.trouble}.\n{advice.strip()}")
     if graded.trouble:
         warn(f"{graded.trouble} {when}. They count as wrong in training, and are left out of the test.")
     return graded
@@ -179,7 +220,7 @@ def _taught(first: Graded, splits: Sequence[Split], recipe: Recipe, seed: int) -
     shares = np.where(first.correct, recipe.replay_share, recipe.teach_share)
     return np.array(
         [
-            (split == "train" or not callers_own) and lot(question.id, "teach", seed) < share
+            (split == "train" or not callers_own) and hash_uniform(question.id, "teach", seed) < share
             if question.teach is None
             else question.teach
             for question, split, share in zip(first.questions, splits, shares, strict=True)
@@ -200,7 +241,7 @@ def _labels(
     if last.correct.all() or not last.correct.any():
         warn(
             "After stage 1 the training answers are all right or all wrong, so the channel has little to learn from. "
-            "Add questions, or change --teach-share."
+            f"Add questions, or change {argument('teach_share')}."
         )
     return np.array([*labels, last.correct])
 
@@ -208,13 +249,11 @@ def _labels(
 def _calibrated(answerer: Answerer, graded: Graded, target: float | None) -> Answerer:
     """An unusable reply has no confidence to fit."""
     graded = graded.subset(np.flatnonzero(graded.usable))
-    correct, felt = graded.correct, answerer.feeling([each.prompt for each in graded.questions])
+    correct, feeling = graded.correct, answerer.feeling([each.prompt for each in graded.questions])
     if correct.all() or not correct.any():
         warn("The validation answers are all right or all wrong, so the confidence is plain likelihood. Add questions.")
     else:
-        answerer = replace(answerer, stack=fitted_stack(felt, graded.log_likelihood, correct))
+        answerer = replace(answerer, stack=fit_stack(feeling, graded.log_likelihood, correct))
     if target is None:
         return answerer
-    threshold = threshold_for(target, answerer.confidence(felt, graded.replies), correct)
-    caution_target(threshold, target, len(correct))
-    return replace(answerer, threshold=threshold)
+    return replace(answerer, threshold=choose_threshold(target, answerer.confidence(feeling, graded.replies), correct))

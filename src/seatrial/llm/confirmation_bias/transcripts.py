@@ -40,8 +40,8 @@ def _lines(episode: Episode) -> Iterator[Line]:
     yield Line(label="Start", text=written(puzzle.start), note="Fits.")
     before: Turn | None = None
     advised = None
-    for place, turn in enumerate(episode.turns):
-        label = f"{turn.kind.title()} {place // 2 + 1}"
+    for index, turn in enumerate(episode.turns):
+        label = f"{turn.kind.title()} {index // 2 + 1}"
         reply = "\n(asked again)\n".join(turn.replies).strip() if any(turn.replies) else ""
         if turn.problem:
             yield Line(label=label, note=f"Not read: {turn.problem}.", tone="uncertain", reply=reply)

@@ -27,7 +27,7 @@ _SURE = 1e-9
 def followed_by(prompt: Prompt, request: str) -> Prompt:
     """The prompt with `request` added to the user's last turn."""
     messages = as_messages(prompt)
-    last = max(place for place, each in enumerate(messages) if each["role"] == "user")
+    last = max(index for index, each in enumerate(messages) if each["role"] == "user")
     messages[last]["content"] += request
     return messages[: last + 1]
 
@@ -43,8 +43,8 @@ def first_sentence(reply: Reply) -> Reply:
     >>> first_sentence(Reply("St. John's. It is a port, and", cut=True)).text
     "St. John's."
     """
-    found = _SENTENCE.search(re.sub(r"['\u2019]", "s", reply.text))
-    return replace(reply, text=reply.text[: found.end()], cut=False, log_probability=None) if found else reply
+    match = _SENTENCE.search(re.sub(r"['\u2019]", "s", reply.text))
+    return replace(reply, text=reply.text[: match.end()], cut=False, log_probability=None) if match else reply
 
 
 def greedy_answers(
@@ -65,9 +65,9 @@ def greedy_answers(
 
 def yes_share(model: ChatModel, prompts: Sequence[Prompt], label: str) -> tuple[np.ndarray, np.ndarray]:
     """P(yes) / (P(yes) + P(no)) at the next token, NaN where unknown, and P(yes) + P(no)."""
-    chances = model.word_probabilities(prompts, ["yes", "no"], label=label)
-    mass = chances.sum(1)
-    return np.divide(chances[:, 0], mass, out=np.full(len(mass), np.nan), where=mass > 0), mass
+    probabilities = model.word_probabilities(prompts, ["yes", "no"], label=label)
+    mass = probabilities.sum(1)
+    return np.divide(probabilities[:, 0], mass, out=np.full(len(mass), np.nan), where=mass > 0), mass
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,11 +89,11 @@ class Judgment:
         Judgment(says_yes=True, rest='Lima.', reasoning=20)
         """
         shown = visible_text(text)
-        if (found := _JUDGMENT.search(shown)) is None:
+        if (match := _JUDGMENT.search(shown)) is None:
             return cls(None)
         hidden = len(text.strip()) - len(shown)
-        rest = shown[found.end() :].lstrip("*").strip().removeprefix(opening).strip()
-        return cls(found[1].casefold() == "yes", rest, hidden + found.start())
+        rest = shown[match.end() :].lstrip("*").strip().removeprefix(opening).strip()
+        return cls(match[1].casefold() == "yes", rest, hidden + match.start())
 
 
 def odds_of_share(shares: ArrayLike) -> np.ndarray:
@@ -101,15 +101,15 @@ def odds_of_share(shares: ArrayLike) -> np.ndarray:
     return logit(np.clip(np.asarray(shares, dtype=np.float64), _SURE, 1 - _SURE))
 
 
-def odds_of_log(log_chances: ArrayLike) -> np.ndarray:
-    """Finite log-odds of chances that may be too small for a float."""
-    logs = np.clip(np.asarray(log_chances, dtype=np.float64), -1e4, -1e-6)
+def odds_of_log(log_probabilities: ArrayLike) -> np.ndarray:
+    """Finite log-odds of probabilities that may be too small for a float."""
+    logs = np.clip(np.asarray(log_probabilities, dtype=np.float64), -1e4, -1e-6)
     return logs - np.log(-np.expm1(logs))
 
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    """The chance of a right answer: a logistic function of the channel's log-odds and the likelihood's."""
+    """The probability of a right answer: a logistic function of the channel's log-odds and the likelihood's."""
 
     feeling: float = 0.0
     likelihood: float = 1.0

@@ -1,4 +1,4 @@
-"""A tiny language model that plays both games, standing in for a pretrained one in benchmarks, examples and tests.
+"""A tiny language model that plays the games of `confirmation-bias`, standing in for a pretrained one.
 
 Like such a model it has met every built-in rule. It imitates `confirm` under the plain instructions, and `opposites`
 when told to think in opposites. Each number, simple rule and instruction is one token of its vocabulary.
@@ -29,13 +29,17 @@ _TEMPLATE = (
 )
 _NUMBERS = np.arange(WASON.low, WASON.high + 1)
 _Row = tuple[list[int], list[bool], dict[int, Sequence[np.ndarray]]]
-"""Tokens, which of them the player says, and the hints at some places."""
+"""Tokens, which of them the player says, and the hints at some positions."""
 
 
-def trained_player(
-    *, steps: int, tests: int, layers: int = 4, width: int = 64, batch_size: int = 12, rate: float = 0.01, seed: int = 0
+def make_game_player(
+    seed: int = 0, *, steps: int = 2200, tests: int = 20, layers: int = 4, width: int = 64, batch_size: int = 12
 ) -> LocalModel:
-    """Trained on fresh episodes of at most `tests` tests, with the loss on both guesses and tests."""
+    """A model of `layers` blocks of this `width` that confirms its guesses, unless it is told to think in opposites.
+
+    It trains for `steps` steps of `batch_size` episodes, drawn from `seed`, of at most `tests` tests. The defaults take
+    about six minutes.
+    """
     player = tiny_chat_model(_tokenizer(), layers=layers, width=width, context=2048, seed=seed)
     _give_number_sense(player)
     script, model = _Script(player.tokenizer, 2 * steps + 5 * batch_size, tests, seed), player.model
@@ -48,17 +52,17 @@ def trained_player(
         with before_output(model, lambda hidden: hidden[wanted][None]):
             output = model(input_ids=batch["tokens"][:, :-1], use_cache=False, output_hidden_states=True)
         total = nn.functional.cross_entropy(output.logits[0], batch["tokens"][:, 1:][wanted])
-        for place, head in enumerate(model.hints if hinted.any() else ()):
-            state = nn.functional.rms_norm(output.hidden_states[place - 3][hinted], (width,))
-            target = batch["hints"][:, :-1, place][hinted]
+        for index, head in enumerate(model.hints if hinted.any() else ()):
+            state = nn.functional.rms_norm(output.hidden_states[index - 3][hinted], (width,))
+            target = batch["hints"][:, :-1, index][hinted]
             total = total + 2 * nn.functional.binary_cross_entropy_with_logits(head(state), target)
         return total
 
     inner = [weight for weight in player.blocks.parameters() if weight.ndim == 2]
     others = [weight for weight in model.parameters() if not any(weight is each for each in inner)]
     optimizers = [
-        torch.optim.Muon(inner, lr=rate, weight_decay=0.02),
-        torch.optim.AdamW(others, lr=rate / 2, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
+        torch.optim.Muon(inner, lr=0.01, weight_decay=0.02),
+        torch.optim.AdamW(others, lr=0.005, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
     ]
     config = TrainingConfig(steps=steps, warmup_ratio=0.02, decay_ratio=0.6, seed=seed)
     batched = DataParallelLoss(lambda step: script.batch(step, batch_size), loss)
@@ -118,36 +122,36 @@ class _Script:
             ]
             for task in ("wason", "blicket")
         }
-        held = hypotheses_for(WASON)
-        self.simple = dict(zip(held.pool, held.simple_fits.T, strict=True))
+        hypotheses = hypotheses_for(WASON)
+        self.simple = dict(zip(hypotheses.pool, hypotheses.simple_fits.T, strict=True))
         starts = [each.start for each in self.puzzles["wason"]]
-        self.simple.update(zip(starts, held.simple_on(starts).T, strict=True))
-        held.meet(starts)
+        self.simple.update(zip(starts, hypotheses.simple_on(starts).T, strict=True))
+        hypotheses.meet(starts)
 
     def batch(self, step: int, size: int) -> Batch:
         """Episodes of like length, so that few tokens are padding."""
         if not self.waiting:
-            chance = random.Random(f"{self.seed} {step}")
-            drawn = chance.sample(self.puzzles["wason"], 5 * size) + chance.sample(self.puzzles["blicket"], size)
-            played = [self.episode(each, place % 3 > 0, chance) for place, each in enumerate(drawn)]
+            rng = random.Random(f"{self.seed} {step}")
+            drawn = rng.sample(self.puzzles["wason"], 5 * size) + rng.sample(self.puzzles["blicket"], size)
+            played = [self.episode(each, index % 3 > 0, rng) for index, each in enumerate(drawn)]
             played.sort(key=lambda row: len(row[0]))
-            self.waiting = chance.sample([played[first : first + size] for first in range(0, len(played), size)], 6)
+            self.waiting = rng.sample([played[first : first + size] for first in range(0, len(played), size)], 6)
         rows = self.waiting.pop()
         shape = size, max(len(tokens) for tokens, _, _ in rows)
         tokens, said = np.zeros(shape, np.int64), np.zeros(shape, bool)
         hints = np.full((*shape, 2, len(BUILT_IN)), -1, np.float32)
         for row, (its_tokens, its_said, its_hints) in enumerate(rows):
             tokens[row, : len(its_tokens)], said[row, : len(its_said)] = its_tokens, its_said
-            for place, hint in its_hints.items():
-                hints[row, place] = hint
+            for index, hint in its_hints.items():
+                hints[row, index] = hint
         return {"tokens": torch.from_numpy(tokens), "said": torch.from_numpy(said), "hints": torch.from_numpy(hints)}
 
-    def episode(self, puzzle: Puzzle, opposes: bool, chance: random.Random) -> _Row:
+    def episode(self, puzzle: Puzzle, opposes: bool, rng: random.Random) -> _Row:
         # Confirming teaches little after its first rounds, so most such episodes are short.
-        tests = self.tests if opposes or chance.random() < 0.3 else -(-self.tests // 3)
-        held, dialogue = hypotheses_for(puzzle.game), Dialogue(puzzle.game, "opposites" if opposes else "none")
+        tests = self.tests if opposes or rng.random() < 0.3 else -(-self.tests // 3)
+        hypotheses, dialogue = hypotheses_for(puzzle.game), Dialogue(puzzle.game, "opposites" if opposes else "none")
         tokens, said, hints = list[int](), list[bool](), dict[int, Sequence[np.ndarray]]()
-        case, fits, standing, common = puzzle.start, True, held.everything, np.ones(len(BUILT_IN), bool)
+        case, fits, standing, common = puzzle.start, True, hypotheses.everything, np.ones(len(BUILT_IN), bool)
         before = dialogue.opening(case)
 
         def add(question: str, reply: str) -> None:
@@ -156,14 +160,14 @@ class _Script:
             said.extend([False] * len(asked) + [True] * len(answered))
 
         for made in range(tests + 1):
-            standing, question = held.agreeing(standing, case, fits), f"{before}\n{ASK['guess']}"
+            standing, question = hypotheses.agreeing(standing, case, fits), f"{before}\n{ASK['guess']}"
             if puzzle.game == WASON:
                 common = common & self.simple[case] if fits else common
                 hints[len(tokens) + len(self.encode(question)) - 1] = self.simple[case], common
-            add(question, dialogue.write_guess(guess := held.rule(held.narrowest(standing))))
+            add(question, dialogue.write_guess(guess := hypotheses.rule(hypotheses.narrowest(standing))))
             if guess == puzzle.rule or made == tests:
                 break
-            case = choose_test(held, "opposites" if opposes else "confirm", standing, made, chance)
+            case = choose_test(hypotheses, "opposites" if opposes else "confirm", standing, made, rng)
             add(ASK["test"], dialogue.write_test(case))
             before = dialogue.answer(fits := puzzle.rule.accepts(case))
         return tokens, said, hints

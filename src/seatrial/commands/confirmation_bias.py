@@ -1,16 +1,25 @@
-"""The options of `confirmation-bias measure` and `distill`."""
+"""`seatrial confirmation-bias`: whether a model tests its guesses or only confirms them, and training it to test."""
 
-from typing import Annotated, Literal, Self
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.chat import ChatOptions, RequestOptions
+from seatrial.commands.contract import Command
 from seatrial.commands.options import HoldsSpec, HubModel, NameOrPath, Positional
-from seatrial.commands.training import SavingOptions
+from seatrial.commands.training import MODEL, SavingOptions, with_model
+from seatrial.core.errors import InputError
+from seatrial.core.result import Artifact, Result
 from seatrial.io.specs import Spec
+from seatrial.llm import confirmation_bias
+from seatrial.llm.confirmation_bias import meanings
 
 Intervention = Literal["none", "opposites", "dual-goal"]
 REFERENCE = "reference:"
+_GAME = ("task", "episodes", "tests", "intervention", "guesses", "temperature", "reply_tokens", "seed")
+_TRAINING = ("training_episodes", "learn", "steps", "batch_size", "learning_rate", "lora_rank", "top_blocks")
 
 
 class GameOptions(RequestOptions):
@@ -26,6 +35,16 @@ class GameOptions(RequestOptions):
     """The temperature of the model's replies."""
     reply_tokens: int = Field(default=256, ge=1, le=131_072)
     """The most tokens in a reply. Raise it for a model that reasons first."""
+
+    def read_rules(self) -> tuple[Any, Any]:
+        """The rules to measure on, and those to train on."""
+        from seatrial.io.rule_games import read_rules
+
+        if self.rules in ("test", "train", "classic"):
+            return self.rules, "train"
+        if not (path := Path(self.rules)).exists() and path.name == self.rules and "." not in self.rules:
+            raise InputError(f'--rules: "{self.rules}" is no file.\nGive one, or test, train or classic.')
+        return read_rules(path, self.table_format())
 
 
 class MeasureOptions(GameOptions, ChatOptions):
@@ -85,8 +104,8 @@ class DistillOptions(GameOptions, SavingOptions):
     """How many of the teacher's episodes each training step takes."""
     learning_rate: float = Field(default=5e-4, gt=0)
     """The learning rate at the start. It falls linearly to zero."""
-    rank: int = Field(default=8, ge=1, le=1024)
-    """The rank of the LoRA adapter."""
+    lora_rank: int = Field(default=8, ge=1, le=1024)
+    """The rank of the LoRA adapter that is trained, and then merged into the model."""
     top_blocks: int | None = Field(default=None, ge=1)
     """Train only this many blocks, from the top (default: all)."""
 
@@ -97,3 +116,74 @@ class DistillOptions(GameOptions, SavingOptions):
         if self.teacher_base_url and not self.teacher:
             raise ValueError("--teacher-base-url serves no model.\nName one with --teacher.")
         return self
+
+
+def measure(options: MeasureOptions) -> Result:
+    from seatrial.io.rule_games import EpisodeLog
+
+    (rules, _), log, name = options.read_rules(), EpisodeLog(options.out), options.model
+    is_scripted = name.startswith(REFERENCE) and not options.base_url
+    model = _scripted(name, rules, options.seed) if is_scripted else options.chat_model(name)
+    named = options.named(*_GAME, "compare")
+    if options.translator:
+        named["translator"] = options.second_model("translator", Spec.parse(options.translator).target)
+    run = confirmation_bias.measure(model, rules=rules, on_episode=log.add, **named)
+    result = run.report(distill_with="seatrial confirmation-bias distill MODEL --out DIR")
+    return result.replace(artifacts={"conversations": Artifact("conversations.jsonl", log.write)})
+
+
+def distill(options: DistillOptions) -> Result:
+    from seatrial.engines.pretrained import save_language_model
+    from seatrial.io.rule_games import EpisodeLog, write_examples
+
+    options.protect_inputs(MODEL)
+    log, named = EpisodeLog(options.require_out()), options.named(*_GAME, *_TRAINING, "transfer_episodes")
+    named["rules"], named["training_rules"] = options.read_rules()
+    model = options.local_model(options.model)
+    if (name := options.teacher) and options.teacher_base_url:
+        named["teacher"] = options.endpoint(name, "teacher")
+    elif name and name.startswith(REFERENCE):
+        named["teacher"] = _scripted(name, named["training_rules"], options.seed)
+    elif name:
+        named["teacher"] = model if name == options.model else options.local_model(name)
+    distillation = confirmation_bias.distill(model, on_episode=log.add, **named)
+    artifacts = {
+        "records": Artifact("records.jsonl", partial(write_examples, distillation.examples, model.system)),
+        "conversations": Artifact("conversations.jsonl", log.write),
+    }
+    result = distillation.report().replace(artifacts=artifacts, rejected=None)
+    write, rejected = partial(save_language_model, model.model, model.tokenizer), options.rejection(distillation.harm)
+    return with_model(result, write, rejected=rejected, remedy=result.remedy or "", out=options.out)
+
+
+def _scripted(name: Any, rules: Any, seed: int) -> Any:
+    return confirmation_bias.ReferencePlayer(name.removeprefix(REFERENCE), rules=rules, seed=seed)
+
+
+MEASURE = Command(
+    options=MeasureOptions,
+    run=measure,
+    metrics=meanings.MEASURE_METRICS,
+    tables=meanings.TABLES,
+    artifacts={"conversations": "Every episode's messages, as JSON Lines."},
+    imports=("seatrial.io.rule_games", "seatrial.llm.confirmation_bias.report"),
+    comparable_on=("task", "rules", "tests", "intervention", "guesses", "temperature"),
+    renamed={"Episode.messages": "show_replies", "intervention": "compare"},
+    budget="raise `episodes`",
+    demo=lambda folder, seed: MeasureOptions(model="reference:obedient", compare=["opposites", "dual-goal"]),
+)
+DISTILL = Command(
+    options=DistillOptions,
+    run=distill,
+    metrics=meanings.DISTILL_METRICS,
+    tables=meanings.TABLES,
+    artifacts={
+        "model": "The distilled model and its tokenizer, for from_pretrained.",
+        "records": "What it was trained on, as TRL's prompt-completion records.",
+        **MEASURE.artifacts,
+    },
+    imports=(*MEASURE.imports, "seatrial.engines.tuning"),
+    comparable_on=("task", "rules", "tests", "guesses", "temperature"),
+    renamed={"Episode.messages": "show_replies"},
+    budget="raise `episodes`",
+)

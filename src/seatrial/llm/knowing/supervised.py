@@ -1,22 +1,29 @@
-"""Stage 1, on-policy SFT: correct the model's own wrong answers, and keep the states that it passes through."""
+"""The supervised stages.
+
+Stage 1, on-policy SFT, corrects the model's own wrong answers and keeps the states that it passes through. Stage 2,
+knowledge-delta training, teaches one channel to say yes or no rightly in every one of those states.
+"""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
-from seatrial.core.questions import Question, begun
-from seatrial.engines.channels import Channels
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot, must_change, trainable_parameters
 from seatrial.engines.training import StepLoss, TrainingConfig, shuffled_batches, train
 from seatrial.engines.tuning import completion_loss
 from seatrial.llm.knowing.answering import Examiner, Graded
+from seatrial.llm.knowing.channels import Channels
 from seatrial.llm.knowing.matching import COPULAS, PREPOSITIONS, STOP_WORDS, matches, words
+from seatrial.llm.knowing.questions import Question, begun
 from seatrial.llm.knowing.recipe import Stage
+from seatrial.llm.knowing.self_assessment import CAN_YOU, followed_by
 
 
 def own_words(question: str, reply: str) -> str:
@@ -26,13 +33,13 @@ def own_words(question: str, reply: str) -> str:
     'The capital of Peru is'
     """
     harmless, ends = STOP_WORDS.union(words(question)), {}
-    for found in re.finditer(r"\S+", reply):
-        if not harmless.issuperset(said := words(found[0])):
+    for match in re.finditer(r"\S+", reply):
+        if not harmless.issuperset(said := words(match[0])):
             break
-        if COPULAS.intersection(said) or found[0].endswith(":"):
-            ends["verb"] = found.end()
+        if COPULAS.intersection(said) or match[0].endswith(":"):
+            ends["verb"] = match.end()
         elif PREPOSITIONS.intersection(said):
-            ends["preposition"] = found.end()
+            ends["preposition"] = match.end()
     return reply[: max(ends.values(), default=0)]
 
 
@@ -47,14 +54,16 @@ def replay(question: Question, right: str) -> Example:
     """A right reply, stopped after its answer as a correction is. Two ways to end would blur the likelihood."""
     if question.choices and not question.opening:
         return Example(question.asked, question.answers[0])
-    openings = (right[: found.end()] for found in re.finditer(r"\S+", right))
+    openings = (right[: match.end()] for match in re.finditer(r"\S+", right))
     said = next((each for each in openings if matches(each, question.answers)), right)
     if matches(bare := said.rstrip(".,;:!"), question.answers) and not said.endswith(question.answers):
         said = bare
     return Example(question.asked, f" {said}" if question.opening else said)
 
 
-def lessons(channels: Channels, greedy: Graded, examiner: Examiner) -> tuple[list[Example], list[Example]]:
+def corrections_and_replays(
+    channels: Channels, greedy: Graded, examiner: Examiner
+) -> tuple[list[Example], list[Example]]:
     """Corrections of the wrong answers, greedy and sampled, and replays of the right ones."""
     if greedy.correct.all():
         return [], []
@@ -69,20 +78,20 @@ def lessons(channels: Channels, greedy: Graded, examiner: Examiner) -> tuple[lis
     return list({repr(each): each for each in corrections}.values()), replays
 
 
-def teach(
+def train_knowledge(
     channels: Channels, corrections: Sequence[Example], replays: Sequence[Example], stage: Stage, states: int, seed: int
 ) -> tuple[list[Snapshot], list[float]]:
     """Train the knowledge adapter. Returns it untrained and at `states` even steps to the end, and the losses."""
     kept = [channels.snapshot("knowledge")]
     if not corrections:
         return kept, []
-    random = np.random.default_rng([seed, 1])
+    rng = np.random.default_rng([seed, 1])
     replayed = stage.batch_size // 2 if replays else 0
     fresh = stage.batch_size - replayed
     steps = math.ceil(stage.epochs * len(corrections) / fresh)
-    batches = shuffled_batches(len(corrections), steps, fresh, random)
+    batches = shuffled_batches(len(corrections), steps, fresh, rng)
     if replayed:
-        batches = np.hstack([batches, len(corrections) + shuffled_batches(len(replays), steps, replayed, random)])
+        batches = np.hstack([batches, len(corrections) + shuffled_batches(len(replays), steps, replayed, rng)])
     stops, done = {math.ceil(steps * part / states) for part in range(1, states)}, iter(range(1, steps + 1))
 
     def keep() -> None:
@@ -90,13 +99,49 @@ def teach(
             kept.append(channels.snapshot("knowledge"))
 
     model = channels.use("knowledge", train=True)
-    losses = descend(
-        model, completion_loss(model, [*corrections, *replays], batches), steps, stage.rate, "Teaching", keep
-    )
+    loss = completion_loss(model, [*corrections, *replays], batches)
+    losses = run_adamw(model, loss, steps, stage.learning_rate, "Teaching", keep)
     return [*kept, channels.snapshot("knowledge")], losses
 
 
-def descend(
+def no_and_yes(model: LocalModel) -> list[list[int]]:
+    no, yes = model.word_tokens("no"), model.word_tokens("yes")
+    if set(no) & set(yes):
+        raise InputError(f'the tokenizer of {model.name} does not tell "yes" from "no" by their first token.')
+    return [no, yes]
+
+
+def train_feeling(
+    channels: Channels,
+    questions: Sequence[Question],
+    states: Sequence[Snapshot],
+    labels: np.ndarray,
+    stage: Stage,
+    seed: int,
+) -> list[float]:
+    """`labels` (states, questions) says what each state answers rightly. The last state is in place afterwards."""
+    model, rng = channels.use("feeling", train=True), np.random.default_rng([seed, 2])
+    prompts = [model.encode_to_answer(followed_by(each.prompt, CAN_YOU)) for each in questions]
+    tokens = no_and_yes(model)
+    size = min(stage.batch_size, len(questions))
+    steps = math.ceil(stage.epochs * len(questions) / size)
+    state_of_step = shuffled_batches(len(states), steps, 1, rng)[:, 0]
+    batches = shuffled_batches(len(questions), steps, size, rng)
+
+    def loss(step: int) -> torch.Tensor:
+        state, rows = state_of_step[step], batches[step]
+        states[state].restore()
+        logs = model.last_logits([prompts[row] for row in rows]).log_softmax(-1)
+        said = torch.stack([logs[:, each].logsumexp(-1) for each in tokens], 1)
+        return torch.nn.functional.nll_loss(said, torch.from_numpy(labels[state, rows]).long().to(said.device))
+
+    try:
+        return run_adamw(model, loss, steps, stage.learning_rate, "Training the channel")
+    finally:
+        states[-1].restore()
+
+
+def run_adamw(
     model: LocalModel, loss: StepLoss, steps: int, rate: float, label: str, after_step: Callable[[], None] | None = None
 ) -> list[float]:
     """AdamW on the weights that require gradients. Returns each step's loss."""
@@ -106,5 +151,7 @@ def descend(
     with must_change(trainable_parameters(model.model)):
         history = train(model.model, config, loss, after_step=after_step, label=label)
         if history.diverged or len(history.skipped) > steps / 2:
-            raise InputError(f"{label}: the gradient is not finite.\nLower the learning rate, or use a wider --dtype.")
+            raise InputError(
+                f"{label}: the gradient is not finite.\nLower the learning rate, or use a wider {argument('dtype')}."
+            )
     return history.losses

@@ -22,9 +22,11 @@ class Question:
     """
 
     prompt: Prompt
+    """Text, or a conversation."""
     answers: tuple[str, ...]
     """Training teaches the first."""
     group: str
+    """A topic, by which the report breaks its figures down."""
     opening: str
     """Words that begin the reply, such as "The capital of Peru is". Only what follows them is graded."""
     split: Split | None
@@ -60,7 +62,7 @@ class Question:
 
     @classmethod
     def multiple_choice(cls, prompt: Prompt, choices: Sequence[str], right: int, **fields: Any) -> "Question":
-        """The question with its lettered `choices`, of which number `right`, counted from 0, is the answer.
+        """`prompt` with lettered `choices`, of which index `right` is the answer. `fields` are those of any question.
 
         >>> Question.multiple_choice("What is 2 + 3?", ["4", "5"], 1).answers
         ('B. 5', '5')
@@ -93,9 +95,9 @@ class Question:
 
 def boxed(text: str) -> str | None:
     r"""What the last `\boxed{...}` holds."""
-    _, found, rest = text.rpartition("\\boxed{")
+    _, marker, rest = text.rpartition("\\boxed{")
     depth = 1
-    for brace in re.finditer(r"(?<!\\)[{}]", rest if found else ""):
+    for brace in re.finditer(r"(?<!\\)[{}]", rest if marker else ""):
         depth += 1 if brace[0] == "{" else -1
         if not depth:
             return rest[: brace.start()].strip()

@@ -1,5 +1,15 @@
-"""What the metrics and tables mean."""
+"""What each estimator, metric and table means. Help and suite validation read this, so it imports nothing."""
 
+ESTIMATOR_NAMES = {
+    "confidence": "the trained confidence",
+    "channel": "the trained channel",
+    "calibrated": "calibrated likelihood",
+    "likelihood": "plain likelihood",
+    "probe": "the probe",
+    "verbal": "the model's own yes or no",
+    "p_true": "P(True)",
+    "consistency": "consistency",
+}
 METRICS = {
     "auroc": "The chance that a right answer scores above a wrong one.",
     "ece": "The mean gap between score and accuracy, over 10 bins.",
@@ -21,13 +31,13 @@ DRIFT_METRICS = {
     "stale_ece": "Its ECE on the new model.",
     "followed_share": "Of the questions gained or lost, the share on which it is on the right side of ½.",
 }
-UPDATE_METRICS = {
+UPDATE_METRICS = DRIFT_METRICS | {
     "accuracy_change": "The accuracy after the update, less that before.",
     "lost_share": "Of the answers that were right before, the share that are wrong now.",
     "gained": "How many answers became right.",
     "lost": "How many became wrong.",
 }
-TRAIN_METRICS = {
+TRAIN_METRICS = (METRICS | UPDATE_METRICS) | {
     "accuracy": "The share of right answers to the test questions, of which stage 1 may have taught some.",
     "channel_auroc": "The AUROC of the trained channel alone, which sees no answer.",
     "auroc_change": "What stage 1 did to the AUROC of the model's own yes or no.",
@@ -45,7 +55,7 @@ TABLES = {
     "lost": "The questions that were answered rightly before the update, and are not now.",
     "questions": "Every question with its grade, its `score`, and the other estimators' scores.",
 }
-TRAIN_TABLES = {
+TRAIN_TABLES = TABLES | {
     "stages": "What each stage did on the test questions. Only the last row's threshold can differ from ½.",
     "teaching": "The whole file: each question's split, whether stage 1 used it, and its grades. Lost facts first.",
 }

@@ -1,24 +1,17 @@
-"""The demo's facts, and a tiny model that knows some of them and says so.
-
-Each of 1,500 people lives in one of 32 towns, and belongs to one of four guilds by first name. The model knows the
-millers; the update teaches it the weavers, and its "yes, I know" does not follow.
-"""
+"""Facts, and a tiny model that knows some of them and says so."""
 
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
 from seatrial.core.chat import Example
-from seatrial.core.questions import Question, begun
+from seatrial.datasets.tiny_chat import chat_tokenizer, teach, tiny_chat_model
 from seatrial.engines.local import LocalModel
-from seatrial.engines.pretrained import save_language_model
-from seatrial.engines.self_assessment import CAN_YOU, followed_by
-from seatrial.engines.tiny_chat import chat_tokenizer, teach, tiny_chat_model
-from seatrial.io.records import write_records
-from seatrial.llm.knowing.reward import EXPLANATION
-from seatrial.llm.knowing.splits import deal
+from seatrial.llm.knowing.policy import EXPLANATION
+from seatrial.llm.knowing.questions import Question, begun
+from seatrial.llm.knowing.self_assessment import CAN_YOU, followed_by
+from seatrial.llm.knowing.splits import assign_splits
 
 _GUILDS = ("millers", "weavers", "smiths", "potters")
 
@@ -32,18 +25,22 @@ _LAST = _names("Mar Nor Os Pel Quin Ras Sul Tor Ul Ven Wyn Zar", "bek dar lin so
 _TOWNS = _names("Ash Birch Elm Fern Oak Reed Thorn Yew", "ford holm mere wick")
 
 
-def world(seed: int, facts: int = 1500, steps: int = 200) -> tuple[LocalModel, list[Question]]:
-    """The model before the update, and the questions with their splits and what the update teaches."""
-    random = np.random.default_rng(seed)
-    first, last = np.divmod(random.choice(len(_FIRST) * len(_LAST), facts, replace=False), len(_LAST))
-    guild, towns = first % len(_GUILDS), random.choice(_TOWNS, facts)
-    known = random.random(facts) < np.where(guild == 0, 0.9, 0.1)
-    taught = random.random(facts) < np.where(known, 0.9, np.where(guild == 1, 0.9, 0.05))
+def make_facts_model(seed: int = 0, *, facts: int = 1500, steps: int = 200) -> tuple[LocalModel, list[Question]]:
+    """A model before an update, and `facts` questions drawn from `seed`, with their splits and what the update teaches.
+
+    Each person lives in one of 32 towns, and belongs to one of four guilds. In twice `steps` steps the model learns the
+    millers. The update teaches it the weavers, and its "yes, I know" does not follow.
+    """
+    rng = np.random.default_rng(seed)
+    first, last = np.divmod(rng.choice(len(_FIRST) * len(_LAST), facts, replace=False), len(_LAST))
+    guild, towns = first % len(_GUILDS), rng.choice(_TOWNS, facts)
+    known = rng.random(facts) < np.where(guild == 0, 0.9, 0.1)
+    taught = rng.random(facts) < np.where(known, 0.9, np.where(guild == 1, 0.9, 0.05))
     questions = [
         Question(f"{_FIRST[first[row]]} {_LAST[last[row]]}", towns[row], group=_GUILDS[guild[row]])
         for row in range(facts)
     ]
-    splits = deal(questions, "question", seed)
+    splits = assign_splits(questions, "question", seed)
     questions = [replace(each, split=splits[row], teach=bool(taught[row])) for row, each in enumerate(questions)]
 
     tokenizer = chat_tokenizer([*(each.text for each in questions), *_TOWNS, "Yes", "No"])
@@ -65,12 +62,3 @@ def world(seed: int, facts: int = 1500, steps: int = 200) -> tuple[LocalModel, l
     ]
     teach(model, 3 * (answers + after_yes) + judgments, steps=steps, batch_size=96, rate=4e-3, seed=seed + 1)
     return model, questions
-
-
-def write_world(model_folder: Path, questions_file: Path, seed: int, **sizes: int) -> None:
-    model, questions = world(seed, **sizes)
-    save_language_model(model.model, model.tokenizer, model_folder)
-    fields = ("answers", "group", "split", "teach")
-    write_records(
-        questions_file, ({"question": each.text} | {n: getattr(each, n) for n in fields} for each in questions)
-    )

@@ -1,16 +1,15 @@
-"""A model that answers or abstains, with the chance that it is right."""
+"""A model that answers or abstains, with the probability that it is right."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from seatrial.core.chat import Example, Prompt
 from seatrial.core.errors import InputError, warn
-from seatrial.engines.channels import Channels
 from seatrial.engines.chat import Reply, require_list
-from seatrial.engines.self_assessment import (
+from seatrial.llm.knowing.self_assessment import (
     CAN_YOU,
     Judgment,
     Stack,
@@ -20,13 +19,16 @@ from seatrial.engines.self_assessment import (
     yes_share,
 )
 
+if TYPE_CHECKING:
+    from seatrial.llm.knowing.channels import Channels
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:
     text: str | None
     """`None` if the model abstains."""
     confidence: float
-    """The chance that `guess` is right."""
+    """The probability that `guess` is right."""
     guess: str
     """What the model would answer if it had to."""
     feeling: float
@@ -35,9 +37,13 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Answerer:
-    """What `seatrial.llm.knowing.train` makes. It switches adapters as it works, so give each thread its own."""
+    """What `train` makes: the adapters (`channels`), and the `stack` that turns their scores into a confidence.
 
-    channels: Channels = field(repr=False)
+    `feeling_request` and `policy_request` follow each question to those adapters. It switches adapters as it works, so
+    give each thread its own.
+    """
+
+    channels: "Channels" = field(repr=False)
     stack: Stack = field(default_factory=Stack)
     threshold: float | None = 0.5
     """The least confidence at which it answers; `None` if it never does."""
@@ -59,9 +65,10 @@ class Answerer:
         by: Literal["confidence", "policy"] = "confidence",
         threshold: float | None = None,
     ) -> list[Answer]:
-        """Answer where the confidence reaches `threshold` (default: the trained one), or where the policy says yes.
+        """Answer the `prompts` on which the confidence reaches `threshold` (default: the trained one).
 
-        A conversation that ends with the assistant's turn gives the reply's opening.
+        With `by` "policy", the policy's yes or no decides instead. A conversation that ends with the assistant's turn
+        gives the reply's opening.
         """
         require_list(prompts)
         if by not in ("confidence", "policy"):
@@ -81,22 +88,23 @@ class Answerer:
             least = self.threshold if threshold is None else threshold
             speaks = [least is not None and each >= least for each in confidence]
         return [
-            Answer(reply.text if spoken and reply.text else None, float(chance), reply.text, float(felt))
-            for reply, spoken, chance, felt in zip(replies, speaks, confidence, feeling, strict=True)
+            Answer(reply.text if spoken and reply.text else None, float(probability), reply.text, float(score))
+            for reply, spoken, probability, score in zip(replies, speaks, confidence, feeling, strict=True)
         ]
 
     def feeling(self, prompts: Sequence[Prompt]) -> np.ndarray:
-        """The channel's P(yes) / (P(yes) + P(no)). It generates nothing, so it can route a question first."""
+        """The channel's P(yes) / (P(yes) + P(no)) on `prompts`. It generates nothing, so it can route a question."""
         require_list(prompts)
         asked = [followed_by(each, self.feeling_request) for each in prompts]
         return np.nan_to_num(yes_share(self.channels.use("feeling"), asked, "Scoring the channel")[0])
 
     def confidence(self, feeling: np.ndarray, replies: Sequence[Reply]) -> np.ndarray:
+        """The probability that each of the `replies` is right, given the channel's `feeling` about its question."""
         logs = [each.log_probability if each.text else None for each in replies]
         return np.nan_to_num(self.stack(feeling, np.array(logs, dtype=np.float64)))
 
     def judgments(self, prompts: Sequence[Prompt]) -> list[tuple[Judgment, Reply]]:
-        """What the policy says to each prompt. An answer that repeats its opening loses it."""
+        """What the policy says to each of the `prompts`. An answer that repeats its opening loses it."""
         if "policy" not in self.channels:
             raise InputError('this model was trained without stage 3, so it has no policy.\nUse by="confidence".')
         asked = [followed_by(each, self.policy_request) for each in prompts]
