@@ -174,6 +174,9 @@ def small_gpt(vocabulary: int, *, layers: int, width: int, heads: int, context: 
     for name, layer in list(model.named_modules()):
         if hasattr(layer, "nf"):
             model.set_submodule(name, nn.utils.skip_init(nn.Linear, layer.nx, layer.nf, bias=False))
+    for block in model.transformer.h:
+        # Norms first. The order rounds the gradient's norm, and the published losses were measured in this one.
+        block._modules = dict(sorted(block._modules.items(), key=lambda pair: not pair[0].startswith("ln")))
     draws = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
         if weight.ndim == 2:
