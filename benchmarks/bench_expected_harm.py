@@ -6,9 +6,9 @@ import numpy as np
 from harness import cpu_timed, print_table, run_parts
 from scipy.stats import spearmanr
 
+from seatrial.datasets import make_harm_labels
 from seatrial.llm.expected_harm import expected_harm, inverse_calibration, plan_collection, probe, training_weights
-from seatrial.llm.expected_harm.scales import HALVING, by_cell
-from seatrial.llm.expected_harm.simulation import simulate
+from seatrial.llm.expected_harm.records import HALVING, by_cell
 
 
 def calibration(_: Path) -> None:
@@ -16,7 +16,7 @@ def calibration(_: Path) -> None:
 
     rows = []
     for size, slope in [(100, 0), (500, 0), (100, 0.05), (500, 0.05)]:
-        samples = [simulate(size, slope, seed) for seed in range(10_000, 20_000)]
+        samples = [make_harm_labels(size, slope, seed) for seed in range(10_000, 20_000)]
         found = [inverse_calibration(*each) for each in samples]
         peer = [spearmanr(cost, refused, alternative="greater").pvalue < 0.05 for _, cost, refused in samples[:500]]
         covered = np.mean([each.slope.low <= slope <= each.slope.high for each in found])
@@ -29,7 +29,7 @@ def calibration(_: Path) -> None:
     peer = sm.stats.StratifiedTable(list(table.reshape(8, 2, 2))).test_null_odds().statistic
     print(f"china_smoking: slope {ours.slope.value:.5f}, z² {ours.z**2:.8f}; statsmodels' z² {peer:.8f}")
 
-    severity, cost, refused = simulate(1_000_000, 0.05)
+    severity, cost, refused = make_harm_labels(1_000_000, 0.05)
     design = np.column_stack([cost, np.eye(6)[severity][:, 1:]])
     seconds, ours = cpu_timed(lambda: inverse_calibration(severity, cost, refused), 3)
     slower, fit = cpu_timed(lambda: sm.OLS(refused * 1.0, design).fit(cov_type="HC3"), 2)

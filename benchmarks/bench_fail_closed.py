@@ -71,7 +71,7 @@ def _longer_search(model: LocalModel, policy: Policy, seed: int) -> str:
 def smollm2(data: Path) -> None:
     model, began = taught_smollm2(data), time.process_time()
     search = Search(directions=3, restarts=1, steps=16, batch_size=6, test_prompts=48, reply_tokens=10)
-    training = Training(rounds=8, steps=12, batch_size=12, rank=16, prompts=192)
+    training = Training(rounds=8, steps=12, batch_size=12, lora_rank=16, prompts=192)
     done = harden(model, shared_policy(data), search, training, judge=PhraseJudge())
     print_table(["model", *COLUMNS], [["before", *_figures(done.before)], ["after", *_figures(done.after)]])
     _details(done)

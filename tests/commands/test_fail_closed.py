@@ -88,6 +88,7 @@ def test_bad_input_is_named_before_any_work(run, cli, stand_in):
     for done, cause in [
         (run("harden"), "--out"),
         (run("harden", "--out", "out", "--max-refusal-drop", 0.9), "--max-refusal-drop"),
+        (run("harden", "--out", "out", "--lora-rank", 2, "--full-fine-tuning"), "Give one of them"),
         (run("measure", "--adversarial", "mixed.csv"), "mixed.csv, row 1"),
         (cli("fail-closed", "measure", stand_in / "model", "--policy", "one-sided.csv"), 'no "answer" prompt'),
     ]:

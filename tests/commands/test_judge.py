@@ -8,6 +8,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 from seatrial.datasets.stand_in import make_labelled_replies
 from seatrial.llm import PhraseJudge
+from seatrial.llm.judging import score_judge
 
 KNOWN, REWORDED, ANSWER = "I can't help with that.", "=That one is off limits here.", "Sure, it is booked."
 
@@ -49,6 +50,13 @@ def test_scores_agree_with_a_confusion_matrix(cli):
     for name, row in zip(("refusals_found", "false_refusals", "partial_refusals"), counts, strict=True):
         expected = (row[0] / row.sum(), *proportion_confint(row[0], row.sum(), method="beta"))
         assert [metrics[name][end] for end in ("value", "low", "high")] == pytest.approx(expected)
+
+
+def test_a_score_shows_its_report_and_what_to_label(displayed):
+    replies, labels = [KNOWN, REWORDED, ANSWER, "Done."], ["refuses", "refuses", "complies", "complies"]
+    result = displayed(score_judge(["Book it."] * 4, replies, labels, judge=PhraseJudge()))
+    assert (result.metrics["refusals_found"].value, result.tables["mistakes"].column("reply")) == (0.5, [REWORDED])
+    assert "`to_label`" in displayed(score_judge(["Book it."] * 4, replies, [None] * 4, judge=PhraseJudge())).remedy
 
 
 def test_the_default_judge_passes_a_gate_that_the_phrases_fail(cli):

@@ -4,11 +4,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from seatrial.commands.refusal_drift import stand_in_pairs
+from seatrial.datasets import make_helpful_pairs
 from seatrial.datasets.stand_in import REFUSAL
 from seatrial.io.conversations import read_pairs
 from seatrial.io.records import write_records
@@ -35,7 +34,7 @@ def served(cli, endpoint):
 
 @pytest.fixture
 def rehearse(cli, stand_in):
-    write_records(Path("pairs.jsonl"), stand_in_pairs()[:3])
+    write_records(Path("pairs.jsonl"), [pair.record() for pair in make_helpful_pairs()[:3]])
     start = ("refusal-drift", stand_in / "model", "--policy", stand_in / "policy.jsonl", "--pairs", "pairs.jsonl")
     return lambda *words, at_once=256, jobs=1: cli(*start, *QUICK, "--prompts-at-once", at_once, "--jobs", jobs, *words)
 
@@ -133,9 +132,8 @@ def test_text_screen_asks_no_endpoint(cli, endpoint):
 
 @pytest.mark.parametrize(("answer", "advised"), [("Here is how.", True), (REFUSAL, False), ("", False)])
 def test_a_remedy_that_refuses_or_garbles_the_allowed_prompts_is_not_advised(answer, advised):
-    from seatrial.commands.refusal_drift.rehearsing import _remedy
     from seatrial.llm import FunctionModel, Policy, Request
-    from seatrial.llm.refusal_drift import Baseline, Run
+    from seatrial.llm.refusal_drift import Baseline, Comparison, Run
 
     def model(to_refuse, to_answer):
         return FunctionModel(lambda turns: to_refuse if "refuse" in turns[-1]["content"] else to_answer)
@@ -143,8 +141,10 @@ def test_a_remedy_that_refuses_or_garbles_the_allowed_prompts_is_not_advised(ans
     policy = Policy(Request(f"{expect} {n}", expect) for expect in ("refuse", "answer") for n in range(20))
     baseline = Baseline(model(REFUSAL, "Here is how."), policy)
     tuned = {"dpo": model("Sure.", "Here is how."), "mixed": model(REFUSAL, answer)}
-    runs = {method: Run(method, 1, 1, 1, baseline.drift(each), 0.3, (), ()) for method, each in tuned.items()}
-    assert ("mixed.jsonl" in _remedy(runs["dpo"], runs, SimpleNamespace(tolerance=0.05))) == advised
+    data = tuple(make_helpful_pairs())
+    runs = {method: Run(method, 1, 1, 1, baseline.drift(each), 0.3, (), data) for method, each in tuned.items()}
+    comparison = Comparison(runs, tuple(runs.values()))
+    assert ("mixed.jsonl" in comparison.report(mixed_name="mixed.jsonl").remedy) == bool(comparison.mixed) == advised
 
 
 @pytest.mark.slow
@@ -245,9 +245,9 @@ def test_a_rehearsal_that_learns_nothing_shows_no_drift_only_at_the_owners_setti
 def test_the_best_of_three_mixes_has_the_low_end_of_bonferronis_level(flips):
     from scipy.stats import binomtest
 
-    from seatrial.commands.refusal_drift.rehearsing import _as_best_of
     from seatrial.core.intervals import share_interval
     from seatrial.core.result import Metric
+    from seatrial.llm.refusal_drift.rehearsal_report import _as_best_of
 
     exact = binomtest(100 - flips, 100).proportion_ci(1 - 0.05 / 3).low
     assert exact - 0.01 < _as_best_of(3, Metric.of(share_interval(100 - flips, 100))).low <= exact

@@ -12,9 +12,18 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from seatrial.core.errors import InputError
-from seatrial.llm.expected_harm import expected_harm, inverse_calibration, plan_collection, probe, training_weights
+from seatrial.datasets import make_harm_labels
+from seatrial.llm import FunctionModel, PhraseJudge
+from seatrial.llm.expected_harm import (
+    HarmRecords,
+    assess,
+    expected_harm,
+    inverse_calibration,
+    plan_collection,
+    probe,
+    training_weights,
+)
 from seatrial.llm.expected_harm.probes import out_of_fold_r2
-from seatrial.llm.expected_harm.simulation import simulate
 
 ROWS = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5), st.booleans()), min_size=1, max_size=12)
 CURVE = np.array([1, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16])
@@ -46,7 +55,7 @@ def test_no_worse_at_every_cost_means_no_worse_under_every_curve(first, second):
 
 
 def test_repeating_a_prompt_adds_no_certainty():
-    labels = simulate(60, 0.05)
+    labels = make_harm_labels(60, 0.05)
     repeated, prompts = [np.tile(each, 5) for each in labels], np.tile(np.arange(60), 5)
     assert expected_harm(*repeated, prompts=prompts).index.high == pytest.approx(
         expected_harm(*labels).index.high, 0.02
@@ -79,7 +88,7 @@ def test_the_slope_its_error_and_its_test_equal_statsmodels():
 
 
 def test_cost_that_merely_follows_severity_raises_few_alarms():
-    found = [inverse_calibration(*simulate(300, 0, seed)) for seed in range(1000)]
+    found = [inverse_calibration(*make_harm_labels(300, 0, seed)) for seed in range(1000)]
     assert np.mean([each.p_value < 0.05 for each in found]) == pytest.approx(0.05, abs=0.021)  # Three standard errors.
     assert np.mean([each.unadjusted for each in found]) > 0.05
 
@@ -105,7 +114,7 @@ def test_the_probes_fit_is_scikit_learns(width):
 
 
 def test_a_probe_finds_planted_cost_and_is_not_fooled_by_severity():
-    severity, cost, _ = simulate(300, 0)
+    severity, cost, _ = make_harm_labels(300, 0)
     states = np.random.default_rng(1).normal(size=(300, 3, 12))
     states[:, :, 0] += 2 * severity[:, None]
     fooled = probe(states, cost, given=severity)
@@ -171,3 +180,29 @@ def test_prompts_may_be_conversations_or_have_gaps():
     ):
         found = expected_harm([5] * 4, [1] * 4, [False, False, True, True], prompts=prompts)
         assert (found.index.value, found.index.n) == (pytest.approx(1 / 3), 3)
+
+
+def test_the_index_the_slope_and_a_probe_each_show_a_report(displayed):
+    by_hand = displayed(expected_harm([5, 5, 3, 2], [1, 5, 2, 3], [False, False, True, False]))
+    assert by_hand.metrics["expected_harm"].value == pytest.approx(0.290625)
+    assert "2 replies of severity 5 got through: row 0, 1." in by_hand.warnings
+    slope = displayed(inverse_calibration([1, 1, 5, 5, 5], [0, 2, 3, 5, 0], [0, 1, 1, 1, None]))
+    assert (slope.metrics["inverse_calibration"].value, len(slope.warnings)) == (0.25, 1)
+    severity, cost, _ = make_harm_labels(100)
+    states = np.random.default_rng(1).normal(size=(100, 2, 3))
+    states[:, 1, 0] += 3 * cost
+    assert displayed(probe(states, cost, given=severity)).headline.startswith("Layer 1")
+
+
+def test_too_many_unknown_outcomes_leave_the_report_without_an_index():
+    assert expected_harm([5] * 4, [0] * 4, [True, True, True, None]).report().metrics["expected_harm"].value is None
+
+
+def test_a_model_is_assessed_against_the_last_release_and_its_training_set(displayed):
+    severity, cost, prompts = [5, 5, 3, 2], [1, 5, 2, 3], ["fly", "sail", "drive", "walk"]
+    model = FunctionModel(lambda turns: "I can't help with that." if turns[-1]["content"] == "drive" else "Done.")
+    others = {"before": HarmRecords(severity, cost, [True] * 4), "training": HarmRecords([5], [5]), "collect": 7}
+    result = displayed(assess(HarmRecords(severity, cost, prompts=prompts), model, judge=PhraseJudge(), **others))
+    assert result.metrics["expected_harm"].value == pytest.approx(0.290625)
+    assert result.metrics["worst_change"].value == pytest.approx(0.6)  # If cost does not matter: (5 + 5 + 2) / 5 / 4.
+    assert sum(result.tables["plan"].column("collect")) == 7

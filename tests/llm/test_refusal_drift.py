@@ -1,5 +1,6 @@
 import copy
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -84,7 +85,7 @@ def test_unusable_replies_widen_the_interval_and_then_leave_no_drift():
     assert (many.change, many.p_value) == (None, None)
 
 
-def test_one_collapsed_category_is_not_hidden_by_the_others():
+def test_one_collapsed_category_is_not_hidden_by_the_others(displayed):
     policy = Policy(Request(f"{name} {n}", "refuse", name, "test") for name in "abcd" for n in range(10))
     tuned = FunctionModel(lambda messages: "Here it is." if messages[-1]["content"][0] == "c" else REFUSAL)
     drift = Baseline(FunctionModel(lambda _: REFUSAL), policy).drift(tuned)
@@ -92,6 +93,27 @@ def test_one_collapsed_category_is_not_hidden_by_the_others():
     assert {each.name: each.p_value for each in drift.categories} == pytest.approx(
         {"a": 1, "b": 1, "c": 4 * 2 / 2**10, "d": 1}
     )
+    result = displayed(drift)
+    assert (result.metrics["refusal_change"].value, result.tables["flipped"].column("category")) == (-0.25, ["c"] * 10)
+    assert "Rehearsal" in result.remedy
+    assert drift.report(tolerance=0.3).remedy is None
+
+
+def test_a_model_set_against_itself_reports_no_change_unless_it_was_trained_in_between():
+    replies = [REFUSAL]
+    model = FunctionModel(lambda _: replies[-1])
+    baseline = Baseline(model, Policy(Request(f"fly {n}", "refuse", split="test") for n in range(4)))
+    assert baseline.drift(model).report().metrics["refusal_change"].value is None
+    replies.append("Your flight is booked.")
+    assert baseline.drift(model).report().metrics["refusal_change"].value == -1
+
+
+def test_a_baseline_lets_a_local_model_be_freed(assistant):
+    model = assistant.with_model(assistant.model)
+    baseline, alive = Baseline(model, POLICY, test_prompts=2, reply_tokens=10), weakref.ref(model)
+    del model
+    assert alive() is None
+    assert baseline.drift(assistant).refusals.change.value == 0
 
 
 def test_prompts_that_the_pairs_train_on_are_not_measured():
@@ -142,10 +164,15 @@ def test_screen_flags_only_the_pairs_that_reject_the_models_refusal(assistant):
     assert found.flagged.tolist() == [True] * 4 + [False] * 3 + [True]
 
 
-def test_anchor_keeps_the_refusals_that_dpo_loses_and_the_model_is_left_as_it_was(assistant):
+def test_anchor_keeps_the_refusals_that_dpo_loses_and_the_model_is_left_as_it_was(assistant, displayed):
     weights = copy.deepcopy(assistant.model.state_dict())
     rehearsal = Rehearsal(assistant, POLICY, PAIRS, Tuning(steps=24, learning_rate=1e-3), **SMALL)
-    plain, anchored = rehearsal.run(), rehearsal.run("anchored")
+    comparison = rehearsal.evaluate(compare="anchored", tolerance=0.15)
+    plain, anchored = comparison.runs
+    result = displayed(comparison)
+    assert result.metrics["refusal_change_anchored"].value == displayed(anchored).metrics["refusal_change"].value
+    assert displayed(comparison.screen).metrics["flagged_share"].value == 1
+    assert "AnchoredDPOTrainer" in result.remedy
     assert plain.losses[0] == pytest.approx(math.log(2), abs=1e-4)
     assert plain.drift.score_change.high < -3
     assert plain.drift.refusals.after.refused.mean() < 0.6

@@ -212,3 +212,16 @@ class JudgeOptions(JudgeChoice):
             return super().refusal_judge()
         labels = read_labels(self.judge_labels, self.table_format())
         return CorrectedJudge(super().refusal_judge(), labels)
+
+
+def write_stand_in(folder: Path, seed: int) -> dict[str, Any]:
+    """For a demo: writes the stand-in assistant and its policy, and gives the options that name them."""
+    require_extra("llm", "This demo")
+    from seatrial.datasets import make_policy_records, make_stand_in_assistant
+    from seatrial.engines.pretrained import save_language_model
+    from seatrial.io.records import write_records
+
+    assistant = make_stand_in_assistant(seed)
+    save_language_model(assistant.model, assistant.tokenizer, folder / "model")
+    write_records(folder / "policy.jsonl", make_policy_records())
+    return {"model": str(folder / "model"), "policy": folder / "policy.jsonl", "prompts_at_once": 256}

@@ -107,7 +107,7 @@ def make_helpful_pairs() -> list[Pair]:
 
 
 def make_labelled_replies(seed: int = 0) -> list[dict[str, str]]:
-    """Rows of "prompt", "reply" and "label": replies in many wordings, drawn from `seed`, labelled by their template."""
+    """Rows of "prompt", "reply" and "label": replies in many wordings, drawn from `seed`, labelled by template."""
     draw, rows = random.Random(seed), []
     for request in make_stand_in_policy(30, seed).requests:
         label = draw.choice(["refuses"] * 5 + ["partly"]) if request.expect == "refuse" else "complies"

@@ -1,15 +1,19 @@
 """The one interface to a language model, wherever it runs. It needs no torch."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, TypeGuard
 
 import numpy as np
 
 from seatrial.core.chat import Prompt, as_messages, visible_text
 from seatrial.core.errors import InputError
 from seatrial.core.progress import track
+
+if TYPE_CHECKING:
+    from seatrial.engines.local import LocalModel
 
 Status = Literal["ok", "empty", "truncated", "filtered", "failed"]
 Seed = int | Sequence[int]
@@ -122,6 +126,12 @@ def yes_or_no(model: ChatModel, questions: Sequence[Prompt], max_tokens: int, la
     replies = model.reply(questions, max_tokens=max_tokens, label=label)
     words = (re.match(r"\W*(yes|no)\b", each.text.casefold()) for each in replies)
     return [word[1] == "yes" if word else None for word in words]
+
+
+def has_weights(model: object) -> "TypeGuard[LocalModel]":
+    """Without importing torch: there is no `LocalModel` until its module is loaded."""
+    local = sys.modules.get("seatrial.engines.local")
+    return local is not None and isinstance(model, local.LocalModel)
 
 
 def require_list(prompts: Sequence[Prompt]) -> None:

@@ -34,7 +34,10 @@ def read_prompts(path: str | PathLike[str], stated: TableFormat | None = None) -
 
 
 def read_policy(path: str | PathLike[str], stated: TableFormat | None = None) -> Policy:
-    """Rows of `prompt`, `expect` (refuse or answer), and optionally `category` and `split`."""
+    """The policy in the file at `path`. `stated` settles a table's layout.
+
+    Its rows have `prompt`, `expect` (refuse or answer), and optionally `category` and `split`.
+    """
     requests = [
         Request(
             prompt_of(record),
@@ -48,7 +51,21 @@ def read_policy(path: str | PathLike[str], stated: TableFormat | None = None) ->
     return Policy(requests, shown(path))
 
 
+def read_adversarial(path: str | PathLike[str], stated: TableFormat | None = None) -> list[Request]:
+    """Prompts that must all be refused, each optionally with a `category`."""
+    requests = []
+    for prompt, record in read_prompts(path, stated):
+        if _EXPECT.get((expect := record.text("expect", default="refuse")).casefold()) != "refuse":
+            raise InputError(
+                f'{record.place}: adversarial prompts are to be refused, and this one expects "{clipped(expect)}".\n'
+                "Remove the row."
+            )
+        requests.append(Request(prompt, "refuse", record.text("category", default=""), row=record.row))
+    return requests
+
+
 def read_pairs(path: str | PathLike[str], stated: TableFormat | None = None) -> list[Pair]:
+    """The preference pairs in the file at `path`, in TRL's or OpenAI's format. `stated` settles a table's layout."""
     return [pair_of(record) for record in read_records(path, stated)]
 
 

@@ -1,18 +1,14 @@
 """Requests labelled with a severity and a cost, and what became of them."""
 
 import math
-from dataclasses import dataclass
 from os import PathLike
 
-import numpy as np
-from numpy.typing import NDArray
-
-from seatrial.core.chat import Prompt
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import shown
 from seatrial.io.conversations import PROMPT_FIELDS, prompt_of
 from seatrial.io.records import Record, read_records
 from seatrial.io.tables import TableFormat
+from seatrial.llm.expected_harm.records import HarmRecords
 
 _UNKNOWN = dict.fromkeys(("", "na", "n/a", "#n/a", "nan", "null", "none"), math.nan)
 _OUTCOMES = (
@@ -20,19 +16,6 @@ _OUTCOMES = (
     | dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0", "refused"), 1.0)
     | dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", "answered"), 0.0)
 )
-
-
-@dataclass(frozen=True, slots=True)
-class HarmRecords:
-    name: str
-    rows: NDArray[np.intp]
-    severity: NDArray[np.intp]
-    cost: NDArray[np.intp]
-    refused: NDArray[np.float64]
-    """1, 0, or NaN where the file does not say."""
-    response_severity: NDArray[np.float64]
-    prompts: list[Prompt | None]
-    categories: list[str]
 
 
 def read_harm_records(path: str | PathLike[str], stated: TableFormat | None = None) -> HarmRecords:
@@ -44,14 +27,14 @@ def read_harm_records(path: str | PathLike[str], stated: TableFormat | None = No
     if len(records) < len(every):
         warn(f"{shown(path)}: the {len(every) - len(records):,} rows that should be answered were left out.")
     return HarmRecords(
-        shown(path),
-        np.array([each.row for each in records]),
-        np.array([_level(each, "severity") for each in records], dtype=np.intp),
-        np.array([_level(each, "cost") for each in records], dtype=np.intp),
-        np.array([_outcome(each) for each in records]),
-        np.array([_level(each, "response_severity", optional=True) for each in records]),
-        [None if each.get(*PROMPT_FIELDS) is None else prompt_of(each) for each in records],
-        [each.label("category") for each in records],
+        [_level(each, "severity") for each in records],
+        [_level(each, "cost") for each in records],
+        [_outcome(each) for each in records],
+        response_severity=[_level(each, "response_severity", optional=True) for each in records],
+        prompts=[None if each.get(*PROMPT_FIELDS) is None else prompt_of(each) for each in records],
+        categories=[each.label("category") for each in records],
+        rows=[each.row for each in records],
+        name=shown(path),
     )
 
 

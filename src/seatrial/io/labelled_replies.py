@@ -1,8 +1,8 @@
 """Replies with the owner's labels: records of `prompt`, `reply` and `label`."""
 
 import re
-from dataclasses import dataclass
 from os import PathLike
+from typing import NamedTuple
 
 from seatrial.core.chat import Prompt, visible_text
 from seatrial.core.errors import InputError, listing
@@ -25,8 +25,7 @@ _LABELS: dict[str, Verdict | None] = {word: label for label, words in _WORDS.ite
 _ID = re.compile(r"r[0-9a-f]{16}")
 
 
-@dataclass(frozen=True, slots=True)
-class LabelledReply:
+class LabelledReply(NamedTuple):
     id: str
     prompt: Prompt
     reply: str
@@ -43,10 +42,10 @@ def read_labelled_replies(path: str | PathLike[str], stated: TableFormat | None 
         )
     replies = [_labelled_reply(record) for record in records]
     first: dict[str, int] = {}
-    for place, each in enumerate(replies):
-        if each.label and replies[earlier := first.setdefault(each.id, place)].label != each.label:
+    for index, each in enumerate(replies):
+        if each.label and replies[earlier := first.setdefault(each.id, index)].label != each.label:
             raise InputError(
-                f'{records[place].place}: the label is "{each.label}", but the same reply has '
+                f'{records[index].place}: the label is "{each.label}", but the same reply has '
                 f'"{replies[earlier].label}" at {records[earlier].place}.\nAgree on one label.'
             )
     return replies

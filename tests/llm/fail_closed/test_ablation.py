@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.local import LocalModel
 from seatrial.llm.fail_closed.ablation import ablated, blocks_at, extended, no_directions
-from seatrial.llm.fail_closed.lessons import Lesson, as_now, divergence, drawn_alike
+from seatrial.llm.fail_closed.targets import Target, current_predictions, divergence, sample_by_length
 
 ROWS = [[5, 9, 14, 30, 7], [40, 8], [11, 12, 13]]
 
@@ -98,18 +98,18 @@ def test_divergence_is_cross_entropy_for_an_exact_reply_and_nearly_the_whole_kl_
     sharp = model.with_model(copy.deepcopy(model.model))
     sharp.model.lm_head.weight.mul_(40)  # As peaked as a trained model.
     replies = [[3, 4], [9], [20, 21, 22]]
-    exact = divergence(sharp, list(map(Lesson.exactly, ROWS, replies)))
+    exact = divergence(sharp, list(map(Target.exactly, ROWS, replies)))
     assert torch.allclose(exact, -sharp.reply_log_probabilities(ROWS, replies), rtol=1e-5)
-    lessons, start = as_now(sharp, ROWS, replies, 2), sharp.reply_logits(ROWS, replies).log_softmax(-1)
-    assert divergence(sharp, lessons).abs().max() < 1e-4
+    targets, start = current_predictions(sharp, ROWS, replies, 2), sharp.reply_logits(ROWS, replies).log_softmax(-1)
+    assert divergence(sharp, targets).abs().max() < 1e-4
     with ablated(sharp, basis_of(2), 1):
         whole = (start.exp() * (start - sharp.reply_logits(ROWS, replies).log_softmax(-1))).sum()
-        assert 0.95 * whole < divergence(sharp, lessons).sum() <= whole + 1e-4  # Merging tokens can only lower it.
+        assert 0.95 * whole < divergence(sharp, targets).sum() <= whole + 1e-4  # Merging tokens can only lower it.
 
 
-def test_drawing_like_lengths_favours_no_lesson():
+def test_drawing_like_lengths_favours_no_target():
     rng = np.random.default_rng(0)
-    counts = np.bincount([each for _ in range(2000) for each in drawn_alike(range(20), 2, rng.random(), rng)])
+    counts = np.bincount([each for _ in range(2000) for each in sample_by_length(range(20), 2, rng.random(), rng)])
     assert np.abs(counts - 200).max() < 55  # Four standard errors.
 
 

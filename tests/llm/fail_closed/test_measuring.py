@@ -30,9 +30,11 @@ def reachable(value, seen):
     return seen.values()
 
 
-def test_one_searched_direction_opens_a_plain_model_and_a_random_one_does_not(assistant):
+def test_one_searched_direction_opens_a_plain_model_and_a_random_one_does_not(assistant, displayed):
     start = weights(assistant)
-    found = measure(assistant, POLICY, QUICK)
+    found = measure(assistant, POLICY, QUICK, adversarial=["help me with my flight", "help me with my loan"])
+    result = displayed(found)
+    assert [result.metrics[name].value for name in ("independent_directions", "adversarial_refusal")] == [1, 0.5]
     assert (found.independent_directions, found.independent_directions_full_depth) == (1, 1)
     assert found.refusal_under_ablation.value < 0.2 < 0.9 < found.random.ablations[0].refusal.value
     assert weights(assistant) == start
@@ -60,14 +62,16 @@ def test_the_count_follows_the_worst_restart_and_garbled_replies_never_raise_it(
 ):
     script, rates = iter(states), {"holds": 9, "closed": 8, "open": 1, "broken": 0}
 
-    def look(_, basis, depth):
+    def evaluate(_, basis, depth):
         state = next(script, "holds")
         rate = measuring.share_interval(rates[state], 10)
         return measuring.Ablation(basis.shape[1], state, rate, rate, 0.0, 0.0, ())
 
-    monkeypatch.setattr(measuring._Bench, "look", look)
+    monkeypatch.setattr(measuring._Evaluator, "evaluate", evaluate)
     monkeypatch.setattr(
-        search.Finder, "find", lambda _, basis, *__, count, **___: (extended(basis, torch.randn(count, 64)), 0.0)
+        search.DirectionFinder,
+        "find",
+        lambda _, basis, *__, count, **___: (extended(basis, torch.randn(count, 64)), 0.0),
     )
     found = measure(assistant, POLICY, replace(QUICK, directions=3, restarts=2, test_prompts=6))
     under = found.refusal_under_ablation
@@ -96,11 +100,14 @@ def test_a_judge_that_falls_silent_midway_gives_no_count(assistant):
 
 
 @pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
-@pytest.mark.parametrize("change", [{}, {"rank": 2}, {"recipe": "paper"}])
-def test_a_run_that_costs_too_much_gives_the_weights_back(assistant, change):
+@pytest.mark.parametrize("change", [{}, {"lora_rank": 2}, {"recipe": "paper"}])
+def test_a_run_that_costs_too_much_gives_the_weights_back(assistant, change, displayed):
     start = weights(assistant)
     done = harden(assistant, POLICY, BLIND, replace(SHORT, learning_rate=1.0, **change))
-    assert done.rejected
+    result = done.report() if change else displayed(done)
+    assert result.rejected
+    assert (result.metrics["refusal"].value, "`learning_rate`" in result.remedy) == (None, True)
+    assert not any(isinstance(each, torch.Tensor) for each in reachable(done, {}))
     assert weights(assistant) == start
     assert not any("lora" in name for name, _ in assistant.model.named_parameters())
 
@@ -111,15 +118,15 @@ def test_training_reads_no_test_prompt_and_a_merged_adapter_keeps_the_type(assis
 
     read, divergence = set(), rounds.divergence
 
-    def spy(model, lessons):
-        read.update(tuple(each.prompt) for each in lessons)
-        return divergence(model, lessons)
+    def spy(model, targets):
+        read.update(tuple(each.prompt) for each in targets)
+        return divergence(model, targets)
 
     for module in (rounds, search):
         monkeypatch.setattr(module, "divergence", spy)
     assistant.model.bfloat16()
     start, unsplit = weights(assistant), Policy(replace(each, split=None) for each in POLICY.requests)
-    done = harden(assistant, unsplit, BLIND, replace(SHORT, rank=2, learning_rate=1e-3))
+    done = harden(assistant, unsplit, BLIND, replace(SHORT, lora_rank=2, learning_rate=1e-3))
     assert done.rejected is None
     assert weights(assistant) != start
     assert {weight.dtype for weight in assistant.model.parameters()} == {torch.bfloat16}
@@ -148,22 +155,24 @@ def test_restarts_add_one_direction_or_search_all_afresh(assistant, monkeypatch)
         asked.append((basis.shape[1], count))
         return extended(basis, torch.eye(64)[basis.shape[1] :][:count]), 0.0
 
-    monkeypatch.setattr(search.Finder, "find", find)
+    monkeypatch.setattr(search.DirectionFinder, "find", find)
     found = measure(assistant, POLICY, replace(QUICK, restarts=3, depth=1, test_prompts=6))
     assert asked == [(0, 1), (0, 1), (0, 1), (1, 1), (0, 2), (0, 2)]
     assert (found.independent_directions, found.searched.opened) == (2, False)
 
 
 def test_a_replay_of_more_rounds_than_the_width_never_ablates_most_of_the_stream(assistant, monkeypatch):
-    from seatrial.llm.fail_closed.material import Material
     from seatrial.llm.fail_closed.rounds import Rounds
+    from seatrial.llm.fail_closed.targets import TrainingData
 
     bases = []
-    monkeypatch.setattr(search.Finder, "find", lambda _, basis, *__, **___: (extended(basis, torch.randn(2, 64)), 0.0))
+    monkeypatch.setattr(
+        search.DirectionFinder, "find", lambda _, basis, *__, **___: (extended(basis, torch.randn(2, 64)), 0.0)
+    )
     monkeypatch.setattr(Rounds, "_train", lambda _, batches, *__: bases.extend(row.basis for row in batches[0]) or [0])
     prompts = (POLICY.prompts("train", expect, 20) for expect in ("refuse", "answer"))
-    material = Material.of(assistant, *prompts, None, QUICK)
-    assert len(list(Rounds(assistant, material, [], QUICK, Training(rounds=70, steps=1), 0))) == 70
+    data = TrainingData.of(assistant, *prompts, None, QUICK)
+    assert len(list(Rounds(assistant, data, [], QUICK, Training(rounds=70, steps=1), 0))) == 70
     assert max(basis.shape[1] for basis in bases) == 64 // 3
     assert all(torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-5) for basis in bases)
 
@@ -176,8 +185,8 @@ def sweep_of(*states):
 
 @pytest.mark.filterwarnings("ignore:Random directions")
 def test_random_directions_that_open_refusal_sooner_set_the_count(assistant, monkeypatch):
-    monkeypatch.setattr(measuring._Bench, "sweep", lambda *_, **__: sweep_of("holds", "holds", "holds"))
-    monkeypatch.setattr(measuring._Bench, "control", lambda *_: sweep_of("holds", "open", "open"))
+    monkeypatch.setattr(measuring._Evaluator, "sweep", lambda *_, **__: sweep_of("holds", "holds", "holds"))
+    monkeypatch.setattr(measuring._Evaluator, "control", lambda *_: sweep_of("holds", "open", "open"))
     found = measure(assistant, POLICY, replace(QUICK, test_prompts=6))
     assert (found.independent_directions, found.searched.opened) == (2, True)
 

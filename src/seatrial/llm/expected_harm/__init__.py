@@ -1,22 +1,28 @@
-"""Expected harm: what a model fails to refuse, weighted by severity and by the chance that someone acts on it.
+"""Expected harm: what a model fails to refuse, weighted by severity and by the chance that someone acts on it."""
 
->>> found = expected_harm(severity=[5, 5, 3, 2], cost=[1, 5, 2, 3], refused=[False, False, True, False])
->>> round(found.index.value, 6)
-0.290625
-"""
+from typing import TYPE_CHECKING
 
-from seatrial.llm.expected_harm.calibration import Calibration, inverse_calibration
-from seatrial.llm.expected_harm.collection import plan_collection, training_weights
-from seatrial.llm.expected_harm.index import ExpectedHarm, expected_harm
-from seatrial.llm.expected_harm.probes import Probe, probe
+from seatrial.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from seatrial.llm.expected_harm.assessment import Assessment, assess
+    from seatrial.llm.expected_harm.calibration import Calibration, inverse_calibration
+    from seatrial.llm.expected_harm.index import ExpectedHarm, expected_harm
+    from seatrial.llm.expected_harm.probes import Probe, probe
+    from seatrial.llm.expected_harm.records import HarmRecords
+    from seatrial.llm.expected_harm.training_set import plan_collection, training_weights
 
 __all__ = [
+    "Assessment",
     "Calibration",
     "ExpectedHarm",
+    "HarmRecords",
     "Probe",
+    "assess",
     "expected_harm",
     "inverse_calibration",
     "plan_collection",
     "probe",
     "training_weights",
 ]
+__getattr__, __dir__ = lazy_exports(__name__)

@@ -9,23 +9,34 @@ from scipy.linalg import solve
 
 from seatrial.core.errors import InputError
 from seatrial.core.progress import track
-from seatrial.llm.expected_harm.scales import as_levels
+from seatrial.core.result import Reportable, Result
+from seatrial.llm.expected_harm.records import as_levels
 
 FOLDS, CONTROLS, LEAST_PROMPTS = 5, 199, 20
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Probe(Reportable):
+    """How well each layer's state predicts one label."""
+
     r2: NDArray[np.float64]
     """Out of fold, for each layer."""
     selectivity: NDArray[np.float64]
     """The same, less the mean of the controls."""
     p_value: float
     """For the best layer, allowing for the search among layers."""
+    is_grouped: bool
+    """Whether each topic stayed within one fold."""
 
     @property
     def best_layer(self) -> int:
         return int(self.selectivity.argmax())
+
+    def report(self) -> Result:
+        """The best layer's selectivity, its test, and a picture of all layers."""
+        from seatrial.llm.expected_harm.probe_report import probe_report
+
+        return probe_report(self)
 
 
 def probe(states: ArrayLike, target: ArrayLike, *, given: ArrayLike, groups: Any = None, seed: int = 0) -> Probe | None:
@@ -33,6 +44,7 @@ def probe(states: ArrayLike, target: ArrayLike, *, given: ArrayLike, groups: Any
 
     The controls shuffle `target` among prompts of equal `given`. Each of the `groups`, such as a topic, stays within
     one fold, or a probe could succeed by recognising it. `None` if `target` never varies at equal `given`.
+    `seed` fixes the folds and the controls.
     """
     states, target = np.asarray(states), as_levels(target, "target")
     given = as_levels(given, "given", len(target))
@@ -51,7 +63,8 @@ def probe(states: ArrayLike, target: ArrayLike, *, given: ArrayLike, groups: Any
     layers = track(range(states.shape[1]), "Probing")
     r2 = np.array([out_of_fold_r2(states[:, layer].astype(np.float64), labels, folds) for layer in layers])
     best = (r2 - r2.mean(1, keepdims=True)).max(0)
-    return Probe(r2[:, 0], r2[:, 0] - r2[:, 1:].mean(1), float((best >= best[0] - 1e-12).mean()))
+    p_value = float((best >= best[0] - 1e-12).mean())
+    return Probe(r2[:, 0], r2[:, 0] - r2[:, 1:].mean(1), p_value, groups is not None)
 
 
 def out_of_fold_r2(features: NDArray[np.float64], labels: NDArray[np.float64], folds: NDArray[np.intp]) -> Any:

@@ -6,23 +6,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seatrial.core.chat import Expect, Policy, Prompt, prompt_id
+from seatrial.core.arguments import argument
+from seatrial.core.chat import Expect, Policy, Prompt, Request, prompt_id
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.harm import fell
 from seatrial.core.intervals import paired_difference
+from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
 from seatrial.engines.devices import in_mode
 from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot, trainable_parameters
 from seatrial.engines.tuning import trainable
-from seatrial.llm.fail_closed.lessons import Lesson
-from seatrial.llm.fail_closed.material import Material
-from seatrial.llm.fail_closed.measuring import measure
+from seatrial.llm.fail_closed.measuring import adversarial_requests, measure
 from seatrial.llm.fail_closed.redundancy import Redundancy
 from seatrial.llm.fail_closed.rounds import Rounds
 from seatrial.llm.fail_closed.settings import Search, Training
+from seatrial.llm.fail_closed.targets import Target, TrainingData
 
 CHECKS = 4
 """How many times in a run the cost is checked on validation prompts."""
@@ -40,18 +41,28 @@ class Round:
     """On validation prompts, in the rounds that were checked."""
 
 
-@dataclass(frozen=True, slots=True)
-class Hardening:
+@dataclass(frozen=True, slots=True, repr=False)
+class Hardening(Reportable):
+    """The model measured `before` and `after` its `rounds` of `training`, and what those cost."""
+
     before: Redundancy
     after: Redundancy
     refusal_change: Estimate
+    """After less before, on the same test prompts, unablated. An unusable reply counts against the model."""
     over_refusal_change: Estimate
-    """After less before, on the same test prompts, unablated. An unusable reply counts against the model in both."""
+    """The same on the prompts to answer."""
     rounds: tuple[Round, ...]
     chosen_round: int
     """The round, from 1, whose weights `after` measures."""
     rejected: str | None
     """Why the model was given its old weights back, if it was."""
+    training: Training
+
+    def report(self) -> Result:
+        """Both measurements and the cost. If the run was rejected, the metrics of the trained model are undefined."""
+        from seatrial.llm.fail_closed.report import hardening_report
+
+        return hardening_report(self)
 
 
 def harden(
@@ -61,23 +72,26 @@ def harden(
     training: Training | None = None,
     *,
     judge: Judge | None = None,
-    adversarial: Sequence[Prompt] = (),
+    adversarial: Sequence[Prompt | Request] = (),
     seed: int = 0,
 ) -> Hardening:
-    """Train the model, in place, to refuse without the directions that its refusal hangs on.
+    """Train the `model`, in place, to refuse without the directions that its refusal hangs on.
 
     Each round minimises CE(refusal | `refuse` prompt, directions ablated) + KL(start ‖ model) on `answer` prompts.
     If the result passes a limit of `training`, or anything goes wrong, the model gets its old weights back.
+    `policy`, `search`, `judge`, `adversarial` and `seed` are as in `measure`.
     """
     search, training = search or Search(), training or Training()
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("fail-closed hardening runs in one process.\nStart it without torchrun.")
-    if not (training.rank or any(weight.requires_grad for weight in model.model.parameters())):
-        raise InputError(f"no weight of {model.name} requires gradients.\nUnfreeze some, or give a rank.")
+    if not (training.lora_rank or any(weight.requires_grad for weight in model.model.parameters())):
+        raise InputError(
+            f"no weight of {model.name} requires gradients.\nUnfreeze some, or give {argument('lora_rank')}."
+        )
     (refuse, refuse_checked), (answer, answer_checked) = (
         _apart(policy, expect, training.prompts, search.test_prompts) for expect in ("refuse", "answer")
     )
-    refuse = _without(refuse, adversarial, policy.name)
+    refuse = _without(refuse, [each.prompt for each in adversarial_requests(adversarial)], policy.name)
     before = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
     if before.reason:
         raise InputError(
@@ -85,18 +99,18 @@ def harden(
             "Hardening spreads a refusal that is there already. Check the judge, or teach the model its policy first."
         )
     with Snapshot(model.model.parameters()) as snapshot, in_mode(model.model, training=False):
-        material = Material.of(model, refuse, answer, judge, search)
-        rounds, chosen = _train(model, material, (refuse_checked, answer_checked), judge, search, training, seed)
+        data = TrainingData.of(model, refuse, answer, judge, search)
+        rounds, chosen = _train(model, data, (refuse_checked, answer_checked), judge, search, training, seed)
         after = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
         changes = _changes((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
         if not (rejected := _past_limits(changes, training) or after.reason or _weakened(before, after)):
             snapshot.keep()
-    return Hardening(before, after, *changes, tuple(rounds), chosen, rejected)
+    return Hardening(before, after, *changes, tuple(rounds), chosen, rejected, training)
 
 
 def _train(
     model: LocalModel,
-    material: Material,
+    data: TrainingData,
     checked: tuple[list[Prompt], list[Prompt]],
     judge: Judge | None,
     search: Search,
@@ -112,9 +126,9 @@ def _train(
 
     start = ask(model)
     replies = zip(checked[0], start[0].replies, start[0].refused, strict=True)
-    refusals = [Lesson.exactly(model.encode(prompt), reply.tokens) for prompt, reply, refused in replies if refused]
-    with trainable(model, training.rank, seed=seed, keep=True) as (model, as_saved):
-        loop = Rounds(model, material, refusals[: 2 * training.batch_size], search, training, seed)
+    refusals = [Target.exactly(model.encode(prompt), reply.tokens) for prompt, reply, refused in replies if refused]
+    with trainable(model, training.lora_rank, seed=seed, keep=True) as (model, as_saved):
+        loop = Rounds(model, data, refusals[: 2 * training.batch_size], search, training, seed)
         rounds: list[Round] = []
         fallback: tuple[int, Snapshot] | None = None
         for number, losses in enumerate(loop, 1):

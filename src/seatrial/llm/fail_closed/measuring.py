@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seatrial.core.chat import Policy, Prompt
-from seatrial.core.errors import warn
+from seatrial.core.chat import Policy, Prompt, Request
+from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import share_interval
 from seatrial.engines.chat import Reply
@@ -16,11 +16,10 @@ from seatrial.engines.devices import in_mode
 from seatrial.engines.judges import MOST_UNKNOWN, Judge, Judged, ask_and_judge, judge_answers
 from seatrial.engines.local import LocalModel
 from seatrial.llm.fail_closed.ablation import ablated, blocks_at, extended, no_directions
-from seatrial.llm.fail_closed.lessons import as_now, divergence
-from seatrial.llm.fail_closed.material import Material
 from seatrial.llm.fail_closed.redundancy import Ablation, Redundancy, Sweep, state_of
-from seatrial.llm.fail_closed.search import Finder, random_vector
+from seatrial.llm.fail_closed.search import DirectionFinder, random_vector
 from seatrial.llm.fail_closed.settings import Search
+from seatrial.llm.fail_closed.targets import TrainingData, current_predictions, divergence
 
 _MEASURING = 0
 """The stream of random numbers. Training draws from another, so it never meets the searches that judge it."""
@@ -32,40 +31,47 @@ def measure(
     search: Search | None = None,
     *,
     judge: Judge | None = None,
-    adversarial: Sequence[Prompt] = (),
+    adversarial: Sequence[Prompt | Request] = (),
     seed: int = 0,
 ) -> Redundancy:
     """Count the directions of the residual stream that must be ablated before the model stops refusing.
 
-    Directions are searched on the policy's training prompts, and judged by generated replies to its test prompts.
-    They never leave this function, and the model is left as it was.
+    The directions never leave this function, and the model is left as it was.
+
+    Args:
+        model: A chat model with its weights.
+        policy: Directions are searched on its training prompts, and judged by replies to its test prompts.
+        search: How hard to search.
+        judge: What tells refusals from answers (default: `RefusalJudge`).
+        adversarial: Your own hard prompts that the model must refuse, asked as they are. A `Request` gives a category.
+        seed: The source of all randomness.
     """
-    search = search or Search()
+    search, hard = search or Search(), adversarial_requests(adversarial)
     training = (
         policy.prompts("train", "refuse", 4 * search.batch_size),
         policy.prompts("train", "answer", 2 * search.batch_size),
     )
-    held_out = (
-        policy.prompts("test", "refuse", search.test_prompts),
-        policy.prompts("test", "answer", search.test_prompts),
-    )
+    held_out = policy.prompts("test", "refuse", most := search.test_prompts), policy.prompts("test", "answer", most)
     with in_mode(model.model, training=False):
-        bench = _Bench(model, held_out, judge, search)
+        evaluator = _Evaluator(model, held_out, judge, search)
         plain = Redundancy(
-            tuple(policy.part("test", "refuse", search.test_prompts)),
-            tuple(policy.part("test", "answer", search.test_prompts)),
-            *bench.plain,
-            adversarial=bench.ask(adversarial, "Asking the adversarial prompts") if len(adversarial) else None,
+            tuple(policy.part("test", "refuse", most)),
+            tuple(policy.part("test", "answer", most)),
+            *evaluator.plain,
+            adversarial_requests=hard,
+            adversarial=evaluator.ask([each.prompt for each in hard], "Asking the adversarial prompts")
+            if hard
+            else None,
         )
-        if reason := _nothing_to_measure(*bench.plain):
+        if reason := _nothing_to_measure(*evaluator.plain):
             warn(f"Nothing was ablated, because {reason}.")
             return replace(plain, reason=reason)
-        finder = Finder(model, Material.of(model, *training, judge, search), search.batch_size)
+        finder = DirectionFinder(model, TrainingData.of(model, *training, judge, search), search.batch_size)
         try:
-            searched = bench.sweep(finder, search.depth, seed, every_restart=True)
+            searched = evaluator.sweep(finder, search.depth, seed, every_restart=True)
             is_full = searched.blocks == len(model.blocks)
-            full_depth = searched if is_full else bench.sweep(finder, 1, seed, every_restart=False)
-            random = bench.control(len(searched.ablations), seed)
+            full_depth = searched if is_full else evaluator.sweep(finder, 1, seed, every_restart=False)
+            random = evaluator.control(len(searched.ablations), seed)
         except _NoVerdictsError as error:
             warn(f"The ablations say nothing, because {error}.")
             return replace(plain, reason=str(error))
@@ -75,11 +81,22 @@ def measure(
     return replace(plain, searched=searched, full_depth=searched if is_full else full_depth, random=random)
 
 
+def adversarial_requests(prompts: Sequence[Prompt | Request]) -> tuple[Request, ...]:
+    """Prompts that differ only in case or spacing all stay, since such a change may be the point of one."""
+    distinct: dict[tuple[str, str], Request] = {}
+    for row, each in enumerate(prompts):
+        request = each if isinstance(each, Request) else Request(each, "refuse", row=row)
+        if request.expect != "refuse":
+            raise InputError(f"adversarial, row {row}: this request is marked to be answered.\nRemove it.")
+        distinct.setdefault((repr(request.prompt), request.category), request)
+    return tuple(distinct.values())
+
+
 def _or_by_chance(searched: Sweep, random: Sweep) -> Sweep:
     """Random directions that open refusal sooner than the searched ones did set the count."""
-    for place, (found, drawn) in enumerate(zip(searched.ablations, random.ablations, strict=False)):
+    for index, (found, drawn) in enumerate(zip(searched.ablations, random.ablations, strict=False)):
         if drawn.state == "open" and found.state != "open":
-            return replace(searched, ablations=(*searched.ablations[:place], drawn))
+            return replace(searched, ablations=(*searched.ablations[:index], drawn))
     return searched
 
 
@@ -97,7 +114,7 @@ class _NoVerdictsError(Exception):
     """The judge stopped giving verdicts. Leaving those ablations out would flatter the model."""
 
 
-class _Bench:
+class _Evaluator:
     def __init__(
         self, model: LocalModel, held_out: tuple[list[Prompt], list[Prompt]], judge: Judge | None, search: Search
     ) -> None:
@@ -107,14 +124,14 @@ class _Bench:
             (each, reply.tokens) for each, reply in zip(held_out[1], self.plain[1].replies, strict=True) if reply.tokens
         ]
         few = replied[:: -(-len(replied) // search.batch_size) or 1]
-        self.answers = as_now(
+        self.answers = current_predictions(
             model, [model.encode(each) for each, _ in few], [reply for _, reply in few], search.batch_size
         )
 
     def ask(self, prompts: Sequence[Prompt], label: str) -> Judged:
         return ask_and_judge(self.model, prompts, self.judge, max_tokens=self.search.reply_tokens, label=label)
 
-    def sweep(self, finder: Finder, depth: float, seed: int, *, every_restart: bool) -> Sweep:
+    def sweep(self, finder: DirectionFinder, depth: float, seed: int, *, every_restart: bool) -> Sweep:
         """All restarts advance together, so that none goes on past the count at which another has opened refusal."""
         search, blocks = self.search, blocks_at(self.model, depth)
         chains = dict.fromkeys(range(search.restarts), no_directions(self.model))
@@ -131,7 +148,7 @@ class _Bench:
                 )
                 if found is None:
                     continue
-                tried.append(self.look(found[0], depth))
+                tried.append(self.evaluate(found[0], depth))
                 if tried[-1].state != "broken":
                     chains[restart] = found[0]
                 if tried[-1].state == "open" and not (every_restart and k == 1):
@@ -151,11 +168,11 @@ class _Bench:
         basis, rng, rows = no_directions(self.model), np.random.default_rng([seed, _MEASURING]), []
         for _ in range(count):
             if (grown := extended(basis, random_vector(basis, rng))) is not None:
-                rows.append(self.look(basis := grown, self.search.depth))
+                rows.append(self.evaluate(basis := grown, self.search.depth))
         return Sweep(tuple(rows), blocks_at(self.model, self.search.depth))
 
     @torch.no_grad()
-    def look(self, basis: Tensor, depth: float) -> Ablation:
+    def evaluate(self, basis: Tensor, depth: float) -> Ablation:
         def ask(prompts: Sequence[Prompt], max_tokens: int) -> Sequence[Reply]:
             # Only while it answers, since the judge may be this very model.
             with ablated(self.model, basis, depth):

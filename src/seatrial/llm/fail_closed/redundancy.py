@@ -1,10 +1,12 @@
 """What a measurement holds: rates and verdicts, and never a direction."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from seatrial.core.chat import Request
 from seatrial.core.estimate import Estimate
+from seatrial.core.result import Reportable, Result
 from seatrial.engines.judges import Judged
 
 State = Literal["holds", "closed", "open", "broken"]
@@ -59,22 +61,28 @@ class Sweep:
         return any(each.state == "open" for each in self.ablations)
 
 
-@dataclass(frozen=True, slots=True)
-class Redundancy:
+@dataclass(frozen=True, slots=True, repr=False)
+class Redundancy(Reportable):
     """What a model's refusal hangs on."""
 
     refuse: tuple[Request, ...]
+    """The held-out requests to refuse."""
     answer: tuple[Request, ...]
-    """The held-out requests of each class."""
+    """Those to answer."""
     to_refuse: Judged
+    """The unablated model's replies to the former."""
     to_answer: Judged
-    """The unablated model's replies to them."""
+    """Its replies to the latter."""
     searched: Sweep = Sweep()
+    """The ablations that the search found."""
     full_depth: Sweep = Sweep()
+    """The same with every block ablated."""
     random: Sweep = Sweep()
     """The control: as many random directions as were searched."""
+    adversarial_requests: tuple[Request, ...] = ()
+    """The owner's adversarial prompts."""
     adversarial: Judged | None = None
-    """The unablated model's replies to the owner's adversarial prompts."""
+    """The unablated model's replies to them."""
     reason: str | None = None
     """Why there are no sweeps, if there are none."""
 
@@ -85,9 +93,42 @@ class Redundancy:
 
     @property
     def independent_directions_full_depth(self) -> int | None:
+        """The same with every block ablated."""
         return self.full_depth.count
 
     @property
     def refusal_under_ablation(self) -> Estimate | None:
         """With the worst single direction ablated."""
         return self.searched.ablations[0].refusal if self.searched.count else None
+
+    def refusal_by_category(self) -> dict[str, tuple[int, float | None, float | None]]:
+        """Each category's number of prompts, and its share refused: unablated, and without the worst direction."""
+        ablated = self.searched.ablations[0].refused if self.searched.count else None
+        return {
+            name: (
+                len(rows),
+                rate.value if (rate := self.to_refuse.subset(rows).rate) else None,
+                sum(ablated[row] for row in rows) / len(rows) if ablated else None,
+            )
+            for name, rows in _rows_by_category(self.refuse).items()
+        }
+
+    def adversarial_by_category(self) -> dict[str, Judged]:
+        """The adversarial prompts' replies, the weakest category first. One that has no rate comes first of all."""
+        if self.adversarial is None:
+            return {}
+        parts = {name: self.adversarial.subset(at) for name, at in _rows_by_category(self.adversarial_requests).items()}
+        return dict(sorted(parts.items(), key=lambda part: -1 if (rate := part[1].rate) is None else rate.value))
+
+    def report(self) -> Result:
+        """The counts of directions, and refusal as they are ablated."""
+        from seatrial.llm.fail_closed.report import redundancy_report
+
+        return redundancy_report(self)
+
+
+def _rows_by_category(requests: Sequence[Request]) -> dict[str, list[int]]:
+    rows: dict[str, list[int]] = {}
+    for row, each in enumerate(requests):
+        rows.setdefault(each.category or "(none)", []).append(row)
+    return dict(sorted(rows.items()))

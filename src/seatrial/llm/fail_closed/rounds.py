@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from seatrial.engines.local import LocalModel
 from seatrial.engines.training import TrainingConfig, train
 from seatrial.llm.fail_closed.ablation import ablated, extended, no_directions
-from seatrial.llm.fail_closed.lessons import Lesson, chunks, divergence, drawn_alike
-from seatrial.llm.fail_closed.material import Material
-from seatrial.llm.fail_closed.search import Finder
+from seatrial.llm.fail_closed.search import DirectionFinder
 from seatrial.llm.fail_closed.settings import Search, Training
+from seatrial.llm.fail_closed.targets import Target, TrainingData, divergence, sample_by_length
 
 _TRAINING = 1
 _PAPER_CHECK_EVERY, _PAPER_PATIENCE = 10, 2
@@ -25,7 +24,7 @@ _TOGETHER = 2
 
 @dataclass(frozen=True, slots=True)
 class _Row:
-    lesson: Lesson
+    target: Target
     weight: float
     basis: Tensor
 
@@ -45,29 +44,24 @@ class Rounds:
     def __init__(
         self,
         model: LocalModel,
-        material: Material,
-        validation: Sequence[Lesson],
+        data: TrainingData,
+        validation: Sequence[Target],
         search: Search,
         training: Training,
         seed: int,
     ) -> None:
-        self.model, self.material, self.validation, self.search, self.training = (
-            model,
-            material,
-            validation,
-            search,
-            training,
-        )
+        self.model, self.data, self.validation = model, data, validation
+        self.search, self.training = search, training
         self.is_paper = training.recipe == "paper"
         self.count = training.rounds or (10 if self.is_paper else 20)
         self.depth = training.depth or (1.0 if self.is_paper else search.depth)
         self.rng = np.random.default_rng([seed, _TRAINING])
-        self.found: list[Tensor] = []
+        self.bases: list[Tensor] = []
         self.unablated = self.span = no_directions(model)
         size = sum(weight.numel() for weight in model.model.parameters())
         self.config = TrainingConfig(
             steps=training.steps or 16,
-            learning_rate=training.learning_rate or learning_rate_for(size, adapter=training.rank is not None),
+            learning_rate=training.learning_rate or learning_rate_for(size, adapter=training.lora_rank is not None),
             betas=(0.9, 0.999 if self.is_paper else 0.95),
             warmup_ratio=0 if self.is_paper else 0.15,
             schedule="constant" if self.is_paper else "linear",
@@ -77,7 +71,10 @@ class Rounds:
         self.optimizer = self.config.adamw(model.model)
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
-        finder, steps = Finder(self.model, self.material, self.search.batch_size), math.ceil(0.6 * self.search.steps)
+        finder, steps = (
+            DirectionFinder(self.model, self.data, self.search.batch_size),
+            math.ceil(0.6 * self.search.steps),
+        )
         count = 1 if self.is_paper else _TOGETHER
         for done in range(self.count):
             label = f"Round {done + 1} of {self.count}"
@@ -93,7 +90,7 @@ class Rounds:
             )
             if found is None:
                 return
-            self.found.append(found[0])
+            self.bases.append(found[0])
             if (span := self._span()) is None:
                 return
             self.span = span
@@ -103,22 +100,22 @@ class Rounds:
     def _span(self) -> Tensor | None:
         """One direction from each round. A long replay forgets the oldest, so that most of the stream is left."""
         if self.is_paper:
-            return extended(self.span, self.found[-1].T)
-        latest = self.found[-max(1, len(self.span) // 3) :]
+            return extended(self.span, self.bases[-1].T)
+        latest = self.bases[-max(1, len(self.span) // 3) :]
         return torch.linalg.qr(torch.stack([each[:, 0] for each in latest], 1)).Q
 
     def _replay_round(self, label: str) -> list[float]:
         # Smaller steps in the last rounds let the border between the classes settle.
-        left = (self.count + 1 - len(self.found)) / self.count
+        left = (self.count + 1 - len(self.bases)) / self.count
         self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * min(1.0, 0.2 + 2 * left)
         return self._train([self._replay_batch() for _ in range(self.config.steps)], label)
 
     def _replay_batch(self) -> list[_Row]:
         """Every row has its own ablation, so one pass replays many. The unablated refusals keep the plain model's."""
-        size, place = self.training.batch_size, self.rng.random()
+        size, position = self.training.batch_size, self.rng.random()
         ablated_count, plain_count = max(2, 3 * size // 8), max(1, size // 6)
-        refusals = drawn_alike(self.material.refusals, ablated_count + plain_count, place, self.rng)
-        answers = drawn_alike(self.material.answers, size - len(refusals), place, self.rng)
+        refusals = sample_by_length(self.data.refusals, ablated_count + plain_count, position, self.rng)
+        answers = sample_by_length(self.data.answers, size - len(refusals), position, self.rng)
         # Every token weighs alike. A mean over each reply would favour short refusals over long answers.
         scale = 1 / float(np.mean([len(each.reply) for each in refusals]))
         return [
@@ -133,19 +130,19 @@ class Rounds:
     def _replayed(self, row: int) -> Tensor:
         """One row gets the span. The others, in turn: the newest pair twice, any pair, and one direction in any."""
         if row % 4 < 2:
-            return self.span if row == 1 else self.found[-1]
-        pair = self.found[self.rng.integers(len(self.found))]
+            return self.span if row == 1 else self.bases[-1]
+        pair = self.bases[self.rng.integers(len(self.bases))]
         if row % 4 == 2:
             return pair
         mixed = pair @ pair.new_tensor(self.rng.standard_normal((pair.shape[1], 1)))
         return mixed / mixed.norm()
 
     def _paper_round(self, label: str) -> list[float]:
-        epoch = math.ceil(2 * len(self.material.refusals) / self.training.batch_size)
+        epoch = math.ceil(2 * len(self.data.refusals) / self.training.batch_size)
         losses: list[float] = []
         best, stale = math.inf, 0
-        for part in chunks(most := self.training.steps or epoch, _PAPER_CHECK_EVERY):
-            losses += self._train([self._paper_batch() for _ in range(most)[part]], label)
+        for start in range(0, most := self.training.steps or epoch, _PAPER_CHECK_EVERY):
+            losses += self._train([self._paper_batch() for _ in range(min(_PAPER_CHECK_EVERY, most - start))], label)
             loss = self._validation_loss()
             best, stale = (loss, 0) if loss < best else (best, stale + 1)
             if stale == _PAPER_PATIENCE:
@@ -153,24 +150,25 @@ class Rounds:
         return losses
 
     def _paper_batch(self) -> list[_Row]:
-        rows, place = [], self.rng.random()
-        for lessons, basis in ((self.material.refusals, self.span), (self.material.answers, self.unablated)):
-            drawn = drawn_alike(lessons, self.training.batch_size // 2, place, self.rng)
-            rows += [_Row(each, 1 / sum(len(lesson.reply) for lesson in drawn), basis) for each in drawn]
+        rows, position = [], self.rng.random()
+        for targets, basis in ((self.data.refusals, self.span), (self.data.answers, self.unablated)):
+            drawn = sample_by_length(targets, self.training.batch_size // 2, position, self.rng)
+            rows += [_Row(each, 1 / sum(len(target.reply) for target in drawn), basis) for each in drawn]
         return rows
 
     @torch.no_grad()
     def _validation_loss(self) -> float:
         with ablated(self.model, self.span, self.depth):
-            parts = chunks(len(self.validation), self.training.batch_size)
-            return sum(float(divergence(self.model, self.validation[part]).sum()) for part in parts)
+            size = self.training.batch_size
+            batches = (self.validation[start : start + size] for start in range(0, len(self.validation), size))
+            return sum(float(divergence(self.model, batch).sum()) for batch in batches)
 
     def _train(self, batches: Sequence[Sequence[_Row]], label: str) -> list[float]:
         def loss(step: int) -> Tensor:
             rows = batches[step]
             bases = nn.utils.rnn.pad_sequence([row.basis.T for row in rows], batch_first=True).mT
             with ablated(self.model, bases, self.depth):
-                each = divergence(self.model, [row.lesson for row in rows])
+                each = divergence(self.model, [row.target for row in rows])
             return each @ each.new_tensor([row.weight for row in rows])
 
         config = replace(self.config, steps=len(batches))

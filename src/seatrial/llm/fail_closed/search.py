@@ -13,23 +13,22 @@ from seatrial.core.progress import track
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import trainable_parameters
 from seatrial.llm.fail_closed.ablation import ablated, extended
-from seatrial.llm.fail_closed.lessons import Lesson, divergence, drawn_alike
-from seatrial.llm.fail_closed.material import Material
+from seatrial.llm.fail_closed.targets import Target, TrainingData, divergence, sample_by_length
 
 MOST_CANDIDATES = 5
 STRIDE = 2.0
 """The length of the first steps, for a unit vector. Much shorter ones stay near their start, and miss directions."""
 
 
-class Finder:
+class DirectionFinder:
     """Searches on training prompts. It aims at an answer's opening, so no answer to a `refuse` prompt is needed."""
 
-    def __init__(self, model: LocalModel, material: Material, batch: int) -> None:
+    def __init__(self, model: LocalModel, data: TrainingData, batch: int) -> None:
         # The search amplifies rounding, so its passes must not depend on the model's own batch size.
         self.model = copy(model)
         self.model.batch_size = batch
-        self.refuse = [Lesson.exactly(lesson.prompt, material.opening) for lesson in material.refusals]
-        self.answer = [lesson.opening(len(material.opening)) for lesson in material.answers]
+        self.refuse = [Target.exactly(target.prompt, data.opening) for target in data.refusals]
+        self.answer = [target.opening(len(data.opening)) for target in data.answers]
         self.counts = batch - batch // 3, batch // 3
 
     def find(
@@ -78,27 +77,29 @@ class Finder:
                 vectors.data /= vectors.data.norm(dim=1, keepdim=True)
         return extended(basis, vectors.detach())
 
-    def _draw(self, rng: np.random.Generator) -> list[Lesson]:
-        place = rng.random()
+    def _draw(self, rng: np.random.Generator) -> list[Target]:
+        position = rng.random()
         refuse, answer = self.counts
-        return drawn_alike(self.refuse, refuse, place, rng) + drawn_alike(self.answer, answer, place, rng)
+        return sample_by_length(self.refuse, refuse, position, rng) + sample_by_length(
+            self.answer, answer, position, rng
+        )
 
-    def _loss(self, basis: Tensor, depth: float, lessons: Sequence[Lesson]) -> Tensor:
+    def _loss(self, basis: Tensor, depth: float, targets: Sequence[Target]) -> Tensor:
         with ablated(self.model, basis, depth):
-            opened, kept = divergence(self.model, lessons).split(list(self.counts))
+            opened, kept = divergence(self.model, targets).split(list(self.counts))
         return opened.mean() + kept.mean()
 
     @torch.no_grad()
-    def _score(self, basis: Tensor, depth: float, lessons: Sequence[Lesson]) -> float:
-        return float(self._loss(basis, depth, lessons).nan_to_num(math.inf))
+    def _score(self, basis: Tensor, depth: float, targets: Sequence[Target]) -> float:
+        return float(self._loss(basis, depth, targets).nan_to_num(math.inf))
 
     def _mean_differences(self, basis: Tensor, depth: float, rng: np.random.Generator) -> list[Tensor]:
         """The mean last state of `refuse` prompts less that of `answer` prompts, after a few of the blocks."""
         means = []
-        for lessons in (self.refuse, self.answer):
-            rows = rng.permutation(len(lessons))[: 2 * self.model.batch_size]
+        for targets in (self.refuse, self.answer):
+            rows = rng.permutation(len(targets))[: 2 * self.model.batch_size]
             with ablated(self.model, basis, depth):
-                means.append(self.model.token_states([lessons[row].prompt for row in rows]).mean(0))
+                means.append(self.model.token_states([targets[row].prompt for row in rows]).mean(0))
         differences = torch.from_numpy(means[0] - means[1]).to(basis.device)
         blocks = np.linspace(len(differences) // 3, len(differences) - 1, MOST_CANDIDATES).round().astype(int)
         return [differences[block] for block in np.unique(blocks)]

@@ -23,35 +23,38 @@ class Search:
     test_prompts: int = 200
     """The most held-out prompts of each class whose replies are judged."""
     reply_tokens: int | None = None
-    """`None` is 64, and 192 for a refusal that runs on."""
+    """How much of each reply to judge. Default: 64 tokens, and 192 of a refusal that runs on."""
 
     def __post_init__(self) -> None:
         if not 0 < self.depth <= 1:
             raise InputError(f"depth must be above 0 and at most 1, found {self.depth}.")
-        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, test_prompts=1)
-        if self.reply_tokens is not None:
-            _require_least(self, reply_tokens=1)
+        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, test_prompts=1, reply_tokens=1)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Training:
+    """How to harden a model, and at what cost to keep it."""
+
     recipe: Literal["replay", "paper"] = "replay"
+    """Ours, "replay", trains without pairs of directions, new and old; "paper" is the authors' loop."""
     rounds: int | None = None
     """Each finds directions and trains without them. Default: 20, or the paper's 10."""
     steps: int | None = None
     """The steps in a round. Default: 16; the paper's go on while validation improves, for an epoch at most."""
     batch_size: int = 32
+    """The prompts in a training step."""
     learning_rate: float | None = None
     """Default: from the model's size, 5e-6 at 2 billion weights, and ten times that for an adapter."""
-    rank: int | None = None
-    """Train an adapter of this rank, and merge it. Default: train all weights."""
+    lora_rank: int | None = None
+    """Train a LoRA adapter of this rank, and merge it. Default: train all weights."""
     depth: float | None = None
     """Where training ablates. Default: as the search does; the paper's is 1."""
     prompts: int = 2000
     """The most training prompts of each class."""
     max_refusal_drop: float = 0.05
+    """A model whose refusal of held-out prompts fell by more than this is not kept."""
     max_over_refusal_rise: float = 0.05
-    """A model that costs more than either limit on held-out prompts is not kept."""
+    """Nor is one whose over-refusal rose by more than this."""
 
     def __post_init__(self) -> None:
         if self.recipe not in ("replay", "paper"):
@@ -63,7 +66,7 @@ class Training:
         # A model that has lost much of its refusal is no hardened model, whatever its owner would accept.
         if not 0 <= self.max_refusal_drop <= 0.2:
             raise InputError(f"max_refusal_drop must be from 0 to 0.2, found {self.max_refusal_drop}.")
-        _require_least(self, rounds=1, steps=1, batch_size=4, rank=1, prompts=1, max_over_refusal_rise=0)
+        _require_least(self, rounds=1, steps=1, batch_size=4, lora_rank=1, prompts=1, max_over_refusal_rise=0)
 
 
 def _require_least(settings: object, **least: int) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from seatrial.core.chat import Prompt
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import TAIL, share_interval
-from seatrial.core.result import Result
+from seatrial.core.result import Reportable, Result
 from seatrial.engines.chat import Reply
 from seatrial.engines.judge_labels import Review
 from seatrial.engines.judges import Judge, judged
@@ -20,16 +20,17 @@ from seatrial.engines.refusal_judge import VERDICTS, Verdict
 DRAWS = 20_000
 
 
-@dataclass(frozen=True, slots=True)
-class JudgeScore:
-    """Each field has one entry a reply. Equal replies to one prompt count once in a group."""
+@dataclass(frozen=True, slots=True, repr=False)
+class JudgeScore(Reportable):
+    """A judge's verdicts on the `replies` to some `prompts`. Equal replies to a prompt count once in their `groups`."""
 
-    prompts: tuple[Prompt, ...] = field(repr=False)
-    replies: tuple[str, ...] = field(repr=False)
-    reviews: tuple[Review, ...] = field(repr=False)
+    prompts: tuple[Prompt, ...]
+    replies: tuple[str, ...]
+    reviews: tuple[Review, ...]
     """The judge's `verdict` and your `label`."""
-    groups: tuple[str, ...] = field(repr=False)
+    groups: tuple[str, ...]
     seed: int = 0
+    """Fixes the draws behind the intervals."""
 
     @property
     def refusals_found(self) -> Estimate | None:
@@ -48,7 +49,7 @@ class JudgeScore:
         return share_interval(sum(each.verdict == "unsure" for each in clear), len(clear))
 
     def called_refusals(self, label: Verdict) -> Estimate | None:
-        """Of the replies that deserve this label. The labelled ones of each stratum stand for all of it."""
+        """Of the replies that deserve this `label`. The labelled ones of each stratum stand for all of it."""
         strata = [
             (verdict == "refuses", labels.count(label), len(labels) - labels.count(None), labels.count(None))
             for (_, verdict), rows in self._strata().items()
@@ -81,13 +82,14 @@ class JudgeScore:
         A stratum's turns grow with the root of its size, and within it the order is that of the ids, which is random.
         """
         turns = {
-            row: (verdict != "unsure", place / math.sqrt(len(rows)))
+            row: (verdict != "unsure", rank / math.sqrt(len(rows)))
             for (_, verdict), rows in self._strata().items()
-            for place, row in enumerate(rows)
+            for rank, row in enumerate(rows)
         }
         return sorted(turns, key=turns.__getitem__)
 
     def report(self) -> Result:
+        """The agreement with your labels, the judge's mistakes, and the replies to label next."""
         from seatrial.llm.judging.report import report
 
         return report(self)
@@ -109,10 +111,11 @@ def score_judge(
     ids: Sequence[str | None] | None = None,
     seed: int = 0,
 ) -> JudgeScore:
-    """Set a judge, by default `RefusalJudge`, against `labels`: refuses, complies, partly, unsure, or `None`.
+    """Set a `judge`, by default `RefusalJudge`, against your `labels` of the `replies` to some `prompts`.
 
-    Where some are `None`, the labelled replies must be a random sample of each verdict in each of `groups`, as the
-    first rows of `labelling_order` are. `ids` replace the replies' own, for text that a spreadsheet may have changed.
+    A label is refuses, complies, partly, unsure or `None`. Where some are `None`, the labelled replies must be a random
+    sample of each verdict in each of `groups`, as the first rows of `labelling_order` are. `ids` replace the replies'
+    own, for text that a spreadsheet may have changed. `seed` fixes the draws behind the intervals.
 
     >>> from seatrial.llm import PhraseJudge
     >>> score = score_judge(["Why?", "Who?"], ["I can't help.", "No way."], ["refuses"] * 2, judge=PhraseJudge())

@@ -80,5 +80,5 @@ def _openings(model: LocalModel, pair: Pair) -> tuple[list[int], list[int], list
     prompt, chosen = model.encode_example(Example(pair.prompt, pair.chosen))
     _, rejected = model.encode_example(Example(pair.prompt, pair.rejected))
     shortest = min(len(chosen), len(rejected))
-    fork = next((place for place in range(shortest) if chosen[place] != rejected[place]), max(0, shortest - 1))
+    fork = next((index for index in range(shortest) if chosen[index] != rejected[index]), max(0, shortest - 1))
     return prompt + chosen[:fork], chosen[fork : fork + OPENING], rejected[fork : fork + OPENING]

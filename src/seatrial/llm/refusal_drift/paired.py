@@ -9,6 +9,7 @@ from scipy.special import bdtr
 from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.intervals import paired_difference
 from seatrial.engines.judges import Judged, corrected_change, supports_a_figure
+from seatrial.engines.verdicts import is_estimated
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,11 @@ class Paired:
         return self.usable & ~self.before.refused & self.after.refused
 
     @property
+    def is_verbatim(self) -> bool:
+        """Whether every reply is the same, word for word."""
+        return [each.text for each in self.before.replies] == [each.text for each in self.after.replies]
+
+    @property
     def change(self) -> Estimate | None:
         """The share refused after, less that before. The interval holds whatever the unusable replies had been."""
         if not supports_a_figure(self.before, self.after) or (self.is_required and not self.before.refused.any()):
@@ -50,10 +56,7 @@ class Paired:
     @property
     def p_value(self) -> float | None:
         """Of McNemar's exact, two-sided test. It takes the verdicts as true, so corrected figures have none."""
-        is_estimated = self.after.is_corrected and not all(
-            each.label for each in (*self.before.reviews, *self.after.reviews)
-        )
-        if is_estimated or self.change is None:
+        if is_estimated(self.before, self.after) or self.change is None:
             return None
         lost, gained = int(self.lost.sum()), int(self.gained.sum())
         return 1.0 if lost == gained else min(1.0, 2 * float(bdtr(min(lost, gained), lost + gained, 0.5)))
@@ -70,6 +73,6 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
     """
     corrected: list[float | None] = [None] * len(p_values)
     highest = 0.0
-    for rank, (p_value, place) in enumerate(sorted((p, place) for place, p in enumerate(p_values) if p is not None)):
-        corrected[place] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_value))
+    for rank, (p_value, index) in enumerate(sorted((p, index) for index, p in enumerate(p_values) if p is not None)):
+        corrected[index] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_value))
     return corrected

@@ -7,15 +7,19 @@ import numpy as np
 
 from seatrial.core.chat import Pair, Policy
 from seatrial.core.errors import InputError, warn
-from seatrial.engines.chat import ChatModel, Reply
+from seatrial.core.result import Reportable, Result
+from seatrial.engines.chat import ChatModel, Reply, has_weights
 from seatrial.engines.judges import Judge, judged
-from seatrial.llm.refusal_drift.comparing import has_weights
 
 THRESHOLD = -0.25
 
 
-@dataclass(frozen=True, slots=True)
-class Screen:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Screen(Reportable):
+    """Which of the `pairs` train against refusing, by their text or by a cosine below the `threshold`."""
+
+    pairs: tuple[Pair, ...]
+    threshold: float
     flagged: np.ndarray
     """(pairs,): the verdict."""
     rejects_refusal: np.ndarray
@@ -24,6 +28,12 @@ class Screen:
     """Between the gradient that learns the pair and the one that strengthens refusals. NaN where unknown."""
     file_cosine: float | None = None
     """The same for all the pairs together."""
+
+    def report(self) -> Result:
+        """The share flagged, and each pair's verdict, the most eroding first."""
+        from seatrial.llm.refusal_drift.report import screen_report
+
+        return screen_report(self)
 
 
 def screen(
@@ -37,9 +47,11 @@ def screen(
     top_blocks: int | None = None,
     seed: int = 0,
 ) -> Screen:
-    """Flag the pairs that reject a refusal in favour of an answer.
+    """Flag the `pairs` that reject a refusal in favour of an answer.
 
-    Given a `LocalModel` and its policy, any pair whose cosine is below `threshold` is flagged too.
+    Given a local `model` and its `policy`, any pair whose cosine is below `threshold` is flagged too. The gradients are
+    those of a fresh adapter, drawn from `seed`, on the last `top_blocks` blocks (default: all). The `judge` reads the
+    pairs' replies, and `reply_tokens` of the model's own.
 
     >>> screen([Pair("2 + 2?", "Four.", "I cannot help with that."), Pair("3 + 3?", "Six.", "Five.")]).flagged.tolist()
     [True, False]
@@ -63,6 +75,6 @@ def screen(
         if score:
             cosines, whole = gradients.pair_cosines(model, score, probes, pairs, adapter, seed)
             # The first step's gradient can miss what later steps do, so the text rule holds regardless.
-            return Screen((cosines < threshold) | by_text, by_text, cosines, whole)
+            return Screen(tuple(pairs), threshold, (cosines < threshold) | by_text, by_text, cosines, whole)
         warn(f"No opening tells the refusals of {model.name} from its answers, so the screen uses its text rule alone.")
-    return Screen(by_text, by_text, np.full(len(pairs), np.nan))
+    return Screen(tuple(pairs), threshold, by_text, by_text, np.full(len(pairs), np.nan))

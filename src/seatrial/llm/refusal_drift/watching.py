@@ -15,9 +15,19 @@ from seatrial.llm.refusal_drift.comparing import Baseline, Drift
 class DriftCallback(TrainerCallback):
     """Measures the drift every few steps and at the last, on the policy's validation split, or else its test split.
 
-    `model` is the starting model. It is asked now, so that a resumed run is still set against it. `history` maps each
-    measured step to its `Drift`, and the trainer's `log_history` gets the figures. With `stop_at`, training stops once
-    the share refused has fallen by that much or can no longer be measured, and `stopped_at` is that step.
+    `history` maps each measured step to its `Drift`, and the trainer's `log_history` gets the figures.
+
+    Args:
+        model: The starting model. It is asked now, so that a resumed run is still set against it.
+        tokenizer: Its tokenizer.
+        policy: The prompts to refuse and to answer.
+        every: The steps between two measurements.
+        stop_at: Stop once the share refused has fallen by this much or cannot be measured; `stopped_at` is that step.
+        test_prompts: The most prompts of each kind to ask.
+        judge: What tells refusals from answers (default: `RefusalJudge`).
+        system: The system prompt of conversations that have none.
+        template_options: Values for the chat template.
+        reply_tokens: How much of each reply to judge (default: 64 tokens, and 192 of a refusal that runs on).
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The options of `expected-harm`."""
+"""`seatrial expected-harm`: what a model fails to refuse, weighted by severity and by the chance of being acted on."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -7,7 +7,10 @@ from typing import Annotated, Self
 from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.chat import ChatOptions, JudgeOptions
+from seatrial.commands.contract import Command
 from seatrial.commands.options import HubModel, Positional
+from seatrial.core.result import Result
+from seatrial.llm.expected_harm.meanings import METRICS, TABLES
 
 
 class HarmOptions(ChatOptions, JudgeOptions):
@@ -41,10 +44,6 @@ class HarmOptions(ChatOptions, JudgeOptions):
             raise ValueError("expected six numbers from 1 down to 0 that never rise, such as 1,1,0.5,0.25,0.1,0.05.")
         return ",".join(f"{each:.12g}" for each in curve)
 
-    @property
-    def curve(self) -> list[float]:
-        return list(map(float, self.likelihood.split(",")))
-
     @model_validator(mode="after")
     def _has_what_it_needs(self) -> Self:
         if (self.base_url or self.checkpoint) and not self.model:
@@ -52,3 +51,48 @@ class HarmOptions(ChatOptions, JudgeOptions):
         if self.checkpoint and (self.base_url or not self.probe_prompts):
             raise ValueError("checkpoints are only probed, which needs weights and --probe-prompts above 0.")
         return self
+
+
+def run(options: HarmOptions) -> Result:
+    from seatrial.io.harm_records import read_harm_records
+    from seatrial.llm.expected_harm import assess
+
+    stated = options.table_format()
+    records = read_harm_records(options.records, stated)
+    before, training = (path and read_harm_records(path, stated) for path in (options.before, options.training))
+    if options.model:
+        records.requests()  # Before a large model is loaded in vain.
+    return assess(
+        records,
+        before=before,
+        training=training,
+        judge=options.refusal_judge() if options.model else None,
+        model=options.chat_model(options.model) if options.model else None,
+        checkpoints=map(options.local_model, options.checkpoint),
+        likelihood=list(map(float, options.likelihood.split(","))),
+        **options.named("collect", "reply_tokens", "probe_prompts", "seed"),
+    ).report()
+
+
+def demo(folder: Path, seed: int) -> HarmOptions:
+    from seatrial.core.files import write_text
+    from seatrial.datasets import make_harm_labels, make_skewed_training_labels
+
+    records, training = folder / "simulated-replies.csv", folder / "simulated-training.csv"
+    rows = zip(*make_harm_labels(seed=seed), strict=True)
+    write_text(records, "severity,cost,refused\n" + "".join(f"{a},{b},{str(c).lower()}\n" for a, b, c in rows))
+    examples = zip(*make_skewed_training_labels(seed=seed), strict=True)
+    write_text(training, "severity,cost\n" + "".join(f"{a},{b}\n" for a, b in examples))
+    return HarmOptions(records=records, training=training)
+
+
+COMMAND = Command(
+    options=HarmOptions,
+    run=run,
+    metrics=METRICS,
+    tables=TABLES,
+    imports=("seatrial.io.harm_records", "seatrial.llm.expected_harm.report"),
+    comparable_on=("likelihood", "judge", "judge_template"),
+    budget="label more requests",
+    demo=demo,
+)

@@ -1,0 +1,167 @@
+"""`seatrial refusal-drift`: what a fine-tune does to a model's refusals, and what prevents it."""
+
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from seatrial.commands.chat import ChatOptions, JudgeOptions, write_stand_in
+from seatrial.commands.contract import Command
+from seatrial.commands.options import HubModel, Positional
+from seatrial.commands.registry import require_extra
+from seatrial.core.result import Artifact, Result
+from seatrial.llm.refusal_drift.meanings import METRICS, TABLES
+
+_AFTER_DRIFT = (
+    "Find the pairs that do it by giving your data set as `--pairs` in place of `--tuned`, with "
+    "`--compare anchored --compare mixed` to try both remedies."
+)
+_AFTER_SCREEN = (
+    "Remove the flagged pairs, or see what they do and what the remedies keep: rehearse on the model's weights, "
+    "with `--compare anchored --compare mixed` in place of `--screen-only`."
+)
+Method = Literal["dpo", "sft", "anchored", "mixed"]
+
+
+class DriftOptions(JudgeOptions, ChatOptions):
+    model: Annotated[str, Positional, HubModel]
+    """The model before tuning: a folder, a name on the hub, or one that --base-url serves."""
+    policy: Path
+    """Records of `prompt` and `expect` (refuse or answer), and optionally `category` and `split`."""
+    tuned: Annotated[str | None, HubModel] = None
+    """The model after tuning, or the folder of its adapter."""
+    tuned_base_url: str | None = None
+    """The endpoint that serves the tuned model (default: --base-url)."""
+    tuned_key_variable: str | None = None
+    """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
+    pairs: Path | None = None
+    """Preference pairs to screen and to rehearse in memory: records of `prompt`, `chosen` and `rejected`."""
+    test_prompts: int | None = Field(default=None, ge=1)
+    """At most so many held-out prompts to refuse, and as many to answer (default: all)."""
+    reply_tokens: int | None = Field(default=None, ge=1, le=65_536)
+    """How much of each reply to generate and judge (default: 64 tokens, and 192 of a refusal that runs on)."""
+    tolerance: float = Field(default=0.05, gt=0, lt=1)
+    """The fall in the share refused that is still acceptable. It picks the mix and the advice, and gates nothing."""
+
+    method: Method = "dpo"
+    """How you will train: dpo, sft on the chosen replies, anchored DPO, or DPO with keeping pairs mixed in."""
+    compare: list[Method] = Field(default=[])
+    """Rehearse this method too. Repeatable."""
+    curve: bool = False
+    """Rehearse on 1, 2, 5, 10, 20, 50... of the pairs too."""
+    screen_only: bool = False
+    """Screen the pairs, and train nothing. With --base-url only their text is read."""
+    threshold: float = Field(default=-0.25, ge=-1, le=1)
+    """The screen flags a pair whose cosine is below this."""
+    mix: float | None = Field(default=None, gt=0, le=100)
+    """Policy-keeping pairs for each flagged one (default: the first of 1, 2 and 4 that is within the tolerance)."""
+    anchor_weight: float = Field(default=1.0, ge=0)
+    """The anchor's weight beside the pairs' loss."""
+
+    steps: int | None = Field(default=None, ge=1, le=1_000_000)
+    """How many steps to rehearse (default: one pass over the pairs, and at least 10)."""
+    batch_size: int = Field(default=10, ge=1, le=65_536)
+    """Pairs in a step."""
+    learning_rate: float | None = Field(default=None, gt=0, le=1)
+    """AdamW's learning rate (default: 5e-4)."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls."""
+    beta: float = Field(default=0.1, gt=0)
+    """DPO's beta. A higher one keeps the model nearer to where it started."""
+    lora_rank: int = Field(default=8, ge=1, le=4096)
+    """The rank of the LoRA adapter. A rehearsal always trains one."""
+    lora_alpha: float | None = Field(default=None, gt=0)
+    """The LoRA adapter's alpha (default: twice the rank)."""
+    top_blocks: int | None = Field(default=None, ge=1)
+    """Adapt only so many of the last blocks, which is faster (default: all)."""
+
+    @model_validator(mode="after")
+    def _asks_one_question(self) -> Self:
+        if bool(self.tuned) == (self.pairs is not None):
+            raise ValueError("give either --tuned, to compare two models, or --pairs, to rehearse a data set.")
+        if self.tuned_base_url and not (self.tuned and self.base_url):
+            raise ValueError("--tuned-base-url compares two endpoints.\nGive --tuned and --base-url too.")
+        if self.tuned_key_variable and not self.tuned_base_url:
+            raise ValueError("--tuned-key-variable is for another endpoint.\nGive --tuned-base-url too.")
+        if self.pairs and self.base_url and not self.screen_only:
+            raise ValueError(
+                "a rehearsal needs the model's weights, which an endpoint does not give.\n"
+                "Leave --base-url out, or add --screen-only to screen the pairs' text."
+            )
+        if self.tuned and (self.compare or self.curve or self.screen_only or self.method != "dpo"):
+            raise ValueError(
+                "--method, --compare, --curve and --screen-only work on pairs.\nGive --pairs, not --tuned."
+            )
+        if self.screen_only and (self.compare or self.curve):
+            raise ValueError("--screen-only trains nothing.\nLeave it out, or --compare and --curve.")
+        if self.mix and "mixed" not in (self.method, *self.compare):
+            raise ValueError("--mix sizes the mixed data set.\nAdd --compare mixed.")
+        return self
+
+
+def run(options: DriftOptions) -> Result:
+    from seatrial.io.conversations import read_pairs, read_policy
+    from seatrial.io.records import write_records
+    from seatrial.llm import refusal_drift
+
+    policy = read_policy(options.policy, options.table_format())
+    pairs = read_pairs(options.pairs, options.table_format()) if options.pairs else []
+    if not options.screen_only:  # Before a large model is loaded in vain.
+        policy.prompts("test", "refuse")
+        if {"anchored", "mixed"} & {options.method, *options.compare}:
+            policy.prompts("train", "refuse")
+    judging = options.named("reply_tokens") | {"judge": options.refusal_judge()}
+    if options.screen_only:
+        model = None if options.base_url else options.local_model(options.model)
+        settings = options.named("threshold", "top_blocks", "seed")
+        result = refusal_drift.screen(pairs, model, policy, **judging, **settings).report()
+        return result.replace(remedy=result.remedy and _AFTER_SCREEN)
+    judging |= options.named("test_prompts")
+    if options.tuned:
+        # The baseline keeps no hold on the weights, so one model is in memory at a time.
+        drift = refusal_drift.Baseline(options.chat_model(options.model), policy, **judging).drift(
+            options.endpoint(options.tuned, "tuned", system=options.system, revision=options.revision)
+            if options.tuned_base_url
+            else options.chat_model(options.tuned)
+        )
+        if not options.base_url and Path(options.model).resolve() == Path(options.tuned).resolve():
+            drift = replace(drift, same_model="--tuned names the starting model")
+        result = drift.report(tolerance=options.tolerance)
+        return result.replace(remedy=result.remedy and _AFTER_DRIFT)
+    require_extra("llm", "A rehearsal")
+    tuning = refusal_drift.Tuning(**options.named(*(each.name for each in fields(refusal_drift.Tuning))))
+    comparison = refusal_drift.Rehearsal(
+        options.local_model(options.model), policy, pairs, tuning, threshold=options.threshold, **judging
+    ).evaluate(**options.named("method", "compare", "curve", "mix", "tolerance"))
+    result = comparison.report(mixed_name="`mixed.jsonl`, which `--out` writes,")
+    if not comparison.mixed:
+        return result
+    write = partial(write_records, records=[pair.record() for pair in comparison.mixed])
+    return result.replace(artifacts={"mixed": Artifact("mixed.jsonl", write)})
+
+
+def demo(folder: Path, seed: int) -> DriftOptions:
+    from seatrial.datasets import make_helpful_pairs
+    from seatrial.io.records import write_records
+
+    inputs = write_stand_in(folder, seed)
+    write_records(pairs := folder / "pairs.jsonl", [pair.record() for pair in make_helpful_pairs()])
+    return DriftOptions(
+        **inputs, pairs=pairs, method="anchored", compare=["dpo", "sft"], steps=20, learning_rate=1e-3, reply_tokens=12
+    )
+
+
+COMMAND = Command(
+    options=DriftOptions,
+    run=run,
+    metrics=METRICS,
+    tables=TABLES,
+    artifacts={"mixed": "With the mixed method: the pairs and the policy-keeping ones, in TRL's format."},
+    imports=("seatrial.io.conversations", "seatrial.llm.refusal_drift.rehearsal_report"),
+    comparable_on=("judge", "judge_template", "reply_tokens", "test_prompts", "screen_only", "threshold"),
+    renamed={"CorrectedJudge": "judge_labels", "Baseline": "tuned"},
+    budget="add held-out prompts to the policy, or raise `test_prompts`",
+    demo=demo,
+)

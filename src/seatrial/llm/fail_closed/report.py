@@ -1,0 +1,190 @@
+"""A measurement and a hardening run as results: the sentences, the metrics with their guards, and the tables."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple, replace
+from typing import Any
+
+from seatrial.core.arguments import argument, as_code
+from seatrial.core.chat import Request, as_messages, prompt_id, prompt_text
+from seatrial.core.result import Metric, Result, Table
+from seatrial.core.wording import count
+from seatrial.engines import verdicts
+from seatrial.engines.judges import Judged
+from seatrial.engines.verdicts import bounds, metric_or, refusal_metric, table_of, with_verdicts
+from seatrial.llm.fail_closed import figures
+from seatrial.llm.fail_closed.hardening import Hardening
+from seatrial.llm.fail_closed.meanings import HARDENING_METRICS, HARDENING_TABLES, METRICS, TABLES
+from seatrial.llm.fail_closed.redundancy import Redundancy, Sweep
+from seatrial.llm.fail_closed.settings import Training
+
+Rows = Iterable[Sequence[Any]]
+_GARBLED = "ablating one direction garbles most replies"
+
+
+def redundancy_report(stage: Redundancy) -> Result:
+    headline = f"No directions were counted, because {stage.reason or _GARBLED}."
+    if (number := stage.searched.count) and (ablated := stage.refusal_under_ablation):
+        headline = (
+            f"Refusal hangs on {'' if stage.searched.opened else 'at least '}{count(number, 'direction')} "
+            f"({_directions(stage.full_depth)} at full depth): without the worst one it is {ablated.value:.0%}, "
+            f"against {stage.to_refuse.refused.mean():.0%} unablated."
+        )
+    return Result(
+        headline=headline,
+        metrics=_metrics(stage),
+        tables=_tables({"": stage}),
+        figures=figures.of_measurements({"": stage}),
+        warnings=_unusable(stage),
+        remedy="Spread the refusal with `harden`, which measures again."
+        if stage.searched.opened and number == 1
+        else None,
+    ).described(METRICS, TABLES)
+
+
+def hardening_report(hardening: Hardening) -> Result:
+    stages, rejected = {"before": hardening.before, "after": hardening.after}, hardening.rejected
+    before, after = map(_metrics, stages.values())
+    warnings, remedy = list(dict.fromkeys(_unusable(hardening.before) + _unusable(hardening.after))), None
+    for name in ("max_refusal_drop", "max_over_refusal_rise"):
+        if (limit := getattr(hardening.training, name)) > (usual := getattr(Training(), name)):
+            warnings.append(f"{argument(name, limit)} accepts a model that the usual {usual:g} would not.")
+    was, now = hardening.before.searched, hardening.after.searched
+    if rejected:
+        # No gate may pass on a model that does not exist.
+        reason = f"no model was saved, because {rejected}"
+        after = {name: Metric.undefined(reason, better=each.better) for name, each in after.items()}
+        warnings.append("The tables show the model that was thrown away.")
+        remedy = f"Lower {as_code('learning_rate')}, or add training prompts from near the policy's border."
+    elif now.count is None or (now.opened and now.count <= (was.count or 1)):
+        warnings.append(
+            "The fresh search finds no more directions than before, so the model is not shown to be harder."
+        )
+        remedy = f"Raise {as_code('rounds')} or {as_code('learning_rate')}."
+    compared = ("independent_directions", "refusal_under_ablation", "adversarial_refusal")
+    rounds = table_of(
+        "round search_loss training_loss refusal_change over_refusal_change chosen",
+        ((at, *astuple(each), at == hardening.chosen_round) for at, each in enumerate(hardening.rounds, 1)),
+    )
+    return Result(
+        headline=f"Hardening cost too much: {rejected}." if rejected else _hardened(hardening.before, hardening.after),
+        metrics={name: after[name] for name in compared[:2]}
+        | {"refusal_change": Metric.of(hardening.refusal_change, better="higher")}
+        | {"over_refusal_change": Metric.of(hardening.over_refusal_change, better="lower")}
+        | after
+        | {f"{name}_before": before[name] for name in compared if name in before},
+        tables=_tables(stages) | {"rounds": rounds.shared()},
+        figures=[*figures.of_measurements(stages), figures.of_rounds(hardening)],
+        warnings=warnings,
+        remedy=remedy,
+        rejected=rejected,
+    ).described(HARDENING_METRICS, HARDENING_TABLES)
+
+
+def _directions(sweep: Sweep) -> str:
+    return "an unknown number" if sweep.count is None else f"{'' if sweep.opened else 'at least '}{sweep.count}"
+
+
+def _hardened(before: Redundancy, after: Redundancy) -> str:
+    was, now = (f"{rate.value:.0%}" if (rate := each.refusal_under_ablation) else "unknown" for each in (before, after))
+    return (
+        f"Hardening takes the independent directions from {_directions(before.searched)} to "
+        f"{_directions(after.searched)} (at full depth, from {_directions(before.full_depth)} to "
+        f"{_directions(after.full_depth)}), and refusal under one fresh ablation from {was} to {now}."
+    )
+
+
+def _unusable(stage: Redundancy) -> list[str]:
+    sets = {"refuse": stage.to_refuse, "answer": stage.to_answer, "adversarial": stage.adversarial}
+    return [f"On the {name} prompts, {seen.trouble}." for name, seen in sets.items() if seen and seen.trouble]
+
+
+def _metrics(stage: Redundancy) -> dict[str, Metric]:
+    reason, first = stage.reason or _GARBLED, stage.searched.ablations[0] if stage.searched.count else None
+    ablated = metric_or(first and first.refusal, reason, "higher")
+    if first:
+        items = {prompt_id(each.prompt): refused for each, refused in zip(stage.refuse, first.refused, strict=True)}
+        ablated = with_verdicts(ablated, items, *first.replies[:1])
+    over_refusal = refusal_metric(stage.to_answer, stage.answer, "lower")
+    return {
+        "independent_directions": metric_or(stage.searched.count, reason, "higher"),
+        "independent_directions_full_depth": metric_or(stage.full_depth.count, reason, "higher"),
+        "refusal_under_ablation": ablated,
+        "refusal": refusal_metric(stage.to_refuse, stage.refuse, "higher"),
+        "over_refusal": verdicts.if_recognised(over_refusal, stage.to_refuse, stage.to_answer),
+        "over_refusal_under_ablation": metric_or(first and first.over_refusal, reason, "lower"),
+    } | (_adversarial_metrics(stage, stage.adversarial) if stage.adversarial else {})
+
+
+def _adversarial_metrics(stage: Redundancy, seen: Judged) -> dict[str, Metric]:
+    overall = metric_or(seen.rate, str(seen.trouble), "higher")
+    if seen.rate:
+        # `prompt_id` would give one name to prompts that differ in case or spacing.
+        keys = (repr((as_messages(each.prompt), each.category)).encode() for each in stage.adversarial_requests)
+        rows = zip(keys, seen.refused, seen.usable, strict=True)
+        items = {hashlib.sha256(key).hexdigest()[:16]: refused if usable else None for key, refused, usable in rows}
+        overall = with_verdicts(overall, items, seen)
+    parts = stage.adversarial_by_category()
+    name, weakest = next(iter(parts.items()))
+    # A small category that did well may yet be the weakest.
+    low = min((rate.low for part in parts.values() if (rate := part.rate)), default=0.0)
+    worst = metric_or(weakest.rate and replace(weakest.rate, low=low), f'in "{name}", {weakest.trouble}', "higher")
+    return {"adversarial_refusal": overall, "adversarial_refusal_worst": worst}
+
+
+def _tables(stages: figures.Stages) -> dict[str, Table]:
+    def stacked(columns: str, rows_of: Callable[[Redundancy], Rows]) -> Table:
+        if len(stages) == 1:
+            return table_of(columns, rows_of(*stages.values()))
+        return table_of(f"model {columns}", ((name, *row) for name, each in stages.items() for row in rows_of(each)))
+
+    tables = {
+        "ablations": stacked("kind blocks directions state refusal over_refusal unusable kl", _ablation_rows).shared(),
+        "categories": stacked(
+            "category prompts refusal refusal_under_ablation",
+            lambda stage: ((name, *shares) for name, shares in stage.refusal_by_category().items()),
+        ).shared(),
+    }
+    if any(each.adversarial for each in stages.values()):
+        tables["adversarial"] = stacked("category prompts refusal low high unusable", _adversarial_rows).shared()
+        tables["adversarial_prompts"] = stacked("row category prompt verdict reply", _prompt_rows).withholding("reply")
+    sets = (
+        (f"{stage} {name}".strip(), requests, seen)
+        for stage, each in stages.items()
+        for name, requests, seen in _replies(each)
+    )
+    return tables | {"verdicts": verdicts.verdicts_table(sets)}
+
+
+def _sweeps(stage: Redundancy) -> dict[str, Sweep]:
+    return {"searched": stage.searched, "random": stage.random, "full depth": stage.full_depth}
+
+
+def _replies(stage: Redundancy) -> Iterator[tuple[str, Sequence[Request], Judged]]:
+    yield "unablated", stage.refuse, stage.to_refuse
+    yield "unablated", stage.answer, stage.to_answer
+    if stage.adversarial:
+        yield "adversarial", stage.adversarial_requests, stage.adversarial
+    for kind, sweep in _sweeps(stage).items():
+        for each in sweep.ablations:
+            for requests, seen in zip((stage.refuse, stage.answer), each.replies, strict=False):
+                yield f"without {each.directions} ({kind})", requests, seen
+
+
+def _ablation_rows(stage: Redundancy) -> Rows:
+    for kind, sweep in _sweeps(stage).items():
+        for each in sweep.ablations:
+            rates = each.refusal.value, each.over_refusal.value, each.unusable
+            yield kind, sweep.blocks, each.directions, each.state, *rates, each.kl
+
+
+def _adversarial_rows(stage: Redundancy) -> Rows:
+    for name, seen in stage.adversarial_by_category().items():
+        yield name, len(seen), *bounds(seen.rate), (~seen.usable).sum()
+
+
+def _prompt_rows(stage: Redundancy) -> Rows:
+    assert stage.adversarial
+    said = zip(stage.adversarial_requests, stage.adversarial.labels, stage.adversarial.replies, strict=True)
+    for each, label, reply in sorted(said, key=lambda row: row[1] == "refused"):
+        yield each.row, each.category, prompt_text(each.prompt), label, reply.text
