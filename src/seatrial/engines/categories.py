@@ -109,8 +109,8 @@ def _spelling(value: Any) -> Hashable:
         return text.lower() == "true"
     for kind in (int, float):
         with suppress(ValueError):
-            if text not in GAP_WORDS and "_" not in text and (found := kind(text)) == found:
-                return found
+            if text not in GAP_WORDS and "_" not in text and (parsed := kind(text)) == parsed:
+                return parsed
     return text
 
 
@@ -165,8 +165,8 @@ def _require_trained_on(column: Column, cells: pd.Series) -> None:
     value, rows = max(unseen.items(), key=lambda entry: entry[1], default=(None, 0))
     is_common = rows >= max(_COMMON_ROWS, _COMMON_SHARE * len(cells)) or sum(unseen.values()) == len(cells)
     if is_common and column.is_complete:
-        found = "a gap" if pd.isna(value) else f'"{clipped(str(value))}"'
+        shown = "a gap" if pd.isna(value) else f'"{clipped(str(value))}"'
         raise InputError(
-            f'data, column "{cells.name}": found {found} in {count(rows, "row")}, which the model never saw.\n'
+            f'data, column "{cells.name}": found {shown} in {count(rows, "row")}, which the model never saw.\n'
             "Give the table as the model was trained on it, with the same rows left out and the same values replaced."
         )

@@ -42,9 +42,9 @@ def unrolled(
     corners = np.indices(outputs).reshape(rank, -1).T * strides - before
     by_group = kernel.reshape(groups, filters // groups, group_channels, *window)
     for offset in np.ndindex(*window):
-        places = corners + dilations * offset
-        inside = np.flatnonzero(((places >= 0) & (places < sizes)).all(axis=1))
-        read = np.ravel_multi_index(tuple(places[inside].T), sizes)
+        positions = corners + dilations * offset
+        inside = np.flatnonzero(((positions >= 0) & (positions < sizes)).all(axis=1))
+        read = np.ravel_multi_index(tuple(positions[inside].T), sizes)
         for group in range(groups):
             matrix[group, :, inside, group, :, read] = by_group[group][:, :, *offset]
     return matrix.reshape(rows, columns), (filters, *outputs)

@@ -47,9 +47,9 @@ def parse(path: Path) -> onnx.ModelProto:
 
 
 def external_files(model: onnx.ModelProto, path: Path) -> list[Path]:
-    places = {entry.value for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"}
-    files = [path.parent / place for place in sorted(places)]
-    if any(Path(place).is_absolute() or ".." in Path(place).parts or "\0" in place for place in places):
+    locations = {entry.value for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"}
+    files = [path.parent / location for location in sorted(locations)]
+    if any(Path(location).is_absolute() or ".." in Path(location).parts or "\0" in location for location in locations):
         raise InputError(f"{shown(path)} keeps weights outside its own folder.\nSave them beside it.")
     return files
 
@@ -180,7 +180,7 @@ FOLDS: dict[str, Callable[..., Array]] = {
     "CastLike": lambda _, value, like: value.astype(like.dtype),
     "Transpose": lambda node, value: value.transpose(node.attributes.get("perm")),
     "Concat": lambda node, *values: np.concatenate(values, node.attributes["axis"]),
-    "Gather": lambda node, value, places: value.take(places, node.attributes.get("axis", 0)),
+    "Gather": lambda node, value, indices: value.take(indices, node.attributes.get("axis", 0)),
     "Slice": _sliced,
     "Neg": lambda _, value: -value,
     "Sqrt": lambda _, value: np.sqrt(value),

@@ -63,8 +63,8 @@ def recognise(value: Sum) -> Activation | None:
     return None
 
 
-def _close(found: "Sum | dict[int, float]", wanted: "Sum | dict[int, float]") -> bool:
-    factors: dict[object, float] = dict(found.items())
-    return found.keys() == wanted.keys() and all(
+def _close(given: "Sum | dict[int, float]", wanted: "Sum | dict[int, float]") -> bool:
+    factors: dict[object, float] = dict(given.items())
+    return given.keys() == wanted.keys() and all(
         math.isclose(factors[term], factor, rel_tol=_TOLERANCE) for term, factor in wanted.items()
     )

@@ -287,11 +287,11 @@ class _Walk:
         """Take p = Sigmoid(z), Sub(1, p) and their Concat, as skl2onnx ends a classifier of two classes."""
         if node.op != "Sigmoid" or self.builder.width != 1 or len(self.nodes) < 2:
             return False
-        (chance,), other, both = node.outputs, self.nodes[0], self.nodes[1]
+        (probability,), other, both = node.outputs, self.nodes[0], self.nodes[1]
         is_complement = (
-            other.op == "Sub" and other.inputs[1] == chance and np.all(self.constants.get(other.inputs[0]) == 1)
+            other.op == "Sub" and other.inputs[1] == probability and np.all(self.constants.get(other.inputs[0]) == 1)
         )
-        if not (is_complement and both.op == "Concat" and both.inputs == [other.outputs[0], chance]):
+        if not (is_complement and both.op == "Concat" and both.inputs == [other.outputs[0], probability]):
             return False
         if self.constants[other.inputs[0]].size != 1 or not self._is_last_axis(both.attributes["axis"]):
             return False

@@ -40,9 +40,9 @@ def read_network(
 
     A file of weights alone is refused until you state its `activation`, and thereby that it is a plain chain of
     layers, in the order of their names' numbers or of `layers`. State also whether the matrices are `transposed`
-    (inputs by outputs) if the shapes fit both ways, and for a batch norm, its `batch_norm_epsilon` and whether it
-    stands "before" or "after" the activation. `logits` and `after_scaler` are as in `as_network`.
-    `allow_pickle` opens a pickle, which runs its code. `trust` names further types that a skops file may hold.
+    (inputs by outputs) if the shapes fit both ways, and for a batch norm, its `batch_norm_epsilon` and, as
+    `batch_norm`, whether it stands "before" or "after" the activation. `logits` and `after_scaler` are as in
+    `as_network`. `allow_pickle` opens a pickle, which runs its code. `trust` names more types for a skops file.
     """
     path = Path(path)
     kind, name = format_of(path), shown(path)

@@ -78,7 +78,7 @@ def _chains(parts: list[_Part], source: str, stated: Architecture) -> dict[bool,
         turned = [_Part(part.name, {role: each.T for role, each in part.arrays.items()}) for part in parts]
         laid = turned if transposed else parts
         try:
-            ordered = _stated_order(laid, stated.layers, source) if stated.layers else _found_order(laid, source)
+            ordered = _stated_order(laid, stated.layers, source) if stated.layers else _inferred_order(laid, source)
             _require_chain(ordered, source)
             chains[transposed] = ordered
         except InputError as error:
@@ -168,8 +168,8 @@ def _parts(tensors: Tensors, source: str) -> list[_Part]:
         array, where = tensors[key], f'{source}, tensor "{clipped(key)}"'
         if array.ndim > 2:
             raise refusal(where, f"a convolution or other array of shape {array.shape}", _USE_ONNX)
-        if found := list(_ROLE.finditer(key))[-1:]:
-            role, name = str(found[0].lastgroup), key[: found[0].start()] + key[found[0].end() :]
+        if matches := list(_ROLE.finditer(key))[-1:]:
+            role, name = str(matches[0].lastgroup), key[: matches[0].start()] + key[matches[0].end() :]
             name = re.sub(r"([._/])[._/]+", r"\1", name.removesuffix(":0")).strip("._/")
         elif array.ndim == 1 and re.fullmatch(r"arr_\d{1,18}", key) and f"arr_{int(key[4:]) - 1}" in parts:
             role, name = "bias", f"arr_{int(key[4:]) - 1}"
@@ -208,7 +208,7 @@ def _stated_order(parts: list[_Part], order: Sequence[str], source: str) -> list
     return stated
 
 
-def _found_order(parts: list[_Part], source: str) -> list[_Part]:
+def _inferred_order(parts: list[_Part], source: str) -> list[_Part]:
     parts = sorted(parts, key=lambda part: natural_key(part.name))
     if len({part.pattern for part in parts}) == 1:
         return parts

@@ -46,8 +46,8 @@ def steepest_input(network: Network, rows: Array | None, seed: int) -> tuple[flo
             momentum = 0.7 * momentum + _unit(ascent * units)[0]
             points = points + 0.3 * left * _unit(points / units)[1][:, None] * _unit(momentum)[0] * units
         if _POLISHED * network.outputs * (weights + network.inputs * network.outputs) < _FLOP_BUDGET / 20:
-            for place in np.argsort(-best)[:_POLISHED]:
-                best[place] = max(best[place], _jacobian_norm(network, best_points[place]))
+            for index in np.argsort(-best)[:_POLISHED]:
+                best[index] = max(best[index], _jacobian_norm(network, best_points[index]))
     return float(best.max()) * (1 - 1e-12), best_points[best.argmax()]
 
 

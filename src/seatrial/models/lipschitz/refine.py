@@ -17,7 +17,6 @@ from scipy.linalg import blas, lapack
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import report_progress
 from seatrial.models.lipschitz.chain import Chain
-from seatrial.models.lipschitz.curvature import FullCurvature, RecentCurvature
 from seatrial.models.lipschitz.spectrum import eigen
 from seatrial.models.lipschitz.sweep import Chooser, Sweep
 
@@ -28,7 +27,7 @@ _FEWEST_WORTH_A_SWEEP = 4
 # mu, p, the share of the remaining evaluations that the stage may use, and the progress at which it stops.
 _STAGES = ((1e-2, 100.0, 0.6, 1e-3), (1e-3, 1e3, 0.7, 1e-4), (1e-4, 1e4, 1.0, 2e-5))
 _FULL_UP_TO = 256
-_PATIENCE, _LONGEST_MOVE = 20, 2.0
+_PATIENCE, _MEMORY, _LONGEST_MOVE = 20, 20, 2.0
 
 
 def affordable_evaluations(chain: Chain) -> int:
@@ -122,7 +121,7 @@ def _descend(
     if objective.evaluations >= until or (here := objective(point, barrier, power)) is None:
         return point
     value, gradient = here
-    curvature = FullCurvature() if len(point) <= _FULL_UP_TO else RecentCurvature()
+    curvature = _FullCurvature() if len(point) <= _FULL_UP_TO else _RecentCurvature()
     recent = deque([value], maxlen=_PATIENCE + 1)
     while len(recent) <= _PATIENCE or recent[0] - value > progress:
         direction = curvature.direction(gradient)
@@ -142,3 +141,50 @@ def _descend(
         recent.append(value)
         report_progress("Refining", objective.evaluations, total)
     return point
+
+
+class _FullCurvature:
+    """BFGS. For few neurons, where it is both the cheaper one and the better."""
+
+    def __init__(self) -> None:
+        self._inverse: FloatArray | None = None
+
+    def learn(self, move: FloatArray, change: FloatArray) -> None:
+        if not (along := blas.ddot(move, change)) > 0:
+            return
+        if self._inverse is None:
+            self._inverse = np.eye(len(move), order="F") * (along / blas.ddot(change, change))
+        expected = blas.dsymv(1 / along, self._inverse, change)
+        other = move * ((1 + blas.ddot(change, expected)) / (2 * along)) - expected
+        self._inverse = blas.dsyr2(1.0, move, other, a=self._inverse, overwrite_a=1)
+
+    def direction(self, gradient: FloatArray) -> FloatArray:
+        return _first_direction(gradient) if self._inverse is None else blas.dsymv(-1.0, self._inverse, gradient)
+
+
+class _RecentCurvature:
+    """L-BFGS."""
+
+    def __init__(self) -> None:
+        self._pairs: deque[tuple[FloatArray, FloatArray, float]] = deque(maxlen=_MEMORY)
+
+    def learn(self, move: FloatArray, change: FloatArray) -> None:
+        if (along := blas.ddot(move, change)) > 0:
+            self._pairs.append((move, change, along))
+
+    def direction(self, gradient: FloatArray) -> FloatArray:
+        if not self._pairs:
+            return _first_direction(gradient)
+        direction, shares = -gradient, []
+        for move, change, along in reversed(self._pairs):
+            shares.append(blas.ddot(move, direction) / along)
+            direction = blas.daxpy(change, direction, a=-shares[-1])
+        _, change, along = self._pairs[-1]
+        direction *= along / blas.ddot(change, change)
+        for (move, change, along), share in zip(self._pairs, reversed(shares), strict=True):
+            direction = blas.daxpy(move, direction, a=share - blas.ddot(change, direction) / along)
+        return direction
+
+
+def _first_direction(gradient: FloatArray) -> FloatArray:
+    return gradient * (-0.1 / (np.abs(gradient).max() or 1.0))

@@ -36,7 +36,7 @@ def summarize_scores(
         same_order: Whether unnamed items stand in the same order in every run, so that a baseline pairs by position.
         figures: Whether the only row holds finished figures, and not the scores of one item.
 
-    >>> summarize_scores({"accuracy": {"q1": 1, "q2": 1, "q3": 1, "q4": None}}).metrics["accuracy"].value
+    >>> summarize_scores({"accuracy": {"q1": 1, "q2": 1, "q3": 1, "q4": 0}}).metrics["accuracy"].value
     0.75
     """
     try:
@@ -84,7 +84,8 @@ class _FrameTable:
         return f"scores, row {row}" + (f', column "{column}"' if column else "")
 
     def values(self, column: str) -> list[Any]:
-        cells = self._frame[self.find(column)].convert_dtypes().astype(object)
+        cells = self._frame[self.find(column)].convert_dtypes()
+        cells = (cells.astype("string") if cells.dtype.kind == "M" else cells).astype(object)
         return [
             None if isinstance(cell, str) and not cell.strip() else cell for cell in cells.where(cells.notna(), None)
         ]

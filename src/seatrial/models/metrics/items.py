@@ -73,7 +73,7 @@ def id_column(table: ScoreTable, layout: ScoreLayout) -> str | None:
     if layout.item:
         return table.find(layout.item)
     asked = set(map(table.find, layout.columns))
-    return next((found for found in map(table.lookup, ID_COLUMNS) if found and found not in asked), None)
+    return next((column for column in map(table.lookup, ID_COLUMNS) if column and column not in asked), None)
 
 
 def find_items(table: ScoreTable, layout: ScoreLayout, others: Sequence[str], metrics: Labels | None = None) -> Items:

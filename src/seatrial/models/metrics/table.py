@@ -51,13 +51,13 @@ def add_columns(collector: Collector, table: ScoreTable, layout: ScoreLayout, pr
     candidates = [each for each in table.columns if each not in labelling and not _is_label(table, each)]
     # A column that was not asked for is still a score, and so cannot name the items.
     columns = {each: _scores_in(table, each, each in asked) for each in dict.fromkeys(asked + candidates)}
-    found = {each: scores for each, scores in columns.items() if scores and (each in asked or not asked)}
-    require_few(len(found), table.name)
-    if not found:
+    scored = {each: scores for each, scores in columns.items() if scores and (each in asked or not asked)}
+    require_few(len(scored), table.name)
+    if not scored:
         return
     items = find_items(table, layout, [each for each in table.columns if not columns.get(each)])
-    for column, scores in found.items():
-        name = prefix + (column if table.named or len(found) > 1 else "score")
+    for column, scores in scored.items():
+        name = prefix + (column if table.named or len(scored) > 1 else "score")
         if layout.figures:
             collector.add_figure(name, Metric.of(scores.values[0], range=scores.range), where=table.place(0, column))
         else:
