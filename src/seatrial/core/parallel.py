@@ -81,10 +81,13 @@ def blas_threads(count: int | None) -> AbstractContextManager[object]:
 
 @contextmanager
 def limit_threads(jobs: int | None) -> Iterator[None]:
-    """Hold the BLAS, OpenMP and numba pools that are already loaded to `jobs` threads. `None` leaves them alone."""
+    """Hold the BLAS, OpenMP, Arrow and numba pools that are already loaded to `jobs` threads. `None`: leave them."""
     with ExitStack() as stack:
         if jobs is not None:
             stack.enter_context(_pools(len(sys.modules)).limit(limits=worker_count(jobs)))
+            if arrow := sys.modules.get("pyarrow"):
+                stack.callback(arrow.set_cpu_count, arrow.cpu_count())
+                arrow.set_cpu_count(worker_count(jobs))
             if numba := sys.modules.get("numba"):
                 stack.callback(numba.set_num_threads, numba.get_num_threads())
                 numba.set_num_threads(min(worker_count(jobs), numba.config.NUMBA_NUM_THREADS))

@@ -27,6 +27,7 @@ from seatrial.io.tables.source import MAX_CELLS, MAX_COLUMNS, MAX_LINE, Block, D
 # On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
 _SAMPLE_RECORDS, _SAMPLE_CELLS = 200, 5_000
+_LEAST_FOR_A_THREAD = 1 << 20
 _MAX_ROW_LINES = 1_000_000
 _CLOSE = 'Close any quote that is left open, and write a quote inside a cell as "" within quotes.'
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
@@ -200,8 +201,8 @@ def _parse_with_arrow(
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data).slice(0, end),
-            pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=end + 1),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ReadOptions(column_names=keys, block_size=max(end // pa.cpu_count() + 1, _LEAST_FOR_A_THREAD)),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=line_count > len(lines)),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(keys, pa.string()),
                 null_values=[""],

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError, clipped, listing, suggestion, warn
+from seatrial.core.parallel import thread_map
 from seatrial.io.spelling import folded
 from seatrial.io.tables.cells import SPACE, Parsed, decimal_of, is_mostly_words, parse_numbers, utf8_bytes
 from seatrial.io.tables.rows import cells_of, empty_rows, skip_flag
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ROW_LABELS = re.compile(r"(Unnamed: 0(\.\d+)?)?")
+_ROWS_FOR_THREADS = 20_000
 
 
 class DataTable:
@@ -144,13 +146,14 @@ class DataTable:
 
     def numbers(self, columns: Sequence[str] | None = None, *, allow_missing: bool = False) -> NDArray[np.float64]:
         """These columns, or all, as an (n, d) array. A column of equally long lists gives one column an entry."""
-        parts = []
-        for column in self.columns if columns is None else map(self.find, columns):
+
+        def finite(column: str) -> NDArray[Any]:
             part = self._lists(column) if self._is_list(column) else self._strict_numbers(column)[:, None]
             if not np.isfinite(part).all() and (bad := np.isinf(part) if allow_missing else ~np.isfinite(part)).any():
                 raise self._not_a_number(int(bad.any(axis=1).argmax()), column, "Fill it in, or remove the row.")
-            parts.append(part)
-        if not parts:
+            return part
+
+        if not (parts := self._map_columns(finite, columns)):
             raise InputError(f"{self.name}: no column of numbers is left to use.\nKeep at least one.")
         return np.concatenate(parts, axis=1, out=np.empty((len(self), sum(part.shape[1] for part in parts))))
 
@@ -158,18 +161,27 @@ class DataTable:
         """These columns, or all, typed: int64, float64 (NaN for a gap, 0 and 1 for false and true) or str."""
         import pandas as pd
 
-        typed: dict[str, Any] = {}
-        for column in self.columns if columns is None else map(self.find, columns):
+        def typed(column: str) -> tuple[dict[str, Any], list[str]]:
+            cautions: list[str] = []
             if self._is_list(column):
-                typed |= {f"{column}_{place}": entry for place, entry in enumerate(self._lists(column).T)}
-            elif (values := self._as_numbers_if_it_is(column)) is None:
-                typed[column] = pd.array(self._categories(column), dtype="str")
-            elif np.isinf(values).any():
+                return {f"{column}_{index}": entry for index, entry in enumerate(self._lists(column).T)}, cautions
+            if (values := self._as_numbers_if_it_is(column, cautions.append)) is None:
+                return {column: pd.array(self._categories(column, cautions.append), dtype="str")}, cautions
+            if np.isinf(values).any():
                 raise self._not_a_number(int(np.isinf(values).argmax()), column, "Empty the cell, or remove the row.")
-            else:
-                whole = values.dtype.kind == "f" and (values == np.rint(values)).all() and np.abs(values).max() < 2**53
-                typed[column] = values.astype(np.int64) if whole else values
-        return pd.DataFrame(typed, index=pd.RangeIndex(self.first_row, self.first_row + len(self)))
+            whole = values.dtype.kind == "f" and (values == np.rint(values)).all() and np.abs(values).max() < 2**53
+            return {column: values.astype(np.int64) if whole else values}, cautions
+
+        arrays: dict[str, Any] = {}
+        for part, cautions in self._map_columns(typed, columns):
+            arrays |= part
+            for caution in cautions:  # Here, so that they come in the columns' order.
+                warn(caution)
+        return pd.DataFrame(arrays, index=pd.RangeIndex(self.first_row, self.first_row + len(self)))
+
+    def _map_columns(self, function: Callable[[str], Any], columns: Sequence[str] | None) -> list[Any]:
+        names = self.columns if columns is None else map(self.find, columns)
+        return thread_map(function, names, jobs=pa.cpu_count() if len(self) >= _ROWS_FOR_THREADS else 1)
 
     @cached_property
     def decimal(self) -> Decimal | None:
@@ -215,7 +227,7 @@ class DataTable:
             raise self._not_a_number(int(parsed.unreadable[0]), column, "Mend the cell, or leave the column out.")
         return parsed.values
 
-    def _as_numbers_if_it_is(self, column: str) -> NDArray[Any] | None:
+    def _as_numbers_if_it_is(self, column: str, warn: Callable[[str], None] = warn) -> NDArray[Any] | None:
         if column in self.stated_text or is_mostly_words(self._cells[column]):
             return None
         parsed = self.parsed(column)
@@ -235,7 +247,7 @@ class DataTable:
             )
         return None
 
-    def _categories(self, column: str) -> pa.ChunkedArray:
+    def _categories(self, column: str, warn: Callable[[str], None]) -> pa.ChunkedArray:
         texts = self._text(column, allow_missing=True)
         # Ids and free text are not categories.
         if len(texts.slice(0, 1000).unique()) < 1000:
