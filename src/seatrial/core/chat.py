@@ -82,7 +82,7 @@ class Example:
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    """A prompt with a better and a worse reply."""
+    """A `prompt` with a better (`chosen`) and a worse (`rejected`) reply."""
 
     prompt: Prompt
     chosen: str
@@ -101,9 +101,13 @@ class Request:
     """One row of a policy."""
 
     prompt: Prompt
+    """A user's request, or a conversation."""
     expect: Expect
+    """What the model should do with it."""
     category: str = ""
+    """Its topic, for figures by group."""
     split: Split | None = None
+    """Where it belongs, if you have split the policy yourself."""
     row: int | None = None
     """Its row in the policy's file."""
 
