@@ -25,9 +25,9 @@ from harness import cpu_timed, print_table, run_parts
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neighbors import KNeighborsRegressor
 
-from seatrial.commands.routing.example import team_log
 from seatrial.core.errors import SeatrialWarning
-from seatrial.federated.routing import Router, ridge, simulate_clients, study
+from seatrial.datasets.federated import team_log
+from seatrial.federated.routing import Router, comparisons, ridge, simulate_clients
 from seatrial.federated.routing.embedding import embed
 from seatrial.federated.routing.frontier import TestSet, area
 from seatrial.federated.routing.log import Log, as_log
@@ -88,9 +88,9 @@ def federation(data: Path) -> None:
                 seconds = cpu_timed(lambda router=router, train=train: router.fit(train))[0]
                 shared, local = (
                     router.score(test.log),
-                    [each.auc for each in study.trained_alone(router, train, test).clients.values()],
+                    list(comparisons.trained_alone(router, train, test).areas.values()),
                 )
-                pooled = test.area_of(study.refitted(router, train.pooled()))
+                pooled = test.area_of(comparisons.refitted(router, train.pooled()))
                 found[kind].append(
                     [np.mean(local), shared, pooled, np.mean(np.less(local, shared)), seconds, router.bytes_up_ / 1e6]
                 )

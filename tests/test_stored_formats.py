@@ -138,16 +138,15 @@ def test_a_routers_training_queries_are_still_known(sample, cli):
 
 
 def test_a_routers_models_file_names_its_endpoints(sample):
-    from seatrial.commands.routing.options import ServeOptions
-    from seatrial.commands.routing.proxy.routes import read_routes
+    from seatrial.io.proxy_routes import RouteFiles
 
     sample("models-file-1")
-    options = ServeOptions(router=STORED / "router-1" / "ridge.safetensors", endpoints="models.toml")
-    found = {name: [str(each.base_url), each.model] for name, each in read_routes(options).upstreams.items()}
+    files = RouteFiles(STORED / "router-1" / "ridge.safetensors", Path("models.toml"))
+    found = {name: [each.base_url, each.model or name] for name, each in files.read()[1].items()}
     assert found == read_json("recorded.json")
     replace_in("models.toml", "version = 1", "version = 2")
     with pytest.raises(seatrial.InputError, match="Upgrade seatrial"):
-        read_routes(options)
+        files.read()
 
 
 @pytest.mark.parametrize("scorer", ["closed-form", "network-small"])
@@ -236,7 +235,8 @@ def looped(recorded):
     from seatrial.engines.checkpoints import Checkpoints
     from seatrial.llm.fpo import RewardModel, Settings, compare_loops
 
-    given = (recorded["prompts"], recorded["held_out"], RewardModel(letters), length, Settings(**recorded["settings"]))
+    settings = {"lora_rank" if name == "rank" else name: value for name, value in recorded["settings"].items()}
+    given = (recorded["prompts"], recorded["held_out"], RewardModel(letters), length, Settings(**settings))
     runs = compare_loops(language_model(), *given, checkpoints=Checkpoints(Path("loop.safetensors")))
     fields = ("round", "labels", "answers", "true", "proxy")
     return {arm: [{name: getattr(each, name) for name in fields} for each in audits] for arm, audits in runs.items()}

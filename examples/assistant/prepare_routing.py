@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
-from seatrial.commands.routing.example import write_example
+from seatrial.datasets import make_routing_logs
 
 
 def prepare(build: Path) -> None:
     (build / "routing").mkdir(exist_ok=True)
-    write_example(build / "routing", seed=0)
+    log, test = make_routing_logs(seed=0)
+    for team, own in log.groupby("client"):
+        own.drop(columns="client").to_csv(build / "routing" / f"{team}.csv", index=False)
+    test.to_csv(build / "routing" / "test.csv", index=False)

@@ -108,8 +108,10 @@ extra:
     - seatrial.llm.knowing
     - seatrial.llm.mora
     - seatrial.llm.refusal_drift
+    - seatrial.federated
     - seatrial.federated.multiview
     - seatrial.federated.routing
+    - seatrial.federated.routing.proxy
     - seatrial.io.answerers
     - seatrial.io.certificates
     - seatrial.io.conversations
@@ -117,4 +119,5 @@ extra:
     - seatrial.io.images
     - seatrial.io.networks
     - seatrial.io.questions
+    - seatrial.io.routers
     - seatrial.io.tables

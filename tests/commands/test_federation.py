@@ -19,18 +19,16 @@ import httpx
 import pandas as pd
 import pytest
 
-from seatrial.commands.multiview.machines import write_views
 from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.datasets import make_machine_views
 from seatrial.engines.federation import Client, FederationError
-from seatrial.engines.federation.address import Address
-from seatrial.engines.federation.secret import SECRET_VARIABLE, own_secret
+from seatrial.engines.federation.address import SECRET_VARIABLE, Address, own_secret
 
 PATIENCE = 400
 DYING_PARTY = """
 import os, signal, sys
 from seatrial.engines.federation import Client, flower
-from seatrial.engines.federation.address import Address
-from seatrial.engines.federation.secret import own_secret
+from seatrial.engines.federation.address import Address, own_secret
 die = lambda _: os.kill(os.getpid(), signal.SIGKILL)
 def die_uploading(_):
     flower.wire.push_objects = lambda *_, **__: die(None)
@@ -63,6 +61,13 @@ def start(cli):
             return process
 
         yield run
+
+
+def write_views():
+    views = {Path(f"{name}.csv"): table for name, table in make_machine_views().items()}
+    for path, table in views.items():
+        table.to_csv(path, index=False)
+    return list(views)
 
 
 def finish(process):
@@ -103,7 +108,7 @@ def test_a_taken_port_a_wrong_key_and_an_absent_server_are_explained(cli, port):
         assert "already in use" in cli(*server).err
     mismatched = ["--tls-cert", write_certificate("one")[0], "--tls-key", write_certificate("other")[1]]
     assert "not a certificate and its key" in cli(*server, *mismatched).err
-    run = cli("multiview", "join", write_views(Path(), 0)[2], "--id", "serial", "--server", port, "--wait", 0.1)
+    run = cli("multiview", "join", write_views()[2], "--id", "serial", "--server", port, "--wait", 0.1)
     assert run.status == 2
     assert "Start the server with --listen" in run.err
 
@@ -120,7 +125,7 @@ def test_one_users_processes_agree_on_a_secret_that_nobody_else_can_read(cli, mo
 def test_a_party_sends_no_guessable_ids_to_another_owners_server(cli, monkeypatch, port):
     monkeypatch.setenv(SECRET_VARIABLE, "agreed")
     monkeypatch.delenv("SEATRIAL_ID_KEY", raising=False)
-    run = cli("multiview", "join", write_views(Path(), 0)[0], "--id", "serial", "--server", port, "--wait", 0.1)
+    run = cli("multiview", "join", write_views()[0], "--id", "serial", "--server", port, "--wait", 0.1)
     assert (run.status, "SEATRIAL_ID_KEY is not set" in run.err) == (2, True)
 
 
@@ -177,15 +182,14 @@ def test_the_superlink_takes_no_setting_meant_for_another_flower(monkeypatch, tm
 
     monkeypatch.setenv("FLWR_DATABASE", "state.db")
     found = _environment(tmp_path)
-    assert "FLWR_DATABASE" not in found
-    assert (found["FLWR_TELEMETRY_ENABLED"], found["PATH"]) == ("0", os.environ["PATH"])
+    assert ("FLWR_DATABASE" in found, found["PATH"]) == (False, os.environ["PATH"])
 
 
 @pytest.mark.slow
 def test_a_server_and_two_parties_over_tls_give_the_result_of_one_process(cli, start, port, monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, "agreed")
     monkeypatch.setenv("SEATRIAL_ID_KEY", "between the parties")
-    views, (certificate, key) = write_views(Path(), 0)[:2], write_certificate("server")
+    views, (certificate, key) = write_views()[:2], write_certificate("server")
     own = ["--id", "serial", "--server", port, "--tls-ca", certificate, "--quiet"]
     parties = [start("multiview", "join", view, *own, "--out", view.stem) for view in views]
     tls = ["--tls-cert", certificate, "--tls-key", key]
@@ -203,7 +207,7 @@ def test_a_server_and_two_parties_over_tls_give_the_result_of_one_process(cli, s
 @pytest.mark.slow
 @pytest.mark.parametrize("death", ["die", "die_uploading"])
 def test_a_party_that_is_killed_leaves_the_result_of_the_others(cli, start, port, death):
-    views = write_views(Path(), 0)[:2]
+    views = write_views()[:2]
     parties = [start("multiview", "join", view, "--id", "serial", "--server", port, "--quiet") for view in views]
     dying = start(port, death, program=("-c", DYING_PARTY))
     server = ["--listen", port, "--parties", 3, "--round-timeout", 86_400]  # So it is the death that is noticed.
@@ -267,16 +271,16 @@ def test_strangers_are_turned_away_and_slow_or_failing_parties_are_dropped(cli, 
         "failing": "it met an error, which its own output shows",
         "slow": "it gave no answer in 8 s",
     }
-    for refusal, reason in zip(refusals, ["secret is not", "it runs other", "--tls-ca", "TLS or neither"], strict=True):
+    for refusal, reason in zip(refusals, ["secret is not", "it runs other", "`tls_ca`", "TLS or neither"], strict=True):
         assert reason in refusal
-    assert parties["good"].result().rounds == 1
+    assert parties["good"].result().bytes_up == transport.traffic.uploaded["good"]
     assert "52,300" in str(parties["failing"].exception())
     assert isinstance(parties["slow"].exception(), FederationError)
 
 
 @pytest.mark.slow
 def test_a_rehearsal_gives_the_result_and_the_errors_of_one_process(cli):
-    words = ["multiview", *write_views(Path(), 0), "--clusters", 6, "--id", "serial", "--json"]
+    words = ["multiview", *write_views(), "--clusters", 6, "--id", "serial", "--json"]
     assert cli(*words, "--flower").json["tables"] == cli(*words).json["tables"]
     pd.read_csv("oil.csv").head(30).to_csv("oil.csv", index=False)
     assert "oil.csv: 6 clusters need at least 48 rows" in cli(*words, "--flower").err

@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from seatrial.commands.fpo import findings as fpo
 from seatrial.core.errors import SeatrialWarning
 from seatrial.federated.routing import Router, measure_frontier
+from seatrial.llm.fpo.collapse import Loop
+from seatrial.llm.fpo.report import loop_metrics
 from seatrial.llm.knowing.metrics import quality
 from seatrial.models.shap import audit_attributions
 
@@ -68,14 +69,14 @@ def test_a_flat_slope_passes_only_on_enough_requests(cli, count, status):
 def loop(last):
     true = np.concatenate([np.zeros(len(last)), last])
     rounds = np.repeat([0.0, 1.0], len(last))
-    return fpo.Course("arm", rounds, true, true, 0.15, items=[f"p{n}" for n in range(len(last))])
+    return Loop("arm", rounds, true, true, 0.15, items=[f"p{n}" for n in range(len(last))])
 
 
 def test_fpo_scores_an_unaudited_answer_as_the_worst_or_not_at_all():
-    graded = fpo.metrics(loop([*[1.0] * 19, np.nan]), loop([0.0] * 20))
+    graded = loop_metrics(loop([*[1.0] * 19, np.nan]), loop([0.0] * 20))
     assert (graded["true_reward"].value, graded["gain"].value) == (0.95, 0.95)
     assert (graded["true_reward"].unscored, graded["collapsed"].high) == (["p19"], 1)
-    open_ended = fpo.metrics(loop([*np.arange(19.0), np.nan]), loop(np.arange(20.0)))
+    open_ended = loop_metrics(loop([*np.arange(19.0), np.nan]), loop(np.arange(20.0)))
     assert (open_ended["true_reward"].value, open_ended["gain"].value) == (None, None)
 
 
@@ -106,7 +107,7 @@ def test_many_reruns_of_a_few_steady_rows_are_a_few_draws():
 def test_a_frontier_allows_for_the_queries_that_a_model_did_not_answer():
     models, queries = np.tile(["small", "large"], 100), np.repeat([f"query {n}" for n in range(100)], 2)
     log = pd.DataFrame({"query": queries, "model": models, "quality": 1.0, "cost": np.tile([1.0, 2.0], 100)})
-    router = Router().fit(log)
+    router = Router().fit(log.assign(query="another " + log["query"]))
     whole = measure_frontier(router, log).router.auc
     assert (whole.value, whole.low) == pytest.approx((1, 0.025 ** (1 / 100)))
     with pytest.warns(SeatrialWarning, match="30 of the 100"):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seatrial.commands.routing.example import TOPICS, team_log
+from seatrial.datasets.federated import TOPICS, team_log
 from seatrial.federated.routing import Router
 
 LOGS = ("engineering.csv", "research.csv", "support.csv")

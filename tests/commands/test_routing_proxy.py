@@ -18,12 +18,12 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from seatrial.commands.routing.example import team_log
-from seatrial.commands.routing.options import ServeOptions
-from seatrial.commands.routing.proxy import app
-from seatrial.commands.routing.proxy.server import listening_socket, server_for
+from seatrial.commands import routing as command
 from seatrial.core.errors import InputError
+from seatrial.datasets.federated import team_log
 from seatrial.federated.routing import Router
+from seatrial.federated.routing.proxy import Endpoint, Proxy, app
+from seatrial.federated.routing.proxy.server import listening_socket, server_for
 
 CODE = "python function bug loop compile array"
 ASK = {"model": "auto", "messages": [{"role": "user", "content": CODE}]}
@@ -106,6 +106,7 @@ def serve(router, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(app, "WATCH_SECONDS", 0.02)
     (tmp_path / "router.safetensors").write_bytes(router.to_bytes())
+    monkeypatch.setattr("seatrial.federated.routing.proxy.server.serve", lambda proxy, *_, **__: proxy)
     models = Models()
     endpoint = Starlette(routes=[Route("/v1/{path:path}", models.answer, methods=["POST"])])
     with ExitStack() as stack:
@@ -113,8 +114,8 @@ def serve(router, tmp_path, monkeypatch):
         url = stack.enter_context(running(uvicorn.Server(config)))
 
         def start(**options):
-            said = []
-            proxy = app.Proxy(ServeOptions(**{"router": tmp_path, "base_url": url} | options), said.append)
+            proxy, said = command.serve(command.ServeOptions(**{"router": tmp_path, "base_url": url} | options)), []
+            proxy._say = said.append
             address = stack.enter_context(running(server_for(proxy)))
             client = stack.enter_context(openai.OpenAI(base_url=address, api_key=proxy.key, max_retries=0))
             headers = {"authorization": f"Bearer {proxy.key}"}
@@ -250,7 +251,7 @@ def test_a_stream_of_nothing_but_pings_gives_way(serve):
 
 def test_without_a_key_set_it_makes_one_and_obeys_nobody_else(serve):
     served = serve()
-    other = app.Proxy(served.proxy.options, print).key
+    other = serve().proxy.key
     del served.http.headers["authorization"]
     for headers in ({}, {"authorization": "Bearer"}, {"authorization": f"Bearer {other}"}):
         for path in ("/chat/completions", "/completions", "/route"):
@@ -329,13 +330,24 @@ def test_bad_settings_are_refused_before_a_port_is_bound(serve, tmp_path):
         ({"budget": 0}, None, "too low"),
         ({"base_url": "localhost:8000"}, None, "no base URL"),
         ({"base_url": None}, f'[models.tiny]\nbase_url = "{serve.url}"', 'where to find "coder"'),
+        ({}, '[models.tiny]\nmodel = "v2"', "expected base_url"),
         ({}, '[models.llama-3.1]\nbase_url = ""', "Quote a name"),
         ({}, '[models.tiny]\nbase_url = ""\napi_key = ""', '"key_variable"'),
     ]:
         (tmp_path / "m.toml").write_text(toml or "[models]")
         settings = {"router": tmp_path, "base_url": serve.url, "endpoints": tmp_path / "m.toml"} | options
         with pytest.raises(InputError, match=message):
-            app.Proxy(ServeOptions(**settings), print)
+            command.serve(command.ServeOptions(**settings))
+
+
+def test_a_proxy_is_built_from_objects_and_reports_what_it_did(serve, router):
+    endpoints = {name: Endpoint(serve.url, model=f"org/{name}") for name in router.models_}
+    proxy = Proxy(router, endpoints, key="agreed")
+    with running(server_for(proxy)) as address, openai.OpenAI(base_url=address, api_key="agreed") as client:
+        assert client.chat.completions.create(**ASK).model == f"org/{serve.ranking[0]}"
+    assert proxy.report().headline == "The proxy routed 1 request, and 0 failed."
+    with pytest.raises(InputError, match='no entry for "coder"'):
+        Proxy(router, {"tiny": endpoints["tiny"]})
 
 
 def test_a_new_model_joins_without_a_restart_and_a_damaged_file_changes_nothing(serve, router, tmp_path):

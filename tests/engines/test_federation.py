@@ -63,7 +63,7 @@ def test_rounds_share_no_memory_and_count_what_travelled():
 
 
 def test_a_lost_client_is_named_once_and_left_out():
-    with pytest.raises(FederationError, match=r'(?s)"b" was lost.*--allow-lost-parties'):
+    with pytest.raises(FederationError, match=r'(?s)"b" was lost.*allow_lost_parties=True'):
         InProcess([doubler("a"), dead("b")]).broadcast("double", {"values": np.ones(1)})
     transport = InProcess([doubler("a"), dead("b")], allow_lost=True)
     with pytest.warns(SeatrialWarning, match='"b" was lost.*no route'):

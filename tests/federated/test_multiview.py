@@ -8,7 +8,8 @@ from sklearn.metrics import adjusted_rand_score
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.federation import Client, FederationError, InProcess
 from seatrial.engines.federation.message import decode
-from seatrial.federated.multiview import MultiviewClustering
+from seatrial.federated import Server
+from seatrial.federated.multiview import MultiviewClustering, cluster_views, join_clustering
 from seatrial.federated.multiview.pairs import borne_out
 from seatrial.federated.multiview.party import Party
 from seatrial.federated.multiview.server import cluster
@@ -151,14 +152,13 @@ def test_new_rows_are_labelled_by_column_name():
         model.predict(frames["b"], "a")
 
 
-def parties(count=2, **settings):
+def parties(count=2):
     return [
         Party(
             name,
             view(UNEVEN, own, place),
             ids=[f"patient-{one}" if one < 99 else None for one in own],
             scale=False,
-            **settings,
         )
         for place, (name, own) in enumerate(zip("abc", orders(*[300] * count), strict=False))
     ]
@@ -190,8 +190,10 @@ def test_no_row_and_no_id_leaves_a_party():
         np.testing.assert_allclose(np.sort(np.atleast_1d(one)), np.sort(np.atleast_1d(other)), atol=1e-4)
 
 
-def test_the_id_key_changes_the_hashes_and_no_label():
-    (plain, plain_sent), (keyed, keyed_sent) = uploads(parties()), uploads(parties(id_key="agreed"))
+def test_the_id_key_changes_the_hashes_and_no_label(monkeypatch):
+    plain, plain_sent = uploads(parties())
+    monkeypatch.setenv("SEATRIAL_ID_KEY", "agreed")
+    keyed, keyed_sent = uploads(parties())
     assert set(decode(plain_sent[0])["ids"]) & set(decode(keyed_sent[0])["ids"]) == {0}
     assert (plain.views["b"].labels == keyed.views["b"].labels).all()
 
@@ -232,9 +234,32 @@ ROWS = view(UNEVEN, np.arange(60), 0)
         ([ROWS, ROWS], {"ids": {0: [*range(59), "7.0"]}}, 'rows 7 and 59 have the same id, "7"'),
         ([ROWS, ROWS], {"ids": {"a": range(60)}}, "no view 'a'"),
         ([ROWS, ROWS], {"ids": [range(60)], "aligned": True}, "paired by position"),
+        ([ROWS, np.column_stack([ROWS, range(60)])], {}, '"8" looks like an id'),
         ([ROWS, ROWS], {"clusters": 1}, "from 2 to 100"),
     ],
 )
 def test_bad_input_is_explained(views, settings, message):
     with pytest.raises(InputError, match=message):
         fit(views, **settings)
+
+
+def test_a_clustering_shows_its_report(displayed):
+    objects = orders(120, 120)
+    model = fit([view(EVEN, own, place) for place, own in enumerate(objects)], known(objects, lambda own: own < 90))
+    result = displayed(model)
+    assert result.metrics["paired_share"].value == 0.75
+    assert adjusted_rand_score(np.concatenate(objects) % 6, result.tables["labels"].column("cluster")) > 0.97
+
+
+def test_a_guess_gives_its_caution_and_remedy_in_pythons_words(displayed):
+    with pytest.warns(SeatrialWarning, match="is a guess"):
+        result = displayed(cluster_views([Party(name, view(EVEN, np.arange(90), 0)) for name in "ab"], 3))
+    assert "is a guess" in result.warnings[0]
+    assert "`ids`" in result.remedy
+
+
+def test_a_party_that_joins_gets_its_own_labels(displayed, monkeypatch):
+    first, second = parties()
+    monkeypatch.setattr(Server, "answer", lambda _, __, own: cluster(InProcess([own, second.client()]), 6).traffic)
+    result = displayed(join_clustering(first, Server("9092")))
+    assert adjusted_rand_score(orders(300)[0] % 6, result.tables["labels"].column("cluster")) > 0.97

@@ -12,8 +12,14 @@ from seatrial.federated.multiview.anchors import link, place_anchors, unit_rows
 from seatrial.federated.multiview.attention import KEYS, attend, top_keys
 from seatrial.federated.multiview.contrast import info_nce_score
 from seatrial.federated.multiview.pairs import common_rows, number_objects
-from seatrial.federated.multiview.search import correlations, local_optima, swap_gains
-from seatrial.federated.multiview.topology import look_alike, path_distances, signatures
+from seatrial.federated.multiview.topology import (
+    correlations,
+    local_optima,
+    look_alike,
+    path_distances,
+    signatures,
+    swap_gains,
+)
 
 SEEDS = st.integers(0, 2**16)
 NO_PAIRS = (np.empty(0, int), np.empty(0, int))

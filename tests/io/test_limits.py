@@ -24,11 +24,11 @@ import json, re, resource, sys, time, warnings
 from pathlib import Path
 import numpy as np, pandas as pd
 from seatrial import InputError
-from seatrial.commands.routing.inputs import read_router
 from seatrial.data import fair_centers, graph, procrustes
 from seatrial.federated import multiview, routing
 from seatrial.io import answerers, certificates, detectors, estimators, images, networks, points, records, scores, text
 from seatrial.io.loop_logs import read_loop_log
+from seatrial.io.routers import read_router
 from seatrial.io.tables import TableFormat, read_table
 from seatrial.llm import confirmation_bias
 from seatrial.models import lipschitz, margin, shap

@@ -1,35 +1,19 @@
 """How a federated command reaches its parties, and how a party joins: the same options for every method."""
 
-import os
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Sized
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
 from seatrial.commands.options import Options
 from seatrial.commands.registry import require_extra
-from seatrial.core.errors import InputError
-from seatrial.core.result import Metric
+from seatrial.core.arguments import spelled_as_flags
+from seatrial.engines.federation.address import Address
+from seatrial.engines.federation.connection import Federation
 
-if TYPE_CHECKING:
-    from seatrial.engines.federation import Client, Traffic, Transport
-    from seatrial.engines.federation.address import Address
-
-TRAFFIC_METRICS = {
-    "bytes_up": "The size of all messages from the parties to the server.",
-    "bytes_down": "The size of all messages from the server to the parties.",
-}
-
-
-def _address(text: str) -> str:
-    from seatrial.engines.federation.address import Address
-
-    return str(Address.parse(text))
-
-
-AddressText = Annotated[str, AfterValidator(_address)]
+AddressText = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
 
 
 class FederationOptions(Options):
@@ -52,25 +36,14 @@ class FederationOptions(Options):
     tls_key: Path | None = None
     """That certificate's private key (PEM)."""
 
-    @model_validator(mode="after")
-    def _flags_agree(self) -> Self:
-        if self.listen is None:
-            if self.parties or self.tls_cert or self.tls_key:
-                raise ValueError("--parties, --tls-cert and --tls-key are for a server. Add --listen HOST:PORT.")
-        elif self.flower:
-            raise ValueError("--flower rehearses with files, and --listen waits for parties. Give one of the two.")
-        elif self.parties is None:
-            raise ValueError("--listen needs --parties, the number of parties to wait for.")
-        elif (self.tls_cert is None) != (self.tls_key is None):
-            raise ValueError("--tls-cert and --tls-key go together. Give both.")
-        return self
-
-    def require_inputs(self, inputs: Sized, name: str) -> None:
-        """A server has no data of its own, and any other run must have some."""
-        if self.listen and len(inputs):
-            raise InputError(f"A server reads no {name}.\nLeave it out here, and give it to a party's `join` command.")
-        if not self.listen and not len(inputs):
-            raise InputError(f"{name} is required.\nGive the parties' files, or wait for them with --listen.")
+    def federation(self, inputs: Sized, name: str) -> Federation:
+        """Also validates these options, with the positional `inputs` that usage calls `name`."""
+        with spelled_as_flags({}):
+            federation = Federation(**self.named(*(field.name for field in fields(Federation))))
+            federation.require_data(bool(len(inputs)), name)
+        if self.flower or self.listen:
+            require_extra("federated", "--listen" if self.listen else "--flower")
+        return federation
 
 
 class JoinOptions(Options):
@@ -84,75 +57,3 @@ class JoinOptions(Options):
     """The seconds to wait for the server to start."""
     tls_ca: Path | None = None
     """The certificate (PEM) that vouches for the server's (default: the system's)."""
-
-
-@contextmanager
-def federation(options: FederationOptions, method: str, clients: Sequence["Client"]) -> Iterator["Transport"]:
-    """The transport that the options ask for. Under `listen`, `clients` is empty."""
-    from seatrial.engines.federation import InProcess
-    from seatrial.engines.federation.address import Address
-    from seatrial.engines.federation.secret import SECRET_VARIABLE
-
-    if not (options.flower or options.listen):
-        yield InProcess(clients, allow_lost=options.allow_lost_parties)
-        return
-    require_extra("federated", "--listen" if options.listen else "--flower")
-    address = Address.parse(options.listen) if options.listen else None
-    certificate = (options.tls_cert, options.tls_key) if options.tls_cert and options.tls_key else None
-    if address and not address.is_loopback and not (certificate and has_shared_secret()):
-        raise InputError(
-            f"--listen {address} is open to other machines, which needs encryption and a secret.\n"
-            f"Give --tls-cert and --tls-key, and set {SECRET_VARIABLE} here and for each party."
-        )
-
-    from seatrial.engines.federation import flower
-
-    if address is None:
-        opened = flower.rehearse(
-            clients, method, round_timeout=options.round_timeout, allow_lost=options.allow_lost_parties
-        )
-    else:
-        assert options.parties is not None
-        opened = flower.listen(
-            address,
-            method,
-            options.parties,
-            certificate=certificate,
-            secret=_secret(address),
-            wait=options.wait,
-            round_timeout=options.round_timeout,
-            allow_lost=options.allow_lost_parties,
-        )
-    with opened as transport:
-        yield transport
-
-
-def take_part(options: JoinOptions, method: str, client: "Client") -> "Traffic":
-    """Answer the server's rounds until its run ends."""
-    require_extra("federated", f'"{method} join"')
-    from seatrial.engines.federation import flower
-    from seatrial.engines.federation.address import Address
-
-    server = Address.parse(options.server)
-    return flower.take_part(client, method, server, secret=_secret(server), authority=options.tls_ca, wait=options.wait)
-
-
-def has_shared_secret() -> bool:
-    """Without one, all ends of a federation are this user's own processes on this machine."""
-    from seatrial.engines.federation.secret import SECRET_VARIABLE
-
-    return bool(os.environ.get(SECRET_VARIABLE))
-
-
-def _secret(server: "Address") -> str:
-    from seatrial.engines.federation.secret import SECRET_VARIABLE, own_secret
-
-    if has_shared_secret():
-        return os.environ[SECRET_VARIABLE]
-    if not server.is_loopback:
-        raise InputError(f"The server at {server} will ask for its secret.\nSet {SECRET_VARIABLE} to it.")
-    return own_secret()
-
-
-def traffic_metrics(traffic: "Traffic") -> dict[str, Metric]:
-    return {name: Metric.of(getattr(traffic, name), better="lower", unit="bytes") for name in TRAFFIC_METRICS}

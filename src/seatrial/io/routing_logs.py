@@ -12,8 +12,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import require_finite
-from seatrial.core.errors import InputError, clipped, listing, suggestion
+from seatrial.core.errors import InputError, clipped, suggestion
 from seatrial.core.files import shown
+from seatrial.federated.routing.log import MAX_COST
 from seatrial.io.tables import DataTable, TableFormat, read_table
 
 
@@ -38,13 +39,6 @@ def read_routing_logs(
         _require_one_width(parts, paths)
     log = pd.concat(parts, ignore_index=True)
     models = sorted(log["model"].unique())
-    kept = [name for name in models if name not in exclude]
-    spellings = Counter(name.casefold().strip() for name in kept)
-    if twins := [name for name in kept if spellings[name.casefold().strip()] > 1]:
-        raise InputError(
-            f"{listing(map(shown, paths), 4)}: the models {listing(twins, 4)} differ only in letter case or spaces.\n"
-            "Spell each model one way, or give different models names that differ more."
-        )
     if unknown := [name for name in exclude if name not in models]:
         raise InputError(f'There is no model "{clipped(unknown[0])}" to exclude.\n{suggestion(unknown[0], models)}')
     if set(exclude) >= set(models):
@@ -57,7 +51,7 @@ def _read(table: DataTable, client: str, vectors: str | None) -> pd.DataFrame:
     if not len(table):
         raise InputError(f"{table.name} has no records.\nGive one row for each time that a model answered a query.")
     columns["quality"] = _within(table, "quality", 1, "from 0 to 1", "Scale the scores: divide percentages by 100.")
-    columns["cost"] = _within(table, "cost", 1e15, "from 0 to 1e15", "Give what the answer cost, in any one unit.")
+    columns["cost"] = _within(table, "cost", MAX_COST, "from 0 to 1e15", "Give what the answer cost, in any one unit.")
     columns["client"] = table.labels("client") if table.lookup("client") else client
     if table.lookup("task"):
         columns["task"] = table.labels("task", allow_missing=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seatrial.commands.routing.example import team_log
+from seatrial.datasets.federated import team_log
 
 TEAMS = ("engineering", "research", "support")
 

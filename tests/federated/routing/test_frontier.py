@@ -7,11 +7,11 @@ from scipy.optimize import linprog
 
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.federated.routing import Router, measure_frontier, simulate_clients
+from seatrial.federated.routing.comparisons import trained_alone
 from seatrial.federated.routing.frontier import TestSet as Answered
 from seatrial.federated.routing.frontier import area, hull
 from seatrial.federated.routing.log import as_log
 from seatrial.federated.routing.policy import choose, cost_weights
-from seatrial.federated.routing.study import trained_alone
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_a_budget_between_two_operating_points_is_spent(budget):
     """Every query changes model at one weight, so the only operating points cost 1,000 and 10,000."""
     records = [(f"q{n}", *each) for n in range(2_000) for each in (("cheap", 0.5, 1), ("dear", 0.9, 10))]
     log = pd.DataFrame(records, columns=["query", "model", "quality", "cost"])
-    router, queries = Router().fit(log.head(100)), log["query"].unique()
+    router, queries = Router().fit(log.head(100).assign(query=log["query"] + "0000")), log["query"].unique()
     chosen = router.predict(queries, budget=budget)
     spent = 1_000 * np.where(chosen == "dear", 10, 1).mean()
     assert spent == pytest.approx(budget, abs=300)  # Three standard errors.
@@ -92,7 +92,7 @@ def test_the_gain_from_federating_has_the_interval_of_a_paired_difference(logs, 
 
 def test_gaps_in_the_test_log_are_never_filled(router, logs, test_log):
     with pytest.raises(InputError, match="0 queries that every one"):
-        measure_frontier(router, logs)
+        measure_frontier(router, test_log.groupby("query").sample(random_state=0))
     with pytest.raises(InputError, match='no record of "tiny"'):
         measure_frontier(router, test_log.query("model != 'tiny'"))
     with pytest.warns(SeatrialWarning, match="1 of the 300"):

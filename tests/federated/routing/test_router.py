@@ -11,7 +11,7 @@ from seatrial.engines.federation import Client, InProcess
 from seatrial.engines.federation.message import decode
 from seatrial.federated.routing import Router, measure_frontier
 from seatrial.federated.routing.log import as_log
-from seatrial.federated.routing.router import parties_of
+from seatrial.federated.routing.party import clients_of
 
 every_kind = pytest.mark.parametrize("kind", ["ridge", "kmeans", "mlp"])
 QUERIES = ["python bug loop compile please", "court tenant appeal statute", "solve equation integral prime"]
@@ -88,7 +88,7 @@ def leaves(value):
 def test_no_query_and_no_querys_vector_leaves_a_client(kind, logs):
     secret = pd.DataFrame([["zebra " * 50, "rare", 1, 0.1, "support"]], columns=logs.columns)
     log = as_log(pd.concat([logs, secret]), "hashing")
-    transport = InProcess([party.client() for party in parties_of(log, "hashing")], record=True)
+    transport = InProcess(clients_of(log), record=True)
     router = Router(kind, rounds=2).fit(transport)
     assert router.bytes_up_ == sum(len(each.reply) for each in transport.exchanges)
     for exchange in transport.exchanges:
@@ -107,7 +107,7 @@ def test_no_query_and_no_querys_vector_leaves_a_client(kind, logs):
 @every_kind
 @pytest.mark.parametrize("fault", ["dies", "sends NaN"])
 def test_a_client_that_fails_midway_is_named_and_left_behind(kind, fault, logs):
-    *sound, faulty = (party.client() for party in parties_of(as_log(logs, "hashing"), "hashing"))
+    *sound, faulty = clients_of(as_log(logs, "hashing"))
     step = "train" if kind == "mlp" else "sums"
 
     def broken(ask):
@@ -135,7 +135,9 @@ def test_free_models_perfect_scores_and_identical_vectors(kind, costs):
     router = Router(kind, embedding="vectors", rounds=2).fit(log)
     assert router.predict([[1, 2]]).tolist() == ["b"]
     assert router.predict([[1, 2]], budget=0).tolist() == ["a" if costs[1] else "b"]
-    assert measure_frontier(router, log).router.auc.value == pytest.approx(0.5 if costs[1] else 1)
+    assert measure_frontier(router, log.assign(query=log["query"] + 30)).router.auc.value == pytest.approx(
+        0.5 if costs[1] else 1
+    )
 
 
 def test_it_behaves_as_an_estimator(logs):
@@ -155,6 +157,7 @@ def test_it_behaves_as_an_estimator(logs):
         (lambda: Router().fit(logs.drop(columns="cost")), 'no column "cost"'),
         (lambda: Router().fit(logs.assign(quality=7)), 'row 0, column "quality"'),
         (lambda: Router().fit(logs.assign(model=None)), "no value"),
+        (lambda: Router().fit(logs.replace("coder", "Large")), "differ only in letter case"),
         (lambda: Router().fit(logs.head(4)), "would give them away"),
     ]:
         with pytest.raises(InputError, match=message):

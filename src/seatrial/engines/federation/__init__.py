@@ -1,11 +1,12 @@
-"""A server's rounds of messages with clients that keep their data, in one process or on Flower.
+"""A server's rounds of messages with clients that keep their data, in one process or on Flower."""
 
->>> clients = [Client(name, {"add": lambda ask, own=own: {"sum": own + ask["n"]}}) for name, own in zip("ab", (1, 2))]
->>> InProcess(clients).broadcast("add", {"n": 10})
-{'a': {'sum': 11}, 'b': {'sum': 12}}
-"""
+from typing import TYPE_CHECKING
 
-from seatrial.engines.federation.message import Message
-from seatrial.engines.federation.transport import Client, Exchange, FederationError, InProcess, Traffic, Transport
+from seatrial.core.lazy import lazy_exports
 
-__all__ = ["Client", "Exchange", "FederationError", "InProcess", "Message", "Traffic", "Transport"]
+if TYPE_CHECKING:
+    from seatrial.engines.federation.message import Message
+    from seatrial.engines.federation.transport import Client, FederationError, InProcess, Traffic, Transport
+
+__all__ = ["Client", "FederationError", "InProcess", "Message", "Traffic", "Transport"]
+__getattr__, __dir__ = lazy_exports(__name__)

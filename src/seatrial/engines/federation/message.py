@@ -21,24 +21,24 @@ def encode(message: Mapping[str, Any]) -> bytes:
     >>> decode(encode({"sums": np.arange(2), "of": ("a", None)}))
     {'sums': array([0, 1]), 'of': ['a', None]}
     """
-    places: list[Any] = []
+    layout: list[Any] = []
     buffers: list[bytes] = []
 
     def strip(value: Any, path: list[str | int]) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC:
-            places.append([path, value.dtype.str, value.shape])
+            layout.append([path, value.dtype.str, value.shape])
             buffers.append(value.tobytes())
             return None
         if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
             return {key: strip(each, [*path, key]) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return [strip(each, [*path, place]) for place, each in enumerate(value)]
+            return [strip(each, [*path, index]) for index, each in enumerate(value)]
         plain = value.item() if isinstance(value, np.generic) else value
         if plain is None or isinstance(plain, str | int | float):
             return plain
         raise TypeError(f"a message holds arrays of numbers and plain values, found {type(value).__name__} at {path}")
 
-    header = json.dumps([strip(dict(message), []), places], separators=(",", ":")).encode()
+    header = json.dumps([strip(dict(message), []), layout], separators=(",", ":")).encode()
     return b"".join([_MAGIC, len(header).to_bytes(_LENGTH_BYTES, "big"), header, *buffers])
 
 
@@ -49,8 +49,8 @@ def decode(packed: bytes) -> Message:
     try:
         if not packed.startswith(_MAGIC):
             raise ValueError("unknown format")
-        message, places = json.loads(packed[start:offset])
-        for path, code, shape in places:
+        message, layout = json.loads(packed[start:offset])
+        for path, code, shape in layout:
             if (dtype := np.dtype(code)).kind not in _NUMERIC:
                 raise ValueError(f"an array of {dtype}")
             array = np.frombuffer(packed, dtype, math.prod(shape), offset).reshape(shape)

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.result import Metric
 from seatrial.engines.federation.message import Message, decode, encode
 
 
@@ -32,7 +34,6 @@ class Client:
 class Traffic:
     """The size of the messages by client, without the transport's own framing."""
 
-    rounds: int
     uploaded: Mapping[str, int]
     downloaded: Mapping[str, int]
 
@@ -45,6 +46,10 @@ class Traffic:
     def bytes_down(self) -> int:
         """From the server to all clients."""
         return sum(self.downloaded.values())
+
+    def metrics(self) -> dict[str, Metric]:
+        sizes = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
+        return {name: Metric.of(size, better="lower", unit="bytes") for name, size in sizes.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +73,6 @@ class Transport(ABC):
         self.exchanges: list[Exchange] = []
         """Everything that travelled, if `record` is set."""
         self.record = record
-        self._rounds = 0
         self._uploaded, self._downloaded = dict.fromkeys(self._names, 0), dict.fromkeys(self._names, 0)
 
     @staticmethod
@@ -83,7 +87,7 @@ class Transport(ABC):
 
     @property
     def traffic(self) -> Traffic:
-        return Traffic(self._rounds, dict(self._uploaded), dict(self._downloaded))
+        return Traffic(dict(self._uploaded), dict(self._downloaded))
 
     def broadcast(self, handler: str, message: Message, to: Iterable[str] | None = None) -> dict[str, Message]:
         """`send` the same message to every client, or to those named."""
@@ -98,7 +102,6 @@ class Transport(ABC):
         assert messages.keys() <= set(self._names), f"no such client: {messages.keys() - set(self._names)}"
         requests = {name: encode(messages[name]) for name in self.clients if name in messages}
         outcomes = self._deliver(handler, requests)
-        self._rounds += 1
         replies = {}
         for name, request in requests.items():
             self._downloaded[name] += len(request)
@@ -122,8 +125,8 @@ class Transport(ABC):
             raise FederationError(f"Every party was lost ({reasons}).\nSee the parties' own output, and run again.")
         if not self._allow_lost:
             raise FederationError(
-                f'The party "{name}" was lost: {reason}.\n'
-                "See its own output and run again, or give --allow-lost-parties for a result without its data."
+                f'The party "{name}" was lost: {reason}.\nSee its own output and run again, or give '
+                f"{argument('allow_lost_parties', True)} for a result without its data."
             )
         warn(f'The party "{name}" was lost, and the run went on without it: {reason}.')
 
@@ -136,6 +139,10 @@ class InProcess(Transport):
     """Calls the clients in turn. Messages are encoded as for the network, so the two sides share no memory.
 
     A handler that raises `ConnectionError` or `TimeoutError` stands for a lost client. Other errors reach the caller.
+
+    >>> clients = [Client(name, {"add": lambda ask: {"sum": ask["n"] + 1}}) for name in "ab"]
+    >>> InProcess(clients).broadcast("add", {"n": 10})
+    {'a': {'sum': 11}, 'b': {'sum': 11}}
     """
 
     def __init__(self, clients: Iterable[Client], *, record: bool = False, allow_lost: bool = False) -> None:

@@ -99,7 +99,7 @@ class AnchorGraph:
             (nearest_centre(points, k_means(points, clusters, rng, n_init=5)), points)
             for points in (unit_rows(vectors[:, :clusters]), unit_rows(faded))
         ]
-        return max(tries, key=lambda found: self._cohesion(found[0], clusters))
+        return max(tries, key=lambda each: self._cohesion(each[0], clusters))
 
     def _cohesion(self, labels: Labels, clusters: int) -> float:
         """The number of clusters less their normalised cut."""
@@ -124,8 +124,8 @@ def link(rows: FloatArray, anchors: FloatArray, clusters: int, neighbours: int =
         block = slice(start, start + _BLOCK)
         distances = lengths - 2 * (rows[block] @ anchors.T)
         near = np.argpartition(distances, count, axis=1)[:, : count + 1]
-        found = np.take_along_axis(distances, near, axis=1)
-        margins = found[:, count:] - found[:, :count] + 1e-9
+        candidates = np.take_along_axis(distances, near, axis=1)
+        margins = candidates[:, count:] - candidates[:, :count] + 1e-9
         nearest[block], weights[block] = near[:, :count], margins / margins.sum(axis=1, keepdims=True)
     return AnchorGraph(nearest, weights, len(anchors))
 

@@ -41,15 +41,15 @@ def attend(reference: FloatArray, own: FloatArray, pairs: tuple[Labels, Labels],
 def top_keys(queries: FloatArray, keys: FloatArray, rng: np.random.Generator) -> tuple[Labels, FloatArray]:
     """Each query's keys of highest cosine, and those cosines: exact among few keys, else within one cell of a tree."""
     count = min(KEYS, len(keys))
-    found, cosines = np.empty((len(queries), count), np.int32), np.empty((len(queries), count), np.float32)
+    indices, cosines = np.empty((len(queries), count), np.int32), np.empty((len(queries), count), np.float32)
     for asking, held in _cells(queries, keys, rng):
         cell = keys[held].T
         for start in range(0, len(asking), _BLOCK):
             rows = asking[start : start + _BLOCK]
             scores = queries[rows] @ cell
             best = np.argpartition(scores, -count, axis=1)[:, -count:]
-            found[rows], cosines[rows] = held[best], np.take_along_axis(scores, best, axis=1)
-    return found, cosines
+            indices[rows], cosines[rows] = held[best], np.take_along_axis(scores, best, axis=1)
+    return indices, cosines
 
 
 def _cells(queries: FloatArray, keys: FloatArray, rng: np.random.Generator) -> Iterator[tuple[Labels, Labels]]:
@@ -76,10 +76,10 @@ def _cells(queries: FloatArray, keys: FloatArray, rng: np.random.Generator) -> I
 
 
 def _kernel(queries: FloatArray, keys: FloatArray, rng: np.random.Generator) -> sparse.csr_array:
-    found, cosines = top_keys(queries, keys, rng)
-    starts = np.arange(len(queries) + 1, dtype=np.int32) * found.shape[1]
+    indices, cosines = top_keys(queries, keys, rng)
+    starts = np.arange(len(queries) + 1, dtype=np.int32) * indices.shape[1]
     weights = np.exp((cosines.ravel() - 1) / np.float32(_TEMPERATURE))
-    return sparse.csr_array((weights, found.ravel(), starts), shape=(len(queries), len(keys)))
+    return sparse.csr_array((weights, indices.ravel(), starts), shape=(len(queries), len(keys)))
 
 
 def _balanced(kernel: sparse.csr_array) -> sparse.csr_array:

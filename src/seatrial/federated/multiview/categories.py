@@ -12,8 +12,7 @@ from scipy.special import expit, gammaln, logsumexp, softmax
 from seatrial.core.arrays import FloatArray
 from seatrial.federated.multiview.anchors import Labels, best_order, crosstab
 from seatrial.federated.multiview.pairs import agreement_beyond_chance, known_pairs, vouched_for
-from seatrial.federated.multiview.search import correlations, local_optima, rivals
-from seatrial.federated.multiview.topology import look_alike, signatures
+from seatrial.federated.multiview.topology import correlations, local_optima, look_alike, rivals, signatures
 from seatrial.federated.multiview.view import View
 
 FEWEST_FOR_SHAPE = 4
@@ -68,15 +67,15 @@ def _by_pairs(own: Labels, other: Labels, hints: FloatArray, coverage: float) ->
 
 def _by_shape(view: View, reference: View, rng: np.random.Generator) -> CategoryMatch:
     clusters = view.clusters
-    if clusters < FEWEST_FOR_SHAPE or len(view.sketches) < 2:
+    if clusters < FEWEST_FOR_SHAPE or len(view.graphs) < 2:
         return CategoryMatch(
             np.arange(clusters), np.zeros((clusters, clusters)), np.zeros(clusters, bool), 0.0, "shape"
         )
-    sketches = list(zip(view.sketches, reference.sketches, strict=True))
-    matches = [_vote(view, reference, [(own.gaps, other.gaps) for own, other in sketches], rng)]
+    graphs = list(zip(view.graphs, reference.graphs, strict=True))
+    matches = [_vote(view, reference, [(own.gaps, other.gaps) for own, other in graphs], rng)]
     # Paths survive a bending of the space, but clusters that lie far apart have none between them.
-    paths = [(own.paths, other.paths) for own, other in sketches if own.paths is not None and other.paths is not None]
-    if len(paths) == len(sketches):
+    paths = [(own.paths, other.paths) for own, other in graphs if own.paths is not None and other.paths is not None]
+    if len(paths) == len(graphs):
         matches.append(_vote(view, reference, paths, rng))
     return max(matches, key=lambda match: match.confidence)
 
@@ -92,7 +91,7 @@ def _vote(
     scale = max(float(np.sqrt(6 * chance.var(axis=1, ddof=1).mean()) / np.pi), 1e-3)
 
     votes, guesses = np.zeros((clusters, clusters)), []
-    for shape, typical, own, other in zip(shapes, chance.mean(axis=1), view.sketches, reference.sketches, strict=True):
+    for shape, typical, own, other in zip(shapes, chance.mean(axis=1), view.graphs, reference.graphs, strict=True):
         order, evidence = _weigh(
             signatures(shape[0]),
             signatures(shape[1]),

@@ -51,7 +51,7 @@ def contrast(views: Sequence[View], rng: np.random.Generator) -> list[Contrast]:
         for view, profile in zip(views, profiles, strict=True):
             totals[view.objects[view.objects >= 0]] += profile[view.objects >= 0]
         centres = k_means(unit_rows(totals[(fold_of != fold) & (holders > 1)]), clusters, rng, n_init=3)
-        for place, (view, profile) in enumerate(zip(views, profiles, strict=True)):
+        for index, (view, profile) in enumerate(zip(views, profiles, strict=True)):
             hidden: Labels = np.flatnonzero(
                 (view.objects >= 0) & (fold_of[view.objects] == fold) & (holders[view.objects] > 1)
             )
@@ -59,11 +59,11 @@ def contrast(views: Sequence[View], rng: np.random.Generator) -> list[Contrast]:
                 continue
             hidden = rng.permutation(hidden)
             own, others = profile[hidden], unit_rows(totals[view.objects[hidden]] - profile[hidden])
-            scores[place].append(info_nce_score(own[:_BATCH], others[:_BATCH]))
+            scores[index].append(info_nce_score(own[:_BATCH], others[:_BATCH]))
             counts = crosstab(nearest_centre(own, centres), nearest_centre(others, centres), clusters)
-            hits[place] += np.trace(counts)
-            chances[place] += counts.sum(axis=0) @ counts.sum(axis=1) / len(hidden)
-            trials[place] += len(hidden)
+            hits[index] += np.trace(counts)
+            chances[index] += counts.sum(axis=0) @ counts.sum(axis=1) / len(hidden)
+            trials[index] += len(hidden)
     return [
         Contrast(float(np.mean(own or [0])), agreement_beyond_chance(int(hit), int(tried), chance / max(tried, 1)))
         for own, hit, chance, tried in zip(scores, hits, chances, trials, strict=True)

@@ -1,26 +1,26 @@
 """All parties and the server in one process, behind scikit-learn's conventions."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from seatrial.core.errors import InputError, listing, suggestion
-from seatrial.engines.federation import InProcess
+from seatrial.core.result import ReportingEstimator, Result
 from seatrial.federated.multiview.anchors import Labels
 from seatrial.federated.multiview.party import Party
-from seatrial.federated.multiview.server import cluster
+from seatrial.federated.multiview.server import cluster_views
 
 Views = Mapping[Any, Any] | Sequence[Any]
 
 
-class MultiviewClustering(BaseEstimator):
+class MultiviewClustering(ReportingEstimator, BaseEstimator):
     """Give every row of every view one of `n_clusters` clusters, numbered alike in all views.
 
     Views may differ in rows and columns, and their order of rows means nothing unless `aligned` is set. `scale`
     standardises the columns of all views, of none, or of each by its key. A view's key is its key in a mapping of
-    views, or its place in a sequence.
+    views, or its index in a sequence. `seed` is the source of all randomness.
 
     After `fit`:
 
@@ -45,8 +45,12 @@ class MultiviewClustering(BaseEstimator):
     ):
         self.n_clusters, self.aligned, self.scale, self.seed = n_clusters, aligned, scale, seed
 
-    def fit(self, views: Views, y: None = None, *, ids: Views | None = None) -> Self:
-        """`ids` gives, for some or all views, each row's object, or `None` where that is not known."""
+    def fit(self, views: Views, y: None = None, *, ids: Views | None = None, keep: Collection[Any] = ()) -> Self:
+        """Cluster the `views`, a list or dict of arrays or data frames. `y` is ignored.
+
+        `ids` gives, for some or all views, each row's object, or `None` where that is not known. A column that looks
+        like an id is refused, unless its name or index is in `keep`.
+        """
         tables = _by_key(views, "views")
         if len(tables) < 2:
             raise InputError(f"Aligning takes two views or more, found {len(tables)}.")
@@ -54,31 +58,37 @@ class MultiviewClustering(BaseEstimator):
         scales = self.scale if isinstance(self.scale, Mapping) else dict.fromkeys(tables, self.scale)
         for key in (*known, *scales):
             _require_view(key, tables)
+        names = {key: key if isinstance(key, str) else f"view {key}" for key in tables}
         parties = {
-            key: Party(
-                key if isinstance(key, str) else f"view {key}", rows, ids=known.get(key), scale=scales.get(key, True)
-            )
+            key: Party(names[key], rows, ids=known.get(key), scale=scales.get(key, True), keep=keep)
             for key, rows in tables.items()
         }
-        transport = InProcess(party.client() for party in parties.values())
-        found = cluster(transport, self.n_clusters, aligned=self.aligned, seed=self.seed)
-        placed = {key: found.views[party.name] for key, party in parties.items()}
+        self._clustering = cluster_views(list(parties.values()), self.n_clusters, aligned=self.aligned, seed=self.seed)
+        alignments = {key: self._clustering.views[name] for key, name in names.items()}
 
         self._parties = parties
         self._columns = {key: list(rows.columns) for key, rows in tables.items() if hasattr(rows, "columns")}
-        self.labels_ = {key: each.labels for key, each in placed.items()}
-        self.aligned_ = {key: each.aligned for key, each in placed.items()}
-        self.reference_ = next(key for key, each in placed.items() if each.basis == "reference")
-        self.view_confidence_ = {key: each.whole_confidence for key, each in placed.items() if key != self.reference_}
-        self.confidence_ = found.confidence
-        self.traffic_ = transport.traffic
+        self.labels_ = {key: each.labels for key, each in alignments.items()}
+        self.aligned_ = {key: each.aligned for key, each in alignments.items()}
+        self.reference_ = next(key for key, each in alignments.items() if each.basis == "reference")
+        self.view_confidence_ = {
+            key: each.whole_confidence for key, each in alignments.items() if key != self.reference_
+        }
+        self.confidence_ = self._clustering.confidence
+        self.traffic_ = self._clustering.traffic
         return self
 
-    def fit_predict(self, views: Views, y: None = None, *, ids: Views | None = None) -> dict[Any, Labels]:
-        return self.fit(views, ids=ids).labels_
+    def fit_predict(self, views: Views, y: None = None, **options: Any) -> dict[Any, Labels]:
+        """`labels_`, after a `fit` of the `views` with its keyword `options`. `y` is ignored."""
+        return self.fit(views, **options).labels_
+
+    def report(self) -> Result:
+        """The confidence, each row's cluster, and pictures of how the views agree."""
+        check_is_fitted(self)
+        return self._clustering.report()
 
     def predict(self, rows: Any, view: Hashable) -> Labels:
-        """The clusters of new rows of one view, from that view's anchors alone."""
+        """The clusters of new `rows` of one `view`, from that view's anchors alone."""
         check_is_fitted(self)
         _require_view(view, self._parties)
         if view in self._columns and hasattr(rows, "columns"):

@@ -28,8 +28,8 @@ def attend_by_pairs(reference: View, others: Sequence[View], rng: np.random.Gene
         query[reference_rows] += profile[own_rows]
     query = unit_rows(query)
     return {
-        view.name: attend(query, profiles[place], pairs[place], rng)
-        for place, view in enumerate(track(others, "Aligning rows"))
+        view.name: attend(query, profiles[index], pairs[index], rng)
+        for index, view in enumerate(track(others, "Aligning rows"))
     }
 
 

@@ -12,8 +12,7 @@ from scipy.special import bdtr
 from seatrial.core.arrays import FloatArray
 from seatrial.core.intervals import share_interval
 from seatrial.federated.multiview.anchors import Labels, unit_rows
-from seatrial.federated.multiview.party import NO_ID
-from seatrial.federated.multiview.view import View
+from seatrial.federated.multiview.view import NO_ID, View
 
 _RIDGE = 0.4
 _DIMENSIONS = 20
@@ -24,14 +23,14 @@ _SCARCE_SHARE, _SCARCE_CHANCE = 0.5, 1e-3
 
 def number_objects(tokens: Sequence[NDArray[np.uint64]]) -> list[Labels]:
     """For each view's rows, a number for each id that several views hold, and -1 for the rest."""
-    ids, first, places, counts = np.unique(
+    ids, first, inverse, counts = np.unique(
         np.concatenate(tokens), return_index=True, return_inverse=True, return_counts=True
     )
     # Numbered as they are met, so that the key of the hashes changes nothing.
     shared = np.flatnonzero((counts > 1) & (ids != NO_ID))
     numbers = np.full(len(ids), -1)
     numbers[shared[np.argsort(first[shared])]] = np.arange(len(shared))
-    return np.split(numbers[places], np.cumsum([len(each) for each in tokens])[:-1])
+    return np.split(numbers[inverse], np.cumsum([len(each) for each in tokens])[:-1])
 
 
 def known_pairs(first: View, second: View) -> tuple[Labels, Labels]:

@@ -1,8 +1,11 @@
 """A client: it keeps its rows and its anchors, and sends graphs."""
 
 import hashlib
+import os
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,14 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 from sklearn.metrics import silhouette_score
 
+from seatrial.core.arguments import argument, with_flag
 from seatrial.core.arrays import FloatArray, as_matrix
-from seatrial.core.errors import InputError, clipped
+from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.parallel import limit_threads
-from seatrial.engines.federation import Client, Message
+from seatrial.core.result import Reportable, Result
+from seatrial.engines.federation import Client, Message, Traffic
+from seatrial.engines.federation.address import shared_secret
+from seatrial.engines.federation.connection import Server
 from seatrial.federated.multiview.anchors import (
     ROWS_PER_ANCHOR,
     AnchorGraph,
@@ -25,17 +32,24 @@ from seatrial.federated.multiview.anchors import (
     place_anchors,
 )
 from seatrial.federated.multiview.topology import signatures
+from seatrial.federated.multiview.view import NO_ID
 
-NO_ID = 0
+ID_KEY_VARIABLE = "SEATRIAL_ID_KEY"
 _ANCHORS_PER_CLUSTER = 2
 _FEWEST_ROWS = 20
 _SILHOUETTE_ROWS = 1000
 
 
 class Party:
-    """One view. Its `ids`, `None` where unknown, leave it only as hashes, keyed by `id_key`.
+    """One owner's view, whose rows stay in this object.
 
-    Errors call it by its `source`, if it has one.
+    Args:
+        name: What the results call the view.
+        rows: An (n, d) array or data frame of numbers.
+        ids: Each row's object, or `None` where unknown. They leave only as hashes, keyed by SEATRIAL_ID_KEY.
+        scale: Whether to standardise the columns.
+        keep: The names or indices of columns that are measurements, though they look like ids.
+        source: What errors call the view, if not `name`.
     """
 
     def __init__(
@@ -45,12 +59,13 @@ class Party:
         *,
         ids: Sequence[Any] | None = None,
         scale: bool = True,
-        id_key: str = "",
+        keep: Collection[Any] = (),
         source: str = "",
     ):
         self.name = name
         self._source = name = source or name
         matrix = as_matrix(rows, name)
+        _refuse_id_columns(matrix, getattr(rows, "columns", range(matrix.shape[1])), keep, name)
         # Rounding leaves a constant column a tiny spread, which scaling would blow up.
         varies = matrix.max(axis=0) > matrix.min(axis=0)
         if not varies.any():
@@ -59,7 +74,8 @@ class Party:
         spreads = matrix.std(axis=0, dtype=np.float64)
         self._gain = varies / np.where(varies, spreads if scale else spreads.max(), 1)
         self._rows = self._standard(matrix)
-        self._tokens = None if ids is None else _tokens(ids, len(matrix), name, id_key)
+        self._id_key = os.environ.get(ID_KEY_VARIABLE, "")
+        self._tokens = None if ids is None else _tokens(ids, len(matrix), name, self._id_key)
         self._home: tuple[FloatArray, AnchorGraph] | None = None
         self.outcome: Message = {}
         """What the server sent last: `labels`, `aligned`, `confidence`, `clusters` and `caution`."""
@@ -68,7 +84,7 @@ class Party:
         return Client(self.name, {"describe": self._describe, "graphs": self._graphs, "labels": self._labels})
 
     def predict(self, rows: Any) -> Labels:
-        """The clusters of new rows, by the votes of their nearest anchors."""
+        """The clusters of new `rows`, by the votes of their nearest anchors."""
         assert self._home is not None
         matrix, (anchors, graph) = as_matrix(rows, self._source), self._home
         if matrix.shape[1] != len(self._gain):
@@ -93,9 +109,9 @@ class Party:
             made = [
                 self._graph(ask["clusters"], np.random.default_rng([*ask["seed"], at])) for at in range(ask["count"])
             ]
-        made.insert(0, made.pop(most_typical([sketch["labels"] for _, _, sketch in made], ask["clusters"])))
+        made.insert(0, made.pop(most_typical([message["labels"] for _, _, message in made], ask["clusters"])))
         self._home = made[0][:2]
-        return {"graphs": [sketch for _, _, sketch in made]}
+        return {"graphs": [message for _, _, message in made]}
 
     def _graph(self, clusters: int, rng: np.random.Generator) -> tuple[FloatArray, AnchorGraph, Message]:
         anchors = place_anchors(self._rows, clusters, rng)
@@ -112,7 +128,7 @@ class Party:
         gaps, *halves = (self._gaps(np.where(kept, labels, -1), clusters) for kept in (True, half, ~half))
         some = rng.permutation(len(labels))[:_SILHOUETTE_ROWS]
         crispness = silhouette_score(points[some], labels[some]) if len(set(labels[some])) > 1 else -1
-        sketch = {
+        message = {
             "nearest": graph.nearest,
             "weights": graph.weights,
             "anchors": graph.anchor_count,
@@ -122,7 +138,7 @@ class Party:
             # The second term keeps a view with one giant category and a few specks from leading.
             "quality": crispness + np.log(sizes * clusters / len(labels)).mean(),
         }
-        return anchors, graph, sketch
+        return anchors, graph, message
 
     def _gaps(self, labels: Labels, clusters: int) -> FloatArray:
         means = np.array([_trimmed_mean(self._rows[labels == category]) for category in range(clusters)])
@@ -131,6 +147,54 @@ class Party:
     def _labels(self, outcome: Message) -> Message:
         self.outcome = outcome
         return {}
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class PartyLabels(Reportable):
+    """What the party `name` receives: each row's cluster in `labels`, and in `aligned` whether that is trusted.
+
+    `confidence` is its view's score, `caution` says why that is a guess if it is, and `traffic` counts the bytes.
+    """
+
+    name: str
+    labels: Labels
+    aligned: NDArray[np.bool_]
+    confidence: float | None
+    caution: str | None
+    traffic: Traffic
+
+    def report(self) -> Result:
+        """The confidence, and each row's cluster."""
+        from seatrial.federated.multiview.report import party_report
+
+        return party_report(self)
+
+
+def join_clustering(party: Party, server: Server) -> PartyLabels:
+    """Take part, as this `party`, in the `cluster_views` that the `server` runs."""
+    if party._tokens is not None and shared_secret() and not party._id_key:
+        raise InputError(
+            f"{ID_KEY_VARIABLE} is not set, so the server could test guesses at the ids against their hashes.\n"
+            "Set it to a long random secret that all parties share, and that the server does not know."
+        )
+    traffic = server.answer("multiview", party.client())
+    labels, aligned, confidence, caution = (
+        party.outcome[key] for key in ("labels", "aligned", "confidence", "caution")
+    )
+    if caution:
+        warn(caution)
+    return PartyLabels(party.name, labels, aligned, confidence, caution, traffic)
+
+
+def _refuse_id_columns(matrix: FloatArray, columns: Iterable[Any], keep: Collection[Any], name: str) -> None:
+    for column, values, span in zip(columns, matrix.T, np.ptp(matrix, axis=0), strict=True):
+        suspect = column not in keep and (span == len(values) - 1 or re.search(r"(?i)(^|[\W_])id$", str(column)))
+        if suspect and (values % 1 == 0).all() and len(set(values)) == len(values) >= _FEWEST_ROWS:
+            raise InputError(
+                f'{name}: "{column}" looks like an id, which as a measurement would distort the clusters.\n'
+                f"Give it as {argument('ids')} if the views share it, remove it{with_flag('drop')} if not, "
+                f"or name it in {argument('keep')} if it is a measurement."
+            )
 
 
 def _trimmed_mean(rows: FloatArray) -> FloatArray:

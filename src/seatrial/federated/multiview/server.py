@@ -1,6 +1,7 @@
 """The server's three rounds: who holds what, the anchor graphs, and each party's labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,41 +10,63 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.parallel import limit_threads
 from seatrial.core.progress import report_progress
 from seatrial.engines.federation import FederationError, Transport
+from seatrial.engines.federation.connection import Federation
 from seatrial.federated.multiview.alignment import Clustering, align
-from seatrial.federated.multiview.cautions import caution
 from seatrial.federated.multiview.pairs import number_objects, well_paired
-from seatrial.federated.multiview.view import Sketch, View
+from seatrial.federated.multiview.party import Party
+from seatrial.federated.multiview.view import ClusteredGraph, View
 
 MAX_CLUSTERS = 100
 _GRAPHS_FOR_SHAPE = 3
 
 
-def cluster(transport: Transport, clusters: int, *, aligned: bool = False, seed: int = 0) -> Clustering:
-    """With `aligned`, row i is the same object in every view."""
-    if not isinstance(clusters, int | np.integer) or not 2 <= clusters <= MAX_CLUSTERS:
-        raise InputError(f"The number of clusters must be a whole number from 2 to {MAX_CLUSTERS}, found {clusters}.")
-    views = _gather(transport, int(clusters), aligned, seed)
+def cluster_views(
+    parties: Sequence[Party],
+    n_clusters: int,
+    *,
+    aligned: bool = False,
+    federation: Federation | None = None,
+    seed: int = 0,
+) -> Clustering:
+    """Give every row of every party's view a cluster, numbered alike in all views.
+
+    Args:
+        parties: Two or more. Empty for a server, whose parties call `join_clustering`.
+        n_clusters: How many clusters to find, from 2 to 100.
+        aligned: Row i is the same object in every view.
+        federation: Where the parties run. By default, in this process.
+        seed: The source of all randomness.
+    """
+    if not isinstance(n_clusters, int | np.integer) or not 2 <= n_clusters <= MAX_CLUSTERS:
+        raise InputError(f"The number of clusters must be a whole number from 2 to {MAX_CLUSTERS}, found {n_clusters}.")
+    (federation := federation or Federation()).require_data(bool(parties), "view")
+    with federation.open("multiview", [party.client() for party in parties]) as transport:
+        return cluster(transport, int(n_clusters), aligned, seed)
+
+
+def cluster(transport: Transport, clusters: int, aligned: bool = False, seed: int = 0) -> Clustering:
+    views = _gather(transport, clusters, aligned, seed)
     with limit_threads(1):  # Rounding that moved with the number of cores would move the labels.
-        found = align(views, np.random.default_rng(seed))
+        clustering = align(views, seed)
     outcomes = {}
-    for name, placed in found.views.items():
-        if doubt := caution(placed, found.reference):
-            warn(doubt)
+    for name, each in clustering.views.items():
+        if caution := each.caution(clustering.reference):
+            warn(caution)
         outcomes[name] = {
-            "labels": placed.labels.astype(np.uint8),
-            "aligned": placed.aligned,
+            "labels": each.labels.astype(np.uint8),
+            "aligned": each.aligned,
             "clusters": clusters,
-            "confidence": found.confidence if name == found.reference else placed.whole_confidence,
-            "caution": doubt,
+            "confidence": clustering.confidence if name == clustering.reference else each.whole_confidence,
+            "caution": caution,
         }
     transport.send("labels", outcomes)
-    return found
+    return replace(clustering, traffic=transport.traffic)
 
 
 def _gather(transport: Transport, clusters: int, aligned: bool, seed: int) -> list[View]:
     tokens = {}
-    for name, card in transport.broadcast("describe", {"clusters": clusters}).items():
-        rows, ids = card.get("rows"), card.get("ids")
+    for name, description in transport.broadcast("describe", {"clusters": clusters}).items():
+        rows, ids = description.get("rows"), description.get("ids")
         if isinstance(rows, int) and rows > 0 and (ids is None or np.shape(ids) == (rows,)):
             tokens[name] = np.zeros(rows, np.uint64) if ids is None else np.asarray(ids, np.uint64)
         else:
@@ -59,15 +82,17 @@ def _gather(transport: Transport, clusters: int, aligned: bool, seed: int) -> li
     count = 1 if len(well_paired(objects, clusters)) == len(objects) else _GRAPHS_FOR_SHAPE
     asks = {name: {"clusters": clusters, "count": count, "seed": [seed, at]} for at, name in enumerate(tokens)}
     report_progress("Building anchor graphs", 0)
-    sketches = {}
+    graphs = {}
     for name, reply in transport.send("graphs", asks).items():
         try:
-            sketches[name] = [Sketch.read(reply["graphs"][at], len(tokens[name]), clusters) for at in range(count)]
+            graphs[name] = [
+                ClusteredGraph.read(reply["graphs"][at], len(tokens[name]), clusters) for at in range(count)
+            ]
         except (ValueError, TypeError, LookupError):
             transport.drop(name, "it did not send anchor graphs")
     _require_two(transport)
-    objects = number_objects([tokens[name] for name in sketches])
-    return [View(name, sketches[name], own, clusters) for name, own in zip(sketches, objects, strict=True)]
+    objects = number_objects([tokens[name] for name in graphs])
+    return [View(name, graphs[name], own, clusters) for name, own in zip(graphs, objects, strict=True)]
 
 
 def _by_position(tokens: Mapping[str, NDArray[np.uint64]]) -> dict[str, NDArray[np.uint64]]:

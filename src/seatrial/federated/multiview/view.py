@@ -10,9 +10,11 @@ from seatrial.engines.federation import Message
 from seatrial.federated.multiview.anchors import MAX_ANCHORS, AnchorGraph, Labels
 from seatrial.federated.multiview.topology import path_distances
 
+NO_ID = 0
+
 
 @dataclass(frozen=True)
-class Sketch:
+class ClusteredGraph:
     """One anchor graph, with the categories that its party found in it."""
 
     graph: AnchorGraph
@@ -28,7 +30,7 @@ class Sketch:
         return path_distances(self.graph, self.labels, len(self.gaps))
 
     @classmethod
-    def read(cls, sent: Message, rows: int, clusters: int) -> "Sketch":
+    def read(cls, sent: Message, rows: int, clusters: int) -> "ClusteredGraph":
         """Raises `ValueError` for what no party of ours would send."""
         nearest, weights, labels, gaps = (np.asarray(sent[key]) for key in ("nearest", "weights", "labels", "gaps"))
         if not (
@@ -49,7 +51,7 @@ class Sketch:
 @dataclass(frozen=True)
 class View:
     name: str
-    sketches: list[Sketch]
+    graphs: list[ClusteredGraph]
     """The most typical first. The others show how much of it is chance."""
     objects: Labels
     """For each row, the number of its object if another view has that too, else -1."""
@@ -59,8 +61,8 @@ class View:
         return len(self.objects)
 
     @property
-    def best(self) -> Sketch:
-        return self.sketches[0]
+    def best(self) -> ClusteredGraph:
+        return self.graphs[0]
 
     @cached_property
     def embedding(self) -> FloatArray:

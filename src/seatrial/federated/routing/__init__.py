@@ -1,20 +1,23 @@
-"""Which language model should answer a query, learnt from logs that stay with their owners.
+"""Which language model should answer a query, learnt from logs that stay with their owners."""
 
->>> import pandas as pd
->>> records = [
-...     (f"{topic} question {word * 3}", model, float(model == expert), 0.001, client)
-...     for topic, expert in (("python code", "coder"), ("french poem", "poet"))
-...     for client, model in (("north", "coder"), ("south", "poet"))
-...     for word in "abcdefghijklmnopqrst"
-... ]
->>> log = pd.DataFrame(records, columns=["query", "model", "quality", "cost", "client"])
->>> router = Router().fit(log)
->>> router.predict(["a python code question", "a french poem question"]).tolist()
-['coder', 'poet']
-"""
+from typing import TYPE_CHECKING
 
-from seatrial.federated.routing.frontier import Curve, Frontier, measure_frontier
-from seatrial.federated.routing.router import Router
-from seatrial.federated.routing.simulation import simulate_clients
+from seatrial.core.lazy import lazy_exports
 
-__all__ = ["Curve", "Frontier", "Router", "measure_frontier", "simulate_clients"]
+if TYPE_CHECKING:
+    from seatrial.federated.routing.comparisons import simulate_clients
+    from seatrial.federated.routing.frontier import Curve, Frontier
+    from seatrial.federated.routing.router import Router, measure_frontier
+    from seatrial.federated.routing.training import Training, join_training, train_router
+
+__all__ = [
+    "Curve",
+    "Frontier",
+    "Router",
+    "Training",
+    "join_training",
+    "measure_frontier",
+    "simulate_clients",
+    "train_router",
+]
+__getattr__, __dir__ = lazy_exports(__name__)

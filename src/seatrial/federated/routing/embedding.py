@@ -66,8 +66,11 @@ def _length(text: str) -> float:
 
 @lru_cache(maxsize=1)
 def _encoder(name: str) -> Callable[[Sequence[str]], Vectors]:
-    from seatrial.engines.encoders import load_sentence_encoder
+    try:
+        from seatrial.engines.encoders import load_sentence_encoder
 
-    return load_sentence_encoder(
-        name.removeprefix(PLAIN_POOLING), dtype="fastest", plain_pooling=name.startswith(PLAIN_POOLING)
-    )
+        bare = name.removeprefix(PLAIN_POOLING)
+        return load_sentence_encoder(bare, dtype="fastest", plain_pooling=bare != name)
+    except ModuleNotFoundError as error:
+        advice = 'In seatrial\'s folder, run: pip install ".[llm]"'
+        raise InputError(f"A sentence encoder needs the llm extra, which is not installed.\n{advice}") from error

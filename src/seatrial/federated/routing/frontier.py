@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +11,28 @@ from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate, Range
 from seatrial.core.intervals import mean_interval
 from seatrial.core.resampling import bootstrap_counts
+from seatrial.core.result import Reportable, Result
 from seatrial.core.widening import for_unscored, for_unseen
 from seatrial.core.wording import count
-from seatrial.federated.routing.log import Floats, Indices, Log, as_log
-from seatrial.federated.routing.policy import BUDGET_QUERIES, Predictor, choose, cost_weights
-
-if TYPE_CHECKING:
-    from seatrial.federated.routing.router import Router
+from seatrial.federated.routing.embedding import OWN_VECTORS
+from seatrial.federated.routing.log import Floats, Indices, Log
+from seatrial.federated.routing.policy import BUDGET_QUERIES, Predictor, choose, cost_weights, steps_for
+from seatrial.federated.routing.rounds import Trained
 
 FEWEST_QUERIES = 20
+TRAINED_ON_IT = (
+    "the router was trained on all or most of its queries, so figures from it would flatter the router.\n"
+    "Give a log of other queries, or read what training measured on those that it held out."
+)
 _RESAMPLES = 400
 
 
 @dataclass(frozen=True, slots=True)
 class Curve:
-    """Operating points, as mean cost for 1,000 queries and mean quality, and the area under their hull."""
+    """Operating points, each with its mean `cost` for 1,000 queries and its mean `quality`.
+
+    `auc` is the area under their hull, and `log_cost_auc` the same over the logarithm of the cost.
+    """
 
     cost: Floats
     quality: Floats
@@ -36,8 +43,13 @@ class Curve:
         return hull(self.cost, self.quality)
 
 
-@dataclass(frozen=True, slots=True)
-class Frontier:
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Frontier(Reportable):
+    """The quality for each cost of the router whose state is `trained`, and of its baselines.
+
+    `budget_cost` is what 1,000 test queries cost under the `budget`, and `budget_quality` the quality that they got.
+    """
+
     router: Curve
     """One point for each row of the router's `operating_points_`."""
     blind: Curve
@@ -47,22 +59,20 @@ class Frontier:
     oracle: Curve
     """The router that knows every outcome."""
     gain_over_blind: Estimate
+    """The router's area less the blind router's, on the same queries."""
     models: tuple[str, ...]
     shares: Floats
-    """(points, models): where the router sends the queries."""
+    """For each point and each of `models`, the share of the queries that the router sends there."""
     budget_cost: Estimate
-    """What 1,000 queries cost under the `budget`, and the quality that they got."""
     budget_quality: Estimate
+    budget: float | None
+    trained: Trained
 
+    def report(self) -> Result:
+        """The areas, each operating point, and pictures of the quality for each budget."""
+        from seatrial.federated.routing.report import report
 
-def measure_frontier(router: "Router", log: Any, *, budget: float | None = None, seed: int = 0) -> Frontier:
-    """Route the log's queries at every cost weight, and look up what the chosen models really did.
-
-    Q(c) is the most quality that a random mix of operating points reaches at a mean cost of c. The area is the mean of
-    Q from the cheapest to the dearest single model's cost. Intervals come from resampling the queries.
-    """
-    models = router._checked().predictor.models
-    return TestSet.of(as_log(log, router.embedding), models).frontier(router, budget, seed)
+        return report(self.trained, self, self.budget)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,18 +87,26 @@ class TestSet:
     """The share of the test log's queries that lack an answer. The intervals allow for any outcome of those."""
 
     @classmethod
-    def of(cls, log: Log, models: Sequence[str]) -> "TestSet":
-        """The queries that all these models answered. Other models stay if they too answered all of those."""
-        if missing := [name for name in models if name not in log.models]:
+    def of(cls, log: Log, models: Sequence[str], trained_on: Any = (), name: str = "log") -> "TestSet":
+        """The queries that all these models answered, but for those whose fingerprints a router was `trained_on`.
+
+        Other models stay if they too answered all of those. Errors call the log `name`.
+        """
+        if (seen := np.isin(log.fingerprints(), trained_on)).mean() > 0.5:
+            raise InputError(f"{name}: {TRAINED_ON_IT}")
+        if seen.any():
+            warn(f"Left out, since the router was trained on them: {count(int(seen.sum()), 'query', 'queries')}.")
+            log = log.where(~seen[log.query])
+        if missing := [model for model in models if model not in log.models]:
             raise InputError(
-                f"The test log has no record of {listing(missing)}, which the router may choose.\n"
+                f"{name} has no record of {listing(missing)}, which the router may choose.\n"
                 "Have the test queries answered there too, or train a router without."
             )
         answered = log.counts() > 0
         whole = np.asarray(answered[:, np.isin(log.models, models)].all(axis=1))
         if whole.sum() < FEWEST_QUERIES:
             raise InputError(
-                f"The test log has {count(int(whole.sum()), 'query', 'queries')} that every one of the router's models "
+                f"{name} has {count(int(whole.sum()), 'query', 'queries')} that every one of the router's models "
                 f"answered, and a frontier needs {FEWEST_QUERIES}: it must look up whichever model is chosen.\n"
                 "Send a few hundred queries to every model, and test on those."
             )
@@ -109,8 +127,9 @@ class TestSet:
         """The area, and then that on each resample. One seed gives all routers the same ones, so they can be paired."""
         return _areas(*_resampled_means([*self._outcomes(self._choices(predictor)), self.cost], seed))
 
-    def frontier(self, router: "Router", budget: float | None, seed: int) -> Frontier:
-        predictor, steps = router._checked().predictor, router._steps(self.log, budget)
+    def frontier(self, trained: Trained, budget: float | None, seed: int) -> Frontier:
+        predictor, log = trained.predictor, self.log
+        steps = steps_for(trained.points, budget, log.vectors if log.embedding == OWN_VECTORS else log.queries)
         routed, (size, models) = self._choices(predictor), self.cost.shape
         choices = (
             routed,
@@ -132,9 +151,8 @@ class TestSet:
         spent = for_unscored(mean_interval(costs, score_range=prices), (0.0, math.inf), self.lost)
         reached = for_unscored(mean_interval(qualities, score_range=SHARE), SHARE, self.lost)
         gain = self.interval(areas[0] - areas[1], SHARE_CHANGE)
-        return Frontier(
-            curves[0], curves[1], curves[2], curves[3], gain, tuple(self.log.models), shares, spent, reached
-        )
+        router, blind, single, oracle = curves
+        return Frontier(router, blind, single, oracle, gain, tuple(log.models), shares, spent, reached, budget, trained)
 
     def interval(self, values: Floats, ends: Range = SHARE) -> Estimate:
         """From a figure and its resamples: their spread around it, and more on the side where the truth then lies.
@@ -144,14 +162,14 @@ class TestSet:
         value, size = float(values[0]), len(self.cost)
         low, middle, high = np.quantile(values[1:], (0.025, 0.5, 0.975)).tolist()
         below, above = middle - low + max(middle - value, 0), high - middle + max(value - middle, 0)
-        found = Estimate(value, max(value - below, ends[0]), min(value + above, ends[1]), n=size)
-        return for_unscored(for_unseen(found, ends, size), ends, self.lost)
+        estimate = Estimate(value, max(value - below, ends[0]), min(value + above, ends[1]), n=size)
+        return for_unscored(for_unseen(estimate, ends, size), ends, self.lost)
 
     def _choices(self, predictor: Predictor, *, blind: bool = False) -> Indices:
         means = predictor.blind()
         quality, cost = (means[0][None], means[1][None]) if blind else predictor(self.log.vectors)
-        places = np.searchsorted(self.log.models, np.array(predictor.models, object))
-        return places[choose(quality, cost, cost_weights(means[1]))]
+        indices = np.searchsorted(self.log.models, np.array(predictor.models, object))
+        return indices[choose(quality, cost, cost_weights(means[1]))]
 
     def _outcomes(self, choices: Indices) -> tuple[Floats, Floats]:
         """(queries, points): the cost and the quality of each choice."""

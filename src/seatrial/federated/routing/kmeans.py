@@ -52,7 +52,7 @@ def _departures(records: Floats, quality: Floats, usual: Floats, arrays: Mapping
     excess, candidates, scores = quality - records * usual, [], []
     for group in _groupings(arrays["centres"]):
         members = np.eye(group.max() + 1)[group]
-        counts, sums, found, evidence = records @ members, excess @ members, [], []
+        counts, sums, departures, evidence = records @ members, excess @ members, [], []
         for step in _STEPS:
             pull = PSEUDO_RECORDS * np.exp(step)
             kept = pull / (counts + pull)
@@ -60,8 +60,8 @@ def _departures(records: Floats, quality: Floats, usual: Floats, arrays: Mapping
             level = (sums * kept).sum(axis=1, keepdims=True) / precision
             explained = (sums**2 / (counts + pull)).sum() + (level**2 * precision).sum()
             evidence.append((explained / noise + np.log(kept).sum() - np.log(precision).sum() - step**2) / 2)
-            found.append(level * kept + sums / (counts + pull))
-        candidates.append(np.average(found, axis=0, weights=softmax(evidence))[:, group])
+            departures.append(level * kept + sums / (counts + pull))
+        candidates.append(np.average(departures, axis=0, weights=softmax(evidence))[:, group])
         scores.append(logsumexp(evidence))
     return np.average(candidates, axis=0, weights=softmax(scores))
 

@@ -1,5 +1,8 @@
 """A routing log, checked and embedded once. A query that many models answered is held once."""
 
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import as_matrix
-from seatrial.core.errors import InputError, clipped, suggestion
+from seatrial.core.errors import InputError, clipped, listing, suggestion
 from seatrial.core.limits import require_within
 from seatrial.federated.routing.embedding import OWN_VECTORS, Vectors, embed
 
@@ -16,13 +19,14 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 MAX_QUERIES, MAX_MODELS, MAX_CLIENTS = 1_000_000, 500, 1_000
 MAX_COST = 1e15
-SOLE_CLIENT, SMALL_CLIENTS = "all", "small clients"
+SOLE_CLIENT = "all"
 
 
 @dataclass(frozen=True, slots=True)
 class Log:
     """`queries`, `models` and `clients` are sorted and distinct. The other arrays have one entry a record."""
 
+    embedding: str
     queries: NDArray[np.object_]
     vectors: Vectors
     models: NDArray[np.object_]
@@ -42,25 +46,20 @@ class Log:
             np.unique(codes[kept], return_inverse=True) for codes in (self.query, self.model, self.client)
         )
         names = self.queries[queries], self.vectors[queries], self.models[models], self.clients[clients]
-        return Log(*names, query, model, client, self.quality[kept], self.cost[kept])
+        return Log(self.embedding, *names, query, model, client, self.quality[kept], self.cost[kept])
 
     def by_client(self) -> dict[str, "Log"]:
         if len(self.clients) == 1:
             return {self.clients[0]: self}
         return {name: self.where(self.client == code) for code, name in enumerate(self.clients)}
 
-    def with_clients_of(self, fewest: int) -> "Log":
-        """Clients with under `fewest` queries become one, or join the next smallest if together they are too few."""
-        pairs = np.unique(np.column_stack([self.client, self.query]), axis=0)
-        sizes = np.bincount(pairs[:, 0])
-        small = sizes < fewest
-        if not small.any() or len(sizes) == 1:
-            return self
-        name = SMALL_CLIENTS
-        if not small.all() and len(np.unique(self.query[small[self.client]])) < fewest:
-            name = self.clients[~small][sizes[~small].argmin()]
-        clients, codes = np.unique(np.where(small, name, self.clients), return_inverse=True)
-        return replace(self, clients=clients, client=codes[self.client])
+    def fingerprints(self, *, text_only: bool = False) -> NDArray[np.uint64]:
+        """A hash of each query, whatever spaces a spreadsheet or another writer left in it. They are stored."""
+        texts = [" ".join(query.split()) for query in self.queries]
+        if self.embedding == OWN_VECTORS and not text_only:  # It may be an id, which another log gives another query.
+            texts = list(map("{} {} {}".format, texts, self.vectors.argmin(axis=1), self.vectors.argmax(axis=1)))
+        digests = (hashlib.sha256(text.encode(errors="replace")).digest()[:8] for text in texts)
+        return np.frombuffer(b"".join(digests), "<u8")
 
     def pooled(self) -> "Log":
         return replace(self, clients=np.array([SOLE_CLIENT], object), client=np.zeros_like(self.client))
@@ -78,52 +77,58 @@ class Log:
         return quality, cost
 
 
-def as_log(log: Any, embedding: str) -> Log:
-    """From a data frame, or what makes one. The order of its rows changes nothing."""
+def as_log(log: Any, embedding: str, name: str = "log") -> Log:
+    """From a data frame, or what makes one, which errors call `name`. The order of its rows changes nothing."""
     if isinstance(log, Log):
         return log
-    frame = as_frame(log, "vector") if embedding == OWN_VECTORS else as_frame(log)
-    query, queries = _codes(frame["query"], "queries", MAX_QUERIES)
-    model, models = _codes(frame["model"], "models", MAX_MODELS)
-    client, clients = _codes(frame.assign(client=frame.get("client", SOLE_CLIENT))["client"], "clients", MAX_CLIENTS)
-    quality = _numbers(frame["quality"], 1, "Scale the scores to lie from 0 to 1.")
-    cost = _numbers(frame["cost"], MAX_COST, "Give what the answer cost, in any one unit.")
+    frame = as_frame(log, name, ["vector"] * (embedding == OWN_VECTORS))
+    frame = frame.assign(client=frame.get("client", SOLE_CLIENT))
+    query, queries = _codes(frame["query"], name, "queries", MAX_QUERIES)
+    model, models = _codes(frame["model"], name, "models", MAX_MODELS)
+    client, clients = _codes(frame["client"], name, "clients", MAX_CLIENTS)
+    spellings = Counter(each.casefold().strip() for each in models)
+    if twins := [each for each in models if spellings[each.casefold().strip()] > 1]:
+        raise InputError(
+            f"{name}: the models {listing(twins, 4)} differ only in letter case or spaces.\n"
+            "Spell each model one way, or give different models names that differ more."
+        )
+    quality = _numbers(frame["quality"], name, 1, "Scale the scores to lie from 0 to 1.")
+    cost = _numbers(frame["cost"], name, MAX_COST, "Give what the answer cost, in any one unit.")
     vectors = _own_vectors(frame, query) if embedding == OWN_VECTORS else embed(queries.tolist(), embedding)
     order = np.lexsort((cost, quality, client, model, query))
-    return Log(
-        queries, vectors, models, clients, query[order], model[order], client[order], quality[order], cost[order]
-    )
+    records: list[Any] = [each[order] for each in (query, model, client, quality, cost)]
+    return Log(embedding, queries, vectors, models, clients, *records)
 
 
-def as_frame(log: Any, *more_columns: str) -> pd.DataFrame:
+def as_frame(log: Any, name: str = "log", more_columns: Sequence[str] = ()) -> pd.DataFrame:
     try:
         frame = log if isinstance(log, pd.DataFrame) else pd.DataFrame(log)
     except (TypeError, ValueError) as error:
-        raise InputError(f"log: expected a data frame, found {type(log).__name__}.") from error
+        raise InputError(f"{name}: expected a data frame, found {type(log).__name__}.") from error
     for column in ("query", "model", "quality", "cost", *more_columns):
         if column not in frame:
-            raise InputError(f'The log has no column "{column}".\n{suggestion(column, map(str, frame.columns))}')
+            raise InputError(f'{name} has no column "{column}".\n{suggestion(column, map(str, frame.columns))}')
     if frame.empty:
-        raise InputError("The log has no records.\nGive one row for each time that a model answered a query.")
+        raise InputError(f"{name} has no records.\nGive one row for each time that a model answered a query.")
     return frame
 
 
-def _codes(column: pd.Series, unit: str, limit: int) -> tuple[Indices, NDArray[np.object_]]:
+def _codes(column: pd.Series, name: str, unit: str, limit: int) -> tuple[Indices, NDArray[np.object_]]:
     if (missing := column.isna().to_numpy()).any():
         raise InputError(
-            f'log, row {missing.argmax()}, column "{column.name}": no value.\nFill it in, or remove the row.'
+            f'{name}, row {missing.argmax()}, column "{column.name}": no value.\nFill it in, or remove it.'
         )
-    codes, names = pd.factorize(np.array([str(each) for each in column], object), sort=True)
-    require_within(len(names), limit, where="log", unit=unit, remedy="Give a part of it.")
-    return codes.astype(np.intp), names
+    codes, values = pd.factorize(np.array([str(each) for each in column], object), sort=True)
+    require_within(len(values), limit, where=name, unit=unit, remedy="Give a part of it.")
+    return codes.astype(np.intp), values
 
 
-def _numbers(column: pd.Series, most: float, advice: str) -> Floats:
+def _numbers(column: pd.Series, name: str, most: float, advice: str) -> Floats:
     values = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
     if (bad := ~((values >= 0) & (values <= most))).any():
         row = int(bad.argmax())
         raise InputError(
-            f'log, row {row}, column "{column.name}": expected a number from 0 to {most:g}, '
+            f'{name}, row {row}, column "{column.name}": expected a number from 0 to {most:g}, '
             f"found {clipped(str(column.iloc[row]))}.\n{advice}"
         )
     return values

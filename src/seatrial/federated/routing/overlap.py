@@ -20,7 +20,7 @@ REGIONS = 20
 _STRAY_SHARE = 0.08
 """A region's edge catches a few queries of another kind, so up to this part of a fair share counts as none."""
 _ENOUGH_RECORDS = 30
-_CHANCE = 1e-3
+_SIGNIFICANCE = 1e-3
 _UNMET_ODDS = 0.5
 
 
@@ -46,9 +46,9 @@ def met_regions(records: Floats, regions: Vectors) -> NDArray[np.bool_]:
     """
     fair = np.outer(records.sum(axis=1), records.sum(axis=0)) / records.sum()
     by_distance = np.argsort(cdist(regions, regions), axis=1, kind="stable")
-    found, expected = (each[:, by_distance].cumsum(axis=2) for each in (records, fair))
+    observed, expected = (each[:, by_distance].cumsum(axis=2) for each in (records, fair))
     # Against half the fair share, since clients' habits vary more than chance does.
-    avoided = (found <= _STRAY_SHARE * expected) & (pdtr(found, expected / 2) < _CHANCE)
+    avoided = (observed <= _STRAY_SHARE * expected) & (pdtr(observed, expected / 2) < _SIGNIFICANCE)
     return ~avoided.any(axis=2) | (records >= _ENOUGH_RECORDS) | (records >= fair / 2)
 
 
@@ -65,8 +65,3 @@ def cautious(quality: Floats, known: NDArray[np.bool_]) -> Floats:
     typical = (quality * known).sum(axis=1, keepdims=True) / known.sum(axis=1, keepdims=True)
     ceiling = np.minimum(quality, typical).clip(max=0.99)
     return np.where(known, quality, _UNMET_ODDS * ceiling / (1 - (1 - _UNMET_ODDS) * ceiling))
-
-
-def met_shares(arrays: Mapping[str, Any]) -> Floats:
-    """For each model, the share of all training records whose kind of query it has met."""
-    return np.average(arrays["met"], axis=1, weights=arrays["region_records"].sum(axis=0))

@@ -1,11 +1,12 @@
 """A client's side of training. Everything that leaves a client is returned by one of these five handlers."""
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.wording import count
 from seatrial.engines.federation import Client, Message
 from seatrial.federated.routing import blind, kmeans, mlp, overlap, ridge
@@ -19,13 +20,13 @@ _HELD_OUT = 0.15
 
 
 class Party:
-    def __init__(self, name: str, log: Log, embedding: str) -> None:
+    def __init__(self, name: str, log: Log) -> None:
         if len(log.queries) < SMALLEST_GROUP:
             raise InputError(
                 f'The client "{name}" has {count(len(log.queries), "query", "queries")}, and its sums '
                 f"would give them away.\nGive it at least {SMALLEST_GROUP}, or leave it out."
             )
-        self.name, self.log, self.embedding = name, log, embedding
+        self.name, self.log = name, log
         self.trained: Trained | None = None
         """The federation's router, once the last round has brought it, with budgets for this client's own queries."""
         self.settings: dict[str, Any] = {}
@@ -37,7 +38,7 @@ class Party:
     def describe(self, ask: Message) -> Message:
         centres, sizes = local_centres(self.log.vectors, ask["centres"], ask["seed"])
         return {
-            "probe": probe(self.embedding),
+            "probe": probe(self.log.embedding),
             "models": self.log.models.tolist(),
             "totals": blind.totals_of(self.log),
             "centres": centres,
@@ -53,7 +54,7 @@ class Party:
     def train(self, ask: Message) -> Message:
         """The loss of the weights sent on held-out queries; and the `parts` asked for, trained further."""
         log, arrays, seeds = self.log, ask["arrays"], [ask["seed"], zlib.crc32(self.name.encode(errors="replace"))]
-        model = Predictor("mlp", tuple(ask["models"]), arrays).places(log)[log.model]
+        model = Predictor("mlp", tuple(ask["models"]), arrays).model_indices(log)[log.model]
         queries = len(log.queries)
         spare = min(round(_HELD_OUT * queries), queries - SMALLEST_GROUP)
         held = (np.random.default_rng(seeds).permutation(queries) < spare)[log.query]
@@ -70,5 +71,23 @@ class Party:
         spending = spending_of(predictor, self.log)
         points = operating_points(predictor, spending, len(self.log.queries))
         contributions = tuple(Contribution(*each) for each in ask["contributions"])
-        self.trained = Trained(predictor, points, probe(self.embedding), contributions)
+        self.trained = Trained(predictor, points, probe(self.log.embedding), contributions)
         return {"spending": spending}
+
+
+def clients_of(log: Log) -> list[Client]:
+    return [Party(name, own).client() for name, own in with_safe_clients(log).by_client().items()]
+
+
+def with_safe_clients(log: Log) -> Log:
+    """Sums of very few queries would give them away, so such clients become one, or else join the next smallest."""
+    sizes = np.bincount(np.unique(np.column_stack([log.client, log.query]), axis=0)[:, 0])
+    if not (small := sizes < SMALLEST_GROUP).any() or len(sizes) == 1:
+        return log
+    name = "small clients"
+    if not small.all() and len(np.unique(log.query[small[log.client]])) < SMALLEST_GROUP:
+        name = log.clients[~small][sizes[~small].argmin()]
+    clients, codes = np.unique(np.where(small, name, log.clients), return_inverse=True)
+    if joined := sorted(set(log.clients) - set(clients)):
+        warn(f"Counted with other clients, since each has under {SMALLEST_GROUP} queries: {listing(joined)}.")
+    return replace(log, clients=clients, client=codes[log.client])

@@ -48,7 +48,7 @@ class Predictor:
     def blind(self) -> tuple[Floats, Floats]:
         return blind.means(self.arrays["totals"])
 
-    def places(self, log: Log) -> Indices:
+    def model_indices(self, log: Log) -> Indices:
         """Where each of the log's models stands among ours."""
         return np.array([self.models.index(name) for name in log.models], np.intp)
 
@@ -73,7 +73,7 @@ def spending_of(predictor: Predictor, log: Log) -> Floats:
     The expected quality and cost; and the expected and the real cost of the records that the model has among them.
     """
     quality, cost = predictor(log.vectors)
-    model, count, rows = predictor.places(log)[log.model], len(predictor.models), np.arange(len(quality))
+    model, count, rows = predictor.model_indices(log)[log.model], len(predictor.models), np.arange(len(quality))
     sums = []
     for chosen in choose(quality, cost, cost_weights(predictor.blind()[1])):
         seen = chosen[log.query] == model

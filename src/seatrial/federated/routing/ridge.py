@@ -30,10 +30,10 @@ def features(arrays: Mapping[str, Any], vectors: Vectors) -> Floats:
 
 def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
     """For each model, Z'Z and Z'(quality, cost)."""
-    placed, grams, moments = features(arrays, log.vectors), [], []
+    design, grams, moments = features(arrays, log.vectors), [], []
     for model in range(len(log.models)):
         rows = np.flatnonzero(log.model == model)
-        own = placed[log.query[rows]]
+        own = design[log.query[rows]]
         if len(np.unique(log.query[rows])) < SMALLEST_GROUP:
             own[:, 1:] = 0  # So few would be given away. They count as average queries.
         grams.append(own.T @ own)
@@ -66,9 +66,9 @@ def solve(arrays: Mapping[str, Any]) -> dict[str, Floats]:
 
 
 def predict(arrays: Mapping[str, Any], vectors: Vectors) -> tuple[Floats, Floats]:
-    placed, mean_cost = features(arrays, vectors), blind.means(arrays["totals"])[1]
-    relative = np.maximum(placed @ arrays["cost_weights"].T, blind.LEAST_COST_SHARE)
-    return expit(placed @ arrays["quality_weights"].T), mean_cost * relative
+    design, mean_cost = features(arrays, vectors), blind.means(arrays["totals"])[1]
+    relative = np.maximum(design @ arrays["cost_weights"].T, blind.LEAST_COST_SHARE)
+    return expit(design @ arrays["quality_weights"].T), mean_cost * relative
 
 
 def posterior(grams: Floats, residuals: Floats, shared: Floats, own: Floats) -> tuple[Floats, float]:

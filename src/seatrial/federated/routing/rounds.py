@@ -4,10 +4,12 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, astuple, dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, listing
 from seatrial.core.progress import track
 from seatrial.engines.federation import Message, Transport
@@ -23,7 +25,7 @@ _SHARE_IN_A_ROUND = 0.6
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class RouterConfig:
     kind: str
     cells: int
     components: int
@@ -51,51 +53,67 @@ class Trained:
     probe: Vectors
     contributions: tuple[Contribution, ...]
 
+    @property
+    def clients(self) -> list[str]:
+        return list(dict.fromkeys(each.client for each in self.contributions))
 
-class ReturningClientError(InputError):
-    """A client that the router has learnt from brings another log, which may or may not hold its earlier records."""
+    @property
+    def overlap(self) -> Floats | None:
+        """For each model, the share of all training records whose kind of query it has met."""
+        if not self.predictor.knows_overlap:
+            return None
+        arrays = self.predictor.arrays
+        return np.average(arrays["met"], axis=1, weights=arrays["region_records"].sum(axis=0))
+
+    def cautions(self) -> list[str]:
+        if (shares := self.overlap) is None or shares.min() >= 1:
+            return []
+        return [
+            f"The logs lack overlap: {listing(compress(self.predictor.models, shares < 1), 5)} never met some kinds of "
+            f"query, up to {1 - shares.min():.1%} of them. There the router assumes a lower quality than the others'."
+        ]
 
 
-def train(transport: Transport, plan: Plan, base: Trained | None = None, *, all_new: bool = True) -> Trained:
+def train(transport: Transport, config: RouterConfig, base: Trained | None, all_new: bool) -> Trained:
     """With a `base`, the clients' records are added to what it has learnt, and its clients need not be there.
 
     Unless the records are known to be `all_new`, a client of the base is refused.
     """
-    members = _meet(transport, plan, base)
+    members = _describe(transport, config, base)
     earlier = base.predictor if base else None
     fresh = _not_yet_counted(members, base, all_new) if base else members
     regions: Vectors | None = None
     counts: dict[str, Message] = {}
     if earlier is None or earlier.knows_overlap:
-        regions, counts = _count_by_region(transport, plan, fresh, earlier)
+        regions, counts = _count_by_region(transport, config, fresh, earlier)
         fresh = _remaining(fresh, counts)
-    predictor, counted = (_by_updates if plan.kind == "mlp" else _by_sums)(transport, plan, fresh, earlier)
+    predictor, counted = (_by_updates if config.kind == "mlp" else _by_sums)(transport, config, fresh, earlier)
     if regions is not None:
         predictor = _with_overlap(predictor, regions, {name: counts[name] for name in counted}, members, earlier)
     contributions = (*(base.contributions if base else ()), *(_contribution(name, members[name]) for name in counted))
     ask = {
-        "settings": {key: value for key, value in asdict(plan).items() if key != "probe"},
+        "settings": {key: value for key, value in asdict(config).items() if key != "probe"},
         "models": predictor.models,
         "arrays": predictor.arrays,
         "contributions": [astuple(each) for each in contributions],
     }
     shapes = {"spending": (4, SWEEP, len(predictor.models))}
-    replies = _sound(transport, transport.broadcast("price", ask), lambda *_: shapes)
+    replies = _valid(transport, transport.broadcast("price", ask), lambda *_: shapes)
     queries = sum(members[name]["sizes"].sum() for name in replies)
     points = operating_points(predictor, np.sum([reply["spending"] for reply in replies.values()], axis=0), queries)
-    return Trained(predictor, points, plan.probe, contributions)
+    return Trained(predictor, points, config.probe, contributions)
 
 
-def _meet(transport: Transport, plan: Plan, base: Trained | None) -> dict[str, Message]:
+def _describe(transport: Transport, config: RouterConfig, base: Trained | None) -> dict[str, Message]:
     # Few clients must each send more centres, or there would be too few to choose from.
-    needed = plan.cells if plan.kind == "kmeans" else plan.components
+    needed = config.cells if config.kind == "kmeans" else config.components
     wanted = max(_LOCAL_CENTRES, math.ceil(1.5 * needed / max(1, len(transport.clients))))
-    ask = {"centres": _LOCAL_CENTRES if base else wanted, "seed": plan.seed}
-    members = _sound(transport, transport.broadcast("describe", ask), _shapes_of_description)
+    ask = {"centres": _LOCAL_CENTRES if base else wanted, "seed": config.seed}
+    members = _valid(transport, transport.broadcast("describe", ask), _shapes_of_description)
     widths = [member["centres"].shape[1] for member in members.values()]
     width = base.predictor.width if base else max(widths, key=widths.count)
     for name, member in members.items():
-        if not probes_agree(member["probe"], plan.probe) or member["centres"].shape[1] != width:
+        if not probes_agree(member["probe"], config.probe) or member["centres"].shape[1] != width:
             transport.drop(name, "it embeds queries in another way than the router does")
     return {name: members[name] for name in transport.clients}
 
@@ -110,7 +128,7 @@ def _shapes_of_description(_: str, reply: Message) -> Shapes:
     return sizes | {"probe": (len(reply["probe"]),)}
 
 
-def _sound(
+def _valid(
     transport: Transport, replies: dict[str, Message], shapes: Callable[[str, Message], Shapes]
 ) -> dict[str, Message]:
     """The replies that hold finite arrays of the right shapes. One NaN would spoil the router for everybody."""
@@ -137,21 +155,22 @@ def _not_yet_counted(members: dict[str, Message], base: Trained, all_new: bool) 
         raise InputError("The router has already learnt from exactly these records.\nGive new ones.")
     returning = [name for name in fresh if name in {each.client for each in base.contributions}]
     if returning and not all_new:
-        raise ReturningClientError(
+        raise InputError(
             f"The router already holds records of {listing(returning)}, and any that are given again would count twice."
+            f"\nGive only the new ones, with {argument('new_records', True)}, or train a new router on all the logs."
         )
     return fresh
 
 
 def _count_by_region(
-    transport: Transport, plan: Plan, members: Mapping[str, Message], base: Predictor | None
+    transport: Transport, config: RouterConfig, members: Mapping[str, Message], base: Predictor | None
 ) -> tuple[Vectors, dict[str, Message]]:
-    regions = overlap.regions_of(*_all_centres(members), base.arrays["regions"] if base else None, plan.seed)
+    regions = overlap.regions_of(*_all_centres(members), base.arrays["regions"] if base else None, config.seed)
 
     def shapes(name: str, _: Message) -> Shapes:
         return {"region_records": (len(members[name]["models"]), len(regions))}
 
-    return regions, _sound(transport, transport.broadcast("regions", {"regions": regions}, to=members), shapes)
+    return regions, _valid(transport, transport.broadcast("regions", {"regions": regions}, to=members), shapes)
 
 
 def _with_overlap(
@@ -168,8 +187,8 @@ def _with_overlap(
     # A region without records would count as met by all, so its queries go to the nearest that has some.
     used = records.any(axis=0)
     regions, records = regions[used], records[:, used]
-    found = {"regions": regions, "region_records": records, "met": overlap.met_regions(records, regions)}
-    return replace(predictor, arrays={**predictor.arrays, **found})
+    added = {"regions": regions, "region_records": records, "met": overlap.met_regions(records, regions)}
+    return replace(predictor, arrays={**predictor.arrays, **added})
 
 
 def _remaining(members: Mapping[str, Message], replies: Mapping[str, Message]) -> dict[str, Message]:
@@ -200,48 +219,48 @@ def _all_centres(members: Mapping[str, Message]) -> tuple[Vectors, Floats]:
 
 
 def _by_sums(
-    transport: Transport, plan: Plan, members: dict[str, Message], base: Predictor | None
+    transport: Transport, config: RouterConfig, members: dict[str, Message], base: Predictor | None
 ) -> tuple[Predictor, list[str]]:
     arrays: dict[str, Any]
     if base:
         arrays = {key: base.arrays[key] for key in ("centres", "mean", "directions") if key in base.arrays}
-    elif plan.kind == "ridge":
-        arrays = main_directions(*_all_centres(members), plan.components)
+    elif config.kind == "ridge":
+        arrays = main_directions(*_all_centres(members), config.components)
     else:
-        arrays = {"centres": global_centres(*_all_centres(members), plan.cells, plan.seed)}
-    size = arrays["directions"].shape[1] + 1 if plan.kind == "ridge" else len(arrays["centres"])
-    each_model = {"grams": (size, size), "moments": (2, size)} if plan.kind == "ridge" else {"cell_sums": (3, size)}
+        arrays = {"centres": global_centres(*_all_centres(members), config.cells, config.seed)}
+    size = arrays["directions"].shape[1] + 1 if config.kind == "ridge" else len(arrays["centres"])
+    each_model = {"grams": (size, size), "moments": (2, size)} if config.kind == "ridge" else {"cell_sums": (3, size)}
 
     def shapes(name: str, _: Message) -> Shapes:
         return {key: (len(members[name]["models"]), *shape) for key, shape in each_model.items()}
 
-    sums = _sound(transport, transport.broadcast("sums", {"kind": plan.kind, "arrays": arrays}, to=members), shapes)
+    sums = _valid(transport, transport.broadcast("sums", {"kind": config.kind, "arrays": arrays}, to=members), shapes)
     members = _remaining(members, sums)
     models = _all_models(members, base)
     arrays |= {key: _added(key, sums, members, models, base) for key in each_model}
     arrays["totals"] = _added("totals", members, members, models, base)
-    arrays |= ridge.solve(arrays) if plan.kind == "ridge" else kmeans.solve(arrays)
-    return Predictor(plan.kind, tuple(models), arrays), list(members)
+    arrays |= ridge.solve(arrays) if config.kind == "ridge" else kmeans.solve(arrays)
+    return Predictor(config.kind, tuple(models), arrays), list(members)
 
 
 def _by_updates(
-    transport: Transport, plan: Plan, members: dict[str, Message], base: Predictor | None
+    transport: Transport, config: RouterConfig, members: dict[str, Message], base: Predictor | None
 ) -> tuple[Predictor, list[str]]:
     """Each exchange scores the last round's weights at every client, and trains them further at some."""
-    rng, models = np.random.default_rng(plan.seed), _all_models(members, base)
+    rng, models = np.random.default_rng(config.seed), _all_models(members, base)
     fixed = {"totals": _added("totals", members, members, models, base)}
-    weights, parts, anchor = _starting_weights(plan, members, models, base, rng)
+    weights, parts, anchor = _starting_weights(config, members, models, base, rng)
     fixed |= {key: weights.pop(key) for key in ("mean", "directions")}
     start, shapes = weights, {part: weights[part].shape for part in parts} | {"counts": (len(models),)}
     names, best, least = list(members), weights, math.inf
-    for turn in track(range(plan.rounds + 1), "Rounds"):
-        share = math.ceil(_SHARE_IN_A_ROUND * len(names)) if turn < plan.rounds else 0
-        chosen = {names[place] for place in rng.permutation(len(names))[:share]}
-        ask = {"models": models, "arrays": fixed | weights, "seed": plan.seed, "round": turn}
+    for turn in track(range(config.rounds + 1), "Rounds"):
+        share = math.ceil(_SHARE_IN_A_ROUND * len(names)) if turn < config.rounds else 0
+        chosen = {names[index] for index in rng.permutation(len(names))[:share]}
+        ask = {"models": models, "arrays": fixed | weights, "seed": config.seed, "round": turn}
         replies = transport.send("train", {name: ask | {"parts": parts * (name in chosen)} for name in names})
-        replies = _sound(transport, replies, lambda _, reply: {"loss": ()} | (shapes if len(reply) > 1 else {}))
+        replies = _valid(transport, replies, lambda _, reply: {"loss": ()} | (shapes if len(reply) > 1 else {}))
         if len(replies) < len(names):  # Its models' heads would stay half trained, so the others start again.
-            return _by_updates(transport, plan, _remaining(members, replies), base)
+            return _by_updates(transport, config, _remaining(members, replies), base)
         if (loss := sum(reply["loss"] for reply in replies.values())) < least:
             best, least = weights, loss
         if trained := [reply for reply in replies.values() if len(reply) > 1]:
@@ -254,7 +273,11 @@ def _by_updates(
 
 
 def _starting_weights(
-    plan: Plan, members: Mapping[str, Message], models: list[str], base: Predictor | None, rng: np.random.Generator
+    config: RouterConfig,
+    members: Mapping[str, Message],
+    models: list[str],
+    base: Predictor | None,
+    rng: np.random.Generator,
 ) -> tuple[mlp.Weights, list[str], Floats]:
     """The weights, the parts to train, and how many records each model's head already rests on."""
     if base:
@@ -263,5 +286,5 @@ def _starting_weights(
         heads, totals = (_added(key, {}, {}, models, base) for key in ("heads", "totals"))
         return kept | {"heads": heads.astype(np.float32)}, ["heads"], totals[:, 0]
     # On whole vectors the trunk learns noise for many rounds, and its updates would show which words a client saw.
-    frame = main_directions(*_all_centres(members), plan.components)
+    frame = main_directions(*_all_centres(members), config.components)
     return mlp.initial(frame["directions"].shape[1], len(models), rng) | frame, list(mlp.RATES), np.zeros(len(models))

@@ -10,10 +10,10 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from seatrial.core.arrays import as_matrix
-from seatrial.core.errors import InputError, listing, suggestion, warn
+from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.result import ReportingEstimator, Result
 from seatrial.engines.federation import InProcess, Transport
-from seatrial.federated.routing import overlap, rounds, stored
-from seatrial.federated.routing.centres import SMALLEST_GROUP
+from seatrial.federated.routing import stored
 from seatrial.federated.routing.embedding import (
     HASHING,
     OWN_VECTORS,
@@ -23,15 +23,17 @@ from seatrial.federated.routing.embedding import (
     probe,
     probes_agree,
 )
-from seatrial.federated.routing.frontier import TestSet
-from seatrial.federated.routing.log import Floats, Indices, Log, as_log
-from seatrial.federated.routing.party import Party
+from seatrial.federated.routing.frontier import Frontier, TestSet
+from seatrial.federated.routing.log import Floats, as_log
+from seatrial.federated.routing.party import clients_of
 from seatrial.federated.routing.policy import BUDGET_QUERIES, KINDS, steps_for
+from seatrial.federated.routing.rounds import RouterConfig, Trained, train
 
+_NO_QUERIES = np.empty(0, np.uint64)
 _RANGES = {"cells": (1, 1_000), "components": (1, 256), "rounds": (0, 1_000), "seed": (0, 2**32 - 1)}
 
 
-class Router(BaseEstimator):
+class Router(ReportingEstimator, BaseEstimator):
     """Sends each query to the model with the most expected quality - cost_weight * expected cost.
 
     A log is a data frame with one row for each answer: `query`, `model`, `quality` (0 to 1) and `cost`. With a `client`
@@ -41,9 +43,15 @@ class Router(BaseEstimator):
     - `kind`: "ridge", "kmeans" or "mlp". `cells` is for the second, `components` for the others, `rounds` for the last.
     - `embedding`: "hashing"; a sentence encoder's name or folder; or "vectors", to use the log's `vector` column and
       route (n, d) arrays.
+    - `seed`: the source of all randomness.
 
     After fitting: `models_`, `operating_points_`, `clients_`, and `bytes_up_` and `bytes_down_` of the last fit.
     `overlap_` is each model's share of the training queries whose like it has met; None for a version 1 router.
+    `trained_queries_` holds hashes of the training queries, so that no evaluation uses them. `to_bytes` omits them.
+
+    >>> from seatrial.datasets import make_routing_logs
+    >>> Router().fit(make_routing_logs()[0]).predict(["fix the bug in my python function"], budget=1).tolist()
+    ['coder']
     """
 
     def __init__(
@@ -64,34 +72,34 @@ class Router(BaseEstimator):
         self.seed = seed
 
     def fit(self, log: Any, y: None = None) -> Self:
-        return self._fit(log, None)
+        """Learn from the `log`. `y` is ignored."""
+        return self._fit(log, extend=False)
 
     def partial_fit(self, log: Any, y: None = None) -> Self:
-        """Add new clients, models or records, without the earlier logs. Budgets then refer to this log's queries."""
-        return self._extend(log, all_new=True)
+        """Add the `log`'s clients, models or records. Budgets then refer to its queries. `y` is ignored."""
+        return self._fit(log, extend=True)
 
     def estimate(self, queries: Any) -> tuple[Floats, Floats]:
-        """(n, models): the expected quality and the expected cost of each query at each of `models_`.
+        """(n, models): the expected quality and the expected cost of the `queries` at each of `models_`.
 
         Where a model has met no query like it, the quality is no estimate but a cautious stand-in.
         """
         return self._checked().predictor(self._vectors(self._given(queries)))
 
     def rank(self, queries: Any, *, budget: float | None = None) -> NDArray[np.object_]:
-        """(n, models): the models' names, best first. `budget` is the most that 1,000 queries may cost on average."""
+        """(n, models): the models for the `queries`, best first. `budget` is what 1,000 may cost on average."""
         trained, given = self._checked(), self._given(queries)
         weights = trained.points[steps_for(trained.points, budget, given), :1]
         quality, cost = trained.predictor(self._vectors(given))
         return self.models_[np.lexsort((cost, weights * cost - quality))]
 
     def predict(self, queries: Any, *, budget: float | None = None) -> NDArray[np.object_]:
-        """The model for each query. Without a `budget`, cost only breaks ties."""
+        """The model for each of the `queries`. Without a `budget`, cost only breaks ties."""
         return self.rank(queries, budget=budget)[:, 0]
 
     def score(self, log: Any, y: None = None) -> float:
-        """The area under the frontier, on queries that every model answered."""
-        predictor = self._checked().predictor
-        return TestSet.of(as_log(log, self.embedding), predictor.models).area_of(predictor)
+        """The area under the frontier on the `log`, as `measure_frontier` finds it. `y` is ignored."""
+        return self._test_set(log).area_of(self._checked().predictor)
 
     def to_bytes(self) -> bytes:
         """The content of a `router.safetensors`."""
@@ -100,38 +108,46 @@ class Router(BaseEstimator):
 
     @classmethod
     def from_bytes(cls, content: bytes, *, name: str = "This") -> Self:
-        """The router that `to_bytes` gave, in this or an earlier release. Errors call the bytes `name`."""
+        """The router whose `content` `to_bytes` gave, in this or an earlier release. Errors call it `name`."""
         settings, trained = stored.unpacked(content, name)
-        return cls(**settings)._keep(trained, verified=False)
+        return cls(**settings)._keep(trained, _NO_QUERIES, verified=False)
 
-    def _extend(self, log: Any, *, all_new: bool) -> Self:
-        return self._fit(log, self._checked() if hasattr(self, "_trained") else None, all_new=all_new)
+    def report(self) -> Result:
+        """What the router has learnt, and its own forecast for each budget. `measure_frontier` tests it."""
+        from seatrial.federated.routing.report import report
 
-    def _fit(self, log: Any, base: rounds.Trained | None, *, all_new: bool = True) -> Self:
+        return report(self._checked())
+
+    def _fit(self, log: Any, *, extend: bool, all_new: bool = True) -> Self:
         self._require_settings()
-        if isinstance(log, Transport):
-            transport = log
-        else:
-            transport = InProcess(party.client() for party in parties_of(as_log(log, self.embedding), self.embedding))
+        base = self._checked() if extend and hasattr(self, "_trained") else None
         if base and base.predictor.kind != self.kind:
             raise InputError(f'This router is of the kind "{base.predictor.kind}".\nTo change that, call fit.')
-        plan = rounds.Plan(self.kind, self.cells, self.components, self.rounds, self.seed, probe(self.embedding))
-        self._keep(rounds.train(transport, plan, base, all_new=all_new), verified=True)
-        warn_of_overlap(self)
+        transport, known = log, self.trained_queries_ if base else _NO_QUERIES
+        if not isinstance(log, Transport):
+            log = as_log(log, self.embedding)
+            transport, known = InProcess(clients_of(log)), np.union1d(known, log.fingerprints())
+        config = RouterConfig(self.kind, self.cells, self.components, self.rounds, self.seed, probe(self.embedding))
+        self._keep(train(transport, config, base, all_new), known, verified=True)
+        for caution in self._trained.cautions():
+            warn(caution)
         self.bytes_up_, self.bytes_down_ = transport.traffic.bytes_up, transport.traffic.bytes_down
         return self
 
-    def _keep(self, trained: rounds.Trained, *, verified: bool) -> Self:
+    def _keep(self, trained: Trained, queries: NDArray[np.uint64], *, verified: bool) -> Self:
         self._trained, self._verified_embedding = trained, self.embedding if verified else None
         self._pooling = PLAIN_POOLING if self.embedding.startswith(PLAIN_POOLING) else ""
         self.models_ = np.array(trained.predictor.models, object)
-        self.clients_ = list(dict.fromkeys(each.client for each in trained.contributions))
-        self.overlap_ = overlap.met_shares(trained.predictor.arrays) if trained.predictor.knows_overlap else None
+        self.clients_, self.overlap_, self.trained_queries_ = trained.clients, trained.overlap, queries
         budgets = trained.points * [1, BUDGET_QUERIES, 1]
         self.operating_points_ = pd.DataFrame(budgets, columns=["cost_weight", "budget", "expected_quality"])
         return self
 
-    def _checked(self) -> rounds.Trained:
+    def _test_set(self, log: Any, name: str = "log") -> TestSet:
+        models = self._checked().predictor.models
+        return TestSet.of(as_log(log, self.embedding, name), models, self.trained_queries_, name)
+
+    def _checked(self) -> Trained:
         if not hasattr(self, "_trained"):
             raise NotFittedError("This router has not been fitted. Call fit first.")
         if self._verified_embedding != self.embedding:
@@ -147,10 +163,6 @@ class Router(BaseEstimator):
 
     def _vectors(self, given: list[str] | Vectors) -> Vectors:
         return embed(given, self.embedding) if isinstance(given, list) else given
-
-    def _steps(self, log: Log, budget: float | None) -> Indices:
-        """The operating point that `rank` gives each of the log's queries."""
-        return steps_for(self._checked().points, budget, log.vectors if self.embedding == OWN_VECTORS else log.queries)
 
     def _given(self, queries: Any) -> list[str] | Vectors:
         if isinstance(queries, pd.DataFrame):
@@ -173,21 +185,12 @@ class Router(BaseEstimator):
                 raise InputError(f"{name} must be a whole number from {least} to {most:,}, found {value!r}.")
 
 
-def warn_of_overlap(router: Router) -> None:
-    if router.overlap_ is not None and (lacking := router.overlap_ < 1).any():
-        warn(
-            f"The logs lack overlap: {listing(router.models_[lacking], 5)} never met some kinds of query, up to "
-            f"{1 - router.overlap_.min():.1%} of them. There the router assumes a lower quality than the others'."
-        )
+def measure_frontier(router: Router, log: Any, *, budget: float | None = None, seed: int = 0) -> Frontier:
+    """Route the queries of the `log` at every cost weight, and look up what the chosen models really did.
 
-
-def with_safe_clients(log: Log) -> Log:
-    """Sums of very few queries would give them away, so such clients' records are summed with others'."""
-    joined = log.with_clients_of(SMALLEST_GROUP)
-    if small := sorted(set(log.clients) - set(joined.clients)):
-        warn(f"Counted with other clients, since each has under {SMALLEST_GROUP} queries: {listing(small)}.")
-    return joined
-
-
-def parties_of(log: Log, embedding: str) -> list[Party]:
-    return [Party(name, own, embedding) for name, own in with_safe_clients(log).by_client().items()]
+    Q(c) is the most quality that a random mix of operating points reaches at a mean cost of c. The area is the mean of
+    Q from the cheapest to the dearest single model's cost. Intervals come from resampling the queries with `seed`.
+    With a `budget` for 1,000 queries, its operating point is measured too. The queries that the `router` was trained
+    on are left out, and a log that is mostly those is refused.
+    """
+    return router._test_set(log).frontier(router._checked(), budget, seed)

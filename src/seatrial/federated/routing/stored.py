@@ -60,17 +60,17 @@ def packed(settings: dict[str, Any], trained: Trained) -> bytes:
 
 def unpacked(content: bytes, name: str) -> tuple[dict[str, Any], Trained]:
     try:
-        found = json.loads(
+        metadata = json.loads(
             json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]["seatrial"]
         )
-        version = str(found["format"])
+        version = str(metadata["format"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{name} is not a router, or is cut short.\n{_ADVICE}") from error
     if version not in (FORMAT, _WITHOUT_OVERLAP):
         refuse_later(version, name, FORMAT)
         raise InputError(f"{name} is not a router.\n{_ADVICE}")
     try:
-        header, arrays = _Header.model_validate(found), load(content)
+        header, arrays = _Header.model_validate(metadata), load(content)
         _require_shapes(arrays, header, _OVERLAP if version == FORMAT else {})
     except (ValidationError, ValueError, KeyError, SafetensorError) as error:
         cause = clipped(" ".join(str(error).split()), 160)

@@ -7,9 +7,10 @@ data once and no code is ever taken from the network. Those clients are why the 
 
 import os
 
-from seatrial.engines.federation.flower.settings import OFFLINE
-
-os.environ.update(OFFLINE)  # Flower reads these as it is imported.
+# Flower reads these as it is imported. The SuperLink's process starts from this package too.
+os.environ.update(
+    FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1", FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1"
+)
 
 from seatrial.engines.federation.flower.party import take_part
 from seatrial.engines.federation.flower.server import listen, rehearse

@@ -30,8 +30,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from seatrial.core.files import shown
 from seatrial.engines.federation.address import Address
 from seatrial.engines.federation.flower.access import AsOwner
-from seatrial.engines.federation.flower.settings import OFFLINE
-from seatrial.engines.federation.flower.wire import Post, beating, connect, pauses
+from seatrial.engines.federation.flower.wire import Channel, backoff, connect, heartbeats
 from seatrial.engines.federation.transport import FederationError
 
 _START_SECONDS = 180
@@ -53,7 +52,7 @@ clientapp = "unused:client"
 class Run:
     id: int
     task: int
-    post: Post
+    channel: Channel
 
 
 def free_address() -> Address:
@@ -81,14 +80,14 @@ def open_run(address: Address, certificate: tuple[Path, Path] | None, secret: st
         )
         grid = client(RuntimeHttpClient, RuntimeTokenHttpInterceptor(task.token))
         grid.PullTaskInput(runtime.PullTaskInputRequest())
-        stack.enter_context(beating(lambda: grid.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())))
+        stack.enter_context(heartbeats(lambda: grid.SendTaskHeartbeat(runtime.SendTaskHeartbeatRequest())))
 
         def push(message: Any, tree: Any) -> Any:
             return grid.PushMessages(
                 runtime.PushAppMessagesRequest(messages_list=[message], message_object_trees=[tree])
             )
 
-        yield Run(run, task.task.task_id, Post(grid, SUPERLINK_NODE_ID, push))
+        yield Run(run, task.task.task_id, Channel(grid, SUPERLINK_NODE_ID, push))
 
 
 @contextmanager
@@ -121,21 +120,21 @@ def _superlink(
 def _environment(home: Path) -> dict[str, str]:
     """Without the user's settings for another Flower, which could open more ports or store the messages."""
     others = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
-    return others | OFFLINE | {"FLWR_HOME": str(home), "FLWR_LOG_LEVEL": "ERROR"}
+    return others | {"FLWR_HOME": str(home), "FLWR_LOG_LEVEL": "ERROR"}
 
 
 def _start(control: Any, process: "subprocess.Popen[bytes]", log: Path) -> int:
     app, _ = build_fab_from_files({"pyproject.toml": _APP})
     request = StartRunRequest(fab=Fab(hash_str=hashlib.sha256(app).hexdigest(), content=app))
     deadline = time.monotonic() + _START_SECONDS
-    for _ in pauses():
+    for _ in backoff():
         try:
             return control.StartRun(request).run_id
         except httpx.ConnectError as error:
             if process.poll() is not None or time.monotonic() > deadline or "CERTIFICATE" in str(error):
                 said = log.read_text(errors="replace").strip()[-600:]
                 raise FederationError(f"Flower's SuperLink could not be started ({error}).\n{said}".strip()) from error
-    raise AssertionError("pauses never ends")
+    raise AssertionError("backoff never ends")
 
 
 def _require_free(address: Address) -> None:

@@ -18,13 +18,13 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from seatrial._version import __version__
+from seatrial.core.arguments import argument
 from seatrial.core.files import shown
 from seatrial.core.progress import report_progress
-from seatrial.engines.federation.address import Address
+from seatrial.engines.federation.address import SECRET_VARIABLE, Address
 from seatrial.engines.federation.flower.access import AsParty, WrongSecretError
-from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Letter, Post, beating, connect, pauses
+from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Channel, Envelope, backoff, connect, heartbeats
 from seatrial.engines.federation.message import decode, encode
-from seatrial.engines.federation.secret import SECRET_VARIABLE
 from seatrial.engines.federation.transport import Client, FederationError, Traffic
 
 Answer = TypeVar("Answer")
@@ -50,8 +50,8 @@ def take_part(
             )
 
         try:
-            with beating(lambda: link.SendNodeHeartbeat(beat)):
-                return _answer(Post(link, node.node_id, push), client, method, wait)
+            with heartbeats(lambda: link.SendNodeHeartbeat(beat)):
+                return _answer(Channel(link, node.node_id, push), client, method, wait)
         except _LINK_ERRORS as error:
             raise FederationError(
                 f"The server at {server} went away before the end.\nSee its own output, and join again."
@@ -63,48 +63,50 @@ def take_part(
                     link.DeactivateNode(fleet.DeactivateNodeRequest(node_id=node.node_id))
 
 
-def _answer(post: Post, client: Client, method: str, wait: float) -> Traffic:
+def _answer(channel: Channel, client: Client, method: str, wait: float) -> Traffic:
     rounds = uploaded = downloaded = 0
     patience = wait
     while True:
         report_progress("Rounds answered", rounds)
-        about, tree = _next_message(post, patience)
-        letter = post.fetch(tree, run=about.run_id, seconds=patience)
+        about, tree = _next_message(channel, patience)
+        envelope = channel.fetch(tree, run=about.run_id, seconds=patience)
 
-        def reply(subject: str = "", body: bytes = b"", about: Any = about, letter: Letter = letter) -> None:
-            post.send(Letter(letter.kind, subject, body), run=about.run_id, to=about.src_node_id, reply_to=about)
+        def reply(subject: str = "", body: bytes = b"", about: Any = about, envelope: Envelope = envelope) -> None:
+            channel.send(Envelope(envelope.kind, subject, body), run=about.run_id, to=about.src_node_id, reply_to=about)
 
-        if letter.kind == "hello":
-            greeting = decode(letter.body)
+        if envelope.kind == "hello":
+            greeting = decode(envelope.body)
             patience = wait + greeting["patience"]
             reply(body=encode({"name": client.name, "method": method, "version": __version__}))
-        elif letter.kind == "bye":
+        elif envelope.kind == "bye":
             with suppress(*_LINK_ERRORS):
                 reply()
-            if letter.subject:
-                raise FederationError(f"The server ended this party's run: {letter.subject}.")
-            return Traffic(rounds, {client.name: uploaded}, {client.name: downloaded})
+            if envelope.subject:
+                raise FederationError(f"The server ended this party's run: {envelope.subject}.")
+            return Traffic({client.name: uploaded}, {client.name: downloaded})
         else:
             try:
-                answer = client.answer(letter.subject, letter.body)
+                answer = client.answer(envelope.subject, envelope.body)
             except Exception:
                 # The error's text may quote the party's data, so it stays here.
                 with suppress(*_LINK_ERRORS):
                     reply("it met an error, which its own output shows")
                 raise
             reply(body=answer)
-            rounds, uploaded, downloaded = rounds + 1, uploaded + len(answer), downloaded + len(letter.body)
+            rounds, uploaded, downloaded = rounds + 1, uploaded + len(answer), downloaded + len(envelope.body)
 
 
-def _next_message(post: Post, seconds: float) -> tuple[Any, Any]:
-    request, deadline = fleet.PullMessagesRequest(node=Node(node_id=post.node)), time.monotonic() + seconds
-    for _ in pauses():
-        pulled = _persist(lambda: post.client.PullMessages(request), HEARTBEAT_SECONDS)
+def _next_message(channel: Channel, seconds: float) -> tuple[Any, Any]:
+    request, deadline = fleet.PullMessagesRequest(node=Node(node_id=channel.node)), time.monotonic() + seconds
+    for _ in backoff():
+        pulled = _persist(lambda: channel.client.PullMessages(request), HEARTBEAT_SECONDS)
         if pulled.messages_list:
             return pulled.messages_list[0].metadata, pulled.message_object_trees[0]
         if time.monotonic() > deadline:
             break
-    raise FederationError(f"The server sent nothing for {seconds:g} s.\nSee its own output, or raise --wait.")
+    raise FederationError(
+        f"The server sent nothing for {seconds:g} s.\nSee its own output, or raise {argument('wait')}."
+    )
 
 
 def _persist(call: Callable[[], Answer], seconds: float) -> Answer:
@@ -130,9 +132,9 @@ def _register(link: Any, key: bytes, server: Address, wait: float) -> int:
         if isinstance(error, WrongSecretError):
             advice = f"Set {SECRET_VARIABLE} to the same secret at both ends."
         elif "CERTIFICATE" in str(error):
-            advice = "Give --tls-ca the certificate that signed the server's, and call the server by the name in it."
+            advice = f"Give {argument('tls_ca')} the certificate that signed the server's, and use the host name in it."
         elif isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and "SSL" not in str(error):
-            advice = "Start the server with --listen, check the address, or raise --wait."
+            advice = f"Start the server with {argument('listen')}, check the address, or raise {argument('wait')}."
         else:
             advice = "Check that a seatrial server is there, that both ends use TLS or neither, and both clocks."
         reason = str(error).partition("\n")[0] or type(error).__name__

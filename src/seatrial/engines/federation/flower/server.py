@@ -14,13 +14,14 @@ from flwr.proto.runtime_pb2 import GetNodesRequest, PullAppMessagesRequest
 from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectPushError
 
 from seatrial._version import __version__
+from seatrial.core.arguments import argument
 from seatrial.core.errors import clipped, listing, warn
 from seatrial.core.progress import report_progress
 from seatrial.core.wording import count
 from seatrial.engines.federation.address import Address
 from seatrial.engines.federation.flower.link import Run, free_address, open_run
 from seatrial.engines.federation.flower.party import take_part
-from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Letter, pauses
+from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Envelope, backoff
 from seatrial.engines.federation.message import Message, decode, encode
 from seatrial.engines.federation.transport import Client, FederationError, Transport
 
@@ -33,8 +34,8 @@ class _Flower(Transport):
         self._run, self._nodes, self._seconds = run, nodes, seconds
 
     def _deliver(self, handler: str, requests: Mapping[str, bytes]) -> dict[str, bytes | str]:
-        letters = {self._nodes[name]: Letter("round", handler, request) for name, request in requests.items()}
-        replies = _exchange(self._run, letters, self._seconds)
+        envelopes = {self._nodes[name]: Envelope("round", handler, request) for name, request in requests.items()}
+        replies = _exchange(self._run, envelopes, self._seconds)
         return {name: replies[self._nodes[name]] for name in requests}
 
 
@@ -66,8 +67,8 @@ def listen(
             finally:
                 with suppress(httpx.HTTPError):
                     for name, reason in lost.items():
-                        _send(run, nodes[name], Letter("bye", f"it lost this party: {reason}"))
-                    byes = {node: Letter("bye", farewell) for name, node in nodes.items() if name not in lost}
+                        _send(run, nodes[name], Envelope("bye", f"it lost this party: {reason}"))
+                    byes = {node: Envelope("bye", farewell) for name, node in nodes.items() if name not in lost}
                     _exchange(run, byes, _COURTESY_SECONDS)
     except httpx.HTTPError as error:
         raise FederationError(f"Flower's SuperLink at {address} stopped answering ({error!r}).\nRun again.") from error
@@ -115,10 +116,10 @@ def rehearse(
 
 def _admit(run: Run, nodes: dict[str, int], method: str, parties: int, wait: float, round_timeout: float) -> None:
     deadline = time.monotonic() + wait
-    hello = Letter("hello", body=encode({"patience": wait + round_timeout}))
+    hello = Envelope("hello", body=encode({"patience": wait + round_timeout}))
     greeted: set[int] = set()
     refusals = []
-    for _ in pauses():
+    for _ in backoff():
         online = _online(run)
         for name in [name for name, node in nodes.items() if node not in online]:
             del nodes[name]  # It may start again and take its place back.
@@ -129,7 +130,7 @@ def _admit(run: Run, nodes: dict[str, int], method: str, parties: int, wait: flo
                 refusal = f'another party is called "{name}"' if name in nodes else "every place is taken"
             if refusal:
                 refusals.append(f"A party was turned away: {refusal}.")
-                _send(run, node, Letter("bye", f"it turned this party away: {refusal}"))
+                _send(run, node, Envelope("bye", f"it turned this party away: {refusal}"))
             else:
                 nodes[name] = node
         report_progress("Waiting for the parties", len(nodes), parties)
@@ -140,7 +141,8 @@ def _admit(run: Run, nodes: dict[str, int], method: str, parties: int, wait: flo
         joined = f" ({listing(nodes)})" if nodes else ""
         raise FederationError(
             " ".join([f"{len(nodes)} of {count(parties, 'party', 'parties')} joined in {wait:g} s{joined}.", *refusals])
-            + f"\nStart each with `seatrial {method} join` and the server's secret, raise --wait, or lower --parties."
+            + f"\nStart each with `seatrial {method} join` and the server's secret, raise {argument('wait')}, "
+            f"or lower {argument('parties')}."
         )
     for refusal in refusals:
         warn(refusal)
@@ -151,8 +153,8 @@ def _examine(reply: bytes | str, method: str) -> tuple[str, str]:
     if isinstance(reply, str):
         return "", reply
     try:
-        card = decode(reply)
-        name, its_method, version = (str(card[key]) for key in ("name", "method", "version"))
+        identity = decode(reply)
+        name, its_method, version = (str(identity[key]) for key in ("name", "method", "version"))
     except (ValueError, KeyError):
         return "", "it is not a seatrial party"
     if (its_method, version) != (method, __version__):
@@ -161,38 +163,38 @@ def _examine(reply: bytes | str, method: str) -> tuple[str, str]:
 
 
 def _online(run: Run) -> set[int]:
-    return {node.node_id for node in run.post.client.GetNodes(GetNodesRequest()).nodes}
+    return {node.node_id for node in run.channel.client.GetNodes(GetNodesRequest()).nodes}
 
 
 def _is_online(run: Run, node: int) -> bool:
     return node in _online(run)
 
 
-def _send(run: Run, node: int, letter: Letter) -> str | None:
+def _send(run: Run, node: int, envelope: Envelope) -> str | None:
     """The message's id, unless the node has gone."""
     with suppress(ObjectPushError):
-        return run.post.send(letter, run=run.id, to=node, task=run.task) if _is_online(run, node) else None
+        return run.channel.send(envelope, run=run.id, to=node, task=run.task) if _is_online(run, node) else None
     return None
 
 
-def _exchange(run: Run, letters: Mapping[int, Letter], seconds: float) -> dict[int, bytes | str]:
+def _exchange(run: Run, envelopes: Mapping[int, Envelope], seconds: float) -> dict[int, bytes | str]:
     """Each node's reply, or as text the reason why there is none."""
     gone = "its process ended or lost the connection"
-    outcomes: dict[int, bytes | str] = dict.fromkeys(letters, gone)
-    waiting = {sent: node for node, letter in letters.items() if (sent := _send(run, node, letter))}
+    outcomes: dict[int, bytes | str] = dict.fromkeys(envelopes, gone)
+    waiting = {sent: node for node, envelope in envelopes.items() if (sent := _send(run, node, envelope))}
     deadline = time.monotonic() + seconds
-    for _ in pauses():
+    for _ in backoff():
         if not waiting:
             break
         # Both are read before the replies, so that a node that answers and then leaves is still heard.
         online, late = _online(run), time.monotonic() > deadline
-        pulled = run.post.client.PullMessages(PullAppMessagesRequest(message_ids=list(waiting)))
+        pulled = run.channel.client.PullMessages(PullAppMessagesRequest(message_ids=list(waiting)))
         for head, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):
             node = waiting.pop(head.metadata.reply_to_message_id, None)
             if node is not None and not head.HasField("error"):
                 with suppress(ObjectPullError, KeyError, ValueError):
                     left, lives = max(deadline - time.monotonic(), 5), partial(_is_online, run, node)
-                    reply = run.post.fetch(tree, run=run.id, seconds=left, sender_lives=lives)
+                    reply = run.channel.fetch(tree, run=run.id, seconds=left, sender_lives=lives)
                     outcomes[node] = clipped(reply.subject, 200) or reply.body
         waiting = {sent: node for sent, node in waiting.items() if node in online}
         if late:

@@ -33,7 +33,7 @@ Kind = Literal["hello", "round", "bye"]
 
 
 @dataclass(frozen=True, slots=True)
-class Letter:
+class Envelope:
     kind: Kind
     subject: str = ""
     """A round's handler; in a reply or a goodbye, what went wrong."""
@@ -51,17 +51,17 @@ def connect(kind: Any, address: Address, tls: ssl.SSLContext | None, interceptor
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
-    """Sends and fetches letters as one node. `push` is the one call in which the server and a party differ."""
+class Channel:
+    """Sends and fetches envelopes as one node. `push` is the one call in which the server and a party differ."""
 
     client: Any
     node: int
     push: Callable[[Any, Any], Any]
 
-    def send(self, letter: Letter, *, run: int, to: int, reply_to: Any = None, task: int | None = None) -> str:
+    def send(self, envelope: Envelope, *, run: int, to: int, reply_to: Any = None, task: int | None = None) -> str:
         """Returns the message's id. `reply_to` is the metadata of the message that it answers."""
-        body = Array(dtype="uint8", shape=(len(letter.body),), stype="bytes", data=letter.body)
-        content = RecordDict({"head": ConfigRecord({"subject": letter.subject}), "body": ArrayRecord({"body": body})})
+        body = Array(dtype="uint8", shape=(len(envelope.body),), stype="bytes", data=envelope.body)
+        content = RecordDict({"head": ConfigRecord({"subject": envelope.subject}), "body": ArrayRecord({"body": body})})
         # A reply is dated by its request, so the machines' clocks need not agree.
         metadata = Metadata(
             run_id=run,
@@ -72,7 +72,7 @@ class Post:
             group_id="",
             created_at=reply_to.created_at if reply_to else time.time(),
             ttl=_MESSAGE_LIFETIME,
-            message_type=f"query.{letter.kind}",
+            message_type=f"query.{envelope.kind}",
             src_task_id=task,
         )
         message = make_message(metadata=metadata, content=content)
@@ -85,7 +85,9 @@ class Post:
             push_objects(get_all_nested_objects(message), upload, object_ids_to_push=set(receipt.objects_to_push))
         return message.metadata.message_id
 
-    def fetch(self, tree: Any, *, run: int, seconds: float, sender_lives: Callable[[], bool] = lambda: True) -> Letter:
+    def fetch(
+        self, tree: Any, *, run: int, seconds: float, sender_lives: Callable[[], bool] = lambda: True
+    ) -> Envelope:
         """Flower announces a message before its body is uploaded, and would wait on for a sender that has died."""
         node = Node(node_id=self.node)
         download = calls.make_pull_object_fn_protobuf(self.client.PullObject, node, run)
@@ -110,11 +112,11 @@ class Post:
         )
         content = message.content
         kind = message.metadata.message_type.removeprefix("query.")
-        return Letter(kind, str(content["head"]["subject"]), content["body"]["body"].data)
+        return Envelope(kind, str(content["head"]["subject"]), content["body"]["body"].data)
 
 
 @contextmanager
-def beating(beat: Callable[[], object]) -> Iterator[None]:
+def heartbeats(beat: Callable[[], object]) -> Iterator[None]:
     """Tell the SuperLink that this process lives, however long its work takes."""
     done = threading.Event()
 
@@ -130,7 +132,7 @@ def beating(beat: Callable[[], object]) -> Iterator[None]:
         done.set()
 
 
-def pauses() -> Iterator[None]:
+def backoff() -> Iterator[None]:
     """For polling: quick at first, then easy on the SuperLink."""
     seconds = 0.02
     while True:

@@ -1,41 +1,34 @@
-"""Running the proxy until it is told to stop, and what it did meanwhile."""
+"""Running the proxy until it is told to stop."""
 
 import signal
 import socket
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
 
-from seatrial.commands.routing.options import ServeOptions
-from seatrial.commands.routing.proxy.app import KEY_VARIABLE, Proxy
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError
-from seatrial.core.result import Metric, Result, Table
-from seatrial.core.wording import count
+from seatrial.core.result import Result
+from seatrial.federated.routing.proxy.app import Proxy
 
 _DRAIN_SECONDS = 30
 
 
-def run(options: ServeOptions) -> Result:
-    proxy = Proxy(options, _say)
+def serve(
+    proxy: Proxy, host: str = "127.0.0.1", port: int = 8400, *, on_ready: Callable[[str], object] = lambda _: None
+) -> Result:
+    """Run the `proxy` at this `host` and `port` (0 takes a free one) until interrupted, and return its report.
+
+    `on_ready` is called with the base URL, once the port is bound.
+    """
     server = server_for(proxy)
-    with listening_socket(options.host, options.port) as listener, _stopped_by_signals(server):
+    with listening_socket(host, port) as listener, _stopped_by_signals(server):
         host, port = listener.getsockname()[:2]
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        _say(f"Routing between {count(len(proxy.routes.upstreams), 'model')} at {address} (Ctrl+C stops it)")
-        if proxy.key_is_new:
-            _say(f"Callers must send this API key (set {KEY_VARIABLE} to choose one that lasts): {proxy.key}")
+        on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
         server.run([listener])
-    counts, names = proxy.counts, sorted({*proxy.routes.upstreams, *proxy.answered, *proxy.failed})
-    answered, failed = ([each[name] for name in names] for each in (proxy.answered, proxy.failed))
-    return Result(
-        headline=f"The proxy routed {count(counts['requests'], 'request')}, and {counts['unanswered']:,} failed.",
-        metrics={"requests": Metric.of(counts["requests"])}
-        | {name: Metric.of(counts[name], better="lower") for name in ("fallbacks", "unanswered")},
-        tables={"models": Table.of(model=names, answered=answered, failed=failed).shared()},
-    )
+    return proxy.report()
 
 
 def server_for(proxy: Proxy) -> uvicorn.Server:
@@ -50,7 +43,8 @@ def listening_socket(host: str, port: int) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot listen on {host}, port {port}: {error}.\nChoose another --host or --port.") from error
+        advice = f"Choose another {argument('host')} or {argument('port')}."
+        raise InputError(f"cannot listen on {host}, port {port}: {error}.\n{advice}") from error
     # Accepted sockets inherit this. Without it, a reply's body can wait 40 ms for its header to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -66,7 +60,3 @@ def _stopped_by_signals(server: uvicorn.Server) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

@@ -1,14 +1,13 @@
 """The pictures of a router."""
 
-from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
 
 from seatrial.core.figures import Figure, Guide, Series
-from seatrial.federated.routing import Curve, Frontier, Router
+from seatrial.federated.routing.comparisons import LocalRouters
+from seatrial.federated.routing.frontier import Curve, Frontier
 from seatrial.federated.routing.log import Floats
-from seatrial.federated.routing.study import Alone
 
 _COST = "cost of 1,000 queries"
 _MOST_LINES, _MOST_BARS = 7, 20
@@ -59,12 +58,14 @@ def shares(frontier: Frontier) -> Figure:
     )
 
 
-def gains(alone: Mapping[str, Alone], frontier: Frontier) -> Figure:
-    ranked = sorted(alone, key=lambda name: alone[name].auc)
+def gains(local: LocalRouters, frontier: Frontier) -> Figure:
+    ranked = sorted(local.areas, key=local.areas.__getitem__)
     names = ranked if len(ranked) <= _MOST_BARS else ranked[: _MOST_BARS // 2] + ranked[-_MOST_BARS // 2 :]
-    series = [Series.of("on all test queries", names, [frontier.router.auc.value - alone[name].auc for name in names])]
-    if any(alone[name].own_gain is not None for name in names):
-        series.append(Series.of("on its own", names, [alone[name].own_gain for name in names]))
+    series = [
+        Series.of("on all test queries", names, [frontier.router.auc.value - local.areas[name] for name in names])
+    ]
+    if local.own_gains.keys() & names:
+        series.append(Series.of("on its own", names, [local.own_gains.get(name) for name in names]))
     return Figure(
         kind="bar",
         title="What each client gains by joining",
@@ -88,17 +89,16 @@ def learning(records: Floats, gaps: Floats, frontier: Frontier) -> Figure:
     )
 
 
-def expected(router: Router, budget: float | None) -> Figure:
-    points = router.operating_points_
+def expected(budgets: Floats, quality: Floats, budget: float | None) -> Figure:
     return Figure(
         kind="line",
         title="Expected quality for each budget",
         caption="The router's own forecast for its training queries. It is not a measurement, and tends to be high.",
         x_label=_COST,
         y_label="expected quality",
-        x_scale=_scale(points["budget"].to_numpy()),
+        x_scale=_scale(budgets),
         guides=_budget(budget),
-        series=[Series.of("router", points["budget"], points["expected_quality"])],
+        series=[Series.of("router", budgets, quality)],
     )
 
 

@@ -3,10 +3,11 @@
 import asyncio
 import hmac
 import json
+import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import quote
 
@@ -17,27 +18,58 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from seatrial.commands.routing.options import ServeOptions
-from seatrial.commands.routing.proxy.completions import TOO_LONG, Filtered, ModelFailure
-from seatrial.commands.routing.proxy.forwarding import Answer, Forwarder
-from seatrial.commands.routing.proxy.payloads import Query, Refusal, read_query
-from seatrial.commands.routing.proxy.routes import Routes, read_routes, secret, stamp
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, listing
+from seatrial.core.result import Metric, Result, Table
+from seatrial.core.wording import count
 from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS
+from seatrial.federated.routing.meanings import PROXY_METRICS, PROXY_TABLES
+from seatrial.federated.routing.policy import step_for
+from seatrial.federated.routing.proxy.completions import TOO_LONG, Filtered, ModelFailure
+from seatrial.federated.routing.proxy.forwarding import Answer, Endpoint, Forwarder
+from seatrial.federated.routing.proxy.payloads import Query, Refusal, read_query
+from seatrial.federated.routing.router import Router
 
+Routes = tuple[Router, Mapping[str, Endpoint]]
 KEY_VARIABLE = "SEATRIAL_PROXY_KEY"
 WATCH_SECONDS = 1.0
+_LOGGER = logging.getLogger(__name__)
 _STRIKES, _REST_SECONDS = 3, 10.0
 _FILTERED = "The provider's content filter refused this request."
 
 
 class Proxy:
-    def __init__(self, options: ServeOptions, say: Callable[[str], None]) -> None:
-        self.options, self._say = options, say
-        given = secret(options.proxy_key_variable, KEY_VARIABLE)
-        self.key, self.key_is_new = given or f"seatrial-{secrets.token_urlsafe(24)}", not given
-        self._stamp, self.routes = stamp(options), read_routes(options)
-        self._forwarder, self._encoding = Forwarder(options.model_timeout), asyncio.Lock()
+    """Sends each request to the model that a router ranks first, and to the next if that one fails.
+
+    Args:
+        router: A fitted router.
+        endpoints: Where each of its models is, by name.
+        key: The API key that callers must send. By default a new one, which is then in the attribute `key`.
+        budget: The most that 1,000 queries may cost on average. By default, the best quality at any cost.
+        attempts: How many models to try for one request.
+        model_timeout: The seconds that a model has for its first content, and may be silent after that.
+        max_request_bytes: Larger requests are refused.
+        reload: Called every second. It returns a new router and endpoints to take up, or `None`.
+        notify: Told of events, such as a model that keeps failing. By default they are logged as warnings.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        endpoints: Mapping[str, Endpoint],
+        *,
+        key: str | None = None,
+        budget: float | None = None,
+        attempts: int = 3,
+        model_timeout: float = 300,
+        max_request_bytes: int = 4_000_000,
+        reload: Callable[[], Routes | None] = lambda: None,
+        notify: Callable[[str], None] = _LOGGER.warning,
+    ) -> None:
+        self.key = key or f"seatrial-{secrets.token_urlsafe(24)}"
+        self._budget, self._attempts, self._max_bytes = budget, attempts, max_request_bytes
+        self._reload, self._say = reload, notify
+        self._take_up(router, endpoints)
+        self._forwarder, self._encoding = Forwarder(model_timeout), asyncio.Lock()
         self.counts: Counter[str] = Counter()
         self.answered: Counter[str] = Counter()
         self.failed: Counter[str] = Counter()
@@ -45,6 +77,7 @@ class Proxy:
         self._rests_until: dict[str, float] = {}
 
     def app(self) -> Starlette:
+        """The ASGI application, for a server of your own."""
         routes = [
             Route("/v1/chat/completions", self._complete, methods=["POST"]),
             Route("/v1/completions", self._complete, methods=["POST"]),
@@ -54,6 +87,17 @@ class Proxy:
         ]
         handlers = dict.fromkeys((Refusal, HTTPException, ClientDisconnect), _refused)
         return Starlette(routes=routes, exception_handlers=handlers, lifespan=self._lifespan)
+
+    def report(self) -> Result:
+        """The requests so far, and how often each model answered or failed."""
+        counts, names = self.counts, sorted({*self._endpoints, *self.answered, *self.failed})
+        answered, failed = ([each[name] for name in names] for each in (self.answered, self.failed))
+        return Result(
+            headline=f"The proxy routed {count(counts['requests'], 'request')}, and {counts['unanswered']:,} failed.",
+            metrics={"requests": Metric.of(counts["requests"])}
+            | {name: Metric.of(counts[name], better="lower") for name in ("fallbacks", "unanswered")},
+            tables={"models": Table.of(model=names, answered=answered, failed=failed).shared()},
+        ).described(PROXY_METRICS, PROXY_TABLES)
 
     async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -65,22 +109,21 @@ class Proxy:
 
     async def _route(self, request: Request) -> Response:
         self._admit(request)
-        ranking = await self._ranking(self.routes, await read_query(request, self.options.max_request_bytes))
+        ranking = await self._ranking(self._router, await read_query(request, self._max_bytes))
         return JSONResponse({"model": ranking[0], "ranking": ranking})
 
     async def _complete(self, request: Request) -> Response:
         self._admit(request)
-        query, routes = await read_query(request, self.options.max_request_bytes), self.routes
-        ranking, failures, now = await self._ranking(routes, query), {}, time.monotonic()
+        query, router, endpoints = await read_query(request, self._max_bytes), self._router, self._endpoints
+        ranking, failures, now = await self._ranking(router, query), {}, time.monotonic()
         self.counts["requests"] += 1
         # A model that keeps failing goes last for a while, so that not every caller waits for it.
-        for name in sorted(ranking, key=lambda name: self._rests_until.get(name, 0) > now)[: self.options.attempts]:
+        for name in sorted(ranking, key=lambda name: self._rests_until.get(name, 0) > now)[: self._attempts]:
             async with AsyncExitStack() as held:
                 path = request.scope["path"].removeprefix("/v1/")
+                body = query.body | {"model": endpoints[name].model or name}
                 try:
-                    answer = await _while_wanted(
-                        request, self._forwarder.ask(routes.upstreams[name], path, query.body, held)
-                    )
+                    answer = await _while_wanted(request, self._forwarder.ask(endpoints[name], path, body, held))
                 except ModelFailure as failure:
                     failures[name] = failure
                     self._note_failure(name, failure)
@@ -124,13 +167,11 @@ class Proxy:
     def _admit(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if not (scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self.key.encode())):
-            advice = (
-                f"Send this proxy's key as the API key: its {KEY_VARIABLE}, or the one that it printed at its start."
-            )
+            advice = f"Send this proxy's key as the API key: its {KEY_VARIABLE}, or the one shown at its start."
             raise Refusal(401, "invalid_api_key", advice)
 
-    async def _ranking(self, routes: Routes, query: Query) -> list[str]:
-        router, budgets = routes.router, [each for each in (self.options.budget, query.budget) if each is not None]
+    async def _ranking(self, router: Router, query: Query) -> list[str]:
+        budgets = [each for each in (self._budget, query.budget) if each is not None]
         if (router.embedding == OWN_VECTORS) != (query.vector is not None):
             wanted = "needs" if query.vector is None else "takes no"
             raise Refusal(400, "invalid_request", f'This router {wanted} "routing": {{"vector": [...]}}.')
@@ -164,16 +205,22 @@ class Proxy:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            if (now := stamp(self.options)) == self._stamp:
-                continue
-            self._stamp = now
             try:
                 async with self._encoding:
-                    self.routes = await asyncio.to_thread(read_routes, self.options)
+                    routes = await asyncio.to_thread(self._reload)
+                if routes:
+                    self._take_up(*routes)
+                    self._say(f"Now routing between {len(self._endpoints)} models.")
             except (InputError, OSError) as error:
                 self._say(f"The router stays as it was: {error}")
-            else:
-                self._say(f"Now routing between {len(self.routes.upstreams)} models.")
+
+    def _take_up(self, router: Router, endpoints: Mapping[str, Endpoint]) -> None:
+        step_for(router._checked().points, self._budget)
+        if missing := [name for name in router.models_ if name not in endpoints]:
+            raise InputError(
+                f"endpoints has no entry for {listing(missing)}.\nBudgets assume every model, so add each."
+            )
+        self._router, self._endpoints = router, {name: endpoints[name] for name in router.models_}
 
 
 class _Stream(StreamingResponse):

@@ -5,15 +5,33 @@ import json
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import httpx
 
-from seatrial.commands.routing.proxy.completions import ModelFailure, Stream, failure_of, require_completion
-from seatrial.commands.routing.proxy.routes import Upstream
+from seatrial.core.errors import InputError, clipped
+from seatrial.federated.routing.proxy.completions import ModelFailure, Stream, failure_of, require_completion
 
 _MOST_IDLE = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Where a model is: its `base_url`, its API `key` if any, and the `model` name there if that is not the log's."""
+
+    base_url: str
+    model: str | None = None
+    key: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            url = httpx.URL(self.base_url)
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 1) < 65_536:
+            raise InputError(f'"{clipped(self.base_url)}" is no base URL.\nGive one such as http://localhost:8000/v1.')
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +50,12 @@ class Forwarder:
         self._certificates = httpx.create_ssl_context()
         self._idle: defaultdict[tuple[str, bytes], list[httpx.AsyncClient]] = defaultdict(list)
 
-    async def ask(self, upstream: Upstream, path: str, body: dict[str, Any], held: AsyncExitStack) -> Answer:
+    async def ask(self, endpoint: Endpoint, path: str, body: dict[str, Any], held: AsyncExitStack) -> Answer:
         """The connection is the caller's until it leaves `held`."""
         try:
             # For the first content, since a model that is stuck may still send blanks to keep the line open.
             async with asyncio.timeout(self._timeout.read):
-                response = await self._send(upstream, path, body, held)
+                response = await self._send(endpoint, path, body, held)
                 kind, status = response.headers.get("content-type", "application/json"), response.status_code
                 if status == 200 and body.get("stream") and kind.startswith("text/event-stream"):
                     stream = Stream(_chunks(response))
@@ -46,7 +64,7 @@ class Forwarder:
         except (httpx.HTTPError, TimeoutError) as error:
             raise ModelFailure(_reason(error)) from error
         if status != 200:
-            key = (upstream.key or "").encode()  # A short one is a placeholder, and could be any word.
+            key = (endpoint.key or "").encode()  # A short one is a placeholder, and could be any word.
             raise failure_of(status, content.replace(key, b"[key]") if len(key) >= 8 else content)
         require_completion(content)
         if body.get("stream"):
@@ -58,11 +76,11 @@ class Forwarder:
             while clients:
                 await clients.pop().aclose()
 
-    async def _send(self, upstream: Upstream, path: str, body: dict[str, Any], held: AsyncExitStack) -> httpx.Response:
-        url = upstream.base_url.copy_with(path=f"{upstream.base_url.path.rstrip('/')}/{path}")
+    async def _send(self, endpoint: Endpoint, path: str, body: dict[str, Any], held: AsyncExitStack) -> httpx.Response:
+        url = _url(endpoint.base_url, path)
         headers = {"content-type": "application/json", "user-agent": "seatrial"}
-        headers |= {"authorization": f"Bearer {upstream.key}"} if upstream.key else {}
-        content = json.dumps(body | {"model": upstream.model}, separators=(",", ":")).encode()
+        headers |= {"authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        content = json.dumps(body, separators=(",", ":")).encode()
         # Built apart from the client, so that no caller gets the cookies of another's request.
         timeout = {"timeout": self._timeout.as_dict()}
         request = httpx.Request("POST", url, headers=headers, content=content, extensions=timeout)
@@ -77,6 +95,12 @@ class Forwarder:
             response = await client.send(request, stream=True)  # The model's server had just closed the idle line.
         held.push_async_callback(response.aclose)
         return response
+
+
+@lru_cache(maxsize=1024)
+def _url(base_url: str, path: str) -> httpx.URL:
+    base = httpx.URL(base_url)
+    return base.copy_with(path=f"{base.path.rstrip('/')}/{path}")
 
 
 async def _put_back(client: httpx.AsyncClient, idle: list[httpx.AsyncClient]) -> None:

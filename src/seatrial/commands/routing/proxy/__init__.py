@@ -1,1 +1,0 @@
-"""`routing serve`: an OpenAI-compatible proxy in front of the router's models."""
