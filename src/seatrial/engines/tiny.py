@@ -47,7 +47,7 @@ def tiny_gpt(
 
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
     tokens = {"max_position_embeddings": context, "vocab_size": END + 1, "bos_token_id": None, "eos_token_id": END}
-    layout = {
+    layout: dict[str, dict[str, Any]] = {
         "gpt2": {"activation_function": "gelu", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
         "llama": {"intermediate_size": 2 * width, "tie_word_embeddings": False},
     }

@@ -22,8 +22,8 @@ class _Member(NamedTuple):
     weight: Tensor
     state: State
     transposed: bool
-    index: int
-    """Its position among all of the optimizer's parameters."""
+    position: int
+    """Among all of the optimizer's parameters."""
 
 
 class FOAM(Optimizer):
@@ -141,7 +141,7 @@ class FOAM(Optimizer):
 
     def _batches(self) -> Iterator[tuple[dict[str, Any], list[_Member]]]:
         """Count a step for each weight that has a gradient, and gather those that can take it together."""
-        index = turn = 0
+        position = turn = 0
         for group in self.param_groups:
             alike: dict[Any, list[_Member]] = {}
             for weight, treatment in zip(group["params"], group["treatments"], strict=True):
@@ -154,8 +154,8 @@ class FOAM(Optimizer):
                     state["step"] += 1
                     shape = state["momentum"].shape if "basis" in state else _decay(weight, group)
                     key = (shape, state["step"], weight.device, weight.dtype)
-                    alike.setdefault(key, []).append(_Member(weight, state, treatment == "transposed", index))
-                index, turn = index + 1, turn + (treatment != "adamw")
+                    alike.setdefault(key, []).append(_Member(weight, state, treatment == "transposed", position))
+                position, turn = position + 1, turn + (treatment != "adamw")
             for members in alike.values():
                 yield from ((group, batch) for batch in _bounded(members))
 
@@ -182,11 +182,11 @@ def _step_foam(members: list[_Member], group: dict[str, Any]) -> None:
     rate, blocks = float(group["lr"]), Blocks(*members[0].state["momentum"].shape)
     gradients = [blocks.cut(member.weight.grad, member.transposed) for member in members]
     updates = directions(gradients, [member.state for member in members], group)
-    for (weight, state, transposed, index), update in zip(members, updates, strict=True):
+    for (weight, state, transposed, position), update in zip(members, updates, strict=True):
         values = widened(weight)
         if group["weight_decay"]:
             values.mul_(1 - rate * group["weight_decay"])
-        store(weight, values.add_(blocks.join(update, weight, transposed), alpha=-rate), state["step"], index)
+        store(weight, values.add_(blocks.join(update, weight, transposed), alpha=-rate), state["step"], position)
 
 
 def _step_adamw(members: list[_Member], group: dict[str, Any]) -> None:
@@ -214,4 +214,4 @@ def _step_adamw(members: list[_Member], group: dict[str, Any]) -> None:
         maximize=False,
     )
     for member, updated in zip(members, values, strict=True):
-        store(member.weight, updated, member.state["step"], member.index)
+        store(member.weight, updated, member.state["step"], member.position)

@@ -226,9 +226,9 @@ def harden_and_measure(
     files = {name: Path(folder, f"checkpoint-{name}.safetensors") for name in objectives if folder is not None}
     at_once = min(batch_size, micro_batch or batch_size)
     batching: dict[str, Any] = {"batch_size": at_once, "context": context, "seed": seed}
-    measuring = batching | {"checksums": checksums, "windows": windows, "draws": draws}
-    training = batching | {"batch_size": batch_size, "micro_batch": micro_batch, "precision": precision}
-    training |= {"weight": weight, "steps": steps, "learning_rate": learning_rate}
+    measuring: dict[str, Any] = batching | {"checksums": checksums, "windows": windows, "draws": draws}
+    training: dict[str, Any] = batching | {"batch_size": batch_size, "micro_batch": micro_batch, "steps": steps}
+    training |= {"weight": weight, "learning_rate": learning_rate, "precision": precision}
     look = partial(survey, model, held_out, faults, sweep=sweep, site_windows=site_windows, tolerance=tolerance)
 
     def train_on(name: Objective, trained: nn.Module) -> TrainingRun:

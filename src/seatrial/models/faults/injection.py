@@ -21,6 +21,7 @@ from seatrial.models.faults.tiles import Faults, Keys, corrupt, failing, keyed, 
 class Injector:
     """Makes `model` fail inside `with injector:`, anew at each call. Nothing is copied, and nothing stays behind.
 
+    `faults` says how it fails, and `seed` fixes which tiles do.
     With `checksums`, every product is checked after its faults, and a wrong strip is erased (`"strip"`), erased with
     its whole tile (`"tile"`) or computed again (`"recompute"`). With gradient checkpointing, call `backward` inside
     the block and before the next call of the model.
