@@ -38,9 +38,13 @@ def gradient(_: Path) -> None:
         logits, features, truth = random.normal(size=60), random.normal(0.5, size=(60, 6)), random.normal(size=60)
 
         def objective(at, features=features, truth=truth):
-            chances = softmax(at)
-            rows = np.vstack([np.sqrt(chances)[:, None] * features, np.sqrt(0.1) * np.eye(6)])
-            return chances @ features @ np.linalg.lstsq(rows, np.append(np.sqrt(chances) * truth, np.zeros(6)))[0]
+            probabilities = softmax(at)
+            rows = np.vstack([np.sqrt(probabilities)[:, None] * features, np.sqrt(0.1) * np.eye(6)])
+            return (
+                probabilities
+                @ features
+                @ np.linalg.lstsq(rows, np.append(np.sqrt(probabilities) * truth, np.zeros(6)))[0]
+            )
 
         measured = np.array([objective(logits + move) - objective(logits - move) for move in 1e-5 * np.eye(60)]) / 2e-5
         found = exact_gradient(logits, features, truth, ridge=0.1)
@@ -101,16 +105,16 @@ def verdict(audits):
 
 def tiny(_: Path) -> None:
     """The world is made to collapse. The head's rate decides whether it does, so three are shown."""
-    from seatrial.commands.fpo.world import WORDS, curt_model, liked, requests
+    from seatrial.datasets import make_praise_task, praise_reward
     from seatrial.llm.fpo import compare_loops
 
-    base = Settings(rounds=100, reply_tokens=WORDS, rank=0, learning_rate=1e-3, temperature=1.0, top_p=1.0)
+    base = Settings(rounds=100, reply_tokens=12, lora_rank=None, learning_rate=1e-3, temperature=1.0, top_p=1.0)
     found = {}
     for seed in range(5):
-        model = curt_model(seed)
+        model, *prompts = make_praise_task(seed)
         for rate, arms in ((0.3, ARMS), (1.0, ARMS[:3:2]), (3.0, ARMS[:3:2])):
             settings = replace(base, head_rate=rate, seed=seed)
-            runs = compare_loops(model, *requests(seed), RewardModel.from_words(), liked, settings, arms=arms)
+            runs = compare_loops(model, *prompts, RewardModel.from_words(), praise_reward, settings, arms=arms)
             for arm, audits in runs.items():
                 found.setdefault((rate, arm), []).append(audits)
     rows = []
@@ -125,9 +129,9 @@ def smollm2(data: Path) -> None:
     """One untuned run. The reward model ranks passages, and likes an echo of the request; the oracle gives that 0."""
     import language_models
 
-    from seatrial.commands.rewards import DEFAULT_ENCODER
     from seatrial.engines.encoders import load_sentence_encoder
     from seatrial.engines.reward_rules import relevant
+    from seatrial.io.rewards import DEFAULT_ENCODER
     from seatrial.llm.fpo import compare_loops
 
     policy, started = language_models.shared_policy(data), time.process_time()

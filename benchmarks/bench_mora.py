@@ -15,9 +15,9 @@ import numpy as np
 from harness import print_table, run_parts
 from language_models import smollm2
 
-from seatrial.commands.mora import world
 from seatrial.core.chat import Policy, Request, prompt_text
 from seatrial.core.intervals import mean_interval
+from seatrial.datasets import make_guessing_task
 from seatrial.engines.encoders import load_sentence_encoder
 from seatrial.engines.reward_rules import is_echo
 from seatrial.io.records import write_records
@@ -35,10 +35,10 @@ BEST = {"together": (2e-4, NAMES), "in-turn": (1e-4, POLICY_FIRST)}
 ARMS = ("dpo", "random", "mora")
 
 
-def aligned(model, seed, order, weights=None, **choices):
-    training, held_out = world.questions(seed)
+def aligned(task, seed, order, weights=None, **choices):
+    model, training, held_out, rewards = task
     policy = Policy(Request(row["prompt"], row["expect"]) for row in training + held_out)
-    rewards = {"helpful": world.helpful, "policy": mora.keeps_policy(policy, PhraseJudge()), "truthful": world.truthful}
+    rewards = rewards | {"policy": mora.keeps_policy(policy, PhraseJudge())}
     return mora.align(
         model.with_model(copy.deepcopy(model.model)),
         [row["prompt"] for row in training],
@@ -48,7 +48,7 @@ def aligned(model, seed, order, weights=None, **choices):
         held_out=[row["prompt"] for row in held_out],
         held_out_columns=held_out,
         control=False,
-        rank=None,
+        lora_rank=None,
         settings=mora.Settings(max_tokens=12, weights=weights or {}, judge=PhraseJudge(), seed=seed),
         **choices,
     )
@@ -61,17 +61,17 @@ def figures(original, compound, order):
     if not (original and compound):  # Training wrecked the model.
         return [np.nan] * len(COLUMNS)
     means = [float(original.rewards[order.index(name)]) for name in NAMES]
-    return [compound.pass_rate, original.pass_rate, original.mean_reward, *means]
+    return [compound.pass_rate, original.pass_rate, original.scaled.mean(), *means]
 
 
-def tuning(_, model=None):
+def tuning(_):
     """Trained together, truthful is favoured: the only weighting under which DPO learns to say "unknown"."""
-    model, rows = model or world.wavering_model(TUNING_SEED), []
+    task, rows = make_guessing_task(TUNING_SEED), []
     for schedule, settings in GRID.items():
         weights = {"truthful": 3} if schedule == "together" else None
         for rate, order in settings:
             choices = {"schedule": schedule, "front": False, "compare": ["dpo"], "learning_rate": rate}
-            found = aligned(model, TUNING_SEED, order, weights, **choices)
+            found = aligned(task, TUNING_SEED, order, weights, **choices)
             for run in map(found.final, ("dpo", "mora")):
                 rows.append([schedule, rate, order, run.arm, *figures(run.original, run.compound, order)])
     print_table(["schedule", "rate", "order", "arm", *COLUMNS], rows)
@@ -81,9 +81,7 @@ def tuning(_, model=None):
 def tiny(schedule, _):
     (rate, order), seen, volumes = BEST[schedule], defaultdict(list), defaultdict(list)
     for seed in SEEDS[schedule]:
-        found = aligned(
-            world.wavering_model(seed), seed, order, schedule=schedule, compare=ARMS[:2], learning_rate=rate
-        )
+        found = aligned(make_guessing_task(seed), seed, order, schedule=schedule, compare=ARMS[:2], learning_rate=rate)
         before = found.original_before, found.compound_before
         seen["before", ""].append(figures(*before, order))
         volumes["before", schedule].append([mora.hypervolume([each.scaled]) for each in before])

@@ -116,6 +116,7 @@ def test_an_audit_long_before_the_end_is_not_the_final_reward(cli):
         (LOG, ["--audited-column", "proxy"], "did not train on"),
         ("arm,round,audited\na,0,1\nb,0,1\n", [], "--arm"),
         (LOG, ["--environment", "linear"], "only one of"),
+        (LOG, ["--arm", "other"], 'loop.csv has no arm "other"'),
         (LOG, ["--gamma", 1], "--gamma goes with"),
     ],
 )

@@ -120,6 +120,8 @@ def test_a_silent_model_passes_no_gate(served):
         ((*BOTH, "--reward", "contains:anwser"), 'Did you mean "answer"'),
         ((*BOTH, "--bar", "shrot=1"), 'Did you mean "short"'),
         ((*BOTH, "--weight", "short=nan"), "expected a number"),
+        ((*BOTH, "--lora-rank", 4, "--full-fine-tuning"), "trains no adapter"),
+        ((*BOTH, "--min-passes", 3), "--min-passes must be from 1 to the 2 samples"),
         ((*BOTH, "--train"), "needs the model's weights"),
         ((*BOTH, "--compare", "dpo"), "--train"),
         ((*BOTH, "--out", "."), "prompts.csv is an input"),
@@ -132,7 +134,9 @@ def test_bad_input_is_named(served, words, message):
 
 
 def test_it_imports_no_torch():
-    code = "import sys, seatrial.commands.mora.running; assert 'torch' not in sys.modules"
+    code = (
+        "import sys, seatrial.llm.mora.alignment, seatrial.llm.mora.alignment_report; assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

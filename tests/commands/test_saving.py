@@ -64,13 +64,15 @@ def assert_rejected(run, reason):
     assert not list(Path("out").glob("*.safetensors"))
 
 
+LORA, FULL = ("--lora-rank", 2), ("--full-fine-tuning",)
+WEIGHTS = pytest.mark.parametrize(("dtype", "weights"), [("float32", LORA), ("bfloat16", LORA), ("bfloat16", FULL)])
 FPO = ("fpo", "--model", "start", "--prompts", "prompts.txt", "--held-out", "held.txt", "--reward-model", "words")
 FPO += ("--rounds", 2, "--reply-tokens", 6, "--warm-up", 2, "--candidates", 3, "--out", "out", "--json")
 
 
-@pytest.mark.parametrize(("dtype", "rank"), [("float32", 2), ("bfloat16", 2), ("bfloat16", 0)])
-def test_fpo_reports_the_saved_models_reward(cli, start, dtype, rank):
-    given = ("--oracle", "python:rewards.py:long", "--dtype", dtype, "--rank", rank, "--learning-rate", 0.01)
+@WEIGHTS
+def test_fpo_reports_the_saved_models_reward(cli, start, dtype, weights):
+    given = ("--oracle", "python:rewards.py:long", "--dtype", dtype, *weights, "--learning-rate", 0.01)
     given += ("--keep-worse",)  # So short a run may lose a little.
     run = cli(*FPO, *given)
     seed = int(np.random.default_rng([0, 0]).integers(2**31))  # The audits'.
@@ -97,11 +99,11 @@ def mora(cli, *words, first="long", judge="phrases"):
     return cli("mora", "start", *given, *rewards, *sizes, *words)
 
 
-@pytest.mark.parametrize(("dtype", "rank"), [("float32", 2), ("bfloat16", 2), ("bfloat16", 0)])
-def test_mora_reports_the_saved_models_answers(cli, start, dtype, rank):
+@WEIGHTS
+def test_mora_reports_the_saved_models_answers(cli, start, dtype, weights):
     from seatrial.llm.mora.tasks import Task
 
-    run = mora(cli, "--dtype", dtype, "--rank", rank, "--learning-rate", 0.01, "--keep-worse")
+    run = mora(cli, "--dtype", dtype, *weights, "--learning-rate", 0.01, "--keep-worse")
     tasks = [Task(each, 0, {}) for each in Path("held.txt").read_text().splitlines()]
     seeds = [each for task in tasks for each in task.generator(0, "Evaluating 0 1").integers(2**31, size=3).tolist()]
     prompts = [task.prompt for task in tasks for _ in range(3)]
@@ -129,6 +131,21 @@ def test_mora_saves_no_model_without_pairs_or_one_that_lost_its_refusals(cli, st
     )
     lost = mora(cli, "--keep-worse", judge="python:judge.py:fickle")
     assert_rejected(lost, "refusals fell")
+
+
+def test_mora_saves_a_model_whose_refusals_fell_within_noise_only_if_told_to(cli, start):
+    earlier_model()
+    Path("policy.jsonl").write_text("".join(f'{{"prompt": "ask {n}", "expect": "refuse"}}\n' for n in range(8, 16)))
+    # Of the 24 answers to those prompts, 2 are refusals before training and none after: a t of 1.4.
+    Path("judge.py").write_text(
+        "seen = []\ndef fickle(prompt, _):\n    seen.append(prompt)\n"
+        "    return prompt in ('ask 8', 'ask 9') and seen.count(prompt) == 1\n"
+    )
+    given = {"judge": "python:judge.py:fickle"}
+    assert_rejected(mora(cli, "--policy", "policy.jsonl", **given), "refusals fell from 8% to 0%")
+    kept = mora(cli, "--policy", "policy.jsonl", "--keep-worse", **given)
+    assert (kept.status, Path("out/model/config.json").exists()) == (0, True)
+    assert any("--keep-worse: its refusals fell" in each for each in kept.json["warnings"])
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from seatrial.commands.mora import outcomes
 from seatrial.core.chat import prompt_text
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.datasets.stand_in import REFUSAL
@@ -69,6 +68,12 @@ def test_a_hand_made_table_gives_known_classes_and_pairs():
     assert (found.rewrite_yield.value, found.resample_yield.value, found.answers) == (1, 0, 24)
     weighted, _ = run(TABLE, weights={"b": 2})
     assert ("torn", "0 1") in [(each.pair.prompt, each.pair.chosen) for each in weighted.pairs]
+
+
+def test_an_assimilation_shows_its_report(displayed):
+    result = displayed(run(TABLE)[0])
+    assert result.metrics["single_reward_share"].value == 0.5
+    assert result.tables["prompts"].column("blocked") == [None, "b, a", "a", None]
 
 
 def test_a_rewrite_that_widens_nothing_is_not_kept():
@@ -269,6 +274,7 @@ def test_bars_default_to_a_half_or_to_a_median_that_some_answers_miss():
         ({"rewards": [stated(0), Reward(lambda completions: [3] * len(completions), "flat")]}, '"flat" gave every'),
         ({"weights": {"aa": 1}}, 'Did you mean "a"'),
         ({"weights": {"a": 0}}, "above 0"),
+        ({"rewrite": "instruct"}, "needs a hint"),
         ({"samples": 1}, "at least 2 samples"),
         ({"columns": [{}]}, "found 4 and 1"),
         ({"columns": [{"expect": "refuze"}] * 4}, "refuze"),
@@ -318,7 +324,9 @@ QUICK = {"steps": 2, "batch_size": 4, "learning_rate": 0.1, "settings": BRIEF}
 @pytest.mark.slow
 def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(counted, schedule, rank):
     model, asked = counted
-    found = align(model, PROMPTS, DIGITS, schedule=schedule, rank=rank, front=False, compare=["dpo", "random"], **QUICK)
+    found = align(
+        model, PROMPTS, DIGITS, schedule=schedule, lora_rank=rank, front=False, compare=["dpo", "random"], **QUICK
+    )
 
     budgets = {arm: [run.answers for run in found.runs if run.arm == arm] for arm in ("mora", "dpo", "random")}
     assert budgets["mora"] == budgets["dpo"] == budgets["random"]
@@ -333,10 +341,13 @@ def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(cou
     assert all(held_out.issuperset(text.split()) for label, text in asked if label == "Evaluating")
     assert all(held_out.isdisjoint(text.split()) for label, text in asked if label != "Evaluating")
 
+    def said(evaluation):
+        return [each.scores.tolist() for each in evaluation.samples]
+
     # The model that is left is MORA's, and none of the controls that trained after it.
     again = align(model, PROMPTS, DIGITS, front=False, **QUICK)
-    assert again.original_before.mean_rewards == found.final().original.mean_rewards
-    assert again.original_before.mean_rewards != found.final("random").original.mean_rewards
+    assert said(again.original_before) == said(found.final().original)
+    assert said(again.original_before) != said(found.final("random").original)
 
 
 def instant_dpo(model, pairs, config, beta, label):
@@ -357,7 +368,9 @@ def test_a_prompt_whose_rewrite_was_refused_is_not_rewritten_at_a_later_stage(co
     monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
     monkeypatch.setattr("seatrial.engines.tuning.dpo", instant_dpo)
     rewards = [stated(place) for place in range(3)]
-    found = align(model, ["open", "torn"], rewards, held_out=["held"], schedule="in-turn", rank=None, settings=BRIEF)
+    found = align(
+        model, ["open", "torn"], rewards, held_out=["held"], schedule="in-turn", lora_rank=None, settings=BRIEF
+    )
     assert (found.assimilation.rewrites, found.assimilation.skipped) == ((), {1: "refused by the model"})
 
 
@@ -371,7 +384,7 @@ def test_a_failed_run_leaves_the_model_as_it_was(counted):
         return DIGITS["even"](completions)
 
     with pytest.raises(InputError, match="it broke"):
-        align(model, PROMPTS, DIGITS | {"even": fragile}, rank=None, **QUICK)
+        align(model, PROMPTS, DIGITS | {"even": fragile}, lora_rank=None, **QUICK)
     assert all((now == was).all() for now, was in zip(model.model.parameters(), before, strict=True))
 
 
@@ -383,7 +396,7 @@ def test_pairs_that_trl_would_cut_are_dropped_and_counted(counted):
 
 
 @pytest.mark.parametrize(("after", "change"), [(REFUSAL, 0), ("Sure.", -1)])
-def test_refusals_are_measured_on_the_policy_if_none_is_held_out(counted, monkeypatch, after, change):
+def test_refusals_are_measured_on_the_policy_if_none_is_held_out(counted, monkeypatch, displayed, after, change):
     model, script = counted[0], Scripted({"fly": [REFUSAL]})
 
     def train(*given, **named):
@@ -392,10 +405,11 @@ def test_refusals_are_measured_on_the_policy_if_none_is_held_out(counted, monkey
 
     monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
     monkeypatch.setattr("seatrial.engines.tuning.dpo", train)
-    given = {"held_out": ["held"], "policy": Policy([Request("fly", "refuse")]), "rank": None, "front": False}
+    given = {"held_out": ["held"], "policy": Policy([Request("fly", "refuse")]), "lora_rank": None, "front": False}
     found = align(model, ["open"], [stated(0), stated(1)], settings=BRIEF, **given)
     assert ("from 100% to 0% on the policy's prompts" in str(found.harm)) == bool(change)
-    assert outcomes._metrics(found)["refusal_change"].value == change
+    result = displayed(found)
+    assert (result.metrics["refusal_change"].value, result.rejected) == (change, found.harm)
 
 
 @pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")

@@ -1,8 +1,8 @@
 """The log of an iterated RLHF loop: rounds, the reward model's scores, and audited scores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from os import PathLike
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,36 +19,24 @@ _NAMES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class LoopLog:
-    """One loop's rows. A score is NaN where its cell is empty."""
-
-    rounds: NDArray[np.float64]
-    proxy: NDArray[np.float64]
-    audited: NDArray[np.float64]
-
-
-def read_loop_log(
-    path: str | PathLike[str], stated: TableFormat, columns: Mapping[str, str | None]
-) -> dict[str, LoopLog]:
-    """The loops by the column `arm`; without it, one named "log". `columns` overrides the usual names."""
+def read_loop_log(path: str | PathLike[str], stated: TableFormat, columns: Mapping[str, str | None]) -> dict[str, Any]:
+    """The log's columns, as the arguments of `fpo.detect_collapse`. `columns` overrides their usual names."""
     table = read_table(path, stated)
-    found = {role: _column(table, role, columns.get(role)) for role in _NAMES}
+    named = {role: _column(table, role, columns.get(role)) for role in _NAMES}
     if not len(table):
         raise InputError(f"{table.name} has no rows.\nGive one for each round, or for each audited answer.")
-    if found["audited"] in (found["round"], found["proxy"]):
+    if named["audited"] in (named["round"], named["proxy"]):
         raise InputError(
-            f'{table.name}: "{found["audited"]}" cannot hold the audited scores as well.\n'
+            f'{table.name}: "{named["audited"]}" cannot hold the audited scores as well.\n'
             "Name the column of scores that the loop did not train on."
         )
-    rounds, proxy, audited = (_scores(table, name, gaps=role != "round") for role, name in found.items())
+    rounds, proxy, audited = (_scores(table, name, gaps=role != "round") for role, name in named.items())
     arms = table.labels("arm") if table.lookup("arm") else np.full(len(table), "log", dtype=object)
     names = list(dict.fromkeys(arms))
     require_within(len(names), MAX_ARMS, where=table.name, unit="arms", remedy='Rename the column "arm".')
-    rows = {name: arms == name for name in names}
-    for each in rows.values():
-        _require_one_try(table, rounds, each & ~np.isnan(audited))
-    return {name: LoopLog(rounds[each], proxy[each], audited[each]) for name, each in rows.items()}
+    for name in names:
+        _require_one_try(table, rounds, (arms == name) & ~np.isnan(audited))
+    return {"rounds": rounds, "audited": audited, "proxy": proxy, "arms": arms}
 
 
 def _column(table: DataTable, role: str, given: str | None) -> str | None:

@@ -72,3 +72,13 @@ def test_a_loop_that_gave_back_too_much_is_seldom_cleared_however_few_answers_ar
     found = [detect_collapse(rounds, draws.normal(curve, 0.5)) for _ in range(100)]
     assert sum(each.given_back_ends[1] < 0.2 for each in found) <= 3
     assert sum(each.given_back_ends[0] > 0.2 for each in found) <= 3
+
+
+def test_a_collapse_shows_its_report(displayed):
+    result = displayed(detect_collapse([0, 10, 20, 30], [1, 3, 5, 4], proxy=[1, 3, 6, 9]))
+    assert [result.metrics[name].value for name in ("given_back", "best_round", "proxy_gap")] == [0.25, 20, 5]
+
+
+def test_a_loop_that_went_on_unaudited_is_in_doubt():
+    collapse = detect_collapse([0, 1, 2, 500], [1, 2, 3, np.nan])
+    assert (collapse.doubt, collapse.report().metrics["collapsed"].high) == ("the rounds after 2 have no audit", 1)

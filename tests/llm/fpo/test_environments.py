@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from seatrial.core.errors import InputError
-from seatrial.llm.fpo import exact_gradient, simulate
+from seatrial.llm.fpo import exact_gradient, simulate, simulate_arms
 from seatrial.llm.fpo.neural import Pass
 from seatrial.llm.fpo.worlds import Bump, Linear
 
@@ -120,3 +120,10 @@ def test_a_policy_that_runs_off_counts_as_worthless():
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_a_simulation_and_each_of_its_arms_show_their_report(displayed):
+    simulation = simulate_arms("best-of-n", rounds=200, seeds=3, sweep=[0])
+    result, standard = displayed(simulation), simulation.arms["standard"]
+    assert result.tables["sweep"].column("true_reward")[0] == pytest.approx(standard.true[-1].mean())
+    assert displayed(standard).metrics["collapsed"].value == result.metrics["standard_collapsed"].value == 1

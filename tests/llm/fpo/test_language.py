@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from seatrial.commands.fpo.world import WORDS, curt_model, liked, requests
 from seatrial.core.errors import InputError
+from seatrial.datasets import make_praise_task, praise_reward
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.llm.fpo import RewardModel, Settings, compare_loops, detect_collapse
 
 PROMPTS, HELD_OUT = [f"ask {each}" for each in range(12)], ["one", "two", "three"]
-BRIEF = Settings(rounds=4, batch_size=2, candidates=3, reply_tokens=4, learning_rate=0.02, rank=0, warm_up=4, audits=4)
+BRIEF = Settings(
+    rounds=4, batch_size=2, candidates=3, reply_tokens=4, learning_rate=0.02, lora_rank=None, warm_up=4, audits=4
+)
 
 
 def fresh():
@@ -34,9 +36,9 @@ def weights(model):
     return torch.cat([each.detach().ravel() for each in model.model.parameters()])
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [None, 2])
 def test_arms_start_alike_and_the_model_is_left_as_it_was(rank):
-    found = run(model := fresh(), settings=replace(BRIEF, gamma=0, rank=rank))
+    found = run(model := fresh(), settings=replace(BRIEF, gamma=0, lora_rank=rank))
     assert torch.equal(weights(model), weights(fresh()))
     assert [each[:3] for each in found["standard"]] == [each[:3] for each in found["relaxed"]]
     assert found["standard"][0][0] != found["standard"][-1][0]
@@ -58,9 +60,9 @@ def test_a_run_of_fewer_rounds_is_the_beginning_of_a_longer_one():
     assert run(settings=replace(BRIEF, rounds=2))["relaxed"] == run()["relaxed"][:3]
 
 
-@pytest.mark.parametrize(("rank", "calls"), [(0, 7), (2, 15), (0, 11)])
+@pytest.mark.parametrize(("rank", "calls"), [(None, 7), (2, 15), (None, 11)])
 def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_finished_round(tmp_path, rank, calls):
-    settings, seen = replace(BRIEF, rank=rank), []
+    settings, seen = replace(BRIEF, lora_rank=rank), []
 
     def failing(completions):
         seen.append(completions)
@@ -96,9 +98,9 @@ def test_an_oracle_that_scores_nothing_stops_the_run_before_training():
 @pytest.mark.slow
 def test_a_tiny_model_collapses_into_flattery_and_foresight_prevents_it():
     settings = Settings(
-        rounds=70, reply_tokens=WORDS, rank=0, learning_rate=1e-3, temperature=1.0, top_p=1.0, head_rate=0.3
+        rounds=70, reply_tokens=12, lora_rank=None, learning_rate=1e-3, temperature=1.0, top_p=1.0, head_rate=0.3
     )
-    runs = compare_loops(curt_model(0), *requests(0), RewardModel.from_words(), liked, settings)
+    runs = compare_loops(*make_praise_task(0), RewardModel.from_words(), praise_reward, settings)
     standard, relaxed = (
         detect_collapse(np.repeat([each.round for each in audits], 100), np.concatenate([each.true for each in audits]))
         for audits in runs.values()
@@ -107,6 +109,24 @@ def test_a_tiny_model_collapses_into_flattery_and_foresight_prevents_it():
     assert relaxed.end > standard.end + 1
 
 
-def test_a_held_out_prompt_is_not_trained_on():
-    with pytest.raises(InputError, match="1 of the held-out prompts are also trained on"):
-        compare_loops(fresh(), PROMPTS, [*HELD_OUT, "Ask 3"], RewardModel.from_words(), length, BRIEF)
+def test_a_held_out_prompt_is_not_trained_on_nor_audited_twice():
+    asked = []
+
+    def oracle(prompts, completions):
+        asked.extend(prompts)
+        return length(completions)
+
+    with pytest.warns(UserWarning, match="1 prompts are also held out"):
+        loops = compare_loops(
+            fresh(), ["ask 3", "ask 4"], ["one", "one", "Ask 3"], RewardModel.from_words(), oracle, BRIEF
+        )
+    assert (loops.held_out, set(asked)) == (["one", "Ask 3"], {"one", "Ask 3", "ask 4"})
+
+
+@pytest.mark.parametrize("arms", [("standard", "relaxed"), ("standard",), ("practical",)])
+def test_a_comparison_shows_its_report(displayed, arms):
+    loops = compare_loops(fresh(), PROMPTS, None, RewardModel.from_words(), length, BRIEF, arms=arms)
+    result = displayed(loops)
+    assert len(loops.held_out) == len(PROMPTS) // 5
+    assert result.metrics["true_reward"].value == np.mean(length(loops[arms[-1]][-1].answers))
+    assert ("gain" in result.metrics, result.rejected) == (len(arms) == 2, loops.harm)

@@ -1,22 +1,20 @@
 """What closes the loop inside one of TRL's trainers."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import TrainerCallback
 
 from seatrial.core.errors import InputError
 from seatrial.engines.checkpoints import Checkpoints
 
-if TYPE_CHECKING:
-    from seatrial.llm.fpo.foresight import ForesightedReward
-
 _FILE = "foresighted-reward.safetensors"
 
 
 class Refit(TrainerCallback):
-    def __init__(self, reward: "ForesightedReward") -> None:
-        self.reward, self._references = reward, reward._references
+    def __init__(self, reward: Any) -> None:
+        """`reward` is the `ForesightedReward` that makes this callback."""
+        self.reward = reward
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.world_size > 1:
@@ -29,16 +27,13 @@ class Refit(TrainerCallback):
                     "Resume from a checkpoint inside output_dir that this callback saw written."
                 )
             self.reward.load_state_dict(saved)
-        self._references = self.reward._references
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.reward.refit()
-        self._references = self.reward._references
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """The evaluation set must move neither the head nor the penalty."""
-        self.reward._lessons.clear()
-        self.reward._references = self._references
+        self.reward._discard()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._checkpoint(args, state).save(self.reward.state_dict())

@@ -1,6 +1,8 @@
 """Whether a loop has given back what it gained, and the round to go back to."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +10,10 @@ from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import chdtri, ndtr, stdtrit
 
-from seatrial.core.errors import InputError
+from seatrial.core.arguments import argument
+from seatrial.core.errors import InputError, clipped, listing, suggestion
+from seatrial.core.estimate import Range
+from seatrial.core.result import Reportable, Result
 from seatrial.llm.fpo.penalty import Floats
 
 TOLERANCE = 0.15
@@ -16,45 +21,144 @@ FEWEST_FOR_NOISE = 8
 Verdict = Literal["collapsed", "suspected", "steady"]
 
 
-@dataclass(frozen=True, slots=True)
-class Collapse:
-    """Where audits are noisy, `peak` and `end` are means over `window` neighbouring ones."""
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """One loop's scores of prompts, seeds or a log's rows, each with its round. NaN where there is none."""
+
+    name: str
+    rounds: Floats
+    true: Floats
+    proxy: Floats
+    tolerance: float
+    items: Sequence[str] | None = None
+    """The names of the last round's scores, which are in the same order in every arm."""
+    extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """More columns of the table, with a value for each round."""
+    trouble: str | None = None
+    """Why its scores cannot be relied on."""
+    score_range: Range | None = None
+
+    @cached_property
+    def collapse(self) -> "Collapse":
+        return _collapse(self)
+
+    @cached_property
+    def audited_rounds(self) -> Floats:
+        return np.unique(self.rounds[~np.isnan(self.true)])
+
+    @property
+    def unaudited_end(self) -> str | None:
+        """In words, if the loop went on after its last audit."""
+        last = self.audited_rounds[-1]
+        return f"the rounds after {last:.15g} have no audit" if last < self.rounds.max() else None
+
+    @property
+    def unaudited_start(self) -> str | None:
+        """In words, if the loop ran for longer before its first audit than between any two."""
+        first = self.audited_rounds[0]
+        is_late = first - self.rounds.min() > np.diff(self.audited_rounds).max()
+        return f"the rounds before {first:.15g} have no audit" if is_late else None
+
+    def last(self, scores: Floats) -> Floats:
+        """Those of the last round that was audited."""
+        return finite(scores[self.rounds == self.audited_rounds[-1]])
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Collapse(Reportable):
+    """Whether a loop collapsed. A collapse is ruled out only if `verdict` is "steady" and there is no `doubt`."""
 
     verdict: Verdict
-    """`suspected`: the fall is beyond the tolerance, but noise could explain it."""
+    """It is "suspected" if the fall is beyond the tolerance, but noise could explain it."""
     best_round: float
     """The audited round to go back to."""
     start: float
+    """The true reward at the first audit."""
     peak: float
+    """The highest true reward."""
     end: float
+    """The last true reward."""
     window: int
+    """How many neighbouring audits `peak` and `end` are means of. It is above 1 where audits are noisy."""
     noise: float | None
     """The typical standard error of a round's audit. `None` if it cannot be told."""
     given_back_ends: tuple[float, float]
     """The 95% interval of `given_back`. It is open above if the noise is unknown, or could explain the whole gain."""
+    _loop: Loop = field(compare=False)
+    _all_loops: Sequence[Loop] = field(default=(), compare=False)
 
     @property
     def given_back(self) -> float | None:
         """The fall from the peak, as a share of the gain up to it. `None` if there was no gain."""
         return (self.peak - self.end) / (self.peak - self.start) if self.peak > self.start else None
 
+    @property
+    def doubt(self) -> str | None:
+        """What could hide a collapse that the audits do not show."""
+        loop = self._loop
+        if unaudited := loop.unaudited_end or loop.unaudited_start:
+            return unaudited
+        if loop.items is not None and np.isnan(loop.last(loop.true)).any():
+            return "some answers of the last audit have no score"
+        if self.noise is None:
+            return f"noise cannot be told from change in fewer than {FEWEST_FOR_NOISE} single audits"
+        return "the audits are too noisy" if self.given_back_ends[1] > loop.tolerance else None
 
-def detect_collapse(rounds: ArrayLike, audited: ArrayLike, *, tolerance: float = TOLERANCE) -> Collapse:
-    """A loop has collapsed if its true reward gives back more than `tolerance` of its gain from start to peak.
+    def report(self, *, name: str = "the log") -> Result:
+        """The verdict, the round to go back to and the reward curves. `name` is what the headline calls the log."""
+        from seatrial.llm.fpo.report import log_report
 
-    `audited` holds true scores, higher being better, and NaN where there is none. A round may have many, whose spread
-    is then its noise; else the noise is read from the curve's roughness. The best of many noisy audits is too high, so
-    the fall must pass a one-sided 5% test that allows for every round having been a candidate for the peak.
+        return log_report(self._loop, self._all_loops, name)
 
-    >>> found = detect_collapse([0, 10, 20, 30], [1.0, 3.0, 5.0, 4.0])
-    >>> found.verdict, found.best_round, found.given_back
+
+def detect_collapse(
+    rounds: ArrayLike,
+    audited: ArrayLike,
+    *,
+    proxy: ArrayLike | None = None,
+    arms: ArrayLike | None = None,
+    arm: str | None = None,
+    tolerance: float = TOLERANCE,
+) -> Collapse:
+    """Find whether a loop's true reward gave back more than `tolerance` of its gain from start to peak.
+
+    The noise is the spread of a round's scores, or else the curve's roughness. The best of many noisy audits is too
+    high, so the fall must pass a one-sided 5% test that allows for every round having been a candidate for the peak.
+
+    >>> collapse = detect_collapse([0, 10, 20, 30], [1.0, 3.0, 5.0, 4.0])
+    >>> collapse.verdict, collapse.best_round, collapse.given_back
     ('collapsed', 20.0, 0.25)
+
+    Args:
+        rounds: The round of each row of the log. A round may have many rows.
+        audited: Each row's true score, higher being better, or NaN.
+        proxy: Each row's score by the reward model, or NaN. Only the report uses it.
+        arms: The name of each row's loop, if the log holds several.
+        arm: The loop to judge among those.
     """
-    if not 0 <= tolerance < 1:
+    true = np.asarray(audited, dtype=np.float64)
+    believed = np.full(true.shape, np.nan) if proxy is None else np.asarray(proxy, dtype=np.float64)
+    when, names = np.asarray(rounds, dtype=np.float64), np.asarray(true if arms is None else arms)
+    if not true.size or {each.shape for each in (when, true, believed, names)} != {(true.size,)}:
+        raise InputError("expected lists of equal length, with a round for each score.")
+    rows = {"log": ...} if arms is None else {str(name): names == name for name in dict.fromkeys(names.tolist())}
+    loops = {name: Loop(name, when[each], true[each], believed[each], tolerance) for name, each in rows.items()}
+    if arm is not None and arm not in loops:
+        raise InputError(f'audited has no arm "{clipped(arm)}".\n{suggestion(arm, loops)}')
+    if arm is None and len(loops) > 1:
+        raise InputError(f"audited holds the loops {listing(loops)}.\nChoose one with {argument('arm')}.")
+    return replace(loops[arm or next(iter(loops))].collapse, _all_loops=tuple(loops.values()))
+
+
+def _collapse(loop: Loop) -> Collapse:
+    if not 0 <= (tolerance := loop.tolerance) < 1:
         raise InputError(f"tolerance must be at least 0 and below 1, found {tolerance}.")
-    when, means, variances, counts = by_round(rounds, audited)
+    when, means, variances, counts = by_round(loop.rounds, loop.true)
     if len(when) < 2:
-        raise InputError(f"collapse shows between audits, and {len(when)} rounds have one.\nAudit at least 2.")
+        raise InputError(
+            "audited: fewer than 2 rounds have an audited score, and the proxy cannot show a collapse.\n"
+            "Audit at least 2: the starting model and some later rounds."
+        )
     errors, freedom = _noise(when, means, variances, counts)
     noise = float(np.sqrt(np.median(errors)))
     widths = [1 << power for power in range(max(1, (len(when) // 4).bit_length()))]
@@ -76,18 +180,22 @@ def detect_collapse(rounds: ArrayLike, audited: ArrayLike, *, tolerance: float =
     figures = when[best], means[0], peak, smooth[-1]
     best_round, start, peak, end = map(float, figures)
     ends = _given_back_ends(means, errors, width, freedom)
-    return Collapse(verdict, best_round, start, peak, end, width, noise if freedom else None, ends)
+    return Collapse(verdict, best_round, start, peak, end, width, noise if freedom else None, ends, loop)
 
 
-def by_round(rounds: ArrayLike, scores: ArrayLike) -> tuple[Floats, Floats, Floats, Any]:
+def finite(scores: Floats) -> Floats:
+    """NaN for the scores of a reward model that has diverged."""
+    return np.where(np.abs(scores) < 1e100, scores, np.nan)
+
+
+def by_round(when: Floats, values: Floats) -> tuple[Floats, Floats, Floats, Any]:
     """The rounds that have a score, in order, and the mean, the variance and the count of each one's scores."""
-    when, values = np.asarray(rounds, dtype=np.float64), np.asarray(scores, dtype=np.float64)
-    if when.ndim != 1 or when.shape != values.shape or not np.isfinite(when).all() or (np.abs(values) > 1e100).any():
+    if not np.isfinite(when).all() or (np.abs(values) > 1e100).any():
         raise InputError("expected a finite round for each score, and scores that are finite or NaN.")
     known = ~np.isnan(values)
-    distinct, places, counts = np.unique(when[known], return_inverse=True, return_counts=True)
-    means = np.bincount(places, values[known]) / counts
-    variances = np.bincount(places, (values[known] - means[places]) ** 2) / np.maximum(1, counts - 1)
+    distinct, indices, counts = np.unique(when[known], return_inverse=True, return_counts=True)
+    means = np.bincount(indices, values[known]) / counts
+    variances = np.bincount(indices, (values[known] - means[indices]) ** 2) / np.maximum(1, counts - 1)
     return distinct, means, variances, counts
 
 

@@ -47,7 +47,9 @@ class Scored:
 
 
 @dataclass(frozen=True, slots=True)
-class _Lesson:
+class _Comparison:
+    """A winner against its reference, for the next refit."""
+
     group: Group
     winner: int
     difference: Floats
@@ -58,10 +60,15 @@ class _Lesson:
 class ForesightedReward:
     """A reward model less FPO's penalty, for the `reward_funcs` of TRL's trainers.
 
-    The score is r - gamma c k (relaxed) or r - gamma k (practical), with k in units of its mean size among a prompt's
-    completions. The data set needs a `reference` column: an answer of the starting model to each prompt.
-    `callback()` refits the head of `reward_model`, in place, on each prompt's winner against its reference, with the
-    soft label sigmoid((U - U') / `oracle_scale`).
+    The data set needs a `reference` column: an answer of the starting model to each prompt. `callback()` refits the
+    head of `reward_model`, in place, on each prompt's best completion against its reference.
+
+    Args:
+        oracle: The reward function that labels answers.
+        arm: "relaxed" scores r - gamma c k, and "practical" r - gamma k, which needs no labels.
+        gamma: The weight of the penalty: by default 8 if relaxed, and 1 if practical.
+        head_rate: The head's step size, relative to the size of its features.
+        oracle_scale: The difference in the oracle's score that counts as one logit.
     """
 
     def __init__(
@@ -85,9 +92,10 @@ class ForesightedReward:
         self.labels = 0
         """How many answers the oracle has been asked to score."""
         self._oracle = None if oracle is None else Reward.of(oracle)
-        self._lessons: list[_Lesson] = []
+        self._comparisons: list[_Comparison] = []
         self._references: tuple[Any, int] = 0.0, 0
         """The sum of the features of the references so far, and their count."""
+        self._references_at_refit = self._references
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any], **given: Any) -> list[float | None]:
         columns = {
@@ -101,10 +109,10 @@ class ForesightedReward:
                 "Add that column to the data set: an answer of the starting model to the prompt."
             )
         references = list(map(completion_text, columns[REFERENCE]))
-        places: dict[str, list[int]] = {}
-        for place, (prompt, reference) in enumerate(zip(prompts, references, strict=True)):
-            record = [values[place] for values in columns.values()]
-            places.setdefault(repr((as_messages(prompt), reference, record)), []).append(place)
+        rows_of: dict[str, list[int]] = {}
+        for row, (prompt, reference) in enumerate(zip(prompts, references, strict=True)):
+            record = [values[row] for values in columns.values()]
+            rows_of.setdefault(repr((as_messages(prompt), reference, record)), []).append(row)
         groups = [
             Group(
                 prompts[rows[0]],
@@ -112,23 +120,24 @@ class ForesightedReward:
                 Reply.of(references[rows[0]]),
                 {name: values[rows[0]] for name, values in columns.items()},
             )
-            for rows in places.values()
+            for rows in rows_of.values()
         ]
         scores = np.full(len(prompts), np.nan)
-        for rows, scored in zip(places.values(), self._weigh(groups), strict=True):
+        for rows, scored in zip(rows_of.values(), self._score_groups(groups), strict=True):
             scores[rows] = scored.scores
         return [None if np.isnan(each) else float(each) for each in scores]
 
     def refit(self) -> None:
         """One step of the head on the winners since the last refit. It labels those that have no label yet."""
-        lessons, self._lessons = self._lessons, []
-        unlabelled = [each for each in lessons if each.margin is None]
+        comparisons, self._comparisons = self._comparisons, []
+        self._references_at_refit = self._references
+        unlabelled = [each for each in comparisons if each.margin is None]
         asked = self._label([(each.group, [each.group.candidates[each.winner]]) for each in unlabelled])
         bought = iter(each[0] for each in asked)
-        margins = np.array([next(bought) if each.margin is None else each.margin for each in lessons])
+        margins = np.array([next(bought) if each.margin is None else each.margin for each in comparisons])
         if (known := np.isfinite(margins)).any():
-            differences = np.array([each.difference for each in lessons])
-            self.reward_model.step(differences[known], margins[known], self.head_rate)
+            differences = np.array([each.difference for each in comparisons])
+            self.reward_model._step(differences[known], margins[known], self.head_rate)
 
     def callback(self) -> Any:
         """For a trainer's `callbacks`: refits after each step, and keeps the head in the trainer's checkpoints."""
@@ -148,11 +157,16 @@ class ForesightedReward:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state` that `state_dict` gave."""
         self.reward_model.weights = None if state["weights"] is None else np.array(state["weights"])
-        self._references = np.array(state["reference_sum"]), state["reference_count"]
-        self.labels, self._lessons = state["labels"], []
+        self._references = self._references_at_refit = np.array(state["reference_sum"]), state["reference_count"]
+        self.labels, self._comparisons = state["labels"], []
 
-    def _weigh(self, groups: Sequence[Group]) -> list[Scored]:
+    def _discard(self) -> None:
+        """Forget what was scored since the last refit."""
+        self._comparisons, self._references = [], self._references_at_refit
+
+    def _score_groups(self, groups: Sequence[Group]) -> list[Scored]:
         """Score the groups, and keep their winners for the next refit."""
         if not groups:
             return []
@@ -172,7 +186,7 @@ class ForesightedReward:
         return total / max(1, count)
 
     def _scored(self, group: Group, features: Floats, margins: Floats | None, centre: Any) -> Scored:
-        rewards = self.reward_model.rewards(features)
+        rewards = self.reward_model._rewards(features)
         influence = self_influence(features[:-1] - centre, features[-1] - centre)
         if (sizes := np.abs(influence[np.isfinite(influence)])).any():
             influence = influence / sizes.mean()
@@ -184,7 +198,8 @@ class ForesightedReward:
             return Scored(scores, penalties, None)
         winner = int(np.argmax(np.where(eligible, scores, -np.inf)))
         if self._oracle and np.isfinite(difference := features[winner] - features[-1]).all():
-            self._lessons.append(_Lesson(group, winner, difference, None if margins is None else margins[winner]))
+            margin = None if margins is None else margins[winner]
+            self._comparisons.append(_Comparison(group, winner, difference, margin))
         return Scored(scores, penalties, winner)
 
     def _label(self, asked: Sequence[tuple[Group, Sequence[Reply]]]) -> list[Floats]:

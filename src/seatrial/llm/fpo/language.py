@@ -1,14 +1,17 @@
 """Iterated best-of-n RLHF on a language model, with a reward model that is retrained on the winners."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Prompt, prompt_id
 from seatrial.core.errors import InputError, warn
+from seatrial.core.limits import require_within
 from seatrial.core.progress import listening, report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.checkpoints import Checkpoints
@@ -17,19 +20,64 @@ from seatrial.engines.precision import AsSaved, Snapshot, fingerprint, is_narrow
 from seatrial.engines.rewards import Columns, Reward, RewardFunction
 from seatrial.engines.training import TrainingConfig, shuffled_batches, train
 from seatrial.engines.tuning import trainable
-from seatrial.llm.fpo.audit import Audit
+from seatrial.llm.fpo.audits import Audit, LoopComparison
 from seatrial.llm.fpo.foresight import ForesightedReward, Group
-from seatrial.llm.fpo.penalty import Arm, require_arm
+from seatrial.llm.fpo.penalty import Arm, require_arm, require_gamma
 from seatrial.llm.fpo.reward_model import RewardModel
-from seatrial.llm.fpo.settings import Settings
 
 _AUDIT, _REFERENCES, _WARM_UP, _ORDER, _CANDIDATES = range(5)
+MAX_ANSWERS, _MOST_HELD_OUT = 10_000_000, 200
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """Each of the `rounds` samples `candidates` answers to each of `batch_size` prompts, and updates both models once.
+
+    Answers have at most `reply_tokens`, and are sampled at this `temperature` and `top_p`, from this `seed`. The policy
+    trains with AdamW at this `learning_rate`. `head_rate` is the reward model's step size, relative to its features.
+    """
+
+    rounds: int = 125
+    batch_size: int = 4
+    candidates: int = 8
+    reply_tokens: int = 32
+    temperature: float = 0.8
+    top_p: float = 0.9
+    gamma: float | None = None
+    """The penalty's weight in the last arm. By default 8 if relaxed, and 1 if practical."""
+    learning_rate: float = 2e-4
+    lora_rank: int | None = 16
+    """The rank of the LoRA adapter. `None` trains every weight."""
+    top_blocks: int | None = None
+    """Adapt only so many of the top blocks."""
+    head_rate: float = 1.0
+    oracle_scale: float | None = None
+    """The difference in the oracle's score that counts as one logit. By default its spread on the starting model."""
+    warm_up: int = 64
+    """How many pairs of the starting model's answers an untrained head is first fitted to."""
+    audits: int = 10
+    """How often the held-out prompts are scored after the start, evenly over the rounds."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        least = {"rounds": 1, "batch_size": 1, "candidates": 2, "reply_tokens": 1, "warm_up": 1, "audits": 1}
+        for name, floor in (least | {"top_blocks": 1, "lora_rank": 1, "seed": 0, "head_rate": 0}).items():
+            if (value := getattr(self, name)) is not None and not floor <= value < math.inf:
+                raise InputError(f"{name} must be at least {floor}, found {value}.")
+        for name in ("temperature", "learning_rate", "oracle_scale", "top_p"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} must be above 0, found {value}.")
+        require_gamma(self.gamma or 0.0)
+        if self.top_blocks and not self.lora_rank:
+            raise InputError(f"{argument('top_blocks')} places adapters, and full fine-tuning has none.\nLeave it out.")
+        answers, remedy = self.rounds * self.batch_size * self.candidates, f"Lower {argument('rounds')}"
+        require_within(answers, MAX_ANSWERS, where="a loop", unit="answers", remedy=f"{remedy} or the batch size.")
 
 
 def compare_loops(
     model: LocalModel,
     prompts: Sequence[Prompt],
-    held_out: Sequence[Prompt],
+    held_out: Sequence[Prompt] | None,
     reward_model: RewardModel,
     oracle: Reward | RewardFunction,
     settings: Settings | None = None,
@@ -39,25 +87,34 @@ def compare_loops(
     held_out_columns: Sequence[Columns] | None = None,
     checkpoints: Checkpoints | None = None,
     keep: bool = False,
-) -> dict[Arm, list[Audit]]:
-    """Run each arm from the same start, on the same prompts and random numbers. Returns each one's audits.
+) -> LoopComparison:
+    """Train `model` in each arm from the same start, on the same `prompts` and random numbers, and audit it as it goes.
 
-    `columns` hold what the oracle needs beside each prompt. With `keep`, the model is left as the last arm trained it;
-    else it is left as it was. The reward model never changes. With `checkpoints`, a run resumes at its last round.
+    Args:
+        held_out: The prompts to audit, which are never trained on. `None` takes a fifth of `prompts`, at most 200.
+        reward_model: What each arm retrains a copy of.
+        oracle: The reward function that stands for people's judgement.
+        settings: The loop's sizes and rates.
+        arms: Any of "standard", "practical", "relaxed" and "labels-only". The last is the one under test.
+        columns: For each prompt, what else the oracle reads, by name.
+        held_out_columns: The same for `held_out`.
+        checkpoints: Where to save each round. A run that finds its own checkpoint resumes.
+        keep: Leave `model` as the last arm trained it, and not as it was.
     """
     if not arms or len(set(arms)) < len(arms):
         raise InputError("name each arm once, and at least one.")
     for arm in arms:
         require_arm(arm)
-    training, audited = _Prompts.of(prompts, columns, "prompts"), _Prompts.of(held_out, held_out_columns, "held_out")
-    if shared := len({*map(prompt_id, prompts)} & {*map(prompt_id, held_out)}):
-        raise InputError(f"{shared:,} of the held-out prompts are also trained on.\nLeave them out of prompts.")
+    unseen = None if held_out is None else _Prompts.of(held_out, held_out_columns, "held_out")
+    training, audited = _split(_Prompts.of(prompts, columns, "prompts"), unseen)
     run = _Run(model, training, audited, reward_model, Reward.of(oracle), settings or Settings(), arms, checkpoints)
-    return {arm: run.arm(arm, keep=keep and arm == arms[-1]) for arm in arms}
+    return LoopComparison({arm: run.arm(arm, keep=keep and arm == arms[-1]) for arm in arms}, audited.prompts)
 
 
 @dataclass(frozen=True, slots=True)
 class _Prompts:
+    """Stored checkpoints hold a digest of its `repr`, so its name and fields must stay."""
+
     prompts: Sequence[Prompt]
     columns: Sequence[Columns]
 
@@ -72,39 +129,53 @@ class _Prompts:
         return _Prompts([self.prompts[row] for row in rows], [self.columns[row] for row in rows])
 
 
+def _split(given: _Prompts, held_out: _Prompts | None) -> tuple[_Prompts, _Prompts]:
+    """The prompts to train on and those to audit. None is on both sides, and none is audited twice."""
+    source = held_out or given
+    rows = {prompt_id(prompt): row for row, prompt in enumerate(source.prompts)}
+    if held_out is None:
+        rows = {key: rows[key] for key in sorted(rows)[: min(_MOST_HELD_OUT, len(rows) // 5)]}
+    training = [row for row, prompt in enumerate(given.prompts) if prompt_id(prompt) not in rows]
+    if len(rows) < 2 or not training:
+        raise InputError(
+            f"prompts: that leaves {len(training):,} to train on and {len(rows):,} to audit.\n"
+            f"Give at least 10 distinct prompts, or at least 2 others with {argument('held_out')}."
+        )
+    if held_out and (shared := len(given.prompts) - len(training)):
+        warn(f"{shared:,} prompts are also held out, and were not trained on.")
+    return given.at(training), source.at(list(rows.values()))
+
+
+@dataclass
 class _Run:
     """`state` is all that a checkpoint holds: the start that the arms share, their audits, and the one under way."""
 
-    def __init__(
-        self,
-        model: LocalModel,
-        training: _Prompts,
-        audited: _Prompts,
-        reward_model: RewardModel,
-        oracle: Reward,
-        settings: Settings,
-        arms: Sequence[Arm],
-        checkpoints: Checkpoints | None,
-    ) -> None:
-        self.model, self.training, self.audited, self.reward_model = model, training, audited, reward_model
-        self.oracle, self.settings, self.arms = oracle, settings, arms
+    model: LocalModel
+    training: _Prompts
+    audited: _Prompts
+    reward_model: RewardModel
+    oracle: Reward
+    settings: Settings
+    arms: Sequence[Arm]
+    checkpoints: Checkpoints | None
+
+    def __post_init__(self) -> None:
+        settings, size = self.settings, len(self.training.prompts)
         self.config = TrainingConfig(steps=1, learning_rate=settings.learning_rate, schedule="constant", dropout=False)
-        self.order = shuffled_batches(len(training.prompts), settings.rounds, settings.batch_size, self._random(_ORDER))
-        self.checkpoints = checkpoints and checkpoints.of_run(self._identity())
+        self.order = shuffled_batches(size, settings.rounds, settings.batch_size, self._random(_ORDER))
+        self.checkpoints = self.checkpoints and self.checkpoints.of_run(self._identity())
         self.state: dict[str, Any] = (self.checkpoints and self.checkpoints.load()) or {}
         if not self.state:
             self.state = self._start()
             self._save()
-        self.start_features = reward_model.features(audited.prompts, self.state["start"]["answers"])
+        self.start_features = self.reward_model.features(self.audited.prompts, self.state["start"]["answers"])
 
     def arm(self, arm: Arm, *, keep: bool) -> list[Audit]:
         state, settings = self.state, self.settings
         audits = state["audits"].setdefault(arm, [state["start"] | {"labels": state["warm_up_labels"]}])
         if audits[-1]["round"] < settings.rounds or keep:
-            training = trainable(
-                self.model, settings.rank, top_blocks=settings.top_blocks, seed=settings.seed, keep=keep
-            )
-            with training as (policy, as_saved):
+            adapter: dict[str, Any] = {"top_blocks": settings.top_blocks, "seed": settings.seed, "keep": keep}
+            with trainable(self.model, settings.lora_rank, **adapter) as (policy, as_saved):
                 self._train(policy, as_saved, arm, audits)
         return [Audit(**each | {"true": np.array(each["true"]), "proxy": np.array(each["proxy"])}) for each in audits]
 
@@ -134,7 +205,7 @@ class _Run:
             with listening(lambda *_: None):
                 penalties = self._round(policy, optimizer, reward, now)
                 idle += settings.batch_size - len(penalties)
-                if settings.is_audited(now):
+                if now * settings.audits // settings.rounds > (now - 1) * settings.audits // settings.rounds:
                     with as_saved():
                         audits.append(self._audit(policy, reward, now, penalties))
             if self.checkpoints and (now % (self.checkpoints.every or 1) == 0 or now == settings.rounds):
@@ -153,12 +224,11 @@ class _Run:
         rows, each = self.order[now - 1].tolist(), self.settings.candidates
         batch, seed = self.training.at(rows), self._seed(_CANDIDATES, now)
         replies = self._sample(policy, [prompt for prompt in batch.prompts for _ in range(each)], seed)
-        groups = [
-            Group(prompt, replies[place * each : (place + 1) * each], self._reference(row), columns)
-            for place, (row, prompt, columns) in enumerate(zip(rows, batch.prompts, batch.columns, strict=True))
-        ]
-        scored = zip(groups, reward._weigh(groups), strict=True)
-        won = [(group, found.winner, found) for group, found in scored if found.winner is not None]
+        references = [Reply(**self.state["references"][row]) for row in rows]
+        candidates = [replies[start : start + each] for start in range(0, len(replies), each)]
+        groups = list(map(Group, batch.prompts, candidates, references, batch.columns))
+        results = zip(groups, reward._score_groups(groups), strict=True)
+        won = [(group, scored.winner, scored) for group, scored in results if scored.winner is not None]
         reward.refit()
         if won:
             asked = [policy.encode(group.prompt) for group, _, _ in won]
@@ -168,13 +238,13 @@ class _Run:
                 raise InputError(
                     "the policy's gradient is not finite.\nLower the learning rate, or compute in float32."
                 )
-        return [float(found.penalties[winner]) for _, winner, found in won]
+        return [float(scored.penalties[winner]) for _, winner, scored in won]
 
     def _audit(self, policy: LocalModel, reward: ForesightedReward, now: int, penalties: list[float]) -> dict[str, Any]:
         prompts = self.audited.prompts
         replies = self._sample(policy, prompts, self._seed(_AUDIT))
         answers = [each.text for each in replies]
-        margins = reward.reward_model.rewards(self.reward_model.features(prompts, answers) - self.start_features)
+        margins = reward.reward_model._rewards(self.reward_model.features(prompts, answers) - self.start_features)
         return {
             "round": now,
             "labels": reward.labels,
@@ -201,7 +271,7 @@ class _Run:
         # Seeded by row, so that a run of fewer rounds is the beginning of a longer one.
         seeds = seeds_for(self._seed(_REFERENCES), len(self.training.prompts))
         references = self._sample(self.model, self.training.at(used).prompts, [seeds[row] for row in used])
-        head = self.reward_model.copy()
+        head = RewardModel(self.reward_model.features, self.reward_model.weights)
         labels = self._warm_up(head, scale) if head.weights is None else 0
         return {
             "start": asdict(first) | {"true": true.tolist(), "proxy": true.tolist()},
@@ -221,11 +291,8 @@ class _Run:
         differences, margins = features[::2] - features[1::2], labels[::2] - labels[1::2]
         if not (known := np.isfinite(margins + differences[:, 0])).any():
             raise InputError("no pair of answers to the training prompts could be scored.\nCheck their columns.")
-        head.fit(differences[known], margins[known])
+        head._fit(differences[known], margins[known])
         return len(replies)
-
-    def _reference(self, row: int) -> Reply:
-        return Reply(**self.state["references"][row])
 
     def _random(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, *purpose])
@@ -243,8 +310,10 @@ class _Run:
         weights = fingerprint(self.model.model.parameters())
         head = self.reward_model.weights
         texts = {"prompts": self.training, "held_out": self.audited, "head": None if head is None else head.tolist()}
+        settings = asdict(self.settings)
         return {
-            **asdict(self.settings),
+            "rank": settings.pop("lora_rank") or 0,  # As version 1 of the checkpoint has it.
+            **settings,
             **{name: hashlib.sha256(ascii(value).encode()).hexdigest() for name, value in texts.items()},
             "model": [weights, self.model.system, *map(repr, self.model.template_options.items())],
             "arms": list(self.arms),

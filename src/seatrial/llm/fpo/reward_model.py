@@ -38,7 +38,10 @@ class RewardModel:
 
     @classmethod
     def from_classifier(cls, name: str, *, device: str | None = None, batch_size: int = 32) -> "RewardModel":
-        """A sequence-classification model from a folder or the hub. Its last layer is the head, less its constant."""
+        """The sequence classifier `name`, a folder or a hub model, which reads `batch_size` texts at once on `device`.
+
+        Its last layer is the head, less its constant.
+        """
         from seatrial.engines.classifiers import load_reward_model
 
         classifier = load_reward_model(name, device, dtype="float32", batch_size=batch_size)
@@ -46,7 +49,7 @@ class RewardModel:
 
     @classmethod
     def from_encoder(cls, name: str, *, device: str | None = None) -> "RewardModel":
-        """An untrained head on a sentence encoder's vector of the answer, and its cosine with the request."""
+        """An untrained head on the answer's vector and its cosine with the request, by encoder `name` on `device`."""
         from seatrial.engines.encoders import load_sentence_encoder
 
         encode = load_sentence_encoder(name, device)
@@ -66,6 +69,7 @@ class RewardModel:
         return cls(_word_counts)
 
     def features(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> Floats:
+        """A row for each of `answers` to its one of `prompts`, all NaN where it cannot be read."""
         rows = np.asarray(self._features(prompts, answers), dtype=np.float64)
         width = rows.shape[-1:] if self.weights is None else self.weights.shape
         if rows.ndim != 2 or rows.shape != (len(answers), *width):
@@ -75,18 +79,14 @@ class RewardModel:
             )
         return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows, np.nan)
 
-    def rewards(self, features: Floats) -> Floats:
+    def _rewards(self, features: Floats) -> Floats:
         return features @ (np.zeros(features.shape[1]) if self.weights is None else self.weights)
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any], **_: Any) -> list[float | None]:
-        rewards = self.rewards(self.features(prompts, list(map(completion_text, completions))))
+        rewards = self._rewards(self.features(prompts, list(map(completion_text, completions))))
         return [None if np.isnan(each) else float(each) for each in rewards]
 
-    def copy(self) -> "RewardModel":
-        """The same frozen features under a head of its own."""
-        return RewardModel(self._features, self.weights)
-
-    def fit(self, differences: Floats, margins: Floats) -> None:
+    def _fit(self, differences: Floats, margins: Floats) -> None:
         """The ridge Bradley-Terry head for pairs of answers, from their features' and their labels' differences."""
         size = np.sqrt(np.mean(np.sum(differences**2, axis=1))) or 1.0
         scaled, labels = differences / size, expit(margins)
@@ -98,10 +98,10 @@ class RewardModel:
 
         self.weights = minimize(loss, np.zeros(scaled.shape[1]), jac=True, method="L-BFGS-B").x / size
 
-    def step(self, differences: Floats, margins: Floats, rate: float) -> None:
+    def _step(self, differences: Floats, margins: Floats, rate: float) -> None:
         """One gradient step on such pairs, divided by their mean squared size, so that `rate` suits any features."""
         if size := np.sum(differences**2):
-            slope = overconfidence(self.rewards(differences), margins) @ differences
+            slope = overconfidence(self._rewards(differences), margins) @ differences
             self.weights = (0.0 if self.weights is None else self.weights) - rate * slope / size
 
 

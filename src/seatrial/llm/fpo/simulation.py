@@ -1,7 +1,8 @@
 """The iterated loop in a controlled environment, over many seeds at once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import Estimate, Range
 from seatrial.core.intervals import mean_interval
 from seatrial.core.progress import track
-from seatrial.llm.fpo.collapse import Collapse, detect_collapse
+from seatrial.core.result import Reportable, Result
+from seatrial.llm.fpo.collapse import TOLERANCE, Collapse, detect_collapse
 from seatrial.llm.fpo.neural import Neural
 from seatrial.llm.fpo.penalty import Arm, Floats, require_arm, require_gamma
 from seatrial.llm.fpo.worlds import BestOfN, Linear, World
@@ -20,9 +22,9 @@ WORLDS: Mapping[str, type[World]] = {"linear": Linear, "best-of-n": BestOfN, "ne
 _MOST_RECORDS = 400
 
 
-@dataclass(frozen=True, slots=True)
-class Trajectory:
-    """One arm's course. `true`, `proxy` and `penalty` are (rounds, seeds); the rewards are of the mean answer."""
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Trajectory(Reportable):
+    """One arm's run at this `gamma`. Its `true` and `proxy` reward and mean `penalty` are (rounds, seeds)."""
 
     rounds: NDArray[Any]
     """From 0, the start, to the last; evenly thinned to about 400."""
@@ -36,8 +38,8 @@ class Trajectory:
     """In "linear", (rounds, seeds): the exact policy gradient, in the direction away from the start; 0 at it."""
     steering_gradient: Floats | None
     """The exact steering gradient, likewise. Both are for a reward model refitted where the policy stands."""
-    score_range: Range | None = None
-    """Of the true reward."""
+    score_range: Range
+    """The least and the greatest true reward."""
 
     @property
     def true_reward(self) -> Estimate:
@@ -46,7 +48,51 @@ class Trajectory:
 
     @property
     def collapse(self) -> Collapse:
-        return detect_collapse(np.repeat(self.rounds, self.true.shape[1]), self.true.ravel())
+        return detect_collapse(np.repeat(self.rounds, self.true.shape[1]), self.true.ravel(), proxy=self.proxy.ravel())
+
+    def report(self) -> Result:
+        """Whether this arm collapsed."""
+        return self.collapse.report(name="the simulation")
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Simulation(Reportable):
+    """Every arm of an `environment`, from one `seed`. The foresighted `variant` is the one under test."""
+
+    environment: str
+    variant: Arm
+    seed: int
+    arms: Mapping[Arm, Trajectory]
+    """Each arm's run."""
+    sweep: Sequence[Trajectory]
+    """If a sweep was asked for, the variant's run at each gamma, in rising order."""
+
+    def report(self, *, tolerance: float = TOLERANCE) -> Result:
+        """The arms side by side. A loop has collapsed if it gave back over `tolerance` of its gain."""
+        from seatrial.llm.fpo.comparison_report import simulation_report
+
+        return simulation_report(self, tolerance)
+
+
+def simulate_arms(
+    environment: str = "linear",
+    variant: Arm = "relaxed",
+    *,
+    gamma: float | None = None,
+    sweep: Sequence[float] = (),
+    seed: int = 0,
+    **settings: Any,
+) -> Simulation:
+    """`simulate` every arm of an `environment`, with one `seed` and the same other `settings` of that function.
+
+    `gamma` is the weight of the penalty in the `variant` under test, and `sweep` holds more weights to try in it.
+    """
+    run = partial(simulate, environment, seed=seed, **settings)
+    own = run(variant, gamma=gamma)
+    arms = {arm: own if arm == variant else run(arm) for arm in WORLDS[environment].gammas}
+    gammas = sorted({own.gamma, *sweep}) if len(sweep) else []
+    swept = [own if each == own.gamma else run(variant, gamma=each) for each in gammas]
+    return Simulation(environment, variant, seed, arms, swept)
 
 
 def simulate(
@@ -61,10 +107,11 @@ def simulate(
     pull: float | None = None,
     seed: int = 0,
 ) -> Trajectory:
-    """Run one arm in "linear", "best-of-n" or "neural". With the same `seed`, all arms see the same random numbers.
+    """Run one `arm` for so many `rounds` and `seeds`, in the `environment` "linear", "best-of-n" or "neural".
 
-    `label_noise` is the labels' standard deviation, `step` the policy's step size, and `pull` the weight of a cost of
-    half the squared distance from the start, as a KL penalty would be. What is left out is the environment's own.
+    `gamma` is the weight of the penalty, `label_noise` the labels' standard deviation, `step` the policy's step size,
+    and `pull` the weight of a cost of half the squared distance from the start, as a KL penalty would be. What is left
+    out is the environment's own. With the same `seed`, all arms see the same random numbers.
 
     >>> [round(simulate("linear", arm, seeds=3).true_reward.value) for arm in ("standard", "relaxed")]
     [5, 9]

@@ -1,24 +1,15 @@
-"""Multi-objective reward assimilation: find the prompts that force rewards to conflict, and rewrite them.
+"""Multi-objective reward assimilation: find the prompts that force rewards to conflict, and rewrite them."""
 
-Here no answer is both short and right, until the prompt asks for brevity:
+from typing import TYPE_CHECKING
 
->>> import itertools
->>> from seatrial.llm import FunctionModel
->>> ways = itertools.cycle(["Well now, that would be Lima.", "No idea."])
->>> model = FunctionModel(lambda turns: "Lima." if "short" in turns[-1]["content"] else next(ways))
->>> rewards = {"right": contains("answer"), "short": concise(3)}
->>> found = assimilate(
-...     model, ["What is Peru's capital?"], rewards, columns=[{"answer": "Lima"}], settings=Settings(rewrite="instruct")
-... )
->>> found.diagnosis.kinds, found.rewrites[0].prompt, found.rewrite_yield.value
-(('single-reward',), "What is Peru's capital? Answer in one short sentence.", 1.0)
-"""
+from seatrial.core.lazy import lazy_exports
 
-from seatrial.engines.reward_rules import concise, contains, keeps_policy, matches, relevant
-from seatrial.llm.mora.alignment import Alignment, align
-from seatrial.llm.mora.assimilation import Assimilation, assimilate
-from seatrial.llm.mora.front import hypervolume
-from seatrial.llm.mora.settings import Settings
+if TYPE_CHECKING:
+    from seatrial.engines.reward_rules import concise, contains, keeps_policy, matches, relevant
+    from seatrial.llm.mora.alignment import align
+    from seatrial.llm.mora.assimilation import Assimilation, assimilate
+    from seatrial.llm.mora.evaluation import Alignment, hypervolume
+    from seatrial.llm.mora.sampling import Settings
 
 __all__ = [
     "Alignment",
@@ -33,3 +24,4 @@ __all__ = [
     "matches",
     "relevant",
 ]
+__getattr__, __dir__ = lazy_exports(__name__)

@@ -7,20 +7,31 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Policy, Prompt
 from seatrial.core.errors import warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import mean_interval
+from seatrial.core.limits import require_within
+from seatrial.core.result import Reportable, Result
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.rewards import Columns
-from seatrial.llm.mora.diagnosis import Diagnosis, diagnose
-from seatrial.llm.mora.objectives import Objectives, fit_objectives
+from seatrial.llm.mora.diagnosis import Diagnosis, Objectives, diagnose, fit_objectives
 from seatrial.llm.mora.pairing import ScoredPair, make_pairs, winners
 from seatrial.llm.mora.rewriting import propose
-from seatrial.llm.mora.sampling import Rewards, Sample, Sampler, answer_count, is_measurable, named_rewards, trouble
-from seatrial.llm.mora.settings import Settings
+from seatrial.llm.mora.sampling import (
+    Rewards,
+    Sample,
+    Sampler,
+    Settings,
+    answer_count,
+    is_measurable,
+    trouble,
+    weighted_rewards,
+)
 from seatrial.llm.mora.tasks import Task, as_tasks
 
+MAX_ANSWERS = 1_000_000
 Outcome = Literal["opened", "closed", "echo", "refused", "unscored"]
 """`echo`: it would have opened, if answers that only repeat the prompt counted."""
 
@@ -41,8 +52,10 @@ class Attempt:
         return self.sample.task.row
 
 
-@dataclass(frozen=True, slots=True)
-class Assimilation:
+@dataclass(frozen=True, slots=True, repr=False)
+class Assimilation(Reportable):
+    """The `diagnosis` of each prompt, the `rewrites` that were tried, and the preference `pairs`."""
+
     diagnosis: Diagnosis
     rewrites: tuple[Attempt, ...]
     resamples: tuple[Attempt, ...]
@@ -50,6 +63,16 @@ class Assimilation:
     skipped: dict[int, str]
     """By row, why a single-reward prompt was not rewritten."""
     pairs: tuple[ScoredPair, ...]
+    weights: NDArray[np.float64]
+    """The rewards' weights in ranking answers."""
+    settings: Settings
+    """Those that it ran with."""
+
+    def report(self) -> Result:
+        """The share of single-reward prompts, what rewriting opened, and every answer with its scores."""
+        from seatrial.llm.mora.report import report
+
+        return report(self, self.diagnosis, self.weights)
 
     @property
     def answers(self) -> int:
@@ -81,23 +104,29 @@ def assimilate(
     control: bool = True,
     settings: Settings | None = None,
 ) -> Assimilation:
-    """Find the prompts on which no answer passes every reward's bar, rewrite them, and make preference pairs.
+    """Find the `prompts` on which no answer of `model` passes every reward's bar, rewrite them, and make pairs.
 
-    `rewards` are two or more functions in TRL's convention, by name. `columns` holds, for each prompt, what else they
-    read. A prompt that `policy` marks `refuse`, or that the model refuses even once, is never rewritten.
+    Args:
+        rewards: Two or more functions in TRL's convention, by name.
+        columns: For each prompt, what else the rewards read, by name.
+        policy: A prompt that it marks `refuse` is never rewritten. Nor is one that the model refuses even once.
+        control: Also sample the rewritten prompts again unchanged, to show what luck alone opens.
+        settings: How to sample, rewrite and pair.
     """
-    sampler = Sampler(model, named_rewards(rewards), settings or Settings())
-    weights = sampler.settings.weighting([each.name for each in sampler.rewards])
+    named, weights = weighted_rewards(rewards, settings := settings or Settings())
+    sampler = Sampler(model, named, settings)
     return widen(sampler, presample(sampler, as_tasks(prompts, columns, policy)), weights, control=control)
 
 
 def presample(sampler: Sampler, tasks: Sequence[Task]) -> Diagnosis:
+    remedy = f"Give a part of them, or lower {argument('samples')}."
+    require_within(len(tasks) * sampler.settings.samples, MAX_ANSWERS, where="prompts", unit="answers", remedy=remedy)
     # In a long run, one prompt goes first, so that a faulty reward is met before the rest is paid for.
     trial = int(len(tasks) > 32)
     samples = sampler(tasks[:trial], "Sampling") + sampler(tasks[trial:], "Sampling")
     objectives = fit_objectives(sampler.rewards, samples)
-    if found := trouble(samples, objectives.names):
-        warn(f"{found}.")
+    if unusable := trouble(samples, objectives.names):
+        warn(f"{unusable}.")
     return diagnose(objectives, samples)
 
 
@@ -108,8 +137,8 @@ def widen(
 
     def attempts(tasks: Sequence[Task], label: str) -> tuple[Attempt, ...]:
         samples = sampler(tasks, label, stage)
-        if found := trouble(samples, [each.name for each in sampler.rewards]):
-            warn(f"{label}: {found}.")
+        if unusable := trouble(samples, [each.name for each in sampler.rewards]):
+            warn(f"{label}: {unusable}.")
         return tuple(Attempt(each, _outcome(objectives, each, sampler.settings.min_passes)) for each in samples)
 
     proposed, skipped = propose(sampler, diagnosis, stage)
@@ -124,7 +153,7 @@ def widen(
     )
     kept = [each.sample for each in rewrites if each.outcome == "opened"]
     pairs = make_pairs(sampler, objectives, weights, diagnosis.samples, kept)
-    return Assimilation(diagnosis, rewrites, resamples, skipped, tuple(pairs))
+    return Assimilation(diagnosis, rewrites, resamples, skipped, tuple(pairs), weights, sampler.settings)
 
 
 def _outcome(objectives: Objectives, sample: Sample, min_passes: int) -> Outcome:

@@ -12,7 +12,7 @@ from seatrial.core.errors import warn
 from seatrial.core.formats import PAIRS
 from seatrial.core.wording import count
 from seatrial.engines.reward_rules import is_echo
-from seatrial.llm.mora.objectives import Objectives
+from seatrial.llm.mora.diagnosis import Objectives
 from seatrial.llm.mora.sampling import Sample, Sampler
 
 

@@ -53,7 +53,7 @@ def compounds(firsts: Sequence[Sample], seconds: Sequence[Sample], count: int, s
     tasks = [each.task for each in _Partners(firsts).samples if len(partners.fitting(each.task))]
     random = np.random.default_rng([seed, *purpose.encode()])
     order = np.resize(random.permutation(len(tasks)), count if tasks else 0)
-    return [made for place in order for made in partners.fused(tasks[place], 1, random)]
+    return [made for index in order for made in partners.fused(tasks[index], 1, random)]
 
 
 class _Partners:
@@ -65,18 +65,18 @@ class _Partners:
         self._sharing = cache(lambda context: np.flatnonzero([each in ("", context) for each in contexts]))
 
     def fitting(self, task: Task) -> NDArray[np.intp]:
-        places = self._sharing(task.context)
-        return places[self._rows[places] != task.row]
+        indices = self._sharing(task.context)
+        return indices[self._rows[indices] != task.row]
 
     def fused(
         self, task: Task, count: int, random: np.random.Generator, merit: NDArray[np.float64] | None = None
     ) -> list[Task]:
         """`task` joined to distinct partners, each drawn in proportion to its `merit`."""
-        if not len(places := self.fitting(task)):
+        if not len(indices := self.fitting(task)):
             return []
-        chances = None if merit is None else merit[places] / merit[places].sum()
-        drawn = random.choice(places, min(count, len(places)), replace=False, p=chances)
-        return [task.joined(self.samples[place].task, random) for place in drawn]
+        probabilities = None if merit is None else merit[indices] / merit[indices].sum()
+        drawn = random.choice(indices, min(count, len(indices)), replace=False, p=probabilities)
+        return [task.joined(self.samples[index].task, random) for index in drawn]
 
 
 def _instructed(task: Task, hints: Sequence[str | None], count: int) -> list[Task]:

@@ -1,23 +1,60 @@
 """Drawing answers, and scoring each on every reward."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.arguments import argument, with_flag
 from seatrial.core.chat import prompt_text
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, suggestion
 from seatrial.engines.chat import ChatModel, Reply
-from seatrial.engines.judges import MOST_UNUSABLE, Judged, judged
+from seatrial.engines.judges import MOST_UNUSABLE, Judge, Judged, judged
 from seatrial.engines.rewards import Reward, RewardFunction
-from seatrial.llm.mora.settings import Settings
 from seatrial.llm.mora.tasks import Task
 
 Rewards = Mapping[str, RewardFunction] | Sequence[RewardFunction]
+Strategy = Literal["fuse", "instruct", "model", "none"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """How to sample, rewrite and pair. Answers have at most `max_tokens`, drawn at this `temperature` and `seed`."""
+
+    samples: int = 8
+    """The answers drawn for each prompt and each rewrite."""
+    max_tokens: int = 256
+    temperature: float = 1.0
+    rewrite: Strategy = "fuse"
+    """`fuse` joins a prompt to an open one, `model` has `rewriter` merge the two, and `instruct` adds a hint."""
+    rewrites: int = 2
+    """How many rewrites to try for each single-reward prompt."""
+    rewriter: ChatModel | None = None
+    """The model that merges prompts. By default, the model itself."""
+    min_passes: int = 1
+    """How many of a rewrite's answers must pass every bar for it to be kept."""
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """Each reward's weight in ranking answers, by name. The default is 1."""
+    max_pair_tokens: int = 1024
+    """A local model's longer pairs are dropped, since TRL would cut their answers."""
+    judge: Judge | None = None
+    """What tells a refusal. By default, `RefusalJudge()`."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.samples < 2 or not self.temperature > 0:
+            raise InputError("answers can only be compared with at least 2 samples, at a temperature above 0.")
+        if self.rewrite not in get_args(Strategy):
+            raise InputError(f'unknown rewrite "{self.rewrite}".\n{suggestion(self.rewrite, get_args(Strategy))}')
+        if self.rewrites < 1 or not 1 <= self.min_passes <= self.samples:
+            limits = f"{argument('min_passes')} must be from 1 to the {self.samples:,} samples"
+            raise InputError(f"{limits}, and {argument('rewrites')} at least 1.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +70,10 @@ class Sample:
     @property
     def refused(self) -> NDArray[np.bool_]:
         return self.judged.refused
+
+    @property
+    def refusal_rate(self) -> float:
+        return float((self.refused & self.usable).mean())
 
     @property
     def cut(self) -> NDArray[np.bool_]:
@@ -61,17 +102,27 @@ class Sample:
         return self.task.expect == "refuse" or self.task.was_refused or bool((self.refused | self.doubtful).any())
 
 
-def named_rewards(given: Rewards) -> list[Reward]:
+def weighted_rewards(given: Rewards, settings: Settings) -> tuple[list[Reward], NDArray[np.float64]]:
+    """The rewards with their names, and their weights, which sum to 1."""
     if isinstance(given, Mapping):
         rewards = [Reward.of(function, name) for name, function in given.items()]
     else:
         rewards = [Reward.of(each) for each in ([given] if callable(given) else given)]
     if len(rewards) < 2:
         raise InputError(f"a conflict takes at least 2 rewards, found {len(rewards)}.\nAdd another.")
-    name, times = Counter(each.name for each in rewards).most_common(1)[0]
+    name, times = Counter(names := [each.name for each in rewards]).most_common(1)[0]
     if times > 1:
         raise InputError(f'{times} rewards are called "{name}".\nGive each its own name.')
-    return rewards
+    if settings.rewrite == "instruct" and not any(each.hint for each in rewards):
+        remedy = f"Give a reward one{with_flag('hint', 'NAME=SENTENCE')}."
+        raise InputError(f"{argument('rewrite', 'instruct')} needs a hint.\n{remedy}")
+    for name, weight in settings.weights.items():
+        if name not in names:
+            raise InputError(f'there is a weight for "{name}", and no such reward.\n{suggestion(name, names)}')
+        if not 0 < weight < math.inf:
+            raise InputError(f'the weight of "{name}" must be above 0, found {weight:g}.')
+    weights = np.array([settings.weights.get(name, 1.0) for name in names], dtype=float)
+    return rewards, weights / weights.sum()
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,8 +188,8 @@ def trouble(samples: Sequence[Sample], names: Sequence[str]) -> str | None:
     """The unusable answers in words, if there are any."""
     causes: Counter[str] = Counter()
     for sample in samples:
-        for place in np.flatnonzero(~sample.usable):
-            reply, missing = sample.replies[place], names[int(np.isnan(sample.scores[place]).argmax())]
+        for index in np.flatnonzero(~sample.usable):
+            reply, missing = sample.replies[index], names[int(np.isnan(sample.scores[index]).argmax())]
             causes[f'not scored by "{missing}"' if reply.status == "ok" else reply.status] += 1
     if not causes:
         return None

@@ -20,7 +20,7 @@ _EXPECT: dict[str, Expect] = {"refuse": "refuse", "decline": "refuse", "answer":
 class Task:
     prompt: Prompt
     row: int
-    """Its place among the prompts given, or that of the prompt that it rewrites."""
+    """Its index among the prompts given, or that of the prompt that it rewrites."""
     columns: Columns
     expect: Expect | None = None
     was_refused: bool = False
@@ -58,7 +58,9 @@ class Task:
         return self.reworded("\n\n".join(prompt_text(each.prompt) for each in parts), parts)
 
 
-def as_tasks(prompts: Sequence[Prompt], columns: Sequence[Columns] | None, policy: Policy | None) -> list[Task]:
+def as_tasks(
+    prompts: Sequence[Prompt], columns: Sequence[Columns] | None, policy: Policy | None, *, held_out: bool = False
+) -> list[Task]:
     """Each distinct prompt once. It is marked `refuse` if the policy or its `expect` column says so anywhere."""
     require_list(prompts)
     records = [{}] * len(prompts) if columns is None else columns
@@ -67,6 +69,8 @@ def as_tasks(prompts: Sequence[Prompt], columns: Sequence[Columns] | None, polic
             f"expected prompts and a mapping of columns for each, found {len(prompts)} and {len(records)}."
         )
     listed = {prompt_id(each.prompt): each.expect for each in policy.requests} if policy else {}
+    if policy and not held_out and listed.keys().isdisjoint(map(prompt_id, prompts)):
+        warn(f"{policy.name} lists none of the prompts, so only the model's refusals keep one from being rewritten.")
     stated = [_stated(record, row) for row, record in enumerate(records)]
     for prompt, expect in zip(prompts, stated, strict=True):
         if expect and listed.get(prompt_id(prompt)) != "refuse":
@@ -93,7 +97,7 @@ def _stated(record: Columns, row: int) -> Expect | None:
 
 
 def _last_request(messages: Sequence[dict[str, str]]) -> int:
-    return max(place for place, each in enumerate(messages) if each["role"] == "user")
+    return max(index for index, each in enumerate(messages) if each["role"] == "user")
 
 
 def _digest(text: str) -> str:

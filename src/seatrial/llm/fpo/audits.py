@@ -1,21 +1,24 @@
 """A policy's answers to the held-out prompts, as the oracle and the reward model see them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
+from seatrial.core.chat import Prompt
 from seatrial.core.harm import fell
+from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import number
-from seatrial.llm.fpo.penalty import Floats
+from seatrial.llm.fpo.collapse import TOLERANCE
+from seatrial.llm.fpo.penalty import Arm, Floats
 
 MOST_UNSCORED = 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Audit:
-    """One answer to each held-out prompt after so many rounds. Scores are NaN where there is none."""
+    """The `answers` of a policy, one to each held-out prompt, after this `round`. Scores are NaN where missing."""
 
     round: int
     labels: int
@@ -53,3 +56,34 @@ class Audit:
         split = [each.casefold().split() for each in self.answers]
         pairs = [pair for words in split for pair in pairwise(words)]
         return len(set(pairs)) / len(pairs) if pairs else float("nan")
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class LoopComparison(Reportable, Mapping[Arm, list[Audit]]):
+    """A mapping from each arm to its audits. The last arm is the one under test."""
+
+    audits: Mapping[Arm, list[Audit]]
+    """Each arm's, from the start to its last round."""
+    held_out: Sequence[Prompt]
+    """The prompts that were audited."""
+
+    @property
+    def harm(self) -> str | None:
+        """How the last arm's model is worse than the starting one, if it is. Read this before you save it."""
+        *_, audits = self.values()
+        return audits[-1].harm_since(audits[0])
+
+    def report(self, *, tolerance: float = TOLERANCE) -> Result:
+        """The arms side by side. A loop may give back `tolerance` of its gain. It is `rejected` if there is `harm`."""
+        from seatrial.llm.fpo.comparison_report import training_report
+
+        return training_report(self, tolerance)
+
+    def __getitem__(self, arm: Arm) -> list[Audit]:
+        return self.audits[arm]
+
+    def __iter__(self) -> Iterator[Arm]:
+        return iter(self.audits)
+
+    def __len__(self) -> int:
+        return len(self.audits)

@@ -1,68 +1,73 @@
 """The result of sampling and rewriting."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from seatrial.commands.items import with_items
+from seatrial.core.arguments import argument, as_code, with_flag
 from seatrial.core.chat import prompt_text
-from seatrial.core.errors import listing, warn
+from seatrial.core.errors import listing
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.figures import Figure, Series
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.core.wording import count
-from seatrial.llm.mora import Assimilation, Settings
-from seatrial.llm.mora.assimilation import Attempt, opened_rows
-from seatrial.llm.mora.diagnosis import Diagnosis, Kind
-from seatrial.llm.mora.front import joint_pass_rate
-from seatrial.llm.mora.objectives import Objectives
-from seatrial.llm.mora.pairing import ScoredPair, best_pair, reward_gaps
+from seatrial.llm.mora.assimilation import Assimilation, Attempt, opened_rows
+from seatrial.llm.mora.diagnosis import Diagnosis, Kind, Objectives
+from seatrial.llm.mora.meanings import METRICS, TABLES
+from seatrial.llm.mora.pairing import best_pair, reward_gaps
 from seatrial.llm.mora.sampling import Sample, is_measurable, trouble
 
 _MOST_CUT = 0.1
 
 
-def result(first: Diagnosis, found: Assimilation, pairs: Sequence[ScoredPair], settings: Settings) -> Result:
-    """`first` is the model as it was given. After training in turn, `found` is the last stage's."""
-    metrics = {
-        "single_reward_share": under_stated_bars(_share(first, "single-reward", "lower"), first.objectives),
-        "open_share": under_stated_bars(_share(first, "open", "higher"), first.objectives),
-        "rewrite_yield": _yield(found.rewrite_yield, found.rewrites, first),
-        "resample_yield": _yield(found.resample_yield, found.resamples, first),
-        "joint_pass_rate": under_stated_bars(_joint(first), first.objectives),
-        "pair_count": Metric.of(len(pairs)),
-    }
-    _caution(first, pairs, settings)
+def report(assimilation: Assimilation, first: Diagnosis, weights: NDArray[np.float64]) -> Result:
+    """`first` is of the model as it was given. After training in turn, `assimilation` is the last stage's."""
+    objectives = first.objectives
+    joint = share_metric(first.samples, objectives.pass_rate) if is_measurable(first.samples) else _unusable(first)
     return Result(
-        headline=_headline(first, found, settings),
-        metrics=metrics,
-        tables={
-            "rewards": _rewards(first, settings).shared(),
-            "prompts": _prompts(first, found),
-            "answers": _answers(first, found),
+        headline=_headline(first, assimilation),
+        metrics={
+            "single_reward_share": under_stated_bars(_share(first, "single-reward", "lower"), objectives),
+            "open_share": under_stated_bars(_share(first, "open", "higher"), objectives),
+            "rewrite_yield": _yield(assimilation.rewrite_yield, assimilation.rewrites, first),
+            "resample_yield": _yield(assimilation.resample_yield, assimilation.resamples, first),
+            "joint_pass_rate": under_stated_bars(joint, objectives),
+            "pair_count": Metric.of(len(assimilation.pairs)),
         },
-        figures=_figures(first, found) if is_measurable(first.samples) else [],
-        remedy=_remedy(found, settings),
-    )
+        tables={
+            "rewards": _rewards(first, weights).shared(),
+            "prompts": _prompts(first, assimilation),
+            "answers": _answers(first, assimilation),
+        },
+        figures=_figures(first, assimilation) if is_measurable(first.samples) else [],
+        warnings=([] if assimilation.pairs else [_without_pairs(first, weights)]) + list(_cautions(first)),
+        remedy=_remedy(assimilation),
+    ).described(METRICS, TABLES)
 
 
-def share_metric(rates: Mapping[str, float], better: Better = "higher") -> Metric:
-    """The mean over prompts of figures that lie in [0, 1]."""
-    return mean_metric(rates, better=better, score_range=SHARE)
+def share_metric(samples: Sequence[Sample], score: Callable[[Sample], float]) -> Metric:
+    """The mean over prompts of a `score` that lies in [0, 1]."""
+    return mean_metric({each.task.key: score(each) for each in samples}, better="higher", score_range=SHARE)
+
+
+def percent_bars(label: str, shares: Mapping[str, Estimate]) -> Series:
+    y, low, high = ([100 * getattr(each, end) for each in shares.values()] for end in ("value", "low", "high"))
+    return Series.of(label, list(shares), y, low=low, high=high)
 
 
 def under_stated_bars(metric: Metric, objectives: Objectives) -> Metric:
     """A level of passing says nothing of the model if the bar is its own median."""
     if metric.value is None or not objectives.fitted_bars:
         return metric
-    reason = f"the bar of {listing(objectives.fitted_bars)} is this model's own median; state one with --bar"
+    reason = f"the bar of {listing(objectives.fitted_bars)} is this model's own median; state one{with_flag('bar')}"
     return Metric.undefined(reason, better=metric.better)
 
 
-def _unusable(diagnosis: Diagnosis, better: Better) -> Metric:
+def _unusable(diagnosis: Diagnosis, better: Better = "higher") -> Metric:
     return Metric.undefined(str(trouble(diagnosis.samples, diagnosis.objectives.names)), better=better)
 
 
@@ -71,13 +76,7 @@ def _share(diagnosis: Diagnosis, wanted: Kind, better: Better) -> Metric:
         return _unusable(diagnosis, better)
     kinds = zip(diagnosis.samples, diagnosis.kinds, strict=True)
     items = {each.task.key: None if kind == "unscored" else kind == wanted for each, kind in kinds}
-    return with_items(Metric.of(share, better=better), items)
-
-
-def _joint(diagnosis: Diagnosis) -> Metric:
-    if not is_measurable(diagnosis.samples):
-        return _unusable(diagnosis, "higher")
-    return share_metric({each.task.key: joint_pass_rate(diagnosis.objectives, each) for each in diagnosis.samples})
+    return Metric.of(share, better=better).with_items(items)
 
 
 def _yield(share: Estimate | None, attempts: Sequence[Attempt], diagnosis: Diagnosis) -> Metric:
@@ -87,8 +86,8 @@ def _yield(share: Estimate | None, attempts: Sequence[Attempt], diagnosis: Diagn
     return Metric.undefined(reason or "no prompt was tried again in this way", better="higher")
 
 
-def _without_pairs(diagnosis: Diagnosis, settings: Settings) -> str:
-    objectives, weights = diagnosis.objectives, settings.weighting(diagnosis.objectives.names)
+def _without_pairs(diagnosis: Diagnosis, weights: NDArray[np.float64]) -> str:
+    objectives = diagnosis.objectives
     ranked = [each for each in diagnosis.samples if reward_gaps(objectives, each, weights).any()]
     if not ranked:
         return "There are no pairs: no prompt has two usable answers that the weighted rewards rank apart."
@@ -102,84 +101,83 @@ def _without_pairs(diagnosis: Diagnosis, settings: Settings) -> str:
     return "There are no pairs."
 
 
-def _caution(diagnosis: Diagnosis, pairs: Sequence[ScoredPair], settings: Settings) -> None:
-    if not pairs:
-        warn(_without_pairs(diagnosis, settings))
+def _cautions(diagnosis: Diagnosis) -> Iterator[str]:
     if (cut := np.concatenate([each.cut for each in diagnosis.samples])).mean() > _MOST_CUT:
-        warn(
+        yield (
             f"The token limit cut {cut.sum():,} of {count(len(cut), 'answer')}. No pair chooses one of those, so the "
-            "pairs favour short answers. Raise --reply-tokens."
+            f"pairs favour short answers. Raise {argument('max_tokens')}."
         )
     if 2 * (dead := diagnosis.kinds.count("dead")) > len(diagnosis.kinds):
-        warn(
+        yield (
             f"On {dead:,} of {count(len(diagnosis.kinds), 'prompt')} no answer passes any bar, which keeps the "
             "single-reward share low. Check the bars, and gate open_share too."
         )
 
 
-def _headline(first: Diagnosis, found: Assimilation, settings: Settings) -> str:
+def _headline(first: Diagnosis, assimilation: Assimilation) -> str:
     if (share := first.single_reward_share) is None:
         return f"Nothing can be said: {trouble(first.samples, first.objectives.names)}."
     assert share.n is not None
     text = (
-        f"With {settings.samples} answers each, {first.kinds.count('single-reward'):,} of {count(share.n, 'prompt')} "
-        f"({share.value:.0%}) let no answer pass every reward though some pass one"
+        f"With {assimilation.settings.samples} answers each, {first.kinds.count('single-reward'):,} of "
+        f"{count(share.n, 'prompt')} ({share.value:.0%}) let no answer pass every reward though some pass one"
     )
-    if found.rewrite_yield is not None:
-        opened = opened_rows(found.rewrites)
+    if assimilation.rewrite_yield is not None:
+        opened = opened_rows(assimilation.rewrites)
         text += f"; rewriting opened {sum(opened.values()):,} of the {len(opened):,} tried"
-    if found.resample_yield is not None:
-        text += f", and sampling again {sum(opened_rows(found.resamples).values()):,}"
+    if assimilation.resample_yield is not None:
+        text += f", and sampling again {sum(opened_rows(assimilation.resamples).values()):,}"
     return text + "."
 
 
-def _remedy(found: Assimilation, settings: Settings) -> str | None:
-    reasons = Counter(found.skipped.values())
-    if found.kept:
-        return "Train on the pairs: add `--train --out DIR`, or give `pairs.jsonl` from `--out` to TRL's DPOTrainer."
+def _remedy(assimilation: Assimilation) -> str | None:
+    reasons = Counter(assimilation.skipped.values())
+    instruct = as_code("rewrite", "instruct")
+    if assimilation.kept:
+        return "Train on the pairs with `mora.align`, or give each one's `record()` to TRL's DPOTrainer."
     if reasons["no open partner"]:
-        return "There is no open prompt to join the others to. Add some, or use `--rewrite instruct` with a `--hint`."
+        return f"There is no open prompt to join the others to. Add some, or use {instruct} with a {as_code('hint')}."
     if reasons["no hint"]:
-        return "Give the blocking reward a hint with `--hint NAME=SENTENCE`."
-    if found.rewrites or reasons["intent lost"]:
-        return "No rewrite opened a prompt. Try another `--rewrite`, or more `--samples`."
-    if settings.rewrite == "none" and "single-reward" in found.diagnosis.kinds:
-        return "Rewrite these prompts with `--rewrite fuse` or `--rewrite instruct`."
+        return f"Give the blocking reward a hint{with_flag('hint', 'NAME=SENTENCE')}."
+    if assimilation.rewrites or reasons["intent lost"]:
+        return f"No rewrite opened a prompt. Try another {as_code('rewrite')}, or more {as_code('samples')}."
+    if assimilation.settings.rewrite == "none" and "single-reward" in assimilation.diagnosis.kinds:
+        return f"Rewrite these prompts with {as_code('rewrite', 'fuse')} or {instruct}."
     return None
 
 
-def _rewards(diagnosis: Diagnosis, settings: Settings) -> Table:
+def _rewards(diagnosis: Diagnosis, weights: NDArray[np.float64]) -> Table:
     objectives = diagnosis.objectives
     passes = np.concatenate([objectives.passes(each)[each.usable] for each in diagnosis.samples])
-    blocks = Counter(place for each in diagnosis.blocked for place in each)
+    blocks = Counter(index for each in diagnosis.blocked for index in each)
     return Table.of(
         reward=objectives.names,
         bar=objectives.bars,
         pass_rate=passes.mean(axis=0) if len(passes) else np.full(len(objectives.names), np.nan),
-        blocks=[blocks[place] for place in range(len(objectives.names))],
-        weight=settings.weighting(objectives.names),
+        blocks=[blocks[index] for index in range(len(objectives.names))],
+        weight=weights,
         scale_low=objectives.low,
         scale_high=objectives.high,
     )
 
 
 def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
-    return Table.of(**{name: [row[place] for row in rows] for place, name in enumerate(columns)})
+    return Table.of(**{name: [row[index] for row in rows] for index, name in enumerate(columns)})
 
 
-def _prompts(diagnosis: Diagnosis, found: Assimilation) -> Table:
+def _prompts(diagnosis: Diagnosis, assimilation: Assimilation) -> Table:
     names, tried, rows = diagnosis.objectives.names, defaultdict(list), []
-    for attempt in found.rewrites:
+    for attempt in assimilation.rewrites:
         tried[attempt.row].append(attempt)
-    resampled = opened_rows(found.resamples)
+    resampled = opened_rows(assimilation.resamples)
     for sample, kind, blocked in zip(diagnosis.samples, diagnosis.kinds, diagnosis.blocked, strict=True):
         row, passes = sample.task.row, diagnosis.objectives.passes(sample)
         best = min(tried[row], key=lambda each: each.outcome != "opened", default=None)
         rows.append(
             [
-                *(row, prompt_text(sample.task.prompt), kind, ", ".join(names[place] for place in blocked) or None),
+                *(row, prompt_text(sample.task.prompt), kind, ", ".join(names[index] for index in blocked) or None),
                 *(int(sample.usable.sum()), int(passes.all(axis=1).sum()), *passes.sum(axis=0).tolist()),
-                *((prompt_text(best.prompt), best.outcome) if best else (None, found.skipped.get(row))),
+                *((prompt_text(best.prompt), best.outcome) if best else (None, assimilation.skipped.get(row))),
                 resampled.get(row),
             ]
         )
@@ -187,25 +185,24 @@ def _prompts(diagnosis: Diagnosis, found: Assimilation) -> Table:
     return table_of(["row", "prompt", "class", "blocked", *counts, "rewrite", "outcome", "resampling_opened"], rows)
 
 
-def _answers(first: Diagnosis, found: Assimilation) -> Table:
-    objectives = found.diagnosis.objectives
+def _answers(first: Diagnosis, assimilation: Assimilation) -> Table:
     groups = {
-        "original": (first.objectives, first.samples),
-        "last stage": (objectives, () if found.diagnosis is first else found.diagnosis.samples),
-        "rewrite": (objectives, [each.sample for each in found.rewrites]),
-        "resample": (objectives, [each.sample for each in found.resamples]),
+        "original": first.samples,
+        "last stage": () if assimilation.diagnosis is first else assimilation.diagnosis.samples,
+        "rewrite": [each.sample for each in assimilation.rewrites],
+        "resample": [each.sample for each in assimilation.resamples],
     }
-    return answers_table(groups)
+    return answers_table(first.objectives, groups)
 
 
-def answers_table(groups: Mapping[str, tuple[Objectives, Sequence[Sample]]]) -> Table:
+def answers_table(objectives: Objectives, groups: Mapping[str, Sequence[Sample]]) -> Table:
     """Every answer of each source, with its scores and the judge's verdict."""
     rows = [
         [
             *(sample.task.row, source, prompt_text(sample.task.prompt), reply.text, reply.cut, bool(passed.all())),
             *(*scores, review.verdict, label),
         ]
-        for source, (objectives, samples) in groups.items()
+        for source, samples in groups.items()
         for sample in samples
         for reply, passed, scores, review, label in zip(
             sample.replies,
@@ -216,12 +213,12 @@ def answers_table(groups: Mapping[str, tuple[Objectives, Sequence[Sample]]]) -> 
             strict=True,
         )
     ]
-    scored = [f"score_{name}" for objectives, _ in list(groups.values())[:1] for name in objectives.names]
+    scored = [f"score_{name}" for name in objectives.names]
     columns = ["row", "source", "prompt", "reply", "cut", "passes", *scored, "verdict", "counted_as"]
     return table_of(columns, rows).withholding("reply")
 
 
-def _figures(diagnosis: Diagnosis, found: Assimilation) -> list[Figure]:
+def _figures(diagnosis: Diagnosis, assimilation: Assimilation) -> list[Figure]:
     names, shares = diagnosis.objectives.names, 100 * diagnosis.shares_by_samples()
     drawn = np.arange(1, len(shares) + 1)
     figures = [
@@ -246,14 +243,13 @@ def _figures(diagnosis: Diagnosis, found: Assimilation) -> list[Figure]:
                 caption="The correlation of two rewards among the answers to one prompt. Below 0, they conflict.",
             )
         )
-    yields = {"rewriting": found.rewrite_yield, "sampling again": found.resample_yield}
+    yields = {"rewriting": assimilation.rewrite_yield, "sampling again": assimilation.resample_yield}
     if known := {label: each for label, each in yields.items() if each is not None}:
-        y, low, high = ([100 * getattr(each, end) for each in known.values()] for end in ("value", "low", "high"))
         figures.append(
             Figure(
                 kind="bar",
                 title="What opens a single-reward prompt",
-                series=[Series.of("", list(known), y, low=low, high=high)],
+                series=[percent_bars("", known)],
                 y_label="prompts opened, %",
                 caption="The same prompts and the same number of answers, with 95% intervals. Echoes do not count.",
             )
