@@ -89,7 +89,8 @@ def run(options: LipschitzOptions) -> Result:
     from seatrial.models.lipschitz import lipschitz_bound, verified_bound
 
     saved = read_certificate(options.verify) if options.verify else None
-    stated = options.named("activation", "transposed", "batch_norm", "batch_norm_epsilon") | {"layers": options.layer}
+    stated = options.named("activation", "transposed", "batch_norm", "batch_norm_epsilon")
+    stated["layers"] = options.layer
     if all(each in (None, []) for each in stated.values()):
         stated = recorded_architecture(options.network, saved)
     network = read_network(
