@@ -95,7 +95,8 @@ def run(options: FairCentersOptions) -> Result:
     clients = ChunkedTable(options.clients, options.table_format(), options.stream) if options.clients else None
     groups, used = list(map(data.head.find, options.group)), [*options.group, *filter(None, [options.label])]
     features = feature_columns(data.head, options.column, options.drop, used, options.metric == "haversine")
-    offered, served = partial(data.chunks, features, groups), clients and partial(clients.chunks, features, groups)
+    offered = partial(data.chunks, features, groups)
+    served = partial(clients.chunks, features, groups) if clients else None
     settings = options.named("slack", "exact_labels", "metric", "scale", "effort", "eps")
     fit = FairCenters(options.k, bounds=parse_bounds(options.bounds), random_state=options.seed, **settings)
     with named_as_files(X=data, groups=data, clients=clients):

@@ -1,6 +1,7 @@
 """How the chosen centers serve the clients, gathered a chunk at a time for the report."""
 
 import numpy as np
+from numba import njit
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.figures import MAX_POINTS
@@ -28,7 +29,7 @@ class Service:
         owners, keys = nearest(clients.points, self.centers, self.space.squared)
         distances, first, top = self.space.distance(keys), clients.first_row, self.edges[-1]
         self.client_counts += np.bincount(owners, minlength=len(self.centers))
-        np.maximum.at(self.radii, owners, distances)
+        _raise_to(self.radii, owners, distances)
         self.histogram += np.histogram(np.minimum(distances, top), _BINS, (0, top))[0]
         # At least 20 clients are as far as the 20th of any subset, so only those need sorting.
         far = np.flatnonzero(distances >= np.sort(distances[:: 1 + len(keys) // 2_000])[-_FARTHEST:][0])
@@ -36,7 +37,7 @@ class Service:
         self.farthest += [(distances[row], first + row, owners[row], clients.raw[row].copy()) for row in worst]
         self.farthest = sorted(self.farthest, key=lambda client: -client[0])[:_FARTHEST]
         labels = clients.labels
-        np.maximum.at(radii := np.zeros(len(labels.combinations)), labels.codes, distances)
+        _raise_to(radii := np.zeros(len(labels.combinations)), labels.codes, distances)
         for combination, radius in zip(labels.combinations, radii, strict=True):
             for group in zip(labels.columns, combination, strict=True):
                 self.group_radii[group] = max(radius, self.group_radii.get(group, 0.0))
@@ -44,3 +45,10 @@ class Service:
             self.sample, self._stride = self.sample[::2], 2 * self._stride
         self.sample = np.concatenate([self.sample, clients.raw[-first % self._stride :: self._stride]])
         return owners
+
+
+@njit(cache=True, nogil=True)
+def _raise_to(maxima: Floats, indices: Rows, values: Floats) -> None:
+    """`np.maximum.at`, which took a fifth of a bare fit."""
+    for row in range(len(values)):
+        maxima[indices[row]] = max(maxima[indices[row]], values[row])
