@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from seatrial.core.errors import SeatrialWarning
+from seatrial.core.errors import InputError
 from seatrial.models.faults import Faults, Injector, harden, measure
 from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.sites import find_sites
@@ -68,5 +68,5 @@ def test_a_product_that_cannot_be_reached_is_named():
             return torch.einsum("bti,io->bto", states, self.table.float())[..., :8]
 
     model = nn.Sequential(nn.Embedding(64, 8), Hidden(), nn.Linear(8, 64))
-    with pytest.warns(SeatrialWarning, match=r'reach 25% .* not "1\.table"'):
+    with pytest.raises(InputError, match=r'reach 25% .* not "1\.table"'):
         measure(model, TOKENS, context=16)
