@@ -139,13 +139,13 @@ def measure(options: MeasureOptions) -> Result:
     if is_same and not (base or options.before_base_url):
         remedy = "Name the earlier one" + (", or give its --before-base-url." if options.base_url else ".")
         raise InputError(f"--before names the model under test, so no change could show.\n{remedy}")
-    arguments = options.arguments() | {"estimator": options.estimator, "model": _open(name, options, base)}
+    arguments, model = options.arguments() | options.named("estimator"), _open(name, options, base)
     if before and options.before_base_url:
         arguments["before"] = options.endpoint(before, "before", system=options.system, revision=options.revision)
     elif before:
         arguments["before"] = _open(before, options)
     train_with = "seatrial knowing train MODEL --questions FILE --teach-share 0 --out DIR"
-    return knowing.measure(**arguments).report(train_with=train_with)
+    return knowing.measure(model, **arguments).report(train_with=train_with)
 
 
 def _open(name: str, options: MeasureOptions, base: str | None = None) -> Any:

@@ -76,8 +76,9 @@ class Turn:
     """The log of how many times fewer reference guesses stand after the answer."""
     expected_bits: float = 0.0
     best_test: Case | None = None
+    """The halving player's choice in its place."""
     best_bits: float = 0.0
-    """What `best_test`, the halving player's choice, could expect in its place."""
+    """What that one could expect."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -226,7 +226,7 @@ def _with_interval(name: str, figure: Estimate | None) -> dict[str, Any]:
 
 
 def _tables(assessment: Assessment) -> dict[str, Table]:
-    estimators = [
+    estimators: list[dict[str, Any]] = [
         {"estimator": name}
         | _with_interval("auroc", each.auroc)
         | {column: _value(getattr(each, column)) for column in ("ece", "brier", "illusion", "omission")}
