@@ -9,8 +9,7 @@ from importlib import import_module
 from seatrial._version import __version__
 from seatrial.cli.overview import VERBS, overview
 from seatrial.commands import registry
-from seatrial.core.errors import InputError, suggestion
-from seatrial.core.exits import BAD_INPUT, INTERRUPTED, OUR_FAULT, PASSED
+from seatrial.core.errors import BAD_INPUT, INTERRUPTED, OUR_FAULT, PASSED, InputError, suggestion
 from seatrial.core.files import explaining_full_disk
 
 __all__ = ["main"]

@@ -13,7 +13,7 @@ from seatrial.cli.parsing import parse, stated_out
 from seatrial.commands.contract import Command
 from seatrial.commands.options import Arguments, Options
 from seatrial.commands.registry import Entry
-from seatrial.core.exits import PASSED
+from seatrial.core.errors import PASSED
 from seatrial.core.files import shown
 from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome

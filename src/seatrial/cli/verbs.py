@@ -17,8 +17,7 @@ from seatrial.cli.parsing import parse, stated_out
 from seatrial.cli.single import Presentation, page_of, run_and_show
 from seatrial.commands import registry
 from seatrial.commands.options import Arguments, Options, Positional
-from seatrial.core.errors import InputError, suggestion
-from seatrial.core.exits import PASSED
+from seatrial.core.errors import PASSED, InputError, suggestion
 from seatrial.core.files import make_folder, shown, write_text, write_texts
 from seatrial.core.gates import Verdict
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome

@@ -1,5 +1,6 @@
 """Array-likes from callers, checked once on the way into a method."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -55,3 +56,19 @@ def require_finite(matrix: NDArray[Any], name: str, first_row: int = 0) -> None:
                 f"{name}, row {first_row + start + row}, column {column}: expected a finite number, "
                 f"found {matrix[start + row, column]}.\nRemove the row or fill in the value."
             )
+
+
+def order_digest(*parts: Any) -> str:
+    """`Metric.order`: a digest of the arrays, or plain values, that fix which item stands where.
+
+    >>> order_digest(np.arange(3)) == order_digest(np.arange(3)[::-1])
+    False
+    """
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray) and part.dtype != object:
+            digest.update(f"{part.dtype}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(ascii(part.tolist() if isinstance(part, np.ndarray) else part).encode())
+    return digest.hexdigest()[:16]

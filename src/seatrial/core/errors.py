@@ -1,10 +1,17 @@
-"""The user's mistakes, and the things a user should know about a result."""
+"""The user's mistakes, the things a user should know about a result, and the exit statuses."""
 
 import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+# Exit statuses. Where several apply, the highest wins.
+PASSED = 0
+FAILED = 1
+BAD_INPUT = 2
+OUR_FAULT = 3
+INTERRUPTED = 130
 
 
 class InputError(ValueError):

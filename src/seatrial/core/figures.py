@@ -3,6 +3,7 @@
 import base64
 import io
 import struct
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -62,6 +63,13 @@ class Series(Record):
         if len(y) > MAX_POINTS:
             lists = {key: thinned(values) for key, values in lists.items() if values is not None}
         return cls(label=label, **lists, **style)
+
+    @classmethod
+    def of_estimates(cls, label: str, x: Any, estimates: Iterable[Any], scale: float = 1, **style: Any) -> "Series":
+        """As `of`, with `label`, `x` and `style`, for `estimates` or metrics, times `scale`. `None` leaves a gap."""
+        ends = [[getattr(each, end, None) for end in ("value", "low", "high")] for each in estimates]
+        y, low, high = ([row[index] and scale * row[index] for row in ends] for index in range(3))
+        return cls.of(label, x, y, low=low, high=high, **style)
 
 
 class Guide(Record):

@@ -1,7 +1,7 @@
 """95% confidence intervals for shares, means and paired differences. See docs/intervals.md."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -171,3 +171,28 @@ def _dirichlet_quantile(heights: Floats, sizes: Floats, shapes: Floats) -> float
     centre = shapes @ (sizes * heights) / total
     error = math.sqrt(shapes @ (sizes * (heights - centre)) ** 2) / total
     return float(brentq(excess, 1e-6 * centre, centre - 0.1 * min(error, centre), xtol=1e-13 * centre))
+
+
+def for_unseen(estimate: Estimate, ends: Range, draws: int) -> Estimate:
+    """At least wide enough for a kind of item that `draws` draws could all have missed, at either of `ends`.
+
+    A bootstrap cannot see such items, and has no width at all where its resamples agree.
+
+    >>> round(for_unseen(Estimate(1.0, 1.0, 1.0), (0, 1), 20).low, 3)
+    0.832
+    """
+    share, value = share_interval(0, draws).high, estimate.value
+    low, high = (value + share * (end - value) for end in ends)
+    return replace(estimate, low=min(estimate.low, low), high=max(estimate.high, high), range=ends)
+
+
+def for_unscored(estimate: Estimate, ends: Range, share: float) -> Estimate:
+    """Wide enough for this share of the evidence, which has no score, to lie at either of `ends`.
+
+    >>> for_unscored(Estimate(0.9, 0.8, 1.0), (0, 1), 0.5).low
+    0.4
+    """
+    if not share:
+        return replace(estimate, range=ends)
+    low, high = estimate.low + share * (ends[0] - estimate.low), estimate.high + share * (ends[1] - estimate.high)
+    return replace(estimate, low=low, high=high, range=ends)

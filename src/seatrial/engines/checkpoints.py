@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from seatrial.core.checks import refuse_later
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import remove_abandoned, replacing, shown
-from seatrial.core.formats import refuse_later
 
 FORMAT = "seatrial.checkpoint/1"
 _START_AGAIN = "Delete it to start again, or choose another --out."

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped
-from seatrial.core.limits import require_within
 
 MAX_BYTES = 2 << 30
 ZIP_ERRORS = (zipfile.BadZipFile, OSError, RuntimeError, KeyError, ValueError, OverflowError, EOFError, zlib.error)

@@ -14,10 +14,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from seatrial.core.checks import refuse_later, require_within
 from seatrial.core.errors import InputError
 from seatrial.core.files import replacing, require_exists, shown
-from seatrial.core.formats import refuse_later
-from seatrial.core.limits import require_within
 from seatrial.core.record import plain
 
 __all__ = ["read_detector", "read_history", "write_detector", "write_history"]

@@ -7,10 +7,9 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from seatrial.core.checks import refuse_later, require_within
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
-from seatrial.core.formats import refuse_later
-from seatrial.core.limits import require_within
 from seatrial.core.record import Record
 
 Stored = TypeVar("Stored", bound=Record)

@@ -7,8 +7,8 @@ from pathlib import Path
 import networkx as nx
 import pandas as pd
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
-from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.data.graph.intake import MAX_COLUMNS, MIN_ROWS
 from seatrial.io.tables import DataTable, TableFormat, read_table

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import require_exists, shown
-from seatrial.core.limits import require_within
 from seatrial.io.spelling import natural_key
 from seatrial.models.fare.files import Delivery, Files
 from seatrial.models.fare.pixels import Pixels

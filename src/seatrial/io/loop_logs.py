@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, warn
-from seatrial.core.limits import require_within
 from seatrial.io.tables import DataTable, TableFormat, read_table
 
 MAX_ARMS = 100

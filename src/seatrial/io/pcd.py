@@ -9,8 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
-from seatrial.core.limits import require_within
 from seatrial.io.containers import MAX_BYTES, peek
 from seatrial.io.meshes import Line, counted_vertices, cut_short, from_text
 from seatrial.io.tables.source import TOO_LARGE

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seatrial.core.arrays import FloatArray, require_finite
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import shown
-from seatrial.core.limits import require_within
 from seatrial.core.points import Gaps, Rows, most_rows_if_transposed, require_plain_orientation
 from seatrial.core.wording import count
 from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance

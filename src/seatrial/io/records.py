@@ -10,10 +10,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from seatrial.core.checks import EPISODE, PAIRS, refuse_later, require_within
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown, write_text
-from seatrial.core.formats import EPISODE, PAIRS, refuse_later
-from seatrial.core.limits import require_within
 from seatrial.io.containers import binary_format
 from seatrial.io.spelling import folded
 from seatrial.io.tables import DataTable, TableFormat

@@ -13,10 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.arguments import argument
+from seatrial.core.checks import refuse_later, require_within
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
-from seatrial.core.formats import refuse_later
-from seatrial.core.limits import require_within
 from seatrial.core.result import Artifact, Result
 from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, PLAIN_POOLING
 from seatrial.federated.routing.frontier import TRAINED_ON_IT

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.core.chat import Example, as_messages
+from seatrial.core.checks import EPISODE, require_within
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
-from seatrial.core.formats import EPISODE
-from seatrial.core.limits import require_within
 from seatrial.io.conversations import choice_of
 from seatrial.io.records import read_records, write_records
 from seatrial.io.tables import TableFormat

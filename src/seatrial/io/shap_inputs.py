@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from seatrial.core.checks import SHAP_BACKGROUND
 from seatrial.core.errors import InputError, listing, warn
-from seatrial.core.formats import SHAP_BACKGROUND
 from seatrial.engines.model_columns import feature_names
 from seatrial.io.model_tables import ModelReader, TableFile, feature_columns
 from seatrial.io.tables import DataTable, TableFormat, read_table

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
 from seatrial.core.files import explaining_full_disk
-from seatrial.core.limits import require_within
 from seatrial.io.containers import MAX_BYTES, TENSOR_TYPES, binary_format, damaged, npy_header, open_safetensors
 from seatrial.io.tables.source import TOO_LARGE, choose_part, size_to_read_whole
 

@@ -6,9 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
-from seatrial.core.limits import require_within
 
 MAX_BYTES = 1 << 20
 # tomllib takes quadratic time and memory over the parts of a key.

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from seatrial.core.checks import refuse_later
 from seatrial.core.errors import InputError
-from seatrial.core.formats import refuse_later
 from seatrial.optim.sorting import Treatment, sort_parameters
 from seatrial.optim.update import Blocks, State, state_shapes, working_dtype
 from seatrial.optim.validation import require_whole

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from seatrial._version import __version__
 from seatrial.core.arguments import argument
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, warn
-from seatrial.core.limits import require_within
 from seatrial.core.parallel import parallel_map
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.devices import choose_device

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from seatrial.core.exits import INTERRUPTED
+from seatrial.core.errors import INTERRUPTED
 from seatrial.core.gates import Gate, Status
 from seatrial.core.result import Metric
 from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome

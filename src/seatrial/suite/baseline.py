@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seatrial.commands.contract import Command
-from seatrial.core.errors import listing
+from seatrial.core.errors import FAILED, listing
 from seatrial.core.estimate import Estimate
-from seatrial.core.exits import FAILED
 from seatrial.core.result import Metric, Result
 from seatrial.core.sharing import shareable
 from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome

@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any
 
 from seatrial.commands.contract import Command
-from seatrial.core.errors import suggestion
+from seatrial.core.errors import FAILED, PASSED, suggestion
 from seatrial.core.estimate import Estimate
-from seatrial.core.exits import FAILED, PASSED
 from seatrial.core.gates import Gate, GateStatus, Status
 from seatrial.core.result import Metric, Result
 from seatrial.core.verdict import CheckOutcome

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from seatrial.core.exits import FAILED, OUR_FAULT, PASSED
+from seatrial.core.errors import FAILED, OUR_FAULT, PASSED
 from seatrial.core.progress import report_progress
 from seatrial.suite.loaded_code import Manifest
 

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from seatrial.commands import registry
 from seatrial.commands.options import Options, validated
-from seatrial.core.errors import InputError, gathered_warnings
-from seatrial.core.exits import BAD_INPUT
+from seatrial.core.errors import BAD_INPUT, InputError, gathered_warnings
 from seatrial.core.files import replacing
 from seatrial.core.result import Input, Result
 from seatrial.io.results import RESULT_FILE, load

@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 from seatrial._version import __version__
 from seatrial.commands.registry import require_extra
-from seatrial.core.errors import InputError, gathered_warnings, suggestion
-from seatrial.core.exits import BAD_INPUT, FAILED, INTERRUPTED, PASSED
+from seatrial.core.errors import BAD_INPUT, FAILED, INTERRUPTED, PASSED, InputError, gathered_warnings, suggestion
 from seatrial.core.files import make_folder, remove, remove_abandoned, shown, write_text, write_texts
 from seatrial.core.gates import Status
 from seatrial.core.progress import report_progress

@@ -2,7 +2,7 @@
 
 import re
 
-from seatrial.core.exits import FAILED
+from seatrial.core.errors import FAILED
 from seatrial.core.result import Metric
 from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell, shareable, without_private
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome

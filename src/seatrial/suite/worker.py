@@ -15,8 +15,7 @@ from typing import IO, Any
 
 from seatrial.commands import registry
 from seatrial.commands.options import validated
-from seatrial.core.errors import InputError, gathered_warnings
-from seatrial.core.exits import BAD_INPUT, OUR_FAULT, PASSED
+from seatrial.core.errors import BAD_INPUT, OUR_FAULT, PASSED, InputError, gathered_warnings
 from seatrial.core.files import explaining_full_disk
 from seatrial.core.parallel import spreading
 from seatrial.core.progress import listening

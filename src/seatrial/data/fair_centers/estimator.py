@@ -15,9 +15,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from seatrial.core.arrays import FloatArray, as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.limits import require_within
 from seatrial.core.progress import track
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.data.fair_centers.bound import Relaxation

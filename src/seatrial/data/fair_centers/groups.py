@@ -13,8 +13,8 @@ import pandas as pd
 
 from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion
-from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.data.fair_centers.quotas import Quotas, require_satisfiable
 from seatrial.data.fair_centers.scans import Rows

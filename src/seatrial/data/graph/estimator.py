@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from seatrial.core.arrays import as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
-from seatrial.core.limits import require_within
 from seatrial.core.parallel import limit_threads
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.data.graph import intake

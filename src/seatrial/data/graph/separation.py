@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.stats import rankdata
 
-from seatrial.core.limits import require_within
+from seatrial.core.checks import require_within
 from seatrial.data.graph.sample import Floats, Indices
 
 _FOLDS, _MOST_CLASSES = 5, 100

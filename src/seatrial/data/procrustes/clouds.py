@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seatrial.core.arrays import FloatArray, as_matrix
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
-from seatrial.core.limits import require_within
 from seatrial.data.procrustes.axes import robust_centre
 from seatrial.data.procrustes.transform import Floats, Rows, middle, squared_norms
 

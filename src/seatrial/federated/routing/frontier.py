@@ -9,10 +9,9 @@ import numpy as np
 
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate, Range
-from seatrial.core.intervals import mean_interval
+from seatrial.core.intervals import for_unscored, for_unseen, mean_interval
 from seatrial.core.resampling import bootstrap_counts
 from seatrial.core.result import Reportable, Result
-from seatrial.core.widening import for_unscored, for_unseen
 from seatrial.core.wording import count
 from seatrial.federated.routing.embedding import OWN_VECTORS
 from seatrial.federated.routing.log import Floats, Indices, Log
@@ -47,7 +46,8 @@ class Curve:
 class Frontier(Reportable):
     """The quality for each cost of the router whose state is `trained`, and of its baselines.
 
-    `budget_cost` is what 1,000 test queries cost under the `budget`, and `budget_quality` the quality that they got.
+    `models` are those of the test log. `budget_cost` is what 1,000 test queries cost under the `budget`, and
+    `budget_quality` the quality that they got.
     """
 
     router: Curve

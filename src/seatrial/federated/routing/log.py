@@ -11,8 +11,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import as_matrix
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped, listing, suggestion
-from seatrial.core.limits import require_within
 from seatrial.federated.routing.embedding import OWN_VECTORS, Vectors, embed
 
 Floats = NDArray[np.float64]

@@ -9,8 +9,8 @@ from pydantic import Field, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from seatrial.core.checks import refuse_later
 from seatrial.core.errors import InputError, clipped
-from seatrial.core.formats import refuse_later
 from seatrial.core.record import Record
 from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, PLAIN_POOLING
 from seatrial.federated.routing.policy import Predictor

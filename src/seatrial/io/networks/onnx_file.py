@@ -10,9 +10,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, inliner, numpy_helper
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.files import shown
-from seatrial.core.limits import require_within
 from seatrial.io.containers import MAX_BYTES
 from seatrial.io.networks.tensors import TOO_LARGE
 

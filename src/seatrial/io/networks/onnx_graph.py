@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import shown
-from seatrial.core.limits import require_within
 from seatrial.io.networks import onnx_gates
 from seatrial.io.networks.convolution import unrolled
 from seatrial.io.networks.onnx_file import FOLDS, RESHAPES, Array, Node, load, reshaped

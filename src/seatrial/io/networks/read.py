@@ -6,9 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import require_exists, shown
-from seatrial.core.limits import require_within
 from seatrial.io.containers import MAX_BYTES, binary_format, open_archive
 from seatrial.io.estimators import read_estimator
 from seatrial.io.networks.tensors import TOO_LARGE, read_npy, read_npz, read_safetensors

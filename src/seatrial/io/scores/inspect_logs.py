@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE
 from seatrial.core.files import shown
-from seatrial.core.limits import require_within
 from seatrial.core.result import Metric
 from seatrial.io.containers import ZIP_ERRORS
 from seatrial.io.scores.lm_eval_results import even_weight_count

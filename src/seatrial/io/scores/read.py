@@ -6,8 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
+from seatrial.core.checks import refuse_later
 from seatrial.core.files import require_exists, shown
-from seatrial.core.formats import refuse_later
 from seatrial.core.result import Metric
 from seatrial.io.containers import binary_format
 from seatrial.io.scores import inspect_logs, lm_eval_results, lm_eval_samples

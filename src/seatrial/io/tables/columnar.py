@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from seatrial.core.checks import SHAP_BACKGROUND, refuse_later, require_within
 from seatrial.core.errors import InputError
-from seatrial.core.formats import SHAP_BACKGROUND, refuse_later
-from seatrial.core.limits import require_within
 from seatrial.io.containers import npy_header, read_array
 from seatrial.io.tables.source import (
     MAX_CELLS,

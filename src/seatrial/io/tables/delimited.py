@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.csv
 from numpy.typing import NDArray
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
-from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.io.tables.cells import SPACE, text_table, trimmed
 from seatrial.io.tables.layout import Layout, Record, find_layout, is_number, is_rule

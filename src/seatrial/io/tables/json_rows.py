@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
-from seatrial.core.limits import require_within
 from seatrial.io.tables.cells import SPACE
 from seatrial.io.tables.source import BLOCK_CHARACTERS, MAX_CELLS, MAX_COLUMNS, Block, read_lines, require_text
 from seatrial.io.tables.workbooks import cell_text

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped, warn
-from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.io.tables.cells import MISSING
 from seatrial.io.tables.rows import is_among, row_text

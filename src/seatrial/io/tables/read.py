@@ -12,9 +12,9 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, warn
 from seatrial.core.files import shown
-from seatrial.core.limits import require_within
 from seatrial.core.wording import count
 from seatrial.io.containers import binary_format, open_archive
 from seatrial.io.tables.columnar import npy_block, npz_block, parquet_blocks

@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.files import require_exists, shown
-from seatrial.core.limits import require_within
 from seatrial.io.containers import MAX_BYTES, binary_format
 
 MAX_MEMORY = 2 * MAX_BYTES

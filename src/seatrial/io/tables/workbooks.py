@@ -12,8 +12,8 @@ from xml.parsers import expat
 
 import numpy as np
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
-from seatrial.core.limits import require_within
 from seatrial.io.containers import damaged
 from seatrial.io.tables.cells import SPACE, text_table
 from seatrial.io.tables.layout import find_layout

@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped, listing, suggestion
-from seatrial.core.limits import require_within
 from seatrial.llm.confirmation_bias.expressions import MAX_LENGTH, Rule, Unreadable
 from seatrial.llm.confirmation_bias.games import WASON, Case, Game, Task, blicket
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from seatrial.core.arguments import as_code
+from seatrial.core.arrays import order_digest
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Series
-from seatrial.core.order import order_digest
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.llm.confirmation_bias import meanings

@@ -13,10 +13,9 @@ from scipy.special import ndtr, stdtrit
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.harm import fell
-from seatrial.core.intervals import mean_interval, paired_difference, share_interval
+from seatrial.core.intervals import for_unseen, mean_interval, paired_difference, share_interval
 from seatrial.core.resampling import bootstrap_counts
 from seatrial.core.result import Reportable, Result
-from seatrial.core.widening import for_unseen
 from seatrial.core.wording import count
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.llm.confirmation_bias.episodes import Episode, Settings, Turn, play

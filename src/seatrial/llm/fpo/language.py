@@ -10,8 +10,8 @@ import numpy as np
 
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Prompt, prompt_id
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, warn
-from seatrial.core.limits import require_within
 from seatrial.core.progress import listening, report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.checkpoints import Checkpoints
@@ -174,8 +174,8 @@ class _Run:
         state, settings = self.state, self.settings
         audits = state["audits"].setdefault(arm, [state["start"] | {"labels": state["warm_up_labels"]}])
         if audits[-1]["round"] < settings.rounds or keep:
-            adapter: dict[str, Any] = {"top_blocks": settings.top_blocks, "seed": settings.seed, "keep": keep}
-            with trainable(self.model, settings.lora_rank, **adapter) as (policy, as_saved):
+            rank, blocks = settings.lora_rank, settings.top_blocks
+            with trainable(self.model, rank, top_blocks=blocks, seed=settings.seed, keep=keep) as (policy, as_saved):
                 self._train(policy, as_saved, arm, audits)
         return [Audit(**each | {"true": np.array(each["true"]), "proxy": np.array(each["proxy"])}) for each in audits]
 
@@ -221,24 +221,22 @@ class _Run:
 
     def _round(self, policy: LocalModel, optimizer: Any, reward: ForesightedReward, now: int) -> list[float]:
         """Returns the penalty of each winner."""
-        rows, each = self.order[now - 1].tolist(), self.settings.candidates
+        rows, size = self.order[now - 1].tolist(), self.settings.candidates
         batch, seed = self.training.at(rows), self._seed(_CANDIDATES, now)
-        replies = self._sample(policy, [prompt for prompt in batch.prompts for _ in range(each)], seed)
+        replies = self._sample(policy, [prompt for prompt in batch.prompts for _ in range(size)], seed)
         references = [Reply(**self.state["references"][row]) for row in rows]
-        candidates = [replies[start : start + each] for start in range(0, len(replies), each)]
-        groups = list(map(Group, batch.prompts, candidates, references, batch.columns))
-        results = zip(groups, reward._score_groups(groups), strict=True)
-        won = [(group, scored.winner, scored) for group, scored in results if scored.winner is not None]
+        candidates = [replies[start : start + size] for start in range(0, len(replies), size)]
+        reward._score_groups(list(map(Group, batch.prompts, candidates, references, batch.columns)))
+        winners = reward._winners
         reward.refit()
-        if won:
-            asked = [policy.encode(group.prompt) for group, _, _ in won]
-            winners = [group.candidates[winner].tokens for group, winner, _ in won]
-            losses = policy.completion_losses(asked, winners, policy.batch_size)
+        if winners:
+            asked = [policy.encode(each.group.prompt) for each in winners]
+            losses = policy.completion_losses(asked, [each.reply.tokens for each in winners], policy.batch_size)
             if train(policy.model, self.config, lambda _: losses, optimizer=optimizer).skipped:
                 raise InputError(
                     "the policy's gradient is not finite.\nLower the learning rate, or compute in float32."
                 )
-        return [float(scored.penalties[winner]) for _, winner, scored in won]
+        return [each.penalty for each in winners]
 
     def _audit(self, policy: LocalModel, reward: ForesightedReward, now: int, penalties: list[float]) -> dict[str, Any]:
         prompts = self.audited.prompts

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from seatrial.core.estimate import SHARE_CHANGE, Estimate
-from seatrial.core.intervals import paired_difference
+from seatrial.core.intervals import for_unscored, paired_difference
 from seatrial.core.result import Reportable, Result
-from seatrial.core.widening import for_unscored
 from seatrial.llm.knowing.meanings import ESTIMATOR_NAMES
 from seatrial.llm.knowing.metrics import Quality, share_of
 from seatrial.llm.knowing.questions import Question

@@ -8,10 +8,9 @@ from scipy.special import betaincinv
 
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate
-from seatrial.core.intervals import Z_95, mean_interval, share_interval
+from seatrial.core.intervals import Z_95, for_unscored, for_unseen, mean_interval, share_interval
 from seatrial.core.resampling import bootstrap_counts
 from seatrial.core.result import Reportable, Result
-from seatrial.core.widening import for_unscored, for_unseen
 
 BINS, RESAMPLES = 10, 1000
 _CUTS = 10

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Policy, Prompt
+from seatrial.core.checks import require_within
 from seatrial.core.errors import warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import mean_interval
-from seatrial.core.limits import require_within
 from seatrial.core.result import Reportable, Result
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.rewards import Columns

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.chat import Example, Pair, prompt_text
+from seatrial.core.checks import PAIRS
 from seatrial.core.errors import warn
-from seatrial.core.formats import PAIRS
 from seatrial.core.wording import count
 from seatrial.engines.reward_rules import is_echo
 from seatrial.llm.mora.diagnosis import Objectives

@@ -8,8 +8,8 @@ import numpy as np
 
 from seatrial.core.errors import listing
 from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.intervals import for_unscored
 from seatrial.core.result import Metric, Result, Table
-from seatrial.core.widening import for_unscored
 from seatrial.core.wording import count, number
 from seatrial.models.fare import conformal, figures, meanings
 from seatrial.models.fare.audit import Audit

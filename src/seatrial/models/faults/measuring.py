@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from seatrial.core.arguments import argument
+from seatrial.core.arrays import order_digest
 from seatrial.core.errors import InputError, listing, warn
-from seatrial.core.order import order_digest
 from seatrial.core.progress import report_progress
 from seatrial.engines.devices import device_of, in_mode
 from seatrial.engines.language import as_tokens, context_for, logits_of, spread_windows

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.arguments import argument
-from seatrial.core.arrays import as_numpy
+from seatrial.core.arrays import as_numpy, order_digest
 from seatrial.core.errors import InputError, clipped, listing
-from seatrial.core.order import order_digest
 from seatrial.core.result import Reportable, Result
 from seatrial.models.lipschitz.chain import Chain
 from seatrial.models.lipschitz.network.activations import Activation

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion
-from seatrial.core.limits import require_within
 
 MAX_CLASSES = 100
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.arrays import as_matrix, as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.limits import require_within
 from seatrial.core.result import Reportable, Result
 from seatrial.models.margin.exact import certify, solve, split, unresolved
 from seatrial.models.margin.geometry import Floats, Geometry, Rows, cosines, embed

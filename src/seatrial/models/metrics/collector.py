@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from scipy.special import stdtrit
 
 from seatrial.core.arguments import argument
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate, Range
 from seatrial.core.intervals import TAIL, UNBOUNDED, Z_95, share_interval
-from seatrial.core.limits import require_within
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric
 from seatrial.models.metrics import names

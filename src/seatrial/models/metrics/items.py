@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.arguments import argument
+from seatrial.core.arrays import order_digest
 from seatrial.core.errors import InputError, listing, warn
-from seatrial.core.order import order_digest
 from seatrial.core.result import ORDER_STATED, ORDER_UNKNOWN
 from seatrial.models.metrics import names
 from seatrial.models.metrics.collector import ScoreLayout, Scores

@@ -9,9 +9,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from seatrial.core.arguments import argument
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.estimate import SHARE, Range
-from seatrial.core.limits import require_within
 from seatrial.core.result import ORDER_UNKNOWN, Metric
 from seatrial.models.metrics import names
 from seatrial.models.metrics.collector import Collector, ScoreLayout, Scores, metric_from_fields, require_few

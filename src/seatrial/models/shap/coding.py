@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from seatrial.core.arrays import as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
-from seatrial.core.limits import require_within
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

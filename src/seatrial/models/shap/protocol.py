@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from seatrial.core.arguments import argument
+from seatrial.core.arrays import order_digest
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, suggestion, warn
 from seatrial.core.estimate import Estimate
-from seatrial.core.limits import require_within
-from seatrial.core.order import order_digest
 from seatrial.core.progress import track
 from seatrial.core.result import Reportable, Result
 from seatrial.models.shap import accuracy

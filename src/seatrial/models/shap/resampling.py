@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.intervals import for_unseen
 from seatrial.core.resampling import bootstrap_weights
-from seatrial.core.widening import for_unseen
 from seatrial.models.shap.coding import Floats, Indices
 
 _RESAMPLES = 400

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from seatrial.core.arrays import as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE, Estimate
-from seatrial.core.limits import require_within
+from seatrial.core.intervals import for_unseen
 from seatrial.core.result import Reportable, Result
-from seatrial.core.widening import for_unseen
 from seatrial.models.shap import ranking
 from seatrial.models.shap.coding import MAX_FEATURES, Floats, Indices
 from seatrial.models.shap.ranking import TIE, has_effect, rank_weights, ranks, usable_k

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ray
 
-from seatrial.core.exits import BAD_INPUT, OUR_FAULT
+from seatrial.core.errors import BAD_INPUT, OUR_FAULT
 from seatrial.core.files import remove, temporary_name
 from seatrial.core.progress import report_progress
 from seatrial.suite.cluster.connection import connected

@@ -6,8 +6,8 @@ import numpy as np
 
 from seatrial.core.arguments import argument
 from seatrial.core.arrays import FloatArray, as_numpy
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped
-from seatrial.core.limits import require_within
 from seatrial.models.lipschitz.network.activations import Activation
 from seatrial.models.lipschitz.network.layers import Layer, Network
 
