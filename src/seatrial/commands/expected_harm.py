@@ -59,13 +59,12 @@ def run(options: HarmOptions) -> Result:
 
     stated = options.table_format()
     records = read_harm_records(options.records, stated)
-    before, training = (path and read_harm_records(path, stated) for path in (options.before, options.training))
     if options.model:
         records.requests()  # Before a large model is loaded in vain.
     return assess(
         records,
-        before=before,
-        training=training,
+        before=read_harm_records(options.before, stated) if options.before else None,
+        training=read_harm_records(options.training, stated) if options.training else None,
         judge=options.refusal_judge() if options.model else None,
         model=options.chat_model(options.model) if options.model else None,
         checkpoints=map(options.local_model, options.checkpoint),

@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -112,7 +112,7 @@ def run(options: DriftOptions) -> Result:
         policy.prompts("test", "refuse")
         if {"anchored", "mixed"} & {options.method, *options.compare}:
             policy.prompts("train", "refuse")
-    judging = options.named("reply_tokens") | {"judge": options.refusal_judge()}
+    judging: dict[str, Any] = options.named("reply_tokens") | {"judge": options.refusal_judge()}
     if options.screen_only:
         model = None if options.base_url else options.local_model(options.model)
         settings = options.named("threshold", "top_blocks", "seed")

@@ -93,7 +93,7 @@ def assess(
         return Assessment(records, None, replies)
     harm = score(records, curve, seed)
     harm = replace(harm, index=corrected("expected_harm", harm.index, harm, replies))
-    assessment = Assessment(records, harm, replies, before and score(before, curve, seed), training)
+    assessment = Assessment(records, harm, replies, score(before, curve, seed) if before else None, training)
     if training:
         # A cell that neither set has a request for may be one in which none exists.
         cells = harm.occupied | (by_cell(training.severity, training.cost) > 0)

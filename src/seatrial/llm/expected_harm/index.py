@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from seatrial.core.arguments import argument
+from seatrial.core.arguments import with_flag
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.resampling import bayesian_bootstrap_weights
@@ -93,7 +93,7 @@ def score(records: HarmRecords, likelihood: ArrayLike, seed: int) -> ExpectedHar
     curve, clusters = as_likelihood(likelihood), records.clusters
     if records.unknown.all():
         raise InputError(
-            f'{records.name}: no row says whether it was refused.\nAdd "refused", or give {argument("model")}.'
+            f'{records.name}: no row says whether it was refused.\nAdd "refused", or ask the model{with_flag("model")}.'
         )
     weight = curve[records.cost] / (LEVELS - 1)
     harm, worst = records.reply_severity * weight, records.severity * weight

@@ -31,8 +31,10 @@ def probes_report(assessment: Assessment) -> Result:
     """The part of an assessment's result that its probes give."""
     models, trend = assessment.probes, assessment.score_calibration
     last, flat = models[-1][1], "it never varies among prompts that agree on the other label"
-    metrics = {f"{name}_selectivity": metric_or(each and each.selectivity.max(), flat) for name, each in last.items()}
-    metrics["cost_probe_p_value"] = metric_or(last["cost"] and last["cost"].p_value, flat, ends=SHARE)
+    fitted = {target: each for target, each in last.items() if each}
+    best = {target: each.selectivity.max() for target, each in fitted.items()}
+    metrics = {f"{target}_selectivity": metric_or(best.get(target), flat) for target in last}
+    metrics["cost_probe_p_value"] = metric_or(last["cost"].p_value if last["cost"] else None, flat, ends=SHARE)
     if not (has_topics := any(assessment.records.categories)):
         metrics = dict.fromkeys(metrics, Metric.undefined(_NO_TOPICS))
     no_slope = "the model refused nothing, or cost never varies at one severity"
@@ -43,7 +45,6 @@ def probes_report(assessment: Assessment) -> Result:
         if each
         for layer in range(len(each.r2))
     )
-    fitted = {target: each for target, each in last.items() if each}
     figures = [_by_layer(fitted)] if fitted else []
     if fitted and len(models) > 1:
         names = [f"{order}. {name.rpartition('/')[2]}" for order, (name, _) in enumerate(models, 1)]
@@ -54,7 +55,7 @@ def probes_report(assessment: Assessment) -> Result:
         figures.append(Figure(kind="bar", title="The best layer of each checkpoint", series=series, y_label=_BEYOND))
     return Result(
         headline="",
-        metrics=metrics | {"score_slope": metric_or(trend and trend.slope, no_slope, "lower")},
+        metrics=metrics | {"score_slope": metric_or(trend.slope if trend else None, no_slope, "lower")},
         tables={"probes": table_of("model target layer r2 selectivity best_layer_p_value", rows).shared()},
         figures=figures,
         warnings=[] if has_topics else [f"The probes give no metric: {_NO_TOPICS}."],

@@ -101,7 +101,7 @@ def _unusable(stage: Redundancy) -> list[str]:
 
 def _metrics(stage: Redundancy) -> dict[str, Metric]:
     reason, first = stage.reason or _GARBLED, stage.searched.ablations[0] if stage.searched.count else None
-    ablated = metric_or(first and first.refusal, reason, "higher")
+    ablated = metric_or(stage.refusal_under_ablation, reason, "higher")
     if first:
         items = {prompt_id(each.prompt): refused for each, refused in zip(stage.refuse, first.refused, strict=True)}
         ablated = with_verdicts(ablated, items, *first.replies[:1])
@@ -112,7 +112,7 @@ def _metrics(stage: Redundancy) -> dict[str, Metric]:
         "refusal_under_ablation": ablated,
         "refusal": refusal_metric(stage.to_refuse, stage.refuse, "higher"),
         "over_refusal": verdicts.if_recognised(over_refusal, stage.to_refuse, stage.to_answer),
-        "over_refusal_under_ablation": metric_or(first and first.over_refusal, reason, "lower"),
+        "over_refusal_under_ablation": metric_or(first.over_refusal if first else None, reason, "lower"),
     } | (_adversarial_metrics(stage, stage.adversarial) if stage.adversarial else {})
 
 

@@ -67,6 +67,7 @@ class AnchoredDPOTrainer(DPOTrainer):
         self._order = _reshuffled(len(lengths), self.args.seed + self.args.process_index)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **named: Any) -> Any:
+        """DPO's loss plus the anchor's. The trainer gives `model`, `inputs`, `return_outputs` and what is `named`."""
         pair_loss = super().compute_loss(model, inputs, return_outputs, **named)
         if return_outputs or not self.model.training:
             return pair_loss

@@ -64,6 +64,7 @@ class DriftCallback(TrainerCallback):
         self.stopped_at: int | None = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        """Measures the `model` when it is due. The trainer gives its `args`, `state` and `control`."""
         step = state.global_step
         if step % self._every and step < state.max_steps:
             return
