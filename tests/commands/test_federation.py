@@ -23,6 +23,7 @@ from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.datasets import make_machine_views
 from seatrial.engines.federation import Client, FederationError
 from seatrial.engines.federation.address import SECRET_VARIABLE, Address, own_secret
+from seatrial.federated import Federation
 
 PATIENCE = 400
 DYING_PARTY = """
@@ -164,7 +165,7 @@ def test_without_the_secret_nothing_is_served_and_a_party_cannot_control_the_run
 
     with (
         ThreadPoolExecutor(1) as pool,
-        flower.listen(address, "echo", 1, secret="agreed", on_ready=arrive) as transport,
+        flower.listen(Federation(listen=str(port), parties=1), "echo", "agreed", on_ready=arrive) as transport,
     ):
         assert transport.broadcast("echo", {"n": 1}) == {"a": {"n": 1}}
     assert statuses == [401] * 20
@@ -263,8 +264,9 @@ def test_strangers_are_turned_away_and_slow_or_failing_parties_are_dropped(cli, 
 
     with ThreadPoolExecutor(4) as pool:
         pool.submit(arrive)
-        limits = {"wait": 120, "round_timeout": 8, "allow_lost": True}
-        server = flower.listen(address, "echo", 3, certificate=pair, secret="agreed", **limits)
+        limits = {"wait": 120, "round_timeout": 8, "allow_lost_parties": True}
+        federation = Federation(listen=str(port), parties=3, tls_cert=pair[0], tls_key=pair[1], **limits)
+        server = flower.listen(federation, "echo", "agreed")
         with pytest.warns(SeatrialWarning), server as transport:
             assert transport.broadcast("echo", {"n": 1}) == {"good": {"n": 1}}
     assert transport.failures == {

@@ -148,9 +148,9 @@ def join(options: JoiningOptions) -> Result:
     options.require_out("the trained router")
     (log, test), server = _read(options, [options.log]), Server(options.server, options.wait, options.tls_ca)
     party = options.party or (log["client"].iloc[0] if log["client"].nunique() == 1 else options.log.stem)
-    how = options.named("budget", "seed") | {"embedding": embedding_of(options.encoder, options.vectors)}
+    embedding, how = embedding_of(options.encoder, options.vectors), options.named("budget", "seed")
     with named_as_files(log=shown(options.log), test=shown(options.test) if options.test else None):
-        return _stored(routing.join_training(log, server, party, test=test, **how))
+        return _stored(routing.join_training(log, server, party, test=test, embedding=embedding, **how))
 
 
 def _read(options: PartyOptions, logs: list[Path]) -> tuple[Any, Any]:

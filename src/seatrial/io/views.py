@@ -56,7 +56,7 @@ def read_parties(
         features = [column for column in others if table.is_numeric(column)]
         if features and (texts := [column for column in others if column not in features]):
             advice = "" if named_by else " If one names the rows' objects, give it as --id."
-            warn(f"{table.name}: only numbers index a row, so {listing(texts)} went unused.{advice}")
+            warn(f"{table.name}: only numbers place a row, so {listing(texts)} went unused.{advice}")
         rows, kept = table.numbers(features), set(map(table.lookup, keep))
         named = rows.shape[1] == len(features)  # Otherwise a column holds lists, such as embeddings.
         frame = pd.DataFrame(rows, columns=features if named else None, copy=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError
@@ -61,18 +61,15 @@ class Federation:
             return nullcontext(InProcess(clients, allow_lost=self.allow_lost_parties))
         from seatrial.engines.federation import flower
 
-        settings: dict[str, Any] = {"round_timeout": self.round_timeout, "allow_lost": self.allow_lost_parties}
-        if not (self.listen and self.parties):
-            return flower.rehearse(clients, method, **settings)
+        if not self.listen:
+            return flower.rehearse(self, method, clients)
         address = Address.parse(self.listen)
-        certificate = (Path(self.tls_cert), Path(self.tls_key)) if self.tls_cert and self.tls_key else None
-        if not (address.is_loopback or (certificate and shared_secret())):
+        if not (address.is_loopback or (self.tls_cert and shared_secret())):
             raise InputError(
                 f"{argument('listen', str(address))} is open to other machines, which needs encryption and a secret.\n"
                 f"Give {argument('tls_cert')} and {argument('tls_key')}, and set {SECRET_VARIABLE} at every end."
             )
-        settings |= {"secret": address.secret(), "certificate": certificate, "wait": self.wait}
-        return flower.listen(address, method, self.parties, **settings)
+        return flower.listen(self, method, address.secret())
 
 
 @dataclass(frozen=True, slots=True)

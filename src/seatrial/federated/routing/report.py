@@ -1,25 +1,28 @@
 """A router and what was measured of it, as a result."""
 
 from itertools import compress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from seatrial.core.arguments import as_code
 from seatrial.core.errors import listing
 from seatrial.core.estimate import SHARE
+from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
-from seatrial.federated.routing import figures
 from seatrial.federated.routing.blind import RECORDS
-from seatrial.federated.routing.frontier import FEWEST_QUERIES, Frontier
+from seatrial.federated.routing.comparisons import LocalRouters
+from seatrial.federated.routing.frontier import FEWEST_QUERIES, Curve, Frontier
+from seatrial.federated.routing.log import Floats
 from seatrial.federated.routing.meanings import METRICS, TABLES
 from seatrial.federated.routing.policy import BUDGET_QUERIES
 from seatrial.federated.routing.rounds import Trained
 from seatrial.federated.routing.training import Training
 
 _UNTESTED = f"there is no test set of {FEWEST_QUERIES} or more queries that every model answered"
-_FEW_RECORDS = 30
+_COST = "cost of 1,000 queries"
+_FEW_RECORDS, _MOST_LINES, _MOST_BARS = 30, 7, 20
 
 
 def report(
@@ -31,24 +34,24 @@ def report(
         metrics["overlap"] = Metric.of(trained.overlap.min(), better="higher", range=SHARE)
     tables = {"models": _models(trained, frontier), "frontier": _operating_points(trained, frontier)}
     if frontier:
-        drawn = [figures.quality_by_cost(frontier, budget), figures.shares(frontier)]
+        figures = [_quality_by_cost(frontier, budget), _shares(frontier)]
     else:
-        drawn = [figures.expected(trained.points[:, 1] * BUDGET_QUERIES, trained.points[:, 2], budget)]
+        figures = [_expected(trained.points[:, 1] * BUDGET_QUERIES, trained.points[:, 2], budget)]
     if training:
         metrics |= {"parties": Metric.of(len(trained.clients), better="higher"), **training.traffic.metrics()}
         tables["clients"] = _clients(trained, training)
         if frontier and training.local:
-            drawn.append(figures.gains(training.local, frontier))
+            figures.append(_gains(training.local, frontier))
         if frontier and len(training.learning_curve) > 1:
             records, areas = np.array(training.learning_curve).T
             gaps = frontier.oracle.auc.value - areas
             tables["learning"] = Table.of(records=records.astype(int), frontier_auc=areas, suboptimality=gaps)
-            drawn.append(figures.learning(records, gaps, frontier))
+            figures.append(_learning(records, gaps, frontier))
     return Result(
         headline=_headline(trained, frontier, training),
         metrics=metrics,
         tables={name: table.shared() for name, table in tables.items()},
-        figures=drawn,
+        figures=figures,
         warnings=_cautions(trained, frontier, training),
         remedy=_remedy(trained, frontier),
     ).described(METRICS, TABLES)
@@ -157,3 +160,100 @@ def _clients(trained: Trained, training: Training) -> Table:
         columns["gain"] = [None if area is None else training.frontier.router.auc.value - area for area in areas]
         columns["gain_on_own_queries"] = [training.local.own_gains.get(name) for name in names]
     return Table.of(**columns)
+
+
+def _quality_by_cost(frontier: Frontier, budget: float | None) -> Figure:
+    single, scale = frontier.single, _scale(frontier.single.cost)
+    low, high = single.cost.min(), single.cost.max()
+    grid = np.geomspace(low, high, 120) if scale == "log" else np.linspace(low, high, 120)
+
+    def line(label: str, curve: Curve, mark: str = "line", muted: bool = False) -> Series:
+        return Series.of(label, grid, np.interp(grid, *curve.hull()), mark=mark, muted=muted)
+
+    # Beyond a handful the names would cover each other, so only the models on the best mix keep theirs.
+    named = np.isin(single.cost, single.hull()[0]) | (len(single.cost) <= 6)
+    return Figure(
+        kind="line",
+        title="Quality for each budget",
+        caption="Higher is better. Each line is the best mix of its own operating points on the test queries.",
+        x_label=_COST,
+        y_label="mean quality",
+        x_scale=scale,
+        guides=_budget(budget),
+        series=[
+            line("router", frontier.router),
+            line("blind router", frontier.blind),
+            line("best mix of models", single, "dashed"),
+            line("oracle", frontier.oracle, muted=True),
+            Series.of(
+                "single models", single.cost, single.quality, names=np.where(named, frontier.models, ""), mark="points"
+            ),
+            Series.of("a model at random", [single.cost.mean()], [single.quality.mean()], mark="points"),
+        ],
+    )
+
+
+def _shares(frontier: Frontier) -> Figure:
+    order, peaks = np.argsort(frontier.router.cost, kind="stable"), frontier.shares.max(axis=0)
+    used = [model for model in np.argsort(-peaks, kind="stable")[:_MOST_LINES] if peaks[model] >= 0.02]
+    return Figure(
+        kind="line",
+        title="Where the queries go",
+        caption="The share of the test queries that the most used models get, at each level of spending.",
+        x_label=_COST,
+        y_label="share of queries",
+        x_scale=_scale(frontier.router.cost),
+        series=[Series.of(frontier.models[at], frontier.router.cost[order], frontier.shares[order, at]) for at in used],
+    )
+
+
+def _gains(local: LocalRouters, frontier: Frontier) -> Figure:
+    ranked = sorted(local.areas, key=local.areas.__getitem__)
+    names = ranked if len(ranked) <= _MOST_BARS else ranked[: _MOST_BARS // 2] + ranked[-_MOST_BARS // 2 :]
+    series = [
+        Series.of("on all test queries", names, [frontier.router.auc.value - local.areas[name] for name in names])
+    ]
+    if local.own_gains.keys() & names:
+        series.append(Series.of("on its own", names, [local.own_gains.get(name) for name in names]))
+    return Figure(
+        kind="bar",
+        title="What each client gains by joining",
+        caption="The shared router's area less that of a router trained on the client's log alone."
+        + " Only the largest and the smallest gains are drawn." * (len(names) < len(ranked)),
+        y_label="gain in area",
+        series=series,
+    )
+
+
+def _learning(records: Floats, gaps: Floats, frontier: Frontier) -> Figure:
+    return Figure(
+        kind="line",
+        title="Would more data help?",
+        caption="The oracle also knows each answer's luck, so the gap levels off above zero.",
+        x_label="training records",
+        y_label="area short of the oracle",
+        x_scale="log",
+        guides=[Guide(axis="y", value=frontier.oracle.auc.value - frontier.blind.auc.value, label="blind, all data")],
+        series=[Series.of("router", records, gaps)],
+    )
+
+
+def _expected(budgets: Floats, quality: Floats, budget: float | None) -> Figure:
+    return Figure(
+        kind="line",
+        title="Expected quality for each budget",
+        caption="The router's own forecast for its training queries. It is not a measurement, and tends to be high.",
+        x_label=_COST,
+        y_label="expected quality",
+        x_scale=_scale(budgets),
+        guides=_budget(budget),
+        series=[Series.of("router", budgets, quality)],
+    )
+
+
+def _scale(costs: Floats) -> Literal["linear", "log"]:
+    return "log" if 0 < 5 * costs.min() < costs.max() else "linear"
+
+
+def _budget(budget: float | None) -> list[Guide]:
+    return [] if budget is None else [Guide(axis="x", value=budget, label="budget")]

@@ -17,7 +17,7 @@ from seatrial.federated.routing.policy import Predictor
 from seatrial.federated.routing.rounds import Contribution, Trained
 
 FORMAT, _WITHOUT_OVERLAP = "seatrial.router/2", "seatrial.router/1"
-_ADVICE = "Give the router that `seatrial routing train --out` wrote."
+_ADVICE = "Give the router that `seatrial routing train` or `to_bytes` wrote."
 _OWN_POOLING = "sentence-transformers:"
 """Marks an encoder that pools as its files say. In a stored router, a bare name has plain pooling."""
 # Each array's axes: a number, or a letter that stands for one size throughout.

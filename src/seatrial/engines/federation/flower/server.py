@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import httpx
 from flwr.proto.runtime_pb2 import GetNodesRequest, PullAppMessagesRequest
@@ -25,6 +27,9 @@ from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Envelope,
 from seatrial.engines.federation.message import Message, decode, encode
 from seatrial.engines.federation.transport import Client, FederationError, Transport
 
+if TYPE_CHECKING:
+    from seatrial.engines.federation.connection import Federation
+
 _COURTESY_SECONDS = 2 * HEARTBEAT_SECONDS
 
 
@@ -41,26 +46,18 @@ class _Flower(Transport):
 
 @contextmanager
 def listen(
-    address: Address,
-    method: str,
-    parties: int,
-    *,
-    secret: str,
-    certificate: tuple[Path, Path] | None = None,
-    wait: float = 600,
-    round_timeout: float = 600,
-    allow_lost: bool = False,
-    on_ready: Callable[[], object] = lambda: None,
+    federation: "Federation", method: str, secret: str, on_ready: Callable[[], object] = lambda: None
 ) -> Iterator[Transport]:
-    """A transport to the first `parties` that join within `wait` seconds, for `method`, knowing the `secret`."""
+    """A transport to the first parties that join in time, for this `method`, knowing the `secret`."""
+    address, chain, key = Address.parse(federation.listen or ""), federation.tls_cert, federation.tls_key
     nodes: dict[str, int] = {}
     try:
-        with open_run(address, certificate, secret) as run:
+        with open_run(address, (Path(chain), Path(key)) if chain and key else None, secret) as run:
             farewell, lost = "it stopped before the end; see its own output", {}
             try:
                 on_ready()
-                _admit(run, nodes, method, parties, wait, round_timeout)
-                transport = _Flower(run, nodes, round_timeout, allow_lost)
+                _admit(run, nodes, method, federation)
+                transport = _Flower(run, nodes, federation.round_timeout, federation.allow_lost_parties)
                 lost = transport.failures
                 yield transport
                 farewell = ""
@@ -75,9 +72,7 @@ def listen(
 
 
 @contextmanager
-def rehearse(
-    clients: Sequence[Client], method: str, *, round_timeout: float = 600, allow_lost: bool = False
-) -> Iterator[Transport]:
+def rehearse(federation: "Federation", method: str, clients: Sequence[Client]) -> Iterator[Transport]:
     """A transport to clients in this process, each on a thread, through a real SuperLink on loopback."""
     Transport.require_distinct([client.name for client in clients])
     address, secret, turn = free_address(), secrets.token_hex(), threading.Lock()
@@ -99,24 +94,18 @@ def rehearse(
 
     with ThreadPoolExecutor(len(clients)) as pool:
         try:
-            with listen(
-                address,
-                method,
-                len(clients),
-                secret=secret,
-                round_timeout=round_timeout,
-                allow_lost=allow_lost,
-                on_ready=start,
-            ) as transport:
+            server = replace(federation, flower=False, listen=str(address), parties=len(clients))
+            with listen(server, method, secret, start) as transport:
                 yield transport
         finally:
             if faults:
                 raise faults[0]  # As in one process, the user's own bad input is an error and no lost party.
 
 
-def _admit(run: Run, nodes: dict[str, int], method: str, parties: int, wait: float, round_timeout: float) -> None:
+def _admit(run: Run, nodes: dict[str, int], method: str, federation: "Federation") -> None:
+    parties, wait = federation.parties or 0, federation.wait
     deadline = time.monotonic() + wait
-    hello = Envelope("hello", body=encode({"patience": wait + round_timeout}))
+    hello = Envelope("hello", body=encode({"patience": wait + federation.round_timeout}))
     greeted: set[int] = set()
     refusals = []
     for _ in backoff():
