@@ -1,4 +1,4 @@
-"""Checks of arguments, sizes and stored versions, each with one wording. An argument that is `None` passes."""
+"""Checks of arguments, sizes and stored versions, each with one wording. A number that is `None` passes."""
 
 import math
 from collections.abc import Collection
@@ -31,8 +31,8 @@ def require_choice(choices: Collection[str] | Any, /, **values: object) -> None:
     """Each value is one of `choices`, which may be a `Literal` type."""
     known = get_args(choices) or tuple(choices)
     for name, value in values.items():
-        if value is not None and value not in known:
-            raise InputError(f'unknown {name} "{clipped(str(value))}".\n{suggestion(str(value), known)}')
+        if value not in known:
+            raise InputError(f'unknown {name} "{clipped(str(value))}".\n{suggestion(str(value), filter(None, known))}')
 
 
 def require_within(found: int, limit: int, *, where: str, unit: str, remedy: str) -> None:

@@ -78,6 +78,17 @@ class Candidates:
     def is_part_of_lattice(self, best: Candidate) -> bool:
         return not self._is_whole(best) and bool(self._slid(best))
 
+    def is_part_of_symmetric_shape(self, best: Candidate) -> bool:
+        """Whether x is a part that mostly fits elsewhere too. Both may be crops, which overlap best in the mirror."""
+        if self._is_whole(best) or self._slid(best):
+            return False
+
+        def noise(candidate: Candidate) -> float:
+            return middle(candidate.squared[candidate.squared[:, 0] < best.cutoff, 0]) + ROUNDING
+
+        # Under a symmetry that is only rough, the rows that fit do so less closely.
+        return any(noise(each) < 1.5 * noise(best) for each in self.near_misses(best))
+
     def is_placed_by_outline(self, best: Candidate) -> bool:
         """Whether x is part of a lattice with no empty site inside it, so that a slide loses rows only at the edge."""
         if self._is_whole(best) or not (slid := [each for each in self._slid(best) if not self._ruled_out(each, best)]):

@@ -15,6 +15,7 @@ from seatrial.data.procrustes.repeats import axis_mirrors, slides, spacings, sym
 from seatrial.data.procrustes.transform import Floats, Rows, Transform, middle, moved, squared_norms
 
 _PLACED_AXES = 8
+_PATCHES = 6
 
 
 class Search(Candidates):
@@ -104,21 +105,31 @@ class Search(Candidates):
         best, variances = self._best(), self.directions.y.variances
         if len(self.y) > MOST_ROWS or variances[_PLACED_AXES:].sum() > 0.05 * variances.sum():
             return
-        paired = best.squared[:, 0] < best.cutoff
-        rows, spacing = self._sample[paired], middle(spacings(self.y, self.targets))
-        # Five standard deviations of the distance between two noisy rows.
-        reach = min(0.8 * spacing, 7 * np.sqrt(best.squared[paired, 0].mean() / self.width + ROUNDING))
+        spacing = middle(spacings(self.y, self.targets))
+
+        def paired_rows(under: Candidate) -> tuple[Floats, float]:
+            """With five standard deviations of the distance between two noisy rows."""
+            paired = under.squared[:, 0] < under.cutoff
+            reach = 7 * np.sqrt(under.squared[paired, 0].mean() / self.width + ROUNDING)
+            return self._sample[paired], min(0.8 * spacing, reach)
+
+        rows, reach = paired_rows(best)
         scales = [best.transform.scale]
         if self.scaled and (own := middle(spacings(self.x, Neighbours(self.x, self.targets.jobs)))):
             scales.append(spacing / own)
-        parts = [(rows, scale) for scale in scales]
-        if not paired.all() and self.stands_out(best):
-            # If each cloud has rows that the other lacks, only the middle of x need fit.
-            inner = np.argsort(squared_norms(rows - np.median(rows, axis=0)))[: max(len(rows) // 4, 2 * self.width)]
-            parts.append((rows[inner], scales[0]))
-        for rows, scale in parts:
-            guesses = islice(placements(scale * rows, self.y, reach), 64)
-            self._try_rivals(self.fit(rows[ours], self.y[theirs]) for ours, theirs in guesses)
+
+        def place(part: Floats, scale: float) -> None:
+            guesses = islice(placements(scale * part, self.y, reach), 64)
+            self._try_rivals(self.fit(part[ours], self.y[theirs]) for ours, theirs in guesses)
+
+        for scale in scales:
+            place(rows, scale)
+        if self.stands_out(best := self._best()):
+            # If each cloud has rows that the other lacks, only the middle of x need fit, or some other patch.
+            rows, reach = paired_rows(best)
+            for centre, share in [(np.median(rows, axis=0), 4), *((row, 16) for row in rows[:_PATCHES])]:
+                nearest = np.argsort(squared_norms(rows - centre))
+                place(rows[nearest[: max(len(rows) // share, 2 * self.width)]], best.transform.scale)
 
     def _follow_repeats(self) -> None:
         """Whatever carries y onto itself makes a rival of any map, also of one that is only partly right."""

@@ -59,6 +59,11 @@ def find_doubt(search: Search, matching: Matching, tied: bool, seed: int) -> tup
             "one cloud is part of a lattice, and only the outlines say where. If the other was cut too, they belong "
             f"elsewhere. It takes {search.width + 1} known pairs to place it."
         )
+    if search.is_part_of_symmetric_shape(best):
+        return "symmetric", (
+            "one cloud is part of a symmetric shape. A different map pairs most rows as closely, and is the right one "
+            "if the other cloud was cut too."
+        )
     if search.known is not None and 2 * (far := contradicted_pairs(search, best)) > len(search.known):
         return "contradicted", (
             f"the map that fits best contradicts {far:,} of {count(len(search.known), 'known pair')}."
