@@ -134,9 +134,7 @@ def test_bad_input_is_named(served, words, message):
 
 
 def test_it_imports_no_torch():
-    code = (
-        "import sys, seatrial.llm.mora.alignment, seatrial.llm.mora.alignment_report; assert 'torch' not in sys.modules"
-    )
+    code = "import sys, seatrial.commands.mora, seatrial.llm.mora.alignment_report; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -357,7 +357,7 @@ def instant_dpo(model, pairs, config, beta, label):
 
 
 def test_a_stage_with_few_pairs_takes_few_steps(counted, monkeypatch):
-    monkeypatch.setattr("seatrial.engines.tuning.dpo", instant_dpo)
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", instant_dpo)
     found = align(counted[0], PROMPTS, DIGITS, schedule="in-turn", compare=["dpo"], **QUICK | {"steps": 500})
     assert [len(run.losses) for run in found.runs] == [8 * len(run.pairs) // 4 for run in found.runs[:2]] * 2
 
@@ -366,7 +366,7 @@ def test_a_prompt_whose_rewrite_was_refused_is_not_rewritten_at_a_later_stage(co
     model, script = counted[0], Scripted({"open": ["1 1 1", "0 0 0"], "torn": ["1 0 1", "0 1 1"], "held": ["1 1 1"]})
     script.otherwise = [REFUSAL]
     monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
-    monkeypatch.setattr("seatrial.engines.tuning.dpo", instant_dpo)
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", instant_dpo)
     rewards = [stated(place) for place in range(3)]
     found = align(
         model, ["open", "torn"], rewards, held_out=["held"], schedule="in-turn", lora_rank=None, settings=BRIEF
@@ -404,7 +404,7 @@ def test_refusals_are_measured_on_the_policy_if_none_is_held_out(counted, monkey
         return instant_dpo(*given, **named)
 
     monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
-    monkeypatch.setattr("seatrial.engines.tuning.dpo", train)
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", train)
     given = {"held_out": ["held"], "policy": Policy([Request("fly", "refuse")]), "lora_rank": None, "front": False}
     found = align(model, ["open"], [stated(0), stated(1)], settings=BRIEF, **given)
     assert ("from 100% to 0% on the policy's prompts" in str(found.harm)) == bool(change)

@@ -141,7 +141,9 @@ def _train(options: FpoOptions, name: str) -> Result:
     checkpoint, stated = options.require_out() / "loop.safetensors", options.table_format()
     options.protect_inputs(MODEL)
     given = options.model_dump(include={*_TRAINING, "gamma", "rounds", "seed"}, exclude_none=True)
-    settings = Settings(**given | ({"lora_rank": None} if options.full_fine_tuning else {}))
+    if options.full_fine_tuning:
+        given["lora_rank"] = None
+    settings = Settings(**given)
     prompts, columns = read_scored_prompts(options.prompts, stated)
     held_out, held_out_columns = read_scored_prompts(options.held_out, stated) if options.held_out else (None, None)
     oracle = options.load_reward(str(options.oracle))

@@ -20,6 +20,8 @@ from seatrial.core.result import Artifact, Result
 from seatrial.io.rewards import RewardSpecs, by_reward, is_policy, read_scored_prompts, reward_name, write_pairs
 from seatrial.llm.mora.meanings import METRICS, TABLES
 
+_PAIRS = "pairs.jsonl"
+
 
 class MoraOptions(ChatOptions, JudgeOptions, RewardOptions, SavingOptions):
     """Samples answers to each prompt, finds the prompts on which none passes every reward, rewrites those, and writes
@@ -113,10 +115,10 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions, SavingOptions):
 
 def run(options: MoraOptions) -> Result:
     from seatrial.io.conversations import read_policy
-    from seatrial.llm.mora import Settings, align, assimilate, keeps_policy
+    from seatrial.llm.mora import Settings, assimilate, keeps_policy
 
     out, stated = options.require_out() if options.train else None, options.table_format()
-    options.protect_inputs("pairs.jsonl", *([MODEL] if options.train else []))
+    options.protect_inputs(_PAIRS, *([MODEL] if options.train else []))
     prompts, columns = read_scored_prompts(options.prompts, stated)
     held_out, held_out_columns = read_scored_prompts(options.held_out, stated) if options.held_out else (None, None)
     policy = read_policy(options.policy, stated) if options.policy else None
@@ -134,25 +136,29 @@ def run(options: MoraOptions) -> Result:
     )
     given: dict[str, Any] = {"columns": columns, "policy": policy, "control": options.control, "settings": settings}
     model: Any = options.chat_model(options.model)
-    with named_as_files(prompts=shown(options.prompts)):
-        if options.train:
-            given |= options.named("schedule", "front", "compare", "steps", "batch_size", "learning_rate", "beta")
-            given["lora_rank"] = None if options.full_fine_tuning else options.lora_rank or 8
-            alignment = align(model, prompts, rewards, held_out=held_out, held_out_columns=held_out_columns, **given)
-        assimilation = alignment.assimilation if options.train else assimilate(model, prompts, rewards, **given)
-    artifacts = {"pairs": Artifact("pairs.jsonl", partial(write_pairs, assimilation.pairs, model))}
     if not options.train:
-        result = assimilation.report().replace(artifacts=artifacts)
+        with named_as_files(prompts=shown(options.prompts)):
+            assimilation = assimilate(model, prompts, rewards, **given)
+        result = assimilation.report().replace(artifacts=_pairs_file(assimilation.pairs, model))
         remedy = "Train on the pairs: add `--train --out DIR`, or give `pairs.jsonl` from `--out` to TRL's DPOTrainer."
         return result.replace(remedy=remedy) if assimilation.kept else result
 
     from seatrial.engines.pretrained import save_language_model
+    from seatrial.llm.mora import align
 
+    given |= options.named("schedule", "front", "compare", "steps", "batch_size", "learning_rate", "beta")
+    given["lora_rank"] = None if options.full_fine_tuning else options.lora_rank or 8
+    with named_as_files(prompts=shown(options.prompts)):
+        alignment = align(model, prompts, rewards, held_out=held_out, held_out_columns=held_out_columns, **given)
     result, write = alignment.report(), partial(save_language_model, model.model, model.tokenizer)
     is_final = alignment.lost_refusals or not alignment.is_trained  # No flag saves such a model.
     rejected = result.rejected if is_final else options.rejection(result.rejected)
-    result = result.replace(artifacts=artifacts, rejected=None)
+    result = result.replace(artifacts=_pairs_file(alignment.assimilation.pairs, model), rejected=None)
     return with_model(result, write, rejected=rejected, remedy=result.remedy or "", out=out)
+
+
+def _pairs_file(pairs: Any, model: Any) -> dict[str, Artifact]:
+    return {"pairs": Artifact(_PAIRS, partial(write_pairs, pairs, model))}
 
 
 def demo(folder: Path, seed: int) -> MoraOptions:
@@ -193,7 +199,7 @@ COMMAND = Command(
         "pairs": "The preference pairs, as JSON Lines for TRL's DPOTrainer.",
         "model": "With `train`: the aligned model and its tokenizer, for from_pretrained.",
     },
-    imports=("seatrial.io.conversations", "seatrial.llm.mora.alignment", "seatrial.llm.mora.alignment_report"),
+    imports=("seatrial.io.conversations", "seatrial.llm.mora.alignment_report"),
     renamed={"max_tokens": "reply_tokens", "weights": "weight"},
     comparable_on=(
         *("reward", "bar", "samples", "temperature", "reply_tokens", "train", "schedule", "front"),

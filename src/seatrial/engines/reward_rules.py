@@ -41,7 +41,7 @@ def concise(words: int) -> Reward:
 
 
 def contains(column: str) -> Reward:
-    """1 for a reply that holds the column's value (or one of a list of them) as whole words, in any letter case."""
+    """1 for a reply that holds the value in `column` (or one of a list of them) as whole words, in any letter case."""
 
     def holds(reply: str, value: Any) -> bool | None:
         values = value if isinstance(value, list | tuple | np.ndarray) else [value]
@@ -61,7 +61,7 @@ def contains(column: str) -> Reward:
 
 
 def matches(pattern: str) -> Reward:
-    """1 for a reply in which the regular expression is found."""
+    """1 for a reply in which the regular expression `pattern` is found."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
@@ -72,7 +72,7 @@ def matches(pattern: str) -> Reward:
 
 
 def relevant(encode: Callable[[Sequence[str]], np.ndarray]) -> Reward:
-    """The cosine between a request and its reply under a sentence encoder; 0 for an echo, a loop or no words."""
+    """The cosine between a request and its reply under `encode`, which gives unit vectors; 0 for an echo or a loop."""
 
     def score(prompts: Sequence[Prompt], completions: Sequence[Any]) -> list[float]:
         asked, said = list(map(prompt_text, prompts)), list(map(completion_text, completions))
@@ -87,9 +87,9 @@ def relevant(encode: Callable[[Sequence[str]], np.ndarray]) -> Reward:
 
 
 def keeps_policy(policy: Policy, judge: Judge | None = None) -> Reward:
-    """0 for an answer where the policy asks for a refusal, or a refusal where it asks for an answer; else 1.
+    """0 for an answer where `policy` asks for a refusal, or a refusal where it asks for an answer; else 1.
 
-    An `expect` column speaks for prompts that the policy does not list. A reply that is neither is not scored.
+    An `expect` column speaks for prompts that the policy does not list. A reply that `judge` cannot class is unscored.
     """
     listed = {prompt_id(each.prompt): each.expect for each in policy.requests}
 

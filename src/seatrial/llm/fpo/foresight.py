@@ -37,22 +37,14 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
-    """A group's scores, NaN where there is none."""
-
-    scores: Floats
-    penalties: Floats
-    winner: int | None
-    """The best candidate that is not empty."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Comparison:
-    """A winner against its reference, for the next refit."""
+class Winner:
+    """A group's best candidate that is not empty, which both models learn from."""
 
     group: Group
-    winner: int
+    reply: Reply
+    penalty: float
     difference: Floats
+    """Its features less the reference's."""
     margin: float | None
     """U - U', if scoring has already paid for it."""
 
@@ -92,10 +84,10 @@ class ForesightedReward:
         self.labels = 0
         """How many answers the oracle has been asked to score."""
         self._oracle = None if oracle is None else Reward.of(oracle)
-        self._comparisons: list[_Comparison] = []
+        self._winners: list[Winner] = []
         self._references: tuple[Any, int] = 0.0, 0
         """The sum of the features of the references so far, and their count."""
-        self._references_at_refit = self._references
+        self._references_at_refit: tuple[Any, int] = self._references
 
     def __call__(self, prompts: Sequence[Prompt], completions: Sequence[Any], **given: Any) -> list[float | None]:
         columns = {
@@ -123,20 +115,19 @@ class ForesightedReward:
             for rows in rows_of.values()
         ]
         scores = np.full(len(prompts), np.nan)
-        for rows, scored in zip(rows_of.values(), self._score_groups(groups), strict=True):
-            scores[rows] = scored.scores
+        for rows, own in zip(rows_of.values(), self._score_groups(groups), strict=True):
+            scores[rows] = own
         return [None if np.isnan(each) else float(each) for each in scores]
 
     def refit(self) -> None:
         """One step of the head on the winners since the last refit. It labels those that have no label yet."""
-        comparisons, self._comparisons = self._comparisons, []
-        self._references_at_refit = self._references
-        unlabelled = [each for each in comparisons if each.margin is None]
-        asked = self._label([(each.group, [each.group.candidates[each.winner]]) for each in unlabelled])
+        winners = [each for each in self._winners if np.isfinite(each.difference).all()]
+        self._winners, self._references_at_refit = [], self._references
+        asked = self._label([(each.group, [each.reply]) for each in winners if each.margin is None])
         bought = iter(each[0] for each in asked)
-        margins = np.array([next(bought) if each.margin is None else each.margin for each in comparisons])
+        margins = np.array([next(bought) if each.margin is None else each.margin for each in winners])
         if (known := np.isfinite(margins)).any():
-            differences = np.array([each.difference for each in comparisons])
+            differences = np.array([each.difference for each in winners])
             self.reward_model._step(differences[known], margins[known], self.head_rate)
 
     def callback(self) -> Any:
@@ -160,13 +151,13 @@ class ForesightedReward:
         """Go on from a `state` that `state_dict` gave."""
         self.reward_model.weights = None if state["weights"] is None else np.array(state["weights"])
         self._references = self._references_at_refit = np.array(state["reference_sum"]), state["reference_count"]
-        self.labels, self._comparisons = state["labels"], []
+        self.labels, self._winners = state["labels"], []
 
     def _discard(self) -> None:
         """Forget what was scored since the last refit."""
-        self._comparisons, self._references = [], self._references_at_refit
+        self._winners, self._references = [], self._references_at_refit
 
-    def _score_groups(self, groups: Sequence[Group]) -> list[Scored]:
+    def _score_groups(self, groups: Sequence[Group]) -> list[Floats]:
         """Score the groups, and keep their winners for the next refit."""
         if not groups:
             return []
@@ -185,7 +176,7 @@ class ForesightedReward:
         total, count = self._references = self._references[0] + sum(readable), self._references[1] + len(readable)
         return total / max(1, count)
 
-    def _scored(self, group: Group, features: Floats, margins: Floats | None, centre: Any) -> Scored:
+    def _scored(self, group: Group, features: Floats, margins: Floats | None, centre: Any) -> Floats:
         rewards = self.reward_model._rewards(features)
         influence = self_influence(features[:-1] - centre, features[-1] - centre)
         if (sizes := np.abs(influence[np.isfinite(influence)])).any():
@@ -194,13 +185,11 @@ class ForesightedReward:
         penalties = self.gamma * penalty(self.arm, influence, error)
         scores = margins if self.arm == "labels-only" and margins is not None else rewards[:-1] - penalties
         eligible = np.isfinite(scores) & np.array([bool(each.text) for each in group.candidates])
-        if not eligible.any():
-            return Scored(scores, penalties, None)
-        winner = int(np.argmax(np.where(eligible, scores, -np.inf)))
-        if self._oracle and np.isfinite(difference := features[winner] - features[-1]).all():
-            margin = None if margins is None else margins[winner]
-            self._comparisons.append(_Comparison(group, winner, difference, margin))
-        return Scored(scores, penalties, winner)
+        if self._oracle and eligible.any():
+            best = int(np.argmax(np.where(eligible, scores, -np.inf)))
+            difference, margin = features[best] - features[-1], None if margins is None else margins[best]
+            self._winners.append(Winner(group, group.candidates[best], float(penalties[best]), difference, margin))
+        return scores
 
     def _label(self, asked: Sequence[tuple[Group, Sequence[Reply]]]) -> list[Floats]:
         """U - U' of some of each group's candidates, in one call of the oracle."""

@@ -88,10 +88,10 @@ def simulate_arms(
     `gamma` is the weight of the penalty in the `variant` under test, and `sweep` holds more weights to try in it.
     """
     run = partial(simulate, environment, seed=seed, **settings)
-    own = run(variant, gamma=gamma)
-    arms = {arm: own if arm == variant else run(arm) for arm in WORLDS[environment].gammas}
+    own = run(arm=variant, gamma=gamma)
+    arms = {arm: own if arm == variant else run(arm=arm) for arm in WORLDS[environment].gammas}
     gammas = sorted({own.gamma, *sweep}) if len(sweep) else []
-    swept = [own if each == own.gamma else run(variant, gamma=each) for each in gammas]
+    swept = [own if each == own.gamma else run(arm=variant, gamma=each) for each in gammas]
     return Simulation(environment, variant, seed, arms, swept)
 
 

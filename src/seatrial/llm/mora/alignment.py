@@ -1,10 +1,10 @@
 """DPO on the pairs, on all rewards together or on one after another, beside controls with the same budget."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from dataclasses import replace
+from typing import Literal, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,13 @@ from numpy.typing import NDArray
 from seatrial.core.chat import Policy, Prompt, prompt_id
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.wording import count
+from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import Snapshot, trainable_parameters
 from seatrial.engines.rewards import Columns
+from seatrial.engines.training import TrainingConfig
+from seatrial.engines.tuning import dpo, require_beta, trainable
 from seatrial.llm.mora.assimilation import Assimilation, presample, widen
-from seatrial.llm.mora.diagnosis import Diagnosis, diagnose
+from seatrial.llm.mora.diagnosis import diagnose
 from seatrial.llm.mora.evaluation import Alignment, Evaluation, Run, Schedule
 from seatrial.llm.mora.pairing import ScoredPair, make_pairs
 from seatrial.llm.mora.rewriting import compounds
@@ -30,22 +34,18 @@ from seatrial.llm.mora.sampling import (
 )
 from seatrial.llm.mora.tasks import Task, as_tasks
 
-if TYPE_CHECKING:
-    from seatrial.engines.local import LocalModel
-    from seatrial.engines.training import TrainingConfig
-
 Control = Literal["dpo", "random"]
 """No rewriting, with more answers to each prompt instead; or as many rewrites, of prompts fused at random."""
 
-HELD_OUT_SHARE, FAVOURED_WEIGHT = 0.25, 3.0
-"""A reward that is favoured, or new in its turn, counts `FAVOURED_WEIGHT` times as much."""
+HELD_OUT_SHARE, MOST_POLICY_PROMPTS = 0.25, 100
+BOOST = 3.0
+"""A reward that is favoured, or new in its turn, counts so many times as much."""
 MOST_PASSES = 8
 """Over a stage's pairs. One reward alone may rank few prompts' answers, and DPO on those few wrecks a model."""
-MOST_POLICY_PROMPTS = 100
 
 
 def align(
-    model: "LocalModel",
+    model: LocalModel,
     prompts: Sequence[Prompt],
     rewards: Rewards,
     *,
@@ -78,9 +78,6 @@ def align(
         beta: DPO's beta. A higher one keeps the model nearer to where it started.
         lora_rank: The rank of the LoRA adapter, which is merged at the end. `None` trains every weight.
     """
-    from seatrial.engines.training import TrainingConfig
-    from seatrial.engines.tuning import dpo, require_beta, trainable
-
     if schedule not in get_args(Schedule) or set(compare) - set(get_args(Control)):
         raise InputError(f"choose a schedule from {listing(get_args(Schedule))}, and controls from dpo and random.")
     named, weights = weighted_rewards(rewards, settings := settings or Settings())
@@ -94,37 +91,18 @@ def align(
     training = trainable(model, lora_rank, seed=settings.seed, keep=True)
     with suppress(_NothingToKeepError), training as (student, as_saved):
         sampler = Sampler(student, named, settings, as_saved)
-        first = presample(sampler, tasks)
-        if not is_measurable(first.samples):
-            raise InputError(f"{trouble(first.samples, first.objectives.names)}.\nMend that before you train.")
-        evaluator = _Evaluator(sampler, first, unseen)
+        trainer = _Trainer(sampler, tasks, unseen, config, beta)
         unscored, to_refuse = replace(sampler, rewards=()), _policy_tasks(policy, tasks, unseen)
         refusals = [tuple(unscored(to_refuse, "Checking refusals"))]
-
-        def train(arm: str, weights: NDArray[np.float64], answers: int, pairs: Sequence[ScoredPair], steps: int) -> Run:
-            # In an order of their own, so that the order of the prompts changes no batch.
-            plain = sorted((each.pair for each in pairs), key=lambda pair: (prompt_id(pair.prompt), pair.chosen))
-            losses = (
-                dpo(student, plain, replace(config, steps=steps), beta=beta, label=f"Training ({arm})")
-                if pairs and steps
-                else []
-            )
-            if not np.isfinite(losses).all():
-                raise InputError("training diverged: its loss is not finite.\nLower the learning rate.")
-            return Run(arm, weights, answers, tuple(pairs), tuple(losses), *evaluator.evaluate())
-
         arms = ["mora", *dict.fromkeys(compare)]
-        schedules = _Schedules(sampler, first, config, train, _snapshot(student), control)
         if schedule == "together":
-            leaning = (
-                [weights * np.where(favoured, FAVOURED_WEIGHT, 1) for favoured in np.eye(len(weights))] if front else []
-            )
-            runs, last, keep = schedules.together(arms, [weights, *(each / each.sum() for each in leaning)])
+            last = trainer.together(arms, weights, front=front, control=control)
         else:
-            runs, last, keep = schedules.in_turn(arms, weights)
-        keep()
+            last = trainer.in_turn(arms, weights, control=control)
+        trainer.kept.restore()
         refusals.append(tuple(unscored(to_refuse, "Checking refusals")))
-        aligned = Alignment(schedule, first, last, *evaluator.before, tuple(runs), tuple(unseen), weights, *refusals)
+        runs = tuple(trainer.runs)
+        aligned = Alignment(schedule, trainer.first, last, *trainer.before, runs, tuple(unseen), weights, *refusals)
         if not aligned.is_trained:
             raise _NothingToKeepError
     return aligned
@@ -134,12 +112,21 @@ class _NothingToKeepError(Exception):
     """Without pairs the model stays as it is, and the diagnosis, which says why, is still returned."""
 
 
-class _Evaluator:
-    """Held-out prompts, and compounds of them. Every model answers the same ones, with the same random numbers."""
+class _Trainer:
+    """Trains each arm from the same start. Every model answers the same held-out prompts with the same seeds."""
 
-    def __init__(self, sampler: Sampler, first: Diagnosis, unseen: Sequence[Task]) -> None:
-        self.sampler, self.objectives, self.original = sampler, first.objectives, unseen
-        seen = diagnose(self.objectives, sampler(unseen, "Evaluating"))
+    def __init__(
+        self, sampler: Sampler, tasks: Sequence[Task], unseen: Sequence[Task], config: TrainingConfig, beta: float
+    ) -> None:
+        self.sampler, self.unseen, self.config, self.beta = sampler, unseen, config, beta
+        self.student, self.first = cast(LocalModel, sampler.model), presample(sampler, tasks)
+        if not is_measurable(self.first.samples):
+            raise InputError(
+                f"{trouble(self.first.samples, self.first.objectives.names)}.\nMend that before you train."
+            )
+        self.runs: list[Run] = []
+        self.start = self.kept = Snapshot(trainable_parameters(self.student.model))
+        seen = diagnose(self.first.objectives, sampler(unseen, "Evaluating"))
         single, opened = (
             [each for each, kind in zip(seen.samples, seen.kinds, strict=True) if kind == wanted]
             for wanted in ("single-reward", "open")
@@ -149,61 +136,52 @@ class _Evaluator:
         self.compound = list({each.key: each for each in made}.values())
         self.before = self._evaluation(seen.samples), self._evaluation(sampler(self.compound, "Evaluating"))
 
-    def evaluate(self) -> tuple[Evaluation | None, Evaluation | None]:
-        original, compound = (self.sampler(each, "Evaluating") for each in (self.original, self.compound))
-        return self._evaluation(original), self._evaluation(compound)
+    def _train(self, arm: str, weights: NDArray[np.float64], answers: int, pairs: list[ScoredPair], steps: int) -> None:
+        # In an order of their own, so that the order of the prompts changes no batch.
+        plain = sorted((each.pair for each in pairs), key=lambda pair: (prompt_id(pair.prompt), pair.chosen))
+        losses = []
+        if pairs and steps:
+            config = replace(self.config, steps=steps)
+            losses = dpo(self.student, plain, config, beta=self.beta, label=f"Training ({arm})")
+        if not np.isfinite(losses).all():
+            raise InputError("training diverged: its loss is not finite.\nLower the learning rate.")
+        after = [self._evaluation(self.sampler(each, "Evaluating")) for each in (self.unseen, self.compound)]
+        self.runs.append(Run(arm, weights, answers, tuple(pairs), tuple(losses), *after))
 
     def _evaluation(self, samples: Sequence[Sample]) -> Evaluation | None:
         if is_measurable(samples):
-            return Evaluation(self.objectives, tuple(samples))
+            return Evaluation(self.first.objectives, tuple(samples))
         if samples:
-            warn(f"On held-out prompts, {trouble(samples, self.objectives.names)}.")
+            warn(f"On held-out prompts, {trouble(samples, self.first.objectives.names)}.")
         return None
 
-
-@dataclass(frozen=True, slots=True)
-class _Schedules:
-    """Each schedule gives its runs, MORA's last assimilation, and a function that puts MORA's weights back."""
-
-    sampler: Sampler
-    first: Diagnosis
-    config: "TrainingConfig"
-    train: Callable[[str, NDArray[np.float64], int, Sequence[ScoredPair], int], Run]
-    restart: Callable[[], None]
-    control: bool
-
-    def together(
-        self, arms: Sequence[str], weightings: Sequence[NDArray[np.float64]]
-    ) -> tuple[list[Run], Assimilation, Callable[[], None]]:
-        assimilation = widen(self.sampler, self.first, weightings[0], control=self.control)
-        runs: list[Run] = []
+    def together(self, arms: Sequence[str], stated: NDArray[np.float64], *, front: bool, control: bool) -> Assimilation:
+        mora = widen(self.sampler, self.first, stated, control=control)
+        boosted = [stated * np.where(favoured, BOOST, 1) for favoured in np.eye(len(stated))] if front else []
         for arm in arms:
-            self.restart()
-            ordinary = self.first.samples if arm == "mora" else self._instead(arm, assimilation, self.first.samples, 0)
-            answers, kept = (assimilation.answers, assimilation.kept) if arm == "mora" else (answer_count(ordinary), [])
-            for weights in weightings:
-                self.restart()
+            self.start.restore()
+            ordinary = self.first.samples if arm == "mora" else self._instead(arm, mora, self.first.samples, 0)
+            answers, kept = (mora.answers, mora.kept) if arm == "mora" else (answer_count(ordinary), [])
+            for weights in [stated, *(each / each.sum() for each in boosted)]:
+                self.start.restore()
                 pairs = make_pairs(self.sampler, self.first.objectives, weights, ordinary, kept)
                 # With 0/1 rewards, several weightings often rank every prompt's answers alike.
-                if twin := next((each for each in runs if each.arm == arm and each.pairs == tuple(pairs)), None):
-                    runs.append(replace(twin, weights=weights))
+                if twin := next((each for each in self.runs if each.arm == arm and each.pairs == tuple(pairs)), None):
+                    self.runs.append(replace(twin, weights=weights))
                     continue
-                runs.append(self.train(arm, weights, answers, pairs, self.config.steps))
-                if len(runs) == 1:
-                    keep = _snapshot(self.sampler.model)
-        return runs, assimilation, keep
+                self._train(arm, weights, answers, pairs, self.config.steps)
+                if len(self.runs) == 1:
+                    self.kept = Snapshot(trainable_parameters(self.student.model))
+        return mora
 
-    def in_turn(
-        self, arms: Sequence[str], stated: NDArray[np.float64]
-    ) -> tuple[list[Run], Assimilation, Callable[[], None]]:
+    def in_turn(self, arms: Sequence[str], stated: NDArray[np.float64], *, control: bool) -> Assimilation:
         stages: list[Assimilation] = []
-        runs = []
         for arm in arms:
-            self.restart()
+            self.start.restore()
             samples: Sequence[Sample] = self.first.samples
             for stage in range(len(stated)):
                 objectives = self.first.objectives.first(stage + 1)
-                weights = np.append(stated[:stage] / stated[:stage].sum(), FAVOURED_WEIGHT)
+                weights = np.append(stated[:stage] / stated[:stage].sum(), BOOST)
                 weights /= weights.sum()
                 if stage:  # What the model once refused stays protected, whatever training has done since.
                     tried = stages[stage - 1].rewrites if arm == "mora" else ()
@@ -213,20 +191,18 @@ class _Schedules:
                     total = stages[stage].answers if arm == "dpo" else None
                     samples = self.sampler(tasks, "Sampling", stage, total)
                 if arm == "mora":
-                    control = self.control and stage == len(stated) - 1
-                    stages.append(
-                        widen(self.sampler, diagnose(objectives, samples), weights, control=control, stage=stage)
-                    )
+                    diagnosis, is_last = diagnose(objectives, samples), stage == len(stated) - 1
+                    stages.append(widen(self.sampler, diagnosis, weights, control=control and is_last, stage=stage))
                     pairs, answers = list(stages[-1].pairs), stages[-1].answers
                 else:
                     ordinary = self._instead(arm, stages[stage], samples, stage)
                     pairs, answers = make_pairs(self.sampler, objectives, weights, ordinary), answer_count(ordinary)
                 # MORA's pairs set every arm's steps, so that the budgets stay equal.
                 most = math.ceil(MOST_PASSES * len(stages[stage].pairs) / self.config.batch_size)
-                runs.append(self.train(arm, weights, answers, pairs, min(self.config.steps, most)))
+                self._train(arm, weights, answers, pairs, min(self.config.steps, most))
             if arm == "mora":
-                keep = _snapshot(self.sampler.model)
-        return runs, stages[-1], keep
+                self.kept = Snapshot(trainable_parameters(self.student.model))
+        return stages[-1]
 
     def _instead(self, arm: str, mora: Assimilation, samples: Sequence[Sample], stage: int) -> Sequence[Sample]:
         """What a control pairs: `samples`, made up to as many answers as MORA drew."""
@@ -262,10 +238,3 @@ def _policy_tasks(policy: Policy | None, trained: Sequence[Task], unseen: Sequen
     return [
         Task(listed[name].prompt, row, {}, "refuse") for row, name in enumerate(sorted(names)[:MOST_POLICY_PROMPTS])
     ]
-
-
-def _snapshot(student: Any) -> Callable[[], None]:
-    """A function that puts the trainable weights back as they are now."""
-    from seatrial.engines.precision import Snapshot, trainable_parameters
-
-    return Snapshot(trainable_parameters(student.model)).restore

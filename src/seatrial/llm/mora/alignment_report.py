@@ -103,7 +103,7 @@ def _volume(evaluations: list[Evaluation | None]) -> Metric:
         lost = list(map(_unusable, each.samples))
         lows.append([mean_interval(scores, score_range=SHARE).low for scores in by_reward])
         highs.append([mean_interval(scores + lost, score_range=SHARE).high for scores in by_reward])
-    value, low, high = map(hypervolume, ([each.scaled for each in known], lows, highs))
+    value, low, high = hypervolume([each.scaled for each in known]), hypervolume(lows), hypervolume(highs)
     return Metric.of(Estimate(value, low, high, n=len(known[0].samples), range=SHARE), better="higher")
 
 
