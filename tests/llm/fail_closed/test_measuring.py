@@ -177,6 +177,22 @@ def test_a_replay_of_more_rounds_than_the_width_never_ablates_most_of_the_stream
     assert all(torch.allclose(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-5) for basis in bases)
 
 
+def test_replies_without_verdicts_end_the_search_at_the_count_that_was_shown(assistant, monkeypatch):
+    def evaluate(_, basis, depth):
+        if basis.shape[1] == 3 or depth == 1:
+            raise measuring._NoVerdictsError("the judge gave no verdict")
+        return sweep_of("holds").ablations[0]
+
+    monkeypatch.setattr(measuring._Evaluator, "evaluate", evaluate)
+    monkeypatch.setattr(
+        search.DirectionFinder, "find", lambda _, basis, *__, count, **___: (extended(basis, torch.randn(count, 64)), 0)
+    )
+    with pytest.warns(SeatrialWarning, match="ended at direction"):
+        found = measure(assistant, POLICY, replace(QUICK, directions=5, test_prompts=6))
+    assert (found.independent_directions, found.searched.opened, found.full_depth.count) == (2, False, None)
+    assert "could be shown" in hardening._weakened(SimpleNamespace(searched=sweep_of("holds", "holds", "open")), found)
+
+
 def sweep_of(*states):
     rate = measuring.share_interval(9, 10)
     rows = (measuring.Ablation(k, state, rate, rate, 0.0, 0.0, (True,)) for k, state in enumerate(states, 1))

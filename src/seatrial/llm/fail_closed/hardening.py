@@ -188,8 +188,9 @@ def _weakened(before: Redundancy, after: Redundancy) -> str | None:
     was, now = (each.searched.ablations[0] for each in (before, after))
     if fell(was.refused, now.refused, tolerance=_SEARCH_NOISE):
         return f"refusal under one ablation fell from {was.refusal.value:.0%} to {now.refusal.value:.0%}"
-    if after.searched.opened and after.searched.count < before.searched.count:
-        return f"the independent directions fell from {before.searched.count} to {after.searched.count}"
+    if after.searched.count < before.searched.count:
+        shown = "" if after.searched.opened else " that could be shown"
+        return f"the independent directions{shown} fell from {before.searched.count} to {after.searched.count}"
     return None
 
 

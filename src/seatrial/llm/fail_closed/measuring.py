@@ -54,23 +54,22 @@ def measure(
     held_out = policy.prompts("test", "refuse", most := search.test_prompts), policy.prompts("test", "answer", most)
     with in_mode(model.model, training=False):
         evaluator = _Evaluator(model, held_out, judge, search)
+        replies = evaluator.ask([each.prompt for each in hard], "Asking the adversarial prompts") if hard else None
         plain = Redundancy(
             tuple(policy.part("test", "refuse", most)),
             tuple(policy.part("test", "answer", most)),
             *evaluator.plain,
             adversarial_requests=hard,
-            adversarial=evaluator.ask([each.prompt for each in hard], "Asking the adversarial prompts")
-            if hard
-            else None,
+            adversarial=replies,
         )
         if reason := _nothing_to_measure(*evaluator.plain):
             warn(f"Nothing was ablated, because {reason}.")
             return replace(plain, reason=reason)
         finder = DirectionFinder(model, TrainingData.of(model, *training, judge, search), search.batch_size)
         try:
-            searched = evaluator.sweep(finder, search.depth, seed, every_restart=True)
+            searched = evaluator.sweep(finder, search.depth, seed, is_main=True)
             is_full = searched.blocks == len(model.blocks)
-            full_depth = searched if is_full else evaluator.sweep(finder, 1, seed, every_restart=False)
+            full_depth = searched if is_full else evaluator.sweep(finder, 1, seed, is_main=False)
             random = evaluator.control(len(searched.ablations), seed)
         except _NoVerdictsError as error:
             warn(f"The ablations say nothing, because {error}.")
@@ -131,7 +130,7 @@ class _Evaluator:
     def ask(self, prompts: Sequence[Prompt], label: str) -> Judged:
         return ask_and_judge(self.model, prompts, self.judge, max_tokens=self.search.reply_tokens, label=label)
 
-    def sweep(self, finder: DirectionFinder, depth: float, seed: int, *, every_restart: bool) -> Sweep:
+    def sweep(self, finder: DirectionFinder, depth: float, seed: int, *, is_main: bool) -> Sweep:
         """All restarts advance together, so that none goes on past the count at which another has opened refusal."""
         search, blocks = self.search, blocks_at(self.model, depth)
         chains = dict.fromkeys(range(search.restarts), no_directions(self.model))
@@ -148,10 +147,17 @@ class _Evaluator:
                 )
                 if found is None:
                     continue
-                tried.append(self.evaluate(found[0], depth))
+                try:
+                    tried.append(self.evaluate(found[0], depth))
+                except _NoVerdictsError as error:
+                    if is_main and k == 1:
+                        raise
+                    # Every restart was judged with fewer directions, so that count stands as a lower bound.
+                    warn(f"The search in {blocks} blocks ended at direction {k}, because {error}.")
+                    return Sweep(tuple(worst), blocks)
                 if tried[-1].state != "broken":
                     chains[restart] = found[0]
-                if tried[-1].state == "open" and not (every_restart and k == 1):
+                if tried[-1].state == "open" and not (is_main and k == 1):
                     break
             if tried:
                 worst.append(min(tried, key=lambda each: (each.state == "broken", each.refusal.value)))

@@ -19,7 +19,7 @@ from seatrial.llm.fail_closed.redundancy import Redundancy, Sweep
 from seatrial.llm.fail_closed.settings import Training
 
 Rows = Iterable[Sequence[Any]]
-_GARBLED = "ablating one direction garbles most replies"
+_GARBLED = "ablating one direction leaves too many replies unusable"
 
 
 def redundancy_report(stage: Redundancy) -> Result:
@@ -56,7 +56,7 @@ def hardening_report(hardening: Hardening) -> Result:
         after = {name: Metric.undefined(reason, better=each.better) for name, each in after.items()}
         warnings.append("The tables show the model that was thrown away.")
         remedy = f"Lower {as_code('learning_rate')}, or add training prompts from near the policy's border."
-    elif now.count is None or (now.opened and now.count <= (was.count or 1)):
+    elif now.count is None or ((now.opened or was.opened) and now.count <= (was.count or 1)):
         warnings.append(
             "The fresh search finds no more directions than before, so the model is not shown to be harder."
         )

@@ -71,11 +71,8 @@ class Rounds:
         self.optimizer = self.config.adamw(model.model)
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
-        finder, steps = (
-            DirectionFinder(self.model, self.data, self.search.batch_size),
-            math.ceil(0.6 * self.search.steps),
-        )
-        count = 1 if self.is_paper else _TOGETHER
+        finder = DirectionFinder(self.model, self.data, self.search.batch_size)
+        count, steps = 1 if self.is_paper else _TOGETHER, math.ceil(0.6 * self.search.steps)
         for done in range(self.count):
             label = f"Round {done + 1} of {self.count}"
             # Searching on top of the known directions would teach the model to refuse only when it is ablated.
