@@ -32,3 +32,7 @@ class Estimate:
 
     def __float__(self) -> float:
         return float(self.value)
+
+
+def value_of(estimate: Estimate | None) -> float | None:
+    return estimate.value if estimate else None
