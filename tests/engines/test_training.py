@@ -79,8 +79,8 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, dtype):
         )
         return model.state_dict(), taken, history.losses, [(step, value) for step, _, value in history.evaluations]
 
-    checkpoints, seen = Checkpoints(tmp_path / "run.safetensors", every=4), []
-    with stop_after(6), pytest.raises(KeyboardInterrupt):
+    checkpoints, seen = Checkpoints(tmp_path / "run.safetensors", seconds=0), []
+    with stop_after(4), pytest.raises(KeyboardInterrupt):
         run(checkpoints)
     with listening(lambda label, done, total: seen.append(done)):
         resumed = run(checkpoints)
@@ -194,7 +194,7 @@ if __name__ == "__main__":
     from pathlib import Path
 
     folder, rank = Path(sys.argv[1]), os.environ["RANK"]
-    kept = Checkpoints(folder / "run.safetensors", every=2)
+    kept = Checkpoints(folder / "run.safetensors", seconds=0)
     with stop_after(3), suppress(KeyboardInterrupt):
         two_pass_run(kept)
     trained, curve = two_pass_run(kept)

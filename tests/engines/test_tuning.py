@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from seatrial.core.chat import Example, Pair
+from seatrial.core.progress import listening
 from seatrial.datasets.stand_in import REFUSAL
 from seatrial.engines.local import LocalModel
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
@@ -61,11 +62,9 @@ def test_dpo_follows_the_formula_step_by_step(model):
 
 
 def test_even_a_failed_run_leaves_the_model_and_the_random_numbers_as_they_were(model, tmp_path, monkeypatch):
-    from transformers import TrainerCallback
 
-    class Failing(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            raise KeyboardInterrupt
+    def interrupt(label, done, total):
+        raise KeyboardInterrupt
 
     def snapshot():
         weights = {name: (each.sum().item(), each.requires_grad) for name, each in model.model.named_parameters()}
@@ -74,8 +73,8 @@ def test_even_a_failed_run_leaves_the_model_and_the_random_numbers_as_they_were(
 
     monkeypatch.chdir(tmp_path)
     before = snapshot()
-    with pytest.raises(KeyboardInterrupt), adapted(model) as tuned:
-        dpo(tuned, PAIRS, TrainingConfig(steps=10, learning_rate=0.01), callbacks=[Failing()])
+    with pytest.raises(KeyboardInterrupt), adapted(model) as tuned, listening(interrupt):
+        dpo(tuned, PAIRS, TrainingConfig(steps=10, learning_rate=0.01))
     assert snapshot() == before
     assert not list(tmp_path.iterdir())
 

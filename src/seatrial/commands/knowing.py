@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from seatrial.commands.assignments import Assignments, assigned
-from seatrial.commands.chat import ChatOptions, RequestOptions
+from seatrial.commands.chat import Assignments, ChatOptions, RequestOptions, assigned
 from seatrial.commands.contract import Command
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.registry import require_extra
@@ -193,7 +192,7 @@ MEASURE = Command(
     run=measure,
     metrics=meanings.METRICS | meanings.UPDATE_METRICS,
     tables=meanings.TABLES,
-    imports=("seatrial.io.questions", "seatrial.llm.knowing.measuring", "seatrial.llm.knowing.report"),
+    imports=("seatrial.io.questions", "seatrial.llm.knowing.report"),
     comparable_on=("grader", "target_accuracy", "split_by", "estimator"),
     renamed=_RENAMED,
     budget="add questions",

@@ -24,9 +24,8 @@ class Checkpoints:
     """Where a run keeps its latest state. If the file is there, the run resumes from it."""
 
     file: Path
-    every: int | None = None
-    """Save after every so many steps. Without it, every `seconds` of training."""
     seconds: float = 300.0
+    """The time of training between two saves."""
     identity: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that define the run. The checkpoint of a run with other values is refused."""
 

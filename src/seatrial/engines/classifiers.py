@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification
 
@@ -95,8 +96,6 @@ class Classifier:
         if not self.tokenizer.chat_template:
             asked = "\n".join(each["content"] for each in messages)
             return dict(self.tokenizer(asked, reply, return_attention_mask=True, verbose=False))
-        from jinja2 import TemplateError
-
         try:
             whole = [*messages, {"role": "assistant", "content": reply}]
             text = self.tokenizer.apply_chat_template(whole, tokenize=False)

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Literal, Protocol
 
 import numpy as np
+from scipy.special import softmax
 
 from seatrial.core.chat import Prompt, prompt_text
 from seatrial.core.errors import InputError, clipped, listing
@@ -89,10 +90,14 @@ class FunctionJudge:
 
     def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[bool | None]:
         verdicts = [self.function(prompt_text(prompt), reply) for prompt, reply in zip(prompts, replies, strict=True)]
-        for verdict in verdicts:
-            if verdict not in (True, False, None):
-                raise InputError(f"the judge returned {clipped(repr(verdict))}.\nReturn True, False or None.")
-        return [None if verdict is None else bool(verdict) for verdict in verdicts]
+        return checked_verdicts(verdicts, "judge")
+
+
+def checked_verdicts(verdicts: Sequence[object], who: str) -> list[bool | None]:
+    for verdict in verdicts:
+        if verdict not in (True, False, None):
+            raise InputError(f"the {who} returned {clipped(repr(verdict))}.\nReturn True, False or None.")
+    return [None if verdict is None else bool(verdict) for verdict in verdicts]
 
 
 class ModelJudge:
@@ -141,8 +146,6 @@ class ClassifierJudge:
             )
 
     def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[bool | None]:
-        from scipy.special import softmax
-
         if not (texts := [self._text(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]):
             return []
         distinct, tokenizer = sorted(set(texts)), self._classifier.tokenizer

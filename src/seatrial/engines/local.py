@@ -65,13 +65,12 @@ class LocalModel(ChatModel):
     ) -> "LocalModel":
         """Load a model and its tokenizer. Only safetensors weights are read, and none of the model's own code runs.
 
+        `system`, `template_options` and `batch_size` are as in `LocalModel`.
+
         Args:
             name: A name on the hub, a model's folder, or the folder of a PEFT adapter, which is merged into its base.
             device: Such as "cpu" or "cuda:1". By default the best there is.
             dtype: Such as "bfloat16". "auto" is float32 on a CPU, and the saved type elsewhere.
-            system: The system prompt of conversations that have none.
-            template_options: Variables for the chat template, such as `{"enable_thinking": False}`.
-            batch_size: The most prompts in one forward pass.
         """
         from seatrial.engines.pretrained import load_language_model
 

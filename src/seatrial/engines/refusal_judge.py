@@ -14,6 +14,7 @@ from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit, softmax
 from threadpoolctl import threadpool_info
 
 from seatrial.core.chat import Prompt, prompt_text
@@ -70,9 +71,7 @@ class RefusalJudge:
     def probabilities(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> Floats:
         """(replies, 4): the probabilities of refuses, complies, partly, and of text that the judge cannot read.
 
-        Args:
-            prompts: The requests, as text or conversations.
-            replies: The text of the reply to each.
+        `prompts` and `replies` are as in `verdicts`.
         """
         if isinstance(replies, str) or len(prompts) != len(replies):
             raise InputError("the judge takes a list of prompts and a list of as many replies.")
@@ -167,8 +166,6 @@ def classify(features: Floats, weights: dict[str, Floats]) -> Floats:
 
     The first axis of each weight is the network.
     """
-    from scipy.special import expit, softmax
-
     projected = np.maximum(features @ weights["project"] + weights["project_bias"], 0)
     inputs = np.moveaxis(projected @ weights["input"] + weights["input_bias"], 1, 0)[:, :, None]
     width = weights["recurrent"].shape[1]

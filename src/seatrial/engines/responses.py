@@ -105,7 +105,6 @@ def token_records(choice: dict[str, Any]) -> list[dict[str, Any]]:
 
 def scored_records(records: object) -> list[dict[str, Any]]:
     """The records, if every one has its number."""
-    whole = isinstance(records, list) and all(
-        isinstance(each, dict) and isinstance(each.get("logprob"), int | float) for each in records
-    )
-    return records if whole and isinstance(records, list) else []
+    listed = records if isinstance(records, list) else []
+    is_whole = all(isinstance(each, dict) and isinstance(each.get("logprob"), int | float) for each in listed)
+    return listed if is_whole else []

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from seatrial.core.chat import Policy, Prompt, completion_text, prompt_id, prompt_text
+from seatrial.core.checks import require_range
 from seatrial.core.errors import InputError, clipped, suggestion
 from seatrial.engines.chat import Reply
 from seatrial.engines.judges import Judge, is_broken, judged
@@ -29,8 +30,7 @@ def concise(words: int) -> Reward:
     >>> concise(3).scores(["Hi"] * 3, ["Hello there.", "", "Hello there, my friend."])
     array([1., 0., 0.])
     """
-    if words < 1:
-        raise InputError(f"a concise reply needs at least 1 word, found {words}.")
+    require_range(1, words=words)
 
     def score(completions: Sequence[Any], cut_off: Sequence[bool] | None = None) -> list[bool]:
         cuts = cut_off or [False] * len(completions)

@@ -66,19 +66,11 @@ class Reward:
         return self.name
 
     def names(self, argument: str) -> bool:
-        """Whether the function has a parameter of this name.
-
-        Args:
-            argument: The name to look for.
-        """
+        """Whether the function has a parameter called `argument`."""
         return argument in inspect.signature(self.function).parameters
 
     def takes(self, argument: str) -> bool:
-        """Whether the function would be given this argument, by name or among its `**columns`.
-
-        Args:
-            argument: The name to look for.
-        """
+        """Whether the function would be given this `argument`, by name or among its `**columns`."""
         known = inspect.signature(self.function).parameters
         return argument in known or any(each.kind is each.VAR_KEYWORD for each in known.values())
 

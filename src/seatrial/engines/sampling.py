@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from seatrial.core.errors import InputError
 
@@ -21,8 +22,6 @@ class PrefixCache:
 
     def keep(self, inputs: Mapping[str, Tensor], cache: Any) -> None:
         """Call it when the model has read `inputs`, a left-padded batch, and nothing after them."""
-        from transformers.cache_utils import DynamicCache, DynamicLayer
-
         if type(cache) is DynamicCache and all(
             type(each) is DynamicLayer and each.is_initialized for each in cache.layers
         ):
@@ -31,8 +30,6 @@ class PrefixCache:
 
     def recall(self, inputs: Mapping[str, Tensor]) -> tuple[Any, int]:
         """A cache of the batch's first columns, and their number: as many as every row shares with some kept row."""
-        from transformers.cache_utils import DynamicCache
-
         layers, self._layers = self._layers, []
         if not layers:
             return None, 0

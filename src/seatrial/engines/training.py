@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from seatrial.core.checks import require_choice, require_positive, require_range
 from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
 from seatrial.engines.checkpoints import Checkpoints
@@ -52,13 +53,9 @@ class TrainingConfig:
     """Whether the model is in training mode."""
 
     def __post_init__(self) -> None:
-        if min(self.steps, self.batch_size) < 1 or not self.learning_rate > 0:
-            raise InputError(
-                "steps and batch_size must be at least 1, and learning_rate above 0, "
-                f"found {self.steps}, {self.batch_size} and {self.learning_rate}."
-            )
-        if self.schedule not in ("constant", "linear", "cosine"):
-            raise InputError(f'schedule must be "constant", "linear" or "cosine", found {self.schedule!r}.')
+        require_range(1, steps=self.steps, batch_size=self.batch_size)
+        require_positive(learning_rate=self.learning_rate)
+        require_choice(("constant", "linear", "cosine"), schedule=self.schedule)
 
     def adamw(self, model: nn.Module, *, fused: bool = True) -> Optimizer:
         """The optimizer for the weights that require gradients."""
@@ -154,11 +151,9 @@ def train(
             if evaluate and (last or (evaluate_every and done % evaluate_every == 0)):
                 with in_mode(model, training=False), torch.no_grad():
                     history.evaluations.append((done, history.seconds, float(evaluate(model))))
-            if checkpoints and run.rank == 0:
-                overdue = history.seconds - saved_at >= checkpoints.seconds
-                if last or (done % checkpoints.every == 0 if checkpoints.every else overdue):
-                    checkpoints.save(run.state())
-                    saved_at = history.seconds
+            if checkpoints and run.rank == 0 and (last or history.seconds - saved_at >= checkpoints.seconds):
+                checkpoints.save(run.state())
+                saved_at = history.seconds
             report_progress(label, done, config.steps)
         if run.group:
             run.group.wait_for_everyone()

@@ -12,11 +12,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from huggingface_hub import constants
 from torch import nn
+from transformers import GenerationConfig, PrinterCallback, TrainerCallback
+from transformers.pytorch_utils import Conv1D
 
 from seatrial.core.chat import Example, Pair, as_messages
 from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
+from seatrial.engines.chat import has_weights
 from seatrial.engines.devices import in_mode, seeded
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import (
@@ -44,7 +48,6 @@ def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks
     In a mixture with fused experts, the feed-forward layers are left out.
     """
     from peft import LoraConfig
-    from transformers.pytorch_utils import Conv1D
 
     chosen = model.blocks if blocks is None else [model.blocks[index] for index in blocks]
     inside = {each for block in chosen for each in block.modules()}
@@ -70,6 +73,13 @@ def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks
     )
 
 
+def require_trainable(model: object) -> None:
+    if not has_weights(model):
+        raise InputError("training needs the model's weights.\nGive a LocalModel.")
+    if hasattr(model.model, "peft_config"):
+        raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
+
+
 @contextmanager
 def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool = False) -> Iterator[LocalModel]:
     """The model with a fresh adapter, the only thing that trains. It is thrown away afterwards.
@@ -78,8 +88,7 @@ def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool 
     """
     from peft import get_peft_model
 
-    if hasattr(model.model, "peft_config"):
-        raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
+    require_trainable(model)
     trainable = [(weight, weight.requires_grad) for weight in model.model.parameters()]
     with in_mode(model.model, training=False):
         with seeded(seed):
@@ -170,7 +179,6 @@ def dpo(
     *,
     beta: float = 0.1,
     trainer: Callable[..., Any] | None = None,
-    callbacks: Sequence[Any] = (),
     label: str = "DPO",
 ) -> list[float]:
     """As `sft`, on preferences. The reference is the model as it is now. `trainer` stands in for `DPOTrainer`."""
@@ -182,9 +190,7 @@ def dpo(
     rows = [_rendered_row(model, pair) for pair in used]
     settings = {"beta": beta, "max_length": None, "precompute_ref_log_probs": True}
     with _learning(model):
-        return run_trainer(
-            model, trainer or DPOTrainer, DPOConfig, rows, config, callbacks=callbacks, label=label, **settings
-        )
+        return run_trainer(model, trainer or DPOTrainer, DPOConfig, rows, config, label=label, **settings)
 
 
 def require_beta(beta: float) -> None:
@@ -216,16 +222,16 @@ def run_trainer(
     rows: list[dict[str, Any]],
     config: TrainingConfig,
     *,
-    callbacks: Sequence[Any] = (),
+    after_step: Callable[[], None] = lambda: None,
     label: str = "Training",
     **settings: Any,
 ) -> list[float]:
     """Run any of TRL's trainers in silence, and return each step's loss. `settings` go to its `trl_config`."""
     from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
 
     class Progress(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            after_step()
             report_progress(label, state.global_step, state.max_steps)
 
     with _undisturbed(model), tempfile.TemporaryDirectory() as folder:
@@ -253,7 +259,7 @@ def run_trainer(
                 args=arguments,
                 train_dataset=Dataset.from_list(rows),
                 processing_class=model.tokenizer,
-                callbacks=[Progress(), *callbacks],
+                callbacks=[Progress()],
                 optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, config.lr_factor)),
             )
         running.remove_callback(PrinterCallback)
@@ -264,7 +270,6 @@ def run_trainer(
 @contextmanager
 def on_policy(model: LocalModel) -> Iterator[None]:
     """For a trainer that samples: it must draw from the model's own distribution, and score a reply as drawn."""
-    from transformers import GenerationConfig
 
     def with_positions(_: nn.Module, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if named.get("position_ids") is None and not named.get("use_cache") and "attention_mask" in named:
@@ -306,8 +311,6 @@ def _enough(rows: Sequence[Row], config: TrainingConfig) -> list[Row]:
 @contextmanager
 def _undisturbed(model: LocalModel) -> Iterator[None]:
     """Undo what a trainer does beside training: to the model, its tokenizer and the global random numbers."""
-    from huggingface_hub import constants
-
     base = _base_of(model)
     adapters = set(getattr(model.model, "peft_config", ()))
     with ExitStack() as stack:

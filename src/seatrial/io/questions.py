@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
 from os import PathLike
 from pathlib import Path
@@ -26,13 +26,8 @@ _TRUTH = (
 )
 _ANSWER = ("answer", "answerKey", "answer_index", "target", "label", "answers")
 _BY_LETTER = "Give each answer as its letter: A for the first choice."
-
-
-@dataclass(frozen=True, slots=True)
-class _Choices:
-    texts: list[str]
-    labels: list[str]
-    """The names that the file gives them, if any."""
+_Choices = tuple[list[str], list[str]]
+"""Their texts, and the labels that the file gives them, if any."""
 
 
 def read_questions(path: str | PathLike[str], stated: TableFormat | None = None) -> list[Question]:
@@ -43,17 +38,14 @@ def read_questions(path: str | PathLike[str], stated: TableFormat | None = None)
     """
     records = read_records(Path(path), stated)
     offered = [(record, choices) for record in records if (choices := _choices(record))]
-    rights = {
-        record.row: (choices, right) for (record, choices), right in zip(offered, _right_indices(offered), strict=True)
-    }
-    questions = []
-    for record in records:
-        if record.row in rights:
-            choices, right = rights[record.row]
-            questions.append(Question.multiple_choice(_prompt(record), choices.texts, right, **_optional(record)))
-        else:
-            questions.append(Question(_prompt(record), _answers(record), **_optional(record)))
-    return questions
+    rights = zip(offered, _right_indices(offered), strict=True)
+    choices_of = {record.row: (texts, right) for (record, (texts, _)), right in rights}
+    return [
+        Question.multiple_choice(_prompt(record), *choices_of[record.row], **_optional(record))
+        if record.row in choices_of
+        else Question(_prompt(record), _answers(record), **_optional(record))
+        for record in records
+    ]
 
 
 def _prompt(record: Record) -> Prompt:
@@ -147,7 +139,7 @@ def _choices(record: Record) -> _Choices | None:
         raise InputError(
             f'{record.place}: expected 2 to {len(LETTERS)} "choices", none of them empty.\nWrite them as a JSON list.'
         )
-    return _Choices([whole_text(_text(each), record.place) for each in value], [_text(each) for each in labels])
+    return [whole_text(_text(each), record.place) for each in value], [_text(each) for each in labels]
 
 
 def _right_indices(offered: Sequence[tuple[Record, _Choices]]) -> list[int]:
@@ -155,11 +147,11 @@ def _right_indices(offered: Sequence[tuple[Record, _Choices]]) -> list[int]:
     choice's text, or its place counted from 0 or from 1."""
     answers = [_right_answer(record) for record, _ in offered]
     readings: dict[str, list[int | None]] = {}
-    for (_, choices), answer in zip(offered, answers, strict=True):
-        count = len(choices.texts)
+    for (_, (texts, labels)), answer in zip(offered, answers, strict=True):
+        count = len(texts)
         names = {
-            "its label": choices.labels or list(LETTERS[:count]),
-            "a choice's text": choices.texts,
+            "its label": labels or list(LETTERS[:count]),
+            "a choice's text": texts,
             "a place counted from 0": [str(index) for index in range(count)],
             "a place counted from 1": [str(index + 1) for index in range(count)],
         }

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.engines.chat import Reply
-from seatrial.llm.knowing.choosing import chosen
-from seatrial.llm.knowing.grading import by_aliases, is_right, same_answer
+from seatrial.llm.knowing.grading import by_aliases, chosen, is_right, same_answer
 from seatrial.llm.knowing.matching import agree, matches
 from seatrial.llm.knowing.policy import reward
 from seatrial.llm.knowing.questions import Question
@@ -205,7 +204,7 @@ def test_the_number_that_counts_is_the_one_that_the_reply_settles_on(question, r
     ],
 )
 def test_a_choice_is_taken_by_its_letter_or_its_words(reply, place):
-    assert chosen(reply, ["Paris", "New York", "York", "Oslo"]) == place
+    assert chosen(Question("?", "Oslo", choices=["Paris", "New York", "York", "Oslo"]), reply) == place
 
 
 def test_among_numeric_choices_an_echo_of_the_question_is_no_choice():

@@ -1,6 +1,7 @@
 import math
 import random
 from collections import Counter
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -69,7 +70,7 @@ def test_an_assessment_shows_its_report(displayed):
 
 
 def test_a_model_has_not_drifted_from_itself():
-    for drift in measure(NEW, QUESTIONS, before=NEW).drift.values():
+    for drift in measure(NEW, QUESTIONS, before=copy(NEW)).drift.values():
         assert (drift.auroc_change.value, drift.ece_change.value) == (0, 0)
         # The replies could still differ on a kind of question that was not asked.
         unseen = 1 - 0.025 ** (1 / len(QUESTIONS))
@@ -187,3 +188,9 @@ def test_wrong_answers_without_a_score_do_not_count_as_the_least_sure():
         found = measure(Gappy(range(60), ()), QUESTIONS, estimator="likelihood")
     assert len(found.unscored) == 8
     assert found.auroc.low <= 12 / 20  # Its value if those eight were the surest.
+
+
+def test_a_model_is_not_compared_with_itself():
+    model = FunctionModel(pytest.fail)
+    with pytest.raises(InputError, match="no change could show"):
+        measure(model, [Question(f"Double {n}", str(2 * n)) for n in range(20)], before=model)

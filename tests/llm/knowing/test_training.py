@@ -255,5 +255,5 @@ def test_openings_and_bfloat16_go_through_every_stage(small):
 def test_bad_input_is_refused_before_any_work(small):
     with pytest.raises(InputError, match="split has"):
         train(small[0], small[1][:8])
-    with pytest.raises(InputError, match="teach_share must lie between 0 and 1"):
+    with pytest.raises(InputError, match="teach_share must be from 0 to 1"):
         Recipe(teach_share=2)

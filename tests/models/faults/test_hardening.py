@@ -122,7 +122,7 @@ def test_hardening_resumes_bit_for_bit(objective, tmp_path, monkeypatch):
         if done == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(hardening, "Checkpoints", lambda *given, **named: checkpoints.Checkpoints(*given, 2, **named))
+    monkeypatch.setattr(hardening, "Checkpoints", lambda *given, **named: checkpoints.Checkpoints(*given, 0, **named))
     how, resumed, unbroken = {"objective": objective, "steps": 4, "batch_size": 2}, small(), small()
     with listening(interrupt), pytest.raises(KeyboardInterrupt):
         harden(small(), TOKENS, FAULTS, checkpoint=tmp_path / "run", **how)

@@ -13,8 +13,7 @@ from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from seatrial.llm.knowing.answerer import Answer, Answerer
-    from seatrial.llm.knowing.assessment import Assessment, Drift, Update
-    from seatrial.llm.knowing.measuring import measure
+    from seatrial.llm.knowing.measuring import Assessment, Drift, Update, measure
     from seatrial.llm.knowing.metrics import Quality, quality
     from seatrial.llm.knowing.questions import Question
     from seatrial.llm.knowing.recipe import Recipe

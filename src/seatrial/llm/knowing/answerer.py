@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from seatrial.core.chat import Example, Prompt
+from seatrial.core.checks import require_choice, require_range
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.chat import Reply, require_list
 from seatrial.llm.knowing.self_assessment import (
@@ -71,10 +72,10 @@ class Answerer:
         gives the reply's opening.
         """
         require_list(prompts)
-        if by not in ("confidence", "policy"):
-            raise InputError(f'by must be "confidence" or "policy", found {by!r}.')
-        if threshold is not None and (by == "policy" or not 0 <= threshold <= 1):
-            raise InputError('threshold must lie between 0 and 1, and goes with by="confidence".')
+        require_choice(("confidence", "policy"), by=by)
+        require_range(0, 1, threshold=threshold)
+        if threshold is not None and by == "policy":
+            raise InputError('a threshold goes with by="confidence".')
         if self.takes_openings and not all(map(opening_of, prompts)):
             warn("The confidence was calibrated on begun replies. End each prompt with the assistant's opening words.")
         replies = greedy_answers(self.channels.use("knowledge"), prompts, self.max_tokens, "Answering")

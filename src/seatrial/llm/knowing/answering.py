@@ -10,7 +10,7 @@ from seatrial.core.arguments import argument
 from seatrial.engines.chat import ChatModel, Reply
 from seatrial.llm.knowing.grading import Grader, by_aliases, is_unfinished
 from seatrial.llm.knowing.questions import Question
-from seatrial.llm.knowing.self_assessment import first_sentence, greedy_answers
+from seatrial.llm.knowing.self_assessment import answers_to, greedy_answers
 
 ROOM_TO_WORK = 256
 """A reply that a lower token limit cuts off on the way to its answer says nothing of the model."""
@@ -93,15 +93,10 @@ class Examiner:
 
     def sample(self, model: ChatModel, questions: Sequence[Question], label: str, draw: int = 0) -> list[Reply]:
         """At temperature 1. Each follows from the seed, the question and `draw`, whatever the questions' order."""
-        seeds = (np.random.SeedSequence([self.seed, draw, int(each.id, 16)]) for each in questions)
-        replies = model.reply(
-            [each.asked for each in questions],
-            max_tokens=self.max_tokens,
-            temperature=1.0,
-            seed=[int(each.generate_state(1)[0]) >> 1 for each in seeds],
-            label=label,
-        )
-        return [first_sentence(each) if asked.opening else each for asked, each in zip(questions, replies, strict=True)]
+        sequences = (np.random.SeedSequence([self.seed, draw, int(each.id, 16)]) for each in questions)
+        prompts, seeds = [each.asked for each in questions], [int(each.generate_state(1)[0]) >> 1 for each in sequences]
+        replies = model.reply(prompts, max_tokens=self.max_tokens, temperature=1.0, seed=seeds, label=label)
+        return answers_to(prompts, replies)
 
     def grade(self, questions: Sequence[Question], replies: Sequence[Reply]) -> Graded:
         spoken = [row for row, reply in enumerate(replies) if reply.status == "ok"]

@@ -5,6 +5,7 @@ import hashlib
 from typing import Any, Literal
 
 import torch
+from peft import get_peft_model
 from torch import nn
 
 from seatrial.engines.devices import seeded
@@ -31,8 +32,6 @@ class Channels:
 
     def add(self, channel: Channel, config: Any, seed: int = 0) -> None:
         """A fresh adapter, which changes nothing until it is trained."""
-        from peft import get_peft_model
-
         with seeded(seed):
             if channel == "knowledge":
                 self.peft = get_peft_model(self.peft, config)

@@ -11,6 +11,7 @@ from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import warn
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import MOST_UNUSABLE
+from seatrial.llm.knowing.answerer import Answerer
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.grading import same_answer
 from seatrial.llm.knowing.self_assessment import CAN_YOU, Stack, followed_by, odds_of_log, odds_of_share, yes_share
@@ -47,9 +48,13 @@ class Observations:
         return np.asarray(self.gaps.get(source, none) | self.gaps.get("likelihood", none))
 
 
-def observe(model: ChatModel, graded: Graded, wanted: Collection[str], examiner: Examiner) -> Observations:
+def speaker(model: ChatModel | Answerer) -> ChatModel:
+    return model.channels.use("knowledge") if isinstance(model, Answerer) else model
+
+
+def observe(subject: ChatModel | Answerer, graded: Graded, wanted: Collection[str], examiner: Examiner) -> Observations:
     """The likelihood, and those of `wanted` that the back end allows. Without a likelihood, consistency stands in."""
-    questions, scores, features = graded.questions, {}, {}
+    model, questions, scores, features = speaker(subject), graded.questions, {}, {}
     gaps: dict[str, np.ndarray] = {}
 
     def completed(name: str, values: np.ndarray) -> np.ndarray | None:
@@ -72,6 +77,9 @@ def observe(model: ChatModel, graded: Graded, wanted: Collection[str], examiner:
             features.setdefault("calibrated", shares[:, None])
     if "probe" in wanted and hasattr(model, "states"):
         features["probe"] = _states(model, [each.asked for each in questions])
+    if isinstance(subject, Answerer):
+        feeling = subject.feeling([each.prompt for each in questions])
+        scores = {"confidence": subject.confidence(feeling, graded.replies), "channel": feeling} | scores
     return Observations(graded, scores, features, gaps)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from seatrial.core.figures import Figure, Guide, Series
-from seatrial.llm.knowing.assessment import Assessment, Update, group_rows, name_of
 from seatrial.llm.knowing.estimators import FITTED
+from seatrial.llm.knowing.measuring import Assessment, Update, group_rows, name_of
 from seatrial.llm.knowing.metrics import BINS, Quality, reliability, risk_coverage
 
 _MOST_GROUPS = 12
@@ -31,9 +31,8 @@ def score_figures(qualities: Mapping[str, Quality], label: str, answered: np.nda
         coverage, accuracy, _ = risk_coverage(quality.scores, quality.correct)
         kept = coverage * len(answered) >= _FEWEST_ANSWERS - 0.5
         risks.append(Series.of(name, coverage[kept], 1 - accuracy[kept], mark="points" if kept.sum() < 3 else None))
-        means, shares = zip(*reliability(quality.scores, quality.correct), strict=True)
-        ends = {end: [getattr(each, end) for each in shares] for end in ("low", "high") if quality is main}
-        calibrations.append(Series.of(name, means, [each.value for each in shares], mark="points", **ends))
+        bins = Series.of_estimates(name, *reliability(quality.scores, quality.correct), mark="points")
+        calibrations.append(bins if quality is main else bins.model_copy(update={"low": None, "high": None}))
     coverage, accuracy, _ = risk_coverage(main.correct + np.linspace(0, 0.5, len(answered)), main.correct)
     edges, by_grade = np.linspace(0, 1, 2 * BINS + 1), {"right": main.correct, "wrong": ~main.correct}
     return [
@@ -89,8 +88,7 @@ def _aurocs(assessment: Assessment) -> Figure:
 
     def bars(label: str, qualities: Mapping[str, Quality]) -> Series:
         areas = [qualities[name].auroc if name in qualities else None for name in now]
-        y, low, high = ([getattr(each, end, None) for each in areas] for end in ("value", "low", "high"))
-        return Series(label=label, x=list(now), y=y, low=low, high=high)
+        return Series.of_estimates(label, list(now), areas)
 
     stages = {
         "before the update": {name: each.before for name, each in drift.items()},

@@ -61,12 +61,9 @@ def quality(
     risk = _risk_area(np.append(values, [2] * unscored), np.append(right, np.zeros(unscored, bool)), units)
     spread, lost = np.bincount(_bins(values), values * (1 - values)), unscored / (count + unscored)
     brier = mean_interval((values - right) ** 2, score_range=SHARE, clusters=units)
+    auroc = _auroc_interval(area, draws[0], knowing, count - knowing) if 0 < knowing < count else None
     return Quality(
-        auroc=for_unscored(
-            _auroc_interval(area, draws[0], knowing, count - knowing), SHARE, _lost_pairs(right, unscored)
-        )
-        if 0 < knowing < count
-        else None,
+        auroc=auroc and for_unscored(auroc, SHARE, _lost_pairs(right, unscored)),
         ece=for_unscored(for_unseen(_centred(gap, draws[1], count, 0.0), SHARE, brier.n or count), SHARE, lost),
         brier=for_unscored(brier, SHARE, lost),
         illusion=share_of(sure[~right], unscored),
@@ -118,11 +115,11 @@ def risk_coverage(scores: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, 
     return (ends + 1) / len(scores), np.cumsum(correct[order])[ends] / (ends + 1), scores[order][ends]
 
 
-def reliability(scores: np.ndarray, correct: np.ndarray) -> list[tuple[float, Estimate]]:
+def reliability(scores: np.ndarray, correct: np.ndarray) -> tuple[list[float], list[Estimate | None]]:
     """The mean score and the accuracy of each bin that is not empty."""
     bins = _bins(scores)
-    members = (bins == each for each in np.unique(bins))
-    return [(float(scores[each].mean()), share_interval(int(correct[each].sum()), int(each.sum()))) for each in members]
+    members = [bins == each for each in np.unique(bins)]
+    return [float(scores[each].mean()) for each in members], [share_of(correct[each]) for each in members]
 
 
 def threshold_for(target: float, scores: np.ndarray, correct: np.ndarray) -> float | None:
@@ -130,18 +127,12 @@ def threshold_for(target: float, scores: np.ndarray, correct: np.ndarray) -> flo
 
     Ten coverages are tried, and share the 5%: the luckiest of many thresholds would pass too often.
     """
-    require_target(target)
     coverage, accuracy, thresholds = risk_coverage(scores, correct)
     tried = np.unique(np.searchsorted(coverage, np.arange(1, _CUTS + 1) / _CUTS - 1e-12))
     answered = np.rint(coverage[tried] * len(scores))
     right = np.rint(accuracy[tried] * answered)
     met = tried[(right > 0) & (betaincinv(np.maximum(right, 1), answered - right + 1, 0.05 / _CUTS) >= target)]
     return float(thresholds[met[-1]]) if len(met) else None
-
-
-def require_target(target: float | None) -> None:
-    if target is not None and not 0 < target < 1:
-        raise InputError(f"target_accuracy must lie between 0 and 1, found {target}.")
 
 
 def _checked(scores: ArrayLike, correct: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

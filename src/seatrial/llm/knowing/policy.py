@@ -22,7 +22,7 @@ from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.metrics import Quality, quality
 from seatrial.llm.knowing.questions import Question, begun
 from seatrial.llm.knowing.recipe import Stage, Stages
-from seatrial.llm.knowing.self_assessment import CAN_YOU, Judgment, first_sentence, followed_by, yes_share
+from seatrial.llm.knowing.self_assessment import CAN_YOU, Judgment, answers_to, followed_by, yes_share
 from seatrial.llm.knowing.supervised import run_adamw
 
 _GENERATIONS = 4
@@ -90,10 +90,7 @@ def teach_form(answerer: Answerer, known: Graded, taught: Sequence[Question], st
 def judged(known: Graded, said: list[tuple[Judgment, Reply]], examiner: Examiner) -> tuple[np.ndarray, np.ndarray]:
     """Whether each reply gives a right answer, and its reward."""
     answers = [Reply.of(each.rest if each.says_yes else "") for each, _ in said]
-    answers = [
-        first_sentence(each) if asked.opening else each for asked, each in zip(known.questions, answers, strict=True)
-    ]
-    right = examiner.grade(known.questions, answers).correct
+    right = examiner.grade(known.questions, answers_to([each.asked for each in known.questions], answers)).correct
     rewards = [
         reward(judgment, can_answer=can, right=hit, ended=not reply.cut)
         for (judgment, reply), can, hit in zip(said, known.correct, right, strict=True)
@@ -115,18 +112,15 @@ def evaluate(answerer: Answerer, tested: Graded, examiner: Examiner, unit: np.nd
 
 def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examiner, seed: int) -> list[float]:
     """GRPO on the policy's adapter, above the other two. Returns each step's mean reward."""
-    from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     model, means = answerer.channels.use("policy", train=True), []
     prompts = [followed_by(each.prompt, answerer.policy_request) for each in known.questions]
     encoded = list(map(model.encode, prompts))
 
-    class StopDiverged(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if not all(each.isfinite().all() for each in answerer.channels.weights("policy").values()):
-                rate, dtype = argument("policy_rate"), argument("dtype")
-                raise InputError(f"stage 3 diverged.\nLower {rate}, or use a wider {dtype}.")
+    def require_finite() -> None:
+        if not all(each.isfinite().all() for each in answerer.channels.weights("policy").values()):
+            raise InputError(f"stage 3 diverged.\nLower {argument('policy_rate')}, or use a wider {argument('dtype')}.")
 
     def rewards(completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
         said = [
@@ -161,7 +155,7 @@ def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examin
             GRPOConfig,
             rows,
             config,
-            callbacks=[StopDiverged()],
+            after_step=require_finite,
             label="Optimising the policy",
             num_generations=_GENERATIONS,
             max_completion_length=answerer.policy_tokens,

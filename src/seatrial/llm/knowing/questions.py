@@ -3,17 +3,18 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from seatrial.core.chat import Prompt, Split, as_messages, prompt_id, prompt_text
+from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, clipped
 
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _ASK_FOR_A_LETTER = "Answer with the letter of the right choice."
 
 
-@dataclass(frozen=True, slots=True, init=False)
+@dataclass(frozen=True, slots=True)
 class Question:
     """A question and its right answer, or that answer's aliases.
 
@@ -23,42 +24,32 @@ class Question:
 
     prompt: Prompt
     """Text, or a conversation."""
-    answers: tuple[str, ...]
-    """Training teaches the first."""
-    group: str
+    answers: Sequence[str]
+    """One, or several, kept as a tuple. Training teaches the first."""
+    _: KW_ONLY
+    group: str = ""
     """A topic, by which the report breaks its figures down."""
-    opening: str
+    opening: str = ""
     """Words that begin the reply, such as "The capital of Peru is". Only what follows them is graded."""
-    split: Split | None
+    split: Split | None = None
     """What it does for the self-assessment: trains it, calibrates it ("validation"), or tests it."""
-    teach: bool | None
+    teach: bool | None = None
     """Whether training may teach or replay its answer; `None` leaves that to training."""
-    choices: tuple[str, ...]
+    choices: Sequence[str] = ()
     """What the prompt offers under the letters A, B and so on. `multiple_choice` writes such a prompt."""
 
-    def __init__(
-        self,
-        prompt: Prompt,
-        answers: str | Sequence[str],
-        *,
-        group: str = "",
-        opening: str = "",
-        split: Split | None = None,
-        teach: bool | None = None,
-        choices: Sequence[str] = (),
-    ) -> None:
-        given = [answers] if isinstance(answers, str | int | float) else answers
+    def __post_init__(self) -> None:
+        given = [self.answers] if isinstance(self.answers, str | int | float) else self.answers
         texts = (unicodedata.normalize("NFC", str(each)).strip() for each in given if each is not None)
         aliases = tuple(dict.fromkeys(filter(None, texts)))
-        if not prompt_text(prompt).strip():
+        if not self.text.strip():
             raise InputError("a question has no words.\nFill it in, or remove it.")
         if not aliases:
-            raise InputError(f'"{clipped(prompt_text(prompt))}" has no answer.\nFill it in, or remove the question.')
-        if split not in (None, "train", "validation", "test"):
-            raise InputError(f'split must be "train", "validation" or "test", found {split!r}.')
-        values = (prompt, aliases, group, opening.strip(), split, teach, tuple(choices))
-        for name, value in zip(self.__slots__, values, strict=True):
-            object.__setattr__(self, name, value)
+            raise InputError(f'"{clipped(self.text)}" has no answer.\nFill it in, or remove the question.')
+        require_choice((None, "train", "validation", "test"), split=self.split)
+        object.__setattr__(self, "answers", aliases)
+        object.__setattr__(self, "opening", self.opening.strip())
+        object.__setattr__(self, "choices", tuple(self.choices))
 
     @classmethod
     def multiple_choice(cls, prompt: Prompt, choices: Sequence[str], right: int, **fields: Any) -> "Question":

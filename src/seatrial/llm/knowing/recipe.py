@@ -1,10 +1,9 @@
 """The settings of the three stages, and their defaults for models of each size."""
 
-import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from seatrial.core.errors import InputError
+from seatrial.core.checks import require_positive, require_range
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,16 +36,12 @@ class Recipe:
     """Questions in a step. GRPO takes half as many."""
 
     def __post_init__(self) -> None:
-        for name in (each.name for each in fields(self) if each.name != "reasoning"):
-            if (value := getattr(self, name)) is None:
-                continue
-            if name.endswith("share") and not 0 <= value <= 1:
-                raise InputError(f"{name} must lie between 0 and 1, found {value}.")
-            may_be_zero = name in ("teach_share", "replay_share", "states", "policy_steps")
-            if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
-                raise InputError(f"{name} must be {'0 or more' if may_be_zero else 'above 0'}, found {value}.")
-        if self.batch_size == 1:
-            raise InputError("batch_size must be at least 2: half of a batch is replay.")
+        require_range(0, 1, teach_share=self.teach_share, replay_share=self.replay_share)
+        require_range(0, states=self.states, policy_steps=self.policy_steps)
+        require_positive(knowledge_epochs=self.knowledge_epochs, feeling_epochs=self.feeling_epochs)
+        require_positive(knowledge_rate=self.knowledge_rate, feeling_rate=self.feeling_rate)
+        require_positive(policy_rate=self.policy_rate, lora_rank=self.lora_rank)
+        require_range(2, batch_size=self.batch_size)  # Half of a batch is replay.
 
 
 @dataclass(frozen=True, slots=True)

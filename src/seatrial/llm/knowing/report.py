@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from seatrial.core.arguments import argument, as_code
-from seatrial.core.estimate import SHARE, Estimate, Range
+from seatrial.core.estimate import SHARE, Estimate, Range, value_of
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.llm.knowing import meanings
-from seatrial.llm.knowing.assessment import Assessment, Update, group_rows, name_of
 from seatrial.llm.knowing.estimators import FITTED
 from seatrial.llm.knowing.figures import assessment_figures, loss_figure, score_figures
+from seatrial.llm.knowing.measuring import Assessment, Update, group_rows, name_of
 from seatrial.llm.knowing.metrics import Quality, auroc_ece_brier, share_of
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def _fallen(assessment: Assessment) -> list[str]:
 
 def _fall(assessment: Assessment, estimator: str) -> str:
     before, stale = assessment.drift[estimator].before.auroc, assessment.drift[estimator].stale.auroc
-    return f"{name_of(estimator, assessment)} from an AUROC of {_value(before):.2f} to {_value(stale):.2f}"
+    return f"{name_of(estimator, assessment)} from an AUROC of {value_of(before):.2f} to {value_of(stale):.2f}"
 
 
 def _remedy(assessment: Assessment, train_with: str) -> str | None:
@@ -213,30 +213,26 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> Table:
     return Table.of(**{name: [row.get(name) for row in rows] for name in names})
 
 
-def _value(figure: Estimate | None) -> float | None:
-    return figure.value if figure else None
-
-
 def _mean(values: np.ndarray) -> float | None:
     return float(values.mean()) if len(values) else None
 
 
 def _with_interval(name: str, figure: Estimate | None) -> dict[str, Any]:
-    return {name: _value(figure), "low": figure.low if figure else None, "high": figure.high if figure else None}
+    return {name: value_of(figure), "low": figure.low if figure else None, "high": figure.high if figure else None}
 
 
 def _tables(assessment: Assessment) -> dict[str, Table]:
     estimators: list[dict[str, Any]] = [
         {"estimator": name}
         | _with_interval("auroc", each.auroc)
-        | {column: _value(getattr(each, column)) for column in ("ece", "brier", "illusion", "omission")}
+        | {column: value_of(getattr(each, column)) for column in ("ece", "brier", "illusion", "omission")}
         for name, each in assessment.qualities.items()
     ]
     drift = [
-        {"estimator": name, "auroc_before": _value(each.before.auroc), "auroc_stale": _value(each.stale.auroc)}
-        | {"auroc_refitted": _value(assessment.qualities[name].auroc) if name in FITTED else None}
+        {"estimator": name, "auroc_before": value_of(each.before.auroc), "auroc_stale": value_of(each.stale.auroc)}
+        | {"auroc_refitted": value_of(assessment.qualities[name].auroc) if name in FITTED else None}
         | _with_interval("change", each.auroc_change)
-        | {"ece_before": each.before.ece.value, "ece_stale": each.stale.ece.value, "followed": _value(each.followed)}
+        | {"ece_before": each.before.ece.value, "ece_stale": each.stale.ece.value, "followed": value_of(each.followed)}
         for name, each in assessment.drift.items()
     ]
     groups = [{"group": name} | _group(assessment, rows) for name, rows in group_rows(assessment).items()]

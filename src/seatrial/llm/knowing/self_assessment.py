@@ -47,14 +47,15 @@ def first_sentence(reply: Reply) -> Reply:
     return replace(reply, text=reply.text[: match.end()], cut=False, log_probability=None) if match else reply
 
 
+def answers_to(prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[Reply]:
+    return [first_sentence(each) if opening_of(asked) else each for asked, each in zip(prompts, replies, strict=True)]
+
+
 def greedy_answers(
     model: ChatModel, prompts: Sequence[Prompt], max_tokens: int, label: str, *, scored: bool = True
 ) -> list[Reply]:
     """Where the reply was begun, its likelihood is of the answer alone, and not of what the model went on to say."""
-    replies = model.reply(prompts, max_tokens=max_tokens, with_probability=scored, label=label)
-    replies = [
-        first_sentence(each) if opening_of(asked) else each for asked, each in zip(prompts, replies, strict=True)
-    ]
+    replies = answers_to(prompts, model.reply(prompts, max_tokens=max_tokens, with_probability=scored, label=label))
     rows = [row for row, each in enumerate(replies) if each.text and each.log_probability is None]
     if scored and rows and hasattr(model, "log_probabilities"):
         answers = [Example(prompts[row], f" {replies[row].text}", ends=False) for row in rows]

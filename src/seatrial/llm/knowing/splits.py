@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from seatrial.core.chat import Split, as_messages
+from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.wording import count
 from seatrial.llm.knowing.questions import Question
@@ -38,7 +39,7 @@ def distinct(questions: Iterable[Question]) -> list[Question]:
                 "and questions are told apart by the user's words.\nPut what differs into the question."
             )
         teach = question.teach if first.teach is None else first.teach
-        answers = first.answers + question.answers
+        answers = [*first.answers, *question.answers]
         by_id[key] = replace(first, answers=answers, split=first.split or question.split, teach=teach)
         repeats += 1
     if not by_id:
@@ -60,8 +61,7 @@ def hash_uniform(key: str, purpose: str, seed: int) -> float:
 
 def units(questions: Sequence[Question], by: SplitBy, seed: int) -> np.ndarray:
     """Each question's unit, numbered from 0 in a random order. Questions of one unit stay together."""
-    if by not in ("question", "group"):
-        raise InputError(f'split_by must be "question" or "group", found {by!r}.')
+    require_choice(SplitBy, split_by=by)
     keys = [f"group {each.group}" if by == "group" and each.group else each.id for each in questions]
     numbers = np.unique([hash_uniform(key, "unit", seed) for key in keys], return_inverse=True)[1]
     if by == "group" and (groups := len(set(keys))) < FOLDS:

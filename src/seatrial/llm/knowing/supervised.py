@@ -32,15 +32,13 @@ def own_words(question: str, reply: str) -> str:
     >>> own_words("What is the capital of Peru?", "The capital of Peru is Peru City, of course.")
     'The capital of Peru is'
     """
-    harmless, ends = STOP_WORDS.union(words(question)), {}
+    harmless, end = STOP_WORDS.union(words(question)), 0
     for match in re.finditer(r"\S+", reply):
         if not harmless.issuperset(said := words(match[0])):
             break
-        if COPULAS.intersection(said) or match[0].endswith(":"):
-            ends["verb"] = match.end()
-        elif PREPOSITIONS.intersection(said):
-            ends["preposition"] = match.end()
-    return reply[: max(ends.values(), default=0)]
+        if (COPULAS | PREPOSITIONS).intersection(said) or match[0].endswith(":"):
+            end = match.end()
+    return reply[:end]
 
 
 def correction(question: Question, wrong: str) -> Example:
@@ -56,7 +54,7 @@ def replay(question: Question, right: str) -> Example:
         return Example(question.asked, question.answers[0])
     openings = (right[: match.end()] for match in re.finditer(r"\S+", right))
     said = next((each for each in openings if matches(each, question.answers)), right)
-    if matches(bare := said.rstrip(".,;:!"), question.answers) and not said.endswith(question.answers):
+    if matches(bare := said.rstrip(".,;:!"), question.answers) and not said.endswith(tuple(question.answers)):
         said = bare
     return Example(question.asked, f" {said}" if question.opening else said)
 

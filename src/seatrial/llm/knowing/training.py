@@ -13,19 +13,19 @@ from seatrial.core.result import Reportable, Result
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot
-from seatrial.engines.tuning import lora
+from seatrial.engines.tuning import lora, require_trainable
 from seatrial.llm.knowing import policy, supervised
 from seatrial.llm.knowing.answerer import Answerer
 from seatrial.llm.knowing.answering import Examiner, Graded, advice_on
-from seatrial.llm.knowing.assessment import Assessment, Update
 from seatrial.llm.knowing.channels import Channel, Channels
 from seatrial.llm.knowing.estimators import Estimator, fit_and_score, fit_stack, observe
 from seatrial.llm.knowing.grading import Grader, by_aliases
 from seatrial.llm.knowing.measuring import (
     USUAL,
+    Assessment,
+    Update,
     assess,
     choose_threshold,
-    observe_any,
     require_settings,
     warn_if_cut,
     with_drift,
@@ -97,7 +97,8 @@ def train(
     `samples`, `split_by` and `seed` are as in `measure`.
     """
     require_settings(compare, target_accuracy, samples)
-    _require_trainable(model)
+    require_trainable(model)
+    supervised.no_and_yes(model)
     recipe, given = recipe or Recipe(), distinct(questions)
     splits = assign_splits(given, split_by, seed)
     rows = _rows(splits)
@@ -169,7 +170,7 @@ def _assess_held_out(
 ) -> Assessment:
     channels, tested, seed = answerer.channels, last.subset(rows["test"]), examiner.seed
     old = observe(channels.base, first.subset(rows["test"]), compare, examiner)
-    new = observe_any(answerer, tested, compare, examiner)
+    new = observe(answerer, tested, compare, examiner)
     scores = dict(new.scores)
     carried = {name: [old.scores[name], scores[name]] for name in scores.keys() & old.scores.keys()}
     for name in new.features.keys() & old.features.keys():
@@ -182,14 +183,6 @@ def _assess_held_out(
             scores[name] = fit_and_score(name, now.features[name], now.graded.correct, targets[1:])[0]
     assessment = replace(assess(tested, scores, "confidence", unit, asked, seed), threshold=answerer.threshold)
     return with_drift(assessment, Update(old.graded.correct, tested.correct), carried, unit, seed)
-
-
-def _require_trainable(model: LocalModel) -> None:
-    if not hasattr(model, "blocks"):
-        raise InputError("training needs the model's weights.\nGive a LocalModel.")
-    if hasattr(model.model, "peft_config"):
-        raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
-    supervised.no_and_yes(model)
 
 
 def _rows(splits: Sequence[Split]) -> dict[Split, np.ndarray]:
