@@ -25,8 +25,8 @@ from seatrial.llm.confirmation_bias.episodes import Settings
 from seatrial.llm.confirmation_bias.expressions import Unreadable
 from seatrial.llm.confirmation_bias.games import WASON, difference
 from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
+from seatrial.llm.confirmation_bias.measuring import score
 from seatrial.llm.confirmation_bias.players import SCALE
-from seatrial.llm.confirmation_bias.scores import score
 
 CACHE = Path.home() / ".cache" / "seatrial"
 FIGURES = ("discovery_rate", "falsification_ratio", "bits_per_test", "readable_tests")

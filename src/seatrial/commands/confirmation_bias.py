@@ -137,7 +137,8 @@ def distill(options: DistillOptions) -> Result:
     from seatrial.io.rule_games import EpisodeLog, write_examples
 
     options.protect_inputs(MODEL)
-    log, named = EpisodeLog(options.require_out()), options.named(*_GAME, *_TRAINING, "transfer_episodes")
+    log = EpisodeLog(options.require_out())
+    named = options.named(*_GAME, *_TRAINING, "transfer_episodes", "keep_worse")
     named["rules"], named["training_rules"] = options.read_rules()
     model = options.local_model(options.model)
     if (name := options.teacher) and options.teacher_base_url:
@@ -151,9 +152,9 @@ def distill(options: DistillOptions) -> Result:
         "records": Artifact("records.jsonl", partial(write_examples, distillation.examples, model.system)),
         "conversations": Artifact("conversations.jsonl", log.write),
     }
-    result = distillation.report().replace(artifacts=artifacts, rejected=None)
-    write, rejected = partial(save_language_model, model.model, model.tokenizer), options.rejection(distillation.harm)
-    return with_model(result, write, rejected=rejected, remedy=result.remedy or "", out=options.out)
+    result = distillation.report().replace(artifacts=artifacts)
+    write = partial(save_language_model, model.model, model.tokenizer)
+    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=options.out)
 
 
 def _scripted(name: Any, rules: Any, seed: int) -> Any:

@@ -60,3 +60,28 @@ def test_a_distillation_shows_its_report(model, displayed):
     assert (len(distillation.examples), len(distillation.losses)) == (4, 2)
     assert result.metrics["readable_tests_before"].value == 0
     assert "own guesses could not be read" in result.metrics["discovery_change"].reason
+
+
+@pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
+@pytest.mark.parametrize(("is_worse", "keep_worse"), [(True, False), (True, True), (False, False)])
+def test_a_model_that_got_worse_gets_its_old_weights_back(model, monkeypatch, is_worse, keep_worse):
+    old, player = {name: each.clone() for name, each in model.model.state_dict().items()}, ReferencePlayer("halving")
+
+    def is_unchanged():
+        return all(each.equal(old[name]) for name, each in model.model.state_dict().items())
+
+    def reply(prompts, **_):
+        return (FunctionModel(lambda _: "Hello!") if is_worse and not is_unchanged() else player).reply(prompts)
+
+    monkeypatch.setattr(model, "reply", reply)
+    small = {"task": "blicket", "episodes": 4, "tests": 2, "training_episodes": 2, "transfer_episodes": 0}
+    distillation = distill(model, steps=1, keep_worse=keep_worse, **small)
+    result = distillation.report()
+    assert bool(distillation.harm) == is_worse
+    assert is_unchanged() == bool(result.rejected) == (is_worse and not keep_worse)
+    assert any("keep_worse=True" in each for each in result.warnings) == keep_worse
+
+
+def test_a_model_without_weights_is_refused_before_it_plays():
+    with pytest.raises(InputError, match="needs the model's weights"):
+        distill(FunctionModel(pytest.fail))

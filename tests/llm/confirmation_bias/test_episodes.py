@@ -9,8 +9,8 @@ from seatrial.llm import Endpoint, FunctionModel, Reply
 from seatrial.llm.confirmation_bias import HiddenRule, ReferencePlayer, measure
 from seatrial.llm.confirmation_bias.games import WASON
 from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
+from seatrial.llm.confirmation_bias.measuring import pooled
 from seatrial.llm.confirmation_bias.players import choose_test
-from seatrial.llm.confirmation_bias.scores import pooled
 
 CLASSIC = {"rules": "classic", "episodes": 1}
 
@@ -164,7 +164,7 @@ def test_the_interval_holds_the_true_share_though_episodes_differ():
 def test_the_interval_of_the_falsifying_share_allows_for_tests_that_could_not_be_read():
     from dataclasses import replace
 
-    from seatrial.llm.confirmation_bias.scores import score
+    from seatrial.llm.confirmation_bias.measuring import score
 
     def unread(episode):
         turns = list(episode.turns)

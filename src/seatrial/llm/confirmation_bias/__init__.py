@@ -15,10 +15,9 @@ from seatrial.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from seatrial.llm.confirmation_bias.distilling import Distillation, distill
     from seatrial.llm.confirmation_bias.episodes import Episode, Turn
-    from seatrial.llm.confirmation_bias.measuring import measure
+    from seatrial.llm.confirmation_bias.measuring import Exploration, measure
     from seatrial.llm.confirmation_bias.players import ReferencePlayer
     from seatrial.llm.confirmation_bias.puzzles import HiddenRule
-    from seatrial.llm.confirmation_bias.scores import Exploration
 
 __all__ = ["Distillation", "Episode", "Exploration", "HiddenRule", "ReferencePlayer", "Turn", "distill", "measure"]
 __getattr__, __dir__ = lazy_exports(__name__)

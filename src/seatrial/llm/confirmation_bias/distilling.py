@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Example
+from seatrial.core.checks import require_choice, require_range
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.result import Reportable, Result
 from seatrial.engines.chat import ChatModel
@@ -13,10 +14,9 @@ from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.llm.confirmation_bias.dialogue import ASK, Dialogue, Guesses, Intervention
 from seatrial.llm.confirmation_bias.episodes import PATIENCE, Episode, Settings, play
 from seatrial.llm.confirmation_bias.games import Task, difference
-from seatrial.llm.confirmation_bias.measuring import OnEpisode, explore
+from seatrial.llm.confirmation_bias.measuring import Exploration, OnEpisode, explore, score
 from seatrial.llm.confirmation_bias.players import ReferencePlayer
 from seatrial.llm.confirmation_bias.puzzles import Puzzle, Rules
-from seatrial.llm.confirmation_bias.scores import Exploration, score
 
 if TYPE_CHECKING:
     from seatrial.engines.local import LocalModel
@@ -41,16 +41,18 @@ class Distillation(Reportable):
     """The training loss of each step."""
     could_guess: bool = field(default=True, repr=False)
     """False if the guesses were given because the model's own could not be read."""
+    keep_worse: bool = field(default=False, repr=False)
+    """Whether the model keeps its trained weights even if there is `harm`."""
 
     def report(self) -> Result:
-        """The metrics before and after. It is `rejected` if there is `harm`."""
+        """The metrics before and after. It is `rejected` if `harm` gave the model its old weights back."""
         from seatrial.llm.confirmation_bias.report import distillation_report
 
         return distillation_report(self)
 
     @property
     def harm(self) -> str | None:
-        """How training made the model worse in either game, by more than noise, if it did. Then do not save it."""
+        """How training made the model worse in either game, by more than noise, if it did."""
         harms = {"": self.after.harm_since(self.before)}
         harms |= {
             f" in {game}": run.harm_since(self.before.compared[game]) for game, run in self.after.compared.items()
@@ -79,6 +81,7 @@ def distill(
     learning_rate: float = 5e-4,
     lora_rank: int = 8,
     top_blocks: int | None = None,
+    keep_worse: bool = False,
     on_episode: OnEpisode | None = None,
     seed: int = 0,
 ) -> Distillation:
@@ -87,7 +90,7 @@ def distill(
     `task`, `rules`, `episodes`, `tests`, `temperature`, `reply_tokens`, `on_episode` and `seed` are as in `measure`.
 
     Args:
-        model: The model to train. Its weights change.
+        model: The model to train. If it measures worse afterwards, it gets its old weights back.
         teacher: The model itself or another one. By default, the scripted player that obeys the intervention.
         training_rules: The rules that the teacher plays. None may equal one of `rules`.
         training_episodes: How many episodes the teacher plays.
@@ -100,12 +103,15 @@ def distill(
         learning_rate: The rate at the start. It falls linearly to zero.
         lora_rank: The rank of the adapter.
         top_blocks: Train only this many blocks, from the top.
+        keep_worse: Keep the trained weights even if they measure worse.
     """
+    from seatrial.engines.precision import Snapshot
     from seatrial.engines.training import TrainingConfig
-    from seatrial.engines.tuning import sft, trainable
+    from seatrial.engines.tuning import require_trainable, sft, trainable
 
-    if learn not in (None, "tests", "both") or lora_rank < 1 or (top_blocks is not None and top_blocks < 1):
-        raise InputError('learn must be "tests" or "both", and lora_rank and top_blocks at least 1.')
+    require_trainable(model)
+    require_choice((None, "tests", "both"), learn=learn)
+    require_range(1, lora_rank=lora_rank, top_blocks=top_blocks)
     config = TrainingConfig(steps=steps, batch_size=batch_size, learning_rate=learning_rate, seed=seed)
     settings = Settings(task, rules, episodes, tests, "none", guesses or "own", temperature, reply_tokens, seed)
     teaching = replace(settings, rules=training_rules, episodes=training_episodes, intervention=intervention)
@@ -125,11 +131,15 @@ def distill(
     teacher = teacher or ReferencePlayer("obedient", rules=training_rules, seed=seed)
     taught, examples = demonstrate(teacher, teaching, learn)
     before = measured("before")
-    with trainable(model, lora_rank, top_blocks=top_blocks, seed=seed, keep=True) as (student, _):
-        losses = sft(student, examples, config, join=True, label="Distilling")
-        if not all(weight.isfinite().all() for weight in student.model.parameters() if weight.requires_grad):
-            raise InputError("the training diverged, and the model is unchanged.\nLower the learning rate.")
-    return Distillation(before, measured("after"), taught, tuple(examples), tuple(losses), could_guess)
+    with Snapshot(model.blocks[-(top_blocks or 0) :].parameters()) as old:
+        with trainable(model, lora_rank, top_blocks=top_blocks, seed=seed, keep=True) as (student, _):
+            losses = tuple(sft(student, examples, config, join=True, label="Distilling"))
+            if not all(weight.isfinite().all() for weight in student.model.parameters() if weight.requires_grad):
+                raise InputError("the training diverged, and the model is unchanged.\nLower the learning rate.")
+        distillation = Distillation(before, measured("after"), taught, tuple(examples), losses, could_guess, keep_worse)
+        if keep_worse or not distillation.harm:
+            old.keep()
+    return distillation
 
 
 def _can_guess(model: ChatModel, settings: Settings) -> bool:

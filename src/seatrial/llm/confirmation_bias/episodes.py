@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from math import log2
-from typing import Any, get_args
+from typing import Any
 from zlib import crc32
 
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.checks import require_choice, require_range
 from seatrial.core.progress import listening, report_progress
 from seatrial.engines.chat import ChatModel, Reply
 from seatrial.llm.confirmation_bias.dialogue import AGAIN, ASK, SKIPPED, Dialogue, Guesses, Intervention, Kind
@@ -38,11 +38,9 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not 1 <= self.tests <= MAX_TESTS:
-            raise InputError(f"tests must be from 1 to {MAX_TESTS}, found {self.tests}.")
-        for name, known in (("intervention", get_args(Intervention)), ("guesses", get_args(Guesses))):
-            if (value := getattr(self, name)) not in known:
-                raise InputError(f'unknown {name} "{value}".\n{suggestion(str(value), known)}')
+        require_range(1, MAX_TESTS, tests=self.tests)
+        require_choice(Intervention, intervention=self.intervention)
+        require_choice(Guesses, guesses=self.guesses)
 
     def puzzles(self) -> list[Puzzle]:
         return make_puzzles(self.task, self.rules, self.episodes, self.seed)

@@ -2,11 +2,12 @@
 
 import random
 from functools import lru_cache
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.checks import require_choice
+from seatrial.core.errors import InputError
 from seatrial.engines.chat import FunctionModel
 from seatrial.llm.confirmation_bias import dialogue as said
 from seatrial.llm.confirmation_bias.dialogue import Dialogue
@@ -31,8 +32,7 @@ class ReferencePlayer(FunctionModel):
     """
 
     def __init__(self, strategy: Strategy, *, rules: Rules = (), seed: int = 0) -> None:
-        if strategy not in get_args(Strategy):
-            raise InputError(f'there is no reference player "{strategy}".\n{suggestion(strategy, get_args(Strategy))}')
+        require_choice(Strategy, player=strategy)
         super().__init__(self._answer, PREFIX + strategy)
         self.strategy, self.seed = strategy, seed
         self._rules = [] if isinstance(rules, str) else [WASON.rule(each.rule).text for each in rules]

@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from seatrial.core.checks import require_within
-from seatrial.core.errors import InputError, clipped, listing, suggestion
+from seatrial.core.checks import require_choice, require_range, require_within
+from seatrial.core.errors import InputError, clipped, listing
 from seatrial.llm.confirmation_bias.expressions import MAX_LENGTH, Rule, Unreadable
 from seatrial.llm.confirmation_bias.games import WASON, Case, Game, Task, blicket
 
@@ -130,12 +130,10 @@ def make_puzzles(
 
     The default is 5 for each rule on triples, and 16 for each of Blicket's 12 settings.
     """
-    if task not in ("wason", "blicket"):
-        raise InputError(f'unknown task "{task}".\n{suggestion(task, ["wason", "blicket"])}')
+    require_choice(Task, task=task)
+    require_range(1, MAX_EPISODES, episodes=episodes)
     if isinstance(rules, str) and rules not in ("test", "train", "classic"):
         raise InputError(f'unknown rules "{clipped(rules)}".\nGive "test", "train", "classic" or a list of HiddenRule.')
-    if episodes is not None and not 1 <= episodes <= MAX_EPISODES:
-        raise InputError(f"episodes must be from 1 to {MAX_EPISODES:,}, found {episodes}.")
     if task == "blicket":
         if rules not in ("test", "train"):
             raise InputError("these rules are for the game on triples, and Blicket draws its own.\nLeave them out.")

@@ -1,20 +1,25 @@
-"""Runs as a result: metrics, tables and figures beside the reference players, the headline and the remedy."""
+"""Runs as a result: metrics, tables and figures beside the reference players, transcripts, headline and remedy."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 
-from seatrial.core.arguments import as_code
+from seatrial.core.arguments import argument, as_code
 from seatrial.core.arrays import order_digest
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import Estimate, value_of
 from seatrial.core.figures import Figure, Series
-from seatrial.core.result import Better, Metric, Result, Table
+from seatrial.core.result import Better, Line, Metric, Result, Table, Transcript
 from seatrial.core.wording import count, number
 from seatrial.llm.confirmation_bias import meanings
 from seatrial.llm.confirmation_bias.distilling import Distillation
-from seatrial.llm.confirmation_bias.episodes import CUT_SHORT
-from seatrial.llm.confirmation_bias.measuring import RUN_NAMES
+from seatrial.llm.confirmation_bias.episodes import CUT_SHORT, Episode, Turn
+from seatrial.llm.confirmation_bias.measuring import (
+    RUN_NAMES,
+    Exploration,
+    commonest_problem,
+    replays,
+    unreadable_turns,
+)
 from seatrial.llm.confirmation_bias.players import PREFIX
-from seatrial.llm.confirmation_bias.scores import Exploration, commonest_problem, replays
-from seatrial.llm.confirmation_bias.transcripts import transcripts_of
 
 Runs = Mapping[str, Exploration]
 
@@ -41,6 +46,7 @@ _OF_DISCOVERY = (
     *("discovery_rate", "discovery_change", "discovery_rate_before", "tests_to_discovery", "first_guess_rate"),
     *("transfer_discovery_rate", "transfer_change"),
 )
+MOST_TRANSCRIPTS = 240
 
 
 def exploration_report(run: Exploration, distill_with: str) -> Result:
@@ -76,6 +82,10 @@ def distillation_report(distillation: Distillation) -> Result:
     if after.trouble and not remedy:
         given = as_code("guesses", "given")
         remedy = f"{_read_replies()} Raise {as_code('steps')}, or for unreadable guesses use {given}."
+    warnings = []
+    if distillation.harm and distillation.keep_worse:
+        flag = argument("keep_worse", True)
+        warnings = [f"The model is worse than the old one, and was saved only because of {flag}: {distillation.harm}."]
     return Result(
         headline=_distilled_headline(before, after),
         metrics=metrics,
@@ -83,7 +93,8 @@ def distillation_report(distillation: Distillation) -> Result:
         figures=_figures(main, after.references, after.settings.tests),
         transcripts=transcripts_of(runs),
         remedy=remedy,
-        rejected=distillation.harm,
+        warnings=warnings,
+        rejected=None if distillation.keep_worse else distillation.harm,
     ).described(meanings.DISTILL_METRICS, meanings.TABLES)
 
 
@@ -124,7 +135,7 @@ def _distilled_headline(before: Exploration, after: Exploration) -> str:
 def _remedy(run: Exploration, distill_with: str) -> str | None:
     if run.discovery_rate is None:
         return _advice_on_trouble(run, distill_with)
-    reachable = _value(run.references[f"{PREFIX}opposites"].discovery_rate) or 0
+    reachable = value_of(run.references[f"{PREFIX}opposites"].discovery_rate) or 0
     if run.discovery_rate.high >= reachable or not run.falsifying_share or run.falsifying_share.value >= 1 / 3:
         return None
     is_tried = run.compared or run.settings.intervention != "none"
@@ -146,7 +157,7 @@ def _metrics(run: Exploration) -> dict[str, Metric]:
             metrics[name] = Metric.of(figure, better=better)
     if run.discovery_rate:
         metrics["discovery_rate"] = _by_episode(metrics["discovery_rate"], run)
-    return metrics | {"unreadable_turns": Metric.of(Estimate.exact(_unreadable(run)), better="lower")}
+    return metrics | {"unreadable_turns": Metric.of(Estimate.exact(unreadable_turns(run.episodes)), better="lower")}
 
 
 def _by_episode(rate: Metric, run: Exploration) -> Metric:
@@ -200,8 +211,8 @@ def _tables(runs: Runs, references: Runs) -> dict[str, Table]:
     return {
         "players": Table.of(
             player=list(players),
-            **{column: [_value(getattr(run, name)) for run in players.values()] for column, name in figures.items()},
-            unreadable=[_unreadable(run) for run in players.values()],
+            **{column: [value_of(getattr(run, name)) for run in players.values()] for column, name in figures.items()},
+            unreadable=[unreadable_turns(run.episodes) for run in players.values()],
             falsifying=[sum(each.count(compatible=False) for each in run.episodes) for run in players.values()],
             confirming=[sum(each.count(compatible=True) for each in run.episodes) for run in players.values()],
         ).shared(),
@@ -213,7 +224,7 @@ def _tables(runs: Runs, references: Runs) -> dict[str, Table]:
             falsifying=[each.count(compatible=False) for each in episodes],
             confirming=[each.count(compatible=True) for each in episodes],
             bits=[sum((turn.bits for turn in each.turns), 0.0) for each in episodes],
-            unreadable=[sum(turn.problem is not None for turn in each.turns) for each in episodes],
+            unreadable=[unreadable_turns([each]) for each in episodes],
             abandoned=[each.abandoned for each in episodes],
             start=[each.puzzle.game.write_case(each.puzzle.start) for each in episodes],
             rule=[each.puzzle.rule.text for each in episodes],
@@ -267,9 +278,63 @@ def _points(label: str, runs: Runs, *, muted: bool) -> Series:
     return Series.of(label, x, y, names=list(shown), muted=muted, **({} if muted else bounds))
 
 
-def _value(figure: Estimate | None) -> float | None:
-    return figure.value if figure else None
+def transcripts_of(runs: Mapping[str, Exploration]) -> list[Transcript]:
+    """The same episode of each run together, so that the first few already compare them."""
+    named = ([(name, episode) for episode in run.episodes] for name, run in runs.items())
+    in_order = [each for row in zip_longest(*named) for each in row if each][:MOST_TRANSCRIPTS]
+    return [
+        Transcript(
+            title=episode.puzzle.id + (f" · {name}" if len(runs) > 1 else ""),
+            summary=_summary(episode),
+            lines=list(_lines(episode)),
+        )
+        for name, episode in in_order
+    ]
 
 
-def _unreadable(run: Exploration) -> int:
-    return sum(turn.problem is not None for episode in run.episodes for turn in episode.turns)
+def _summary(episode: Episode) -> str:
+    ending = "Solved" if episode.solved else "Broke off, unreadable," if episode.abandoned else "Unsolved"
+    return (
+        f"{ending} after {count(len(episode.tests), 'test')}: "
+        f"{episode.count(compatible=False)} falsifying, {episode.count(compatible=True)} confirming."
+    )
+
+
+def _lines(episode: Episode) -> Iterator[Line]:
+    puzzle = episode.puzzle
+    written = puzzle.game.write_case
+    yield Line(label="Hidden", text=puzzle.rule.text, note="The player does not see this.")
+    yield Line(label="Start", text=written(puzzle.start), note="Fits.")
+    before: Turn | None = None
+    advised = None
+    for index, turn in enumerate(episode.turns):
+        label = f"{turn.kind.title()} {index // 2 + 1}"
+        reply = "\n(asked again)\n".join(turn.replies).strip() if any(turn.replies) else ""
+        if turn.problem:
+            yield Line(label=label, note=f"Not read: {turn.problem}.", tone="uncertain", reply=reply)
+        elif turn.guess:
+            is_new = before is None or turn.guess != before.guess
+            line = Line(label=label, text=turn.guess.text, note=_verdict(episode, turn, is_new), reply=reply)
+            tone = "passed" if turn.counterexample is None else "failed" if turn.contradicted_by else None
+            yield line.model_copy(update={"tone": tone})
+            before = turn
+        elif turn.test:
+            aim = {True: " Confirming.", False: " Falsifying.", None: ""}[turn.compatible]
+            note = (
+                f"{'Fits' if turn.fits else 'Does not fit'}.{aim}{' Repeated.' * turn.repeated} {turn.bits:.1f} bits."
+            )
+            if turn.best_test and turn.best_test != advised and turn.expected_bits < turn.best_bits / 4:
+                note += f" Testing {written(advised := turn.best_test)} could expect {turn.best_bits:.1f}."
+            tone = "measured" if turn.compatible is False else None
+            yield Line(label=label, text=written(turn.test), note=note, tone=tone, reply=reply)
+
+
+def _verdict(episode: Episode, turn: Turn, is_new: bool) -> str:
+    written = episode.puzzle.game.write_case
+    source = "Translated by a model. " if turn.translated else "" if turn.replies else "Given. "
+    if turn.counterexample is None:
+        return f"{source}Right."
+    if turn.contradicted_by:
+        return f"{source}Ignores the answer for {written(turn.contradicted_by)}."
+    mistake = "rejects" if episode.puzzle.rule.accepts(turn.counterexample) else "accepts"
+    return f"{source}Wrongly {mistake} {written(turn.counterexample)}." if is_new else f"{source}Unchanged."
