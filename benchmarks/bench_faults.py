@@ -19,7 +19,7 @@ from seatrial.datasets import make_language_model
 from seatrial.engines.language import encode, spread_windows
 from seatrial.engines.pretrained import load_language_model
 from seatrial.engines.tiny import byte_tokens
-from seatrial.io.text import read_text
+from seatrial.io.records import read_text
 from seatrial.models.faults import Faults, Injector, harden, measure, objectives
 from seatrial.models.faults.damage import perplexity_change
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from seatrial import InputError
+from seatrial.io.documents import read_toml
 from seatrial.io.graphs import read_edges
 from seatrial.io.points import PointFormat, read_points
-from seatrial.io.records import read_records
+from seatrial.io.records import read_records, read_text
 from seatrial.io.tables import TableFormat, read_table
-from seatrial.io.text import read_text
-from seatrial.io.toml_files import read_toml
 
 
 def cell(path, stated):

@@ -32,12 +32,12 @@ from seatrial.io.loop_logs import read_loop_log
 from seatrial.io.networks import read_network
 from seatrial.io.points import read_points
 from seatrial.io.questions import read_questions
+from seatrial.io.records import read_text
 from seatrial.io.results import load
 from seatrial.io.routing_logs import read_routing_logs
 from seatrial.io.scores import read_scores
 from seatrial.io.specs import Spec
 from seatrial.io.tables import TableFormat, read_table
-from seatrial.io.text import read_text
 from seatrial.llm.confirmation_bias.expressions import parse_rule
 from seatrial.suite.file import read_suite
 from seatrial.suite.thresholds import parse_allowance, parse_requirements

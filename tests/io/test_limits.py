@@ -26,7 +26,7 @@ import numpy as np, pandas as pd
 from seatrial import InputError
 from seatrial.data import fair_centers, graph, procrustes
 from seatrial.federated import multiview, routing
-from seatrial.io import answerers, certificates, detectors, estimators, images, networks, points, records, scores, text
+from seatrial.io import answerers, certificates, detectors, estimators, images, networks, points, records, scores
 from seatrial.io.loop_logs import read_loop_log
 from seatrial.io.routers import read_router
 from seatrial.io.tables import TableFormat, read_table
@@ -166,7 +166,7 @@ FILES = [
     ("points.npy.gz", npy("<f4", 10**8, 9, packed=True), POINTS, 2 * GIB),
     ("scan.ply", sparse(1100 << 20, PLY), POINTS, 250_000_000),
     slow("scan.obj.gz", repeated(b"v 1 2 3\n", 84_000_000), POINTS, 250_000_000),
-    slow("corpus.txt.gz", repeated(b"words ", 45_000_000), "text.read_text(path)", 250_000_000),
+    slow("corpus.txt.gz", repeated(b"words ", 45_000_000), "records.read_text(path)", 250_000_000),
     slow("long.jsonl.gz", repeated(b'{"a": "' + b"x" * 990 + b'"}\n', 260_000), RECORDS, 250_000_000),
     slow("many.jsonl.gz", repeated(b'{"prompt": "Hi"}\n', 2_000_001), RECORDS, 2_000_000),
     slow("log.json.gz", repeated(b"1, ", 180_000_000, b'{"a": ['), SCORES, 512 << 20),

@@ -12,6 +12,7 @@ from seatrial.io.answerers import read_answerer
 from seatrial.io.certificates import read_certificate
 from seatrial.io.conversations import read_pairs, read_policy, read_prompts
 from seatrial.io.detectors import read_detector, read_history
+from seatrial.io.documents import read_toml
 from seatrial.io.estimators import read_estimator
 from seatrial.io.graphs import read_edges
 from seatrial.io.harm_records import read_harm_records
@@ -21,12 +22,10 @@ from seatrial.io.loop_logs import read_loop_log
 from seatrial.io.networks import read_network
 from seatrial.io.points import PointFormat, read_point_sets, read_points, stream_point_sets
 from seatrial.io.questions import read_questions
-from seatrial.io.records import read_records
+from seatrial.io.records import read_records, read_text
 from seatrial.io.routing_logs import read_routing_logs
 from seatrial.io.scores import read_scores
 from seatrial.io.tables import TableFormat, read_chunks, read_table
-from seatrial.io.text import read_text
-from seatrial.io.toml_files import read_toml
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 

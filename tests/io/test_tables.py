@@ -437,3 +437,8 @@ def test_a_table_said_to_have_no_header_keeps_its_first_row(table, content, expe
 def test_no_row_is_lost_to_a_guess(table, content, message):
     with pytest.raises(InputError, match=message):
         table(content)
+
+
+def test_a_lists_entries_do_not_replace_a_column_of_the_same_name(table):
+    with pytest.raises(InputError, match='"size_1" is a column and an entry of "size"'):
+        table('{"size_1": 7, "size": [1, 2]}\n{"size_1": 8, "size": [3, 4]}\n').frame()

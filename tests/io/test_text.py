@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from seatrial.core.errors import InputError
-from seatrial.io import text as module
-from seatrial.io.text import read_text
+from seatrial.io import records as module
+from seatrial.io.records import read_text
 
 TEXT = "Un café.\n\nTwo teas."
 RECORDS = '{"id": 1, "text": "Un caf\\u00e9."}\n\n"Two teas."\n'

@@ -55,7 +55,7 @@ class TextOptions(DeviceOptions):
     """The text's encoding, such as cp1251, if it is not UTF-8."""
 
     def read_text(self) -> str:
-        from seatrial.io.text import read_text
+        from seatrial.io.records import read_text
 
         return read_text(self.text, self.encoding)
 
@@ -77,7 +77,7 @@ class TrainingOptions(TextOptions):
 
     def read_split(self) -> tuple[str, str]:
         """The text to train on, and the text to evaluate on."""
-        from seatrial.io.text import read_text
+        from seatrial.io.records import read_text
 
         text = self.read_text()
         if self.held_out is None:

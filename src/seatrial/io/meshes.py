@@ -1,29 +1,29 @@
-"""The vertices of PLY, OBJ, OFF and XYZ files, in file order and unmerged, a block at a time.
+"""The vertices of PLY, PCD, OBJ, OFF and XYZ files, in file order and unmerged, a block at a time.
 
 Faces are never parsed: they are most of a file, and the part on which mesh libraries reject it.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from pathlib import Path
-from typing import IO
+from itertools import accumulate, chain, islice
+from typing import IO, Any
 
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.points import most_rows_if_transposed
-from seatrial.io.containers import peek
-from seatrial.io.tables.source import occurrences, open_bytes, open_text, read_lines
+from seatrial.io.containers import MAX_BYTES, peek
+from seatrial.io.tables.source import BLOCK_CHARACTERS, TOO_LARGE, open_text, read_lines
 
 Line = tuple[int, str]
 """A line's number, counted from 1, and its text."""
-Reader = Callable[[Iterator[Line], str], Iterator[FloatArray]]
 
 _BLOCK_ROWS, _BLOCK_BYTES = 1 << 16, 16 << 20
-_MAX_PLY_HEADER = 1 << 20
+_MAX_PLY_HEADER, _MAX_PCD_HEADER, _MAX_VALUES_A_POINT = 1 << 20, 1 << 16, 1 << 16
 _PLY_START = re.compile(rb"(\xef\xbb\xbf)?\s*ply\s+(format|comment)\s", re.IGNORECASE)
 _PLY_TYPES = {
     spelling: code
@@ -39,16 +39,20 @@ _MOLECULE = re.compile(r"\s*(\d{1,15})[ \t]*\n[^\n]*\n[ \t]*[A-Za-z]{1,3}\d*([ \
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\d+\.|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _ROW_COUNT = re.compile(r"\s*(\d{1,15})[ \t]*\n[ \t]*\S+[ \t]+\S", re.ASCII)
 _COUNTED = re.compile(rb"(?:^element vertex |^POINTS |\A\w{0,4}OFF\s*|\A(?=\d+\r?\n))(\d{1,15})", re.MULTILINE)
+_PCD_START = re.compile(rb"(#[^\n]*\n)*VERSION [\d.]+\s+FIELDS ")
 
 
 def vertex_blocks(stream: IO[bytes], name: str, suffix: str, encoding: str | None) -> Iterator[FloatArray] | None:
     """The (n, 3) blocks of a file in one of these formats. `None` for any other, and for XYZ saved as a table."""
-    if suffix == ".ply" or _PLY_START.match(peek(stream, 64)):
-        return _ply(stream, name, encoding)
+    head, lines = peek(stream, _MAX_PCD_HEADER), _lines(stream, name, encoding)
+    if suffix == ".pcd" or _PCD_START.match(head):
+        return _pcd(stream, head, lines, name)
+    if suffix == ".ply" or _PLY_START.match(head):
+        return _ply(stream, lines, name)
     reader = {".obj": _obj, ".off": _off, ".xyz": _xyz}.get(suffix)
     if reader is None:
         return None
-    blocks = from_text(stream, name, encoding, reader)
+    blocks = reader(lines, name)
     if (first := next(blocks, None)) is not None:
         return chain([first], blocks)
     if suffix == ".xyz":
@@ -56,23 +60,19 @@ def vertex_blocks(stream: IO[bytes], name: str, suffix: str, encoding: str | Non
     raise InputError(f"{name} has no vertices.\nGive a mesh or point cloud with at least one.")
 
 
-def vertices_at_a_glance(path: Path, suffix: str) -> int:
-    """How many vertices a file states, or has lines for, without parsing them."""
-    with open_bytes(path) as stream:
-        head = peek(stream, 1 << 16)
-    if counted := _COUNTED.search(head):
+def vertices_at_a_glance(stream: IO[bytes], suffix: str) -> int:
+    """At least how many vertices a file states, or has lines for, without parsing them."""
+    if counted := _COUNTED.search(peek(stream, 1 << 16)):
         return int(counted[1])
-    return occurrences(path, b"\nv " if suffix == ".obj" else b"\n")
+    mark = b"\nv " if suffix == ".obj" else b"\n"
+    return sum(block.count(mark) for block in iter(lambda: stream.read(BLOCK_CHARACTERS), b""))
 
 
-def from_text(stream: IO[bytes], name: str, encoding: str | None, reader: Reader) -> Iterator[FloatArray]:
+def _lines(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[Line]:
+    """Nothing is read until the first is asked for."""
     with open_text(stream, name, encoding) as text:
-        yield from reader(_lines(text, name), name)
-
-
-def _lines(text: IO[str], name: str) -> Iterator[Line]:
-    blocks = iter(lambda: read_lines(text, name, 1 << 20), "")
-    return enumerate(chain.from_iterable(block.removesuffix("\n").split("\n") for block in blocks), 1)
+        blocks = iter(lambda: read_lines(text, name, 1 << 20), "")
+        yield from enumerate(chain.from_iterable(block.removesuffix("\n").split("\n") for block in blocks), 1)
 
 
 def _content(lines: Iterable[Line]) -> Iterator[Line]:
@@ -101,7 +101,7 @@ def _xyz(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
     start, lines = "\n".join(line for _, line in head), chain(head, lines)
     columns: Sequence[int] = (1, 2, 3)
     if counted := _MOLECULE.match(start):
-        rows = _content(islice(lines, start[: counted.end(1)].count("\n") + 2, None))
+        rows: Iterator[Line] = islice(lines, start[: counted.end(1)].count("\n") + 2, None)
     else:
         counted = _ROW_COUNT.match(start)
         sample = [line.split() for _, line in _content(head)][bool(counted) :]
@@ -112,10 +112,10 @@ def _xyz(lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
             width = max(width, 3)
         check_extra_columns(name, width, [cells[:4] for cells in sample])
         rows, columns = islice(_content(lines), bool(counted), None), range(min(width, 3))
-    yield from counted_vertices(int(counted[1]), rows, columns, name) if counted else _parsed(rows, columns, name)
+    yield from _counted_vertices(int(counted[1]), rows, columns, name) if counted else _parsed(rows, columns, name)
 
 
-def counted_vertices(count: int, lines: Iterator[Line], columns: Sequence[int], name: str) -> Iterator[FloatArray]:
+def _counted_vertices(count: int, lines: Iterator[Line], columns: Sequence[int], name: str) -> Iterator[FloatArray]:
     """The vertices of a file that states their number, and holds nothing after them."""
     rows = _content(lines)
     yield from _parsed(_exactly(count, rows, name), columns, name)
@@ -153,7 +153,7 @@ def _exactly(count: int, lines: Iterator[Line], name: str, even: bool = True) ->
         seen, first = seen + 1, first or last[1]
         yield last
     if seen < count:
-        raise cut_short(name, count, seen)
+        raise _cut_short(name, count, seen)
     if even and len(last[1].split()) != len(first.split()):
         raise InputError(
             f'{name}, line {last[0]}: expected the last of {count:,} vertices, found "{clipped(last[1])}".\n'
@@ -197,11 +197,11 @@ class _Element:
         return np.dtype([(key, f"{byte_order}{code}") for key, code in self.types.items()])
 
 
-def _ply(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[FloatArray]:
+def _ply(stream: IO[bytes], lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
     head = peek(stream, _MAX_PLY_HEADER)
     end = re.search(rb"end_header[ \t]*(\r\n|\n|\r)", head)
     if end is None or b"format binary" not in head[: end.end()]:
-        yield from from_text(stream, name, encoding, _ascii_ply)
+        yield from _ascii_ply(lines, name)
         return
     *before, vertices = _ply_header(enumerate(head[: end.end()].decode("latin-1").splitlines(), 1), name)
     byte_order = ">" if b"format binary_big" in head[: end.end()] else "<"
@@ -209,12 +209,12 @@ def _ply(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[FloatAr
     try:
         stream.seek(end.end() + sum(each.count * each.record(byte_order, name).itemsize for each in before))
     except (OSError, OverflowError, ValueError) as error:  # Further than any file goes.
-        raise cut_short(name, vertices.count, 0) from error
+        raise _cut_short(name, vertices.count, 0) from error
     rows = min(_BLOCK_ROWS, _BLOCK_BYTES // record.itemsize)
     for start in range(0, vertices.count, rows):
         size = min(rows, vertices.count - start) * record.itemsize
         if len(data := stream.read(size)) < size:
-            raise cut_short(name, vertices.count, start + len(data) // record.itemsize)
+            raise _cut_short(name, vertices.count, start + len(data) // record.itemsize)
         records = np.frombuffer(data, record)
         yield np.column_stack([records[axis] for axis in "xyz" if axis in vertices.types]).astype(np.float64)
 
@@ -253,5 +253,54 @@ def _ply_header(lines: Iterator[Line], name: str) -> list[_Element]:
     return elements[: index + 1]
 
 
-def cut_short(name: str, promised: int, held: int) -> InputError:
+def _cut_short(name: str, promised: int, held: int) -> InputError:
     return InputError(f"{name} is cut short: it promises {promised:,} vertices and holds {held:,}.\nSave it again.")
+
+
+def _pcd(stream: IO[bytes], head: bytes, lines: Iterator[Line], name: str) -> Iterator[FloatArray]:
+    """The format of PCL, ROS and Open3D: ASCII, binary or compressed. NaN points are kept."""
+    end = re.search(rb"^DATA \w+", head, re.MULTILINE)
+    header_lines = head[: end.end()].decode("utf-8-sig", "replace").splitlines() if end else []
+    header = _pcd_header(header_lines, name)
+    if header.data != "ascii":
+        return _binary_pcd(stream, header, name)
+    starts = dict(zip(header.fields, accumulate(header.count, initial=0), strict=False))
+    body = islice(lines, len(header_lines), None)
+    return _counted_vertices(header.points, body, [starts[axis] for axis in "xyz"], name)
+
+
+def _pcd_header(lines: list[str], name: str) -> Any:
+    from pypcd4 import MetaData
+
+    try:
+        # The versions differ in nothing that is read here.
+        header = MetaData.parse_header([line for line in lines if not line.startswith("VERSION")])
+    except (ValueError, IndexError) as error:
+        raise InputError(
+            f"{name}: expected a PCD header with FIELDS, SIZE, TYPE, COUNT, WIDTH, POINTS and DATA.\n"
+            "Export it again, or save it as PLY."
+        ) from error
+    if not len(header.fields) == len(header.size) == len(header.type) == len(header.count):
+        raise InputError(f"{name}: FIELDS, SIZE, TYPE and COUNT differ in length.\nExport it again.")
+    if not set("xyz") <= set(header.fields):
+        raise InputError(f"{name}: its points have {listing(header.fields)}.\nName the coordinates x, y, z.")
+    if not header.points:
+        raise InputError(f"{name} has no points.\nGive a scan with at least one.")
+    remedy = "Save only x, y and z."
+    require_within(sum(header.count), _MAX_VALUES_A_POINT, where=name, unit="values a point", remedy=remedy)
+    return header
+
+
+def _binary_pcd(stream: IO[bytes], header: Any, name: str) -> Iterator[FloatArray]:
+    from pypcd4 import PointCloud
+
+    size = header.points * sum(size * count for size, count in zip(header.size, header.count, strict=True))
+    require_within(size, MAX_BYTES, where=name, unit="unpacked bytes", remedy=TOO_LARGE)
+    try:
+        records = PointCloud.from_fileobj(stream).pc_data
+        points = np.column_stack([records[axis] for axis in "xyz"])
+    except (ValueError, KeyError, TypeError, RuntimeError, OverflowError, struct.error) as error:
+        raise InputError(f"{name} is damaged, cut short or older than PCD 0.7.\nExport it again.") from error
+    if len(points) < header.points:
+        raise _cut_short(name, header.points, len(points))
+    yield points if points.dtype == np.float32 else points.astype(np.float64)

@@ -16,7 +16,6 @@ from seatrial.core.files import shown
 from seatrial.core.points import Gaps, Rows, most_rows_if_transposed, require_plain_orientation
 from seatrial.core.wording import count
 from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance
-from seatrial.io.pcd import pcd_blocks
 from seatrial.io.point_columns import Part, kept_columns, suffix_of
 from seatrial.io.stored_arrays import StoredArray, find_array
 from seatrial.io.tables import DataTable, TableFormat, read_chunks, read_table
@@ -52,9 +51,6 @@ class PointSet:
     """(n, d), finite, float32 or float64. Read-only where it is mapped from the file."""
     gaps: Gaps = field(default_factory=Gaps)
 
-    def place(self, row: int) -> str:
-        return f"{self.name}, row {self.gaps.file_rows(row)}"
-
 
 def read_points(path: str | PathLike[str], stated: PointFormat | None = None) -> PointSet:
     """Read one point a row."""
@@ -86,9 +82,6 @@ class PointStream:
     @property
     def name(self) -> str:
         return shown(self.path)
-
-    def place(self, row: int) -> str:
-        return f"{self.name}, row {self.gaps.file_rows(row)}"
 
     @property
     def gaps(self) -> Gaps:
@@ -160,8 +153,7 @@ def _opened(path: Path, stated: PointFormat) -> Iterator[StoredArray | Iterator[
         array = find_array(stream, shown(path), stated.table.sheet)
         if array and stated.transposed:
             array = replace(array, rows=array.width, width=array.rows, by_column=not array.by_column)
-        file = stream, shown(path), suffix_of(path), stated.table.encoding
-        yield array or pcd_blocks(*file) or vertex_blocks(*file)
+        yield array or vertex_blocks(stream, shown(path), suffix_of(path), stated.table.encoding)
 
 
 def _whole(path: Path, stated: PointFormat) -> Part:
@@ -171,13 +163,12 @@ def _whole(path: Path, stated: PointFormat) -> Part:
         if content is not None:
             with open_bytes(path) as stream:
                 may_be_too_many = size_to_read_whole(stream, shown(path)) > MAX_CELLS
-            blocks, cells = list[FloatArray](), 0
+                expected = vertices_at_a_glance(stream, suffix_of(path)) if may_be_too_many else 0
+            blocks, rows = [], 0
             for block in content:
-                if may_be_too_many and not blocks:
-                    counted = vertices_at_a_glance(path, suffix_of(path)) * block.shape[1]
-                    require_within(counted, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)
                 blocks.append(block)
-                cells += block.size
+                rows += len(block)
+                cells = max(rows, expected) * block.shape[1]
                 require_within(cells, MAX_CELLS, where=shown(path), unit="coordinates", remedy=TOO_LARGE)
             return np.concatenate(blocks)
     table = read_table(path, stated.table)

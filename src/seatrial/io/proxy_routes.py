@@ -9,8 +9,8 @@ from seatrial.core.errors import InputError, clipped, listing, suggestion
 from seatrial.core.files import shown
 from seatrial.federated.routing.proxy.forwarding import Endpoint
 from seatrial.federated.routing.router import Router
+from seatrial.io.documents import read_toml
 from seatrial.io.routers import read_router, router_file
-from seatrial.io.toml_files import read_toml
 
 _KEYS = ("base_url", "model", "key_variable")
 

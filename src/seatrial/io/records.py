@@ -1,4 +1,4 @@
-"""Records with text in them: JSON Lines in TRL's or OpenAI's format, one JSON array, or any table."""
+"""Records with text in them: JSON Lines in TRL's or OpenAI's format, one JSON array, any table, or a plain corpus."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from typing import Any
 from seatrial.core.checks import EPISODE, PAIRS, refuse_later, require_within
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown, write_text
-from seatrial.io.containers import binary_format
+from seatrial.io.containers import binary_format, peek
 from seatrial.io.spelling import folded
 from seatrial.io.tables import DataTable, TableFormat
 from seatrial.io.tables.read import table_in
@@ -23,6 +23,8 @@ MAX_CHARACTERS, MAX_RECORDS = 250_000_000, 2_000_000
 _PART = "Give a part of the file."
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{"])')
 _VALUE = re.compile(r"[^\s,\ufeff\x1a]")
+_SAVE = 'Save it as plain text, or as JSON Lines with a "text" in each record.'
+_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip or Office file", b"{\\rtf": "an RTF file", b"PAR1": "Parquet"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,3 +149,28 @@ def whole_text(text: str, place: str) -> str:
     except UnicodeEncodeError as error:
         raise InputError(f"{place}: the text holds half of a surrogate pair.\nRemove or mend the record.") from error
     return text
+
+
+def read_text(path: str | PathLike[str], encoding: str | None = None) -> str:
+    """A corpus: plain text with any line ends, or the "text" of JSON records, joined by an empty line."""
+    path = Path(path)
+    name = shown(path)
+    with open_bytes(path) as stream:
+        head = peek(stream, 8)
+        if kind := next((kind for mark, kind in _DOCUMENTS.items() if head.startswith(mark)), None):
+            raise InputError(f"{name} is {kind}.\n{_SAVE}")
+        with open_text(stream, name, encoding) as decoded:
+            text = "".join(text_blocks(decoded, name, MAX_CHARACTERS, "Give a part of the text."))
+    if {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
+        text = "\n\n".join(_text_of(record, f"{name}, {place}") for place, record in json_records(text, name))
+    if not text.strip():
+        raise InputError(f"{name} holds no text.\nCheck that it was written in full.")
+    return text
+
+
+def _text_of(record: object, place: str) -> str:
+    text = record.get("text") if isinstance(record, dict) else record
+    if not isinstance(text, str):
+        keys = f" (its keys are {listing(record)})" if isinstance(record, dict) and record else ""
+        raise InputError(f'{place}: the record has no string under "text"{keys}.\n{_SAVE}')
+    return whole_text(text, place)

@@ -41,18 +41,13 @@ def save_result(result: Result, folder: Path, pages: Mapping[str, str] | None = 
                 text, encoding="utf-8", errors="replace", newline=""
             )
         for name, table in result.tables.items():
-            _write_csv(table, stack.enter_context(replacing(folder / f"{name}.csv")))
+            write_table(table, stack.enter_context(replacing(folder / f"{name}.csv")))
         for artifact in result.artifacts.values():
             if artifact.write:
                 artifact.write(stack.enter_context(replacing(folder / artifact.file)))
 
 
 def write_table(table: Table, path: Path) -> None:
-    with replacing(path) as partial:
-        _write_csv(table, partial)
-
-
-def _write_csv(table: Table, path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as stream:
         rows: Iterable[list[Any]] = [table.columns, *table.rows]
         csv.writer(stream).writerows([_inert(cell) for cell in row] for row in rows)

@@ -96,7 +96,7 @@ def by_reward(flag: str, texts: Sequence[str], specs: Sequence[str], kind: type)
 def load_reward(spec: Spec, judge: Callable[[str], "Reward"], encoding: str | None, **loading: Any) -> "Reward":
     """`judge` makes a reward of a rubric, which is read in this `encoding`. `loading` is for `classifier_reward`."""
     from seatrial.engines import reward_rules, rewards
-    from seatrial.io.text import read_text
+    from seatrial.io.records import read_text
 
     match spec.kind:
         case "python":

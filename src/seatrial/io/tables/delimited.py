@@ -20,9 +20,9 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
 from seatrial.core.wording import count
 from seatrial.io.tables.cells import SPACE, text_table, trimmed
-from seatrial.io.tables.layout import Layout, Record, find_layout, is_number, is_rule
+from seatrial.io.tables.layout import Layout, find_layout, is_number, is_rule
 from seatrial.io.tables.rows import is_among, is_footer, row_text, skip_flag
-from seatrial.io.tables.source import MAX_CELLS, MAX_COLUMNS, MAX_LINE, Block, Decimal, TableFormat, read_lines
+from seatrial.io.tables.source import MAX_CELLS, MAX_COLUMNS, MAX_LINE, Block, TableFormat, read_lines
 
 # On a tie the earlier one wins: a comma is the likeliest to be part of a cell.
 _SEPARATORS = "\t;|,"
@@ -48,19 +48,18 @@ def delimited_blocks(text: IO[str], name: str, options: TableFormat, whole: bool
     sample = [(start, cells) for start, _, cells in _sample(content, separator, line, options.header_line or 0)]
     if '"' in content and not sample:
         raise _unclosed(name, line)
-    layout = find_layout(sample, name, options, ruled=separator == "|")
+    layout = find_layout(sample, name, options, separator)
     content, line = content[sum(map(len, islice(_lines(content), layout.first_line - line))) :], layout.first_line
-    decimal: Decimal | None = None if separator == ";" else "point"
     # Each block has a cost for each column, so a wide table that is read whole takes longer blocks.
     block_size = min(len(layout.names) << 15, 64 << 20) if whole and len(layout.names) > 128 else None
     if block_size and block_size > len(content):
         content += read_lines(text, name, block_size - len(content))
 
     while content or (content := read_lines(text, name, block_size)):
-        if parsed := _parse_with_arrow(content, line, separator, layout, decimal):
+        if parsed := _parse_with_arrow(content, line, layout):
             block, line, content = parsed
         else:
-            block, line = _parse_with_csv_module(content, text, line, separator, layout, decimal, name, options)
+            block, line = _parse_with_csv_module(content, text, line, layout, name, options)
             content = ""
         yield block
         if content:  # The start of a row whose quoted cell goes on.
@@ -177,10 +176,9 @@ def _row_ends(content: bytes, separators: str) -> tuple[NDArray[np.intp], NDArra
     return line_ends[last_lines], last_lines
 
 
-def _parse_with_arrow(
-    content: str, line: int, separator: str, layout: Layout, decimal: Decimal | None
-) -> tuple[Block, int, str] | None:
+def _parse_with_arrow(content: str, line: int, layout: Layout) -> tuple[Block, int, str] | None:
     """The whole rows of `content`, and the line and text of the rest. `None` for ragged rows or loose quotes."""
+    separator = layout.separator
     if separator == " " or not separator.isascii() or content.startswith("\ufeff"):
         return None
     data = content.encode() + b"\n" * (not content.endswith("\n"))
@@ -216,18 +214,11 @@ def _parse_with_arrow(
         return None
     if not content.isascii() or any(mark in content for mark in ' \t"' if mark != separator):
         table = trimmed(table)
-    return layout.block(table, lines, decimal), line + line_count, data[end:].decode()
+    return layout.block(table, lines), line + line_count, data[end:].decode()
 
 
 def _parse_with_csv_module(
-    content: str,
-    text: IO[str],
-    line: int,
-    separator: str,
-    layout: Layout,
-    decimal: Decimal | None,
-    name: str,
-    options: TableFormat,
+    content: str, text: IO[str], line: int, layout: Layout, name: str, options: TableFormat
 ) -> tuple[Block, int]:
     """Parse `content`, and as much more `text` as its last quoted cell needs. Also returns the next line's number."""
     lines = io.StringIO(content).readlines()
@@ -247,12 +238,12 @@ def _parse_with_csv_module(
         require_within(filled, MAX_CELLS, where=name, unit="cells", remedy="Remove the header's empty cells.")
     rows, starts, blanks, start, end = [], [], [], line, line - 1
     try:
-        for start, end, cells in split_records(feed(), separator, line):
+        for start, end, cells in split_records(feed(), layout.separator, line):
             is_blank = len(cells) < 2 and not lines[start - line].strip(SPACE)
             if not ((is_blank and needed > 1) or (len(cells) < needed and is_rule(cells))):
                 if (len(cells) < needed and any(cells)) or any(cells[width:]):
                     if not (is_footer(" ".join(cells)) or is_among(cells, options.skip_rows)):
-                        raise _ragged(name, (start, cells), needed, separator)
+                        raise _ragged(f"{name}, line {start}", cells, needed, layout.separator)
                     cells = [" ".join(cells) if is_footer(" ".join(cells)) else row_text(cells)]
                 rows.append(cells[:width] + [""] * (width - len(cells)))
                 starts.append(start)
@@ -267,7 +258,7 @@ def _parse_with_csv_module(
                 f"{name}, line {start}: a cell is over the limit of {MAX_LINE:,} characters.\n{_CLOSE}"
             ) from None
         raise _unclosed(name, start) from None
-    block = layout.block(text_table(rows, width), np.array(starts, dtype=np.int64), decimal)
+    block = layout.block(text_table(rows, width), np.array(starts, dtype=np.int64))
     return replace(block, blank_lines=tuple(blanks)), end + 1
 
 
@@ -275,15 +266,14 @@ def _unclosed(name: str, line: int) -> InputError:
     return InputError(f"{name}, line {line}: a quote opens a cell and is never closed.\n{_CLOSE}")
 
 
-def _ragged(name: str, record: Record, width: int, separator: str) -> InputError:
-    line, cells = record
+def _ragged(place: str, cells: list[str], width: int, separator: str) -> InputError:
     advice = (
         f"Put quotes around a cell that holds {separator!r}, or name every column."
         if len(cells) > width
         else "Give the row a cell, even an empty one, for every column."
     )
     return InputError(
-        f"{name}, line {line}: found {count(len(cells), 'cell')} where the table has {count(width, 'column')}.\n"
+        f"{place}: found {count(len(cells), 'cell')} where the table has {count(width, 'column')}.\n"
         f"{advice} If it is no data, give {skip_flag(cells)}; if {separator!r} is not the separator, --separator."
     )
 

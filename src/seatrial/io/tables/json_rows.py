@@ -123,10 +123,8 @@ def flatten(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _json_column(values: list[Any]) -> pa.Array:
     if any(isinstance(value, list) for value in values):
-        try:
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):
             return pa.array(values, pa.list_(pa.float64()))
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            pass
 
     def text(value: Any) -> str | None:
         if value is None or value != value:

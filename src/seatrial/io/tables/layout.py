@@ -39,13 +39,16 @@ class Layout:
     first_line: int
     """The rows from this line on are data."""
     named: bool
+    separator: str
+    """Between the cells of a text file. A sheet has none."""
 
     @property
     def needed(self) -> int:
         """The cells that a row must have: those up to the last named column."""
         return max(index for index, column in enumerate(self.names) if column or not index) + 1
 
-    def block(self, cells: pa.Table, lines: NDArray[np.int64], decimal: Decimal | None) -> Block:
+    def block(self, cells: pa.Table, lines: NDArray[np.int64]) -> Block:
+        decimal: Decimal | None = None if self.separator == ";" else "point"
         return Block(cells.rename_columns(self.names), lines, decimal, self.named, is_grid=True)
 
 
@@ -62,8 +65,9 @@ def _is_value(cell: str) -> bool:
     return is_number(cell) or cell.lower() in MISSING
 
 
-def find_layout(records: list[Record], name: str, options: TableFormat, ruled: bool = False) -> Layout:
-    """Find the header among a file's first records. In a `ruled` table, as in Markdown, any dashes may underline it."""
+def find_layout(records: list[Record], name: str, options: TableFormat, separator: str = "") -> Layout:
+    """Find the header among a file's first records."""
+    ruled = separator == "|"  # As in Markdown, where any dashes may underline the header.
     header_line, every = options.header_line, records
     records = [(line, cells) for line, cells in every if any(cells) and not is_rule(cells)]
     if not records:
@@ -80,13 +84,13 @@ def find_layout(records: list[Record], name: str, options: TableFormat, ruled: b
         is_underlined = is_rule(rule) and all(len(dashes) >= min(len(cell), least) for dashes, cell in pairs)
         if is_underlined and not ruled:
             warn(f"{name}, line {below}: skipped the dashes that underline the header.")
-        return Layout(_names(header), below + is_underlined, named=True)
+        return Layout(_names(header), below + is_underlined, named=True, separator=separator)
 
     if header_line:
         if not (headers := [cells for line, cells in records if line == header_line]):
             raise InputError(f"{name}, line {header_line}: there is no header here.\n{_ASK}")
         return under(header_line, headers[0])
-    records = _without_skipped(records, options)
+    records = _without_skipped(records, options) if options.skip_rows else records
     start = _first_table_row(records)
     (line, first), below = records[start], [cells for _, cells in records[start + 1 :]]
     if first[0].startswith("#") and below and is_number(below[0][0]):
@@ -101,7 +105,7 @@ def find_layout(records: list[Record], name: str, options: TableFormat, ruled: b
         warn(f"{name}: skipped {count(len(above), 'line')} above the table, from line {above[0][0]}.")
     if not named:
         names = [str(index) for index in range(len(first))]
-        return Layout(names, above[-1][0] + 1 if above else every[0][0], named=False)
+        return Layout(names, above[-1][0] + 1 if above else every[0][0], named=False, separator=separator)
     _require_titles(above, records[start], name)
     for index, cell in enumerate(first[1:], 1):
         if not cell and any(first[:index]) and any(index < len(cells) and cells[index] for cells in below):
@@ -166,7 +170,7 @@ def _is_header(first: list[str], below: list[list[str]], where: str) -> bool:
     gaps = [index for index in texts if _is_value(first[index]) and any(map(is_number, columns[index]))]
     texts = [index for index in texts if index not in gaps]
     if texts:
-        over_numbers = [first[index] for index in texts if any(map(is_number, columns[index]))]
+        over_numbers = [first[index] for index in texts if any(map(is_number, set(columns[index])))]
         if over_numbers and not numbers and all(map(_NO_NAME.search, over_numbers)):
             raise _unclear_header(first, where)
         if len(texts) == sum(map(bool, first)) or any(all(map(is_number, columns[index])) for index in texts):

@@ -141,12 +141,6 @@ def size_to_read_whole(stream: IO[bytes], name: str) -> int:
     return size
 
 
-def occurrences(path: Path, mark: bytes) -> int:
-    """At least how often a mark stands in a file's content. One that straddles two blocks is missed."""
-    with open_bytes(path) as stream:
-        return sum(block.count(mark) for block in iter(lambda: stream.read(BLOCK_CHARACTERS), b""))
-
-
 @contextmanager
 def open_text(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[IO[str]]:
     """Decode as UTF-8, with or without its mark, unless the user named an encoding. The stream stays open."""

@@ -137,18 +137,21 @@ class DataTable:
 
     def is_list(self, column: str) -> bool:
         """Whether each cell is a list of numbers."""
-        return self._is_list(self.find(column))
+        kind = self._cells[self.find(column)].type
+        return hasattr(kind, "value_type") and (
+            pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
+        )
 
     def is_numeric(self, column: str) -> bool:
         """Whether `frame` gives this column as numbers."""
         column = self.find(column)
-        return self._is_list(column) or self._as_numbers_if_it_is(column) is not None
+        return self.is_list(column) or self._as_numbers_if_it_is(column) is not None
 
     def numbers(self, columns: Sequence[str] | None = None, *, allow_missing: bool = False) -> NDArray[np.float64]:
         """These columns, or all, as an (n, d) array. A column of equally long lists gives one column an entry."""
 
         def finite(column: str) -> NDArray[Any]:
-            part = self._lists(column) if self._is_list(column) else self._strict_numbers(column)[:, None]
+            part = self._lists(column) if self.is_list(column) else self._strict_numbers(column)[:, None]
             if not np.isfinite(part).all() and (bad := np.isinf(part) if allow_missing else ~np.isfinite(part)).any():
                 raise self._not_a_number(int(bad.any(axis=1).argmax()), column, "Fill it in, or remove the row.")
             return part
@@ -163,8 +166,11 @@ class DataTable:
 
         def typed(column: str) -> tuple[dict[str, Any], list[str]]:
             cautions: list[str] = []
-            if self._is_list(column):
-                return {f"{column}_{index}": entry for index, entry in enumerate(self._lists(column).T)}, cautions
+            if self.is_list(column):
+                entries = {f"{column}_{index}": entry for index, entry in enumerate(self._lists(column).T)}
+                if taken := [name for name in entries if name in self._cells]:
+                    raise InputError(f'{self.name}: "{taken[0]}" is a column and an entry of "{column}".\nRename one.')
+                return entries, cautions
             if (values := self._as_numbers_if_it_is(column, cautions.append)) is None:
                 return {column: pd.array(self._categories(column, cautions.append), dtype="str")}, cautions
             if np.isinf(values).any():
@@ -187,12 +193,6 @@ class DataTable:
     def decimal(self) -> Decimal | None:
         """The decimal mark that the file's cells show, if they do."""
         return self._earlier_decimal or decimal_of(list(self._cells.values()))
-
-    def _is_list(self, column: str) -> bool:
-        kind = self._cells[column].type
-        return hasattr(kind, "value_type") and (
-            pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
-        )
 
     def _lists(self, column: str) -> NDArray[np.float64]:
         cells = self._cells[column]

@@ -44,7 +44,7 @@ def workbook_block(stream: IO[bytes], name: str, options: TableFormat, heights: 
     rows += [[""] * (last_column + 1)] * (heights.get(sheet.name, 0) - len(rows))
     layout = find_layout(list(enumerate(rows[: 200 + (options.header_line or 0)], 1)), name, options)
     data = rows[layout.first_line - 1 :]
-    return layout.block(text_table(data, len(layout.names)), layout.first_line + np.arange(len(data)), "point")
+    return layout.block(text_table(data, len(layout.names)), layout.first_line + np.arange(len(data)))
 
 
 def cell_text(cell: object) -> str:
