@@ -15,8 +15,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel
 
-from seatrial.cli import parsing, single, verbs
-from seatrial.cli.overview import VERBS
+from seatrial.cli import VERBS, parsing, single, verbs
 from seatrial.commands.options import Options, TableOptions
 from seatrial.commands.registry import BUILT_IN, Entry
 

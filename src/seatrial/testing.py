@@ -6,7 +6,7 @@ from typing import Any
 from seatrial.core.files import shown
 from seatrial.core.verdict import SuiteOutcome
 from seatrial.report import text as words
-from seatrial.suite.report_files import REPORT_FILE
+from seatrial.suite.out_folder import REPORT_FILE
 from seatrial.suite.runner import Place, check
 
 __all__ = ["assert_suite"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import seatrial
-from seatrial.cli.overview import VERBS
+from seatrial.cli import VERBS
 from seatrial.commands import registry
 
 

@@ -11,7 +11,7 @@ import pytest
 from seatrial import load
 from seatrial.commands import registry
 from seatrial.core.sharing import shareable
-from seatrial.suite.report_files import SUITE_REPORTS
+from seatrial.suite.out_folder import SUITE_REPORTS
 
 SALARIES = 771_000 + np.random.default_rng(0).choice(99_999, 60, replace=False)
 METHODS = sorted({name.split()[0] for name in registry.entries()} - {"judge"})

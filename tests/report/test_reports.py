@@ -14,9 +14,8 @@ from seatrial.core.result import Metric, Provenance, Result, Table
 from seatrial.core.verdict import SuiteOutcome
 from seatrial.io.results import write_table
 from seatrial.report import terminal
+from seatrial.report.ci import junit, summary
 from seatrial.report.html import check_page, suite_page
-from seatrial.report.junit import junit
-from seatrial.report.markdown import summary
 from seatrial.report.svg import draw
 from seatrial.report.text import interval_text, value_text
 from seatrial.suite.gate import judge

@@ -1,7 +1,7 @@
 import pytest
 
 from seatrial.commands import registry
-from seatrial.suite import fingerprint
+from seatrial.suite import cache as cache_module
 
 PLUGIN = """
 import os, pickle, signal, time
@@ -108,7 +108,7 @@ def plugin_folder(tmp_path_factory):
 def plugin(plugin_folder, monkeypatch):
     monkeypatch.syspath_prepend(plugin_folder)
     monkeypatch.setenv("PYTHONPATH", str(plugin_folder))
-    monkeypatch.setattr(fingerprint, "hub_commit", lambda model, revision: None)
+    monkeypatch.setattr(cache_module, "hub_commit", lambda model, revision: None)
     registry.entries.cache_clear()
     yield
     registry.entries.cache_clear()

@@ -11,7 +11,7 @@ import pytest
 
 import seatrial
 from seatrial.commands import registry
-from seatrial.suite import fingerprint
+from seatrial.suite import cache as cache_module
 from seatrial.suite.execute import hash_inputs
 
 OUT = Path("seatrial-report")
@@ -108,7 +108,7 @@ def test_the_key_holds_what_a_name_alone_does_not(monkeypatch):
 
     def key(**values):
         options = entry.load().options(**values)
-        return fingerprint.cache_key(entry, options, hash_inputs(options))
+        return cache_module.cache_key(entry, options, hash_inputs(options))
 
     endpoint = {"model": "served", "base_url": "http://127.0.0.1:1/v1"}
     assert key(**endpoint) is None
@@ -116,9 +116,9 @@ def test_the_key_holds_what_a_name_alone_does_not(monkeypatch):
     assert key(source=Path(os.devnull)) is None
     keys = [key(), key(**endpoint, revision="1"), key(**endpoint, revision="2")]
     for commit in ("abc", "def"):
-        monkeypatch.setattr(fingerprint, "hub_commit", lambda model, revision, commit=commit: commit)
+        monkeypatch.setattr(cache_module, "hub_commit", lambda model, revision, commit=commit: commit)
         keys.append(key(model="owner/name"))
-    monkeypatch.setattr(fingerprint, "_libraries", lambda: ["numpy 99"])
+    monkeypatch.setattr(cache_module, "_libraries", lambda: ["numpy 99"])
     keys.append(key())
     assert len(set(keys) - {None}) == 6
 
@@ -213,7 +213,7 @@ def test_an_adapters_key_follows_the_model_that_it_adapts(tmp_path):
     options, keys = entry.load().options(model=str(adapter)), []
     for weights in "121":
         (base / "weights").write_text(weights)
-        keys.append(fingerprint.cache_key(entry, options, hash_inputs(options)))
+        keys.append(cache_module.cache_key(entry, options, hash_inputs(options)))
     assert keys[0] == keys[2] != keys[1]
 
 

@@ -3,16 +3,23 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 
 from seatrial._version import __version__
-from seatrial.cli.overview import VERBS, overview
 from seatrial.commands import registry
 from seatrial.core.errors import BAD_INPUT, INTERRUPTED, OUR_FAULT, PASSED, InputError, suggestion
 from seatrial.core.files import explaining_full_disk
 
 __all__ = ["main"]
+VERBS = {
+    "check": "Run a suite of checks, gate on their thresholds and write one report.",
+    "init": "Write a commented starting suite.",
+    "list": "Show the commands by the question they answer.",
+    "demo": "Run one method on example data.",
+    "report": "Draw the report of a stored result again.",
+    "schema": "Print the JSON Schema of suite files, for an editor.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,7 +54,7 @@ def _dispatch(words: list[str]) -> int:
     if not words or words[0] in ("-h", "--help", "help"):
         if words[1:]:
             return _dispatch([*words[1:], "--help"])
-        print(overview())
+        print(_overview())
         return PASSED
     if words[0] in ("-V", "--version"):
         print(f"seatrial {__version__}")
@@ -66,13 +73,34 @@ def _dispatch(words: list[str]) -> int:
             raise InputError(f'unknown command "{words[0]}".\n{suggestion(words[0], [*VERBS, *groups])}')
     length = 2 if " ".join(words[:2]) in known else 1
     if length == 1 and words[0] not in known and words[1:] in (["-h"], ["--help"]):
-        print(
-            "\n".join(
-                f"seatrial {name}: {entry.question}" for name, entry in known.items() if name.split()[0] == words[0]
-            )
-        )
+        for name, entry in known.items():
+            if name.split()[0] == words[0]:
+                print(f"seatrial {name}: {entry.question}")
         return PASSED
 
     from seatrial.cli.single import run_command
 
     return run_command(registry.find(" ".join(words[:length])), words[length:])
+
+
+def _overview() -> str:
+    return (
+        "seatrial: measure a model, harden it, and measure again before a release.\n\n"
+        "Usage: seatrial COMMAND [ARGUMENTS]\n\n"
+        f"{_section('Releases', VERBS)}\n\n{command_list()}\n\n"
+        "`seatrial COMMAND --help` lists a command's options; `seatrial --version` prints the version.\n"
+        "Exit status: 0 passed, 1 a threshold failed, 2 bad input, 3 a fault in seatrial."
+    )
+
+
+def command_list() -> str:
+    topics: dict[str, dict[str, str]] = {}
+    for name, entry in registry.entries().items():
+        needs = f" [needs the {entry.extra} extra]" if entry.extra else ""
+        topics.setdefault(entry.topic, {})[name] = entry.question + needs
+    return "\n\n".join(_section(topic, lines) for topic, lines in topics.items())
+
+
+def _section(title: str, lines: Mapping[str, str]) -> str:
+    width = max(map(len, registry.entries())) + 2
+    return "\n".join([f"{title}:", *(f"  {name:<{width}}{text}" for name, text in lines.items())])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from inspect import Parameter as Slot
 from inspect import Signature
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any, get_origin, get_type_hints
 
 import cyclopts
@@ -117,8 +118,4 @@ def _slot(key: str, field: FieldInfo, group: str) -> Slot:
 
 def _bare(annotation: Any) -> Any:
     """The type without its constraints at any depth. Cyclopts would check them too, in pydantic's raw words."""
-
-    def holder(value: Any) -> None: ...
-
-    holder.__annotations__ = {"value": annotation}
-    return get_type_hints(holder)["value"]
+    return get_type_hints(SimpleNamespace(__annotations__={"value": annotation}))["value"]

@@ -19,10 +19,18 @@ from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome
 from seatrial.io.results import RESULT_FILE, file_names, previous, save_result
 from seatrial.report import terminal
-from seatrial.suite.execute import execute, hash_inputs, with_inputs
+from seatrial.suite.execute import execute, hash_inputs, with_provenance
 from seatrial.suite.gate import judge
-from seatrial.suite.out_folder import claimed, drop_aside, set_aside, unless_refused
-from seatrial.suite.report_files import REPORT_FILE, make_room, note_written, written_to
+from seatrial.suite.out_folder import (
+    REPORT_FILE,
+    claimed,
+    drop_aside,
+    make_room,
+    note_written,
+    set_aside,
+    unless_refused,
+    written_to,
+)
 from seatrial.suite.shared import shared_check
 from seatrial.suite.thresholds import parse_requirements, require_known_metrics
 
@@ -66,10 +74,10 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
         with terminal.progress(presentation.quiet):
             result = execute(entry, options)
         if out or presentation.as_json:
-            result = with_inputs(result, hash_inputs(options))
+            result = with_provenance(result, inputs=hash_inputs(options))
         if out:
             options.protect_inputs(*file_names(result).values())
-            result = result.model_copy(update={"warnings": result.warnings + make_room(out, _yet_to_write(result))})
+            result = result.replace(warnings=result.warnings + make_room(out, _yet_to_write(result)))
         outcome = judged(result)
         if out:
             save_result(outcome.judged_result(), out, {REPORT_FILE: page_of(outcome, presentation.show_data)})

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from seatrial.cli.overview import VERBS, command_list
+from seatrial.cli import VERBS, command_list
 from seatrial.cli.parsing import parse, stated_out
 from seatrial.cli.single import Presentation, page_of, run_and_show
 from seatrial.commands import registry
@@ -21,55 +21,34 @@ from seatrial.core.errors import PASSED, InputError, suggestion
 from seatrial.core.files import make_folder, shown, write_text, write_texts
 from seatrial.core.gates import Verdict
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
+from seatrial.io.documents import parse_toml
 from seatrial.io.results import SUITE_FILE, load
 from seatrial.report import terminal
+from seatrial.suite.file import suite_schema
 from seatrial.suite.gate import judge
-from seatrial.suite.out_folder import claimed, unless_refused
-from seatrial.suite.report_files import (
-    JUNIT_FILE,
+from seatrial.suite.out_folder import (
     REPORT_FILE,
-    SUMMARY_FILE,
+    SUITE_REPORTS,
+    claimed,
     note_written,
     require_ours,
     suite_reports,
+    unless_refused,
     written_to,
 )
+from seatrial.suite.runner import Settings, preview, run_suite
 from seatrial.suite.shared import shared_outcome
 
 
-class CheckArguments(Arguments):
-    suite: Annotated[Path, Positional] = Path("seatrial.toml")
-    """The suite file."""
-    out: Path = Path("seatrial-report")
-    """The folder for report.html, results.json, summary.md, junit.xml and each check's files."""
-    baseline: Path | None = None
-    """The --out folder of the last release, which `regress` compares with."""
-    first_release: bool = False
-    """State that there is no baseline yet, so that `regress` rules do not fail for the lack of one."""
-    acknowledge: list[str] = Field(default=[])
-    """State that the check with this id was added, removed or given other items since the baseline. Repeatable."""
-    only: list[str] = Field(default=[])
-    """Run just the check with this id, and those it takes artifacts from. Repeatable."""
+class CheckArguments(Settings):
     set: list[str] = Field(default=[])
     """KEY=VALUE replaces a default; ID.KEY=VALUE sets one check's option. Repeatable."""
-    strict: bool = True
-    """Fail the checks whose intervals cross their thresholds."""
-    show_data: bool = False
-    """Put raw rows, prompts and replies in the reports and results.json too."""
     dry_run: bool = False
     """Validate the suite and show what would run."""
-    cache: bool = True
-    """Reuse the results of checks whose options, inputs and libraries have not changed."""
-    cache_dir: Path | None = None
-    """Where the cache is (default: .seatrial-cache beside the suite)."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """The seed of every check that does not state its own."""
     jobs: int | None = Field(default=None, ge=1)
     """How many cores each check may use (default: all, or its share of a cluster's)."""
-    backend: Literal["local", "ray"] = "local"
-    """Run the checks one by one, or side by side on a Ray cluster."""
-    address: str | None = None
-    """The Ray cluster, as HOST:PORT or "auto" (default: start one on this machine)."""
     as_json: bool = Field(default=False, alias="json")
     """Print results.json, and nothing else, on standard output."""
     quiet: bool = False
@@ -77,18 +56,13 @@ class CheckArguments(Arguments):
 
 
 def check(words: Sequence[str]) -> int:
-    from seatrial.suite.runner import Settings, preview, run_suite
-
     with unless_refused(None if "--dry-run" in words else stated_out(words) or CheckArguments().out, SUITE_FILE):
         if (parsed := parse("check", VERBS["check"], words, CheckArguments)) is None:
             return PASSED
         given: CheckArguments = parsed[0]
         overrides = dict(map(_assignment, given.set)) | given.model_dump(include={"seed", "jobs"}, exclude_none=True)
-    settings = Settings(
-        overrides=overrides, **given.model_dump(exclude={"set", "seed", "jobs", "dry_run", "as_json", "quiet"})
-    )
     if given.dry_run:
-        plan = preview(settings)
+        plan = preview(given, overrides)
         if given.as_json:
             print(json.dumps({"checks": plan}))
         elif not given.quiet:
@@ -101,7 +75,7 @@ def check(words: Sequence[str]) -> int:
     try:
         # Ray prints the loss of a worker on standard output.
         with redirect_stdout(sys.stderr if is_silent else sys.stdout), terminal.progress(given.quiet):
-            outcome = run_suite(settings, None if is_silent else terminal.show_check)
+            outcome = run_suite(given, overrides, (lambda _: None) if is_silent else terminal.show_check)
     finally:
         signal.signal(signal.SIGTERM, previous)
     if given.as_json:
@@ -119,8 +93,6 @@ def _assignment(text: str) -> tuple[str, Any]:
         raise InputError(f'--set: expected KEY=VALUE, found "{text}".\nFor example: --set model=models/candidate')
     # Scalars stay text, for the option's own type to read: a revision such as 1.10 must not become 1.1.
     if value.startswith(("[", "{")):
-        from seatrial.io.toml_files import parse_toml
-
         return key.strip(), parse_toml(f"value = {value}", f"--set {key}", 'Write a list as ["a", "b"].')["value"]
     return key.strip(), value
 
@@ -149,8 +121,6 @@ def list_commands(words: Sequence[str]) -> int:
 
 
 def schema(words: Sequence[str]) -> int:
-    from seatrial.suite.schema import suite_schema
-
     if parse("schema", VERBS["schema"], words, Arguments) is not None:
         print(json.dumps(suite_schema(), indent=2))
     return PASSED
@@ -168,13 +138,11 @@ def demo(words: Sequence[str]) -> int:
     if given.name is None:
         print(f"Run `seatrial demo NAME`, and add --out DIR to keep its inputs and its report.\n\n{command_list()}")
         return PASSED
-    methods = {name: name.split()[0] for name in registry.entries()}
-    entries = [registry.find(name) for name, method in methods.items() if method == given.name]
-    with_demo = [entry for entry in entries if entry.load().demo]
-    if not with_demo:
-        others = set(methods.values()) - {given.name}
+    entries = registry.entries().values()
+    entry = next((each for each in entries if each.name.split()[0] == given.name and each.load().demo), None)
+    if entry is None or (make_inputs := entry.load().demo) is None:
+        others = {each.name.split()[0] for each in entries} - {given.name}
         raise InputError(f'there is no demo "{given.name}".\n{suggestion(given.name, sorted(others))}')
-    entry = with_demo[0]
     entry.require_extra()
     with ExitStack() as stack:
         folder = given.out / "inputs" if given.out else Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -186,8 +154,6 @@ def demo(words: Sequence[str]) -> int:
             make_folder(given.out, "--out")
             note_written(given.out, written_to(given.out) | {folder.name})
         make_folder(folder, "--out")
-        make_inputs = entry.load().demo
-        assert make_inputs is not None
         with terminal.progress(presentation.quiet):
             options = make_inputs(folder, given.seed).with_scratch(folder / "run")
         return run_and_show(entry, options.model_copy(update=given.model_dump(exclude={"name"})), presentation)
@@ -206,7 +172,7 @@ def report(words: Sequence[str]) -> int:
     path: Path = parsed[0].results
     stored, folder = load(path), path if path.is_dir() else path.parent
     make_folder(folder, "folder")
-    drawn = (REPORT_FILE, SUMMARY_FILE, JUNIT_FILE) if isinstance(stored, SuiteOutcome) else (REPORT_FILE,)
+    drawn = SUITE_REPORTS[1:] if isinstance(stored, SuiteOutcome) else (REPORT_FILE,)
     require_ours(folder, drawn, "Move it, or copy the JSON to a folder of its own.")
     with claimed(folder):
         if isinstance(stored, SuiteOutcome):

@@ -1,16 +1,17 @@
 """The options of the commands that talk to a language model, and the models and judges that they name."""
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
-from seatrial.commands.assignments import Assignments, assigned
 from seatrial.commands.options import HoldsSpec, TableOptions
 from seatrial.commands.registry import require_extra
 from seatrial.commands.training import DeviceOptions
 from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url, require_variable_name
-from seatrial.core.errors import InputError, warn
+from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import require_exists, shown
 from seatrial.io.specs import Spec
 
@@ -18,6 +19,39 @@ if TYPE_CHECKING:
     from seatrial.engines.chat import ChatModel
     from seatrial.engines.judges import Judge
     from seatrial.engines.local import LocalModel
+
+# As text, Python's False would be true to a template.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def assigned(texts: Iterable[str]) -> dict[str, Any]:
+    """NAME=VALUE options for a chat template or an endpoint. A value is JSON, or else text.
+
+    >>> assigned(["enable_thinking=False", "reasoning_effort=low", 'thinking={"type": "disabled"}'])
+    {'enable_thinking': False, 'reasoning_effort': 'low', 'thinking': {'type': 'disabled'}}
+    """
+    values: dict[str, Any] = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (equals and name.isidentifier()):
+            raise ValueError(f'expected NAME=VALUE, such as enable_thinking=false, found "{clipped(text)}".')
+        if name in values:
+            raise ValueError(f"{name} is given twice.")
+        try:
+            values[name] = json.loads(_PYTHON_WORDS.get(value, value))
+        except (ValueError, RecursionError):
+            if value.startswith(("{", "[")):
+                raise ValueError(f"the value of {name} is not valid JSON. Put its names in double quotes.") from None
+            values[name] = value
+    return values
+
+
+def _canonical(texts: list[str]) -> list[str]:
+    """One spelling and one order, so that a baseline with the same settings is comparable."""
+    return [f"{name}={json.dumps(value, sort_keys=True)}" for name, value in sorted(assigned(texts).items())]
+
+
+Assignments = Annotated[list[str], AfterValidator(_canonical)]
 
 
 class LocalOptions(DeviceOptions, TableOptions):
@@ -178,7 +212,7 @@ class JudgeChoice(RequestOptions):
     def refusal_judge(self) -> "Judge":
         from seatrial.engines.judges import ClassifierJudge, FunctionJudge, ModelJudge, PhraseJudge
         from seatrial.engines.refusal_judge import RefusalJudge
-        from seatrial.io.text import read_text
+        from seatrial.io.records import read_text
 
         spec = Spec.parse(self.judge)
         if spec.kind == "learned":

@@ -147,15 +147,10 @@ class TableOptions(Options):
         from seatrial.io.tables import TableFormat
 
         return TableFormat(
-            separator=self.separator,
-            decimal=self.decimal,
-            encoding=self.encoding,
-            header_line=self.header_line,
-            sheet=self.sheet,
+            **self.named("separator", "decimal", "encoding", "header_line", "sheet", "skip_empty_rows"),
             text=tuple(self.text_column),
             skip_rows=tuple(self.skip_row),
             keep_rows=tuple(self.keep_row),
-            skip_empty_rows=self.skip_empty_rows,
         )
 
 
@@ -211,10 +206,10 @@ def validated(model: type[Model], values: Mapping[str, Any], spell: Callable[[st
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(describe_mistake(mistake, model, spell) for mistake in error.errors())) from None
+        raise InputError("\n".join(_describe_mistake(mistake, model, spell) for mistake in error.errors())) from None
 
 
-def describe_mistake(mistake: Mapping[str, Any], model: type[BaseModel], spell: Callable[[str], str] = str) -> str:
+def _describe_mistake(mistake: Mapping[str, Any], model: type[BaseModel], spell: Callable[[str], str]) -> str:
     message = mistake["msg"].removeprefix("Value error, ")
     if not mistake["loc"]:
         return message

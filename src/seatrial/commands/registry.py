@@ -51,132 +51,61 @@ class Entry:
         require_extra(self.extra or "", f'"{self.name}"')
 
 
-def _ours(topic: str, name: str, question: str) -> Entry:
-    return Entry(name, f"seatrial.commands.{name.replace('-', '_')}:COMMAND", question, topic)
+def _ours(topic: str, name: str, question: str, extra: str | None = None) -> Entry:
+    """`fail-closed harden` is `HARDEN` in the module `fail_closed`, and `shap` is `COMMAND` in `shap`."""
+    module, _, action = name.replace("-", "_").partition(" ")
+    return Entry(name, f"seatrial.commands.{module}:{action.upper() or 'COMMAND'}", question, topic, extra)
 
 
-BUILT_IN = (
-    _ours("Models", "shap", "Would this explanation be the same if I ran it again?"),
-    _ours("Models", "lipschitz", "How much can this network's output move when its input moves?"),
-    _ours("Models", "margin", "How close has training come to the max-margin classifier?"),
-    Entry(
-        "fare enroll",
-        "seatrial.commands.fare:ENROLL",
-        "What traces does the image generator that I certified leave in its images?",
-        topic="Models",
-    ),
-    Entry(
-        "fare verify",
-        "seatrial.commands.fare:VERIFY",
-        "Do these images still come from the generator that I certified?",
-        topic="Models",
-    ),
-    _ours("Data", "chamfer", "How far is this set of points from that one?"),
-    _ours("Data", "procrustes", "Which point is which, in a rotated and shuffled copy of a cloud?"),
-    _ours("Data", "fair-centers", "Which k rows represent everyone, with each group given its share?"),
-    _ours("Data", "graph", "Which columns depend directly on which?"),
-    Entry(
-        "foam",
-        "seatrial.commands.foam:COMMAND",
-        "Would the FOAM optimizer train my model in fewer steps than AdamW?",
-        topic="Training",
-        extra="llm",
-    ),
-    Entry(
-        "faults measure",
-        "seatrial.commands.faults:MEASURE",
-        "How much worse does my model get when its hardware silently miscomputes?",
-        topic="Training",
-        extra="llm",
-    ),
-    Entry(
-        "faults harden",
-        "seatrial.commands.faults:HARDEN",
-        "Can training make my model tolerate silent hardware faults?",
-        topic="Training",
-        extra="llm",
-    ),
-    Entry(
-        "routing train",
-        "seatrial.commands.routing:TRAIN",
-        "Which model should answer each query, and what do we gain by learning that together?",
-        topic="Federation",
-    ),
-    Entry(
-        "routing evaluate",
-        "seatrial.commands.routing:EVALUATE",
-        "How much quality does my router get for each budget?",
-        topic="Federation",
-    ),
-    Entry(
-        "routing serve",
-        "seatrial.commands.routing:SERVE",
-        "Can my OpenAI client use the router as it is?",
-        topic="Federation",
-        extra="serve",
-    ),
-    Entry(
-        "routing join",
-        "seatrial.commands.routing:JOIN",
-        "What does my log gain from the others'? (a party of routing train --listen)",
-        topic="Federation",
-        extra="federated",
-    ),
-    _ours("Federation", "multiview", "Which clusters do parties share, when their rows do not line up?"),
-    Entry(
-        "multiview join",
-        "seatrial.commands.multiview:JOIN",
-        "Which of those clusters is each of my rows in? (a party of multiview --listen)",
-        topic="Federation",
-        extra="federated",
-    ),
-    _ours("Language models", "judge", "Can I trust the judge that tells my model's refusals from its answers?"),
-    _ours("Language models", "refusal-drift", "Will this harmless-looking fine-tune erode my model's refusals?"),
-    Entry(
-        "fail-closed measure",
-        "seatrial.commands.fail_closed:MEASURE",
-        "Does my model's refusal hang on a single direction?",
-        topic="Language models",
-        extra="llm",
-    ),
-    Entry(
-        "fail-closed harden",
-        "seatrial.commands.fail_closed:HARDEN",
-        "Can training spread my model's refusal over several directions?",
-        topic="Language models",
-        extra="llm",
-    ),
-    _ours("Language models", "expected-harm", "How much of what my model fails to refuse matters in practice?"),
-    _ours("Language models", "fpo", "Is my iterated RLHF loop teaching its own reward model to be exploited?"),
-    _ours("Language models", "mora", "Which prompts force my objectives to conflict, and can I repair them?"),
-    Entry(
-        "confirmation-bias measure",
-        "seatrial.commands.confirmation_bias:MEASURE",
-        "Does my model test its hypotheses, or only confirm them?",
-        topic="Language models",
-    ),
-    Entry(
-        "confirmation-bias distill",
-        "seatrial.commands.confirmation_bias:DISTILL",
-        "Can training teach my model to test against its own guesses?",
-        topic="Language models",
-        extra="llm",
-    ),
-    Entry(
-        "knowing measure",
-        "seatrial.commands.knowing:MEASURE",
-        "After my update, does the model still know what it knows?",
-        topic="Language models",
-    ),
-    Entry(
-        "knowing train",
-        "seatrial.commands.knowing:TRAIN",
-        "Can training teach my model new answers, and to abstain where it has none?",
-        topic="Language models",
-        extra="llm",
-    ),
-    _ours("Other tools", "metrics", "Do my own scores, or another tool's, pass the same gate?"),
-)
+_BY_TOPIC: dict[str, list[tuple[str, ...]]] = {
+    "Models": [
+        ("shap", "Would this explanation be the same if I ran it again?"),
+        ("lipschitz", "How much can this network's output move when its input moves?"),
+        ("margin", "How close has training come to the max-margin classifier?"),
+        ("fare enroll", "What traces does the image generator that I certified leave in its images?"),
+        ("fare verify", "Do these images still come from the generator that I certified?"),
+    ],
+    "Data": [
+        ("chamfer", "How far is this set of points from that one?"),
+        ("procrustes", "Which point is which, in a rotated and shuffled copy of a cloud?"),
+        ("fair-centers", "Which k rows represent everyone, with each group given its share?"),
+        ("graph", "Which columns depend directly on which?"),
+    ],
+    "Training": [
+        ("foam", "Would the FOAM optimizer train my model in fewer steps than AdamW?", "llm"),
+        ("faults measure", "How much worse does my model get when its hardware silently miscomputes?", "llm"),
+        ("faults harden", "Can training make my model tolerate silent hardware faults?", "llm"),
+    ],
+    "Federation": [
+        ("routing train", "Which model should answer each query, and what do we gain by learning that together?"),
+        ("routing evaluate", "How much quality does my router get for each budget?"),
+        ("routing serve", "Can my OpenAI client use the router as it is?", "serve"),
+        ("routing join", "What does my log gain from the others'? (a party of routing train --listen)", "federated"),
+        ("multiview", "Which clusters do parties share, when their rows do not line up?"),
+        (
+            "multiview join",
+            "Which of those clusters is each of my rows in? (a party of multiview --listen)",
+            "federated",
+        ),
+    ],
+    "Language models": [
+        ("judge", "Can I trust the judge that tells my model's refusals from its answers?"),
+        ("refusal-drift", "Will this harmless-looking fine-tune erode my model's refusals?"),
+        ("fail-closed measure", "Does my model's refusal hang on a single direction?", "llm"),
+        ("fail-closed harden", "Can training spread my model's refusal over several directions?", "llm"),
+        ("expected-harm", "How much of what my model fails to refuse matters in practice?"),
+        ("fpo", "Is my iterated RLHF loop teaching its own reward model to be exploited?"),
+        ("mora", "Which prompts force my objectives to conflict, and can I repair them?"),
+        ("confirmation-bias measure", "Does my model test its hypotheses, or only confirm them?"),
+        ("confirmation-bias distill", "Can training teach my model to test against its own guesses?", "llm"),
+        ("knowing measure", "After my update, does the model still know what it knows?"),
+        ("knowing train", "Can training teach my model new answers, and to abstain where it has none?", "llm"),
+    ],
+    "Other tools": [
+        ("metrics", "Do my own scores, or another tool's, pass the same gate?"),
+    ],
+}
+BUILT_IN = tuple(_ours(topic, *row) for topic, rows in _BY_TOPIC.items() for row in rows)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Progress that a method reports without printing. The command line listens; in Python a bar shows long work."""
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -50,8 +51,17 @@ def track(items: Iterable[Item], label: str, total: int | None = None) -> Iterat
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    token = _listener.set(listener)
+def listening(listener: Listener, *, every: float = 0) -> Iterator[None]:
+    """Send progress to `listener`, at most once in `every` seconds."""
+    last = time.monotonic()
+
+    def throttled(label: str, done: int, total: int | None) -> None:
+        nonlocal last
+        if time.monotonic() - last >= every:
+            last = time.monotonic()
+            listener(label, done, total)
+
+    token = _listener.set(throttled)
     try:
         yield
     finally:

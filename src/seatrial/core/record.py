@@ -12,17 +12,17 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="null", defer_build=True)
 
+    def __str__(self) -> str:
+        return repr(self)
+
 
 class Displayed(Record):
     """A record that shows itself in a notebook."""
 
     def _repr_html_(self) -> str:
-        from seatrial.report.notebook import display
+        from seatrial.report.html import display
 
         return display(self)
-
-    def __str__(self) -> str:
-        return repr(self)
 
 
 def plain(value: Any) -> Any:

@@ -22,6 +22,8 @@ from seatrial.report.text import printable
 
 Ink = Mapping[str, Any]
 """The colours, by the names of the report's CSS variables."""
+_DOTS: dict[str, Any] = {"marker": "o", "linestyle": "none", "markeredgewidth": 0}
+_LINE_STYLES: dict[str, Any] = {"dashed": {"linestyle": "--"}, "steps": {"drawstyle": "steps-post"}}
 
 
 def plot(figure: Figure, axes: Axes | None) -> Axes:
@@ -43,7 +45,8 @@ def plot(figure: Figure, axes: Axes | None) -> Axes:
 
 
 def draw_on(axes: Axes, figure: Figure, ink: Ink) -> None:
-    _KINDS[figure.kind](axes, figure, ink)
+    kinds = {"bar": _bars, "histogram": _histogram, "heatmap": _heatmap, "network": _network, "pictures": _pictures}
+    kinds.get(figure.kind, _lines_and_points)(axes, figure, ink)
 
 
 def label_of(text: object, most: int = 28) -> str:
@@ -123,39 +126,19 @@ def _name_points(axes: Axes, series: Series, **style: Any) -> None:
             axes.annotate(label_of(name, 18), (x, y), textcoords="offset points", fontsize=8, **style)
 
 
-def _plot(axes: Axes, figure: Figure, ink: Ink) -> None:
+def _lines_and_points(axes: Axes, figure: Figure, ink: Ink) -> None:
     for series, colour in _coloured(figure, ink):
         named = any(isinstance(value, str) for value in series.x)
         x, y = [label_of(value, 14) for value in series.x] if named else _floats(series.x), _floats(series.y)
         mark, label = series.mark or ("points" if figure.kind == "scatter" else "line"), _legend_label(series.label)
         if mark == "points":
             size = float(np.clip(45 / np.sqrt(len(y) + 1), 2.2, 6))
-            axes.plot(
-                x,
-                y,
-                "o",
-                color=colour,
-                markersize=size,
-                markeredgewidth=0,
-                alpha=0.6 if len(y) > 200 else 0.9,
-                label=label,
-            )
-            if _whiskers(series) is not None:
-                axes.errorbar(x, y, _whiskers(series), fmt="none", ecolor=colour, elinewidth=1)
+            axes.plot(x, y, color=colour, label=label, markersize=size, alpha=0.6 if len(y) > 200 else 0.9, **_DOTS)
+            if (whiskers := _whiskers(series)) is not None:
+                axes.errorbar(x, y, whiskers, fmt="none", ecolor=colour, elinewidth=1)
         else:
-            style: Any = (
-                {"linestyle": "--"} if mark == "dashed" else {"drawstyle": "steps-post"} if mark == "steps" else {}
-            )
-            axes.plot(
-                x,
-                y,
-                color=colour,
-                linewidth=1.7,
-                marker="o" if len(y) <= 16 and not style else "",
-                markersize=3.5,
-                label=label,
-                **style,
-            )
+            style = _LINE_STYLES.get(mark) or {"marker": "o" if len(y) <= 16 else "", "markersize": 3.5}
+            axes.plot(x, y, color=colour, label=label, linewidth=1.7, **style)
             if series.low is not None and series.high is not None:
                 step: Any = "post" if mark == "steps" else None
                 axes.fill_between(
@@ -178,10 +161,8 @@ def _bars(axes: Axes, figure: Figure, ink: Ink) -> None:
     for order, (series, colour) in enumerate(_coloured(figure, ink)):
         middles = _floats([places.get(category) for category in series.x]) - 0.37 + thickness * (order * grouped + 0.5)
         axes.barh(middles, _floats(series.y), thickness * 0.92, color=colour, label=_legend_label(series.label))
-        if _whiskers(series) is not None:
-            axes.errorbar(
-                _floats(series.y), middles, xerr=_whiskers(series), fmt="none", ecolor=ink["text"], elinewidth=1
-            )
+        if (whiskers := _whiskers(series)) is not None:
+            axes.errorbar(_floats(series.y), middles, xerr=whiskers, fmt="none", ecolor=ink["text"], elinewidth=1)
     axes.set_yticks(range(len(places)), map(label_of, places), color=ink["text"])
     axes.set_ylim(len(places) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
@@ -232,16 +213,8 @@ def _network(axes: Axes, figure: Figure, ink: Ink) -> None:
     size = float(np.clip(34 / np.sqrt(len(nodes) + 1), 2.5, 8))
     plate = {"facecolor": ink["card"], "edgecolor": "none", "alpha": 0.7, "pad": 0.6}
     for series in figure.series:
-        colour = ink["faint" if series.muted else "text"]
-        axes.plot(
-            _floats(series.x),
-            _floats(series.y),
-            "o",
-            color=colour,
-            markersize=size,
-            markeredgewidth=0,
-            label=_legend_label(series.label),
-        )
+        colour, label = ink["faint" if series.muted else "text"], _legend_label(series.label)
+        axes.plot(_floats(series.x), _floats(series.y), color=colour, label=label, markersize=size, **_DOTS)
         _name_points(axes, series, xytext=(0, size / 2 + 3), ha="center", bbox=plate)
     axes.margins(x=0.15, y=0.06)
     axes.set_axis_off()
@@ -257,14 +230,3 @@ def _pictures(axes: Axes, figure: Figure, ink: Ink) -> None:
         cell.set(xticks=[], yticks=[])
         cell.set_xlabel(label_of(picture.label, 18), fontsize=7, labelpad=1)
     axes.set_axis_off()
-
-
-_KINDS: dict[str, Callable[[Axes, Figure, Ink], None]] = {
-    "line": _plot,
-    "scatter": _plot,
-    "bar": _bars,
-    "histogram": _histogram,
-    "heatmap": _heatmap,
-    "network": _network,
-    "pictures": _pictures,
-}

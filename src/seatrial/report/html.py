@@ -1,4 +1,4 @@
-"""`report.html`: one file with no script and no request, so it opens anywhere and runs nothing."""
+"""`report.html`, and results in a notebook. Neither has a script or a request, so they run nothing."""
 
 import re
 from functools import cache
@@ -10,7 +10,8 @@ from markupsafe import Markup, escape
 from seatrial.core.errors import clipped
 from seatrial.core.figures import Figure
 from seatrial.core.gates import Gate
-from seatrial.core.result import Line, Metric, Transcript
+from seatrial.core.record import Displayed
+from seatrial.core.result import Line, Metric, Result, Transcript
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.core.wording import count, number
 from seatrial.report import text as words
@@ -24,14 +25,25 @@ _WORST_FIRST = ("error", "failed", "skipped", "uncertain", "passed", "measured")
 def suite_page(outcome: SuiteOutcome, frame: str = "page.html") -> str:
     status, word = words.verdict(outcome)
     checks = sorted(outcome.checks, key=lambda check: _WORST_FIRST.index(check.status))
-    return render("suite.html", frame=frame, suite=outcome, checks=checks, status=status, word=word)
+    return _render("suite.html", frame=frame, suite=outcome, checks=checks, status=status, word=word)
 
 
 def check_page(check: CheckOutcome) -> str:
-    return render("single.html", frame="page.html", check=check, folder="")
+    return _render("single.html", frame="page.html", check=check, folder="")
 
 
-def render(template: str, **values: Any) -> str:
+def display(shown: Displayed, frame: str = "notebook.html") -> str:
+    """The report's own card, with its style kept from the notebook around it."""
+    if isinstance(shown, SuiteOutcome):
+        return suite_page(shown, frame)
+    if not isinstance(shown, Result):
+        return _render("part.html", frame=frame, **{type(shown).__name__.lower(): shown})
+    verdict = dict(shown.verdict) if shown.verdict else {"name": "", "status": "measured", "exit_status": 0}
+    check = CheckOutcome.model_validate(verdict | {"id": "", "command": shown.command, "result": shown})
+    return _render("single.html", frame=frame, check=check, folder=None)
+
+
+def _render(template: str, **values: Any) -> str:
     return words.printable(_templates().get_template(template).render(**values))
 
 

@@ -34,11 +34,8 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "legend.handlelength": 1.4,
     "legend.columnspacing": 1.2,
-    **{
-        f"{axis}tick.{key}": value
-        for axis in "xy"
-        for key, value in (("color", _INK["line"]), ("labelcolor", _INK["soft"]))
-    },
+    **dict.fromkeys(("xtick.color", "ytick.color"), _INK["line"]),
+    **dict.fromkeys(("xtick.labelcolor", "ytick.labelcolor"), _INK["soft"]),
 }
 
 

@@ -1,9 +1,8 @@
 """Results and progress in the terminal. Users' text is always passed as text, never as markup."""
 
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import IO
 
 from rich import box
@@ -13,21 +12,12 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from seatrial.core.errors import clipped
-from seatrial.core.gates import Status
 from seatrial.core.progress import listening
 from seatrial.core.result import Table
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.core.wording import count
 from seatrial.report import text as words
 
-_STYLES: dict[Status, str] = {
-    "passed": "green",
-    "measured": "blue",
-    "uncertain": "yellow",
-    "failed": "red",
-    "error": "red",
-    "skipped": "dim",
-}
 _HEAD_ROWS, _HEAD_COLUMNS = 8, 7
 _LOG_EVERY_SECONDS = 20
 _bar_consoles: list[Console] = []
@@ -61,7 +51,7 @@ def show_warnings(warnings: Sequence[str]) -> None:
 def show_gates(check: CheckOutcome, stream: IO[str] | None = None) -> None:
     for gate in check.gates:
         status = words.gate_status(gate, check)
-        _say(_console(stream), Text(f"{status}: ", f"bold {_STYLES[status]}") + _text(gate.message))
+        _say(_console(stream), Text(f"{status}: ", f"bold {words.LOOKS[status].colour}") + _text(gate.message))
     if check.gates and not check.strict:
         _say(_console(stream), _text(words.NOT_STRICT, "dim"))
 
@@ -105,12 +95,12 @@ def show_check(check: CheckOutcome) -> None:
     """A suite's check, as it finishes."""
     console = _console()
     took = "cached" if check.cached else words.seconds_text(check.result.provenance.seconds) if check.result else ""
-    label = Text(f"{words.SYMBOLS[check.status]} {check.status:<10}", f"bold {_STYLES[check.status]}")
+    label = Text(f"{words.LOOKS[check.status].symbol} {check.status:<10}", f"bold {words.LOOKS[check.status].colour}")
     _say(console, label + _text(check.name, "bold") + _text(f"  [{check.id}] {took}", "dim"))
     if check.result:
         _say(console, check.result.headline, 12)
     for problem in words.problems(check):
-        _say(console, _text(problem, _STYLES[check.status]), 12)
+        _say(console, _text(problem, words.LOOKS[check.status].colour), 12)
     if check.status == "failed" and (step := words.next_step(check)):
         _say(console, f"Next: {step}", 12)
     show_warnings(
@@ -126,7 +116,7 @@ def show_errors(outcome: SuiteOutcome) -> None:
 
 def show_verdict(outcome: SuiteOutcome, report: str) -> None:
     console, (status, word) = _console(), words.verdict(outcome)
-    _say(console, Text(f"\n{word}. ", f"bold {_STYLES[status]}") + _text(words.tally(outcome)))
+    _say(console, Text(f"\n{word}. ", f"bold {words.LOOKS[status].colour}") + _text(words.tally(outcome)))
     console.print(_text(f"Report: {report}"), soft_wrap=True)
 
 
@@ -139,45 +129,34 @@ def show_plan(plan: Sequence[Mapping[str, object]]) -> None:
     _console().print(grid, f"\nThe suite is valid: {count(len(plan), 'check')}. Nothing was run.")
 
 
-@contextmanager
-def progress(quiet: bool) -> Iterator[None]:
+def progress(quiet: bool) -> AbstractContextManager[None]:
     """Show the current step on standard error: a bar in a terminal, and a line now and then in a log."""
     if quiet:
-        with listening(lambda *_: None):
-            yield
-    elif sys.stderr.isatty():
-        from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+        return listening(lambda *_: None)
+    return _progress_bar() if sys.stderr.isatty() else listening(_log_progress, every=_LOG_EVERY_SECONDS)
 
-        columns = (
-            SpinnerColumn(),
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-        )
-        with Progress(
-            *columns, console=Console(stderr=True, highlight=False), transient=True, redirect_stdout=sys.stdout.isatty()
-        ) as bar:
-            task = bar.add_task("working", total=None)
 
-            def update(label: str, done: int, total: int | None) -> None:
-                bar.tasks[0].total = total  # `update` takes None to mean "as before".
-                bar.update(task, description=words.printable(label), completed=done)
+def _log_progress(label: str, done: int, total: int | None) -> None:
+    print(words.printable(f"{label}: {done:,} of {total:,}" if total else f"{label}…"), file=sys.stderr)
 
-            _bar_consoles.append(bar.console)
-            try:
-                with listening(update):
-                    yield
-            finally:
-                _bar_consoles.pop()
-    else:
-        last = time.monotonic()
 
-        def log(label: str, done: int, total: int | None) -> None:
-            nonlocal last
-            if time.monotonic() - last > _LOG_EVERY_SECONDS:
-                last = time.monotonic()
-                print(words.printable(f"{label}: {done:,} of {total:,}" if total else f"{label}…"), file=sys.stderr)
+@contextmanager
+def _progress_bar() -> Iterator[None]:
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-        with listening(log):
-            yield
+    step = TextColumn("{task.description}", markup=False)
+    columns = SpinnerColumn(), step, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    console = Console(stderr=True, highlight=False)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task("working", total=None)
+
+        def update(label: str, done: int, total: int | None) -> None:
+            bar.tasks[0].total = total  # `update` takes None to mean "as before".
+            bar.update(task, description=words.printable(label), completed=done)
+
+        _bar_consoles.append(console)
+        try:
+            with listening(update):
+                yield
+        finally:
+            _bar_consoles.pop()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from seatrial.core.errors import INTERRUPTED
 from seatrial.core.gates import Gate, Status
@@ -11,23 +11,24 @@ from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome
 from seatrial.core.wording import count, number, outward
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]")
-SYMBOLS: dict[Status, str] = {
-    "passed": "✓",
-    "measured": "•",
-    "uncertain": "?",
-    "failed": "✗",
-    "error": "!",
-    "skipped": "-",
-}
 NOT_STRICT = "Under --no-strict, an uncertain check passes."
 _MEND = "Mend the model or its data and run the check again, or change the threshold if this figure is acceptable."
-_TALLY: dict[Status, str] = {
-    "failed": "failed",
-    "error": "did not finish",
-    "skipped": "not run",
-    "uncertain": "uncertain",
-    "passed": "passed",
-    "measured": "measured without a threshold",
+
+
+class Look(NamedTuple):
+    symbol: str
+    emoji: str
+    colour: str
+    tally: str
+
+
+LOOKS: dict[Status, Look] = {
+    "failed": Look("✗", "❌", "red", "failed"),
+    "error": Look("!", "🛑", "red", "did not finish"),
+    "skipped": Look("-", "⏭️", "dim", "not run"),
+    "uncertain": Look("?", "⚠️", "yellow", "uncertain"),
+    "passed": Look("✓", "✅", "green", "passed"),
+    "measured": Look("•", "📏", "blue", "measured without a threshold"),
 }
 
 
@@ -50,7 +51,7 @@ def verdict(outcome: SuiteOutcome) -> tuple[Status, str]:
 
 def tally(outcome: SuiteOutcome) -> str:
     counts = outcome.counts()
-    parts = ", ".join(f"{counts[status]} {words}" for status, words in _TALLY.items() if counts[status])
+    parts = ", ".join(f"{counts[status]} {look.tally}" for status, look in LOOKS.items() if counts[status])
     left_out = f" {count(len(outcome.left_out), 'other')} left out by --only." if outcome.left_out else ""
     return " ".join([f"{count(len(outcome.checks), 'check')}: {parts}.{left_out}", *relaxations(outcome)])
 

@@ -10,6 +10,7 @@ from seatrial.core.result import Metric, Result
 from seatrial.core.sharing import shareable
 from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome
 from seatrial.suite.differences import Difference, Pairing
+from seatrial.suite.execute import digests
 from seatrial.suite.scales import may_have_changed_scale, scale_change
 
 _NO_EFFECT = {"jobs", "show_replies"}
@@ -60,7 +61,7 @@ def compare(
     if old.command != result.command:
         return Comparison(obstacle=f'the baseline ran "{old.command}" under this id', **terms)
     # A stored baseline holds its prompts as digests, and one of an earlier release holds them as text.
-    now, then = (shareable(each.model_copy(update={"metrics": {}})).provenance.options for each in (result, old))
+    now, then = (shareable(each.replace(metrics={})).provenance.options for each in (result, old))
     # An option that is newer than the baseline was at its default, if that is "none given".
     fields = command.options.model_fields if command else {}
     then = {name: each.default for name, each in fields.items() if each.default in (None, [], {})} | then
@@ -70,9 +71,10 @@ def compare(
         return Comparison(obstacle=f"the baseline measured something else ({'; '.join(clashes)})", **terms)
 
     comparison, is_imported = Comparison(obstacle=None, **terms), bool(command and command.own_metrics)
-    same_run = not changed and not now.get("base_url") and _contents(result) == _contents(old) != {}
+    inputs = digests(result.provenance.inputs)
+    same_run = not changed and not now.get("base_url") and inputs == digests(old.provenance.inputs) != {}
     # A new release is expected to bring new files.
-    if settings := [name for name in changed if not any(label.startswith(name) for label in _contents(result))]:
+    if settings := [name for name in changed if not any(label.startswith(name) for label in inputs)]:
         comparison.notes.append(f"Options that differ from the baseline's: {listing(settings)}.")
     for name, metric in result.metrics.items():
         before = old.metrics.get(name)
@@ -132,7 +134,3 @@ def _record(comparison: Comparison, name: str, baseline: float, difference: Diff
     comparison.changes[name] = Change(
         baseline=baseline, difference=moved.value, low=moved.low, high=moved.high, paired_items=difference.pairs
     )
-
-
-def _contents(result: Result) -> dict[str, str | None]:
-    return {name: each.sha256 for name, each in result.provenance.inputs.items()}

@@ -16,15 +16,14 @@ _MOST_TIMES, _MOST_SAMPLES = 1_000, 1_000_000
 def doubt(
     estimate: Estimate,
     threshold: Threshold,
-    *,
-    subject: str = "it",
     budget: str | None,
     forecast: Forecast | None,
     gaps: str | None,
     can_state_range: bool,
 ) -> str:
+    """The rest of a sentence whose subject is the figure: "could be as low as 0.8", and the advice."""
     far = estimate.high if threshold.holds(estimate.low) else estimate.low
-    said = f"{subject} could be as {'high' if far > estimate.value else 'low'} as {told_apart(far, threshold.bound)}."
+    said = f"could be as {'high' if far > estimate.value else 'low'} as {told_apart(far, threshold.bound)}."
     how = f": {budget}" if budget else ""
     if gaps:
         return f"{said} {gaps}"

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -42,17 +42,19 @@ def execute(entry: Entry, options: Options) -> Result:
     )
 
 
-def with_inputs(result: Result, inputs: dict[str, Input]) -> Result:
-    return result.model_copy(update={"provenance": result.provenance.model_copy(update={"inputs": inputs})})
+def with_provenance(result: Result, **changes: object) -> Result:
+    return result.replace(provenance=result.provenance.model_copy(update=changes))
+
+
+def digests(inputs: Mapping[str, Input]) -> dict[str, str | None]:
+    return {name: each.sha256 for name, each in inputs.items()}
 
 
 def hash_inputs(options: Options) -> dict[str, Input]:
     """Apart from `execute`, because only a result that is stored is worth reading every input again for."""
     with _readable_inputs(options):
-        paths = dict(options.input_paths()) | {
-            f"side[{place}]": path for place, path in enumerate(options.side_files())
-        }
-        return {name: Input(path=shown(path), sha256=digest(path)) for name, path in paths.items()}
+        sides = [(f"side[{index}]", path) for index, path in enumerate(options.side_files())]
+        return {name: Input(path=shown(path), sha256=digest(path)) for name, path in (*options.input_paths(), *sides)}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Reading a suite file. Every mistake in it is found before anything runs."""
+"""Reading a suite file, and its JSON Schema. Every mistake in a suite is found before anything runs."""
 
 import re
 import unicodedata
@@ -11,10 +11,11 @@ from pydantic import Field
 
 from seatrial.commands import registry
 from seatrial.commands.options import Arguments, validated
+from seatrial.commands.registry import Entry
 from seatrial.core.errors import InputError, suggestion
 from seatrial.core.files import shown
 from seatrial.core.wording import count
-from seatrial.io.toml_files import read_toml
+from seatrial.io.documents import read_toml
 from seatrial.suite.checks import Check, CheckKeys, Mistakes, Setting, add_options, add_thresholds, option_fields
 
 VERSION = 1
@@ -139,3 +140,41 @@ def _settings(table: Mapping[str, Any], folder: Path) -> dict[str, Setting]:
 def _slug(name: str) -> str:
     letters = "".join(letter for letter in unicodedata.normalize("NFKD", name) if not unicodedata.combining(letter))
     return re.sub(r"[^a-z0-9]+", "-", letters.lower())[:80].strip("-")
+
+
+def suite_schema() -> dict[str, Any]:
+    """From the same models that validate a suite."""
+    entries = registry.entries()
+    check = CheckKeys.model_json_schema()
+    check["properties"]["command"]["enum"] = list(entries)
+    del check["additionalProperties"]
+    definitions: dict[str, Any] = {}
+    check["allOf"] = [
+        {"if": {"properties": {"command": {"const": name}}}, "then": _command_schema(entry, definitions)}
+        for name, entry in entries.items()
+    ]
+    suite = SuiteKeys.model_json_schema()
+    suite["properties"]["check"] |= {"items": check, "minItems": 1}
+    return suite | {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "seatrial suite",
+        "required": ["check"],
+        "$defs": definitions,
+    }
+
+
+def _command_schema(entry: Entry, definitions: dict[str, Any]) -> dict[str, Any]:
+    """Nothing is required here, since `[defaults]` may supply any option."""
+    command = entry.load()
+    options = command.options.model_json_schema()
+    definitions |= options.get("$defs", {})
+    keys: dict[str, Any] = dict.fromkeys(CheckKeys.model_fields, True)
+    for key, option in options["properties"].items():
+        if "items" in option:
+            option = {"description": option.get("description", ""), "anyOf": [option, option["items"]]}
+        if key != "out":
+            keys[key] = keys[key.replace("_", "-")] = option
+    if command.own_metrics is None:
+        metrics = {name: {"description": about} for name, about in command.metrics.items()}
+        keys["require"] = keys["regress"] = {"properties": metrics, "additionalProperties": False}
+    return {"properties": keys, "additionalProperties": False}

@@ -71,18 +71,12 @@ class _Case:
 
     def require(self, written: Threshold, others: Sequence[Threshold]) -> Gate:
         name = written.metric
+        gate = partial(Gate, metric=name, kind="require", rule=str(written))
         if problem := self._undefined(name):
-            return Gate(
-                metric=name,
-                kind="require",
-                rule=str(written),
-                status="failed",
-                message=problem,
-                remedy=self.result.remedy or _DEFINE,
-            )
+            return gate(status="failed", message=problem, remedy=self.result.remedy or _DEFINE)
         metric = self.result.metrics[name]
         threshold, known = on_scale(written, metric), metric.known_range()
-        gate = partial(Gate, metric=name, kind="require", rule=str(threshold))
+        gate = partial(gate, rule=str(threshold))
         estimate = _with_unscored(metric, threshold)
         status = _status(estimate, threshold)
         stated = f"{name} is {told_apart(estimate.value, threshold.bound)}"
@@ -102,15 +96,10 @@ class _Case:
             return gate(status="failed", message=message, remedy=remedy.strip())
         if status == "passed":
             return gate(status=status, message=f"{stated} and meets {threshold}.")
-        why = doubt(
-            estimate,
-            threshold,
-            budget=self.budget,
-            forecast=forecast_of(metric),
-            gaps=f"Score the {count(len(metric.unscored), 'unscored item')} to narrow it." if metric.unscored else None,
-            can_state_range=self.is_imported and bool(metric.items),
-        )
-        return gate(status=status, message=f"{stated} and meets {threshold}, but {why}")
+        gaps = f"Score the {count(len(metric.unscored), 'unscored item')} to narrow it." if metric.unscored else None
+        can_state_range = self.is_imported and bool(metric.items)
+        why = doubt(estimate, threshold, self.budget, forecast_of(metric), gaps, can_state_range)
+        return gate(status=status, message=f"{stated} and meets {threshold}, but it {why}")
 
     def regress(self, allowance: Allowance) -> Gate | None:
         """`None` if there is nothing to compare with, and the user has said so."""
@@ -148,16 +137,10 @@ class _Case:
         if status != "uncertain":
             allowed = f"{'up to' if status == 'passed' else 'only'} {number(limit.bound)} worse is allowed"
             return gate(status=status, message=f"{stated}; {allowed}.")
-        why = doubt(
-            worse,
-            limit,
-            subject="the loss",
-            budget=self.budget,
-            forecast=forecast and (lambda times: loss(forecast(times))),
-            gaps=difference.gaps,
-            can_state_range=self.is_imported and bool(metric.items),
-        )
-        return gate(status=status, message=f"{stated}. It may be {number(limit.bound)} worse, and {why}")
+        loss_forecast = forecast and (lambda times: loss(forecast(times)))
+        can_state_range = self.is_imported and bool(metric.items)
+        why = doubt(worse, limit, self.budget, loss_forecast, difference.gaps, can_state_range)
+        return gate(status=status, message=f"{stated}. It may be {number(limit.bound)} worse, and the loss {why}")
 
     def lost_since_baseline(self, thresholds: Sequence[Threshold], allowances: Sequence[Allowance]) -> Iterator[Gate]:
         """A check must not pass by leaving out items or rules that the baseline has."""

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,15 +22,12 @@ from seatrial.suite.loaded_code import Manifest
 _POLL_SECONDS = 0.2
 
 
+@dataclass(eq=False)
 class CheckError(Exception):
     """A check that gave no result."""
 
-    def __init__(self, message: str, exit_status: int):
-        super().__init__(message)
-        self.exit_status = exit_status
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CheckError, (str(self), self.exit_status)
+    message: str
+    exit_status: int
 
 
 def import_path() -> str:
@@ -67,6 +65,8 @@ def run_isolated(
         ending = _await_ending(worker, messages, label, timeout)
     finally:
         _stop(worker)
+        with suppress(BrokenPipeError):
+            worker.stdin.close()
     if ending["status"] != PASSED:
         raise CheckError(ending["problem"], ending["status"])
     return ending["code"]
@@ -114,6 +114,3 @@ def _stop(worker: "subprocess.Popen[str]") -> None:
         else:
             worker.kill()
     worker.wait()
-    assert worker.stdin is not None
-    with suppress(BrokenPipeError):
-        worker.stdin.close()

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from seatrial.commands import registry
-from seatrial.commands.options import Options, validated
+from seatrial.commands.options import validated
 from seatrial.core.errors import BAD_INPUT, InputError, gathered_warnings
 from seatrial.core.files import replacing
 from seatrial.core.result import Input, Result
 from seatrial.io.results import RESULT_FILE, load
-from seatrial.suite.cache import Cache
-from seatrial.suite.execute import hash_inputs
-from seatrial.suite.fingerprint import cache_key
+from seatrial.suite.cache import Cache, cache_key, import_context
+from seatrial.suite.execute import digests, hash_inputs, with_provenance
 from seatrial.suite.isolation import CheckError, run_isolated
 
 
@@ -75,11 +74,6 @@ def carry_out(job: Job, cluster: str | None = None) -> Ending:
         return CheckError(str(error), BAD_INPUT)
 
 
-def import_context(options: Options, cwd: Path) -> list[str]:
-    """Where the user's own code looks for modules, besides the import path."""
-    return [str(cwd), *(spec.target for spec in options.specs() if spec.names_a_file)]
-
-
 def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
     entry, cache = registry.find(job.command), job.cache
     options = validated(entry.load().options, job.values)
@@ -94,7 +88,7 @@ def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
         code = run_isolated(
             job.command, values, label=job.id, cwd=job.cwd, timeout=job.timeout, cluster=cluster, records_code=bool(key)
         )
-        if _contents(hash_inputs(options)) != _contents(job.inputs):
+        if digests(hash_inputs(options)) != digests(job.inputs):
             raise InputError(
                 "An input changed while the check was reading it, or is another file on the machine that ran it.\n"
                 "Run it again when the files are at rest."
@@ -103,17 +97,12 @@ def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
     result = load(folder / RESULT_FILE)
     assert isinstance(result, Result)
     # The same content may have been cached under other paths.
-    provenance = result.provenance.model_copy(update={"inputs": job.inputs, "options": job.recorded})
-    result = result.model_copy(update={"provenance": provenance})
+    result = with_provenance(result, inputs=job.inputs, options=job.recorded)
     # An endpoint's undefined metric may be a passing outage.
     is_outage = getattr(options, "base_url", None) and any(metric.value is None for metric in result.metrics.values())
     if cache and key and code and not is_outage:
         try:
             cache.store(key, folder, code, context)
         except InputError as error:
-            result = result.model_copy(update={"warnings": [*result.warnings, str(error)]})
+            result = result.replace(warnings=[*result.warnings, str(error)])
     return Finished(result, cached)
-
-
-def _contents(inputs: Mapping[str, Input]) -> dict[str, str | None]:
-    return {name: each.sha256 for name, each in inputs.items()}

@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from seatrial._version import __version__
+from seatrial.commands.options import Arguments, Positional, validated
 from seatrial.commands.registry import require_extra
 from seatrial.core.errors import BAD_INPUT, FAILED, INTERRUPTED, PASSED, InputError, gathered_warnings, suggestion
 from seatrial.core.files import make_folder, remove, remove_abandoned, shown, write_text, write_texts
@@ -19,36 +21,55 @@ from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load, previous
 from seatrial.suite.baseline import FIRST_RELEASE, Comparison, compare, lost_checks
-from seatrial.suite.cache import Cache
+from seatrial.suite.cache import Cache, cache_key, forget_environment, import_context
 from seatrial.suite.checks import Check, Reference
 from seatrial.suite.execute import hash_inputs
 from seatrial.suite.file import Suite, read_suite
-from seatrial.suite.fingerprint import cache_key, forget_environment
 from seatrial.suite.gate import judge
 from seatrial.suite.isolation import CheckError
-from seatrial.suite.job import Backend, Ending, Job, OneByOne, import_context
-from seatrial.suite.out_folder import claimed, drop_aside, set_aside, unless_refused
-from seatrial.suite.report_files import REPORT_FILE, is_ours, suite_reports
+from seatrial.suite.job import Backend, Ending, Job, OneByOne
+from seatrial.suite.out_folder import (
+    REPORT_FILE,
+    claimed,
+    drop_aside,
+    is_ours,
+    set_aside,
+    suite_reports,
+    unless_refused,
+)
 from seatrial.suite.shared import error_file, shared_outcome
 
 Place = str | PathLike[str]
+OnFinished = Callable[[CheckOutcome], None]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    suite: Path
-    out: Path
+class Settings(Arguments):
+    """What the command and the function `check` share."""
+
+    suite: Annotated[Path, Positional] = Path("seatrial.toml")
+    """The suite file."""
+    out: Path = Path("seatrial-report")
+    """The folder for report.html, results.json, summary.md, junit.xml and each check's files."""
     baseline: Path | None = None
+    """The --out folder of the last release, which `regress` compares with."""
     first_release: bool = False
-    acknowledge: Sequence[str] = ()
-    only: Sequence[str] = ()
-    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """State that there is no baseline yet, so that `regress` rules do not fail for the lack of one."""
+    acknowledge: list[str] = Field(default=[])
+    """State that the check with this id was added, removed or given other items since the baseline. Repeatable."""
+    only: list[str] = Field(default=[])
+    """Run just the check with this id, and those it takes artifacts from. Repeatable."""
     strict: bool = True
+    """Fail the checks whose intervals cross their thresholds."""
     show_data: bool = False
+    """Put raw rows, prompts and replies in the reports and results.json too."""
     cache: bool = True
+    """Reuse the results of checks whose options, inputs and libraries have not changed."""
     cache_dir: Path | None = None
-    backend: str = "local"
+    """Where the cache is (default: .seatrial-cache beside the suite)."""
+    backend: Literal["local", "ray"] = "local"
+    """Run the checks one by one, or side by side on a Ray cluster."""
     address: str | None = None
+    """The Ray cluster, as HOST:PORT or "auto" (default: start one on this machine)."""
 
 
 def check(
@@ -86,34 +107,33 @@ def check(
         backend: Run the checks one by one, or side by side on a Ray cluster.
         address: That cluster, as HOST:PORT or "auto" (default: start one on this machine).
     """
-    outcome = run_suite(
-        Settings(
-            suite=Path(suite),
-            out=Path(out),
-            baseline=None if baseline is None else Path(baseline),
-            first_release=first_release,
-            acknowledge=[acknowledge] if isinstance(acknowledge, str) else acknowledge,
-            only=[only] if isinstance(only, str) else only,
-            overrides={
-                key: fspath(each) if isinstance(each, PathLike) else each for key, each in (overrides or {}).items()
-            },
-            strict=strict,
-            show_data=show_data,
-            cache=cache,
-            cache_dir=None if cache_dir is None else Path(cache_dir),
-            backend=backend,
-            address=address,
-        )
-    )
+    given = {
+        "suite": fspath(suite),
+        "out": fspath(out),
+        "baseline": None if baseline is None else fspath(baseline),
+        "first_release": first_release,
+        "acknowledge": [acknowledge] if isinstance(acknowledge, str) else acknowledge,
+        "only": [only] if isinstance(only, str) else only,
+        "strict": strict,
+        "show_data": show_data,
+        "cache": cache,
+        "cache_dir": None if cache_dir is None else fspath(cache_dir),
+        "backend": backend,
+        "address": address,
+    }
+    values = {key: fspath(each) if isinstance(each, PathLike) else each for key, each in (overrides or {}).items()}
+    with unless_refused(Path(out), SUITE_FILE):
+        settings = validated(Settings, given)
+    outcome = run_suite(settings, values, lambda _: None)
     if outcome.exit_status == INTERRUPTED:
         raise KeyboardInterrupt
     return outcome
 
 
-def run_suite(settings: Settings, on_finished: Callable[[CheckOutcome], None] | None = None) -> SuiteOutcome:
+def run_suite(settings: Settings, overrides: Mapping[str, Any], on_finished: OnFinished) -> SuiteOutcome:
     _require_apart(settings)
     with unless_refused(settings.out, SUITE_FILE):
-        run = _Run(settings)
+        run = _Run(settings, overrides)
     with claimed(settings.out):
         set_aside(settings.out, SUITE_FILE)
         run.prepare_folders()
@@ -126,21 +146,19 @@ def run_suite(settings: Settings, on_finished: Callable[[CheckOutcome], None] | 
     return outcome
 
 
-def _finish(run: "_Run", on_finished: Callable[[CheckOutcome], None] | None) -> SuiteOutcome:
+def _finish(run: "_Run", on_finished: OnFinished) -> SuiteOutcome:
     settings, started, clock = run.settings, datetime.now(UTC), time.perf_counter()
     with suppress(KeyboardInterrupt), run.backend() as backend:
         for finished in run.finish_each(backend):
-            if on_finished:
-                on_finished(finished)
+            on_finished(finished)
     message = "The run was interrupted before this check finished. Run it again to resume."
     run.outcomes = {
         each.id: run.outcomes.get(each.id) or _unfinished(each, "skipped", message, INTERRUPTED) for each in run.checks
     }
     kept = {*(each.id for each in run.suite.checks), *settings.acknowledge}
     lost = [] if run.baseline is None else lost_checks(run.baseline, kept)
-    if on_finished:
-        for each in lost:
-            on_finished(each)
+    for each in lost:
+        on_finished(each)
     checks = [*run.outcomes.values(), *lost]
     exit_status = max(each.exit_status for each in checks)
     return SuiteOutcome(
@@ -159,24 +177,15 @@ def _finish(run: "_Run", on_finished: Callable[[CheckOutcome], None] | None) -> 
     )
 
 
-def preview(settings: Settings) -> list[dict[str, Any]]:
+def preview(settings: Settings, overrides: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Validate as a run would, touch nothing, and say what each check would do."""
     _require_apart(settings)
-    run, plan = _Run(settings), []
+    run, plan = _Run(settings, overrides), []
     for each in run.checks:
-        is_known = run.cache and not each.references
-        key = cache_key(each.entry, each.options(), hash_inputs(each.options())) if is_known else None
-        plan.append(
-            {
-                "id": each.id,
-                "command": each.entry.name,
-                "gates": [f"{rule.metric} {rule}" for rules in (each.thresholds, each.allowances) for rule in rules],
-                "needs": list(dict.fromkeys(reference.check_id for reference in each.references)),
-                "cached": None
-                if each.references
-                else bool(key and run.cache and run.cache.holds(key, import_context(each.options(), run.suite.folder))),
-            }
-        )
+        needs = list(dict.fromkeys(reference.check_id for reference in each.references))
+        gates = [f"{rule.metric} {rule}" for rules in (each.thresholds, each.allowances) for rule in rules]
+        cached = None if needs else run.is_cached(each)
+        plan.append({"id": each.id, "command": each.entry.name, "gates": gates, "needs": needs, "cached": cached})
     return plan
 
 
@@ -194,27 +203,17 @@ def _unfinished(each: Check, status: Status, message: str, exit_status: int) -> 
     )
 
 
-def _require_backend(settings: Settings) -> None:
-    if settings.backend not in ("local", "ray"):
-        raise InputError(f'there is no back end "{settings.backend}".\nChoose "local" or "ray".')
-    if settings.backend == "ray":
-        require_extra("ray", "--backend ray")
-    elif settings.address is not None:
-        raise InputError("--address names a Ray cluster.\nAdd --backend ray.")
-
-
-class _NeedsAnotherError(Exception):
-    """The check refers to one that gave no result."""
-
-
 class _Run:
     """One pass over a validated suite."""
 
-    def __init__(self, settings: Settings):
+    def __init__(self, settings: Settings, overrides: Mapping[str, Any]):
         forget_environment()
-        _require_backend(settings)
+        if settings.backend == "ray":
+            require_extra("ray", "--backend ray")
+        elif settings.address is not None:
+            raise InputError("--address names a Ray cluster.\nAdd --backend ray.")
         self.settings = settings
-        self.suite: Suite = read_suite(settings.suite, settings.overrides)
+        self.suite: Suite = read_suite(settings.suite, overrides)
         self.checks = self.suite.selected(settings.only)
         self.folder = settings.out.absolute() / "checks"
         cache_dir = settings.cache_dir or self.suite.folder / ".seatrial-cache"
@@ -243,6 +242,11 @@ class _Run:
         for check_id in settings.acknowledge:
             if check_id not in known:
                 raise InputError(f'--acknowledge: no check has the id "{check_id}".\n{suggestion(check_id, known)}')
+
+    def is_cached(self, each: Check) -> bool:
+        options = each.options()
+        key = self.cache and cache_key(each.entry, options, hash_inputs(options))
+        return bool(self.cache and key and self.cache.holds(key, import_context(options, self.suite.folder)))
 
     def prepare_folders(self) -> None:
         """Set the checks' old files aside, and only those."""
@@ -308,8 +312,8 @@ class _Run:
                     backend.start(self._job(each))
                     started[each.id] = each
                     continue
-                except _NeedsAnotherError as error:
-                    outcome = _unfinished(each, "skipped", str(error), FAILED)
+                except CheckError as error:  # It refers to a check that gave no result.
+                    outcome = _unfinished(each, "skipped", error.message, error.exit_status)
                 except InputError as error:
                     outcome = _unfinished(each, "error", str(error), BAD_INPUT)
             else:
@@ -328,9 +332,9 @@ class _Run:
     def _job(self, each: Check) -> Job:
         for reference in each.references:
             if (result := self.outcomes[reference.check_id].result) is None:
-                raise _NeedsAnotherError(f'It needs "{reference.check_id}", which did not finish.')
+                raise CheckError(f'It needs "{reference.check_id}", which did not finish.', FAILED)
             if result.rejected and reference.name not in file_names(result):
-                raise _NeedsAnotherError(f'It needs "{reference.check_id}", which saved no model.')
+                raise CheckError(f'It needs "{reference.check_id}", which saved no model.', FAILED)
         report_progress(each.id, 0)
         with gathered_warnings():
             options = each.options(self._locate)
@@ -350,7 +354,7 @@ class _Run:
 
     def _judged(self, each: Check, ending: Ending) -> CheckOutcome:
         if isinstance(ending, CheckError):
-            return _unfinished(each, "error", str(ending), ending.exit_status)
+            return _unfinished(each, "error", ending.message, ending.exit_status)
         command, result = each.entry.load(), ending.result
         comparison = FIRST_RELEASE if self.settings.first_release else Comparison()
         if self.baseline is not None:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -23,8 +22,6 @@ from seatrial.io.results import save_result
 from seatrial.suite.execute import execute
 from seatrial.suite.loaded_code import Recorder
 
-_PROGRESS_EVERY_SECONDS = 0.1
-
 
 def main() -> None:
     # The check keeps neither stream: what it prints joins the log, and what it reads is empty.
@@ -34,16 +31,12 @@ def main() -> None:
     job = json.loads(jobs.readline())
     folder = Path(job["options"]["out"])
     threading.Thread(target=_end_with_the_runner, args=(jobs, folder), daemon=True).start()
-    last_sent = 0.0
 
     def send(**message: Any) -> None:
         print(json.dumps(message), file=messages, flush=True)
 
     def send_progress(label: str, done: int, total: int | None) -> None:
-        nonlocal last_sent
-        if time.monotonic() - last_sent > _PROGRESS_EVERY_SECONDS:
-            last_sent = time.monotonic()
-            send(progress=[label, int(done), total and int(total)])
+        send(progress=[label, int(done), total and int(total)])
 
     status, problem, code = PASSED, None, None
     recorder = Recorder() if job["records_code"] else None
@@ -51,7 +44,7 @@ def main() -> None:
         with gathered_warnings():  # The runner has already named any broken plug-in.
             entry = registry.find(job["command"])
         options = validated(entry.load().options, job["options"])
-        with listening(send_progress), _spreading_over(job["cluster"]), explaining_full_disk():
+        with listening(send_progress, every=0.1), _spreading_over(job["cluster"]), explaining_full_disk():
             save_result(execute(entry, options), folder)
         if recorder:
             code = recorder.manifest(entry.path.partition(":")[0].partition(".")[0])
@@ -68,7 +61,7 @@ def _spreading_over(cluster: str | None) -> Iterator[None]:
     if cluster is None:
         yield
         return
-    from seatrial.suite.cluster.runs import RayTasks
+    from seatrial.suite.cluster.connection import RayTasks
 
     with closing(RayTasks(cluster)) as tasks, spreading(tasks):
         yield

@@ -11,9 +11,8 @@ import ray
 from seatrial.core.errors import BAD_INPUT, OUR_FAULT
 from seatrial.core.files import remove, temporary_name
 from seatrial.core.progress import report_progress
-from seatrial.suite.cluster.connection import connected
-from seatrial.suite.cluster.runs import ATTEMPTS
-from seatrial.suite.fingerprint import forget_environment, source_digests
+from seatrial.suite.cache import forget_environment, source_digests
+from seatrial.suite.cluster.connection import ATTEMPTS, connected
 from seatrial.suite.isolation import CheckError
 from seatrial.suite.job import Ending, Job, carry_out
 
