@@ -105,6 +105,10 @@ def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool 
                 weight.requires_grad_(flag)
 
 
+class RejectedError(Exception):
+    """Raise it inside `trainable`, and suppress it outside, to leave the model as it was in spite of `keep`."""
+
+
 @contextmanager
 def trainable(
     model: LocalModel, rank: int | None, *, top_blocks: int | None = None, seed: int = 0, keep: bool = False
@@ -188,14 +192,9 @@ def dpo(
     longest = (Example(pair.prompt, max(pair.chosen, pair.rejected, key=len)) for pair in used)
     model.require_fit(max(len(prompt + reply) for prompt, reply in map(model.encode_example, longest)))
     rows = [_rendered_row(model, pair) for pair in used]
-    settings = {"beta": beta, "max_length": None, "precompute_ref_log_probs": True}
+    settings: dict[str, Any] = {"beta": beta, "max_length": None, "precompute_ref_log_probs": True}
     with _learning(model):
         return run_trainer(model, trainer or DPOTrainer, DPOConfig, rows, config, label=label, **settings)
-
-
-def require_beta(beta: float) -> None:
-    if not beta > 0:
-        raise InputError(f"beta must be above 0, found {beta}.")
 
 
 def preference_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
