@@ -51,6 +51,10 @@ class PointSet:
     """(n, d), finite, float32 or float64. Read-only where it is mapped from the file."""
     gaps: Gaps = field(default_factory=Gaps)
 
+    def place(self, row: int) -> str:
+        """For `named_as_files`."""
+        return f"{self.name}, row {self.gaps.file_rows(row)}"
+
 
 def read_points(path: str | PathLike[str], stated: PointFormat | None = None) -> PointSet:
     """Read one point a row."""
@@ -82,6 +86,9 @@ class PointStream:
     @property
     def name(self) -> str:
         return shown(self.path)
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, row {self.gaps.file_rows(row)}"
 
     @property
     def gaps(self) -> Gaps:
