@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from numbers import Integral
 from typing import Any, get_args
 
 from seatrial.core.arguments import argument
@@ -17,6 +18,14 @@ def require_range(low: float, high: float = math.inf, /, **values: float | None)
         if value is not None and not (low <= value <= high and value < math.inf):
             rule = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
             raise InputError(f"{argument(name).strip('`')} must be {rule}, found {value}.")
+
+
+def require_whole(low: float, high: float = math.inf, /, **values: int | None) -> None:
+    """As `require_range`, for whole numbers."""
+    for name, value in values.items():
+        if not isinstance(value, Integral | None):
+            raise InputError(f"{argument(name).strip('`')} must be a whole number, found a {type(value).__name__}.")
+    require_range(low, high, **values)
 
 
 def require_positive(below: float = math.inf, /, **values: float | None) -> None:
