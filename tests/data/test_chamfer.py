@@ -9,8 +9,7 @@ from scipy.spatial.distance import cdist
 
 from seatrial.core.errors import InputError
 from seatrial.data.chamfer import chamfer, chamfer_stream
-from seatrial.data.chamfer.kd import KdTree, may_prune
-from seatrial.data.chamfer.search import KdSearch, Settings, probed_search
+from seatrial.data.chamfer.search import KdSearch, Settings, may_prune, probed_search
 
 METRICS = ["l1", "l1.3", "l1.5", "l2", "angular"]
 
@@ -171,8 +170,9 @@ def test_the_kd_tree_is_exact_on_data_that_does_not_suit_it(kind):
         a, b = a.round() // 3, b.round() // 3
     elif kind == "deep":
         a, b = np.eye(300) + 0.01 * mixture(300, 300)[0], np.eye(300)
-    for scan_cost in (1e3, 1e9):
-        found = KdTree(a, b, 2.0, scan_cost, 1).solve(a)
+    search = KdSearch(a, b, Settings(2.0, None, np.random.default_rng(0), 1))
+    for search._budget in (1_000, 10**9):
+        found = search.solve(slice(None))
         np.testing.assert_allclose(found.lengths, nearest(a, b), rtol=1e-10)
 
 
@@ -320,3 +320,8 @@ def test_a_distance_shows_its_report(displayed):
     result = displayed(chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]]))
     assert result.metrics["largest"].value == 5
     assert result.tables["farthest"].column("row") == [1, 0]
+
+
+def test_a_report_of_no_rows_is_refused():
+    with pytest.raises(InputError, match="top must be at least 1"):
+        chamfer([[0, 0], [3, 4]], [[0, 0], [0, -1]]).report(top=0)

@@ -9,10 +9,9 @@ from scipy.linalg import circulant
 from scipy.spatial.distance import cdist
 from scipy.stats import chisquare, ks_2samp
 
-from seatrial.data.chamfer.betting import Bets
 from seatrial.data.chamfer.cells import stable_matrix, toeplitz_map
 from seatrial.data.chamfer.metric import Norm
-from seatrial.data.chamfer.sampling import Sampler, Urn, heaviest
+from seatrial.data.chamfer.sampling import Bets, Sampler, Urn, heaviest
 from seatrial.data.chamfer.scan import Nearest
 from seatrial.data.chamfer.screens import PowerScreen
 from seatrial.data.chamfer.search import Settings, search_for

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seatrial.core.arrays import as_matrix
-from seatrial.core.errors import InputError, listing, suggestion
+from seatrial.core.checks import require_choice, require_positive
+from seatrial.core.errors import InputError, listing
 from seatrial.core.estimate import Estimate
 from seatrial.core.parallel import thread_map, worker_count
 from seatrial.core.points import PointPer, by_rows
@@ -102,8 +103,7 @@ def chamfer_stream(
     """
     norm = Norm.named(metric, squared)
     settings = _settings(norm, eps, sketch, seed, jobs)
-    if not 0 < memory_mb < np.inf:
-        raise InputError(f"memory_mb must be above 0, found {memory_mb}.\nThe default is 256.")
+    require_positive(memory_mb=memory_mb)
     first, second = Stream(points, "points", norm), Stream(reference, "reference", norm)
     _require_same_columns(first.columns, second.columns)
     memory = int(memory_mb * 2**20)
@@ -111,12 +111,8 @@ def chamfer_stream(
 
 
 def _settings(norm: Norm, eps: float, sketch: Sketch | None, seed: int, jobs: int | None) -> Settings:
-    if not 0 < eps < 1:
-        raise InputError(
-            f"eps must lie between 0 and 1, found {eps}.\nGive 0.01 for 1%, or ask for the exact distance."
-        )
-    if sketch not in (None, *get_args(Sketch)):
-        raise InputError(f'unknown sketch "{sketch}".\n{suggestion(str(sketch), get_args(Sketch))}')
+    require_positive(1, eps=eps)
+    require_choice((None, *get_args(Sketch)), sketch=sketch)
     return Settings(norm.p, sketch, np.random.default_rng(seed), worker_count(jobs))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
+from seatrial.core.checks import require_range
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Series, thinned
 from seatrial.core.points import Gaps, plane_of
@@ -30,6 +31,7 @@ class _Way:
 
 
 def report(chamfer: Chamfer, top: int, names: tuple[str, str], gaps: Sequence[Gaps]) -> Result:
+    require_range(1, top=top)
     (a, b), clouds = names, chamfer.clouds
     if a == b:
         a, b = f"A ({a})", f"B ({b})"
@@ -63,10 +65,8 @@ def _headline(chamfer: Chamfer, a: str, b: str, term: str) -> str:
 
 
 def _largest(ways: list[_Way]) -> Estimate:
-    seen, ceiling = (
-        max(float(way.direction.distances.max()) for way in ways),
-        max(way.direction.ceiling for way in ways),
-    )
+    seen = max(float(way.direction.distances.max()) for way in ways)
+    ceiling = max(way.direction.ceiling for way in ways)
     return Estimate.exact(seen) if seen >= ceiling else Estimate(seen, seen, ceiling, "certified")
 
 
@@ -105,11 +105,8 @@ def _map(way: _Way, points: FloatArray, reference: FloatArray, angular: bool) ->
     others, ours, far = (flatten(cloud).T for cloud in clouds)
     series = [Series.of(way.target, *others, muted=True), Series.of(way.source, *ours)]
     if len(marked):
-        series.append(
-            Series.of(
-                "farthest rows", *far, names=[f"row {way.source_gaps.file_rows(marked[0])}"] + [""] * len(marked[1:])
-            )
-        )
+        names = [f"row {way.source_gaps.file_rows(marked[0])}"] + [""] * len(marked[1:])
+        series.append(Series.of("farthest rows", *far, names=names))
     flat = " Rows that look close here may lie apart along other axes." if points.shape[1] > 2 else ""
     return Figure(
         kind="scatter",

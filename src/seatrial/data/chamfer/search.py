@@ -9,17 +9,22 @@ from typing import Protocol
 import numpy as np
 
 from seatrial.core.arrays import FloatArray
+from seatrial.core.parallel import blas_threads, thread_map
 from seatrial.data.chamfer import cells
 from seatrial.data.chamfer.cells import Sketch
-from seatrial.data.chamfer.kd import KdTree, may_prune
-from seatrial.data.chamfer.metric import Lengths, Rows
-from seatrial.data.chamfer.scan import Nearest, distinct_rows, scan
+from seatrial.data.chamfer.metric import Lengths, Rows, read_only
+from seatrial.data.chamfer.scan import Nearest, distinct_rows, even_slices, scan, slices
 from seatrial.data.chamfer.screens import pair_cost
 
 CURVE_COLUMNS = 7
 _SMALL_ROWS = 10_000
 _FEWEST_FOR_A_TREE = 500
 _LOADING_NUMBA_NS = 3e8
+_PROBES = 7
+_WINDOW = 16
+_REACH = 3
+_CELLS_AT_ONCE = 1 << 17
+_TRIAL_QUERIES = 64
 
 
 class Search(Protocol):
@@ -97,18 +102,6 @@ class SmallSearch(CellSearch):
         return Nearest(lengths, distinct.take(indices, mode="clip"))
 
 
-class KdSearch(CellSearch):
-    """Bounds from cells, and exact answers from a k-d tree."""
-
-    def __init__(self, points: FloatArray, reference: FloatArray, settings: Settings):
-        super().__init__(points, reference, settings)
-        self._tree = KdTree(points, reference, settings.p, self.query_cost, settings.jobs)
-        self.query_cost = self._tree.query_cost
-
-    def solve(self, rows: Rows | slice) -> Nearest:
-        return self._tree.solve(self._points[rows])
-
-
 def probed_search(points: FloatArray, reference: FloatArray, settings: Settings) -> Search:
     """`search_for`, which goes by the sets' shapes alone, or a k-d tree where a look at the rows favours one."""
     fewer, more = sorted((len(points), len(reference)))
@@ -144,3 +137,82 @@ def exact_is_cheaper(search: Search, eps: float) -> bool:
     sampling = search.tighten_cost + draws * search.query_cost + 4 * search.batch_cost
     # An exact answer is worth a little more time, and on a small set any time that goes unnoticed.
     return search.count * search.query_cost <= 1.25 * sampling + (5e7 if search.count < _SMALL_ROWS else 5e6)
+
+
+def _evenly(rows: FloatArray, count: int) -> FloatArray:
+    # Steps of the golden ratio do not fall in with any period of the rows.
+    return rows[(np.arange(1, count + 1) * 0.6180339887 % 1 * len(rows)).astype(np.intp)]
+
+
+def may_prune(points: FloatArray, reference: FloatArray, most: int) -> bool:
+    """Whether at most `most` reference rows are nearly as close to a typical point as its neighbour. No numba."""
+    probes = _evenly(points, _PROBES)
+    if reference.shape[1] > 2 * _WINDOW:
+        # Most wide data is turned down on a few adjacent columns, which are a fraction of the memory.
+        spreads = np.convolve(_evenly(reference, 32).std(axis=0), np.ones(_WINDOW), "valid")
+        window = slice(start := int(spreads.argmax()), start + _WINDOW)
+        if _crowd(probes[:, window], reference[:, window]) > most:
+            return False
+    return _crowd(probes, reference) <= most
+
+
+def _crowd(probes: FloatArray, reference: FloatArray) -> int:
+    """For the median probe: the other rows within `_REACH` times its nearest distance. About 3^k in k dimensions."""
+    middle = np.sort(probes, axis=0)[len(probes) // 2]
+    probes, squares = probes - middle, np.empty((len(probes), len(reference)), np.result_type(probes, reference))
+    own = np.vecdot(probes, probes)[:, None]
+    with blas_threads(1):
+        for part in slices(len(reference), max(1, _CELLS_AT_ONCE // reference.shape[1])):
+            block = reference[part] - middle
+            np.add(-2 * probes @ block.T, np.einsum("ij,ij->i", block, block), out=squares[:, part])
+    least = squares.min(axis=1, keepdims=True)
+    # Copies of the nearest row cost a tree nothing. A square lost to overflow (NaN) counts as near.
+    apart = (squares > _REACH**2 * np.maximum(least + own, 0) - own) | (squares == least)
+    return len(reference) - sorted(int(np.count_nonzero(row)) for row in apart)[len(probes) // 2]
+
+
+class KdSearch(CellSearch):
+    """Bounds from cells, and exact answers from a k-d tree. A query that would cost more than a scan is scanned."""
+
+    def __init__(self, points: FloatArray, reference: FloatArray, settings: Settings):
+        from seatrial.data.chamfer import kd_kernels
+
+        super().__init__(points, read_only(reference), settings)
+        scan_cost, work_cost = self.query_cost, 0.6 if settings.p in (1, 2) else 12.0
+        self._budget = int(scan_cost / work_cost)
+        self._order = np.arange(len(reference), dtype=np.int64)
+        # Room for the worst case. The pages that stay untouched cost nothing.
+        self._nodes, self._walls = np.empty((2 * len(reference), 4), np.int64), np.empty((2 * len(reference), 2))
+        kd_kernels.grow(self._reference, self._order, self._nodes, self._walls, *np.empty((2, reference.shape[1])))
+
+        powers, neighbours, work = self._search(_evenly(points, _TRIAL_QUERIES), np.inf)
+        self.query_cost = (work * work_cost + int(np.count_nonzero(neighbours < 0)) * scan_cost) / len(neighbours)
+        self._usual_power = 8 * float(np.sort(powers)[3 * len(powers) // 4]) + 1e-300
+
+    def solve(self, rows: Rows | slice) -> Nearest:
+        queries, p, jobs = self._points[rows], self._settings.p, self._settings.jobs
+        parts = even_slices(len(queries), min(jobs, 1 + len(queries) // 1024))
+        answers = thread_map(lambda part: self._nearby_first(queries[part]), parts, jobs=jobs)
+        powers, neighbours = map(np.concatenate, zip(*answers, strict=True))
+        nearest = Nearest(powers ** (1 / p), neighbours)
+        if len(hard := np.flatnonzero(neighbours < 0)):
+            scanned = scan(queries[hard], self._reference, p, jobs)
+            nearest.lengths[hard], nearest.neighbours[hard] = scanned.lengths, scanned.neighbours
+        return nearest
+
+    def _nearby_first(self, queries: FloatArray) -> tuple[Lengths, Rows]:
+        """With no limit, a row whose twin lies just across a wall would search all of its own side first."""
+        powers, neighbours, _ = self._search(queries, self._usual_power)
+        if len(rest := np.flatnonzero(neighbours < 0)):
+            powers[rest], neighbours[rest], _ = self._search(queries[rest], np.inf)
+        return powers, neighbours
+
+    def _search(self, queries: FloatArray, limit: float) -> tuple[Lengths, Rows, int]:
+        from seatrial.data.chamfer import kd_kernels
+
+        powers, neighbours = np.empty(len(queries)), np.empty(len(queries), np.int64)
+        tree = self._reference, self._order, self._nodes, self._walls
+        how = None if self._settings.p == 2 else self._settings.p, limit, self._budget
+        height = kd_kernels.DEEPEST + 2
+        scratch = np.empty((height, 2), np.int64), np.empty((height, 2)), np.empty(queries.shape[1])
+        return powers, neighbours, kd_kernels.search(read_only(queries), *tree, *how, *scratch, powers, neighbours)
