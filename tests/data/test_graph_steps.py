@@ -9,9 +9,8 @@ from scipy.optimize import minimize
 from scipy.special import ndtri
 from scipy.stats import chi2, rankdata
 
-from seatrial.data.graph.linear import leave_one_out
-from seatrial.data.graph.logistic import fit_logistic
 from seatrial.data.graph.network import Network
+from seatrial.data.graph.regression import fit_logistic, leave_one_out
 from seatrial.data.graph.sample import Sample, standardise
 from seatrial.data.graph.select import balanced_bar, propose
 

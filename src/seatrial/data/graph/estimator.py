@@ -1,7 +1,7 @@
 """The scikit-learn estimator."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from seatrial.core.arrays import as_numpy
-from seatrial.core.checks import require_within
+from seatrial.core.checks import require_choice, require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.parallel import limit_threads
 from seatrial.core.result import ReportingEstimator, Result
@@ -82,9 +82,9 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
 
         Rows are compared only within their `batch` (n,). Every column is tested for leaking the column `focus`.
         """
-        for name, choices in (("family", Family), ("mode", Mode), ("missing", Missing)):
-            if (value := getattr(self, name)) not in get_args(choices):
-                raise InputError(f"{name}: found {value!r}.\n{suggestion(str(value), get_args(choices))}")
+        require_choice(Family, family=self.family)
+        require_choice(Mode, mode=self.mode)
+        require_choice(Missing, missing=self.missing)
         self.focus_, self._cautions = focus, list[str]()
         columns = self._columns_of(X)
         if focus is not None and focus not in self._names:

@@ -1,19 +1,21 @@
 """A graph under search, with every node's regression on its neighbours kept up to date."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba import njit
 
 from seatrial.core.parallel import limit_threads, thread_map, worker_count
-from seatrial.data.graph.linear import leave_one_out, regress
-from seatrial.data.graph.logistic import weigh_neighbours
-from seatrial.data.graph.pool import drop_weakest, pool
+from seatrial.data.graph.regression import leave_one_out, regress, weigh_neighbours
 from seatrial.data.graph.sample import RIDGE, Flags, Floats, Indices, Sample
 
 # Multiplications below which threads take longer to start than they save.
 _WORTH_THREADS = 5e6
 _WORTH_BLAS_THREADS = 1e9
+# A node with many neighbours may lose one in this many at a time; a refit for each would take too long.
+_NEIGHBOURS_PER_DROP = 16
 
 
 class Network:
@@ -32,10 +34,8 @@ class Network:
         self.noise, self.cost, self.evidence = np.ones(nodes), np.ones(size), np.zeros(len(pairs))
         self.slope, self.spread, self.fit, self.trust, self.logit_slope = np.zeros((5, size))
         # The kernels write into these arrays in place.
-        self._graph, self._fits = (
-            (self.starts, self.others, self.alive),
-            (self.noise, self.slope, self.spread, self.fit),
-        )
+        self._graph = self.starts, self.others, self.alive
+        self._fits = self.noise, self.slope, self.spread, self.fit
         self._stale = self.degree > 0
         self._regress(np.flatnonzero(self._stale))
 
@@ -112,3 +112,67 @@ def share_out(kernel: Callable[..., None], nodes: Indices, work: float, jobs: in
         # Products this large would start BLAS threads inside ours.
         with limit_threads(1 if work > _WORTH_BLAS_THREADS else None):
             thread_map(lambda part: kernel(part, *arguments), parts, jobs=jobs)
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def pool(
+    ends: Indices,
+    others: Indices,
+    alive: Flags,
+    noise: Floats,
+    slope: Floats,
+    spread: Floats,
+    fit: Floats,
+    cost: Floats,
+    evidence: Floats,
+    trust: Floats,
+) -> None:
+    """Write each edge's `evidence`, and the `trust` in each end's estimate of it. `ends` is (edges, 2).
+
+    End i sees A times as much of j's variance as j's own regression leaves, and end j sees B times as much of i's.
+    Their estimates of the partial correlation then have variances 1/A and 1/B and covariance 1/AB, in units of 1/n,
+    so least squares weighs them A - 1 to B - 1. A leaf therefore decides its edge to a hub, which can hardly see it.
+    """
+    for edge in range(len(ends)):
+        if not alive[ends[edge, 0]]:
+            continue
+        total, variance, product, weights = 0.0, 0.0, 2.0, 0.0
+        for side in range(2):
+            end, mate = ends[edge, side], ends[edge, 1 - side]
+            left = noise[others[end]] + slope[mate] ** 2 * spread[mate]
+            sight = max(spread[end] / max(left, RIDGE), 1 + 1e-6)
+            total += (sight - 1) * math.copysign(math.sqrt(fit[end] / cost[end] / sight), slope[end])
+            variance += (sight - 1) ** 2 / sight
+            product *= (sight - 1) / sight
+            trust[end] = sight - 1
+            weights += sight - 1
+        evidence[edge] = total**2 / (variance + product)
+        for side in range(2):
+            trust[ends[edge, side]] /= weights
+
+
+@njit(cache=True, nogil=True)
+def drop_weakest(worst_first: Indices, ends: Indices, others: Indices, alive: Flags, degree: Indices) -> Indices:
+    """Drop each of the edges that is the worst at both its nodes, and return the nodes that lost one.
+
+    The others wait for a refit: of two neighbours that say the same, both look useless until one has gone.
+    """
+    seen, touched = np.zeros(len(degree), np.intp), np.zeros(len(degree), np.intp)
+    for edge in worst_first:
+        first, second = others[ends[edge, 0]], others[ends[edge, 1]]
+        if (
+            seen[first] <= degree[first] // _NEIGHBOURS_PER_DROP
+            and seen[second] <= degree[second] // _NEIGHBOURS_PER_DROP
+        ):
+            alive[ends[edge, 0]] = alive[ends[edge, 1]] = False
+            touched[first] += 1
+            touched[second] += 1
+        seen[first] += 1
+        seen[second] += 1
+    size = 0
+    for node in range(len(degree)):
+        degree[node] -= touched[node]
+        if touched[node]:
+            seen[size] = node
+            size += 1
+    return seen[:size]

@@ -27,10 +27,8 @@ def report(fitted: "GraphRecovery", reference: Any, cautions: list[str]) -> Resu
     node = focus if focus in graph else None
     twins = [name for pair in fitted.duplicates_.items() if focus in pair for name in pair if name != focus]
     leaks = [name for name in separations if separations[name] >= _GIVES_AWAY]
-    metrics, tables = (
-        {"edge_count": Metric.of(len(edges))},
-        {"edges": Table.of(**edges), "columns": _columns(fitted, graph)},
-    )
+    metrics = {"edge_count": Metric.of(len(edges))}
+    tables = {"edges": Table.of(**edges), "columns": _columns(fitted, graph)}
     headline, remedy = _headline(fitted, graph, node, twins), None
     if leaks:
         remedy = f"Find out whether the label is known before {listing(leaks, 4)}. Retrain without what comes after it."
