@@ -231,7 +231,8 @@ PEOPLE = pd.DataFrame({"sex": list("FFMMMM"), "race": list("AABBBC"), "owner": l
         ({"bounds": {"A": (1, 1)}}, 'Write one of "race=A", "owner=A"'),
         ({"bounds": {"F": (1, 1), ("sex", "F"): (1, 2)}}, "given twice"),
         ({"bounds": {"F": (0.2, 0.5)}}, "expected two counts"),
-        ({"n_clusters": 0}, "n_clusters must be a whole number"),
+        ({"n_clusters": 0}, "n_clusters must be at least 1"),
+        ({"n_clusters": 2.5}, "n_clusters must be a whole number"),
         ({"n_clusters": 7}, "at most 6"),
         ({"n_clusters": 2001}, "over the limit"),
         ({"eps": 0}, "eps must be"),
@@ -260,6 +261,15 @@ def test_bad_settings_are_named(settings, message):
 def test_bad_data_is_named(points, more, message):
     with pytest.raises(InputError, match=message):
         FairCenters(1).fit(points, **more)
+
+
+def test_a_report_is_the_same_again_and_after_the_rows_changed():
+    rows = np.random.default_rng(0).normal(size=(300, 2))
+    expected = FairCenters(3, effort=0).fit(rows.copy()).report()
+    fit = FairCenters(3, effort=0).fit(rows)
+    rows[:], fit.labels_[:] = 0, 0
+    assert fit.report() == fit.report() == expected
+    assert sum(expected.tables["centers"].column("clients")) == 300
 
 
 def test_frames_keep_their_names_through_a_pickle():

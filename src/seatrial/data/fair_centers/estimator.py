@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
-from numbers import Integral, Real
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,8 +14,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from seatrial.core.arrays import FloatArray, as_numpy
-from seatrial.core.checks import require_within
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.checks import require_choice, require_range, require_whole, require_within
+from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.progress import track
 from seatrial.core.result import ReportingEstimator, Result
@@ -26,8 +25,8 @@ from seatrial.data.fair_centers.pivots import approximate, spread_pivots
 from seatrial.data.fair_centers.polish import polish
 from seatrial.data.fair_centers.problem import TIE, Problem, Solution, reconciled
 from seatrial.data.fair_centers.quotas import Quotas
+from seatrial.data.fair_centers.report import Service, report
 from seatrial.data.fair_centers.scans import Floats, Rows, nearest
-from seatrial.data.fair_centers.service import Service
 from seatrial.data.fair_centers.space import Distance, Moments, Space
 from seatrial.data.fair_centers.stream import Chunk, solve_stream
 
@@ -158,6 +157,7 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         self._finish(rows, raw, types, fair, free, quotas, space)
         for chunk in track(served(), "Measuring each center"):
             self._service.add(chunk)
+            self._service.tally()
         self.points_held_ = most_held
         return self
 
@@ -167,8 +167,6 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         Args:
             names: What to call each center, in the order of `center_indices_`.
         """
-        from seatrial.data.fair_centers.report import report
-
         check_is_fitted(self, "center_indices_")
         return report(self, self._service, None if names is None else pd.Series(names))
 
@@ -205,22 +203,13 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))
 
     def _start(self) -> None:
-        ranges = {
-            "n_clusters": (Integral, 1, math.inf),
-            "n_init": (Integral, 1, 1_000),
-            "slack": (Real, 0, 1),
-            "effort": (Real, 0, 1_000),
-            "eps": (Real, 0.01, 100),
-        }
-        for name, (kind, least, most) in ranges.items():
-            value: Any = getattr(self, name)
-            if not (isinstance(value, kind) and least <= float(getattr(self, name)) <= most):
-                noun = "a whole number" if kind is Integral else "a number"
-                span = f"of at least {least}" if most == math.inf else f"from {least:,} to {most:,}"
-                raise InputError(f"{name} must be {noun} {span}, found {value!r}.")
+        require_whole(1, n_clusters=self.n_clusters or 0)
+        require_whole(1, 1_000, n_init=self.n_init)
+        require_range(0, 1, slack=self.slack)
+        require_range(0, 1_000, effort=self.effort)
+        require_range(0.01, 100, eps=self.eps)
         require_within(self.n_clusters, MAX_CENTERS, where="n_clusters", unit="centers", remedy="Ask for fewer.")
-        if self.metric not in get_args(Distance):
-            raise InputError(f'unknown metric "{self.metric}".\n{suggestion(str(self.metric), get_args(Distance))}')
+        require_choice(Distance, metric=self.metric)
         if self.bounds is not None and not hasattr(self.bounds, "items"):
             raise InputError(f"bounds: expected a mapping, found {self.bounds!r:.60}.\nGive {{group: (least, most)}}.")
         for of_one_kind_of_fit in ("labels_", "points_held_"):

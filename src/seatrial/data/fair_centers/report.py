@@ -8,15 +8,19 @@ import numpy as np
 import pandas as pd
 
 from seatrial.core.arguments import as_code
+from seatrial.core.arrays import FloatArray
 from seatrial.core.estimate import Estimate
-from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.figures import MAX_POINTS, Figure, Guide, Series
 from seatrial.core.points import plane_of
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
-from seatrial.data.fair_centers.groups import MISSING, missing_labels
+from seatrial.data.fair_centers.groups import MISSING, Labels, missing_labels
 from seatrial.data.fair_centers.meanings import METRICS, TABLES
-from seatrial.data.fair_centers.service import Service
+from seatrial.data.fair_centers.scans import Floats, Rows, nearest
+from seatrial.data.fair_centers.space import Space
+from seatrial.data.fair_centers.stream import Chunk
 
+_BINS, _FARTHEST = 30, 20
 if TYPE_CHECKING:
     from seatrial.data.fair_centers.estimator import FairCenters
 
@@ -24,7 +28,56 @@ _OPTIMAL, _LOOSE_GAP, _HIGH_PRICE = 1e-8, 0.2, 1.1
 _COLOURS, _BARS = 6, 24
 
 
+class Service:
+    """How the centers serve the clients, gathered a chunk at a time."""
+
+    def __init__(self, centers: FloatArray, space: Space, radius: float):
+        self.centers, self.space = space.embed(centers, "X"), space
+        self.client_counts, self.radii = np.zeros(len(centers), np.int64), np.zeros(len(centers))
+        self.group_radii: dict[tuple[str, str], float] = {}
+        self.edges: Floats = np.linspace(0, radius or 1, _BINS + 1)
+        self.histogram = np.zeros(_BINS, np.int64)
+        self.farthest: list[tuple[float, int, int]] = []
+        """The distance, row and center of the worst served clients, the worst first."""
+        self.worst, self._worst_key = centers[:0], -1.0
+        """The values of the first of them, (1, d)."""
+        self.sample, self._stride = centers[:0], 1
+        """Clients taken evenly, for a figure."""
+        self._untallied: list[tuple[int, Rows, Floats, Labels]] = []
+
+    def add(self, clients: Chunk) -> Rows:
+        """Return each client's nearest center. Only what needs the rows is done now, and the rest in `tally`."""
+        owners, keys = nearest(clients.points, self.centers, self.space.squared)
+        if keys[row := keys.argmax()] > self._worst_key:
+            self.worst, self._worst_key = clients.raw[[row]], keys[row]
+        while clients.first_row + len(keys) > MAX_POINTS * self._stride:
+            self.sample, self._stride = self.sample[::2], 2 * self._stride
+        self.sample = np.concatenate([self.sample, clients.raw[-clients.first_row % self._stride :: self._stride]])
+        # A copy, since the caller may write to `labels_`.
+        self._untallied.append((clients.first_row, owners.astype(np.int16), keys, clients.labels))
+        return owners
+
+    def tally(self) -> None:
+        """Count in the clients that were added since the last call."""
+        while self._untallied:
+            first, owners, keys, labels = self._untallied.pop(0)
+            distances, top = self.space.distance(keys), self.edges[-1]
+            self.client_counts += np.bincount(owners, minlength=len(self.centers))
+            np.maximum.at(self.radii, owners, distances)
+            self.histogram += np.histogram(np.minimum(distances, top), _BINS, (0, top))[0]
+            # At least 20 clients are as far as the 20th of any subset, so only those need sorting.
+            far = np.flatnonzero(distances >= np.sort(distances[:: 1 + len(keys) // 2_000])[-_FARTHEST:][0])
+            worst = far[np.argsort(-distances[far], kind="stable")[:_FARTHEST]]
+            self.farthest += [(distances[row], first + row, owners[row]) for row in worst]
+            self.farthest = sorted(self.farthest, key=lambda client: -client[0])[:_FARTHEST]
+            np.maximum.at(radii := np.zeros(len(labels.combinations)), labels.codes, distances)
+            for combination, radius in zip(labels.combinations, radii, strict=True):
+                for group in zip(labels.columns, combination, strict=True):
+                    self.group_radii[group] = max(radius, self.group_radii.get(group, 0.0))
+
+
 def report(fit: "FairCenters", service: Service, names: pd.Series | None) -> Result:
+    service.tally()
     unit, price = "km" if fit.metric == "haversine" else None, fit.price_of_fairness_
     gap = fit.radius_ / fit.lower_bound_ - 1 if fit.radius_ > fit.lower_bound_ * (1 + _OPTIMAL) else 0.0
     metrics = {
@@ -76,7 +129,7 @@ def _tables(
 ) -> dict[str, Table]:
     rows, label = fit.center_indices_, {} if names is None else {"label": names}
     radii = map(service.group_radii.get, zip(fit.groups_["column"], fit.groups_["group"], strict=True))
-    distances, far_rows, owners, _ = zip(*service.farthest, strict=True)
+    distances, far_rows, owners = zip(*service.farthest, strict=True)
     chosen = dict(zip(features, fit.cluster_centers_.T, strict=True))
     chosen |= {str(each.name or "label"): each for each in label.values()}
     chosen |= dict(fit.center_groups_.mask(fit.center_groups_ == MISSING).items())
@@ -89,7 +142,7 @@ def _tables(
 
 
 def _map(fit: "FairCenters", service: Service, features: list[str], groups: list[str]) -> Figure:
-    clouds = [service.sample, fit.cluster_centers_, service.farthest[0][3][None]]
+    clouds = [service.sample, fit.cluster_centers_, service.worst]
     caption, axes = "The centers, coloured by group, among a sample of the clients.", [*features, ""]
     if fit.metric == "haversine" and not service.space.longitude_first:
         clouds, axes = [cloud[:, ::-1] for cloud in clouds], features[::-1]
