@@ -6,10 +6,8 @@ from scipy.ndimage import gaussian_filter, median_filter
 from torch.nn.functional import avg_pool2d, conv2d
 
 from seatrial.models.fare import closed_form
-from seatrial.models.fare.contradictions import ALTER
-from seatrial.models.fare.features import FLOOR, LAGS, _hartley, feature_groups
-from seatrial.models.fare.pixels import rounded
-from seatrial.models.fare.residuals import PLANES
+from seatrial.models.fare.features import FLOOR, LAGS, PLANES, _hartley, feature_groups
+from seatrial.models.fare.pixels import ALTER, rounded
 
 
 def evasions(detector, enrolled, images, attack=True):
@@ -89,7 +87,7 @@ def _scores(scorer, images):
 def _descend(scorer, images, levels, steps=100):
     """Projected descent on the score with the detector in hand. It keeps each image's best 8-bit version."""
     start = _single(images)
-    true = scorer.scores(np.array([*map(scorer.describe, images)]))
+    true = scorer.measures(np.array([*map(scorer.describe, images)]))[:, 0]
     np.testing.assert_allclose(_scores(scorer, start), true, rtol=0.01, atol=0.01)
     move, best, lowest = torch.zeros_like(start, requires_grad=True), start.clone(), _single(true)
     optimizer = torch.optim.Adam([move], 0.1)

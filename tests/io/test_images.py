@@ -12,7 +12,7 @@ from PIL import Image
 from seatrial.core.errors import InputError
 from seatrial.io.detectors import read_detector, read_history, write_detector
 from seatrial.io.images import ImageFolder
-from seatrial.models.fare.files import Delivery, Expected
+from seatrial.models.fare.pixels import Delivery, Expected
 
 RGB = np.random.default_rng(0).integers(256, size=(10, 12, 3), dtype=np.uint8)
 GREY, PALETTE = RGB[:, :, :1].repeat(3, axis=2), Image.fromarray(RGB).quantize(16)

@@ -10,6 +10,7 @@ from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional
 from seatrial.commands.registry import require_extra
 from seatrial.commands.training import DeviceOptions
+from seatrial.core.arguments import named_as_files
 from seatrial.core.errors import InputError, gathered_warnings
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Result
@@ -67,12 +68,9 @@ def enroll(options: EnrollOptions) -> Result:
     if options.scorer != "closed-form":
         require_extra("torch", f"the {options.scorer} scorer")
     how = options.named("scorer", "alpha", "calibration_share", "crop", "period", "steps", "mining", "device")
-    try:
-        detector = Detector(**how, random_state=options.seed, n_jobs=options.jobs).fit(ImageFolder(options.images))
-    except InputError as error:
-        if str(error).startswith("too few"):
-            raise InputError(f"{shown(options.images)}: {error}") from error
-        raise
+    images = ImageFolder(options.images)
+    with named_as_files(images=shown(options.images)):
+        detector = Detector(**how, random_state=options.seed, n_jobs=options.jobs).fit(images)
     stored = Artifact(DETECTOR_FILE, partial(write_detector, detector.to_state()))
     return detector.report().replace(artifacts={"detector": stored})
 

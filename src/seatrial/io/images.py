@@ -17,8 +17,7 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import require_exists, shown
 from seatrial.io.spelling import natural_key
-from seatrial.models.fare.files import Delivery, Files
-from seatrial.models.fare.pixels import Pixels
+from seatrial.models.fare.pixels import Delivery, Files, Pixels
 
 __all__ = ["ImageFolder", "write_images"]
 

@@ -8,9 +8,8 @@ from seatrial.core.errors import InputError
 from seatrial.datasets import make_generated_images
 from seatrial.io.detectors import read_detector, write_detector
 from seatrial.models.fare import Detector
-from seatrial.models.fare.contradictions import ALTER
 from seatrial.models.fare.network import PRESETS, RADII, PatchNetwork, near_boundary
-from seatrial.models.fare.pixels import as_pixels
+from seatrial.models.fare.pixels import ALTER, as_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
 NOISE = np.random.default_rng(0).integers(256, size=(100, 32, 32, 3))

@@ -7,8 +7,7 @@ from scipy.signal import correlate2d
 from sklearn.covariance import LedoitWolf
 
 from seatrial.models.fare.closed_form import Region
-from seatrial.models.fare.features import FLOOR, LAGS, describe, detail, feature_groups
-from seatrial.models.fare.residuals import PLANES, fit_filters
+from seatrial.models.fare.features import FLOOR, LAGS, PLANES, describe, detail, feature_groups, fit_filters
 
 
 def textured(seed, height=32, width=32):

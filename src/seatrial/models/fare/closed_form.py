@@ -9,10 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.covariance import ledoit_wolf
 
-from seatrial.models.fare.contradictions import CONTRADICTIONS, contradictions
-from seatrial.models.fare.features import describe, detail, feature_groups
-from seatrial.models.fare.pixels import Floats, Pixels, map_indices
-from seatrial.models.fare.residuals import fit_filters
+from seatrial.models.fare.features import describe, detail, feature_groups, fit_filters
+from seatrial.models.fare.pixels import CONTRADICTIONS, Floats, Pixels, contradictions, map_indices
 
 WEIGHTS = {"checkerboard": 1.0, "pattern": 1.0, "grain": 0.25, "texture": 1.0}
 TIGHTENING = 3.0
@@ -110,11 +108,9 @@ class ClosedForm:
         groups = feature_groups(self.period)
         return np.column_stack([self.regions[name].surprise(features[:, groups[name]]) for name in WEIGHTS])
 
-    def scores(self, features: Floats) -> Floats:
-        return (self.surprises(features) * list(WEIGHTS.values())).sum(axis=1)
-
-    def details(self, features: Floats) -> Floats:
-        return detail(features)
+    def measures(self, features: Floats) -> Floats:
+        """Each image's score and its amount of fine detail, (n, 2)."""
+        return np.column_stack([(self.surprises(features) * list(WEIGHTS.values())).sum(axis=1), detail(features)])
 
     def reasons(self, features: Floats) -> list[str]:
         """The contradiction that each image's texture resembles, if that is unusual; else the most unusual group."""

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 import numpy as np
 from scipy.special import betaincinv, logsumexp
 
+from seatrial.core.checks import require_positive
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
 from seatrial.models.fare.pixels import Floats
@@ -22,8 +23,7 @@ def least_calibration(alpha: float) -> int:
     >>> least_calibration(0.01), least_calibration(0.03)
     (99, 33)
     """
-    if not 0 < alpha < 1:
-        raise InputError(f"alpha must lie between 0 and 1, found {alpha}.\nFor 1% of false alarms, give 0.01.")
+    require_positive(1, alpha=alpha)
     return max(1, math.ceil(1 / alpha - 1e-9) - 1)
 
 

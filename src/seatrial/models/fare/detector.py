@@ -12,17 +12,29 @@ from pydantic import TypeAdapter
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.checks import require_choice, require_positive, require_range, require_whole
+from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import mean_interval, share_interval
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.models.fare import conformal
 from seatrial.models.fare.audit import Audit, History, Verdict
 from seatrial.models.fare.closed_form import ClosedForm
-from seatrial.models.fare.contradictions import ALTER, LADDERS
-from seatrial.models.fare.files import Delivery, files_of
-from seatrial.models.fare.pixels import DIGEST_BYTES, Floats, Pixels, as_pixels, as_sequence, digest, lot, map_indices
-from seatrial.models.fare.residuals import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
+from seatrial.models.fare.features import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
+from seatrial.models.fare.pixels import (
+    ALTER,
+    DIGEST_BYTES,
+    LADDERS,
+    Delivery,
+    Floats,
+    Pixels,
+    as_pixels,
+    as_sequence,
+    digest,
+    files_of,
+    lot,
+    map_indices,
+)
 from seatrial.models.fare.selection import LEAST_SIDE, SKETCH_BYTES, originals, select, sketch
 
 if TYPE_CHECKING:
@@ -257,19 +269,15 @@ class Detector(ReportingEstimator, BaseEstimator):
         return detector
 
     def _check_parameters(self) -> None:
-        if self.scorer not in SCORERS:
-            raise InputError(f'unknown scorer "{self.scorer}".\n{suggestion(str(self.scorer), SCORERS)}')
-        conformal.least_calibration(self.alpha)
-        whole = int | np.integer
-        for name, holds, rule in (
-            ("calibration_share", 0 < self.calibration_share < 1, "between 0 and 1"),
-            ("crop", isinstance(self.crop, whole) and self.crop >= LEAST_SIDE, f"an integer from {LEAST_SIDE}"),
-            ("period", isinstance(self.period, whole) and self.period in (4, 8), "4 or 8"),
-            ("steps", self.steps is None or self.steps >= 1, "at least 1"),
-            ("random_state", isinstance(self.random_state, whole) and self.random_state >= 0, "an integer from 0"),
-        ):
-            if not holds:
-                raise InputError(f"{name} must be {rule}, found {getattr(self, name)!r}.")
+        require_choice(SCORERS, scorer=self.scorer)
+        require_positive(1, alpha=self.alpha, calibration_share=self.calibration_share)
+        require_whole(LEAST_SIDE, crop=self.crop)
+        require_whole(0, period=self.period, random_state=self.random_state)
+        require_range(1, steps=self.steps)
+        if self.random_state is None:
+            raise InputError("random_state is stored with the detector, so it cannot be None.\nGive a whole number.")
+        if self.period not in (4, 8):
+            raise InputError(f"period must be 4 or 8, found {self.period}.")
 
     def _adopt(
         self,
@@ -325,7 +333,7 @@ class Detector(ReportingEstimator, BaseEstimator):
 
         def caught(index: int) -> NDArray[np.bool_]:
             altered = (ALTER[name](images[index], strength, index) for name, strength in rungs)
-            return self._scorer.scores(np.array([*map(self._scorer.describe, altered)])) > self.threshold_
+            return _measures(self._scorer, [*map(self._scorer.describe, altered)])[:, 0] > self.threshold_
 
         counts = np.sum(map_indices(caught, len(images), self.n_jobs, "Trying alterations"), axis=0)
         return {rung: share_interval(int(hits), len(images)) for rung, hits in zip(rungs, counts, strict=True)}
@@ -342,11 +350,7 @@ def _rows(digests: list[bytes], width: int = DIGEST_BYTES) -> NDArray[np.uint8]:
 
 
 def _measures(scorer: "ClosedForm | Network", features: list[Floats]) -> Floats:
-    """Each image's score and detail."""
-    if not features:
-        return np.empty((0, 2))
-    rows = np.array(features)
-    measures = np.column_stack([scorer.scores(rows), scorer.details(rows)])
+    measures = scorer.measures(np.array(features)) if features else np.empty((0, 2))
     if not np.isfinite(measures).all():  # A NaN exceeds no threshold, so it would be accepted.
         raise InputError("the detector gives scores that are not finite.\nEnrol again, or with another scorer.")
     return measures

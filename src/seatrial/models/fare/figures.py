@@ -9,8 +9,8 @@ from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Picture, Series
 from seatrial.models.fare.audit import Audit
 from seatrial.models.fare.detector import Detector
+from seatrial.models.fare.features import SPECTRUM_IMAGES, mean_spectrum, radial_profile
 from seatrial.models.fare.pixels import Floats, Pixels, as_pixels, rounded
-from seatrial.models.fare.residuals import SPECTRUM_IMAGES, mean_spectrum, radial_profile
 
 _SUSPECTS, _BINS = 8, 40
 _FULL_DECIBELS = 10  # Fixed, so that the noise of an honest sample is not stretched into a pattern.
@@ -18,13 +18,12 @@ _LOUDER, _QUIETER = np.array([226, 113, 29]), np.array([42, 111, 219])
 
 
 def sensitivity(caught: Mapping[str, Estimate]) -> Figure:
-    ends = {end: [getattr(share, end) for share in caught.values()] for end in ("low", "high")}
     return Figure(
         kind="bar",
         title="How small a change is caught",
         caption="Held-out images, altered and judged one at a time. A stream shows far smaller changes.",
         y_label="share rejected",
-        series=[Series.of("", list(caught), [share.value for share in caught.values()], **ends)],
+        series=[Series.of_estimates("", list(caught), caught.values())],
     )
 
 

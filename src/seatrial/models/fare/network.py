@@ -13,8 +13,7 @@ from torch.nn.functional import softplus
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.devices import choose_device, device_of, seeded
 from seatrial.engines.training import TrainingConfig, train
-from seatrial.models.fare.contradictions import CONTRADICTIONS, contradictions
-from seatrial.models.fare.pixels import Floats, Pixels, map_indices
+from seatrial.models.fare.pixels import CONTRADICTIONS, Floats, Pixels, contradictions, map_indices
 
 RADII = 0.03, 0.036
 _MINING_RATE, _HARD_WEIGHT, _TOP_PATCHES, _BATCH_IMAGES = 0.005, 0.1, 10, 32
@@ -137,11 +136,8 @@ class Network:
         power = self.module.bayar(whole)[:, :, 2:-2, 2:-2].square().mean().item()
         return np.array([logits.topk(min(_TOP_PATCHES, len(logits))).values.mean().item(), np.log(power + 1e-12)])
 
-    def scores(self, features: Floats) -> Floats:
-        return features[:, 0]
-
-    def details(self, features: Floats) -> Floats:
-        return features[:, 1]
+    def measures(self, features: Floats) -> Floats:
+        return features
 
     def reasons(self, features: Floats) -> list[str]:
         return [""] * len(features)

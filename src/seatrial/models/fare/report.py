@@ -14,7 +14,7 @@ from seatrial.core.wording import count, number
 from seatrial.models.fare import conformal, figures, meanings
 from seatrial.models.fare.audit import Audit
 from seatrial.models.fare.detector import Detector
-from seatrial.models.fare.files import Delivery, Expected, Files, files_of
+from seatrial.models.fare.pixels import Delivery, Expected, Files, files_of
 
 _MOST_LOST = 0.2  # Past this, the images that could be judged do not speak for the folder.
 _SHORT_STREAM = 12  # Fewer images cannot show most swaps, and one can show none.

@@ -16,8 +16,7 @@ from PIL import Image
 from seatrial.core.errors import InputError, listing
 from seatrial.core.wording import count
 from seatrial.models.fare.conformal import least_calibration, reachable_alpha
-from seatrial.models.fare.files import files_of
-from seatrial.models.fare.pixels import Pixels, as_pixels, digest, lot, map_indices
+from seatrial.models.fare.pixels import Pixels, as_pixels, digest, files_of, lot, map_indices
 
 LEAST_FITTED, LEAST_SIDE = 30, 24
 _SMALL_SHARE = 0.02  # A few thumbnails must not shrink the crop of every other image.
@@ -71,9 +70,8 @@ def select(
     if len(usable) < needed + LEAST_FITTED:
         files = files_of(images)
         broken = [files.names[index] for index in sorted(files.problems)]
-        raise InputError(
-            _too_few(len(usable), len(images), alpha) + f"\nUnreadable: {listing(broken, 5)}." * bool(broken)
-        )
+        unreadable = f"\nUnreadable: {listing(broken, 5)}." if broken else ""
+        raise InputError(f"images: {_too_few(len(usable), len(images), alpha)}{unreadable}")
     held = min(max(needed, round(share * len(usable))), len(usable) - LEAST_FITTED)
     for order, index in enumerate(usable):
         roles[index] = "calibration" if order < held else "fitted"
