@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
+from seatrial.core.checks import require_range
 from seatrial.core.errors import InputError
 from seatrial.engines.devices import device_of, in_mode
 
@@ -57,8 +58,7 @@ def context_for(model: nn.Module | None, context: int | None) -> int:
     longest = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     if context is None:
         return min(USUAL_CONTEXT, longest or USUAL_CONTEXT)
-    if context < 2:
-        raise InputError(f"context must be at least 2, found {context}.\nA window needs a token to predict.")
+    require_range(2, context=context)
     if longest and context > longest:
         raise InputError(f"a context of {context:,} is over the model's {longest:,} positions.\nGive a shorter one.")
     return context

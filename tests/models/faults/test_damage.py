@@ -131,3 +131,9 @@ def test_the_budget_is_where_the_degradation_crosses_the_limit():
 def test_bad_input_is_explained(tokens, context, message):
     with pytest.raises(InputError, match=message):
         measure(build("gpt2"), tokens, context=context)
+
+
+@pytest.mark.parametrize("name", ["windows", "draws", "batch_size"])
+def test_a_count_of_zero_is_refused(name):
+    with pytest.raises(InputError, match=f"{name} must be at least 1"):
+        measure(tiny_gpt(layers=1, width=8), TOKENS, **{name: 0})

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from seatrial.core.errors import InputError
 from seatrial.models.faults import Faults, Injector, harden, measure
-from seatrial.models.faults.reach import out_of_reach
+from seatrial.models.faults.measuring import out_of_reach
 from seatrial.models.faults.sites import find_sites
 
 TOKENS = torch.randint(64, (48,), generator=torch.Generator().manual_seed(0))

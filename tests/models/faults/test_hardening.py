@@ -140,7 +140,7 @@ def test_hardening_resumes_bit_for_bit(objective, tmp_path, monkeypatch):
         (lambda model: model, {"faults": Faults(kind="bitflip")}, "Train on erase"),
         (lambda model: model, {"objective": "kl-output"}, "unknown objective"),
         (lambda model: model, {"learning_rate": 1e30}, "diverged"),
-        (lambda model: model, {"learning_rate": -1}, "learning_rate above 0"),
+        (lambda model: model, {"learning_rate": -1}, "learning_rate must be above 0"),
         (lambda model: model.bfloat16(), {}, "16-bit weights"),
         (lambda model: model, {"precision": "bf16"}, "unknown precision"),
         (lambda model: model.requires_grad_(False), {}, "frozen"),

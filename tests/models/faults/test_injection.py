@@ -161,7 +161,7 @@ def test_gradient_checkpointing_meets_the_same_faults_again():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: Faults(rate=2), "between 0 and 1"),
+        (lambda: Faults(rate=2), "from 0 to 1"),
         (lambda: Faults(kind="bit-flip"), 'Did you mean "bitflip"'),
         (lambda: Faults(tile=16), "two sizes"),
         (lambda: Injector(nn.ReLU()), "no linear layer"),

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from seatrial.core.arguments import argument
+from seatrial.core.checks import require_choice, require_range
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.files import remove
@@ -129,12 +130,11 @@ def harden(
         raise InputError("every weight of the model is frozen.\nSwitch requires_grad on for those to train.")
     if any(each.element_size() < 4 for each in weights):
         raise InputError('small updates vanish in 16-bit weights.\nCall model.float(), and give precision="bfloat16".')
-    if precision not in ("float32", "bfloat16"):
-        raise InputError(f'unknown precision {precision!r}.\nChoose "float32" or "bfloat16".')
+    require_choice(("float32", "bfloat16"), precision=precision)
+    require_range(1, batch_size=batch_size)
+    require_range(0, weight=weight)
     if weight is None:
         weight = 2.0 if objective == "output-kl" else 1.0
-    if not (batch_size > 0 and weight >= 0):
-        raise InputError(f"batch_size must be positive and weight not negative, found {batch_size} and {weight}.")
     tokens = as_tokens(tokens, model)
     batches = random_batches(tokens, context_for(model, context), batch_size, seed)
     loss = HardeningLoss(model, objective, faults, weight, seed)

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.checks import require_choice
+from seatrial.core.errors import InputError
 from seatrial.models.faults.checksums import Checksums, Repair
 from seatrial.models.faults.experts import intercepted
 from seatrial.models.faults.sites import Site, find_sites
@@ -36,8 +37,7 @@ class Injector:
     def __init__(
         self, model: nn.Module, faults: Faults | None = None, *, checksums: Repair | None = None, seed: int = 0
     ) -> None:
-        if checksums is not None and checksums not in get_args(Repair):
-            raise InputError(f'unknown checksums "{checksums}".\n{suggestion(str(checksums), get_args(Repair))}')
+        require_choice((None, *get_args(Repair)), checksums=checksums)
         self._model, self._faults, self._repair = model, faults or Faults(), checksums
         self._sites = find_sites(model, self._faults.sites)
         self.tiles: Counter[str] = Counter({site.name: 0 for site in self._sites})

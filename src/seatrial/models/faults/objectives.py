@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.checks import require_choice
+from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.progress import track
@@ -102,8 +103,7 @@ class HardeningLoss:
     """One objective, as the training loop takes it. `weight` scales its penalty."""
 
     def __init__(self, model: nn.Module, objective: Objective, faults: Faults, weight: float, seed: int) -> None:
-        if objective not in get_args(Objective):
-            raise InputError(f'unknown objective "{objective}".\n{suggestion(objective, get_args(Objective))}')
+        require_choice(Objective, objective=objective)
         self.model, self.objective, self.weight = model, objective, weight
         self.passes = Passes(model, faults, seed, hidden=objective.startswith("hidden"))
         self.carried: dict[str, Tensor] = {}

@@ -1,6 +1,6 @@
-"""A survey or a hardening as a result: metrics, tables, the headline, cautions and the remedy."""
+"""A survey or a hardening as a result: metrics, tables, pictures, the headline, cautions and the remedy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from seatrial.core.arguments import argument, as_code
 from seatrial.core.estimate import Estimate
+from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
@@ -21,8 +22,9 @@ from seatrial.models.faults.damage import (
     fault_budget,
     perplexity_change,
 )
-from seatrial.models.faults.figures import survey_figures, trade_off, training_curve
 from seatrial.models.faults.hardening import Hardening, TrainingRun
+
+_MOST_SITES = 24
 
 
 def survey_report(survey: Survey, harden_with: str) -> Result:
@@ -30,7 +32,7 @@ def survey_report(survey: Survey, harden_with: str) -> Result:
         headline=f"{_setting(survey.damage)}, {_outcome(survey.damage)}.",
         metrics=_metrics(survey),
         tables=_tables(survey),
-        figures=survey_figures({"degradation": survey}, survey.tolerance),
+        figures=_survey_figures({"degradation": survey}, survey.tolerance),
         warnings=list(_cautions(survey.damage)),
         remedy=_remedy(survey.damage, survey.tolerance, harden_with),
     ).described(meanings.METRICS, meanings.TABLES)
@@ -41,7 +43,7 @@ def training_report(run: TrainingRun) -> Result:
     return Result(
         headline=f"After {count(len(run.losses), 'step')} on {run.objective}, the training loss is {number(loss)}.",
         metrics={"training_loss": Metric.of(loss, better="lower", unit="nats")},
-        figures=[training_curve(run.losses)],
+        figures=[_training_curve(run.losses)],
     ).described(meanings.TRAINING_METRICS, {})
 
 
@@ -57,17 +59,17 @@ def hardening_report(hardening: Hardening) -> Result:
     }
     tables = {"objectives": _ranked(ranking)} | _tables(hardening.after)
     if cosines := hardening.cosines:
-        value, low, high = zip(*((each.value, each.low, each.high) for each in cosines.values()), strict=True)
-        tables["probe"] = Table.of(objective=list(cosines), cosine=value, low=low, high=high).shared()
+        ends = Series.of_estimates("", cosines, cosines.values())
+        tables["probe"] = Table.of(objective=ends.x, cosine=ends.y, low=ends.low, high=ends.high).shared()
     surveys = {"before": hardening.before, "after": hardening.after}
     return Result(
         headline=_hardening_headline(before, after),
         metrics=first | metrics,
         tables=tables,
         figures=[
-            *survey_figures(surveys, hardening.after.tolerance),
-            trade_off(ranking),
-            training_curve(hardening.training.losses),
+            *_survey_figures(surveys, hardening.after.tolerance),
+            _trade_off(ranking),
+            _training_curve(hardening.training.losses),
         ],
         warnings=[*_cautions(after), *_hardening_cautions(hardening, faulty)],
         rejected=None if hardening.is_kept else hardening.harm,
@@ -235,4 +237,82 @@ def _hardening_headline(before: Damage, after: Damage) -> str:
     return (
         f"{_setting(after)}, hardening takes the degradation from {was} to {now}, "
         f"and clean perplexity from {clean_was} to {clean_now}."
+    )
+
+
+def _survey_figures(surveys: Mapping[str, Survey], tolerance: float) -> list[Figure]:
+    """Each figure has a series for each survey. One with nothing finite to draw is left out."""
+    figures = [_by_rate(surveys, tolerance), _by_site(surveys), _by_window(surveys)]
+    return [each for each in figures if sum(y is not None for series in each.series for y in series.y) > 1]
+
+
+def _by_rate(surveys: Mapping[str, Survey], tolerance: float) -> Figure:
+    series = []
+    for label, survey in surveys.items():
+        hit = [damage for damage in survey.sweep if damage.hits]
+        rates = [100 * damage.faults.rate for damage in hit]
+        series.append(Series.of_estimates(label, rates, [damage.degradation for damage in hit], 100))
+    return Figure(
+        kind="line",
+        title="Degradation by fault rate",
+        series=series,
+        guides=[Guide(axis="y", value=100 * tolerance, label="tolerance")],
+        x_label="failed tiles, %",
+        y_label="rise in perplexity, %",
+        caption="Bands are 95% intervals over the windows. The fault budget is where a line crosses the tolerance.",
+    )
+
+
+def _by_site(surveys: Mapping[str, Survey]) -> Figure:
+    first = next(iter(surveys.values())).sites
+    worst = sorted(first, key=lambda name: -np.nan_to_num(first[name].kl.value))[:_MOST_SITES]
+    names = [name for name in first if name in worst and all(name in survey.sites for survey in surveys.values())]
+    return Figure(
+        kind="bar",
+        title="Where faults hurt" if len(first) <= _MOST_SITES else f"The {_MOST_SITES} sites where faults hurt most",
+        series=[
+            Series.of_estimates(label, names, (survey.sites[name].kl for name in names))
+            for label, survey in surveys.items()
+        ],
+        y_label="KL from the clean prediction, nats",
+        caption="Only that site fails. A site without a bar gave NaN, or met no fault.",
+    )
+
+
+def _by_window(surveys: Mapping[str, Survey]) -> Figure:
+    series = []
+    for label, survey in surveys.items():
+        rises = np.sort(survey.damage.faulty_losses - survey.damage.clean_losses)
+        series.append(Series.of(label, 100 * (np.arange(len(rises)) + 0.5) / len(rises), rises))
+    return Figure(
+        kind="line",
+        title="The damage, window by window",
+        series=series,
+        x_label="windows, from the least to the most harmed, %",
+        y_label="rise in loss, nats a token",
+        caption="A steep right end means that a few unlucky faults do most of the harm.",
+    )
+
+
+def _trade_off(damages: Mapping[str, Damage]) -> Figure:
+    clean = [damage.clean_perplexity.value for damage in damages.values()]
+    faulty = [damage.faulty_perplexity.value for damage in damages.values()]
+    return Figure(
+        kind="bar",
+        title="Perplexity with and without faults",
+        series=[Series.of("clean", list(damages), clean), Series.of("faulty", list(damages), faulty)],
+        y_label="held-out perplexity",
+        caption="Judge by the faulty bar. A small gap alone proves little: a wrecked model has one too.",
+    )
+
+
+def _training_curve(losses: Sequence[float]) -> Figure:
+    steps, span = np.arange(1, len(losses) + 1), max(1, len(losses) // 20)
+    smooth = np.convolve(losses, np.ones(span) / span, mode="valid")
+    return Figure(
+        kind="line",
+        title="Training",
+        series=[Series.of("each step", steps, losses, muted=True), Series.of("moving mean", steps[span - 1 :], smooth)],
+        x_label="step",
+        y_label="objective, nats",
     )

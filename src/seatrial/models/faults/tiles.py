@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.checks import require_choice, require_range
+from seatrial.core.errors import InputError
 
 Kind = Literal["erase", "bitflip", "noise"]
 Keys = NDArray[np.uint64]
@@ -36,14 +37,11 @@ class Faults:
     """Globs of the layers that fail. With none, all but a language model's output head."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.rate <= 1:
-            raise InputError(f"rate must lie between 0 and 1, found {self.rate}.\nFor 2% of tiles, give 0.02.")
-        if self.kind not in get_args(Kind):
-            raise InputError(f'unknown kind of fault "{self.kind}".\n{suggestion(self.kind, get_args(Kind))}')
+        require_range(0, 1, rate=self.rate)
+        require_range(0, noise=self.noise)
+        require_choice(Kind, kind=self.kind)
         if np.shape(self.tile) != (2,) or min(self.tile) < 1:
             raise InputError(f"tile must be two sizes of at least 1, found {self.tile}.\nGive (tokens, columns).")
-        if not 0 <= self.noise < math.inf:
-            raise InputError(f"noise must be finite and not negative, found {self.noise}.")
         object.__setattr__(self, "sites", (self.sites,) if isinstance(self.sites, str) else tuple(self.sites))
 
 
