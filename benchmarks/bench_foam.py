@@ -17,7 +17,7 @@ from seatrial.optim import FOAM, contenders, state_bytes
 from seatrial.optim.comparison import mean_curve, reaching
 from seatrial.optim.contenders import BETAS, held_bytes, on_the_body
 from seatrial.optim.covariance import first_basis, next_basis
-from seatrial.optim.sweep import RATES_FROM_SCRATCH, Sweep, prepare, small_gpt
+from seatrial.optim.sweep import RATES_FROM_SCRATCH, SmallGPT, Sweep, prepare
 from seatrial.optim.update import EARLY_REFRESHES, FLOOR, LARGEST
 
 SHAKESPEARE = "text/tinyshakespeare.txt"
@@ -112,7 +112,7 @@ def settings(data):
 
 
 def blocks(layers, width):
-    return small_gpt(2, layers=layers, width=width, heads=4, context=2, seed=0).transformer.h
+    return SmallGPT(2, layers=layers, width=width, heads=4, context=2, seed=0).body.h
 
 
 def stepper(contender, model):
@@ -132,7 +132,7 @@ def stepper(contender, model):
 def state(_):
     rows = []
     for name, width, build in (
-        ("small GPT", 64, partial(small_gpt, 65, layers=2, width=64, heads=4, context=32, seed=0)),
+        ("small GPT", 64, partial(SmallGPT, 65, layers=2, width=64, heads=4, context=32, seed=0)),
         ("one layer", 256, partial(blocks, 1, 256)),
     ):
         held = {}

@@ -19,7 +19,7 @@ from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
 from seatrial.optim import Comparison, compare_optimizers, contenders
 from seatrial.optim.comparison import Run, Trial
 from seatrial.optim.contenders import Float32Muon
-from seatrial.optim.sweep import RATES_FROM_SCRATCH, Sweep, prepare, small_gpt
+from seatrial.optim.sweep import RATES_FROM_SCRATCH, SmallGPT, Sweep, prepare
 
 TINY = {"steps": 6, "layers": 1, "width": 8, "heads": 2, "context": 8, "batch_size": 4, "windows": 4}
 FLAGS = [word for name, value in TINY.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -234,9 +234,10 @@ def test_bad_input_is_refused(cli, text, words, message):
 
 
 def test_the_small_gpt_has_its_stated_size_and_cannot_see_ahead():
-    model, tokens = small_gpt(65, layers=2, width=64, heads=4, context=32, seed=0), torch.arange(8)[None]
+    model, tokens = SmallGPT(65, layers=2, width=64, heads=4, context=32, seed=0), torch.arange(8)[None]
     assert sum(weight.numel() for weight in model.parameters()) == 109_312
-    logits, changed = model(tokens).logits, model(tokens.where(tokens < 5, 60)).logits
+    logits, changed = model(tokens), model(tokens.where(tokens < 5, 60))
+    torch.testing.assert_close(logits, model.head(model.body(tokens).last_hidden_state))
     torch.testing.assert_close(logits[:, :5], changed[:, :5])
     assert not torch.allclose(logits[:, 5:], changed[:, 5:])
 

@@ -229,7 +229,7 @@ def test_bfloat16_weights_keep_changes_below_their_last_bit_on_average():
 @pytest.mark.parametrize("blocks", [1, 2])
 @pytest.mark.parametrize("is_amd", [False, True])
 def test_large_products_equal_numpys_whatever_their_layout(blocks, is_amd, monkeypatch):
-    monkeypatch.setattr("seatrial.optim.covariance._is_amd_with_avx512", lambda: is_amd)
+    monkeypatch.setattr("seatrial.optim.covariance._onednn_is_faster", lambda: is_amd)
     left, right = (normal(blocks, 300, 300, seed=seed, dtype=torch.float32) for seed in (0, 1))
     for rows, columns in [(left, right), (left.mT, right.mT), (left[..., 20:], right[:, 20:, 30:])]:
         wanted = rows.double().numpy() @ columns.double().numpy()

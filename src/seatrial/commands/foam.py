@@ -74,7 +74,8 @@ def demo(folder: Path, seed: int) -> FoamOptions:
 
     write_text(text := folder / "text.txt", make_text())
     rates = [0.001, 0.003, 0.01, 0.03, 0.1]
-    return FoamOptions(text=text, learning_rate=rates, steps=120, layers=1, width=48, context=16, windows=128)
+    # With the default three seeds, one run in three would leave this gain within the noise.
+    return FoamOptions(text=text, learning_rate=rates, seeds=6, steps=120, layers=1, width=48, context=16, windows=128)
 
 
 COMMAND = Command(

@@ -56,7 +56,8 @@ def adamw(model: nn.Module, rate: float, *, weight_decay: float = 0.0) -> list[O
 
 def muon(model: nn.Module, rate: float, *, weight_decay: float = 0.0, float32: bool | None = None) -> list[Optimizer]:
     if float32 is None:
-        float32 = next(model.parameters()).is_cpu and not _cpu_has_bfloat16()
+        # Every x86 processor with AMX has these instructions too. torch has no public test before 2.11.
+        float32 = next(model.parameters()).is_cpu and not getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
     kind = partial(Float32Muon if float32 else Muon, adjust_lr_fn="match_rms_adamw")
     return on_the_body(kind, model, rate, weight_decay=weight_decay)
 
@@ -91,8 +92,3 @@ def _adamw(weights: Iterable[Tensor], rate: float, weight_decay: float) -> Optim
         {"params": [weight for weight in every if weight.ndim < 2], "weight_decay": 0.0},
     ]
     return AdamW(groups, rate, BETAS, fused=every[0].device.type in ("cpu", "cuda") or None)
-
-
-def _cpu_has_bfloat16() -> bool:
-    # Every x86 processor with AMX has these instructions too. torch has no public test before 2.11.
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())

@@ -97,7 +97,8 @@ def _for_lapack(matrices: Tensor) -> Tensor:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`. torch's default BLAS leaves AVX-512 unused on AMD's processors, where oneDNN is twice as fast."""
     is_large = left.shape[1] * left.shape[2] * right.shape[2] >= _LARGE
-    if not (is_large and left.is_cpu and left.dtype == torch.float32 and _has_onednn() and _is_amd_with_avx512()):
+    suits_onednn = is_large and left.is_cpu and left.dtype == torch.float32
+    if not (suits_onednn and torch.backends.mkldnn.enabled and _onednn_is_faster()):
         return left @ right
     # The operator that torch's compiler calls. The public way into oneDNN copies both factors.
     linear = torch.ops.mkldnn._linear_pointwise
@@ -107,12 +108,9 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return parts[0][None] if len(parts) == 1 else torch.stack(parts)
 
 
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
 @cache
-def _is_amd_with_avx512() -> bool:
+def _onednn_is_faster() -> bool:
     """On Intel's processors the default BLAS is the faster. Only AMD's have SSE4a; an older torch cannot say."""
     has_sse4a = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("sse4a"))
-    return has_sse4a and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_sse4a and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")

@@ -1,21 +1,23 @@
-"""The optimizer: its groups, its state, and which weights step together."""
+"""The optimizer: its groups, its state, what it refuses, and which weights step together."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from seatrial.core.checks import require_choice, require_range, require_whole
 from seatrial.core.errors import InputError, warn
 from seatrial.optim.sorting import Treatment, by_shape, sort_parameters
 from seatrial.optim.state import DEFAULT_MAX_BLOCK, FORMAT, restored, tensor_shapes
 from seatrial.optim.update import Blocks, State, directions, store, widened, working_dtype
-from seatrial.optim.validation import all_finite, require_intact, require_settings, require_steppable, require_unsharded
 
 # How many numbers of state may be copied to form a batch. On a CPU, batches pay only while they fit in the cache.
 _BATCH_ON_CPU, _BATCH_ELSEWHERE = 1 << 19, 1 << 26
+_LARGEST_NORM = 1e18
+"""The state holds sums of squared gradients, which must fit in float32."""
 
 
 class _Member(NamedTuple):
@@ -93,9 +95,9 @@ class FOAM(Optimizer):
         super().add_param_group(param_group)
         # Taken out again until it has passed, so that a refused group leaves the optimizer as it was.
         group = self.param_groups.pop()
-        require_settings(group)
+        _require_settings(group)
         for weight in group["params"]:
-            require_unsharded(weight)
+            _require_unsharded(weight)
         group["treatments"] = [self._treatment(weight, group.get("treatment")) for weight in group["params"]]
         group["format"] = FORMAT
         self.param_groups.append(group)
@@ -121,11 +123,11 @@ class FOAM(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            require_intact(group)
+            _require_intact(group)
         weights = [weight for group in self.param_groups for weight in group["params"] if weight.grad is not None]
         for weight in weights:
-            require_steppable(weight)
-        if not all_finite([weight.grad for weight in weights]):
+            _require_steppable(weight)
+        if not _all_finite([weight.grad for weight in weights]):
             self.skipped_steps += 1
             warn("FOAM skipped a step whose gradient was not finite, or too large to square. Nothing was changed.")
             return loss
@@ -215,3 +217,56 @@ def _step_adamw(members: list[_Member], group: dict[str, Any]) -> None:
     )
     for member, updated in zip(members, values, strict=True):
         store(member.weight, updated, member.state["step"], member.position)
+
+
+def _require_settings(group: Mapping[str, Any]) -> None:
+    if unset := [name for name in ("lr", "eps", "weight_decay", "refresh_every", "max_block") if group[name] is None]:
+        raise InputError(f"{unset[0]} must be a number, found None.")
+    require_range(0, lr=group["lr"], eps=group["eps"], weight_decay=group["weight_decay"])
+    betas = group["betas"]
+    if not isinstance(betas, Sequence) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise InputError(f"betas must be two numbers of at least 0 and below 1, found {betas!r}.")
+    require_whole(1, refresh_every=group["refresh_every"], max_block=group["max_block"])
+    require_choice((None, *get_args(Treatment)), treatment=group.get("treatment"))
+
+
+def _require_unsharded(weight: Tensor) -> None:
+    # The marks of FSDP 2 and tensor parallelism, of FSDP 1, and of DeepSpeed's ZeRO-3.
+    if any(hasattr(weight, mark) for mark in ("device_mesh", "_is_flat_param", "_fsdp_flattened", "ds_id")):
+        raise InputError(
+            "FOAM needs whole matrices, and found a sharded parameter (FSDP, tensor parallelism or ZeRO-3).\n"
+            "Train with DistributedDataParallel, or use AdamW."
+        )
+
+
+def _require_intact(group: Mapping[str, Any]) -> None:
+    if len(group["params"]) != len(group["treatments"]):
+        raise InputError(
+            "a group's parameters were replaced after FOAM was built, as ZeRO does when it flattens them.\n"
+            "Add parameters with add_param_group, and train with DistributedDataParallel."
+        )
+
+
+def _require_steppable(weight: Tensor) -> None:
+    _require_unsharded(weight)
+    if weight.grad.layout != torch.strided:
+        raise InputError(
+            f"a parameter of shape {tuple(weight.shape)} has a sparse gradient.\n"
+            "Build its embedding with sparse=False, or give it to torch.optim.SparseAdam."
+        )
+    if weight.is_complex():
+        raise InputError(
+            f"a parameter of shape {tuple(weight.shape)} is complex, and FOAM takes real ones.\n"
+            "Give it to torch.optim.AdamW."
+        )
+
+
+def _all_finite(gradients: Sequence[Tensor]) -> bool:
+    """Whether the state can take these gradients. It waits once for each device and type."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for gradient in gradients:
+        kinds.setdefault((gradient.device, working_dtype(gradient)), []).append(gradient)
+    return all(
+        bool(torch.stack(torch._foreach_norm(alike, 2, dtype=dtype)).max() < _LARGEST_NORM)
+        for (_, dtype), alike in kinds.items()
+    )

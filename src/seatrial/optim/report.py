@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from statistics import median
 
 from seatrial.core.arguments import argument, as_code
 from seatrial.core.estimate import SHARE, Estimate, Range
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.intervals import mean_interval
+from seatrial.core.record import plain_list
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.optim.comparison import ADAMW, FOAM, MUON, Comparison, Trial, mean_curve, reaching, winning_rates
 from seatrial.optim.meanings import METRICS, TABLES
@@ -17,14 +17,6 @@ from seatrial.optim.state import DEFAULT_MAX_BLOCK
 _RIVALS = dict.fromkeys(("gain", "step_share", "time_share", "rate_range"), ADAMW) | {"gain_over_muon": MUON}
 _MOST_RELAPSE = 0.1
 """The share of a gap in the final losses that may come from a loss which rose again."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Flaw:
-    """Why the gap between two final losses does not say which optimizer is better."""
-
-    reason: str
-    remedy: str
 
 
 def report(comparison: Comparison) -> Result:
@@ -45,23 +37,20 @@ def report(comparison: Comparison) -> Result:
         metrics["gain_over_muon"] = _gain(ours, trials[MUON], MUON, unit)
     for name, metric in metrics.items():
         if name in _RIVALS and (flaw := flaws[_RIVALS[name]]):
-            metrics[name] = Metric.undefined(flaw.reason, better=metric.better, unit=metric.unit)
-    flaw = flaws[ADAMW]
+            metrics[name] = Metric.undefined(flaw[0], better=metric.better, unit=metric.unit)
+    unfair, remedy = flaws[ADAMW] or (None, _remedy(metrics, comparison))
     return Result(
-        headline=f"There is no fair comparison: {flaw.reason}." if flaw else _headline(metrics, trials, steps, unit),
+        headline=f"There is no fair comparison: {unfair}." if unfair else _headline(metrics, trials, steps, unit),
         metrics=metrics,
-        tables={
-            "optimizers": _optimizers(trials).shared(),
-            "runs": _runs(trials).shared(),
-            "curves": _curves(trials).shared(),
-        },
+        tables=_tables(trials),
         figures=_figures(trials, unit),
         warnings=list(_cautions(trials)),
-        remedy=flaw.remedy if flaw else _remedy(metrics, comparison),
+        remedy=remedy,
     ).described(METRICS, TABLES)
 
 
-def _flaw(comparison: Comparison, rival: str) -> _Flaw | None:
+def _flaw(comparison: Comparison, rival: str) -> tuple[str, str] | None:
+    """Why the gap between the final losses does not say which optimizer is better, and the remedy."""
     trials, untrained_loss = comparison.trials, comparison.untrained_loss
     ahead, behind = sorted((FOAM, rival), key=lambda name: trials[name].loss)
     loser = trials[behind]
@@ -69,18 +58,18 @@ def _flaw(comparison: Comparison, rival: str) -> _Flaw | None:
         return None
     if loser.loss >= untrained_loss:
         who = f"{behind} did not beat" if trials[ahead].loss < untrained_loss else f"neither FOAM nor {rival} beat"
-        return _Flaw(
+        return (
             f"{who} the model's loss before training, {untrained_loss:.3f}",
             f"Give more text, like the held-out one, or lower rates with {as_code('learning_rates')}.",
         )
     step, _, lowest = min(mean_curve(loser), key=lambda point: point[2])
     if loser.loss - lowest > max(1e-9, _MOST_RELAPSE * (loser.loss - trials[ahead].loss)):
-        return _Flaw(
+        return (
             f"{behind}'s held-out loss rose from {lowest:.3f} at step {step:,} to {loser.loss:.3f}, as in overfitting",
             f"Give more text, or lower {as_code('steps')} to about {step:,}.",
         )
     if not (loser.is_tuned or comparison.has_given_rates):
-        return _Flaw(
+        return (
             f"{behind} did best at {loser.rate:g}, the end of the rates tried",
             f"Give rates on both sides of that one with {as_code('learning_rates')}.",
         )
@@ -173,9 +162,9 @@ def _cautions(trials: Mapping[str, Trial]) -> Iterator[str]:
             yield f"{who} did best at the {word} rate, {edge:g}. Add a {beyond} one with {argument('learning_rates')}."
 
 
-def _optimizers(trials: Mapping[str, Trial]) -> Table:
+def _tables(trials: Mapping[str, Trial]) -> dict[str, Table]:
     reached = [reaching(mean_curve(trial), trials[ADAMW].loss) or (math.nan, math.nan) for trial in trials.values()]
-    return Table.of(
+    optimizers = Table.of(
         optimizer=list(trials),
         rate=[trial.rate for trial in trials.values()],
         loss=[trial.loss for trial in trials.values()],
@@ -183,33 +172,16 @@ def _optimizers(trials: Mapping[str, Trial]) -> Table:
         seconds_to_match=[seconds for _, seconds in reached],
         state_bytes=[trial.best[0].state_bytes for trial in trials.values()],
     )
-
-
-def _runs(trials: Mapping[str, Trial]) -> Table:
-    return Table(
+    every = [([name, run.rate, run.seed], run) for name, trial in trials.items() for run in trial.grid + trial.best[1:]]
+    runs = Table(
         columns=["optimizer", "rate", "seed", "validation_loss", "choosing_loss", "seconds", "state_bytes"],
-        rows=[
-            [name, run.rate, run.seed, *map(_finite, (run.loss, run.choosing_loss)), run.seconds, run.state_bytes]
-            for name, trial in trials.items()
-            for run in trial.grid + trial.best[1:]
-        ],
+        rows=[key + plain_list([run.loss, run.choosing_loss, run.seconds, run.state_bytes]) for key, run in every],
     )
-
-
-def _curves(trials: Mapping[str, Trial]) -> Table:
-    return Table(
+    curves = Table(
         columns=["optimizer", "rate", "seed", "step", "seconds", "validation_loss"],
-        rows=[
-            [name, run.rate, run.seed, step, seconds, _finite(loss)]
-            for name, trial in trials.items()
-            for run in trial.grid + trial.best[1:]
-            for step, seconds, loss in run.curve
-        ],
+        rows=[key + plain_list(point) for key, run in every for point in run.curve],
     )
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+    return {"optimizers": optimizers.shared(), "runs": runs.shared(), "curves": curves.shared()}
 
 
 def _figures(trials: Mapping[str, Trial], unit: str) -> list[Figure]:

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from seatrial.core.checks import refuse_later
+from seatrial.core.checks import refuse_later, require_whole
 from seatrial.core.errors import InputError
 from seatrial.optim.sorting import Treatment, sort_parameters
 from seatrial.optim.update import Blocks, State, state_shapes, working_dtype
-from seatrial.optim.validation import require_whole
 
 DEFAULT_MAX_BLOCK = 2048
 FORMAT = "seatrial.foam/1"
@@ -27,7 +26,7 @@ def state_bytes(model: nn.Module, *, max_block: int = DEFAULT_MAX_BLOCK) -> int:
     >>> state_bytes(nn.Linear(8, 2, bias=False)) == 4 * (2 * 8 + 2 * 8 * 8 + 2 + 8)
     True
     """
-    require_whole("max_block", max_block)
+    require_whole(1, max_block=max_block)
     return _total(sort_parameters(model), max_block)
 
 
@@ -63,7 +62,12 @@ def restored(stored: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> 
     """Each weight's state, copied to its device. torch's own loader would round it to the weight's type."""
     saved_groups = stored.get("param_groups") or [{}]
     for saved in saved_groups:
-        _require_format(str(saved.get("format")))
+        if saved.get("format") != FORMAT:
+            refuse_later(saved.get("format"), "the state", FORMAT)
+            raise InputError(
+                "this is not the state of a FOAM optimizer.\n"
+                "To switch optimizers in the middle of a run, load the weights alone, and warm the rate up again."
+            )
     theirs, ours = ([len(group["params"]) for group in each] for each in (saved_groups, groups))
     if theirs != ours:
         raise InputError(f"the state is for groups of {theirs} parameters, and these have {ours}.\n{_SAME_MODEL}")
@@ -80,13 +84,3 @@ def restored(stored: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> 
                 copies = {name: state[name].to(weight.device, working_dtype(weight), copy=True) for name in shapes}
                 states[weight] = state | {name: copy.contiguous() for name, copy in copies.items()}
     return states
-
-
-def _require_format(version: str) -> None:
-    if version == FORMAT:
-        return
-    refuse_later(version, "the state", FORMAT)
-    raise InputError(
-        "this is not the state of a FOAM optimizer.\n"
-        "To switch optimizers in the middle of a run, load the weights alone, and warm the rate up again."
-    )

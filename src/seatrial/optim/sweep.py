@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from seatrial._version import __version__
 from seatrial.core.arguments import argument
-from seatrial.core.checks import require_within
+from seatrial.core.checks import require_choice, require_positive, require_range, require_within
 from seatrial.core.errors import InputError, warn
 from seatrial.core.parallel import parallel_map
 from seatrial.engines.checkpoints import Checkpoints
@@ -44,6 +45,7 @@ RATES_FOR_A_MODEL = (0.00003, 0.0001, 0.0003, 0.001, 0.003)
 MOST_WIDENINGS, _WIDENING = 4, 3
 """How often the default rates are carried on past an end, and by what factor."""
 MOST_WEIGHTS, MANY_PASSES = 2_000_000_000, 10
+_CHOOSING_LOSS = attrgetter("choosing_loss")
 
 
 def compare_optimizers(
@@ -89,9 +91,9 @@ def compare_optimizers(
         checkpoint_folder: Where runs are kept until the last ends, so that an interrupted call resumes.
         seed: The first of the seeds, which fix the initial weights and the batches.
     """
-    if min(seeds, windows) < 1 or precision not in ("float32", "bfloat16"):
-        found = f"{seeds}, {windows} and {precision!r}"
-        raise InputError(f'seeds and windows must be at least 1, and precision "float32" or "bfloat16", found {found}.')
+    require_range(1, seeds=seeds, windows=windows)
+    require_positive(learning_rates=min(learning_rates, default=None))
+    require_choice(("float32", "bfloat16"), precision=precision)
     sizes = {"layers": layers, "width": width, "heads": heads}
     task = prepare(tokens, held_out, model, context=context, windows=windows, device=device, **sizes)
     if (passes := steps * batch_size * context / len(task.tokens)) > MANY_PASSES:
@@ -156,32 +158,44 @@ def prepare(
         rows, vocabulary = [torch.from_numpy(numbers[row.numpy()]) for row in rows], int(numbers[-1]) + 1
 
     def build(seed: int) -> nn.Module:
-        fresh = small_gpt(vocabulary, context=context, seed=seed, **sizes) if model is None else deepcopy(model)
+        fresh = SmallGPT(vocabulary, context=context, seed=seed, **sizes) if model is None else deepcopy(model)
         return fresh.to(chosen, torch.float32)
 
     cut = spread_windows(rows[1], context, 2 * windows)
     return Task(build, rows[0], cut[1::2], cut[::2])
 
 
-def small_gpt(vocabulary: int, *, layers: int, width: int, heads: int, context: int, seed: int) -> nn.Module:
+class SmallGPT(nn.Module):
     """GPT-2 with an untied head. `nn.Linear` without biases replaces its `Conv1D`, which stores weights transposed."""
-    if heads < 1 or width % heads:
-        raise InputError(f"{heads} heads cannot share a width of {width}.\nMake it a multiple of heads.")
-    weights, remedy = width * (12 * layers * width + context), f"Lower {argument('width')} or {argument('layers')}."
-    require_within(weights, MOST_WEIGHTS, where="the small GPT", unit="weights", remedy=remedy)
-    tokens = {"vocab_size": vocabulary, "eos_token_id": None, "tie_word_embeddings": False}
-    model = tiny_gpt("gpt2", layers=layers, width=width, heads=heads, context=context, seed=seed, **tokens)
-    for name, layer in list(model.named_modules()):
-        if hasattr(layer, "nf"):
-            model.set_submodule(name, nn.utils.skip_init(nn.Linear, layer.nx, layer.nf, bias=False))
-    for block in model.transformer.h:
-        # Norms first. The order rounds the gradient's norm, and the published losses were measured in this one.
-        block._modules = dict(sorted(block._modules.items(), key=lambda pair: not pair[0].startswith("ln")))
-    draws = torch.Generator().manual_seed(seed)
-    for weight in model.parameters():
-        if weight.ndim == 2:
-            nn.init.normal_(weight, std=0.02, generator=draws)
-    return model
+
+    def __init__(self, vocabulary: int, *, layers: int, width: int, heads: int, context: int, seed: int) -> None:
+        super().__init__()
+        if heads < 1 or width % heads:
+            raise InputError(f"{heads} heads cannot share a width of {width}.\nMake it a multiple of heads.")
+        remedy = f"Lower {argument('width')} or {argument('layers')}."
+        weights = width * (12 * layers * width + context)
+        require_within(weights, MOST_WEIGHTS, where="the small GPT", unit="weights", remedy=remedy)
+        tokens = {"vocab_size": vocabulary, "eos_token_id": None, "tie_word_embeddings": False}
+        model = tiny_gpt("gpt2", layers=layers, width=width, heads=heads, context=context, seed=seed, **tokens)
+        model.set_attn_implementation("sdpa")  # It is causal without a mask.
+        self.body, self.head = model.transformer, model.lm_head
+        for name, layer in list(self.named_modules()):
+            if hasattr(layer, "nf"):
+                self.set_submodule(name, nn.utils.skip_init(nn.Linear, layer.nx, layer.nf, bias=False))
+        for block in self.body.h:
+            # Norms first. The order rounds the gradient's norm, and the published losses were measured in this one.
+            block._modules = dict(sorted(block._modules.items(), key=lambda pair: not pair[0].startswith("ln")))
+        draws = torch.Generator().manual_seed(seed)
+        for weight in self.parameters():
+            if weight.ndim == 2:
+                nn.init.normal_(weight, std=0.02, generator=draws)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        """Transformers' own spends a millisecond on its wrappers and the mask, a sixth of a step at the demo's size."""
+        hidden = self.body.wte(input_ids) + self.body.wpe.weight[: input_ids.shape[1]]
+        for block in self.body.h:
+            hidden = block(hidden)
+        return self.head(self.body.ln_f(hidden))
 
 
 @dataclass
@@ -203,7 +217,7 @@ class Sweep:
             if wanted := [(name, rate, first) for name, grid in grids.items() if (rate := _next_rate(grid))]:
                 more = self._runs(field, wanted)
                 grids = {name: sorted(grids[name] + more[name], key=lambda run: run.rate) for name in field}
-        chosen = {name: _chosen(grid) for name, grid in grids.items()}
+        chosen = {name: min(grid, key=_CHOOSING_LOSS) for name, grid in grids.items()}
         finite = {name: run for name, run in chosen.items() if math.isfinite(run.loss)}
         repeats = self._runs(field, [(name, run.rate, seed) for name, run in finite.items() for seed in others])
         return {name: Trial(grids[name], [chosen[name], *repeats[name]]) for name in field}
@@ -248,13 +262,9 @@ class Sweep:
         return Run(rate, seed, *losses, history.evaluations, history.seconds, held_bytes(optimizers))
 
 
-def _chosen(grid: list[Run]) -> Run:
-    return min(grid, key=lambda run: run.choosing_loss)
-
-
 def _next_rate(grid: list[Run]) -> float | None:
     """The rate beyond the end of `grid` at which its best lies, if it lies at one."""
-    best = _chosen(grid)
+    best = min(grid, key=_CHOOSING_LOSS)
     factor = 1 / _WIDENING if best is grid[0] else _WIDENING if best is grid[-1] else None
     return factor and float(f"{best.rate * factor:.2g}")
 
