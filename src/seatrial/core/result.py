@@ -63,6 +63,7 @@ class Metric(Record):
         items: Mapping[Any, float] | None = None,
         range: Range | None = None,
         order: str | None = None,
+        reason: str | None = None,
     ) -> "Metric":
         """A metric from an estimate, or from a bare number that has no interval.
 
@@ -73,9 +74,10 @@ class Metric(Record):
             items: Each item's score by its name, if the value is their mean.
             range: The least and the greatest possible value.
             order: For items named by position, a digest of what fixes their order.
+            reason: Why the metric is undefined, should the figure not be finite.
         """
         if not math.isfinite(float(figure)):
-            return cls.undefined(f"the value is {float(figure)}", better=better, unit=unit)
+            return cls.undefined(reason or f"the value is {float(figure)}", better=better, unit=unit)
         scores = None if items is None else {str(name): float(score) for name, score in items.items()}
         values = {"value": float(figure), "better": better, "unit": unit, "items": scores, "order": order}
         if isinstance(figure, Estimate):
@@ -281,7 +283,7 @@ class Reportable(ABC):
 
     def __repr__(self) -> str:
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.repr}  # type: ignore[arg-type]
-        shown = [f"{name}={_brief(each)}" for name, each in values.items() if isinstance(each, Estimate | float | int)]
+        shown = [f"{name}={_brief(each)}" for name, each in values.items() if _is_figure(name, each)]
         return f"{type(self).__name__}({', '.join(shown[:5] + ['…'] * (len(shown[:5]) < len(values)))})"
 
 
@@ -304,6 +306,10 @@ class ReportingEstimator(ABC):
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         """Jupyter prefers this, and scikit-learn's own does not call `_repr_html_`."""
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+
+def _is_figure(name: str, value: object) -> bool:
+    return isinstance(value, Estimate | float | int) and not name.startswith("_")
 
 
 def _brief(figure: Estimate | float) -> str:
