@@ -326,6 +326,7 @@ def test_the_result_does_not_depend_on_the_workers(model):
         ({"rows": NORMAL[:3]}, "whole number"),
         ({"settle_budget": 10}, "1,536 or more"),
         ({"k": 0}, "k must be"),
+        ({"background": None}, "unknown background"),
     ],
 )
 def test_bad_input_is_named(change, message):

@@ -4,14 +4,13 @@ import unicodedata
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.wording import count, number
-from seatrial.engines.model_spans import Span
 
 GAP_WORDS = frozenset(
     {"", "NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "NULL", "null", "None"}
@@ -21,6 +20,24 @@ GAP_WORDS = frozenset(
 # A value this common would have been in any random part of the table that the model was trained on.
 _COMMON_ROWS, _COMMON_SHARE = 10, 0.01
 _FEWEST_VALUES = 10
+
+
+class Span(NamedTuple):
+    """An interval that a column's training values reached into."""
+
+    low: float
+    high: float
+    is_whole: bool = False
+    """Whether it held them all."""
+
+    def contradicts(self, values: np.ndarray) -> bool:
+        """Whether these values cannot be a random part of the training column."""
+        if self.is_whole:
+            rounding = 1e-4 * max(abs(self.low), abs(self.high))  # Training may have been in single precision.
+            return bool(((values < self.low - rounding) | (values > self.high + rounding)).mean() > 0.5)
+        least, most = values.min(), values.max()
+        # The margin is for a small part, which can lack the tail in which the model splits.
+        return bool(max(self.low - most, least - self.high) > min(self.high - self.low, most - least) / 2 > 0)
 
 
 @dataclass(slots=True)

@@ -1,6 +1,8 @@
-"""What a fitted model remembers of the table that it was trained on: its columns' names, and their categories."""
+"""What a fitted model remembers of the table that it was trained on: its columns' names, categories and ranges."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +14,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 
 from seatrial.core.errors import InputError, listing
-from seatrial.engines.categories import Column
-from seatrial.engines.model_spans import is_from, spans_of
+from seatrial.engines.categories import Column, Span
 
 _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
 _HISTOGRAMS = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
@@ -28,6 +29,13 @@ _MEMBERS = {
 }
 Sources = list[int | None]
 """For each column that a step takes or gives, the model's own column, if it is that one still."""
+_FEWEST_SPLITS, _MOST_TREES = 5, 100
+FORESTS = (
+    ensemble.RandomForestClassifier,
+    ensemble.RandomForestRegressor,
+    ensemble.ExtraTreesClassifier,
+    ensemble.ExtraTreesRegressor,
+)
 
 
 def feature_names(model: Any) -> list[str] | None:
@@ -38,7 +46,7 @@ def feature_names(model: Any) -> list[str] | None:
             return feature_names(next((step for _, step in model.steps if step not in (None, "passthrough")), None))
         if members := _members(model):
             return feature_names(members[0])
-        if is_from(model, "lightgbm"):
+        if _is_from(model, "lightgbm"):
             names = getattr(model, "booster_", model).feature_name()
         else:
             names = getattr(model, "feature_names_", None)  # CatBoost's.
@@ -101,7 +109,7 @@ class _Survey:
                 column.gap_marker = (step.missing_values,)
             kept = [index for index, fill in zip(sources, step.statistics_, strict=True) if not pd.isna(fill)]
             return _padded(sources if step.keep_empty_features else kept, len(step.get_feature_names_out()))
-        for at, span in spans_of(step).items():
+        for at, span in _spans(step).items():
             if at in own:
                 own[at].spans.append(span)
         if isinstance(step, _ENCODERS):
@@ -109,11 +117,11 @@ class _Survey:
                 column.learn(step.categories_[at], complete=isinstance(step.categories, str))
         elif isinstance(step, _HISTOGRAMS):
             self._histogram_boosting(step, own)
-        elif is_from(step, "lightgbm"):
+        elif _is_from(step, "lightgbm"):
             self._lightgbm(getattr(step, "booster_", step), sources)
-        elif is_from(step, "xgboost") and hasattr(step, "get_booster"):
+        elif _is_from(step, "xgboost") and hasattr(step, "get_booster"):
             self._xgboost(step.get_booster(), own)
-        elif is_from(step, "catboost"):
+        elif _is_from(step, "catboost"):
             # It keeps only hashes of its categories.
             for at in own.keys() & {*step.get_cat_feature_indices(), *step.get_text_feature_indices()}:
                 own[at].is_opaque = True
@@ -179,3 +187,44 @@ def _takes_numbers(step: Any) -> bool:
     may_take_text = family in ("base", "compose", "feature_extraction", "feature_selection", "pipeline")
     holds_others = any(hasattr(step, name) for name in ("func", "estimator")) and not hasattr(step, "n_outputs_")
     return library == "sklearn" and not may_take_text and not holds_others
+
+
+def _is_from(model: Any, library: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == library for kind in type(model).__mro__)
+
+
+def _spans(step: Any) -> dict[int, Span]:
+    """Where each column's numbers lay in training, as far as the step shows it by its splits or its scaling."""
+    if isinstance(step, preprocessing.StandardScaler) and step.var_ is not None:
+        return dict(enumerate(map(Span, step.mean_ - step.var_**0.5, step.mean_ + step.var_**0.5)))
+    if isinstance(step, preprocessing.MinMaxScaler):
+        return {at: Span(step.data_min_[at], step.data_max_[at], True) for at in range(len(step.data_min_))}
+    if _is_from(step, "lightgbm"):
+        booster = getattr(step, "booster_", step)
+        columns = booster.dump_model(num_iteration=1)["feature_infos"]
+        used = {name: each for name, each in columns.items() if not each["values"]}  # The others are categories.
+        indices = {name: at for at, name in enumerate(booster.feature_name())}
+        return {indices[name]: Span(each["min_value"], each["max_value"], True) for name, each in used.items()}
+    splits: dict[int, set[float]] = defaultdict(set)
+    for at, thresholds in _splits(step):
+        # A split that only parts the gaps from the rest lies at infinity, or at float32's end.
+        splits[at].update(each for each in thresholds if abs(each) < 1e38)
+    return {at: Span(min(each), max(each)) for at, each in splits.items() if len(each) >= _FEWEST_SPLITS}
+
+
+def _splits(step: Any) -> Iterator[tuple[int, Iterable[float]]]:
+    if isinstance(step, (*FORESTS, ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)):
+        for tree in np.ravel(np.array(step.estimators_[:_MOST_TREES], object)):
+            yield from _splits(tree)
+    elif _is_from(step, "sklearn") and hasattr(step, "tree_"):
+        features = step.tree_.feature
+        yield from ((int(at), step.tree_.threshold[features == at]) for at in np.unique(features[features >= 0]))
+    elif hasattr(step, "_bin_mapper") and step.is_categorical_ is None:  # With categories, it reorders the columns.
+        yield from enumerate(step._bin_mapper.bin_thresholds_)
+    elif _is_from(step, "catboost"):
+        yield from step.get_borders().items()
+    elif _is_from(step, "xgboost") and hasattr(step, "get_booster"):
+        booster = json.loads(step.get_booster().save_raw("json"))["learner"]["gradient_booster"]
+        for tree in booster.get("model", {}).get("trees", [])[:_MOST_TREES]:
+            nodes = zip(*map(tree.get, ("split_indices", "split_conditions", "left_children")), strict=False)
+            yield from ((at, [threshold]) for at, threshold, child in nodes if child >= 0)

@@ -1,6 +1,7 @@
 """The games whose Shapley values SHAP estimates: v(S) = the mean over background rows b of f(x on S, b elsewhere)."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -43,10 +44,9 @@ class Games:
         """v(S) up to a constant, as (rows, coalitions), for an encoded background."""
         model, size = self.model, len(background)
         if (forest := model.trees) is not None:
+            points, members = trees.stacked(self.encoded, background), coalitions.T.astype(np.int64)
             parts = thread_map(
-                lambda part: trees.coalition_values(
-                    forest, self.encoded, self.outputs, background, weights, coalitions[part]
-                ),
+                lambda part: trees.coalition_values(forest, points, self.outputs, weights, members[:, part].copy()),
                 blocks(len(coalitions), _TREE_COALITIONS),
                 jobs=model.jobs,
             )
@@ -73,14 +73,11 @@ class Games:
 
         def fill(tile: tuple[slice, slice]) -> None:
             rows, part = tile
-            values[rows, :, part] = trees.pair_values(
-                forest, self.encoded[rows], self.outputs[rows], others[part], self.players
-            )
+            points = trees.stacked(self.encoded[rows], others[part])
+            values[rows, :, part] = trees.pair_values(forest, points, self.outputs[rows], self.players)
 
-        parts = blocks(len(others), _TREE_BACKGROUND)
-        thread_map(
-            fill, [(rows, part) for rows in blocks(len(self), _TREE_ROWS) for part in parts], jobs=self.model.jobs
-        )
+        tiles = product(blocks(len(self), _TREE_ROWS), blocks(len(others), _TREE_BACKGROUND))
+        thread_map(fill, tiles, jobs=self.model.jobs)
         return values
 
     def exact_values(self, background: Floats) -> Floats | None:
@@ -94,8 +91,8 @@ class Games:
             return None
 
         def weighted(part: slice) -> Floats:
-            others = self.model.encode(background[part])
-            return len(others) / size * trees.mean_values(forest, self.encoded, self.outputs, others, self.players)
+            points = trees.stacked(self.encoded, others := self.model.encode(background[part]))
+            return len(others) / size * trees.mean_values(forest, points, self.outputs, self.players)
 
         return np.sum(thread_map(weighted, blocks(size, _EXACT_BACKGROUND), jobs=self.model.jobs), axis=0)
 

@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from seatrial.core.arguments import argument, with_flag
 from seatrial.core.arrays import as_numpy
-from seatrial.core.errors import InputError, clipped, suggestion, warn
+from seatrial.core.checks import require_choice
+from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.parallel import parallel_map
 from seatrial.models.shap.coding import Coding
 
@@ -47,8 +48,7 @@ def as_target(target: Any, length: int) -> pd.Series:
 
 def named_learner(name: str, data: pd.DataFrame, coding: Coding, target: pd.Series, task: Task | None) -> Any:
     """A pipeline that takes the table as it is, with its text and its gaps."""
-    if name not in _LEARNERS:
-        raise InputError(f'unknown model "{name}".\n{suggestion(name, _LEARNERS)}')
+    require_choice(_LEARNERS, model=name)
     classifier, regressor, settings = _LEARNERS[name]
     classify = _task(target, task) == "classification"
     texts = sorted(coding.levels)

@@ -4,23 +4,99 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numba import njit
-from sklearn import config_context
+from sklearn import config_context, impute, preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import SelectorMixin
+from sklearn.pipeline import Pipeline
 
 from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.parallel import blas_threads
-from seatrial.models.shap import pipelines
-from seatrial.models.shap.coding import Coding, Flags, Floats, Indices
-from seatrial.models.shap.model_input import ModelInput
+from seatrial.engines.categories import Column, unseen_values
+from seatrial.engines.model_columns import column_indices, feature_names, model_columns
+from seatrial.models.shap.coding import Coding, Flags, Floats, Indices, differ
+from seatrial.models.shap.learners import needs_training
 from seatrial.models.shap.trees import Trees, flatten
 
 _METHODS = ("predict_proba", "decision_function", "predict")
 _CELLS_A_CALL, _CELLS_IN_CACHE = 1 << 19, 1 << 17
+_COLUMNWISE = {
+    impute.MissingIndicator,
+    impute.SimpleImputer,
+    preprocessing.Binarizer,
+    preprocessing.KBinsDiscretizer,
+    preprocessing.MaxAbsScaler,
+    preprocessing.MinMaxScaler,
+    preprocessing.OneHotEncoder,
+    preprocessing.OrdinalEncoder,
+    preprocessing.PowerTransformer,
+    preprocessing.QuantileTransformer,
+    preprocessing.RobustScaler,
+    preprocessing.SplineTransformer,
+    preprocessing.StandardScaler,
+    preprocessing.TargetEncoder,
+}
+_MOST_PROBES, _MOST_WIDTH = 256, 2048
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInput:
+    """Coded rows as one model takes them: its columns, in its order, with its spelling of each category."""
+
+    order: Indices
+    """The index in the data of each of the model's columns."""
+    columns: list[Column]
+    given: Coding
+    """Those columns under the data's names and with its values."""
+    taken: Coding
+    """The same under the model's. It is `named` if the model takes a data frame."""
+
+    @classmethod
+    def of(cls, model: Any, coding: Coding) -> Self:
+        is_fitted, width = not needs_training(model), len(coding.columns)
+        names = feature_names(model) if is_fitted else None
+        order = column_indices(names, coding.columns, "data") if names and coding.named else list(range(width))
+        if (expected := len(names or ()) or getattr(model, "n_features_in_", 0)) not in (0, len(order)):
+            raise InputError(
+                f"the model takes {expected} columns, and data has {width}.\nGive those it was trained on."
+            )
+        given = coding.select(order)
+        columns = model_columns(model, given.frame(np.empty((0, len(order))))) if is_fitted else []
+        levels = {
+            index: columns[index].conform(values.rename(given.columns[index])) if columns else values
+            for index, values in given.levels.items()
+        }
+        fitted_on_an_array = hasattr(model, "n_features_in_") and names is None
+        named = bool(names) or (coding.named and not fitted_on_an_array) or any(each.needs_dtype for each in columns)
+        return cls(
+            np.array(order), columns, given, replace(given, columns=names or given.columns, levels=levels, named=named)
+        )
+
+    def pick(self, codes: Floats) -> Floats:
+        return codes.take(self.order, axis=1)
+
+    def present(self, picked: Floats) -> Any:
+        """What the model is called on."""
+        numbers = [
+            index
+            for index, column in enumerate(self.columns)
+            if index not in self.taken.levels and (column.needs_dtype or column.takes_text)
+        ]
+        if not self.taken.named and not numbers:
+            return self.taken.array(picked)
+        frame = self.taken.frame(picked)
+        for index in numbers:
+            frame.isetitem(index, self.columns[index].conform(frame.iloc[:, index]))
+        return frame if self.taken.named else frame.to_numpy()
+
+    def unseen(self, training: Floats, **others: Floats | None) -> pd.DataFrame:
+        tables = {name: self.given.frame(self.pick(codes)) for name, codes in others.items() if codes is not None}
+        return unseen_values(self.columns, self.given.frame(self.pick(training)), tables)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +191,7 @@ def _is_scikit_learn(model: Any) -> bool:
 def _short_cut(
     whole: Predictor, method: str, model_input: ModelInput, coding: Coding, codes: Floats
 ) -> Predictor | None:
-    steps, rest = pipelines.split(whole.estimator)
+    steps, rest = _split(whole.estimator)
 
     def encode(rows: Floats) -> Floats:
         table = model_input.present(model_input.pick(rows))
@@ -123,7 +199,7 @@ def _short_cut(
             table = step.transform(table)
         return np.ascontiguousarray(as_numpy(table), dtype=np.float64)
 
-    if (owner := pipelines.owners(encode, codes, coding) if steps else whole.owner) is None:
+    if (owner := _owners(encode, codes, coding) if steps else whole.owner) is None:
         return None
     names = getattr(rest, "feature_names_in_", None)
     label = np.asarray if names is None else partial(pd.DataFrame, columns=names, copy=False)
@@ -169,3 +245,41 @@ def _mix(rows: Floats, others: Floats, row: Indices, other: Indices, masks: Flag
             own, foreign = rows[row[index], column], others[other[index], column]
             mixed[index, column] = own if masks[index, np.uint64(owner[column])] else foreign
     return mixed
+
+
+def _split(model: Any) -> tuple[list[Any], Any]:
+    """The leading steps that treat each column alone, which run once and not on every mixed row, and the rest."""
+    model = getattr(model, "best_estimator_", model)
+    if type(model) is not Pipeline:
+        return [], model
+    steps = [step for _, step in model.steps]
+    cut = next((index for index, step in enumerate(steps[:-1]) if not _is_columnwise(step)), len(steps) - 1)
+    return [step for step in steps[:cut] if hasattr(step, "transform")], model[cut:] if steps[cut + 1 :] else steps[-1]
+
+
+def _owners(encode: Callable[[Floats], Floats], codes: Floats, coding: Coding) -> Indices | None:
+    """The raw column behind each encoded one, found by moving one at a time. `None` if there is no such map."""
+    if encode(codes[:1]).shape[1] > _MOST_WIDTH:
+        return None
+    probes = []
+    for index in range(codes.shape[1]):
+        values = np.unique(codes[:, index])
+        if index not in coding.levels and len(values) > _MOST_PROBES:
+            values = values[np.linspace(0, len(values) - 1, _MOST_PROBES).astype(np.intp)]
+        if len(values) > _MOST_WIDTH:
+            return None
+        probes.append(np.tile(codes[0], (len(values), 1)))
+        probes[-1][:, index] = values
+    encoded = np.split(encode(np.concatenate(probes)), np.cumsum([len(probe) for probe in probes])[:-1])
+    moved = np.array([differ(part, part[:1]).any(axis=0) for part in encoded])
+    return moved.argmax(axis=0) if moved.sum(axis=0).max() <= 1 else None
+
+
+def _is_columnwise(step: Any) -> bool:
+    if type(step) is Pipeline:
+        return all(_is_columnwise(inner) for _, inner in step.steps)
+    if type(step) is ColumnTransformer:
+        return all(_is_columnwise(inner) for _, inner, _ in step.transformers_)
+    if type(step) is preprocessing.FunctionTransformer:
+        return step.func is None or isinstance(step.func, np.ufunc)
+    return step is None or isinstance(step, str | SelectorMixin) or type(step) in _COLUMNWISE

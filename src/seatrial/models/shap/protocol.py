@@ -1,32 +1,31 @@
 """The dual-seed protocol: several models, each explained under several explainer seeds."""
 
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 
 from seatrial.core.arguments import argument
-from seatrial.core.arrays import order_digest
-from seatrial.core.checks import require_within
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.arrays import as_numpy, order_digest
+from seatrial.core.checks import require_choice, require_range, require_whole, require_within
+from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.progress import track
 from seatrial.core.result import Reportable, Result
-from seatrial.models.shap import accuracy
 from seatrial.models.shap.backgrounds import METHODS, Population
-from seatrial.models.shap.coding import Floats
+from seatrial.models.shap.coding import Coding, Floats, Indices, as_frame
 from seatrial.models.shap.game import Games
-from seatrial.models.shap.learners import Task, needs_training
-from seatrial.models.shap.predictor import one_thread_a_call
+from seatrial.models.shap.learners import Task, as_target, named_learner, needs_training, train
+from seatrial.models.shap.predictor import ModelInput, as_predictor, one_thread_a_call
 from seatrial.models.shap.ranking import usable_k
-from seatrial.models.shap.replay import estimate_reference
-from seatrial.models.shap.runs import FREE_SEEDS, OTHER_SIZES, Design, Engine, run
+from seatrial.models.shap.runs import FREE_SEEDS, OTHER_SIZES, Design, Engine, estimate_reference, run
 from seatrial.models.shap.settling import Settled, require_budget, settle_games
-from seatrial.models.shap.stability import Stability, audit_attributions
-from seatrial.models.shap.subjects import AuditRows, Refit, gather_models
+from seatrial.models.shap.stability import Stability, accuracy, accuracy_table, audit_attributions
 
 _MOST_VALUES = 100_000_000
+Refit = Literal["seeds", "bootstrap"]
+_FEWEST_ROWS, _USUAL_ROWS = 10, 50
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -59,7 +58,6 @@ class Audit(Reportable):
     """The values that the model never saw in training, by table and column."""
     models: list[Any]
     """The fitted models that were explained."""
-    _features: list[str]
     _groups: pd.Series | None
     _order: str
     _has_fixed_background: bool
@@ -75,7 +73,58 @@ class Audit(Reportable):
         """
         from seatrial.models.shap.report import of_audit
 
+        require_range(0, 1, goal=goal)
         return of_audit(self, goal, names)
+
+
+@dataclass(frozen=True, slots=True)
+class AuditRows:
+    """The training rows and the rows to explain, as codes."""
+
+    coding: Coding
+    training: Floats
+    kept: Indices
+    """The training rows' positions in the data."""
+    size: int
+    rows: Floats
+    labels: pd.Index
+    groups: pd.Series | None
+    background: Floats | None
+
+    @classmethod
+    def of(
+        cls,
+        data: Any,
+        explain: Any,
+        background: Any,
+        groups: Any,
+        rows: int | None,
+        hold_out: bool,
+        generator: np.random.Generator,
+    ) -> "AuditRows":
+        given = {name: table for name, table in (("explain", explain), ("background", background)) if table is not None}
+        coding, (codes, *others) = Coding.of(data, given)
+        if len(codes) < _FEWEST_ROWS:
+            raise InputError(f"data has only {len(codes)} rows.\nGive the training table, of {_FEWEST_ROWS} or more.")
+        coded = dict(zip(given, others, strict=True))
+        source, hold_out = coded.get("explain", codes), hold_out and explain is None
+        if rows is None and explain is not None and len(source) > _USUAL_ROWS:
+            warn(f"{_USUAL_ROWS} of the {len(source):,} rows to explain were drawn. Give {argument('rows')} for more.")
+        rows = rows or _USUAL_ROWS
+        if hold_out and rows > len(codes) // 2:
+            rows = len(codes) // 2
+            warn(f"Only {rows} rows are explained, so that half of the table is left to train on.")
+        chosen = np.sort(generator.permutation(len(source))[:rows])
+        kept = np.delete(np.arange(len(codes)), chosen if hold_out else [])
+        labels = as_frame(data if explain is None else explain, "explain").index[chosen]
+        if groups is not None:
+            if (groups := as_numpy(groups)).shape != (len(source),):
+                raise InputError(f"groups: expected {len(source):,}, found shape {groups.shape}.\nGive one a row.")
+            groups = pd.Series(groups[chosen], labels, name="group").fillna("(empty)")
+        return cls(coding, codes[kept], kept, len(codes), source[chosen], labels, groups, coded.get("background"))
+
+    def unseen(self, model: Any) -> pd.DataFrame:
+        return ModelInput.of(model, self.coding).unseen(self.training, explain=self.rows, background=self.background)
 
 
 def audit(
@@ -132,17 +181,21 @@ def audit(
     1.0
     """
     method: Any = background if isinstance(background, str) else None
-    _require_choices(background=(method, METHODS), explainer=(explainer, get_args(Engine)))
-    _require_choices(refit=(refit, get_args(Refit)), task=(task, get_args(Task)))
-    _require_ranges(rows=(1 if rows is None else rows, 1, 5000), seeds=(2 if seeds is None else seeds, 2, 1000))
-    _require_ranges(models=(models, 1, 100), background_size=(background_size, 1, 5000))
+    if isinstance(background, str | None):
+        require_choice(METHODS, background=background)
+    require_choice(Engine, explainer=explainer)
+    require_choice((*get_args(Refit), None), refit=refit)
+    require_choice((*get_args(Task), None), task=task)
+    require_whole(1, 5000, rows=rows, background_size=background_size)
+    require_whole(2, 1000, seeds=seeds)
+    require_whole(1, 100, models=models)
     choosing, training, drawing, *streams = np.random.default_rng(seed).spawn(6)
     tables = AuditRows.of(data, explain, None if method else background, groups, rows, needs_training(model), choosing)
     features = tables.rows.shape[1]
     k = usable_k(k, features)
-    _require_ranges(coalitions=(coalitions, 2 * features + 1, 100_000))
+    require_whole(2 * features + 1, 100_000, coalitions=coalitions)
     if tables.background is not None:
-        _require_ranges(background_size=(len(tables.background), 1, 5000))
+        require_within(len(tables.background), 5000, where="background", unit="rows", remedy="Give fewer.")
     if settle_budget:
         require_budget(settle_budget, features)
     held = len(OTHER_SIZES) + (models if refit or needs_training(model) else 1)
@@ -150,18 +203,19 @@ def audit(
     require_within(cells, _MOST_VALUES, where="audit", unit="values", remedy="Lower rows, models or seeds.")
 
     with one_thread_a_call(model):
-        fitted = gather_models(model, tables, target, task, models, refit, training, jobs)
+        fitted = _gather_models(model, tables, target, task, models, refit, training, jobs)
         # Models that the caller listed may each have been trained on another table.
         unseen, *_ = [tables.unseen(each) for each in (fitted if isinstance(model, list | tuple) else fitted[:1])]
         games, predictions = _games(fitted, tables, explain_class, jobs)
         first = games[0]
         population = Population(tables.coding, tables.training, first.model(tables.training))
-        design = Design(population, method, tables.background, background_size, seeds, int(drawing.integers(2**32)))
+        source = method if tables.background is None else tables.background
+        design = Design(population, source, background_size, seeds, int(drawing.integers(2**32)))
         runs = run(games, design, explainer, coalitions)
         exact = first.exact_values(tables.training)
         reference = estimate_reference(first, population, streams[0]) if exact is None else exact
         compared = {
-            each: run([first], replace(design, method=each), "replay", coalitions).values[0]
+            each: run([first], replace(design, source=each), "replay", coalitions).values[0]
             for each in (track(METHODS, "Comparing backgrounds") if compare_backgrounds else ())
         }
         settled = (
@@ -171,22 +225,22 @@ def audit(
         )
         herded = population.draw("herding", background_size, streams[1])
         stability = audit_attributions(runs.values, k=k, features=tables.coding.columns, rows=tables.labels, seed=seed)
+    estimand_gap, right_top_k = accuracy(runs.values[0], reference, k, streams[2])
     explained = tables.coding.frame(tables.rows).set_axis(tables.labels)
     return Audit(
         stability=stability,
         explainer=runs.explainer,
         coalition_share=runs.coalition_share,
-        estimand_gap=accuracy.estimand_gap(runs.values[0], reference, streams[2]),
-        right_top_k=accuracy.right_top_k(runs.values[0], reference, k, streams[2]),
+        estimand_gap=estimand_gap,
+        right_top_k=right_top_k,
         settled=settled,
         values=runs.values,
         by_row=pd.concat([_predicted(first, predictions).set_axis(tables.labels), stability.by_row], axis=1),
-        sizes=accuracy.table("size", runs.by_size, reference, k),
-        backgrounds=accuracy.table("background", compared, reference, k),
+        sizes=accuracy_table("size", runs.by_size, reference, k),
+        backgrounds=accuracy_table("background", compared, reference, k),
         herded=tables.coding.frame(herded.codes),
         unseen=unseen,
         models=fitted[: len(games)],
-        _features=list(map(str, tables.coding.columns)),
         _groups=tables.groups,
         _order=order_digest(pd.util.hash_pandas_object(explained).to_numpy()),
         _has_fixed_background=method is None,
@@ -195,7 +249,8 @@ def audit(
 
 def _games(fitted: list[Any], tables: AuditRows, explain_class: Any, jobs: int | None) -> tuple[list[Games], Floats]:
     """Each model's games, on the outputs that the first one picks, and that model's predictions."""
-    predictors = [tables.predictor(model, jobs) for model in fitted]
+    met = np.concatenate([each for each in (tables.training, tables.rows, tables.background) if each is not None])
+    predictors = [as_predictor(model, tables.coding, met, jobs) for model in fitted]
     predictions = [predictor(tables.rows) for predictor in predictors]
     if len({each.shape for each in predictions}) > 1:
         raise InputError("the models have different numbers of outputs.\nTrain them all on the same classes.")
@@ -215,14 +270,31 @@ def _predicted(games: Games, predictions: Floats) -> pd.DataFrame:
     return pd.DataFrame({"class": names, "output": explained, "confidence": predictions.max(axis=1)})
 
 
-def _require_choices(**given: tuple[str | None, tuple[str, ...]]) -> None:
-    for name, (choice, known) in given.items():
-        if choice is not None and choice not in known:
-            raise InputError(f'unknown {name} "{choice}".\n{suggestion(str(choice), known)}')
-
-
-def _require_ranges(**given: tuple[int, int, int]) -> None:
-    for name, (value, least, most) in given.items():
-        if not isinstance(value, int | np.integer) or not least <= value <= most:
-            found = value if np.isscalar(value) else type(value).__name__
-            raise InputError(f"{name}: expected a whole number from {least:,} to {most:,}, found {found!s}.")
+def _gather_models(
+    model: Any,
+    tables: AuditRows,
+    target: Any,
+    task: Task | None,
+    count: int,
+    refit: Refit | None,
+    generator: np.random.Generator,
+    jobs: int | None,
+) -> list[Any]:
+    """The model to explain, then the copies that show what the training seed does."""
+    if isinstance(model, list | tuple):
+        if not model or refit or any(map(needs_training, model)):
+            raise InputError("a list of models must hold fitted ones, and is not refitted.\nGive one learner instead.")
+        return list(model)
+    fitted = [] if needs_training(model) else [model]
+    if fitted and (refit is None or count == 1):
+        return fitted
+    if fitted and not hasattr(model, "get_params"):
+        raise InputError("only a scikit-learn estimator can be refitted.\nGive a list of fitted models instead.")
+    coding, labels = tables.coding, as_target(target, tables.size).iloc[tables.kept]
+    model_input = ModelInput.of(model, coding)
+    inputs = model_input.present(model_input.pick(tables.training))
+    if isinstance(model, str):
+        model = named_learner(model, coding.frame(tables.training), coding, labels, task)
+    seeds = generator.integers(2**31, size=count - len(fitted)).tolist()
+    resampled = [refit == "bootstrap" and index > 0 for index in range(len(fitted), count)]
+    return fitted + train(model, inputs, labels, seeds, resampled, jobs)

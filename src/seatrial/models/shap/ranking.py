@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from seatrial.core.errors import InputError, warn
+from seatrial.core.checks import require_whole
+from seatrial.core.errors import warn
 from seatrial.models.shap.coding import Flags, Floats, Indices
 
 TIE = 1e-9
@@ -36,8 +37,7 @@ def rank_weights(features: int) -> Floats:
 
 
 def usable_k(k: int, features: int) -> int:
-    if not 1 <= k <= _MOST_K:
-        raise InputError(f"k must be from 1 to {_MOST_K}, found {k}.\nGive the number of reasons that you report.")
+    require_whole(1, _MOST_K, k=k)
     if k >= features:
         warn(f"The top {k} of {features} features can never change, so the top {features - 1} are compared.")
     return min(k, features - 1)
@@ -49,7 +49,7 @@ def dirichlet_l2(total: float, features: int, k: int, share: float, concentratio
 
 
 def mallows_jaccard_distance(features: int, k: int, dispersion: float) -> float:
-    """The mean Jaccard distance of the top k of two rankings, each with chance proportional to q^inversions."""
+    """The mean Jaccard distance of the top k of two rankings, each with probability proportional to q^inversions."""
     law = np.zeros((k + 1, k + 1, k + 1))  # Places left in one top k, places left in the other, overlap.
     law[k, k, 0] = 1
     for item in range(features):
@@ -76,5 +76,5 @@ def mallows_rbo_distance(features: int, dispersion: float) -> float:
 
 
 def _joins(most_places: int, items_left: int, dispersion: float) -> Floats:
-    """The chance that the next item joins the top set, for each number of places left in it."""
+    """The probability that the next item joins the top set, for each number of places left in it."""
     return np.minimum(1, (1 - dispersion ** np.arange(most_places + 1)) / (1 - dispersion**items_left))

@@ -6,10 +6,10 @@ from numpy.typing import ArrayLike
 
 from seatrial.core.arguments import argument, as_code
 from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count
-from seatrial.models.shap.figures_report import audit_figures, stability_figures
 from seatrial.models.shap.meanings import METRICS, TABLES
 from seatrial.models.shap.protocol import Audit
 from seatrial.models.shap.settling import Settled
@@ -35,12 +35,17 @@ def of_audit(audit: Audit, goal: float, names: tuple[str, str]) -> Result:
         metrics["worst_group_jaccard"] = Metric.of(worst, better="higher", range=SHARE)
     tables["unseen"] = audit.unseen
     tables |= {"rows": _least_stable_first(rows), "backgrounds": audit.backgrounds, "sizes": audit.sizes}
+    figures = [_least_stable_row(audit), _flips(stability), _against_chance(stability), _by_confidence(audit)]
+    if len(audit.sizes) > 1:
+        figures.append(_by_size(audit, goal))
+    if len(audit.backgrounds):
+        figures.append(_by_background(audit))
     return Result(
         headline=_headline(stability, len(rows), None if settled is None else int(settled.is_settled.sum())),
         metrics={name: metrics[name] for name in ("top_k_jaccard", "top_k_changed", "explainer_share", "settled_share")}
         | metrics,
         tables=_tables(tables),
-        figures=audit_figures(audit, goal),
+        figures=figures,
         warnings=_warnings(audit),
         remedy=_remedy(audit, goal, *names),
     ).described(METRICS, TABLES)
@@ -52,7 +57,7 @@ def of_stability(stability: Stability) -> Result:
         headline=_headline(stability, len(stability.by_row), None),
         metrics=_stability_metrics(stability, None),
         tables=_tables(tables),
-        figures=stability_figures(stability),
+        figures=[_flips(stability), _against_chance(stability)],
     ).described(METRICS, TABLES)
 
 
@@ -166,3 +171,95 @@ def _tables(frames: dict[str, pd.DataFrame]) -> dict[str, Table]:
     raw = {"reasons", "unseen", *["rows"] * has_names}
     tables = {name: Table.of(**dict(frame.items())) for name, frame in frames.items() if len(frame)}
     return {name: table if name in raw else table.shared() for name, table in tables.items()}
+
+
+def _least_stable_row(audit: Audit) -> Figure:
+    row = int(audit.by_row["top_k_jaccard"].argmin())
+    sizes = np.abs(audit.values[0, :, row])
+    shown = np.argsort(-sizes.mean(axis=0), kind="stable")[: min(audit.stability.k + 4, 15)]
+    names = [str(audit.herded.columns[index]) for index in shown]
+    low, high = np.quantile(sizes[:, shown], [0.025, 0.975], axis=0)
+    series = [Series.of("reruns", names, sizes[:, shown].mean(axis=0), low=low, high=high)]
+    if audit.settled is not None:
+        value, margin = np.abs(audit.settled.values[row, shown]), audit.settled.margin[row, shown]
+        series.append(Series.of("settled", names, value, low=np.maximum(0, value - margin), high=value + margin))
+    return Figure(
+        kind="bar",
+        title=f"Row {audit.by_row.index[row]}, the least stable",
+        series=series,
+        y_label="size of the SHAP value",
+        caption="Whiskers hold 95% of reruns, or the settled interval. Features whose whiskers overlap trade places.",
+        raw=True,
+    )
+
+
+def _flips(stability: Stability) -> Figure:
+    features = stability.features.nlargest(8, "in_top_k")
+    names = features["feature"].astype(str)
+    return Figure(
+        kind="bar",
+        title=f"Who is in the top {stability.k}",
+        series=[
+            Series.of("named by a run", names, features["in_top_k"]),
+            Series.of("named by just one of two runs", names, features["flips"]),
+        ],
+        y_label="share of rows",
+        caption="Where the second bar nears the first, the feature is named by luck.",
+    )
+
+
+def _against_chance(stability: Stability) -> Figure:
+    names, table = ["size (l2)", "top set (Jaccard)", "ranking (RBO)"], stability.chance
+    ratio = table["measured"] / table["chance_low"].where(table["chance_low"] > 0)
+    labels = {"reruns": "another explainer seed", "models": "another model"}
+    return Figure(
+        kind="bar",
+        title="Disagreement beside chance",
+        series=[
+            Series.of(labels[between], names, part) for between, part in ratio.groupby(table["between"], sort=False)
+        ],
+        guides=[Guide(axis="y", value=1, label="chance")],
+        y_label="distance, as a share of the lowest chance level",
+        caption="A distance in size can be tiny while the top set and the ranking move.",
+    )
+
+
+def _by_confidence(audit: Audit) -> Figure:
+    along = "confidence" if "confidence" in audit.by_row else "output"
+    return Figure(
+        kind="scatter",
+        title=f"Changes by the model's {along}",
+        series=[Series.of("", audit.by_row[along], audit.by_row["top_k_changed"])],
+        x_label=along,
+        y_label=f"pairs whose top {audit.stability.k} differ",
+        caption="Each point is a row. A sure prediction need not have sure reasons.",
+    )
+
+
+def _by_size(audit: Audit, goal: float) -> Figure:
+    sizes = audit.sizes
+    return Figure(
+        kind="line",
+        title="What a larger background buys",
+        series=[
+            Series.of("Jaccard of two runs", sizes["size"], sizes["top_k_jaccard"]),
+            Series.of(f"right top {audit.stability.k}", sizes["size"], sizes["right_top_k"]),
+        ],
+        guides=[Guide(axis="y", value=goal, label="goal")],
+        x_label="random background rows",
+        x_scale="log",
+        caption="For the first model. The time that shap takes grows in step with the background.",
+    )
+
+
+def _by_background(audit: Audit) -> Figure:
+    table = audit.backgrounds.sort_values("estimand_gap")
+    return Figure(
+        kind="bar",
+        title="Steady, and right?",
+        series=[
+            Series.of(f"pairs whose top {audit.stability.k} differ", table["background"], table["top_k_changed"]),
+            Series.of("estimand gap", table["background"], table["estimand_gap"]),
+        ],
+        caption="The gap is the relative error against the whole training set. Both bars should be short.",
+    )

@@ -16,8 +16,7 @@ from seatrial.models.shap.backgrounds import Population
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices, as_frame, differ
 from seatrial.models.shap.game import Games
 from seatrial.models.shap.learners import needs_training
-from seatrial.models.shap.model_input import ModelInput
-from seatrial.models.shap.predictor import as_predictor, one_thread_a_call
+from seatrial.models.shap.predictor import ModelInput, as_predictor, one_thread_a_call
 from seatrial.models.shap.ranking import TIE, ranks, usable_k
 
 # With a smaller first batch, rare large effects went unseen and sets were settled wrongly.

@@ -1,7 +1,7 @@
-"""How much runs disagree, and whether the explainer's seed or the model's is the cause."""
+"""How much runs disagree, with each other and with the true values, and which seed is the cause."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,13 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import for_unseen
+from seatrial.core.resampling import bootstrap_weights
 from seatrial.core.result import Reportable, Result
 from seatrial.models.shap import ranking
-from seatrial.models.shap.coding import MAX_FEATURES, Floats, Indices
+from seatrial.models.shap.coding import MAX_FEATURES, Flags, Floats, Indices
 from seatrial.models.shap.ranking import TIE, has_effect, rank_weights, ranks, usable_k
-from seatrial.models.shap.resampling import Bootstrap, around, resample, resample_pairs, with_width
+
+_RESAMPLES = 400
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -64,6 +66,23 @@ class Pairs(NamedTuple):
     squared: Floats
 
 
+class Bootstrap(NamedTuple):
+    """Intervals from resampling rows and seeds, for scores of the shape (groups, runs or pairs, rows)."""
+
+    run_weights: Floats
+    row_weights: Floats
+
+    def draws(self, scores: np.ndarray) -> Floats:
+        return (self.run_weights @ scores.mean(axis=0) * self.row_weights).sum(axis=1)
+
+    def mean(self, scores: np.ndarray) -> Estimate:
+        return _around(float(scores.mean()), self.draws(scores), scores.shape[2])
+
+    def share(self, scores: np.ndarray) -> Estimate:
+        """As `mean`, for scores from 0 to 1. The runs on one row are one draw, however many of them agree."""
+        return for_unseen(self.mean(scores), SHARE, scores.shape[2])
+
+
 def audit_attributions(
     values: Any, *, k: int = 3, features: Sequence[Any] | None = None, rows: Any = None, seed: int = 0
 ) -> Stability:
@@ -84,16 +103,16 @@ def audit_attributions(
             raise InputError(f"{what}: expected {size} names, found {named}.\nGive one for each.")
     k, generator, ranked = usable_k(k, width), np.random.default_rng(seed), ranks(runs)
     _flag_ties_at_zero(runs, k)
-    reruns = compare(runs, ranked, k)
-    row_weights = resample(count, generator)
-    resampled = Bootstrap(resample_pairs(reruns.first, reruns.second, generator), row_weights)
+    reruns = _compare(runs, ranked, k)
+    row_weights = bootstrap_weights(count, _RESAMPLES, generator)
+    resampled = Bootstrap(_resample_pairs(reruns.first, reruns.second, generator), row_weights)
     squared = resampled.mean(reruns.squared)
     l2_distance = Estimate(squared.value**0.5, squared.low**0.5, squared.high**0.5, n=count)
     distances = {"reruns": reruns}
     explainer_share = model_jaccard = None
     if models > 1:
-        distances["models"] = refits = compare(runs.swapaxes(0, 1), ranked.swapaxes(0, 1), k)
-        across = Bootstrap(resample_pairs(refits.first, refits.second, generator), row_weights)
+        distances["models"] = refits = _compare(runs.swapaxes(0, 1), ranked.swapaxes(0, 1), k)
+        across = Bootstrap(_resample_pairs(refits.first, refits.second, generator), row_weights)
         model_jaccard = across.share(1 - refits.jaccard)
         explainer_share = _explainer_share(runs, resampled.draws(reruns.squared), across.draws(refits.squared), across)
     return Stability(
@@ -102,7 +121,7 @@ def audit_attributions(
         top_k_changed=resampled.share(reruns.jaccard > 0),
         first_changed=resampled.share(reruns.leader),
         rbo=resampled.share(1 - reruns.rbo),
-        l2_distance=with_width(l2_distance, float(np.linalg.norm(runs, axis=3).mean()) or 1.0, count),
+        l2_distance=_with_width(l2_distance, float(np.linalg.norm(runs, axis=3).mean()) or 1.0, count),
         explainer_share=explainer_share,
         model_jaccard=model_jaccard,
         features=_features(runs, (ranked < k) & has_effect(runs), names),
@@ -117,7 +136,7 @@ def audit_attributions(
     )
 
 
-def compare(runs: Floats, ranked: Indices, k: int, partners: int = 8) -> Pairs:
+def _compare(runs: Floats, ranked: Indices, k: int, partners: int = 8) -> Pairs:
     """Distances along the second axis. Of many runs each meets its next `partners`: nearly as sharp as all pairs."""
     count, width = runs.shape[1], runs.shape[3]
     first, second = np.triu_indices(count, 1)
@@ -153,7 +172,7 @@ def _explainer_share(runs: Floats, within: Floats, between: Floats, resampled: B
     # Half the mean squared distance between reruns is V_e + MS_i; between models it is V_m + MS_i.
     total = within + np.maximum(0, between - 2 * resampled.row_weights @ interaction)
     draws = np.divide(within, total, out=np.zeros_like(total), where=total > 0)
-    share = around(float(of_explainer / (of_model + of_explainer)), draws, runs.shape[2])
+    share = _around(float(of_explainer / (of_model + of_explainer)), draws, runs.shape[2])
     return for_unseen(share, SHARE, runs.shape[2])
 
 
@@ -215,3 +234,55 @@ def _as_runs(values: Any) -> Floats:
             f"attributions, model {model}, seed {seed}, row {row}, feature {feature}: not a finite number."
         )
     return runs
+
+
+def accuracy(runs: Floats, reference: Floats, k: int, generator: np.random.Generator) -> tuple[Estimate, Estimate]:
+    """The relative error of `runs` (seeds, rows, features), and the share that name the top k of `reference`."""
+    for_gap, for_top = (
+        Bootstrap(*(bootstrap_weights(size, _RESAMPLES, generator) for size in runs.shape[:2])) for _ in range(2)
+    )
+    errors, sizes, is_right = _against(runs, reference, k)
+    draws = _relative(for_gap.draws(errors[None]), for_gap.row_weights @ sizes)
+    gap = _around(float(_relative(errors.mean(), sizes.mean())), draws, len(reference))
+    return _with_width(gap, 1.0, len(reference)), for_top.share(is_right[None])
+
+
+def accuracy_table(key: str, settings: Mapping[Any, Floats], reference: Floats, k: int) -> pd.DataFrame:
+    """The stability and accuracy of each setting's runs, in the order of their keys."""
+    rows = []
+    for name, runs in sorted(settings.items()):
+        distance = _compare(runs[None], ranks(runs[None]), k, partners=2).jaccard
+        errors, sizes, is_right = _against(runs, reference, k)
+        gap = float(_relative(errors.mean(), sizes.mean()))
+        rows.append((name, 1 - distance.mean(), (distance > 0).mean(), gap, is_right.mean()))
+    return pd.DataFrame(rows, columns=[key, "top_k_jaccard", "top_k_changed", "estimand_gap", "right_top_k"])
+
+
+def _against(runs: Floats, reference: Floats, k: int) -> tuple[Floats, Floats, Flags]:
+    """Each run's squared error in each row, the reference's squared size, and whether the two have one top k."""
+    is_right = np.asarray(((ranks(runs) < k) == (ranks(reference) < k)).all(axis=2))
+    return ((runs - reference) ** 2).sum(axis=2), (reference**2).sum(axis=1), is_right
+
+
+def _relative(error: Any, size: Any) -> Floats:
+    return np.sqrt(error / np.where(size > 0, size, 1))
+
+
+def _resample_pairs(first: Indices, second: Indices, generator: np.random.Generator) -> Floats:
+    """Pairs are not independent, so runs are resampled, and a pair weighs by how often both of its runs were drawn."""
+    drawn = bootstrap_weights(int(second.max()) + 1, _RESAMPLES, generator)
+    weights = drawn[:, first] * drawn[:, second]
+    weights[weights.sum(axis=1) == 0] = 1
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def _around(value: float, draws: Floats, rows: int) -> Estimate:
+    low, high = np.quantile(draws, [0.025, 0.975])
+    return Estimate(value, min(value, float(low)), max(value, float(high)), n=rows)
+
+
+def _with_width(distance: Estimate, scale: float, rows: int) -> Estimate:
+    """If the resamples of a distance agree, allow for rows that the sample missed to lie `scale` further apart."""
+    if distance.high - distance.low > 1e-9 * scale:
+        return distance
+    return replace(for_unseen(distance, (0.0, distance.value + scale), rows), range=None)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy.special import comb
 from sklearn import ensemble, tree
 
+from seatrial.engines.model_columns import FORESTS
 from seatrial.models.shap.coding import Flags, Floats, Indices
 
 _MOST_SLOTS = 62
@@ -22,12 +23,6 @@ _MOST_LEAVES_A_TREE = 1024
 _TAKEN = np.arange(_MOST_SLOTS + 1)
 _SHARES = 1 / comb(_TAKEN[:, None] + _TAKEN, _TAKEN)
 _SINGLE = (tree.DecisionTreeClassifier, tree.DecisionTreeRegressor, tree.ExtraTreeClassifier, tree.ExtraTreeRegressor)
-_FORESTS = (
-    ensemble.RandomForestClassifier,
-    ensemble.RandomForestRegressor,
-    ensemble.ExtraTreesClassifier,
-    ensemble.ExtraTreesRegressor,
-)
 
 
 class Trees(NamedTuple):
@@ -47,7 +42,7 @@ class Trees(NamedTuple):
 
 def flatten(model: Any, owner: Indices) -> Trees | None:
     """The trees of a model whose output is their sum, plus a constant. `owner` maps its columns to players."""
-    if type(model) in _SINGLE or type(model) in _FORESTS:
+    if type(model) in _SINGLE or type(model) in FORESTS:
         members = [member.tree_ for member in getattr(model, "estimators_", [model])]
         scale = 1 / len(members)
     elif type(model) is ensemble.GradientBoostingRegressor and model.init in (None, "zero"):
@@ -77,32 +72,8 @@ def flatten(model: Any, owner: Indices) -> Trees | None:
     return Trees(leaves, value, parent, is_left, column, owner[column], threshold, missing_left, int(most_slots))
 
 
-def pair_values(trees: Trees, rows: Floats, outputs: Indices, background: Floats, players: int) -> Floats:
-    """The Shapley values of each row against each background row alone, as (rows, players, background)."""
-    values = np.zeros((len(rows), players, len(background)))
-    _add_pair_values(trees, _points(rows, background), outputs, _SHARES, values)
-    return values
-
-
-def mean_values(trees: Trees, rows: Floats, outputs: Indices, background: Floats, players: int) -> Floats:
-    """The mean of `pair_values` over the background. Rows that leave a path alike are counted together."""
-    values = np.zeros((len(rows), players))
-    weights = np.full(len(background), 1 / len(background))
-    _add_mean_values(trees, _points(rows, background), outputs, weights, _SHARES, values)
-    return values
-
-
-def coalition_values(
-    trees: Trees, rows: Floats, outputs: Indices, background: Floats, weights: Floats, coalitions: Flags
-) -> Floats:
-    """v(S), less the model's constant, as (rows, coalitions)."""
-    values = np.zeros((len(rows), len(coalitions)))
-    members = np.ascontiguousarray(coalitions.T, dtype=np.int64)
-    _add_coalition_values(trees, _points(rows, background), outputs, weights, members, values)
-    return values
-
-
-def _points(rows: Floats, background: Floats) -> NDArray[np.float32]:
+def stacked(rows: Floats, background: Floats) -> NDArray[np.float32]:
+    """The `points` that the loops take: a column for each background row, then one for each explained row."""
     return np.ascontiguousarray(np.concatenate([background, rows]).T, dtype=np.float32)
 
 
@@ -141,24 +112,26 @@ def _bits(pattern: int) -> int:
 @njit(cache=True, nogil=True)
 def _tally(failed: Indices, weights: Floats, slots: int, table: Floats, patterns: Indices, masses: Floats) -> int:
     """List the background's patterns and their weights, merging equal ones where `table` has room."""
-    found = 0
+    distinct = 0
     for point in range(len(weights)):
         pattern = failed[point]
         if slots > _MOST_TALLIED_SLOTS:
-            patterns[found], masses[found], found = pattern, weights[point], found + 1
+            patterns[distinct], masses[distinct], distinct = pattern, weights[point], distinct + 1
             continue
         if table[pattern] == 0:
-            patterns[found], found = pattern, found + 1
+            patterns[distinct], distinct = pattern, distinct + 1
         table[pattern] += weights[point]
     if slots <= _MOST_TALLIED_SLOTS:
-        for place in range(found):
-            masses[place], table[patterns[place]] = table[patterns[place]], 0.0
-    return found
+        for index in range(distinct):
+            masses[index], table[patterns[index]] = table[patterns[index]], 0.0
+    return distinct
 
 
 @njit(cache=True, nogil=True)
-def _add_pair_values(trees: Trees, points: NDArray[np.float32], outputs: Indices, shares: Floats, out: Floats) -> None:
-    size = out.shape[2]
+def pair_values(trees: Trees, points: NDArray[np.float32], outputs: Indices, features: int) -> Floats:
+    """The Shapley values of each row against each background row alone, as (rows, features, background)."""
+    size = points.shape[1] - len(outputs)
+    out = np.zeros((len(outputs), features, size))
     players, failed = np.empty(_MOST_SLOTS, np.intp), np.empty(points.shape[1], np.intp)
     taken, gain, loss = np.empty(size, np.uint64), np.empty(size), np.empty(size)
     inverse, tabled = np.empty(size), np.empty((_MOST_SLOTS + 1, size))
@@ -176,7 +149,7 @@ def _add_pair_values(trees: Trees, points: NDArray[np.float32], outputs: Indices
             if not ready >> left & 1:
                 ready |= 1 << left
                 for other in range(size):
-                    share[other] = shares[left, taken[other]]
+                    share[other] = _SHARES[left, taken[other]]
             for other in range(size):
                 worth = value * share[other] * ((failed[other] & own) == 0)
                 gain[other], loss[other] = worth * inverse[other], worth * charge
@@ -188,38 +161,42 @@ def _add_pair_values(trees: Trees, points: NDArray[np.float32], outputs: Indices
                 else:
                     for other in range(size):
                         out[row, player, other] += gain[other] * ((failed[other] & bit) != 0)
+    return out
 
 
 @njit(cache=True, nogil=True)
-def _add_mean_values(
-    trees: Trees, points: NDArray[np.float32], outputs: Indices, weights: Floats, shares: Floats, out: Floats
-) -> None:
-    size = len(weights)
+def mean_values(trees: Trees, points: NDArray[np.float32], outputs: Indices, features: int) -> Floats:
+    """The mean of `pair_values` over the background. Rows that leave a path alike are counted together."""
+    size = points.shape[1] - len(outputs)
+    weights, out = np.full(size, 1 / size), np.zeros((len(outputs), features))
     players, failed = np.empty(_MOST_SLOTS, np.intp), np.empty(points.shape[1], np.intp)
     table, patterns, masses = np.zeros(1 << _MOST_TALLIED_SLOTS), np.empty(size, np.intp), np.empty(size)
     for leaf in range(len(trees.leaves)):
         slots = _follow_path(trees, leaf, points, players, failed)
-        found = _tally(failed, weights, slots, table, patterns, masses)
+        distinct = _tally(failed, weights, slots, table, patterns, masses)
         for row in range(len(outputs)):
             own, value = failed[size + row], trees.value[leaf, outputs[row]]
             left, total = _bits(own), 0.0
-            for place in range(found if value else 0):
-                pattern = patterns[place]
+            for index in range(distinct if value else 0):
+                pattern = patterns[index]
                 if pattern & own == 0:
                     taken = _bits(pattern)
-                    worth = value * masses[place] * shares[left, taken]
+                    worth = value * masses[index] * _SHARES[left, taken]
                     total, gain = total + worth, worth / max(taken, 1)
                     for slot in range(slots):
                         out[row, players[slot]] += gain * (pattern >> slot & 1)
             for slot in range(slots):
                 out[row, players[slot]] -= total / max(left, 1) * (own >> slot & 1)
+    return out
 
 
 @njit(cache=True, nogil=True)
-def _add_coalition_values(
-    trees: Trees, points: NDArray[np.float32], outputs: Indices, weights: Floats, members: Indices, out: Floats
-) -> None:
-    size, count = len(weights), out.shape[1]
+def coalition_values(
+    trees: Trees, points: NDArray[np.float32], outputs: Indices, weights: Floats, members: Indices
+) -> Floats:
+    """v(S), less the model's constant, as (rows, coalitions). `members` is (players, coalitions), of 0 and 1."""
+    size, count = len(weights), members.shape[1]
+    out = np.zeros((len(outputs), count))
     players, failed = np.empty(_MOST_SLOTS, np.intp), np.empty(points.shape[1], np.intp)
     table, patterns, masses = np.zeros(1 << _MOST_TALLIED_SLOTS), np.empty(size, np.intp), np.empty(size)
     held, arriving = np.empty(count, np.intp), np.empty(count)
@@ -231,11 +208,12 @@ def _add_coalition_values(
             member = members[players[slot]]
             for coalition in range(count):
                 held[coalition] |= member[coalition] << slot
-        for place in range(_tally(failed, weights, slots, table, patterns, masses)):
-            pattern, mass = patterns[place], masses[place]
+        for index in range(_tally(failed, weights, slots, table, patterns, masses)):
+            pattern, mass = patterns[index], masses[index]
             for coalition in range(count):
                 arriving[coalition] += mass * (held[coalition] & pattern == pattern)
         for row in range(len(outputs)):
             own, value = failed[size + row], trees.value[leaf, outputs[row]]
             for coalition in range(count):
                 out[row, coalition] += value * arriving[coalition] * (held[coalition] & own == 0)
+    return out
