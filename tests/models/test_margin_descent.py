@@ -189,3 +189,10 @@ def test_a_model_and_held_out_rows_are_matched_by_column_name():
     study = measure_margin(backwards, labels, model=model, test=(features, labels), scale=False, steps=10)
     assert study.scores[-1].alignment == pytest.approx(1, abs=1e-5)
     assert study.report().metrics["weights_test_error"].value == 0
+
+
+def test_weights_may_be_a_plain_array_and_need_a_step_each():
+    features, labels = [[-2.0], [-1.0], [1.0], [2.0]], [0, 0, 1, 1]
+    assert measure_margin(features, labels, weights=np.array([2.0, 0]), steps=5).scores[0].alignment == pytest.approx(1)
+    with pytest.raises(InputError, match="3 steps for 2 checkpoints"):
+        measure_margin(features, labels, weights=Checkpoints(np.ones((2, 2)), np.arange(3)))

@@ -4,20 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq
 
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.checks import require_choice, require_positive, require_whole
+from seatrial.core.errors import InputError, warn
 from seatrial.core.progress import report_progress
 from seatrial.core.result import Reportable, Result
 from seatrial.models.margin import schemes
-from seatrial.models.margin.forecast import HORIZON, Flow, flow
 from seatrial.models.margin.geometry import Floats, cosines, lengths
 from seatrial.models.margin.limit import MaxMargin
-from seatrial.models.margin.losses import find_loss
+from seatrial.models.margin.losses import LOSSES
 
 Scheme = Literal["plain", "normalised", "momentum"]
 LEVELS = (0.5, 0.9, 0.99, 0.999)
@@ -101,14 +101,15 @@ def descend(
     `learning_rate` defaults to the largest that is known to be safe: 4n / |Z|^2 for the logistic loss, else
     1 / max |z_i|^2. `levels` are cosines that get a milestone, beside 0.5, 0.9, 0.99 and 0.999.
     """
-    if scheme not in get_args(Scheme):
-        raise InputError(f'unknown scheme "{scheme}".\n{suggestion(scheme, get_args(Scheme))}')
-    if not (isinstance(steps, int | np.integer) and steps >= 1):
-        raise InputError(f"steps: expected a whole number of at least 1, found {steps!r}.\nTry 10_000.")
+    require_choice(Scheme, scheme=scheme)
+    require_whole(1, steps=steps)
+    require_positive(learning_rate=learning_rate)
     if not all(-1 <= level <= 1 for level in levels):
         raise InputError(f"levels: expected cosines, found {list(levels)}.\nKeep each between -1 and 1.")
-    rows, loss, levels = limit._rows, find_loss(limit.loss), [*LEVELS, *levels]
-    rate = _rate(learning_rate, (loss if scheme == "plain" else find_loss("exponential")).safe_rate(rows))
+    rows, loss, levels = limit._rows, LOSSES[limit.loss], [*LEVELS, *levels]
+    safe = LOSSES[limit.loss if scheme == "plain" else "exponential"].safe_rate(rows)
+    if (rate := float(learning_rate or safe)) > 2 * safe:
+        warn(f"Above a learning rate of {2 * safe:.3g} descent may oscillate, which the forecast does not follow.")
     first = np.zeros(rows.shape[1]) if start is None else limit._weights(*start)
     if scheme == "plain":
         iterates = schemes.plain(rows, first, rate, loss)
@@ -117,19 +118,8 @@ def descend(
     parts = [run := _observe(iterates, int(steps), limit.direction, levels, f"{scheme} descent")]
     if forecast and scheme == "plain" and limit.direction.any():
         report_progress("forecast", 0)
-        onward = flow(rows, limit.separable_rows, limit._tangled, run.weights[-1], steps, rate, loss)
-        parts.append(_foresee(onward, run, limit, levels))
+        parts.append(_forecast(run, limit, levels, int(steps), rate))
     return _assemble(parts, limit, scheme, levels, rate)
-
-
-def _rate(chosen: float | None, safe: float) -> float:
-    if chosen is None:
-        return safe
-    if not 0 < chosen < math.inf:
-        raise InputError(f"learning rate: expected a positive number, found {chosen}.\nLeave it out for {safe:.3g}.")
-    if chosen > 2 * safe:
-        warn(f"Above a learning rate of {2 * safe:.3g} descent may oscillate, which the forecast does not follow.")
-    return float(chosen)
 
 
 def _observe(
@@ -151,16 +141,19 @@ def _observe(
     return _Stretch(kept.astype(float), np.concatenate(weights), np.concatenate(velocities), reached)
 
 
-def _foresee(onward: Flow, run: _Stretch, limit: MaxMargin, levels: Sequence[float]) -> _Stretch:
+def _forecast(run: _Stretch, limit: MaxMargin, levels: Sequence[float], steps: int, rate: float) -> _Stretch:
+    end, weights_at, velocity_at = schemes.flow(
+        limit._rows, limit.separable_rows, limit._tangled, run.weights[-1], steps, rate, LOSSES[limit.loss]
+    )
     begin = math.log(run.steps[-1])
-    if len(limit.separable_rows) and onward.end < math.log(HORIZON):
-        warn(f"The forecast ends at step {math.exp(onward.end):.0e}, where rounding overtook it.")
+    if len(limit.separable_rows) and end < math.log(schemes.HORIZON):
+        warn(f"The forecast ends at step {math.exp(end):.0e}, where rounding overtook it.")
     # Denser at first, where the direction still moves.
-    times = begin + (onward.end - begin) * np.linspace(0, 1, _FORECAST_STEPS + 1)[int(onward.end > begin) :] ** 2
+    times = begin + (end - begin) * np.linspace(0, 1, _FORECAST_STEPS + 1)[int(end > begin) :] ** 2
 
     def first_step(measure: Callable[[Floats], float], level: float) -> float:
         def surplus(time: float) -> float:
-            return measure(onward.at(time)) - level
+            return measure(weights_at(time)) - level
 
         for before, time in pairwise([begin, *times]):
             if surplus(time) > 0:
@@ -172,7 +165,7 @@ def _foresee(onward: Flow, run: _Stretch, limit: MaxMargin, levels: Sequence[flo
         reached[index] = first_step(lambda weights: cosines(weights[None], limit.direction)[0], levels[index])
     if np.isnan(run.reached[-1]) and limit.separability == "complete":
         reached[-1] = first_step(lambda weights: (limit._rows @ weights).min(), 0)
-    weights, velocities = (np.array([part(time) for time in times]) for part in (onward.at, onward.velocity))
+    weights, velocities = (np.array([part(time) for time in times]) for part in (weights_at, velocity_at))
     return _Stretch(np.exp(times), weights, velocities, reached)
 
 
@@ -185,7 +178,7 @@ def _assemble(parts: list[_Stretch], limit: MaxMargin, scheme: Scheme, levels: S
     headings = weights * per_norm[:, None]
     radial = np.einsum("ij,ij->i", headings, velocities)
     sideways = (velocities - radial[:, None] * headings) * per_norm[:, None]
-    value, summaries = find_loss(limit.loss).value, []
+    value, summaries = LOSSES[limit.loss].value, []
     for some in np.array_split(weights, len(weights) // 16 + 1):
         margins = some @ limit._rows.T
         with np.errstate(over="ignore"):

@@ -8,7 +8,6 @@ when the gap is narrow, and it carries its factorisation from one working set to
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg import qr_delete, solve_triangular
 
 from seatrial.core.errors import InputError
@@ -139,17 +138,11 @@ def certify(rows: Floats, solution: Solution) -> Estimate:
     return Estimate(min(max(1 / norm, low), high), max(low, 0.0), high, "certified")
 
 
-@dataclass(frozen=True, slots=True)
-class Split:
-    proof: Solution
-    separable: NDArray[np.bool_]
-    """The rows that one direction puts on the right side while it leaves all others on the boundary."""
-    tangled: Floats
-    """An orthonormal basis, a column each, of the span of all other rows."""
-
-
-def split(rows: Floats) -> Split:
+def split(rows: Floats) -> tuple[Solution, Rows, Floats]:
     """Peel off conflicts until the rest can be separated.
+
+    Returns the first conflict, the rows that one direction puts on the right side while it leaves all others on the
+    boundary, and an orthonormal basis, a column each, of the span of those others.
 
     Weights that put no row on the wrong side are orthogonal to every row of a conflict. So the conflict's span is
     projected out, rows that vanish with it join it, and the question is asked again in fewer dimensions. This gives
@@ -174,6 +167,4 @@ def split(rows: Floats) -> Split:
         if not len(left):
             break
         conflict = solve(rest, _PROJECTED_RESOLUTION, radius)
-    separable = np.zeros(len(rows), dtype=bool)
-    separable[left] = True
-    return Split(proof, separable, np.linalg.qr((np.concatenate(spans) * units).T)[0])
+    return proof, left, np.linalg.qr((np.concatenate(spans) * units).T)[0]

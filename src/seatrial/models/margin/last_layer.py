@@ -11,7 +11,6 @@ from seatrial.core.arrays import as_matrix, as_numpy
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.categories import Column, unseen_values
 from seatrial.engines.model_columns import column_indices, feature_names, model_columns
-from seatrial.models.margin.classes import class_index
 from seatrial.models.margin.geometry import Floats
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -92,9 +91,9 @@ class LastLayer:
         matrix = as_matrix(values, f"{where} as the model transforms it").astype(float, copy=False)
         return pd.DataFrame(matrix, columns=[f"{self.transformers[-1][0]}__{name}" for name in names], copy=False)
 
-    def weights(self, positive: Any) -> Floats | None:
-        """The coefficients, then the intercept, of the score of `positive` against the rest, if there is one."""
-        head, index = self.head, class_index(positive, self.head.classes_, "model")
+    def weights(self, index: int) -> Floats | None:
+        """The coefficients, then the intercept, of the score of this class against the rest, if there is one."""
+        head = self.head
         if hasattr(head, "coefs_"):
             layer = np.column_stack([head.coefs_[-1].T, head.intercepts_[-1]])
         else:
@@ -105,8 +104,8 @@ class LastLayer:
         is_joint = type(head).__name__.startswith(("LogisticRegression", "LinearDiscriminant"))
         if is_joint or hasattr(head, "coefs_") or getattr(head, "multi_class", "") == "crammer_singer":
             warn(
-                f'The model fits all classes together, so no one score sets "{positive}" against the rest. Its '
-                "features are measured, and its weights are not."
+                f'The model fits all classes together, so no one score sets "{head.classes_[index]}" against the '
+                "rest. Its features are measured, and its weights are not."
             )
             return None
         return layer[index].astype(float)

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.arrays import as_matrix, as_numpy
-from seatrial.core.checks import require_within
+from seatrial.core.checks import require_choice, require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.result import Reportable, Result
 from seatrial.models.margin.exact import certify, solve, split, unresolved
 from seatrial.models.margin.geometry import Floats, Geometry, Rows, cosines, embed
-from seatrial.models.margin.losses import LossName, find_loss, minimise
+from seatrial.models.margin.losses import LOSSES, LossName, minimise
 
 MAX_RANK = 5_000
 
@@ -121,7 +121,8 @@ def max_margin(
     descent. `positive` is set against all other classes; of two, it defaults to the greater. `loss` is the one that
     `descend` follows, and changes the limit only where no row can be separated.
     """
-    matrix, chosen_loss = as_matrix(features, "features"), find_loss(loss)
+    require_choice(LOSSES, loss=loss)
+    matrix = as_matrix(features, "features")
     require_within(min(matrix.shape), MAX_RANK, where="features", unit="rows and columns", remedy="Use fewer of one.")
     positive, is_positive = _sides(labels, positive, len(matrix))
     geometry, rows = embed(matrix, scale=scale, intercept=intercept)
@@ -134,8 +135,7 @@ def max_margin(
         if rows.shape[1] >= len(rows):
             warn("With as many columns as rows almost any labels can be separated, so that says little of the task.")
     else:
-        parts = split(rows)
-        proof, separable, tangled = parts.proof, np.flatnonzero(parts.separable), parts.tangled
+        proof, separable, tangled = split(rows)
         if len(separable):
             best = solve(rows[separable] - rows[separable] @ tangled @ tangled.T)
             if best.weights is None:
@@ -145,7 +145,7 @@ def max_margin(
             sizes = np.abs(weights) * np.abs(rows).max(axis=0)
             weights[sizes < 1e-10 * sizes.max()] = 0
         else:
-            support, shares, weights = support[:0], shares[:0], tangled @ minimise(rows @ tangled, chosen_loss)
+            support, shares, weights = support[:0], shares[:0], tangled @ minimise(rows @ tangled, LOSSES[loss])
     coef, offset = geometry.to_units(weights)
     return MaxMargin(
         separability="complete" if proof is None else "partial" if len(separable) else "none",

@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 
-from seatrial.core.errors import InputError, suggestion
 from seatrial.models.margin.geometry import Floats, lengths
 
 LossName = Literal["logistic", "exponential"]
@@ -38,7 +37,7 @@ def _inverse_smoothness(rows: Floats) -> float:
     return 4 * len(rows) / float(np.linalg.eigvalsh(gram)[-1])
 
 
-_LOSSES = {
+LOSSES = {
     "logistic": Loss(
         value=lambda margins: _softplus(-margins),
         pull=_sigmoid_of_minus,
@@ -55,12 +54,6 @@ _LOSSES = {
         safe_rate=lambda rows: 1 / float(lengths(rows).max()) ** 2,
     ),
 }
-
-
-def find_loss(name: str) -> Loss:
-    if name not in _LOSSES:
-        raise InputError(f'unknown loss "{name}".\n{suggestion(name, _LOSSES)}')
-    return _LOSSES[name]
 
 
 def minimise(rows: Floats, loss: Loss) -> Floats:

@@ -1,17 +1,20 @@
-"""A limit, a run or a whole study as a result: its sentence, metrics, tables and remedy."""
+"""A limit, a run or a whole study as a result: its sentence, metrics, tables, figures and remedy."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from seatrial.core.arguments import argument
 from seatrial.core.errors import clipped, listing
-from seatrial.core.estimate import SHARE, Estimate, Range
+from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.intervals import share_interval
 from seatrial.core.result import ORDER_UNKNOWN, Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.models.margin.descent import LEVELS, Descent, Milestone
-from seatrial.models.margin.figures_report import figures
+from seatrial.models.margin.geometry import Floats
 from seatrial.models.margin.limit import MaxMargin, Score
 from seatrial.models.margin.meanings import METRICS, TABLES
 from seatrial.models.margin.study import FROM_YOURS, INTERCEPT, MarginStudy
@@ -35,6 +38,10 @@ def of_study(study: MarginStudy, test_order: str) -> Result:
     """The metrics and figures of one run are those of the first."""
     run = next(iter(study.runs.values()), None)
     metrics = _metrics(study, run, test_order)
+    figures = []
+    if run and study.limit.direction.any():
+        figures = [_alignment(study, run), _forecast(study, run), _margins(study), _flows(run), _errors(study, run)]
+        figures.append(_checkpoints(study))
     return Result(
         headline=_headline(study, run),
         metrics=metrics,
@@ -43,7 +50,7 @@ def of_study(study: MarginStudy, test_order: str) -> Result:
             for name, table in _tables(study, run).items()
             if table.rows
         },
-        figures=figures(study, run) if run and study.limit.direction.any() else [],
+        figures=list(filter(None, figures)),
         warnings=_cautions(study),
         remedy=_CHECK_LABELS if study.limit.separability != "complete" else _remedy(study, metrics) if run else None,
     ).described(METRICS, TABLES)
@@ -72,10 +79,8 @@ def _headline(study: MarginStudy, run: Descent | None) -> str:
     else:
         pair = f"{positive}{' (the hardest class)' if len(study.ranking) > 1 else ''} and the rest"
     if limit.separability == "complete":
-        finding, goal = (
-            f"{pair} are separable by a margin of {number(limit.margin.value, 3)}",
-            "the max-margin direction",
-        )
+        finding = f"{pair} are separable by a margin of {number(limit.margin.value, 3)}"
+        goal = "the max-margin direction"
     else:
         proof = f"{count(len(limit.conflict), 'row')} {'proves' if len(limit.conflict) == 1 else 'prove'}"
         finding, goal = f"{pair} are not separable, as {proof}", "the loss's finite minimiser"
@@ -117,32 +122,25 @@ def _metrics(study: MarginStudy, run: Descent | None, test_order: str) -> dict[s
         return metrics | separable
     last = _last(run)
 
-    def higher(value: float, reason: str, ends: Range | None = None) -> Metric:
-        return (
-            Metric.of(value, better="higher", range=ends)
-            if np.isfinite(value)
-            else Metric.undefined(reason, better="higher")
-        )
+    higher = partial(Metric.of, better="higher")
 
     def steps(name: str, level: float = ALIGNED) -> Metric:
         if name not in study.runs or level not in study.runs[name].milestones or not limit.direction.any():
-            return Metric.undefined(
-                overlap if name == "momentum" and limit.separability == "none" else "there is no such run",
-                better="lower",
-            )
+            is_futile = name == "momentum" and limit.separability == "none"
+            return Metric.undefined(overlap if is_futile else "there is no such run", better="lower")
         if (value := _steps(study.runs[name].milestones[level])) is None:
             return Metric.undefined(f"not within {number(study.runs[name].steps[-1], 3)} steps", better="lower")
         return Metric.of(value, better="lower")
 
     if study.scores:
         score, zero = study.scores[-1], "the weights or their limit are zero"
-        metrics["weights_alignment"] = higher(score.alignment, zero, _COSINE)
-        metrics["weights_margin_share"] = higher(score.margin_share, zero if limit.margin.value else overlap)
+        metrics["weights_alignment"] = higher(score.alignment, reason=zero, range=_COSINE)
+        metrics["weights_margin_share"] = higher(score.margin_share, reason=zero if limit.margin.value else overlap)
         metrics["weights_steps_to_align"] = steps(FROM_YOURS)
         metrics["weights_equivalent_steps"] = steps("descent", score.alignment).model_copy(update={"better": "higher"})
     metrics |= {
-        "alignment": higher(run.alignment[last], "descent never leaves zero", _COSINE),
-        "margin_share": higher(run.margin[last] / (limit.margin.value or np.nan), overlap),
+        "alignment": higher(run.alignment[last], reason="descent never leaves zero", range=_COSINE),
+        "margin_share": higher(run.margin[last] / (limit.margin.value or np.nan), reason=overlap),
         "steps_to_align": steps(next(iter(study.runs))),
         "momentum_steps": steps("momentum"),
     } | separable
@@ -153,7 +151,7 @@ def _metrics(study: MarginStudy, run: Descent | None, test_order: str) -> dict[s
         if study.checkpoints:
             judged["weights_test_error"] = study.checkpoints.weights[-1, :-1], study.checkpoints.weights[-1, -1]
         for name, weights in judged.items():
-            wrong = study._test_errors(*weights)
+            wrong = study._test @ np.append(*weights) <= 0
             error = share_interval(int(wrong.sum()), len(wrong))
             metrics[name] = Metric.of(error, better="lower", items=dict(enumerate(wrong)), order=test_order)
     return metrics
@@ -225,3 +223,121 @@ def _remedy(study: MarginStudy, metrics: dict[str, Metric]) -> str | None:
         if then >= now:
             remedy += f" The held-out rows show no gain from it: their error is {now:.1%} now and {then:.1%} then."
     return remedy
+
+
+def _observed(study: MarginStudy, part: Callable[[Descent], Floats]) -> list[Series]:
+    return [Series.of(name, run.steps[run.observed], part(run)[run.observed]) for name, run in study.runs.items()]
+
+
+def _horizon(run: Descent) -> Floats:
+    """Powers of ten, up to a little past the last milestone. The rest of the forecast is NaN."""
+    powers, last = np.log10(run.steps), run.milestones[0.999].steps
+    end = powers[-1] if last is None else max(1.25 * np.log10(max(last, 1)), 2 * powers[run.observed][-1], 3)
+    return np.where(powers <= end, powers, np.nan)
+
+
+def _alignment(study: MarginStudy, run: Descent) -> Figure:
+    geometry, loss = study.limit._geometry, study.limit.loss if run.scheme == "plain" else "log-exponential"
+    goal = "the loss's minimiser" if study.limit.separability == "none" else "the max-margin direction"
+    return Figure(
+        kind="line",
+        title=f"Turning towards {goal}",
+        series=_observed(study, lambda run: run.alignment),
+        x_label="step",
+        y_label="cosine",
+        x_scale="log",
+        caption=f"Measured on {'standardised' if geometry.scale else 'unscaled'} features, "
+        f"{'with an intercept that counts in the norm' if geometry.intercept else 'without an intercept'}. Descent "
+        f"follows the {loss} loss at a learning rate of {number(run.learning_rate, 3)}.",
+    )
+
+
+def _forecast(study: MarginStudy, run: Descent) -> Figure | None:
+    name, run = (FROM_YOURS, study.runs[FROM_YOURS]) if FROM_YOURS in study.runs else ("descent", run)
+    if run.observed.all():
+        return None
+    powers, gap = _horizon(run), np.maximum(1 - run.alignment, 1e-6)
+    ahead = (run.steps >= run.steps[run.observed][-1]) & np.isfinite(powers)
+    return Figure(
+        kind="line",
+        title="How long the rest would take",
+        series=[
+            Series.of(name, powers[run.observed], gap[run.observed]),
+            Series.of("forecast", powers[ahead], gap[ahead], mark="dashed"),
+        ],
+        guides=[Guide(axis="y", value=1 - level, label=f"cosine {level}") for level in (0.99, 0.999)],
+        x_label="steps, as a power of ten",
+        y_label="1 - cosine",
+        y_scale="log",
+        caption="Lower is closer. Each unit to the right is ten times as much training.",
+    )
+
+
+def _margins(study: MarginStudy) -> Figure | None:
+    if study.limit.separability != "complete":
+        return None
+    # The first steps can be thousands of margins short, and would flatten the part that matters.
+    clipped = any(run.no_errors.observed for run in study.runs.values())
+    series = _observed(study, lambda run: np.maximum(run.margin / study.limit.margin.value, -1 if clipped else -np.inf))
+    floor = " Shares below -1 are drawn at -1." if clipped else ""
+    return Figure(
+        kind="line",
+        title="The margin reached",
+        series=series,
+        guides=[Guide(axis="y", value=1, label="maximum")],
+        x_label="step",
+        y_label="share of the maximum margin",
+        x_scale="log",
+        caption=f"A high cosine can hide a poor margin. Below 0 a row is on the wrong side.{floor}",
+    )
+
+
+def _flows(run: Descent) -> Figure:
+    flows = {"growth of the norm": run.radial, "turning (radians)": run.turning, "gain in cosine": run.alignment_rate}
+    visible = {name: np.where(speed > 1e-14 * np.nanmax(speed), speed, np.nan) for name, speed in flows.items()}
+    return Figure(
+        kind="line",
+        title="Radial and tangential flow of descent",
+        series=[Series.of(name, run.steps[run.observed], speed[run.observed]) for name, speed in visible.items()],
+        x_label="step",
+        y_label="change in one step",
+        x_scale="log",
+        y_scale="log",
+        caption="Turning is the sideways step over the norm, so it dies faster. Where a line breaks, the cosine falls.",
+    )
+
+
+def _errors(study: MarginStudy, run: Descent) -> Figure | None:
+    if study._test is None:
+        return None
+    powers = _horizon(run)
+    kept = np.flatnonzero(np.isfinite(powers))
+    errors = [(study._test @ np.append(run.coef[index], run.intercept[index]) <= 0).mean() for index in kept]
+    return Figure(
+        kind="line",
+        title="Would longer training help?",
+        series=[
+            Series.of("held out", powers[kept], errors),
+            Series.of("training", powers[kept], run.error[kept], muted=True),
+        ],
+        guides=[Guide(axis="x", value=float(np.log10(run.steps[run.observed][-1])), label="forecast from here")],
+        x_label="steps of descent, as a power of ten",
+        y_label="error",
+        caption="A wider margin on the training rows need not mean fewer errors on new ones.",
+    )
+
+
+def _checkpoints(study: MarginStudy) -> Figure | None:
+    if study.checkpoints is None or len(study.scores) < 2:
+        return None
+    steps = study.checkpoints.steps
+    x = np.arange(len(study.scores)) if steps is None else steps
+    return Figure(
+        kind="line",
+        title="Your checkpoints",
+        series=[
+            Series.of("cosine", x, [score.alignment for score in study.scores]),
+            Series.of("training error", x, [score.error for score in study.scores]),
+        ],
+        x_label="checkpoint" if steps is None else "step",
+    )

@@ -1,6 +1,7 @@
 """The whole measurement: the hardest class's limit, each way of descending to it, and the user's own weights."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.arguments import argument, named_as_files
 from seatrial.core.arrays import as_matrix, as_numpy
-from seatrial.core.errors import InputError, warn
+from seatrial.core.checks import require_within
+from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.progress import track
 from seatrial.core.result import ORDER_UNKNOWN, Reportable, Result
 from seatrial.engines.model_columns import column_indices
-from seatrial.models.margin.classes import positive_classes, unified
 from seatrial.models.margin.descent import Descent, descend
 from seatrial.models.margin.geometry import Floats
 from seatrial.models.margin.last_layer import LastLayer
@@ -23,6 +24,7 @@ from seatrial.models.margin.losses import LossName
 
 INTERCEPT, FROM_YOURS = "(intercept)", "descent from your weights"
 _MOST_STEPS, _FEWEST_STEPS, _CELL_VISITS = 10_000, 1_000, 4e9
+MAX_CLASSES = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,17 +65,13 @@ class MarginStudy(Reportable):
 
         return of_study(self, test_order)
 
-    def _test_errors(self, coef: Floats, intercept: float) -> NDArray[np.bool_]:
-        assert self._test is not None
-        return self._test @ np.append(coef, intercept) <= 0
-
 
 def measure_margin(
     features: ArrayLike,
     labels: ArrayLike,
     *,
     model: Any = None,
-    weights: Checkpoints | Callable[[list[str], int], Checkpoints] | None = None,
+    weights: ArrayLike | Checkpoints | Callable[[list[str], int], Checkpoints] | None = None,
     test: tuple[ArrayLike, ArrayLike] | None = None,
     positive: Any = None,
     scale: bool = True,
@@ -89,15 +87,20 @@ def measure_margin(
     Args:
         model: A fitted scikit-learn classifier, linear or an MLP, alone or ending a pipeline. Its earlier steps and
             hidden layers make the features, and its last layer is judged.
-        weights: Weights to judge in place of the model's, or a function that gives them from the features' names
-            and the number of classes.
+        weights: Weights to judge in place of the model's: the coefficients and then the intercept, or a row of them
+            for each checkpoint. Or a function that gives `Checkpoints` from the features' names and number of classes.
         test: Held-out features and labels, to show whether longer training would help.
         positive: The class that scores above 0. By default, the later of two or the hardest of more.
         steps: How many steps to run before the forecast: 10,000, and down to 1,000 for a large table.
     """
-    classes, labels = unified(labels, "labels")
-    candidates = positive_classes(classes, positive)
-    if weights and len(candidates) > 1:
+    classes, labels = _unified(labels, "labels")
+    if positive is None:
+        remedy = f"Give classes, not measurements, or choose one class with {argument('positive')}."
+        require_within(len(classes), MAX_CLASSES, where="labels", unit="classes", remedy=remedy)
+        candidates = classes[1:] if len(classes) == 2 else classes
+    else:
+        candidates = [classes[_class_index(positive, classes, "labels")]]
+    if weights is not None and len(candidates) > 1:
         raise InputError(
             f"features has {len(classes)} classes, and the weights score one.\nName it with {argument('positive')}."
         )
@@ -105,8 +108,8 @@ def measure_margin(
     if layer:
         tables, unseen = layer.features(tables)
     rows = tables["features"]
-    checkpoints = weights(list(map(str, rows.columns)), len(classes)) if callable(weights) else weights
-    test_labels = unified(test[1], "test", classes)[1] if test else None
+    checkpoints = _as_checkpoints(weights(list(map(str, rows.columns)), len(classes)) if callable(weights) else weights)
+    test_labels = _unified(test[1], "test", classes)[1] if test else None
 
     ranking = []
     for candidate in track(candidates, "max margin"):
@@ -116,17 +119,29 @@ def measure_margin(
         # Each limit holds a copy of the data, so only the worst is kept.
         if ranking[0][0] == candidate:
             limit = tried
-    if checkpoints:
-        checkpoints = Checkpoints(np.atleast_2d(as_numpy(checkpoints.weights)), checkpoints.steps)
-    elif layer and (own := layer.weights(limit.positive)) is not None:
+    if (
+        layer
+        and not checkpoints
+        and (own := layer.weights(_class_index(limit.positive, layer.head.classes_, "model"))) is not None
+    ):
         checkpoints = Checkpoints(own[None])
-    with named_as_files(weights=None if weights else "model"):
+    with named_as_files(weights="model" if weights is None else None):
         scores = [limit.score(each[:-1], each[-1]) for each in checkpoints.weights] if checkpoints else []
     held_out = None if test_labels is None else _signed(tables["test"], test_labels == limit.positive)
     if steps is None:
         steps = int(np.clip(round(_CELL_VISITS / rows.size, -3), _FEWEST_STEPS, _MOST_STEPS))
     runs = _runs(limit, steps, learning_rate, checkpoints, scores)
     return MarginStudy(limit, runs, ranking, checkpoints, scores, unseen, held_out)
+
+
+def _as_checkpoints(given: Any) -> Checkpoints | None:
+    if given is None:
+        return None
+    weights, steps = (given.weights, given.steps) if isinstance(given, Checkpoints) else (given, None)
+    weights = np.atleast_2d(as_numpy(weights))
+    if steps is not None and len(steps) != len(weights):
+        raise InputError(f"weights has {len(steps)} steps for {len(weights)} checkpoints.\nGive one for each.")
+    return Checkpoints(weights, steps)
 
 
 def _tables(features: Any, test: Any) -> dict[str, pd.DataFrame]:
@@ -162,3 +177,35 @@ def _runs(
         runs["momentum"] = descend(limit, scheme="momentum", steps=steps)
         runs["normalised"] = descend(limit, scheme="normalised", steps=steps)
     return runs
+
+
+def _meaning(label: object) -> tuple[float, str]:
+    """1, 1.0 and true are one class. Numbers sort by value and before text, as scikit-learn would have seen them."""
+    text = str(label).strip()
+    try:
+        value = float({"true": "1", "false": "0"}.get(text.casefold(), text).replace("\u2212", "-"))
+    except ValueError:
+        return math.inf, text
+    return (value, "") if abs(value) < 2**53 else (math.inf, text)
+
+
+def _unified(labels: ArrayLike, where: str, known: Sequence[Any] = ()) -> tuple[list[Any], NDArray[np.object_]]:
+    """The classes in order, each in the spelling that came first, and every row's class. `known` are all allowed."""
+    given = as_numpy(labels).ravel().tolist()
+    if (missing := pd.isna(given)).any():
+        raise InputError(f"{where}, row {missing.argmax()}: the class is missing.\nRemove the row.")
+    spellings: dict[tuple[float, str], Any] = {}
+    spelt = {label: spellings.setdefault(_meaning(label), label) for label in dict.fromkeys([*known, *given])}
+    classes = [spellings[meaning] for meaning in sorted(spellings)]
+    if len({str(label).casefold() for label in classes}) < len(classes):
+        raise InputError(f"{where}: some of {listing(classes)} differ only in letter case.\nSpell each in one way.")
+    if known and (unknown := [label for label in classes if label not in known]):
+        raise InputError(f"{where}: no training row is {listing(unknown)}.\nKeep to {listing(known)}.")
+    return classes, np.array([spelt[label] for label in given], dtype=object)
+
+
+def _class_index(label: object, classes: Sequence[Any], where: str) -> int:
+    meanings = list(map(_meaning, classes))
+    if _meaning(label) not in meanings:
+        raise InputError(f'{where} has no class "{label}".\n{suggestion(str(label), map(str, classes))}')
+    return meanings.index(_meaning(label))
