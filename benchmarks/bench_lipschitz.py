@@ -14,9 +14,8 @@ from harness import cpu_timed, print_table, run_parts, timed
 from scipy.linalg import blas, lapack
 
 from seatrial.models.lipschitz import as_network, certify, lipschitz_bound, verify
-from seatrial.models.lipschitz.chain import Chain
-from seatrial.models.lipschitz.multipliers import uniform
-from seatrial.models.lipschitz.sweep import sweep
+from seatrial.models.lipschitz.search import uniform
+from seatrial.models.lipschitz.sweep import Chain, sweep
 
 
 def random_network(widths, activation="relu", seed=0):

@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 
 from seatrial import InputError
 from seatrial.models.lipschitz import as_network, certified_radii, certify, lipschitz_bound, verified_bound, verify
-from seatrial.models.lipschitz.chain import Chain, Slopes
 from seatrial.models.lipschitz.interior import optimal_multipliers
 from seatrial.models.lipschitz.lower import _probe
-from seatrial.models.lipschitz.multipliers import best_multiplier, flip, uniform, uniform_floor
 from seatrial.models.lipschitz.network.activations import Activation
 from seatrial.models.lipschitz.refine import Objective, refined_multipliers
-from seatrial.models.lipschitz.sweep import sweep
+from seatrial.models.lipschitz.search import best_multiplier, flip, uniform, uniform_floor
+from seatrial.models.lipschitz.sweep import Chain, Slopes, sweep
 
 ACTIVATIONS = [
     *("relu", "tanh", "sigmoid", "gelu", "gelu_tanh", "silu", "softplus", "elu:1.5", "clip:0:6"),

@@ -14,7 +14,7 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped
 from seatrial.core.files import shown
 from seatrial.io.containers import MAX_BYTES
-from seatrial.io.networks.tensors import TOO_LARGE
+from seatrial.io.networks.weights import FORMATS, TOO_LARGE
 
 Array = NDArray[Any]
 # Before this, Add broadcast by other rules and Dropout was on by default.
@@ -40,10 +40,7 @@ def parse(path: Path) -> onnx.ModelProto:
             return model
     except Exception:  # Each protobuf back end has errors of its own.
         pass
-    raise InputError(
-        f"{shown(path)} is not a network that can be read, or is cut short.\n"
-        "Give an ONNX, safetensors, NPZ or skops file."
-    )
+    raise InputError(f"{shown(path)} is not a network that can be read, or is cut short.\n{FORMATS}")
 
 
 def external_files(model: onnx.ModelProto, path: Path) -> list[Path]:

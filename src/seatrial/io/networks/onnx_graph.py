@@ -13,10 +13,9 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import shown
 from seatrial.io.networks import onnx_gates
-from seatrial.io.networks.convolution import unrolled
 from seatrial.io.networks.onnx_file import FOLDS, RESHAPES, Array, Node, load, reshaped
 from seatrial.models.lipschitz.network.activations import Activation
-from seatrial.models.lipschitz.network.builder import NetworkBuilder, real_array, refusal
+from seatrial.models.lipschitz.network.builder import MAX_WIDTH, NetworkBuilder, real_array, refusal
 from seatrial.models.lipschitz.network.layers import Network
 
 _MAX_INPUTS, _OTHER_BATCH = 1 << 24, 7
@@ -25,6 +24,7 @@ _PLAIN = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "sof
 # What a classifier does with its scores: pick the label, and lay out the probabilities.
 _AFTER_SCORES = ("ArgMax", "ArrayFeatureExtractor", "ZipMap", "Cast", "Identity", "Reshape")
 _BRANCH = "a residual connection or other branch"
+_MAX_ENTRIES = 1 << 26
 
 
 def read_onnx(path: Path, *, logits: bool, after_scaler: bool) -> Network:
@@ -33,8 +33,7 @@ def read_onnx(path: Path, *, logits: bool, after_scaler: bool) -> Network:
     inputs = [each for each in graph.input if each.name not in constants]
     if len(inputs) != 1:
         raise refusal(name, f"a graph with {len(inputs)} inputs ({listing(each.name for each in inputs)})")
-    tensor = inputs[0].type.tensor_type
-    shape = [max(dimension.dim_value, 0) for dimension in tensor.shape.dim]
+    shape = [max(dimension.dim_value, 0) for dimension in inputs[0].type.tensor_type.shape.dim]
     if not shape or 0 in shape[len(shape) > 1 :]:
         raise InputError(
             f'{name}: the size of input "{inputs[0].name}" is not fixed.\n'
@@ -45,9 +44,7 @@ def read_onnx(path: Path, *, logits: bool, after_scaler: bool) -> Network:
 
     def read(first: int) -> Network:
         builder = NetworkBuilder(name, width, logits=logits, after_scaler=after_scaler)
-        batch = first if len(shape) > 1 else 1
-        walk = _Walk(builder, nodes, dict(constants), inputs[0].name, (first, *shape[1:]), batch, tensor.elem_type)
-        return walk.finish([each.name for each in graph.output])
+        return _Walk(builder, nodes, constants, inputs[0], first).finish([each.name for each in graph.output])
 
     network = read(shape[0] or 1)
     if shape[0] or not any(node.op in ("Shape", *RESHAPES) for node in nodes):
@@ -73,18 +70,13 @@ class _Walk:
     """The graph has one value in flight, `current`. A node that reads any earlier one is a branch."""
 
     def __init__(
-        self,
-        builder: NetworkBuilder,
-        nodes: list[Node],
-        constants: dict[str, Array],
-        current: str,
-        shape: tuple[int, ...],
-        batch: int,
-        element: int,
+        self, builder: NetworkBuilder, nodes: list[Node], constants: dict[str, Array], start: Any, first_axis: int
     ):
-        self.builder, self.nodes, self.constants = builder, deque(nodes), constants
-        self.current, self.shape, self.batch, self.element = current, shape, batch, element
-        self.shapes = {current: shape}
+        self.builder, self.nodes, self.constants = builder, deque(nodes), dict(constants)
+        self.current, self.element = start.name, start.type.tensor_type.elem_type
+        self.shape = (first_axis, *(each.dim_value for each in start.type.tensor_type.shape.dim[1:]))
+        self.batch = first_axis if len(self.shape) > 1 else 1
+        self.shapes = {self.current: self.shape}
         self.readers = Counter(name for node in nodes for name in _data_read(node))
         self.derived: set[str] = set()
         """The labels and probabilities that come from the scores."""
@@ -253,7 +245,7 @@ class _Walk:
                 raise self._refusal(node, "an average over windows of unequal size")
             kernel = np.ones((item[0], 1, *attributes.get("kernel_shape", item[1:])), np.float32)
             attributes = attributes | {"group": item[0]}
-        matrix, item = unrolled(real_array(kernel, where), item, attributes, where)
+        matrix, item = _unrolled(real_array(kernel, where), item, attributes, where)
         self.builder.linear(node.name, matrix)
         self.shape = (self.batch, *item)
         if node.op != "Conv":
@@ -321,3 +313,45 @@ class _Walk:
 def _data_read(node: Node) -> list[str]:
     """The inputs whose values matter to a node, and not only their shape or type."""
     return [] if node.op == "Shape" else list(filter(None, node.inputs[:1] if node.op == "CastLike" else node.inputs))
+
+
+def _unrolled(
+    kernel: Array, shape: tuple[int, ...], attributes: dict[str, Any], where: str
+) -> tuple[Array, tuple[int, ...]]:
+    """The matrix of an ONNX Conv on an item of `shape` (channels first), and the shape of its output.
+
+    The norm of the reshaped kernel would not bound it.
+    """
+    channels, *sizes = shape
+    filters, group_channels, *window = kernel.shape
+    rank, groups = len(sizes), attributes.get("group", 1)
+    if len(window) != rank or not rank or group_channels * groups != channels or filters % groups:
+        raise ValueError(f"a kernel of shape {kernel.shape} does not fit an input of shape {shape}")
+    strides, dilations = (np.array(attributes.get(key, [1] * rank)) for key in ("strides", "dilations"))
+    spans = dilations * (np.array(window) - 1) + 1
+    before, after = np.reshape(attributes.get("pads", [0] * 2 * rank), (2, rank))
+    if (mode := attributes.get("auto_pad", "NOTSET")) != "NOTSET":
+        missing = (-(-np.array(sizes) // strides) - 1) * strides + spans - sizes
+        if mode not in ("VALID", "SAME_UPPER", "SAME_LOWER") or (mode != "VALID" and missing.min() < -1):
+            raise ValueError(f"runtimes disagree on where {mode} puts these windows")
+        total = np.maximum(missing, 0) * (mode != "VALID")
+        before = (total + (mode == "SAME_LOWER")) // 2
+        after = total - before
+    outputs = ((sizes + before + after - spans) // strides + 1).tolist()
+    rows, columns = filters * math.prod(outputs), math.prod(shape)
+    if rows > MAX_WIDTH or rows * columns > _MAX_ENTRIES:
+        advice = f"Convolutions are unrolled up to {MAX_WIDTH:,} outputs and {_MAX_ENTRIES:,} entries."
+        raise refusal(where, f"a convolution of {columns:,} inputs and {rows:,} outputs", advice)
+
+    matrix = np.zeros(
+        (groups, filters // groups, math.prod(outputs), groups, group_channels, math.prod(sizes)), kernel.dtype
+    )
+    corners = np.indices(outputs).reshape(rank, -1).T * strides - before
+    by_group = kernel.reshape(groups, filters // groups, group_channels, *window)
+    for offset in np.ndindex(*window):
+        positions = corners + dilations * offset
+        inside = np.flatnonzero(((positions >= 0) & (positions < sizes)).all(axis=1))
+        read = np.ravel_multi_index(tuple(positions[inside].T), sizes)
+        for group in range(groups):
+            matrix[group, :, inside, group, :, read] = by_group[group][:, :, *offset]
+    return matrix.reshape(rows, columns), (filters, *outputs)

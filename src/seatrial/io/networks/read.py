@@ -6,19 +6,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from seatrial.core.checks import require_within
+from seatrial.core.checks import require_choice, require_range, require_within
 from seatrial.core.errors import InputError, listing
 from seatrial.core.files import require_exists, shown
 from seatrial.io.containers import MAX_BYTES, binary_format, open_archive
 from seatrial.io.estimators import read_estimator
-from seatrial.io.networks.tensors import TOO_LARGE, read_npy, read_npz, read_safetensors
-from seatrial.io.networks.weights import from_tensors
+from seatrial.io.networks.weights import FORMATS, TOO_LARGE, from_tensors, read_npy, read_npz, read_safetensors
 from seatrial.io.tables import TableFormat, read_table
 from seatrial.models.lipschitz.network.layers import Architecture, Certificate, Network
 from seatrial.models.lipschitz.network.models import from_estimator, names_of
 
-Format = Literal["onnx", "safetensors", "npz", "npy", "estimator"]
-FORMATS = "Give an ONNX, safetensors, NPZ or skops file."
 _TENSOR_READERS = {"safetensors": read_safetensors, "npz": read_npz, "npy": read_npy}
 _PICKLE_SUFFIXES = {".pkl", ".pickle", ".joblib"}
 
@@ -46,8 +43,8 @@ def read_network(
     """
     path = Path(path)
     kind, name = format_of(path), shown(path)
-    if batch_norm not in ("before", "after", None):
-        raise InputError(f'batch_norm: expected "before" or "after", found "{batch_norm}".')
+    require_choice(("before", "after", None), batch_norm=batch_norm)
+    require_range(0, batch_norm_epsilon=batch_norm_epsilon)
     stated = Architecture(names_of(activation), tuple(layers), transposed, batch_norm, batch_norm_epsilon)
     if kind in _TENSOR_READERS:
         return from_tensors(_TENSOR_READERS[kind](path), name, stated, logits=logits, after_scaler=after_scaler)
@@ -66,9 +63,8 @@ def read_network(
 
 def recorded_architecture(path: Path, certificate: Certificate | None) -> dict[str, Any]:
     """For a file of weights alone, the arguments of `read_network` that its certificate recorded."""
-    return (
-        asdict(certificate.stated) if certificate and certificate.stated and format_of(path) in _TENSOR_READERS else {}
-    )
+    stated = certificate and certificate.stated
+    return asdict(stated) if stated and format_of(path) in _TENSOR_READERS else {}
 
 
 def read_rows(
@@ -100,7 +96,8 @@ def side_files(path: Path) -> list[Path]:
         return []
 
 
-def format_of(path: Path) -> Format:
+def format_of(path: Path) -> str:
+    """One of "onnx", "estimator", or a key of `_TENSOR_READERS`."""
     require_exists(path)
     name = shown(path)
     if not path.is_file():
@@ -114,16 +111,14 @@ def format_of(path: Path) -> Format:
         raise InputError(f"{name} is a Git LFS pointer, not the file itself.\nRun: git lfs pull")
     if start.startswith(b"\x89HDF"):
         raise InputError(f"{name} is an HDF5 file.\nExport the model to ONNX.")
-    if kind == "safetensors":
-        return "safetensors"
-    if kind == "npy":
-        return "npy"
+    if kind in _TENSOR_READERS:
+        return kind
     if kind == "zip":
         return _archive_format(path)
     return "estimator" if start.startswith(b"\x80") or _PICKLE_SUFFIXES & set(path.suffixes) else "onnx"
 
 
-def _archive_format(path: Path) -> Format:
+def _archive_format(path: Path) -> str:
     with open_archive(path, shown(path), TOO_LARGE) as archive:
         members = archive.namelist()
     if "schema.json" in members:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.result import Reportable, Result
-from seatrial.models.lipschitz.chain import Chain, scaled_up
 from seatrial.models.lipschitz.lower import steepest_input
 from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
 from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii
 from seatrial.models.lipschitz.search import fitting_threads, search
 from seatrial.models.lipschitz.spectrum import spectral_norm
+from seatrial.models.lipschitz.sweep import Chain, scaled_up
 
 
 @dataclass(frozen=True, slots=True)

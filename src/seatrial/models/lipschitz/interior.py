@@ -16,9 +16,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from seatrial.core.arrays import FloatArray
-from seatrial.models.lipschitz.chain import Chain
 from seatrial.models.lipschitz.network.layers import Certificate
-from seatrial.models.lipschitz.sweep import Chooser
+from seatrial.models.lipschitz.sweep import Chain, Chooser
 
 # With more neurons, quasi-Newton refinement is quicker.
 _MOST_NEURONS = 80

@@ -119,7 +119,7 @@ def _backward(rows: Array, weight: Array) -> Array:
 def _curvature(activation: Activation, values: Array, softness: float) -> Array:
     """The second derivative, smoothed so that a kink is felt from a distance."""
     width = softness * np.abs(values).mean(axis=1, keepdims=True) + 1e-300
-    if activation.kinked and activation.name != "clip":
+    if activation.name in ("relu", "leaky_relu"):
         jump = activation.derivative(np.ones(values.shape[1])) - activation.derivative(-np.ones(values.shape[1]))
         return jump / (width * (1 + (values / width) ** 2) ** 1.5)
     return (activation.derivative(values + width) - activation.derivative(values - width)) / width

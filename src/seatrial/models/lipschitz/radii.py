@@ -11,12 +11,11 @@ from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy, order_digest
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.result import Reportable, Result
-from seatrial.models.lipschitz.chain import Chain
 from seatrial.models.lipschitz.network.activations import Activation
 from seatrial.models.lipschitz.network.layers import Certificate, Layer, Network
 from seatrial.models.lipschitz.network.models import as_network
 from seatrial.models.lipschitz.search import certify, fitting_threads
-from seatrial.models.lipschitz.sweep import sweep
+from seatrial.models.lipschitz.sweep import Chain, sweep
 
 _ROWS_AT_ONCE = 4096
 

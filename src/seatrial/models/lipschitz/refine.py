@@ -16,9 +16,7 @@ from scipy.linalg import blas, lapack
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import report_progress
-from seatrial.models.lipschitz.chain import Chain
-from seatrial.models.lipschitz.spectrum import eigen
-from seatrial.models.lipschitz.sweep import Chooser, Sweep
+from seatrial.models.lipschitz.sweep import Chain, Chooser, Sweep
 
 MOST_EVALUATIONS = 600
 _FLOP_BUDGET = 4e11
@@ -77,7 +75,7 @@ class Objective:
             gram = blas.dgemm(1.0, scaled, passed, trans_a=1)
             tape.append((part, mean, unscale, taken, identity, inverse, scaled, solved, gain, product))
 
-        values, vectors = eigen(gram)
+        values, vectors, _ = lapack.dsyevd(gram)
         if not 0 < values[-1] < math.inf:
             return None
         log_squared = log_scale + math.log(values[-1])

@@ -1,6 +1,7 @@
 """A bound, a checked certificate or the rows' radii as a result."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,17 +96,14 @@ def _claim(network: Network, upper: float) -> str:
 
 
 def _bounds(bound: LipschitzBound) -> dict[str, Metric]:
-    def defined(figure: Estimate | float, reason: str = "it is above 1e308") -> Metric:
-        if math.isfinite(float(figure)):
-            return Metric.of(figure, better="lower")
-        return Metric.undefined(reason, better="lower")
+    defined = partial(Metric.of, better="lower", reason="it is above 1e308")
 
     gap = bound.upper / bound.lower if bound.lower else math.inf if bound.upper else 1.0
     return {
         "upper_bound": defined(Estimate(bound.upper, bound.lower, bound.upper, "certified")),
         "lower_bound": defined(bound.lower),
         "product_bound": defined(bound.product),
-        "bound_ratio": defined(gap, "no slope near the bound's size was found"),
+        "bound_ratio": defined(gap, reason="no slope near the bound's size was found"),
     }
 
 

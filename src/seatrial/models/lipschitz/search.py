@@ -1,24 +1,31 @@
-"""The search for the upper bound: sweep, refine, and compare with the uniform rule."""
+"""The search for the multipliers that give the upper bound: FLIP's choice, refinement, and the uniform rule.
+
+FLIP makes a backward pass, then solves one convex problem in one variable a layer.
+"""
 
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from scipy.linalg import blas, lapack
 
 from seatrial.core.arrays import FloatArray
-from seatrial.core.errors import InputError
+from seatrial.core.checks import require_range
 from seatrial.core.parallel import blas_threads
-from seatrial.models.lipschitz.chain import Chain
 from seatrial.models.lipschitz.interior import optimal_multipliers
-from seatrial.models.lipschitz.multipliers import flip, uniform, uniform_floor
 from seatrial.models.lipschitz.network.layers import Certificate
 from seatrial.models.lipschitz.network.models import as_network
 from seatrial.models.lipschitz.refine import affordable_evaluations, refined_multipliers
-from seatrial.models.lipschitz.spectrum import DENSE_UP_TO
-from seatrial.models.lipschitz.sweep import Sweep, sweep
+from seatrial.models.lipschitz.spectrum import DENSE_UP_TO, lanczos, strongest_output, times, top_eigenvalue
+from seatrial.models.lipschitz.sweep import Chain, Chooser, Slopes, Sweep, sweep
+
+_PROBES, _WIDE_PROBES, _LANCZOS_STEPS = 64, 2, 12
+_FLOOR_STEPS = 8
+_LOG_BOUND = attrgetter("log_bound")
 
 
 def certify(network: Any, *, refine: bool = True, evaluations: int | None = None, seed: int = 0) -> Certificate:
@@ -37,8 +44,7 @@ def search(
 ) -> tuple[Sweep, int, bool]:
     """`strongest` is given for a whole `LipschitzBound`, which also needs the bound up to each layer."""
     profile = bool(strongest)
-    if evaluations is not None and evaluations < 0:
-        raise InputError(f"evaluations must be at least 0, found {evaluations}.\nLeave it out for the default budget.")
+    require_range(0, evaluations=evaluations)
     if chain.constant:
         zero = Sweep(Certificate(0.0, (), ()), -math.inf, [], [math.inf] * len(chain.weights), np.zeros((0, 0)))
         return zero, 0, True
@@ -51,17 +57,134 @@ def search(
                 choose, more = refined_multipliers(chain, best, budget - used)
                 used += more
             if choose:
-                best = _tighter(best, sweep(chain, choose, profile=profile))
+                best = min(best, sweep(chain, choose, profile=profile), key=_LOG_BOUND)
         # The uniform rule sometimes wins on trained networks. It is skipped only where it provably cannot.
         if chain.slopes and (chain.widest <= DENSE_UP_TO or best.log_bound > uniform_floor(chain, strongest) - 0.01):
-            best = _tighter(best, sweep(chain, uniform(chain), profile=profile))
+            best = min(best, sweep(chain, uniform(chain), profile=profile), key=_LOG_BOUND)
     return best, used, used < budget or not chain.slopes
-
-
-def _tighter(first: Sweep, second: Sweep) -> Sweep:
-    return first if first.log_bound <= second.log_bound else second
 
 
 def fitting_threads(chain: Chain) -> AbstractContextManager[Any]:
     """One thread for a narrow network: more are slower there, and would make the result depend on their number."""
     return blas_threads(1 if chain.widest <= DENSE_UP_TO else None)
+
+
+def flip(chain: Chain, seed: int) -> Chooser:
+    """E_k = e D: D balances what reaches each neuron against what it passes on, and e solves the 1-D problem."""
+    random = np.random.default_rng(seed)
+    probes, influences = _backward(chain, random)
+
+    def choose(k: int, negated: FloatArray, _: int) -> FloatArray:
+        balance = np.sqrt(_lifted(-negated.diagonal()) / _lifted(influences[k]))
+        eigenvalues, weights = _spectrum(negated, np.sqrt(balance), probes[k], random)
+        return best_multiplier(eigenvalues, weights, chain.slopes[k]) * balance
+
+    return choose
+
+
+def _lifted(values: FloatArray) -> FloatArray:
+    return values + (1e-12 * values.max() or 1.0)
+
+
+def _backward(chain: Chain, random: np.random.Generator) -> tuple[list[FloatArray], list[FloatArray]]:
+    """For each hidden layer: rows of the later layers' Jacobian under random slopes, and each neuron's mean square."""
+    any_narrow = any(len(weight) <= DENSE_UP_TO for weight in chain.weights[:-1])
+    rows = random.normal(size=(_PROBES if any_narrow else _WIDE_PROBES, len(chain.weights[-1])))
+    influence: FloatArray = np.ones(rows.shape[1])
+    probes, influences = [], []
+    squares = np.empty(0)
+    for weight, slopes in zip(chain.weights[:0:-1], chain.slopes[::-1], strict=True):
+        if any_narrow:
+            rows = blas.get_blas_funcs("gemm", (weight,))(1.0, weight.T, rows.T).T.astype(np.float64)
+        else:
+            rows = np.array([times(weight, row, transposed=True) for row in rows])
+        same = (squares.shape, squares.dtype) == (weight.shape, weight.dtype)
+        squares = np.square(weight, out=squares if same else None)
+        influence = times(squares, influence, transposed=True)
+        rows /= np.abs(rows).max() or 1.0
+        influence /= influence.max() or 1.0
+        probes.append(rows)
+        influences.append(influence)
+        rows = rows * np.where(random.random(rows.shape) < 0.5, slopes.low, slopes.high)
+        # A row that a narrow layer switched off would tell the layers before it nothing.
+        dead = ~rows.any(axis=1)
+        rows[dead] = probes[-1][dead]
+    return probes[::-1], influences[::-1]
+
+
+def _spectrum(
+    negated: FloatArray, root: FloatArray, probes: FloatArray, random: np.random.Generator
+) -> tuple[FloatArray, FloatArray]:
+    """Eigenvalues of D^-1/2 G D^-1/2, and how much of the probes lies on each."""
+    probes, inverse = probes * root, 1 / root
+    if len(root) <= DENSE_UP_TO:
+        values, vectors, _ = lapack.dsyevd(negated * -inverse * inverse[:, None])
+        return values, (blas.dgemm(1.0, probes, vectors) ** 2).sum(axis=0)
+    nodes, weights = [], []
+    for probe in probes[:_WIDE_PROBES]:
+        # The noise lets Lanczos find a top eigenvector that the probe misses.
+        start = probe / (np.abs(probe).max() or 1.0) + 1e-3 * random.normal(size=len(root))
+        values, coordinates, _ = lanczos(
+            lambda v: inverse * blas.dsymv(-1.0, negated, inverse * v), start, _LANCZOS_STEPS
+        )
+        nodes.append(values)
+        weights.append(coordinates[0] ** 2)
+    return np.concatenate(nodes), np.concatenate(weights)
+
+
+def best_multiplier(eigenvalues: FloatArray, weights: FloatArray, slopes: Slopes) -> float:
+    """The e that minimises a mix of the upper bound gain(e, g_max) and the lower bound sum_j w_j gain(e, g_j).
+
+    At the minimum, (sum_j w_j (g_j / (e - g_j))^2)^-1/2 = headroom. The left side is nearly linear in e, so the
+    secant method needs a few steps.
+    """
+    top = int(eigenvalues.argmax())
+    largest = float(eigenvalues[top])
+    shares = np.maximum(eigenvalues / largest, 0)
+    weights = weights / (weights.sum() or 1.0)
+    upper_share = min(1.0, 0.08 + 2 * float(weights[top]))
+    weights = (1 - upper_share) * weights
+    weights[top] += upper_share
+
+    def excess(above: float) -> float:
+        return float((weights * (shares / (1 - shares + above)) ** 2).sum()) ** -0.5 - slopes.headroom
+
+    least, most = slopes.headroom * math.sqrt(weights[top]), slopes.headroom
+    before, now, excess_before = most, least, excess(most)
+    for _ in range(30):
+        excess_now = excess(now)
+        if abs(now - before) <= 1e-9 * now or excess_now == excess_before:
+            break
+        step = excess_now * (now - before) / (excess_now - excess_before)
+        before, now, excess_before = now, min(max(now - step, least), most), excess_now
+    return largest * (1 + now)
+
+
+def uniform(chain: Chain) -> Chooser:
+    """One multiplier a layer, best for its top eigenvalue. For slopes in [0, b] this is ECLipsE-Fast."""
+    return lambda k, negated, _: np.full(len(negated), top_eigenvalue(negated, 1e-11) * (1 + chain.slopes[k].headroom))
+
+
+def uniform_floor(chain: Chain, strongest: Sequence[FloatArray | None] = ()) -> float:
+    """log2 of a number that the `uniform` sweep's bound cannot be below, from a few matrix-vector products a layer.
+
+    For a unit v and x = W_{k+1}' v, Jensen's inequality gives lambda_max(G_{k+1}) >= |x|^2 gain(e_k, x' G_k x / |x|^2).
+    The gain rises with both of its arguments, and P_{k-1} >= gain(e_{k-1}, 0) I bounds the second from below.
+    `strongest` holds a good v for each layer where one is known.
+    """
+    # In units of the floor on lambda_max(G_k), `least` is a floor on the eigenvalues of P_{k-1}.
+    log_squared, least = 0.0, 1.0
+    for k, weight in enumerate(chain.weights):
+        known = strongest[k] if strongest else None
+        pulled = times(weight, strongest_output(weight, _FLOOR_STEPS)[1] if known is None else known, transposed=True)
+        top = squared = blas.dnrm2(pulled) ** 2
+        if not squared > 0:
+            return -math.inf
+        if k:
+            slopes = chain.slopes[k - 1]
+            seen = least * blas.dnrm2(times(chain.weights[k - 1], pulled, transposed=True)) ** 2 / squared
+            top *= slopes.gain(1 + slopes.headroom, min(seen, 1.0))
+            least = slopes.gain(1 + slopes.headroom, 0.0)
+        log_squared += math.log2(top) + 2 * chain.exponents[k]
+        least /= top
+    return log_squared / 2

@@ -16,12 +16,6 @@ _CHECK_EVERY = 8
 Operator = Callable[[FloatArray], FloatArray]
 
 
-def eigen(upper: FloatArray, *, vectors: bool = True) -> tuple[FloatArray, FloatArray]:
-    """The rising eigenvalues and the eigenvectors of a symmetric matrix, from its upper triangle."""
-    values, basis, _ = lapack.dsyevd(upper, compute_v=vectors)
-    return values, basis
-
-
 def lanczos(
     apply: Operator, start: FloatArray, steps: int, tolerance: float = 0.0
 ) -> tuple[FloatArray, FloatArray, list[FloatArray]]:
@@ -50,7 +44,7 @@ def lanczos(
 def top_eigenvalue(negated: FloatArray, tolerance: float) -> float:
     """The largest eigenvalue of G, from the upper triangle of -G."""
     if len(negated) <= DENSE_UP_TO:
-        return -float(eigen(negated, vectors=False)[0][0])
+        return -float(lapack.dsyevd(negated, compute_v=False)[0][0])
     start = np.random.default_rng(0).normal(size=len(negated))
     return float(lanczos(lambda vector: blas.dsymv(-1.0, negated, vector), start, 400, tolerance)[0][-1])
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, ndtr
 
-from seatrial.core.errors import InputError, clipped, suggestion
+from seatrial.core.checks import require_choice
+from seatrial.core.errors import InputError, clipped
 
 Array = NDArray[Any]
 GELU_GAIN, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -21,7 +22,6 @@ class _Kind:
     derivative: Callable[[Array, Array], Array]
     slopes: Callable[[Array], tuple[float, float]]
     default: tuple[float, ...] = ()
-    kinked: bool = False
 
 
 def _gelu_gate(z: Array) -> Array:
@@ -42,13 +42,12 @@ def _leaky_slopes(leaks: Array) -> tuple[float, float]:
 # GELU's slopes overshoot [0, 1] by 0.12890 (0.12899 with tanh) and SiLU's by 0.09984. The ranges are rounded outward,
 # far enough to hold for a file whose constants were rounded to single precision.
 _KINDS = {
-    "relu": _Kind(lambda z, _: np.maximum(z, 0), lambda z, _: (z > 0) * 1.0, lambda _: (0, 1), kinked=True),
+    "relu": _Kind(lambda z, _: np.maximum(z, 0), lambda z, _: (z > 0) * 1.0, lambda _: (0, 1)),
     "leaky_relu": _Kind(
         lambda z, leak: np.where(z > 0, z, leak * z),
         lambda z, leak: np.where(z > 0, 1.0, leak),
         _leaky_slopes,
         default=(0.01,),
-        kinked=True,
     ),
     "tanh": _Kind(lambda z, _: np.tanh(z), lambda z, _: 1 - np.tanh(z) ** 2, lambda _: (0, 1)),
     "sigmoid": _Kind(lambda z, _: expit(z), lambda z, _: expit(z) * expit(-z), lambda _: (0, 0.25)),
@@ -71,7 +70,6 @@ _KINDS = {
         lambda z, ends: ((z > ends[0]) & (z < ends[1])) * 1.0,
         lambda _: (0, 1),
         default=(-1.0, 1.0),
-        kinked=True,
     ),
 }
 _SPELLINGS = {"leakyrelu": "leaky_relu", "logistic": "sigmoid", "swish": "silu"}
@@ -87,8 +85,7 @@ class Activation:
     """Leaky ReLU's slope (one, or one a neuron), ELU's alpha, or the two ends of a clip."""
 
     def __post_init__(self) -> None:
-        if self.name not in _KINDS:
-            raise InputError(f'unknown activation "{clipped(self.name)}".\n{suggestion(self.name, _KINDS)}')
+        require_choice(_KINDS, activation=self.name)
         default = _KINDS[self.name].default
         given = tuple(map(float, self.parameters)) or default
         if len(given) != len(default) and self.name != "leaky_relu":
@@ -117,11 +114,6 @@ class Activation:
         """(a, b) such that a <= (f(x) - f(y)) / (x - y) <= b for all x and y."""
         low, high = _KINDS[self.name].slopes(np.array(self.parameters))
         return float(low), float(high)
-
-    @property
-    def kinked(self) -> bool:
-        """Whether the derivative is a step function."""
-        return _KINDS[self.name].kinked
 
     def __call__(self, values: Array) -> Array:
         return _KINDS[self.name].value(values, np.array(self.parameters))
