@@ -49,6 +49,7 @@ def test_a_data_frame_gives_what_the_command_gives_for_its_file(cli, columns):
         ({"accuracy": []}, {}, "0 rows"),
         ({"id": [1, 1], "accuracy": [1, 0]}, {}, "same id"),
         ({"rating": [1, 7]}, {"ranges": {"rating": (1, 5)}}, "row 1.* outside its range"),
+        ({"rating": [1, 1]}, {"ranges": {"rating": (1, 1)}}, "is empty"),
         ({"rating": [1, 7]}, {"cluster": "ratng"}, "Did you mean"),
     ],
 )

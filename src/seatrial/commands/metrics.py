@@ -1,5 +1,8 @@
 """`seatrial metrics`: a user's own figures, or another tool's, as a result that the gate can judge."""
 
+import math
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,14 +11,55 @@ from pydantic import BeforeValidator, Field
 from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional, TableOptions
 from seatrial.core.arguments import spelled_as_flags
+from seatrial.core.errors import clipped
+from seatrial.core.estimate import Range
 from seatrial.core.result import Metric, Result
-from seatrial.io.score_ranges import parse_range, range_texts
 from seatrial.models.metrics.meanings import TABLES
 
-Ranges = Annotated[
-    list[str], BeforeValidator(range_texts, json_schema_input_type=str | list[str | float] | dict[str, Any])
-]
 _RENAMED = {"ranges": "range", "columns": "column"}
+
+
+def _parse_range(text: str) -> tuple[str | None, Range]:
+    """
+    >>> _parse_range("1,5"), _parse_range("latency=0:inf")
+    ((None, (1.0, 5.0)), ('latency', (0.0, inf)))
+    """
+    name, _, ends = text.rpartition("=")
+    try:
+        low, high = map(float, re.split(r"\s*[:,]\s*|\s+", ends.strip("[] ")))
+    except ValueError:
+        low = high = math.nan
+    if not low < high:
+        raise ValueError(f'expected LOW:HIGH or NAME=LOW:HIGH, such as 1:5 or latency=0:inf, found "{clipped(text)}".')
+    return name.strip() or None, (low, high)
+
+
+def _as_texts(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, dict):  # TOML reads an unquoted name such as judge.mean as nested tables.
+        for key, each in value.items():
+            yield from _as_texts(each, f"{name}.{key}" if name else str(key))
+    elif isinstance(value, list | tuple) and any(isinstance(each, dict) or _is_range(each) for each in value):
+        for each in value:
+            yield from _as_texts(each, name)
+    elif value or name:
+        ends = ":".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        yield f"{name}={ends}" if name else ends
+
+
+def _is_range(value: Any) -> bool:
+    return isinstance(value, str) and re.search(r"[:,= ]", value) is not None
+
+
+def _range_texts(value: Any) -> list[str]:
+    texts = list(_as_texts(value))
+    if len(dict(map(_parse_range, texts))) < len(texts):
+        raise ValueError("a metric has two ranges. Name each metric, as in rating=1:5.")
+    return texts
+
+
+Ranges = Annotated[
+    list[str], BeforeValidator(_range_texts, json_schema_input_type=str | list[str | float] | dict[str, Any])
+]
 
 
 class MetricsOptions(TableOptions):
@@ -43,7 +87,7 @@ def _read(options: MetricsOptions) -> dict[str, Metric]:
     from seatrial.io.scores import ScoreLayout, read_scores
 
     how = options.named("item", "cluster", "same_order", "figures", "subset")
-    layout = ScoreLayout(columns=options.column, ranges=dict(map(parse_range, options.range)), **how)
+    layout = ScoreLayout(columns=options.column, ranges=dict(map(_parse_range, options.range)), **how)
     with spelled_as_flags(_RENAMED):  # A suite also reads the file while it is validated, outside any run.
         return read_scores(options.file, options.table_format(), layout)
 

@@ -14,17 +14,8 @@ from seatrial.core.estimate import SHARE
 from seatrial.core.files import shown
 from seatrial.core.result import Metric
 from seatrial.io.containers import ZIP_ERRORS
-from seatrial.io.scores.lm_eval_results import even_weight_count
-from seatrial.io.scores.values import (
-    EXPORT,
-    MAX_LOG_BYTES,
-    as_count,
-    as_list,
-    as_mapping,
-    as_score,
-    dig,
-    require_subset,
-)
+from seatrial.io.scores.lm_eval import even_weight_count
+from seatrial.io.scores.plain import EXPORT, MAX_LOG_BYTES, as_count, as_list, as_mapping, as_score, dig, require_subset
 from seatrial.io.tables.json_rows import parse_json
 from seatrial.models.metrics.collector import Collector, Scores
 

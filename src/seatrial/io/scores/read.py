@@ -10,9 +10,8 @@ from seatrial.core.checks import refuse_later
 from seatrial.core.files import require_exists, shown
 from seatrial.core.result import Metric
 from seatrial.io.containers import binary_format
-from seatrial.io.scores import inspect_logs, lm_eval_results, lm_eval_samples
-from seatrial.io.scores.plain import add_plain
-from seatrial.io.scores.values import EXPORT, MAX_LOG_BYTES, as_mapping
+from seatrial.io.scores import inspect_logs, lm_eval
+from seatrial.io.scores.plain import EXPORT, MAX_LOG_BYTES, add_plain, as_mapping
 from seatrial.io.tables import TableFormat
 from seatrial.io.tables.json_rows import MANY_ROWS, frame_rows, parse_json, whole_document
 from seatrial.io.tables.read import table_in
@@ -35,8 +34,8 @@ def read_scores(path: str | PathLike[str], stated: TableFormat, layout: ScoreLay
         if binary_format(stream) or not _add_json(collector, stream, path, stated):
             stream.seek(0)
             table = table_in(stream, path, stated)
-            if lm_eval_samples.is_sample(table.columns):
-                lm_eval_samples.add_samples(collector, lm_eval_samples.records_in_table(table))
+            if lm_eval.is_sample(table.columns):
+                lm_eval.add_samples(collector, lm_eval.records_in_table(table))
             else:
                 add_table(collector, table)
     return collector.finish()
@@ -48,7 +47,7 @@ def _add_json(collector: Collector, stream: IO[bytes], path: Path, stated: Table
         if not text.read(256).lstrip().startswith("{"):
             return False
         if _holds_samples(text):
-            lm_eval_samples.add_samples(collector, lm_eval_samples.records_in_lines(text, collector.file))
+            lm_eval.add_samples(collector, lm_eval.records_in_lines(text, collector.file))
             return True
         if {".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}:
             return False
@@ -61,7 +60,7 @@ def _holds_samples(text: IO[str]) -> bool:
     first = text.readline(MAX_LINE)
     text.seek(0)
     with suppress(ValueError, RecursionError):
-        return '"doc_id"' in first and lm_eval_samples.is_sample(as_mapping(json.loads(first)))
+        return '"doc_id"' in first and lm_eval.is_sample(as_mapping(json.loads(first)))
     return False
 
 
@@ -74,8 +73,8 @@ def _add_document(collector: Collector, document: dict[str, Any]) -> bool:
         return False
     if inspect_logs.is_log(document):
         inspect_logs.add_log(collector, document)
-    elif lm_eval_results.is_results(document):
-        lm_eval_results.add_results(collector, document)
+    elif lm_eval.is_results(document):
+        lm_eval.add_results(collector, document)
     else:
         refuse_later(document.get("format"), collector.file, "seatrial.result/1", "seatrial.suite/1")
         is_ours = document.get("format") == "seatrial.result/1"

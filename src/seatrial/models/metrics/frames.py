@@ -52,6 +52,8 @@ def summarize_scores(
     if frame.empty or not frame.columns.is_unique:
         raise InputError(f"scores has {len(frame):,} rows of {listing(frame.columns)}.\nGive rows, and unique names.")
     stated: dict[Any, Range] = dict(ranges or {})
+    if empty := [name for name, (low, high) in stated.items() if not low < high]:
+        raise InputError(f"ranges: the range of {listing(empty)} is empty.\nGive its least and its greatest score.")
     layout = ScoreLayout(
         item=item, columns=columns, cluster=cluster, ranges=stated, same_order=same_order, figures=figures
     )

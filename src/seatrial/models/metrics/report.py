@@ -55,17 +55,9 @@ def _figures(metrics: dict[str, Metric], is_private: bool) -> list[Figure]:
     shares = {name: metric for name, metric in defined.items() if 0 <= metric.estimate().value <= 1}
     # Shares and counts on one axis would flatten the shares.
     drawn = dict(list((shares or defined).items())[:20])
-    parts = {part: [getattr(metric, part) for metric in drawn.values()] for part in ("value", "low", "high")}
-    bars = Series(x=list(drawn), y=parts["value"], low=parts["low"], high=parts["high"])
-    figures = [
-        Figure(
-            kind="bar",
-            title="The file's figures",
-            series=[bars],
-            raw=is_private,
-            caption="Whiskers are the intervals." if any(parts["high"]) else "",
-        )
-    ]
+    bars = Series.of_estimates("", list(drawn), drawn.values())
+    caption = "Whiskers are the intervals." if any(bars.high or ()) else ""
+    figures = [Figure(kind="bar", title="The file's figures", series=[bars], raw=is_private, caption=caption)]
     graded = [
         (name, list(metric.items.values()))
         for name, metric in defined.items()

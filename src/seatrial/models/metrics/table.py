@@ -66,15 +66,9 @@ def add_columns(collector: Collector, table: ScoreTable, layout: ScoreLayout, pr
 
 def _is_label(table: ScoreTable, column: str) -> bool:
     """No id has a fraction: `acc_id` may be an accuracy in distribution."""
-    if names.is_input(column) and len(_numbers(table, column)[1]):
+    if names.is_input(column) and len(table.parsed(column).unreadable):
         return True
-    return names.is_label(column) and not (np.nan_to_num(_numbers(table, column)[0], posinf=0, neginf=0) % 1).any()
-
-
-def _numbers(table: ScoreTable, column: str) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
-    """The column with NaN for each gap or word, and the rows of the words."""
-    parsed = table.parsed(column)
-    return np.array(parsed.values, dtype=np.float64), parsed.unreadable
+    return names.is_label(column) and not (np.nan_to_num(table.parsed(column).values, posinf=0, neginf=0) % 1).any()
 
 
 def _scores_in(table: ScoreTable, column: str, is_asked: bool) -> Column | None:
@@ -82,7 +76,8 @@ def _scores_in(table: ScoreTable, column: str, is_asked: bool) -> Column | None:
     if column in table.stated_text and not is_asked:
         return None
     is_meant = is_asked or names.is_score(column)
-    values, word_rows = _numbers(table, column)
+    parsed = table.parsed(column)
+    values, word_rows = np.array(parsed.values, dtype=np.float64), parsed.unreadable
     numbers, cells = int(np.isfinite(values).sum()), table.values(column)
     if any(isinstance(cells[row], list | dict) for row in word_rows[:100]):
         return _single_entries(table, column, cells, is_meant)

@@ -1,4 +1,7 @@
-"""lm-eval's samples_*.jsonl. A document's entry for a metric is what lm-eval aggregates, and not always a score."""
+"""lm-eval's files: results_*.json with each task's and group's figures, and samples_*.jsonl with each document's.
+
+A document's entry for a metric is what lm-eval aggregates, and not always a score.
+"""
 
 import math
 from collections import defaultdict
@@ -8,18 +11,37 @@ from typing import IO, Any
 
 import numpy as np
 
-from seatrial.core.errors import InputError, suggestion
-from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.errors import InputError, listing, suggestion
+from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate, Range
 from seatrial.core.intervals import mean_interval
-from seatrial.core.result import Metric
-from seatrial.io.scores.lm_eval_results import BRIER_RANGE, filter_suffix
-from seatrial.io.scores.values import as_list, as_mapping, as_score, dig, is_figure, unquoted
+from seatrial.core.result import Better, Metric
+from seatrial.io.scores.plain import as_count, as_list, as_mapping, as_score, dig, is_figure, require_subset, unquoted
 from seatrial.io.spelling import literal
 from seatrial.io.tables import DataTable
 from seatrial.io.tables.json_rows import parse_json
 from seatrial.io.tables.source import read_lines
 from seatrial.models.metrics.collector import Collector, Scores, require_few
 
+# The aggregations that lm-eval registers and that are no mean of the documents' scores, with their ranges.
+_CORPUS_LEVEL: dict[str, Range | None] = {
+    "f1": SHARE,
+    "matthews_corrcoef": (-1.0, 1.0),
+    "bleu": PERCENTAGE,
+    "chrf": PERCENTAGE,
+    "chrf++": PERCENTAGE,
+    "ter": (0.0, math.inf),
+    "perplexity": (1.0, math.inf),
+    "weighted_perplexity": (1.0, math.inf),
+    "bits_per_byte": (0.0, math.inf),
+    "median": None,
+}
+_DEFAULT_AGGREGATIONS = {
+    "mcc": "matthews_corrcoef",
+    "word_perplexity": "weighted_perplexity",
+    "byte_perplexity": "weighted_perplexity",
+}
+_BRIER_RANGE: Range = (0.0, 2.0)
+_DIRECTIONS: dict[str, Better] = {"True": "higher", "False": "lower"}
 Record = tuple[str, dict[str, Any]]
 """Where a document stands, and its fields."""
 _NO_METRICS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "metrics"}
@@ -29,6 +51,82 @@ _PER_UNIT: dict[str, Callable[[float], float]] = {
     "byte_perplexity": np.exp,
     "bits_per_byte": lambda nats: nats / math.log(2),
 }
+
+
+def is_results(document: Mapping[str, Any]) -> bool:
+    return isinstance(document.get("results"), dict) and bool(document.keys() & {"configs", "versions", "n-samples"})
+
+
+def _filter_suffix(filter_name: str) -> str:
+    return "" if filter_name in ("", "none") else f".{filter_name}"
+
+
+def add_results(collector: Collector, log: dict[str, Any]) -> None:
+    for task, figures in log["results"].items():
+        leaves = _leaves(log, task)
+        for key, value in as_mapping(figures).items():
+            kind, comma, filter_name = key.partition(",")
+            if kind.endswith("_stderr") or kind in ("samples", "sample_len") or not (comma or is_figure(value)):
+                continue
+            name, aggregation = f"{task}.{kind}{_filter_suffix(filter_name)}", _aggregation(log, leaves[0], kind)
+            if aggregation == "bypass":
+                collector.add_undefined(name, "lm-eval was told not to score the replies")
+                continue
+            given = _BRIER_RANGE if aggregation == "brier_score" else _CORPUS_LEVEL.get(aggregation)
+            is_mean = aggregation in ("mean", "nanmean", "brier_score") or kind.startswith("inst_level")
+            collector.add_reported(
+                name,
+                as_score(value),
+                as_score(figures.get(f"{kind}_stderr{comma}{filter_name}")),
+                _documents(log, leaves, key, as_score(value)),
+                kind=kind,
+                is_mean=is_mean,
+                given=given,
+                better=_DIRECTIONS.get(str(dig(log, "higher_is_better", task, kind))),
+            )
+    sizes = as_mapping(log.get("n-samples"))
+    if cut := [
+        task for task, size in sizes.items() if as_score(dig(size, "effective")) < as_score(dig(size, "original"))
+    ]:
+        require_subset(collector, f"lm-eval scored only some documents of {listing(cut, 4)}")
+
+
+def _leaves(log: dict[str, Any], task: str) -> list[str]:
+    """The tasks of a group, or the task itself."""
+    members = [task]
+    for member in members:
+        members += [each for each in map(str, as_list(dig(log, "group_subtasks", member))) if each not in members]
+    return [member for member in members if not dig(log, "group_subtasks", member)] or [task]
+
+
+def _aggregation(log: dict[str, Any], task: str, kind: str) -> str:
+    """Its name, or the source of the task's own function."""
+    listed = as_list(dig(log, "configs", task, "metric_list"))
+    stated = next((dig(each, "aggregation") for each in listed if dig(each, "metric") == kind), None)
+    default = _DEFAULT_AGGREGATIONS.get(kind, kind)
+    is_registered = default in (*_CORPUS_LEVEL, "bypass", "brier_score")
+    return str(stated or (default if is_registered else "mean"))
+
+
+def _documents(log: dict[str, Any], tasks: list[str], key: str, value: float) -> int | None:
+    """How many documents of equal weight the figure is worth."""
+    parts = [
+        (as_count(dig(log, "n-samples", task, "effective") or dig(log, "results", task, "sample_len")), as_score(part))
+        for task in tasks
+        if (part := dig(log, "results", task, key)) is not None
+    ]
+    sizes = [size for size, _ in parts if size]
+    if not parts or len(sizes) < len(parts):
+        return None
+    # A group may weigh a task of 10 documents like one of 10,000, and is then no surer than its small tasks.
+    if len(parts) > 1 and math.isclose(value, sum(part for _, part in parts) / len(parts), abs_tol=1e-12):
+        return even_weight_count(sizes)
+    return sum(sizes)
+
+
+def even_weight_count(sizes: list[int]) -> int:
+    """The size of a sample whose mean is as sure as the plain mean of the means of samples of these sizes."""
+    return math.floor(len(sizes) ** 2 / sum(1 / size for size in sizes) + 1e-9)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +198,7 @@ def add_samples(collector: Collector, records: Iterable[Record]) -> None:
             # Each filter scores every document. One that lists only other metrics has no part in this one.
             lost = {item: cluster for item, cluster in documents.items() if item not in scored[filter_name]}
             by_item |= {item: _Entry(None, cluster, "an absent or empty line") for item, cluster in lost.items()}
-            _add_metric(collector, kind, filter_suffix(filter_name), by_item)
+            _add_metric(collector, kind, _filter_suffix(filter_name), by_item)
 
 
 def _field(record: dict[str, Any], key: str, place: str) -> str:
@@ -136,7 +234,7 @@ def _add_metric(collector: Collector, kind: str, suffix: str, entries: dict[str,
     elif kind in _PER_UNIT:
         _add_per_unit(collector, name, kind, entries)
     elif kind == "brier_score":
-        collector.add_mean(name, _scores(entries, map(_brier, values)), kind=kind, given=BRIER_RANGE)
+        collector.add_mean(name, _scores(entries, map(_brier, values)), kind=kind, given=_BRIER_RANGE)
     elif kind.startswith("inst_level") or (
         {type(each) for verdicts in lists for each in verdicts} == {bool} and set(map(len, lists)) != {2}
     ):
