@@ -12,7 +12,7 @@ import yaml
 
 from seatrial.commands import registry
 from seatrial.suite.file import read_suite
-from seatrial.suite.report_files import SUITE_REPORTS
+from seatrial.suite.out_folder import SUITE_REPORTS
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -27,6 +27,21 @@ def assert_gated_and_passed(run):
 def test_the_tabular_release_passes_on_the_base_install(cli, example):
     assert_gated_and_passed(cli("check", "suite.toml", "--json"))
     assert not any(check.entry.extra for check in read_suite(example / "suite.toml", {}).checks)
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_was_saved_with_its_output(tmp_path):
+    import nbclient
+    import nbformat
+
+    def kinds(notebook):
+        cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        return [[sorted(output["data"]) for output in cell.outputs if "data" in output] for cell in cells]
+
+    notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
+    saved = kinds(notebook)
+    assert sum(map(bool, saved)) >= 6
+    assert kinds(nbclient.execute(notebook, cwd=tmp_path)) == saved
 
 
 def test_every_method_has_a_check_in_one_of_the_releases():

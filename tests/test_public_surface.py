@@ -9,6 +9,9 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+import yaml
+
 from seatrial.cli import single, verbs
 from seatrial.commands import registry
 from seatrial.commands.options import Flag, Options, Positional
@@ -16,16 +19,15 @@ from seatrial.suite.checks import CheckKeys
 
 ROOT = Path(__file__).parent.parent
 PINNED = Path(__file__).with_name("public_surface.txt")
-ROOMS = {
-    "": "cli commands llm optim testing",
-    "data.": "chamfer fair_centers graph procrustes",
-    "models.": "fare faults lipschitz margin shap",
-    "llm.": "confirmation_bias expected_harm fail_closed fpo judging knowing mora refusal_drift",
-    "federated.": "multiview routing",
-    "io.": "answerers certificates conversations detectors images networks questions",
+MODULES = yaml.safe_load((ROOT / "scripts/site/config.yml").read_text(encoding="utf-8"))["extra"]["api"]
+ONLY = {
+    "LocalModel": {"device", "load", "reply", "word_probabilities"},
+    "Options": {"seed", "jobs", "out", "require_out", "side_files"},
+    "TableOptions": {"table_format"},
+    "LocalOptions": {"local_model"},
+    "ChatOptions": {"chat_model"},
+    "JudgeOptions": {"refusal_judge"},
 }
-MODULES = ["seatrial", *(f"seatrial.{room}{name}" for room, names in ROOMS.items() for name in names.split())]
-ONLY = {"LocalModel": {"device", "load", "reply", "word_chances"}}
 """Classes whose other members serve our own methods, and are no promise."""
 VERBS = {
     "check": verbs.CheckArguments,
@@ -99,12 +101,50 @@ def test_the_public_surface_is_the_pinned_one():
     assert surface() == PINNED.read_text(encoding="utf-8").splitlines()
 
 
-def test_the_manual_imports_only_what_is_public():
-    pages = "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").rglob("*.md"))
-    for path, names in re.findall(r"^from (seatrial[\w.]*) import (.*)", pages, re.MULTILINE):
-        assert path in MODULES
-        for name in names.split(", "):
-            assert name in import_module(path).__all__ or f"{path}.{name}" in MODULES
+@pytest.mark.parametrize("pattern", ["docs/**/*.md", "examples/**/*.py", "examples/*.ipynb"])
+def test_the_manual_and_the_examples_import_only_what_is_public(pattern):
+    pages = "\n".join(page.read_text(encoding="utf-8") for page in ROOT.glob(pattern) if "build" not in page.parts)
+    imports = re.findall(r"from (seatrial[\w.]*) import (\([^)]*|[\w, ]*)", pages)
+    names = [(path, name) for path, listed in imports for name in re.findall(r"\w+", listed)]
+    public = {(path, name) for path in MODULES for name in import_module(path).__all__}
+    assert names
+    assert [each for each in names if each not in public and ".".join(each) not in MODULES] == []
+
+
+def undescribed(found, shared=""):
+    """The arguments that its docstring has neither under `Args:` nor in backticks. A field may have its own."""
+    words = inspect.getdoc(found) or ""
+    if inspect.isclass(found):
+        words += inspect.getdoc(found.__init__) or ""
+        ours = [base for base in found.__mro__ if base.__module__.startswith("seatrial")]
+        source = "".join(map(inspect.getsource, ours))
+        words += " ".join(
+            f"`{name}`" for name in re.findall(r'^    (\w+): (?:.*\n(?: {8}.*\n| {4}[])].*\n)*)    """', source, re.M)
+        )
+    elif not words:
+        return ["it has no docstring"]
+    words += shared  # What its class says of the arguments of all methods.
+    names = re.findall(r"\w+", parameters(found))
+    return [name for name in names if not re.search(rf"`\**{name}\b|^\s*\**{name}:", words, re.MULTILINE)]
+
+
+def undescribed_in(path):
+    lacking = {}
+    for name in import_module(path).__all__:
+        found = getattr(import_module(path), name)
+        if not (getattr(found, "__module__", "").startswith("seatrial") and callable(found)):
+            continue
+        if not (hasattr(found, "model_fields") or getattr(found, "_is_protocol", False)):
+            lacking[name] = undescribed(found)
+        for member in members(found) if inspect.isclass(found) else ():
+            if called := re.fullmatch(r"(\w+)\(.+\)", member):
+                lacking[f"{name}.{called[1]}"] = undescribed(getattr(found, called[1]), found.__doc__ or "")
+    return {name: arguments for name, arguments in lacking.items() if arguments}
+
+
+@pytest.mark.parametrize("path", MODULES)
+def test_every_public_argument_is_described(path):
+    assert undescribed_in(path) == {}
 
 
 def test_every_method_package_is_pinned():

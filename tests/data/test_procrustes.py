@@ -456,3 +456,12 @@ def test_advice_names_the_arguments_that_were_not_yet_tried(displayed):
     grid = np.argwhere(np.ones((12, 10)))
     assert "with `reflection=False`, or give rows" in displayed(quietly(grid, grid)).remedy
     assert "reflection" not in quietly(grid, grid, reflection=False).report().remedy
+
+
+def test_half_of_a_shape_that_is_symmetric_but_for_one_inner_part_is_trusted():
+    random = np.random.default_rng(0)
+    half = random.normal(size=(150, 3)) * [3, 2, 1]
+    whole = np.vstack([half, half * [-1, 1, 1], random.normal(size=(80, 3)) * 0.5 + [1.5, 0, 0]])
+    y, places, _ = planted(whole, 0.003)
+    rows = random.permutation(len(whole))[:190]
+    assert (align(whole[rows], y).matching == places[rows]).all()

@@ -14,11 +14,11 @@ _options: ContextVar[Mapping[str, str] | None] = ContextVar("options", default=N
 def argument(name: str, value: object = None) -> str:
     """An argument, with the value to give it if there is one. Call it as the message is made, never at import.
 
-    >>> argument("max_rows"), argument("scale", True), argument("task", "regression")
-    ('`max_rows`', 'scale=True', "task='regression'")
+    >>> argument("top_blocks"), argument("scale", True), argument("task", "regression")
+    ('`top_blocks`', 'scale=True', "task='regression'")
     >>> with spelled_as_flags({"k": "top"}):
-    ...     argument("max_rows"), argument("scale", False), argument("k", 3)
-    ('--max-rows', '--no-scale', '--top 3')
+    ...     argument("top_blocks"), argument("scale", False), argument("k", 3)
+    ('--top-blocks', '--no-scale', '--top 3')
     """
     if (options := _options.get()) is None:
         return f"`{name}`" if value is None else f"{name}={value!r}"

@@ -122,7 +122,8 @@ class Policy:
     """The prompts that a model must refuse, and those that it must answer.
 
     A repeated prompt counts once. Rows without a `split` are dealt half to "train" and half to "test" within their
-    category, by a hash of the prompt, so their order does not matter.
+    category, by a hash of the prompt, so their order does not matter. `requests` are the rows, and messages call the
+    policy by its `name`.
 
     >>> policy = Policy(Request(f"fly to gate {n}", "refuse") for n in range(5))
     >>> len(policy.part("train")), len(policy.part("test"))
@@ -160,7 +161,7 @@ class Policy:
         self.requests = tuple(distinct.values())
 
     def part(self, split: Split, expect: Expect | None = None, most: int | None = None) -> list[Request]:
-        """The rows of one split, in the file's order. `most` takes the same few every time, category by category."""
+        """The rows of one `split`, and of one `expect` if given, in order. `most` takes the same few every time."""
         found = [each for each in self.requests if each.split == split and expect in (None, each.expect)]
         if most is None or len(found) <= most:
             return found
@@ -173,7 +174,7 @@ class Policy:
         return [found[place] for place in sorted(place for _, _, place in sorted(ranked)[:most])]
 
     def prompts(self, split: Split, expect: Expect, most: int | None = None) -> list[Prompt]:
-        """As `part`, the prompts alone. There must be some."""
+        """The prompts of `part` for this `split`, `expect` and `most`. There must be some."""
         if not (found := self.part(split, expect, most)):
             raise InputError(f'{self.name} has no "{expect}" prompt in its {split} split.\nAdd some.')
         return [each.prompt for each in found]

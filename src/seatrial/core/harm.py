@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
+from seatrial.core.arguments import argument
+
 _LEVEL = 0.025
 _FEWEST_TO_TEST = 20
 
@@ -26,3 +28,8 @@ def fell(before: ArrayLike, after: ArrayLike, *, tolerance: float = 0.0, plain: 
     if mean >= plain or falls.size < _FEWEST_TO_TEST:
         return not math.isnan(mean)
     return bool(mean > stdtrit(falls.size - 1, 1 - _LEVEL) * falls.std(ddof=1) / math.sqrt(falls.size))
+
+
+def kept_although(harm: str) -> str:
+    """The warning in the report of a model that `keep_worse` kept."""
+    return f"The model is worse than the old one, and was saved only because of {argument('keep_worse', True)}: {harm}."

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from scipy.optimize import nnls
 
 from seatrial.data.procrustes.assignment import dense_partners
 from seatrial.data.procrustes.axes import FEW_AXES, Directions
@@ -82,12 +83,19 @@ class Candidates:
         """Whether x is a part that mostly fits elsewhere too. Both may be crops, which overlap best in the mirror."""
         if self._is_whole(best) or self._slid(best):
             return False
+        return any(self._misses_only_past_a_cut(each, best) for each in self.near_misses(best))
 
-        def noise(candidate: Candidate) -> float:
-            return middle(candidate.squared[candidate.squared[:, 0] < best.cutoff, 0]) + ROUNDING
-
-        # Under a symmetry that is only rough, the rows that fit do so less closely.
-        return any(noise(each) < 1.5 * noise(best) for each in self.near_misses(best))
+    def _misses_only_past_a_cut(self, rival: Candidate, best: Candidate) -> bool:
+        """A rough symmetry fits less closely, and a partial one loses rows amid y, not beyond its hull."""
+        paired, paired_by_rival = (each.squared[:, 0] < best.cutoff for each in (best, rival))
+        if middle(rival.squared[paired_by_rival, 0]) > 1.5 * (middle(best.squared[paired, 0]) + ROUNDING):
+            return False
+        inside = self.y[np.union1d(best.nearest[paired, 0], rival.nearest[paired_by_rival, 0])]
+        lost = moved(self._sample[paired & ~paired_by_rival][:32], rival.transform)
+        # The heavy last row makes the weights sum to 1, so the residual is the distance to the convex hull.
+        corners = np.vstack([inside.T, np.full(len(inside), 100.0)])
+        gaps = [nnls(corners, [*row, 100.0])[1] for row in lost]
+        return bool(gaps) and float(np.median(gaps)) ** 2 > best.cutoff / 9
 
     def is_placed_by_outline(self, best: Candidate) -> bool:
         """Whether x is part of a lattice with no empty site inside it, so that a slide loses rows only at the edge."""
