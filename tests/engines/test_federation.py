@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as arrays
 
 from seatrial.core.errors import SeatrialWarning
 from seatrial.engines.federation import Client, FederationError, InProcess
-from seatrial.engines.federation.message import decode, encode
+from seatrial.engines.federation.transport import decode, encode
 
 ARRAYS = arrays.arrays(
     st.sampled_from(["?", "u1", ">i4", "i8", "f2", "f8"]), arrays.array_shapes(min_dims=0, min_side=0, max_side=3)

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from seatrial.engines.federation.message import Message
-    from seatrial.engines.federation.transport import Client, FederationError, InProcess, Traffic, Transport
+    from seatrial.engines.federation.transport import Client, FederationError, InProcess, Message, Traffic, Transport
 
 __all__ = ["Client", "FederationError", "InProcess", "Message", "Traffic", "Transport"]
 __getattr__, __dir__ = lazy_exports(__name__)

@@ -1,14 +1,78 @@
-"""The server's side of a federation: send a round, count its bytes, and notice a client that is lost."""
+"""A federation's rounds: messages as bytes that hold no code, their size, and the clients that are lost."""
 
+import json
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from seatrial.core.arguments import argument
-from seatrial.core.errors import InputError, listing, warn
+from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.result import Metric
-from seatrial.engines.federation.message import Message, decode, encode
+
+Message = dict[str, Any]
+"""Arrays of numbers or booleans, numbers, text and `None`, in lists and in dicts with text keys, to any depth."""
+Reader = Callable[[str, Message], Any]
+"""Takes a client's name and its reply. If it raises, the reply makes no sense and the client is lost."""
+
+_MAGIC = b"seatrial.message/1\n"
+_LENGTH_BYTES = 8
+_NUMERIC = "biuf"
+
+
+def encode(message: Mapping[str, Any]) -> bytes:
+    """A JSON header, then the arrays' memory. Tuples become lists, and NumPy scalars Python's.
+
+    >>> decode(encode({"sums": np.arange(2), "of": ("a", None)}))
+    {'sums': array([0, 1]), 'of': ['a', None]}
+    """
+    layout: list[Any] = []
+    buffers: list[bytes] = []
+
+    def strip(value: Any, path: list[str | int]) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC:
+            layout.append([path, value.dtype.str, value.shape])
+            buffers.append(value.tobytes())
+            return None
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {key: strip(each, [*path, key]) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [strip(each, [*path, index]) for index, each in enumerate(value)]
+        plain = value.item() if isinstance(value, np.generic) else value
+        if plain is None or isinstance(plain, str | int | float):
+            return plain
+        raise TypeError(f"a message holds arrays of numbers and plain values, found {type(value).__name__} at {path}")
+
+    header = json.dumps([strip(dict(message), []), layout], separators=(",", ":")).encode()
+    return b"".join([_MAGIC, len(header).to_bytes(_LENGTH_BYTES, "big"), header, *buffers])
+
+
+def decode(packed: bytes) -> Message:
+    """The message, with arrays of its own. Raises `ValueError` for bytes that `encode` did not write."""
+    start = len(_MAGIC) + _LENGTH_BYTES
+    offset = start + int.from_bytes(packed[len(_MAGIC) : start], "big")
+    try:
+        if not packed.startswith(_MAGIC):
+            raise ValueError("unknown format")
+        message, layout = json.loads(packed[start:offset])
+        for path, code, shape in layout:
+            if (dtype := np.dtype(code)).kind not in _NUMERIC:
+                raise ValueError(f"an array of {dtype}")
+            array = np.frombuffer(packed, dtype, math.prod(shape), offset).reshape(shape)
+            offset += array.nbytes
+            holder = message
+            for step in path[:-1]:
+                holder = holder[step]
+            holder[path[-1]] = array.copy()
+        if not isinstance(message, dict) or offset != len(packed):
+            raise ValueError("wrong length")
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a seatrial message ({error})") from error
+    return message
 
 
 class FederationError(InputError):
@@ -34,8 +98,8 @@ class Client:
 class Traffic:
     """The size of the messages by client, without the transport's own framing."""
 
-    uploaded: Mapping[str, int]
-    downloaded: Mapping[str, int]
+    uploaded: dict[str, int]
+    downloaded: dict[str, int]
 
     @property
     def bytes_up(self) -> int:
@@ -54,7 +118,7 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """One message and its reply, as the bytes that travelled. `message.decode` opens them."""
+    """One message and its reply, as the bytes that travelled. `decode` opens them."""
 
     client: str
     handler: str
@@ -73,7 +137,7 @@ class Transport(ABC):
         self.exchanges: list[Exchange] = []
         """Everything that travelled, if `record` is set."""
         self.record = record
-        self._uploaded, self._downloaded = dict.fromkeys(self._names, 0), dict.fromkeys(self._names, 0)
+        self.traffic = Traffic(dict.fromkeys(self._names, 0), dict.fromkeys(self._names, 0))
 
     @staticmethod
     def require_distinct(names: Iterable[str]) -> None:
@@ -85,16 +149,14 @@ class Transport(ABC):
         """Those that have not been lost."""
         return [name for name in self._names if name not in self.failures]
 
-    @property
-    def traffic(self) -> Traffic:
-        return Traffic(dict(self._uploaded), dict(self._downloaded))
-
-    def broadcast(self, handler: str, message: Message, to: Iterable[str] | None = None) -> dict[str, Message]:
+    def broadcast(
+        self, handler: str, message: Message, to: Iterable[str] | None = None, read: Reader | None = None
+    ) -> dict[str, Any]:
         """`send` the same message to every client, or to those named."""
-        return self.send(handler, dict.fromkeys(self.clients if to is None else to, message))
+        return self.send(handler, dict.fromkeys(self.clients if to is None else to, message), read)
 
-    def send(self, handler: str, messages: Mapping[str, Message]) -> dict[str, Message]:
-        """One round: each named client's reply to its own message, in order of name.
+    def send(self, handler: str, messages: Mapping[str, Message], read: Reader | None = None) -> dict[str, Any]:
+        """One round: each named client's reply to its own message, or what `read` makes of it, in order of name.
 
         A client that fails or times out raises `FederationError`. With `allow_lost`, and while others are left, it
         only has no reply, is named in a warning, and gets no later message.
@@ -104,21 +166,20 @@ class Transport(ABC):
         outcomes = self._deliver(handler, requests)
         replies = {}
         for name, request in requests.items():
-            self._downloaded[name] += len(request)
+            self.traffic.downloaded[name] += len(request)
             if isinstance(outcome := outcomes[name], str):
                 self.drop(name, outcome)
                 continue
-            self._uploaded[name] += len(outcome)
+            self.traffic.uploaded[name] += len(outcome)
             if self.record:
                 self.exchanges.append(Exchange(name, handler, request, outcome))
             try:
-                replies[name] = decode(outcome)
-            except ValueError as error:
-                self.drop(name, f"its reply is {error}")
+                replies[name] = read(name, decode(outcome)) if read else decode(outcome)
+            except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+                self.drop(name, f"its reply makes no sense ({clipped(str(error), 200)})")
         return replies
 
     def drop(self, name: str, reason: str) -> None:
-        """Give a client up, as when its reply makes no sense."""
         self.failures[name] = reason
         if not self.clients:
             reasons = "; ".join(f'"{lost}": {why}' for lost, why in self.failures.items())

@@ -6,14 +6,20 @@ its control interface on the same port with no login. So the secret vouches for 
 
 import hashlib
 import hmac
+import json
+import os
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import httpx
+import uvicorn
 from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER as NODE_KEY
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.importer import import_from_string
 
 PROOF = "x-seatrial-proof"
 _FOR_NODES = "/v1/fleet/"
@@ -84,3 +90,13 @@ def proof(secret: str, role: str, node_key: str) -> str:
 
 def _same(given: str, wanted: str) -> bool:
     return hmac.compare_digest(given.encode(), wanted.encode())
+
+
+def run_superlink() -> None:
+    """Be the SuperLink's process: Flower's ASGI application behind the guard. Its settings come on standard input."""
+    settings = json.loads(sys.stdin.readline())
+    # Standard input closes when the server ends, however it ends, so this cannot outlive it.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+    # Unlike the `flower-superlink` command, the bare application starts no runner of apps.
+    guarded = Guard(import_from_string("flwr.superlink.main:app"), settings.pop("secret"), settings.pop("owner_key"))
+    uvicorn.run(guarded, ws="none", log_level="error", access_log=False, **settings)

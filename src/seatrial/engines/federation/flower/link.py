@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ from seatrial.engines.federation.flower.wire import Channel, backoff, connect, h
 from seatrial.engines.federation.transport import FederationError
 
 _START_SECONDS = 180
-_SUPERLINK = "seatrial.engines.federation.flower.superlink"
+_SUPERLINK = "from seatrial.engines.federation.flower.access import run_superlink; run_superlink()"
 # Flower opens a run only for an app. Nothing loads this one.
 _APP = b"""
 [project]
@@ -48,20 +47,13 @@ clientapp = "unused:client"
 """
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
-    id: int
-    task: int
-    channel: Channel
-
-
 def free_address() -> Address:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return Address("127.0.0.1", probe.getsockname()[1])
 
 
 @contextmanager
-def open_run(address: Address, certificate: tuple[Path, Path] | None, secret: str) -> Iterator[Run]:
+def open_run(address: Address, certificate: tuple[Path, Path] | None, secret: str) -> Iterator[Channel]:
     """`certificate` is the server's PEM chain and its key. Only nodes that know the `secret` can connect."""
     tls = _trust_own(*certificate) if certificate else None
     _require_free(address)
@@ -87,7 +79,7 @@ def open_run(address: Address, certificate: tuple[Path, Path] | None, secret: st
                 runtime.PushAppMessagesRequest(messages_list=[message], message_object_trees=[tree])
             )
 
-        yield Run(run, task.task.task_id, Channel(grid, SUPERLINK_NODE_ID, push))
+        yield Channel(grid, SUPERLINK_NODE_ID, push, run, task.task.task_id)
 
 
 @contextmanager
@@ -100,7 +92,7 @@ def _superlink(
     with (
         (home / "log").open("wb") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", _SUPERLINK],
+            [sys.executable, "-P", "-c", _SUPERLINK],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

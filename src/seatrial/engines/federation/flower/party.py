@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,8 +26,7 @@ from seatrial.core.progress import report_progress
 from seatrial.engines.federation.address import SECRET_VARIABLE, Address
 from seatrial.engines.federation.flower.access import AsParty, WrongSecretError
 from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Channel, Envelope, backoff, connect, heartbeats
-from seatrial.engines.federation.message import decode, encode
-from seatrial.engines.federation.transport import Client, FederationError, Traffic
+from seatrial.engines.federation.transport import Client, FederationError, Traffic, decode, encode
 
 Answer = TypeVar("Answer")
 _LINK_ERRORS = (httpx.HTTPError, ObjectPullError, ObjectPushError)
@@ -69,18 +70,15 @@ def _answer(channel: Channel, client: Client, method: str, wait: float) -> Traff
     while True:
         report_progress("Rounds answered", rounds)
         about, tree = _next_message(channel, patience)
-        envelope = channel.fetch(tree, run=about.run_id, seconds=patience)
-
-        def reply(subject: str = "", body: bytes = b"", about: Any = about, envelope: Envelope = envelope) -> None:
-            channel.send(Envelope(envelope.kind, subject, body), run=about.run_id, to=about.src_node_id, reply_to=about)
-
+        channel = replace(channel, run=about.run_id)
+        envelope, reply = channel.fetch(tree, patience), partial(channel.send, to=about.src_node_id, reply_to=about)
         if envelope.kind == "hello":
             greeting = decode(envelope.body)
             patience = wait + greeting["patience"]
-            reply(body=encode({"name": client.name, "method": method, "version": __version__}))
+            reply(Envelope("hello", body=encode({"name": client.name, "method": method, "version": __version__})))
         elif envelope.kind == "bye":
             with suppress(*_LINK_ERRORS):
-                reply()
+                reply(Envelope("bye"))
             if envelope.subject:
                 raise FederationError(f"The server ended this party's run: {envelope.subject}.")
             return Traffic({client.name: uploaded}, {client.name: downloaded})
@@ -90,9 +88,9 @@ def _answer(channel: Channel, client: Client, method: str, wait: float) -> Traff
             except Exception:
                 # The error's text may quote the party's data, so it stays here.
                 with suppress(*_LINK_ERRORS):
-                    reply("it met an error, which its own output shows")
+                    reply(Envelope("round", "it met an error, which its own output shows"))
                 raise
-            reply(body=answer)
+            reply(Envelope("round", body=answer))
             rounds, uploaded, downloaded = rounds + 1, uploaded + len(answer), downloaded + len(envelope.body)
 
 

@@ -21,11 +21,10 @@ from seatrial.core.errors import clipped, listing, warn
 from seatrial.core.progress import report_progress
 from seatrial.core.wording import count
 from seatrial.engines.federation.address import Address
-from seatrial.engines.federation.flower.link import Run, free_address, open_run
+from seatrial.engines.federation.flower.link import free_address, open_run
 from seatrial.engines.federation.flower.party import take_part
-from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Envelope, backoff
-from seatrial.engines.federation.message import Message, decode, encode
-from seatrial.engines.federation.transport import Client, FederationError, Transport
+from seatrial.engines.federation.flower.wire import HEARTBEAT_SECONDS, Channel, Envelope, backoff
+from seatrial.engines.federation.transport import Client, FederationError, Message, Transport, decode, encode
 
 if TYPE_CHECKING:
     from seatrial.engines.federation.connection import Federation
@@ -34,13 +33,13 @@ _COURTESY_SECONDS = 2 * HEARTBEAT_SECONDS
 
 
 class _Flower(Transport):
-    def __init__(self, run: Run, nodes: Mapping[str, int], seconds: float, allow_lost: bool) -> None:
+    def __init__(self, channel: Channel, nodes: Mapping[str, int], seconds: float, allow_lost: bool) -> None:
         super().__init__(nodes, allow_lost=allow_lost)
-        self._run, self._nodes, self._seconds = run, nodes, seconds
+        self._channel, self._nodes, self._seconds = channel, nodes, seconds
 
     def _deliver(self, handler: str, requests: Mapping[str, bytes]) -> dict[str, bytes | str]:
         envelopes = {self._nodes[name]: Envelope("round", handler, request) for name, request in requests.items()}
-        replies = _exchange(self._run, envelopes, self._seconds)
+        replies = _exchange(self._channel, envelopes, self._seconds)
         return {name: replies[self._nodes[name]] for name in requests}
 
 
@@ -52,21 +51,21 @@ def listen(
     address, chain, key = Address.parse(federation.listen or ""), federation.tls_cert, federation.tls_key
     nodes: dict[str, int] = {}
     try:
-        with open_run(address, (Path(chain), Path(key)) if chain and key else None, secret) as run:
+        with open_run(address, (Path(chain), Path(key)) if chain and key else None, secret) as channel:
             farewell, lost = "it stopped before the end; see its own output", {}
             try:
                 on_ready()
-                _admit(run, nodes, method, federation)
-                transport = _Flower(run, nodes, federation.round_timeout, federation.allow_lost_parties)
+                _admit(channel, nodes, method, federation)
+                transport = _Flower(channel, nodes, federation.round_timeout, federation.allow_lost_parties)
                 lost = transport.failures
                 yield transport
                 farewell = ""
             finally:
                 with suppress(httpx.HTTPError):
                     for name, reason in lost.items():
-                        _send(run, nodes[name], Envelope("bye", f"it lost this party: {reason}"))
+                        _send(channel, nodes[name], Envelope("bye", f"it lost this party: {reason}"))
                     byes = {node: Envelope("bye", farewell) for name, node in nodes.items() if name not in lost}
-                    _exchange(run, byes, _COURTESY_SECONDS)
+                    _exchange(channel, byes, _COURTESY_SECONDS)
     except httpx.HTTPError as error:
         raise FederationError(f"Flower's SuperLink at {address} stopped answering ({error!r}).\nRun again.") from error
 
@@ -102,24 +101,24 @@ def rehearse(federation: "Federation", method: str, clients: Sequence[Client]) -
                 raise faults[0]  # As in one process, the user's own bad input is an error and no lost party.
 
 
-def _admit(run: Run, nodes: dict[str, int], method: str, federation: "Federation") -> None:
+def _admit(channel: Channel, nodes: dict[str, int], method: str, federation: "Federation") -> None:
     parties, wait = federation.parties or 0, federation.wait
     deadline = time.monotonic() + wait
     hello = Envelope("hello", body=encode({"patience": wait + federation.round_timeout}))
     greeted: set[int] = set()
     refusals = []
     for _ in backoff():
-        online = _online(run)
+        online = _online(channel)
         for name in [name for name, node in nodes.items() if node not in online]:
             del nodes[name]  # It may start again and take its place back.
-        for node, reply in _exchange(run, dict.fromkeys(online - greeted, hello), _COURTESY_SECONDS).items():
+        for node, reply in _exchange(channel, dict.fromkeys(online - greeted, hello), _COURTESY_SECONDS).items():
             greeted.add(node)
             name, refusal = _examine(reply, method)
             if not refusal and (name in nodes or len(nodes) == parties):
                 refusal = f'another party is called "{name}"' if name in nodes else "every place is taken"
             if refusal:
                 refusals.append(f"A party was turned away: {refusal}.")
-                _send(run, node, Envelope("bye", f"it turned this party away: {refusal}"))
+                _send(channel, node, Envelope("bye", f"it turned this party away: {refusal}"))
             else:
                 nodes[name] = node
         report_progress("Waiting for the parties", len(nodes), parties)
@@ -151,39 +150,38 @@ def _examine(reply: bytes | str, method: str) -> tuple[str, str]:
     return name, ""
 
 
-def _online(run: Run) -> set[int]:
-    return {node.node_id for node in run.channel.client.GetNodes(GetNodesRequest()).nodes}
+def _online(channel: Channel) -> set[int]:
+    return {node.node_id for node in channel.client.GetNodes(GetNodesRequest()).nodes}
 
 
-def _is_online(run: Run, node: int) -> bool:
-    return node in _online(run)
+def _is_online(channel: Channel, node: int) -> bool:
+    return node in _online(channel)
 
 
-def _send(run: Run, node: int, envelope: Envelope) -> str | None:
+def _send(channel: Channel, node: int, envelope: Envelope) -> str | None:
     """The message's id, unless the node has gone."""
     with suppress(ObjectPushError):
-        return run.channel.send(envelope, run=run.id, to=node, task=run.task) if _is_online(run, node) else None
+        return channel.send(envelope, node) if _is_online(channel, node) else None
     return None
 
 
-def _exchange(run: Run, envelopes: Mapping[int, Envelope], seconds: float) -> dict[int, bytes | str]:
+def _exchange(channel: Channel, envelopes: Mapping[int, Envelope], seconds: float) -> dict[int, bytes | str]:
     """Each node's reply, or as text the reason why there is none."""
     gone = "its process ended or lost the connection"
     outcomes: dict[int, bytes | str] = dict.fromkeys(envelopes, gone)
-    waiting = {sent: node for node, envelope in envelopes.items() if (sent := _send(run, node, envelope))}
+    waiting = {sent: node for node, envelope in envelopes.items() if (sent := _send(channel, node, envelope))}
     deadline = time.monotonic() + seconds
     for _ in backoff():
         if not waiting:
             break
         # Both are read before the replies, so that a node that answers and then leaves is still heard.
-        online, late = _online(run), time.monotonic() > deadline
-        pulled = run.channel.client.PullMessages(PullAppMessagesRequest(message_ids=list(waiting)))
+        online, late = _online(channel), time.monotonic() > deadline
+        pulled = channel.client.PullMessages(PullAppMessagesRequest(message_ids=list(waiting)))
         for head, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):
             node = waiting.pop(head.metadata.reply_to_message_id, None)
             if node is not None and not head.HasField("error"):
                 with suppress(ObjectPullError, KeyError, ValueError):
-                    left, lives = max(deadline - time.monotonic(), 5), partial(_is_online, run, node)
-                    reply = run.channel.fetch(tree, run=run.id, seconds=left, sender_lives=lives)
+                    reply = channel.fetch(tree, max(deadline - time.monotonic(), 5), partial(_is_online, channel, node))
                     outcomes[node] = clipped(reply.subject, 200) or reply.body
         waiting = {sent: node for sent, node in waiting.items() if node in online}
         if late:

@@ -29,12 +29,10 @@ HEARTBEAT_SECONDS = 10
 _REQUEST_SECONDS = 30
 _MESSAGE_LIFETIME = 7 * 24 * 3600
 
-Kind = Literal["hello", "round", "bye"]
-
 
 @dataclass(frozen=True, slots=True)
 class Envelope:
-    kind: Kind
+    kind: Literal["hello", "round", "bye"]
     subject: str = ""
     """A round's handler; in a reply or a goodbye, what went wrong."""
     body: bytes = b""
@@ -57,14 +55,16 @@ class Channel:
     client: Any
     node: int
     push: Callable[[Any, Any], Any]
+    run: int = 0
+    task: int | None = None
 
-    def send(self, envelope: Envelope, *, run: int, to: int, reply_to: Any = None, task: int | None = None) -> str:
+    def send(self, envelope: Envelope, to: int, reply_to: Any = None) -> str:
         """Returns the message's id. `reply_to` is the metadata of the message that it answers."""
         body = Array(dtype="uint8", shape=(len(envelope.body),), stype="bytes", data=envelope.body)
         content = RecordDict({"head": ConfigRecord({"subject": envelope.subject}), "body": ArrayRecord({"body": body})})
         # A reply is dated by its request, so the machines' clocks need not agree.
         metadata = Metadata(
-            run_id=run,
+            run_id=self.run,
             message_id="",
             src_node_id=self.node,
             dst_node_id=to,
@@ -73,24 +73,22 @@ class Channel:
             created_at=reply_to.created_at if reply_to else time.time(),
             ttl=_MESSAGE_LIFETIME,
             message_type=f"query.{envelope.kind}",
-            src_task_id=task,
+            src_task_id=self.task,
         )
         message = make_message(metadata=metadata, content=content)
         with no_object_id_recompute():
             message.metadata.__dict__["_message_id"] = message.object_id
             receipt = self.push(message_to_proto(remove_content_from_message(message)), get_object_tree(message))
             upload = calls.make_push_object_fn_protobuf(
-                self.client.PushObject, Node(node_id=self.node), run, receipt.session_id
+                self.client.PushObject, Node(node_id=self.node), self.run, receipt.session_id
             )
             push_objects(get_all_nested_objects(message), upload, object_ids_to_push=set(receipt.objects_to_push))
         return message.metadata.message_id
 
-    def fetch(
-        self, tree: Any, *, run: int, seconds: float, sender_lives: Callable[[], bool] = lambda: True
-    ) -> Envelope:
+    def fetch(self, tree: Any, seconds: float, sender_lives: Callable[[], bool] = lambda: True) -> Envelope:
         """Flower announces a message before its body is uploaded, and would wait on for a sender that has died."""
         node = Node(node_id=self.node)
-        download = calls.make_pull_object_fn_protobuf(self.client.PullObject, node, run)
+        download = calls.make_pull_object_fn_protobuf(self.client.PullObject, node, self.run)
 
         def pull(part: str) -> bytes:
             try:
@@ -103,7 +101,7 @@ class Channel:
         message = pull_and_inflate_object_from_tree(
             tree,
             pull,
-            calls.make_confirm_message_received_fn_protobuf(self.client.ConfirmMessageReceived, node, run),
+            calls.make_confirm_message_received_fn_protobuf(self.client.ConfirmMessageReceived, node, self.run),
             return_type=Message,
             max_time=seconds,
             max_tries_per_object=None,
