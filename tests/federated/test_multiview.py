@@ -7,7 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.federation import Client, FederationError, InProcess
-from seatrial.engines.federation.message import decode
+from seatrial.engines.federation.transport import decode
 from seatrial.federated import Server
 from seatrial.federated.multiview import MultiviewClustering, cluster_views, join_clustering
 from seatrial.federated.multiview.pairs import borne_out
@@ -150,6 +150,21 @@ def test_new_rows_are_labelled_by_column_name():
     assert np.mean(model.predict(frames["b"].iloc[:, ::-1] + 0.05, "b") == model.labels_["b"]) > 0.98
     with pytest.raises(InputError, match='lack "a0"'):
         model.predict(frames["b"], "a")
+
+
+def test_a_party_too_labels_new_rows_by_column_name():
+    frame = pd.DataFrame(view(EVEN, np.arange(120), 0)).add_prefix("x")
+    first, second = (Party(name, frame) for name in "ab")
+    with pytest.raises(InputError, match="no clusters yet"):
+        first.predict(frame)
+    cluster_views([first, second], 6, aligned=True)
+    assert (first.predict(frame.iloc[:, ::-1]) == first.predict(frame.to_numpy())).all()
+
+
+def test_fit_predict_passes_the_ids_on():
+    objects = orders(120, 120)
+    views = [view(EVEN, own, place) for place, own in enumerate(objects)]
+    assert joint(MultiviewClustering(6, scale=False).fit_predict(views, ids=objects), objects) > 0.97
 
 
 def parties(count=2):

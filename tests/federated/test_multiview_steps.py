@@ -9,17 +9,16 @@ from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 
 from seatrial.federated.multiview.anchors import link, place_anchors, unit_rows
-from seatrial.federated.multiview.attention import KEYS, attend, top_keys
-from seatrial.federated.multiview.contrast import info_nce_score
-from seatrial.federated.multiview.pairs import common_rows, number_objects
-from seatrial.federated.multiview.topology import (
+from seatrial.federated.multiview.categories import (
     correlations,
     local_optima,
     look_alike,
-    path_distances,
     signatures,
     swap_gains,
 )
+from seatrial.federated.multiview.fusion import KEYS, attend, top_keys
+from seatrial.federated.multiview.pairs import common_rows, info_nce_score, number_objects
+from seatrial.federated.multiview.view import path_distances
 
 SEEDS = st.integers(0, 2**16)
 NO_PAIRS = (np.empty(0, int), np.empty(0, int))

@@ -14,9 +14,8 @@ from seatrial.core.wording import count
 from seatrial.engines.federation import Traffic
 from seatrial.federated.multiview.anchors import Labels, agreement, best_order, crosstab, one_hot
 from seatrial.federated.multiview.categories import FEWEST_FOR_SHAPE, CategoryMatch, match_categories
-from seatrial.federated.multiview.contrast import paired_core
 from seatrial.federated.multiview.fusion import attend_by_categories, attend_by_pairs, fuse
-from seatrial.federated.multiview.pairs import borne_out, vouched_for
+from seatrial.federated.multiview.pairs import borne_out, paired_core, vouched_for
 from seatrial.federated.multiview.view import View
 
 TRUSTED = 0.5

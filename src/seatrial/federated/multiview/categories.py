@@ -1,4 +1,7 @@
-"""Category alignment: which of a view's categories is which of the reference's, and how sure that is."""
+"""Category alignment: which of a view's categories is which of the reference's, and how sure that is.
+
+Without pairs it goes by topology signatures: how far the categories lie from each other.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +10,13 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 from scipy.special import expit, gammaln, logsumexp, softmax
 
 from seatrial.core.arrays import FloatArray
 from seatrial.federated.multiview.anchors import Labels, best_order, crosstab
 from seatrial.federated.multiview.pairs import agreement_beyond_chance, known_pairs, vouched_for
-from seatrial.federated.multiview.topology import correlations, local_optima, look_alike, rivals, signatures
 from seatrial.federated.multiview.view import View
 
 FEWEST_FOR_SHAPE = 4
@@ -21,6 +25,7 @@ _LOOK_ALIKES = 12
 _NOISE_MARGIN = 1.5
 _COINCIDENCE = 0.002
 """A fit that unrelated arrangements reach this often gets half the evidence."""
+_FLAT = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,3 +143,63 @@ def _chance_misfit(own: FloatArray, reference: FloatArray, rng: np.random.Genera
 
 def _misfit(correlation: FloatArray) -> FloatArray:
     return np.log(1.0001 - np.clip(correlation, 0, 1) ** 2)
+
+
+def signatures(distances: FloatArray) -> FloatArray:
+    """Row a is category a's signature. Off the diagonal the matrix has mean 0 and length 1, or is 0 if it is flat."""
+    off = ~np.eye(len(distances), dtype=bool)
+    mean, spread = distances[off].mean(), distances[off].std()
+    if spread <= _FLAT * mean:
+        return np.zeros_like(distances)
+    return np.where(off, distances - mean, 0) / (spread * np.sqrt(off.sum()))
+
+
+def look_alike(distances: FloatArray, rng: np.random.Generator) -> FloatArray:
+    """The distances of an unrelated arrangement that extends as far in as many directions."""
+    count = len(distances)
+    centring = np.eye(count) - 1 / count
+    extents = np.sqrt(np.maximum(np.linalg.eigvalsh(-centring @ distances**2 @ centring / 2)[1:], 0))
+    points = np.linalg.qr(centring @ rng.normal(size=(count, count - 1)))[0] * extents[::-1]
+    return cdist(points, points)
+
+
+def correlations(own: FloatArray, reference: FloatArray, orders: Labels) -> FloatArray:
+    """Under an order p, category a is the reference's p[a]."""
+    return np.einsum("ab,sab->s", own, _reordered(reference, orders))
+
+
+def local_optima(own: FloatArray, reference: FloatArray, rng: np.random.Generator) -> Labels:
+    """Best-swap ascent from many random orders, and from the one that pairs like sorted signatures."""
+    count = len(own)
+    orders = rng.permuted(np.tile(np.arange(count), (int(np.clip(30_000 // count**2, 8, 128)), 1)), axis=1)
+    orders[0] = linear_sum_assignment(cdist(np.sort(own), np.sort(reference)))[1]
+    rising = np.arange(len(orders))
+    while len(rising):
+        gains = swap_gains(own, reference, orders[rising]).reshape(len(rising), -1)
+        improves = gains.max(axis=1) > 1e-10
+        rising, (first, second) = rising[improves], np.divmod(gains.argmax(axis=1)[improves], count)
+        orders[rising, first], orders[rising, second] = orders[rising, second], orders[rising, first]
+    return orders
+
+
+def swap_gains(own: FloatArray, reference: FloatArray, orders: Labels) -> FloatArray:
+    """At [s, a, b], what the correlation gains if order s swaps the matches of a and b."""
+    reordered = _reordered(reference, orders)
+    products = own @ reordered
+    products -= np.einsum("saa->sa", products).copy()[:, :, None]
+    return 2 * (products + products.transpose(0, 2, 1) + 2 * own * reordered)
+
+
+def rivals(own: FloatArray, reference: FloatArray, optima: Labels, most: int = 2000) -> Labels:
+    """The distinct optima, and the best of the orders that are one swap from them."""
+    optima = np.unique(optima, axis=0)
+    first, second = np.triu_indices(len(own), 1)
+    scores = correlations(own, reference, optima)[:, None] + swap_gains(own, reference, optima)[:, first, second]
+    source, swap = np.divmod(np.argsort(-scores.ravel(), kind="stable")[:most], len(first))
+    near, rows = optima[source], np.arange(len(source))
+    near[rows, first[swap]], near[rows, second[swap]] = near[rows, second[swap]], near[rows, first[swap]]
+    return np.unique(np.concatenate([optima, near]), axis=0)
+
+
+def _reordered(matrix: FloatArray, orders: Labels) -> FloatArray:
+    return matrix.take(orders[:, :, None] * len(matrix) + orders[:, None, :])

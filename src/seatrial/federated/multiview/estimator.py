@@ -3,10 +3,10 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, Self
 
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.utils.validation import check_is_fitted
 
-from seatrial.core.errors import InputError, listing, suggestion
+from seatrial.core.errors import InputError, suggestion
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.federated.multiview.anchors import Labels
 from seatrial.federated.multiview.party import Party
@@ -15,7 +15,7 @@ from seatrial.federated.multiview.server import cluster_views
 Views = Mapping[Any, Any] | Sequence[Any]
 
 
-class MultiviewClustering(ReportingEstimator, BaseEstimator):
+class MultiviewClustering(ReportingEstimator, ClusterMixin, BaseEstimator):
     """Give every row of every view one of `n_clusters` clusters, numbered alike in all views.
 
     Views may differ in rows and columns, and their order of rows means nothing unless `aligned` is set. `scale`
@@ -59,15 +59,14 @@ class MultiviewClustering(ReportingEstimator, BaseEstimator):
         for key in (*known, *scales):
             _require_view(key, tables)
         names = {key: key if isinstance(key, str) else f"view {key}" for key in tables}
-        parties = {
+        self._parties = {
             key: Party(names[key], rows, ids=known.get(key), scale=scales.get(key, True), keep=keep)
             for key, rows in tables.items()
         }
-        self._clustering = cluster_views(list(parties.values()), self.n_clusters, aligned=self.aligned, seed=self.seed)
+        parties = list(self._parties.values())
+        self._clustering = cluster_views(parties, self.n_clusters, aligned=self.aligned, seed=self.seed)
         alignments = {key: self._clustering.views[name] for key, name in names.items()}
 
-        self._parties = parties
-        self._columns = {key: list(rows.columns) for key, rows in tables.items() if hasattr(rows, "columns")}
         self.labels_ = {key: each.labels for key, each in alignments.items()}
         self.aligned_ = {key: each.aligned for key, each in alignments.items()}
         self.reference_ = next(key for key, each in alignments.items() if each.basis == "reference")
@@ -78,10 +77,6 @@ class MultiviewClustering(ReportingEstimator, BaseEstimator):
         self.traffic_ = self._clustering.traffic
         return self
 
-    def fit_predict(self, views: Views, y: None = None, **options: Any) -> dict[Any, Labels]:
-        """`labels_`, after a `fit` of the `views` with its keyword `options`. `y` is ignored."""
-        return self.fit(views, **options).labels_
-
     def report(self) -> Result:
         """The confidence, each row's cluster, and pictures of how the views agree."""
         check_is_fitted(self)
@@ -91,12 +86,6 @@ class MultiviewClustering(ReportingEstimator, BaseEstimator):
         """The clusters of new `rows` of one `view`, from that view's anchors alone."""
         check_is_fitted(self)
         _require_view(view, self._parties)
-        if view in self._columns and hasattr(rows, "columns"):
-            if missing := [name for name in self._columns[view] if name not in rows.columns]:
-                raise InputError(
-                    f"The new rows lack {listing(missing)}.\nGive the columns that the view was fitted on."
-                )
-            rows = rows[self._columns[view]]
         return self._parties[view].predict(rows)
 
 

@@ -1,17 +1,18 @@
-"""Known pairs: the rows that views share, and the space in which those rows coincide."""
+"""Known pairs: the rows that views share, the space in which those rows coincide, and the test of that space."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 from scipy.sparse.csgraph import connected_components
-from scipy.special import bdtr
+from scipy.special import bdtr, logsumexp
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.intervals import share_interval
-from seatrial.federated.multiview.anchors import Labels, unit_rows
+from seatrial.federated.multiview.anchors import Labels, crosstab, k_means, nearest_centre, unit_rows
 from seatrial.federated.multiview.view import NO_ID, View
 
 _RIDGE = 0.4
@@ -19,6 +20,10 @@ _DIMENSIONS = 20
 _PAIRS_PER_CLUSTER = 6
 _FEWEST_PAIRS = 40
 _SCARCE_SHARE, _SCARCE_CHANCE = 0.5, 1e-3
+_TEMPERATURE = 0.2
+_BATCH = 256
+_FOLDS = 3
+_WEAK_SHARE = 0.1
 
 
 def number_objects(tokens: Sequence[NDArray[np.uint64]]) -> list[Labels]:
@@ -99,6 +104,65 @@ def borne_out(view: View, labels: Labels) -> NDArray[np.bool_]:
 
 def agreement_beyond_chance(agreeing: int, pairs: int, chance: float) -> float:
     """Cohen's kappa, at the low end of the agreement's 95% interval, so that a few lucky pairs prove little."""
-    return (
-        max(0.0, float((share_interval(agreeing, pairs).low - chance) / (1 - chance))) if pairs and chance < 1 else 0.0
-    )
+    if not pairs or chance >= 1:
+        return 0.0
+    return max(0.0, float((share_interval(agreeing, pairs).low - chance) / (1 - chance)))
+
+
+@dataclass(frozen=True, slots=True)
+class Contrast:
+    score: float
+    """1 - InfoNCE loss / log(batch) against the other views: 0 or less for a view that tells nothing."""
+    confidence: float
+    """How far beyond chance the view alone puts a hidden object in the cluster that the others put it in."""
+
+
+def paired_core(views: Sequence[View], rng: np.random.Generator) -> tuple[list[View], dict[str, Contrast]]:
+    """The well-paired views that pass the contrastive test, and the verdict on all that took it."""
+    verdicts: dict[str, Contrast] = {}
+    while group := [views[at] for at in well_paired([view.objects for view in views], views[0].clusters)]:
+        verdicts |= {view.name: verdict for view, verdict in zip(group, contrast(group, rng), strict=True)}
+        floor = _WEAK_SHARE * max(verdicts[view.name].score for view in group)
+        views = [view for view in group if verdicts[view.name].score > max(floor, 0)]
+        if len(views) == len(group):
+            return group, verdicts
+        if len(views) < 2:
+            break
+    return [], verdicts
+
+
+def contrast(views: Sequence[View], rng: np.random.Generator) -> list[Contrast]:
+    """On pairs hidden from the fit, does each view pick out its own partners?"""
+    clusters = views[0].clusters
+    fold_of = rng.permutation(max(view.objects.max() for view in views) + 1) % _FOLDS
+    holders = np.bincount(np.concatenate([view.objects[view.objects >= 0] for view in views]))
+    scores: list[list[float]] = [[] for _ in views]
+    hits, chances, trials = np.zeros((3, len(views)))
+    for fold in range(_FOLDS):
+        profiles = shared_profiles(views, fold_of != fold)
+        totals = np.zeros((len(fold_of), profiles[0].shape[1]), np.float32)
+        for view, profile in zip(views, profiles, strict=True):
+            totals[view.objects[view.objects >= 0]] += profile[view.objects >= 0]
+        centres = k_means(unit_rows(totals[(fold_of != fold) & (holders > 1)]), clusters, rng, n_init=3)
+        for index, (view, profile) in enumerate(zip(views, profiles, strict=True)):
+            hidden: Labels = np.flatnonzero(
+                (view.objects >= 0) & (fold_of[view.objects] == fold) & (holders[view.objects] > 1)
+            )
+            if len(hidden) < 2:
+                continue
+            hidden = rng.permutation(hidden)
+            own, others = profile[hidden], unit_rows(totals[view.objects[hidden]] - profile[hidden])
+            scores[index].append(info_nce_score(own[:_BATCH], others[:_BATCH]))
+            counts = crosstab(nearest_centre(own, centres), nearest_centre(others, centres), clusters)
+            hits[index] += np.trace(counts)
+            chances[index] += counts.sum(axis=0) @ counts.sum(axis=1) / len(hidden)
+            trials[index] += len(hidden)
+    return [
+        Contrast(float(np.mean(own or [0])), agreement_beyond_chance(int(hit), int(tried), chance / max(tried, 1)))
+        for own, hit, chance, tried in zip(scores, hits, chances, trials, strict=True)
+    ]
+
+
+def info_nce_score(own: FloatArray, partners: FloatArray) -> float:
+    logits = own @ partners.T / _TEMPERATURE
+    return float(1 - np.mean(logsumexp(logits, axis=1) - np.diag(logits)) / np.log(len(own)))

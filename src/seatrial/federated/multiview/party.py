@@ -16,7 +16,7 @@ from sklearn.metrics import silhouette_score
 
 from seatrial.core.arguments import argument, with_flag
 from seatrial.core.arrays import FloatArray, as_matrix
-from seatrial.core.errors import InputError, clipped, warn
+from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.parallel import limit_threads
 from seatrial.core.result import Reportable, Result
 from seatrial.engines.federation import Client, Message, Traffic
@@ -31,7 +31,7 @@ from seatrial.federated.multiview.anchors import (
     one_hot,
     place_anchors,
 )
-from seatrial.federated.multiview.topology import signatures
+from seatrial.federated.multiview.categories import signatures
 from seatrial.federated.multiview.view import NO_ID
 
 ID_KEY_VARIABLE = "SEATRIAL_ID_KEY"
@@ -65,7 +65,8 @@ class Party:
         self.name = name
         self._source = name = source or name
         matrix = as_matrix(rows, name)
-        _refuse_id_columns(matrix, getattr(rows, "columns", range(matrix.shape[1])), keep, name)
+        self._columns = list(getattr(rows, "columns", ()))
+        _refuse_id_columns(matrix, self._columns or range(matrix.shape[1]), keep, name)
         # Rounding leaves a constant column a tiny spread, which scaling would blow up.
         varies = matrix.max(axis=0) > matrix.min(axis=0)
         if not varies.any():
@@ -84,8 +85,13 @@ class Party:
         return Client(self.name, {"describe": self._describe, "graphs": self._graphs, "labels": self._labels})
 
     def predict(self, rows: Any) -> Labels:
-        """The clusters of new `rows`, by the votes of their nearest anchors."""
-        assert self._home is not None
+        """The clusters of new `rows`, by the votes of their nearest anchors. A data frame's columns go by name."""
+        if self._home is None or not self.outcome:
+            raise InputError(f"{self._source} has no clusters yet.\nCall `cluster_views` or `join_clustering` first.")
+        if self._columns and hasattr(rows, "columns"):
+            if missing := [name for name in self._columns if name not in rows.columns]:
+                raise InputError(f"The new rows lack {listing(missing)}.\nGive the columns of {self._source}.")
+            rows = rows[self._columns]
         matrix, (anchors, graph) = as_matrix(rows, self._source), self._home
         if matrix.shape[1] != len(self._gain):
             raise InputError(f"{self._source} was fitted on {len(self._gain)} columns, found {matrix.shape[1]}.")

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.checks import require_whole
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.parallel import limit_threads
 from seatrial.core.progress import report_progress
-from seatrial.engines.federation import FederationError, Transport
+from seatrial.engines.federation import FederationError, Message, Transport
 from seatrial.engines.federation.connection import Federation
 from seatrial.federated.multiview.alignment import Clustering, align
 from seatrial.federated.multiview.pairs import number_objects, well_paired
@@ -37,8 +38,7 @@ def cluster_views(
         federation: Where the parties run. By default, in this process.
         seed: The source of all randomness.
     """
-    if not isinstance(n_clusters, int | np.integer) or not 2 <= n_clusters <= MAX_CLUSTERS:
-        raise InputError(f"The number of clusters must be a whole number from 2 to {MAX_CLUSTERS}, found {n_clusters}.")
+    require_whole(2, MAX_CLUSTERS, n_clusters=n_clusters)
     (federation := federation or Federation()).require_data(bool(parties), "view")
     with federation.open("multiview", [party.client() for party in parties]) as transport:
         return cluster(transport, int(n_clusters), aligned, seed)
@@ -64,13 +64,10 @@ def cluster(transport: Transport, clusters: int, aligned: bool = False, seed: in
 
 
 def _gather(transport: Transport, clusters: int, aligned: bool, seed: int) -> list[View]:
-    tokens = {}
-    for name, description in transport.broadcast("describe", {"clusters": clusters}).items():
-        rows, ids = description.get("rows"), description.get("ids")
-        if isinstance(rows, int) and rows > 0 and (ids is None or np.shape(ids) == (rows,)):
-            tokens[name] = np.zeros(rows, np.uint64) if ids is None else np.asarray(ids, np.uint64)
-        else:
-            transport.drop(name, "it did not describe a view")
+    def read_graphs(name: str, reply: Message) -> list[ClusteredGraph]:
+        return [ClusteredGraph.read(reply["graphs"][at], len(tokens[name]), clusters) for at in range(count)]
+
+    tokens = transport.broadcast("describe", {"clusters": clusters}, read=_read_tokens)
     if aligned:
         tokens = _by_position(tokens)
     _require_two(transport)
@@ -82,17 +79,17 @@ def _gather(transport: Transport, clusters: int, aligned: bool, seed: int) -> li
     count = 1 if len(well_paired(objects, clusters)) == len(objects) else _GRAPHS_FOR_SHAPE
     asks = {name: {"clusters": clusters, "count": count, "seed": [seed, at]} for at, name in enumerate(tokens)}
     report_progress("Building anchor graphs", 0)
-    graphs = {}
-    for name, reply in transport.send("graphs", asks).items():
-        try:
-            graphs[name] = [
-                ClusteredGraph.read(reply["graphs"][at], len(tokens[name]), clusters) for at in range(count)
-            ]
-        except (ValueError, TypeError, LookupError):
-            transport.drop(name, "it did not send anchor graphs")
+    graphs = transport.send("graphs", asks, read_graphs)
     _require_two(transport)
     objects = number_objects([tokens[name] for name in graphs])
     return [View(name, graphs[name], own, clusters) for name, own in zip(graphs, objects, strict=True)]
+
+
+def _read_tokens(_: str, description: Message) -> NDArray[np.uint64]:
+    rows, ids = description["rows"], description["ids"]
+    if not (isinstance(rows, int) and rows > 0 and (ids is None or np.shape(ids) == (rows,))):
+        raise ValueError("not a description of a view")
+    return np.zeros(rows, np.uint64) if ids is None else np.asarray(ids, np.uint64)
 
 
 def _by_position(tokens: Mapping[str, NDArray[np.uint64]]) -> dict[str, NDArray[np.uint64]]:

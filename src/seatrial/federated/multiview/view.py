@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse.csgraph import shortest_path
 
 from seatrial.core.arrays import FloatArray
 from seatrial.engines.federation import Message
-from seatrial.federated.multiview.anchors import MAX_ANCHORS, AnchorGraph, Labels
-from seatrial.federated.multiview.topology import path_distances
+from seatrial.federated.multiview.anchors import MAX_ANCHORS, AnchorGraph, Labels, one_hot
 
 NO_ID = 0
 
@@ -67,3 +67,21 @@ class View:
     @cached_property
     def embedding(self) -> FloatArray:
         return self.best.graph.embedding(self.clusters)
+
+
+def path_distances(graph: AnchorGraph, labels: Labels, clusters: int) -> FloatArray | None:
+    """The distances between categories along the anchor graph; `None` if it falls apart between them."""
+    affinity = graph.affinity
+    own = np.sqrt(np.maximum(np.diag(affinity), 1e-300))
+    overlap = affinity / own / own[:, None]
+    lengths = np.where(overlap > 0, 1 - np.log(np.clip(overlap, 1e-300, 1)), 0)
+    paths = shortest_path(lengths, method="D", directed=False)
+    mass = graph.matrix.T @ one_hot(labels, clusters).astype(np.float64)
+    mass /= np.maximum(mass.sum(axis=0), 1e-12)
+    apart = np.isinf(paths)
+    if (mass.T @ apart @ mass).max() > 0.5:
+        return None
+    squares = mass.T @ np.where(apart, 1.5 * paths[~apart].max(), paths) ** 2 @ mass
+    # Less each category's own spread, as the distance between two means is in Euclidean space.
+    spread = np.diag(squares) / 2
+    return np.sqrt(np.maximum(squares - spread - spread[:, None], 0))
