@@ -27,7 +27,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from seatrial.core.errors import SeatrialWarning
 from seatrial.datasets.federated import team_log
-from seatrial.federated.routing import Router, comparisons, ridge, simulate_clients
+from seatrial.federated.routing import Router, ridge, simulate_clients, training
 from seatrial.federated.routing.embedding import embed
 from seatrial.federated.routing.frontier import TestSet, area
 from seatrial.federated.routing.log import Log, as_log
@@ -88,9 +88,9 @@ def federation(data: Path) -> None:
                 seconds = cpu_timed(lambda router=router, train=train: router.fit(train))[0]
                 shared, local = (
                     router.score(test.log),
-                    list(comparisons.trained_alone(router, train, test).areas.values()),
+                    list(training.trained_alone(router, train, test).areas.values()),
                 )
-                pooled = test.area_of(comparisons.refitted(router, train.pooled()))
+                pooled = test.area_of(training.refitted(router, train.pooled()))
                 found[kind].append(
                     [np.mean(local), shared, pooled, np.mean(np.less(local, shared)), seconds, router.bytes_up_ / 1e6]
                 )

@@ -130,6 +130,7 @@ def test_own_vectors_as_lists_or_as_their_text(cli, files):
         (("evaluate", ".", "test.csv"), "holds no router.safetensors"),
         (("evaluate", "test.csv", "test.csv"), "not a router"),
         (("serve", "."), "where the models are"),
+        (("serve", ".", "--base-url", "http://me:word@127.0.0.1/v1"), "holds a password"),
     ],
 )
 def test_bad_input_names_its_cause(cli, files, words, message):

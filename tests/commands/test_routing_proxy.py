@@ -23,7 +23,7 @@ from seatrial.core.errors import InputError
 from seatrial.datasets.federated import team_log
 from seatrial.federated.routing import Router
 from seatrial.federated.routing.proxy import Endpoint, Proxy, app
-from seatrial.federated.routing.proxy.server import listening_socket, server_for
+from seatrial.federated.routing.proxy.app import listening_socket, server_for
 
 CODE = "python function bug loop compile array"
 ASK = {"model": "auto", "messages": [{"role": "user", "content": CODE}]}
@@ -106,7 +106,7 @@ def serve(router, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(app, "WATCH_SECONDS", 0.02)
     (tmp_path / "router.safetensors").write_bytes(router.to_bytes())
-    monkeypatch.setattr("seatrial.federated.routing.proxy.server.serve", lambda proxy, *_, **__: proxy)
+    monkeypatch.setattr("seatrial.federated.routing.proxy.app.serve", lambda proxy, *_, **__: proxy)
     models = Models()
     endpoint = Starlette(routes=[Route("/v1/{path:path}", models.answer, methods=["POST"])])
     with ExitStack() as stack:
@@ -328,7 +328,7 @@ def test_bad_settings_are_refused_before_a_port_is_bound(serve, tmp_path):
     for options, toml, message in [
         ({"proxy_key_variable": "NOT_SET_ANYWHERE"}, None, "not set"),
         ({"budget": 0}, None, "too low"),
-        ({"base_url": "localhost:8000"}, None, "no base URL"),
+        ({}, '[models.tiny]\nbase_url = "localhost:8000"', "no base URL"),
         ({"base_url": None}, f'[models.tiny]\nbase_url = "{serve.url}"', 'where to find "coder"'),
         ({}, '[models.tiny]\nmodel = "v2"', "expected base_url"),
         ({}, '[models.llama-3.1]\nbase_url = ""', "Quote a name"),

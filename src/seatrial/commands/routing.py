@@ -5,11 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from seatrial.commands.contract import Command
 from seatrial.commands.federation import FederationOptions, JoinOptions
 from seatrial.commands.options import HubModel, Options, Positional, TableOptions
+from seatrial.core.addresses import require_plain_url
 from seatrial.core.arguments import named_as_files
 from seatrial.core.files import shown
 from seatrial.core.result import Result
@@ -97,7 +98,7 @@ class ServeOptions(Options):
     """The most that 1,000 queries may cost on average, in the log's unit (default: the best quality at any cost)."""
     endpoints: Path | None = None
     """A TOML file with a [models."NAME"] table for each model: base_url, and optionally model and key_variable."""
-    base_url: str | None = None
+    base_url: Annotated[str, AfterValidator(require_plain_url)] | None = None
     """One endpoint for all models that `endpoints` does not list, such as http://localhost:8000/v1."""
     key_variable: str | None = None
     """The environment variable that holds that endpoint's key (default: OPENAI_API_KEY, if it is set)."""
@@ -181,7 +182,7 @@ def evaluate(options: EvaluateOptions) -> Result:
 
 
 def serve(options: ServeOptions) -> Result:
-    from seatrial.federated.routing.proxy import app, server
+    from seatrial.federated.routing.proxy import app
     from seatrial.io.proxy_routes import RouteFiles, read_key
 
     def announce(address: str) -> None:
@@ -191,12 +192,10 @@ def serve(options: ServeOptions) -> Result:
 
     say, key = partial(print, file=sys.stderr, flush=True), read_key(options.proxy_key_variable, app.KEY_VARIABLE)
     files = RouteFiles(**options.named("router", "endpoints", "base_url", "key_variable", "encoder"))
-    (router, endpoints), limits = (
-        files.read(),
-        options.named("budget", "attempts", "model_timeout", "max_request_bytes"),
-    )
+    router, endpoints = files.read()
+    limits = options.named("budget", "attempts", "model_timeout", "max_request_bytes")
     proxy = app.Proxy(router, endpoints, key=key, reload=files.read_if_changed, notify=say, **limits)
-    return server.serve(proxy, options.host, options.port, on_ready=announce)
+    return app.serve(proxy, options.host, options.port, on_ready=announce)
 
 
 def demo(folder: Path, seed: int) -> TrainOptions:

@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from seatrial.core.arguments import named_as_files
 from seatrial.core.arrays import require_finite
 from seatrial.core.errors import InputError, clipped, suggestion
 from seatrial.core.files import shown
-from seatrial.federated.routing.log import MAX_COST
+from seatrial.federated.routing.log import as_frame, quality_and_cost
 from seatrial.io.tables import DataTable, TableFormat, read_table
 
 
@@ -35,8 +36,10 @@ def read_routing_logs(
     stems = [Path(path.name.removesuffix(".gz")).stem for path in paths]
     names = stems if len(set(stems)) == len(stems) else [shown(path) for path in paths]
     parts = [_read(read_table(path, stated), name, vectors) for path, name in zip(paths, names, strict=True)]
-    if vectors:
-        _require_one_width(parts, paths)
+    widths = {len(part["vector"].iloc[0]): shown(path) for part, path in zip(parts, paths, strict=True) if vectors}
+    if len(widths) > 1:
+        lengths = ", ".join(f"{width} numbers in {name}" for width, name in widths.items())
+        raise InputError(f"The logs' vectors differ in length: {lengths}.\nEmbed all logs with one model.")
     log = pd.concat(parts, ignore_index=True)
     models = sorted(log["model"].unique())
     if unknown := [name for name in exclude if name not in models]:
@@ -48,10 +51,14 @@ def read_routing_logs(
 
 def _read(table: DataTable, client: str, vectors: str | None) -> pd.DataFrame:
     columns: dict[str, Any] = {name: table.labels(name) for name in ("query", "model")}
-    if not len(table):
-        raise InputError(f"{table.name} has no records.\nGive one row for each time that a model answered a query.")
-    columns["quality"] = _within(table, "quality", 1, "from 0 to 1", "Scale the scores: divide percentages by 100.")
-    columns["cost"] = _within(table, "cost", MAX_COST, "from 0 to 1e15", "Give what the answer cost, in any one unit.")
+    # As objects, the records of one query share its text.
+    columns["query"] = pd.Series(columns["query"], dtype=object)
+    for column in ("quality", "cost"):
+        if (values := table.numbers([column])).shape[1] > 1:
+            raise InputError(f'{table.name}, column "{column}": expected one number in each cell, found lists.')
+        columns[column] = values.ravel()
+    with named_as_files(log=table):  # Once the files are joined, an error could not say where the row stands.
+        quality_and_cost(as_frame(columns))
     columns["client"] = table.labels("client") if table.lookup("client") else client
     if table.lookup("task"):
         columns["task"] = table.labels("task", allow_missing=True)
@@ -61,18 +68,7 @@ def _read(table: DataTable, client: str, vectors: str | None) -> pd.DataFrame:
         if single.size:
             require_finite(single, f'{table.name}, "{vectors}" as float32')
         columns["vector"] = list(single)
-    # As objects, the records of one query share its text.
-    return pd.DataFrame(columns | {"query": pd.Series(columns["query"], dtype=object)})
-
-
-def _within(table: DataTable, column: str, most: float, span: str, advice: str) -> NDArray[np.float64]:
-    values = table.numbers([column])
-    if values.shape[1] != 1:
-        raise InputError(f'{table.name}, column "{column}": expected one number in each cell, found lists.')
-    if (outside := (values[:, 0] < 0) | (values[:, 0] > most)).any():
-        row = int(outside.argmax())
-        raise InputError(f"{table.place(row, column)}: expected a number {span}, found {values[row, 0]:g}.\n{advice}")
-    return values[:, 0]
+    return pd.DataFrame(columns)
 
 
 def _vectors(table: DataTable, column: str) -> NDArray[np.float64]:
@@ -85,25 +81,11 @@ def _vectors(table: DataTable, column: str) -> NDArray[np.float64]:
             vector = np.array(json.loads(cell), np.float64)
         except (ValueError, TypeError, OverflowError, RecursionError):
             vector = np.empty(0)
-        if (
-            vector.ndim != 1
-            or not len(vector)
-            or not np.isfinite(vector).all()
-            or (rows and len(vector) != len(rows[0]))
-        ):
+        is_vector = vector.ndim == 1 and len(vector) > 0 and np.isfinite(vector).all()
+        if not is_vector or (rows and len(vector) != len(rows[0])):
             raise InputError(
                 f"{table.place(row, column)}: expected a list of {len(rows[0]) if rows else 'finite'} numbers, "
                 f'found "{clipped(cell)}".\nWrite each vector as [0.1, 0.2], or save the log as Parquet.'
             )
         rows.append(vector)
     return np.stack(rows)
-
-
-def _require_one_width(parts: list[pd.DataFrame], paths: Sequence[Path]) -> None:
-    widths = [len(part["vector"].iloc[0]) for part in parts]
-    for path, width in zip(paths, widths, strict=True):
-        if width != widths[0]:
-            raise InputError(
-                f"{shown(path)} has vectors of {width} numbers, and {shown(paths[0])} of {widths[0]}.\n"
-                "Embed all logs with one model."
-            )

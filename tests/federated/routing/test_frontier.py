@@ -7,11 +7,11 @@ from scipy.optimize import linprog
 
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.federated.routing import Router, measure_frontier, simulate_clients
-from seatrial.federated.routing.comparisons import trained_alone
 from seatrial.federated.routing.frontier import TestSet as Answered
 from seatrial.federated.routing.frontier import area, hull
 from seatrial.federated.routing.log import as_log
 from seatrial.federated.routing.policy import choose, cost_weights
+from seatrial.federated.routing.training import trained_alone
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ from scipy.linalg import block_diag
 from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
-from seatrial.federated.routing import Router, blind, kmeans, mlp, ridge
-from seatrial.federated.routing.centres import local_centres
+from seatrial.federated.routing import Router, kmeans, mlp, ridge
 from seatrial.federated.routing.embedding import embed
+from seatrial.federated.routing.kmeans import local_centres
 from seatrial.federated.routing.log import as_log
 
 
@@ -76,7 +76,7 @@ def test_ridge_posterior_and_evidence_equal_one_dense_gaussian_regression(seed):
 def network(log):
     rng = np.random.default_rng(0)
     weights = {part: rng.normal(0, 0.2, each.shape) for part, each in mlp.initial(3, 3, rng).items()}
-    return weights, {"totals": blind.totals_of(log), "mean": np.zeros(3), "directions": np.eye(3)}
+    return weights, {"totals": log.totals(), "mean": np.zeros(3), "directions": np.eye(3)}
 
 
 def test_mlp_gradients_match_finite_differences():

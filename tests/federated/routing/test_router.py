@@ -8,7 +8,7 @@ from sklearn.exceptions import NotFittedError
 
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.federation import Client, InProcess
-from seatrial.engines.federation.message import decode
+from seatrial.engines.federation.transport import decode
 from seatrial.federated.routing import Router, measure_frontier
 from seatrial.federated.routing.log import as_log
 from seatrial.federated.routing.party import clients_of

@@ -1,5 +1,6 @@
 import pandas as pd
 import pytest
+from sklearn.model_selection import GroupKFold, cross_validate
 
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.engines.federation import InProcess
@@ -25,7 +26,6 @@ def test_no_evaluation_uses_the_queries_that_a_router_was_trained_on(logs, test_
     old, new = test_log.iloc[:500], test_log.iloc[500:]
     router = Router("kmeans").fit(old).partial_fit(logs)
     for measure in (
-        router.score,
         lambda log: measure_frontier(router, log),
         lambda log: train_router(logs, log, router=router),
     ):
@@ -34,7 +34,15 @@ def test_no_evaluation_uses_the_queries_that_a_router_was_trained_on(logs, test_
     with pytest.warns(SeatrialWarning, match="trained on them: 100 queries"):
         assert measure_frontier(router, test_log).router.auc == measure_frontier(router, new).router.auc
     assert router.trained_queries_[0].tobytes() not in router.to_bytes()
-    assert router.fit(logs).score(old) > 0.5
+    assert measure_frontier(router.fit(logs), old).router.auc.value > 0.5
+
+
+def test_score_takes_training_queries_as_cross_validation_expects(test_log):
+    folds = list(GroupKFold(2).split(test_log, groups=test_log["query"]))
+    scores = cross_validate(Router("kmeans"), test_log, cv=folds, return_train_score=True, error_score="raise")
+    own = test_log.iloc[folds[0][0]]
+    stored = Router.from_bytes(Router("kmeans").fit(own).to_bytes())  # It no longer knows its training queries.
+    assert scores["train_score"][0] == pytest.approx(measure_frontier(stored, own).router.auc.value)
 
 
 def test_adding_to_a_router_leaves_the_given_one_as_it_was(logs):

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from seatrial.federated.routing.comparisons import simulate_clients
     from seatrial.federated.routing.frontier import Curve, Frontier
     from seatrial.federated.routing.router import Router, measure_frontier
-    from seatrial.federated.routing.training import Training, join_training, train_router
+    from seatrial.federated.routing.training import Training, join_training, simulate_clients, train_router
 
 __all__ = [
     "Curve",

@@ -1,12 +1,13 @@
-"""Queries as vectors: hashed words, a sentence encoder's, or the user's own."""
+"""Queries as vectors: hashed words, a sentence encoder's, or the user's own; and their main directions."""
 
 import math
 import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,24 @@ def probe(embedding: str) -> Vectors:
 def probes_agree(first: Vectors, second: Vectors) -> bool:
     # Computing in bfloat16 moves a vector by about 0.015.
     return first.shape == second.shape and float(np.linalg.norm(first - second)) < 0.1
+
+
+def main_directions(centres: Vectors, sizes: NDArray[np.float64], wanted: int) -> dict[str, Vectors]:
+    """The principal axes of the clients' centres, widest first, each as long as the centres spread along it.
+
+    They follow the kinds of query, where the queries' own axes follow any frequent word, and they reveal nothing more.
+    """
+    mean = np.average(centres, axis=0, weights=sizes)
+    _, spread, axes = np.linalg.svd((centres - mean) * np.sqrt(sizes / sizes.sum())[:, None], full_matrices=False)
+    kept = min(wanted, int((spread > 1e-5 * np.abs(centres).max()).sum()))
+    # The centres then lie at a root mean square distance of 1 from their mean.
+    directions = axes[:kept].T * spread[:kept] / np.linalg.norm(spread[:kept] ** 2)
+    return {"mean": mean.astype(np.float32), "directions": np.ascontiguousarray(directions, np.float32)}
+
+
+def project(arrays: Mapping[str, Any], vectors: Vectors) -> Vectors:
+    """Onto the `main_directions` among the `arrays`."""
+    return (vectors - arrays["mean"]) @ arrays["directions"]
 
 
 def _hashed(texts: Sequence[str]) -> Vectors:

@@ -1,21 +1,66 @@
-"""The K-means router: a mean quality and cost for each model in each cell, shrunk where records are few."""
+"""The K-means router: a mean quality and cost for each model in each cell, shrunk where records are few.
 
+The cells come in two stages: each client clusters its queries, and the server clusters the clients' centres.
+"""
+
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.special import logsumexp, softmax
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 
-from seatrial.federated.routing import blind
-from seatrial.federated.routing.centres import nearest
 from seatrial.federated.routing.embedding import Vectors
-from seatrial.federated.routing.log import Floats, Indices, Log
+from seatrial.federated.routing.log import (
+    QUALITY_SQUARED,
+    SMALLEST_GROUP,
+    Floats,
+    Indices,
+    Log,
+    cost_unit,
+    model_means,
+)
 
+_MOST_FITTED = 20_000
 PSEUDO_RECORDS = 20
 # There may be e**step times as many, at a cost of step**2 / 2 in log evidence.
 _STEPS = np.arange(-3, 3.1, 0.5)
 _LEVEL_VARIANCE = 0.03
+
+
+def nearest(vectors: Vectors, centres: Vectors) -> Indices:
+    # From the centres' mean, or float32 loses vectors that lie far from the origin.
+    origin = centres.mean(axis=0)
+    moved = centres - origin
+    return ((moved**2).sum(axis=1) - 2 * ((vectors - origin) @ moved.T)).argmin(axis=1)
+
+
+def local_centres(vectors: Vectors, wanted: int, seed: int) -> tuple[Vectors, Floats]:
+    """At most `wanted` centres and their sizes. Clusters that are too small are merged into their neighbours."""
+    sample = np.random.default_rng(seed).permutation(len(vectors))[:_MOST_FITTED]
+    centres = _k_means(vectors[sample], None, min(wanted, len(vectors) // SMALLEST_GROUP), seed)
+    while True:
+        labels = nearest(vectors, centres)
+        sizes = np.bincount(labels, minlength=len(centres))
+        if sizes.min() >= SMALLEST_GROUP or len(centres) == 1:
+            centres = np.stack([vectors[labels == cell].mean(axis=0, dtype=np.float64) for cell in range(len(sizes))])
+            return centres.astype(np.float32), sizes.astype(np.float64)
+        centres = np.delete(centres, sizes.argmin(), axis=0)
+
+
+def global_centres(centres: Vectors, sizes: Floats, wanted: int, seed: int) -> Vectors:
+    return centres if len(centres) <= wanted else _k_means(centres, sizes, wanted, seed)
+
+
+def _k_means(points: Vectors, weights: Floats | None, count: int, seed: int) -> Vectors:
+    if count <= 1:
+        return np.average(points, axis=0, weights=weights)[None].astype(np.float32)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Fewer distinct points than clusters.
+        fitted = KMeans(count, n_init=3, max_iter=30, random_state=seed).fit(points, sample_weight=weights)
+    return fitted.cluster_centers_.astype(np.float32)
 
 
 def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
@@ -29,11 +74,11 @@ def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
 def solve(arrays: Mapping[str, Any]) -> dict[str, Floats]:
     """A pair with few records falls back on its model's mean, moved by how hard and how long the cell is for all."""
     records, quality, cost = arrays["cell_sums"].transpose(1, 0, 2)
-    mean_quality, mean_cost = (each[:, None] for each in blind.means(arrays["totals"]))
+    mean_quality, mean_cost = (each[:, None] for each in model_means(arrays["totals"]))
     ease = (quality - records * mean_quality).sum(axis=0) / (records.sum(axis=0) + PSEUDO_RECORDS)
     usual = (mean_quality + ease).clip(0, 1)
     paid = (records * (mean_cost > 0)).sum(axis=0)
-    length = ((cost / blind.divisor(mean_cost)).sum(axis=0) + PSEUDO_RECORDS) / (paid + PSEUDO_RECORDS)
+    length = ((cost / cost_unit(mean_cost)).sum(axis=0) + PSEUDO_RECORDS) / (paid + PSEUDO_RECORDS)
     return {
         "cell_quality": (usual + _departures(records, quality, usual, arrays)).clip(0, 1),
         "cell_cost": (cost + PSEUDO_RECORDS * mean_cost * length) / (records + PSEUDO_RECORDS),
@@ -47,7 +92,7 @@ def _departures(records: Floats, quality: Floats, usual: Floats, arrays: Mapping
     and has its own number of pseudo-records. Each model's level is fitted too: its mean depends on what it was asked.
     """
     seen = records > 0
-    within = arrays["totals"][:, blind.QUALITY_SQUARED].sum() - (quality[seen] ** 2 / records[seen]).sum()
+    within = arrays["totals"][:, QUALITY_SQUARED].sum() - (quality[seen] ** 2 / records[seen]).sum()
     noise = max(within / max(records.sum() - seen.sum(), 1), 1e-3)
     excess, candidates, scores = quality - records * usual, [], []
     for group in _groupings(arrays["centres"]):

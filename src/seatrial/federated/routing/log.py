@@ -1,4 +1,4 @@
-"""A routing log, checked and embedded once. A query that many models answered is held once."""
+"""A routing log, checked and embedded once, and each model's means in it. A query is held once, whoever answered."""
 
 import hashlib
 from collections import Counter
@@ -18,8 +18,13 @@ from seatrial.federated.routing.embedding import OWN_VECTORS, Vectors, embed
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 MAX_QUERIES, MAX_MODELS, MAX_CLIENTS = 1_000_000, 500, 1_000
-MAX_COST = 1e15
 SOLE_CLIENT = "all"
+SMALLEST_GROUP = 5
+"""No vector that leaves a client is made of fewer distinct queries: a centre of one query is that query."""
+RECORDS, QUALITY, QUALITY_SQUARED, COST, COST_SQUARED = range(5)
+LEAST_COST_SHARE = 0.1
+"""No query is expected to cost less than this share of its model's mean."""
+_PSEUDO_RECORDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +69,11 @@ class Log:
     def pooled(self) -> "Log":
         return replace(self, clients=np.array([SOLE_CLIENT], object), client=np.zeros_like(self.client))
 
+    def totals(self) -> Floats:
+        """(models, 5): the sums that `RECORDS` to `COST_SQUARED` index."""
+        terms = (None, self.quality, self.quality**2, self.cost, self.cost**2)
+        return np.column_stack([np.bincount(self.model, term, len(self.models)) for term in terms]).astype(np.float64)
+
     def counts(self) -> NDArray[np.intp]:
         """(queries, models): how many records each pair has."""
         shape = len(self.queries), len(self.models)
@@ -92,8 +102,7 @@ def as_log(log: Any, embedding: str, name: str = "log") -> Log:
             f"{name}: the models {listing(twins, 4)} differ only in letter case or spaces.\n"
             "Spell each model one way, or give different models names that differ more."
         )
-    quality = _numbers(frame["quality"], name, 1, "Scale the scores to lie from 0 to 1.")
-    cost = _numbers(frame["cost"], name, MAX_COST, "Give what the answer cost, in any one unit.")
+    quality, cost = quality_and_cost(frame, name)
     vectors = _own_vectors(frame, query) if embedding == OWN_VECTORS else embed(queries.tolist(), embedding)
     order = np.lexsort((cost, quality, client, model, query))
     records: list[Any] = [each[order] for each in (query, model, client, quality, cost)]
@@ -111,6 +120,11 @@ def as_frame(log: Any, name: str = "log", more_columns: Sequence[str] = ()) -> p
     if frame.empty:
         raise InputError(f"{name} has no records.\nGive one row for each time that a model answered a query.")
     return frame
+
+
+def quality_and_cost(frame: pd.DataFrame, name: str = "log") -> tuple[Floats, Floats]:
+    quality = _numbers(frame["quality"], name, 1, "Scale the scores to lie from 0 to 1: divide percentages by 100.")
+    return quality, _numbers(frame["cost"], name, 1e15, "Give what the answer cost, in any one unit.")
 
 
 def _codes(column: pd.Series, name: str, unit: str, limit: int) -> tuple[Indices, NDArray[np.object_]]:
@@ -145,3 +159,15 @@ def _own_vectors(frame: pd.DataFrame, query: Indices) -> Vectors:
             "Give each query a text or an id of its own, and embed them all in one way."
         )
     return vectors
+
+
+def model_means(totals: Floats) -> tuple[Floats, Floats]:
+    """Quality is pulled a little towards the mean of all, so that one lucky answer does not make a model the best."""
+    records, quality = totals[:, RECORDS], totals[:, QUALITY]
+    pulled = (quality + _PSEUDO_RECORDS * quality.sum() / records.sum()) / (records + _PSEUDO_RECORDS)
+    return pulled.clip(1e-4, 1 - 1e-4), totals[:, COST] / records
+
+
+def cost_unit(mean_cost: Floats) -> Floats:
+    """Costs are learnt relative to their model's mean, or the dear models drown the cheap. A free one has none."""
+    return np.where(mean_cost > 0, mean_cost, 1.0)

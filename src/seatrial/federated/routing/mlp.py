@@ -8,9 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 
-from seatrial.federated.routing import blind
-from seatrial.federated.routing.embedding import Vectors
-from seatrial.federated.routing.log import Floats, Indices, Log
+from seatrial.federated.routing.embedding import Vectors, project
+from seatrial.federated.routing.log import (
+    LEAST_COST_SHARE,
+    Floats,
+    Indices,
+    Log,
+    cost_unit,
+    model_means,
+)
 
 Weights = dict[str, NDArray[Any]]
 HIDDEN = 64
@@ -29,20 +35,20 @@ def initial(width: int, models: int, rng: np.random.Generator) -> Weights:
 
 
 def predict(arrays: Mapping[str, Any], vectors: Vectors) -> tuple[Floats, Floats]:
-    quality, cost = blind.means(arrays["totals"])
+    quality, cost = model_means(arrays["totals"])
     hidden, heads = _hidden(arrays, vectors), arrays["heads"] + arrays["shared_head"]
-    relative = np.maximum(1 + hidden @ heads[:, 1].T, blind.LEAST_COST_SHARE)
+    relative = np.maximum(1 + hidden @ heads[:, 1].T, LEAST_COST_SHARE)
     return expit(logit(quality) + hidden @ heads[:, 0].T), cost * relative
 
 
 def loss_and_gradient(arrays: Mapping[str, Any], log: Log, model: Indices, rows: Indices) -> tuple[float, Weights]:
     """The summed cross-entropy of quality and Huber loss of relative cost. `model` is each record's head."""
     model, vectors = model[rows], log.vectors[log.query[rows]]
-    quality, cost = (mean[model] for mean in blind.means(arrays["totals"]))
+    quality, cost = (mean[model] for mean in model_means(arrays["totals"]))
     hidden, heads = _hidden(arrays, vectors), arrays["heads"][model] + arrays["shared_head"]
     outputs = np.einsum("nh,nth->nt", hidden, heads)
     logits = logit(quality) + outputs[:, 0]
-    excess = (1 + outputs[:, 1] - log.cost[rows] / blind.divisor(cost)) * (cost > 0)
+    excess = (1 + outputs[:, 1] - log.cost[rows] / cost_unit(cost)) * (cost > 0)
     held = excess.clip(-1, 1)
     loss = np.logaddexp(0, logits) - log.quality[rows] * logits + held * (excess - held / 2)
 
@@ -51,7 +57,7 @@ def loss_and_gradient(arrays: Mapping[str, Any], log: Log, model: Indices, rows:
     membership = (np.arange(len(arrays["heads"]))[:, None] == model).astype(hidden.dtype)
     back = (np.einsum("nt,nth->nh", slopes, heads) * (hidden > 0))[:, :-1]
     return float(loss.sum()), {
-        "trunk": _standard(arrays, vectors).T @ back,
+        "trunk": project(arrays, vectors).T @ back,
         "trunk_bias": back.sum(axis=0),
         "shared_head": by_record.sum(axis=0),
         "heads": np.tensordot(membership, by_record, 1),
@@ -92,10 +98,6 @@ def average(before: Weights, updates: Sequence[Weights], counts: Sequence[Floats
     return merged
 
 
-def _standard(arrays: Mapping[str, Any], vectors: Vectors) -> Vectors:
-    return (vectors - arrays["mean"]) @ arrays["directions"]
-
-
 def _hidden(arrays: Mapping[str, Any], vectors: Vectors) -> NDArray[Any]:
-    active = np.maximum(_standard(arrays, vectors) @ arrays["trunk"] + arrays["trunk_bias"], 0)
+    active = np.maximum(project(arrays, vectors) @ arrays["trunk"] + arrays["trunk_bias"], 0)
     return np.column_stack([active, np.ones(len(active), active.dtype)])

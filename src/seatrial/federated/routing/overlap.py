@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 from scipy.special import pdtr
 
-from seatrial.federated.routing.centres import global_centres, nearest
 from seatrial.federated.routing.embedding import Vectors
-from seatrial.federated.routing.log import Floats, Log
+from seatrial.federated.routing.kmeans import global_centres, nearest
+from seatrial.federated.routing.log import Floats
 
 REGIONS = 20
 _STRAY_SHARE = 0.08
@@ -31,12 +31,6 @@ def regions_of(centres: Vectors, sizes: Floats, earlier: Vectors | None, seed: i
     spacing = np.median(np.sort(cdist(earlier, earlier), axis=1)[:, min(1, len(earlier) - 1)])
     novel = cdist(centres, earlier).min(axis=1) > 1.5 * spacing
     return np.concatenate([earlier, global_centres(centres[novel], sizes[novel], REGIONS // 2, seed)])
-
-
-def records_of(log: Log, regions: Vectors) -> Floats:
-    """(models, regions): how many records each pair has."""
-    pair = log.model * len(regions) + nearest(log.vectors, regions)[log.query]
-    return np.bincount(pair, minlength=len(log.models) * len(regions)).reshape(len(log.models), -1).astype(np.float64)
 
 
 def met_regions(records: Floats, regions: Vectors) -> NDArray[np.bool_]:

@@ -9,10 +9,12 @@ import numpy as np
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.wording import count
 from seatrial.engines.federation import Client, Message
-from seatrial.federated.routing import blind, kmeans, mlp, overlap, ridge
-from seatrial.federated.routing.centres import SMALLEST_GROUP, local_centres
+from seatrial.federated.routing import kmeans, mlp, ridge
 from seatrial.federated.routing.embedding import probe
-from seatrial.federated.routing.log import Log
+from seatrial.federated.routing.log import (
+    SMALLEST_GROUP,
+    Log,
+)
 from seatrial.federated.routing.policy import Predictor, operating_points, spending_of
 from seatrial.federated.routing.rounds import Contribution, Trained
 
@@ -36,17 +38,17 @@ class Party:
         return Client(self.name, {step: getattr(self, step) for step in steps})
 
     def describe(self, ask: Message) -> Message:
-        centres, sizes = local_centres(self.log.vectors, ask["centres"], ask["seed"])
+        centres, sizes = kmeans.local_centres(self.log.vectors, ask["centres"], ask["seed"])
         return {
             "probe": probe(self.log.embedding),
             "models": self.log.models.tolist(),
-            "totals": blind.totals_of(self.log),
+            "totals": self.log.totals(),
             "centres": centres,
             "sizes": sizes,
         }
 
     def regions(self, ask: Message) -> Message:
-        return {"region_records": overlap.records_of(self.log, ask["regions"])}
+        return {"region_records": kmeans.sums_of(self.log, {"centres": ask["regions"]})["cell_sums"][:, 0]}
 
     def sums(self, ask: Message) -> Message:
         return (ridge.sums_of if ask["kind"] == "ridge" else kmeans.sums_of)(self.log, ask["arrays"])

@@ -9,9 +9,15 @@ import numpy as np
 
 from seatrial.core.errors import InputError
 from seatrial.core.wording import number
-from seatrial.federated.routing import blind, kmeans, mlp, overlap, ridge
+from seatrial.federated.routing import kmeans, mlp, overlap, ridge
 from seatrial.federated.routing.embedding import Vectors
-from seatrial.federated.routing.log import Floats, Indices, Log
+from seatrial.federated.routing.log import (
+    Floats,
+    Indices,
+    Log,
+    cost_unit,
+    model_means,
+)
 
 KINDS = {"ridge": ridge.predict, "kmeans": kmeans.predict, "mlp": mlp.predict}
 BUDGET_QUERIES = 1_000
@@ -46,7 +52,7 @@ class Predictor:
         return overlap.cautious(quality, overlap.met(self.arrays, vectors)) if self.knows_overlap else quality, cost
 
     def blind(self) -> tuple[Floats, Floats]:
-        return blind.means(self.arrays["totals"])
+        return model_means(self.arrays["totals"])
 
     def model_indices(self, log: Log) -> Indices:
         """Where each of the log's models stands among ours."""
@@ -90,7 +96,7 @@ def operating_points(predictor: Predictor, spending: Floats, queries: float) -> 
     """
     quality, cost, expected, real = spending
     mean_cost = predictor.blind()[1]
-    cushion = 10 * blind.divisor(mean_cost)
+    cushion = 10 * cost_unit(mean_cost)
     corrected = (cost * (real + cushion) / (expected + cushion)).sum(axis=1) / queries
     never_rising = np.maximum.accumulate(corrected[::-1])[::-1]
     return np.column_stack([cost_weights(mean_cost), never_rising, quality.sum(axis=1) / queries])

@@ -11,17 +11,14 @@ from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
-from seatrial.federated.routing.blind import RECORDS
-from seatrial.federated.routing.comparisons import LocalRouters
 from seatrial.federated.routing.frontier import FEWEST_QUERIES, Curve, Frontier
-from seatrial.federated.routing.log import Floats
+from seatrial.federated.routing.log import RECORDS, Floats
 from seatrial.federated.routing.meanings import METRICS, TABLES
 from seatrial.federated.routing.policy import BUDGET_QUERIES
 from seatrial.federated.routing.rounds import Trained
-from seatrial.federated.routing.training import Training
+from seatrial.federated.routing.training import LocalRouters, Training
 
 _UNTESTED = f"there is no test set of {FEWEST_QUERIES} or more queries that every model answered"
-_COST = "cost of 1,000 queries"
 _FEW_RECORDS, _MOST_LINES, _MOST_BARS = 30, 7, 20
 
 
@@ -172,14 +169,12 @@ def _quality_by_cost(frontier: Frontier, budget: float | None) -> Figure:
 
     # Beyond a handful the names would cover each other, so only the models on the best mix keep theirs.
     named = np.isin(single.cost, single.hull()[0]) | (len(single.cost) <= 6)
-    return Figure(
-        kind="line",
+    return _by_cost(
+        single.cost,
+        budget,
         title="Quality for each budget",
         caption="Higher is better. Each line is the best mix of its own operating points on the test queries.",
-        x_label=_COST,
         y_label="mean quality",
-        x_scale=scale,
-        guides=_budget(budget),
         series=[
             line("router", frontier.router),
             line("blind router", frontier.blind),
@@ -196,13 +191,12 @@ def _quality_by_cost(frontier: Frontier, budget: float | None) -> Figure:
 def _shares(frontier: Frontier) -> Figure:
     order, peaks = np.argsort(frontier.router.cost, kind="stable"), frontier.shares.max(axis=0)
     used = [model for model in np.argsort(-peaks, kind="stable")[:_MOST_LINES] if peaks[model] >= 0.02]
-    return Figure(
-        kind="line",
+    return _by_cost(
+        frontier.router.cost,
+        None,
         title="Where the queries go",
         caption="The share of the test queries that the most used models get, at each level of spending.",
-        x_label=_COST,
         y_label="share of queries",
-        x_scale=_scale(frontier.router.cost),
         series=[Series.of(frontier.models[at], frontier.router.cost[order], frontier.shares[order, at]) for at in used],
     )
 
@@ -239,14 +233,12 @@ def _learning(records: Floats, gaps: Floats, frontier: Frontier) -> Figure:
 
 
 def _expected(budgets: Floats, quality: Floats, budget: float | None) -> Figure:
-    return Figure(
-        kind="line",
+    return _by_cost(
+        budgets,
+        budget,
         title="Expected quality for each budget",
         caption="The router's own forecast for its training queries. It is not a measurement, and tends to be high.",
-        x_label=_COST,
         y_label="expected quality",
-        x_scale=_scale(budgets),
-        guides=_budget(budget),
         series=[Series.of("router", budgets, quality)],
     )
 
@@ -255,5 +247,6 @@ def _scale(costs: Floats) -> Literal["linear", "log"]:
     return "log" if 0 < 5 * costs.min() < costs.max() else "linear"
 
 
-def _budget(budget: float | None) -> list[Guide]:
-    return [] if budget is None else [Guide(axis="x", value=budget, label="budget")]
+def _by_cost(costs: Floats, budget: float | None, **parts: Any) -> Figure:
+    guides = [] if budget is None else [Guide(axis="x", value=budget, label="budget")]
+    return Figure(kind="line", x_label="cost of 1,000 queries", x_scale=_scale(costs), guides=guides, **parts)

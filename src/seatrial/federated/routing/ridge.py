@@ -12,10 +12,19 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
-from seatrial.federated.routing import blind
-from seatrial.federated.routing.centres import SMALLEST_GROUP
-from seatrial.federated.routing.embedding import Vectors
-from seatrial.federated.routing.log import Floats, Log
+from seatrial.federated.routing.embedding import Vectors, project
+from seatrial.federated.routing.log import (
+    COST_SQUARED,
+    LEAST_COST_SHARE,
+    QUALITY,
+    QUALITY_SQUARED,
+    RECORDS,
+    SMALLEST_GROUP,
+    Floats,
+    Log,
+    cost_unit,
+    model_means,
+)
 
 # The prior variances, over all queries, of the shared term and of a model's own: in logits, and in mean costs.
 _QUALITY_PRIOR, _COST_PRIOR = (0.5, 0.02), (0.3, 0.02)
@@ -25,7 +34,7 @@ _WIDEST = (3, 5, 8, 12, 18)
 
 
 def features(arrays: Mapping[str, Any], vectors: Vectors) -> Floats:
-    return np.column_stack([np.ones(len(vectors)), (vectors - arrays["mean"]) @ arrays["directions"]])
+    return np.column_stack([np.ones(len(vectors)), project(arrays, vectors)])
 
 
 def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
@@ -44,21 +53,21 @@ def sums_of(log: Log, arrays: Mapping[str, Any]) -> dict[str, Floats]:
 def solve(arrays: Mapping[str, Any]) -> dict[str, Floats]:
     """Quality takes one Newton step of logistic regression from the blind router, which needs only these sums."""
     totals, grams, moments = arrays["totals"], arrays["grams"], arrays["moments"]
-    records, (quality, cost) = totals[:, blind.RECORDS], blind.means(totals)
+    records, (quality, cost) = totals[:, RECORDS], model_means(totals)
     spread = (arrays["directions"].astype(np.float64) ** 2).sum(axis=0)
     # Queries vary at least as much as their centres, though withheld ones do not show it.
     variances = np.maximum(grams.sum(axis=0).diagonal()[1:] / records.sum(), spread**2 / (spread**2).sum())
 
     variance = quality * (1 - quality)
-    squares = totals[:, blind.QUALITY_SQUARED] - 2 * quality * totals[:, blind.QUALITY] + records * quality**2
+    squares = totals[:, QUALITY_SQUARED] - 2 * quality * totals[:, QUALITY] + records * quality**2
     dispersion = max(squares.sum() / (records @ variance), 0.01)  # About 1 for scores of 0 and 1.
     residuals = moments[:, 0] - quality[:, None] * grams[:, 0]
     scaled = grams * variance[:, None, None] / dispersion
     quality_weights = _averaged(scaled, residuals / dispersion, variances, spread, _QUALITY_PRIOR)
     quality_weights[:, 0] += logit(quality)
 
-    paid, unit = cost > 0, blind.divisor(cost)
-    noise = max((totals[:, blind.COST_SQUARED] / unit**2 - records)[paid].sum() / max(records[paid].sum(), 1), 1e-4)
+    paid, unit = cost > 0, cost_unit(cost)
+    noise = max((totals[:, COST_SQUARED] / unit**2 - records)[paid].sum() / max(records[paid].sum(), 1), 1e-4)
     residuals = (moments[:, 1] / unit[:, None] - grams[:, 0]) * paid[:, None]
     cost_weights = _averaged(grams * paid[:, None, None] / noise, residuals / noise, variances, spread, _COST_PRIOR)
     cost_weights[:, 0] += 1
@@ -66,8 +75,8 @@ def solve(arrays: Mapping[str, Any]) -> dict[str, Floats]:
 
 
 def predict(arrays: Mapping[str, Any], vectors: Vectors) -> tuple[Floats, Floats]:
-    design, mean_cost = features(arrays, vectors), blind.means(arrays["totals"])[1]
-    relative = np.maximum(design @ arrays["cost_weights"].T, blind.LEAST_COST_SHARE)
+    design, mean_cost = features(arrays, vectors), model_means(arrays["totals"])[1]
+    relative = np.maximum(design @ arrays["cost_weights"].T, LEAST_COST_SHARE)
     return expit(design @ arrays["quality_weights"].T), mean_cost * relative
 
 

@@ -2,36 +2,37 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, astuple, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, listing
 from seatrial.core.progress import track
+from seatrial.core.record import Record
 from seatrial.engines.federation import Message, Transport
 from seatrial.federated.routing import kmeans, mlp, overlap, ridge
-from seatrial.federated.routing.centres import global_centres, main_directions
-from seatrial.federated.routing.embedding import Vectors, probes_agree
+from seatrial.federated.routing.embedding import Vectors, main_directions, probe, probes_agree
 from seatrial.federated.routing.log import MAX_MODELS, Floats
 from seatrial.federated.routing.policy import SWEEP, Predictor, operating_points
 
 Shapes = Mapping[str, tuple[int, ...]]
+Members = dict[str, Message]
+"""What each client has sent so far, by its name."""
 _LOCAL_CENTRES = 15
 _SHARE_IN_A_ROUND = 0.6
 
 
-@dataclass(frozen=True, slots=True)
-class RouterConfig:
-    kind: str
+class RouterConfig(Record):
+    kind: Literal["ridge", "kmeans", "mlp"]
+    embedding: str
     cells: int
     components: int
     rounds: int
     seed: int
-    probe: Vectors
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,63 +84,66 @@ def train(transport: Transport, config: RouterConfig, base: Trained | None, all_
     earlier = base.predictor if base else None
     fresh = _not_yet_counted(members, base, all_new) if base else members
     regions: Vectors | None = None
-    counts: dict[str, Message] = {}
     if earlier is None or earlier.knows_overlap:
-        regions, counts = _count_by_region(transport, config, fresh, earlier)
-        fresh = _remaining(fresh, counts)
+        regions = overlap.regions_of(*_all_centres(fresh), earlier.arrays["regions"] if earlier else None, config.seed)
+        fresh = _with_sums(transport, "regions", {"regions": regions}, fresh, {"region_records": (len(regions),)})
     predictor, counted = (_by_updates if config.kind == "mlp" else _by_sums)(transport, config, fresh, earlier)
     if regions is not None:
-        predictor = _with_overlap(predictor, regions, {name: counts[name] for name in counted}, members, earlier)
+        predictor = _with_overlap(predictor, regions, counted, earlier)
     contributions = (*(base.contributions if base else ()), *(_contribution(name, members[name]) for name in counted))
     ask = {
-        "settings": {key: value for key, value in asdict(config).items() if key != "probe"},
+        "settings": config.model_dump(exclude={"embedding"}),
         "models": predictor.models,
         "arrays": predictor.arrays,
         "contributions": [astuple(each) for each in contributions],
     }
     shapes = {"spending": (4, SWEEP, len(predictor.models))}
-    replies = _valid(transport, transport.broadcast("price", ask), lambda *_: shapes)
+    replies = transport.broadcast("price", ask, read=lambda _, reply: _with_shapes(reply, shapes))
     queries = sum(members[name]["sizes"].sum() for name in replies)
     points = operating_points(predictor, np.sum([reply["spending"] for reply in replies.values()], axis=0), queries)
-    return Trained(predictor, points, config.probe, contributions)
+    return Trained(predictor, points, probe(config.embedding), contributions)
 
 
-def _describe(transport: Transport, config: RouterConfig, base: Trained | None) -> dict[str, Message]:
+def _describe(transport: Transport, config: RouterConfig, base: Trained | None) -> Members:
     # Few clients must each send more centres, or there would be too few to choose from.
     needed = config.cells if config.kind == "kmeans" else config.components
     wanted = max(_LOCAL_CENTRES, math.ceil(1.5 * needed / max(1, len(transport.clients))))
     ask = {"centres": _LOCAL_CENTRES if base else wanted, "seed": config.seed}
-    members = _valid(transport, transport.broadcast("describe", ask), _shapes_of_description)
+    members = transport.broadcast("describe", ask, read=_read_description)
     widths = [member["centres"].shape[1] for member in members.values()]
-    width = base.predictor.width if base else max(widths, key=widths.count)
+    width, own_probe = base.predictor.width if base else max(widths, key=widths.count), probe(config.embedding)
     for name, member in members.items():
-        if not probes_agree(member["probe"], config.probe) or member["centres"].shape[1] != width:
+        if not probes_agree(member["probe"], own_probe) or member["centres"].shape[1] != width:
             transport.drop(name, "it embeds queries in another way than the router does")
     return {name: members[name] for name in transport.clients}
 
 
-def _shapes_of_description(_: str, reply: Message) -> Shapes:
+def _read_description(_: str, reply: Message) -> Message:
     models, (centres, width) = reply["models"], reply["centres"].shape
     if not (0 < len(set(models)) == len(models) <= MAX_MODELS and all(isinstance(each, str) for each in models)):
         raise ValueError("no list of models")
     if not (reply["totals"][:, 0].min() >= 1 and reply["totals"].min() >= 0 and reply["sizes"].min() >= 1):
         raise ValueError("a count under 1")
     sizes = {"totals": (len(models), 5), "centres": (centres, width), "sizes": (centres,)}
-    return sizes | {"probe": (len(reply["probe"]),)}
+    return _with_shapes(reply, sizes | {"probe": (len(reply["probe"]),)})
 
 
-def _valid(
-    transport: Transport, replies: dict[str, Message], shapes: Callable[[str, Message], Shapes]
-) -> dict[str, Message]:
-    """The replies that hold finite arrays of the right shapes. One NaN would spoil the router for everybody."""
-    for name, reply in replies.items():
-        try:
-            for key, shape in shapes(name, reply).items():
-                if reply[key].shape != shape or not np.isfinite(reply[key]).all():
-                    raise ValueError(f"its {key} have the wrong shape, or are not finite")
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            transport.drop(name, f"its reply makes no sense ({error})")
-    return {name: reply for name, reply in replies.items() if name not in transport.failures}
+def _with_shapes(reply: Message, shapes: Shapes) -> Message:
+    """One NaN would spoil the router for everybody."""
+    for key, shape in shapes.items():
+        if reply[key].shape != shape or not np.isfinite(reply[key]).all():
+            raise ValueError(f"its {key} have the wrong shape, or are not finite")
+    return reply
+
+
+def _with_sums(transport: Transport, handler: str, ask: Message, members: Members, each_model: Shapes) -> Members:
+    """The members that answer, each with its arrays, which have one of these shapes for each of its models."""
+
+    def read(name: str, reply: Message) -> Message:
+        shapes = {key: (len(members[name]["models"]), *shape) for key, shape in each_model.items()}
+        return members[name] | _with_shapes({key: reply[key] for key in shapes}, shapes)
+
+    return _any_left(transport.broadcast(handler, ask, members, read))
 
 
 def _contribution(name: str, member: Message) -> Contribution:
@@ -148,7 +152,7 @@ def _contribution(name: str, member: Message) -> Contribution:
     return Contribution(name, int(member["totals"][:, 0].sum()), len(member["models"]), digest)
 
 
-def _not_yet_counted(members: dict[str, Message], base: Trained, all_new: bool) -> dict[str, Message]:
+def _not_yet_counted(members: Members, base: Trained, all_new: bool) -> Members:
     counted = {each.digest for each in base.contributions}
     fresh = {name: member for name, member in members.items() if _contribution(name, member).digest not in counted}
     if not fresh:
@@ -162,28 +166,11 @@ def _not_yet_counted(members: dict[str, Message], base: Trained, all_new: bool) 
     return fresh
 
 
-def _count_by_region(
-    transport: Transport, config: RouterConfig, members: Mapping[str, Message], base: Predictor | None
-) -> tuple[Vectors, dict[str, Message]]:
-    regions = overlap.regions_of(*_all_centres(members), base.arrays["regions"] if base else None, config.seed)
-
-    def shapes(name: str, _: Message) -> Shapes:
-        return {"region_records": (len(members[name]["models"]), len(regions))}
-
-    return regions, _valid(transport, transport.broadcast("regions", {"regions": regions}, to=members), shapes)
-
-
-def _with_overlap(
-    predictor: Predictor,
-    regions: Vectors,
-    counts: Mapping[str, Message],
-    members: Mapping[str, Message],
-    base: Predictor | None,
-) -> Predictor:
+def _with_overlap(predictor: Predictor, regions: Vectors, members: Members, base: Predictor | None) -> Predictor:
     models = list(predictor.models)
-    records = _added("region_records", counts, members, models, None)
+    records = _added("region_records", members, models, None)
     if base:
-        records[:, : len(base.arrays["regions"])] += _added("region_records", {}, {}, models, base)
+        records[:, : len(base.arrays["regions"])] += _added("region_records", {}, models, base)
     # A region without records would count as met by all, so its queries go to the nearest that has some.
     used = records.any(axis=0)
     regions, records = regions[used], records[:, used]
@@ -191,17 +178,15 @@ def _with_overlap(
     return replace(predictor, arrays={**predictor.arrays, **added})
 
 
-def _remaining(members: Mapping[str, Message], replies: Mapping[str, Message]) -> dict[str, Message]:
-    if not replies:
+def _any_left(members: Members) -> Members:
+    if not members:
         raise InputError("Every party with new records was lost.\nSee the parties' own output, and run again.")
-    return {name: members[name] for name in replies}
+    return members
 
 
-def _added(
-    key: str, parts: Mapping[str, Message], members: Mapping[str, Message], models: list[str], base: Predictor | None
-) -> Floats:
+def _added(key: str, members: Members, models: list[str], base: Predictor | None) -> Floats:
     """The sum of arrays that have a row for each of their own models."""
-    owned = [(members[name]["models"], part[key]) for name, part in parts.items()]
+    owned = [(member["models"], member[key]) for member in members.values()]
     owned += [(base.models, base.arrays[key])] if base else []
     total = np.zeros((len(models), *owned[0][1].shape[1:]))
     for names, rows in owned:
@@ -209,46 +194,40 @@ def _added(
     return total
 
 
-def _all_models(members: Mapping[str, Message], base: Predictor | None) -> list[str]:
+def _all_models(members: Members, base: Predictor | None) -> list[str]:
     return sorted({name for member in members.values() for name in member["models"]} | set(base.models if base else ()))
 
 
-def _all_centres(members: Mapping[str, Message]) -> tuple[Vectors, Floats]:
+def _all_centres(members: Members) -> tuple[Vectors, Floats]:
     centres, sizes = (np.concatenate([member[key] for member in members.values()]) for key in ("centres", "sizes"))
     return centres, sizes
 
 
 def _by_sums(
-    transport: Transport, config: RouterConfig, members: dict[str, Message], base: Predictor | None
-) -> tuple[Predictor, list[str]]:
+    transport: Transport, config: RouterConfig, members: Members, base: Predictor | None
+) -> tuple[Predictor, Members]:
     arrays: dict[str, Any]
     if base:
         arrays = {key: base.arrays[key] for key in ("centres", "mean", "directions") if key in base.arrays}
     elif config.kind == "ridge":
         arrays = main_directions(*_all_centres(members), config.components)
     else:
-        arrays = {"centres": global_centres(*_all_centres(members), config.cells, config.seed)}
+        arrays = {"centres": kmeans.global_centres(*_all_centres(members), config.cells, config.seed)}
     size = arrays["directions"].shape[1] + 1 if config.kind == "ridge" else len(arrays["centres"])
     each_model = {"grams": (size, size), "moments": (2, size)} if config.kind == "ridge" else {"cell_sums": (3, size)}
-
-    def shapes(name: str, _: Message) -> Shapes:
-        return {key: (len(members[name]["models"]), *shape) for key, shape in each_model.items()}
-
-    sums = _valid(transport, transport.broadcast("sums", {"kind": config.kind, "arrays": arrays}, to=members), shapes)
-    members = _remaining(members, sums)
+    members = _with_sums(transport, "sums", {"kind": config.kind, "arrays": arrays}, members, each_model)
     models = _all_models(members, base)
-    arrays |= {key: _added(key, sums, members, models, base) for key in each_model}
-    arrays["totals"] = _added("totals", members, members, models, base)
+    arrays |= {key: _added(key, members, models, base) for key in (*each_model, "totals")}
     arrays |= ridge.solve(arrays) if config.kind == "ridge" else kmeans.solve(arrays)
-    return Predictor(config.kind, tuple(models), arrays), list(members)
+    return Predictor(config.kind, tuple(models), arrays), members
 
 
 def _by_updates(
-    transport: Transport, config: RouterConfig, members: dict[str, Message], base: Predictor | None
-) -> tuple[Predictor, list[str]]:
+    transport: Transport, config: RouterConfig, members: Members, base: Predictor | None
+) -> tuple[Predictor, Members]:
     """Each exchange scores the last round's weights at every client, and trains them further at some."""
     rng, models = np.random.default_rng(config.seed), _all_models(members, base)
-    fixed = {"totals": _added("totals", members, members, models, base)}
+    fixed = {"totals": _added("totals", members, models, base)}
     weights, parts, anchor = _starting_weights(config, members, models, base, rng)
     fixed |= {key: weights.pop(key) for key in ("mean", "directions")}
     start, shapes = weights, {part: weights[part].shape for part in parts} | {"counts": (len(models),)}
@@ -257,10 +236,13 @@ def _by_updates(
         share = math.ceil(_SHARE_IN_A_ROUND * len(names)) if turn < config.rounds else 0
         chosen = {names[index] for index in rng.permutation(len(names))[:share]}
         ask = {"models": models, "arrays": fixed | weights, "seed": config.seed, "round": turn}
-        replies = transport.send("train", {name: ask | {"parts": parts * (name in chosen)} for name in names})
-        replies = _valid(transport, replies, lambda _, reply: {"loss": ()} | (shapes if len(reply) > 1 else {}))
+        replies = transport.send(
+            "train",
+            {name: ask | {"parts": parts * (name in chosen)} for name in names},
+            lambda _, reply: _with_shapes(reply, {"loss": ()} | (shapes if len(reply) > 1 else {})),
+        )
         if len(replies) < len(names):  # Its models' heads would stay half trained, so the others start again.
-            return _by_updates(transport, config, _remaining(members, replies), base)
+            return _by_updates(transport, config, _any_left({name: members[name] for name in replies}), base)
         if (loss := sum(reply["loss"] for reply in replies.values())) < least:
             best, least = weights, loss
         if trained := [reply for reply in replies.values() if len(reply) > 1]:
@@ -269,21 +251,17 @@ def _by_updates(
             if base:  # The absent clients vote for the heads as they were.
                 updates, counts = [*updates, {"heads": start["heads"]}], [*counts, anchor]
             weights = mlp.average(weights, updates, counts)
-    return Predictor("mlp", tuple(models), fixed | best), list(members)
+    return Predictor("mlp", tuple(models), fixed | best), members
 
 
 def _starting_weights(
-    config: RouterConfig,
-    members: Mapping[str, Message],
-    models: list[str],
-    base: Predictor | None,
-    rng: np.random.Generator,
+    config: RouterConfig, members: Members, models: list[str], base: Predictor | None, rng: np.random.Generator
 ) -> tuple[mlp.Weights, list[str], Floats]:
     """The weights, the parts to train, and how many records each model's head already rests on."""
     if base:
         # Only the heads move: a trunk trained on the newcomers alone would forget everybody else.
         kept = {key: base.arrays[key] for key in ("mean", "directions", "trunk", "trunk_bias", "shared_head")}
-        heads, totals = (_added(key, {}, {}, models, base) for key in ("heads", "totals"))
+        heads, totals = (_added(key, {}, models, base) for key in ("heads", "totals"))
         return kept | {"heads": heads.astype(np.float32)}, ["heads"], totals[:, 0]
     # On whole vectors the trunk learns noise for many rounds, and its updates would show which words a client saw.
     frame = main_directions(*_all_centres(members), config.components)

@@ -1,6 +1,5 @@
 """The estimator: fit on a log or through a federation, and route by a budget."""
 
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +9,8 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from seatrial.core.arrays import as_matrix
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.checks import require_choice, require_whole
+from seatrial.core.errors import InputError, warn
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.engines.federation import InProcess, Transport
 from seatrial.federated.routing import stored
@@ -47,7 +47,7 @@ class Router(ReportingEstimator, BaseEstimator):
 
     After fitting: `models_`, `operating_points_`, `clients_`, and `bytes_up_` and `bytes_down_` of the last fit.
     `overlap_` is each model's share of the training queries whose like it has met; None for a version 1 router.
-    `trained_queries_` holds hashes of the training queries, so that no evaluation uses them. `to_bytes` omits them.
+    `trained_queries_` holds hashes of the training queries, which `measure_frontier` leaves out. `to_bytes` omits them.
 
     >>> from seatrial.datasets import make_routing_logs
     >>> Router().fit(make_routing_logs()[0]).predict(["fix the bug in my python function"], budget=1).tolist()
@@ -98,8 +98,12 @@ class Router(ReportingEstimator, BaseEstimator):
         return self.rank(queries, budget=budget)[:, 0]
 
     def score(self, log: Any, y: None = None) -> float:
-        """The area under the frontier on the `log`, as `measure_frontier` finds it. `y` is ignored."""
-        return self._test_set(log).area_of(self._checked().predictor)
+        """The area under the frontier on the `log`. `y` is ignored.
+
+        As in scikit-learn, training queries count too. `measure_frontier` leaves them out.
+        """
+        predictor = self._checked().predictor
+        return TestSet.of(as_log(log, self.embedding), predictor.models).area_of(predictor)
 
     def to_bytes(self) -> bytes:
         """The content of a `router.safetensors`."""
@@ -119,7 +123,9 @@ class Router(ReportingEstimator, BaseEstimator):
         return report(self._checked())
 
     def _fit(self, log: Any, *, extend: bool, all_new: bool = True) -> Self:
-        self._require_settings()
+        require_choice(KINDS, kind=self.kind)
+        for name, (least, most) in _RANGES.items():
+            require_whole(least, most, **{name: getattr(self, name)})
         base = self._checked() if extend and hasattr(self, "_trained") else None
         if base and base.predictor.kind != self.kind:
             raise InputError(f'This router is of the kind "{base.predictor.kind}".\nTo change that, call fit.')
@@ -127,8 +133,7 @@ class Router(ReportingEstimator, BaseEstimator):
         if not isinstance(log, Transport):
             log = as_log(log, self.embedding)
             transport, known = InProcess(clients_of(log)), np.union1d(known, log.fingerprints())
-        config = RouterConfig(self.kind, self.cells, self.components, self.rounds, self.seed, probe(self.embedding))
-        self._keep(train(transport, config, base, all_new), known, verified=True)
+        self._keep(train(transport, RouterConfig(**self.get_params()), base, all_new), known, verified=True)
         for caution in self._trained.cautions():
             warn(caution)
         self.bytes_up_, self.bytes_down_ = transport.traffic.bytes_up, transport.traffic.bytes_down
@@ -176,13 +181,6 @@ class Router(ReportingEstimator, BaseEstimator):
         if not all(texts):
             raise InputError(f"queries, row {texts.index(False)}: expected text.\nGive each query as a string.")
         return list(queries)
-
-    def _require_settings(self) -> None:
-        if self.kind not in KINDS:
-            raise InputError(f'unknown kind "{self.kind}".\n{suggestion(str(self.kind), KINDS)}')
-        for name, (least, most) in _RANGES.items():
-            if not (isinstance(value := getattr(self, name), Integral) and least <= int(value) <= most):
-                raise InputError(f"{name} must be a whole number from {least} to {most:,}, found {value!r}.")
 
 
 def measure_frontier(router: Router, log: Any, *, budget: float | None = None, seed: int = 0) -> Frontier:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import Field, ValidationError
@@ -14,7 +14,7 @@ from seatrial.core.errors import InputError, clipped
 from seatrial.core.record import Record
 from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS, PLAIN_POOLING
 from seatrial.federated.routing.policy import Predictor
-from seatrial.federated.routing.rounds import Contribution, Trained
+from seatrial.federated.routing.rounds import Contribution, RouterConfig, Trained
 
 FORMAT, _WITHOUT_OVERLAP = "seatrial.router/2", "seatrial.router/1"
 _ADVICE = "Give the router that `seatrial routing train` or `to_bytes` wrote."
@@ -31,26 +31,17 @@ _AXES = {
 }
 
 
-class _Settings(Record):
-    kind: Literal["ridge", "kmeans", "mlp"]
-    embedding: str
-    cells: int
-    components: int
-    rounds: int
-    seed: int
-
-
 class _Header(Record):
-    settings: _Settings
+    settings: RouterConfig
     models: list[str] = Field(min_length=1)
     contributions: list[Contribution]
 
 
 def packed(settings: dict[str, Any], trained: Trained) -> bytes:
-    predictor = trained.predictor
+    predictor, embedding = trained.predictor, _renamed(settings["embedding"], to_store=True)
     header = {
         "format": FORMAT if predictor.knows_overlap else _WITHOUT_OVERLAP,
-        "settings": _Settings(**settings | {"embedding": _renamed(settings["embedding"], to_store=True)}).model_dump(),
+        "settings": RouterConfig(**settings | {"embedding": embedding}).model_dump(),
         "models": predictor.models,
         "contributions": [asdict(each) for each in trained.contributions],
     }

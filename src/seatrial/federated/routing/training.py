@@ -1,32 +1,46 @@
-"""The whole of training: set test queries aside, federate, measure, and compare."""
+"""The whole of training: set test queries aside, federate, measure, and compare with routers that had less."""
 
+import warnings
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.base import clone
 
 from seatrial.core.arguments import argument
-from seatrial.core.errors import InputError, warn
-from seatrial.core.estimate import Estimate
+from seatrial.core.checks import require_range, require_whole
+from seatrial.core.errors import InputError, SeatrialWarning, warn
+from seatrial.core.estimate import SHARE_CHANGE, Estimate
+from seatrial.core.progress import listening, track
 from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
-from seatrial.engines.federation import FederationError, Traffic
+from seatrial.engines.federation import FederationError, InProcess, Traffic
 from seatrial.engines.federation.connection import Federation, Server
-from seatrial.federated.routing.comparisons import (
-    LocalRouters,
-    learning_curve,
-    refitted,
-    simulate_clients,
-    trained_alone,
-)
 from seatrial.federated.routing.embedding import HASHING
 from seatrial.federated.routing.frontier import FEWEST_QUERIES, Frontier, TestSet
-from seatrial.federated.routing.log import Log, as_frame, as_log
+from seatrial.federated.routing.log import MAX_CLIENTS, SMALLEST_GROUP, Log, as_frame, as_log
 from seatrial.federated.routing.party import Party, clients_of, with_safe_clients
-from seatrial.federated.routing.policy import step_for
+from seatrial.federated.routing.policy import Predictor, step_for
 from seatrial.federated.routing.router import Router
+
+_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
+_TASK_CONCENTRATION, _MODEL_CONCENTRATION = 0.6, 0.45
+
+
+@dataclass(frozen=True, slots=True)
+class LocalRouters:
+    """The routers that the clients train alone."""
+
+    areas: dict[str, float]
+    own_gains: dict[str, float]
+    """The shared router's area less the local one's on its own test queries, for each client that has enough."""
+    auc: Estimate
+    """Their mean area."""
+    federation_gain: Estimate
+    """The shared router's area less that mean, on the same queries."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -50,9 +64,8 @@ class Training(Reportable):
         """The frontier, what each client gains by joining, and whether more data would help."""
         from seatrial.federated.routing.report import report
 
-        return report(
-            self.frontier.trained if self.frontier else self.router._checked(), self.frontier, self.budget, self
-        )
+        trained = self.frontier.trained if self.frontier else self.router._checked()
+        return report(trained, self.frontier, self.budget, self)
 
 
 def train_router(
@@ -130,8 +143,7 @@ def join_training(
 
 def _split(given: Any, test: Log | None, router: Router, share: float, simulate: int | None) -> tuple[Log, Log | None]:
     """What to train on, and what to test on if there is anything."""
-    if not 0 <= share < 1:
-        raise InputError(f"{argument('held_out_share')} must be at least 0 and under 1, found {share}.")
+    require_range(0, 0.9, held_out_share=share)
     frame = as_frame(given)
     models = sorted({*map(str, frame["model"].dropna().unique()), *getattr(router, "models_", ())})
     if test:  # One that will not do is refused before the work.
@@ -171,3 +183,69 @@ def _measured(training: Training, test: Log | None, seed: int) -> tuple[Training
     except InputError as error:
         warn(str(error).replace("\n", " "))
     return replace(training, frontier=test_set.frontier(trained, training.budget, seed) if test_set else None), test_set
+
+
+def trained_alone(router: Router, log: Log, test: TestSet) -> LocalRouters:
+    resampled, own_gains, shared = {}, {}, router._checked().predictor
+    for name, own in track(log.by_client().items(), "Local routers"):
+        local = refitted(router, own)
+        resampled[name] = test.areas_of(local, router.seed)
+        if len(queries := np.unique(test.log.query[test.log.clients[test.log.client] == name])) >= FEWEST_QUERIES:
+            own_gains[name] = test.area_of(shared, queries) - test.area_of(local, queries)
+    areas, mean = {name: float(each[0]) for name, each in resampled.items()}, np.mean(list(resampled.values()), axis=0)
+    gain = test.interval(test.areas_of(shared, router.seed) - mean, SHARE_CHANGE)
+    return LocalRouters(areas, own_gains, test.interval(mean), gain)
+
+
+def learning_curve(router: Router, log: Log, test: TestSet) -> list[tuple[int, float]]:
+    """The number of records and the area, for growing shares of the queries."""
+    rank, curve = np.random.default_rng(router.seed).permutation(len(log.queries)), []
+    for share in track(_SHARES, "Smaller logs"):
+        kept = rank[log.query] < share * len(rank)
+        if kept.any() and max(len(own.queries) for own in log.where(kept).by_client().values()) >= SMALLEST_GROUP:
+            part = refitted(router, log.where(kept))
+            curve.append((int(part.arrays["totals"][:, 0].sum()), test.area_of(part)))
+    return [*curve, (len(log), test.area_of(router._checked().predictor))]
+
+
+def refitted(router: Router, log: Log) -> Predictor:
+    """The progress and the cautions of a router that is only there to compare with would confuse."""
+    with warnings.catch_warnings(action="ignore", category=SeatrialWarning), listening(lambda *_: None):
+        return clone(router).fit(InProcess(clients_of(log)))._checked().predictor
+
+
+def simulate_clients(
+    log: Any, clients: int = 10, *, held_out_share: float = 0.25, seed: int = 0
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """From a `log` that every model answered: a training log with one record a query, and a test log.
+
+    Each value of the `task` column, if there is one, is dealt unevenly to the `clients`, and each has its own uneven
+    mix of models, drawn from `seed`. The test log has `held_out_share` of the queries. Both get a `client` column.
+    """
+    require_whole(1, MAX_CLIENTS, clients=clients)
+    require_range(0, 1, held_out_share=held_out_share)
+    frame, rng = as_frame(log), np.random.default_rng(seed)
+    (query, queries), (model, models) = (
+        pd.factorize(frame[key], sort=True, use_na_sentinel=False) for key in ("query", "model")
+    )
+    task = np.zeros(len(queries), np.intp)
+    if "task" in frame:
+        task[query] = pd.factorize(frame["task"], sort=True, use_na_sentinel=False)[0]
+    owner = np.empty(len(queries), np.intp)
+    for each in np.unique(task):
+        shares = rng.dirichlet(np.full(clients, _TASK_CONCENTRATION))
+        owner[task == each] = rng.choice(clients, (task == each).sum(), p=shares)
+    held = (rng.permutation(len(queries)) < round(held_out_share * len(queries)))[query]
+
+    # The first to arrive of exponential clocks is a draw by the client's mix, among the models that have a record.
+    mixes = rng.dirichlet(np.full(len(models), _MODEL_CONCENTRATION), size=clients)
+    by_pair = np.lexsort((model, query))
+    arrival = np.empty(len(frame))
+    arrival[by_pair] = rng.exponential(size=len(frame)) / np.maximum(mixes[owner[query], model], 1e-300)[by_pair]
+    order = np.lexsort((arrival, query))
+    kept = np.zeros(len(frame), bool)
+    kept[order[np.unique(query[order], return_index=True)[1]]] = True
+
+    names = np.array([f"client-{index + 1:0{len(str(clients))}}" for index in range(clients)], object)
+    dealt = frame.assign(client=names[owner[query]])
+    return dealt[kept & ~held].reset_index(drop=True), dealt[held].reset_index(drop=True)

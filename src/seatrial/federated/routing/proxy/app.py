@@ -1,16 +1,20 @@
-"""The proxy's HTTP routes: admit a request, rank the models, and try them in turn."""
+"""The proxy's HTTP server: admit a request, rank the models, and try them in turn."""
 
 import asyncio
 import hmac
 import json
 import logging
 import secrets
+import signal
+import socket
+import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from urllib.parse import quote
 
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -18,15 +22,15 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, listing
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.federated.routing.embedding import HASHING, OWN_VECTORS
 from seatrial.federated.routing.meanings import PROXY_METRICS, PROXY_TABLES
 from seatrial.federated.routing.policy import step_for
-from seatrial.federated.routing.proxy.completions import TOO_LONG, Filtered, ModelFailure
 from seatrial.federated.routing.proxy.forwarding import Answer, Endpoint, Forwarder
-from seatrial.federated.routing.proxy.payloads import Query, Refusal, read_query
+from seatrial.federated.routing.proxy.payloads import TOO_LONG, ModelFailure, Query, Refusal, read_query
 from seatrial.federated.routing.router import Router
 
 Routes = tuple[Router, Mapping[str, Endpoint]]
@@ -34,7 +38,7 @@ KEY_VARIABLE = "SEATRIAL_PROXY_KEY"
 WATCH_SECONDS = 1.0
 _LOGGER = logging.getLogger(__name__)
 _STRIKES, _REST_SECONDS = 3, 10.0
-_FILTERED = "The provider's content filter refused this request."
+_DRAIN_SECONDS = 30
 
 
 class Proxy:
@@ -128,9 +132,9 @@ class Proxy:
                     failures[name] = failure
                     self._note_failure(name, failure)
                     continue
-                except Filtered:
+                except Refusal:
                     self.counts["unanswered"] += 1
-                    raise Refusal(400, "content_filter", _FILTERED) from None
+                    raise
                 self._strikes[name] = 0
                 self._rests_until.pop(name, None)
                 self.answered[name] += 1
@@ -158,8 +162,8 @@ class Proxy:
             # Part of this answer is with the caller, so no other model can finish it.
             self._note_failure(name, failure)
             ending = Refusal(502, "model_failed", f"{name} broke off: {failure}.")
-        except Filtered:
-            ending = Refusal(400, "content_filter", _FILTERED)
+        except Refusal as refusal:
+            ending = refusal
         self.answered[name] -= 1
         self.counts["unanswered"] += 1
         yield b"data: " + ending.body + b"\n\n"
@@ -265,3 +269,49 @@ async def _refused(_: Request, error: Exception) -> Response:
     if not isinstance(error, Refusal):
         return Response(status_code=499)  # Nobody is left to read it.
     return Response(error.body, error.status, media_type="application/json")
+
+
+def serve(
+    proxy: Proxy, host: str = "127.0.0.1", port: int = 8400, *, on_ready: Callable[[str], object] = lambda _: None
+) -> Result:
+    """Run the `proxy` at this `host` and `port` (0 takes a free one) until interrupted, and return its report.
+
+    `on_ready` is called with the base URL, once the port is bound.
+    """
+    server = server_for(proxy)
+    with listening_socket(host, port) as listener, _stopped_by_signals(server):
+        host, port = listener.getsockname()[:2]
+        on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        server.run([listener])
+    return proxy.report()
+
+
+def server_for(proxy: Proxy) -> uvicorn.Server:
+    # Idle lines stay open longer than clients keep theirs, so that no request is sent into one that is closing.
+    limits = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": _DRAIN_SECONDS}
+    quiet = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
+    return uvicorn.Server(uvicorn.Config(proxy.app(), ws="none", **limits, **quiet))  # type: ignore[arg-type]
+
+
+def listening_socket(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        advice = f"Choose another {argument('host')} or {argument('port')}."
+        raise InputError(f"cannot listen on {host}, port {port}: {error}.\n{advice}") from error
+    # Accepted sockets inherit this. Without it, a reply's body can wait 40 ms for its header to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def _stopped_by_signals(server: uvicorn.Server) -> Iterator[None]:
+    """Uvicorn raises the signal again once it has stopped, which would end the process before its result."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: setattr(server, "should_exit", True)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

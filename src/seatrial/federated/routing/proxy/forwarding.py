@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from seatrial.core.errors import InputError, clipped
-from seatrial.federated.routing.proxy.completions import ModelFailure, Stream, failure_of, require_completion
+from seatrial.federated.routing.proxy.payloads import ModelFailure, Stream, failure_of, require_completion
 
 _MOST_IDLE = 256
 
