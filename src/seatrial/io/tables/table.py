@@ -29,8 +29,9 @@ _ROWS_FOR_THREADS = 20_000
 class DataTable:
     """What `read_table` returns: `frame` gives a data frame, `numbers` an array and `labels` a column of text.
 
-    A `column` argument is a column's name, in any letter case and spacing. `allow_missing` lets empty cells through,
-    as NaN or `None`; without it, one raises an `InputError` that names its line.
+    A `column`, and each of `columns`, is a name in any letter case and spacing. `allow_missing` lets empty cells
+    through, as NaN or `None`; without it, one raises an `InputError` that names its line. Only the readers make one,
+    from a `block` of the file `name`, its `options`, the block's `first_row` and the `decimal` mark seen so far.
     """
 
     def __init__(
