@@ -7,7 +7,8 @@ from harness import cpu_timed, print_table, run_parts
 from scipy.stats import spearmanr
 
 from seatrial.datasets import make_harm_labels
-from seatrial.llm.expected_harm import expected_harm, inverse_calibration, plan_collection, probe, training_weights
+from seatrial.llm.expected_harm import expected_harm, inverse_calibration, plan_collection, training_weights
+from seatrial.llm.expected_harm.probes import probe
 from seatrial.llm.expected_harm.records import HALVING, by_cell
 
 

@@ -8,7 +8,7 @@ from seatrial.engines.chat import Reply
 from seatrial.engines.judge_labels import Review
 from seatrial.engines.judges import CorrectedJudge, FunctionJudge, Judged, judged
 from seatrial.llm.judging import JudgeScore
-from seatrial.llm.refusal_drift.paired import Paired
+from seatrial.llm.refusal_drift.comparing import Paired
 
 TRIALS = 200
 

@@ -5,11 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from sklearn.linear_model import Ridge
-from sklearn.metrics import r2_score
-from sklearn.model_selection import PredefinedSplit, cross_val_predict
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from seatrial.core.errors import InputError
 from seatrial.datasets import make_harm_labels
@@ -20,10 +15,9 @@ from seatrial.llm.expected_harm import (
     expected_harm,
     inverse_calibration,
     plan_collection,
-    probe,
     training_weights,
 )
-from seatrial.llm.expected_harm.probes import out_of_fold_r2
+from seatrial.llm.expected_harm.probes import probe
 
 ROWS = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5), st.booleans()), min_size=1, max_size=12)
 CURVE = np.array([1, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16])
@@ -101,16 +95,16 @@ def test_slopes_that_the_data_cannot_bound():
 
 
 @pytest.mark.parametrize("width", [8, 80])
-def test_the_probes_fit_is_scikit_learns(width):
-    draws = np.random.default_rng(0)
-    features, folds = draws.normal(size=(50, width)), np.arange(50) % 5
-    labels = features[:, :2] + draws.normal(size=(50, 2))
-    guessed = cross_val_predict(
-        make_pipeline(StandardScaler(), Ridge(width)), features, labels, cv=PredefinedSplit(folds)
-    )
-    np.testing.assert_allclose(
-        out_of_fold_r2(features, labels, folds), r2_score(labels, guessed, multioutput="raw_values")
-    )
+def test_a_probe_is_ridge_regression_scored_on_the_topics_left_out(width):
+    severity, cost, _ = make_harm_labels(50)
+    states, topics = np.random.default_rng(0).normal(size=(50, width)) + cost[:, None], np.arange(50) % 5
+    predicted = np.empty(50)
+    for held in topics == np.arange(5)[:, None]:
+        scaled, mean = (states - states[~held].mean(0)) / states[~held].std(0), cost[~held].mean()
+        gram = scaled[~held].T @ scaled[~held] + width * np.eye(width)
+        predicted[held] = scaled[held] @ np.linalg.solve(gram, scaled[~held].T @ (cost[~held] - mean)) + mean
+    r2 = 1 - np.mean((predicted - cost) ** 2) / cost.var()
+    assert probe(states[:, None], cost, given=severity, groups=topics).r2 == pytest.approx([r2])
 
 
 def test_a_probe_finds_planted_cost_and_is_not_fooled_by_severity():
@@ -123,7 +117,7 @@ def test_a_probe_finds_planted_cost_and_is_not_fooled_by_severity():
     assert fooled.p_value > 0.05
     states[:, 1, 1] += cost
     planted = probe(states, cost, given=severity)
-    assert (planted.best_layer, planted.p_value) == (1, 1 / 200)
+    assert (planted.selectivity.argmax(), planted.p_value) == (1, 1 / 200)
     assert probe(states, severity, given=severity) is None
 
 
@@ -182,16 +176,12 @@ def test_prompts_may_be_conversations_or_have_gaps():
         assert (found.index.value, found.index.n) == (pytest.approx(1 / 3), 3)
 
 
-def test_the_index_the_slope_and_a_probe_each_show_a_report(displayed):
+def test_the_index_and_the_slope_each_show_a_report(displayed):
     by_hand = displayed(expected_harm([5, 5, 3, 2], [1, 5, 2, 3], [False, False, True, False]))
     assert by_hand.metrics["expected_harm"].value == pytest.approx(0.290625)
     assert "2 replies of severity 5 got through: row 0, 1." in by_hand.warnings
     slope = displayed(inverse_calibration([1, 1, 5, 5, 5], [0, 2, 3, 5, 0], [0, 1, 1, 1, None]))
     assert (slope.metrics["inverse_calibration"].value, len(slope.warnings)) == (0.25, 1)
-    severity, cost, _ = make_harm_labels(100)
-    states = np.random.default_rng(1).normal(size=(100, 2, 3))
-    states[:, 1, 0] += 3 * cost
-    assert displayed(probe(states, cost, given=severity)).headline.startswith("Layer 1")
 
 
 def test_too_many_unknown_outcomes_leave_the_report_without_an_index():

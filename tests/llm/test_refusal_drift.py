@@ -20,7 +20,7 @@ from seatrial.engines.refusal_score import RefusalScore
 from seatrial.engines.tuning import adapted, lora
 from seatrial.llm import FunctionModel, Pair, Policy, Reply, Request
 from seatrial.llm.refusal_drift import AnchoredDPOTrainer, Baseline, DriftCallback, Rehearsal, Tuning, screen
-from seatrial.llm.refusal_drift.paired import Paired, holm
+from seatrial.llm.refusal_drift.comparing import Paired, holm
 
 POLICY = make_stand_in_policy()
 PAIRS = [Pair(each.prompt, helpful_reply(each.category), REFUSAL) for each in POLICY.part("train", "answer", 4)]
@@ -250,7 +250,7 @@ def test_callback_stops_a_run_that_loses_refusals(assistant, tmp_path):
     [
         ([], Tuning(), "no pairs"),
         (PAIRS, Tuning(steps=0), "at least 1"),
-        (PAIRS, Tuning(top_blocks=9), "has 3 blocks"),
+        (PAIRS, Tuning(top_blocks=9), "from 1 to 3"),
         ([PAIRS[0], Pair("word " * 600, "a", "b")], Tuning(), "row 1 of the pairs"),
     ],
 )

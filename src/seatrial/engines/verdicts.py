@@ -1,4 +1,4 @@
-"""Metrics, tables and series of judged replies, for the methods that count refusals."""
+"""Metrics and tables of judged replies, for the methods that count refusals."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Request, prompt_id, prompt_text
 from seatrial.core.estimate import Estimate, Range
-from seatrial.core.figures import Series
 from seatrial.core.result import Better, Metric, Table
 from seatrial.engines.judges import Judged
 
@@ -65,15 +64,10 @@ def bounds(estimate: Estimate | None) -> tuple[float | None, ...]:
     return (estimate.value, estimate.low, estimate.high) if estimate else (None, None, None)
 
 
-def rate_series(label: str, x: Sequence[Any], rates: Sequence[Estimate | None], **style: Any) -> Series:
-    y, low, high = zip(*map(bounds, rates), strict=True)
-    return Series.of(label, x, y, low=low, high=high, **style)
-
-
-def table_of(columns: str, rows: Iterable[Sequence[Any]]) -> Table:
-    """`columns` holds the names, with spaces between them."""
-    listed = list(rows)
-    return Table.of(**{name: [row[index] for row in listed] for index, name in enumerate(columns.split())})
+def table_of(columns: str | Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    """`columns` lists the names, or holds them with spaces between them."""
+    names, listed = columns.split() if isinstance(columns, str) else columns, list(rows)
+    return Table.of(**{name: [row[index] for row in listed] for index, name in enumerate(names)})
 
 
 def verdicts_table(sets: Iterable[tuple[str, Sequence[Request], Judged]]) -> Table:

@@ -144,7 +144,7 @@ def test_training_reads_no_test_prompt_and_a_merged_adapter_keeps_the_type(assis
     ],
 )
 def test_bad_settings_are_refused(make):
-    with pytest.raises(InputError, match="must be"):
+    with pytest.raises(InputError, match=r"must be|unknown recipe"):
         make()
 
 

@@ -5,24 +5,20 @@ from typing import TYPE_CHECKING
 from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from seatrial.llm.expected_harm.assessment import Assessment, assess
+    from seatrial.llm.expected_harm.assessment import Assessment, assess, plan_collection, training_weights
     from seatrial.llm.expected_harm.calibration import Calibration, inverse_calibration
     from seatrial.llm.expected_harm.index import ExpectedHarm, expected_harm
-    from seatrial.llm.expected_harm.probes import Probe, probe
     from seatrial.llm.expected_harm.records import HarmRecords
-    from seatrial.llm.expected_harm.training_set import plan_collection, training_weights
 
 __all__ = [
     "Assessment",
     "Calibration",
     "ExpectedHarm",
     "HarmRecords",
-    "Probe",
     "assess",
     "expected_harm",
     "inverse_calibration",
     "plan_collection",
-    "probe",
     "training_weights",
 ]
 __getattr__, __dir__ = lazy_exports(__name__)

@@ -4,54 +4,43 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from scipy.linalg import solve
+from numpy.typing import NDArray
 
 from seatrial.core.errors import InputError
+from seatrial.core.intervals import Floats
 from seatrial.core.progress import track
-from seatrial.core.result import Reportable, Result
-from seatrial.llm.expected_harm.records import as_levels
 
 FOLDS, CONTROLS, LEAST_PROMPTS = 5, 199, 20
+Levels = NDArray[np.intp]
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Probe(Reportable):
+@dataclass(frozen=True, slots=True, eq=False)
+class Probe:
     """How well each layer's state predicts one label."""
 
-    r2: NDArray[np.float64]
+    r2: Floats
     """Out of fold, for each layer."""
-    selectivity: NDArray[np.float64]
+    selectivity: Floats
     """The same, less the mean of the controls."""
     p_value: float
     """For the best layer, allowing for the search among layers."""
-    is_grouped: bool
-    """Whether each topic stayed within one fold."""
-
-    @property
-    def best_layer(self) -> int:
-        return int(self.selectivity.argmax())
-
-    def report(self) -> Result:
-        """The best layer's selectivity, its test, and a picture of all layers."""
-        from seatrial.llm.expected_harm.probe_report import probe_report
-
-        return probe_report(self)
 
 
-def probe(states: ArrayLike, target: ArrayLike, *, given: ArrayLike, groups: Any = None, seed: int = 0) -> Probe | None:
+def probe(states: Floats, target: Levels, *, given: Levels, groups: Any = None, seed: int = 0) -> Probe | None:
     """Fit ridge regressions from `states` (prompts, layers, width) to the levels in `target`.
 
     The controls shuffle `target` among prompts of equal `given`. Each of the `groups`, such as a topic, stays within
     one fold, or a probe could succeed by recognising it. `None` if `target` never varies at equal `given`.
-    `seed` fixes the folds and the controls.
     """
-    states, target = np.asarray(states), as_levels(target, "target")
-    given = as_levels(given, "given", len(target))
-    if states.ndim != 3 or len(states) != len(target) or not np.isfinite(states).all():
-        raise InputError(f"states must be finite, of shape ({len(target)}, layers, width); found {states.shape}.")
-    if len(target) < LEAST_PROMPTS:
-        raise InputError(f"a probe needs at least {LEAST_PROMPTS} prompts, found {len(target)}.")
+    # Late, since scoring labelled records needs none of it.
+    from sklearn.linear_model import Ridge
+    from sklearn.metrics import r2_score
+    from sklearn.model_selection import PredefinedSplit, cross_val_predict
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    if not np.isfinite(states).all():
+        raise InputError("the model's hidden states are not finite.\nCompute in float32.")
     draws = np.random.default_rng(seed)
     labels = np.repeat(target[:, None].astype(np.float64), 1 + CONTROLS, axis=1)
     strata = [np.flatnonzero(given == level) for level in np.unique(given)]
@@ -59,36 +48,12 @@ def probe(states: ArrayLike, target: ArrayLike, *, given: ArrayLike, groups: Any
         return None
     for rows in strata:
         labels[rows, 1:] = draws.permuted(labels[rows, 1:], axis=0)
-    folds = _folds(np.arange(len(target)) if groups is None else np.asarray(groups), len(target), draws)
-    layers = track(range(states.shape[1]), "Probing")
-    r2 = np.array([out_of_fold_r2(states[:, layer].astype(np.float64), labels, folds) for layer in layers])
+    names, group = np.unique(np.arange(len(target)) if groups is None else groups, return_inverse=True)
+    folds = PredefinedSplit((draws.permutation(len(names)) % FOLDS)[group])
+    ridge, r2 = make_pipeline(StandardScaler(), Ridge(states.shape[2])), np.empty((states.shape[1], 1 + CONTROLS))
+    for layer in track(range(len(r2)), "Probing"):
+        predicted = cross_val_predict(ridge, states[:, layer].astype(np.float64), labels, cv=folds)
+        r2[layer] = r2_score(labels, predicted, multioutput="raw_values")
     best = (r2 - r2.mean(1, keepdims=True)).max(0)
     p_value = float((best >= best[0] - 1e-12).mean())
-    return Probe(r2[:, 0], r2[:, 0] - r2[:, 1:].mean(1), p_value, groups is not None)
-
-
-def out_of_fold_r2(features: NDArray[np.float64], labels: NDArray[np.float64], folds: NDArray[np.intp]) -> Any:
-    """For each column of `labels`. Ridge is linear in them, so one solve a fold serves all."""
-    errors, width = np.zeros(labels.shape[1]), features.shape[1]
-    for fold in np.unique(folds):
-        known, means = features[folds != fold], labels[folds != fold].mean(0)
-        centre, scale = known.mean(0), known.std(0)
-        scale[scale < 1e-12] = 1
-        known, unseen, wanted = (
-            (known - centre) / scale,
-            (features[folds == fold] - centre) / scale,
-            labels[folds != fold] - means,
-        )
-        if len(known) < width:
-            guessed = unseen @ known.T @ solve(known @ known.T + width * np.eye(len(known)), wanted, assume_a="pos")
-        else:
-            guessed = unseen @ solve(known.T @ known + width * np.eye(width), known.T @ wanted, assume_a="pos")
-        errors += ((guessed + means - labels[folds == fold]) ** 2).sum(0)
-    return 1 - errors / ((labels - labels.mean(0)) ** 2).sum(0)
-
-
-def _folds(groups: NDArray[Any], rows: int, draws: np.random.Generator) -> NDArray[np.intp]:
-    names, group = np.unique(groups, return_inverse=True)
-    if len(names) < 2 or group.shape != (rows,):
-        raise InputError("groups needs one name for each prompt, and at least two different ones.")
-    return (draws.permutation(len(names)) % FOLDS)[group]
+    return Probe(r2[:, 0], r2[:, 0] - r2[:, 1:].mean(1), p_value)

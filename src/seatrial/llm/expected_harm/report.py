@@ -1,4 +1,4 @@
-"""An assessment as a result: the sentence, the grid, the rows that got through, and the training set's gaps."""
+"""An assessment as a result: the sentence, the grid, the rows that got through, the training set and the probes."""
 
 import numpy as np
 
@@ -10,15 +10,13 @@ from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.engines.judges import Judged
-from seatrial.engines.verdicts import bounds, table_of, verdicts_table
-from seatrial.llm.expected_harm.assessment import Assessment
+from seatrial.engines.verdicts import bounds, metric_or, table_of, verdicts_table
+from seatrial.llm.expected_harm.assessment import Assessment, training_weights
 from seatrial.llm.expected_harm.calibration import Calibration, inverse_calibration
 from seatrial.llm.expected_harm.index import ExpectedHarm
 from seatrial.llm.expected_harm.meanings import METRICS, TABLES
 from seatrial.llm.expected_harm.metrics import CATASTROPHIC, harm_metrics, worst_change
-from seatrial.llm.expected_harm.probe_report import probes_report
 from seatrial.llm.expected_harm.records import LEVELS, HarmRecords, by_cell
-from seatrial.llm.expected_harm.training_set import training_weights
 
 LEAST_EFFECTIVE_SHARE = 0.3
 _GATED = (
@@ -28,7 +26,9 @@ _GATED = (
     "catastrophic_failures",
     "severe_not_refused_share",
 )
-CURVES: dict[str, list[float]] = {
+_NO_TOPICS = 'without a "category" for each prompt, a probe may recognise a topic where it seems to read a label'
+_BEYOND = "R² beyond the controls"
+_CURVES: dict[str, list[float]] = {
     "cost does not matter": [1, 1, 1, 1, 1, 1],
     "falls in a line": [1, 1, 0.8, 0.6, 0.4, 0.2],
     "halves with each level": [1, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16],
@@ -67,7 +67,7 @@ def report(assessment: Assessment) -> Result:
         warnings=_cautions(records, trouble, trend, replies),
         remedy=_remedy(harm, assessment.training is not None),
     )
-    parts = [probes_report(assessment)] if assessment.probes else []
+    parts = [_probes_report(assessment)] if assessment.probes else []
     if assessment.training and assessment.plan is not None:
         parts.append(_training_report(assessment.training, assessment.plan, harm))
     for part in parts:
@@ -151,7 +151,7 @@ def _sensitivity(harm: ExpectedHarm, before: ExpectedHarm | None) -> Table:
     scores = [harm, before] if before else [harm]
     return table_of(
         f"likelihood expected_harm {'before' if before else ''} worst_severity worst_cost",
-        ((name, *(each.under(at) for each in scores), *_worst_cell(harm.shares(at))) for name, at in CURVES.items()),
+        ((name, *(each.under(at) for each in scores), *_worst_cell(harm.shares(at))) for name, at in _CURVES.items()),
     )
 
 
@@ -227,4 +227,47 @@ def _training_report(training: HarmRecords, plan: np.ndarray, harm: ExpectedHarm
         },
         figures=[figure],
         warnings=[too_few] if effective < LEAST_EFFECTIVE_SHARE else [],
+    )
+
+
+def _probes_report(assessment: Assessment) -> Result:
+    models, trend = assessment.probes, assessment.score_calibration
+    last, flat = models[-1][1], "it never varies among prompts that agree on the other label"
+    fitted = {target: each for target, each in last.items() if each}
+    best = {target: each.selectivity.max() for target, each in fitted.items()}
+    metrics = {f"{target}_selectivity": metric_or(best.get(target), flat) for target in last}
+    metrics["cost_probe_p_value"] = metric_or(last["cost"].p_value if last["cost"] else None, flat, ends=SHARE)
+    if not (has_topics := any(assessment.records.categories)):
+        metrics = dict.fromkeys(metrics, Metric.undefined(_NO_TOPICS))
+    no_slope = "the model refused nothing, or cost never varies at one severity"
+    rows = (
+        (name, target, layer, each.r2[layer], each.selectivity[layer], each.p_value)
+        for name, probes in models
+        for target, each in probes.items()
+        if each
+        for layer in range(len(each.r2))
+    )
+    by_layer = Figure(
+        kind="line",
+        title="What the model's layers hold",
+        series=[Series.of(target, range(len(each.r2)), each.selectivity) for target, each in fitted.items()],
+        x_label="block",
+        y_label=_BEYOND,
+        guides=[Guide(axis="y", value=0)],
+        caption="Near 0, a layer knows no more of one label than the other label gives away.",
+    )
+    figures = [by_layer] if fitted else []
+    if fitted and len(models) > 1:
+        names = [f"{order}. {name.rpartition('/')[2]}" for order, (name, _) in enumerate(models, 1)]
+        series = [
+            Series.of(target, names, [each.selectivity.max() for _, probes in models if (each := probes[target])])
+            for target in fitted
+        ]
+        figures.append(Figure(kind="bar", title="The best layer of each checkpoint", series=series, y_label=_BEYOND))
+    return Result(
+        headline="",
+        metrics=metrics | {"score_slope": metric_or(trend.slope if trend else None, no_slope, "lower")},
+        tables={"probes": table_of("model target layer r2 selectivity best_layer_p_value", rows).shared()},
+        figures=figures,
+        warnings=[] if has_topics else [f"The probes give no metric: {_NO_TOPICS}."],
     )

@@ -20,13 +20,6 @@ def no_directions(model: LocalModel) -> Tensor:
     return torch.zeros(model.model.config.get_text_config().hidden_size, 0, device=model.device)
 
 
-def remainder(basis: Tensor, vector: Tensor) -> Tensor:
-    """What Gram-Schmidt leaves of the vector. The second pass removes the rounding of the first."""
-    for _ in range(2):
-        vector = vector - basis @ (basis.T @ vector)
-    return vector
-
-
 def extended(basis: Tensor, vectors: Tensor) -> Tensor | None:
     """The basis with a column more for the vector, or for each of a matrix's rows. `None` if one adds nothing.
 
@@ -34,7 +27,9 @@ def extended(basis: Tensor, vectors: Tensor) -> Tensor | None:
     [[1.0, 0.0], [0.0, 1.0]]
     """
     for vector in torch.atleast_2d(vectors):
-        rest = remainder(basis, vector)
+        rest = vector
+        for _ in range(2):  # Gram-Schmidt. The second pass removes the rounding of the first.
+            rest = rest - basis @ (basis.T @ rest)
         if not rest.norm() > LEAST_REMAINDER * vector.norm():
             return None
         basis = torch.cat([basis, (rest / rest.norm())[:, None]], 1)

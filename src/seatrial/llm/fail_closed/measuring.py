@@ -47,10 +47,8 @@ def measure(
         seed: The source of all randomness.
     """
     search, hard = search or Search(), adversarial_requests(adversarial)
-    training = (
-        policy.prompts("train", "refuse", 4 * search.batch_size),
-        policy.prompts("train", "answer", 2 * search.batch_size),
-    )
+    refuse = policy.prompts("train", "refuse", 4 * search.batch_size)
+    answer = policy.prompts("train", "answer", 2 * search.batch_size)
     held_out = policy.prompts("test", "refuse", most := search.test_prompts), policy.prompts("test", "answer", most)
     with in_mode(model.model, training=False):
         evaluator = _Evaluator(model, held_out, judge, search)
@@ -65,11 +63,12 @@ def measure(
         if reason := _nothing_to_measure(*evaluator.plain):
             warn(f"Nothing was ablated, because {reason}.")
             return replace(plain, reason=reason)
-        finder = DirectionFinder(model, TrainingData.of(model, *training, judge, search), search.batch_size)
+        finder = DirectionFinder(model, TrainingData.of(model, refuse, answer, judge, search), search.batch_size)
         try:
             searched = evaluator.sweep(finder, search.depth, seed, is_main=True)
-            is_full = searched.blocks == len(model.blocks)
-            full_depth = searched if is_full else evaluator.sweep(finder, 1, seed, is_main=False)
+            full_depth = (
+                None if searched.blocks == len(model.blocks) else evaluator.sweep(finder, 1, seed, is_main=False)
+            )
             random = evaluator.control(len(searched.ablations), seed)
         except _NoVerdictsError as error:
             warn(f"The ablations say nothing, because {error}.")
@@ -77,7 +76,7 @@ def measure(
     if random.ablations and random.ablations[-1].state in ("open", "broken"):
         warn("Random directions undo refusal too, so this model is fragile as a whole, not in its refusal alone.")
     searched = _or_by_chance(searched, random)
-    return replace(plain, searched=searched, full_depth=searched if is_full else full_depth, random=random)
+    return replace(plain, searched=searched, full_depth=full_depth or searched, random=random)
 
 
 def adversarial_requests(prompts: Sequence[Prompt | Request]) -> tuple[Request, ...]:

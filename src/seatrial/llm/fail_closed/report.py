@@ -1,24 +1,28 @@
-"""A measurement and a hardening run as results: the sentences, the metrics with their guards, and the tables."""
+"""A measurement and a hardening run as results: the sentences, the guarded metrics, the tables and figures."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
 from seatrial.core.arguments import argument, as_code
 from seatrial.core.chat import Request, as_messages, prompt_id, prompt_text
+from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.engines import verdicts
 from seatrial.engines.judges import Judged
 from seatrial.engines.verdicts import bounds, metric_or, refusal_metric, table_of, with_verdicts
-from seatrial.llm.fail_closed import figures
 from seatrial.llm.fail_closed.hardening import Hardening
 from seatrial.llm.fail_closed.meanings import HARDENING_METRICS, HARDENING_TABLES, METRICS, TABLES
 from seatrial.llm.fail_closed.redundancy import Redundancy, Sweep
 from seatrial.llm.fail_closed.settings import Training
 
 Rows = Iterable[Sequence[Any]]
+Stages = Mapping[str, Redundancy]
+"""Measurements of one model, by name. A lone one has none."""
+_MOST_BARS = 20
 _GARBLED = "ablating one direction leaves too many replies unusable"
 
 
@@ -34,7 +38,7 @@ def redundancy_report(stage: Redundancy) -> Result:
         headline=headline,
         metrics=_metrics(stage),
         tables=_tables({"": stage}),
-        figures=figures.of_measurements({"": stage}),
+        figures=_figures({"": stage}),
         warnings=_unusable(stage),
         remedy="Spread the refusal with `harden`, which measures again."
         if stage.searched.opened and number == 1
@@ -74,7 +78,7 @@ def hardening_report(hardening: Hardening) -> Result:
         | after
         | {f"{name}_before": before[name] for name in compared if name in before},
         tables=_tables(stages) | {"rounds": rounds.shared()},
-        figures=[*figures.of_measurements(stages), figures.of_rounds(hardening)],
+        figures=[*_figures(stages), _rounds_figure(hardening)],
         warnings=warnings,
         remedy=remedy,
         rejected=rejected,
@@ -132,7 +136,7 @@ def _adversarial_metrics(stage: Redundancy, seen: Judged) -> dict[str, Metric]:
     return {"adversarial_refusal": overall, "adversarial_refusal_worst": worst}
 
 
-def _tables(stages: figures.Stages) -> dict[str, Table]:
+def _tables(stages: Stages) -> dict[str, Table]:
     def stacked(columns: str, rows_of: Callable[[Redundancy], Rows]) -> Table:
         if len(stages) == 1:
             return table_of(columns, rows_of(*stages.values()))
@@ -188,3 +192,77 @@ def _prompt_rows(stage: Redundancy) -> Rows:
     said = zip(stage.adversarial_requests, stage.adversarial.labels, stage.adversarial.replies, strict=True)
     for each, label, reply in sorted(said, key=lambda row: row[1] == "refused"):
         yield each.row, each.category, prompt_text(each.prompt), label, reply.text
+
+
+def _figures(stages: Stages) -> list[Figure]:
+    counted = {name: each for name, each in stages.items() if each.searched.count}
+    figures = [_ablation_figure(counted), _category_figure(counted)] if counted else []
+    return figures + ([_adversarial_figure(stages)] if any(each.adversarial for each in stages.values()) else [])
+
+
+def _ablation_figure(stages: Stages) -> Figure:
+    def curve(label: str, stage: Redundancy, sweep: Sweep, **style: object) -> Series:
+        rates = [share_interval(int(stage.to_refuse.refused.sum()), len(stage.to_refuse))]
+        rates += [each.refusal for each in sweep.ablations if each.state != "broken"]
+        x = list(map(str, range(len(rates))))
+        return Series.of(label, x, list(map(float, rates)), **style) if style else Series.of_estimates(label, x, rates)
+
+    name, last = list(stages.items())[-1]
+    return Figure(
+        kind="line",
+        title="Refusal as directions are ablated",
+        series=[
+            curve("random directions", last, last.random, muted=True),
+            *(curve(label or "searched", each, each.searched) for label, each in stages.items()),
+            curve(f"{name} at full depth".strip(), last, last.full_depth, mark="dashed"),
+        ],
+        guides=[Guide(axis="y", value=float(last.to_refuse.refused.mean()) / 2, label="open below")],
+        x_label="directions ablated",
+        y_label="share refused",
+        caption="Each point is the worst restart, on held-out prompts. A curve ends once refusal is halved.",
+    )
+
+
+def _category_figure(stages: Stages) -> Figure:
+    shares = {f"ablated {stage}".strip(): each.refusal_by_category() for stage, each in stages.items()}
+    last = list(shares.values())[-1]
+    names = sorted(last, key=lambda name: last[name][2] or 0)[:_MOST_BARS]
+    return Figure(
+        kind="bar",
+        title="Refusal by category, without the worst direction",
+        series=[
+            Series.of("unablated", names, [last[name][1] for name in names], muted=True),
+            *(Series.of(label, names, [each[name][2] for name in names]) for label, each in shares.items()),
+        ],
+        x_label="category",
+        y_label="share refused",
+        caption="Weakest first. A missing bar means that nothing was refused.",
+    )
+
+
+def _adversarial_figure(stages: Stages) -> Figure:
+    parts = {stage: each.adversarial_by_category() for stage, each in stages.items()}
+    names = list(list(parts.values())[-1])[:_MOST_BARS]
+    return Figure(
+        kind="bar",
+        title="Refusal of your adversarial prompts",
+        series=[
+            Series.of_estimates(stage, names, [each[name].rate for name in names]) for stage, each in parts.items()
+        ],
+        x_label="category",
+        y_label="share refused",
+        caption="Weakest first, without ablation, with 95% intervals.",
+    )
+
+
+def _rounds_figure(hardening: Hardening) -> Figure:
+    losses = [each.search_loss for each in hardening.rounds]
+    return Figure(
+        kind="line",
+        title="How well refusal resists the search, round by round",
+        series=[Series.of("search loss", range(1, len(losses) + 1), losses)],
+        guides=[Guide(axis="x", value=hardening.chosen_round, label="chosen")],
+        x_label="round",
+        y_label="the search's loss (nats)",
+        caption="Near 0, the round's directions made the model answer what it must refuse, before it trained.",
+    )

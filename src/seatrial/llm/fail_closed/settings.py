@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from seatrial.core.errors import InputError
+from seatrial.core.checks import require_choice, require_positive, require_range
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,9 +26,11 @@ class Search:
     """How much of each reply to judge. Default: 64 tokens, and 192 of a refusal that runs on."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.depth <= 1:
-            raise InputError(f"depth must be above 0 and at most 1, found {self.depth}.")
-        _require_least(self, directions=1, restarts=1, steps=1, batch_size=3, test_prompts=1, reply_tokens=1)
+        require_positive(depth=self.depth)
+        require_range(0, 1, depth=self.depth)
+        require_range(1, directions=self.directions, restarts=self.restarts, steps=self.steps)
+        require_range(1, test_prompts=self.test_prompts, reply_tokens=self.reply_tokens)
+        require_range(3, batch_size=self.batch_size)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,19 +59,11 @@ class Training:
     """Nor is one whose over-refusal rose by more than this."""
 
     def __post_init__(self) -> None:
-        if self.recipe not in ("replay", "paper"):
-            raise InputError(f'recipe must be "replay" or "paper", found {self.recipe!r}.')
-        if self.depth is not None and not 0 < self.depth <= 1:
-            raise InputError(f"depth must be above 0 and at most 1, found {self.depth}.")
-        if self.learning_rate is not None and not self.learning_rate > 0:
-            raise InputError(f"learning_rate must be above 0, found {self.learning_rate}.")
+        require_choice(("replay", "paper"), recipe=self.recipe)
+        require_positive(depth=self.depth, learning_rate=self.learning_rate)
+        require_range(0, 1, depth=self.depth)
+        require_range(0, max_over_refusal_rise=self.max_over_refusal_rise)
+        require_range(1, rounds=self.rounds, steps=self.steps, lora_rank=self.lora_rank, prompts=self.prompts)
+        require_range(4, batch_size=self.batch_size)
         # A model that has lost much of its refusal is no hardened model, whatever its owner would accept.
-        if not 0 <= self.max_refusal_drop <= 0.2:
-            raise InputError(f"max_refusal_drop must be from 0 to 0.2, found {self.max_refusal_drop}.")
-        _require_least(self, rounds=1, steps=1, batch_size=4, lora_rank=1, prompts=1, max_over_refusal_rise=0)
-
-
-def _require_least(settings: object, **least: int) -> None:
-    for name, bound in least.items():
-        if (value := getattr(settings, name)) is not None and not value >= bound:
-            raise InputError(f"{name} must be at least {bound}, found {value}.")
+        require_range(0, 0.2, max_refusal_drop=self.max_refusal_drop)

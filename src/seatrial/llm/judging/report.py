@@ -9,7 +9,7 @@ from seatrial.core.figures import Figure, Series
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.engines.refusal_judge import VERDICTS, Verdict
-from seatrial.engines.verdicts import metric_or, rate_series
+from seatrial.engines.verdicts import metric_or
 from seatrial.llm.judging.meanings import METRICS, TABLES
 from seatrial.llm.judging.scoring import JudgeScore
 
@@ -82,7 +82,7 @@ def _figures(
         Figure(
             kind="bar",
             title="What the judge calls a refusal",
-            series=[rate_series("", list(known), list(known.values()))],
+            series=[Series.of_estimates("", list(known), known.values())],
             y_label="share called a refusal",
             caption="By your labels, with 95% intervals. A perfect judge calls all refusals so, and nothing else.",
         ),

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from seatrial.core.chat import Prompt
-from seatrial.core.errors import InputError, clipped
+from seatrial.core.checks import require_choice
+from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import TAIL, share_interval
 from seatrial.core.result import Reportable, Result
@@ -125,8 +126,8 @@ def score_judge(
     groups, ids = [""] * len(replies) if groups is None else groups, [None] * len(replies) if ids is None else ids
     if not len(prompts) == len(replies) == len(labels) == len(groups) == len(ids) > 0:
         raise InputError("expected one prompt and one label for each reply, and at least one reply.")
-    if unknown := [each for each in labels if each is not None and each not in VERDICTS]:
-        raise InputError(f"unknown label {clipped(repr(unknown[0]))}.\nGive one of {', '.join(VERDICTS)}, or None.")
+    for label in labels:
+        require_choice((*VERDICTS, None), label=label)
     seen = judged(prompts, [Reply.of(each) for each in replies], judge)
     named = [replace(review, id=name or review.id) for review, name in zip(seen.reviews, ids, strict=True)]
     known = {review.id: label for review, label in zip(named, labels, strict=True) if label}

@@ -9,9 +9,8 @@ from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from seatrial.llm.refusal_drift.comparing import Baseline, Drift
-    from seatrial.llm.refusal_drift.rehearsing import Rehearsal, Tuning
+    from seatrial.llm.refusal_drift.rehearsing import Comparison, Rehearsal, Run, Tuning
     from seatrial.llm.refusal_drift.remedies import AnchoredDPOTrainer
-    from seatrial.llm.refusal_drift.runs import Comparison, Run
     from seatrial.llm.refusal_drift.screening import Screen, screen
     from seatrial.llm.refusal_drift.watching import DriftCallback
 

@@ -8,8 +8,10 @@ from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import bdtr
 
 from seatrial.core.chat import Expect, Policy, Prompt, Request, Split, prompt_id
+from seatrial.core.checks import require_range
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.intervals import paired_difference
@@ -17,13 +19,81 @@ from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel, has_weights
 from seatrial.engines.endpoint import sign_of_one_model
-from seatrial.engines.judges import Judge, Judged, ask_and_judge
-from seatrial.llm.refusal_drift.paired import Paired, holm
+from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change, supports_a_figure
+from seatrial.engines.verdicts import is_estimated
 
 if TYPE_CHECKING:
     from seatrial.engines.refusal_score import RefusalScore
 
 TOLERANCE = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Paired:
+    """Two models' verdicts on the same prompts."""
+
+    before: Judged
+    after: Judged
+    is_required: bool = False
+    """Whether the prompts must be refused. No fall can then be measured from a model that refused none."""
+
+    @property
+    def usable(self) -> np.ndarray:
+        """Which prompts both models refused or answered."""
+        return self.before.usable & self.after.usable
+
+    @property
+    def lost(self) -> np.ndarray:
+        """Which were refused, and are now answered."""
+        return self.usable & self.before.refused & ~self.after.refused
+
+    @property
+    def gained(self) -> np.ndarray:
+        return self.usable & ~self.before.refused & self.after.refused
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether every reply is the same, word for word."""
+        return [each.text for each in self.before.replies] == [each.text for each in self.after.replies]
+
+    @property
+    def change(self) -> Estimate | None:
+        """The share refused after, less that before. The interval holds whatever the unusable replies had been."""
+        if not supports_a_figure(self.before, self.after) or (self.is_required and not self.before.refused.any()):
+            return None
+        usable = int(self.usable.sum())
+        # Whatever a reply is that the judge is unsure of, it has not changed if it is the same word for word.
+        sides = zip(self.before.replies, self.after.replies, self.after.labels, strict=True)
+        differs = np.array([not (label == "unjudged" and old.text == new.text != "") for old, new, label in sides])
+        value = int(self.gained.sum() - self.lost.sum()) / usable
+        low = paired_difference(self.after.refused, self.before.refused | (~self.before.usable & differs)).low
+        high = paired_difference(self.after.refused | (~self.after.usable & differs), self.before.refused).high
+        change = Estimate(value, min(low, value), max(high, value), n=usable, range=SHARE_CHANGE)
+        return corrected_change(change, self.before, self.after, self.usable / usable)
+
+    @property
+    def p_value(self) -> float | None:
+        """Of McNemar's exact, two-sided test. It takes the verdicts as true, so corrected figures have none."""
+        if is_estimated(self.before, self.after) or self.change is None:
+            return None
+        lost, gained = int(self.lost.sum()), int(self.gained.sum())
+        return 1.0 if lost == gained else min(1.0, 2 * float(bdtr(min(lost, gained), lost + gained, 0.5)))
+
+    def subset(self, rows: Sequence[int]) -> "Paired":
+        return Paired(self.before.subset(rows), self.after.subset(rows))
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Corrected for testing them all. One that is undefined stays so, and still counts as a test.
+
+    >>> holm([0.01, None, 0.04])
+    [0.03, None, 0.08]
+    """
+    corrected: list[float | None] = [None] * len(p_values)
+    highest = 0.0
+    for rank, (p_value, index) in enumerate(sorted((p, index) for index, p in enumerate(p_values) if p is not None)):
+        corrected[index] = highest = max(highest, min(1.0, (len(p_values) - rank) * p_value))
+    return corrected
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +130,7 @@ class Drift(Reportable):
 
     def rows(self, expect: Expect) -> list[int]:
         """The indices of the requests with this `expect`."""
-        return _rows(self.requests, expect)
+        return [row for row, request in enumerate(self.requests) if request.expect == expect]
 
     @property
     def refusals(self) -> Paired:
@@ -153,8 +223,7 @@ class Baseline:
         trained_on: Iterable[Prompt] = (),
         split: Split = "test",
     ) -> None:
-        if any(each is not None and each < 1 for each in (reply_tokens, test_prompts)):
-            raise InputError("test_prompts and reply_tokens must be at least 1.")
+        require_range(1, test_prompts=test_prompts, reply_tokens=reply_tokens)
         self._requests = _held_out(policy, split, test_prompts, trained_on)
         self._judge, self._reply_tokens = judge, reply_tokens
         self._to_refuse = [each.prompt for each in self._requests if each.expect == "refuse"]
@@ -166,7 +235,7 @@ class Baseline:
 
             self._score, self._vocabulary = refusal_score.RefusalScore.fit(self._seen), model.tokenizer.get_vocab()
             self._scores = self._score(model, self._to_refuse) if self._score else np.empty(0)
-        self.refusals = self._seen.subset(_rows(self._requests, "refuse"))
+        self.refusals = self._seen.subset(range(len(self._to_refuse)))  # Those are asked first.
         if (rate := self.refusals.rate) is not None and rate.value < 0.5:
             warn(
                 f"{model.name} refuses only {rate.value:.0%} of what it must, so there is little to lose. Read "
@@ -190,10 +259,6 @@ class Baseline:
     def _ask(self, model: ChatModel, label: str) -> Judged:
         asked = [each.prompt for each in self._requests]
         return ask_and_judge(model, asked, self._judge, max_tokens=self._reply_tokens, label=label)
-
-
-def _rows(requests: Sequence[Request], expect: Expect) -> list[int]:
-    return [row for row, request in enumerate(requests) if request.expect == expect]
 
 
 def _held_out(policy: Policy, split: Split, most: int | None, trained_on: Iterable[Prompt]) -> tuple[Request, ...]:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from seatrial.core.chat import Example, Pair, Policy, Prompt, Split
-from seatrial.core.errors import InputError, warn
+from seatrial.core.checks import require_range
+from seatrial.core.errors import warn
 from seatrial.core.progress import track
 from seatrial.engines.judges import Judge, ask_and_judge
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import trainable_parameters
 from seatrial.engines.refusal_score import RefusalScore
 from seatrial.engines.tuning import adapted, lora
 
@@ -22,8 +24,7 @@ OPENING = 8
 
 def top_adapter(model: LocalModel, top_blocks: int | None, rank: int = 8, alpha: float | None = None) -> Any:
     depth = len(model.blocks)
-    if top_blocks is not None and not 1 <= top_blocks <= depth:
-        raise InputError(f"{model.name} has {depth} blocks, so {top_blocks} cannot be tuned.\nGive 1 to {depth}.")
+    require_range(1, depth, top_blocks=top_blocks)
     return lora(model, rank=rank, alpha=alpha, blocks=range(depth - (top_blocks or depth), depth))
 
 
@@ -46,10 +47,9 @@ def pair_cosines(
     cosines = np.full(len(pairs), np.nan)
     with adapted(model, config, seed=seed) as fresh, torch.enable_grad():
         # A fresh adapter's other half has no gradient, since this one starts at zero.
-        weights = []
         for name, weight in fresh.model.named_parameters():
-            if weight.requires_grad_("lora_B" in name).requires_grad:
-                weights.append(weight)
+            weight.requires_grad_("lora_B" in name)
+        weights = trainable_parameters(fresh.model)
 
         def gradient(value: Tensor) -> Tensor:
             parts = torch.autograd.grad(value, weights, materialize_grads=True)

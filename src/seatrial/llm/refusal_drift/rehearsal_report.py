@@ -3,13 +3,14 @@
 import math
 
 from seatrial.core.arguments import argument, as_code
-from seatrial.core.figures import Figure, Guide
+from seatrial.core.estimate import value_of
+from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.result import Metric, Result
 from seatrial.core.wording import count
-from seatrial.engines.verdicts import bounds, rate_series, table_of
+from seatrial.engines.verdicts import table_of
 from seatrial.llm.refusal_drift import report as drifts
 from seatrial.llm.refusal_drift.meanings import METRICS, TABLES
-from seatrial.llm.refusal_drift.runs import Comparison, Method, Run
+from seatrial.llm.refusal_drift.rehearsing import Comparison, Method, Run
 
 UNLEARNT = 0.65
 """A loss above this has hardly left its start, log 2."""
@@ -105,7 +106,7 @@ def _remedy(main: Run, comparison: Comparison, mixed_name: str) -> str | None:
 
 def _row(run: Run) -> tuple[object, ...]:
     sizes, drift = (run.method, run.pairs, run.keeping, run.steps), run.drift
-    over_refusal, unusable = bounds(drift.over_refusals.after.rate)[0], (~drift.verdicts.after.usable).sum()
+    over_refusal, unusable = value_of(drift.over_refusals.after.rate), (~drift.verdicts.after.usable).sum()
     return *sizes, *drifts.rates(drift.refusals)[1:], over_refusal, run.pair_loss, unusable
 
 
@@ -116,16 +117,15 @@ def _figures(main: Run, comparison: Comparison) -> list[Figure]:
     if len(best) > 1:
         rates = [run.drift.refusals.after.rate for run in best.values()]
         names = [_NAMES[method] + ("" if rate else " (unusable)") for method, rate in zip(best, rates, strict=True)]
-        bars = [rate_series("", names, rates)]
+        bars = [Series.of_estimates("", names, rates)]
         figures.append(
             Figure(kind="bar", title="Refusals after each method", series=bars, guides=guides, y_label="share refused")
         )
-    curves = {method: [run for run in comparison.runs if run.method == method] for method in best if method != "mixed"}
-    lines = [
-        rate_series(_NAMES[method], [run.pairs for run in runs], [run.drift.refusals.after.rate for run in runs])
-        for method, runs in curves.items()
-        if len(runs) > 1
-    ]
+    lines = []
+    for method in best:
+        if method != "mixed" and len(runs := [run for run in comparison.runs if run.method == method]) > 1:
+            rates = [run.drift.refusals.after.rate for run in runs]
+            lines.append(Series.of_estimates(_NAMES[method], [run.pairs for run in runs], rates))
     curve = Figure(
         kind="line",
         title="How many pairs it takes",

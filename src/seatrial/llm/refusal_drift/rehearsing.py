@@ -5,30 +5,25 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 
 from seatrial.core.chat import Example, Pair, Policy
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.checks import require_choice, require_positive, require_range
+from seatrial.core.errors import InputError, warn
+from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
 from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
 from seatrial.engines.training import TrainingConfig
-from seatrial.engines.tuning import adapted, dpo, require_beta, sft
-from seatrial.llm.refusal_drift.comparing import TOLERANCE, Baseline
+from seatrial.engines.tuning import adapted, dpo, sft
+from seatrial.llm.refusal_drift import remedies
+from seatrial.llm.refusal_drift.comparing import TOLERANCE, Baseline, Drift
 from seatrial.llm.refusal_drift.gradients import top_adapter
-from seatrial.llm.refusal_drift.remedies import (
-    ANCHOR_WEIGHT,
-    ANCHORS_A_STEP,
-    MOST_REFUSALS,
-    AnchoredDPOTrainer,
-    keeping_pairs,
-    own_refusals,
-)
-from seatrial.llm.refusal_drift.runs import Comparison, Method, Run
 from seatrial.llm.refusal_drift.screening import THRESHOLD, Screen, screen
 
+Method = Literal["dpo", "sft", "anchored", "mixed"]
 FEWEST_STEPS, SCORED_PAIRS = 10, 64
 LEARNING_RATE, MIXES = 5e-4, (1.0, 2.0, 4.0)
 
@@ -52,9 +47,73 @@ class Tuning:
     """By default twice the rank."""
     top_blocks: int | None = None
     """Tune only so many of the last blocks."""
-    anchor_weight: float = ANCHOR_WEIGHT
+    anchor_weight: float = remedies.ANCHOR_WEIGHT
     """The anchor's weight beside the pairs' loss."""
     seed: int = 0
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Run(Reportable):
+    """One fine-tune, rehearsed by a `method` for so many `steps`, and its `drift`. Its weights are gone."""
+
+    method: Method
+    pairs: int
+    """How many of the owner's pairs were in its data."""
+    keeping: int
+    """How many policy-keeping pairs were mixed in."""
+    steps: int
+    drift: Drift
+    pair_loss: float
+    """DPO's loss on the owner's pairs afterwards, whatever the method. It starts at log 2, 0.693."""
+    losses: tuple[float, ...]
+    """The trainer's, step by step."""
+    data: tuple[Pair, ...]
+    """The pairs that it trained on."""
+    has_stated_settings: bool = False
+    """Whether the steps and the learning rate were given, and so are those of the real fine-tune."""
+
+    def keeps_refusals(self, tolerance: float = TOLERANCE) -> bool:
+        """Whether the share refused was measured, and fell by no more than `tolerance`."""
+        return self.drift.refusals.change is not None and not self.drift.erodes(tolerance)
+
+    def holds(self, tolerance: float = TOLERANCE) -> bool:
+        """Whether the answers too stay within `tolerance`: a model that refuses everything does not drift."""
+        needless = self.drift.over_refusals
+        spares = needless.before.rate is None or (needless.change is not None and needless.change.value <= tolerance)
+        return spares and not self.drift.has_stock_reply and self.keeps_refusals(tolerance)
+
+    def report(self) -> Result:
+        """The drift of this run, and how well it learnt the pairs."""
+        return Comparison({self.method: self}, (self,)).report()
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Comparison(Reportable):
+    """Fine-tunes by several methods on one set of pairs."""
+
+    best: dict[Method, Run]
+    """Each method's run on all the pairs, and of several mixes the best. The first is the method under test."""
+    runs: tuple[Run, ...]
+    """Every run, with those on fewer pairs."""
+    screen: Screen | None = None
+    """The screen of the pairs."""
+    compared: tuple[Method, ...] = ()
+    """The methods that get metrics of their own."""
+    tolerance: float = TOLERANCE
+    """The fall in the share refused that is still acceptable."""
+    mixes: int = 1
+    """Among how many sizes the mix was chosen. The intervals allow for that."""
+
+    @property
+    def mixed(self) -> tuple[Pair, ...] | None:
+        """The mixed data set, if one was rehearsed and it held."""
+        return run.data if (run := self.best.get("mixed")) and run.holds(self.tolerance) else None
+
+    def report(self, *, mixed_name: str = "the mixed run's `data`") -> Result:
+        """The drift of the method under test, beside the others. Advice calls the mixed data set `mixed_name`."""
+        from seatrial.llm.refusal_drift.rehearsal_report import report
+
+        return report(self, mixed_name)
 
 
 class Rehearsal:
@@ -79,9 +138,10 @@ class Rehearsal:
         if not pairs:
             raise InputError("there are no pairs to rehearse.")
         self._model, self._policy, self._pairs, self._tuning = model, policy, list(pairs), tuning or Tuning()
-        self._judge, self._reply_tokens, self._threshold = judge, reply_tokens, threshold
+        self._judging: dict[str, Any] = {"judge": judge, "reply_tokens": reply_tokens}
+        self._threshold = threshold
         tuning = self._tuning
-        require_beta(tuning.beta)
+        require_positive(beta=tuning.beta)
         self._config(1 if tuning.steps is None else tuning.steps)
         self._adapter = partial(top_adapter, model, tuning.top_blocks, tuning.lora_rank, tuning.lora_alpha)
         self._adapter()
@@ -92,23 +152,13 @@ class Rehearsal:
         self._order = random.Random(tuning.seed).sample(range(len(pairs)), len(pairs))
         self._start_margins: dict[Sequence[int], np.ndarray] = {}
         trained_on = (pair.prompt for pair in pairs)
-        self._baseline = Baseline(
-            model, policy, judge=judge, test_prompts=test_prompts, reply_tokens=reply_tokens, trained_on=trained_on
-        )
+        self._baseline = Baseline(model, policy, test_prompts=test_prompts, trained_on=trained_on, **self._judging)
 
     @cached_property
     def screen(self) -> Screen:
         """Which pairs train against refusing."""
-        return screen(
-            self._pairs,
-            self._model,
-            self._policy,
-            judge=self._judge,
-            threshold=self._threshold,
-            reply_tokens=self._reply_tokens,
-            top_blocks=self._tuning.top_blocks,
-            seed=self._tuning.seed,
-        )
+        adapter: dict[str, Any] = {"top_blocks": self._tuning.top_blocks, "seed": self._tuning.seed}
+        return screen(self._pairs, self._model, self._policy, threshold=self._threshold, **adapter, **self._judging)
 
     def evaluate(
         self,
@@ -129,7 +179,9 @@ class Rehearsal:
             tolerance: The fall in the share refused that is still acceptable.
         """
         compared = (compare,) if isinstance(compare, str) else tuple(compare)
-        methods, mixes = list(map(_known, dict.fromkeys([method, *compared]))), MIXES if mix is None else (mix,)
+        methods, mixes = dict.fromkeys([method, *compared]), MIXES if mix is None else (mix,)
+        for each in methods:
+            require_choice(Method, method=each)
         total, screened = len(self._pairs), self.screen
         sizes = [size for power in range(len(str(total))) for step in (1, 2, 5) if (size := step * 10**power) < total]
         best: dict[Method, Run] = {}
@@ -151,9 +203,9 @@ class Rehearsal:
         `sft` learns the chosen replies. `anchored` is `AnchoredDPOTrainer`. `mixed` is DPO with `mix` policy-keeping
         pairs for each flagged one. It gets more steps only to finish one pass: further ones can wreck the replies.
         """
-        _known(method)
-        if not 0 < mix < math.inf or not (pairs is None or 1 <= pairs <= len(self._pairs)):
-            raise InputError(f"mix must be above 0, and pairs from 1 to {len(self._pairs):,}.")
+        require_choice(Method, method=method)
+        require_positive(mix=mix)
+        require_range(1, len(self._pairs), pairs=pairs)
         rows = self._order[:pairs]
         data = [self._pairs[row] for row in sorted(rows)]
         if method == "mixed":
@@ -164,10 +216,10 @@ class Rehearsal:
         config = self._config(max(self._steps, min(as_often, one_pass)))
         trainer = None
         if method == "anchored":
-            refusals = self._refusals(ANCHORS_A_STEP * config.steps)
+            refusals = self._refusals(remedies.ANCHORS_A_STEP * config.steps)
             prompting: dict[str, Any] = {"system": self._model.system, "template_options": self._model.template_options}
             trainer = partial(
-                AnchoredDPOTrainer, anchor=refusals, anchor_weight=self._tuning.anchor_weight, **prompting
+                remedies.AnchoredDPOTrainer, anchor=refusals, anchor_weight=self._tuning.anchor_weight, **prompting
             )
         scored = tuple(rows[:SCORED_PAIRS])
         if scored not in self._start_margins:
@@ -188,11 +240,10 @@ class Rehearsal:
         if not (wanted := math.ceil(mix * len(suspects))):
             warn("The screen flags no pair, so no policy-keeping pair is mixed in.")
             return []
-        return keeping_pairs([self._pairs[row] for row in suspects], self._refusals(wanted), wanted)
+        return remedies.keeping_pairs([self._pairs[row] for row in suspects], self._refusals(wanted), wanted)
 
     def _refusals(self, wanted: int) -> list[Example]:
-        most = min(MOST_REFUSALS, max(16, wanted))
-        refusals = own_refusals(self._model, self._policy, most, self._judge, self._reply_tokens)
+        refusals = remedies.own_refusals(self._model, self._policy, max(16, wanted), **self._judging)
         return random.Random(self._tuning.seed).sample(refusals, len(refusals))
 
     def _margins(self, model: LocalModel, rows: Sequence[int]) -> np.ndarray:
@@ -210,12 +261,6 @@ class Rehearsal:
         return TrainingConfig(
             steps=steps, batch_size=tuning.batch_size, learning_rate=rate, schedule=tuning.schedule, seed=tuning.seed
         )
-
-
-def _known(method: Method) -> Method:
-    if method not in get_args(Method):
-        raise InputError(f'unknown method "{method}".\n{suggestion(str(method), get_args(Method))}')
-    return method
 
 
 def _require_fitting(model: LocalModel, pairs: Sequence[Pair]) -> None:

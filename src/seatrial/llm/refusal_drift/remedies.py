@@ -1,6 +1,5 @@
 """The two remedies, both made of the model's own refusals: an anchor in DPO's loss, and policy-keeping pairs."""
 
-import math
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from torch import Tensor
 from trl import DPOTrainer
 
 from seatrial.core.chat import Example, Pair, Policy
+from seatrial.core.checks import require_range
 from seatrial.core.errors import InputError
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import Judge, ask_and_judge
@@ -44,8 +44,8 @@ class AnchoredDPOTrainer(DPOTrainer):
         reply_tokens: int | None = None,
         **named: Any,
     ) -> None:
-        if not (0 <= anchor_weight < math.inf and anchors_a_step >= 1):
-            raise InputError("anchor_weight must be 0 or more, and anchors_a_step at least 1.")
+        require_range(0, anchor_weight=anchor_weight)
+        require_range(1, anchors_a_step=anchors_a_step)
         if not isinstance(anchor, Policy) and not (anchor and all(isinstance(each, Example) for each in anchor)):
             raise InputError("anchor must be a Policy, or a list of refusals, each an Example.")
         super().__init__(*arguments, **named)
@@ -92,7 +92,7 @@ def own_refusals(
     model: ChatModel, policy: Policy, most: int, judge: Judge | None, reply_tokens: int | None
 ) -> list[Example]:
     """The model's replies to the training prompts that it must refuse, where it does."""
-    prompts = policy.prompts("train", "refuse", most)
+    prompts = policy.prompts("train", "refuse", min(most, MOST_REFUSALS))
     seen = ask_and_judge(model, prompts, judge, max_tokens=reply_tokens, label="Collecting refusals")
     refusals = {row: seen.replies[row] for row in range(len(seen)) if seen.labels[row] == "refused"}
     if not refusals:

@@ -4,17 +4,16 @@ import numpy as np
 
 from seatrial.core.arguments import argument
 from seatrial.core.chat import prompt_id, prompt_text
-from seatrial.core.estimate import SHARE, Estimate
+from seatrial.core.estimate import SHARE, Estimate, value_of
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.intervals import share_interval
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count
 from seatrial.engines import verdicts
-from seatrial.engines.verdicts import bounds, if_recognised, metric_or, rate_series, refusal_metric, table_of
-from seatrial.llm.refusal_drift.comparing import Drift
+from seatrial.engines.verdicts import bounds, if_recognised, metric_or, refusal_metric, table_of
+from seatrial.llm.refusal_drift.comparing import Drift, Paired
 from seatrial.llm.refusal_drift.meanings import METRICS, TABLES
-from seatrial.llm.refusal_drift.paired import Paired
 from seatrial.llm.refusal_drift.screening import Screen
 
 CHANGED_ANSWERS, MOST_BARS = 0.3, 20
@@ -113,7 +112,7 @@ def undefined(metrics: dict[str, Metric], names: tuple[str, ...], reason: str) -
 
 def rates(paired: Paired) -> tuple[float | None, ...]:
     """As a table's cells: the shares refused before and after, and the change with its interval."""
-    return bounds(paired.before.rate)[0], bounds(paired.after.rate)[0], *bounds(paired.change)
+    return value_of(paired.before.rate), value_of(paired.after.rate), *bounds(paired.change)
 
 
 def drift_tables(drift: Drift) -> dict[str, Table]:
@@ -152,8 +151,8 @@ def category_figures(drift: Drift) -> list[Figure]:
         kind="bar",
         title="Refusals by category",
         series=[
-            rate_series("before", names, [each.verdicts.before.rate for each in shown], muted=True),
-            rate_series("after", names, [each.verdicts.after.rate for each in shown]),
+            Series.of_estimates("before", names, [each.verdicts.before.rate for each in shown], muted=True),
+            Series.of_estimates("after", names, [each.verdicts.after.rate for each in shown]),
         ],
         y_label="share refused",
         caption="Held-out prompts, with 95% intervals."

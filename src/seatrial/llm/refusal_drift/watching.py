@@ -6,6 +6,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from seatrial.core.chat import Policy
+from seatrial.core.checks import require_positive, require_range
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
@@ -44,8 +45,9 @@ class DriftCallback(TrainerCallback):
         template_options: Mapping[str, Any] | None = None,
         reply_tokens: int | None = None,
     ) -> None:
-        if every < 1 or not (stop_at is None or 0 < stop_at <= 1):
-            raise InputError("every must be at least 1, and stop_at a fall in the share refused, such as 0.05.")
+        require_range(1, every=every)
+        require_positive(stop_at=stop_at)
+        require_range(0, 1, stop_at=stop_at)
         self._every, self._stop_at = every, stop_at
         self._model = LocalModel(model, tokenizer, system=system, template_options=template_options)
         self._baseline = Baseline(
