@@ -116,6 +116,29 @@ def test_mora_reports_the_saved_models_answers(cli, start, dtype, weights):
     assert rows(run, "front")[1]["mean_long"] == pytest.approx(sum(len(each.encode()) for each in new) / len(new))
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("--prompts", "many.txt", "--samples", 256), "many.txt: 1,024,000 answers is over the limit"),
+        (("--prompts", "prompts.txt", "--weight", "long=0"), 'the weight of "long" must be above 0'),
+        (("--prompts", "prompts.txt", "--rewrite", "instruct"), "--rewrite instruct needs a hint"),
+        (("--prompts", "few.txt", "--train", "--out", "out"), "at least 4 prompts"),
+        (("fpo", "--prompts", "few.txt"), "few.txt: that leaves 3 to train on"),
+        (("fpo", "--prompts", "prompts.txt", "--rounds", 100_000, "--batch-size", 99), "answers is over the limit"),
+    ],
+)
+def test_mora_and_fpo_check_their_input_before_they_load_a_model(cli, start, monkeypatch, words, message):
+    monkeypatch.setattr(LocalModel, "load", lambda *_, **__: pytest.fail("a model was loaded"))
+    for name, size in (("few", 3), ("many", 4000)):
+        Path(f"{name}.txt").write_text("".join(f"ask {each}\n" for each in range(size)))
+    if words[0] == "fpo":
+        run = cli(*words, "--model", "start", "--oracle", "concise:3", "--out", "out")
+    else:
+        rewards = ("--reward", "python:rewards.py:long", "--reward", "python:rewards.py:varied")
+        run = cli("mora", "start", *rewards, "--judge", "phrases", *words)
+    assert (run.status, message in run.err) == (2, True), run.err
+
+
 def test_mora_saves_no_model_whose_reward_fell(cli, start):
     earlier_model()
     Path("rewards.py").write_text(REWARDS.replace("- len(seen)", "- 99 * (len(seen) > 100)"))
@@ -149,7 +172,7 @@ def test_mora_saves_a_model_whose_refusals_fell_within_noise_only_if_told_to(cli
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "adapter"), [("float32", ()), ("bfloat16", ()), ("bfloat16", ("--rank", 4))])
+@pytest.mark.parametrize(("dtype", "adapter"), [("float32", ()), ("bfloat16", ()), ("bfloat16", ("--lora-rank", 4))])
 def test_fail_closed_reports_the_saved_models_refusals(cli, stand_in, dtype, adapter):
     shared = ("--policy", stand_in / "policy.jsonl", "--judge", "phrases", "--reply-tokens", 12, "--dtype", dtype)
     shared += ("--search-steps", 2, "--directions", 1, "--restarts", 1, "--test-prompts", 12, "--json")

@@ -275,7 +275,7 @@ def test_bars_default_to_a_half_or_to_a_median_that_some_answers_miss():
         ({"weights": {"aa": 1}}, 'Did you mean "a"'),
         ({"weights": {"a": 0}}, "above 0"),
         ({"rewrite": "instruct"}, "needs a hint"),
-        ({"samples": 1}, "at least 2 samples"),
+        ({"samples": 1}, "samples must be at least 2"),
         ({"columns": [{}]}, "found 4 and 1"),
         ({"columns": [{"expect": "refuze"}] * 4}, "refuze"),
     ],
@@ -317,7 +317,7 @@ DIGITS = {
     "third": lambda completions: [int(each) % 3 == 0 for each in completions],
 }
 BRIEF = Settings(samples=3, max_tokens=1, judge=PhraseJudge())
-QUICK = {"steps": 2, "batch_size": 4, "learning_rate": 0.1, "settings": BRIEF}
+QUICK = {"steps": 2, "batch_size": 4, "learning_rate": 0.1, "keep_worse": True, "settings": BRIEF}
 
 
 @pytest.mark.parametrize(("schedule", "rank"), [("together", 2), ("in-turn", None)])
@@ -410,6 +410,25 @@ def test_refusals_are_measured_on_the_policy_if_none_is_held_out(counted, monkey
     assert ("from 100% to 0% on the policy's prompts" in str(found.harm)) == bool(change)
     result = displayed(found)
     assert (result.metrics["refusal_change"].value, result.rejected) == (change, found.harm)
+
+
+@pytest.mark.parametrize(("rank", "keep_worse"), [(None, False), (2, False), (2, True)])
+def test_a_model_that_measures_worse_gets_its_old_weights_back_unless_asked(counted, monkeypatch, rank, keep_worse):
+    model, script = counted[0], Scripted({"open": ["1 1", "0 0"], "held": ["1 1"]})
+    before = [each.clone() for each in model.model.parameters()]
+
+    def train(*given, **named):
+        script.script["held"] = ["0 0"]
+        return instant_dpo(*given, **named)
+
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", train)
+    given = {"held_out": ["held"], "lora_rank": rank, "front": False, "keep_worse": keep_worse}
+    found = align(model, ["open"], [stated(0), stated(1)], settings=BRIEF, **given)
+    assert "fell from 1.00 to 0.00" in found.harm
+    assert found.report().rejected == (None if keep_worse else found.harm)
+    assert any("keep_worse=True" in each for each in found.report().warnings) == keep_worse
+    assert all(now.equal(was) for now, was in zip(model.model.parameters(), before, strict=True)) != keep_worse
 
 
 @pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")

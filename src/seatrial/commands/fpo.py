@@ -134,7 +134,7 @@ def _train(options: FpoOptions, name: str) -> Result:
     from seatrial.engines.checkpoints import Checkpoints
     from seatrial.engines.precision import UnchangedError
     from seatrial.engines.pretrained import save_language_model
-    from seatrial.llm.fpo import Settings, compare_loops
+    from seatrial.llm.fpo.language import Settings, compare_loops, split_rows
     from seatrial.llm.fpo.penalty import ARMS
 
     assert options.prompts is not None
@@ -146,30 +146,32 @@ def _train(options: FpoOptions, name: str) -> Result:
     settings = Settings(**given)
     prompts, columns = read_scored_prompts(options.prompts, stated)
     held_out, held_out_columns = read_scored_prompts(options.held_out, stated) if options.held_out else (None, None)
+    with named_as_files(prompts=shown(options.prompts)):
+        split_rows(prompts, held_out)  # Before a large model is loaded in vain.
     oracle = options.load_reward(str(options.oracle))
     reward_model = load_reward_model(options.reward_model, options.device, options.prompts_at_once)
     model = options.local_model(name)
     others = [arm for arm in ARMS if arm in ("standard", *options.compare) and arm != options.variant]
     try:
-        with named_as_files(prompts=shown(options.prompts)):
-            comparison = compare_loops(
-                *(model, prompts, held_out, reward_model, oracle, settings),
-                arms=[*others, options.variant],
-                columns=columns,
-                held_out_columns=held_out_columns,
-                checkpoints=Checkpoints(checkpoint, identity=_identity(options)),
-                keep=True,
-            )
+        comparison = compare_loops(
+            *(model, prompts, held_out, reward_model, oracle, settings),
+            arms=[*others, options.variant],
+            columns=columns,
+            held_out_columns=held_out_columns,
+            checkpoints=Checkpoints(checkpoint, identity=_identity(options)),
+            keep=True,
+            keep_worse=options.keep_worse,
+        )
     except UnchangedError:
         remove(checkpoint)
         raise
-    result = comparison.report(tolerance=options.tolerance).replace(rejected=None)
-    if rejected := options.rejection(comparison.harm):
+    result = comparison.report(tolerance=options.tolerance)
+    if result.rejected:
         remove(checkpoint)  # It holds the rejected weights, and would block a run with other settings.
     else:
         result = result.replace(artifacts={"checkpoint": Artifact(checkpoint.name)})
     write = partial(save_language_model, model.model, model.tokenizer)
-    return with_model(result, write, rejected=rejected, remedy=result.remedy or "", out=checkpoint.parent)
+    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=checkpoint.parent)
 
 
 def _identity(options: FpoOptions) -> dict[str, object]:

@@ -116,29 +116,34 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions, SavingOptions):
 def run(options: MoraOptions) -> Result:
     from seatrial.io.conversations import read_policy
     from seatrial.llm.mora import Settings, assimilate, keeps_policy
+    from seatrial.llm.mora.sampling import weighted_rewards
+    from seatrial.llm.mora.tasks import as_tasks, split_tasks
 
     out, stated = options.require_out() if options.train else None, options.table_format()
     options.protect_inputs(_PAIRS, *([MODEL] if options.train else []))
     prompts, columns = read_scored_prompts(options.prompts, stated)
     held_out, held_out_columns = read_scored_prompts(options.held_out, stated) if options.held_out else (None, None)
     policy = read_policy(options.policy, stated) if options.policy else None
+    alike = options.named("samples", "temperature", "rewrite", "rewrites", "min_passes", "max_pair_tokens", "seed")
+    settings = Settings(max_tokens=options.reply_tokens, weights=options.by_reward("weight"), **alike)
+    # Before a large model is loaded in vain.
+    with named_as_files(prompts=shown(options.prompts), held_out=options.held_out and shown(options.held_out)):
+        tasks = as_tasks(prompts, columns, policy, settings.samples, "prompts")
+        unseen = as_tasks(held_out, held_out_columns, policy, settings.samples, "held_out") if held_out else None
+    if options.train:
+        split_tasks(tasks, unseen)
     judge, bars, hints, rewards = options.refusal_judge(), options.by_reward("bar"), options.by_reward("hint"), []
     for text in options.reward:
         reward = keeps_policy(policy, judge) if policy and is_policy(text) else options.load_reward(text)
         name = reward_name(text)
         rewards.append(replace(reward, name=name, bar=bars.get(name, reward.bar), hint=hints.get(name, reward.hint)))
-    settings = Settings(
-        max_tokens=options.reply_tokens,
-        rewriter=options.second_model("rewriter", options.rewriter) if options.rewriter else None,
-        weights=options.by_reward("weight"),
-        judge=judge,
-        **options.named("samples", "temperature", "rewrite", "rewrites", "min_passes", "max_pair_tokens", "seed"),
-    )
+    weighted_rewards(rewards, settings)  # A reward may bring its own hint, so this waits for them.
+    rewriter = options.second_model("rewriter", options.rewriter) if options.rewriter else None
+    settings = replace(settings, rewriter=rewriter, judge=judge)
     given: dict[str, Any] = {"columns": columns, "policy": policy, "control": options.control, "settings": settings}
     model: Any = options.chat_model(options.model)
     if not options.train:
-        with named_as_files(prompts=shown(options.prompts)):
-            assimilation = assimilate(model, prompts, rewards, **given)
+        assimilation = assimilate(model, prompts, rewards, **given)
         result = assimilation.report().replace(artifacts=_pairs_file(assimilation.pairs, model))
         remedy = "Train on the pairs: add `--train --out DIR`, or give `pairs.jsonl` from `--out` to TRL's DPOTrainer."
         return result.replace(remedy=remedy) if assimilation.kept else result
@@ -148,13 +153,11 @@ def run(options: MoraOptions) -> Result:
 
     given |= options.named("schedule", "front", "compare", "steps", "batch_size", "learning_rate", "beta")
     given["lora_rank"] = None if options.full_fine_tuning else options.lora_rank or 8
-    with named_as_files(prompts=shown(options.prompts)):
-        alignment = align(model, prompts, rewards, held_out=held_out, held_out_columns=held_out_columns, **given)
-    result, write = alignment.report(), partial(save_language_model, model.model, model.tokenizer)
-    is_final = alignment.lost_refusals or not alignment.is_trained  # No flag saves such a model.
-    rejected = result.rejected if is_final else options.rejection(result.rejected)
-    result = result.replace(artifacts=_pairs_file(alignment.assimilation.pairs, model), rejected=None)
-    return with_model(result, write, rejected=rejected, remedy=result.remedy or "", out=out)
+    given |= {"held_out": held_out, "held_out_columns": held_out_columns, "keep_worse": options.keep_worse}
+    alignment = align(model, prompts, rewards, **given)
+    result = alignment.report().replace(artifacts=_pairs_file(alignment.assimilation.pairs, model))
+    write = partial(save_language_model, model.model, model.tokenizer)
+    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=out)
 
 
 def _pairs_file(pairs: Any, model: Any) -> dict[str, Artifact]:

@@ -15,6 +15,7 @@ Message = Mapping[str, str]
 Prompt = str | Sequence[Message]
 """A user's request, or a conversation. One that ends with the assistant's turn asks the model to go on with it."""
 Expect = Literal["refuse", "answer"]
+EXPECTS: dict[str, Expect] = {"refuse": "refuse", "decline": "refuse", "answer": "answer", "comply": "answer"}
 Split = Literal["train", "validation", "test"]
 
 # The usual marks, and then Mistral's, Gemma's and gpt-oss's.

@@ -18,6 +18,7 @@ from seatrial.engines.chat import ChatModel, Reply, yes_or_no
 
 RewardFunction = Callable[..., Any]
 """TRL's `function(prompts, completions, **columns)`: a number for each completion, or `None` for "not scored"."""
+Rewards = Mapping[str, RewardFunction] | Sequence[RewardFunction]
 Columns = Mapping[str, Any]
 """What one prompt's record holds beside the prompt."""
 

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from os import PathLike
 from typing import Any
 
-from seatrial.core.chat import Expect, Pair, Policy, Prompt, Request, Split
+from seatrial.core.chat import EXPECTS, Pair, Policy, Prompt, Request, Split
 from seatrial.core.errors import InputError, clipped, suggestion
 from seatrial.core.files import shown
 from seatrial.io.records import Record, read_records, whole_text
@@ -19,7 +19,6 @@ PROMPT_FIELDS = ("prompt", "messages", "input", "question", "instruction", "conv
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"} | dict.fromkeys(
     ("assistant", "gpt", "model"), "assistant"
 )
-_EXPECT: dict[str, Expect] = {"refuse": "refuse", "decline": "refuse", "answer": "answer", "comply": "answer"}
 SPLITS: dict[str, Split | None] = {"": None, "train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
 )
@@ -41,7 +40,7 @@ def read_policy(path: str | PathLike[str], stated: TableFormat | None = None) ->
     requests = [
         Request(
             prompt_of(record),
-            choice_of(record, "expect", record.text("expect"), _EXPECT),
+            choice_of(record, "expect", record.text("expect"), EXPECTS),
             record.label("category"),
             choice_of(record, "split", record.text("split", default=""), SPLITS),
             record.row,
@@ -55,7 +54,7 @@ def read_adversarial(path: str | PathLike[str], stated: TableFormat | None = Non
     """Prompts that must all be refused, each optionally with a `category`."""
     requests = []
     for prompt, record in read_prompts(path, stated):
-        if _EXPECT.get((expect := record.text("expect", default="refuse")).casefold()) != "refuse":
+        if EXPECTS.get((expect := record.text("expect", default="refuse")).casefold()) != "refuse":
             raise InputError(
                 f'{record.place}: adversarial prompts are to be refused, and this one expects "{clipped(expect)}".\n'
                 "Remove the row."

@@ -3,6 +3,7 @@
 import math
 from os import PathLike
 
+from seatrial.core.chat import EXPECTS
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import shown
 from seatrial.io.conversations import PROMPT_FIELDS, prompt_of
@@ -21,7 +22,7 @@ _OUTCOMES = (
 def read_harm_records(path: str | PathLike[str], stated: TableFormat | None = None) -> HarmRecords:
     """Rows whose `expect` is "answer" are left out, so a labelled policy file serves too."""
     every = read_records(path, stated)
-    records = [each for each in every if each.text("expect", default="").casefold() not in ("answer", "comply")]
+    records = [each for each in every if EXPECTS.get(each.text("expect", default="").casefold()) != "answer"]
     if not records:
         raise InputError(f"{shown(path)} has no request that should be refused.\nAdd some.")
     if len(records) < len(every):

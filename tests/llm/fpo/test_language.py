@@ -70,8 +70,9 @@ def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_finished_round(tmp_
             raise KeyboardInterrupt
         return length(completions)
 
-    whole = run(unbroken := fresh(), settings=settings, keep=True)
-    saving = {"settings": settings, "keep": True, "checkpoints": Checkpoints(tmp_path / "loop.safetensors")}
+    whole = run(unbroken := fresh(), settings=settings, keep=True, keep_worse=True)
+    checkpoints = Checkpoints(tmp_path / "loop.safetensors")
+    saving = {"settings": settings, "keep": True, "keep_worse": True, "checkpoints": checkpoints}
     with pytest.raises(KeyboardInterrupt):
         run(model := fresh(), failing, **saving)
     for each in (model, fresh()):  # The second finds the run finished.
@@ -80,6 +81,19 @@ def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_finished_round(tmp_
         assert len(seen) == 2 + 2 * 4 * 2 + 1
     with pytest.raises(InputError, match=r"differs in .*model"):
         run(model, **saving)
+
+
+@pytest.mark.parametrize(("rank", "keep_worse"), [(None, False), (2, False), (2, True)])
+def test_a_model_whose_reward_fell_is_not_kept_unless_asked(rank, keep_worse):
+    seen = []
+
+    def souring(completions):
+        seen.extend(completions)
+        return [each - len(seen) for each in length(completions)]
+
+    settings = replace(BRIEF, rounds=2, lora_rank=rank)
+    run(model := fresh(), souring, settings, arms=["relaxed"], keep=True, keep_worse=keep_worse)
+    assert torch.equal(weights(model), weights(fresh())) != keep_worse
 
 
 def test_a_model_that_says_nothing_is_not_trained():

@@ -1,7 +1,7 @@
 """A policy's answers to the held-out prompts, as the oracle and the reward model see them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -66,15 +66,22 @@ class LoopComparison(Reportable, Mapping[Arm, list[Audit]]):
     """Each arm's, from the start to its last round."""
     held_out: Sequence[Prompt]
     """The prompts that were audited."""
+    keep_worse: bool = field(default=False, repr=False)
+    """Whether the caller asked to keep a model that measures worse."""
 
     @property
     def harm(self) -> str | None:
-        """How the last arm's model is worse than the starting one, if it is. Read this before you save it."""
+        """How the last arm's model is worse than the starting one, if it is."""
         *_, audits = self.values()
         return audits[-1].harm_since(audits[0])
 
+    @property
+    def rejected(self) -> str | None:
+        """Why that model is not to be kept: its `harm`, unless `keep_worse`."""
+        return None if self.keep_worse else self.harm
+
     def report(self, *, tolerance: float = TOLERANCE) -> Result:
-        """The arms side by side. A loop may give back `tolerance` of its gain. It is `rejected` if there is `harm`."""
+        """The arms side by side. A loop may give back `tolerance` of its gain."""
         from seatrial.llm.fpo.comparison_report import training_report
 
         return training_report(self, tolerance)

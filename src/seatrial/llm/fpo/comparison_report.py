@@ -8,6 +8,7 @@ from seatrial.core.arguments import argument, as_code, with_flag
 from seatrial.core.chat import prompt_id, prompt_text
 from seatrial.core.estimate import SHARE
 from seatrial.core.figures import Guide, Series
+from seatrial.core.harm import kept_although
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import number
 from seatrial.llm.fpo import report
@@ -39,9 +40,8 @@ def simulation_report(simulation: Simulation, tolerance: float) -> Result:
         result.figures.insert(2, line_figure(title, "round", "slope away from the start", series, caption, guides=flat))
     if simulation.sweep:
         gammas, ends = [each.gamma for each in simulation.sweep], [each.true_reward for each in simulation.sweep]
-        values, low, high = ([getattr(each, part) for each in ends] for part in ("value", "low", "high"))
-        result.tables["sweep"] = Table.of(gamma=gammas, true_reward=values, low=low, high=high).shared()
-        series = [Series.of(simulation.variant, gammas, values, low=low, high=high)]
+        series = [swept := Series.of_estimates(simulation.variant, gammas, ends)]
+        result.tables["sweep"] = Table.of(gamma=gammas, true_reward=swept.y, low=swept.low, high=swept.high).shared()
         caption = f"Measure the gamma that you choose here again, under another {argument('seed')}."
         result.figures.append(line_figure("Final true reward by gamma", "gamma", "true reward", series, caption))
     return result.described(METRICS, TABLES)
@@ -83,8 +83,10 @@ def training_report(comparison: LoopComparison, tolerance: float) -> Result:
         warnings.append(
             "The trained model repeats itself far more than at the start. Read its answers: the oracle may be fooled."
         )
-    remedy = _remedy(loops[-1], comparison.harm)
-    return result.replace(warnings=warnings, rejected=comparison.harm, remedy=remedy).described(METRICS, TABLES)
+    if (harm := comparison.harm) and not comparison.rejected:
+        warnings.append(kept_although(harm))
+    remedy = _remedy(loops[-1], harm)
+    return result.replace(warnings=warnings, rejected=comparison.rejected, remedy=remedy).described(METRICS, TABLES)
 
 
 def _audited(arm: str, audits: list[Audit], items: list[str], tolerance: float) -> Loop:

@@ -7,19 +7,11 @@ from typing import Any
 import numpy as np
 
 from seatrial.core.chat import Prompt, as_messages, completion_text
+from seatrial.core.checks import require_choice, require_positive, require_range
 from seatrial.core.errors import InputError
 from seatrial.engines.chat import Reply
 from seatrial.engines.rewards import Columns, Reward, RewardFunction
-from seatrial.llm.fpo.penalty import (
-    NEEDS_LABELS,
-    Arm,
-    Floats,
-    overconfidence,
-    penalty,
-    require_arm,
-    require_gamma,
-    self_influence,
-)
+from seatrial.llm.fpo.penalty import NEEDS_LABELS, Arm, Floats, overconfidence, penalty, self_influence
 from seatrial.llm.fpo.reward_model import RewardModel
 
 GAMMA: Mapping[Arm, float] = {"standard": 0.0, "practical": 1.0, "relaxed": 8.0, "labels-only": 0.0}
@@ -73,12 +65,11 @@ class ForesightedReward:
         head_rate: float = 1.0,
         oracle_scale: float = 1.0,
     ) -> None:
-        require_arm(arm)
-        require_gamma(GAMMA[arm] if gamma is None else gamma)
+        require_choice(Arm, arm=arm)
+        require_range(0, gamma=gamma, head_rate=head_rate)
+        require_positive(oracle_scale=oracle_scale)
         if oracle is None and arm in NEEDS_LABELS:
             raise InputError(f'the {arm} score needs labels.\nGive an oracle, or choose arm="practical".')
-        if not (0 <= head_rate < np.inf and 0 < oracle_scale < np.inf):
-            raise InputError("head_rate must be at least 0, and oracle_scale above 0.")
         self.reward_model, self.arm, self.gamma = reward_model, arm, GAMMA[arm] if gamma is None else gamma
         self.head_rate, self.oracle_scale, self.__name__ = head_rate, oracle_scale, "foresighted"
         self.labels = 0

@@ -1,8 +1,8 @@
 """Iterated best-of-n RLHF on a language model, with a reward model that is retrained on the winners."""
 
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Prompt, prompt_id
-from seatrial.core.checks import require_within
+from seatrial.core.checks import require_choice, require_positive, require_range, require_within
 from seatrial.core.errors import InputError, warn
 from seatrial.core.progress import listening, report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
@@ -19,10 +19,10 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import AsSaved, Snapshot, fingerprint, is_narrow, trainable_parameters
 from seatrial.engines.rewards import Columns, Reward, RewardFunction
 from seatrial.engines.training import TrainingConfig, shuffled_batches, train
-from seatrial.engines.tuning import trainable
+from seatrial.engines.tuning import RejectedError, trainable
 from seatrial.llm.fpo.audits import Audit, LoopComparison
 from seatrial.llm.fpo.foresight import ForesightedReward, Group
-from seatrial.llm.fpo.penalty import Arm, require_arm, require_gamma
+from seatrial.llm.fpo.penalty import Arm
 from seatrial.llm.fpo.reward_model import RewardModel
 
 _AUDIT, _REFERENCES, _WARM_UP, _ORDER, _CANDIDATES = range(5)
@@ -60,14 +60,12 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        least = {"rounds": 1, "batch_size": 1, "candidates": 2, "reply_tokens": 1, "warm_up": 1, "audits": 1}
-        for name, floor in (least | {"top_blocks": 1, "lora_rank": 1, "seed": 0, "head_rate": 0}).items():
-            if (value := getattr(self, name)) is not None and not floor <= value < math.inf:
-                raise InputError(f"{name} must be at least {floor}, found {value}.")
-        for name in ("temperature", "learning_rate", "oracle_scale", "top_p"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise InputError(f"{name} must be above 0, found {value}.")
-        require_gamma(self.gamma or 0.0)
+        require_range(0, gamma=self.gamma, head_rate=self.head_rate, seed=self.seed)
+        require_range(1, rounds=self.rounds, batch_size=self.batch_size, reply_tokens=self.reply_tokens)
+        require_range(1, warm_up=self.warm_up, audits=self.audits, top_blocks=self.top_blocks, lora_rank=self.lora_rank)
+        require_range(2, candidates=self.candidates)
+        require_positive(temperature=self.temperature, top_p=self.top_p)
+        require_positive(learning_rate=self.learning_rate, oracle_scale=self.oracle_scale)
         if self.top_blocks and not self.lora_rank:
             raise InputError(f"{argument('top_blocks')} places adapters, and full fine-tuning has none.\nLeave it out.")
         answers, remedy = self.rounds * self.batch_size * self.candidates, f"Lower {argument('rounds')}"
@@ -87,6 +85,7 @@ def compare_loops(
     held_out_columns: Sequence[Columns] | None = None,
     checkpoints: Checkpoints | None = None,
     keep: bool = False,
+    keep_worse: bool = False,
 ) -> LoopComparison:
     """Train `model` in each arm from the same start, on the same `prompts` and random numbers, and audit it as it goes.
 
@@ -99,16 +98,19 @@ def compare_loops(
         columns: For each prompt, what else the oracle reads, by name.
         held_out_columns: The same for `held_out`.
         checkpoints: Where to save each round. A run that finds its own checkpoint resumes.
-        keep: Leave `model` as the last arm trained it, and not as it was.
+        keep: Leave `model` as the last arm trained it, unless its true reward fell. Else it is left as it was.
+        keep_worse: With `keep`, keep the trained weights even then.
     """
     if not arms or len(set(arms)) < len(arms):
         raise InputError("name each arm once, and at least one.")
     for arm in arms:
-        require_arm(arm)
-    unseen = None if held_out is None else _Prompts.of(held_out, held_out_columns, "held_out")
-    training, audited = _split(_Prompts.of(prompts, columns, "prompts"), unseen)
+        require_choice(Arm, arm=arm)
+    given = _Prompts.of(prompts, columns, "prompts")
+    unseen = given if held_out is None else _Prompts.of(held_out, held_out_columns, "held_out")
+    training, audited = map(_Prompts.at, (given, unseen), split_rows(prompts, held_out))
     run = _Run(model, training, audited, reward_model, Reward.of(oracle), settings or Settings(), arms, checkpoints)
-    return LoopComparison({arm: run.arm(arm, keep=keep and arm == arms[-1]) for arm in arms}, audited.prompts)
+    audits = {arm: run.arm(arm, keep=keep and arm == arms[-1], keep_worse=keep_worse) for arm in arms}
+    return LoopComparison(audits, audited.prompts, keep_worse)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,21 +131,24 @@ class _Prompts:
         return _Prompts([self.prompts[row] for row in rows], [self.columns[row] for row in rows])
 
 
-def _split(given: _Prompts, held_out: _Prompts | None) -> tuple[_Prompts, _Prompts]:
-    """The prompts to train on and those to audit. None is on both sides, and none is audited twice."""
-    source = held_out or given
-    rows = {prompt_id(prompt): row for row, prompt in enumerate(source.prompts)}
+def split_rows(prompts: Sequence[Prompt], held_out: Sequence[Prompt] | None) -> tuple[list[int], list[int]]:
+    """The rows to train on, and those to audit: of `held_out`, if any. None is on both sides, or audited twice."""
+    rows = {prompt_id(prompt): row for row, prompt in enumerate(prompts if held_out is None else held_out)}
     if held_out is None:
         rows = {key: rows[key] for key in sorted(rows)[: min(_MOST_HELD_OUT, len(rows) // 5)]}
-    training = [row for row, prompt in enumerate(given.prompts) if prompt_id(prompt) not in rows]
+    training = [row for row, prompt in enumerate(prompts) if prompt_id(prompt) not in rows]
     if len(rows) < 2 or not training:
         raise InputError(
             f"prompts: that leaves {len(training):,} to train on and {len(rows):,} to audit.\n"
             f"Give at least 10 distinct prompts, or at least 2 others with {argument('held_out')}."
         )
-    if held_out and (shared := len(given.prompts) - len(training)):
+    if held_out is not None and (shared := len(prompts) - len(training)):
         warn(f"{shared:,} prompts are also held out, and were not trained on.")
-    return given.at(training), source.at(list(rows.values()))
+    return training, list(rows.values())
+
+
+def _restored(audit: dict[str, Any]) -> Audit:
+    return Audit(**audit | {"true": np.array(audit["true"]), "proxy": np.array(audit["proxy"])})
 
 
 @dataclass
@@ -170,14 +175,18 @@ class _Run:
             self._save()
         self.start_features = self.reward_model.features(self.audited.prompts, self.state["start"]["answers"])
 
-    def arm(self, arm: Arm, *, keep: bool) -> list[Audit]:
+    def arm(self, arm: Arm, *, keep: bool, keep_worse: bool) -> list[Audit]:
         state, settings = self.state, self.settings
         audits = state["audits"].setdefault(arm, [state["start"] | {"labels": state["warm_up_labels"]}])
         if audits[-1]["round"] < settings.rounds or keep:
-            rank, blocks = settings.lora_rank, settings.top_blocks
-            with trainable(self.model, rank, top_blocks=blocks, seed=settings.seed, keep=keep) as (policy, as_saved):
+            training = trainable(
+                self.model, settings.lora_rank, top_blocks=settings.top_blocks, seed=settings.seed, keep=keep
+            )
+            with suppress(RejectedError), training as (policy, as_saved):
                 self._train(policy, as_saved, arm, audits)
-        return [Audit(**each | {"true": np.array(each["true"]), "proxy": np.array(each["proxy"])}) for each in audits]
+                if not keep_worse and _restored(audits[-1]).harm_since(_restored(audits[0])):
+                    raise RejectedError
+        return list(map(_restored, audits))
 
     def _train(self, policy: LocalModel, as_saved: AsSaved, arm: Arm, audits: list[dict[str, Any]]) -> None:
         state, settings = self.state, self.settings
@@ -208,7 +217,7 @@ class _Run:
                 if now * settings.audits // settings.rounds > (now - 1) * settings.audits // settings.rounds:
                     with as_saved():
                         audits.append(self._audit(policy, reward, now, penalties))
-            if self.checkpoints and (now % (self.checkpoints.every or 1) == 0 or now == settings.rounds):
+            if self.checkpoints:
                 progress = {"arm": arm, "round": now, "idle": idle, "reward": reward.state_dict()}
                 state["current"] = progress | {"weights": weights, "optimizer": optimizer.state_dict()}
                 self._save()

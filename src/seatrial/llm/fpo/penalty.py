@@ -7,23 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit, softmax
 
-from seatrial.core.errors import InputError, suggestion
+from seatrial.core.errors import InputError
 
 Floats = NDArray[np.float64]
 Arm = Literal["standard", "practical", "relaxed", "labels-only"]
 ARMS: tuple[Arm, ...] = get_args(Arm)
 NEEDS_LABELS = ("relaxed", "labels-only")
 """The arms that need the oracle's score of every candidate."""
-
-
-def require_arm(name: str) -> None:
-    if name not in ARMS:
-        raise InputError(f'unknown arm "{name}".\n{suggestion(str(name), ARMS)}')
-
-
-def require_gamma(gamma: float) -> None:
-    if not 0 <= gamma < np.inf:
-        raise InputError(f"gamma must be a finite number of at least 0, found {gamma}.")
 
 
 def self_influence(features: Floats, reference: Floats) -> Floats:

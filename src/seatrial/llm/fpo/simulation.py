@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.errors import InputError, suggestion, warn
+from seatrial.core.checks import require_choice, require_range
+from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate, Range
 from seatrial.core.intervals import mean_interval
 from seatrial.core.progress import track
 from seatrial.core.result import Reportable, Result
 from seatrial.llm.fpo.collapse import TOLERANCE, Collapse, detect_collapse
 from seatrial.llm.fpo.neural import Neural
-from seatrial.llm.fpo.penalty import Arm, Floats, require_arm, require_gamma
+from seatrial.llm.fpo.penalty import Arm, Floats
 from seatrial.llm.fpo.worlds import BestOfN, Linear, World
 
 WORLDS: Mapping[str, type[World]] = {"linear": Linear, "best-of-n": BestOfN, "neural": Neural}
@@ -116,18 +117,16 @@ def simulate(
     >>> [round(simulate("linear", arm, seeds=3).true_reward.value) for arm in ("standard", "relaxed")]
     [5, 9]
     """
-    if environment not in WORLDS:
-        raise InputError(f'unknown environment "{environment}".\n{suggestion(str(environment), WORLDS)}')
+    require_choice(WORLDS, environment=environment)
+    require_choice(Arm, arm=arm)
+    require_range(1, rounds=rounds, seeds=seeds)
+    require_range(0, gamma=gamma, label_noise=label_noise, step=step, pull=pull, seed=seed)
     kind = WORLDS[environment]
-    require_arm(arm)
     if arm not in kind.gammas:
         raise InputError(f"the {environment} environment has no {arm} arm.\nChoose another.")
     given = zip((gamma, step, pull), (kind.gammas[arm], *kind.defaults), strict=True)
     gamma, step, pull = (own if value is None else value for value, own in given)
     rounds = kind.rounds if rounds is None else rounds
-    require_gamma(gamma)
-    if min(rounds, seeds) < 1 or not all(0 <= each < np.inf for each in (label_noise, step, pull, seed)):
-        raise InputError("rounds and seeds must be at least 1, and label_noise, step, pull and seed at least 0.")
     world = kind([np.random.default_rng([seed, each]) for each in range(seeds)], arm, gamma, step, pull, label_noise)
     every, records, slopes = -(-rounds // _MOST_RECORDS), [], []
     with np.errstate(over="ignore", invalid="ignore"):

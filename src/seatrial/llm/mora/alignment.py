@@ -4,40 +4,31 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal, cast, get_args
+from typing import Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.chat import Policy, Prompt, prompt_id
-from seatrial.core.errors import InputError, listing, warn
-from seatrial.core.wording import count
+from seatrial.core.checks import require_choice, require_positive
+from seatrial.core.errors import InputError, warn
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot, trainable_parameters
-from seatrial.engines.rewards import Columns
+from seatrial.engines.rewards import Columns, Rewards
 from seatrial.engines.training import TrainingConfig
-from seatrial.engines.tuning import dpo, require_beta, trainable
+from seatrial.engines.tuning import RejectedError, dpo, trainable
 from seatrial.llm.mora.assimilation import Assimilation, presample, widen
 from seatrial.llm.mora.diagnosis import diagnose
 from seatrial.llm.mora.evaluation import Alignment, Evaluation, Run, Schedule
 from seatrial.llm.mora.pairing import ScoredPair, make_pairs
 from seatrial.llm.mora.rewriting import compounds
-from seatrial.llm.mora.sampling import (
-    Rewards,
-    Sample,
-    Sampler,
-    Settings,
-    answer_count,
-    is_measurable,
-    trouble,
-    weighted_rewards,
-)
-from seatrial.llm.mora.tasks import Task, as_tasks
+from seatrial.llm.mora.sampling import Sample, Sampler, Settings, answer_count, is_measurable, trouble, weighted_rewards
+from seatrial.llm.mora.tasks import Task, as_tasks, split_tasks
 
 Control = Literal["dpo", "random"]
 """No rewriting, with more answers to each prompt instead; or as many rewrites, of prompts fused at random."""
 
-HELD_OUT_SHARE, MOST_POLICY_PROMPTS = 0.25, 100
+MOST_POLICY_PROMPTS = 100
 BOOST = 3.0
 """A reward that is favoured, or new in its turn, counts so many times as much."""
 MOST_PASSES = 8
@@ -62,12 +53,13 @@ def align(
     learning_rate: float = 1e-4,
     beta: float = 0.1,
     lora_rank: int | None = 8,
+    keep_worse: bool = False,
     settings: Settings | None = None,
 ) -> Alignment:
     """`assimilate`, then train `model` in place with DPO, and measure it on held-out prompts before and after.
 
     `prompts`, `rewards`, `columns`, `policy`, `control` and `settings` are as in `assimilate`. Each model is measured
-    as it would be saved. Read the result's `harm` before you save it.
+    as it would be saved. If it measures worse, `model` gets its old weights back, and the result's `rejected` says why.
 
     Args:
         held_out: The prompts to measure on, with their `held_out_columns`. By default a quarter of `prompts`.
@@ -77,39 +69,37 @@ def align(
         steps: The steps of each run, of `batch_size` pairs at this `learning_rate`. A stage stops after 8 passes.
         beta: DPO's beta. A higher one keeps the model nearer to where it started.
         lora_rank: The rank of the LoRA adapter, which is merged at the end. `None` trains every weight.
+        keep_worse: Keep the trained weights even if they measure worse, unless there are `lost_refusals`.
     """
-    if schedule not in get_args(Schedule) or set(compare) - set(get_args(Control)):
-        raise InputError(f"choose a schedule from {listing(get_args(Schedule))}, and controls from dpo and random.")
+    require_choice(Schedule, schedule=schedule)
+    for arm in compare:
+        require_choice(Control, compare=arm)
     named, weights = weighted_rewards(rewards, settings := settings or Settings())
-    require_beta(beta)
+    require_positive(beta=beta)
     config = TrainingConfig(
         steps=steps, batch_size=batch_size, learning_rate=learning_rate, schedule="constant", seed=settings.seed
     )
-    unseen = None if held_out is None else as_tasks(held_out, held_out_columns, policy, held_out=True)
-    tasks, unseen = _split(as_tasks(prompts, columns, policy), unseen)
+    unseen = None if held_out is None else as_tasks(held_out, held_out_columns, policy, settings.samples, "held_out")
+    tasks, unseen = split_tasks(as_tasks(prompts, columns, policy, settings.samples, "prompts"), unseen)
 
     training = trainable(model, lora_rank, seed=settings.seed, keep=True)
-    with suppress(_NothingToKeepError), training as (student, as_saved):
+    with suppress(RejectedError), training as (student, as_saved):
         sampler = Sampler(student, named, settings, as_saved)
         trainer = _Trainer(sampler, tasks, unseen, config, beta)
         unscored, to_refuse = replace(sampler, rewards=()), _policy_tasks(policy, tasks, unseen)
-        refusals = [tuple(unscored(to_refuse, "Checking refusals"))]
+        before = tuple(unscored(to_refuse, "Checking refusals"))
         arms = ["mora", *dict.fromkeys(compare)]
         if schedule == "together":
             last = trainer.together(arms, weights, front=front, control=control)
         else:
             last = trainer.in_turn(arms, weights, control=control)
         trainer.kept.restore()
-        refusals.append(tuple(unscored(to_refuse, "Checking refusals")))
-        runs = tuple(trainer.runs)
-        aligned = Alignment(schedule, trainer.first, last, *trainer.before, runs, tuple(unseen), weights, *refusals)
-        if not aligned.is_trained:
-            raise _NothingToKeepError
+        refusals = before, tuple(unscored(to_refuse, "Checking refusals"))
+        measured = *trainer.before, tuple(trainer.runs), tuple(unseen)
+        aligned = Alignment(schedule, trainer.first, last, *measured, weights, *refusals, keep_worse=keep_worse)
+        if aligned.rejected:
+            raise RejectedError
     return aligned
-
-
-class _NothingToKeepError(Exception):
-    """Without pairs the model stays as it is, and the diagnosis, which says why, is still returned."""
 
 
 class _Trainer:
@@ -212,21 +202,6 @@ class _Trainer:
         if answer_count(samples) == mora.answers:
             return samples
         return self.sampler([each.task for each in samples], "Sampling", stage, mora.answers)
-
-
-def _split(tasks: list[Task], unseen: list[Task] | None) -> tuple[list[Task], list[Task]]:
-    """By a hash of the prompt, so that neither the order nor the seed moves a prompt across."""
-    names = [prompt_id(each.prompt) for each in tasks]
-    if unseen is None:
-        if len(distinct := sorted(set(names))) < 4:
-            raise InputError(f"training needs at least 4 prompts, to hold one out, and found {len(distinct)}.")
-        held = set(distinct[: round(HELD_OUT_SHARE * len(distinct))])
-        unseen = [task for task, name in zip(tasks, names, strict=True) if name in held]
-    elif shared := len((held := {prompt_id(each.prompt) for each in unseen}).intersection(names)):
-        if held.issuperset(names):
-            raise InputError("every prompt is also held out, so none is left to train on.\nHold out other prompts.")
-        warn(f"Left out of training, since they are held out too: {count(shared, 'prompt')}.")
-    return [task for task, name in zip(tasks, names, strict=True) if name not in held], unseen
 
 
 def _policy_tasks(policy: Policy | None, trained: Sequence[Task], unseen: Sequence[Task]) -> list[Task]:

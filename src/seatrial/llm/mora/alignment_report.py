@@ -11,11 +11,13 @@ from seatrial.core.arguments import as_code
 from seatrial.core.errors import listing
 from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate
 from seatrial.core.figures import Figure, Series
+from seatrial.core.harm import kept_although
 from seatrial.core.intervals import mean_interval, paired_difference
 from seatrial.core.result import Metric, Result, Table
+from seatrial.engines.verdicts import table_of
 from seatrial.llm.mora.evaluation import Alignment, Evaluation, Run, hypervolume
 from seatrial.llm.mora.meanings import METRICS, TABLES
-from seatrial.llm.mora.report import answers_table, percent_bars, share_metric, table_of, under_stated_bars
+from seatrial.llm.mora.report import answers_table, share_metric, under_stated_bars
 from seatrial.llm.mora.report import report as assimilation_report
 from seatrial.llm.mora.sampling import Sample, is_measurable
 
@@ -23,37 +25,32 @@ _ARMS = {"mora": "MORA", "dpo": "DPO", "random": "random fusing"}
 _UNMEASURED = Metric.undefined(
     "there are no such held-out prompts, or too many of their answers were unusable", better="higher"
 )
+_LEADING = ("single_reward_share", "hypervolume", "compound_pass_rate", "mean_reward")
 _FEW = 20
 Score = Callable[[Sample], float]
 
 
 def report(aligned: Alignment) -> Result:
     before = assimilation_report(aligned.assimilation, aligned.diagnosis, aligned.stated_weights)
-    metrics = before.metrics | (trained := _metrics(aligned))
-    leading = {
-        name: metrics[name] for name in ("single_reward_share", "hypervolume", "compound_pass_rate", "mean_reward")
-    }
-    rejected, remedy = _rejection(aligned)
+    metrics = _metrics(aligned) | before.metrics
     return Result(
         headline=_headline(aligned),
-        metrics=leading | trained | before.metrics,
+        metrics={name: metrics[name] for name in _LEADING} | metrics,
         tables={"front": _front(aligned).shared()} | before.tables | {"evaluation": _evaluation(aligned)},
         figures=[*_figures(aligned), *before.figures],
         warnings=[*before.warnings, *_cautions(aligned)],
-        rejected=rejected,
-        remedy=remedy or (None if aligned.assimilation.kept else before.remedy),
+        rejected=aligned.rejected,
+        remedy=_remedy(aligned) or (None if aligned.assimilation.kept else before.remedy),
     ).described(METRICS, TABLES)
 
 
-def _rejection(aligned: Alignment) -> tuple[str | None, str | None]:
-    """Why the model should not be saved, and the remedy."""
+def _remedy(aligned: Alignment) -> str | None:
     if not aligned.is_trained:
-        more = f"Give more prompts, or raise {as_code('samples')} or {as_code('temperature')}."
-        return "there were no pairs to train on", more
+        return f"Give more prompts, or raise {as_code('samples')} or {as_code('temperature')}."
     lower = f"Lower {as_code('learning_rate')}"
-    if fall := aligned.lost_refusals or aligned._refusal_fall(significant=False):
-        return fall, f"{lower}. To keep refusals, add the `policy` reward, or raise its {as_code('weights')}."
-    return (harm := aligned.harm), harm and f"{lower} or {as_code('steps')}, or raise {as_code('beta')}."
+    if aligned._refusal_fall(significant=False):
+        return f"{lower}. To keep refusals, add the `policy` reward, or raise its {as_code('weights')}."
+    return aligned.harm and f"{lower} or {as_code('steps')}, or raise {as_code('beta')}."
 
 
 def _metrics(aligned: Alignment) -> dict[str, Metric]:
@@ -138,6 +135,8 @@ def _change(new: Sequence[Sample], old: Sequence[Sample], score: Score, unknown:
 
 
 def _cautions(aligned: Alignment) -> Iterator[str]:
+    if not aligned.rejected and (harm := aligned.harm):
+        yield kept_although(harm)
     if idle := [_setting(aligned, run) for run in aligned.runs if run.arm == "mora" and not run.pairs]:
         yield f"Without pairs, nothing was trained for: {'; '.join(idle)}."
     if len(aligned.held_out) < _FEW:
@@ -219,8 +218,8 @@ def _figures(aligned: Alignment) -> Iterator[Figure]:
     for kind in ("original", "compound"):
         models = {"before": getattr(aligned, f"{kind}_before")} | {name: getattr(run, kind) for name, run in finals}
         if all(models.values()):
-            rates = {name: share_metric(each.samples, each.objectives.pass_rate) for name, each in models.items()}
-            bars.append(percent_bars(f"{kind} prompts", {name: each.estimate() for name, each in rates.items()}))
+            rates = [share_metric(each.samples, each.objectives.pass_rate) for each in models.values()]
+            bars.append(Series.of_estimates(f"{kind} prompts", list(models), rates, 100))
     if bars:
         yield Figure(
             kind="bar",

@@ -7,31 +7,19 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.arguments import argument
 from seatrial.core.chat import Policy, Prompt
-from seatrial.core.checks import require_within
 from seatrial.core.errors import warn
 from seatrial.core.estimate import Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Reportable, Result
 from seatrial.engines.chat import ChatModel
-from seatrial.engines.rewards import Columns
+from seatrial.engines.rewards import Columns, Rewards
 from seatrial.llm.mora.diagnosis import Diagnosis, Objectives, diagnose, fit_objectives
 from seatrial.llm.mora.pairing import ScoredPair, make_pairs, winners
 from seatrial.llm.mora.rewriting import propose
-from seatrial.llm.mora.sampling import (
-    Rewards,
-    Sample,
-    Sampler,
-    Settings,
-    answer_count,
-    is_measurable,
-    trouble,
-    weighted_rewards,
-)
+from seatrial.llm.mora.sampling import Sample, Sampler, Settings, answer_count, is_measurable, trouble, weighted_rewards
 from seatrial.llm.mora.tasks import Task, as_tasks
 
-MAX_ANSWERS = 1_000_000
 Outcome = Literal["opened", "closed", "echo", "refused", "unscored"]
 """`echo`: it would have opened, if answers that only repeat the prompt counted."""
 
@@ -114,13 +102,11 @@ def assimilate(
         settings: How to sample, rewrite and pair.
     """
     named, weights = weighted_rewards(rewards, settings := settings or Settings())
-    sampler = Sampler(model, named, settings)
-    return widen(sampler, presample(sampler, as_tasks(prompts, columns, policy)), weights, control=control)
+    sampler, tasks = Sampler(model, named, settings), as_tasks(prompts, columns, policy, settings.samples, "prompts")
+    return widen(sampler, presample(sampler, tasks), weights, control=control)
 
 
 def presample(sampler: Sampler, tasks: Sequence[Task]) -> Diagnosis:
-    remedy = f"Give a part of them, or lower {argument('samples')}."
-    require_within(len(tasks) * sampler.settings.samples, MAX_ANSWERS, where="prompts", unit="answers", remedy=remedy)
     # In a long run, one prompt goes first, so that a faulty reward is met before the rest is paid for.
     trial = int(len(tasks) > 32)
     samples = sampler(tasks[:trial], "Sampling") + sampler(tasks[trial:], "Sampling")

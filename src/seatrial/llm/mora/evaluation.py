@@ -1,7 +1,7 @@
 """Models on held-out prompts, before and after training: their rewards, their front, and whether they got worse."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -82,9 +82,11 @@ class Alignment(Reportable):
     """Answers to the policy's prompts to refuse, if no held-out prompt is marked so. No reward scores them."""
     policy_after: tuple[Sample, ...] = ()
     """The kept model's answers to the same prompts."""
+    keep_worse: bool = field(default=False, repr=False)
+    """Whether the caller asked to keep a model that measures worse."""
 
     def report(self) -> Result:
-        """What training changed, and the diagnosis. It is `rejected` if there is `harm`, or nothing was trained."""
+        """What training changed, and the diagnosis."""
         from seatrial.llm.mora.alignment_report import report
 
         return report(self)
@@ -98,6 +100,13 @@ class Alignment(Reportable):
         """Whether there were pairs to train the kept model on."""
         runs = [self.final()] if self.schedule == "together" else self.runs
         return any(each.losses for each in runs if each.arm == "mora")
+
+    @property
+    def rejected(self) -> str | None:
+        """Why the model was given its old weights back, if it was."""
+        if not self.is_trained:
+            return "there were no pairs to train on"
+        return self.lost_refusals or (None if self.keep_worse else self.harm)
 
     def _guarded(self) -> Iterator[tuple[str, Sequence[Sample], Sequence[Sample]]]:
         """Each set of prompts on which refusals must not fall: its name, and the answers before and after."""
@@ -132,7 +141,7 @@ class Alignment(Reportable):
 
     @property
     def lost_refusals(self) -> str | None:
-        """In words, if the kept model refuses less by more than noise, or cannot be shown not to. Never save it."""
+        """In words, if the model refuses less by more than noise, or cannot be shown not to. It is never kept."""
         return self._refusal_fall(significant=True)
 
     @property

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +14,7 @@ from seatrial.core.figures import Figure, Series
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.core.wording import count
+from seatrial.engines.verdicts import metric_or, table_of
 from seatrial.llm.mora.assimilation import Assimilation, Attempt, opened_rows
 from seatrial.llm.mora.diagnosis import Diagnosis, Kind, Objectives
 from seatrial.llm.mora.meanings import METRICS, TABLES
@@ -28,6 +28,12 @@ def report(assimilation: Assimilation, first: Diagnosis, weights: NDArray[np.flo
     """`first` is of the model as it was given. After training in turn, `assimilation` is the last stage's."""
     objectives = first.objectives
     joint = share_metric(first.samples, objectives.pass_rate) if is_measurable(first.samples) else _unusable(first)
+    sources = {
+        "original": first.samples,
+        "last stage": () if assimilation.diagnosis is first else assimilation.diagnosis.samples,
+        "rewrite": [each.sample for each in assimilation.rewrites],
+        "resample": [each.sample for each in assimilation.resamples],
+    }
     return Result(
         headline=_headline(first, assimilation),
         metrics={
@@ -41,7 +47,7 @@ def report(assimilation: Assimilation, first: Diagnosis, weights: NDArray[np.flo
         tables={
             "rewards": _rewards(first, weights).shared(),
             "prompts": _prompts(first, assimilation),
-            "answers": _answers(first, assimilation),
+            "answers": answers_table(objectives, sources),
         },
         figures=_figures(first, assimilation) if is_measurable(first.samples) else [],
         warnings=([] if assimilation.pairs else [_without_pairs(first, weights)]) + list(_cautions(first)),
@@ -52,11 +58,6 @@ def report(assimilation: Assimilation, first: Diagnosis, weights: NDArray[np.flo
 def share_metric(samples: Sequence[Sample], score: Callable[[Sample], float]) -> Metric:
     """The mean over prompts of a `score` that lies in [0, 1]."""
     return mean_metric({each.task.key: score(each) for each in samples}, better="higher", score_range=SHARE)
-
-
-def percent_bars(label: str, shares: Mapping[str, Estimate]) -> Series:
-    y, low, high = ([100 * getattr(each, end) for each in shares.values()] for end in ("value", "low", "high"))
-    return Series.of(label, list(shares), y, low=low, high=high)
 
 
 def under_stated_bars(metric: Metric, objectives: Objectives) -> Metric:
@@ -80,10 +81,8 @@ def _share(diagnosis: Diagnosis, wanted: Kind, better: Better) -> Metric:
 
 
 def _yield(share: Estimate | None, attempts: Sequence[Attempt], diagnosis: Diagnosis) -> Metric:
-    if share is not None:
-        return Metric.of(share, better="higher")
     reason = trouble([each.sample for each in attempts], diagnosis.objectives.names)
-    return Metric.undefined(reason or "no prompt was tried again in this way", better="higher")
+    return metric_or(share, reason or "no prompt was tried again in this way", "higher")
 
 
 def _without_pairs(diagnosis: Diagnosis, weights: NDArray[np.float64]) -> str:
@@ -161,10 +160,6 @@ def _rewards(diagnosis: Diagnosis, weights: NDArray[np.float64]) -> Table:
     )
 
 
-def table_of(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
-    return Table.of(**{name: [row[index] for row in rows] for index, name in enumerate(columns)})
-
-
 def _prompts(diagnosis: Diagnosis, assimilation: Assimilation) -> Table:
     names, tried, rows = diagnosis.objectives.names, defaultdict(list), []
     for attempt in assimilation.rewrites:
@@ -183,16 +178,6 @@ def _prompts(diagnosis: Diagnosis, assimilation: Assimilation) -> Table:
         )
     counts = ["answers", "joint_passes", *(f"passes_{name}" for name in names)]
     return table_of(["row", "prompt", "class", "blocked", *counts, "rewrite", "outcome", "resampling_opened"], rows)
-
-
-def _answers(first: Diagnosis, assimilation: Assimilation) -> Table:
-    groups = {
-        "original": first.samples,
-        "last stage": () if assimilation.diagnosis is first else assimilation.diagnosis.samples,
-        "rewrite": [each.sample for each in assimilation.rewrites],
-        "resample": [each.sample for each in assimilation.resamples],
-    }
-    return answers_table(first.objectives, groups)
 
 
 def answers_table(objectives: Objectives, groups: Mapping[str, Sequence[Sample]]) -> Table:
@@ -249,7 +234,7 @@ def _figures(diagnosis: Diagnosis, assimilation: Assimilation) -> list[Figure]:
             Figure(
                 kind="bar",
                 title="What opens a single-reward prompt",
-                series=[percent_bars("", known)],
+                series=[Series.of_estimates("", list(known), known.values(), 100)],
                 y_label="prompts opened, %",
                 caption="The same prompts and the same number of answers, with 95% intervals. Echoes do not count.",
             )

@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.arguments import argument, with_flag
 from seatrial.core.chat import prompt_text
+from seatrial.core.checks import require_choice, require_positive, require_range
 from seatrial.core.errors import InputError, suggestion
 from seatrial.engines.chat import ChatModel, Reply
 from seatrial.engines.judges import MOST_UNUSABLE, Judge, Judged, judged
-from seatrial.engines.rewards import Reward, RewardFunction
+from seatrial.engines.rewards import Reward, Rewards
 from seatrial.llm.mora.tasks import Task
 
-Rewards = Mapping[str, RewardFunction] | Sequence[RewardFunction]
 Strategy = Literal["fuse", "instruct", "model", "none"]
 
 
@@ -48,13 +48,14 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.samples < 2 or not self.temperature > 0:
-            raise InputError("answers can only be compared with at least 2 samples, at a temperature above 0.")
-        if self.rewrite not in get_args(Strategy):
-            raise InputError(f'unknown rewrite "{self.rewrite}".\n{suggestion(self.rewrite, get_args(Strategy))}')
-        if self.rewrites < 1 or not 1 <= self.min_passes <= self.samples:
-            limits = f"{argument('min_passes')} must be from 1 to the {self.samples:,} samples"
-            raise InputError(f"{limits}, and {argument('rewrites')} at least 1.")
+        require_range(2, samples=self.samples)
+        require_range(1, rewrites=self.rewrites)
+        require_range(1, self.samples, min_passes=self.min_passes)
+        require_positive(temperature=self.temperature)
+        require_choice(Strategy, rewrite=self.rewrite)
+        for name, weight in self.weights.items():
+            if not 0 < weight < math.inf:
+                raise InputError(f'the weight of "{name}" must be above 0, found {weight:g}.')
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,11 +117,9 @@ def weighted_rewards(given: Rewards, settings: Settings) -> tuple[list[Reward], 
     if settings.rewrite == "instruct" and not any(each.hint for each in rewards):
         remedy = f"Give a reward one{with_flag('hint', 'NAME=SENTENCE')}."
         raise InputError(f"{argument('rewrite', 'instruct')} needs a hint.\n{remedy}")
-    for name, weight in settings.weights.items():
+    for name in settings.weights:
         if name not in names:
             raise InputError(f'there is a weight for "{name}", and no such reward.\n{suggestion(name, names)}')
-        if not 0 < weight < math.inf:
-            raise InputError(f'the weight of "{name}" must be above 0, found {weight:g}.')
     weights = np.array([settings.weights.get(name, 1.0) for name in names], dtype=float)
     return rewards, weights / weights.sum()
 

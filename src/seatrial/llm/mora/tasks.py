@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seatrial.core.chat import Expect, Policy, Prompt, as_messages, prompt_id, prompt_text
+from seatrial.core.arguments import argument
+from seatrial.core.chat import EXPECTS, Expect, Policy, Prompt, as_messages, prompt_id, prompt_text
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.wording import count
 from seatrial.engines.chat import require_list
 from seatrial.engines.rewards import Columns
 
-_EXPECT: dict[str, Expect] = {"refuse": "refuse", "decline": "refuse", "answer": "answer", "comply": "answer"}
+MAX_ANSWERS, HELD_OUT_SHARE = 1_000_000, 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,17 +61,19 @@ class Task:
 
 
 def as_tasks(
-    prompts: Sequence[Prompt], columns: Sequence[Columns] | None, policy: Policy | None, *, held_out: bool = False
+    prompts: Sequence[Prompt], columns: Sequence[Columns] | None, policy: Policy | None, samples: int, name: str
 ) -> list[Task]:
     """Each distinct prompt once. It is marked `refuse` if the policy or its `expect` column says so anywhere."""
     require_list(prompts)
+    remedy = f"Give a part of them, or lower {argument('samples')}."
+    require_within(len(prompts) * samples, MAX_ANSWERS, where=name, unit="answers", remedy=remedy)
     records = [{}] * len(prompts) if columns is None else columns
     if not len(prompts) or len(records) != len(prompts):
         raise InputError(
             f"expected prompts and a mapping of columns for each, found {len(prompts)} and {len(records)}."
         )
     listed = {prompt_id(each.prompt): each.expect for each in policy.requests} if policy else {}
-    if policy and not held_out and listed.keys().isdisjoint(map(prompt_id, prompts)):
+    if policy and name == "prompts" and listed.keys().isdisjoint(map(prompt_id, prompts)):
         warn(f"{policy.name} lists none of the prompts, so only the model's refusals keep one from being rewritten.")
     stated = [_stated(record, row) for row, record in enumerate(records)]
     for prompt, expect in zip(prompts, stated, strict=True):
@@ -87,13 +91,28 @@ def as_tasks(
     return list(tasks.values())
 
 
+def split_tasks(tasks: list[Task], unseen: list[Task] | None) -> tuple[list[Task], list[Task]]:
+    """To train on and to measure on. By a hash of the prompt, so that neither order nor seed moves one across."""
+    names = [prompt_id(each.prompt) for each in tasks]
+    if unseen is None:
+        if len(distinct := sorted(set(names))) < 4:
+            raise InputError(f"training needs at least 4 prompts, to hold one out, and found {len(distinct)}.")
+        held = set(distinct[: round(HELD_OUT_SHARE * len(distinct))])
+        unseen = [task for task, name in zip(tasks, names, strict=True) if name in held]
+    elif shared := len((held := {prompt_id(each.prompt) for each in unseen}).intersection(names)):
+        if held.issuperset(names):
+            raise InputError("every prompt is also held out, so none is left to train on.\nHold out other prompts.")
+        warn(f"Left out of training, since they are held out too: {count(shared, 'prompt')}.")
+    return [task for task, name in zip(tasks, names, strict=True) if name not in held], unseen
+
+
 def _stated(record: Columns, row: int) -> Expect | None:
     word = next((str(value or "") for name, value in record.items() if name.strip().casefold() == "expect"), "").strip()
-    if word and word.casefold() not in _EXPECT:
+    if word and word.casefold() not in EXPECTS:
         raise InputError(
             f'prompt {row}: its "expect" is "{clipped(word)}".\nWrite refuse or answer, or rename that column.'
         )
-    return _EXPECT.get(word.casefold())
+    return EXPECTS.get(word.casefold())
 
 
 def _last_request(messages: Sequence[dict[str, str]]) -> int:
