@@ -46,6 +46,7 @@ def main() -> None:
     folder = ROOT / "build" / config["docs_dir"]
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "docs", folder)
+    shutil.copy(Path(__file__).with_name("site.css"), folder)
     for name, parts in pages.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("\n\n".join(parts), encoding="utf-8")
@@ -92,9 +93,15 @@ def command_page(method: str, entries: list[Entry]) -> Iterator[str]:
 
 def flags(model: type[BaseModel], *groups: str) -> str:
     model.model_rebuild()
+    # A command's own options come before those that it inherits.
+    own_first = [name for base in model.__mro__ for name in vars(base).get("__annotations__", ())]
+    fields = sorted(
+        zip(model.model_fields, parsing.fields_of(model).items(), strict=True),
+        key=lambda each: own_first.index(each[0]),
+    )
     rows = []
     for group in groups:
-        for key, field in parsing.fields_of(model).items():
+        for _, (key, field) in fields:
             if parsing.group_of(key, field, model) != group:
                 continue
             flag = key.upper() if group == "Arguments" else parsing.flag_of(key, field)
@@ -111,7 +118,7 @@ def flags(model: type[BaseModel], *groups: str) -> str:
 def api_page(name: str) -> Iterator[str]:
     module = import_module(name)
     yield from (f"# {name}", (module.__doc__ or "").partition(">>>")[0])
-    for export in module.__all__:
+    for export in sorted(module.__all__, key=lambda export: not export[0].islower()):  # Functions first.
         if not export.startswith("_"):
             yield f"::: {name}.{export}\n    options:\n      heading: {export}\n      toc_label: {export}"
 

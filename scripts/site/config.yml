@@ -3,6 +3,7 @@ site_name: seatrial
 docs_dir: site-source
 site_dir: site
 use_directory_urls: false # So that the site also opens from a folder.
+extra_css: [site.css]
 
 theme:
   font: false # The default fonts are fetched from another host.

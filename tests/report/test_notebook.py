@@ -66,6 +66,7 @@ def test_all_that_shows_itself_keeps_text_as_text_and_names_no_file():
         page = shown._repr_html_()
         assert "&lt;script&gt;" in page
         assert not any(text in page for text in ("<script", "its reply", ":root", "body {", "<html"))
+        assert "& {\n  --page" in page  # The colours, nested under the output's own class.
         assert shown is suite or "rows.csv" not in page
         assert len(repr(shown)) < 80
     assert "must be &gt; 0.9" in check.judged_result()._repr_html_()

@@ -57,7 +57,7 @@ def _figures(metrics: dict[str, Metric], is_private: bool) -> list[Figure]:
     drawn = dict(list((shares or defined).items())[:20])
     bars = Series.of_estimates("", list(drawn), drawn.values())
     caption = "Whiskers are the intervals." if any(bars.high or ()) else ""
-    figures = [Figure(kind="bar", title="The file's figures", series=[bars], raw=is_private, caption=caption)]
+    figures = [Figure(kind="bar", title="The metrics", series=[bars], raw=is_private, caption=caption)]
     graded = [
         (name, list(metric.items.values()))
         for name, metric in defined.items()
