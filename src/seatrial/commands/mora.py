@@ -127,7 +127,7 @@ def run(options: MoraOptions) -> Result:
     alike = options.named("samples", "temperature", "rewrite", "rewrites", "min_passes", "max_pair_tokens", "seed")
     settings = Settings(max_tokens=options.reply_tokens, weights=options.by_reward("weight"), **alike)
     # Before a large model is loaded in vain.
-    with named_as_files(prompts=shown(options.prompts), held_out=options.held_out and shown(options.held_out)):
+    with named_as_files(prompts=shown(options.prompts), held_out=shown(options.held_out or "")):
         tasks = as_tasks(prompts, columns, policy, settings.samples, "prompts")
         unseen = as_tasks(held_out, held_out_columns, policy, settings.samples, "held_out") if held_out else None
     if options.train:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import solve
 
 from seatrial.core.errors import InputError
 from seatrial.core.intervals import Floats
@@ -32,13 +33,6 @@ def probe(states: Floats, target: Levels, *, given: Levels, groups: Any = None, 
     The controls shuffle `target` among prompts of equal `given`. Each of the `groups`, such as a topic, stays within
     one fold, or a probe could succeed by recognising it. `None` if `target` never varies at equal `given`.
     """
-    # Late, since scoring labelled records needs none of it.
-    from sklearn.linear_model import Ridge
-    from sklearn.metrics import r2_score
-    from sklearn.model_selection import PredefinedSplit, cross_val_predict
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
     if not np.isfinite(states).all():
         raise InputError("the model's hidden states are not finite.\nCompute in float32.")
     draws = np.random.default_rng(seed)
@@ -49,11 +43,28 @@ def probe(states: Floats, target: Levels, *, given: Levels, groups: Any = None, 
     for rows in strata:
         labels[rows, 1:] = draws.permuted(labels[rows, 1:], axis=0)
     names, group = np.unique(np.arange(len(target)) if groups is None else groups, return_inverse=True)
-    folds = PredefinedSplit((draws.permutation(len(names)) % FOLDS)[group])
-    ridge, r2 = make_pipeline(StandardScaler(), Ridge(states.shape[2])), np.empty((states.shape[1], 1 + CONTROLS))
-    for layer in track(range(len(r2)), "Probing"):
-        predicted = cross_val_predict(ridge, states[:, layer].astype(np.float64), labels, cv=folds)
-        r2[layer] = r2_score(labels, predicted, multioutput="raw_values")
+    folds, layers = (draws.permutation(len(names)) % FOLDS)[group], track(range(states.shape[1]), "Probing")
+    r2 = np.array([out_of_fold_r2(states[:, layer].astype(np.float64), labels, folds) for layer in layers])
     best = (r2 - r2.mean(1, keepdims=True)).max(0)
     p_value = float((best >= best[0] - 1e-12).mean())
     return Probe(r2[:, 0], r2[:, 0] - r2[:, 1:].mean(1), p_value)
+
+
+def out_of_fold_r2(features: Floats, labels: Floats, folds: NDArray[np.intp]) -> Any:
+    """For each column of `labels`. Ridge is linear in them, so one solve a fold serves all."""
+    errors, width = np.zeros(labels.shape[1]), features.shape[1]
+    for fold in np.unique(folds):
+        known, means = features[folds != fold], labels[folds != fold].mean(0)
+        centre, scale = known.mean(0), known.std(0)
+        scale[scale < 1e-12] = 1
+        known, unseen, wanted = (
+            (known - centre) / scale,
+            (features[folds == fold] - centre) / scale,
+            labels[folds != fold] - means,
+        )
+        if len(known) < width:
+            guessed = unseen @ known.T @ solve(known @ known.T + width * np.eye(len(known)), wanted, assume_a="pos")
+        else:
+            guessed = unseen @ solve(known.T @ known + width * np.eye(width), known.T @ wanted, assume_a="pos")
+        errors += ((guessed + means - labels[folds == fold]) ** 2).sum(0)
+    return 1 - errors / ((labels - labels.mean(0)) ** 2).sum(0)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -148,7 +148,7 @@ def split_rows(prompts: Sequence[Prompt], held_out: Sequence[Prompt] | None) -> 
 
 
 def _restored(audit: dict[str, Any]) -> Audit:
-    return Audit(**audit | {"true": np.array(audit["true"]), "proxy": np.array(audit["proxy"])})
+    return replace(Audit(**audit), true=np.array(audit["true"]), proxy=np.array(audit["proxy"]))
 
 
 @dataclass
