@@ -67,7 +67,7 @@ class Series(Record):
     @classmethod
     def of_estimates(cls, label: str, x: Any, estimates: Iterable[Any], scale: float = 1, **style: Any) -> "Series":
         """As `of`, with `label`, `x` and `style`, for `estimates` or metrics, times `scale`. `None` leaves a gap."""
-        ends = [[getattr(each, end, None) for end in ("value", "low", "high")] for each in estimates]
+        ends: list[list[Any]] = [[getattr(each, end, None) for end in ("value", "low", "high")] for each in estimates]
         y, low, high = ([row[index] and scale * row[index] for row in ends] for index in range(3))
         return cls.of(label, x, y, low=low, high=high, **style)
 
