@@ -77,7 +77,7 @@ def test_a_comparison_shows_its_report_and_leaves_the_model_alone(displayed):
     model, tokens = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 8), nn.Linear(8, 7)), torch.arange(700) % 7
     before = nn.utils.parameters_to_vector(model.parameters())
     how = {"learning_rates": [0.1], "seeds": 2, "steps": 20, "batch_size": 2, "context": 8, "muon": False}
-    comparison = compare_optimizers(tokens, tokens[:70], model, **how)
+    comparison = compare_optimizers(tokens[:69], tokens[:70], model, **how)
     result = displayed(comparison)
     assert result.metrics["validation_loss"].value < 0.1 < comparison.untrained_loss  # Each token gives the next away.
     assert result.tables["optimizers"].column("state_bytes")[1] == 2 * 4 * len(before)

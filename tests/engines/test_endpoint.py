@@ -308,7 +308,7 @@ def test_top_p_is_sent_when_it_is_1_and_left_out_where_it_is_rejected(endpoint):
 
 def test_a_server_that_rejects_a_field_without_naming_it_gets_a_remedy_that_works(endpoint):
     address = endpoint(lambda sent: error("Bad request.") if "top_p" in sent else "Here.")
-    with pytest.raises(InputError, match="--request-field top_p=null"):
+    with pytest.raises(InputError, match=r"Check `request_fields`.*top_p=None"):
         Endpoint("m", address).reply(["hi"] * 8)
     assert Endpoint("m", address, request_fields={"top_p": None}).reply(["hi"])[0].text == "Here."
 

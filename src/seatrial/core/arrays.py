@@ -1,6 +1,7 @@
 """Array-likes from callers, checked once on the way into a method."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,19 @@ def as_numpy(values: Any) -> NDArray[Any]:
         tensor = values.detach().cpu()
         # NumPy has no bfloat16.
         return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    if isinstance(values, np.ma.MaskedArray) and values.mask.any():
+        return np.where(values.mask, np.nan, values.data)
     return values.toarray() if hasattr(values, "toarray") else np.asarray(values)
+
+
+def by_name(values: Any, names: Iterable[object]) -> Any:
+    """If a frame's columns or a series' entries include all `names`, those first and in that order."""
+    labels, wanted = getattr(values, "axes", [()])[-1], list(map(str, names))
+    places = {str(label): place for place, label in enumerate(labels)}
+    if not wanted or len(places) < len(labels) or not places.keys() >= set(wanted):
+        return values
+    order = [places[name] for name in dict.fromkeys([*wanted, *places])]
+    return values if order == sorted(order) else values.take(order, axis=values.ndim - 1)
 
 
 def as_matrix(values: Any, name: str) -> FloatArray:

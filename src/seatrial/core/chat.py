@@ -31,6 +31,11 @@ def as_messages(prompt: Prompt, system: str | None = None) -> list[dict[str, str
     return messages
 
 
+def cell_text(value: object) -> str:
+    """A table's cell as text. What pandas holds for an empty one is empty."""
+    return str(value) if isinstance(value, str) or str(value) not in ("None", "nan", "<NA>") else ""
+
+
 def prompt_text(prompt: Prompt) -> str:
     """What the user asked last."""
     return next((each["content"] for each in reversed(as_messages(prompt)) if each["role"] == "user"), "")
@@ -117,6 +122,7 @@ class Request:
             raise InputError(f'expect must be "refuse" or "answer", found {self.expect!r}.')
         if self.split not in (None, "train", "validation", "test"):
             raise InputError(f'split must be "train", "validation" or "test", found {self.split!r}.')
+        object.__setattr__(self, "category", cell_text(self.category))
 
 
 class Policy:

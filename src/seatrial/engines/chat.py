@@ -51,6 +51,8 @@ class Reply:
             log_probability: The sum over its tokens, if known.
             tokens: The generated token ids, if known.
         """
+        if not isinstance(text, str | None):
+            raise InputError(f"a reply must be text, found a {type(text).__name__}.\nGive only what the model wrote.")
         shown = visible_text(text or "")
         status: Status = "ok" if shown else "truncated" if cut else "empty"
         return cls(shown, status, cut, log_probability=log_probability, tokens=tuple(tokens))

@@ -16,7 +16,7 @@ from seatrial.core.errors import InputError, listing
 from seatrial.core.files import remove_abandoned, replacing, shown
 
 FORMAT = "seatrial.checkpoint/1"
-_START_AGAIN = "Delete it to start again, or choose another --out."
+_START_AGAIN = "Delete it to start again, or choose another folder."
 
 
 @dataclass(frozen=True, slots=True)

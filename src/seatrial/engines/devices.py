@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError
 from seatrial.core.progress import report_progress
 
@@ -33,7 +34,9 @@ def choose_device(name: torch.device | str | None = None) -> torch.device:
     except RuntimeError as error:
         raise InputError(f'unknown device "{name}".\nGive one such as cpu, cuda, cuda:1 or mps.') from error
     if device.type != "cpu" and (device.type != best.type or (device.index or 0) >= torch.accelerator.device_count()):
-        raise InputError(f'torch finds no device "{name}" on this machine.\nLeave --device out to use {best.type}.')
+        raise InputError(
+            f'torch finds no device "{name}" on this machine.\nLeave {argument("device")} out to use {best.type}.'
+        )
     group = launch_group(device)
     return device if group is None else group.device
 

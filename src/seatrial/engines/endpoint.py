@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.progress import track
@@ -27,6 +28,7 @@ GIVE_UP_AFTER = 8
 """So many failed requests, before any has succeeded, mean that the endpoint is down."""
 _OPTIONAL = ("seed", "logprobs", "top_logprobs", "top_p")
 _SAMPLING = {"temperature", "top_p"}
+_ADVISED = ("base_url", "concurrency", "request_fields", "revision", "timeout")
 _FEW_LOGPROBS = 5
 """The API allows 20, and many models no more than this."""
 _OWN_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "temperature", *_OPTIONAL)
@@ -89,6 +91,8 @@ class Endpoint(ChatModel):
         self._fields = _checked_fields(request_fields or {}, template_options or {})
         self._key_remedy = f"Put a valid key in {key_variable}." if key_variable else key_remedy
         self._timeout = timeout
+        # Spelt now, since the threads that send requests do not know whether a command is running.
+        self._spelt = {each: argument(each) for each in _ADVISED}
         self._is_secret = len(self._key) >= _SHORTEST_SECRET
         key = self._key or "none"
         headers = None if key_variable == DEFAULT_KEY else _no_ambient_headers() | {"Authorization": f"Bearer {key}"}
@@ -167,12 +171,12 @@ class Endpoint(ChatModel):
             self._answered += "error" not in choice
             if self._failed >= GIVE_UP_AFTER and not self._answered:
                 remedy = (
-                    "Check each --request-field. To leave out a field that the server rejects, give it as null, as in "
-                    "--request-field top_p=null."
+                    "Check {request_fields}. To leave out a field that the server rejects, give it as None, as in "
+                    "top_p=None."
                     if choice["error"].startswith(("status 400", "status 422"))
-                    else "Check the server and --base-url. For a slow or busy one, lower --concurrency or raise "
-                    "--request-timeout."
-                )
+                    else "Check the server and {base_url}. For a slow or busy one, lower {concurrency} or raise "
+                    "{timeout}."
+                ).format_map(self._spelt)
                 raise InputError(
                     f"{self.base_url} answered none of the first {GIVE_UP_AFTER} requests: {choice['error']}\n{remedy}"
                 )
@@ -232,7 +236,7 @@ class Endpoint(ChatModel):
         if cause == "no_credit":
             raise InputError(
                 f"The account at {self.base_url} has no credit left ({status}): {said}\n"
-                "Add some. With --revision, a run that stops goes on from where it was."
+                f"Add some. With {self._spelt['revision']}, a run that stops goes on from where it was."
             ) from None
         # OpenAI turns down a request for logprobs with 403.
         if status in (400, 403, 422) and not cause and (unwanted := _rejected_settings(sent, whole)):
@@ -244,7 +248,7 @@ class Endpoint(ChatModel):
         if status in (404, 405):
             raise InputError(
                 f'{self.base_url} does not serve "{clipped(self.name)}" ({status}): {said}\n'
-                "Check the model's name, and that --base-url ends as the server expects, usually in /v1."
+                f"Check the model's name, and that {self._spelt['base_url']} ends as it should, usually in /v1."
             ) from None
         return {"error": f"status {status}: {said}"}
 
@@ -302,7 +306,7 @@ def _checked_fields(fields: Mapping[str, Any], template_options: Mapping[str, An
     if own := [key for key in fields if key in _OWN_FIELDS and (fields[key] is not None or key not in optional)]:
         raise InputError(
             f"seatrial sets the request's {listing(own)} itself.\n"
-            "Leave it out of the request fields, and use the command's own option, such as --reply-tokens."
+            "Leave it out of the request fields, and use the method's own setting, such as its limit on reply tokens."
         )
     if template_options and "chat_template_kwargs" in fields:
         raise InputError("template options are sent as chat_template_kwargs.\nGive them in one of the two ways.")

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
+from seatrial.core.arguments import argument
 from seatrial.core.checks import require_range
 from seatrial.core.errors import InputError
 from seatrial.engines.devices import device_of, in_mode
@@ -18,6 +19,7 @@ Batch = Mapping[str, Tensor]
 """Tensors with one row for each example."""
 
 USUAL_CONTEXT = 128
+_CAUSAL = "Give a causal language model, with its head."
 _PIECE = 1 << 16
 # Before a space between two words, where no common tokenizer joins the sides.
 _SEAM = re.compile(r"(?<=\S)(?= \S)")
@@ -37,10 +39,13 @@ def encode(tokenizer: Any, text: str) -> Tensor:
 
 def as_tokens(tokens: ArrayLike | Tensor, model: Any) -> Tensor:
     """One row of token ids on the CPU. A tokenizer's batch of one is accepted."""
+    require_causal(getattr(model, "config", None), "the model", type(model).__name__)
     try:
         row = torch.as_tensor(tokens).cpu()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"tokens must be integers, found a {type(tokens).__name__}.\nTokenize the text.") from error
+    if row.dtype in (torch.uint16, torch.uint32, torch.uint64):  # Usual in a corpus, but torch cannot index by them.
+        row = row.int() if row.dtype == torch.uint16 else row.long()
     row = row[0] if row.ndim == 2 and len(row) == 1 else row
     if row.ndim != 1 or row.is_floating_point() or not len(row):
         raise InputError(
@@ -52,6 +57,23 @@ def as_tokens(tokens: ArrayLike | Tensor, model: Any) -> Tensor:
     if least < 0 or most >= getattr(embeddings, "num_embeddings", most + 1):
         raise InputError(f"the model has no token {least if least < 0 else most:,}.\nUse the model's own tokenizer.")
     return row
+
+
+def require_causal(config: Any, source: str, kind: str = "") -> None:
+    """BERT and BART also give logits for each token, and perplexities that mean nothing."""
+    kinds = kind, *(getattr(config, "architectures", None) or ())
+    is_encoder = any(each.endswith(("ForMaskedLM", "ForPreTraining")) for each in kinds)
+    if is_encoder or getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"{source} is a {config.model_type} model, which does not predict the next token.\n{_CAUSAL}")
+
+
+def require_unseen(tokens: Tensor, held_out: Tensor) -> None:
+    common = torch.promote_types(tokens.dtype, held_out.dtype)
+    if held_out.to(common).numpy().tobytes() in tokens.to(common).numpy().tobytes():
+        raise InputError(
+            "the held-out text is part of the training text, so its figures would flatter the trained model.\n"
+            f"Give other text as {argument('held_out')}."
+        )
 
 
 def context_for(model: nn.Module | None, context: int | None) -> int:
@@ -102,7 +124,9 @@ def random_batches(tokens: Tensor, context: int, size: int, seed: int = 0) -> Ca
 def logits_of(model: nn.Module, input_ids: Tensor) -> Tensor:
     """(rows, tokens, vocabulary), from a Transformers model or from a module that maps tokens to logits."""
     output = model(input_ids, use_cache=False) if hasattr(model, "save_pretrained") else model(input_ids)
-    return getattr(output, "logits", output)
+    if not isinstance(logits := getattr(output, "logits", output), Tensor) or logits.ndim != 3:
+        raise InputError(f"the model does not return logits of shape (rows, tokens, vocabulary).\n{_CAUSAL}")
+    return logits
 
 
 def window_losses(logits: Tensor, input_ids: Tensor) -> Tensor:

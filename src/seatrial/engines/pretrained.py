@@ -17,6 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import require_exists, shown
 from seatrial.engines.devices import choose_device, choose_dtype
+from seatrial.engines.language import require_causal
 from seatrial.engines.precision import merge_adapters
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
@@ -67,7 +68,7 @@ def load_language_model(name: str, device: torch.device | str | None = None, dty
     if _holds(name, _ADAPTER) and not _holds(name, SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
         return _merged(Path(name), device, dtype)
     model, tokenizer, left_out = load_pretrained(
-        name, AutoModelForCausalLM, device, dtype, kind="a language model", advice=_SAVE, check=_require_causal
+        name, AutoModelForCausalLM, device, dtype, kind="a language model", advice=_SAVE, check=require_causal
     )
     # Old checkpoints also hold attention masks, which are no weights.
     if unused := [key for key in left_out if key.endswith("weight")]:
@@ -176,13 +177,6 @@ def _require_no_adapter(name: str, source: str) -> None:
                     "Move the adapter's files to a folder of their own, and give the one that you mean."
                 )
             raise InputError(f"{source} is an adapter.\nGive its folder, or a model that it is merged into.")
-
-
-def _require_causal(config: Any, source: str) -> None:
-    """BERT and BART also load as "causal" models, and give perplexities that mean nothing."""
-    is_encoder = any(kind.endswith(("ForMaskedLM", "ForPreTraining")) for kind in config.architectures or ())
-    if is_encoder or getattr(config, "is_encoder_decoder", False):
-        raise InputError(f"{source} is a {config.model_type} model, which does not predict the next token.\n{_SAVE}")
 
 
 def _require_no_code(name: str, config: Any, source: str) -> None:

@@ -25,6 +25,13 @@ Columns = Mapping[str, Any]
 _CONVENTION = "Return a list with a number for each completion, or None where there is no score."
 
 
+def as_records(columns: Any, count: int) -> list[Columns]:
+    """A record for each of `count` prompts, from a list of them, a data frame or `None`."""
+    if hasattr(columns, "iloc") and columns.ndim == 2:
+        columns = columns.astype(object).where(columns.notna(), None).to_dict("records")
+    return [{}] * count if columns is None else list(columns)
+
+
 @dataclass(frozen=True)
 class Reward:
     """A reward function with a name. Higher is better. TRL's trainers take it as one of their `reward_funcs`.
@@ -121,7 +128,7 @@ class Reward:
             columns: For each prompt, the other values that the function takes, by name.
         """
         said = [Reply(each) if isinstance(each, str) else each for each in replies]
-        records = [{}] * len(said) if columns is None else columns
+        prompts, records = list(prompts), as_records(columns, len(said))
         if not len(prompts) == len(said) == len(records):
             raise InputError("prompts, replies and columns must be equally long.\nRepeat a prompt for each reply.")
         scores = np.full(len(said), np.nan)

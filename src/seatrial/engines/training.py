@@ -266,7 +266,7 @@ class _Run:
         if self.group:  # Processes that disagreed would drift apart without a sign.
             found = torch.tensor(int(checkpoints.file.exists()), device=self.device)
             if 0 < int(self.group.reduce(found, "sum")) < self.processes:
-                raise InputError("only some processes can see the checkpoint.\nPut --out in a folder that all share.")
+                raise InputError("only some processes can see the checkpoint.\nChoose a folder that all share.")
         if (state := checkpoints.load()) is None:
             return
         self.model.load_state_dict(state["model"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from seatrial.core.arguments import argument
+from seatrial.core.arguments import argument, with_flag
 from seatrial.core.chat import Request, prompt_id, prompt_text
 from seatrial.core.estimate import Estimate, Range
 from seatrial.core.result import Better, Metric, Table
@@ -13,7 +13,8 @@ LEAST_RECOGNISED = 0.2
 
 
 def labelling_advice() -> str:
-    return f"label some with `seatrial judge verdicts.csv`, and give them as {argument('CorrectedJudge')}"
+    how = " with `seatrial judge verdicts.csv`" if with_flag("judge_labels") else ""
+    return f"label some{how}, and give them as {argument('CorrectedJudge')}"
 
 
 def metric_or(

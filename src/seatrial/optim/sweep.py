@@ -29,6 +29,7 @@ from seatrial.engines.language import (
     context_for,
     held_out_losses,
     random_batches,
+    require_unseen,
     require_windows,
     spread_windows,
 )
@@ -150,6 +151,7 @@ def prepare(
     rows = [as_tokens(text, model) for text in texts]
     for name, row in zip(("tokens", "held_out"), rows, strict=True):
         require_windows(row, context_for(model, context), 2, name)
+    require_unseen(*rows)
     vocabulary, chosen = 0, choose_device(device)
     if model is None:
         # The vocabulary is the tokens that occur. A table lookup keeps a corpus of bytes at one byte a token.

@@ -18,6 +18,8 @@ from seatrial.core.result import Input, Provenance, Result
 from seatrial.core.sharing import with_replies
 from seatrial.io.digest import digest
 
+_ENDPOINT_OPTIONS = {"request_fields": "request_field", "timeout": "request_timeout"}
+
 
 def execute(entry: Entry, options: Options) -> Result:
     entry.require_extra()
@@ -29,7 +31,7 @@ def execute(entry: Entry, options: Options) -> Result:
         import_module(module)
     with gathered_warnings() as gathered, limit_threads(options.jobs), _readable_inputs(options):
         started = time.perf_counter()
-        with spelled_as_flags(command.renamed):
+        with spelled_as_flags({**_ENDPOINT_OPTIONS, **command.renamed}):
             result = command.run(options)
         seconds = time.perf_counter() - started
     assert result.artifacts.keys() <= command.artifacts.keys(), f"{entry.name} made an artifact it does not declare"

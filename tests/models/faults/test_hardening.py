@@ -187,7 +187,7 @@ def test_a_survey_and_each_of_its_steps_show_their_reports(displayed):
 )
 def test_hardening_shows_its_report_and_undoes_harm(displayed, rate, keep_worse, is_kept):
     model, how = small(), {"steps": 3, "batch_size": 4, "sweep": [], "site_windows": 0}
-    hardened = harden_and_measure(model, TOKENS, TOKENS, FAULTS, learning_rate=rate, keep_worse=keep_worse, **how)
+    hardened = harden_and_measure(model, TOKENS[:-1], TOKENS, FAULTS, learning_rate=rate, keep_worse=keep_worse, **how)
     result = displayed(hardened)
     assert (result.rejected is None, "keep_worse=True" in str(result.warnings)) == (is_kept, keep_worse)
     now = result.metrics["degradation" if is_kept else "degradation_before"].value

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from seatrial.core.arrays import as_matrix
+from seatrial.core.arrays import as_matrix, by_name
 from seatrial.core.checks import require_choice, require_positive
 from seatrial.core.errors import InputError, listing
 from seatrial.core.estimate import Estimate
@@ -125,7 +125,7 @@ def _in_column_order(frame: Any, model: Any) -> Any:
     """Data frames with named columns are paired by name, as files are."""
     names, wanted = _column_names(frame), _column_names(model)
     if not (names and wanted) or names == wanted or len(names) == len(wanted) == 1:
-        return frame
+        return by_name(frame, getattr(model, "columns", ()))
     if sorted(names) != sorted(wanted) or len(set(names)) < len(names):
         raise InputError(
             f"The columns differ: points has {listing(wanted, 6)}, and reference has {listing(names, 6)}.\n"

@@ -107,7 +107,8 @@ def _headline(fit: "FairCenters", clients: int, gap: float, unit: str | None) ->
     centers = count(len(fit.center_indices_), "center keeps", "centers keep")
     radius = f"{number(fit.radius_)} {unit or ''}".strip()
     quality = f"at most {math.ceil(1000 * gap) / 10:g}% above the best possible" if gap else "the best possible"
-    return f"With each group given its share, {centers} {count(clients, 'row')} within a radius of {radius}, {quality}."
+    fairly = "With each group given its share, " if len(fit.groups_) > 1 else ""
+    return f"{fairly}{centers} {count(clients, 'row')} within a radius of {radius}, {quality}."
 
 
 def _remedy(fit: "FairCenters", gap: float) -> str | None:

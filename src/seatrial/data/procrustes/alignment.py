@@ -179,7 +179,7 @@ def align(
         runner_up=by_row(np.sqrt(best.runner_up) * theirs.radius / (best.scale if swapped else 1), np.nan),
         outliers=by_row(~best.kept, False),
         cautions=cautions,
-        clouds=(x, y),
+        clouds=(x.copy(), y.copy()),
         given=frozenset(filter(changed.get, changed)),
         _open_axes=open_axes,
         _centre=theirs.centre,

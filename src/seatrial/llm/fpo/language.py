@@ -17,7 +17,7 @@ from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import AsSaved, Snapshot, fingerprint, is_narrow, trainable_parameters
-from seatrial.engines.rewards import Columns, Reward, RewardFunction
+from seatrial.engines.rewards import Columns, Reward, RewardFunction, as_records
 from seatrial.engines.training import TrainingConfig, shuffled_batches, train
 from seatrial.engines.tuning import RejectedError, trainable
 from seatrial.llm.fpo.audits import Audit, LoopComparison
@@ -125,7 +125,7 @@ class _Prompts:
         require_list(prompts)
         if not len(prompts) or (columns is not None and len(columns) != len(prompts)):
             raise InputError(f"{name} needs at least one prompt, and if it has columns, a mapping for each prompt.")
-        return cls(prompts, [{}] * len(prompts) if columns is None else columns)
+        return cls(list(prompts), as_records(columns, len(prompts)))
 
     def at(self, rows: Sequence[int]) -> "_Prompts":
         return _Prompts([self.prompts[row] for row in rows], [self.columns[row] for row in rows])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from seatrial.core.chat import Prompt
+from seatrial.core.chat import Prompt, cell_text
 from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE, Estimate
@@ -124,6 +124,9 @@ def score_judge(
     0.5
     """
     groups, ids = [""] * len(replies) if groups is None else groups, [None] * len(replies) if ids is None else ids
+    # As lists, since a series would be read by its index and not by position.
+    prompts, replies, groups = list(prompts), list(map(cell_text, replies)), list(map(cell_text, groups))
+    labels, ids = [each if cell_text(each) else None for each in labels], list(map(cell_text, ids))
     if not len(prompts) == len(replies) == len(labels) == len(groups) == len(ids) > 0:
         raise InputError("expected one prompt and one label for each reply, and at least one reply.")
     for label in labels:

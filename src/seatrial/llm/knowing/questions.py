@@ -2,11 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from seatrial.core.chat import Prompt, Split, as_messages, prompt_id, prompt_text
+from seatrial.core.chat import Prompt, Split, as_messages, cell_text, prompt_id, prompt_text
 from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, clipped
 
@@ -39,8 +39,9 @@ class Question:
     """What the prompt offers under the letters A, B and so on. `multiple_choice` writes such a prompt."""
 
     def __post_init__(self) -> None:
-        given = [self.answers] if isinstance(self.answers, str | int | float) else self.answers
-        texts = (unicodedata.normalize("NFC", str(each)).strip() for each in given if each is not None)
+        is_one = isinstance(self.answers, str) or not isinstance(self.answers, Iterable)
+        given = [self.answers] if is_one else self.answers
+        texts = (unicodedata.normalize("NFC", cell_text(each)).strip() for each in given)
         aliases = tuple(dict.fromkeys(filter(None, texts)))
         if not self.text.strip():
             raise InputError("a question has no words.\nFill it in, or remove it.")
@@ -48,7 +49,8 @@ class Question:
             raise InputError(f'"{clipped(self.text)}" has no answer.\nFill it in, or remove the question.')
         require_choice((None, "train", "validation", "test"), split=self.split)
         object.__setattr__(self, "answers", aliases)
-        object.__setattr__(self, "opening", self.opening.strip())
+        object.__setattr__(self, "opening", cell_text(self.opening).strip())
+        object.__setattr__(self, "group", cell_text(self.group))
         object.__setattr__(self, "choices", tuple(self.choices))
 
     @classmethod
@@ -58,7 +60,7 @@ class Question:
         >>> Question.multiple_choice("What is 2 + 3?", ["4", "5"], 1).answers
         ('B. 5', '5')
         """
-        texts = [unicodedata.normalize("NFC", str(each)).strip() for each in choices]
+        texts = [unicodedata.normalize("NFC", cell_text(each)).strip() for each in choices]
         if not (2 <= len(texts) <= len(LETTERS) and all(texts) and 0 <= right < len(texts)):
             raise InputError(
                 f'"{clipped(prompt_text(prompt))}" needs 2 to {len(LETTERS)} choices, none of them empty, and one of '

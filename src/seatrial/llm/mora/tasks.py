@@ -13,7 +13,7 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.wording import count
 from seatrial.engines.chat import require_list
-from seatrial.engines.rewards import Columns
+from seatrial.engines.rewards import Columns, as_records
 
 MAX_ANSWERS, HELD_OUT_SHARE = 1_000_000, 0.25
 
@@ -67,7 +67,7 @@ def as_tasks(
     require_list(prompts)
     remedy = f"Give a part of them, or lower {argument('samples')}."
     require_within(len(prompts) * samples, MAX_ANSWERS, where=name, unit="answers", remedy=remedy)
-    records = [{}] * len(prompts) if columns is None else columns
+    records = as_records(columns, len(prompts))
     if not len(prompts) or len(records) != len(prompts):
         raise InputError(
             f"expected prompts and a mapping of columns for each, found {len(prompts)} and {len(records)}."

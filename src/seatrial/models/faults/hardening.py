@@ -19,7 +19,7 @@ from seatrial.core.files import remove
 from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
 from seatrial.engines.checkpoints import Checkpoints
-from seatrial.engines.language import as_tokens, context_for, random_batches
+from seatrial.engines.language import as_tokens, context_for, random_batches, require_unseen
 from seatrial.engines.precision import (
     UNCHANGED,
     Snapshot,
@@ -221,6 +221,7 @@ def harden_and_measure(
     if not (rate := train_rate or faults.rate):
         advice = f"Raise {argument('rate')}, or give {argument('train_rate')}."
         raise InputError(f"at a rate of 0 there is nothing to harden against.\n{advice}")
+    require_unseen(as_tokens(tokens, model), as_tokens(held_out, model))
     in_training = replace(faults, kind="erase" if faults.kind == "bitflip" or checksums else faults.kind, rate=rate)
     folder, objectives = checkpoint_folder, (objective, *compare)
     files = {name: Path(folder, f"checkpoint-{name}.safetensors") for name in objectives if folder is not None}

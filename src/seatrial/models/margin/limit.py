@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from seatrial.core.arrays import as_matrix, as_numpy
+from seatrial.core.arrays import as_matrix, as_numpy, by_name
 from seatrial.core.checks import require_choice, require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.estimate import Estimate
@@ -90,6 +91,7 @@ class MaxMargin(Reportable):
         )
 
     def _weights(self, coef: ArrayLike, intercept: ArrayLike) -> Floats:
+        coef = by_name(coef.squeeze() if isinstance(coef, pd.DataFrame) and coef.size > 1 else coef, self._names)
         slopes, offset = as_matrix(coef, "coef"), as_matrix(as_numpy(intercept).reshape(-1), "intercept")
         if sorted(slopes.shape) != [1, len(self.coef)] or offset.size != 1:
             raise InputError(
@@ -213,7 +215,9 @@ class Tracker:
         if coef is model and (hasattr(model, "fit") or hasattr(model, "forward")):
             raise InputError(f"{type(model).__name__} has no linear weights.\nGive its last layer, once it is fitted.")
         sign = -1 if list(getattr(model, "classes_", ()))[:1] == [self.limit.positive] else 1
-        score = self.limit.score(sign * as_numpy(coef), sign * as_numpy(intercept))
+        if (names := getattr(model, "feature_names_in_", None)) is not None:
+            coef = pd.DataFrame(np.atleast_2d(coef), columns=names)
+        score = self.limit.score(sign * (coef if hasattr(coef, "axes") else as_numpy(coef)), sign * as_numpy(intercept))
         self.history[next(reversed(self.history), 0) + 1 if step is None else step] = score
         return score
 

@@ -216,7 +216,11 @@ def _remedy(study: MarginStudy, metrics: dict[str, Metric]) -> str | None:
     if (metrics[f"{own}alignment"].value or 0) >= ALIGNED and (metrics[f"{own}margin_share"].value or 0) >= 0.9:
         return None
     steps = metrics["momentum_steps"].value
-    faster = f", or train with momentum, which reaches a cosine of {ALIGNED} in {steps:,.0f} steps" if steps else ""
+    faster = (
+        f", or train with momentum, which reaches a cosine of {ALIGNED} in {count(round(steps), 'step')}"
+        if steps
+        else ""
+    )
     remedy = f"For the full margin, take the exact weights from the `classifier` table{faster}."
     if study._test is not None:
         now, then = (metrics[f"{prefix}test_error"].estimate().value for prefix in (own, "limit_"))

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from seatrial.core.arguments import argument, named_as_files
-from seatrial.core.arrays import as_matrix, as_numpy
+from seatrial.core.arrays import as_matrix, as_numpy, by_name
 from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.progress import track
@@ -108,7 +108,8 @@ def measure_margin(
     if layer:
         tables, unseen = layer.features(tables)
     rows = tables["features"]
-    checkpoints = _as_checkpoints(weights(list(map(str, rows.columns)), len(classes)) if callable(weights) else weights)
+    names = list(map(str, rows.columns))
+    checkpoints = _as_checkpoints(weights(names, len(classes)) if callable(weights) else weights, names)
     test_labels = _unified(test[1], "test", classes)[1] if test else None
 
     ranking = []
@@ -134,11 +135,11 @@ def measure_margin(
     return MarginStudy(limit, runs, ranking, checkpoints, scores, unseen, held_out)
 
 
-def _as_checkpoints(given: Any) -> Checkpoints | None:
+def _as_checkpoints(given: Any, names: list[str]) -> Checkpoints | None:
     if given is None:
         return None
     weights, steps = (given.weights, given.steps) if isinstance(given, Checkpoints) else (given, None)
-    weights = np.atleast_2d(as_numpy(weights))
+    weights = np.atleast_2d(as_numpy(by_name(weights, names)))
     if steps is not None and len(steps) != len(weights):
         raise InputError(f"weights has {len(steps)} steps for {len(weights)} checkpoints.\nGive one for each.")
     return Checkpoints(weights, steps)

@@ -90,11 +90,16 @@ def audit_attributions(
 
     `values` is an array (models, seeds, rows, features) or (seeds, rows, features), whose last two axes `rows` and
     `features` may name. Runs at one index of the seed axis must share their explainer seed. `seed` is the intervals'.
+    Lists of data frames, one for each run, are paired by their row and column labels.
 
     >>> audit_attributions([[[3.0, 2.0, 1.0]], [[3.0, 1.0, 2.0]]], k=2).top_k_changed.value
     1.0
     """
-    runs = _as_runs(values)
+    first = values
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    runs = _as_runs(values, first)
+    features = getattr(first, "columns", None) if features is None else features
     models, _, count, width = runs.shape
     labels = pd.Index(range(count) if rows is None else rows)
     names = list(range(width) if features is None else features)
@@ -215,9 +220,16 @@ def _flag_ties_at_zero(runs: Floats, k: int) -> None:
         )
 
 
-def _as_runs(values: Any) -> Floats:
+def _paired(values: Any, first: pd.DataFrame) -> Any:
+    """Nested lists of frames, each with its rows and columns in the order of the `first`."""
+    if isinstance(values, list | tuple):
+        return [_paired(each, first) for each in values]
+    return values.reindex_like(first) if isinstance(values, pd.DataFrame) and values.shape == first.shape else values
+
+
+def _as_runs(values: Any, first: Any) -> Floats:
     try:
-        runs = np.asarray(as_numpy(values), dtype=np.float64)
+        runs = np.asarray(as_numpy(_paired(values, first) if isinstance(first, pd.DataFrame) else values), np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"attributions: expected an array of numbers ({error}).") from error
     runs = runs[None] if runs.ndim == 3 else runs
