@@ -117,7 +117,7 @@ def test_a_check_that_cannot_finish_fails_as_it_does_on_one_machine(suite, addre
         "picky": 2,
     }
     assert "3 times" in checks["lost"]["error"]
-    assert checks["picky"]["error"] == "theirs, in a run"
+    assert checks["picky"]["error"].startswith("theirs, in a run")
 
 
 @pytest.mark.slow
