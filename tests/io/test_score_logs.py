@@ -63,8 +63,9 @@ def test_lm_eval_results_are_its_figures_and_each_has_an_interval_with_width():
 
 
 def test_lm_eval_shares_have_the_exact_interval_of_the_documents_that_were_scored():
-    with pytest.raises(InputError, match=r"(?s)--limit.*--subset"):
-        read("lm_eval_results_limit.json.gz")
+    unstated = read("lm_eval_results_limit.json.gz")["cloze.acc"]
+    assert unstated.value is None
+    assert "subset" in unstated.reason
     with pytest.warns(SeatrialWarning, match="random sample"):
         limited = read("lm_eval_results_limit.json.gz", subset=True)["cloze.acc"]
     assert (limited.low, limited.high) == exact_interval(0, 5)
@@ -194,8 +195,7 @@ def test_inspect_samples_that_are_copies_are_one_draw(reread):
 
 def test_inspect_epochs_are_reduced_as_it_reduces_them():
     # Of three epochs, samples 2 and 6 pass one, and sample 4 all.
-    with pytest.raises(InputError, match=r"(?s)only some of the samples.*--subset"):
-        read("inspect_epochs.eval")
+    assert {each.value for each in read("inspect_epochs.eval").values()} == {None}
     found = read("inspect_epochs.eval", subset=True)
     assert {name: (each.value, each.n) for name, each in found.items()} == {
         "varying.mean.accuracy": (pytest.approx(5 / 18), 6),

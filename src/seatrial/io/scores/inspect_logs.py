@@ -15,7 +15,7 @@ from seatrial.core.files import shown
 from seatrial.core.result import Metric
 from seatrial.io.containers import ZIP_ERRORS
 from seatrial.io.scores.lm_eval import even_weight_count
-from seatrial.io.scores.plain import EXPORT, MAX_LOG_BYTES, as_count, as_list, as_mapping, as_score, dig, require_subset
+from seatrial.io.scores.plain import EXPORT, MAX_LOG_BYTES, as_count, as_list, as_mapping, as_score, dig
 from seatrial.io.tables.json_rows import parse_json
 from seatrial.models.metrics.collector import Collector, Scores
 
@@ -52,7 +52,7 @@ def add_log(collector: Collector, log: dict[str, Any]) -> None:
         for key, figures in figures_of.items():
             _Scorer(run, score | {"metrics": figures}, scorer, key).add_to(collector, prefix)
     if run.epochs_of and (as_count(dig(log, "eval", "dataset", "samples")) or 0) > len(run.epochs_of):
-        require_subset(collector, "Inspect ran only some of the samples")
+        collector.mark_partial("Inspect ran only some of the samples")
 
 
 class _Run:

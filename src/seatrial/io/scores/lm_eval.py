@@ -15,7 +15,7 @@ from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate, Range
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Better, Metric
-from seatrial.io.scores.plain import as_count, as_list, as_mapping, as_score, dig, is_figure, require_subset, unquoted
+from seatrial.io.scores.plain import as_count, as_list, as_mapping, as_score, dig, is_figure, unquoted
 from seatrial.io.spelling import literal
 from seatrial.io.tables import DataTable
 from seatrial.io.tables.json_rows import parse_json
@@ -88,7 +88,7 @@ def add_results(collector: Collector, log: dict[str, Any]) -> None:
     if cut := [
         task for task, size in sizes.items() if as_score(dig(size, "effective")) < as_score(dig(size, "original"))
     ]:
-        require_subset(collector, f"lm-eval scored only some documents of {listing(cut, 4)}")
+        collector.mark_partial(f"lm-eval scored only some documents of {listing(cut, 4)}")
 
 
 def _leaves(log: dict[str, Any], task: str) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 
 import pyarrow as pa
 
-from seatrial.core.errors import InputError, warn
+from seatrial.core.errors import InputError
 from seatrial.core.estimate import SHARE
 from seatrial.core.result import Metric
 from seatrial.io.tables import DataTable, TableFormat
@@ -59,16 +59,6 @@ def dig(tree: Any, *keys: str) -> Any:
     for key in keys:
         tree = as_mapping(tree).get(key)
     return tree
-
-
-def require_subset(collector: Collector, finding: str) -> None:
-    """The first items of a sorted data set are no random sample of it, and only the user knows if these are."""
-    if not collector.layout.subset:
-        raise InputError(
-            f"{collector.file}: {finding}, as with --limit, and the first may not be like the rest.\n"
-            "Score them all, or give --subset if these stand for the whole."
-        )
-    warn(f"{collector.file}: {finding}. As --subset says, the intervals take them for a random sample.")
 
 
 def add_plain(collector: Collector, document: Mapping[str, Any], prefix: str = "") -> None:

@@ -87,6 +87,16 @@ class Collector:
     def add_undefined(self, name: str, reason: str) -> None:
         self.add(name, Metric.undefined(reason, better=names.direction(name)))
 
+    def mark_partial(self, finding: str) -> None:
+        """The first items of a sorted data set are no random sample of it, and only the user knows if these are."""
+        subset = argument("subset", True)
+        if self.layout.subset:
+            warn(f"{self.file}: {finding}. As {subset} says, the intervals take them for a random sample.")
+            return
+        reason = f"{finding}, and the first may not be like the rest. Score all, or give {subset} if they are"
+        for name, metric in self._metrics.items():
+            self._metrics[name] = Metric.undefined(reason, better=metric.better, unit=metric.unit)
+
     def add_mean(
         self,
         name: str,
