@@ -133,6 +133,7 @@ class Router(ReportingEstimator, BaseEstimator):
         if not isinstance(log, Transport):
             log = as_log(log, self.embedding)
             transport, known = InProcess(clients_of(log)), np.union1d(known, log.fingerprints())
+            del log  # The clients have their own copies of its vectors.
         self._keep(train(transport, RouterConfig(**self.get_params()), base, all_new), known, verified=True)
         for caution in self._trained.cautions():
             warn(caution)
