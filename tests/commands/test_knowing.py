@@ -77,6 +77,7 @@ def test_a_function_or_a_model_can_grade(cli, endpoint):
     assert "model-labelled" in run.json["warnings"][0]
 
 
+@pytest.mark.slow
 def test_what_train_writes_is_measured_alike_with_any_jobs(cli):
     demo(Path(), 0, facts=100, steps=20)
     shared = ("--questions", "questions.jsonl", "--json", "--prompts-at-once", 128)
