@@ -29,8 +29,10 @@ class SavingOptions(Options):
 
     def rejection(self, harm: str | None) -> str | None:
         """`harm` is how the method found the model to be worse, if it did."""
+        from seatrial.core.harm import kept_although
+
         if harm and self.keep_worse:
-            warn(f"The model is worse than the old one, and was saved only because of --keep-worse: {harm}.")
+            warn(kept_although(harm))
             return None
         return harm
 

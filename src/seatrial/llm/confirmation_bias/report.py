@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
-from seatrial.core.arguments import argument, as_code
+from seatrial.core.arguments import as_code
 from seatrial.core.arrays import order_digest
 from seatrial.core.estimate import Estimate, value_of
 from seatrial.core.figures import Figure, Series
+from seatrial.core.harm import kept_although
 from seatrial.core.result import Better, Line, Metric, Result, Table, Transcript
 from seatrial.core.wording import count, number
 from seatrial.llm.confirmation_bias import meanings
@@ -82,10 +83,7 @@ def distillation_report(distillation: Distillation) -> Result:
     if after.trouble and not remedy:
         given = as_code("guesses", "given")
         remedy = f"{_read_replies()} Raise {as_code('steps')}, or for unreadable guesses use {given}."
-    warnings = []
-    if distillation.harm and distillation.keep_worse:
-        flag = argument("keep_worse", True)
-        warnings = [f"The model is worse than the old one, and was saved only because of {flag}: {distillation.harm}."]
+    warnings = [kept_although(distillation.harm)] if distillation.harm and distillation.keep_worse else []
     return Result(
         headline=_distilled_headline(before, after),
         metrics=metrics,

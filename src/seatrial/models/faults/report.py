@@ -9,6 +9,7 @@ import numpy as np
 from seatrial.core.arguments import argument, as_code
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.harm import kept_although
 from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
@@ -97,8 +98,7 @@ def _cautions(damage: Damage) -> Iterator[str]:
 
 def _hardening_cautions(hardening: Hardening, faulty_change: Estimate) -> Iterator[str]:
     if hardening.harm and hardening.is_kept:
-        flag = argument("keep_worse", True)
-        yield f"The model is worse than the old one, and was saved only because of {flag}: {hardening.harm}."
+        yield kept_although(hardening.harm)
     others = {"the model as it was": hardening.before.damage, "plain training": hardening.rivals.get("plain")}
     for name, other in others.items():
         cost = other and perplexity_change(other.clean_losses, hardening.after.damage.clean_losses).value
