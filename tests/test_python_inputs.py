@@ -109,3 +109,11 @@ def test_unsigned_tokens_give_the_same_losses(dtype):
     model = small_model()
     given, plain = (faults.measure(model, each, context=8) for each in (TOKENS.numpy().astype(dtype), TOKENS))
     assert given.clean_perplexity == plain.clean_perplexity
+
+
+def test_none_for_a_count_that_has_no_default_of_none_is_refused_by_name():
+    from seatrial import InputError
+    from seatrial.data.fair_centers import FairCenters
+
+    with pytest.raises(InputError, match="n_init must be a whole number"):
+        FairCenters(2, n_init=None).fit([[0.0], [1.0], [2.0]])

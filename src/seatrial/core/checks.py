@@ -1,4 +1,4 @@
-"""Checks of arguments, sizes and stored versions, each with one wording. A number that is `None` passes."""
+"""Checks of arguments, sizes and stored versions, each with one wording."""
 
 import math
 from collections.abc import Collection
@@ -13,23 +13,23 @@ PAIRS, EPISODE, SHAP_BACKGROUND = "seatrial.pairs/1", "seatrial.episode/1", "sea
 
 
 def require_range(low: float, high: float = math.inf, /, **values: float | None) -> None:
-    """Each value is a finite number from `low` to `high`, both included."""
+    """Each value is a finite number from `low` to `high`, both included, or `None`."""
     for name, value in values.items():
         if value is not None and not (low <= value <= high and value < math.inf):
             rule = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
             raise InputError(f"{argument(name).strip('`')} must be {rule}, found {value}.")
 
 
-def require_whole(low: float, high: float = math.inf, /, **values: int | None) -> None:
-    """As `require_range`, for whole numbers."""
+def require_whole(low: float, high: float = math.inf, /, **values: int) -> None:
+    """Each value is a whole number from `low` to `high`. `None` is not."""
     for name, value in values.items():
-        if not isinstance(value, Integral | None):
+        if not isinstance(value, Integral):
             raise InputError(f"{argument(name).strip('`')} must be a whole number, found a {type(value).__name__}.")
     require_range(low, high, **values)
 
 
 def require_positive(below: float = math.inf, /, **values: float | None) -> None:
-    """Each value lies between 0 and `below`, both excluded."""
+    """Each value lies between 0 and `below`, both excluded, or is `None`."""
     for name, value in values.items():
         if value is not None and not 0 < value < below:
             rule = "be above 0" if below == math.inf else f"lie between 0 and {below:,}"

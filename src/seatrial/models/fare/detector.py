@@ -272,10 +272,10 @@ class Detector(ReportingEstimator, BaseEstimator):
         require_choice(SCORERS, scorer=self.scorer)
         require_positive(1, alpha=self.alpha, calibration_share=self.calibration_share)
         require_whole(LEAST_SIDE, crop=self.crop)
-        require_whole(0, period=self.period, random_state=self.random_state)
-        require_range(1, steps=self.steps)
         if self.random_state is None:
             raise InputError("random_state is stored with the detector, so it cannot be None.\nGive a whole number.")
+        require_whole(0, period=self.period, random_state=self.random_state)
+        require_range(1, steps=self.steps)
         if self.period not in (4, 8):
             raise InputError(f"period must be 4 or 8, found {self.period}.")
 

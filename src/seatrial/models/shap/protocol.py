@@ -186,8 +186,11 @@ def audit(
     require_choice(Engine, explainer=explainer)
     require_choice((*get_args(Refit), None), refit=refit)
     require_choice((*get_args(Task), None), task=task)
-    require_whole(1, 5000, rows=rows, background_size=background_size)
-    require_whole(2, 1000, seeds=seeds)
+    if rows is not None:
+        require_whole(1, 5000, rows=rows)
+    require_whole(1, 5000, background_size=background_size)
+    if seeds is not None:
+        require_whole(2, 1000, seeds=seeds)
     require_whole(1, 100, models=models)
     choosing, training, drawing, *streams = np.random.default_rng(seed).spawn(6)
     tables = AuditRows.of(data, explain, None if method else background, groups, rows, needs_training(model), choosing)
