@@ -5,8 +5,8 @@ from typing import Literal
 from seatrial.core.record import Record, Text
 
 GateStatus = Literal["passed", "uncertain", "failed"]
-Status = Literal["passed", "measured", "uncertain", "failed", "error", "skipped"]
-"""`measured` had no threshold, `error` did not finish, and `skipped` never started."""
+Status = Literal["passed", "measured", "uncertain", "warned", "failed", "error", "skipped"]
+"""`measured` had no threshold, `warned` missed an advisory one, `error` did not finish and `skipped` never started."""
 
 
 class Gate(Record):
@@ -14,6 +14,7 @@ class Gate(Record):
 
     metric: Text
     kind: Literal["require", "regress"]
+    """`regress` is any comparison with the baseline."""
     rule: str
     status: GateStatus
     message: Text
@@ -28,5 +29,7 @@ class Verdict(Record):
     gates: list[Gate] = []
     strict: bool = False
     """Whether an uncertain gate fails the check."""
+    advisory: bool = False
+    """Whether the check only warns of a rule that it misses."""
     notes: list[Text] = []
     """What to know about the comparison with the baseline."""

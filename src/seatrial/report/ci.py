@@ -42,8 +42,10 @@ def _figures(check: CheckOutcome) -> str:
     figures = []
     for name in dict.fromkeys(gate.metric for gate in check.gates):
         metric = check.result.metrics.get(name) if check.result else None
-        asides = [gate.rule for gate in check.gates if gate.metric == name and gate.kind == "require"]
+        rules = [gate for gate in check.gates if gate.metric == name]
+        asides = [gate.rule for gate in rules if gate.kind == "require"]
         asides += [words.change_text(check.changes[name])] if name in check.changes else []
+        asides += [f"must be {gate.rule}" for gate in rules if gate.kind == "regress"]
         value = words.value_text(metric) if metric else "missing"
         figures.append(f"{_inert(name)} **{_inert(value)}**" + (f" ({_inert('; '.join(asides))})" if asides else ""))
     return "<br>".join(figures)

@@ -19,7 +19,7 @@ from seatrial.report import text as words
 HEAD_ROWS, HEAD_COLUMNS = 20, 16
 MOST_LINES, MOST_CHARACTERS = 4_000, 600_000
 """Of all the transcripts of one result."""
-_WORST_FIRST = ("error", "failed", "skipped", "uncertain", "passed", "measured")
+_WORST_FIRST = ("error", "failed", "skipped", "warned", "uncertain", "passed", "measured")
 
 
 def suite_page(outcome: SuiteOutcome, frame: str = "page.html") -> str:

@@ -101,7 +101,7 @@ def show_check(check: CheckOutcome) -> None:
         _say(console, check.result.headline, 12)
     for problem in words.problems(check):
         _say(console, _text(problem, words.LOOKS[check.status].colour), 12)
-    if check.status == "failed" and (step := words.next_step(check)):
+    if check.status in ("failed", "warned") and (step := words.next_step(check)):
         _say(console, f"Next: {step}", 12)
     show_warnings(
         [f"{check.id}: {warning}" for warning in (check.result.warnings if check.result else []) + check.notes]

@@ -26,6 +26,7 @@ LOOKS: dict[Status, Look] = {
     "failed": Look("✗", "❌", "red", "failed"),
     "error": Look("!", "🛑", "red", "did not finish"),
     "skipped": Look("-", "⏭️", "dim", "not run"),
+    "warned": Look("!", "⚠️", "yellow", "warned"),
     "uncertain": Look("?", "⚠️", "yellow", "uncertain"),
     "passed": Look("✓", "✅", "green", "passed"),
     "measured": Look("•", "📏", "blue", "measured without a threshold"),
@@ -44,9 +45,12 @@ def verdict(outcome: SuiteOutcome) -> tuple[Status, str]:
         return "error", "Interrupted"
     if not outcome.passed:
         return "failed", "Failed"
-    if counts["uncertain"]:
+    if counts["warned"]:
+        return "warned", "Passed, with warnings"
+    binding = {check.status for check in outcome.checks if not check.advisory}
+    if "uncertain" in binding:
         return "uncertain", "Passed, with doubts"
-    return ("passed", "Passed") if counts["passed"] else ("measured", "Measured")
+    return ("passed", "Passed") if "passed" in binding else ("measured", "Measured")
 
 
 def tally(outcome: SuiteOutcome) -> str:
@@ -58,7 +62,9 @@ def tally(outcome: SuiteOutcome) -> str:
 
 def relaxations(outcome: SuiteOutcome) -> list[str]:
     """The ways in which the user eased the gate."""
+    advisory = [check.id for check in outcome.checks if check.advisory]
     eased = {
+        f"Advisory, and so no part of the verdict: {', '.join(advisory)}.": advisory,
         NOT_STRICT: not outcome.strict,
         "Under --first-release, nothing was compared with a baseline.": outcome.first_release,
         f"Changes since the baseline were acknowledged: {', '.join(outcome.acknowledged)}.": outcome.acknowledged,
@@ -68,7 +74,21 @@ def relaxations(outcome: SuiteOutcome) -> list[str]:
 
 def gate_status(gate: Gate, check: CheckOutcome) -> Status:
     """What a gate meant for its check."""
+    if check.advisory:
+        return "warned" if (gate.status, check.status) == ("failed", "warned") else gate.status
     return "failed" if check.strict and gate.status == "uncertain" else gate.status
+
+
+def rule_figure(gate: Gate, check: CheckOutcome) -> str:
+    """The figure that a rule was held against."""
+    if gate.kind == "regress":
+        return change_text(check.changes[gate.metric]) if gate.metric in check.changes else "not compared"
+    metric = check.result.metrics.get(gate.metric) if check.result else None
+    return value_text(metric) if metric else "missing"
+
+
+def rule_text(gate: Gate) -> str:
+    return gate.rule.replace(">=", "≥").replace("<=", "≤")
 
 
 def problems(check: CheckOutcome) -> list[str]:

@@ -33,6 +33,8 @@ class Comparison:
     """The metrics that moved so far that their scale may have changed."""
     gated: list[str] = field(default_factory=list)
     """The metrics that had a rule in the baseline."""
+    was_binding: bool = False
+    """Whether the check could fail the baseline's gate."""
     remedy: str = "Give the last release's --out folder as `--baseline`, or `--first-release` if there is none."
     excuse: str | None = None
     """The flag by which the user accepted that there may be nothing to compare with."""
@@ -56,6 +58,7 @@ def compare(
     old = old_check.result if old_check else None
     if old_check and old:
         terms["gated"] = [gate.metric for gate in old_check.gates if gate.metric in old.metrics]
+        terms["was_binding"] = not old_check.advisory and bool(old_check.gates or baseline.first_release)
     if old is None:
         return Comparison(obstacle=f'the baseline has no result for the check "{check_id}"', **terms)
     if old.command != result.command:

@@ -45,6 +45,10 @@ class CheckKeys(Arguments):
     """Thresholds by metric, such as ">= 0.9", or a list of them."""
     regress: dict[str, Any] = {}
     """By metric, how much worse than the baseline it may be: 0.02, or "5%" of the baseline."""
+    improve: dict[str, Any] = {}
+    """By metric, how much better than the baseline it must be: 0.01, "5%" of the baseline, or 0 for any gain."""
+    advisory: bool = False
+    """A rule that this check misses is reported as a warning, and does not fail the gate."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +73,7 @@ class Check:
     name: str
     entry: Entry
     timeout: float | None = None
+    advisory: bool = False
     values: dict[str, Any] = field(default_factory=dict)
     """The command's options. Paths are absolute, and references are still `Reference`s."""
     references: list[Reference] = field(default_factory=list)
@@ -137,21 +142,22 @@ def add_options(
 
 
 def add_thresholds(check: Check, keys: CheckKeys, can_read: bool, where: str, mistakes: Mistakes) -> None:
-    """Parse `require` and `regress`. If `can_read`, a command whose input names its metrics may open that input."""
-    required, allowed = dict(_dotted(keys.require)), dict(_dotted(keys.regress))
-    for metric, rules in required.items():
+    """Parse the rules. If `can_read`, a command whose input names its metrics may open that input."""
+    for metric, rules in _dotted(keys.require):
         for rule in rules if isinstance(rules, list) and rules else [rules]:
             with mistakes.noted(f"{where}, require"):
                 check.thresholds.append(parse_threshold(metric, rule))
-    for metric, rule in allowed.items():
-        with mistakes.noted(f"{where}, regress"):
-            check.allowances.append(parse_allowance(metric, rule))
+    for key, stated in (("regress", keys.regress), ("improve", keys.improve)):
+        for metric, rule in _dotted(stated):
+            with mistakes.noted(f"{where}, {key}"):
+                check.allowances.append(parse_allowance(metric, rule, is_gain=key == "improve"))
+    gated = [metric for stated in (keys.require, keys.regress, keys.improve) for metric, _ in _dotted(stated)]
     command = check.entry.load()
     with mistakes.noted(where), gathered_warnings():
         if command.own_metrics is None:
-            require_known_metrics([*required, *allowed], command.metrics)
+            require_known_metrics(gated, command.metrics)
         elif can_read and not check.references:
-            require_known_metrics([*required, *allowed], command.own_metrics(check.options()))
+            require_known_metrics(gated, command.own_metrics(check.options()))
 
 
 def _dotted(rules: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import Field
+from pydantic.fields import FieldInfo
 
 from seatrial.commands import registry
-from seatrial.commands.options import Arguments, validated
+from seatrial.commands.options import Arguments, is_path, may_be_path, validated
 from seatrial.commands.registry import Entry
 from seatrial.core.errors import InputError, suggestion
 from seatrial.core.files import shown
@@ -76,7 +77,7 @@ def read_suite(path: Path, overrides: Mapping[str, Any]) -> Suite:
             stated = own | {key: shared[key] for key in shared.keys() & {"timeout"}}
             keys = validated(CheckKeys, {key: stated[key].value for key in stated if key in CheckKeys.model_fields})
             entry = registry.find(" ".join(keys.command.split()))
-            check = Check(check_id, keys.name or entry.question, entry, keys.timeout)
+            check = Check(check_id, keys.name or "", entry, keys.timeout, keys.advisory)
             entry.require_extra()
         if check is None:
             every_command_known = False
@@ -89,6 +90,7 @@ def read_suite(path: Path, overrides: Mapping[str, Any]) -> Suite:
         options = {key: setting for key, setting in own.items() if key not in CheckKeys.model_fields}
         options |= {key: setting for key, setting in shared.items() if key in fields}
         add_thresholds(check, keys, add_options(check, options, checks, where, mistakes), where, mistakes)
+        check.name = check.name or _title(check, options, has_own_id=keys.id is not None)
         checks[check_id] = check
 
     if every_command_known:
@@ -137,6 +139,19 @@ def _settings(table: Mapping[str, Any], folder: Path) -> dict[str, Setting]:
     return {key.replace("-", "_"): Setting(value, folder) for key, value in table.items()}
 
 
+def _title(check: Check, options: Mapping[str, Setting], *, has_own_id: bool) -> str:
+    """For a check without a name. Two checks of one command differ in their ids, so their titles do too."""
+    fields = option_fields(check.entry)
+    given = [options[key].value for key in options if key in fields and _names_an_input(fields[key])]
+    inputs = [text if text.startswith("@") else Path(text).name for text in given if isinstance(text, str)]
+    subject = f"{check.entry.name} on {' and '.join(inputs[:2])}" if inputs else check.entry.name
+    return f"{check.id}: {subject}" if has_own_id and check.id != _slug(check.entry.name) else subject
+
+
+def _names_an_input(option: FieldInfo) -> bool:
+    return is_path(option.annotation) or may_be_path(option)
+
+
 def _slug(name: str) -> str:
     letters = "".join(letter for letter in unicodedata.normalize("NFKD", name) if not unicodedata.combining(letter))
     return re.sub(r"[^a-z0-9]+", "-", letters.lower())[:80].strip("-")
@@ -176,5 +191,5 @@ def _command_schema(entry: Entry, definitions: dict[str, Any]) -> dict[str, Any]
             keys[key] = keys[key.replace("_", "-")] = option
     if command.own_metrics is None:
         metrics = {name: {"description": about} for name, about in command.metrics.items()}
-        keys["require"] = keys["regress"] = {"properties": metrics, "additionalProperties": False}
+        keys["require"] = keys["regress"] = keys["improve"] = {"properties": metrics, "additionalProperties": False}
     return {"properties": keys, "additionalProperties": False}

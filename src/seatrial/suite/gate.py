@@ -33,18 +33,19 @@ def judge(
     comparison: Comparison | None = None,
     *,
     strict: bool = True,
+    advisory: bool = False,
 ) -> CheckOutcome:
     comparison = comparison or Comparison()
     case = _Case(result, comparison, command.budget if command else None, bool(command and command.own_metrics), [])
     gates = [case.require(threshold, thresholds) for threshold in thresholds]
     gates += filter(None, map(case.regress, allowances))
     gates += case.lost_since_baseline(thresholds, allowances)
-    if result.rejected:
-        message = f"No model was saved, because {result.rejected}."
-        gates.insert(0, Gate(metric="model", kind="require", rule="no worse", status="failed", message=message))
-    gates.sort(key=lambda gate: _WORST_FIRST.index(gate.status))
+    binding = list(case.binding_gates(advisory))
+    gates = sorted(binding + gates, key=lambda gate: _WORST_FIRST.index(gate.status))
     status: Status = gates[0].status if gates else "measured"
-    if strict and status == "uncertain":
+    if advisory and not binding:
+        status = "warned" if status == "failed" else status
+    elif strict and status == "uncertain":
         status = "failed"
     return CheckOutcome(
         id=check_id,
@@ -54,6 +55,7 @@ def judge(
         exit_status=FAILED if status == "failed" else PASSED,
         gates=gates,
         strict=strict,
+        advisory=advisory,
         changes=comparison.changes,
         notes=list(dict.fromkeys(comparison.notes + case.notes)),
         result=result,
@@ -68,6 +70,19 @@ class _Case:
     is_imported: bool
     """Whether the figures are the user's own, whose scale we may not know."""
     notes: list[str]
+
+    def binding_gates(self, advisory: bool) -> Iterator[Gate]:
+        """What fails even an advisory check."""
+        if self.result.rejected:
+            message = f"No model was saved, because {self.result.rejected}."
+            yield Gate(metric="model", kind="require", rule="no worse", status="failed", message=message)
+        if advisory and self.comparison.was_binding:
+            message = "This check could fail the gate in the baseline, and is advisory now."
+            if self.comparison.excuse:
+                self.notes.append(f"{message} Accepted with {self.comparison.excuse}.")
+            else:
+                rule, remedy = "binding, as in the baseline", self.comparison.remedy
+                yield Gate(metric="check", kind="regress", rule=rule, status="failed", message=message, remedy=remedy)
 
     def require(self, written: Threshold, others: Sequence[Threshold]) -> Gate:
         name = written.metric
@@ -112,8 +127,8 @@ class _Case:
         if better is None:
             example = f'{name} = {{ by = {allowance.amount:g}, better = "higher" }}'
             message = f"{name} does not say which way is better."
-            return gate(status="failed", message=message, remedy=f"State it under regress: `{example}`.")
-        if known and _is_idle(allowance, known, better):
+            return gate(status="failed", message=message, remedy=f"State it in the rule: `{example}`.")
+        if known and not allowance.is_gain and _is_idle(allowance, known, better):
             message = f"{name} runs from {range_text(known)}, so every outcome is {allowance}."
             return gate(status="failed", message=message, remedy="Write a smaller amount, on the metric's own scale.")
         if name not in comparison.differences:
@@ -127,18 +142,24 @@ class _Case:
         self.notes.extend(filter(None, [difference.note]))
         loss = (lambda moved: moved) if better == "lower" else _negated
         worse, forecast = loss(difference.estimate), difference.forecast
-        limit = Threshold(name, "<=", allowance.amount * (abs(change.baseline) if allowance.relative else 1))
+        limit = allowance.limit_on_loss(change.baseline)
         status = _status(worse, limit)
-        size = f"{told_apart(abs(worse.value), limit.bound)} {'worse' if worse.value > 0 else 'better'} than"
+        size = f"{told_apart(abs(worse.value), abs(limit.bound))} {'worse' if worse.value > 0 else 'better'} than"
         paired = f", on {change.paired_items:,} paired items" if change.paired_items else ""
         stated = f"{name} is {size if worse.value else 'the same as'} the baseline's {number(change.baseline)}{paired}"
         if status != "failed" and name in comparison.suspects and not comparison.excuse:
             return gate(status="failed", message=f"{stated}, which looks like another scale.", remedy=comparison.remedy)
+        demand = f"a gain of {number(-limit.bound)} is needed" if limit.bound else "a gain is needed"
         if status != "uncertain":
             allowed = f"{'up to' if status == 'passed' else 'only'} {number(limit.bound)} worse is allowed"
-            return gate(status=status, message=f"{stated}; {allowed}.")
+            return gate(status=status, message=f"{stated}; {demand if allowance.is_gain else allowed}.")
         loss_forecast = forecast and (lambda times: loss(forecast(times)))
         can_state_range = self.is_imported and bool(metric.items)
+        if allowance.is_gain:
+            least = Threshold(name, limit.comparison.replace("<", ">"), abs(limit.bound))
+            gain_forecast = loss_forecast and (lambda times: _negated(loss_forecast(times)))
+            why = doubt(_negated(worse), least, self.budget, gain_forecast, difference.gaps, can_state_range)
+            return gate(status=status, message=f"{stated}; {demand}, and the gain {why}")
         why = doubt(worse, limit, self.budget, loss_forecast, difference.gaps, can_state_range)
         return gate(status=status, message=f"{stated}. It may be {number(limit.bound)} worse, and the loss {why}")
 

@@ -38,7 +38,7 @@ class Threshold:
 
 @dataclass(frozen=True, slots=True)
 class Allowance:
-    """How much worse than the baseline a metric may be."""
+    """How much worse than the baseline a metric may be, or how much better it must be."""
 
     metric: str
     amount: float
@@ -46,9 +46,19 @@ class Allowance:
     """Whether `amount` is a share of the baseline's size."""
     better: Literal["higher", "lower"] | None = None
     """For a metric that does not say which way is better."""
+    is_gain: bool = False
+    """Whether `amount` is demanded, and not allowed."""
+
+    def limit_on_loss(self, baseline: float) -> Threshold:
+        size = self.amount * (abs(baseline) if self.relative else 1)
+        if not self.is_gain:
+            return Threshold(self.metric, "<=", size)
+        return Threshold(self.metric, "<=", -size) if size else Threshold(self.metric, "<", 0.0)
 
     def __str__(self) -> str:
         amount = f"{100 * self.amount:.12g}%" if self.relative else f"{self.amount:.12g}"
+        if self.is_gain:
+            return f"at least {amount} better than the baseline" if self.amount else "better than the baseline"
         return f"at most {amount} worse than the baseline"
 
 
@@ -72,17 +82,19 @@ def parse_requirements(texts: Iterable[str]) -> list[Threshold]:
     return thresholds
 
 
-def parse_allowance(metric: str, rule: object) -> Allowance:
+def parse_allowance(metric: str, rule: object, *, is_gain: bool = False) -> Allowance:
     better = None
     if isinstance(rule, dict) and rule.keys() == {"by", "better"} and rule["better"] in ("higher", "lower"):
         rule, better = rule["by"], rule["better"]
     found = re.fullmatch(rf"\s*{_AMOUNT}\s*", str(rule))
     if found is None or not 0 <= float(found[1]) < math.inf:
+        expected = "better it must be" if is_gain else "worse it may be"
+        advice = " To demand a gain, put it under `improve`." if found and float(found[1]) < 0 and not is_gain else ""
         raise InputError(
-            f'{metric}: expected how much worse it may be, such as 0.02, "5%" or {{ by = 0.02, better = "higher" }}, '
-            f"found {rule!r}."
+            f'{metric}: expected how much {expected}, such as 0.02, "5%" or {{ by = 0.02, better = "higher" }}, '
+            f"found {rule!r}.{advice}"
         )
-    return Allowance(metric, float(found[1]) / (100 if found[2] else 1), bool(found[2]), better)
+    return Allowance(metric, float(found[1]) / (100 if found[2] else 1), bool(found[2]), better, is_gain)
 
 
 def require_known_metrics(names: Iterable[str], known: Iterable[str]) -> None:
