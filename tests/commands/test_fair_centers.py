@@ -154,3 +154,11 @@ def test_demo_shows_a_price_of_fairness(cli):
     assert run.value("gap") < 0.05
     assert run.json["metrics"]["price_of_fairness"]["low"] > 1
     assert Path("demo/report.html").is_file()
+
+
+@pytest.mark.parametrize("stream", [[], ["--stream"]])
+def test_a_column_of_embeddings_is_measured_by_angle(cli, tmp_path, stream):
+    rows = {"embedding": [[9.0, 0, 0], [0.1, 0.1, 0], [0, 5.0, 0]], "side": ["a", "a", "a"]}
+    pd.DataFrame(rows).to_parquet(tmp_path / "texts.parquet")
+    run = cli("fair-centers", "texts.parquet", "--k", 2, "--group", "side", "--metric", "angular", "--json", *stream)
+    assert run.value("radius") == pytest.approx(np.pi / 4)

@@ -22,6 +22,9 @@ ROUNDING = 1e-7
 def distances(clients, suppliers, metric="euclidean"):
     if metric == "haversine":
         return 6371.0088 * haversine_distances(np.radians(clients), np.radians(suppliers))
+    if metric == "angular":  # Kahan's formula, which is precise at 0 and at pi.
+        first, second = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in (clients, suppliers))
+        return 2 * np.arctan2(cdist(first, second), cdist(first, -second))
     return cdist(
         clients, suppliers, {"manhattan": "cityblock", "l1": "cityblock", "l2": "euclidean"}.get(metric, metric)
     )
@@ -48,9 +51,13 @@ def keeps(bounds, groups):
 def check_tiny_case(seed):
     """Points on a grid have ties and copies. Returns whether the bounds could be met."""
     rng = np.random.default_rng(seed)
-    metric, on_grid = rng.choice(["euclidean", "manhattan", "haversine"]), rng.random() < 0.5
+    metric, on_grid = rng.choice(["euclidean", "manhattan", "angular", "haversine"]), rng.random() < 0.5
+
+    width = rng.integers(1, 6)
 
     def cloud(rows):
+        if metric == "angular":  # The grid has parallel and opposite rows of unequal lengths.
+            return rng.choice([-2.0, -1, 1, 3], (rows, width)) if on_grid else rng.normal(size=(rows, width))
         return (rng.integers(-2, 3, (rows, 2)) if on_grid else rng.uniform(-2, 2, (rows, 2))) * (40.0, 80.0)
 
     suppliers = cloud(rng.integers(1, 11))
@@ -94,6 +101,22 @@ def test_guarantees_hold_against_brute_force(seed):
 @pytest.mark.slow
 def test_guarantees_hold_on_a_thousand_cases():
     assert 300 < sum(map(check_tiny_case, range(1000))) < 900
+
+
+def test_angles_ignore_the_lengths_of_rows_in_memory_and_in_a_stream():
+    points, groups = population(300)
+    stretched = points * 10.0 ** np.random.default_rng(1).integers(-200, 200, (300, 1))
+    for fit in (
+        FairCenters(6, metric="angular", effort=0.1).fit(stretched, groups=groups),
+        streamed(FairCenters(6, metric="angular"), stretched, groups, size=70),
+    ):
+        angles = distances(points, points[fit.center_indices_], "angular")
+        assert fit.transform(points) == pytest.approx(angles)
+        assert fit.radius_ == pytest.approx(angles.min(axis=1).max())
+        assert fit.report().metrics["radius"].unit == "rad"
+    stretched[200] = 0
+    with pytest.raises(InputError, match="X, row 200: a zero vector has no angle"):
+        streamed(FairCenters(6, metric="angular"), stretched, groups, size=70)
 
 
 def population(rows, seed=0, columns=1):

@@ -35,10 +35,11 @@ class FairCentersOptions(TableOptions):
     """Take labels that differ only in case or spacing as different groups, instead of refusing them."""
     clients: Path | None = None
     """The rows to be served, with the same numeric columns (default: DATA itself)."""
-    metric: Literal["euclidean", "l2", "manhattan", "l1", "haversine"] = "euclidean"
-    """The distance. Haversine takes latitude and longitude in degrees, and gives kilometres."""
+    metric: Literal["euclidean", "l2", "manhattan", "l1", "angular", "haversine"] = "euclidean"
+    """The distance. Angular, for embeddings, gives radians and ranks as cosine does. Haversine takes latitude and
+    longitude in degrees, and gives kilometres."""
     scale: bool = True
-    """Standardise each column by its mean and spread in DATA."""
+    """Standardise each column by its mean and spread in DATA. Angular and haversine never do."""
     column: list[str] = Field(default=[])
     """Measure distance on this column (default: every numeric one that is not a group or the label). Repeatable."""
     drop: list[str] = Field(default=[])

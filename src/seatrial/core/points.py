@@ -50,6 +50,26 @@ def by_rows(clouds: Mapping[str, FloatArray], point_per: PointPer | None) -> lis
     return [cloud.T if point_per == "column" else cloud for cloud in clouds.values()]
 
 
+def unit_rows(points: FloatArray, name: str, first_row: int = 0) -> FloatArray:
+    """Each row at length 1, for measuring angles.
+
+    >>> unit_rows(np.array([[3e200, 4e200]]), "points").round(9).tolist()
+    [[0.6, 0.8]]
+    """
+    norms = np.sqrt(np.einsum("ij,ij->i", points, points))
+    if ((norms < 1e-15) | (norms > 1e15)).any():
+        peaks = np.abs(points).max(axis=1)
+        if not peaks.all():
+            raise InputError(
+                f"{name}, row {first_row + int(peaks.argmin())}: a zero vector has no angle.\n"
+                "Remove the row, or use the metric l2."
+            )
+        # The squares of these rows leave the range of their type. A power of two changes no digit.
+        points = np.ldexp(points, -np.frexp(peaks)[1][:, None])
+        norms = np.sqrt(np.einsum("ij,ij->i", points, points))
+    return np.divide(points, norms[:, None], order="C")
+
+
 @dataclass(frozen=True, slots=True)
 class Gaps:
     """The rows of a file that were left out. Results count rows as the file does.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError, clipped
+from seatrial.core.points import unit_rows
 
 Lengths = NDArray[np.float64]
 Rows = NDArray[np.intp]
@@ -45,18 +46,7 @@ class Norm:
                     "to 0.\nScale both sets up."
                 )
             return np.ascontiguousarray(points)
-        norms = np.sqrt(np.einsum("ij,ij->i", points, points))
-        if ((norms < 1e-15) | (norms > 1e15)).any():
-            peaks = np.abs(points).max(axis=1)
-            if not peaks.all():
-                raise InputError(
-                    f"{name}, row {first_row + int(peaks.argmin())}: a zero vector has no angle.\n"
-                    "Remove the row, or use the metric l2."
-                )
-            # The squares of these rows leave the range of their type. A power of two changes no digit.
-            points = np.ldexp(points, -np.frexp(peaks)[1][:, None])
-            norms = np.sqrt(np.einsum("ij,ij->i", points, points))
-        return np.divide(points, norms[:, None], order="C")
+        return unit_rows(points, name, first_row)
 
     def terms(self, lengths: Lengths) -> Lengths:
         """Turn lengths, in place, into what their rows add to the sum. It keeps their order, so bounds stay bounds."""

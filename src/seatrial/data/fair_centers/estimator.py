@@ -45,8 +45,9 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
             ceil((1 + slack) k p).
         slack: How far the default bounds may stray from proportion.
         exact_labels: Take labels that differ only in case or spacing as different groups, instead of refusing them.
-        metric: "euclidean" ("l2"), "manhattan" ("l1"), or "haversine" (km, from degrees of latitude and longitude).
-        scale: Standardise each column by the suppliers' mean and standard deviation. Haversine ignores it.
+        metric: "euclidean" ("l2"), "manhattan" ("l1"), "angular" (radians, which rank as cosine does), or "haversine"
+            (km, from degrees of latitude and longitude).
+        scale: Standardise each column by the suppliers' mean and standard deviation. Angular and haversine ignore it.
         effort: Scales the work of the local search and of the lower bound. 0 gives the bare approximation.
         n_init: How many starting points `fit` tries.
         eps: What `fit_stream` adds to the factor 3. Its memory grows as 1 / eps.
@@ -192,12 +193,12 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
                 space, columns = Space(self.metric, tuple(getattr(self, "feature_names_in_", ()))), labels.columns
                 moments = Moments(space, raw[0])
             labels.count_into(census)
-            if self.metric != "haversine":
+            if not space.is_spherical:
                 moments.add(raw)
         if not census:
             raise InputError("the stream of suppliers is empty.\nGive at least one row.")
         quotas = make_quotas(columns, census, int(self.n_clusters), self.bounds, self.slack, self.exact_labels)
-        return census, quotas, space if self.metric == "haversine" else moments.space(scale=self.scale)
+        return census, quotas, space if space.is_spherical else moments.space(scale=self.scale)
 
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(check_random_state(self.random_state).randint(2**31))

@@ -78,7 +78,7 @@ class Service:
 
 def report(fit: "FairCenters", service: Service, names: pd.Series | None) -> Result:
     service.tally()
-    unit, price = "km" if fit.metric == "haversine" else None, fit.price_of_fairness_
+    unit, price = service.space.unit, fit.price_of_fairness_
     gap = fit.radius_ / fit.lower_bound_ - 1 if fit.radius_ > fit.lower_bound_ * (1 + _OPTIMAL) else 0.0
     metrics = {
         "radius": Metric.of(Estimate.exact(fit.radius_), better="lower", unit=unit),
@@ -147,8 +147,10 @@ def _map(fit: "FairCenters", service: Service, features: list[str], groups: list
     caption, axes = "The centers, coloured by group, among a sample of the clients.", [*features, ""]
     if fit.metric == "haversine" and not service.space.longitude_first:
         clouds, axes = [cloud[:, ::-1] for cloud in clouds], features[::-1]
-    elif len(features) != 2:
-        if fit.scale:
+    elif len(features) != 2 or fit.metric == "angular":
+        if fit.metric == "angular":
+            clouds = [service.space.embed(cloud, "X") for cloud in clouds]
+        elif fit.scale:
             spread = np.concatenate(clouds).std(axis=0)
             clouds = [cloud / np.where(spread > 0, spread, 1) for cloud in clouds]
         flatten, plane = plane_of(*clouds[:2])

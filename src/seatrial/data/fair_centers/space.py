@@ -8,14 +8,17 @@ import numpy as np
 from seatrial.core.arguments import with_flag
 from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError, listing
+from seatrial.core.points import unit_rows
 from seatrial.data.fair_centers.scans import Floats, standardise
 
-Distance = Literal["euclidean", "l2", "manhattan", "l1", "haversine"]
+Distance = Literal["euclidean", "l2", "manhattan", "l1", "angular", "haversine"]
 LATITUDE, LONGITUDE = ("latitude", "lat"), ("longitude", "lon", "lng", "long")
 EARTH_RADIUS_KM = 6371.0088
 # Within these, no square of a difference overflows, or underflows beside a column's spread.
 _SMALLEST, _LARGEST = 1e-100, 1e100
 _BLOCK = 4096
+# Chords rank as arcs do, so the scans measure chords. The proofs use arcs, which obey the triangle inequality.
+_SPHERE_RADII = {"angular": 1.0, "haversine": EARTH_RADIUS_KM}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,14 @@ class Space:
         return self.metric not in ("manhattan", "l1")
 
     @property
+    def is_spherical(self) -> bool:
+        return self.metric in _SPHERE_RADII
+
+    @property
+    def unit(self) -> str | None:
+        return {"angular": "rad", "haversine": "km"}.get(self.metric)
+
+    @property
     def longitude_first(self) -> bool:
         first, second = map(str.casefold, self.features or ("", ""))
         return first in LONGITUDE or second in LATITUDE
@@ -39,6 +50,8 @@ class Space:
         """Coordinates for the scans: scaled columns, or points on the unit sphere."""
         if self.metric == "haversine":
             return self._on_sphere(points, name, first_row)
+        if self.metric == "angular":
+            return unit_rows(np.ascontiguousarray(points, np.float64), name, first_row)
         if self.origin is None or self.spread is None:
             self.require_moderate(points, points, name, first_row)
             # Numba would compile every scan again for a read-only array.
@@ -49,13 +62,13 @@ class Space:
         return scaled
 
     def distance(self, key: Any) -> Any:
-        if self.metric == "haversine":
-            return 2 * EARTH_RADIUS_KM * np.arcsin(np.minimum(np.sqrt(key) / 2, 1))
+        if self.is_spherical:
+            return 2 * _SPHERE_RADII[self.metric] * np.arcsin(np.minimum(np.sqrt(key) / 2, 1))
         return np.sqrt(key) if self.squared else key
 
     def key(self, distance: float) -> float:
-        if self.metric == "haversine":
-            angle = distance / EARTH_RADIUS_KM
+        if self.is_spherical:
+            angle = distance / _SPHERE_RADII[self.metric]
             return np.inf if angle >= np.pi else float((2 * np.sin(angle / 2)) ** 2)
         return float(distance**2 if self.squared else distance)
 
