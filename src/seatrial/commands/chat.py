@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
+from seatrial.commands.loading import LoadingOptions
 from seatrial.commands.options import HoldsSpec, TableOptions
 from seatrial.commands.registry import require_extra
-from seatrial.commands.training import DeviceOptions
 from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url, require_variable_name
 from seatrial.core.errors import InputError, clipped, warn
 from seatrial.core.files import require_exists, shown
@@ -54,7 +54,7 @@ def _canonical(texts: list[str]) -> list[str]:
 Assignments = Annotated[list[str], AfterValidator(_canonical)]
 
 
-class LocalOptions(DeviceOptions, TableOptions):
+class LocalOptions(LoadingOptions, TableOptions):
     """For commands that need a model's weights. Each declares its own `model`, marked `HubModel`."""
 
     system: str | None = None
@@ -80,6 +80,7 @@ class LocalOptions(DeviceOptions, TableOptions):
             system=self.system,
             template_options=assigned(self.template_option),
             batch_size=self.prompts_at_once,
+            **self.loading(name),
         )
         model.name = shown(Path(name)) if Path(name).is_absolute() else name
         return model
@@ -110,7 +111,8 @@ class RequestOptions(LocalOptions):
         """A model that judges, grades or rewrites. It runs without the settings of the model under test."""
         if getattr(self, f"{role}_base_url"):
             return self.endpoint(name, role)
-        return LocalOptions.local_model(self.model_copy(update={"system": None, "template_option": []}), name)
+        plain = {"system": None, "template_option": [], "revision": None, "quantize": None}
+        return LocalOptions.local_model(self.model_copy(update=plain), name)
 
     def _key_variable_for(self, prefix: str) -> str | None:
         """The usual key is that of `base_url`'s host. Without one, it is that of the only host that needs a key."""
@@ -154,14 +156,12 @@ class ChatOptions(RequestOptions):
     base_url: str | None = None
     """An OpenAI-compatible endpoint that serves the model, such as http://127.0.0.1:8000/v1."""
     revision: str | None = None
-    """Your name for what the endpoint serves now. Replies are cached under it, so change it with the model."""
+    """A hub model's branch, tag or commit. For an endpoint, your name for what it serves: replies are cached by it."""
     request_field: Assignments = Field(default=[])
     """NAME=VALUE to add to each request to the model, such as reasoning_effort=low; null leaves one out. Repeatable."""
 
     @model_validator(mode="after")
-    def _revision_is_an_endpoints(self) -> Self:
-        if self.revision and not self.base_url:
-            raise ValueError("a revision names what an endpoint serves.\nGive --base-url too, or leave it out.")
+    def _fields_are_an_endpoints(self) -> Self:
         if self.request_field and not self.base_url:
             raise ValueError("--request-field is for an endpoint.\nGive --base-url too, or use --template-option.")
         return self

@@ -16,7 +16,7 @@ _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFB
 
 
 @contextmanager
-def explaining_full_disk(what: object = "the output") -> Iterator[None]:
+def explaining_full_disk(what: object = "the output", remedy: str = "choose another --out") -> Iterator[None]:
     """By the system's words, since torch, safetensors and shutil each raise an error of their own around them."""
     try:
         yield
@@ -24,9 +24,7 @@ def explaining_full_disk(what: object = "the output") -> Iterator[None]:
         raise
     except Exception as error:
         if cause := next((words for words in _NO_ROOM if words in str(error)), None):
-            raise InputError(
-                f"{what} could not be written: {cause}.\nFree some space, or choose another --out."
-            ) from error
+            raise InputError(f"{what} could not be written: {cause}.\nFree some space, or {remedy}.") from error
         raise
 
 
@@ -110,3 +108,8 @@ def require_exists(path: Path) -> None:
         near = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75)
         advice = f'Did you mean "{shown(path.with_name(near[0]))}"?' if near else "Check the path."
         raise InputError(f"{shown(path)}: no such file or folder.\n{advice}")
+
+
+def cache_home() -> Path:
+    """The user's folder for what seatrial can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seatrial"

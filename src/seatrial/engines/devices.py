@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from seatrial.core.arguments import argument
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, warn
 from seatrial.core.progress import report_progress
+from seatrial.engines.memory import is_out_of_memory
 
 
 def launch_group(device: torch.device | str) -> Any:
@@ -57,7 +58,13 @@ def choose_dtype(name: str, device: torch.device) -> str:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+    """Where inputs go. Offloaded weights are placeholders, and a hook brings each layer's inputs to its device."""
+    weights = (weight for weight in model.parameters() if not weight.is_meta)
+    return next((weight.device for weight in weights), torch.device("cpu"))
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return any(weight.is_meta for weight in model.parameters())
 
 
 @contextmanager
@@ -94,15 +101,25 @@ def map_by_length(
 
     It returns an output for each row of its batch, and these come back in the rows' order. Rows of like length need
     little padding. `batch_size` may be a function of the batch's longest length. `label` names the progress bar.
+    A batch for which memory runs out is halved and tried again.
     """
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     outputs: dict[int, Any] = {}
+    most = len(order)
     with in_mode(model, training=False), torch.no_grad():
         while (done := len(outputs)) < len(order):
             if label:
                 report_progress(label, done, len(order))
-            rows = order[done : done + (batch_size(lengths[order[done]]) if callable(batch_size) else batch_size)]
-            outputs.update(zip(rows, forward(rows), strict=True))
+            size = batch_size(lengths[order[done]]) if callable(batch_size) else batch_size
+            rows = order[done : done + min(size, most)]
+            try:
+                outputs.update(zip(rows, list(forward(rows)), strict=True))
+            except (MemoryError, RuntimeError) as error:
+                if len(rows) == 1 or not is_out_of_memory(error):
+                    raise
+                most = len(rows) // 2
+    if most < len(order):
+        warn(f"Memory ran out, so the batch size was lowered to {most:,}.")
     if label:
         report_progress(label, len(order), len(order))
     return [outputs[row] for row in range(len(order))]

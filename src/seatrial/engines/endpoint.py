@@ -19,6 +19,7 @@ from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
+from seatrial.core.files import cache_home
 from seatrial.core.progress import track
 from seatrial.core.sharing import private
 from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
@@ -269,7 +270,7 @@ class Endpoint(ChatModel):
 
 
 def default_cache_file() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seatrial" / "replies.sqlite"
+    return cache_home() / "replies.sqlite"
 
 
 class ReplyCache:

@@ -59,22 +59,33 @@ class LocalModel(ChatModel):
         *,
         device: str | None = None,
         dtype: str = "auto",
+        revision: str | None = None,
+        device_map: str | None = None,
+        max_memory: Mapping[str, str | int] | None = None,
+        quantize: str | None = None,
         system: str | None = None,
         template_options: Mapping[str, Any] | None = None,
         batch_size: int = 32,
     ) -> "LocalModel":
-        """Load a model and its tokenizer. Only safetensors weights are read, and none of the model's own code runs.
+        """Load a model and its tokenizer. No pickle is opened, and none of the model's own code runs.
 
         `system`, `template_options` and `batch_size` are as in `LocalModel`.
 
         Args:
-            name: A name on the hub, a model's folder, or the folder of a PEFT adapter, which is merged into its base.
+            name: A model or a PEFT adapter, as a folder or a name on the hub, or a GGUF file.
             device: Such as "cpu" or "cuda:1". By default the best there is.
             dtype: Such as "bfloat16". "auto" is float32 on a CPU, and the saved type elsewhere.
+            revision: The branch, tag or commit of a model on the hub.
+            device_map: "auto", "balanced", "balanced_low_0" or "sequential", to spread the model over all GPUs and
+                offload the rest to main memory and the disk.
+            max_memory: What the weights may take on each device, such as `{"0": "70GB", "cpu": "20GB"}`.
+            quantize: "4bit" or "8bit", to quantize the linear layers with bitsandbytes as they load.
         """
         from seatrial.engines.pretrained import load_language_model
 
-        model, tokenizer = load_language_model(name, device, dtype)
+        model, tokenizer = load_language_model(
+            name, device, dtype, revision=revision, device_map=device_map, max_memory=max_memory, quantize=quantize
+        )
         return cls(model, tokenizer, name=name, system=system, template_options=template_options, batch_size=batch_size)
 
     def with_model(self, model: Any) -> "LocalModel":
