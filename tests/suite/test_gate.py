@@ -32,8 +32,10 @@ class ProbeOptions(Options):
     reasoning: list[str] = []
 
 
-OURS = SimpleNamespace(options=ProbeOptions, comparable_on=["k", "reasoning"], own_metrics=None, budget=None)
-THEIRS = SimpleNamespace(options=ProbeOptions, comparable_on=["k"], own_metrics=list, budget=None)
+OURS = SimpleNamespace(
+    options=ProbeOptions, comparable_on=["k", "reasoning"], own_metrics=None, budget=None, metrics={}
+)
+THEIRS = SimpleNamespace(options=ProbeOptions, comparable_on=["k"], own_metrics=list, budget=None, metrics={})
 
 
 def regress(new, old, allowed, old_id="check", *, command=OURS, rules=(), strict=False, acknowledged=False):

@@ -20,7 +20,8 @@ class Command(Generic[Its]):
     run: Callable[[Its], Result]
     """Reads the files, calls the method and returns its report."""
     metrics: Mapping[str, str]
-    """Every metric that `run` can return, and what it means in a line."""
+    """Every metric that `run` can return, and what it means in a line. `share.*` declares a family, whose members the
+    input names. One that a baseline's family lacks was 0 there."""
     tables: Mapping[str, str] = field(default_factory=dict)
     """Every table, likewise."""
     artifacts: Mapping[str, str] = field(default_factory=dict)

@@ -7,13 +7,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from seatrial.commands.contract import Command
-from seatrial.commands.options import NameOrPath, Positional, SavedModelOptions, TableOptions, is_on_disk
+from seatrial.commands.options import ModelFileOptions, NameOrPath, Positional, TableOptions, is_on_disk
+from seatrial.core.arguments import argument
+from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists
 from seatrial.core.result import Artifact, Result
 from seatrial.models.shap.meanings import METRICS, TABLES
 
+_AUDIT_ONLY = ("attributions", "background", "compare_backgrounds", "explainer", "group", "refit")
 
-class ShapOptions(TableOptions, SavedModelOptions):
+
+class ShapOptions(TableOptions, ModelFileOptions):
     """Explains the same rows under several explainer seeds and model seeds, then settles each row's top k."""
 
     data: Annotated[Path, Positional]
@@ -21,7 +25,7 @@ class ShapOptions(TableOptions, SavedModelOptions):
     target: str | None = None
     """The column that the model predicts. A saved model that knows its columns needs none."""
     model: Annotated[str, NameOrPath] = "forest"
-    """A learner to train (forest, boosting, mlp or linear), or the file of a saved scikit-learn model."""
+    """A learner to train (forest, boosting, mlp or linear), or a saved model: skops, XGBoost, LightGBM, CatBoost, ONNX."""
     na: Literal["gap", "text"] | None = None
     """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
     spaces: Literal["keep", "strip"] | None = None
@@ -31,7 +35,7 @@ class ShapOptions(TableOptions, SavedModelOptions):
     explain: Path | None = None
     """A table of rows to explain (default: rows of DATA, which a learner is then not trained on)."""
     rows: int | None = Field(default=None, ge=1, le=5000)
-    """How many rows to explain, drawn at random (default: 50)."""
+    """How many rows to explain, drawn at random (default: 50, or 500 for shares and against)."""
     k: int = Field(default=3, ge=1, le=50)
     """How many reasons you report for a prediction."""
     drop: list[str] = Field(default=[])
@@ -65,19 +69,24 @@ class ShapOptions(TableOptions, SavedModelOptions):
     """The top_k_jaccard that you want. The report names the background size that reaches it."""
     attributions: bool = False
     """DATA holds attributions from any explainer: columns seed, row, optionally model, and one for each feature."""
+    against: Path | None = None
+    """An older version of the saved model. In place of the audit, tell how the reasons changed since."""
+    shares: bool = False
+    """In place of the audit, only measure each feature's share of the saved model's reasons, for a baseline to pair."""
 
 
 def run(options: ShapOptions) -> Result:
-    from seatrial.io.estimators import read_estimator
     from seatrial.io.shap_inputs import read_attributions, read_audit_inputs, write_background
     from seatrial.models.shap import audit, audit_attributions
 
+    if options.against or options.shares:
+        return _run_on_versions(options)
     if options.attributions:
         runs = read_attributions(options.data, options.table_format(), options.drop)
         return audit_attributions(**runs, k=options.k, seed=options.seed).report()
     model = options.model
     if _names_a_file(model):
-        model = read_estimator(model, allow_pickle=options.allow_pickle, trust=options.trust)
+        model = options.read_model(model)
     reading = options.named("target", "drop", "explain", "group", "refit", "by_position", "na", "spaces")
     reading["background"] = Path(options.background) if _names_a_file(options.background) else options.background
     audited = audit(
@@ -89,6 +98,27 @@ def run(options: ShapOptions) -> Result:
     background = Artifact("background.parquet", partial(write_background, audited.herded))
     result = audited.report(goal=options.goal, names=("reasons.csv", background.file))
     return result.replace(artifacts={"background": background})
+
+
+def _run_on_versions(options: ShapOptions) -> Result:
+    from seatrial.io.shap_versions import read_version
+    from seatrial.models.shap.change import change_between
+    from seatrial.models.shap.shares import shares_of
+
+    mode = argument("against" if options.against else "shares")
+    if not _names_a_file(options.model):
+        raise InputError(f"{mode} explains a saved model.\nGive its file with {argument('model')}.")
+    if idle := [
+        argument(name) for name in _AUDIT_ONLY if getattr(options, name) != ShapOptions.model_fields[name].default
+    ]:
+        raise InputError(
+            f"{mode} takes the place of the audit, so it has no use for {', '.join(idle)}.\nLeave that out."
+        )
+    reading = options.named("target", "drop", "explain", "by_position", "na", "spaces")
+    models = [options.read_model(path) for path in (options.model, options.against) if path]
+    new, *old = (read_version(options.data, options.table_format(), model, **reading) for model in models)
+    settings = options.named("rows", "explain_class", "background_size", "seed", "jobs")
+    return (change_between(new, old[0], k=options.k, **settings) if old else shares_of(new, **settings)).report()
 
 
 def _names_a_file(name: str) -> bool:
@@ -114,6 +144,6 @@ COMMAND = Command(
     artifacts={"background": "Herded training rows, to give shap as its background."},
     imports=("seatrial.io.shap_inputs", "seatrial.models.shap.report", "shap"),
     comparable_on=("k", "explain_class"),
-    budget="raise `rows`, and `seeds` or `models`",
+    budget="raise `rows`, and in an audit `seeds` or `models`",
     demo=demo,
 )

@@ -11,6 +11,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from seatrial.core.errors import clipped
 from seatrial.core.estimate import Estimate, IntervalKind, Range
+from seatrial.core.families import family_of
 from seatrial.core.figures import Figure
 from seatrial.core.gates import Verdict
 from seatrial.core.record import Displayed, Number, Record, Text, plain_list
@@ -36,6 +37,8 @@ class Metric(Record):
     better: Better | None = None
     reason: Text | None = None
     about: str = ""
+    subject: Text | None = None
+    """Whose figure it is, where the metric picks one of several: the feature with the largest gain."""
     items: dict[Text, float] | None = Field(default=None, repr=False)
     """Each item's score, by the item's name, when the value is their mean. Baselines are compared on these."""
     range: tuple[Number, Number] | None = None
@@ -265,8 +268,9 @@ class Result(Displayed):
 
 
 def _described(parts: Mapping[str, Record], meanings: Mapping[str, str]) -> dict[str, Any]:
-    assert parts.keys() <= meanings.keys(), f"no meaning is declared for {sorted(parts.keys() - meanings.keys())}"
-    return {name: part.model_copy(update={"about": meanings[name]}) for name, part in parts.items()}
+    about = {name: meanings.get(family_of(name, meanings) or name) for name in parts}
+    assert None not in about.values(), f"no meaning is declared for {[name for name in about if about[name] is None]}"
+    return {name: part.model_copy(update={"about": about[name]}) for name, part in parts.items()}
 
 
 class Reportable(ABC):

@@ -6,6 +6,7 @@ from typing import Any
 from seatrial.commands.contract import Command
 from seatrial.core.errors import FAILED, listing
 from seatrial.core.estimate import Estimate
+from seatrial.core.families import family_of
 from seatrial.core.result import Metric, Result
 from seatrial.core.sharing import shareable
 from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome
@@ -79,8 +80,11 @@ def compare(
     # A new release is expected to bring new files.
     if settings := [name for name in changed if not any(label.startswith(name) for label in inputs)]:
         comparison.notes.append(f"Options that differ from the baseline's: {listing(settings)}.")
+    families = {family_of(name, command.metrics) or "" for name in old.metrics} if command else set()
     for name, metric in result.metrics.items():
         before = old.metrics.get(name)
+        if before is None and family_of(name, families):
+            before = Metric.of(Estimate.exact(0))
         if metric.value is None or before is None:
             continue
         pairing = Pairing(name, metric, before, acknowledged=acknowledged)

@@ -14,6 +14,7 @@ from seatrial.commands import registry
 from seatrial.commands.options import Arguments, is_path, may_be_path, validated
 from seatrial.commands.registry import Entry
 from seatrial.core.errors import InputError, suggestion
+from seatrial.core.families import is_family
 from seatrial.core.files import shown
 from seatrial.core.wording import count
 from seatrial.io.documents import read_toml
@@ -192,4 +193,6 @@ def _command_schema(entry: Entry, definitions: dict[str, Any]) -> dict[str, Any]
     if command.own_metrics is None:
         metrics = {name: {"description": about} for name, about in command.metrics.items()}
         keys["require"] = keys["regress"] = keys["improve"] = {"properties": metrics, "additionalProperties": False}
+        if families := {rf"^{name[:-2]}(\.|$)": about for name, about in metrics.items() if is_family(name)}:
+            keys["require"]["patternProperties"] = families
     return {"properties": keys, "additionalProperties": False}

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from seatrial.commands.contract import Command
 from seatrial.core.errors import FAILED, PASSED, suggestion
 from seatrial.core.estimate import Estimate
+from seatrial.core.families import family_of, is_family
 from seatrial.core.gates import Gate, GateStatus, Status
 from seatrial.core.result import Metric, Result
 from seatrial.core.verdict import CheckOutcome
@@ -18,6 +19,7 @@ from seatrial.suite.doubts import doubt, forecast_of
 from seatrial.suite.scales import on_scale, range_text, scale_doubt
 from seatrial.suite.thresholds import Allowance, Threshold
 
+Rule = TypeVar("Rule", Threshold, Allowance)
 _WORST_FIRST: tuple[GateStatus, ...] = ("failed", "uncertain", "passed")
 _DEFINE = "Give the check what it lacks to measure this metric, or gate another."
 _STATE_RANGE = "If the scale is other than it seems, state it with `--range`."
@@ -37,6 +39,11 @@ def judge(
 ) -> CheckOutcome:
     comparison = comparison or Comparison()
     case = _Case(result, comparison, command.budget if command else None, bool(command and command.own_metrics), [])
+    families = [rule.metric for rules in (thresholds, allowances) for rule in rules if is_family(rule.metric)]
+    # A member that is gone, such as a column that the table no longer has, did not lose its rule.
+    still_due = [name for name in comparison.gated if name in result.metrics or not family_of(name, families)]
+    case = replace(case, comparison=replace(comparison, gated=still_due))
+    thresholds, allowances = _for_each_member(thresholds, result), _for_each_member(allowances, result)
     gates = [case.require(threshold, thresholds) for threshold in thresholds]
     gates += filter(None, map(case.regress, allowances))
     gates += case.lost_since_baseline(thresholds, allowances)
@@ -60,6 +67,15 @@ def judge(
         notes=list(dict.fromkeys(comparison.notes + case.notes)),
         result=result,
     )
+
+
+def _for_each_member(rules: Sequence[Rule], result: Result) -> list[Rule]:
+    """A rule for a family, such as `share.*`, holds for each member that has no such rule of its own."""
+    spread, own = [], {rule.metric for rule in rules if not is_family(rule.metric)}
+    for rule in rules:
+        members = [name for name in result.metrics if family_of(name, [rule.metric])]
+        spread += [replace(rule, metric=name) for name in members if name not in own] if members else [rule]
+    return spread
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +110,7 @@ class _Case:
         gate = partial(gate, rule=str(threshold))
         estimate = _with_unscored(metric, threshold)
         status = _status(estimate, threshold)
-        stated = f"{name} is {told_apart(estimate.value, threshold.bound)}"
+        stated = f"{_titled(name, metric)} is {told_apart(estimate.value, threshold.bound)}"
         if metric.unscored:
             stated += f" with its {count(len(metric.unscored), 'unscored item')} at the worst score,"
         if status == "failed":
@@ -146,7 +162,8 @@ class _Case:
         status = _status(worse, limit)
         size = f"{told_apart(abs(worse.value), abs(limit.bound))} {'worse' if worse.value > 0 else 'better'} than"
         paired = f", on {change.paired_items:,} paired items" if change.paired_items else ""
-        stated = f"{name} is {size if worse.value else 'the same as'} the baseline's {number(change.baseline)}{paired}"
+        title = _titled(name, metric)
+        stated = f"{title} is {size if worse.value else 'the same as'} the baseline's {number(change.baseline)}{paired}"
         if status != "failed" and name in comparison.suspects and not comparison.excuse:
             return gate(status="failed", message=f"{stated}, which looks like another scale.", remedy=comparison.remedy)
         demand = f"a gain of {number(-limit.bound)} is needed" if limit.bound else "a gain is needed"
@@ -187,6 +204,10 @@ class _Case:
             return f"{name} was not measured in this run. {suggestion(name, self.result.metrics)}"
         metric = self.result.metrics[name]
         return None if metric.value is not None else f"{name} is undefined: {str(metric.reason).rstrip('.')}."
+
+
+def _titled(name: str, metric: Metric) -> str:
+    return f"{name} ({metric.subject})" if metric.subject else name
 
 
 def _with_unscored(metric: Metric, threshold: Threshold) -> Estimate:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from seatrial.core.errors import InputError, suggestion
 from seatrial.core.estimate import Estimate
+from seatrial.core.families import family_of
 
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt, "==": operator.eq}
 _AMOUNT = r"([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*+(%?)"
@@ -73,7 +74,7 @@ def parse_requirements(texts: Iterable[str]) -> list[Threshold]:
     """Thresholds as the command line gives them: "accuracy >= 0.9"."""
     thresholds = []
     for text in texts:
-        found = re.fullmatch(r"(.+?)([<>=≥≤][^a-df-zA-DF-Z]{0,200})", text)
+        found = re.fullmatch(r"(.+?)([<>=≥≤]{1,3}[^<>=≥≤a-df-zA-DF-Z]{0,200})", text)
         if found is None:
             raise InputError(
                 f'--require: expected "METRIC >= NUMBER", found "{text}".\nQuote it, or the shell takes the sign.'
@@ -99,5 +100,5 @@ def parse_allowance(metric: str, rule: object, *, is_gain: bool = False) -> Allo
 
 def require_known_metrics(names: Iterable[str], known: Iterable[str]) -> None:
     choices = list(known)
-    if unknown := [name for name in dict.fromkeys(names) if name not in choices]:
+    if unknown := [name for name in dict.fromkeys(names) if name not in choices and not family_of(name, choices)]:
         raise InputError("\n".join(f'unknown metric "{name}". {suggestion(name, choices)}' for name in unknown))

@@ -13,9 +13,22 @@ from typing import TYPE_CHECKING
 from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from seatrial.models.shap.change import ReasonChange, compare_reasons
     from seatrial.models.shap.protocol import Audit, audit
     from seatrial.models.shap.settling import Settled, settle
+    from seatrial.models.shap.shares import FeatureShares, feature_shares
     from seatrial.models.shap.stability import Stability, audit_attributions
 
-__all__ = ["Audit", "Settled", "Stability", "audit", "audit_attributions", "settle"]
+__all__ = [
+    "Audit",
+    "FeatureShares",
+    "ReasonChange",
+    "Settled",
+    "Stability",
+    "audit",
+    "audit_attributions",
+    "compare_reasons",
+    "feature_shares",
+    "settle",
+]
 __getattr__, __dir__ = lazy_exports(__name__)

@@ -80,6 +80,20 @@ class Games:
         thread_map(fill, tiles, jobs=self.model.jobs)
         return values
 
+    def own_pair_values(self, backgrounds: Floats, generator: np.random.Generator) -> Floats:
+        """As `pair_values`, where each row has a background of its own: (rows, background, players)."""
+        count, size, _ = backgrounds.shape
+        background = backgrounds.reshape(count * size, -1)
+        others = self.model.encode(background)
+        if (forest := self.model.trees) is None:
+            return self._walk(background, others, generator, own_size=size)
+
+        def solve(row: int) -> Floats:
+            points = trees.stacked(self.encoded[[row]], others[row * size : (row + 1) * size])
+            return trees.pair_values(forest, points, self.outputs[[row]], self.players)
+
+        return np.concatenate(thread_map(solve, range(count), jobs=self.model.jobs))
+
     def exact_values(self, background: Floats) -> Floats | None:
         """The Shapley values against the whole background, if the model is a sum of trees and that takes seconds."""
         if (forest := self.model.trees) is None:
@@ -96,15 +110,18 @@ class Games:
 
         return np.sum(thread_map(weighted, blocks(size, _EXACT_BACKGROUND), jobs=self.model.jobs), axis=0)
 
-    def _walk(self, background: Floats, others: Floats, generator: np.random.Generator) -> Floats:
+    def _walk(self, background: Floats, others: Floats, generator: np.random.Generator, own_size: int = 0) -> Floats:
         """Go from b to x one feature at a time, in a random order and in its reverse, and average the steps.
 
         That is exact where features interact only in pairs. Features on which x and b agree need no step.
+        With `own_size`, each row meets only that many background rows: the first row the first, and so on.
         """
         model, players = self.model, self.players
         own = model.head(self.encoded)[np.arange(len(self)), self.outputs]
         theirs = model.head(others)
-        row, other = np.divmod(np.arange(len(self) * len(others)), len(others))
+        size = own_size or len(others)
+        row, other = np.divmod(np.arange(len(self) * size), size)
+        other += row * own_size
 
         def walk(work: tuple[slice, np.random.Generator]) -> Floats:
             x, b = row[work[0]], other[work[0]]
@@ -121,7 +138,7 @@ class Games:
 
         parts = blocks(len(row), max(1, model.rows_a_call // players))
         walked = thread_map(walk, zip(parts, generator.spawn(len(parts)), strict=True), jobs=model.jobs)
-        return np.concatenate(walked).reshape(len(self), len(others), players).transpose(0, 2, 1)
+        return np.concatenate(walked).reshape(len(self), size, players).transpose(0, 2, 1)
 
 
 def blocks(length: int, most: int) -> list[slice]:

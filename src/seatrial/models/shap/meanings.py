@@ -13,6 +13,12 @@ METRICS = {
     "right_top_k": "The share of runs that name the top k of those values.",
     "coalition_share": "The share of a rerun's variance that comes from sampling coalitions.",
     "worst_group_jaccard": "top_k_jaccard in the least stable group.",
+    "share.*": "The feature's part of a row's total absolute attribution, averaged over rows.",
+    "gain.*": "The feature's share less its share in the old version. The intervals hold for all features at once.",
+    "largest_gain": "The largest rise in a feature's share since the old version.",
+    "reasons_changed": "The share of rows whose top k surely differ from the old version's.",
+    "rerun_changed": "The share of rows whose top k differ between two runs on the new version alone.",
+    "share_moved": "The share of a row's attribution that went to other features since the old version.",
 }
 TABLES = {
     "features": "Each feature's weight, how often it is in the top k, and how often two reruns disagree on that.",
@@ -24,4 +30,7 @@ TABLES = {
     "rows": "The explained rows, the least stable first.",
     "backgrounds": "The first model's stability and error with each kind of background.",
     "sizes": "The first model's stability and error with random backgrounds of other sizes.",
+    "shares": "Each feature's share of the reasons, and the mean size of its attributions.",
+    "changes": "Each feature's share in both versions, and the share of rows whose top k it entered or left.",
+    "changed_rows": "Each row's reasons in both versions, those that moved most first.",
 }
