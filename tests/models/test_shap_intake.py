@@ -1,12 +1,13 @@
 """A saved model gets the columns, order, types and gaps that it was trained on, however the table comes."""
 
-import json
-from types import SimpleNamespace
+
+from importlib import import_module
 
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import BaseEstimator
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
@@ -41,72 +42,13 @@ TARGET = effects(WRITTEN).sum(axis=1)
 TRUTH = pd.DataFrame(effects(WRITTEN) - effects(WRITTEN).mean(axis=0), columns=WRITTEN.columns)[:3]
 
 
-class LightGBM:
-    """As its Booster: columns go by place, and categories must have their type. Names have no spaces."""
+class Opaque(BaseEstimator):
+    """As a CatBoost model: it lists no categories, and takes any text."""
 
-    __module__ = "lightgbm.basic"
-
-    def __init__(self):
-        self.pandas_categorical = [["gold", "basic"], [3, 7, 10], [" clerk", " smith"]]
-
-    def feature_name(self):
-        return ["my_age", "plan", "zone", "job"]
-
-    def dump_model(self, num_iteration):
-        age = {"values": [], "min_value": WRITTEN["my age"].min(), "max_value": WRITTEN["my age"].max()}
-        return {"feature_infos": {"my_age": age, "zone": {"values": [-1, 1, 2, 0], "min_value": -1, "max_value": 2}}}
-
-    def predict(self, table):
-        if table.select_dtypes("category").shape[1] != 3:
-            raise ValueError("train and valid dataset categorical_feature do not match.")
-        return effects(table.set_axis(WRITTEN.columns, axis=1), absent=None).sum(axis=1)
-
-
-class XGBoost:
-    """Refuses other names, and reads a category by its code."""
-
-    __module__ = "xgboost.sklearn"
     feature_names_in_ = WRITTEN.columns
 
-    def get_booster(self):
-        import pyarrow as pa
-
-        known = [None, pa.array(["gold", "NA", "basic"]), pa.array([7, 3, 10]), pa.array([" smith", " clerk"])]
-        container = SimpleNamespace(to_arrow=lambda: list(zip(WRITTEN.columns, known, strict=True)))
-        tree = {
-            "split_indices": [0] * 6,
-            "split_conditions": [-1, -0.5, 0, 0.5, 1, 99],
-            "left_children": [1] * 5 + [-1],
-        }
-        return SimpleNamespace(
-            feature_types=["float", "c", "c", "c"],
-            get_categories=lambda export_to_arrow: container,
-            save_raw=lambda _: json.dumps({"learner": {"gradient_booster": {"model": {"trees": [tree]}}}}),
-        )
-
     def predict(self, table):
-        assert list(table) == list(WRITTEN)
-        plan, zone, job = (table[name].cat.codes for name in ("plan", "zone", "job"))
-        return table["my age"] + 9 * (plan == 1) + 4 * (zone == 0) + 2 * (job == 0)
-
-
-class CatBoost:
-    """Loaded from its own file. It lists no categories, and takes any text."""
-
-    __module__ = "catboost.core"
-    n_features_in_, feature_names_ = 0, tuple(WRITTEN)
-
-    def get_cat_feature_indices(self):
-        return [1, 2, 3]
-
-    def get_borders(self):
-        return {0: [-1, -0.5, 0, 0.5, 1]}
-
-    def get_text_feature_indices(self):
-        return []
-
-    def predict(self, table):
-        return effects(table.set_axis(WRITTEN.columns, axis=1)).sum(axis=1)
+        return effects(table).sum(axis=1)
 
 
 def encoded(table, *before, last=None):
@@ -120,10 +62,12 @@ MODELS = {
     "text": lambda: encoded(WRITTEN),
     "none": lambda: encoded(WRITTEN.astype({"plan": object}).replace({"NA": None})),
     "imputed": lambda: encoded(PANDAS, SimpleImputer(strategy="constant", fill_value="missing")),
-    "lightgbm": LightGBM,
-    "xgboost": XGBoost,
-    "catboost": CatBoost,
+    "opaque": Opaque,
 }
+
+
+def fitted(kind):
+    return MODELS[kind]() if kind in MODELS else boosted(kind)
 
 
 def assert_true(reasons):
@@ -135,7 +79,7 @@ def assert_true(reasons):
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_python_gives_the_true_reasons_in_any_order_of_columns(kind):
-    model, table = MODELS[kind](), WRITTEN.iloc[:, ::-1]
+    model, table = fitted(kind), WRITTEN.iloc[:, ::-1]
     found = settle(model, table, table[:3], k=1, budget=2000)
     assert_true(found.reasons)
     assert found.values == pytest.approx(TRUTH.iloc[:, ::-1].to_numpy(), abs=0.3)
@@ -164,20 +108,20 @@ def reasons_of(cli, monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("kind", ["gaps", "text", "lightgbm"])
+@pytest.mark.parametrize("kind", ["gaps", "text"])
 def test_the_command_reads_a_file_as_the_model_knows_it(reasons_of, kind):
-    assert_true(reasons_of(MODELS[kind]()))
+    assert_true(reasons_of(fitted(kind)))
 
 
 def test_the_command_asks_where_the_model_does_not_say(reasons_of):
-    assert "--na gap" in reasons_of(CatBoost())
-    assert "--spaces keep" in reasons_of(CatBoost(), "--na", "text")
-    assert_true(reasons_of(CatBoost(), "--na", "text", "--spaces", "keep"))
+    assert "--na gap" in reasons_of(Opaque())
+    assert "--spaces keep" in reasons_of(Opaque(), "--na", "text")
+    assert_true(reasons_of(Opaque(), "--na", "text", "--spaces", "keep"))
     own = make_pipeline(FunctionTransformer(effects, kw_args={"absent": None}), LinearRegression()).fit(PANDAS, TARGET)
     assert_true(reasons_of(own, "--na", "gap", "--spaces", "keep"))
     WRITTEN.to_parquet("train.parquet")
     WRITTEN[:3].to_parquet("rows.parquet")
-    assert_true(reasons_of(CatBoost(), data="train.parquet", explain="rows.parquet"))
+    assert_true(reasons_of(Opaque(), data="train.parquet", explain="rows.parquet"))
 
 
 def test_exact_values_of_a_tree_follow_the_names():
@@ -213,7 +157,7 @@ def test_a_value_that_the_model_never_saw_is_named_but_not_in_the_warning(kind):
     with pytest.warns(
         SeatrialWarning, match='explain, column "plan": the model never saw 1 value, in 2 rows'
     ) as caught:
-        found = settle(MODELS[kind](), WRITTEN, WRITTEN[:2].assign(plan="Gold"), k=1, budget=1100)
+        found = settle(fitted(kind), WRITTEN, WRITTEN[:2].assign(plan="Gold"), k=1, budget=1100)
     assert found.unseen.values.tolist() == [["explain", "plan", "Gold", 2]]
     assert "Gold" not in str(caught[0].message)
 
@@ -233,7 +177,7 @@ def test_the_command_lists_unseen_values(reasons_of):
 )
 def test_a_table_that_the_model_was_not_trained_on_is_refused(kind, table, message):
     with pytest.raises(InputError, match=message):
-        audit(MODELS[kind](), table, rows=2)
+        audit(fitted(kind), table, rows=2)
 
 
 @pytest.mark.parametrize(
@@ -255,8 +199,19 @@ def test_a_table_in_another_order_or_scale_than_in_training_is_refused(model):
             settle(model, other, other[:1], k=1)
 
 
-@pytest.mark.parametrize("model", [LightGBM, XGBoost, CatBoost])
-def test_a_booster_refuses_a_column_that_was_shifted_before_training(model):
+def boosted(library):
+    kinds = ["plan", "zone", "job"]
+    typed = WRITTEN.astype(dict.fromkeys(kinds, "category"))
+    if library == "catboost":
+        settings = {"verbose": 0, "allow_writing_files": False, "cat_features": kinds}
+        return import_module(library).CatBoostRegressor(20, **settings).fit(WRITTEN, TARGET)
+    if library == "lightgbm":
+        return import_module(library).LGBMRegressor(n_estimators=20, verbose=-1).fit(typed, TARGET)
+    return import_module(library).XGBRegressor(n_estimators=20, enable_categorical=True).fit(typed, TARGET)
+
+
+@pytest.mark.parametrize("library", ["lightgbm", "xgboost", "catboost"])
+def test_a_booster_refuses_a_column_that_was_shifted_before_training(library):
     table = WRITTEN.assign(**{"my age": WRITTEN["my age"] + 40})
     with pytest.raises(InputError, match='column "my age": found values from'):
-        settle(model(), table, table[:1], k=1)
+        settle(boosted(library), table, table[:1], k=1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic.fields import FieldInfo
@@ -60,6 +60,7 @@ class Options(Arguments):
     """Write result.json, report.html, each table as CSV and the command's artifacts to this folder."""
 
     _scratch: Path | None = PrivateAttr(default=None)
+    _checkpoints: Path | None = PrivateAttr(default=None)
 
     def named(self, *names: str) -> dict[str, Any]:
         """These options, as keyword arguments for the method."""
@@ -100,6 +101,10 @@ class Options(Arguments):
         copy = self.model_copy()
         copy._scratch = folder
         return copy
+
+    def checkpoint_folder(self) -> Path | None:
+        """Where a run keeps what it resumes from: `out`, or in a suite a folder that outlives a killed check."""
+        return self._checkpoints or self.out or self._scratch
 
     def specs(self) -> Iterator[Spec]:
         for name, field in type(self).model_fields.items():
@@ -180,6 +185,24 @@ class SavedModelOptions(Options):
     """Open a pickle or joblib file. This runs any code that the file holds."""
     trust: list[str] = Field(default=[])
     """A type that a skops file may hold beyond the allow-list, or scikit-learn==VERSION that saved it. Repeatable."""
+
+
+class ModelFileOptions(SavedModelOptions):
+    """For commands that also open the files of XGBoost, LightGBM, CatBoost and ONNX, which leave some things unsaid."""
+
+    classes: list[str] = Field(default=[])
+    """The label of class 0, then of class 1 and so on, for a model whose file only numbers them. Repeatable."""
+    categories: Annotated[str | None, NameOrPath] = None
+    """The training table, for a model whose file does not list its categories; or codes, if the columns hold those."""
+    fill: str | None = None
+    """The text that replaced gaps among the categories of a CatBoost or ONNX model in training."""
+    iterations: Literal["best", "all"] | None = None
+    """The rounds with which an XGBoost model that was stopped early is served. Asked for if its file does not say."""
+
+    def read_model(self, path: str | Path) -> Any:
+        from seatrial.io.estimators import read_estimator
+
+        return read_estimator(path, **self.named(*ModelFileOptions.model_fields.keys() - Options.model_fields.keys()))
 
 
 def is_on_disk(name: object) -> bool:

@@ -25,7 +25,7 @@ class ShapOptions(TableOptions, ModelFileOptions):
     target: str | None = None
     """The column that the model predicts. A saved model that knows its columns needs none."""
     model: Annotated[str, NameOrPath] = "forest"
-    """A learner to train (forest, boosting, mlp or linear), or a saved model: skops, XGBoost, LightGBM, CatBoost, ONNX."""
+    """A learner to train (forest, boosting, mlp or linear), or a model's file: skops, XGBoost, LightGBM, cbm, ONNX."""
     na: Literal["gap", "text"] | None = None
     """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
     spaces: Literal["keep", "strip"] | None = None

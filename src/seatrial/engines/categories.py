@@ -1,7 +1,7 @@
 """A column's values as a fitted model knows them. Readers differ on spaces, on "NA", and on what is a number."""
 
 import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,6 +54,10 @@ class Column:
     """Whether it must come with pandas' type `category`."""
     is_opaque: bool = False
     """Whether it goes to a step that may take text, and does not say which."""
+    recognises: Callable[[Sequence[str]], Any] | None = None
+    """For a model that keeps hashes of its categories: which of some texts it shows that it knows."""
+    takes_codes: bool = False
+    """Whether the model takes the codes of categories, and does not say which category has which."""
     spans: list[Span] = field(default_factory=list)
     """Intervals that its numbers reached into in training."""
     _spellings: dict[Hashable, list[Any]] = field(default_factory=dict, repr=False)
@@ -66,6 +70,15 @@ class Column:
         self._spellings = {}
         for known in dict.fromkeys([*self.categories, *(each for each in self.gap_marker if not pd.isna(each))]):
             self._spellings.setdefault(_spelling(known), []).append(known)
+
+    def merge(self, other: "Column") -> None:
+        """Add what a model at the end of a pipeline knows of this column."""
+        if other.categories is not None:
+            self.learn_dtype(other.categories)
+        self.is_opaque |= other.is_opaque
+        self.takes_codes |= other.takes_codes
+        self.recognises = self.recognises or other.recognises
+        self.spans += other.spans
 
     def learn_dtype(self, categories: Iterable[Any]) -> None:
         self.needs_dtype, self.gap_marker = True, self.gap_marker or (np.nan,)

@@ -1,8 +1,7 @@
 """What a fitted model remembers of the table that it was trained on: its columns' names, categories and ranges."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,10 @@ from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 
-from seatrial.core.errors import InputError, listing
+from seatrial.core.errors import InputError
 from seatrial.engines.categories import Column, Span
+from seatrial.engines.native.adapt import as_estimator, is_from
+from seatrial.engines.native.base import NativeModel, column_indices, real_names, span_of_splits
 
 _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
 _HISTOGRAMS = (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor)
@@ -29,7 +30,7 @@ _MEMBERS = {
 }
 Sources = list[int | None]
 """For each column that a step takes or gives, the model's own column, if it is that one still."""
-_FEWEST_SPLITS, _MOST_TREES = 5, 100
+_MOST_TREES = 100
 FORESTS = (
     ensemble.RandomForestClassifier,
     ensemble.RandomForestRegressor,
@@ -40,30 +41,26 @@ FORESTS = (
 
 def feature_names(model: Any) -> list[str] | None:
     """The names of the columns that `model` was trained on, in order; `None` if it was trained without names."""
-    model = _behind(model)
+    model = as_estimator(_behind(model))
     if (names := getattr(model, "feature_names_in_", None)) is None:
         if isinstance(model, Pipeline):
             return feature_names(next((step for _, step in model.steps if step not in (None, "passthrough")), None))
         if members := _members(model):
             return feature_names(members[0])
-        if _is_from(model, "lightgbm"):
-            names = getattr(model, "booster_", model).feature_name()
-        else:
-            names = getattr(model, "feature_names_", None)  # CatBoost's.
-    # Both libraries number the columns of an array.
-    if names is None or all(name in (str(index), f"Column_{index}") for index, name in enumerate(names)):
-        return None
-    return [str(name) for name in names]
+        names = getattr(model, "feature_names_", None)  # A subclass of CatBoost's.
+    return real_names(names)
 
 
-def column_indices(names: Sequence[str], columns: Iterable[Any], where: str) -> list[int]:
-    """Where each of a model's `names` stands among a table's columns."""
-    spelt = {str(column): index for index, column in enumerate(columns)}
-    # LightGBM stores a name with underscores for its spaces.
-    spelt = {column.replace(" ", "_"): index for column, index in spelt.items()} | spelt
-    if missing := [name for name in names if name not in spelt]:
-        raise InputError(f"{where} has no column {listing(missing)}, which was there in training.\nAdd it.")
-    return [spelt[name] for name in names]
+def model_frame(model: Any, table: pd.DataFrame) -> Any:
+    """What to call a fitted `model` on: its columns of `table` in its order, with its spelling of each category."""
+    if (names := feature_names(model)) is not None:
+        table = table.iloc[:, column_indices(names, table.columns, "data")].set_axis(names, axis=1)
+    columns = model_columns(model, table)
+    frame = pd.concat(
+        [column.conform(cells) for column, (_, cells) in zip(columns, table.items(), strict=True)], axis=1
+    )
+    takes_array = names is None and hasattr(model, "n_features_in_") and not isinstance(model, NativeModel)
+    return frame.to_numpy() if takes_array and not any(each.needs_dtype for each in columns) else frame
 
 
 def model_columns(model: Any, table: pd.DataFrame) -> list[Column]:
@@ -109,6 +106,9 @@ class _Survey:
                 column.gap_marker = (step.missing_values,)
             kept = [index for index, fill in zip(sources, step.statistics_, strict=True) if not pd.isna(fill)]
             return _padded(sources if step.keep_empty_features else kept, len(step.get_feature_names_out()))
+        if isinstance(step := as_estimator(step), NativeModel):
+            self._native(step, sources)
+            return []
         for at, span in _spans(step).items():
             if at in own:
                 own[at].spans.append(span)
@@ -117,14 +117,6 @@ class _Survey:
                 column.learn(step.categories_[at], complete=isinstance(step.categories, str))
         elif isinstance(step, _HISTOGRAMS):
             self._histogram_boosting(step, own)
-        elif _is_from(step, "lightgbm"):
-            self._lightgbm(getattr(step, "booster_", step), sources)
-        elif _is_from(step, "xgboost") and hasattr(step, "get_booster"):
-            self._xgboost(step.get_booster(), own)
-        elif _is_from(step, "catboost"):
-            # It keeps only hashes of its categories.
-            for at in own.keys() & {*step.get_cat_feature_indices(), *step.get_text_feature_indices()}:
-                own[at].is_opaque = True
         elif members := _members(step):
             for member in members:
                 self.visit(member, sources)
@@ -150,31 +142,20 @@ class _Survey:
                 if at in own:
                     own[at].learn_dtype(categories)
 
-    def _xgboost(self, booster: Any, own: dict[int, Column]) -> None:
-        # Before 3.1 it kept no categories, and then refuses text.
-        if "c" in (booster.feature_types or ()) and hasattr(booster, "get_categories"):
-            for at, (_, categories) in enumerate(booster.get_categories(export_to_arrow=True).to_arrow() or ()):
-                if categories is not None and at in own:
-                    own[at].learn_dtype(categories.to_pylist())
-
-    def _lightgbm(self, booster: Any, sources: Sources) -> None:
-        """It keeps the categories of each column of type `category`, but not which columns those were."""
-        if not (lists := booster.pandas_categorical):
-            return
-        dtypes = {at: self.table.dtypes.iloc[index] for at, index in enumerate(sources) if index is not None}
-        typed = {at for at, dtype in dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
-        texts = {at for at, dtype in dtypes.items() if dtype.kind == "O"}
-        splits = booster.dump_model(num_iteration=1)["feature_infos"]
-        split = {at for at, name in enumerate(booster.feature_name()) if splits.get(name, {}).get("values")}
-        categorical = next((sorted(each) for each in (typed, texts | split, texts) if len(each) == len(lists)), None)
-        if categorical is None and None not in sources:
-            raise InputError(
-                f"the model was trained on {len(lists)} columns of categories, and does not say which they are.\n"
-                'In Python, give them the type "category", as in training.'
-            )
-        for at, categories in zip(categorical or (), lists, strict=False):
-            if (index := sources[at]) is not None:
-                self.columns[index].learn_dtype(categories)
+    def _native(self, model: NativeModel, sources: Sources) -> None:
+        types = {
+            at: pd.Series(dtype=float) if index is None else self.table.iloc[:0, index].reset_index(drop=True)
+            for at, index in enumerate(sources)
+        }
+        try:
+            columns = model.columns(pd.DataFrame(types))
+        except InputError:
+            if None not in sources:
+                raise
+            return  # Earlier steps made its categories.
+        for index, column in zip(sources, columns, strict=False):
+            if index is not None:
+                self.columns[index].merge(column)
 
 
 def _padded(sources: Sources, width: int) -> Sources:
@@ -189,42 +170,24 @@ def _takes_numbers(step: Any) -> bool:
     return library == "sklearn" and not may_take_text and not holds_others
 
 
-def _is_from(model: Any, library: str) -> bool:
-    return any(kind.__module__.partition(".")[0] == library for kind in type(model).__mro__)
-
-
 def _spans(step: Any) -> dict[int, Span]:
     """Where each column's numbers lay in training, as far as the step shows it by its splits or its scaling."""
     if isinstance(step, preprocessing.StandardScaler) and step.var_ is not None:
         return dict(enumerate(map(Span, step.mean_ - step.var_**0.5, step.mean_ + step.var_**0.5)))
     if isinstance(step, preprocessing.MinMaxScaler):
         return {at: Span(step.data_min_[at], step.data_max_[at], True) for at in range(len(step.data_min_))}
-    if _is_from(step, "lightgbm"):
-        booster = getattr(step, "booster_", step)
-        columns = booster.dump_model(num_iteration=1)["feature_infos"]
-        used = {name: each for name, each in columns.items() if not each["values"]}  # The others are categories.
-        indices = {name: at for at, name in enumerate(booster.feature_name())}
-        return {indices[name]: Span(each["min_value"], each["max_value"], True) for name, each in used.items()}
     splits: dict[int, set[float]] = defaultdict(set)
     for at, thresholds in _splits(step):
-        # A split that only parts the gaps from the rest lies at infinity, or at float32's end.
-        splits[at].update(each for each in thresholds if abs(each) < 1e38)
-    return {at: Span(min(each), max(each)) for at, each in splits.items() if len(each) >= _FEWEST_SPLITS}
+        splits[at].update(thresholds)
+    return {at: span for at, each in splits.items() for span in span_of_splits(each)}
 
 
 def _splits(step: Any) -> Iterator[tuple[int, Iterable[float]]]:
     if isinstance(step, (*FORESTS, ensemble.GradientBoostingClassifier, ensemble.GradientBoostingRegressor)):
         for tree in np.ravel(np.array(step.estimators_[:_MOST_TREES], object)):
             yield from _splits(tree)
-    elif _is_from(step, "sklearn") and hasattr(step, "tree_"):
+    elif is_from(step, "sklearn") and hasattr(step, "tree_"):
         features = step.tree_.feature
         yield from ((int(at), step.tree_.threshold[features == at]) for at in np.unique(features[features >= 0]))
     elif hasattr(step, "_bin_mapper") and step.is_categorical_ is None:  # With categories, it reorders the columns.
         yield from enumerate(step._bin_mapper.bin_thresholds_)
-    elif _is_from(step, "catboost"):
-        yield from step.get_borders().items()
-    elif _is_from(step, "xgboost") and hasattr(step, "get_booster"):
-        booster = json.loads(step.get_booster().save_raw("json"))["learner"]["gradient_booster"]
-        for tree in booster.get("model", {}).get("trees", [])[:_MOST_TREES]:
-            nodes = zip(*map(tree.get, ("split_indices", "split_conditions", "left_children")), strict=False)
-            yield from ((at, [threshold]) for at, threshold, child in nodes if child >= 0)

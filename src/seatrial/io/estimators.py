@@ -1,16 +1,23 @@
-"""A user's saved scikit-learn model. Opening one runs none of its code unless the user allows that."""
+"""A user's saved model. Opening one runs none of its code unless the user allows that."""
 
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
+from seatrial.core.arguments import argument
+from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.files import require_exists, shown
+from seatrial.engines.native.adapt import as_estimator
+from seatrial.engines.native.base import NativeModel
 from seatrial.io.containers import open_archive
+from seatrial.io.model_tables import training_categories
+from seatrial.io.native_models import Iterations, complete, read_native
 
 # What ordinary fitted models contain and skops does not trust by itself: data holders, and functions of arrays.
 _ALLOWED_BY_MODULE = {
@@ -37,8 +44,29 @@ _ALLOWED_BY_MODULE = {
 _ALLOWED = {f"{module}.{name}" for module, names in _ALLOWED_BY_MODULE.items() for name in names.split()}
 
 
-def read_estimator(path: str | PathLike[str], *, allow_pickle: bool = False, trust: Sequence[str] = ()) -> Any:
-    """Open a skops file, whose types must be on the allow-list or in `trust`, or a pickle if `allow_pickle`."""
+def read_estimator(
+    path: str | PathLike[str],
+    *,
+    allow_pickle: bool = False,
+    trust: Sequence[str] = (),
+    classes: Sequence[str] = (),
+    categories: str | PathLike[str] | None = None,
+    fill: str | None = None,
+    iterations: Iterations | None = None,
+) -> Any:
+    """Open a file of skops, XGBoost, LightGBM, CatBoost or ONNX as a fitted estimator.
+
+    Args:
+        path: The model's file, whose format is told by its content.
+        allow_pickle: Whether to open a pickle, which runs any code that it holds.
+        trust: The types that a skops file may hold beyond the allow-list.
+        classes: The labels of a classifier's classes 0, 1 and so on, where the file does not hold them.
+        categories: The training table, for a model that takes codes of categories and does not list them. Or "codes",
+            if the columns hold the codes themselves.
+        fill: The text that replaced gaps among the categories of a CatBoost or ONNX model in training.
+        iterations: Whether an XGBoost model that was stopped early predicts with its "best" rounds or with "all".
+    """
+    require_choice((*get_args(Iterations), None), iterations=iterations)
     path = Path(path)
     require_exists(path)
     name = shown(path)
@@ -48,6 +76,18 @@ def read_estimator(path: str | PathLike[str], *, allow_pickle: bool = False, tru
         start = stream.read(4)
     if not start:
         raise InputError(f"{name} is empty.\nSave the model again.")
+    model = read_native(path, name) or as_estimator(_read_python_object(path, name, start, allow_pickle, trust))
+    if isinstance(model, NativeModel):
+        complete(
+            model, name, classes, partial(training_categories, categories) if categories else None, fill, iterations
+        )
+    elif classes or categories or fill is not None or iterations:
+        flags = ", ".join(map(argument, ("classes", "categories", "fill", "iterations")))
+        raise InputError(f"{name} is not a model of XGBoost, LightGBM, CatBoost or ONNX.\nLeave out {flags}.")
+    return model
+
+
+def _read_python_object(path: Path, name: str, start: bytes, allow_pickle: bool, trust: Sequence[str]) -> Any:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         # By its start, not its end: a skops file that was cut short is no pickle.
@@ -73,13 +113,19 @@ def _require_version(version: str, name: str, trust: Sequence[str]) -> None:
 def _read_pickle(path: Path, name: str, allowed: bool) -> Any:
     if not allowed:
         raise InputError(
-            f"{name} is not a skops file, and opening a pickle runs whatever code it holds.\n"
-            'Save the model with skops.io.dump(model, "model.skops"), or give --allow-pickle if you trust the file.'
+            f"{name} is not a skops file, nor one of XGBoost (JSON, UBJ), LightGBM (text), CatBoost (cbm) or ONNX, and "
+            "opening a pickle runs whatever code it holds.\n"
+            'Save the model with its library\'s save_model or with skops.io.dump(model, "model.skops"), or give '
+            "--allow-pickle if you trust the file."
         )
     import joblib
 
     try:
         return joblib.load(path)
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) in ("xgboost", "lightgbm", "catboost"):
+            raise InputError(f"{name} needs {package}, which is not installed.\nRun: pip install {package}") from error
+        raise InputError(f"{name} cannot be unpickled ({error!r}).\nInstall the packages that saved it.") from error
     except Exception as error:  # Unpickling can raise anything that the model's own code does.
         raise InputError(f"{name} cannot be unpickled ({error!r}).\nInstall the packages that saved it.") from error
 

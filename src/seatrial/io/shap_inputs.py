@@ -11,8 +11,7 @@ import pandas as pd
 
 from seatrial.core.checks import SHAP_BACKGROUND
 from seatrial.core.errors import InputError, listing, warn
-from seatrial.engines.model_columns import feature_names
-from seatrial.io.model_tables import ModelReader, TableFile, feature_columns
+from seatrial.io.model_tables import ModelReader, TableFile, feature_columns, require_order
 from seatrial.io.tables import DataTable, TableFormat, read_table
 from seatrial.models.shap.learners import needs_training
 
@@ -39,18 +38,13 @@ def read_audit_inputs(
     names = feature_columns(table, model if is_fitted else None, [*drop, *([target] if target else [])])
     training = TableFile(table, path)
     # A column of lists is many features, all of them numbers.
-    if not is_fitted or any(map(table.is_list, names)):
+    if not is_fitted or any(table.lookup(name) and table.is_list(name) for name in names):
         # A few rows of a text column can all look like numbers.
         stated = replace(stated, text=(*stated.text, *(name for name in names if not table.is_numeric(name))))
         features: Callable[[TableFile], pd.DataFrame] = partial(TableFile.frame, names=names)
     else:
         features = ModelReader.of(model, training, names, na, spaces).frame
-        if table.named and not by_position and feature_names(model) is None:
-            raise InputError(
-                f"the model was trained on an array, so it does not know its columns, and {table.name} has "
-                f"{listing(names, 8)}.\nIf that is the order of training, say so with --by-position. If not, reorder "
-                "them."
-            )
+        require_order(table, model, names, by_position)
     explained = TableFile(read_table(explain, stated), explain) if explain else training
     fixed = TableFile(read_table(background, stated), background) if isinstance(background, Path) else None
     return {

@@ -10,7 +10,8 @@ from scipy.special import expit
 from seatrial.core.arrays import as_matrix, as_numpy
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.categories import Column, unseen_values
-from seatrial.engines.model_columns import column_indices, feature_names, model_columns
+from seatrial.engines.model_columns import feature_names, model_columns
+from seatrial.engines.native.base import column_indices
 from seatrial.models.margin.geometry import Floats
 
 _ACTIVATIONS: dict[str, Any] = {

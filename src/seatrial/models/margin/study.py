@@ -15,7 +15,7 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.progress import track
 from seatrial.core.result import ORDER_UNKNOWN, Reportable, Result
-from seatrial.engines.model_columns import column_indices
+from seatrial.engines.native.base import column_indices
 from seatrial.models.margin.descent import Descent, descend
 from seatrial.models.margin.geometry import Floats
 from seatrial.models.margin.last_layer import LastLayer

@@ -18,7 +18,9 @@ from seatrial.core.arrays import as_numpy
 from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.parallel import blas_threads
 from seatrial.engines.categories import Column, unseen_values
-from seatrial.engines.model_columns import column_indices, feature_names, model_columns
+from seatrial.engines.model_columns import feature_names, model_columns
+from seatrial.engines.native.adapt import as_estimator
+from seatrial.engines.native.base import NativeModel, column_indices
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices, differ
 from seatrial.models.shap.learners import needs_training
 from seatrial.models.shap.trees import Trees, flatten
@@ -58,6 +60,7 @@ class ModelInput:
 
     @classmethod
     def of(cls, model: Any, coding: Coding) -> Self:
+        model = as_estimator(model)
         is_fitted, width = not needs_training(model), len(coding.columns)
         names = feature_names(model) if is_fitted else None
         order = column_indices(names, coding.columns, "data") if names and coding.named else list(range(width))
@@ -71,7 +74,7 @@ class ModelInput:
             index: columns[index].conform(values.rename(given.columns[index])) if columns else values
             for index, values in given.levels.items()
         }
-        fitted_on_an_array = hasattr(model, "n_features_in_") and names is None
+        fitted_on_an_array = hasattr(model, "n_features_in_") and names is None and not isinstance(model, NativeModel)
         named = bool(names) or (coding.named and not fitted_on_an_array) or any(each.needs_dtype for each in columns)
         return cls(
             np.array(order), columns, given, replace(given, columns=names or given.columns, levels=levels, named=named)
@@ -147,6 +150,7 @@ class Predictor:
 
 def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) -> Predictor:
     """Wrap an estimator or a callable. `codes` holds every row that it will meet."""
+    model = as_estimator(model)
     method = next((name for name in _METHODS if hasattr(model, name)), None)
     if method is None and not callable(model):
         raise InputError(f"a {type(model).__name__} cannot predict.\nGive a fitted estimator or a function of rows.")
@@ -218,6 +222,8 @@ def _checked(function: Callable[[Any], Any], rows: Any) -> Floats:
     try:
         with config_context(skip_parameter_validation=True):
             answers = np.asarray(as_numpy(function(rows)), dtype=np.float64)
+    except InputError:
+        raise
     except Exception as error:  # LightGBM and CatBoost have errors of their own.
         raise InputError(
             f"the model gives no numbers for these rows ({clipped(' '.join(str(error).split()), 300)}).\n"

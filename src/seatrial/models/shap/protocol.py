@@ -291,6 +291,7 @@ def _gather_models(
     fitted = [] if needs_training(model) else [model]
     if fitted and (refit is None or count == 1):
         return fitted
+    model = getattr(model, "learner", None) or model
     if fitted and not hasattr(model, "get_params"):
         raise InputError("only a scikit-learn estimator can be refitted.\nGive a list of fitted models instead.")
     coding, labels = tables.coding, as_target(target, tables.size).iloc[tables.kept]

@@ -10,7 +10,8 @@ import pandas as pd
 from seatrial.core.arrays import order_digest
 from seatrial.core.checks import require_whole
 from seatrial.core.errors import InputError
-from seatrial.engines.model_columns import column_indices, feature_names
+from seatrial.engines.model_columns import feature_names
+from seatrial.engines.native.base import column_indices
 from seatrial.models.shap.coding import Coding, Floats, Indices, as_frame
 from seatrial.models.shap.game import Games, blocks
 from seatrial.models.shap.learners import needs_training
