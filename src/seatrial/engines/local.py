@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, warn
 from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
 from seatrial.engines.devices import device_of, map_by_length
+from seatrial.engines.memory import free_memory, require_memory, row_bytes
 from seatrial.engines.sampling import PrefixCache, generate
 from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
 
 Tokens = Sequence[int]
+_NEGLIGIBLE, _SHARE_FOR_A_BATCH = 50_000_000, 0.7
 
 
 class LocalModel(ChatModel):
@@ -189,9 +192,35 @@ class LocalModel(ChatModel):
             rows = slice(start, start + size)
             yield -self.reply_log_probabilities(prompts[rows], replies[rows]).sum() / tokens
 
-    def in_batches(self, lengths: Sequence[int], forward: Callable[[list[int]], Any], label: str) -> list[Any]:
-        """`map_by_length`, in this model's batch size."""
-        return map_by_length(self.model, forward, lengths, self.batch_size, label)
+    def in_batches(
+        self,
+        lengths: Sequence[int],
+        forward: Callable[[list[int]], Any],
+        label: str,
+        *,
+        new_tokens: int = 0,
+        scored: int = 1,
+    ) -> list[Any]:
+        """`map_by_length`, in this model's batch size, or in smaller batches where main memory would run out.
+
+        `forward` generates up to `new_tokens` for each row, and takes the logits of up to `scored` positions.
+        """
+        size = self.model.get_input_embeddings().weight.element_size()
+
+        def batch_size(length: int) -> int:
+            most, cached = min(self.batch_size, len(lengths)), length + new_tokens if new_tokens else 0
+            row = sum(row_bytes(self.model.config, size, read=length, cached=cached, scored=scored).values())
+            # A GPU raises an error when it is full, and the batch is then halved.
+            if most * row < _NEGLIGIBLE or self.device.type != "cpu" or (free := free_memory(self.device)) is None:
+                return most
+            alone = row_bytes(self.model.config, size, read=length, cached=min(cached, length))
+            advice = f"Shorten it, or give {argument('dtype', 'bfloat16')} or {argument('quantize', '4bit')}."
+            require_memory(alone, free, what=f"A text of {length:,} tokens", where=self.device, advice=advice)
+            if (fitting := max(1, int(_SHARE_FOR_A_BATCH * free / row))) < most:
+                warn(f"Batches were made smaller than {self.batch_size:,} prompts, to fit the free memory.")
+            return min(most, fitting)
+
+        return map_by_length(self.model, forward, lengths, batch_size, label)
 
     def reply(
         self,
@@ -217,7 +246,8 @@ class LocalModel(ChatModel):
                 )
             return [self._decoded(*each, encoded[row]) for each, row in zip(drawn, rows, strict=True)]
 
-        made = dict(zip(fitting, self.in_batches([len(encoded[row]) for row in fitting], forward, label), strict=True))
+        lengths = [len(encoded[row]) for row in fitting]
+        made = dict(zip(fitting, self.in_batches(lengths, forward, label, new_tokens=max_tokens), strict=True))
         too_long = f"the prompt and {max_tokens:,} new tokens do not fit the model's {self.context:,}."
         return [made.get(row) or Reply(status="failed", error=too_long) for row in range(len(prompts))]
 
@@ -272,7 +302,8 @@ class LocalModel(ChatModel):
         def forward(rows: list[int]) -> list[float]:
             return self.reply_log_probabilities(*zip(*(encoded[row] for row in rows), strict=True)).tolist()
 
-        return np.array(self.in_batches([len(prompt) + len(reply) for prompt, reply in encoded], forward, label))
+        lengths, longest = [sum(map(len, each)) for each in encoded], max((len(each[1]) for each in encoded), default=1)
+        return np.array(self.in_batches(lengths, forward, label, scored=longest))
 
     def word_tokens(self, word: str) -> list[int]:
         """The single tokens that spell `word`, in any letter case, with or without a space. Else its first token."""
@@ -303,19 +334,28 @@ class LocalModel(ChatModel):
     def token_states(self, encoded: Sequence[Tokens], *, label: str = "Reading states") -> np.ndarray:
         """As `states`, for prompts that are already encoded."""
         seen: list[Tensor] = []
+        device = self.device
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
-            seen.append((output[0] if isinstance(output, tuple) else output)[:, -1].float().cpu().clone())
+            seen.append(self._residual(output)[:, -1].to(device, torch.float32, copy=True))
 
         def forward(rows: list[int]) -> np.ndarray:
             seen.clear()
             self.last_logits([encoded[row] for row in rows])
-            return torch.stack(seen, 1).numpy()
+            return torch.stack(seen, 1).cpu().numpy()
 
         with ExitStack() as hooks:
             for block in self.blocks:
                 hooks.enter_context(block.register_forward_hook(keep))
             return np.array(self.in_batches(list(map(len, encoded)), forward, label))
+
+    def _residual(self, output: Any) -> Tensor:
+        """(rows, tokens, width) from a block's output. Of parallel streams: the main one, or else their mean."""
+        hidden = output[0] if isinstance(output, tuple) else output
+        if hidden.ndim == 3:
+            return hidden
+        main = getattr(self.model.config.get_text_config(), "altup_active_idx", None)
+        return hidden.mean(2) if main is None else hidden[main]
 
 
 def before_output(model: Any, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:

@@ -228,6 +228,7 @@ def _with_towers(model: Any, source: Source) -> Any:
     whole.set_output_embeddings(model.get_output_embeddings())
     whole.config.text_config = copy.deepcopy(model.config)
     whole.config.text_config.architectures = None
+    del whole.config.text_config._name_or_path
     if is_quantized(model):
         whole.config.quantization_config = model.config.quantization_config
     whole.generation_config = model.generation_config

@@ -1,14 +1,20 @@
 """Generating tokens. Each row draws from its own seed, and a row that has ended leaves the batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from seatrial.core.errors import InputError
+from seatrial.engines.devices import is_offloaded
+
+LOOK_EVERY = 8
+"""On a GPU, the tokens between two looks at which rows have ended. Python waits for the device only then."""
 
 
 class PrefixCache:
@@ -75,58 +81,94 @@ def generate(
     if max_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
         raise InputError("max_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
     ids, mask, positions = (inputs[name] for name in ("input_ids", "attention_mask", "position_ids"))
-    draws = torch.tensor(np.array([np.random.default_rng(seed).random(max_tokens, np.float32) for seed in seeds]))
+    device = ids.device
+    draws = np.array([np.random.default_rng(seed).random(max_tokens, np.float32) for seed in seeds])
+    uniform = torch.from_numpy(draws).to(device)
     tokens: list[list[int]] = [[] for _ in seeds]
-    totals, live = np.zeros(len(seeds)), np.arange(len(seeds))
+    totals, live, padding = np.zeros(len(seeds)), np.arange(len(seeds)), (mask == 0).sum(1).cpu().numpy()
     cache, known = prefix_cache.recall(inputs) if prefix_cache else (None, 0)
     # A model without attention, such as Mamba, wants no mask once it has read the padding, and misreads one.
     is_recurrent = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) == {"linear_attention"}
+    interval, scores = LOOK_EVERY if _runs_ahead(model, device) else 1, []
     for step in range(max_tokens):
-        unread = slice(known, None) if cache is None or step == 0 else slice(-1, None)
-        output = model(
-            input_ids=ids[:, unread],
-            attention_mask=None if is_recurrent and cache is not None else mask,
-            position_ids=positions[:, unread],
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+        is_decoding = step > 0 and cache is not None
+        unread = slice(-1, None) if is_decoding else slice(known, None)
+        with _masks_unread() if is_decoding else nullcontext():
+            output = model(
+                input_ids=ids[:, unread],
+                attention_mask=None if is_decoding and (is_recurrent or not padding[live].any()) else mask,
+                position_ids=positions[:, unread],
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
         # A model without a key-value cache reads the whole row again.
-        cache, logits = getattr(output, "cache", None), output.logits[:, -1].float()
+        cache, logits = getattr(output, "cache", None), output.logits[:, -1].to(device).float()
         if prefix_cache and step == 0:
             prefix_cache.keep(inputs, cache)
-        chosen = _draw(logits / temperature, top_p, draws[live, step]) if temperature else logits.argmax(-1)
-        totals[live] += (logits.gather(1, chosen[:, None])[:, 0] - logits.logsumexp(-1)).cpu().numpy()
-        for row, token in zip(live, chosen.tolist(), strict=True):
-            tokens[row].append(token)
-        going = [index for index, row in enumerate(live) if tokens[row][-1] not in end_tokens]
+        if temperature:
+            chosen = _draw(logits / temperature, top_p, uniform[:, step], may_look=interval == 1)[:, None]
+        else:
+            chosen = logits.argmax(-1, keepdim=True)
+        scores.append(logits.log_softmax(-1).gather(1, chosen))
+        ids = torch.cat([ids, chosen], 1)
+        mask = torch.cat([mask, torch.ones_like(chosen)], 1)
+        positions = torch.cat([positions, positions[:, -1:] + 1], 1)
+        if len(scores) < interval and step + 1 < max_tokens:
+            continue
+        fresh = ids[:, -len(scores) :].tolist(), torch.cat(scores, 1).tolist()
+        for row, *drawn in zip(live, *fresh, strict=True):
+            for token, score in zip(*drawn, strict=True):
+                tokens[row].append(token)
+                totals[row] += score
+                if token in end_tokens:
+                    break
+        scores, going = [], [index for index, row in enumerate(live) if tokens[row][-1] not in end_tokens]
         if not going:
             break
-        ids = torch.cat([ids, chosen[:, None]], 1)
-        mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
-        positions = torch.cat([positions, positions[:, -1:] + 1], 1)
         if len(going) < len(live):
-            kept = torch.tensor(going, device=ids.device)
-            ids, mask, positions, live = ids[kept], mask[kept], positions[kept], live[going]
+            kept, live = torch.tensor(going, device=device), live[going]
+            ids, mask, positions, uniform = ids[kept], mask[kept], positions[kept], uniform[kept]
             if cache is not None:
                 cache.reorder_cache(kept)
     return list(zip(tokens, totals.tolist(), strict=True))
 
 
-def _draw(logits: Tensor, top_p: float, uniform: Tensor) -> Tensor:
+def _runs_ahead(model: Any, device: torch.device) -> bool:
+    """Whether Python can queue a token's work before the last one's is done. Offloading waits at every layer anyway."""
+    return device.type != "cpu" and not is_offloaded(model)
+
+
+@contextmanager
+def _masks_unread() -> Iterator[None]:
+    """At each token Transformers asks the device whether the mask hides anything. `generate` gives one only if so."""
+    build = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+
+    def without_asking(*given: Any, **named: Any) -> Any:
+        return build(*given, **named | ({} if named.get("attention_mask") is None else {"allow_is_causal_skip": False}))
+
+    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = without_asking
+    try:
+        yield
+    finally:
+        ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = build
+
+
+def _draw(logits: Tensor, top_p: float, uniform: Tensor, *, may_look: bool = True) -> Tensor:
     """Invert each row's distribution at its own uniform number."""
     probabilities = logits.softmax(-1)
     if top_p < 1:
-        probabilities = probabilities * (probabilities >= _nucleus_floor(probabilities, top_p))
+        probabilities = probabilities * (probabilities >= _nucleus_floor(probabilities, top_p, may_look))
     running = probabilities.cumsum(-1)
-    points = uniform.to(running.device)[:, None] * running[:, -1:]
+    points = uniform[:, None] * running[:, -1:]
     return torch.searchsorted(running, points, right=True)[:, 0].clamp(max=probabilities.shape[1] - 1)
 
 
-def _nucleus_floor(probabilities: Tensor, top_p: float) -> Tensor:
-    """The least probability among the likeliest tokens that together reach `top_p`. A full sort is seldom needed."""
-    largest = probabilities.topk(min(512, probabilities.shape[1])).values
-    if (largest.sum(-1) < top_p).any():
+def _nucleus_floor(probabilities: Tensor, top_p: float, may_look: bool) -> Tensor:
+    """The least probability among the likeliest tokens that together reach `top_p`."""
+    # A full sort is seldom needed, but finding that out means waiting for the device.
+    largest = probabilities.topk(min(512, probabilities.shape[1])).values if may_look else None
+    if largest is None or (largest.sum(-1) < top_p).any():
         largest = probabilities.sort(descending=True).values
     last = (largest.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=largest.shape[1] - 1)
     return largest.gather(1, last)

@@ -329,6 +329,8 @@ def _undisturbed(model: LocalModel) -> Iterator[None]:
         restoring(constants, "HF_HUB_DISABLE_TELEMETRY")
         constants.HF_HUB_DISABLE_TELEMETRY = True
         for config in (base.config, base.config.get_text_config(), base.generation_config):
+            if not hasattr(config, "use_cache"):  # A trainer adds it to a composite config, where it would be saved.
+                stack.callback(vars(config).pop, "use_cache", None)
             restoring(config, "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
         restoring(model.tokenizer, "pad_token", "padding_side")
         for module in base.modules():
