@@ -1,22 +1,29 @@
-"""`seatrial metrics`: a user's own figures, or another tool's, as a result that the gate can judge."""
+"""`seatrial metrics`: a model's predictions, or figures of any origin, as a result that the gate can judge."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from seatrial.commands.contract import Command
-from seatrial.commands.options import Positional, TableOptions
+from seatrial.commands.options import ModelFileOptions, Positional, TableOptions
 from seatrial.core.arguments import spelled_as_flags
 from seatrial.core.errors import clipped
 from seatrial.core.estimate import Range
-from seatrial.core.result import Metric, Result
-from seatrial.models.metrics.meanings import TABLES
+from seatrial.core.result import Result
+from seatrial.models.metrics.meanings import CLASSIFICATION, REGRESSION, TABLES, WORST_GROUP
 
-_RENAMED = {"ranges": "range", "columns": "column"}
+if TYPE_CHECKING:
+    from seatrial.models.metrics import ScoreSummary
+
+_RENAMED = {
+    name + "s": name for name in ("range", "column", "group", "percentile", "score", "prediction", "cluster", "item")
+}
+_FOR_PREDICTIONS = ("score", "prediction", "model", "positive", "classes", "threshold", "task")
+_FOR_SCORES = ("column", "range", "figures", "subset", "percentile", "better")
 
 
 def _parse_range(text: str) -> tuple[str | None, Range]:
@@ -60,13 +67,44 @@ def _range_texts(value: Any) -> list[str]:
 Ranges = Annotated[
     list[str], BeforeValidator(_range_texts, json_schema_input_type=str | list[str | float] | dict[str, Any])
 ]
+Label = Annotated[
+    str,
+    BeforeValidator(
+        lambda value: str(value) if isinstance(value, int | float) else value, json_schema_input_type=str | float | bool
+    ),
+]
+"""TOML reads `positive = 1` as a number."""
 
 
-class MetricsOptions(TableOptions):
-    """Reads figures or per-item scores from JSON, any table, or a log of lm-eval or Inspect."""
+class MetricsOptions(TableOptions, ModelFileOptions):
+    """Measures predictions against their labels, or reads scores from JSON, any table, or lm-eval or Inspect."""
 
     file: Annotated[Path, Positional]
-    """The figures or scores."""
+    """A table with labels, or the figures or scores."""
+    label: str | None = None
+    """The column of true classes or amounts. Give --score, --prediction or --model with it."""
+    score: list[str] = Field(default=[])
+    """The column of the positive class's probability or other score. Repeat it to give one column for each class."""
+    prediction: str | None = None
+    """The column of predicted classes or amounts."""
+    model: Path | None = None
+    """The file of a model that predicts the rows: skops, XGBoost, LightGBM, CatBoost or ONNX."""
+    positive: Label | None = None
+    """The positive class of two. Asked for unless they are 0 and 1, false and true, or no and yes."""
+    classes: list[Label] = Field(default=[])
+    """The label of class 0, then of class 1 and so on, or of each --score. Asked for if nothing says. Repeatable."""
+    threshold: float | None = None
+    """The least score that counts as positive (default: the prediction, else the more probable class)."""
+    task: Literal["classification", "regression"] | None = None
+    """Asked for if the labels and the predictions are whole numbers."""
+    group: list[str] = Field(default=[])
+    """Give each figure by the values of this column, and worst_group_NAME to gate on. Repeatable."""
+    min_group_size: int = Field(default=1, ge=1)
+    """Leave groups of fewer rows out of the worst_group figures."""
+    percentile: list[Annotated[float, Field(ge=1, lt=100)]] = Field(default=[])
+    """Also give this percentile of each score: 95 gives latency_p95. Repeatable."""
+    better: Literal["higher", "lower"] | None = None
+    """Which way is better, for the scores whose names do not say."""
     item: str | None = None
     """The column that names the items, for paired baselines (default: an id, else the prompt, else the row)."""
     column: list[str] = Field(default=[])
@@ -81,21 +119,72 @@ class MetricsOptions(TableOptions):
     """The table's only row holds finished figures, and not the scores of one item."""
     subset: bool = False
     """lm-eval or Inspect was told to score only some items (--limit or --samples), and they stand for the whole."""
+    drop: list[str] = Field(default=[])
+    """A column that is no feature, for a model that does not know its columns. Repeatable."""
+    by_position: bool = False
+    """The table's columns are in the order of training. Asked for if the model does not know their names."""
+    na: Literal["gap", "text"] | None = None
+    """What NA, None or null in a column of text were in training. Asked for if the model does not show it."""
+    spaces: Literal["keep", "strip"] | None = None
+    """What became of spaces around text in training. Asked for if the model does not show it."""
+
+    @model_validator(mode="after")
+    def _options_go_together(self) -> Self:
+        def refuse(names: Iterable[str], why: str) -> None:
+            if given := [name for name in names if getattr(self, name) != type(self).model_fields[name].default]:
+                raise ValueError(f"--{given[0].replace('_', '-')} {why}")
+
+        if self.label is None:
+            refuse(_FOR_PREDICTIONS, "needs --label, the column of true classes or amounts.")
+        elif not (self.score or self.prediction or self.model):
+            raise ValueError("--label needs something to measure: give --score, --prediction or --model.")
+        else:
+            refuse(_FOR_SCORES, "is for a file of scores, and --label for predictions. Give each a check of its own.")
+        if self.model:
+            refuse(("score", "prediction"), "and --model both give the predictions. Keep one.")
+        if not self.group:
+            refuse(["min_group_size"], "needs --group.")
+        return self
 
 
-def _read(options: MetricsOptions) -> dict[str, Metric]:
-    from seatrial.io.scores import ScoreLayout, read_scores
+def _read(options: MetricsOptions) -> "ScoreSummary":
+    from seatrial.io.scores.read import read_summary
+    from seatrial.models.metrics.collector import ScoreLayout
 
-    how = options.named("item", "cluster", "same_order", "figures", "subset")
-    layout = ScoreLayout(columns=options.column, ranges=dict(map(_parse_range, options.range)), **how)
+    layout = ScoreLayout(
+        **options.named("item", "cluster", "same_order", "figures", "subset", "better", "min_group_size"),
+        columns=options.column,
+        ranges=dict(map(_parse_range, options.range)),
+        groups=options.group,
+        percentiles=options.percentile,
+    )
     with spelled_as_flags(_RENAMED):  # A suite also reads the file while it is validated, outside any run.
-        return read_scores(options.file, options.table_format(), layout)
+        return read_summary(options.file, options.table_format(), layout)
+
+
+def _metric_names(options: MetricsOptions) -> Iterable[str]:
+    if options.label is None:
+        return _read(options).metrics
+    return [
+        prefix + name for prefix in ("", WORST_GROUP)[: 1 + bool(options.group)] for name in CLASSIFICATION | REGRESSION
+    ]
 
 
 def run(options: MetricsOptions) -> Result:
-    from seatrial.models.metrics import ScoreSummary
+    if options.label is None:
+        return _read(options).report(name=options.file.name)
+    from seatrial.io.predictions import evaluate_file
 
-    return ScoreSummary(_read(options)).report(name=options.file.name)
+    # The classes are named below, where that works for every kind of model.
+    model = options.model and options.model_copy(update={"classes": []}).read_model(options.model)
+    evaluation = evaluate_file(
+        options.file,
+        options.table_format(),
+        model=model,
+        **options.named("label", "score", "prediction", "positive", "classes", "threshold", "task", "group"),
+        **options.named("min_group_size", "item", "cluster", "same_order", "drop", "by_position", "na", "spaces"),
+    )
+    return evaluation.report(name=options.file.name)
 
 
 def demo(folder: Path, seed: int) -> MetricsOptions:
@@ -109,9 +198,11 @@ COMMAND = Command(
     options=MetricsOptions,
     run=run,
     metrics={},
-    own_metrics=_read,
+    own_metrics=_metric_names,
     tables=TABLES,
-    imports=("seatrial.io.scores", "seatrial.models.metrics.report"),
+    imports=("seatrial.io.scores", "seatrial.io.predictions"),
+    comparable_on=("positive",),
+    renamed=_RENAMED,
     budget="score more items",
     demo=demo,
 )

@@ -55,6 +55,22 @@ def median_interval(scores: ArrayLike, score_range: Range = UNBOUNDED) -> Estima
     return Estimate(value, low, high, n=count, range=score_range)
 
 
+def percentile_interval(scores: ArrayLike, percentile: float, score_range: Range = UNBOUNDED) -> Estimate:
+    """NumPy's percentile, between the order statistics that hold that of any distribution. Scores may be infinite.
+
+    >>> percentile_interval(range(101), 90)
+    Estimate(value=90.0, low=84.0, high=96.0, interval='confidence', n=101)
+    """
+    ordered = np.concatenate([[score_range[0]], np.sort(np.asarray(scores, dtype=np.float64)), [score_range[1]]])
+    count, share = len(ordered) - 2, percentile / 100
+    below, above = (int((bdtr(np.arange(count), count, each) <= TAIL).sum()) for each in (share, 1 - share))
+    place = (count - 1) * share
+    first, second = ordered[[math.floor(place) + 1, math.ceil(place) + 1]].tolist()
+    value = first if first == second else first + (second - first) * (place % 1)
+    low, high = ordered[[below, -1 - above]].tolist()
+    return Estimate(value, min(low, value), max(high, value), n=count, range=score_range)
+
+
 def pass_fail_range(scores: ArrayLike) -> Range | None:
     """The range of scores that are all 0 or 1, or all 0 or 100."""
     return next((ends for ends in (SHARE, PERCENTAGE) if np.isin(scores, ends).all()), None)

@@ -24,6 +24,48 @@ Better = Literal["higher", "lower"]
 ORDER_STATED, ORDER_UNKNOWN = "stated", "unknown"
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class Sketch(Record):
+    """What pairs a figure over predictions with another run's, in a fixed size. See docs/intervals.md."""
+
+    sums: str = Field(repr=False)
+    """The rows' influences on the figure, summed in buckets, and packed as 16-bit multiples of `scale`."""
+    scale: float
+    draws: int
+    """How many rows or clusters there are."""
+    step: Number = None
+    """The most that one of them can move the figure, if there is a most."""
+    slack: float = 0.0
+    """How much better the figure would be if the rows without a prediction were all right."""
+
+
+class Roster(Record):
+    """Which rows a result's predictions were for. It holds no label, score or feature."""
+
+    rows: int
+    known_by: Literal["id", "content", "position", "statement"]
+    labels: str
+    """A digest of the rows' labels and clusters, in the roster's order."""
+    keys: str
+    """A digest of their ids or contents, likewise."""
+    columns: list[str] = []
+    """A digest of each feature column, in the file's order of rows."""
+    is_orderly: bool = False
+    """Whether no other sample, and no sorting, would give the file's sequence of labels."""
+    is_telling: bool = False
+    """Whether equal input files mean the same model, as a file of a few classes does not."""
+    unpredicted: int = 0
+    ids: str | None = Field(default=None, repr=False)
+    """Packed, as the next two are, which a large table goes without: a digest of each row's id."""
+    places: str | None = Field(default=None, repr=False)
+    """For rows known by content, where each stands in the file."""
+    errors: str | None = Field(default=None, repr=False)
+    """Whether each row's class was wrong, or its absolute error to two digits."""
+
+
 class Metric(Record):
     """A figure that a threshold can gate. An undefined one has no `value`, and a `reason`."""
 
@@ -49,6 +91,16 @@ class Metric(Record):
     """Each item's cluster, where items are not independent."""
     order: str | None = None
     """Set if items are named by position: a digest of what fixes their order, `ORDER_STATED` or `ORDER_UNKNOWN`."""
+    sketch: Sketch | None = Field(default=None, repr=False, exclude_if=_is_none)
+    """For a figure over predictions, which has no `items`."""
+    groups: "dict[Text, Metric] | None" = Field(default=None, repr=False, exclude_if=_is_none)
+    """For the figure of the worst group, that of every group that counts. Baselines are compared on these."""
+    source: Text | None = Field(default=None, exclude_if=_is_none)
+    """For a percentile or a group's figure, the metric whose `items` it was computed from."""
+    percentile: float | None = Field(default=None, exclude_if=_is_none)
+    """Which percentile of those items it is, from 0 to 100."""
+    members: list[Text] | None = Field(default=None, repr=False, exclude_if=_is_none)
+    """Which of those items are in this group. Shared files leave it out."""
 
     @model_validator(mode="after")
     def _undefined_has_a_reason(self) -> Self:
@@ -253,6 +305,10 @@ class Result(Displayed):
     """What the gate made of it, in a stored `result.json`."""
     left_out: LeftOut | None = None
     """Set on the copy that `core.sharing.shareable` makes."""
+    roster: Roster | None = Field(default=None, repr=False, exclude_if=_is_none)
+    """For figures over predictions, the rows that they rest on."""
+    predictions: str | None = Field(default=None, repr=False, exclude_if=_is_none)
+    """Those rows, packed, so that a baseline's part of them can be measured again. Shared files leave them out."""
 
     def replace(self, **changes: Any) -> "Result":
         """A copy with the fields in `changes` changed."""

@@ -64,12 +64,13 @@ def shareable(result: Result) -> Result:
             "headline": without_private(result.headline),
             "warnings": list(map(without_private, result.warnings)),
             "remedy": result.remedy and without_private(result.remedy),
-            "metrics": {name: _keyed(each) for name, each in result.metrics.items()},
+            "metrics": {name: keyed(each) for name, each in result.metrics.items()},
             "tables": {name: each.shown() for name, each in result.tables.items() if each.shareable},
             "figures": [each for each in result.figures if not _is_raw(each)],
             "transcripts": [each for each in result.transcripts if not each.withheld],
             "provenance": result.provenance.model_copy(update={"options": options}),
             "left_out": left_out,
+            "predictions": None,
         }
     )
 
@@ -85,7 +86,9 @@ def _is_raw(figure: Figure) -> bool:
     return bool(figure.pictures) if figure.raw is None else figure.raw
 
 
-def _keyed(metric: Metric) -> Metric:
+def keyed(metric: Metric) -> Metric:
+    """With a digest for each item's name."""
+
     def keys(names: Iterable[str]) -> list[str]:
         return [item_key(name) for name in names]
 
@@ -95,6 +98,8 @@ def _keyed(metric: Metric) -> Metric:
             "items": items and dict(zip(keys(items), items.values(), strict=True)),
             "reason": metric.reason and without_private(metric.reason),
             "unscored": keys(metric.unscored),
+            "groups": metric.groups and {name: keyed(each) for name, each in metric.groups.items()},
+            "members": None,
             "clusters": clusters and dict(zip(keys(clusters), keys(clusters.values()), strict=True)),
         }
     )

@@ -17,6 +17,8 @@ class Change(Record):
     high: Number = None
     paired_items: int | None = None
     """How many items were compared in pairs. `None`: the two values were compared whole."""
+    group: Text | None = None
+    """For the figure of the worst group: the group that lost most, whose change this is."""
 
 
 class CheckOutcome(Verdict):

@@ -138,7 +138,8 @@ def _digits(metric: Metric) -> int:
 def change_text(change: Change) -> str:
     if not change.difference:
         return "no change"
-    return f"{'+' if change.difference > 0 else ''}{number(change.difference, 3)} from {number(change.baseline)}"
+    moved = f"{'+' if change.difference > 0 else ''}{number(change.difference, 3)} from {number(change.baseline)}"
+    return f"{change.group}: {moved}" if change.group else moved
 
 
 def cell_text(cell: Any) -> str:

@@ -1,19 +1,25 @@
 """This run's checks beside the last release's. What cannot be compared fails, unless the user says why it is so."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from seatrial.commands.contract import Command
 from seatrial.core.errors import FAILED, listing
 from seatrial.core.estimate import Estimate
 from seatrial.core.families import family_of
-from seatrial.core.result import Metric, Result
+from seatrial.core.result import Metric, Result, Table
 from seatrial.core.sharing import shareable
 from seatrial.core.verdict import Change, CheckOutcome, SuiteOutcome
 from seatrial.suite.differences import Difference, Pairing
 from seatrial.suite.execute import digests
 from seatrial.suite.scales import may_have_changed_scale, scale_change
 
+if TYPE_CHECKING:
+    from seatrial.suite.breakdowns import Breakdowns
+
+_MOST_WORSE_ITEMS = 1_000
 _NO_EFFECT = {"jobs", "show_replies"}
 _CONTINUOUS = 20
 """This many distinct scores do not recur by chance, so two runs that share them all had the same model."""
@@ -39,6 +45,8 @@ class Comparison:
     remedy: str = "Give the last release's --out folder as `--baseline`, or `--first-release` if there is none."
     excuse: str | None = None
     """The flag by which the user accepted that there may be nothing to compare with."""
+    worse_items: Callable[[Sequence[str]], Table | None] = lambda _: None
+    """Finds the items that lost in any of these metrics."""
 
     def why_not(self, metric: str) -> str:
         return self.obstacle or self.obstacles.get(metric, "the baseline has no value of it")
@@ -74,7 +82,13 @@ def compare(
     if clashes := [f"{name} was {then[name]!r} and is {now[name]!r}" for name in changed if name in comparable_on]:
         return Comparison(obstacle=f"the baseline measured something else ({'; '.join(clashes)})", **terms)
 
-    comparison, is_imported = Comparison(obstacle=None, **terms), bool(command and command.own_metrics)
+    breakdowns = None
+    if any(_is_breakdown(metric) for each in (result, old) for metric in each.metrics.values()):
+        from seatrial.suite.breakdowns import Breakdowns  # Late, since it loads NumPy and pandas.
+
+        breakdowns = Breakdowns(result, old, acknowledged=acknowledged)
+    comparison = Comparison(obstacle=None, worse_items=partial(_worse_items, result, old, breakdowns), **terms)
+    is_imported = bool(command and command.own_metrics)
     inputs = digests(result.provenance.inputs)
     same_run = not changed and not now.get("base_url") and inputs == digests(old.provenance.inputs) != {}
     # A new release is expected to bring new files.
@@ -87,8 +101,12 @@ def compare(
             before = Metric.of(Estimate.exact(0))
         if metric.value is None or before is None:
             continue
+        sample, twin = command.sample_figures.get(name, ("", "")) if command else ("", "")
+        if twin in result.metrics and inputs.get(sample) != digests(old.provenance.inputs).get(sample):
+            metric, before = result.metrics[twin], old.metrics.get(twin, before)
         pairing = Pairing(name, metric, before, acknowledged=acknowledged)
-        mismatch = pairing.mismatch(is_imported)
+        derived = breakdowns if _is_breakdown(metric) or before.groups else None
+        mismatch = derived.mismatch(name) if derived else pairing.mismatch(is_imported)
         if mismatch and mismatch.is_loss:
             comparison.losses[name] = mismatch.text
         if before.value is None:
@@ -97,9 +115,9 @@ def compare(
             comparison.suspects.add(name)
         if obstacle := scale_change(metric, before) or (mismatch.text if mismatch and not acknowledged else None):
             comparison.obstacles[name] = obstacle
-        elif same_run and _is_rerun(metric, before, is_imported):
+        elif same_run and _is_rerun(result, metric, before, is_imported):
             _record(comparison, name, before.value, Difference(Estimate.exact(0)))
-        elif difference := pairing.difference():
+        elif difference := derived.difference(name) if derived else pairing.difference():
             _record(comparison, name, before.value, difference)
         else:
             comparison.obstacles[name] = "it shares no item with the baseline"
@@ -125,19 +143,45 @@ def lost_checks(baseline: SuiteOutcome, kept: set[str]) -> list[CheckOutcome]:
     ]
 
 
-def _is_rerun(metric: Metric, before: Metric, is_imported: bool) -> bool:
+def _is_breakdown(metric: Metric) -> bool:
+    return bool(metric.sketch or metric.groups or metric.source)
+
+
+def _is_rerun(result: Result, metric: Metric, before: Metric, is_imported: bool) -> bool:
     """The same inputs and seed share their sampling error. But two models can give the same file of a few scores."""
-    if (metric.value, metric.unscored) != (before.value, []):
+    source = result.metrics.get(metric.source or "", metric)
+    if (metric.value, source.unscored) != (before.value, []):
         return False
+    if result.roster:
+        return result.roster.is_telling and not result.roster.unpredicted
     if not is_imported:
         return True
-    distinct = len(set((metric.items or {}).values()))
-    return not metric.items or distinct >= max(_CONTINUOUS, len(metric.items) / 2)
+    distinct = len(set((source.items or {}).values()))
+    return not source.items or distinct >= max(_CONTINUOUS, len(source.items) / 2)
+
+
+def _worse_items(result: Result, old: Result, breakdowns: "Breakdowns | None", gated: Sequence[str]) -> Table | None:
+    if breakdowns and result.roster:
+        return breakdowns.worse_rows()
+    names = dict.fromkeys(result.metrics[name].source or name for name in gated if name in result.metrics)
+    rows = [
+        [name, *item]
+        for name in names
+        if name in old.metrics
+        for item in Pairing(name, result.metrics[name], old.metrics[name]).worsened()[:_MOST_WORSE_ITEMS]
+    ]
+    about = f"The items that lost since the baseline, most first; at most {_MOST_WORSE_ITEMS:,} a metric."
+    return Table(columns=["metric", "item", "baseline", "now"], rows=rows, about=about)
 
 
 def _record(comparison: Comparison, name: str, baseline: float, difference: Difference) -> None:
     moved = difference.estimate
     comparison.differences[name] = difference
     comparison.changes[name] = Change(
-        baseline=baseline, difference=moved.value, low=moved.low, high=moved.high, paired_items=difference.pairs
+        baseline=baseline if difference.baseline is None else difference.baseline,
+        difference=moved.value,
+        low=moved.low,
+        high=moved.high,
+        paired_items=difference.pairs,
+        group=difference.group,
     )

@@ -1,7 +1,7 @@
 """One metric beside the baseline's: item by item where both runs have the same items, and else as two samples."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from seatrial.core.estimate import Estimate
 from seatrial.core.result import ORDER_STATED, ORDER_UNKNOWN, Metric
@@ -22,6 +22,13 @@ class Difference:
     """What to do about the items that either run did not score."""
     forecast: Forecast | None = None
     note: str | None = None
+    baseline: float | None = None
+    """What it is a change from, if that is not the baseline's value of the metric."""
+    group: str | None = None
+    groups: dict[str, "Difference"] = field(default_factory=dict)
+    """For the figure of the worst group, each group's own change. The estimate is that of the one that lost most."""
+    whole: "Difference | None" = None
+    """With `groups`: the worst group now against the worst group then."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +80,9 @@ class Pairing:
             note = f"{self.name} was compared as two samples, since the items of a run have no names." + (
                 "" if self.was_positional else " Name them, or give --same-order, to compare them in pairs."
             )
-        return Difference(self._whole(), gaps=self._gaps(can_excuse=False), note=note)
+        return Difference(two_samples(self.metric, self.before), gaps=self.gaps(can_excuse=False), note=note)
 
-    def _gaps(self, can_excuse: bool) -> str | None:
+    def gaps(self, can_excuse: bool) -> str | None:
         if self.metric.unscored:
             return f"Score the {count(len(self.metric.unscored), 'unscored item')} to narrow it."
         if self.before.unscored and not (can_excuse and self.acknowledged):
@@ -85,18 +92,15 @@ class Pairing:
             )
         return None
 
-    def _moved(self) -> float:
-        now, then = self.metric.estimate().value, self.before.estimate().value
-        return 0.0 if math.isclose(now, then, rel_tol=1e-12) else now - then
-
-    def _whole(self) -> Estimate:
-        now, then, moved = self.metric.estimate(), self.before.estimate(), self._moved()
-        reaches = [(now.value - now.low, then.high - then.value), (now.high - now.value, then.value - then.low)]
-        is_certified = "certified" in (now.interval, then.interval)
-        # Independent errors add in squares (Newcombe's rule, which keeps each interval's skew). Bounds add up.
-        adds_up = is_certified or self.metric.unscored or self.before.unscored
-        below, above = (sum(reach) if adds_up else math.hypot(*reach) for reach in reaches)
-        return Estimate(moved, moved - below, moved + above, "certified" if is_certified else "confidence")
+    def worsened(self) -> list[tuple[str, float, float | None]]:
+        """The items that lost, most first: each one's name, its score in the baseline and its score now."""
+        if not (self.can_pair and self.metric.better):
+            return []
+        sign, scores = -1 if self.metric.better == "lower" else 1, self.metric.items or {}
+        pairs = [(name, self.then.get(item_key(name), math.nan), score) for name, score in scores.items()]
+        lost = sorted((each for each in pairs if sign * (each[2] - each[1]) < 0), key=lambda e: sign * (e[2] - e[1]))
+        unscored = [(name, self.then.get(item_key(name), math.nan), None) for name in self.metric.unscored]
+        return [*(each for each in unscored if not math.isnan(each[1])), *lost]
 
     def _paired(self) -> Difference:
         import numpy as np
@@ -135,15 +139,15 @@ class Pairing:
             paired = replace(filled(least, most).interval(), high=filled(most, least).interval().high)
             paired = replace(paired, value=float(np.mean(np.where(gaps, worst, now) - np.where(old_gaps, worst, then))))
         else:
-            paired = Estimate(self._moved(), *UNBOUNDED)
-        moved = self._moved()
+            paired = Estimate(_moved(self.metric, self.before), *UNBOUNDED)
+        moved = _moved(self.metric, self.before)
         if is_whole and not math.isclose(moved, paired.value, rel_tol=1e-6, abs_tol=1e-6 * abs(self.before.value or 0)):
             # The metric is not quite the mean of its items, so the interval reaches its own change too.
             paired = replace(paired, value=moved, low=min(paired.low, moved), high=max(paired.high, moved))
         pairs = sum(key in self.then for key in keys)
-        return Difference(paired, pairs, self._gaps(can_excuse=True), forecast, self._pairing_note(pairs))
+        return Difference(paired, pairs, self.gaps(can_excuse=True), forecast, self.pairing_note(pairs))
 
-    def _pairing_note(self, pairs: int) -> str | None:
+    def pairing_note(self, pairs: int) -> str | None:
         notes = []
         if self.is_positional:
             why = "as was stated" if self.metric.order == ORDER_STATED else "since both runs have the same rows"
@@ -153,6 +157,22 @@ class Pairing:
         if added := [score for key, score in self.now.items() if key not in self.then and not math.isnan(score)]:
             notes.append(f"Over its {count(len(added), 'new item')} it is {number(sum(added) / len(added))}.")
         return " ".join(notes) or None
+
+
+def two_samples(metric: Metric, before: Metric) -> Estimate:
+    """The change, from the two intervals alone."""
+    now, then, moved = metric.estimate(), before.estimate(), _moved(metric, before)
+    reaches = [(now.value - now.low, then.high - then.value), (now.high - now.value, then.value - then.low)]
+    is_certified = "certified" in (now.interval, then.interval)
+    # Independent errors add in squares (Newcombe's rule, which keeps each interval's skew). Bounds add up.
+    adds_up = is_certified or any(each.unscored or (each.sketch and each.sketch.slack) for each in (metric, before))
+    below, above = (sum(reach) if adds_up else math.hypot(*reach) for reach in reaches)
+    return Estimate(moved, moved - below, moved + above, "certified" if is_certified else "confidence")
+
+
+def _moved(metric: Metric, before: Metric) -> float:
+    now, then = metric.estimate().value, before.estimate().value
+    return 0.0 if math.isclose(now, then, rel_tol=1e-12) else now - then
 
 
 def _scores(metric: Metric) -> Scores:

@@ -1,7 +1,7 @@
 """Judging a result against its thresholds. Whatever cannot be judged does not pass."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -15,9 +15,11 @@ from seatrial.core.result import Metric, Result
 from seatrial.core.verdict import CheckOutcome
 from seatrial.core.wording import count, number, told_apart
 from seatrial.suite.baseline import Comparison
+from seatrial.suite.differences import Difference
 from seatrial.suite.doubts import doubt, forecast_of
 from seatrial.suite.scales import on_scale, range_text, scale_doubt
 from seatrial.suite.thresholds import Allowance, Threshold
+from seatrial.suite.worse import with_worse
 
 Rule = TypeVar("Rule", Threshold, Allowance)
 _WORST_FIRST: tuple[GateStatus, ...] = ("failed", "uncertain", "passed")
@@ -65,7 +67,7 @@ def judge(
         advisory=advisory,
         changes=comparison.changes,
         notes=list(dict.fromkeys(comparison.notes + case.notes)),
-        result=result,
+        result=with_worse(result, comparison, [allowance.metric for allowance in allowances]),
     )
 
 
@@ -127,6 +129,11 @@ class _Case:
             return gate(status="failed", message=message, remedy=remedy.strip())
         if status == "passed":
             return gate(status=status, message=f"{stated} and meets {threshold}.")
+        if least_sure := _least_sure(metric, threshold):
+            group, figure = least_sure
+            why = doubt(figure.estimate(), threshold, self.budget, None, None, False)
+            where = "" if group == metric.subject else f"in {group} "
+            return gate(status=status, message=f"{stated} and meets {threshold}, but {where}it {why}")
         gaps = f"Score the {count(len(metric.unscored), 'unscored item')} to narrow it." if metric.unscored else None
         can_state_range = self.is_imported and bool(metric.items)
         why = doubt(estimate, threshold, self.budget, forecast_of(metric), gaps, can_state_range)
@@ -157,6 +164,11 @@ class _Case:
         change, difference = comparison.changes[name], comparison.differences[name]
         self.notes.extend(filter(None, [difference.note]))
         loss = (lambda moved: moved) if better == "lower" else _negated
+        others = ""
+        if difference.groups:
+            difference, others = _deciding(difference, allowance, loss)
+            self.notes.extend(filter(None, [difference.note]))
+            change = change.model_copy(update={"baseline": difference.baseline, "paired_items": difference.pairs})
         worse, forecast = loss(difference.estimate), difference.forecast
         limit = allowance.limit_on_loss(change.baseline)
         status = _status(worse, limit)
@@ -164,6 +176,10 @@ class _Case:
         paired = f", on {change.paired_items:,} paired items" if change.paired_items else ""
         title = _titled(name, metric)
         stated = f"{title} is {size if worse.value else 'the same as'} the baseline's {number(change.baseline)}{paired}"
+        if difference.group:
+            ends = f"{number(change.baseline)} to {number(change.baseline + difference.estimate.value)}"
+            moved = size.removesuffix(" than") if worse.value else "no change"
+            stated = f"{name}: {others}{difference.group} went from {ends}{paired}, which is {moved}"
         if status != "failed" and name in comparison.suspects and not comparison.excuse:
             return gate(status="failed", message=f"{stated}, which looks like another scale.", remedy=comparison.remedy)
         demand = f"a gain of {number(-limit.bound)} is needed" if limit.bound else "a gain is needed"
@@ -208,6 +224,36 @@ class _Case:
 
 def _titled(name: str, metric: Metric) -> str:
     return f"{name} ({metric.subject})" if metric.subject else name
+
+
+def _deciding(
+    difference: Difference, allowance: Allowance, loss: Callable[[Estimate], Estimate]
+) -> tuple[Difference, str]:
+    """Every group must meet an allowance. Returns the one that is farthest from it, and words that introduce it."""
+    if allowance.is_gain and difference.whole:
+        return difference.whole, ""
+
+    def standing(group: Difference) -> tuple[int, float]:
+        worse, limit = loss(group.estimate), allowance.limit_on_loss(group.baseline or 0)
+        status = _status(worse, limit)
+        return _WORST_FIRST.index(status), limit.bound - (worse.value if status == "failed" else worse.high)
+
+    groups = list(difference.groups.values())
+    worst = min(groups, key=standing)
+    rank = standing(worst)[0]
+    alike = sum(standing(each)[0] == rank for each in groups)
+    verb = ("lost too much", "may have lost too much", "held")[rank]
+    return worst, f"{alike:,} of {count(len(groups), 'group')} {verb}. " + "Nearest to the limit, " * (rank == 2)
+
+
+def _least_sure(metric: Metric, threshold: Threshold) -> tuple[str, Metric] | None:
+    """The group whose interval reaches farthest past a threshold that all groups must meet."""
+    if not metric.groups or threshold.comparison[0] != (">" if metric.better == "higher" else "<"):
+        return None
+    return max(
+        metric.groups.items(),
+        key=lambda each: -each[1].estimate().low if metric.better == "higher" else each[1].estimate().high,
+    )
 
 
 def _with_unscored(metric: Metric, threshold: Threshold) -> Estimate:

@@ -14,12 +14,12 @@ from seatrial._version import __version__
 from seatrial.commands.options import Arguments, Positional, validated
 from seatrial.commands.registry import require_extra
 from seatrial.core.errors import BAD_INPUT, FAILED, INTERRUPTED, PASSED, InputError, gathered_warnings, suggestion
-from seatrial.core.files import make_folder, remove, remove_abandoned, shown, write_text, write_texts
+from seatrial.core.files import make_folder, remove, remove_abandoned, replacing, shown, write_text, write_texts
 from seatrial.core.gates import Status
 from seatrial.core.progress import report_progress
 from seatrial.core.result import Result
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
-from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load, previous
+from seatrial.io.results import RESULT_FILE, SUITE_FILE, file_names, load, previous, write_table
 from seatrial.suite.baseline import FIRST_RELEASE, Comparison, compare, lost_checks
 from seatrial.suite.cache import Cache, cache_key, forget_environment, import_context
 from seatrial.suite.checks import Check, Reference
@@ -38,6 +38,7 @@ from seatrial.suite.out_folder import (
     unless_refused,
 )
 from seatrial.suite.shared import error_file, shared_outcome
+from seatrial.suite.worse import TABLES as WORSE_TABLES
 
 Place = str | PathLike[str]
 OnFinished = Callable[[CheckOutcome], None]
@@ -325,6 +326,9 @@ class _Run:
 
     def _store(self, outcome: CheckOutcome) -> None:
         if outcome.result:
+            for name in outcome.result.tables.keys() & set(WORSE_TABLES):
+                with replacing(self.folder / outcome.id / f"{name}.csv") as path:
+                    write_table(outcome.result.tables[name], path)
             write_text(self.folder / outcome.id / RESULT_FILE, outcome.judged_result().model_dump_json() + "\n")
         elif outcome.status == "error":
             write_text(self.settings.out / error_file(outcome.id), f"{outcome.error}\n")

@@ -19,6 +19,7 @@ def shared_check(check: CheckOutcome) -> CheckOutcome:
     if check.result is None:
         return check.model_copy(update={"error": _opening(check)}) if check.status == "error" else check
     result, gated = shareable(check.result), {gate.metric for gate in check.gates}
+    gated |= {each.source for name, each in result.metrics.items() if name in gated and each.source}
     metrics = {name: each if name in gated or each.better else _bare(each) for name, each in result.metrics.items()}
     if len(unexplained := [name for name, each in metrics.items() if may_be_a_cell(each)]) > MOST_UNEXPLAINED:
         hidden = set(unexplained) - gated
@@ -36,7 +37,7 @@ def error_file(check_id: str) -> str:
 
 def _bare(metric: Metric) -> Metric:
     """A column that no rule names and that has no direction may be a salary, and not a score."""
-    return metric.model_copy(update={"items": None, "clusters": None, "unscored": [], "order": None})
+    return metric.model_copy(update={"items": None, "clusters": None, "unscored": [], "order": None, "groups": None})
 
 
 def _opening(check: CheckOutcome) -> str:

@@ -19,17 +19,27 @@ from seatrial.io.tables.source import MAX_LINE, open_bytes, open_text
 from seatrial.models.metrics import names
 from seatrial.models.metrics.collector import Collector, ScoreLayout
 from seatrial.models.metrics.items import ID_COLUMNS
+from seatrial.models.metrics.report import ScoreSummary
 from seatrial.models.metrics.table import add_table
 
 
 def read_scores(path: str | PathLike[str], stated: TableFormat, layout: ScoreLayout | None = None) -> dict[str, Metric]:
     """The file's metrics by name."""
+    return read_summary(path, stated, layout or ScoreLayout()).metrics
+
+
+def read_summary(path: str | PathLike[str], stated: TableFormat, layout: ScoreLayout) -> ScoreSummary:
+    found = _collected(path, stated, layout).finish()
+    return ScoreSummary(found.metrics, found.groups, layout.min_group_size)
+
+
+def _collected(path: str | PathLike[str], stated: TableFormat, layout: ScoreLayout) -> Collector:
     path = Path(path)
     require_exists(path)
-    collector = Collector(shown(path), layout or ScoreLayout())
+    collector = Collector(shown(path), layout)
     if path.suffix.lower() == ".eval":
         inspect_logs.add_log(collector, inspect_logs.read_archive(path))
-        return collector.finish()
+        return collector
     with open_bytes(path) as stream:
         if binary_format(stream) or not _add_json(collector, stream, path, stated):
             stream.seek(0)
@@ -38,7 +48,7 @@ def read_scores(path: str | PathLike[str], stated: TableFormat, layout: ScoreLay
                 lm_eval.add_samples(collector, lm_eval.records_in_table(table))
             else:
                 add_table(collector, table)
-    return collector.finish()
+    return collector
 
 
 def _add_json(collector: Collector, stream: IO[bytes], path: Path, stated: TableFormat) -> bool:

@@ -19,6 +19,8 @@ from seatrial.core.intervals import TAIL, UNBOUNDED, Z_95, share_interval
 from seatrial.core.means import mean_metric
 from seatrial.core.result import Better, Metric
 from seatrial.models.metrics import names
+from seatrial.models.metrics.breakdown import Breakdown, break_down
+from seatrial.models.metrics.groups import Grouping
 
 MAX_METRICS = 5_000
 
@@ -35,6 +37,10 @@ class ScoreLayout:
     same_order: bool = False
     figures: bool = False
     subset: bool = False
+    better: Better | None = None
+    groups: Sequence[str] = ()
+    min_group_size: int = 1
+    percentiles: Sequence[float] = ()
 
 
 def require_few(metrics: int, file: str) -> None:
@@ -51,6 +57,8 @@ class Scores:
     """Where the item at this position stands. Messages are shared, so it must not quote the item."""
     clusters: Mapping[str, str] | None = None
     order: str | None = None
+    groups: list[Grouping] = field(default_factory=list)
+    """In the order of the items."""
 
 
 class Collector:
@@ -63,6 +71,7 @@ class Collector:
         self.file, self.layout = file, layout
         self._metrics: dict[str, Metric] = {}
         self._notes: dict[str, list[str]] = defaultdict(list)
+        self._grouped: dict[str, tuple[list[str], list[Grouping]]] = {}
         self._impossible: set[str] = set()
         """The metrics with a value that their name rules out."""
         self._too_wide: list[str] = []
@@ -111,7 +120,9 @@ class Collector:
         values = np.fromiter(scores.items.values(), np.float64, len(scores.items))
         gaps = ~np.isfinite(values)
         known = self._range(name, kind, given, np.where(gaps, np.nan, values), scores.place)
-        better = better or names.direction(kind)
+        better = better or names.direction(kind) or self.layout.better
+        if scores.groups:
+            self._grouped[name] = list(scores.items), scores.groups
         if gaps.all():
             self.add(name, Metric.undefined(f"none of {len(values):,} items has a score", better=better, unit=unit))
             return
@@ -208,7 +219,7 @@ class Collector:
             f"State it with {_own_range()}.",
         )
 
-    def finish(self) -> dict[str, Metric]:
+    def finish(self) -> Breakdown:
         if not self._metrics:
             raise InputError(
                 f'{self.file} holds no figures.\nGive numbers, such as {{"accuracy": 0.93}} or a column of scores.'
@@ -228,7 +239,12 @@ class Collector:
             raise InputError(f"{argument('cluster')}: {self.file} has no items to group.\nGive a score for each item.")
         for message, about in self._notes.items():
             warn(f"{listing(about, 4)}: {message}")
-        return self._metrics
+        if self.layout.groups and defined and not self._grouped:
+            raise InputError(
+                f"{argument('groups')}: {self.file} is no table of items.\n"
+                "Give a row for each item, with a column for each score and for the group."
+            )
+        return break_down(self._metrics, self._grouped, self.layout.percentiles, self.layout.min_group_size)
 
     def _range(
         self, name: str, kind: str, given: Range | None, values: NDArray[np.float64], place: Callable[[int], str]

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, listing, suggestion
 from seatrial.core.estimate import Range
+from seatrial.core.result import Better
 from seatrial.models.metrics.collector import Collector, ScoreLayout
 from seatrial.models.metrics.report import ScoreSummary
 from seatrial.models.metrics.table import add_table
@@ -24,6 +26,10 @@ def summarize_scores(
     cluster: str | None = None,
     same_order: bool = False,
     figures: bool = False,
+    better: Better | None = None,
+    groups: Sequence[str] = (),
+    min_group_size: int = 1,
+    percentiles: Sequence[float] = (),
 ) -> ScoreSummary:
     """The mean of each column of scores, with a 95% interval. An item without a score counts against its metric.
 
@@ -35,6 +41,10 @@ def summarize_scores(
         cluster: The column whose rows are repeats of one item, and count as one draw.
         same_order: Whether unnamed items stand in the same order in every run, so that a baseline pairs by position.
         figures: Whether the only row holds finished figures, and not the scores of one item.
+        better: "higher" or "lower", for the scores whose names do not say which is better.
+        groups: The columns by whose values each figure is broken down. A gap is a group.
+        min_group_size: Groups of fewer rows are left out of the `worst_group` figures.
+        percentiles: Percentiles of each score to give too: 95 gives `latency_p95`.
 
     >>> summarize_scores({"accuracy": {"q1": 1, "q2": 1, "q3": 1, "q4": 0}}).metrics["accuracy"].value
     0.75
@@ -54,12 +64,24 @@ def summarize_scores(
     stated: dict[Any, Range] = dict(ranges or {})
     if empty := [name for name, (low, high) in stated.items() if not low < high]:
         raise InputError(f"ranges: the range of {listing(empty)} is empty.\nGive its least and its greatest score.")
+    require_choice((None, "higher", "lower"), better=better)
     layout = ScoreLayout(
-        item=item, columns=columns, cluster=cluster, ranges=stated, same_order=same_order, figures=figures
+        item=item,
+        columns=columns,
+        cluster=cluster,
+        ranges=stated,
+        same_order=same_order,
+        figures=figures,
+        better=better,
+        groups=[groups] if isinstance(groups, str) else groups,
+        min_group_size=min_group_size,
+        percentiles=percentiles,
     )
     add_table(collector := Collector("scores", layout), _FrameTable(frame))
     about = {"about": "As given." if figures else "The mean of the items' scores."}
-    return ScoreSummary({name: metric.model_copy(update=about) for name, metric in collector.finish().items()})
+    found = collector.finish()
+    metrics = {name: each if each.about else each.model_copy(update=about) for name, each in found.metrics.items()}
+    return ScoreSummary(metrics, found.groups, min_group_size)
 
 
 class _FrameTable:

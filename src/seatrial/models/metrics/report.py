@@ -1,6 +1,6 @@
 """A set of metrics as a result: its sentence, its worst items and its pictures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,7 +8,8 @@ from seatrial.core.figures import Figure, Series
 from seatrial.core.result import Metric, Reportable, Result, Table
 from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell
 from seatrial.core.wording import count, number
-from seatrial.models.metrics.meanings import TABLES
+from seatrial.models.metrics.groups import groups_figure, groups_table
+from seatrial.models.metrics.meanings import TABLES, WORST_GROUP
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -17,6 +18,10 @@ class ScoreSummary(Reportable):
 
     metrics: dict[str, Metric]
     """By name, each with its interval and its items."""
+    groups: dict[str, dict[str, Metric]] = field(default_factory=dict)
+    """By group, such as `language=fr`, and then by name. The groups that are too small to count are here too."""
+    min_group_size: int = 1
+    """The fewest rows of a group that counts."""
 
     def report(self, *, name: str = "the scores") -> Result:
         """The metrics, their worst items and their distributions. The headline calls their source `name`."""
@@ -27,12 +32,22 @@ class ScoreSummary(Reportable):
         rest = f", with {count(others, 'more figure')}" if stated and others else ""
         sizes = {len(metric.items) + len(metric.unscored) for metric in metrics.values() if metric.items}
         over = f"Over {count(sizes.pop(), 'item')} in" if len(sizes) == 1 else "In"
-        return Result(
-            headline=f"{over} {name}, {', '.join(stated) or f'there are {others:,} figures'}{rest}.",
-            metrics=metrics,
-            tables={"worst_items": table} if (table := _worst_items(metrics)).rows else {},
-            figures=_figures(metrics, is_private),
-        ).described(None, TABLES)
+        headline = f"{over} {name}, {', '.join(stated) or f'there are {others:,} figures'}{rest}."
+        tables, figures = {}, _figures(metrics, is_private)
+        if self.groups:
+            rows = {group: max(len(each.members or ()) for each in own.values()) for group, own in self.groups.items()}
+            table = groups_table(self.groups, rows, self.min_group_size)
+            # A column without a direction may be a salary, and a group may be one person.
+            tables["groups"] = table.model_copy(
+                update={"shareable": all(metrics[key].better for key in table.columns[3:])}
+            )
+            first = table.columns[3]
+            figures = groups_figure(first, worst := metrics[WORST_GROUP + first], metrics[first]) + figures
+            if worst.value is not None:
+                headline += f" The worst group is {worst.subject}, where {first} is {number(worst.value, 3)}."
+        if (table := _worst_items(metrics)).rows:
+            tables["worst_items"] = table
+        return Result(headline=headline, metrics=metrics, tables=tables, figures=figures).described(None, TABLES)
 
 
 def _stated(name: str, metric: Metric) -> str:

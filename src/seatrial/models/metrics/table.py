@@ -15,6 +15,7 @@ from seatrial.core.estimate import SHARE, Range
 from seatrial.core.result import ORDER_UNKNOWN, Metric
 from seatrial.models.metrics import names
 from seatrial.models.metrics.collector import Collector, ScoreLayout, Scores, metric_from_fields, require_few
+from seatrial.models.metrics.groups import groupings
 from seatrial.models.metrics.items import ScoreTable, find_items, id_column
 
 MAX_FILLED = 10_000_000
@@ -48,6 +49,8 @@ def add_columns(collector: Collector, table: ScoreTable, layout: ScoreLayout, pr
     """The mean of each column of scores."""
     asked = list(dict.fromkeys(map(table.find, layout.columns)))
     labelling = {id_column(table, layout), layout.cluster and table.find(layout.cluster)}
+    grouped_by = list(map(table.find, layout.groups))
+    labelling |= set(grouped_by)
     candidates = [each for each in table.columns if each not in labelling and not _is_label(table, each)]
     # A column that was not asked for is still a score, and so cannot name the items.
     columns = {each: _scores_in(table, each, each in asked) for each in dict.fromkeys(asked + candidates)}
@@ -56,12 +59,15 @@ def add_columns(collector: Collector, table: ScoreTable, layout: ScoreLayout, pr
     if not scored:
         return
     items = find_items(table, layout, [each for each in table.columns if not columns.get(each)])
+    groups = groupings({each: table.labels(each, allow_missing=True) for each in grouped_by})
     for column, scores in scored.items():
         name = prefix + (column if table.named or len(scored) > 1 else "score")
         if layout.figures:
             collector.add_figure(name, Metric.of(scores.values[0], range=scores.range), where=table.place(0, column))
         else:
-            collector.add_mean(name, items.scores(scores.values, column=column), given=scores.range)
+            collector.add_mean(
+                name, replace(items.scores(scores.values, column=column), groups=groups), given=scores.range
+            )
 
 
 def _is_label(table: ScoreTable, column: str) -> bool:
