@@ -30,6 +30,9 @@ class Command(Generic[Its]):
     """The modules that `run` imports late. They are loaded before the clock starts and the threads are limited."""
     comparable_on: tuple[str, ...] = ()
     """The options that change what the metrics mean. A baseline that differs in one is not compared."""
+    sample_figures: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """For a metric that is exact for the rows of one input: that input, and the metric that has its sampling error.
+    A baseline that had another file there is compared with that error."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """The option for each argument of the method that the command calls otherwise, so that advice names the flag."""
     budget: str | None = None
