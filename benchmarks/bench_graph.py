@@ -3,6 +3,7 @@
 The precision matrix is 0.3 A + (|smallest eigenvalue of 0.3 A| + 0.2) I, for an adjacency matrix A with random signs.
 Seeds count from 0. The method's design and the peers' gammas were settled on seeds from 1,000.
 The data folder holds graph/sachs.csv and graph/sachs_edges.csv; docs/methods/graph.md says where they come from.
+The part `adult` reads tabular/adult_income.csv.
 """
 
 import warnings
@@ -69,6 +70,32 @@ def ising(shape, width, count, seed):
         field = couplings[node, neighbours[node]] @ spins[neighbours[node]]
         spins[node] = np.where(rng.random(count) < expit(2 * field), 1, -1)
     return spins.T, couplings != 0
+
+
+def mixed(shape, width, count, seed):
+    """Lee and Hastie's pairwise model. Every third column has 3 to 12 categories of uneven sizes, and a few have two."""
+    rng = np.random.default_rng(seed)
+    signs = signed_graph(shape, width, rng)
+    sizes = np.where(np.arange(width) % 3 == 0, rng.integers(3, 13, width), np.where(np.arange(width) % 9 == 1, 2, 1))
+    # Scaled by the degrees, or the numbers would have no joint density.
+    degrees = np.maximum(np.abs(signs).sum(axis=1), 2)
+    strengths, effects = 0.7 * signs / np.sqrt(np.outer(degrees, degrees)), {}
+    for first, second in np.argwhere(np.triu(signs)):
+        effect = rng.normal(size=(sizes[first], sizes[second]))
+        for axis in np.flatnonzero(np.array(effect.shape) > 1):
+            effect -= effect.mean(axis=axis, keepdims=True)
+        effects[first, second] = strengths[first, second] * effect / np.sqrt((effect**2).mean())
+        effects[second, first] = effects[first, second].T
+    biases = [0.7 * rng.normal(size=size) * (size > 1) for size in sizes]
+    state = [np.zeros((count, size)) for size in sizes]
+    for node in np.tile(np.arange(width), 40):
+        field = sum((state[other] @ effects[other, node] for other in np.flatnonzero(signs[node])), biases[node])
+        if sizes[node] == 1:
+            state[node] = field + rng.normal(size=(count, 1))
+        else:
+            state[node] = np.eye(sizes[node])[(field + rng.gumbel(size=(count, sizes[node]))).argmax(axis=1)]
+    columns = [each[:, 0] if each.shape[1] == 1 else pd.Categorical(each.argmax(axis=1)) for each in state]
+    return pd.DataFrame(dict(enumerate(columns))), signs != 0
 
 
 def ours(rows, batch=None, **settings):
@@ -180,6 +207,61 @@ def families(_):
     print_table(["data", "method", *SHAPES, "mean"], rows)
 
 
+def one_hot(method, table):
+    """A method for numbers, on an indicator for all categories but the commonest. An edge at any is the column's."""
+    parts = [
+        normal_scores(cells.to_numpy()[:, None])
+        if pd.api.types.is_numeric_dtype(cells)
+        else pd.get_dummies(cells.astype(object).fillna("gap")).pipe(
+            lambda wide: wide.drop(columns=wide.sum().idxmax())
+        )
+        for _, cells in table.items()
+    ]
+    owners = np.repeat(np.eye(len(parts)), [part.shape[1] for part in parts], axis=0)
+    return (owners.T @ method(np.hstack(parts, dtype=float)) @ owners > 0) & ~np.eye(len(parts), dtype=bool)
+
+
+MIXED_METHODS = {
+    "seatrial": ours,
+    "seatrial on integer codes": lambda table: ours(
+        table.apply(lambda cells: cells if cells.dtype.kind in "if" else pd.factorize(cells, sort=True)[0])
+    ),
+    "seatrial on indicators": partial(one_hot, partial(ours, family="gaussian")),
+} | {
+    f"nodewise lasso on indicators, gamma {gamma}": partial(one_hot, partial(nodewise_lasso, gamma=gamma))
+    for gamma in (0.5, 1.0, 1.5)
+}
+
+
+def categories(_):
+    print("Mean F1 over the four shapes (false edges a graph), p = 30 of which 10 nominal, 5 draws a shape")
+    counts, rows = (300, 1000, 5000), {name: [] for name in MIXED_METHODS}
+    for count in counts:
+        draws = [mixed(shape, 30, count, seed) for shape in SHAPES for seed in range(5)]
+        for name, method in MIXED_METHODS.items():
+            graphs = [(method(table), truth) for table, truth in draws]
+            false = np.mean([(found & ~truth).sum() / 2 for found, truth in graphs])
+            rows[name].append(f"{np.mean([f1(*each) for each in graphs]):.3f} ({false:.1f})")
+    print_table(["method", *(f"n = {count:,}" for count in counts)], [[name, *row] for name, row in rows.items()])
+    table, truth = mixed("random", 300, 2000, 0)
+    seconds, found = cpu_timed(partial(ours, table), 1)
+    print(f"p = 300 of which 100 nominal, n = 2,000: F1 {f1(found, truth):.3f} in {seconds:.1f} CPU seconds")
+
+
+def adult(folder):
+    print("Adult: CPU seconds and edges; then, on 4,000 rows with a shuffled copy of each nominal column, 3 draws")
+    table, rng, rows = pd.read_csv(folder / "tabular" / "adult_income.csv"), np.random.default_rng(0), []
+    nominal, draws = [name for name in table.select_dtypes(exclude="number") if table[name].nunique() > 2], []
+    for _ in range(3):
+        some = table.sample(4000, random_state=rng)
+        draws.append(some.assign(**{f"shuffled_{name}": rng.permutation(some[name].to_numpy()) for name in nominal}))
+    for name, method in MIXED_METHODS.items():
+        false = np.mean([np.tril(method(draw))[table.shape[1] :].sum() for draw in draws])
+        seconds, found = cpu_timed(partial(method, table), 1)
+        rows.append([name, seconds, int(found.sum() // 2), float(false)])
+    print_table(["method", "seconds", "edges", "edges at shuffled columns"], rows)
+
+
 def sachs(folder):
     print("F1 (edges in the reference / edges found), on normal scores")
     table = pd.read_csv(folder / "graph" / "sachs.csv")
@@ -200,4 +282,7 @@ def sachs(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run_parts(__doc__, {part.__name__: part for part in (accuracy, speed, wide, consistency, families, sachs)})
+    run_parts(
+        __doc__,
+        {part.__name__: part for part in (accuracy, speed, wide, consistency, families, categories, adult, sachs)},
+    )

@@ -47,10 +47,7 @@ def test_batch_drop_and_missing(cli, chain):
     table = chain.add(9 * site, axis=0).assign(Site=np.array(list("nsew"))[site], id=[f"r{row}" for row in range(400)])
     table.loc[5, "b"] = np.nan
     table.to_csv("sites.csv", index=False)
-    assert (
-        'found other text or dates in "Site", "id".\nLeave such a column out with --drop "Site"'
-        in cli("graph", "sites.csv").err
-    )
+    assert 'ids or dates in "id".\nLeave such a column out with --drop "id"' in cli("graph", "sites.csv").err
     refused = cli("graph", "sites.csv", "--batch", "site", "--drop", "id")
     assert (refused.status, 'sites.csv, row 5 (line 7), column "b"' in refused.err) == (2, True)
     run = cli("graph", "sites.csv", "--batch", "site", "--drop", "id", "--missing", "drop", "--json")
@@ -129,7 +126,7 @@ def test_a_table_of_text_with_a_label_of_three_classes_is_tested_for_leaks(cli):
         "text.csv", index=False
     )
     run = cli("graph", "text.csv", "--focus", "label", "--json")
-    assert (run.value("focus_separation"), run.value("focus_weight")) == (1, None)
+    assert (run.value("focus_separation"), run.value("focus_weight")) == pytest.approx((1, 1))
 
 
 def test_too_few_rows_to_show_an_edge_do_not_give_a_focus_weight_of_0(cli, chain):

@@ -236,8 +236,8 @@ def test_gaps_are_refused_or_dropped_aloud(chain):
 @pytest.mark.parametrize(
     ("change", "settings", "batch", "message"),
     [
-        (lambda table: table.assign(city=list("xyzw") * 125), {}, None, 'text or dates in "city"'),
-        (lambda table: table.assign(day=pd.date_range("2020", periods=500)), {}, None, 'text or dates in "day"'),
+        (lambda table: table.assign(city=list("xyzw") * 125), {"family": "ising"}, None, 'dates in "city"'),
+        (lambda table: table.assign(day=pd.date_range("2020", periods=500)), {}, None, 'ids or dates in "day"'),
         (lambda table: table.assign(b=np.inf), {}, None, 'row 0, column "b".*inf'),
         (lambda table: table.rename(columns={"b": "a"}), {}, None, 'more than one column is named "a"'),
         (lambda table: table.assign(b=table["b"][:2]), {"missing": "drop"}, None, "Only 2 of the 500"),

@@ -16,7 +16,7 @@ class GraphOptions(TableOptions):
     """Finds the pairs of columns that stay dependent when all the others are held fixed. There is nothing to tune."""
 
     data: Annotated[Path, Positional]
-    """The table: independent rows of numbers, or of text with two values."""
+    """The table: independent rows of numbers and categories."""
     family: Literal["auto", "gaussian", "copula", "ising"] = "auto"
     """copula takes ranks, gaussian the values as they are, ising two-valued columns; auto is ising or else copula."""
     mode: Literal["balanced", "strict"] = "balanced"
@@ -26,7 +26,7 @@ class GraphOptions(TableOptions):
     drop: list[str] = Field(default=[])
     """Leave this column out. Repeatable."""
     missing: Literal["refuse", "drop"] = "refuse"
-    """Refuse a table with a gap, or drop its incomplete rows."""
+    """Refuse a table with a gap, or drop its incomplete rows. Among three or more categories a gap is one more."""
     focus: str | None = None
     """A column, such as the target, whose neighbours are named and drawn. Each column is tested for leaking it."""
     reference: Path | None = None

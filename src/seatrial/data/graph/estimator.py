@@ -15,6 +15,7 @@ from seatrial.core.errors import InputError, listing, suggestion, warn
 from seatrial.core.parallel import limit_threads
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.data.graph import intake
+from seatrial.data.graph.blocks import Blocks
 from seatrial.data.graph.sample import Flags, Floats, Indices, Sample, find_twins, standardise
 from seatrial.data.graph.select import Mode, select
 from seatrial.data.graph.separation import separations
@@ -44,8 +45,9 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
 
     Attributes:
         edges_: A data frame of `source`, `target`, `weight` and `evidence`, the best supported first. The weight is the
-            partial correlation, or the Ising coupling. The evidence is the 1 + n / n_c at which the edge would stop
-            paying; where there is no edge it is about chi-squared with one degree of freedom.
+            partial correlation, the Ising coupling, or at a nominal column the partial Cramér's V, which has no sign.
+            The evidence is the 1 + n / n_c at which the edge would stop paying;
+            where there is no edge it is about chi-squared with one degree of freedom.
         adjacency_: The weights as a symmetric sparse (p, p) array.
         threshold_: The evidence that every edge exceeds.
         detection_limit_: The partial correlation of a lone edge that would be found half the time.
@@ -54,7 +56,8 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
         n_samples_: The number of rows that were used.
         constants_: The columns that were left out for holding one value or none.
         duplicates_: Those left out for repeating an earlier column, each with that column's name.
-        texts_: Those left out as text of more than two values, which is accepted only with a focus.
+        texts_: Those left out as ids, dates or free text, which are accepted only with a focus.
+        categories_: The nominal columns, each with its number of categories. A gap is one, and the rare ones are one.
 
     >>> first, second, third = np.random.default_rng(0).normal(size=(3, 500)).cumsum(axis=0)
     >>> graph = GraphRecovery().fit(pd.DataFrame({"first": first, "second": second, "third": third}))
@@ -96,10 +99,12 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
         batches = None if batch is None else intake.batch_rows(batch, columns.shape[1], complete)
         if complete is not None:
             columns = np.ascontiguousarray(columns[:, complete])
+        intake.merge_rare(columns, self._nominal, self._names, self._cautions)
+        self.categories_ = {self._names[index]: int(columns[index].max()) + 1 for index in self._nominal}
         # Finding the thread pools takes longer than a small fit.
         with limit_threads(self.n_jobs if columns.size > _SMALL_TABLE else None):
-            sample, used = self._sample_of(columns, batches)
-            network, self.threshold_ = select(sample, self.mode, self.n_jobs)
+            sample, blocks, used = self._sample_of(columns, batches)
+            network, self.threshold_ = select(sample, self.mode, self.n_jobs, blocks)
         names = [self._names[index] for index in used]
         self._cautions += intake.broken_assumptions(network, names, ranks=self.family_ != "gaussian")
         self.separations_ = {} if focus is None else separations(frame, focus, seed=self.random_state)
@@ -160,9 +165,12 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
         if getattr(table, "ndim", None) == 2:
             self._require_narrow(table.shape[1])
         self.texts_: list[Hashable] = []
+        self._nominal: list[int] = []
         if is_frame := isinstance(table, pd.DataFrame):
             # Refusing text would have the user drop the very columns that most often leak a label.
-            table, self.texts_ = intake.encoded(table, allow_text=self.focus_ is not None)
+            table, self.texts_, self._nominal = intake.encoded(
+                table, allow_text=self.focus_ is not None, allow_categories=self.family != "ising"
+            )
         elif hasattr(table, "detach") or hasattr(table, "toarray"):
             table = as_numpy(table)
         # Checking an array that needs no change would take a tenth of a small fit.
@@ -183,12 +191,19 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
     def _require_narrow(width: int) -> None:
         require_within(width, intake.MAX_COLUMNS, where="X", unit="columns", remedy="Keep those that matter most.")
 
-    def _sample_of(self, columns: Floats, batches: list[Indices] | None) -> tuple[Sample, Indices]:
-        """The sample, and the indices of the columns that it holds."""
-        binary, rows = intake.two_valued(columns), columns.shape[1]
+    def _sample_of(self, columns: Floats, batches: list[Indices] | None) -> tuple[Sample, Blocks | None, Indices]:
+        """The sample, its blocks if it has categories, and the indices of the columns that it holds."""
+        binary, rows, codes = intake.two_valued(columns), columns.shape[1], {}
+        if self._nominal:
+            is_nominal = np.isin(np.arange(len(columns)), self._nominal)
+            codes = {index: pd.factorize(columns[index])[0] for index in np.flatnonzero(binary | is_nominal)}
+            binary &= ~is_nominal
         self.family_ = self._family_for(binary, batched=batches is not None)
         standardise(columns, batches, ranks=self.family_ != "gaussian", jobs=self.n_jobs)
         correlations = columns @ columns.T
+        if codes:
+            # Categories hold more than a number that happens to rise with their codes, so neither repeats the other.
+            correlations[is_nominal[:, None] != is_nominal] = 0
         used = self._usable(correlations, "" if batches is None else " within each batch")
         if len(used) < len(columns):
             columns, correlations = columns[used], correlations[np.ix_(used, used)]
@@ -196,7 +211,11 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
         for members in batches or []:
             leverage[members] = 1 / len(members)
         logistic = binary[used] & (batches is None and self.family_ != "gaussian")
-        return Sample(columns, correlations, leverage, rows - len(batches or [None]), logistic), used
+        sample = Sample(columns, correlations, leverage, rows - len(batches or [None]), logistic)
+        if not codes or not is_nominal[used].any():
+            return sample, None, used
+        codes = {node: codes[index] for node, index in enumerate(used) if index in codes}
+        return sample, Blocks.of(sample, is_nominal[used], codes, batches), used
 
     def _family_for(self, binary: Flags, *, batched: bool) -> str:
         if self.family == "auto":

@@ -1,7 +1,7 @@
 """The picture of a graph: the part that can be read, where its nodes go, and which names there is room for."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from itertools import chain, islice, product
 
 import networkx as nx
@@ -21,7 +21,7 @@ _LETTER_WIDTH, _MOST_LETTERS = 4.5, 18
 _NODE, _NODE_AND_NAME = 7.0, 24.0
 
 
-def network_figure(graph: nx.Graph, focus: Hashable, seed: int) -> Figure:
+def network_figure(graph: nx.Graph, focus: Hashable, seed: int, nominal: Container[Hashable] = ()) -> Figure:
     """The graph, or as much of it as can be read. It must have an edge."""
     centre = focus if focus is not None and graph[focus] else None
     drawn = _readable_part(graph, centre)
@@ -37,6 +37,8 @@ def network_figure(graph: nx.Graph, focus: Hashable, seed: int) -> Figure:
         if names[part]
     ]
     caption = "Blue joins columns that rise together, orange those that move apart; a wider line is a stronger one."
+    if any(node in nominal for node in nodes):
+        caption += " Categories have no order, so their edges have no sign and are all blue."
     if len(drawn.edges) < len(graph.edges):
         caption += f" Of {len(graph.edges):,} edges, {len(drawn.edges):,} are drawn: "
         is_cut = len(drawn) < len(graph) - nx.number_of_isolates(graph)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from seatrial.core.arguments import argument, with_flag
+from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing
 from seatrial.core.wording import count
 from seatrial.data.graph.network import Network
@@ -14,17 +15,24 @@ from seatrial.data.graph.sample import Flags, Floats, Indices
 
 MIN_ROWS, FEW_ROWS = 5, 50
 MAX_COLUMNS = 10_000
+MOST_CATEGORIES, _FEWEST_IN_A_CATEGORY = 100, 10
+_MOST_INDICATOR_CELLS = 200_000_000
 
 
-def encoded(frame: pd.DataFrame, *, allow_text: bool) -> tuple[pd.DataFrame, list[Hashable]]:
-    """Ordered categories as their ranks, and two-valued text as 0 and 1. Other text is listed, and becomes zeros."""
+def encoded(
+    frame: pd.DataFrame, *, allow_text: bool, allow_categories: bool
+) -> tuple[pd.DataFrame, list[Hashable], list[int]]:
+    """The table as numbers, the names of its free text, which becomes zeros, and the indices of its nominal columns.
+
+    Ordered categories become their ranks, two-valued text 0 and 1, and a nominal column codes, with one for a gap.
+    """
     if frame.columns.has_duplicates:
         repeated = frame.columns[frame.columns.duplicated()].unique()
         raise InputError(f"X: more than one column is named {listing(repeated)}.\nRename or remove one.")
     indices = [index for index, kind in enumerate(frame.dtypes) if not pd.api.types.is_numeric_dtype(kind)]
     if not indices:
-        return frame, []
-    frame, texts = frame.copy(deep=False), []
+        return frame, [], []
+    frame, texts, nominal = frame.copy(deep=False), [], []
     for index in indices:
         column = frame.iloc[:, index]
         if column.dtype == object and pd.api.types.is_numeric_dtype(numbers := column.convert_dtypes()):
@@ -33,16 +41,57 @@ def encoded(frame: pd.DataFrame, *, allow_text: bool) -> tuple[pd.DataFrame, lis
         ordered = isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered
         codes, values = pd.factorize(column if ordered else column.astype("str"), sort=True)
         if len(values) > 2 and not ordered:
-            texts.append(frame.columns[index])
-            codes[:] = 0
+            counts = np.bincount(codes[codes >= 0])
+            if allow_categories and 2 * counts[_is_common(counts)].sum() > counts.sum():
+                nominal.append(index)
+                codes += 1
+            else:
+                texts.append(frame.columns[index])
+                codes[:] = 0
         frame.isetitem(index, np.where(codes < 0, np.nan, codes))
     if texts and not allow_text:
         how, batch = with_flag("drop", listing(texts[:1])) or ", make it an ordered categorical", argument("batch")
+        expected = f"up to {MOST_CATEGORIES} recurring categories" if allow_categories else "two values"
         raise InputError(
-            f"X: expected numbers or two values in each column, found other text or dates in {listing(texts)}.\n"
+            f"X: expected numbers or {expected} in each column, found other text, ids or dates in {listing(texts)}.\n"
             f"Leave such a column out{how}, or, if it names each row's experiment or site, give it to {batch}."
         )
-    return frame, texts
+    return frame, texts, nominal
+
+
+def _is_common(counts: Indices) -> Flags:
+    """The categories that have enough rows to be estimated."""
+    is_common: Flags = counts >= np.clip(counts.sum() // 20, 2, _FEWEST_IN_A_CATEGORY)
+    is_common[np.argsort(-counts, kind="stable")[MOST_CATEGORIES:]] = False
+    return is_common
+
+
+def merge_rare(columns: Floats, nominal: list[int], names: Sequence[Hashable], cautions: list[str]) -> None:
+    """Give the rare categories of each nominal column one code, in place.
+
+    Codes then count in order of first appearance, so that a copy under other names has the same.
+    """
+    merged, indicators = [], 0
+    for index in nominal:
+        codes = pd.factorize(columns[index])[0]
+        is_common = _is_common(counts := np.bincount(codes))
+        if is_common.any() and not is_common.all():
+            # Too few to stand even together, they join the smallest of the others.
+            if counts[~is_common].sum() < _FEWEST_IN_A_CATEGORY and is_common.sum() > 2:
+                is_common[np.flatnonzero(is_common)[counts[is_common].argmin()]] = False
+            merged += [names[index]] * int((~is_common).sum() > 1)
+        columns[index] = pd.factorize(np.where(is_common[codes], codes, -1))[0]
+        indicators += int(columns[index].max())
+    if merged:
+        cautions.append(f"The rarest categories count as one in {listing(merged, 6)}.")
+    remedy = "Leave out the columns with the most categories, or give a sample of the rows."
+    require_within(
+        indicators,
+        min(MAX_COLUMNS, _MOST_INDICATOR_CELLS // columns.shape[1]),
+        where="X",
+        unit="categories",
+        remedy=remedy,
+    )
 
 
 def complete_rows(columns: Floats, names: Sequence[Hashable], cautions: list[str], *, drop: bool) -> Flags | None:

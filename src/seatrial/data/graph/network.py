@@ -50,7 +50,7 @@ class Network:
         The rows are read only when the correlations alone have nothing more to drop, and only for nodes that changed.
         """
         while True:
-            pool(self.ends, self.others, self.alive, *self._fits, self.cost, self.evidence, self.trust)
+            self._pool()
             weak = np.flatnonzero((self.evidence <= bar) & self.kept)
             if len(weak):
                 worst_first = weak[self.evidence[weak].argsort()]
@@ -77,6 +77,9 @@ class Network:
         """For each kept edge, J in P(x) ~ exp(sum J x_i x_j + ...), with each column coded as -1 and 1."""
         half_steps = np.ptp(self.sample.columns, axis=1) / 2
         return self._pooled(self.logit_slope * half_steps[self.others] / 2)
+
+    def _pool(self) -> None:
+        pool(self.ends, self.others, self.alive, *self._fits, self.cost, self.evidence, self.trust)
 
     def _pooled(self, by_end: Floats) -> Floats:
         return (self.trust * by_end)[self.ends[self.kept]].sum(axis=1)

@@ -12,7 +12,7 @@ from seatrial.data.graph.sample import RIDGE, Flags, Floats, Indices
 _ROWS_PER_BLOCK = 512
 _LEAST_SLACK = 1e-12
 # On columns of variance 1. It keeps the slopes finite when a neighbour separates the two values.
-_LOGISTIC_RIDGE = 0.1
+LOGISTIC_RIDGE = 0.1
 _MOST_STEPS = 50
 _CLOSE_ENOUGH = 1e-4
 
@@ -161,7 +161,7 @@ class LogisticFit:
 
 def fit_logistic(design: Floats, outcome: Flags, start: Floats) -> LogisticFit:
     """Newton's method on a (1 + k, n) design whose first row is ones."""
-    signs, ridge = np.where(outcome, 1.0, -1.0), np.full(len(design), _LOGISTIC_RIDGE)
+    signs, ridge = np.where(outcome, 1.0, -1.0), np.full(len(design), LOGISTIC_RIDGE)
     ridge[0] = 1e-8
 
     def penalised(coefficients: Floats) -> tuple[float, Floats]:

@@ -58,7 +58,9 @@ def report(fitted: "GraphRecovery", reference: Any, cautions: list[str]) -> Resu
         headline=headline + ".",
         metrics=metrics,
         tables={name: table.shared() for name, table in tables.items()},
-        figures=[network_figure(graph, node, fitted.random_state), _evidence(fitted)] if len(edges) else [],
+        figures=[network_figure(graph, node, fitted.random_state, fitted.categories_), _evidence(fitted)]
+        if len(edges)
+        else [],
         warnings=cautions,
         remedy=remedy,
     ).described(METRICS, TABLES)
@@ -70,7 +72,7 @@ def _headline(fitted: "GraphRecovery", graph: nx.Graph, focus: Hashable, twins: 
     if twins:
         return f'{total}, and "{focus}" is repeated by {listing(twins, 4)}'
     if len(graph) < 2:
-        return "There is no graph, since fewer than two columns hold numbers or two values"
+        return "There is no graph, since fewer than two columns hold numbers or categories"
     if not graph.edges:
         return (
             f"No two of the {columns} have a direct, monotone dependence that {count(fitted.n_samples_, 'row')} can "
@@ -88,12 +90,13 @@ def _columns(fitted: "GraphRecovery", graph: nx.Graph) -> Table:
     left_out = dict.fromkeys(fitted.constants_, "constant") | dict.fromkeys(fitted.texts_, "text")
     left_out |= {copy: f"repeats {original}" for copy, original in fitted.duplicates_.items()}
     of_focus = {} if fitted.focus_ is None else {"focus_separation": map(fitted.separations_.get, degrees)}
-    return Table.of(column=degrees, edges=degrees.values(), left_out=map(left_out.get, degrees), **of_focus)
+    sizes = {"categories": map(fitted.categories_.get, degrees)} if fitted.categories_ else {}
+    return Table.of(column=degrees, edges=degrees.values(), left_out=map(left_out.get, degrees), **of_focus, **sizes)
 
 
 def _focus_weight(fitted: "GraphRecovery", graph: nx.Graph, twins: list[Hashable]) -> Metric:
     if (focus := fitted.focus_) not in graph:
-        return Metric.undefined(f'"{focus}" is text of more than two values, which has no edges')
+        return Metric.undefined(f'"{focus}" is left out of the graph as text')
     if focus in fitted.constants_:
         return Metric.undefined(f'"{focus}" is constant')
     # A copy has no edge, and is the plainest leak of all.

@@ -7,6 +7,8 @@ import numpy as np
 from numba import njit
 from scipy.special import chdtrc, chdtri
 
+from seatrial.data.graph.blocks import Blocks, propose_blocks
+from seatrial.data.graph.mixed import MixedNetwork
 from seatrial.data.graph.network import Network, share_out
 from seatrial.data.graph.sample import RIDGE, Flags, Floats, Indices, Sample
 
@@ -19,17 +21,22 @@ _PATIENCE = 3
 _EXPLAINED = 100 * RIDGE
 
 
-def select(sample: Sample, mode: Mode, jobs: int | None) -> tuple[Network, float]:
-    """The graph, and the evidence that each of its edges exceeds."""
+def select(sample: Sample, mode: Mode, jobs: int | None, blocks: Blocks | None = None) -> tuple[Network, float]:
+    """The graph, and the evidence that each of its edges exceeds. `blocks` is for a table with categories."""
     nodes, rows = len(sample.columns), sample.freedom + 1
     pairs = max(1, nodes * (nodes - 1) // 2)
     # Pure noise passes this with 1 / sqrt(n) edges on average. Leave-one-out, at 2, trains on the most rows possible.
     strict = max(2.0, float(chdtri(1, 1 / (pairs * math.sqrt(rows)))))
     lowest = min(strict, float(chdtri(1, _FALSE_PROPOSALS_PER_COLUMN / max(2, nodes))))
 
-    proposed = np.zeros((nodes, nodes), bool)
-    share_out(propose, np.arange(nodes), 30 * nodes**2, jobs, sample.correlations, sample.freedom, lowest, proposed)
-    network = Network(sample, np.column_stack(np.divmod(np.flatnonzero(proposed), nodes)), jobs)
+    if blocks is None:
+        proposed = np.zeros((nodes, nodes), bool)
+        share_out(propose, np.arange(nodes), 30 * nodes**2, jobs, sample.correlations, sample.freedom, lowest, proposed)
+        network = Network(sample, np.column_stack(np.divmod(np.flatnonzero(proposed), nodes)), jobs)
+    else:
+        network = MixedNetwork(
+            sample, blocks, np.argwhere(propose_blocks(blocks, sample.freedom, lowest, _PATIENCE)), jobs
+        )
     network.prune(lowest)
     bar = strict if mode == "strict" else balanced_bar(network.evidence[network.kept], strict, lowest, pairs, rows)
     network.prune(bar)
