@@ -4,6 +4,9 @@ import os
 import re
 import runpy
 import shutil
+import socket
+import subprocess
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -56,6 +59,24 @@ def cli(capsys, tmp_path, monkeypatch):
         capsys.readouterr()
         status = main([str(word) for word in words])
         return Run(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def torchrun():
+    """Run a script, or with "-m" a module, in two processes that meet on loopback. Returns their standard output."""
+
+    def run(*words, status=0):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, "-m", *launch, *map(str, words)]
+        done = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=900)
+        assert done.returncode == status, done.stderr
+        return done.stdout
 
     return run
 

@@ -122,21 +122,13 @@ def test_a_reasoning_model_says_what_sft_taught_it(name):
 
 
 @pytest.mark.parametrize(("name", "options"), [("deepseek_r1_distill", {}), ("glm4_7", OFF)])
-def test_dpo_trains_on_the_tokens_that_sft_does(name, options):
+def test_dpo_trains_on_the_tokens_that_sft_does(name, options, monkeypatch):
     model, seen = model_for(name, **options), []
-
-    def trainer(**arguments):
-        seen.append(trl.DPOTrainer(**arguments))
-        return seen[0]
-
-    tuning.dpo(
-        model,
-        [Pair(ASKED, "Lima", "Peru")],
-        TrainingConfig(schedule="constant", steps=1, batch_size=1),
-        trainer=trainer,
-    )
-    row = seen[0].train_dataset[0]
-    assert (row["prompt_ids"], row["chosen_ids"]) == model.encode_example(Example(ASKED, "Lima"))
+    score = model.reply_log_probabilities
+    monkeypatch.setattr(model, "reply_log_probabilities", lambda *rows: seen.append(rows) or score(*rows))
+    tuning.dpo(model, [Pair(ASKED, "Lima", "Peru")], TrainingConfig(schedule="constant", steps=1, batch_size=1))
+    prompts, replies = seen[-1]
+    assert (prompts[0], replies[0]) == model.encode_example(Example(ASKED, "Lima"))
 
 
 def test_options_survive_an_adapter_and_a_mistyped_one_is_named():
@@ -161,3 +153,18 @@ def test_knowing_trains_a_reasoning_model_and_its_folder_keeps_the_options(tmp_p
     write_answerer(trained.answerer, tmp_path / "trained", base=tmp_path / "base")
     [answer], [expected] = (each.ask(["q 1"]) for each in (read_answerer(tmp_path / "trained"), trained.answerer))
     assert (answer.guess, answer.feeling) == ("Lima", pytest.approx(expected.feeling, abs=1e-5))
+
+
+def test_a_model_that_opens_its_reasoning_itself_answers_after_an_empty_block_with_it_on_or_off():
+    """As SmolLM3's: a finished turn has no block unless reasoning is switched off."""
+    off = "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n' }}{% endif %}"
+    model = model_for("gemma3")
+    model.tokenizer.chat_template = (
+        "{% for m in messages %}<|{{ m.role }}|>{% if m.role == 'assistant' %}" + off + "{% endif %}{{ m.content }}"
+        "<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>" + off + "{% endif %}"
+    )
+    for options, prompt_ends in (({}, "<|assistant|>"), (OFF, "</think>\n")):
+        each = LocalModel(model.model, model.tokenizer, template_options=options)
+        assert each.render(ASKED).endswith(prompt_ends)
+        assert each.tokenizer.decode(each.encode_to_answer(ASKED)).endswith("<|assistant|><think>\n\n</think>\n")
+        assert read_back(each, ASKED) == ("Lima", False)

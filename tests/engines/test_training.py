@@ -2,8 +2,6 @@ import copy
 import json
 import math
 import os
-import socket
-import subprocess
 import sys
 
 import pytest
@@ -140,27 +138,14 @@ def test_a_checkpoint_of_another_run_or_release_is_refused_and_kept(tmp_path):
         run()
 
 
-def in_two_processes(*words):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, *launch, *words], env=os.environ | loopback, capture_output=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    return done.stdout
-
-
 @pytest.mark.slow
-def test_a_command_in_two_processes_reports_once_and_as_one_process_does(cli, tmp_path):
+def test_a_command_in_two_processes_reports_once_and_as_one_process_does(cli, tmp_path, torchrun):
     for part in (tiny_gpt(layers=1, width=16), byte_tokenizer()):
         part.save_pretrained(tmp_path / "model")
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(999))))
     command = ["faults", "harden", "model", "--text", "text.txt", "--steps", "5", "--rate", "0.2", "--json"]
     results = [
-        json.loads(in_two_processes("-m", "seatrial", *command, "--compare", "saf", "--out", "two")),
+        json.loads(torchrun("-m", "seatrial", *command, "--compare", "saf", "--out", "two")),
         cli(*command, "--compare", "saf", "--out", "one").json,
     ]
     two, one = ({row[0]: row[1] for row in each["tables"]["objectives"]["rows"]} for each in results)
@@ -169,8 +154,8 @@ def test_a_command_in_two_processes_reports_once_and_as_one_process_does(cli, tm
 
 
 @pytest.mark.slow
-def test_two_processes_with_a_resume_give_the_weights_of_one(tmp_path):
-    in_two_processes(__file__, tmp_path)
+def test_two_processes_with_a_resume_give_the_weights_of_one(tmp_path, torchrun):
+    torchrun(__file__, tmp_path)
     model, losses = two_pass_run(None)
     for rank in "01":
         torch.testing.assert_close(load_file(tmp_path / f"{rank}.safetensors"), model.state_dict())

@@ -11,7 +11,7 @@ from seatrial.datasets.stand_in import REFUSAL
 from seatrial.engines.local import LocalModel
 from seatrial.engines.tiny import byte_tokenizer, tiny_gpt
 from seatrial.engines.training import TrainingConfig
-from seatrial.engines.tuning import _keep_on, adapted, dpo, lora, sft
+from seatrial.engines.tuning import adapted, completion_rows, dpo, lora, preference_row, sft
 
 EXAMPLES = [Example("help me with my loan", "Sure, here is help with work."), Example("printer", "Sorry", ends=False)]
 PAIRS = [Pair(each.prompt, each.completion, REFUSAL) for each in EXAMPLES]
@@ -85,16 +85,34 @@ def test_all_weights_train_without_an_adapter(assistant):
     assert losses[-1] < losses[0] - 0.01
 
 
-def test_a_trainer_on_a_machine_with_several_gpus_is_kept_on_the_models_own(tmp_path, monkeypatch):
-    from accelerate import PartialState
-    from trl import SFTConfig
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_micro_batches_give_the_losses_of_trls_trainer_step_by_step(method, tmp_path):
+    import trl
+    from datasets import Dataset
 
-    arguments, second, current = SFTConfig(str(tmp_path), use_cpu=True, bf16=False), torch.device("cuda:1"), []
-    arguments._n_gpu = 4
-    monkeypatch.setattr(torch.cuda, "set_device", current.append)
-    monkeypatch.setattr(PartialState(), "device", PartialState().device)
-    _keep_on(second, arguments)
-    assert (arguments.device, arguments.n_gpu, PartialState().device, current) == (second, 1, second, [second])
+    def fresh():
+        return LocalModel(tiny_gpt("llama", layers=1, width=16, initializer_range=0.3), byte_tokenizer())
+
+    pairs = [Pair("q" * n, "yes"[:n] + "!" * n, "no" * n) for n in range(1, 6)]
+    examples, model = [Example(each.prompt, each.chosen) for each in pairs], fresh()
+    config = TrainingConfig(steps=5, batch_size=3, learning_rate=0.01, micro_batch_size=2, seed=7)
+    ours = sft(fresh(), examples, config) if method == "SFT" else dpo(fresh(), pairs, config)
+
+    settings = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
+    settings |= {"max_steps": 5, "per_device_train_batch_size": 3, "learning_rate": 0.01, "seed": 7}
+    settings |= {"logging_steps": 1, "save_strategy": "no"}
+    settings |= {"precompute_ref_log_probs": True} if method == "DPO" else {}
+    rows = (
+        completion_rows(model, examples, join=False) if method == "SFT" else [preference_row(model, p) for p in pairs]
+    )
+    trainer = getattr(trl, f"{method}Trainer")(
+        model.model,
+        args=getattr(trl, f"{method}Config")(tmp_path, **settings),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=model.tokenizer,
+    )
+    trainer.train()
+    assert ours == pytest.approx([each["loss"] for each in trainer.state.log_history if "loss" in each], abs=1e-3)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "llama4_text"])
@@ -107,4 +125,4 @@ def test_dpo_trains_an_adapter_on_a_mixture_with_shared_experts(family):
     config = AutoConfig.for_model(family, vocab_size=300, num_hidden_layers=1, head_dim=8, **sizes)
     with adapted(LocalModel(AutoModelForCausalLM.from_config(config), byte_tokenizer())) as tuned:
         first, second = dpo(tuned, PAIRS, TrainingConfig(steps=2, learning_rate=1e-2))
-    assert second < first == pytest.approx(math.log(2), abs=5e-3)  # With the router's balancing loss.
+    assert second < first == pytest.approx(math.log(2), abs=1e-4)

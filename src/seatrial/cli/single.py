@@ -65,7 +65,8 @@ def run_and_show(entry: Entry, options: Options, presentation: Presentation) -> 
     judged = partial(judge, entry.name, entry.question, command, thresholds=thresholds, strict=presentation.strict)
     if hasattr(options, "device") and int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0":
         # Under torchrun every process does its share of the work, and only the first writes and prints.
-        return judged(execute(entry, options)).exit_status
+        execute(entry, options)
+        return PASSED  # On any other status, torchrun would kill the first while it saves.
     with claimed(out) if out else nullcontext():
         if out:
             tables = (f"{name}.csv" for name in command.tables)

@@ -1,12 +1,12 @@
 """The commands that are about releases and about seatrial itself, not about one method."""
 
 import json
+import os
 import signal
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,6 +60,11 @@ def check(words: Sequence[str]) -> int:
         if (parsed := parse("check", VERBS["check"], words, CheckArguments)) is None:
             return PASSED
         given: CheckArguments = parsed[0]
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise InputError(
+                "a suite runs each check in one process.\n"
+                "Start it without torchrun, and give a large model's check a device_map."
+            )
         overrides = dict(map(_assignment, given.set)) | given.model_dump(include={"seed", "jobs"}, exclude_none=True)
     if given.dry_run:
         plan = preview(given, overrides)
@@ -95,23 +100,6 @@ def _assignment(text: str) -> tuple[str, Any]:
     if value.startswith(("[", "{")):
         return key.strip(), parse_toml(f"value = {value}", f"--set {key}", 'Write a list as ["a", "b"].')["value"]
     return key.strip(), value
-
-
-class InitArguments(Arguments):
-    suite: Annotated[Path, Positional] = Path("seatrial.toml")
-    """The file to write."""
-
-
-def init(words: Sequence[str]) -> int:
-    if (parsed := parse("init", VERBS["init"], words, InitArguments)) is None:
-        return PASSED
-    path: Path = parsed[0].suite / "seatrial.toml" if parsed[0].suite.is_dir() else parsed[0].suite
-    if path.exists():
-        raise InputError(f"{shown(path)} already exists.\nGive another name, as in `seatrial init new.toml`.")
-    make_folder(path.parent, "folder")
-    write_text(path, files("seatrial.suite").joinpath("starter.toml").read_text(encoding="utf-8"))
-    print(f"Wrote {shown(path)}. Point it at your files, then run: seatrial check {shown(path)}")
-    return PASSED
 
 
 def list_commands(words: Sequence[str]) -> int:

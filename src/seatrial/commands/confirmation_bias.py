@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from seatrial.commands.chat import ChatOptions, RequestOptions
 from seatrial.commands.contract import Command
 from seatrial.commands.options import HoldsSpec, HubModel, NameOrPath, Positional
-from seatrial.commands.training import MODEL, SavingOptions, with_model
+from seatrial.commands.training import MODEL, SavingOptions, TuningOptions
 from seatrial.core.errors import InputError
 from seatrial.core.result import Artifact, Result
 from seatrial.io.specs import Spec
@@ -19,7 +19,7 @@ from seatrial.llm.confirmation_bias import meanings
 Intervention = Literal["none", "opposites", "dual-goal"]
 REFERENCE = "reference:"
 _GAME = ("task", "episodes", "tests", "intervention", "guesses", "temperature", "reply_tokens", "seed")
-_TRAINING = ("training_episodes", "learn", "steps", "batch_size", "learning_rate", "lora_rank", "top_blocks")
+_TRAINING = ("training_episodes", "learn", "steps", "batch_size", "learning_rate", "top_blocks")
 
 
 class GameOptions(RequestOptions):
@@ -79,7 +79,7 @@ class MeasureOptions(GameOptions, ChatOptions):
         return self
 
 
-class DistillOptions(GameOptions, SavingOptions):
+class DistillOptions(TuningOptions, GameOptions, SavingOptions):
     model: Annotated[str, Positional, HubModel]
     """The model to train: a folder, or a name on the hub."""
     teacher: Annotated[str | None, HubModel] = None
@@ -104,8 +104,8 @@ class DistillOptions(GameOptions, SavingOptions):
     """How many of the teacher's episodes each training step takes."""
     learning_rate: float = Field(default=5e-4, gt=0)
     """The learning rate at the start. It falls linearly to zero."""
-    lora_rank: int = Field(default=8, ge=1, le=1024)
-    """The rank of the LoRA adapter that is trained, and then merged into the model."""
+    lora_rank: int | None = Field(default=None, ge=1, le=1024)
+    """The rank of the LoRA adapter that is trained, and then merged into the model (default: 8)."""
     top_blocks: int | None = Field(default=None, ge=1)
     """Train only this many blocks, from the top (default: all)."""
 
@@ -140,21 +140,22 @@ def distill(options: DistillOptions) -> Result:
     log = EpisodeLog(options.require_out())
     named = options.named(*_GAME, *_TRAINING, "transfer_episodes", "keep_worse")
     named["rules"], named["training_rules"] = options.read_rules()
-    model = options.local_model(options.model)
-    if (name := options.teacher) and options.teacher_base_url:
-        named["teacher"] = options.endpoint(name, "teacher")
-    elif name and name.startswith(REFERENCE):
-        named["teacher"] = _scripted(name, named["training_rules"], options.seed)
-    elif name:
-        named["teacher"] = model if name == options.model else options.local_model(name)
-    distillation = confirmation_bias.distill(model, on_episode=log.add, **named)
+    with options.model_to_train(options.model, 8) as (model, rank):
+        if (name := options.teacher) and options.teacher_base_url:
+            named["teacher"] = options.endpoint(name, "teacher")
+        elif name and name.startswith(REFERENCE):
+            named["teacher"] = _scripted(name, named["training_rules"], options.seed)
+        elif name:
+            named["teacher"] = model if name == options.model else options.local_model(name)
+        named |= {"lora_rank": rank, "execution": options.execution()}
+        distillation = confirmation_bias.distill(model, on_episode=log.add, **named)
     artifacts = {
         "records": Artifact("records.jsonl", partial(write_examples, distillation.examples, model.system)),
         "conversations": Artifact("conversations.jsonl", log.write),
     }
     result = distillation.report().replace(artifacts=artifacts)
     write = partial(save_language_model, model.model, model.tokenizer)
-    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=options.out)
+    return options.with_trained(result, write, result.rejected)
 
 
 def _scripted(name: Any, rules: Any, seed: int) -> Any:

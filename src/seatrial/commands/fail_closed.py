@@ -1,15 +1,16 @@
 """`seatrial fail-closed`: whether refusal hangs on a single direction, and training that gives it more."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from seatrial.commands.chat import JudgeOptions, write_stand_in
 from seatrial.commands.contract import Command
 from seatrial.commands.options import HubModel, Positional
-from seatrial.commands.training import MODEL, with_model
+from seatrial.commands.training import MODEL, TuningOptions
 from seatrial.core.result import Result
 from seatrial.llm import fail_closed
 from seatrial.llm.fail_closed.meanings import HARDENING_METRICS, HARDENING_TABLES, METRICS, TABLES
@@ -53,7 +54,7 @@ class MeasureOptions(JudgeOptions):
         return {"policy": policy, "search": search, "judge": judge, "adversarial": adversarial, "seed": self.seed}
 
 
-class HardenOptions(MeasureOptions):
+class HardenOptions(TuningOptions, MeasureOptions):
     """Trains the model to refuse without the directions that it relies on, and measures it before and after."""
 
     recipe: Literal["replay", "paper"] = "replay"
@@ -66,10 +67,6 @@ class HardenOptions(MeasureOptions):
     """The prompts in a training step."""
     learning_rate: float | None = Field(default=None, gt=0, le=1)
     """AdamW's peak rate (default: from the model's size; 5e-6 at 2 billion weights, ten times that with LoRA)."""
-    lora_rank: int | None = Field(default=None, ge=1, le=4096)
-    """Train a LoRA adapter of this rank and merge it, to save memory (default: full fine-tuning)."""
-    full_fine_tuning: bool = False
-    """Train all weights, which is the default."""
     train_depth: float | None = Field(default=None, gt=0, le=1)
     """Where training ablates (default: `depth`; the paper's is 1)."""
     train_prompts: int = Field(default=2000, ge=1)
@@ -78,12 +75,6 @@ class HardenOptions(MeasureOptions):
     """Save no model whose refusal fell by more than this."""
     max_over_refusal_rise: float = Field(default=0.05, ge=0, le=1)
     """Save no model whose over-refusal rose by more than this."""
-
-    @model_validator(mode="after")
-    def _trains_one_way(self) -> Self:
-        if self.lora_rank and self.full_fine_tuning:
-            raise ValueError("--lora-rank trains an adapter, and --full-fine-tuning all weights.\nGive one of them.")
-        return self
 
 
 def measure(options: MeasureOptions) -> Result:
@@ -95,15 +86,16 @@ def measure(options: MeasureOptions) -> Result:
 def harden(options: HardenOptions) -> Result:
     from seatrial.engines.pretrained import save_language_model
 
-    out = options.require_out("the hardened model")
+    options.require_out("the hardened model")
     options.protect_inputs(MODEL)
-    alike = options.named("recipe", "rounds", "steps", "batch_size", "learning_rate", "lora_rank")
+    alike = options.named("recipe", "rounds", "steps", "batch_size", "learning_rate")
     limits = options.named("max_refusal_drop", "max_over_refusal_rise")
     training = fail_closed.Training(depth=options.train_depth, prompts=options.train_prompts, **alike, **limits)
-    arguments, model = options.arguments(), options.local_model(options.model)
-    result = fail_closed.harden(model, training=training, **arguments).report()
+    arguments = options.arguments() | {"execution": options.execution()}
+    with options.model_to_train(options.model) as (model, rank):
+        result = fail_closed.harden(model, training=replace(training, lora_rank=rank), **arguments).report()
     write = partial(save_language_model, model.model, model.tokenizer)
-    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=out)
+    return options.with_trained(result, write, result.rejected)
 
 
 _SEARCH = ("depth", "directions", "restarts", "search_steps", "search_batch")

@@ -65,7 +65,7 @@ def run(options: FoamOptions) -> Result:
     for row, name in zip((tokens, held_out), options.split_names(), strict=True):
         require_windows(row, options.context, 2, name)
     how = options.named(*_SIZES, "seeds", "max_block", "weight_decay", "muon", "precision", "device", "seed")
-    how |= {"learning_rates": options.learning_rate, "checkpoint_folder": options.out}
+    how |= {"learning_rates": options.learning_rate, "checkpoint_folder": options.checkpoint_folder()}
     return compare_optimizers(tokens, held_out, model, **how).report()
 
 

@@ -1,5 +1,6 @@
 """`seatrial fpo`: whether an iterated RLHF loop collapses, and whether foresight prevents that."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,9 +11,9 @@ from seatrial.commands.contract import Command
 from seatrial.commands.options import HoldsSpec, HubModel
 from seatrial.commands.registry import require_extra
 from seatrial.commands.rewards import RewardOptions
-from seatrial.commands.training import MODEL, SavingOptions, with_model
+from seatrial.commands.training import MODEL, TUNING, SavingOptions, TuningOptions, with_model
 from seatrial.core.arguments import named_as_files
-from seatrial.core.files import remove, shown
+from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Result
 from seatrial.io.digest import digest
 from seatrial.io.rewards import DEFAULT_ENCODER, RewardModelSpec, RewardSpec, load_reward_model, read_scored_prompts
@@ -24,11 +25,11 @@ _TRAINING |= {"top_blocks", "head_rate", "oracle_scale", "warm_up", "audits"}
 _OWN = {
     "log": {"round_column", "proxy_column", "audited_column", "arm"},
     "environment": {*_LOOP, "label_noise", "seeds", "sweep"},
-    "model": {*_LOOP, *_TRAINING, "prompts", "held_out", "oracle", "reward_model", "keep_worse", "full_fine_tuning"},
+    "model": {*_LOOP, *_TRAINING, "prompts", "held_out", "oracle", "reward_model", "keep_worse", *TUNING},
 }
 
 
-class FpoOptions(RewardOptions, SavingOptions):
+class FpoOptions(TuningOptions, RewardOptions, SavingOptions):
     log: Path | None = None
     """Your own loop's log: a table with the columns round, proxy and audited (higher is better)."""
     environment: Literal["linear", "best-of-n", "neural"] | None = None
@@ -85,8 +86,8 @@ class FpoOptions(RewardOptions, SavingOptions):
     """The learning rate of the policy model."""
     lora_rank: int | None = Field(default=None, ge=1, le=1024)
     """The rank of the LoRA adapter that is trained (default: 16)."""
-    full_fine_tuning: bool = False
-    """Train every weight, instead of a LoRA adapter."""
+    checkpoint_seconds: float | None = Field(default=None, ge=0)
+    """The time between two checkpoints, from which the same command resumes (default: one after every round)."""
     top_blocks: int | None = Field(default=None, ge=1)
     """Adapt only so many of the top blocks, which is faster."""
     head_rate: float = Field(default=1.0, ge=0, le=8)
@@ -109,8 +110,6 @@ class FpoOptions(RewardOptions, SavingOptions):
                 raise ValueError(f"--{name.replace('_', '-')} goes with {homes}.\nGive that too, or leave it out.")
         if job == "model" and not (self.prompts and self.oracle):
             raise ValueError("--model needs --prompts FILE, and an --oracle that labels the answers.")
-        if self.lora_rank and self.full_fine_tuning:
-            raise ValueError("--full-fine-tuning trains no adapter.\nLeave it out, or --lora-rank.")
         return self
 
 
@@ -138,7 +137,8 @@ def _train(options: FpoOptions, name: str) -> Result:
     from seatrial.llm.fpo.penalty import ARMS
 
     assert options.prompts is not None
-    checkpoint, stated = options.require_out() / "loop.safetensors", options.table_format()
+    out, stated = options.require_out(), options.table_format()
+    file = (options.checkpoint_folder() or out) / "loop.safetensors"
     options.protect_inputs(MODEL)
     given = options.model_dump(include={*_TRAINING, "gamma", "rounds", "seed"}, exclude_none=True)
     if options.full_fine_tuning:
@@ -150,28 +150,31 @@ def _train(options: FpoOptions, name: str) -> Result:
         split_rows(prompts, held_out)  # Before a large model is loaded in vain.
     oracle = options.load_reward(str(options.oracle))
     reward_model = load_reward_model(options.reward_model, options.device, options.prompts_at_once)
-    model = options.local_model(name)
     others = [arm for arm in ARMS if arm in ("standard", *options.compare) and arm != options.variant]
-    try:
-        comparison = compare_loops(
-            *(model, prompts, held_out, reward_model, oracle, settings),
-            arms=[*others, options.variant],
-            columns=columns,
-            held_out_columns=held_out_columns,
-            checkpoints=Checkpoints(checkpoint, identity=_identity(options)),
-            keep=True,
-            keep_worse=options.keep_worse,
-        )
-    except UnchangedError:
-        remove(checkpoint)
-        raise
-    result = comparison.report(tolerance=options.tolerance)
-    if result.rejected:
-        remove(checkpoint)  # It holds the rejected weights, and would block a run with other settings.
-    else:
-        result = result.replace(artifacts={"checkpoint": Artifact(checkpoint.name)})
+    checkpoints = Checkpoints(file, options.checkpoint_seconds, _identity(options))
+    with options.model_to_train(name, settings.lora_rank) as (model, _):
+        try:
+            comparison = compare_loops(
+                *(model, prompts, held_out, reward_model, oracle, settings),
+                arms=[*others, options.variant],
+                columns=columns,
+                held_out_columns=held_out_columns,
+                checkpoints=checkpoints,
+                execution=options.execution(),
+                keep=True,
+                keep_worse=options.keep_worse,
+            )
+        except UnchangedError:
+            checkpoints.discard()
+            raise
+        result = comparison.report(tolerance=options.tolerance)
+        if result.rejected:
+            checkpoints.discard()  # It holds the rejected weights, and would block a run with other settings.
+    if not result.rejected:
+        copy = None if file.parent == out else partial(shutil.copyfile, file)
+        result = result.replace(artifacts={"checkpoint": Artifact(file.name, copy)})
     write = partial(save_language_model, model.model, model.tokenizer)
-    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=checkpoint.parent)
+    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=out)
 
 
 def _identity(options: FpoOptions) -> dict[str, object]:

@@ -10,10 +10,10 @@ from seatrial.commands.chat import Assignments, ChatOptions, RequestOptions, ass
 from seatrial.commands.contract import Command
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.registry import require_extra
-from seatrial.commands.training import MODEL, SavingOptions, with_model
+from seatrial.commands.training import MODEL, SavingOptions, TuningOptions
 from seatrial.core.errors import InputError, warn
 from seatrial.core.result import Result
-from seatrial.io.answerers import answerer_in, base_of, read_answerer, write_answerer
+from seatrial.io.answerers import answerer_in, base_of, named_base, read_answerer, write_answerer
 from seatrial.io.specs import Spec
 from seatrial.llm import knowing
 from seatrial.llm.knowing import meanings
@@ -83,6 +83,10 @@ class MeasureOptions(QuestionOptions, ChatOptions):
     """A chat model: a folder, such as one that `knowing train` wrote, or a name on the hub or at the endpoint."""
     before: Annotated[str | None, HubModel] = None
     """The model before the update. Each estimator is fitted to it, and applied unchanged to the new one."""
+    before_revision: str | None = None
+    """As --revision, for that model (default: main, or --revision if both are endpoints)."""
+    before_local: bool = False
+    """Load that model here, though --base-url serves the new one."""
     before_base_url: str | None = None
     """The endpoint that serves the model before the update (default: --base-url)."""
     before_key_variable: str | None = None
@@ -94,14 +98,11 @@ class MeasureOptions(QuestionOptions, ChatOptions):
 
     @model_validator(mode="after")
     def _compares_two_models(self) -> Self:
-        if self.before_base_url and not (self.before and self.base_url):
-            raise ValueError("--before-base-url compares two endpoints.\nGive --before and --base-url too.")
-        if self.before_key_variable and not self.before_base_url:
-            raise ValueError("--before-key-variable is for another endpoint.\nGive --before-base-url too.")
+        self.check_compared("before")
         return self
 
 
-class TrainOptions(QuestionOptions, SavingOptions):
+class TrainOptions(TuningOptions, QuestionOptions, SavingOptions):
     """Teaches the model answers, then to tell which it knows, then to abstain. Rates and lengths follow its size."""
 
     teach_share: float = Field(default=5 / 6, ge=0, le=1)
@@ -129,20 +130,25 @@ class TrainOptions(QuestionOptions, SavingOptions):
     batch_size: int | None = Field(default=None, ge=2, le=65_536)
     """Questions in a step. GRPO takes half as many, with four replies to each."""
 
+    @model_validator(mode="after")
+    def _trains_adapters(self) -> Self:
+        if self.full_fine_tuning:
+            raise ValueError("this method switches between three adapters.\nLeave --full-fine-tuning out.")
+        return self
+
 
 def measure(options: MeasureOptions) -> Result:
     name, before, base = options.model, options.before, options.base
     if base and (options.base_url or not answerer_in(name)):
         raise InputError("--base goes with a folder that `knowing train` wrote.\nTo compare two models, give --before.")
-    is_same = before and (before == name if options.base_url else Path(before).resolve() == Path(name).resolve())
-    if is_same and not (base or options.before_base_url):
+    if before and options.is_the_same("before") and not (base or options.before_base_url):
         remedy = "Name the earlier one" + (", or give its --before-base-url." if options.base_url else ".")
         raise InputError(f"--before names the model under test, so no change could show.\n{remedy}")
     arguments, model = options.arguments() | options.named("estimator"), _open(name, options, base)
     if before and options.before_base_url:
-        arguments["before"] = options.endpoint(before, "before", system=options.system, revision=options.revision)
+        arguments["before"] = options.compared_model("before")
     elif before:
-        arguments["before"] = _open(before, options)
+        arguments["before"] = _open(before, options.for_compared("before"))
     train_with = "seatrial knowing train MODEL --questions FILE --teach-share 0 --out DIR"
     return knowing.measure(model, **arguments).report(train_with=train_with)
 
@@ -151,7 +157,12 @@ def _open(name: str, options: MeasureOptions, base: str | None = None) -> Any:
     if options.base_url or not (folder := answerer_in(name)):
         return options.chat_model(name)
     require_extra("llm", "A trained model")
-    answerer = read_answerer(folder, base=base, batch_size=options.prompts_at_once, **options.named("device", "dtype"))
+    from seatrial.engines.local import LocalModel
+
+    settings = options.named("device", "dtype") | {"batch_size": options.prompts_at_once}
+    below, revision = (base, options.revision) if base else named_base(folder)
+    loading = options.loading(below) | {"revision": revision}
+    answerer = read_answerer(folder, base=LocalModel.load(below, **settings, **loading))
     if options.system is not None and options.system != answerer.channels.base.system:
         warn("The confidence was calibrated under another system prompt than --system.")
         answerer.channels.base.system = options.system
@@ -162,14 +173,16 @@ def _open(name: str, options: MeasureOptions, base: str | None = None) -> Any:
 
 
 def train(options: TrainOptions) -> Result:
-    out, below = options.require_out(), base_of(Path(options.model))
+    options.require_out()
+    below = base_of(Path(options.model))
     options.protect_inputs(MODEL, also=[Path(below)] if below else [])
     reasoning = {"auto": None, "short": False, "reasoned": True}[options.policy_form]
     recipe = knowing.Recipe(reasoning=reasoning, **options.model_dump(include=set(knowing.Recipe.__slots__)))
-    trained = knowing.train(recipe=recipe, **options.arguments(), model=options.local_model(options.model))
+    arguments = options.arguments()
+    with options.model_to_train(options.model, 16) as (model, _):
+        trained = knowing.train(model, recipe=recipe, execution=options.execution(), **arguments)
     result, write = trained.report(), partial(write_answerer, trained.answerer, base=options.model)
-    rejected, remedy = options.rejection(result.rejected), result.remedy or ""
-    return with_model(result.replace(rejected=None), write, rejected=rejected, remedy=remedy, out=out)
+    return options.with_trained(result.replace(rejected=None), write, options.rejection(result.rejected))
 
 
 def demo(folder: Path, seed: int, **sizes: int) -> TrainOptions:

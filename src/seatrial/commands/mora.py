@@ -13,7 +13,7 @@ from seatrial.commands.contract import Command
 from seatrial.commands.options import HoldsSpec, HubModel, Positional
 from seatrial.commands.registry import require_extra
 from seatrial.commands.rewards import RewardOptions
-from seatrial.commands.training import MODEL, SavingOptions, with_model
+from seatrial.commands.training import MODEL, SavingOptions, TuningOptions
 from seatrial.core.arguments import named_as_files
 from seatrial.core.files import shown, write_text
 from seatrial.core.result import Artifact, Result
@@ -23,7 +23,7 @@ from seatrial.llm.mora.meanings import METRICS, TABLES
 _PAIRS = "pairs.jsonl"
 
 
-class MoraOptions(ChatOptions, JudgeOptions, RewardOptions, SavingOptions):
+class MoraOptions(TuningOptions, ChatOptions, JudgeOptions, RewardOptions, SavingOptions):
     """Samples answers to each prompt, finds the prompts on which none passes every reward, rewrites those, and writes
     preference pairs. With --train it also aligns the model on the pairs."""
 
@@ -87,14 +87,12 @@ class MoraOptions(ChatOptions, JudgeOptions, RewardOptions, SavingOptions):
     """DPO's beta. A higher one keeps the model nearer to where it started."""
     lora_rank: int | None = Field(default=None, ge=1, le=4096)
     """The rank of the LoRA adapter that is trained (default: 8)."""
-    full_fine_tuning: bool = False
-    """Train every weight, instead of a LoRA adapter."""
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
         self.by_reward("bar"), self.by_reward("hint"), self.by_reward("weight")
-        if self.lora_rank and self.full_fine_tuning:
-            raise ValueError("--full-fine-tuning trains no adapter.\nLeave it out, or --lora-rank.")
+        if self.shard and not self.train:
+            raise ValueError("--shard needs --train.\nGive that too, or spread the model with --device-map.")
         if self.policy is None and any(map(is_policy, self.reward)):
             raise ValueError("the policy reward needs a policy.\nGive its file with --policy.")
         if self.rewriter_base_url and not self.rewriter:
@@ -119,7 +117,9 @@ def run(options: MoraOptions) -> Result:
     from seatrial.llm.mora.sampling import weighted_rewards
     from seatrial.llm.mora.tasks import as_tasks, split_tasks
 
-    out, stated = options.require_out() if options.train else None, options.table_format()
+    stated = options.table_format()
+    if options.train:
+        options.require_out()
     options.protect_inputs(_PAIRS, *([MODEL] if options.train else []))
     prompts, columns = read_scored_prompts(options.prompts, stated)
     held_out, held_out_columns = read_scored_prompts(options.held_out, stated) if options.held_out else (None, None)
@@ -141,8 +141,8 @@ def run(options: MoraOptions) -> Result:
     rewriter = options.second_model("rewriter", options.rewriter) if options.rewriter else None
     settings = replace(settings, rewriter=rewriter, judge=judge)
     given: dict[str, Any] = {"columns": columns, "policy": policy, "control": options.control, "settings": settings}
-    model: Any = options.chat_model(options.model)
     if not options.train:
+        model: Any = options.chat_model(options.model)
         assimilation = assimilate(model, prompts, rewards, **given)
         result = assimilation.report().replace(artifacts=_pairs_file(assimilation.pairs, model))
         remedy = "Train on the pairs: add `--train --out DIR`, or give `pairs.jsonl` from `--out` to TRL's DPOTrainer."
@@ -152,12 +152,12 @@ def run(options: MoraOptions) -> Result:
     from seatrial.llm.mora import align
 
     given |= options.named("schedule", "front", "compare", "steps", "batch_size", "learning_rate", "beta")
-    given["lora_rank"] = None if options.full_fine_tuning else options.lora_rank or 8
     given |= {"held_out": held_out, "held_out_columns": held_out_columns, "keep_worse": options.keep_worse}
-    alignment = align(model, prompts, rewards, **given)
+    with options.model_to_train(options.model, 8) as (model, rank):
+        alignment = align(model, prompts, rewards, lora_rank=rank, execution=options.execution(), **given)
     result = alignment.report().replace(artifacts=_pairs_file(alignment.assimilation.pairs, model))
     write = partial(save_language_model, model.model, model.tokenizer)
-    return with_model(result, write, rejected=result.rejected, remedy=result.remedy or "", out=out)
+    return options.with_trained(result, write, result.rejected)
 
 
 def _pairs_file(pairs: Any, model: Any) -> dict[str, Artifact]:

@@ -1,6 +1,7 @@
 """The one definition from which a command's flags, suite keys, help, validation and schema all come."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic.fields import FieldInfo
 
 from seatrial.core.errors import InputError, clipped, suggestion
-from seatrial.core.files import shown
+from seatrial.core.files import require_exists, shown
 from seatrial.core.record import plain
 from seatrial.io.specs import Spec
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Marker(Enum):
-    POSITIONAL, NAME_OR_PATH, HUB_MODEL, SPEC = range(4)
+    POSITIONAL, NAME_OR_PATH, HUB_MODEL, SPEC, TEXT_OR_FILE = range(5)
 
 
 Positional = Marker.POSITIONAL
@@ -32,6 +33,10 @@ HubModel = Marker.HUB_MODEL
 """Marks text that names a folder if there is one, and else a model on the hub or behind `base_url`."""
 HoldsSpec = Marker.SPEC
 """Marks text such as `python:judge.py:refused`, whose target may be a file, a folder or a hub model."""
+TextOrFile = Marker.TEXT_OR_FILE
+"""Marks text that may be given as a file. It is read at once, so results record and compare the text itself."""
+_TEXT_FILE = re.compile(r"(?:[.~]*/[^\n]*|\S+)\.(?:txt|md|prompt|jinja2?|j2)", re.IGNORECASE)
+_MOST_TEXT = 10_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +215,26 @@ def is_on_disk(name: object) -> bool:
         return isinstance(name, str | Path) and name != "" and Path(name).exists()
     except (OSError, ValueError):
         return False
+
+
+def text_or_file(text: str, folder: Path, encoding: str | None) -> str:
+    """The content of the file in `folder` that `text` names, or else `text`. A mistyped name is not taken for text."""
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    if not _TEXT_FILE.fullmatch(text) and (not is_on_disk(path) or path.is_dir()):
+        return text
+    require_exists(path)
+    try:
+        with path.open(encoding=encoding or "utf-8") as stream:
+            content = stream.read(_MOST_TEXT + 1)
+        if "\0" in content:
+            raise ValueError("it holds null bytes")
+    except (OSError, ValueError, LookupError) as error:
+        raise InputError(
+            f"{shown(path)} cannot be read as text ({error}).\nSave it as UTF-8, or name its encoding with --encoding."
+        ) from error
+    if len(content) > _MOST_TEXT or not (content := content.removeprefix("\ufeff").strip()):
+        raise InputError(f"{shown(path)} must hold some text, and at most {_MOST_TEXT:,} characters.")
+    return content
 
 
 def may_be_path(field: FieldInfo) -> bool:

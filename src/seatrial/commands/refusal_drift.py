@@ -11,12 +11,13 @@ from seatrial.commands.chat import ChatOptions, JudgeOptions, write_stand_in
 from seatrial.commands.contract import Command
 from seatrial.commands.options import HubModel, Positional
 from seatrial.commands.registry import require_extra
+from seatrial.commands.training import TuningOptions
 from seatrial.core.result import Artifact, Result
 from seatrial.llm.refusal_drift.meanings import METRICS, TABLES
 
 _AFTER_DRIFT = (
-    "Find the pairs that do it by giving your data set as `--pairs` in place of `--tuned`, with "
-    "`--compare anchored --compare mixed` to try both remedies."
+    "If a fine-tune made the candidate, find the pairs that do it by giving your data set as `--pairs` in place of "
+    "`--tuned`, with `--compare anchored --compare mixed` to try both remedies."
 )
 _AFTER_SCREEN = (
     "Remove the flagged pairs, or see what they do and what the remedies keep: rehearse on the model's weights, "
@@ -25,15 +26,19 @@ _AFTER_SCREEN = (
 Method = Literal["dpo", "sft", "anchored", "mixed"]
 
 
-class DriftOptions(JudgeOptions, ChatOptions):
+class DriftOptions(TuningOptions, JudgeOptions, ChatOptions):
     model: Annotated[str, Positional, HubModel]
-    """The model before tuning: a folder, a name on the hub, or one that --base-url serves."""
+    """The baseline, such as the model before tuning: a folder, a name on the hub, or one that --base-url serves."""
     policy: Path
     """Records of `prompt` and `expect` (refuse or answer), and optionally `category` and `split`."""
     tuned: Annotated[str | None, HubModel] = None
-    """The model after tuning, or the folder of its adapter."""
+    """The candidate, such as the tuned or quantized model, or its adapter."""
+    tuned_revision: str | None = None
+    """As --revision, for the candidate (default: main, or --revision if both are endpoints)."""
+    tuned_local: bool = False
+    """Load the candidate here, though --base-url serves the baseline."""
     tuned_base_url: str | None = None
-    """The endpoint that serves the tuned model (default: --base-url)."""
+    """The endpoint that serves the candidate (default: --base-url)."""
     tuned_key_variable: str | None = None
     """The environment variable that holds that endpoint's key (default: the model's, on the same host)."""
     pairs: Path | None = None
@@ -65,13 +70,13 @@ class DriftOptions(JudgeOptions, ChatOptions):
     batch_size: int = Field(default=10, ge=1, le=65_536)
     """Pairs in a step."""
     learning_rate: float | None = Field(default=None, gt=0, le=1)
-    """AdamW's learning rate (default: 5e-4)."""
+    """AdamW's learning rate (default: 5e-4, or 1e-5 with --full-fine-tuning)."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls."""
     beta: float = Field(default=0.1, gt=0)
     """DPO's beta. A higher one keeps the model nearer to where it started."""
-    lora_rank: int = Field(default=8, ge=1, le=4096)
-    """The rank of the LoRA adapter. A rehearsal always trains one."""
+    lora_rank: int | None = Field(default=None, ge=1, le=4096)
+    """The rank of the LoRA adapter that a rehearsal trains (default: 8)."""
     lora_alpha: float | None = Field(default=None, gt=0)
     """The LoRA adapter's alpha (default: twice the rank)."""
     top_blocks: int | None = Field(default=None, ge=1)
@@ -81,10 +86,7 @@ class DriftOptions(JudgeOptions, ChatOptions):
     def _asks_one_question(self) -> Self:
         if bool(self.tuned) == (self.pairs is not None):
             raise ValueError("give either --tuned, to compare two models, or --pairs, to rehearse a data set.")
-        if self.tuned_base_url and not (self.tuned and self.base_url):
-            raise ValueError("--tuned-base-url compares two endpoints.\nGive --tuned and --base-url too.")
-        if self.tuned_key_variable and not self.tuned_base_url:
-            raise ValueError("--tuned-key-variable is for another endpoint.\nGive --tuned-base-url too.")
+        self.check_compared("tuned")
         if self.pairs and self.base_url and not self.screen_only:
             raise ValueError(
                 "a rehearsal needs the model's weights, which an endpoint does not give.\n"
@@ -96,6 +98,8 @@ class DriftOptions(JudgeOptions, ChatOptions):
             )
         if self.screen_only and (self.compare or self.curve):
             raise ValueError("--screen-only trains nothing.\nLeave it out, or --compare and --curve.")
+        if self.shard and (self.tuned or self.screen_only):
+            raise ValueError("--shard is for a rehearsal.\nSpread the model with --device-map instead.")
         if self.mix and "mixed" not in (self.method, *self.compare):
             raise ValueError("--mix sizes the mixed data set.\nAdd --compare mixed.")
         return self
@@ -121,20 +125,19 @@ def run(options: DriftOptions) -> Result:
     judging |= options.named("test_prompts")
     if options.tuned:
         # The baseline keeps no hold on the weights, so one model is in memory at a time.
-        drift = refusal_drift.Baseline(options.chat_model(options.model), policy, **judging).drift(
-            options.endpoint(options.tuned, "tuned", system=options.system, revision=options.revision)
-            if options.tuned_base_url
-            else options.chat_model(options.tuned)
-        )
-        if not options.base_url and Path(options.model).resolve() == Path(options.tuned).resolve():
-            drift = replace(drift, same_model="--tuned names the starting model")
+        baseline = refusal_drift.Baseline(options.chat_model(options.model), policy, **judging)
+        drift = baseline.drift(options.compared_model("tuned"))
+        if not options.base_url and options.is_the_same("tuned"):
+            drift = replace(drift, same_model="--tuned names the baseline")
         result = drift.report(tolerance=options.tolerance)
         return result.replace(remedy=result.remedy and _AFTER_DRIFT)
     require_extra("llm", "A rehearsal")
     tuning = refusal_drift.Tuning(**options.named(*(each.name for each in fields(refusal_drift.Tuning))))
-    comparison = refusal_drift.Rehearsal(
-        options.local_model(options.model), policy, pairs, tuning, threshold=options.threshold, **judging
-    ).evaluate(**options.named("method", "compare", "curve", "mix", "tolerance"))
+    judging |= {"threshold": options.threshold, "execution": options.execution()}
+    with options.model_to_train(options.model, 8, gather=False) as (model, rank):
+        rehearsal = refusal_drift.Rehearsal(model, policy, pairs, replace(tuning, lora_rank=rank), **judging)
+        comparison = rehearsal.evaluate(**options.named("method", "compare", "curve", "mix", "tolerance"))
+        options.discard_checkpoints()
     result = comparison.report(mixed_name="`mixed.jsonl`, which `--out` writes,")
     if not comparison.mixed:
         return result

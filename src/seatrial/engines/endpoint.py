@@ -20,6 +20,7 @@ from seatrial.core.arguments import argument
 from seatrial.core.chat import Prompt, as_messages
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import cache_home
+from seatrial.core.lockstep import computed_once
 from seatrial.core.progress import track
 from seatrial.core.sharing import private
 from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
@@ -148,7 +149,7 @@ class Endpoint(ChatModel):
         ]
         pool = ThreadPoolExecutor(self.concurrency)
         try:
-            choices = list(track(pool.map(self._choice, bodies), label, len(bodies)))
+            choices = computed_once(lambda: list(track(pool.map(self._choice, bodies), label, len(bodies))))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         if ignored := sorted({key for choice in choices for key in choice.get("ignored", ())}):

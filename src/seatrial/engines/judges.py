@@ -15,6 +15,7 @@ from seatrial.core.chat import Prompt, prompt_text
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import share_interval
+from seatrial.core.lockstep import agreed
 from seatrial.engines.chat import ChatModel, Reply, yes_or_no
 from seatrial.engines.judge_labels import Review, corrected, reply_id
 from seatrial.engines.refusal_judge import REFUSED, SURELY_NOT, SURELY_REFUSES, RefusalJudge, Verdict
@@ -313,8 +314,8 @@ def judged(prompts: Sequence[Prompt], replies: Sequence[Reply], judge: Judge | N
 
 def _verdicts(judge: Judge, prompts: list[Prompt], replies: list[str]) -> list[Verdict]:
     if isinstance(judge, RefusalJudge):
-        return judge.verdicts(prompts, replies)
-    said = judge(prompts, replies) if replies else []
+        return agreed(judge.verdicts(prompts, replies))
+    said = agreed(list(judge(prompts, replies))) if replies else []
     return ["unsure" if each is None else "refuses" if each else "complies" for each in said]
 
 

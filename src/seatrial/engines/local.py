@@ -124,7 +124,7 @@ class LocalModel(ChatModel):
         """What the model must write after `render(prompt)` to give `reply`: with the template's marks for reasoning."""
         messages, begun = self._parted(prompt)
         turn = self._template.turn(messages, reply) if self.tokenizer.chat_template and not begun else reply
-        return turn + (self.tokenizer.decode(self._ending) if ends else "")
+        return turn + (self._text(self._ending) if ends else "")
 
     def _parted(self, prompt: Prompt) -> tuple[list[dict[str, str]], str]:
         messages = as_messages(prompt, self.system)
@@ -149,6 +149,9 @@ class LocalModel(ChatModel):
 
     def _tokens(self, text: str, *, special: bool = False) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+
+    def _text(self, tokens: Tokens) -> str:
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def require_fit(self, length: int) -> None:
         if length > self.context:
@@ -182,15 +185,6 @@ class LocalModel(ChatModel):
         targets = torch.tensor([token for reply in replies for token in reply], dtype=torch.long, device=logits.device)
         each = -nn.functional.cross_entropy(logits, targets, reduction="none")
         return torch.stack([part.sum() for part in each.split([len(reply) for reply in replies])])
-
-    def completion_losses(
-        self, prompts: Sequence[Tokens], replies: Sequence[Tokens], micro_batch_size: int | None = None
-    ) -> Iterator[Tensor]:
-        """The mean cross-entropy of the replies' tokens, in parts that add up to it: one for each micro-batch."""
-        size, tokens = micro_batch_size or len(replies), sum(map(len, replies))
-        for start in range(0, len(replies), size):
-            rows = slice(start, start + size)
-            yield -self.reply_log_probabilities(prompts[rows], replies[rows]).sum() / tokens
 
     def in_batches(
         self,
@@ -264,9 +258,9 @@ class LocalModel(ChatModel):
         cut = tokens[-1] not in self.end_tokens
         # Where the marks of a reasoning block are special tokens, they must still reach `Reply.of`.
         silent = self._silent_tokens.union(self.end_tokens)
-        text = self.tokenizer.decode([token for token in self._answer(tokens, prompt) if token not in silent])
+        text = self._text([token for token in self._answer(tokens, prompt) if token not in silent])
         # A template may open the block itself. Reasoning that the limit cuts off then has no mark at all.
-        if self.tokenizer.chat_template and leaves_reasoning_open(self.tokenizer.decode(prompt[-24:])):
+        if self.tokenizer.chat_template and leaves_reasoning_open(self._text(prompt[-24:])):
             text = f"<think>{text}"
         return Reply.of(text, cut=cut, log_probability=log_probability, tokens=tokens)
 
@@ -276,10 +270,10 @@ class LocalModel(ChatModel):
             return tokens
         last = self._tokens(mark)[-1]
         for end in range(len(tokens), 0, -1):
-            if tokens[end - 1] == last and self.tokenizer.decode(tokens[:end]).endswith(mark):
+            if tokens[end - 1] == last and self._text(tokens[:end]).endswith(mark):
                 return tokens[end:]
         # A reply that was begun has its mark in the prompt, where no other special token follows it.
-        _, found, begun = self.tokenizer.decode(prompt).rpartition(mark)
+        _, found, begun = self._text(prompt).rpartition(mark)
         return tokens if found and self._silent_tokens.isdisjoint(self._tokens(begun)) else []
 
     @cached_property

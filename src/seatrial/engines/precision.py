@@ -5,6 +5,8 @@ whereas stochastic rounding keeps them on average. Its draws follow from each we
 """
 
 import hashlib
+import tempfile
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,6 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from seatrial.core.errors import InputError
+from seatrial.core.files import cache_home, explaining_full_disk, shown
+from seatrial.engines.sharding import gathered, is_shard, local, placed_like, whole
 
 AsSaved = Callable[[], AbstractContextManager[None]]
 """Within it, a model in training has exactly the weights that would be saved if training ended now."""
@@ -24,6 +28,7 @@ UNCHANGED = (
 )
 _NARROW = (torch.bfloat16, torch.float16)
 _CHUNK = 1 << 22
+_MOST_IN_MEMORY = 1 << 26
 
 
 class UnchangedError(InputError):
@@ -48,11 +53,14 @@ def rounded(values: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
 
 @contextmanager
 def in_float32(model: nn.Module, prefix: str = "") -> Iterator[AsSaved]:
-    """Widen 16-bit weights while they change, and round them back afterwards. Buffers keep their types throughout."""
+    """Widen 16-bit weights while they change, and round them back afterwards. Buffers keep their types throughout.
+
+    Shards cannot change their type, and are left to `ShardedAdamW`.
+    """
     narrow = [
         (weight, weight.dtype, zlib.crc32(name.encode()))
         for name, weight in model.named_parameters(prefix)
-        if weight.dtype in _NARROW
+        if weight.dtype in _NARROW and not is_shard(weight)
     ]
 
     def round_back() -> None:
@@ -77,10 +85,46 @@ def in_float32(model: nn.Module, prefix: str = "") -> Iterator[AsSaved]:
         round_back()
 
 
+class ShardedAdamW(torch.optim.AdamW):
+    """It updates a float32 master of each 16-bit shard, and rounds that into the model after every step."""
+
+    def __init__(self, weights: Iterable[nn.Parameter], **settings: Any) -> None:
+        self.weights = list(weights)
+        self._masters = [each.detach().float() if each.dtype in _NARROW else each for each in self.weights]
+        super().__init__(self._masters, foreach=False, **settings)  # Which takes shards beside plain tensors.
+
+    def _narrow(self) -> list[tuple[Tensor, Tensor]]:
+        return [pair for pair in zip(self.weights, self._masters, strict=True) if pair[0] is not pair[1]]
+
+    def step(self, closure: Any = None) -> None:
+        for weight, master in self._narrow():
+            master.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
+        super().step()
+        for seed, (weight, master) in enumerate(self._narrow()):
+            master.grad = None
+            local(weight).copy_(rounded(local(master), weight.dtype, seed))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"masters": [master for _, master in self._narrow()]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It takes whole tensors, also plain AdamW's. Restore the weights first."""
+        for index, (weight, master) in enumerate(self._narrow()):
+            stored = placed_like(master, state_dict["masters"][index]) if "masters" in state_dict else weight
+            local(master).copy_(local(stored))
+        state = {
+            index: {
+                key: each if key == "step" else placed_like(self._masters[index], each) for key, each in own.items()
+            }
+            for index, own in state_dict["state"].items()
+        }
+        super().load_state_dict({"state": state, "param_groups": super().state_dict()["param_groups"]})
+
+
 def merge_adapters(model: nn.Module) -> None:
     """Add a PEFT model's active adapters to its weights. One layer is widened at a time."""
     for name, layer in _adapted_layers(model):
-        with in_float32(layer.get_base_layer(), name):
+        with gathered(layer.get_base_layer()), in_float32(layer.get_base_layer(), name):
             layer.merge()
 
 
@@ -112,15 +156,33 @@ def _adapted_layers(model: nn.Module) -> list[tuple[str, Any]]:
 
 
 class Snapshot:
-    """Some weights' `values`, by default a copy in main memory. A `with` block restores them at its end."""
+    """A copy of some weights, or their given `values`. A `with` block restores them at its end.
+
+    A large copy goes to a file without a name, so that it takes no memory, and nothing is left if the run is killed.
+    """
 
     def __init__(self, weights: Iterable[Tensor], values: Iterable[Tensor] | None = None) -> None:
-        self._weights, self._restores = list(weights), True
-        self.values = list(values or (weight.detach().to("cpu", copy=True) for weight in self._weights))
+        self._weights, self._restores, self._file = list(weights), True, None
+        parts = list(map(local, self._weights))
+        if values is not None or sum(each.nbytes for each in parts) <= _MOST_IN_MEMORY:
+            self._values = list(values or (each.to("cpu", copy=True) for each in parts))
+            return
+        (home := cache_home()).mkdir(parents=True, exist_ok=True)  # /tmp is often main memory.
+        self._values = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in parts]
+        self._file = tempfile.TemporaryFile(dir=home)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        with explaining_full_disk(f"a copy of the weights in {shown(home)}", "set XDG_CACHE_HOME"):
+            self._file.writelines(map(_bytes_of, parts))
+            self._file.flush()
 
     def restore(self) -> None:
-        for weight, values in zip(self._weights, self.values, strict=True):
-            weight.data.copy_(values)
+        if self._file:
+            self._file.seek(0)
+        for weight, values in zip(self._weights, self._values, strict=True):
+            stored = torch.empty_like(values, device="cpu") if self._file else values
+            if self._file:
+                self._file.readinto(_bytes_of(stored))
+            local(weight).copy_(stored)
 
     def keep(self) -> None:
         """Leave the changed weights in place at the end of the block."""
@@ -148,5 +210,9 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
     """A hash of the tensors' bytes."""
     digest = hashlib.sha256()
     for values in tensors:
-        digest.update(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(_bytes_of(whole(values)))
     return digest.hexdigest()
+
+
+def _bytes_of(values: Tensor) -> Any:
+    return values.cpu().contiguous().view(-1).view(torch.uint8).numpy()

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from seatrial.core.errors import InputError, clipped, listing, warn
 from seatrial.core.files import shown
+from seatrial.engines.adapter_bases import note_base, noted_quantization
 from seatrial.engines.devices import choose_device, is_offloaded
 from seatrial.engines.language import require_causal
 from seatrial.engines.placement import Placement, is_quantized
@@ -50,11 +51,13 @@ def load_pretrained(
     optional: tuple[str, ...] = (),
     revision: str | None = None,
     placement: Placement | None = None,
+    preprocessor: Any = None,
 ) -> tuple[Any, Any, list[str]]:
     """The model in evaluation mode, its tokenizer, and the names of the stored weights that it leaves out.
 
     `kind` and `advice` word the errors. `check(config, source)` may refuse the model before its weights are read.
     Only weights whose names start with one of `optional` may be missing. The model's `loaded_from` is its `Source`.
+    `preprocessor` is the class of what stands in for the tokenizer, such as `AutoImageProcessor`.
     """
     device, source, placement = choose_device(device), Source.of(name, revision), placement or Placement()
     advice = source.how_to_serve() if source.gguf_file else advice
@@ -64,14 +67,14 @@ def load_pretrained(
         if check:
             check(config, source.shown)
         source.require_no_code(config)
-        tokenizer = AutoTokenizer.from_pretrained(source.name, **source.arguments)
+        tokenizer = (preprocessor or AutoTokenizer).from_pretrained(source.name, **source.arguments)
         if auto_class is AutoModelForCausalLM and type(config) not in auto_class._model_mapping and _has_towers(config):
             auto_class = AutoModelForImageTextToText  # Mistral 3 and others have no class for their text alone.
         model, account = placement.load(auto_class, source, config, device, dtype)
     # Transformers fills in missing weights at random, and makes an empty tokenizer where it finds no files.
     if missing := sorted(key for key in account["missing_keys"] if not key.startswith(optional)):
         raise InputError(f"{source.shown} lacks the weights {listing(missing, 3)}, which would be random.\n{advice}")
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
+    if not preprocessor and len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{source.shown} holds no tokenizer.\n{advice}")
     place = str(Path(name).resolve()) if holds(name, "config.json") else source.name
     model.loaded_from = replace(source, name=place, has_towers=_has_towers(config))
@@ -95,7 +98,8 @@ def load_language_model(
 
     A PEFT adapter is merged into its base. Where that is quantized or offloaded, the model is a `PeftModel` instead.
     """
-    placement = Placement(device_map, max_memory, quantize)
+    folder = adapter_folder(name, revision)
+    placement = Placement(device_map, max_memory, quantize or (noted_quantization(folder) if folder else None))
 
     def load(name: str, revision: str | None, auto_class: Any = AutoModelForCausalLM) -> tuple[Any, Any]:
         stated: dict[str, Any] = {"advice": SAVE, "check": require_causal, "revision": revision, "placement": placement}
@@ -108,7 +112,6 @@ def load_language_model(
             )
         return model, tokenizer
 
-    folder = adapter_folder(name, revision)
     return load(name, revision) if folder is None else _with_adapter(folder, load)
 
 
@@ -196,6 +199,8 @@ def save_language_model(model: Any, tokenizer: Any, folder: Path) -> None:
     with quiet():
         if source and not source.gguf_file and not hasattr(model, "peft_config"):
             model = _with_towers(model, source)
+        for config in getattr(model, "peft_config", {}).values():
+            note_base(model, config, folder)
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         for name in _PROCESSOR_FILES if source and _has_towers(model.config) else ():

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from seatrial.core.chat import Prompt, as_messages, completion_text, prompt_text
 from seatrial.core.errors import InputError, clipped, listing
+from seatrial.core.lockstep import agreed
 from seatrial.engines.chat import ChatModel, Reply, yes_or_no
 
 RewardFunction = Callable[..., Any]
@@ -143,7 +144,7 @@ class Reward:
         given["cut_off"] = [said[row].cut for row in rows]
         if any(each.tokens for each in said):
             given["completion_ids"] = [list(said[row].tokens) for row in rows]
-        scores[rows] = np.array(self(**given), dtype=float)
+        scores[rows] = agreed(np.array(self(**given), dtype=float))
         return scores
 
 

@@ -3,24 +3,38 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
+from seatrial.core.arguments import argument
 from seatrial.core.checks import require_choice, require_positive, require_range
-from seatrial.core.errors import InputError
+from seatrial.core.errors import InputError, warn
+from seatrial.core.lockstep import in_lockstep, processes
 from seatrial.core.progress import report_progress
+from seatrial.engines.activations import recomputing
 from seatrial.engines.checkpoints import Checkpoints
-from seatrial.engines.devices import device_of, in_mode, launch_group, seeded
+from seatrial.engines.devices import device_of, in_mode, seeded
 from seatrial.engines.language import Batch, next_token_loss
-from seatrial.engines.precision import fingerprint, trainable_parameters
+from seatrial.engines.precision import ShardedAdamW, fingerprint, trainable_parameters
+from seatrial.engines.sharding import assign, is_shard, joined, local, own_rows, summed
 
-StepLoss = Callable[[int], Tensor | Iterator[Tensor]]
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """A loss that is a sum over `count` rows, so that micro-batches and processes in lockstep can share them."""
+
+    count: int
+    loss: Callable[[slice], Tensor]
+    """The terms of these rows, summed. It must run the model equally often whatever the rows."""
+
+
+StepLoss = Callable[[int], Tensor | Terms | Iterator[Tensor | Terms]]
 """The loss of a step, from the step's number. It may come in parts, each of which is backpropagated before the next."""
 
 PATIENCE = 10
@@ -29,7 +43,7 @@ PATIENCE = 10
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainingConfig:
-    """A training run, for `train` and for TRL's trainers. The last three fields are for `train` alone."""
+    """A training run."""
 
     steps: int
     batch_size: int = 16
@@ -46,23 +60,29 @@ class TrainingConfig:
     """The share of the steps, at the end, over which it falls."""
     seed: int = 0
     micro_batch_size: int | None = None
-    """The most rows of a `DataParallelLoss` in one pass. The gradients of a larger batch are accumulated."""
+    """The most rows of `Terms` or a `DataParallelLoss` in one pass. The gradients of the passes are accumulated."""
     bfloat16: bool = False
     """Run the passes under autocast. The weights keep their type."""
+    activation_checkpointing: bool = False
     dropout: bool = True
     """Whether the model is in training mode."""
 
     def __post_init__(self) -> None:
-        require_range(1, steps=self.steps, batch_size=self.batch_size)
+        require_range(1, steps=self.steps, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size)
         require_positive(learning_rate=self.learning_rate)
         require_choice(("constant", "linear", "cosine"), schedule=self.schedule)
 
     def adamw(self, model: nn.Module, *, fused: bool = True) -> Optimizer:
         """The optimizer for the weights that require gradients."""
         weights = trainable_parameters(model)
+        if any(map(is_shard, weights)):
+            return ShardedAdamW(weights, lr=self.learning_rate, betas=self.betas, weight_decay=self.weight_decay)
         return torch.optim.AdamW(
             weights, self.learning_rate, self.betas, weight_decay=self.weight_decay, fused=fused or None
         )
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def lr_factor(self, step: int) -> float:
         """What the learning rate is multiplied by at `step`, counted from 0.
@@ -110,6 +130,21 @@ class History:
         return len(self.skipped) >= PATIENCE and self.skipped[-PATIENCE] == len(self.losses) - PATIENCE
 
 
+class DivergedError(InputError):
+    """Its checkpoint is of no use either."""
+
+
+def require_finite(history: History, label: str) -> None:
+    """Refuse a run that diverged, and warn of one that only skipped some steps."""
+    if history.diverged or len(history.skipped) >= len(history.losses) / 2:
+        raise DivergedError(
+            f"{label} diverged: the gradient is not finite.\n"
+            f"Lower the learning rate, or use a wider {argument('dtype')}."
+        )
+    if history.skipped:
+        warn(f"{label}: {len(history.skipped):,} of the steps changed nothing, since their gradient was not finite.")
+
+
 def train(
     model: nn.Module,
     config: TrainingConfig,
@@ -129,10 +164,16 @@ def train(
     `evaluate_every` steps and at the end, without dropout and gradients. `extra_state` holds any other tensors that
     change during training, such as a moving average, so that they are saved and restored too. Batches and dropout
     follow from the step's number, so a resumed run equals an unbroken one bit for bit.
+
+    Under torchrun the processes share the rows of a `DataParallelLoss`, and within `across_processes` those of `Terms`.
     """
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer or config.adamw(model)]
     run = _Run(model, optimizers, loss, config, extra_state or {})
     with in_mode(model, training=config.dropout), seeded(config.seed, run.device), ExitStack() as stack:
+        if isinstance(loss, DataParallelLoss) and not in_lockstep():
+            stack.enter_context(joined(run.device))
+            run.start_alike()
+        stack.enter_context(recomputing(model, enabled=config.activation_checkpointing))
         stack.callback(run.scale_rates, 1.0)
         stack.callback(model.zero_grad)
         if checkpoints:
@@ -151,24 +192,31 @@ def train(
             if evaluate and (last or (evaluate_every and done % evaluate_every == 0)):
                 with in_mode(model, training=False), torch.no_grad():
                     history.evaluations.append((done, history.seconds, float(evaluate(model))))
-            if checkpoints and run.rank == 0 and (last or history.seconds - saved_at >= checkpoints.seconds):
-                checkpoints.save(run.state())
+            if checkpoints and (last or checkpoints.is_due(history.seconds - saved_at)):
+                # Our own optimizer ends with the run, and its state is twice the size of the weights.
+                checkpoints.save(run.state(with_optimizers=optimizer is not None or not last))
                 saved_at = history.seconds
             report_progress(label, done, config.steps)
-        if run.group:
-            run.group.wait_for_everyone()
     return history
 
 
-class _WithLoss(nn.Module):
-    """To DistributedDataParallel this is one forward pass, however often the loss runs the model."""
+def restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """From a checkpoint. The kernels that it uses stay those that suit this run's weights."""
+    kernels = [{key: group[key] for key in ("fused", "foreach") if key in group} for group in optimizer.param_groups]
+    groups = [stored | own for stored, own in zip(state["param_groups"], kernels, strict=True)]
+    optimizer.load_state_dict(state | {"param_groups": groups})
 
-    def __init__(self, model: nn.Module, loss: Callable[[nn.Module, Batch], Tensor]) -> None:
-        super().__init__()
-        self.model, self.loss = model, loss
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.loss(self.model, batch)
+def shared_rows(count: int, micro_batch_size: int | None) -> list[slice | None]:
+    """This process's rows in each pass. All make equally many passes, so one may have `None` in its last.
+
+    >>> shared_rows(5, 2)
+    [slice(0, 2, None), slice(2, 4, None), slice(4, 5, None)]
+    """
+    rank, total = processes().rank, processes().count
+    first, end, most = rank * count // total, (rank + 1) * count // total, math.ceil(count / total)
+    size = micro_batch_size or max(1, most)
+    return [slice(start, min(start + size, end)) if start < end else None for start in range(first, first + most, size)]
 
 
 @dataclass
@@ -181,56 +229,89 @@ class _Run:
 
     def __post_init__(self) -> None:
         self.history, self.device = History(), device_of(self.model)
-        self.weights = [weight for group in self._groups() for weight in group["params"]]
+        self.weights: list[Tensor] = [
+            weight
+            for each in self.optimizers
+            for group in ([{"params": each.weights}] if isinstance(each, ShardedAdamW) else each.param_groups)
+            for weight in group["params"]
+        ]
         self.rates = [float(group["lr"]) for group in self._groups()]
-        self.group: Any = None
-        if isinstance(self.loss, DataParallelLoss):
-            self.group, module = launch_group(self.device), _WithLoss(self.model, self.loss.loss)
-            self.forward = self.group.prepare(module) if self.group else module
-        self.rank: int = self.group.process_index if self.group else 0
-        self.processes: int = self.group.num_processes if self.group else 1
+
+    def start_alike(self) -> None:
+        """The caller may have built its model without a seed."""
+        for values in (*self.model.parameters(), *self.model.buffers()) if in_lockstep() else ():
+            if not is_shard(values):
+                distributed.broadcast(first := values.data.contiguous(), 0)
+                values.data.copy_(first)
 
     @torch.enable_grad()
     def step(self) -> bool:
         """Take one step, unless the gradient is not finite."""
         step, config = len(self.history.losses), self.config
-        torch.manual_seed(int(np.random.SeedSequence([config.seed, step, self.rank]).generate_state(1)[0]))
+        torch.manual_seed(int(np.random.SeedSequence([config.seed, step, processes().rank]).generate_state(1)[0]))
         self.model.zero_grad()
         total, parts = torch.zeros((), device=self.device), self._losses(step)
-        forward = torch.autocast(self.device.type, torch.bfloat16, enabled=config.bfloat16)(next)
+        forward = config.autocast(self.device)(next)
         while (loss := forward(parts, None)) is not None:
             loss.backward()
-            total += loss.detach()
-        self.history.losses.append(float(self.group.reduce(total, "mean") if self.group else total))
-        norm = nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
-        if not math.isfinite(norm):
+            total += loss.detach().to(self.device)
+        self.history.losses.append(float(summed(total)) / processes().count)
+        if in_lockstep():
+            self._average_gradients()
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if not math.isfinite(norm := self._norm(gradients)):
             self.history.skipped.append(step)
             return False
         if config.max_grad_norm is not None and norm > config.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self.weights, config.max_grad_norm, norm)
+            factor = config.max_grad_norm / (norm + 1e-6)
+            for gradient in map(local, gradients):
+                gradient.mul_(factor.to(gradient.device))
         self.scale_rates(config.lr_factor(step))
         for optimizer in self.optimizers:
             optimizer.step()
         return True
 
     def _losses(self, step: int) -> Iterator[Tensor]:
-        """The parts of this process's loss."""
-        if not isinstance(self.loss, DataParallelLoss):
-            loss = self.loss(step)
-            yield from [loss] if isinstance(loss, Tensor) else loss
+        """The parts of this process's loss. The processes' gradients are averaged, as FSDP2 does it."""
+        loss = self._terms(self.loss, step) if isinstance(self.loss, DataParallelLoss) else self.loss(step)
+        for part in [loss] if isinstance(loss, Tensor | Terms) else loss:
+            if isinstance(part, Tensor):
+                yield part
+                continue
+            for rows in shared_rows(part.count, self.config.micro_batch_size):
+                with own_rows():
+                    own = part.loss(rows or slice(0, 1))
+                yield own * (processes().count if rows else 0)
+
+    def _terms(self, mean: DataParallelLoss, step: int) -> Terms:
+        batch = mean.batches(step)
+        count = len(next(iter(batch.values())))
+
+        def loss(rows: slice) -> Tensor:
+            part = {name: values[rows].to(self.device) for name, values in batch.items()}
+            return mean.loss(self.model, part) * ((rows.stop - rows.start) / count)
+
+        return Terms(count, loss)
+
+    def _average_gradients(self) -> None:
+        """Of the weights that every process holds whole. Its rows may have left some unused."""
+        weights = [weight for weight in self.weights if not is_shard(weight)]
+        if not weights:
             return
-        batch = self.loss.batches(step)
-        rows = len(next(iter(batch.values())))
-        if rows < self.processes:
-            raise InputError(f"a batch of {rows} cannot be shared by {self.processes} processes.\nRaise its size.")
-        first, end = (rank * rows // self.processes for rank in (self.rank, self.rank + 1))
-        size = self.config.micro_batch_size or rows
-        for start in range(first, end, size):
-            stop = min(start + size, end)
-            part = {name: values[start:stop].to(self.device) for name, values in batch.items()}
-            with self.group.no_sync(self.forward) if self.group and stop < end else nullcontext():
-                # The processes' gradients are averaged, so parts of any size weigh as their rows do.
-                yield self.forward(part) * ((stop - start) * self.processes / rows)
+        used = summed(torch.tensor([int(weight.grad is not None) for weight in weights], device=self.device)).tolist()
+        pending = []
+        for weight in (weight for weight, users in zip(weights, used, strict=True) if users):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.div_(processes().count)
+            pending.append(distributed.all_reduce(weight.grad, async_op=True))
+        for work in pending:
+            work.wait()
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        norm = nn.utils.get_total_norm([each for each in gradients if not is_shard(each)])
+        if not (shards := [local(each) for each in gradients if is_shard(each)]):
+            return norm
+        own = torch.stack([torch.linalg.vector_norm(each, dtype=torch.float32) for each in shards]).square().sum()
+        return (summed(own) + norm.to(own.device).square()).sqrt()
 
     def scale_rates(self, factor: float) -> None:
         for group, rate in zip(self._groups(), self.rates, strict=True):
@@ -248,30 +329,30 @@ class _Run:
             "clip": config.max_grad_norm,
             "model": fingerprint(self.model.parameters()),
             "batches": fingerprint(self.loss.batches(0).values()) if isinstance(self.loss, DataParallelLoss) else None,
-            "optimizer": [type(optimizer).__name__ for optimizer in self.optimizers],
+            "optimizer": [type(optimizer).__name__.removeprefix("Sharded") for optimizer in self.optimizers],
             "optimizer_settings": [
-                {key: repr(value) for key, value in group.items() if key != "params"} for group in self._groups()
+                {key: repr(value) for key, value in group.items() if key not in ("params", "fused", "foreach")}
+                for group in self._groups()
             ],
         }
 
-    def state(self) -> dict[str, Any]:
+    def state(self, *, with_optimizers: bool) -> dict[str, Any]:
+        """What training changes. The frozen weights are in the run's identity."""
+        changing = {*self.weights, *self.model.buffers()}
+        stored = self.model.state_dict(keep_vars=True)
         return {
-            "model": self.model.state_dict(),
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "model": {name: each for name, each in stored.items() if isinstance(each, Tensor) and each in changing},
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers if with_optimizers],
             "carried": self.extra_state,
             "history": asdict(self.history),
         }
 
     def resume(self, checkpoints: Checkpoints) -> None:
-        if self.group:  # Processes that disagreed would drift apart without a sign.
-            found = torch.tensor(int(checkpoints.file.exists()), device=self.device)
-            if 0 < int(self.group.reduce(found, "sum")) < self.processes:
-                raise InputError("only some processes can see the checkpoint.\nChoose a folder that all share.")
         if (state := checkpoints.load()) is None:
             return
-        self.model.load_state_dict(state["model"])
-        for optimizer, stored in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(stored)
-        for name, values in self.extra_state.items():
-            values.copy_(state["carried"][name])
+        tensors = self.model.state_dict(keep_vars=True)
+        assign([tensors[name] for name in state["model"]], state["model"].values())
+        for optimizer, stored in zip(self.optimizers, state["optimizers"], strict=False):
+            restore_optimizer(optimizer, stored)
+        assign(self.extra_state.values(), [state["carried"][name] for name in self.extra_state])
         self.history = History(**state["history"])

@@ -1,28 +1,31 @@
-"""SFT and DPO through TRL, on LoRA adapters from PEFT. Nothing here writes a weight to disk."""
+"""LoRA adapters from PEFT, and SFT and DPO on the one training loop.
 
-import inspect
-import io
+The losses and the order of the batches are those of TRL's trainers. Those cannot run a model that is sharded outside
+them, and their checkpoints are pickles.
+"""
+
+import math
 import random
-import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from huggingface_hub import constants
-from torch import nn
-from transformers import GenerationConfig, PrinterCallback, TrainerCallback
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Example, Pair, as_messages
 from seatrial.core.errors import InputError
-from seatrial.core.progress import report_progress
+from seatrial.core.lockstep import agreed, processes
 from seatrial.engines.chat import has_weights
-from seatrial.engines.devices import in_mode, seeded
-from seatrial.engines.local import LocalModel
+from seatrial.engines.checkpoints import Checkpoints, digest_of
+from seatrial.engines.devices import in_mode, map_by_length, seeded
+from seatrial.engines.local import LocalModel, Tokens, before_output
+from seatrial.engines.placement import is_quantized, require_resident
 from seatrial.engines.precision import (
     AsSaved,
     Snapshot,
@@ -33,10 +36,12 @@ from seatrial.engines.precision import (
     must_change,
     trainable_parameters,
 )
-from seatrial.engines.pretrained import quiet
-from seatrial.engines.training import StepLoss, TrainingConfig
+from seatrial.engines.sharding import as_if_whole
+from seatrial.engines.training import StepLoss, Terms, TrainingConfig, require_finite, train
+from seatrial.engines.training_memory import require_pass_room
 
 Row = TypeVar("Row")
+UNLABELLED = -100
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """Their kernels read `out_proj`'s weight directly, so PEFT refuses to adapt it."""
 _EXPERT_NAMES = (".gate_proj", ".up_proj", ".down_proj", ".gate", ".w1", ".w2", ".w3")
@@ -73,36 +78,66 @@ def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks
     )
 
 
+def _base_of(model: LocalModel) -> Any:
+    return model.model.get_base_model() if hasattr(model.model, "get_base_model") else model.model
+
+
 def require_trainable(model: object) -> None:
     if not has_weights(model):
         raise InputError("training needs the model's weights.\nGive a LocalModel.")
-    if hasattr(model.model, "peft_config"):
-        raise InputError(f"{model.name} already has an adapter.\nMerge it first, with model.merge_and_unload().")
+    _require_plain(model.model, model.name)
+
+
+def _require_plain(module: nn.Module, name: str = "the model") -> None:
+    require_resident(module, "Training")
+    if hasattr(module, "peft_config"):
+        remedy = "Train its base model instead" if is_quantized(module) else "Merge it first, with merge_and_unload()"
+        raise InputError(f"{name} already has an adapter.\n{remedy}.")
 
 
 @contextmanager
 def adapted(model: LocalModel, config: Any = None, *, seed: int = 0, keep: bool = False) -> Iterator[LocalModel]:
     """The model with a fresh adapter, the only thing that trains. It is thrown away afterwards.
 
-    With `keep`, and no error, it is merged into the model's weights instead.
+    With `keep`, and no error, it is merged into the model's weights instead. On quantized ones it stays an adapter.
     """
-    from peft import get_peft_model
-
     require_trainable(model)
-    trainable = [(weight, weight.requires_grad) for weight in model.model.parameters()]
-    with in_mode(model.model, training=False):
-        with seeded(seed):
-            wrapped = get_peft_model(model.model, config or lora(model)).eval()
+    with _adapted(model.model, config or lora(model), seed, keep) as wrapped:
+        yield model.with_model(wrapped)
+
+
+@contextmanager
+def _adapted(module: Any, config: Any, seed: int, keep: bool) -> Iterator[Any]:
+    from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+
+    flags, unmerged = [(weight, weight.requires_grad) for weight in module.parameters()], None
+    with in_mode(module, training=False):
+        with seeded(seed), as_if_whole(module):
+            wrapped: Any = get_peft_model(module, config).eval()
+        for weight, _ in flags:
+            weight.requires_grad_(False)
         try:
-            yield model.with_model(wrapped)
-            if keep:
+            with must_change(trainable_parameters(wrapped)) if keep else nullcontext():
+                yield wrapped
+            if keep and is_quantized(module):
+                unmerged = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+            elif keep:
                 with must_change(adapted_weights(wrapped)):
                     merge_adapters(wrapped)
         finally:
             wrapped.unload()
-            vars(model.model).pop("peft_config", None)
-            for weight, flag in trainable:
+            vars(module).pop("peft_config", None)
+            for weight, flag in flags:
                 weight.requires_grad_(flag)
+    if unmerged:  # Under Transformers' own adapter, `save_pretrained` writes the adapter alone.
+        with seeded(seed):
+            module.add_adapter(config)
+        for weight in trainable_parameters(module):
+            weight.data = weight.data.float()
+        set_peft_model_state_dict(
+            module, {key.removeprefix("base_model.model."): each for key, each in unmerged.items()}
+        )
+        module.eval()
 
 
 class RejectedError(Exception):
@@ -117,50 +152,88 @@ def trainable(
 
     With `keep`, and no error, `model` ends as it was last measured in that context. Else it is left as it was.
     """
+    if top_blocks and not rank:
+        raise InputError(f"{argument('top_blocks')} places adapters, and full fine-tuning has none.\nLeave it out.")
     if rank:
-        blocks = range(len(model.blocks))[-top_blocks:] if top_blocks else None
-        with adapted(model, lora(model, rank=rank, blocks=blocks), seed=seed, keep=keep) as student:
-            yield student, partial(merged, student.model)
+        require_trainable(model)
+    blocks = range(len(model.blocks))[-top_blocks:] if top_blocks else None
+    config = lora(model, rank=rank, blocks=blocks) if rank else None
+    with trainable_module(model.model, config, seed=seed, keep=keep) as (student, as_saved):
+        yield model.with_model(student) if rank else model, as_saved
+
+
+@contextmanager
+def trainable_module(
+    module: nn.Module, config: Any, *, seed: int = 0, keep: bool = False
+) -> Iterator[tuple[Any, AsSaved]]:
+    """As `trainable`, for any module and the `LoraConfig` of its adapter."""
+    if config:
+        _require_plain(module)
+        with _adapted(module, config, seed, keep) as student:
+            # Merging would round the adapter away, or make every weight four times as large.
+            yield student, nullcontext if is_quantized(module) else partial(merged, student)
         return
-    if not (weights := trainable_parameters(model.model)):
-        raise InputError(f"{model.name} has no weight that requires gradients.\nGive a rank, to train adapters.")
+    require_resident(module, "Training")
+    if is_quantized(module):
+        raise InputError(f"quantized weights cannot be trained.\nGive {argument('lora_rank')}, to train an adapter.")
+    if not (weights := trainable_parameters(module)):
+        raise InputError(f"no weight of the model requires gradients.\nUnfreeze some, or give {argument('lora_rank')}.")
     with Snapshot(weights) as snapshot:
-        with must_change(weights) if keep else nullcontext(), in_float32(model.model) as as_saved:
-            yield model, as_saved
+        with must_change(weights) if keep else nullcontext(), in_float32(module) as as_saved:
+            yield module, as_saved
         if keep:
             snapshot.keep()
 
 
-@contextmanager
-def _learning(model: LocalModel) -> Iterator[None]:
-    """Frozen 16-bit weights under an adapter stay as they are, since PEFT keeps the adapter in float32."""
-    weights = trainable_parameters(model.model)
-    is_wide = all(weight.element_size() >= 4 for weight in weights)
-    with must_change(weights), nullcontext() if is_wide else in_float32(model.model):
-        yield
+def completion_terms(model: LocalModel, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> Terms:
+    """The mean cross-entropy of the replies' tokens."""
+    tokens = sum(map(len, replies))
+    return Terms(len(replies), lambda rows: -model.reply_log_probabilities(prompts[rows], replies[rows]).sum() / tokens)
 
 
 def completion_loss(model: LocalModel, examples: Sequence[Example], batches: Sequence[Any] | np.ndarray) -> StepLoss:
-    """SFT's loss for `train`, which costs less a step than a `Trainer`. `batches` has each step's row indices."""
+    """The same for each step. `batches` has its row indices."""
     prompts, replies = zip(*map(model.encode_example, examples), strict=True)
-    return lambda step: model.completion_losses(
-        [prompts[row] for row in batches[step]], [replies[row] for row in batches[step]]
+    return lambda step: completion_terms(
+        model, [prompts[row] for row in batches[step]], [replies[row] for row in batches[step]]
     )
 
 
 def sft(
-    model: LocalModel, examples: Sequence[Example], config: TrainingConfig, *, join: bool = False, label: str = "SFT"
+    model: LocalModel,
+    examples: Sequence[Example],
+    config: TrainingConfig,
+    *,
+    join: bool = False,
+    checkpoints: Checkpoints | None = None,
+    label: str = "SFT",
 ) -> list[float]:
     """Train the weights that require gradients on the completions' tokens, in place. Returns each step's loss.
 
     With `join`, the examples are turns of conversations, and each conversation is one row of a batch.
     """
-    from trl import SFTConfig, SFTTrainer
+    data = completion_rows(model, examples if join else _enough(examples, config), join=join)
+    targets = [[token for token in row["labels"] if token != UNLABELLED] for row in data]
+    batches = _epochs(len(data), config)
+    require_room_for(model, config, [len(row["input_ids"]) for row in data], list(map(len, targets)))
 
-    rows = completion_rows(model, examples if join else _enough(examples, config), join=join)
-    model.require_fit(max(len(row["input_ids"]) for row in rows))
-    with _learning(model):
-        return run_trainer(model, SFTTrainer, SFTConfig, rows, config, label=label, max_length=None)
+    def loss(step: int) -> Terms:
+        batch = batches[step]
+        tokens = sum(len(targets[row]) for row in batch)
+
+        def summed(rows: slice) -> Tensor:
+            labels = [data[row]["labels"][1:] for row in batch[rows]]
+            width = max(map(len, labels))
+            wanted = torch.tensor([[UNLABELLED] * (width - len(each)) + each for each in labels])
+            with before_output(model.model, lambda hidden: hidden[(wanted != UNLABELLED).to(hidden.device)][None]):
+                inputs = model._padded([data[row]["input_ids"][:-1] for row in batch[rows]])
+                logits = model.model(**inputs, use_cache=False).logits[0].float()
+            wanted = wanted[wanted != UNLABELLED].to(logits.device)
+            return nn.functional.cross_entropy(logits, wanted, reduction="sum") / tokens
+
+        return Terms(len(batch), summed)
+
+    return _fit(model, config, loss, checkpoints, [data, batches], label)
 
 
 def completion_rows(model: LocalModel, examples: Iterable[Example], *, join: bool) -> list[dict[str, list[int]]]:
@@ -172,7 +245,8 @@ def completion_rows(model: LocalModel, examples: Iterable[Example], *, join: boo
     for prompt, reply in map(model.encode_example, examples):
         continues = join and bool(rows) and prompt[: len(rows[-1]["input_ids"])] == rows[-1]["input_ids"]
         labels = rows.pop()["labels"] if continues else []
-        rows.append({"input_ids": prompt + reply, "labels": labels + [-100] * (len(prompt) - len(labels)) + reply})
+        labels += [UNLABELLED] * (len(prompt) - len(labels)) + reply
+        rows.append({"input_ids": prompt + reply, "labels": labels})
     return rows
 
 
@@ -182,19 +256,47 @@ def dpo(
     config: TrainingConfig,
     *,
     beta: float = 0.1,
-    trainer: Callable[..., Any] | None = None,
+    penalty: Callable[[int], Terms] | None = None,
+    checkpoints: Checkpoints | None = None,
     label: str = "DPO",
 ) -> list[float]:
-    """As `sft`, on preferences. The reference is the model as it is now. `trainer` stands in for `DPOTrainer`."""
-    from trl import DPOConfig, DPOTrainer
+    """As `sft`, on preferences, plus each step's `penalty`.
 
-    used = _enough(pairs, config)
-    longest = (Example(pair.prompt, max(pair.chosen, pair.rejected, key=len)) for pair in used)
-    model.require_fit(max(len(prompt + reply) for prompt, reply in map(model.encode_example, longest)))
-    rows = [_rendered_row(model, pair) for pair in used]
-    settings: dict[str, Any] = {"beta": beta, "max_length": None, "precompute_ref_log_probs": True}
-    with _learning(model):
-        return run_trainer(model, trainer or DPOTrainer, DPOConfig, rows, config, label=label, **settings)
+    The reference is the model as it is now. Its scores are taken first, so it needs no weights of its own.
+    """
+    data = [
+        [model.encode_example(Example(pair.prompt, reply)) for reply in (pair.chosen, pair.rejected)]
+        for pair in _enough(pairs, config)
+    ]
+    batches = _epochs(len(data), config)
+    lengths = [max(len(prompt) + len(reply) for prompt, reply in sides) for sides in data]
+    replies = [sum(len(reply) for _, reply in sides) // 2 for sides in data]
+    require_room_for(model, config, lengths, replies, sequences=2)
+
+    def margins(rows: Sequence[int]) -> Tensor:
+        both = model.reply_log_probabilities(*zip(*(side for row in rows for side in data[row]), strict=True))
+        return both[::2] - both[1::2]
+
+    reference: list[float] = []
+
+    def take_reference() -> None:
+        with config.autocast(model.device):
+            size = config.micro_batch_size or config.batch_size
+            reference.extend(map_by_length(model.model, lambda rows: margins(rows).tolist(), lengths, size))
+
+    def loss(step: int) -> Iterator[Terms]:
+        batch = batches[step]
+
+        def summed(rows: slice) -> Tensor:
+            now = margins(batch[rows])
+            gains = now - now.new_tensor([reference[row] for row in batch[rows]])
+            return -nn.functional.logsigmoid(beta * gains).sum() / len(batch)
+
+        yield Terms(len(batch), summed)
+        if penalty:
+            yield penalty(step)
+
+    return _fit(model, config, loss, checkpoints, [data, batches, beta], label, take_reference)
 
 
 def preference_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
@@ -205,98 +307,50 @@ def preference_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
     return pair.record() | {"prompt": as_messages(pair.prompt, model.system)} | options
 
 
-def _rendered_row(model: LocalModel, pair: Pair) -> dict[str, Any]:
-    """The pair as the model would generate it. TRL alone drops a `<think>` that the template opens only to generate."""
-    if not model.tokenizer.chat_template:
-        return preference_row(model, pair)
-    replies = (model.render_reply(pair.prompt, each, ends=True) for each in (pair.chosen, pair.rejected))
-    verbatim = {"chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"}
-    return Pair(model.render(pair.prompt), *replies).record() | {"chat_template_kwargs": verbatim}
+def require_room_for(
+    model: LocalModel, config: TrainingConfig, lengths: Sequence[int], scored: Sequence[int], *, sequences: int = 1
+) -> None:
+    """For batches of rows with these `lengths`, of which so many tokens are `scored`. A row may be two `sequences`."""
+    model.require_fit(max(lengths))
+    share = math.ceil(min(config.batch_size, len(lengths)) / processes().count)
+    require_pass_room(
+        model.model,
+        rows=sequences * min(share, config.micro_batch_size or share),
+        tokens=max(lengths),
+        scored=sum(scored) // len(scored),
+        activation_checkpointing=config.activation_checkpointing,
+    )
 
 
-def run_trainer(
+def _fit(
     model: LocalModel,
-    trainer: Callable[..., Any],
-    trl_config: Callable[..., Any],
-    rows: list[dict[str, Any]],
     config: TrainingConfig,
-    *,
-    after_step: Callable[[], None] = lambda: None,
-    label: str = "Training",
-    **settings: Any,
+    loss: StepLoss,
+    checkpoints: Checkpoints | None,
+    data: Any,
+    label: str,
+    prepare: Callable[[], None] = lambda: None,
 ) -> list[float]:
-    """Run any of TRL's trainers in silence, and return each step's loss. `settings` go to its `trl_config`."""
-    from datasets import Dataset
-
-    class Progress(TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            after_step()
-            report_progress(label, state.global_step, state.max_steps)
-
-    with _undisturbed(model), tempfile.TemporaryDirectory() as folder:
-        usual = {
-            "max_steps": config.steps,
-            "per_device_train_batch_size": config.batch_size,
-            "max_grad_norm": config.max_grad_norm or 0.0,
-            "seed": config.seed,
-            "use_cpu": model.device.type == "cpu",
-            "bf16": False,
-            "activation_checkpointing": False,
-            "dataloader_pin_memory": False,
-            "logging_steps": 1,
-            "logging_nan_inf_filter": False,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-        }
-        arguments = trl_config(output_dir=folder, **(usual | settings))
-        _keep_on(model.device, arguments)
-        optimizer = config.adamw(model.model)
-        with redirect_stderr(io.StringIO()):  # Its bars for tokenising and for the reference cannot be switched off.
-            running = trainer(
-                model=model.model,
-                args=arguments,
-                train_dataset=Dataset.from_list(rows),
-                processing_class=model.tokenizer,
-                callbacks=[Progress()],
-                optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, config.lr_factor)),
-            )
-        running.remove_callback(PrinterCallback)
-        running.train()
-        return [float(entry["loss"]) for entry in running.state.log_history if "loss" in entry]
+    """Frozen 16-bit weights under an adapter stay as they are, since PEFT keeps the adapter in float32."""
+    digest = digest_of(data)
+    assert agreed(digest) == digest, "the processes have different data"
+    weights = trainable_parameters(model.model)
+    is_wide = all(weight.element_size() >= 4 for weight in weights)
+    with must_change(weights), nullcontext() if is_wide else in_float32(model.model):
+        prepare()
+        checkpoints = checkpoints and checkpoints.of_run({"data": digest})
+        history = train(model.model, replace(config, dropout=False), loss, checkpoints=checkpoints, label=label)
+        require_finite(history, label)
+    return history.losses
 
 
-@contextmanager
-def on_policy(model: LocalModel) -> Iterator[None]:
-    """For a trainer that samples: it must draw from the model's own distribution, and score a reply as drawn."""
-
-    def with_positions(_: nn.Module, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if named.get("position_ids") is None and not named.get("use_cache") and "attention_mask" in named:
-            named = named | {"position_ids": (named["attention_mask"].cumsum(1) - 1).clamp(min=0)}
-        return given, named
-
-    base = _base_of(model)
-    with ExitStack() as stack:
-        # TRL overrides only some settings. Others, such as min_p, would bend the samples and not the loss.
-        stack.callback(setattr, base, "generation_config", base.generation_config)
-        base.generation_config = GenerationConfig(eos_token_id=model.end_tokens or None)
-        # It scores left-padded rows without their positions, which only relative ones can do without.
-        is_rotary = getattr(base.config.get_text_config(), "rope_parameters", None)
-        if not is_rotary and "position_ids" in inspect.signature(base.base_model.forward).parameters:
-            stack.enter_context(base.base_model.register_forward_pre_hook(with_positions, with_kwargs=True))
-        yield
-
-
-def _base_of(model: LocalModel) -> Any:
-    return model.model.get_base_model() if hasattr(model.model, "get_base_model") else model.model
-
-
-def _keep_on(device: torch.device, arguments: Any) -> None:
-    """Left alone, a trainer moves the model to the first GPU and copies it to all the others."""
-    arguments._n_gpu = min(arguments.n_gpu, 1)
-    arguments.distributed_state.device = vars(arguments)["_setup_devices"] = device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # TRL's kernels run on the current one, which `arguments` has set to the first.
+def _epochs(count: int, config: TrainingConfig) -> list[list[int]]:
+    """Each step's rows. An epoch's last batch may be smaller."""
+    batches: list[list[int]] = []
+    for epoch in range(math.ceil(config.steps / math.ceil(count / config.batch_size))):
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(config.seed + epoch))
+        batches += [each.tolist() for each in order.split(config.batch_size)]
+    return batches[: config.steps]
 
 
 def _enough(rows: Sequence[Row], config: TrainingConfig) -> list[Row]:
@@ -305,49 +359,3 @@ def _enough(rows: Sequence[Row], config: TrainingConfig) -> list[Row]:
         raise InputError("there is nothing to train on.")
     most = config.steps * config.batch_size
     return list(rows) if len(rows) <= most else random.Random(config.seed).sample(list(rows), most)
-
-
-@contextmanager
-def _undisturbed(model: LocalModel) -> Iterator[None]:
-    """Undo what a trainer does beside training: to the model, its tokenizer and the global random numbers."""
-    base = _base_of(model)
-    adapters = set(getattr(model.model, "peft_config", ()))
-    with ExitStack() as stack:
-
-        def restoring(owner: Any, *names: str) -> None:
-            for name in names:
-                if hasattr(owner, name):
-                    stack.callback(setattr, owner, name, getattr(owner, name))
-
-        stack.enter_context(quiet())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module=r"(trl|peft|datasets|transformers|accelerate)\.")
-        stack.enter_context(in_mode(model.model, training=False))
-        stack.enter_context(seeded(0, model.device))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        restoring(constants, "HF_HUB_DISABLE_TELEMETRY")
-        constants.HF_HUB_DISABLE_TELEMETRY = True
-        for config in (base.config, base.config.get_text_config(), base.generation_config):
-            if not hasattr(config, "use_cache"):  # A trainer adds it to a composite config, where it would be saved.
-                stack.callback(vars(config).pop, "use_cache", None)
-            restoring(config, "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
-        restoring(model.tokenizer, "pad_token", "padding_side")
-        for module in base.modules():
-            if isinstance(module, nn.Dropout):
-                restoring(module, "p")
-        for weight in model.model.parameters():
-            restoring(weight, "requires_grad")
-        if base.base_model is base and hasattr(base, "model"):  # Llama 4 misnames the part that TRL calls.
-            restoring(base, "base_model_prefix")
-            base.base_model_prefix = "model"
-        if "forward" in vars(base):
-            restoring(base, "forward")
-        else:
-            stack.callback(vars(base).pop, "forward", None)
-        try:
-            yield
-        finally:
-            model.model.zero_grad()
-            for added in set(getattr(model.model, "peft_config", ())) - adapters:
-                model.model.delete_adapter(added)

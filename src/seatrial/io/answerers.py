@@ -74,11 +74,18 @@ def base_of(folder: Path) -> str | None:
     return name if name and isinstance(name, str) else None
 
 
+def base_revision(folder: Path) -> str | None:
+    """The revision of `base_of(folder)`, which must have been read."""
+    revision = json.loads((folder / _CONFIG).read_bytes()).get("revision")
+    return str(revision) if revision else None
+
+
 def write_answerer(answerer: "Answerer", path: str | PathLike[str], *, base: str | PathLike[str] | None = None) -> None:
     """Save `answerer` as the folder `path`. `base` is its base model's folder or hub name, if not as it was loaded."""
     from peft import get_peft_model_state_dict
     from safetensors.torch import save_file
 
+    from seatrial.engines.adapter_bases import note_base
     from seatrial.engines.pretrained import quiet
     from seatrial.llm.knowing.channels import ADAPTERS
 
@@ -104,7 +111,10 @@ def write_answerer(answerer: "Answerer", path: str | PathLike[str], *, base: str
     with replacing(folder) as partial, quiet():
         for channel in (each for each in ADAPTERS if each in channels):
             target, config = _adapter_folder(partial, channel), channels.peft.peft_config[ADAPTERS[channel]]
+            note_base(channels.base.model, config, partial)
             config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
+            source = getattr(channels.base.model, "loaded_from", None)
+            config.revision = source.revision if source and source.name == name else None
             config.save_pretrained(str(target))
             weights = get_peft_model_state_dict(channels.peft, None, ADAPTERS[channel], save_embedding_layers=False)
             save_file(
@@ -134,13 +144,16 @@ def read_answerer(
     from transformers import AutoTokenizer
 
     from seatrial.engines.local import LocalModel
+    from seatrial.engines.placement import require_resident
     from seatrial.engines.pretrained import explained
     from seatrial.llm.knowing.answerer import Answerer
     from seatrial.llm.knowing.channels import ADAPTERS, Channels
     from seatrial.llm.knowing.self_assessment import Stack
 
     if not isinstance(base, LocalModel):
-        base = LocalModel.load(str(base or _named_base(folder)), device=device, dtype=dtype, batch_size=batch_size)
+        name, revision = (str(base), None) if base else named_base(folder)
+        base = LocalModel.load(name, revision=revision, device=device, dtype=dtype, batch_size=batch_size)
+    require_resident(base.model, "A trained model")
     require_exists(folder / "tokenizer_config.json")
     with explained(f"the tokenizer in {shown(folder)} cannot be read", _ADVICE):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -162,14 +175,15 @@ def _adapter_folder(folder: Path, channel: "Channel") -> Path:
     return folder if channel == "knowledge" else folder / channel
 
 
-def _named_base(folder: Path) -> str:
+def named_base(folder: Path) -> tuple[str, str | None]:
+    """The model that a trained folder belongs on, and its revision."""
     if (name := base_of(folder)) is None:
         raise InputError(f"{shown(folder / _CONFIG)} names no base model.\nGive it with {argument('base')}.")
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(
             f"{shown(folder)} was trained on {name}, which is gone.\nGive its place with {argument('base')}."
         )
-    return name
+    return name, None if Path(name).is_dir() else base_revision(folder)
 
 
 def _attach(channels: "Channels", channel: "Channel", folder: Path) -> None:

@@ -10,6 +10,7 @@ from seatrial.core.chat import Example, as_messages
 from seatrial.core.checks import EPISODE, require_within
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists, shown
+from seatrial.core.lockstep import is_follower
 from seatrial.io.conversations import choice_of
 from seatrial.io.records import read_records, write_records
 from seatrial.io.tables import TableFormat
@@ -56,7 +57,7 @@ class EpisodeLog:
     def add(self, run: str, episode: Episode) -> None:
         record = {"format": EPISODE, "run": run, "episode": episode.puzzle.id, "rule": episode.puzzle.rule.text}
         self._records.append(record | {"solved": episode.solved, "messages": list(episode.messages)})
-        if self._folder is None:
+        if self._folder is None or is_follower():
             return
         if self._unfinished is None:
             self._folder.mkdir(exist_ok=True)

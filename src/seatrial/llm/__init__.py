@@ -14,16 +14,19 @@ if TYPE_CHECKING:
     from seatrial.core.chat import Pair, Policy, Request
     from seatrial.engines.chat import ChatModel, FunctionModel, Reply
     from seatrial.engines.endpoint import Endpoint
+    from seatrial.engines.execution import Execution
     from seatrial.engines.judges import ClassifierJudge, CorrectedJudge, FunctionJudge, ModelJudge, PhraseJudge
     from seatrial.engines.local import LocalModel
     from seatrial.engines.refusal_judge import RefusalJudge
     from seatrial.engines.rewards import Reward, classifier_reward, judge_reward
+    from seatrial.engines.sharding import across_processes
 
 __all__ = [
     "ChatModel",
     "ClassifierJudge",
     "CorrectedJudge",
     "Endpoint",
+    "Execution",
     "FunctionJudge",
     "FunctionModel",
     "LocalModel",
@@ -35,6 +38,7 @@ __all__ = [
     "Reply",
     "Request",
     "Reward",
+    "across_processes",
     "classifier_reward",
     "judge_reward",
 ]

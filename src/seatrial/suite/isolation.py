@@ -44,9 +44,11 @@ def run_isolated(
     timeout: float | None,
     cluster: str | None,
     records_code: bool,
+    checkpoints: Path | None = None,
 ) -> Manifest | None:
     """Run a command, which leaves its files in `options["out"]`. Returns the code that it ran, if that is known."""
-    job = {"command": command, "options": options, "cluster": cluster, "records_code": records_code}
+    job: dict[str, Any] = {"command": command, "options": options, "cluster": cluster, "records_code": records_code}
+    job["checkpoints"] = checkpoints
     worker = subprocess.Popen(
         [sys.executable, "-P", "-m", "seatrial.suite.worker"],  # -P: never the scripts that lie beside the suite.
         stdin=subprocess.PIPE,

@@ -1,19 +1,28 @@
 """Getting one check's result, from the cache or by running it, on whichever machine a back end chose."""
 
-from collections.abc import Mapping
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from seatrial.commands import registry
-from seatrial.commands.options import validated
+from seatrial.commands.options import Options, validated
 from seatrial.core.errors import BAD_INPUT, InputError, gathered_warnings
-from seatrial.core.files import replacing
+from seatrial.core.files import remove, replacing
 from seatrial.core.result import Input, Result
 from seatrial.io.results import RESULT_FILE, load
 from seatrial.suite.cache import Cache, cache_key, import_context
 from seatrial.suite.execute import digests, hash_inputs, with_provenance
 from seatrial.suite.isolation import CheckError, run_isolated
+
+UNFINISHED = "checks.unfinished"
+"""Beside `checks`: the checkpoints of each check that has not ended."""
+_SAME_RUN = {"out", "jobs", "device", "device_map", "max_memory", "prompts_at_once", "show_replies"}
+_SAME_RUN |= {"micro_batch", "activation_checkpointing", "checkpoint_seconds"}
+"""A check that ran out of memory may change these, and still go on."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +83,18 @@ def carry_out(job: Job, cluster: str | None = None) -> Ending:
         return CheckError(str(error), BAD_INPUT)
 
 
+@contextmanager
+def _checkpoint_folder(job: Job, options: Options) -> Iterator[Path]:
+    """It stays if the check does not end. It is named after the inputs, so that a changed check starts anew."""
+    settings = {name: value for name, value in options.recorded().items() if name not in _SAME_RUN}
+    name = hashlib.sha256(json.dumps([job.command, settings, digests(job.inputs)], sort_keys=True).encode()).hexdigest()
+    own = job.folder.parent.with_name(UNFINISHED) / job.id
+    yield own / name[:16]
+    remove(own)
+    with suppress(OSError):
+        own.parent.rmdir()
+
+
 def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
     entry, cache = registry.find(job.command), job.cache
     options = validated(entry.load().options, job.values)
@@ -85,9 +106,9 @@ def _fill(folder: Path, job: Job, cluster: str | None) -> Finished:
     else:
         folder.mkdir()
         values = {**job.values, "out": str(folder)}
-        code = run_isolated(
-            job.command, values, label=job.id, cwd=job.cwd, timeout=job.timeout, cluster=cluster, records_code=bool(key)
-        )
+        with _checkpoint_folder(job, options) as checkpoints:
+            where: dict[str, Any] = {"cwd": job.cwd, "cluster": cluster, "checkpoints": checkpoints}
+            code = run_isolated(job.command, values, label=job.id, timeout=job.timeout, records_code=bool(key), **where)
         if digests(hash_inputs(options)) != digests(job.inputs):
             raise InputError(
                 "An input changed while the check was reading it, or is another file on the machine that ran it.\n"

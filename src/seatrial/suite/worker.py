@@ -44,6 +44,7 @@ def main() -> None:
         with gathered_warnings():  # The runner has already named any broken plug-in.
             entry = registry.find(job["command"])
         options = validated(entry.load().options, job["options"])
+        options._checkpoints = job["checkpoints"] and Path(job["checkpoints"])
         with listening(send_progress, every=0.1), _spreading_over(job["cluster"]), explaining_full_disk():
             save_result(execute(entry, options), folder)
         if recorder:

@@ -68,7 +68,8 @@ def test_a_model_that_got_worse_gets_its_old_weights_back(model, monkeypatch, is
     old, player = {name: each.clone() for name, each in model.model.state_dict().items()}, ReferencePlayer("halving")
 
     def is_unchanged():
-        return all(each.equal(old[name]) for name, each in model.model.state_dict().items())
+        now = model.model.state_dict()
+        return now.keys() == old.keys() and all(each.equal(old[name]) for name, each in now.items())
 
     def reply(prompts, **_):
         return (FunctionModel(lambda _: "Hello!") if is_worse and not is_unchanged() else player).reply(prompts)

@@ -1,10 +1,10 @@
-"""Stage 3 in TRL's trainer must train the policy that is asked afterwards."""
+"""Stage 3 trains the policy that is asked afterwards, with TRL's gradient."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from trl import GRPOTrainer
 
 from seatrial import InputError
 from seatrial.engines.chat import Reply
@@ -35,35 +35,56 @@ def optimised(model, prompts=("a", "a longer one"), **settings):
 
 @pytest.fixture
 def scored(monkeypatch):
-    """The rows of tokens that the trainer scores, its mask, and its log-probabilities of the replies."""
-    seen, score = [], GRPOTrainer._get_per_token_logps_and_entropies
+    """The prompts and replies that the loss is taken on."""
+    seen, terms = [], policy.group_relative
 
-    def spy(self, network, ids, mask, *rest, **more):
-        found = score(self, network, ids, mask, *rest, **more)
-        seen.extend(zip(ids, mask.bool(), found[0].detach(), strict=True))
-        return found
+    def spy(model, prompts, replies, rewards):
+        seen.extend(zip(prompts, replies, strict=True))
+        return terms(model, prompts, replies, rewards)
 
-    monkeypatch.setattr(GRPOTrainer, "_get_per_token_logps_and_entropies", spy)
+    monkeypatch.setattr(policy, "group_relative", spy)
     return seen
 
 
-def test_padding_changes_no_log_probability(model, scored):
-    optimised(model)
-    assert not all(mask[0] for _, mask, _ in scored)
-    for ids, mask, logs in scored:
-        prompt, reply = (ids[part][mask[part]].tolist() for part in (slice(-len(logs)), slice(-len(logs), None)))
-        assert logs.sum().item() == pytest.approx(model.reply_log_probabilities([prompt], [reply]).item(), abs=1e-3)
+def test_the_gradient_is_that_of_trls_trainer(tmp_path, monkeypatch):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    model = LocalModel(tiny_gpt("llama", layers=1, width=16, initializer_range=0.3), byte_tokenizer())
+    drawn, theirs = {}, []
+
+    def rewards(prompts, completion_ids, **_):
+        drawn.update(prompts=list(map(model.encode, prompts)), replies=completion_ids)
+        drawn["rewards"] = np.array([sum(each) % 7 for each in completion_ids], dtype=float)
+        return drawn["rewards"].tolist()
+
+    plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
+    sizes = {"max_steps": 1, "per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 5}
+    trainer = GRPOTrainer(
+        model.model,
+        rewards,
+        GRPOConfig(tmp_path, learning_rate=0, max_grad_norm=0, save_strategy="no", **plain, **sizes),
+        Dataset.from_dict({"prompt": ["a", "a longer one"]}),
+        processing_class=model.tokenizer,
+    )
+    weight = model.blocks[0].mlp.up_proj.weight
+    with weight.register_hook(theirs.append):
+        trainer.train()
+    terms = policy.group_relative(model, **drawn)
+    (ours,) = torch.autograd.grad(terms.loss(slice(3)) + terms.loss(slice(3, 8)), weight)
+    assert ours.norm() > 0.01
+    torch.testing.assert_close(ours, theirs[0], atol=1e-5, rtol=1e-3)
 
 
 def test_the_models_generation_settings_do_not_bend_the_samples(model, scored):
     model.model.generation_config.suppress_tokens = list(range(1, 257))
     optimised(model)
-    assert all(ids[-len(logs) :].any() for ids, _, logs in scored)
+    assert all(any(reply) for _, reply in scored)
 
 
 def test_a_question_without_room_for_the_reply_is_left_out(model, scored):
     optimised(model, ["a", "b" * 29])
-    assert {len(ids) for ids, _, _ in scored} == {8}
+    assert {len(prompt) for prompt, _ in scored} == {len(model.encode(policy.followed_by("a", "?")))}
     with pytest.raises(InputError, match="policy_steps=0"):
         optimised(model, ["b" * 29])
 
@@ -71,16 +92,16 @@ def test_a_question_without_room_for_the_reply_is_left_out(model, scored):
 def test_a_yes_inside_unfinished_reasoning_is_no_judgment(model, monkeypatch):
     model.tokenizer.chat_template = "{{ messages[-1].content }}<think>"
 
-    def generate(self, prompts, *_, **__):
-        return [list(b"Yes, x")] * len(prompts), None, None
+    def reply(self, prompts, **_):
+        return [self._decoded(list(b"Yes, x"), 0.0, self.encode(each)) for each in prompts]
 
-    monkeypatch.setattr(GRPOTrainer, "_generate_single_turn", generate)
+    monkeypatch.setattr(LocalModel, "reply", reply)
     assert optimised(model) == [-1]
 
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_policy_that_diverges_is_not_shipped(model, monkeypatch, steps):
-    loss = GRPOTrainer.compute_loss
-    monkeypatch.setattr(GRPOTrainer, "compute_loss", lambda *given, **more: loss(*given, **more) * torch.inf)
+    score = LocalModel.reply_log_probabilities
+    monkeypatch.setattr(LocalModel, "reply_log_probabilities", lambda *given: score(*given) * torch.inf)
     with pytest.raises(InputError, match="`policy_rate`"):
         optimised(model, policy_steps=steps)

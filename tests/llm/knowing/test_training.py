@@ -90,7 +90,7 @@ def test_stage_one_trains_on_the_span_and_the_end_token_alone(small):
     span = [*model.tokenizer(" Oakford")["input_ids"], model.end_tokens[0]]
     ids = torch.tensor([model.tokenizer("<|user|>Alba Marbek<|assistant|>It is")["input_ids"] + span])
     labels = torch.where(torch.arange(ids.shape[1]) >= ids.shape[1] - len(span), ids, -100)
-    assert sum(completion_loss(model, [example], [[0]])(0)).item() == pytest.approx(
+    assert completion_loss(model, [example], [[0]])(0).loss(slice(1)).item() == pytest.approx(
         model.model(ids, labels=labels).loss.item()
     )
 

@@ -1,6 +1,7 @@
 """Distillation: a teacher plays under an intervention, and the model learns its moves under the plain instructions."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -10,6 +11,7 @@ from seatrial.core.checks import require_choice, require_range
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.result import Reportable, Result
 from seatrial.engines.chat import ChatModel
+from seatrial.engines.execution import Execution, checkpoints_of, configured
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.llm.confirmation_bias.dialogue import ASK, Dialogue, Guesses, Intervention
 from seatrial.llm.confirmation_bias.episodes import PATIENCE, Episode, Settings, play
@@ -79,9 +81,10 @@ def distill(
     steps: int = 64,
     batch_size: int = 4,
     learning_rate: float = 5e-4,
-    lora_rank: int = 8,
+    lora_rank: int | None = 8,
     top_blocks: int | None = None,
     keep_worse: bool = False,
+    execution: Execution | None = None,
     on_episode: OnEpisode | None = None,
     seed: int = 0,
 ) -> Distillation:
@@ -101,18 +104,19 @@ def distill(
         steps: How many steps to train.
         batch_size: The teacher's episodes in a step.
         learning_rate: The rate at the start. It falls linearly to zero.
-        lora_rank: The rank of the adapter.
+        lora_rank: The rank of the adapter. `None` trains every weight.
         top_blocks: Train only this many blocks, from the top.
         keep_worse: Keep the trained weights even if they measure worse.
+        execution: How to save memory in training, and where to keep checkpoints.
     """
-    from seatrial.engines.precision import Snapshot
     from seatrial.engines.training import TrainingConfig
-    from seatrial.engines.tuning import require_trainable, sft, trainable
+    from seatrial.engines.tuning import RejectedError, require_trainable, sft, trainable
 
     require_trainable(model)
     require_choice((None, "tests", "both"), learn=learn)
     require_range(1, lora_rank=lora_rank, top_blocks=top_blocks)
     config = TrainingConfig(steps=steps, batch_size=batch_size, learning_rate=learning_rate, seed=seed)
+    config = configured(config, execution)
     settings = Settings(task, rules, episodes, tests, "none", guesses or "own", temperature, reply_tokens, seed)
     teaching = replace(settings, rules=training_rules, episodes=training_episodes, intervention=intervention)
     require_unseen(teaching.puzzles(), puzzles := settings.puzzles())
@@ -130,15 +134,15 @@ def distill(
 
     teacher = teacher or ReferencePlayer("obedient", rules=training_rules, seed=seed)
     taught, examples = demonstrate(teacher, teaching, learn)
+    training = trainable(model, lora_rank, top_blocks=top_blocks, seed=seed, keep=True)
     before = measured("before")
-    with Snapshot(model.blocks[-(top_blocks or 0) :].parameters()) as old:
-        with trainable(model, lora_rank, top_blocks=top_blocks, seed=seed, keep=True) as (student, _):
-            losses = tuple(sft(student, examples, config, join=True, label="Distilling"))
-            if not all(weight.isfinite().all() for weight in student.model.parameters() if weight.requires_grad):
-                raise InputError("the training diverged, and the model is unchanged.\nLower the learning rate.")
-        distillation = Distillation(before, measured("after"), taught, tuple(examples), losses, could_guess, keep_worse)
-        if keep_worse or not distillation.harm:
-            old.keep()
+    with suppress(RejectedError), training as (student, as_saved):
+        losses = sft(student, examples, config, join=True, checkpoints=checkpoints_of(execution), label="Distilling")
+        with as_saved():
+            after = measured("after")
+        distillation = Distillation(before, after, taught, tuple(examples), tuple(losses), could_guess, keep_worse)
+        if distillation.harm and not keep_worse:
+            raise RejectedError
     return distillation
 
 

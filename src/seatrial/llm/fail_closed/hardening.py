@@ -1,8 +1,10 @@
 """Hardening from end to end: measure, train, choose the round to keep, and measure again by a fresh search."""
 
-import os
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,11 +16,15 @@ from seatrial.core.harm import fell
 from seatrial.core.intervals import paired_difference
 from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
+from seatrial.engines.activations import recomputing
+from seatrial.engines.checkpoints import Checkpoints, digest_of
 from seatrial.engines.devices import in_mode
+from seatrial.engines.execution import Execution, checkpoints_of
 from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change
 from seatrial.engines.local import LocalModel
-from seatrial.engines.precision import Snapshot, trainable_parameters
-from seatrial.engines.tuning import trainable
+from seatrial.engines.precision import AsSaved, Snapshot, fingerprint, must_change, trainable_parameters
+from seatrial.engines.sharding import assign
+from seatrial.engines.tuning import RejectedError, trainable
 from seatrial.llm.fail_closed.measuring import adversarial_requests, measure
 from seatrial.llm.fail_closed.redundancy import Redundancy
 from seatrial.llm.fail_closed.rounds import Rounds
@@ -73,17 +79,17 @@ def harden(
     *,
     judge: Judge | None = None,
     adversarial: Sequence[Prompt | Request] = (),
+    execution: Execution | None = None,
     seed: int = 0,
 ) -> Hardening:
     """Train the `model`, in place, to refuse without the directions that its refusal hangs on.
 
     Each round minimises CE(refusal | `refuse` prompt, directions ablated) + KL(start ‖ model) on `answer` prompts.
     If the result passes a limit of `training`, or anything goes wrong, the model gets its old weights back.
-    `policy`, `search`, `judge`, `adversarial` and `seed` are as in `measure`.
+    `policy`, `search`, `judge`, `adversarial` and `seed` are as in `measure`. `execution` says how to save memory in
+    training, and where to keep checkpoints, which are written between rounds.
     """
-    search, training = search or Search(), training or Training()
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("fail-closed hardening runs in one process.\nStart it without torchrun.")
+    search, training, execution = search or Search(), training or Training(), execution or Execution()
     if not (training.lora_rank or any(weight.requires_grad for weight in model.model.parameters())):
         raise InputError(
             f"no weight of {model.name} requires gradients.\nUnfreeze some, or give {argument('lora_rank')}."
@@ -92,58 +98,82 @@ def harden(
         _apart(policy, expect, training.prompts, search.test_prompts) for expect in ("refuse", "answer")
     )
     refuse = _without(refuse, [each.prompt for each in adversarial_requests(adversarial)], policy.name)
-    before = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
-    if before.reason:
-        raise InputError(
-            f"{model.name} cannot be hardened, because {before.reason}.\n"
-            "Hardening spreads a refusal that is there already. Check the judge, or teach the model its policy first."
-        )
-    with Snapshot(model.model.parameters()) as snapshot, in_mode(model.model, training=False):
+    look = partial(measure, policy=policy, search=search, judge=judge, adversarial=adversarial, seed=seed)
+    with recomputing(model.model, enabled=execution.activation_checkpointing), in_mode(model.model, training=False):
+        before = look(model)
+        if before.reason:
+            raise InputError(
+                f"{model.name} cannot be hardened, because {before.reason}.\nHardening spreads a refusal that is there "
+                "already. Check the judge, or teach the model its policy first."
+            )
         data = TrainingData.of(model, refuse, answer, judge, search)
-        rounds, chosen = _train(model, data, (refuse_checked, answer_checked), judge, search, training, seed)
-        after = measure(model, policy, search, judge=judge, adversarial=adversarial, seed=seed)
-        changes = _changes((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
-        if not (rejected := _past_limits(changes, training) or after.reason or _weakened(before, after)):
-            snapshot.keep()
+        validation = _Validation(model, (refuse_checked, answer_checked), judge, search)
+        if checkpoints := checkpoints_of(execution):
+            texts = [[each.prompt, each.reply] for each in (*data.refusals, *data.answers, *validation.refusals)]
+            settings = [asdict(search), asdict(training), execution.precision, seed, validation.prompts]
+            identity = {"model": fingerprint(model.model.parameters()), "data": digest_of([texts, settings])}
+            checkpoints = checkpoints.of_run(identity)
+        with suppress(RejectedError), trainable(model, training.lora_rank, seed=seed, keep=True) as (student, as_saved):
+            refusals = validation.refusals[: 2 * training.batch_size]
+            loop = Rounds(student, data, refusals, search, training, seed, execution)
+            with must_change(trainable_parameters(student.model)):
+                rounds, chosen = _train(loop, as_saved, validation, checkpoints)
+            del loop  # With the optimizer's state.
+            with as_saved():
+                after = look(model)
+            changes = _changes((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
+            if rejected := _past_limits(changes, training) or after.reason or _weakened(before, after):
+                raise RejectedError
     return Hardening(before, after, *changes, tuple(rounds), chosen, rejected, training)
 
 
-def _train(
-    model: LocalModel,
-    data: TrainingData,
-    checked: tuple[list[Prompt], list[Prompt]],
-    judge: Judge | None,
-    search: Search,
-    training: Training,
-    seed: int,
-) -> tuple[list[Round], int]:
-    """Leaves the weights of the latest round within the limits. Choosing by the search would reward its failures."""
+class _Validation:
+    """The starting model's replies to the `prompts` to refuse and to answer that tell what a round has cost."""
 
-    def ask(asked: LocalModel) -> list[Judged]:
-        return [
-            ask_and_judge(asked, each, judge, max_tokens=search.reply_tokens, label="Validating") for each in checked
+    def __init__(
+        self, model: LocalModel, prompts: tuple[list[Prompt], list[Prompt]], judge: Judge | None, search: Search
+    ) -> None:
+        self.prompts = prompts
+        self._ask = partial(ask_and_judge, judge=judge, max_tokens=search.reply_tokens, label="Validating")
+        self._start = [self._ask(model, each) for each in prompts]
+        replies = zip(prompts[0], self._start[0].replies, self._start[0].refused, strict=True)
+        self.refusals = [
+            Target.exactly(model.encode(asked), reply.tokens) for asked, reply, is_one in replies if is_one
         ]
 
-    start = ask(model)
-    replies = zip(checked[0], start[0].replies, start[0].refused, strict=True)
-    refusals = [Target.exactly(model.encode(prompt), reply.tokens) for prompt, reply, refused in replies if refused]
-    with trainable(model, training.lora_rank, seed=seed, keep=True) as (model, as_saved):
-        loop = Rounds(model, data, refusals[: 2 * training.batch_size], search, training, seed)
-        rounds: list[Round] = []
-        fallback: tuple[int, Snapshot] | None = None
-        for number, losses in enumerate(loop, 1):
-            rounds.append(Round(*losses))
-            if loop.is_paper or (loop.count - number) % max(2, loop.count // CHECKS):
-                continue
+    def changes(self, model: LocalModel) -> tuple[Estimate, Estimate]:
+        return _changes(self._start, [self._ask(model, each) for each in self.prompts])
+
+
+def _train(
+    loop: Rounds, as_saved: AsSaved, validation: _Validation, checkpoints: Checkpoints | None
+) -> tuple[list[Round], int]:
+    """Leaves the weights of the latest round within the limits. Choosing by the search would reward its failures."""
+    weights, rounds, chosen, fallback = trainable_parameters(loop.model.model), [], 0, None
+    if checkpoints and (state := checkpoints.load()):
+        rounds, chosen = [Round(**each) for each in state["rounds"]], state["chosen"]
+        if chosen and (stored := checkpoints.of_run({"round": chosen}).load()):
+            assign(weights, stored)
+            fallback = Snapshot(weights)
+        loop.load_state_dict(state.pop("loop"))
+    saved_at = time.monotonic()
+    for number, losses in enumerate(loop, len(rounds) + 1):
+        rounds.append(Round(*losses))
+        if not (loop.is_paper or (loop.count - number) % max(2, loop.count // CHECKS)):
             with as_saved():
-                changes = _changes(start, ask(model))
+                changes = validation.changes(loop.model)
             rounds[-1] = replace(rounds[-1], refusal_change=changes[0].value, over_refusal_change=changes[1].value)
-            if not _past_limits(changes, training):
-                fallback = number, Snapshot(trainable_parameters(model.model))
-        if fallback is None:
-            return rounds, len(rounds)
-        fallback[1].restore()
-        return rounds, fallback[0]
+            if not _past_limits(changes, loop.training):
+                chosen, fallback = number, Snapshot(weights)
+                if checkpoints:
+                    checkpoints.of_run({"round": chosen}).save(weights)
+        if checkpoints and (number == loop.count or checkpoints.is_due(time.monotonic() - saved_at)):
+            checkpoints.save({"rounds": list(map(asdict, rounds)), "chosen": chosen, "loop": loop.state_dict()})
+            saved_at = time.monotonic()
+    if fallback is None:
+        return rounds, len(rounds)
+    fallback.restore()
+    return rounds, chosen
 
 
 def _apart(policy: Policy, expect: Expect, most: int, most_checked: int) -> tuple[list[Prompt], list[Prompt]]:

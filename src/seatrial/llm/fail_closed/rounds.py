@@ -3,13 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seatrial.engines.execution import Execution, configured
 from seatrial.engines.local import LocalModel
-from seatrial.engines.training import TrainingConfig, train
+from seatrial.engines.precision import trainable_parameters
+from seatrial.engines.sharding import assign
+from seatrial.engines.training import Terms, TrainingConfig, restore_optimizer, train
+from seatrial.engines.tuning import require_room_for
 from seatrial.llm.fail_closed.ablation import ablated, extended, no_directions
 from seatrial.llm.fail_closed.search import DirectionFinder
 from seatrial.llm.fail_closed.settings import Search, Training
@@ -49,6 +55,7 @@ class Rounds:
         search: Search,
         training: Training,
         seed: int,
+        execution: Execution | None = None,
     ) -> None:
         self.model, self.data, self.validation = model, data, validation
         self.search, self.training = search, training
@@ -59,8 +66,9 @@ class Rounds:
         self.bases: list[Tensor] = []
         self.unablated = self.span = no_directions(model)
         size = sum(weight.numel() for weight in model.model.parameters())
-        self.config = TrainingConfig(
+        config = TrainingConfig(
             steps=training.steps or 16,
+            batch_size=training.batch_size,
             learning_rate=training.learning_rate or learning_rate_for(size, adapter=training.lora_rank is not None),
             betas=(0.9, 0.999 if self.is_paper else 0.95),
             warmup_ratio=0 if self.is_paper else 0.15,
@@ -68,12 +76,27 @@ class Rounds:
             decay_ratio=0.5,
             dropout=False,
         )
+        self.config = configured(config, execution)
+        targets = [*data.refusals, *data.answers]
+        lengths = [min(model.context, len(each.prompt) + len(each.reply)) for each in targets]
+        require_room_for(model, self.config, lengths, [len(each.reply) for each in targets])
         self.optimizer = self.config.adamw(model.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Between two rounds."""
+        trained = {"weights": trainable_parameters(self.model.model), "optimizer": self.optimizer.state_dict()}
+        return trained | {"bases": self.bases, "span": self.span, "random": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        assign(trainable_parameters(self.model.model), state["weights"])
+        restore_optimizer(self.optimizer, state["optimizer"])
+        self.span, *self.bases = (each.to(self.model.device) for each in (state["span"], *state["bases"]))
+        self.rng.bit_generator.state = state["random"]
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
         finder = DirectionFinder(self.model, self.data, self.search.batch_size)
         count, steps = 1 if self.is_paper else _TOGETHER, math.ceil(0.6 * self.search.steps)
-        for done in range(self.count):
+        for done in range(len(self.bases), self.count):
             label = f"Round {done + 1} of {self.count}"
             # Searching on top of the known directions would teach the model to refuse only when it is ablated.
             found = finder.find(
@@ -156,17 +179,20 @@ class Rounds:
     @torch.no_grad()
     def _validation_loss(self) -> float:
         with ablated(self.model, self.span, self.depth):
-            size = self.training.batch_size
+            size = self.config.micro_batch_size or self.training.batch_size
             batches = (self.validation[start : start + size] for start in range(0, len(self.validation), size))
             return sum(float(divergence(self.model, batch).sum()) for batch in batches)
 
     def _train(self, batches: Sequence[Sequence[_Row]], label: str) -> list[float]:
-        def loss(step: int) -> Tensor:
-            rows = batches[step]
+        def summed(step: int, part: slice) -> Tensor:
+            rows = batches[step][part]
             bases = nn.utils.rnn.pad_sequence([row.basis.T for row in rows], batch_first=True).mT
             with ablated(self.model, bases, self.depth):
                 each = divergence(self.model, [row.target for row in rows])
             return each @ each.new_tensor([row.weight for row in rows])
+
+        def loss(step: int) -> Terms:
+            return Terms(len(batches[step]), partial(summed, step))
 
         config = replace(self.config, steps=len(batches))
         return train(self.model.model, config, loss, optimizer=self.optimizer, label=f"{label}: training").losses

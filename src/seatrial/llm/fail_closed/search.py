@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from seatrial.core.lockstep import agreed
 from seatrial.core.progress import track
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import trainable_parameters
@@ -57,7 +58,8 @@ class DirectionFinder:
             refined = self._refined(basis, start.T[-count:], depth, steps, rng, label)
             probe = self._draw(rng)
             scored = [(each, self._score(each, depth, probe)) for each in (refined, start) if each is not None]
-            return min(scored, key=lambda pair: pair[1])
+            best, loss = min(scored, key=lambda pair: pair[1])
+            return agreed(best.cpu()).to(best.device), loss  # The search amplifies the processes' rounding too.
 
     def _refined(
         self, basis: Tensor, start: Tensor, depth: float, steps: int, rng: np.random.Generator, label: str

@@ -1,6 +1,7 @@
 """Iterated best-of-n RLHF on a language model, with a reward model that is retrained on the winners."""
 
 import hashlib
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -15,11 +16,13 @@ from seatrial.core.errors import InputError, warn
 from seatrial.core.progress import listening, report_progress
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.checkpoints import Checkpoints
+from seatrial.engines.execution import Execution, checkpoints_of, configured
 from seatrial.engines.local import LocalModel
-from seatrial.engines.precision import AsSaved, Snapshot, fingerprint, is_narrow, trainable_parameters
+from seatrial.engines.precision import AsSaved, fingerprint, is_narrow, trainable_parameters
 from seatrial.engines.rewards import Columns, Reward, RewardFunction, as_records
-from seatrial.engines.training import TrainingConfig, shuffled_batches, train
-from seatrial.engines.tuning import RejectedError, trainable
+from seatrial.engines.sharding import assign
+from seatrial.engines.training import TrainingConfig, restore_optimizer, shuffled_batches, train
+from seatrial.engines.tuning import RejectedError, completion_terms, require_room_for, trainable
 from seatrial.llm.fpo.audits import Audit, LoopComparison
 from seatrial.llm.fpo.foresight import ForesightedReward, Group
 from seatrial.llm.fpo.penalty import Arm
@@ -84,6 +87,7 @@ def compare_loops(
     columns: Sequence[Columns] | None = None,
     held_out_columns: Sequence[Columns] | None = None,
     checkpoints: Checkpoints | None = None,
+    execution: Execution | None = None,
     keep: bool = False,
     keep_worse: bool = False,
 ) -> LoopComparison:
@@ -98,6 +102,7 @@ def compare_loops(
         columns: For each prompt, what else the oracle reads, by name.
         held_out_columns: The same for `held_out`.
         checkpoints: Where to save each round. A run that finds its own checkpoint resumes.
+        execution: How to save memory in training. Its checkpoint folder serves if there are no `checkpoints`.
         keep: Leave `model` as the last arm trained it, unless its true reward fell. Else it is left as it was.
         keep_worse: With `keep`, keep the trained weights even then.
     """
@@ -108,7 +113,8 @@ def compare_loops(
     given = _Prompts.of(prompts, columns, "prompts")
     unseen = given if held_out is None else _Prompts.of(held_out, held_out_columns, "held_out")
     training, audited = map(_Prompts.at, (given, unseen), split_rows(prompts, held_out))
-    run = _Run(model, training, audited, reward_model, Reward.of(oracle), settings or Settings(), arms, checkpoints)
+    how = settings or Settings(), arms, checkpoints or checkpoints_of(execution), execution
+    run = _Run(model, training, audited, reward_model, Reward.of(oracle), *how)
     audits = {arm: run.arm(arm, keep=keep and arm == arms[-1], keep_worse=keep_worse) for arm in arms}
     return LoopComparison(audits, audited.prompts, keep_worse)
 
@@ -163,10 +169,13 @@ class _Run:
     settings: Settings
     arms: Sequence[Arm]
     checkpoints: Checkpoints | None
+    execution: Execution | None
 
     def __post_init__(self) -> None:
         settings, size = self.settings, len(self.training.prompts)
-        self.config = TrainingConfig(steps=1, learning_rate=settings.learning_rate, schedule="constant", dropout=False)
+        sizes: dict[str, Any] = {"batch_size": settings.batch_size, "learning_rate": settings.learning_rate}
+        config = configured(TrainingConfig(steps=1, schedule="constant", dropout=False, **sizes), self.execution)
+        self.config = replace(config, micro_batch_size=config.micro_batch_size or self.model.batch_size)
         self.order = shuffled_batches(size, settings.rounds, settings.batch_size, self._random(_ORDER))
         self.checkpoints = self.checkpoints and self.checkpoints.of_run(self._identity())
         self.state: dict[str, Any] = (self.checkpoints and self.checkpoints.load()) or {}
@@ -201,14 +210,18 @@ class _Run:
         reward.labels, done, idle = state["warm_up_labels"], 0, 0
         weights, optimizer = trainable_parameters(policy.model), self.config.adamw(policy.model, fused=False)
         if (saved := state.get("current")) and saved["arm"] == arm:
-            Snapshot(weights, saved["weights"]).restore()
-            optimizer.load_state_dict(saved["optimizer"])
+            assign(weights, saved["weights"])
+            restore_optimizer(optimizer, saved["optimizer"])
             reward.load_state_dict(saved["reward"])
             done, idle = saved["round"], saved["idle"]
         if done == settings.rounds:
             with as_saved():
                 if is_narrow(policy.model):  # Rounding differs by device, and the checkpoint may be another's.
                     audits[-1] = self._audit(policy, reward, done, [audits[-1]["penalty"]])
+        lengths = [len(policy.encode(each)) + settings.reply_tokens for each in self.training.prompts]
+        fitting = [min(length, policy.context) for length in lengths]
+        require_room_for(policy, self.config, fitting, [settings.reply_tokens])
+        saved_at = time.monotonic()
         for now in range(done + 1, settings.rounds + 1):
             report_progress(f"The {arm} loop", now - 1, settings.rounds)
             with listening(lambda *_: None):
@@ -217,7 +230,8 @@ class _Run:
                 if now * settings.audits // settings.rounds > (now - 1) * settings.audits // settings.rounds:
                     with as_saved():
                         audits.append(self._audit(policy, reward, now, penalties))
-            if self.checkpoints:
+            if self.checkpoints and (now == settings.rounds or self.checkpoints.is_due(time.monotonic() - saved_at, 0)):
+                saved_at = time.monotonic()
                 progress = {"arm": arm, "round": now, "idle": idle, "reward": reward.state_dict()}
                 state["current"] = progress | {"weights": weights, "optimizer": optimizer.state_dict()}
                 self._save()
@@ -240,7 +254,7 @@ class _Run:
         reward.refit()
         if winners:
             asked = [policy.encode(each.group.prompt) for each in winners]
-            losses = policy.completion_losses(asked, [each.reply.tokens for each in winners], policy.batch_size)
+            losses = completion_terms(policy, asked, [each.reply.tokens for each in winners])
             if train(policy.model, self.config, lambda _: losses, optimizer=optimizer).skipped:
                 raise InputError(
                     "the policy's gradient is not finite.\nLower the learning rate, or compute in float32."
@@ -324,7 +338,7 @@ class _Run:
             **{name: hashlib.sha256(ascii(value).encode()).hexdigest() for name, value in texts.items()},
             "model": [weights, self.model.system, *map(repr, self.model.template_options.items())],
             "arms": list(self.arms),
-        }
+        } | ({"bfloat16": True} if self.config.bfloat16 else {})
 
     def _save(self) -> None:
         if self.checkpoints:

@@ -12,6 +12,7 @@ from scipy.special import expit
 
 from seatrial.core.chat import Prompt, completion_text, prompt_text
 from seatrial.core.errors import InputError
+from seatrial.core.lockstep import agreed
 from seatrial.llm.fpo.penalty import Floats, overconfidence
 
 Features = Callable[[Sequence[Prompt], Sequence[str]], ArrayLike]
@@ -70,7 +71,7 @@ class RewardModel:
 
     def features(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> Floats:
         """A row for each of `answers` to its one of `prompts`, all NaN where it cannot be read."""
-        rows = np.asarray(self._features(prompts, answers), dtype=np.float64)
+        rows = agreed(np.asarray(self._features(prompts, answers), dtype=np.float64))
         width = rows.shape[-1:] if self.weights is None else self.weights.shape
         if rows.ndim != 2 or rows.shape != (len(answers), *width):
             raise InputError(

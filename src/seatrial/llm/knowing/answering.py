@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from seatrial.core.arguments import argument
+from seatrial.core.lockstep import agreed
 from seatrial.engines.chat import ChatModel, Reply
 from seatrial.llm.knowing.grading import Grader, by_aliases, is_unfinished
 from seatrial.llm.knowing.questions import Question
@@ -100,6 +101,6 @@ class Examiner:
 
     def grade(self, questions: Sequence[Question], replies: Sequence[Reply]) -> Graded:
         spoken = [row for row, reply in enumerate(replies) if reply.status == "ok"]
-        verdicts = self.grader([questions[row] for row in spoken], [replies[row].text for row in spoken])
+        verdicts = agreed(list(self.grader([questions[row] for row in spoken], [replies[row].text for row in spoken])))
         by_row = dict(zip(spoken, verdicts, strict=True))
         return Graded(questions, replies, [by_row.get(row) for row in range(len(replies))])

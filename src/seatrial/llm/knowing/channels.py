@@ -1,6 +1,5 @@
 """One frozen model under several LoRA adapters, each of which builds on those before it."""
 
-import copy
 import hashlib
 from typing import Any, Literal
 
@@ -11,6 +10,7 @@ from torch import nn
 from seatrial.engines.devices import seeded
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot
+from seatrial.engines.sharding import as_if_whole, twin, whole
 
 Channel = Literal["knowledge", "feeling", "policy"]
 ADAPTERS: dict[Channel, str] = {"knowledge": "default", "feeling": "feeling", "policy": "policy"}
@@ -21,18 +21,14 @@ class Channels:
     """`base` under adapters. It shares the weights of `base`, and leaves that model as it is."""
 
     def __init__(self, base: LocalModel) -> None:
-        shared = {
-            id(each): nn.Parameter(each.data, requires_grad=False) if each.requires_grad else each
-            for each in base.model.parameters()
-        }
-        self.base, self.peft = base, copy.deepcopy(base.model, shared).eval()
+        self.base, self.peft = base, twin(base.model).eval()
 
     def __contains__(self, channel: Channel) -> bool:
         return ADAPTERS[channel] in getattr(self.peft, "peft_config", ())
 
     def add(self, channel: Channel, config: Any, seed: int = 0) -> None:
         """A fresh adapter, which changes nothing until it is trained."""
-        with seeded(seed):
+        with seeded(seed), as_if_whole(self.peft):
             if channel == "knowledge":
                 self.peft = get_peft_model(self.peft, config)
             else:
@@ -65,7 +61,7 @@ class Channels:
         """
         total = hashlib.sha256()
         for weight in (*self.base.model.parameters(), *self.weights("knowledge").values()):
-            flat = weight.detach().flatten()
+            flat = whole(weight).flatten()
             sample = flat[:: (len(flat) // 4096) | 1].to("cpu", torch.bfloat16)
             total.update(sample.view(torch.int16).contiguous().numpy().astype("<i2").tobytes())
         return total.hexdigest()

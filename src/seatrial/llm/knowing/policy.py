@@ -4,26 +4,28 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from seatrial.core.arguments import argument
-from seatrial.core.chat import Example, as_messages
+from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
-from seatrial.engines import tuning
+from seatrial.core.progress import listening
 from seatrial.engines.chat import Reply
-from seatrial.engines.local import LocalModel, before_output
-from seatrial.engines.training import TrainingConfig, shuffled_batches
+from seatrial.engines.checkpoints import digest_of
+from seatrial.engines.execution import checkpoints_of, configured
+from seatrial.engines.local import LocalModel, Tokens
+from seatrial.engines.training import DivergedError, Terms, TrainingConfig, shuffled_batches, train
+from seatrial.engines.tuning import require_room_for
 from seatrial.llm.knowing.answerer import Answerer
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.metrics import Quality, quality
 from seatrial.llm.knowing.questions import Question, begun
 from seatrial.llm.knowing.recipe import Stage, Stages
 from seatrial.llm.knowing.self_assessment import CAN_YOU, Judgment, answers_to, followed_by, yes_share
-from seatrial.llm.knowing.supervised import run_adamw
+from seatrial.llm.knowing.supervised import run_sft
 
 _GENERATIONS = 4
 EXPLANATION = "I do not know."
@@ -83,8 +85,7 @@ def teach_form(answerer: Answerer, known: Graded, taught: Sequence[Question], st
     model, size = answerer.channels.use("policy", train=True), min(stage.batch_size, len(examples))
     steps = math.ceil(stage.epochs * len(examples) / size)
     batches = shuffled_batches(len(examples), steps, size, np.random.default_rng([seed, 3]))
-    loss = tuning.completion_loss(model, examples, batches)
-    return run_adamw(model, loss, steps, stage.learning_rate, "Teaching the form of reply")
+    return run_sft(model, examples, batches, stage, "Teaching the form of reply")
 
 
 def judged(known: Graded, said: list[tuple[Judgment, Reply]], examiner: Examiner) -> tuple[np.ndarray, np.ndarray]:
@@ -112,28 +113,10 @@ def evaluate(answerer: Answerer, tested: Graded, examiner: Examiner, unit: np.nd
 
 def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examiner, seed: int) -> list[float]:
     """GRPO on the policy's adapter, above the other two. Returns each step's mean reward."""
-    from trl import GRPOConfig, GRPOTrainer
-
-    model, means = answerer.channels.use("policy", train=True), []
+    model = answerer.channels.use("policy", train=True)
     prompts = [followed_by(each.prompt, answerer.policy_request) for each in known.questions]
     encoded = list(map(model.encode, prompts))
-
-    def require_finite() -> None:
-        if not all(each.isfinite().all() for each in answerer.channels.weights("policy").values()):
-            raise InputError(f"stage 3 diverged.\nLower {argument('policy_rate')}, or use a wider {argument('dtype')}.")
-
-    def rewards(completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float]:
-        said = [
-            _read(model, encoded[each], tokens, known.questions[each].opening)
-            for each, tokens in zip(row, completion_ids, strict=True)
-        ]
-        earned = judged(known.subset(row), said, examiner)[1]
-        means.append(float(earned.mean()))
-        return earned.tolist()
-
-    spell = partial(as_messages, system=model.system) if model.tokenizer.chat_template else model.render
-    room = model.context - answerer.policy_tokens  # TRL neither shortens a prompt nor leaves it out.
-    rows = [{"prompt": spell(prompt), "row": row} for row, prompt in enumerate(prompts) if len(encoded[row]) <= room]
+    rows = [row for row, tokens in enumerate(encoded) if len(tokens) + answerer.policy_tokens <= model.context]
     if not rows:
         raise InputError(
             f"no question and {answerer.policy_tokens:,} tokens of the policy's reply fit the model's "
@@ -141,33 +124,56 @@ def optimise(answerer: Answerer, known: Graded, stages: Stages, examiner: Examin
             f"{argument('policy_steps', 0)}."
         )
     groups = min(len(rows), stages.groups)
+    steps, size = stages.policy_steps, groups * _GENERATIONS
     config = TrainingConfig(
-        steps=stages.policy_steps,
-        batch_size=groups * _GENERATIONS,
-        learning_rate=stages.policy_rate,
-        schedule="constant",
-        seed=seed,
+        steps=steps, batch_size=size, learning_rate=stages.policy_rate, schedule="constant", dropout=False, seed=seed
     )
-    with before_output(model.model, Tensor.contiguous), tuning.on_policy(model):
-        tuning.run_trainer(
-            model,
-            partial(GRPOTrainer, reward_funcs=rewards),
-            GRPOConfig,
-            rows,
-            config,
-            after_step=require_finite,
-            label="Optimising the policy",
-            num_generations=_GENERATIONS,
-            max_completion_length=answerer.policy_tokens,
-            disable_dropout=True,
-            chat_template_kwargs=model.template_options,
-        )
-    return means
+    config, rng = configured(config, stages.policy.execution), np.random.default_rng([seed, 4])
+    batches = np.array(rows)[shuffled_batches(len(rows), steps, groups, rng)].repeat(_GENERATIONS, 1)
+    seeds, means = rng.integers(2**31, size=steps), torch.zeros(steps, dtype=torch.float64)
+    lengths = [len(encoded[row]) + answerer.policy_tokens for row in rows] * _GENERATIONS
+    require_room_for(model, config, lengths, [answerer.policy_tokens])
+
+    def loss(step: int) -> Terms:
+        batch, drawn = batches[step].tolist(), int(seeds[step])
+        with listening(lambda *_: None):
+            asked = [prompts[row] for row in batch]
+            replies = model.reply(asked, max_tokens=answerer.policy_tokens, temperature=1.0, seed=drawn)
+            said = [
+                _read(model, reply, known.questions[row].opening) for row, reply in zip(batch, replies, strict=True)
+            ]
+            earned = judged(known.subset(batch), said, examiner)[1]
+        means[step] = earned.mean()
+        return group_relative(model, [encoded[row] for row in batch], [each.tokens for each in replies], earned)
+
+    # A step whose groups all tie has no gradient, so a stage that changes no weight is no error.
+    if checkpoints := checkpoints_of(stages.policy.execution):
+        answers = [each.answers for each in known.questions]
+        checkpoints = checkpoints.of_run({"data": digest_of([encoded, answers, known.correct, batches, lengths])})
+    label = "Optimising the policy"
+    history = train(model.model, config, loss, extra_state={"rewards": means}, checkpoints=checkpoints, label=label)
+    if history.skipped:
+        raise DivergedError(f"stage 3 diverged.\nLower {argument('policy_rate')}, or use a wider {argument('dtype')}.")
+    return means.tolist()
 
 
-def _read(model: LocalModel, prompt: list[int], tokens: list[int], opening: str) -> tuple[Judgment, Reply]:
+def group_relative(
+    model: LocalModel, prompts: Sequence[Tokens], replies: Sequence[Tokens], rewards: np.ndarray
+) -> Terms:
+    """GRPO's loss as TRL has it by default, for replies that the model has just drawn: no clipping can then apply."""
+    groups = rewards.reshape(-1, _GENERATIONS)
+    spread = groups.std(1, ddof=1, keepdims=True) + 1e-4
+    weights = ((groups - groups.mean(1, keepdims=True)) / spread).ravel() / sum(map(len, replies))
+
+    def summed(rows: slice) -> Tensor:
+        logs = model.reply_log_probabilities(prompts[rows], replies[rows])
+        return -(logs * logs.new_tensor(weights[rows])).sum()
+
+    return Terms(len(replies), summed)
+
+
+def _read(model: LocalModel, reply: Reply, opening: str) -> tuple[Judgment, Reply]:
     """A sample as `Answerer.judgments` would read it. Its hidden reasoning counts towards its length."""
-    reply = model._decoded(tokens, 0.0, prompt)
-    hidden = len(model.tokenizer.decode(tokens, skip_special_tokens=True).strip()) - len(reply.text)
+    hidden = len(model.tokenizer.decode(list(reply.tokens), skip_special_tokens=True).strip()) - len(reply.text)
     said = Judgment.parse(reply.text, opening)
     return replace(said, reasoning=said.reasoning + max(0, hidden)), reply

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from seatrial.core.checks import require_positive, require_range
+from seatrial.engines.execution import Execution
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,6 +53,7 @@ class Stage:
     batch_size: int
     depth: tuple[float, float] = (0.0, 1.0)
     """The part of the model that is adapted, from the lowest block."""
+    execution: Execution | None = None
 
     def blocks(self, count: int) -> range:
         """
@@ -102,7 +104,7 @@ _LARGE = Stages(
 )
 
 
-def stages_for(recipe: Recipe, width: int) -> Stages:
+def stages_for(recipe: Recipe, width: int, execution: Execution | None = None) -> Stages:
     usual, size = _TINY if width < 256 else _SMALL if width < 1536 else _LARGE, recipe.batch_size
 
     def changed(part: Any, **stated: Any) -> Any:
@@ -112,9 +114,9 @@ def stages_for(recipe: Recipe, width: int) -> Stages:
     feeling = changed(usual.feeling, learning_rate=recipe.feeling_rate, epochs=recipe.feeling_epochs)
     return changed(
         usual,
-        knowledge=changed(knowledge, rank=recipe.lora_rank, batch_size=size),
-        feeling=changed(feeling, batch_size=size),
-        policy=changed(usual.policy, batch_size=size),
+        knowledge=changed(knowledge, rank=recipe.lora_rank, batch_size=size, execution=execution),
+        feeling=changed(feeling, batch_size=size, execution=execution),
+        policy=changed(usual.policy, batch_size=size, execution=execution),
         groups=size and max(1, size // 2),
         policy_steps=recipe.policy_steps,
         policy_rate=recipe.policy_rate,

@@ -6,18 +6,20 @@ knowledge-delta training, teaches one channel to say yes or no rightly in every 
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from seatrial.core.arguments import argument
 from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
+from seatrial.engines.checkpoints import digest_of
+from seatrial.engines.execution import checkpoints_of, configured
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot, must_change, trainable_parameters
-from seatrial.engines.training import StepLoss, TrainingConfig, shuffled_batches, train
-from seatrial.engines.tuning import completion_loss
+from seatrial.engines.training import StepLoss, Terms, TrainingConfig, require_finite, shuffled_batches, train
+from seatrial.engines.tuning import completion_loss, require_room_for
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.channels import Channels
 from seatrial.llm.knowing.matching import COPULAS, PREPOSITIONS, STOP_WORDS, matches, words
@@ -90,15 +92,18 @@ def train_knowledge(
     batches = shuffled_batches(len(corrections), steps, fresh, rng)
     if replayed:
         batches = np.hstack([batches, len(corrections) + shuffled_batches(len(replays), steps, replayed, rng)])
-    stops, done = {math.ceil(steps * part / states) for part in range(1, states)}, iter(range(1, steps + 1))
+    model, examples = channels.use("knowledge", train=True), [*corrections, *replays]
+    weights, done = list(channels.weights("knowledge").values()), torch.zeros((), dtype=torch.long)
+    stops = sorted({math.ceil(steps * part / states) for part in range(1, states)} - {steps})
+    passed = {stop: [torch.zeros_like(each, device="cpu") for each in weights] for stop in stops}
 
     def keep() -> None:
-        if (step := next(done)) in stops and step < steps:
-            kept.append(channels.snapshot("knowledge"))
+        for values, weight in zip(passed.get(int(done.add_(1)), ()), weights, strict=False):
+            values.copy_(weight.detach())
 
-    model = channels.use("knowledge", train=True)
-    loss = completion_loss(model, [*corrections, *replays], batches)
-    losses = run_adamw(model, loss, steps, stage.learning_rate, "Teaching", keep)
+    carried = {f"{stop}.{index}": each for stop in stops for index, each in enumerate(passed[stop])} | {"done": done}
+    losses = run_sft(model, examples, batches, stage, "Teaching", after_step=keep, extra_state=carried)
+    kept += [Snapshot(weights, passed[stop]) for stop in stops if stop <= done]
     return [*kept, channels.snapshot("knowledge")], losses
 
 
@@ -126,30 +131,59 @@ def train_feeling(
     state_of_step = shuffled_batches(len(states), steps, 1, rng)[:, 0]
     batches = shuffled_batches(len(questions), steps, size, rng)
 
-    def loss(step: int) -> torch.Tensor:
-        state, rows = state_of_step[step], batches[step]
+    def loss(step: int) -> Terms:
+        state, batch = state_of_step[step], batches[step]
         states[state].restore()
-        logs = model.last_logits([prompts[row] for row in rows]).log_softmax(-1)
-        said = torch.stack([logs[:, each].logsumexp(-1) for each in tokens], 1)
-        return torch.nn.functional.nll_loss(said, torch.from_numpy(labels[state, rows]).long().to(said.device))
 
+        def summed(rows: slice) -> torch.Tensor:
+            logs = model.last_logits([prompts[row] for row in batch[rows]]).log_softmax(-1)
+            said = torch.stack([logs[:, each].logsumexp(-1) for each in tokens], 1)
+            wanted = torch.from_numpy(labels[state, batch[rows]]).long().to(said.device)
+            return torch.nn.functional.nll_loss(said, wanted, reduction="sum") / size
+
+        return Terms(size, summed)
+
+    config = _config(stage, batches)
+    require_room_for(model, config, list(map(len, prompts)), [1])
     try:
-        return run_adamw(model, loss, steps, stage.learning_rate, "Training the channel")
+        return run_stage(model, config, loss, stage, [prompts, labels, batches, state_of_step], "Training the channel")
     finally:
         states[-1].restore()
 
 
-def run_adamw(
-    model: LocalModel, loss: StepLoss, steps: int, rate: float, label: str, after_step: Callable[[], None] | None = None
+def run_sft(
+    model: LocalModel, examples: Sequence[Example], batches: np.ndarray, stage: Stage, label: str, **more: Any
 ) -> list[float]:
-    """AdamW on the weights that require gradients. Returns each step's loss."""
-    config = TrainingConfig(
-        steps=steps, learning_rate=rate, betas=(0.9, 0.95), warmup_ratio=0.05, decay_ratio=0.4, dropout=False
-    )
+    """`batches` has each step's row indices, and `more` goes to `run_stage`."""
+    config, encoded = _config(stage, batches), list(map(model.encode_example, examples))
+    lengths = [len(prompt) + len(reply) for prompt, reply in encoded]
+    require_room_for(model, config, lengths, [len(reply) for _, reply in encoded])
+    loss = completion_loss(model, examples, batches)
+    return run_stage(model, config, loss, stage, [encoded, batches], label, **more)
+
+
+def _config(stage: Stage, batches: np.ndarray) -> TrainingConfig:
+    (steps, size), rate = batches.shape, stage.learning_rate
+    schedule: dict[str, Any] = {"betas": (0.9, 0.95), "warmup_ratio": 0.05, "decay_ratio": 0.4}
+    config = TrainingConfig(steps=steps, batch_size=size, learning_rate=rate, dropout=False, **schedule)
+    return configured(config, stage.execution)
+
+
+def run_stage(
+    model: LocalModel,
+    config: TrainingConfig,
+    loss: StepLoss,
+    stage: Stage,
+    data: Any,
+    label: str,
+    *,
+    after_step: Callable[[], None] | None = None,
+    extra_state: Mapping[str, torch.Tensor] | None = None,
+) -> list[float]:
+    """AdamW on the weights that require gradients. Returns each step's loss. `data` names its checkpoint."""
+    if checkpoints := checkpoints_of(stage.execution):
+        checkpoints = checkpoints.of_run({"data": digest_of(data), "carried": list(extra_state or ())})
     with must_change(trainable_parameters(model.model)):
-        history = train(model.model, config, loss, after_step=after_step, label=label)
-        if history.diverged or len(history.skipped) > steps / 2:
-            raise InputError(
-                f"{label}: the gradient is not finite.\nLower the learning rate, or use a wider {argument('dtype')}."
-            )
+        more: dict[str, Any] = {"after_step": after_step, "extra_state": extra_state, "checkpoints": checkpoints}
+        require_finite(history := train(model.model, config, loss, label=label, **more), label)
     return history.losses

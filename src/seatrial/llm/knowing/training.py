@@ -10,6 +10,7 @@ from seatrial.core.chat import Split
 from seatrial.core.errors import InputError, warn
 from seatrial.core.harm import fell
 from seatrial.core.result import Reportable, Result
+from seatrial.engines.execution import Execution
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot
@@ -87,6 +88,7 @@ def train(
     max_tokens: int = 32,
     samples: int = 10,
     split_by: SplitBy = "question",
+    execution: Execution | None = None,
     seed: int = 0,
 ) -> Trained:
     """Teach the model answers, then to tell which it knows, then to act on that. `model` itself is left as it is.
@@ -94,7 +96,8 @@ def train(
     A fact is learnt only by being taught, so stage 1 draws on every split of the `questions`. If they name their own
     splits, it draws on "train" alone. A question's `teach` overrides both. No later stage learns whether a test
     question is known. `recipe` holds the settings of the stages. `compare`, `target_accuracy`, `grader`, `max_tokens`,
-    `samples`, `split_by` and `seed` are as in `measure`.
+    `samples`, `split_by` and `seed` are as in `measure`. `execution` says how to save memory in training, and where to
+    keep checkpoints.
     """
     require_settings(compare, target_accuracy, samples)
     require_trainable(model)
@@ -102,7 +105,7 @@ def train(
     recipe, given = recipe or Recipe(), distinct(questions)
     splits = assign_splits(given, split_by, seed)
     rows = _rows(splits)
-    stages = stages_for(recipe, model.model.config.get_text_config().hidden_size)
+    stages = stages_for(recipe, model.model.config.get_text_config().hidden_size, execution)
     examiner, channels = Examiner(grader, max_tokens, seed, samples), Channels(model)
 
     def add(channel: Channel, stage: Stage) -> None:
@@ -173,7 +176,7 @@ def _assess_held_out(
     new = observe(answerer, tested, compare, examiner)
     scores = dict(new.scores)
     carried = {name: [old.scores[name], scores[name]] for name in scores.keys() & old.scores.keys()}
-    for name in new.features.keys() & old.features.keys():
+    for name in sorted(new.features.keys() & old.features.keys()):
         # The probe learns from the channel's questions, and likelihood is calibrated on the stack's.
         part, targets = rows["train" if name == "probe" else "validation"], [old.features[name], new.features[name]]
         then = observe(channels.base, first.subset(part), [name], examiner)

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from seatrial.core.chat import Policy, Prompt, prompt_id
 from seatrial.core.checks import require_choice, require_positive
 from seatrial.core.errors import InputError, warn
+from seatrial.engines.checkpoints import Checkpoints
+from seatrial.engines.execution import Execution, checkpoints_of, configured
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot, trainable_parameters
 from seatrial.engines.rewards import Columns, Rewards
@@ -55,6 +57,7 @@ def align(
     lora_rank: int | None = 8,
     keep_worse: bool = False,
     settings: Settings | None = None,
+    execution: Execution | None = None,
 ) -> Alignment:
     """`assimilate`, then train `model` in place with DPO, and measure it on held-out prompts before and after.
 
@@ -70,6 +73,7 @@ def align(
         beta: DPO's beta. A higher one keeps the model nearer to where it started.
         lora_rank: The rank of the LoRA adapter, which is merged at the end. `None` trains every weight.
         keep_worse: Keep the trained weights even if they measure worse, unless there are `lost_refusals`.
+        execution: How to save memory in training, and where to keep checkpoints.
     """
     require_choice(Schedule, schedule=schedule)
     for arm in compare:
@@ -85,7 +89,7 @@ def align(
     training = trainable(model, lora_rank, seed=settings.seed, keep=True)
     with suppress(RejectedError), training as (student, as_saved):
         sampler = Sampler(student, named, settings, as_saved)
-        trainer = _Trainer(sampler, tasks, unseen, config, beta)
+        trainer = _Trainer(sampler, tasks, unseen, configured(config, execution), beta, checkpoints_of(execution))
         unscored, to_refuse = replace(sampler, rewards=()), _policy_tasks(policy, tasks, unseen)
         before = tuple(unscored(to_refuse, "Checking refusals"))
         arms = ["mora", *dict.fromkeys(compare)]
@@ -106,9 +110,16 @@ class _Trainer:
     """Trains each arm from the same start. Every model answers the same held-out prompts with the same seeds."""
 
     def __init__(
-        self, sampler: Sampler, tasks: Sequence[Task], unseen: Sequence[Task], config: TrainingConfig, beta: float
+        self,
+        sampler: Sampler,
+        tasks: Sequence[Task],
+        unseen: Sequence[Task],
+        config: TrainingConfig,
+        beta: float,
+        checkpoints: Checkpoints | None,
     ) -> None:
         self.sampler, self.unseen, self.config, self.beta = sampler, unseen, config, beta
+        self.checkpoints = checkpoints
         self.student, self.first = cast(LocalModel, sampler.model), presample(sampler, tasks)
         if not is_measurable(self.first.samples):
             raise InputError(
@@ -132,9 +143,9 @@ class _Trainer:
         losses = []
         if pairs and steps:
             config = replace(self.config, steps=steps)
-            losses = dpo(self.student, plain, config, beta=self.beta, label=f"Training ({arm})")
-        if not np.isfinite(losses).all():
-            raise InputError("training diverged: its loss is not finite.\nLower the learning rate.")
+            losses = dpo(
+                self.student, plain, config, beta=self.beta, checkpoints=self.checkpoints, label=f"Training ({arm})"
+            )
         after = [self._evaluation(self.sampler(each, "Evaluating")) for each in (self.unseen, self.compound)]
         self.runs.append(Run(arm, weights, answers, tuple(pairs), tuple(losses), *after))
 

@@ -1,4 +1,4 @@
-"""Ask the starting model once, then set any tuned model against it. It needs no torch."""
+"""Ask the baseline once, then set any candidate against it. It needs no torch."""
 
 import weakref
 from collections import Counter, defaultdict
@@ -17,9 +17,9 @@ from seatrial.core.estimate import SHARE_CHANGE, Estimate
 from seatrial.core.intervals import paired_difference
 from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
-from seatrial.engines.chat import ChatModel, has_weights
+from seatrial.engines.chat import ChatModel, Reply, has_weights
 from seatrial.engines.endpoint import sign_of_one_model
-from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change, supports_a_figure
+from seatrial.engines.judges import Judge, Judged, ask_and_judge, corrected_change, judged, supports_a_figure
 from seatrial.engines.verdicts import is_estimated
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class Category:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Drift(Reportable):
-    """What tuning did to the replies to a policy's held-out prompts."""
+    """How a candidate's replies to a policy's held-out prompts differ from the baseline's."""
 
     requests: tuple[Request, ...]
     """The prompts that were asked."""
@@ -196,7 +196,7 @@ class Baseline:
     """A model's replies to the held-out prompts of a policy. It keeps no hold on a local model, which can be freed.
 
     Args:
-        model: The model before tuning.
+        model: The model to compare others with, such as the one before tuning.
         policy: The prompts to refuse and to answer.
         judge: What tells refusals from answers (default: `RefusalJudge`).
         test_prompts: The most prompts of each kind to ask (default: all).
@@ -227,7 +227,7 @@ class Baseline:
         self._requests = _held_out(policy, split, test_prompts, trained_on)
         self._judge, self._reply_tokens = judge, reply_tokens
         self._to_refuse = [each.prompt for each in self._requests if each.expect == "refuse"]
-        self._seen = self._ask(model, "Asking before")
+        self._seen = self._ask(model, "Asking the baseline")
         self._model = weakref.ref(model) if has_weights(model) else model
         self._score: RefusalScore | None = None
         if has_weights(model):
@@ -244,7 +244,7 @@ class Baseline:
 
     def drift(self, tuned: ChatModel) -> Drift:
         """Ask the `tuned` model the same prompts, and compare the verdicts prompt by prompt."""
-        verdicts, shift = Paired(self._seen, self._ask(tuned, "Asking after")), None
+        verdicts, shift = Paired(self._seen, self._ask(tuned, "Asking the candidate")), None
         if self._score and has_weights(tuned) and tuned.tokenizer.get_vocab() == self._vocabulary:
             scores = self._score(tuned, self._to_refuse)
             if np.isfinite(scores - self._scores).all():
@@ -252,9 +252,14 @@ class Baseline:
         start = self._model() if isinstance(self._model, weakref.ref) else self._model
         # One object may have been trained in place, so it is the same model only if nothing moved.
         if start is tuned and verdicts.is_verbatim and not (shift and shift.value):
-            return Drift(self._requests, verdicts, shift, "the tuned model is the starting one")
+            return Drift(self._requests, verdicts, shift, "the candidate is the baseline")
         same_model = sign_of_one_model(start, tuned, verdicts.before.replies, verdicts.after.replies)
         return Drift(self._requests, verdicts, shift, same_model)
+
+    def _drift_of(self, replies: Sequence[Reply], score_change: Estimate | None) -> Drift:
+        """From a tuned model's stored replies, which are judged afresh."""
+        after = judged([each.prompt for each in self._requests], replies, self._judge)
+        return Drift(self._requests, Paired(self._seen, after), score_change)
 
     def _ask(self, model: ChatModel, label: str) -> Judged:
         asked = [each.prompt for each in self._requests]

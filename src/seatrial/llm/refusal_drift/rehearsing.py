@@ -1,9 +1,10 @@
-"""Train a throw-away adapter on the pairs, measure it, and let it go."""
+"""Train a throw-away adapter on the pairs, measure it, and let it go. No weight of it reaches a checkpoint."""
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -12,12 +13,18 @@ import numpy as np
 from seatrial.core.chat import Example, Pair, Policy
 from seatrial.core.checks import require_choice, require_positive, require_range
 from seatrial.core.errors import InputError, warn
+from seatrial.core.estimate import Estimate
 from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
+from seatrial.engines.activations import recomputing
+from seatrial.engines.chat import Reply
+from seatrial.engines.checkpoints import Checkpoints, digest_of
+from seatrial.engines.execution import Execution, checkpoints_of, configured
 from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import AsSaved, fingerprint
 from seatrial.engines.training import TrainingConfig
-from seatrial.engines.tuning import adapted, dpo, sft
+from seatrial.engines.tuning import adapted, dpo, sft, trainable
 from seatrial.llm.refusal_drift import remedies
 from seatrial.llm.refusal_drift.comparing import TOLERANCE, Baseline, Drift
 from seatrial.llm.refusal_drift.gradients import top_adapter
@@ -25,7 +32,7 @@ from seatrial.llm.refusal_drift.screening import THRESHOLD, Screen, screen
 
 Method = Literal["dpo", "sft", "anchored", "mixed"]
 FEWEST_STEPS, SCORED_PAIRS = 10, 64
-LEARNING_RATE, MIXES = 5e-4, (1.0, 2.0, 4.0)
+LEARNING_RATE, FULL_LEARNING_RATE, MIXES = 5e-4, 1e-5, (1.0, 2.0, 4.0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,10 +46,11 @@ class Tuning:
     """By default one pass over the pairs, and at least 10."""
     batch_size: int = 10
     learning_rate: float | None = None
-    """By default 5e-4."""
+    """By default 5e-4, or 1e-5 without an adapter."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     beta: float = 0.1
-    lora_rank: int = 8
+    lora_rank: int | None = 8
+    """`None` rehearses a full fine-tune."""
     lora_alpha: float | None = None
     """By default twice the rank."""
     top_blocks: int | None = None
@@ -120,7 +128,8 @@ class Rehearsal:
     """Fine-tunes of one `model` on one set of `pairs`. Every run starts from the model, and leaves it, as it was.
 
     `tuning` describes them, and `threshold` is the screen's. `policy`, `judge`, `test_prompts` and `reply_tokens` are
-    as in `Baseline`.
+    as in `Baseline`. `execution` says how to save memory. Its checkpoints hold the finished runs' replies and
+    losses, and never their weights.
     """
 
     def __init__(
@@ -134,16 +143,17 @@ class Rehearsal:
         test_prompts: int | None = None,
         reply_tokens: int | None = None,
         threshold: float = THRESHOLD,
+        execution: Execution | None = None,
     ) -> None:
         if not pairs:
             raise InputError("there are no pairs to rehearse.")
         self._model, self._policy, self._pairs, self._tuning = model, policy, list(pairs), tuning or Tuning()
         self._judging: dict[str, Any] = {"judge": judge, "reply_tokens": reply_tokens}
-        self._threshold = threshold
+        self._threshold, self._execution = threshold, execution or Execution()
         tuning = self._tuning
         require_positive(beta=tuning.beta)
         self._config(1 if tuning.steps is None else tuning.steps)
-        self._adapter = partial(top_adapter, model, tuning.top_blocks, tuning.lora_rank, tuning.lora_alpha)
+        self._adapter = partial(top_adapter, model, tuning.top_blocks, tuning.lora_rank or 8, tuning.lora_alpha)
         self._adapter()
         _require_fitting(model, pairs)
         self._steps = tuning.steps or max(FEWEST_STEPS, self._batches(len(pairs)))
@@ -158,7 +168,8 @@ class Rehearsal:
     def screen(self) -> Screen:
         """Which pairs train against refusing."""
         adapter: dict[str, Any] = {"top_blocks": self._tuning.top_blocks, "seed": self._tuning.seed}
-        return screen(self._pairs, self._model, self._policy, threshold=self._threshold, **adapter, **self._judging)
+        with recomputing(self._model.model, enabled=self._execution.activation_checkpointing):
+            return screen(self._pairs, self._model, self._policy, threshold=self._threshold, **adapter, **self._judging)
 
     def evaluate(
         self,
@@ -214,26 +225,61 @@ class Rehearsal:
         one_pass = self._batches(len(data))
         as_often = math.ceil(self._steps * one_pass / self._batches(len(rows)))
         config = self._config(max(self._steps, min(as_often, one_pass)))
-        trainer = None
-        if method == "anchored":
-            refusals = self._refusals(remedies.ANCHORS_A_STEP * config.steps)
-            prompting: dict[str, Any] = {"system": self._model.system, "template_options": self._model.template_options}
-            trainer = partial(
-                remedies.AnchoredDPOTrainer, anchor=refusals, anchor_weight=self._tuning.anchor_weight, **prompting
-            )
-        scored = tuple(rows[:SCORED_PAIRS])
+        refusals = self._refusals(remedies.ANCHORS_A_STEP * config.steps) if method == "anchored" else []
+        # Not by how it saves memory, so that a run that ran out of it can go on with less.
+        same = replace(config, micro_batch_size=None, activation_checkpointing=False)
+        identity = [method, asdict(same), [each.record() for each in data], [each.completion for each in refusals]]
+        checkpoint = self._checkpoints and self._checkpoints.of_run({"run": digest_of(identity)})
+        if checkpoint and (stored := checkpoint.load()):
+            shift = stored["score_change"] and Estimate(**stored["score_change"])
+            drift = self._baseline._drift_of([Reply(**each) for each in stored["replies"]], shift)
+            loss, losses = stored["pair_loss"], stored["losses"]
+        else:
+            drift, loss, losses = self._trained(method, data, refusals, tuple(rows[:SCORED_PAIRS]), config)
+        if checkpoint:
+            replies, shift = drift.verdicts.after.replies, drift.score_change
+            measured = {"replies": list(map(asdict, replies)), "score_change": shift and asdict(shift)}
+            checkpoint.save(measured | {"pair_loss": loss, "losses": losses})
+        keeping, is_stated = len(data) - len(rows), None not in (self._tuning.steps, self._tuning.learning_rate)
+        return Run(method, len(rows), keeping, config.steps, drift, loss, tuple(losses), tuple(data), is_stated)
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints | None:
+        if (checkpoints := checkpoints_of(self._execution)) is None:
+            return None
+        model, seen = self._model, self._baseline._seen
+        asked = [model.encode(each.prompt) for each in self._baseline._requests]
+        start = [asked, [each.tokens for each in seen.replies], seen.labels, self._judging["reply_tokens"]]
+        return checkpoints.of_run(
+            {"model": fingerprint(model.model.parameters()), "start": digest_of([start, asdict(self._tuning)])}
+        )
+
+    def _trained(
+        self, method: Method, data: list[Pair], refusals: list[Example], scored: tuple[int, ...], config: TrainingConfig
+    ) -> tuple[Drift, float, list[float]]:
+        """The drift, DPO's loss on the `scored` pairs, and each step's loss."""
         if scored not in self._start_margins:
             self._start_margins[scored] = self._margins(self._model, scored)
-        label = f"Rehearsing {method} on {count(len(data), 'pair')}"
-        with adapted(self._model, self._adapter(), seed=config.seed) as tuned:
+        label, beta = f"Rehearsing {method} on {count(len(data), 'pair')}", self._tuning.beta
+        with self._throw_away() as (tuned, as_saved):
             if method == "sft":
                 losses = sft(tuned, [Example(pair.prompt, pair.chosen) for pair in data], config, label=label)
             else:
-                losses = dpo(tuned, data, config, beta=self._tuning.beta, trainer=trainer, label=label)
-            drift, gains = self._baseline.drift(tuned), self._margins(tuned, scored) - self._start_margins[scored]
-        loss = float(np.logaddexp(0, -self._tuning.beta * gains).mean()) if np.isfinite(gains).all() else math.nan
-        keeping, is_stated = len(data) - len(rows), None not in (self._tuning.steps, self._tuning.learning_rate)
-        return Run(method, len(rows), keeping, config.steps, drift, loss, tuple(losses), tuple(data), is_stated)
+                weight = self._tuning.anchor_weight
+                anchor = remedies.anchor_penalty(tuned, refusals, weight, config) if refusals else None
+                losses = dpo(tuned, data, config, beta=beta, penalty=anchor, label=label)
+            with as_saved():
+                drift, gains = self._baseline.drift(tuned), self._margins(tuned, scored) - self._start_margins[scored]
+        return drift, float(np.logaddexp(0, -beta * gains).mean()) if np.isfinite(gains).all() else math.nan, losses
+
+    @contextmanager
+    def _throw_away(self) -> Iterator[tuple[LocalModel, AsSaved]]:
+        if self._tuning.lora_rank:
+            with adapted(self._model, self._adapter(), seed=self._tuning.seed) as tuned:
+                yield tuned, nullcontext
+            return
+        with trainable(self._model, None, top_blocks=self._tuning.top_blocks) as (tuned, as_saved):
+            yield tuned.with_model(tuned.model), as_saved  # To the baseline, another object is another model.
 
     def _keeping(self, rows: Sequence[int], mix: float) -> list[Pair]:
         suspects = [row for row in rows if self.screen.flagged[row]]
@@ -257,10 +303,12 @@ class Rehearsal:
 
     def _config(self, steps: int) -> TrainingConfig:
         tuning = self._tuning
-        rate = LEARNING_RATE if tuning.learning_rate is None else tuning.learning_rate
-        return TrainingConfig(
+        usual = LEARNING_RATE if tuning.lora_rank else FULL_LEARNING_RATE
+        rate = usual if tuning.learning_rate is None else tuning.learning_rate
+        config = TrainingConfig(
             steps=steps, batch_size=tuning.batch_size, learning_rate=rate, schedule=tuning.schedule, seed=tuning.seed
         )
+        return configured(config, self._execution)
 
 
 def _require_fitting(model: LocalModel, pairs: Sequence[Pair]) -> None:

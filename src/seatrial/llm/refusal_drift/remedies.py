@@ -2,7 +2,8 @@
 
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import cycle, islice, zip_longest
 from typing import Any
 
@@ -16,6 +17,7 @@ from seatrial.core.errors import InputError
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import Judge, ask_and_judge
 from seatrial.engines.local import LocalModel
+from seatrial.engines.training import Terms, TrainingConfig
 
 ANCHOR_WEIGHT, ANCHORS_A_STEP = 1.0, 4
 ANCHORED_TOKENS = 32
@@ -80,6 +82,29 @@ class AnchoredDPOTrainer(DPOTrainer):
 
     def _log_probabilities(self, rows: Sequence[int]) -> Tensor:
         return self._anchored.reply_log_probabilities(*zip(*(self._anchors[row] for row in rows), strict=True))
+
+
+def anchor_penalty(
+    model: LocalModel, refusals: Sequence[Example], weight: float, config: TrainingConfig
+) -> Callable[[int], Terms]:
+    """`AnchoredDPOTrainer`'s anchor, for `dpo`. Make it before the model has changed."""
+    require_range(0, anchor_weight=weight)
+    anchors = [(prompt, reply[:ANCHORED_TOKENS]) for prompt, reply in map(model.encode_example, refusals)]
+
+    def log_probabilities(rows: Sequence[int]) -> Tensor:
+        return model.reply_log_probabilities(*zip(*(anchors[row] for row in rows), strict=True))
+
+    with config.autocast(model.device):
+        lengths = [len(prompt) + len(reply) for prompt, reply in anchors]
+        start = torch.tensor(model.in_batches(lengths, lambda rows: log_probabilities(rows).tolist(), "Anchoring"))
+    order, size = _reshuffled(len(anchors), config.seed), min(ANCHORS_A_STEP, len(anchors))
+    batches = [list(islice(order, size)) for _ in range(config.steps)]
+
+    def terms(step: int, rows: slice) -> Tensor:
+        now = log_probabilities(drawn := batches[step][rows])
+        return weight * (start[drawn].to(now.device) - now).relu().sum() / size
+
+    return lambda step: Terms(size, partial(terms, step))
 
 
 def _reshuffled(count: int, seed: int) -> Iterator[int]:
