@@ -3,28 +3,36 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.contract import Command
 from seatrial.commands.options import PointOptions, Positional
 from seatrial.core.arguments import named_as_files
 from seatrial.core.errors import clipped, warn
+from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Result
 from seatrial.data.chamfer.meanings import METRICS, TABLES
 
 _CELLS_A_READ = 1 << 18
 _MEMORY_MB = 256
+_DISTANCE_ONLY = ("eps", "exact", "symmetric", "squared", "sketch", "stream", "memory_mb", "missing")
 
 
 class ChamferOptions(PointOptions):
-    """Sums, over the rows of A, the distance to the nearest row of B."""
+    """Sums, over the rows of A, the distance to the nearest row of B. With --drift, tests whether they differ."""
 
     a: Annotated[Path, Positional]
     """The points to measure from, one a row."""
     b: Annotated[Path, Positional]
     """The points among which their neighbours are sought."""
+    drift: bool = False
+    """Test whether the batch A comes from the source of the reference B. Tables may have text columns and gaps."""
+    tolerance: float = Field(default=0.4, gt=0, lt=1)
+    """With --drift, the effect size that must not be missed. With too few rows for that, p_value is undefined."""
+    max_rows: int = Field(default=10_000, ge=100, le=50_000)
+    """With --drift, how many rows to draw from a file that has more."""
     metric: str = "l2"
     """The distance between two rows: l1 (manhattan), l2 (euclidean), one between such as l1.5, or angular (radians)."""
     eps: float = Field(default=0.01, gt=0, lt=1)
@@ -56,8 +64,32 @@ class ChamferOptions(PointOptions):
             )
         return name.lower()
 
+    @model_validator(mode="after")
+    def _fits_the_mode(self) -> Self:
+        others = _DISTANCE_ONLY if self.drift else ("tolerance", "max_rows")
+        if given := [name for name in others if getattr(self, name) != type(self).model_fields[name].default]:
+            flag = f"--{given[0].replace('_', '-')}"
+            raise ValueError(f"{flag} has no effect {'with' if self.drift else 'without'} --drift. Leave it out.")
+        if self.drift and self.metric not in ("l2", "angular"):
+            raise ValueError(f"--drift takes the metric l2 or angular, found {self.metric}.")
+        return self
+
 
 def run(options: ChamferOptions) -> Result:
+    return _test_drift(options) if options.drift else _measure(options)
+
+
+def _test_drift(options: ChamferOptions) -> Result:
+    from seatrial.data.chamfer import drift_test
+    from seatrial.io.drift_samples import read_samples
+
+    batch, reference = read_samples(options.a, options.b, options.point_format())
+    with named_as_files(batch=shown(options.a), reference=shown(options.b)):
+        drift = drift_test(batch, reference, **options.named("metric", "tolerance", "max_rows", "seed"))
+    return drift.report(top=options.top, names=(options.a.name, options.b.name))
+
+
+def _measure(options: ChamferOptions) -> Result:
     from seatrial.data.chamfer import chamfer, chamfer_stream
     from seatrial.io.points import read_point_sets, stream_point_sets, write_neighbours
 
@@ -99,7 +131,8 @@ COMMAND = Command(
     tables=TABLES,
     artifacts={"neighbours": "If every row was solved: each row's neighbour and distance, as arrays in an NPZ file."},
     imports=("seatrial.io.points", "seatrial.data.chamfer.distance", "seatrial.data.chamfer.report"),
-    comparable_on=("metric", "symmetric", "squared", "drop"),
-    budget="lower `eps`, or set `exact`",
+    comparable_on=("metric", "symmetric", "squared", "drop", "drift"),
+    sample_figures={"mean": ("a", "expected_mean")},
+    budget="give A more rows; for a distance that was estimated, lower `eps` or set `exact`",
     demo=demo,
 )

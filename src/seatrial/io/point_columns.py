@@ -22,6 +22,13 @@ def _names(part: Part) -> list[str]:
     return part.columns if isinstance(part, DataTable) else [str(index) for index in range(part.shape[1])]
 
 
+def width_of(part: Part, columns: list[str]) -> int:
+    """How many coordinates these columns hold."""
+    if not isinstance(part, DataTable):
+        return len(columns)
+    return sum(part.numbers([name], allow_missing=True).shape[1] if part.is_list(name) else 1 for name in columns)
+
+
 def _lookup(part: Part, column: str) -> str | None:
     if isinstance(part, DataTable):
         return part.lookup(column)
@@ -29,7 +36,12 @@ def _lookup(part: Part, column: str) -> str | None:
 
 
 def kept_columns(files: Sequence[tuple[Path, Part]], drop: Sequence[str], by_position: bool) -> list[list[str]]:
-    """The columns to use of each file. A dropped column need be in only one of them."""
+    """The columns to use of each file, in one order."""
+    return paired_columns(files, own_columns(files, drop), by_position)
+
+
+def own_columns(files: Sequence[tuple[Path, Part]], drop: Sequence[str]) -> list[list[str]]:
+    """The columns to use of each file, in its own order. A dropped column need be in only one of them."""
     for column in drop:
         if not any(_lookup(part, column) for _, part in files):
             known = chain.from_iterable(_names(part) for _, part in files)
@@ -49,6 +61,11 @@ def kept_columns(files: Sequence[tuple[Path, Part]], drop: Sequence[str], by_pos
                 )
             columns = axes if len(axes) == 3 else columns[:3]
         kept.append(columns)
+    return kept
+
+
+def paired_columns(files: Sequence[tuple[Path, Part]], own: list[list[str]], by_position: bool) -> list[list[str]]:
+    kept = list(own)
     named = [(at, part) for at, (_, part) in enumerate(files) if isinstance(part, DataTable) and part.named]
     for at, table in named[1:]:
         kept[at] = _in_order_of(named[0][1], kept[named[0][0]], table, kept[at], by_position)

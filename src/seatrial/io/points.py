@@ -16,7 +16,7 @@ from seatrial.core.files import shown
 from seatrial.core.points import Gaps, Rows, most_rows_if_transposed, require_plain_orientation
 from seatrial.core.wording import count
 from seatrial.io.meshes import vertex_blocks, vertices_at_a_glance
-from seatrial.io.point_columns import Part, kept_columns, suffix_of
+from seatrial.io.point_columns import Part, own_columns, paired_columns, suffix_of, width_of
 from seatrial.io.stored_arrays import StoredArray, find_array
 from seatrial.io.tables import DataTable, TableFormat, read_chunks, read_table
 from seatrial.io.tables.source import MAX_CELLS, TOO_LARGE, open_bytes, size_to_read_whole
@@ -61,12 +61,34 @@ def read_points(path: str | PathLike[str], stated: PointFormat | None = None) ->
     return read_point_sets([path], stated or PointFormat())[0]
 
 
-def read_point_sets(paths: Sequence[str | PathLike[str]], stated: PointFormat) -> list[PointSet]:
-    """Read sets of one dimension. Columns of the same names are put in the first file's order."""
+def read_parts(paths: Sequence[str | PathLike[str]], stated: PointFormat) -> list[tuple[Path, Part]]:
+    """Each file's table or array, with one point a row and all of its columns."""
     wholes = [(path, _whole(path, stated)) for path in map(Path, paths)]
     if stated.transposed is None and len(paths) > 1:
         _ask_if_transposed([(path, [part]) for path, part in wholes])
-    sets, _ = _point_sets(wholes, stated)
+    return wholes
+
+
+def read_point_sets(paths: Sequence[str | PathLike[str]], stated: PointFormat) -> list[PointSet]:
+    """Read sets of one dimension. Columns of the same names are put in the first file's order."""
+    files = read_parts(paths, stated)
+    return _reported(_point_sets(files, own_columns(files, stated.drop), stated)[0])
+
+
+def read_clouds(paths: Sequence[Path], stated: PointFormat) -> list[PointSet]:
+    """As `read_point_sets`, but the second file may hold embeddings of another width than the others."""
+    from seatrial.data.procrustes.clouds import may_be_two_encoders
+
+    files = read_parts(paths, stated)
+    own = own_columns(files, stated.drop)
+    if not may_be_two_encoders(width_of(files[0][1], own[0]), width_of(files[1][1], own[1])):
+        return _reported(_point_sets(files, own, stated)[0])
+    [x, *further], _ = _point_sets([files[0], *files[2:]], [own[0], *own[2:]], stated)
+    [y], _ = _point_sets(files[1:2], own[1:2], stated)
+    return _reported([x, y, *further])
+
+
+def _reported(sets: list[PointSet]) -> list[PointSet]:
     for points in sets:
         _report_gaps(points.name, points.gaps, len(points.values))
     return sets
@@ -124,7 +146,8 @@ def stream_point_sets(paths: Sequence[str | PathLike[str]], stated: PointFormat)
             raise InputError(f"{shown(path)} is a pipe, which cannot be read twice.\nSave it to a file to stream it.")
     if stated.transposed is None:
         _ask_if_transposed([(path, _parts(path, stated, 1)) for path in files])
-    heads, kept = _point_sets([(path, next(_parts(path, stated, 1))) for path in files], stated)
+    firsts = [(path, next(_parts(path, stated, 1))) for path in files]
+    heads, kept = _point_sets(firsts, own_columns(firsts, stated.drop), stated)
     return [PointStream(path, heads[0].values.shape[1], stated, each) for path, each in zip(files, kept, strict=True)]
 
 
@@ -214,9 +237,11 @@ def _blocks(parts: Iterable[FloatArray], rows: int) -> Iterator[FloatArray]:
         yield np.concatenate(held)
 
 
-def _point_sets(files: Sequence[tuple[Path, Part]], stated: PointFormat) -> tuple[list[PointSet], list[list[str]]]:
+def _point_sets(
+    files: Sequence[tuple[Path, Part]], columns: list[list[str]], stated: PointFormat
+) -> tuple[list[PointSet], list[list[str]]]:
     """The files' points, and the columns that each file gives to them."""
-    kept = kept_columns(files, stated.drop, stated.by_position)
+    kept = paired_columns(files, columns, stated.by_position)
     sets = [
         _point_set(part, own, shown(path), stated.skip_missing) for (path, part), own in zip(files, kept, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""The Chamfer distance: how far one point set lies from another, exactly or to a chosen relative error."""
+"""The Chamfer distance: how far one point set lies from another, and whether a batch has drifted from a reference."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,9 @@ from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from seatrial.data.chamfer.distance import chamfer, chamfer_stream
+    from seatrial.data.chamfer.drift import Drift, drift_test
+    from seatrial.data.chamfer.drift_columns import ColumnDrift
     from seatrial.data.chamfer.result import Chamfer, Direction
 
-__all__ = ["Chamfer", "Direction", "chamfer", "chamfer_stream"]
+__all__ = ["Chamfer", "ColumnDrift", "Direction", "Drift", "chamfer", "chamfer_stream", "drift_test"]
 __getattr__, __dir__ = lazy_exports(__name__)

@@ -41,7 +41,8 @@ def report(chamfer: Chamfer, top: int, names: tuple[str, str], gaps: Sequence[Ga
     term = f"{'squared ' * chamfer.squared}{'angle' if chamfer.metric == 'angular' else chamfer.metric + ' distance'}"
     unit = None if chamfer.metric != "angular" else "rad²" if chamfer.squared else "rad"
 
-    figures = {"distance": chamfer.distance, "mean": chamfer.mean, "largest": _largest(ways)}
+    figures = {"distance": chamfer.distance, "mean": chamfer.mean, "expected_mean": chamfer.expected_mean}
+    figures["largest"] = _largest(ways)
     if chamfer.backward:
         figures |= {way.key: way.direction.mean for way in ways}
     return Result(
@@ -53,7 +54,9 @@ def report(chamfer: Chamfer, top: int, names: tuple[str, str], gaps: Sequence[Ga
 
 
 def _headline(chamfer: Chamfer, a: str, b: str, term: str) -> str:
-    sure = "exactly" if chamfer.distance.interval == "exact" else f"to within {number(100 * chamfer.eps)}%"
+    sure = (
+        "exactly, for these rows" if chamfer.distance.interval == "exact" else f"to within {number(100 * chamfer.eps)}%"
+    )
     total, mean = number(chamfer.distance.value), number(chamfer.mean.value)
     if chamfer.backward:
         return (

@@ -1,5 +1,6 @@
 """What `chamfer` returns."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,8 @@ from seatrial.core.arrays import FloatArray
 from seatrial.core.estimate import Estimate
 from seatrial.core.points import Gaps
 from seatrial.core.result import Reportable, Result
+
+_MOST_ROWS_FOR_SKEW = 20_000
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,6 +39,21 @@ class Direction:
         """The mean over the rows."""
         total, rows = self.distance, self.count
         return Estimate(total.value / rows, total.low / rows, total.high / rows, total.interval, total.n)
+
+    @property
+    def expected_mean(self) -> Estimate:
+        """The mean, with a 95% interval for the source of the rows, if they are independent draws from one."""
+        from seatrial.core.intervals import Z_95, mean_interval
+
+        mean, largest = self.mean, float(self.distances.max())
+        if len(self.rows) == self.count <= _MOST_ROWS_FOR_SKEW and largest:
+            sampled = mean_interval(self.distances / largest)
+            below, above = largest * (sampled.value - sampled.low), largest * (sampled.high - sampled.value)
+        else:
+            mean_square = float((self.carried / (largest or 1)) @ (self.distances / (largest or 1))) / self.count
+            variance = max(mean_square - (mean.value / (largest or 1)) ** 2, 0)
+            below = above = Z_95 * largest * math.sqrt(variance / self.count)
+        return Estimate(mean.value, max(mean.low - below, 0), mean.high + above, n=self.count)
 
     def farthest(self, count: int = 10) -> NDArray[np.intp]:
         """The indices in `rows` of the `count` largest distances, largest first. Any that reach `ceiling` are sure."""
@@ -64,6 +82,13 @@ class Chamfer(Reportable):
     """The relative error that was asked for."""
     clouds: tuple[FloatArray, FloatArray] | None = None
     """The two sets, for the report's picture. Streamed sets are not kept."""
+
+    @property
+    def expected_mean(self) -> Estimate:
+        """`mean`, with a 95% interval that also allows for the rows being a sample of their source."""
+        parts = [way.expected_mean for way in (self.forward, self.backward) if way]
+        low, high = sum(each.low for each in parts), sum(each.high for each in parts)
+        return Estimate(self.mean.value, low, high, n=sum(each.n or 0 for each in parts))
 
     def report(
         self, *, top: int = 10, names: tuple[str, str] = ("points", "reference"), gaps: Sequence[Gaps] = ()

@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError
-from seatrial.data.procrustes.axes import robust_centre
+from seatrial.data.procrustes.axes import Frame, robust_centre
 from seatrial.data.procrustes.transform import Floats, Rows, middle, squared_norms
 
 MAX_ROWS, MAX_DIMENSIONS, MAX_CELLS = 5_000_000, 8_192, 100_000_000
+FEWEST_UNEQUAL_DIMENSIONS = 16
 
 
 def checked_cloud(values: ArrayLike, name: str) -> FloatArray:
@@ -23,6 +24,11 @@ def checked_cloud(values: ArrayLike, name: str) -> FloatArray:
     if (points[-1] == points[0]).all() and (points == points[0]).all():
         raise InputError(f"{name} holds only one distinct point, which has no shape to match.\nGive at least two.")
     return points
+
+
+def may_be_two_encoders(width: int, other: int) -> bool:
+    """Whether clouds may differ in width like this. A column or two more is an id, and a few more in space a colour."""
+    return min(width, other) >= FEWEST_UNEQUAL_DIMENSIONS and abs(width - other) > 2
 
 
 def checked_pairs(pairs: ArrayLike, n: int, m: int, name: str) -> Rows:
@@ -58,7 +64,10 @@ class Cloud:
         return points
 
     def within(self, width: int) -> Floats:
-        """The normalised rows in `width` coordinates, with their lengths and angles kept."""
+        """The normalised rows in `width` coordinates, with their lengths and angles kept as far as these allow."""
         if width == len(self.centre):
             return self.normalised()
+        if width < len(self.points):
+            points = self.normalised()
+            return points @ Frame.of(points).axes[:, :width]
         return np.pad(np.linalg.qr(self.normalised().T).R.T, ((0, 0), (0, width - len(self.points))))
