@@ -79,6 +79,9 @@ def assert_runs_alike(path, shape=(1, 4), **options):
         "u = Add t one; y = Mul h u",
         "s = Reshape x square; d = Mul s two; f = Flatten d; y = Gemm f W",
         "s = Shape x; n = Gather s first; z = Concat n flat axis=0; r = Reshape x z; y = Gemm r W",
+        "a = Gemm x W; r = Relu a; s = Add r x; d = Sub x s; y = Sum d s s",
+        "s = Sigmoid x; other = Gemm x W; g = Mul s x; t = Add g s; y = Add t other",
+        "a = Add x x; r = Tanh a; y = Concat r x a axis=-1",
         "r = Reshape x rows; u = Unsqueeze r first; q = Squeeze u first; unused = Exp q; y = Gemm q W",
     ],
 )
@@ -94,7 +97,7 @@ def test_onnx_input_may_have_a_fixed_batch_or_none(tmp_path, shape):
 
 
 @given(st.data())
-def test_convolutions_are_unrolled_as_onnxruntime_runs_them(tmp_path_factory, data):
+def test_convolutions_are_read_as_onnxruntime_runs_them(tmp_path_factory, data):
     rank, groups = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 2))
 
     def draw(low, high, count=rank):
@@ -123,13 +126,19 @@ def test_bound_of_a_convolution_is_above_its_kernel_norm(tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("a = Gemm x W; r = Relu a; y = Add r x", {}, r'"node_y": a residual connection or other branch \(Add\)'),
-        ("a = Gemm x W; d = Gemm x V; y = Mul a d", {}, "branch"),
-        ("y = Add x x", {}, "branch"),
-        ("y = Mul x x", {}, "branch"),
-        ("s = Sigmoid x; g = Mul s x; y = Add g s", {}, "branch"),
-        ("d = Mul x two; s = Sigmoid d; y = Mul s x", {}, "branch"),
-        ("y = LayerNormalization x b", {}, "LayerNormalization"),
+        ("a = Gemm x W; d = Gemm x V; y = Mul a d", {}, '"node_y": a product of two tensors'),
+        ("y = Mul x x", {}, "product of two tensors"),
+        ("d = Mul x two; s = Sigmoid d; y = Mul s x", {}, "product of two tensors"),
+        ("e = Erf x; y = Add e x", {}, '"node_e": Erf'),
+        ("t = Transpose x; a = MatMul x t; s = Softmax a; y = MatMul s x", {}, '"node_y": attention'),
+        ("g = GlobalAveragePool x; y = Add x g", {"shape": (1, 2, 4)}, "repeats one branch"),
+        ("y = Concat x x axis=2", {"shape": (1, 2, 4)}, "another axis than the channels"),
+        ("y = Concat x x axis=0", {}, "fixed batch size of 1"),
+        ('y = Pad x K mode="reflect"', {"shape": (1, 2, 4), "K": [0, 0, 1, 0, 0, 1]}, "reflect padding"),
+        ("y = Pad x K two", {"shape": (1, 2, 4), "K": [0, 0, 1, 0, 0, 1]}, "non-zero padding"),
+        ("y = Pad x K", {"shape": (1, 2, 4), "K": [0, 1, 0, 0, 0, 0]}, "padding of the channels"),
+        ("y = ReduceMean x K", {"shape": (1, 2, 4), "K": [1]}, "over the channels"),
+        ("y = MaxPool x kernel_shape=[2] pads=[2,0]", {"shape": (1, 1, 4)}, "only padding"),
         ("y = Exp x", {}, '"node_y": Exp'),
         ("y = custom.Relu x", {}, "custom.Relu"),
         ("y = Div b x", {}, "later operand"),
@@ -156,9 +165,6 @@ def test_bound_of_a_convolution_is_above_its_kernel_norm(tmp_path):
         ("y = LogSoftmax x", {}, "logits=True"),
         ("y = ArgMax x axis=1", {}, "ArgMax"),
         ("a = Gemm x W; y = Relu a", {"outputs": "ay"}, 'further output "a"'),
-        ("y = MaxPool x kernel_shape=[2]", {"shape": (1, 1, 4)}, "MaxPool"),
-        ("y = AveragePool x kernel_shape=[2] pads=[1,1]", {"shape": (1, 1, 4)}, "unequal size"),
-        ("y = Conv x K", {"shape": (1, 1, 300, 300), "K": np.ones((1, 1, 3, 3))}, "convolution of 90,000 inputs"),
         ("y = Gemm x W", {"shape": ("n", "d")}, "not fixed"),
         ("y = Gemm x W", {"shape": (1, 5)}, "takes 5 inputs"),
         ("y = Gemm x W", {"W": np.full((4, 4), np.inf)}, "found inf"),
@@ -450,7 +456,7 @@ def test_certificate_of_format_1_stays_readable(tmp_path):
     [
         ("{", "as JSON"),
         ("[]", "not a Lipschitz certificate"),
-        ('{"format": "seatrial.lipschitz-certificate/2"}', "Upgrade"),
+        ('{"format": "seatrial.lipschitz-certificate/3"}', "Upgrade"),
         ('{"format": "seatrial.lipschitz-certificate/1", "bound": NaN, "layers": []}', "damaged at bound"),
     ],
 )

@@ -236,7 +236,7 @@ def test_lower_bound_is_the_slope_at_the_witness(activation):
 def test_lower_bound_of_wide_single_precision_layers_is_that_of_their_doubles():
     weights = [each.astype(np.float32) for each in random_weights((300, 500, 3))]
     rows = np.random.default_rng(0).normal(size=(4, 300))
-    single, double = (_probe(relu(each), rows, rows, 0.1) for each in (weights, [w.tolist() for w in weights]))
+    single, double = (_probe(relu(each).graph, rows, rows, 0.1) for each in (weights, [w.tolist() for w in weights]))
     assert np.hstack(single[1:]) == pytest.approx(np.hstack(double[1:]), abs=1e-12)
     assert single[0] == pytest.approx(double[0], rel=1e-12)
 

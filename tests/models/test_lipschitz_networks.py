@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,7 +44,7 @@ def between(*layers):
 
 def hooked():
     module = between(nn.ReLU())
-    module[1].register_forward_hook(lambda *_: None)
+    module[1].register_forward_hook(lambda _, __, output: 3 * output)
     return module
 
 
@@ -50,6 +52,18 @@ def changes_an_alias(self, x):
     alias = hidden = self.first(x)
     hidden *= 5
     return self.second(alias)
+
+
+def changes_a_view(self, x):
+    hidden = self.first(x)
+    hidden.view(-1, 2, 2).mul_(1.001)
+    return self.second(hidden)
+
+
+def hides_a_refusal(self, x):
+    with suppress(ValueError):
+        x = x.exp()
+    return self.first(x)
 
 
 def scales_in_place(self, x):
@@ -68,6 +82,12 @@ class Louder(nn.Linear):
     [
         lambda: nn.Linear(4, 3),
         lambda: Custom(scales_in_place),
+        lambda: Custom(changes_an_alias),
+        hooked,
+        lambda: between(Louder(4, 4)),
+        lambda: between(nn.LayerNorm(4)),
+        lambda: Custom(lambda self, x: x + self.first(x).relu_() - (1 - torch.cat([x], 1))),
+        lambda: Custom(lambda self, x: self.first(x) * (2 if type(x) is torch.Tensor else 1)),
         lambda: between(nn.ReLU(inplace=True), nn.Dropout(), nn.Flatten(), nn.Tanh(), nn.Sigmoid()),
         lambda: between(trained_norm(4), nn.GELU(), trained_norm(4), nn.Linear(4, 4), nn.GELU("tanh")),
         lambda: between(nn.LeakyReLU(0.3), nn.SiLU(), nn.ELU(2.0), nn.PReLU(4), nn.ReLU6(), nn.Hardtanh(0.1, 0.5)),
@@ -110,29 +130,30 @@ def test_batch_norm_counts_in_the_bound():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: between(nn.LayerNorm(4)), 'layer "1": LayerNorm'),
-        (lambda: between(nn.Conv1d(4, 4, 1)), "Conv1d"),
+        (lambda: between(nn.GroupNorm(2, 4)), 'layer "1": group_norm'),
+        (lambda: between(nn.MultiheadAttention(4, 2)), 'layer "1": attention'),
+        (lambda: between(nn.Conv1d(4, 4, 1)), "input_shape="),
         (lambda: between(nn.BatchNorm1d(4, track_running_stats=False)), "own statistics"),
         (lambda: between(nn.Softmax(1)), "after the softmax"),
         (lambda: nn.Sequential(nn.Linear(4, 2), nn.Softmax(0)), "softmax"),
         (lambda: nn.Sequential(nn.Linear(4, 2), nn.LogSoftmax(1)), "logits=True"),
-        (lambda: between(Louder(4, 4)), "cannot be bounded"),
-        (hooked, "hook"),
-        (lambda: Custom(lambda self, x: x + self.first(x).relu()), "residual"),
-        (lambda: Custom(lambda self, x: (y := self.first(x)) * y), "residual"),
-        (lambda: Custom(lambda self, x: 1 / self.first(x)), "truediv"),
+        (lambda: Custom(lambda self, x: (y := self.first(x)) * y), "product of two tensors"),
+        (lambda: Custom(lambda self, x: 1 / self.first(x)), "div"),
         (lambda: Custom(lambda self, x: self.first(x).exp()), "exp"),
-        (lambda: Custom(lambda self, x: self.first(x) * x.size(0)), "mul"),
+        (lambda: Custom(lambda self, x: self.first(x) * x.size(0)), "steps differ"),
         (lambda: Custom(lambda self, x: (self.first(x), x)), "output"),
         (lambda: Custom(lambda self, x: functional.dropout(self.first(x))), "dropout"),
-        (lambda: Custom(lambda self, x: self.first(x) if x.sum() > 0 else x), "does not trace"),
-        (lambda: Custom(lambda self, x: self.first(x) * (2 if type(x) is torch.Tensor else 1)), "real run differs"),
-        (lambda: Custom(lambda self, x: self.first(x) * (3 if torch.is_tensor(x) else 1) + 1e4), "real run differs"),
-        (lambda: Custom(lambda self, x: self.first(9 * x if torch.is_tensor(x) and x.max() > 99 else x)), "real run"),
-        (lambda: Custom(lambda self, x: self.first(x) * (1 + 0.002 * torch.randn(4))), "real run differs"),
-        (lambda: Custom(lambda self, x: self.first(x) * self.spread.mul_(1.001).clone()), "real run differs"),
-        (lambda: Custom(lambda self, x: self.first(x).view(-1, 2, 2).softmax(1)), "outputs differ"),
-        (lambda: Custom(changes_an_alias), "branch"),
+        (lambda: Custom(lambda self, x: self.first(x) if x.sum() > 0 else x), "sum"),
+        (lambda: Custom(lambda self, x: self.first(9 * x if torch.is_tensor(x) and x.max() > 99 else x)), "max"),
+        (lambda: Custom(lambda self, x: self.first(x) + torch.tensor(x.tolist())), "tolist"),
+        (lambda: Custom(lambda self, x: self.first(x) + x.data), "data"),
+        (lambda: Custom(lambda self, x: self.first(x) * (1 + 0.002 * torch.randn(4))), "steps differ"),
+        (lambda: Custom(lambda self, x: self.first(x) * self.spread.mul_(1.001).clone()), "steps differ"),
+        (lambda: Custom(lambda self, x: self.first(x).view(-1, 2, 2).softmax(1)), "part of the outputs"),
+        (lambda: Custom(lambda self, x: self.first(x).view(-1, 2).relu()), "mixes the items"),
+        (lambda: Custom(lambda self, x: torch.add(x, self.first(x), alpha=3)), "this use of add"),
+        (lambda: Custom(changes_a_view), "through another view"),
+        (lambda: Custom(hides_a_refusal), "exp"),
         (lambda: nn.Linear(3, 3, device="meta"), "without values"),
         (lambda: nn.LazyLinear(3), "without values"),
     ],

@@ -1,5 +1,6 @@
 """An ONNX file as a checked list of nodes, with the values of its constants."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from seatrial.io.networks.weights import FORMATS, TOO_LARGE
 Array = NDArray[Any]
 # Before this, Add broadcast by other rules and Dropout was on by default.
 _OLDEST_OPSET = 7
+_MOST_FILLED = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,9 +147,22 @@ def reshaped(node: Node, value: Array, *arguments: Array | None) -> Array:
 
 
 def _sliced(_: Node, value: Array, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Array:
-    if value.ndim != 1 or steps not in (None, 1):
-        raise ValueError("only a slice of a list, in steps of 1, is read")
-    return value[starts.item() : ends.item()]
+    axes, steps = range(len(starts)) if axes is None else axes, [1] * len(starts) if steps is None else steps
+    spans = [slice(None)] * value.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        spans[axis] = slice(int(start), int(end), int(step))
+    return value[*spans]
+
+
+def _expanded(_: Node, value: Array, shape: Array) -> Array:
+    whole = np.broadcast_shapes(value.shape, tuple(shape.tolist()))
+    if math.prod(whole) > _MOST_FILLED:
+        raise ValueError(f"it fills over {_MOST_FILLED:,} entries")
+    return np.broadcast_to(value, whole)
+
+
+def _filled(node: Node, shape: Array) -> Array:
+    return _expanded(node, node.attributes.get("value", np.zeros(1, np.float32)).reshape(()), shape)
 
 
 def _constant(node: Node) -> Array:
@@ -172,6 +187,8 @@ RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 # Operations on constants whose results are the same, to the bit, in every runtime.
 FOLDS: dict[str, Callable[..., Array]] = {
     "Constant": _constant,
+    "ConstantOfShape": _filled,
+    "Expand": _expanded,
     "Identity": lambda _, value: value,
     "Cast": lambda node, value: value.astype(helper.tensor_dtype_to_np_dtype(node.attributes["to"])),
     "CastLike": lambda _, value, like: value.astype(like.dtype),
@@ -179,6 +196,7 @@ FOLDS: dict[str, Callable[..., Array]] = {
     "Concat": lambda node, *values: np.concatenate(values, node.attributes["axis"]),
     "Gather": lambda node, value, indices: value.take(indices, node.attributes.get("axis", 0)),
     "Slice": _sliced,
+    "Shape": lambda node, value: np.array(value.shape[node.attributes.get("start") : node.attributes.get("end")]),
     "Neg": lambda _, value: -value,
     "Sqrt": lambda _, value: np.sqrt(value),
     "Add": _with_scalar(np.add),

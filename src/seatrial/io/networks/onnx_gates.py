@@ -13,6 +13,7 @@ from seatrial.models.lipschitz.network.activations import GELU_CUBIC, GELU_GAIN,
 Gate: TypeAlias = "tuple[str, tuple[tuple[int, float], ...]] | None"
 Sum: TypeAlias = "dict[tuple[int, Gate], float]"
 
+OPERATIONS = ("Add", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid")
 INPUT: Sum = {(1, None): 1.0}
 # Each is share * x * (offset + gate(polynomial)).
 _FORMS = {

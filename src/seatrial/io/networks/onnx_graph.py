@@ -1,38 +1,40 @@
 """Following an ONNX graph from its input to its output. Each node must be understood, or the network is refused."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
-from seatrial.core.checks import require_within
-from seatrial.core.errors import InputError, listing
+from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown
 from seatrial.io.networks import onnx_gates
 from seatrial.io.networks.onnx_file import FOLDS, RESHAPES, Array, Node, load, reshaped
+from seatrial.io.networks.onnx_windows import WINDOWED, add_windowed
 from seatrial.models.lipschitz.network.activations import Activation
-from seatrial.models.lipschitz.network.builder import MAX_WIDTH, NetworkBuilder, real_array, refusal
+from seatrial.models.lipschitz.network.builder import BROADCAST, PRODUCT, NetworkBuilder, real_array, refusal
 from seatrial.models.lipschitz.network.layers import Network
 
-_MAX_INPUTS, _OTHER_BATCH = 1 << 24, 7
+_OTHER_BATCH = 7
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _PLAIN = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid", "Softplus": "softplus"}
 # What a classifier does with its scores: pick the label, and lay out the probabilities.
 _AFTER_SCORES = ("ArgMax", "ArrayFeatureExtractor", "ZipMap", "Cast", "Identity", "Reshape")
-_BRANCH = "a residual connection or other branch"
-_MAX_ENTRIES = 1 << 26
 
 
 def read_onnx(path: Path, *, logits: bool, after_scaler: bool) -> Network:
     graph, nodes, constants = load(path)
     name = shown(path)
+    if attention := _attention(nodes):
+        raise refusal(f'{name}, layer "{clipped(attention.name)}"', "attention, whose slope has no limit,")
     inputs = [each for each in graph.input if each.name not in constants]
     if len(inputs) != 1:
-        raise refusal(name, f"a graph with {len(inputs)} inputs ({listing(each.name for each in inputs)})")
+        what = f"a graph with {len(inputs)} inputs ({listing(each.name for each in inputs)})"
+        raise refusal(name, what, "Export a model of one input.")
     shape = [max(dimension.dim_value, 0) for dimension in inputs[0].type.tensor_type.shape.dim]
     if not shape or 0 in shape[len(shape) > 1 :]:
         raise InputError(
@@ -40,34 +42,46 @@ def read_onnx(path: Path, *, logits: bool, after_scaler: bool) -> Network:
             "Export it with a fixed shape. Only the first of several axes, the batch, may be free."
         )
     width = math.prod(shape[len(shape) > 1 :])
-    require_within(width, _MAX_INPUTS, where=name, unit="inputs", remedy="Bound a smaller network.")
 
     def read(first: int) -> Network:
         builder = NetworkBuilder(name, width, logits=logits, after_scaler=after_scaler)
         return _Walk(builder, nodes, constants, inputs[0], first).finish([each.name for each in graph.output])
 
     network = read(shape[0] or 1)
-    if shape[0] or not any(node.op in ("Shape", *RESHAPES) for node in nodes):
+    if shape[0] or not any(node.op in ("Shape", "Concat", *RESHAPES) for node in nodes):
         return network
     # A free batch can be mixed by a reshape, or its size can enter the arithmetic.
     with suppress(InputError):
-        if _alike(network, read(_OTHER_BATCH)):
+        if network.graph.matches(read(_OTHER_BATCH).graph):
             return network
     advice = "Export it with a fixed batch size of 1, if that is how it runs."
     raise refusal(name, "a graph that may treat a batch otherwise than each of its items", advice)
 
 
-def _alike(first: Network, second: Network) -> bool:
-    return len(first.layers) == len(second.layers) and all(
-        np.array_equal(one.weight, other.weight)
-        and np.array_equal(one.bias, other.bias)
-        and one.activation == other.activation
-        for one, other in zip(first.layers, second.layers, strict=True)
-    )
+def _attention(nodes: list[Node]) -> Node | None:
+    """Found beforehand, since the walk would stop at some reshuffle on the way to it, and name that."""
+    weighted: set[str] = set()
+    for node in nodes:
+        if node.op.endswith("Attention") or (node.op in ("MatMul", "Einsum") and weighted.intersection(node.inputs)):
+            return node
+        if node.op == "Softmax" or weighted.intersection(node.inputs):
+            weighted.update(node.outputs)
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _Value:
+    """What depends on the input: the builder's tensor, and its shape and type in the graph."""
+
+    tensor: int
+    shape: tuple[int, ...]
+    element: int
+    refused: InputError | None = None
+    """Why it has no tensor. It may still turn out to be part of a GELU or SiLU."""
 
 
 class _Walk:
-    """The graph has one value in flight, `current`. A node that reads any earlier one is a branch."""
+    """`current`, `shape` and `element` describe the value that the node in hand works on."""
 
     def __init__(
         self, builder: NetworkBuilder, nodes: list[Node], constants: dict[str, Array], start: Any, first_axis: int
@@ -76,8 +90,9 @@ class _Walk:
         self.current, self.element = start.name, start.type.tensor_type.elem_type
         self.shape = (first_axis, *(each.dim_value for each in start.type.tensor_type.shape.dim[1:]))
         self.batch = first_axis if len(self.shape) > 1 else 1
-        self.shapes = {self.current: self.shape}
-        self.readers = Counter(name for node in nodes for name in _data_read(node))
+        self.values = {self.current: _Value(0, self.shape, self.element)}
+        self.forms: dict[str, dict[str, onnx_gates.Sum]] = {}
+        """Each value as a formula in earlier ones, by their names."""
         self.derived: set[str] = set()
         """The labels and probabilities that come from the scores."""
         self.labels: set[str] = set()
@@ -88,7 +103,6 @@ class _Walk:
         try:
             while node := self._next():
                 self._step(node)
-                self.shapes[self.current] = self.shape
         except InputError:
             raise
         except (ValueError, TypeError, IndexError, KeyError, ZeroDivisionError) as error:
@@ -97,6 +111,7 @@ class _Walk:
             raise self._refusal(self.node, f"this {self.node.op} ({error})") from error
         if stray := [name for name in outputs if name != self.current and name not in self.derived]:
             raise refusal(self.builder.source, f"the further output {listing(stray)}", "Export one output.")
+        self._take(self.current)
         return self.builder.finish(classes=self.classes)
 
     def _refusal(self, node: Node, what: str) -> InputError:
@@ -107,43 +122,89 @@ class _Walk:
         while self.nodes:
             node = self.node = self.nodes.popleft()
             arguments = [self.constants.get(name) for name in node.inputs]
-            if node.op == "Shape" and node.inputs[0] in self.shapes:
+            if node.op == "Shape" and node.inputs[0] in self.values:
                 span = slice(node.attributes.get("start"), node.attributes.get("end"))
-                self.constants[node.outputs[0]] = np.array(self.shapes[node.inputs[0]][span], np.int64)
+                self.constants[node.outputs[0]] = np.array(self.values[node.inputs[0]].shape[span], np.int64)
             elif any(name not in self.constants for name in _data_read(node)):
                 return node
             elif node.op in FOLDS:
                 if node.op == "CastLike" and arguments[1] is None:
-                    arguments[1] = np.empty(0, helper.tensor_dtype_to_np_dtype(self.element))
+                    arguments[1] = np.empty(0, helper.tensor_dtype_to_np_dtype(self.values[node.inputs[1]].element))
                 with np.errstate(all="ignore"):
                     self.constants[node.outputs[0]] = np.asarray(FOLDS[node.op](node, *arguments))
             else:
                 raise self._refusal(node, node.op)
         return None
 
+    def _take(self, name: str) -> int:
+        """Work on this value next."""
+        if name not in self.values:
+            assert self.node
+            raise self._refusal(self.node, "the use of a node's second output")
+        value = self.values[name]
+        if value.refused:
+            raise value.refused
+        self.current, self.builder.current, self.shape, self.element = name, value.tensor, value.shape, value.element
+        return value.tensor
+
     def _step(self, node: Node) -> None:
         flowing = [name for name in node.inputs if name and name not in self.constants]
         if node.op == "ArgMax" or self.derived.intersection(flowing):
             self._after_scores(node, flowing)
             return
-        if self.readers[self.current] > 1 and self._gated(node):
+        made = node.outputs[0]
+        try:
+            if not self._gated(node, flowing):
+                self._compute(node, flowing)
+        except InputError as error:
+            if not self.forms[made]:
+                raise
+            self.current, self.values[made] = made, replace(self.values[flowing[0]], refused=error)
             return
-        if flowing != [self.current]:
-            raise self._refusal(node, f"{_BRANCH} ({node.op})")
-        if self.element not in _FLOATS and node.op not in ("Cast", *RESHAPES):
-            raise self._refusal(node, f"{node.op} on whole numbers")
-        if node.inputs[0] != self.current and node.op not in ("Add", "Sub", "Mul"):
+        self.values[self.current] = _Value(self.builder.current, self.shape, self.element)
+
+    def _compute(self, node: Node, flowing: list[str]) -> None:
+        for name in reversed(flowing):
+            self._take(name)
+            if self.element not in _FLOATS and node.op not in ("Cast", *RESHAPES):
+                raise self._refusal(node, f"{node.op} on whole numbers")
+            # Reshapes keep the values in order, so a batch may lose its axis for as long as nothing is computed.
+            if self.batch > 1 and self.shape[:1] != (self.batch,) and node.op not in (*RESHAPES, "Identity", "Cast"):
+                raise self._refusal(node, f"{node.op} after a reshape that mixes the items of a batch")
+        if len(flowing) > 1 or node.op == "Concat":
+            self._join(node, flowing)
+        elif node.inputs[0] != self.current and node.op not in ("Add", "Sub", "Mul"):
             raise self._refusal(node, f"{node.op} with the data as a later operand")
-        # Reshapes keep the values in order, so a batch may lose its axis for as long as nothing is computed.
-        if self.batch > 1 and self.shape[:1] != (self.batch,) and node.op not in (*RESHAPES, "Identity", "Cast"):
-            raise self._refusal(node, f"{node.op} after a reshape that mixes the items of a batch")
-        arguments = [self.constants.get(name) for name in node.inputs if name != self.current]
-        if self._two_class_head(node):
+        elif self._two_class_head(node):
             return
-        self._apply(node, arguments)
+        else:
+            self._apply(node, [self.constants.get(name) for name in node.inputs if name != self.current])
         self.current = node.outputs[0]
         if node.op in ("Softmax", "LogSoftmax"):
             self.derived.add(self.current)
+
+    def _join(self, node: Node, flowing: list[str]) -> None:
+        if node.op not in ("Add", "Sub", "Sum", "Concat"):
+            raise self._refusal(node, PRODUCT if node.op in ("Mul", "MatMul", "Gemm", "Einsum") else node.op)
+        if flowing != node.inputs:
+            raise self._refusal(node, f"a {node.op} of the data with constants")
+        tensors, shapes = zip(*((self.values[name].tensor, self.values[name].shape) for name in flowing), strict=True)
+        if node.op == "Concat":
+            axis = range(len(self.shape))[node.attributes["axis"]]
+            if math.prod(self.shape[:axis]) != self.batch:
+                raise self._refusal(node, "a concatenation along another axis than the channels")
+            if len({(shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+                raise ValueError(f"the shapes {shapes} do not fit")
+            self.builder.concatenate(node.name, tensors)
+            self.shape = (*self.shape[:axis], sum(shape[axis] for shape in shapes), *self.shape[axis + 1 :])
+            return
+        self.shape = np.broadcast_shapes(*shapes)
+        if any(math.prod(shape) != math.prod(self.shape) for shape in shapes):
+            raise self._refusal(node, BROADCAST)
+        self.builder.current = tensors[-1]
+        self.builder.scale(node.name, -1 if node.op == "Sub" else 1)
+        for tensor in tensors[:-1]:
+            self.builder.add(node.name, tensor)
 
     def _apply(self, node: Node, arguments: list[Any]) -> None:
         op, name, attribute = node.op, node.name, node.attributes.get
@@ -152,8 +213,15 @@ class _Walk:
             self.builder.activation(name, activation)
         elif op in ("Gemm", "MatMul"):
             self._matrix_product(node, first, second)
-        elif op in ("Conv", "AveragePool", "GlobalAveragePool"):
-            self._convolution(node, first, second)
+        elif op in WINDOWED:
+            if self.shape[0] != self.batch or len(self.shape) < 3:
+                raise self._refusal(node, f"a {op} of anything but whole images")
+            self.shape = (self.batch, *add_windowed(self.builder, node, self.shape[1:], arguments))
+        elif op == "LayerNormalization" and (self.batch == 1 or attribute("axis", -1) % len(self.shape)):
+            span = math.prod(self.shape[attribute("axis", -1) :])
+            self.builder.layer_norm(name, span, attribute("epsilon", float(np.float32(1e-5))))
+            self.builder.scale(name, self._per_neuron(first))
+            self.builder.shift(name, 0 if second is None else self._per_neuron(second))
         elif op in ("Add", "Sub", "Mul", "Div"):
             self._arithmetic(node, self._per_neuron(first))
         elif op == "Neg":
@@ -230,49 +298,29 @@ class _Walk:
         if offset is not None:
             self.builder.shift(node.name, attribute("beta", 1.0) * self._per_neuron(offset))
 
-    def _convolution(self, node: Node, kernel: Array, offset: Array | None) -> None:
-        attributes, where, item = node.attributes, self.builder.place(node.name), self.shape[1:]
-        if self.shape[0] != self.batch:
-            raise self._refusal(node, "a convolution over parts of an item")
-        if node.op != "Conv":
-            same = attributes.get("auto_pad", "NOTSET").startswith("SAME")
-            if same and max(attributes.get("dilations", [1])) > 1:
-                # onnxruntime pads as if the window were not dilated, and the standard does not.
-                advice = "Give the padding as `pads`, not as `auto_pad`."
-                raise refusal(where, "a dilated average with SAME padding, which runtimes place differently,", advice)
-            padded = same or any(attributes.get("pads", ()))
-            if attributes.get("ceil_mode") or (padded and not attributes.get("count_include_pad")):
-                raise self._refusal(node, "an average over windows of unequal size")
-            kernel = np.ones((item[0], 1, *attributes.get("kernel_shape", item[1:])), np.float32)
-            attributes = attributes | {"group": item[0]}
-        matrix, item = _unrolled(real_array(kernel, where), item, attributes, where)
-        self.builder.linear(node.name, matrix)
-        self.shape = (self.batch, *item)
-        if node.op != "Conv":
-            self.builder.divide(node.name, kernel[0].size)
-        elif offset is not None:
-            self.builder.shift(node.name, self._per_channel(offset))
-
-    def _gated(self, node: Node) -> bool:
-        """Take the nodes of a spelt-out GELU or SiLU, if this is the first of them."""
-        values, untouched = {self.current: onnx_gates.INPUT}, self.nodes.copy()
-        step: Node | None = node
-        while step and self.element in _FLOATS:
-            scalars = {name: self.constants[name] for name in step.inputs if name in self.constants}
-            if any(each.size != 1 or each.ndim > len(self.shape) for each in scalars.values()):
-                break
-            known = values | {name: onnx_gates.constant(float(each.item())) for name, each in scalars.items()}
-            if not known.keys() >= set(step.inputs):
-                break
-            if (value := onnx_gates.apply(step.op, [known[name] for name in step.inputs])) is None:
-                break
-            if activation := onnx_gates.recognise(value):
-                self.builder.activation(step.name, activation)
-                self.current = step.outputs[0]
+    def _gated(self, node: Node, flowing: list[str]) -> bool:
+        """Note the node's formulas, and add a GELU or SiLU if one of them spells that out."""
+        forms = self.forms[node.outputs[0]] = {}
+        scalars = {name: self.constants[name] for name in node.inputs if name in self.constants}
+        first = self.values.get(flowing[0])
+        if not first or first.element not in _FLOATS or node.op not in onnx_gates.OPERATIONS:
+            return False
+        if any(each.size != 1 or each.ndim > len(first.shape) for each in scalars.values()):
+            return False
+        known = {name: {name: onnx_gates.INPUT} | self.forms.get(name, {}) for name in flowing}
+        for base in (each for each in known[flowing[0]] if all(each in known[name] for name in flowing)):
+            operands = [
+                known[name][base] if name in known else onnx_gates.constant(float(scalars[name].item()))
+                for name in node.inputs
+            ]
+            if (form := onnx_gates.apply(node.op, operands)) is None:
+                continue
+            if activation := onnx_gates.recognise(form):
+                self._take(base)
+                self.builder.activation(node.name, activation)
+                self.current = node.outputs[0]
                 return True
-            values[step.outputs[0]] = value
-            step = self._next()
-        self.nodes, self.node = untouched, node
+            forms[base] = form
         return False
 
     def _two_class_head(self, node: Node) -> bool:
@@ -313,45 +361,3 @@ class _Walk:
 def _data_read(node: Node) -> list[str]:
     """The inputs whose values matter to a node, and not only their shape or type."""
     return [] if node.op == "Shape" else list(filter(None, node.inputs[:1] if node.op == "CastLike" else node.inputs))
-
-
-def _unrolled(
-    kernel: Array, shape: tuple[int, ...], attributes: dict[str, Any], where: str
-) -> tuple[Array, tuple[int, ...]]:
-    """The matrix of an ONNX Conv on an item of `shape` (channels first), and the shape of its output.
-
-    The norm of the reshaped kernel would not bound it.
-    """
-    channels, *sizes = shape
-    filters, group_channels, *window = kernel.shape
-    rank, groups = len(sizes), attributes.get("group", 1)
-    if len(window) != rank or not rank or group_channels * groups != channels or filters % groups:
-        raise ValueError(f"a kernel of shape {kernel.shape} does not fit an input of shape {shape}")
-    strides, dilations = (np.array(attributes.get(key, [1] * rank)) for key in ("strides", "dilations"))
-    spans = dilations * (np.array(window) - 1) + 1
-    before, after = np.reshape(attributes.get("pads", [0] * 2 * rank), (2, rank))
-    if (mode := attributes.get("auto_pad", "NOTSET")) != "NOTSET":
-        missing = (-(-np.array(sizes) // strides) - 1) * strides + spans - sizes
-        if mode not in ("VALID", "SAME_UPPER", "SAME_LOWER") or (mode != "VALID" and missing.min() < -1):
-            raise ValueError(f"runtimes disagree on where {mode} puts these windows")
-        total = np.maximum(missing, 0) * (mode != "VALID")
-        before = (total + (mode == "SAME_LOWER")) // 2
-        after = total - before
-    outputs = ((sizes + before + after - spans) // strides + 1).tolist()
-    rows, columns = filters * math.prod(outputs), math.prod(shape)
-    if rows > MAX_WIDTH or rows * columns > _MAX_ENTRIES:
-        advice = f"Convolutions are unrolled up to {MAX_WIDTH:,} outputs and {_MAX_ENTRIES:,} entries."
-        raise refusal(where, f"a convolution of {columns:,} inputs and {rows:,} outputs", advice)
-
-    matrix = np.zeros(
-        (groups, filters // groups, math.prod(outputs), groups, group_channels, math.prod(sizes)), kernel.dtype
-    )
-    corners = np.indices(outputs).reshape(rank, -1).T * strides - before
-    by_group = kernel.reshape(groups, filters // groups, group_channels, *window)
-    for offset in np.ndindex(*window):
-        positions = corners + dilations * offset
-        inside = np.flatnonzero(((positions >= 0) & (positions < sizes)).all(axis=1))
-        read = np.ravel_multi_index(tuple(positions[inside].T), sizes)
-        for group in range(groups):
-            matrix[group, :, inside, group, :, read] = by_group[group][:, :, *offset]
-    return matrix.reshape(rows, columns), (filters, *outputs)

@@ -12,8 +12,9 @@ from seatrial.core.result import Reportable, Result
 from seatrial.models.lipschitz.lower import steepest_input
 from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
+from seatrial.models.lipschitz.network.steps import Activate, Convolution, Dense, MaxPool, Sum
 from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii
-from seatrial.models.lipschitz.search import fitting_threads, search
+from seatrial.models.lipschitz.search import GraphSearch, fitting_threads, search, search_graph
 from seatrial.models.lipschitz.spectrum import spectral_norm
 from seatrial.models.lipschitz.sweep import Chain, scaled_up
 
@@ -22,6 +23,10 @@ from seatrial.models.lipschitz.sweep import Chain, scaled_up
 class LayerBound:
     """One layer's part in the bound. These figures explain the result, and are not certified."""
 
+    name: str
+    inputs: int
+    outputs: int
+    activation: str
     spectral_norm: float
     product: float
     """The product bound from the input to this layer's values before its activation."""
@@ -75,11 +80,11 @@ def lipschitz_bound(
 
     Args:
         network: Anything that `as_network` takes.
-        data: Real inputs (n, inputs), which help the search for the lower bound.
+        data: Real inputs (n, inputs) or images, which help the search for the lower bound.
         labels: The class of each row. Each then gets a certified radius.
         classes: The classes' names in order, as in `certified_radii`.
         refine: Whether to tighten the bound toward that of the full semidefinite program.
-        evaluations: The most steps of refinement. The default is 600, or fewer if that is over 400 GFLOP.
+        evaluations: The most steps of refinement. The default is 600, or fewer for a large network.
         seed: The source of all randomness.
 
     >>> absolute_value = as_network([[[1.0], [-1.0]], [[1.0, 1.0]]], activation="relu")
@@ -87,40 +92,69 @@ def lipschitz_bound(
     >>> round(bound.lower, 3), round(bound.upper, 3), round(bound.product, 3)
     (1.0, 1.0, 2.0)
     """
-    network = as_network(network)
+    network = as_network(network, input_shape=_item_shape(network, data))
     rows = None if data is None else network.scaled(data)
-    chain = Chain.of(network)
-    with fitting_threads(chain):
-        norms, strongest = zip(*map(spectral_norm, chain.weights), strict=True)
-        best, used, converged = search(chain, refine, evaluations, seed, strongest)
-        layers = list(_layer_bounds(chain, norms, best.so_far))
+    if network.layers:
+        chain = Chain.of(network)
+        with fitting_threads(chain):
+            norms, strongest = zip(*map(spectral_norm, chain.weights), strict=True)
+            best, used, converged = search(chain, refine, evaluations, seed, strongest)
+            lower, witness = steepest_input(network, rows, seed)
+        certificate = replace(best.certificate, stated=network.stated)
+        layers, product = _chain_bounds(network, chain, norms, best.so_far)
+    else:
+        found = search_graph(network.graph, refine, evaluations, seed, profile=True)
         lower, witness = steepest_input(network, rows, seed)
+        certificate, used, converged = found.certificate, found.evaluations, found.converged
+        layers, product = tuple(_graph_bounds(found)), found.product.certificate.bound
     if network.scaler is not None:
         factor, shift = network.scaler
         witness = (witness - shift) / np.where(factor == 0, 1, factor)
-    certificate, listed = replace(best.certificate, stated=network.stated), tuple(layers[: len(network.layers)])
     radii = None if labels is None else certified_radii(network, data, labels, certificate=certificate, classes=classes)
     return LipschitzBound(
-        certificate.bound,
-        lower,
-        layers[-1].product,
-        used,
-        converged,
-        witness,
-        listed,
-        certificate,
-        network,
-        radii,
-        refine,
+        certificate.bound, lower, product, used, converged, witness, layers, certificate, network, radii, refine
     )
 
 
-def _layer_bounds(chain: Chain, norms: Sequence[float], so_far: list[float]) -> Iterator[LayerBound]:
-    mantissa, exponent = 1.0, 0
+def _item_shape(model: Any, data: Any) -> tuple[int, ...] | None:
+    """A torch module with convolutions takes its input's shape from the data."""
+    is_convolutional = hasattr(model, "named_modules") and any(each.ndim > 2 for each in model.parameters())
+    return tuple(data.shape[1:]) if is_convolutional and getattr(data, "ndim", 0) > 2 else None
+
+
+def _chain_bounds(
+    network: Network, chain: Chain, norms: Sequence[float], so_far: list[float]
+) -> tuple[tuple[LayerBound, ...], float]:
+    mantissa, exponent, layers = 1.0, 0, []
     steepest = [1.0, *(slopes.steepest for slopes in chain.slopes)]
-    for norm, scale, slope, bound in zip(norms, chain.exponents, steepest, so_far, strict=True):
+    for layer, norm, scale, slope, bound in zip(
+        (*network.layers, None), norms, chain.exponents, steepest, so_far, strict=False
+    ):
         # The sweep's own allowance for rounding, so that the product is not the lower one where both are tight.
         mantissa, shift = math.frexp(mantissa * norm * slope * (1 + 4 * chain.slack))
         exponent += shift + scale
         product = mantissa and scaled_up(mantissa, exponent)
-        yield LayerBound(norm and scaled_up(norm, scale), product, min(bound, product))
+        if layer:
+            about = (layer.name, layer.weight.shape[1], len(layer.weight), str(layer.activation or "none"))
+            layers.append(LayerBound(*about, norm and scaled_up(norm, scale), product, min(bound, product)))
+    return tuple(layers), product
+
+
+def _graph_bounds(found: GraphSearch) -> Iterator[LayerBound]:
+    """A row for each matrix, kernel and max pool. Its bounds are taken after any sums that it goes straight into."""
+    graph = found.product.graph
+    products, bounds = (
+        found.product.so_far(),
+        found.product.so_far(found.so_far | {len(graph.steps): found.certificate.bound}),
+    )
+    first_readers = {
+        source: each for each, step in reversed(list(enumerate(graph.steps, 1))) for source in step.sources
+    }
+    shown = [each for each, step in enumerate(graph.steps, 1) if isinstance(step, Dense | Convolution | MaxPool)]
+    for tensor in shown or [len(graph.steps)]:
+        step, end, after = graph.steps[tensor - 1], tensor, None
+        while end in first_readers and isinstance(after := graph.steps[first_readers[end] - 1], Sum):
+            end = first_readers[end]
+        activation = str(after.activation) if isinstance(after, Activate) else "none"
+        about = (step.name, math.prod(graph.shapes[step.sources[0]]), step.size, activation)
+        yield LayerBound(*about, found.product.gains[tensor - 1], products[end], bounds[end])

@@ -108,12 +108,11 @@ def _bounds(bound: LipschitzBound) -> dict[str, Metric]:
 
 
 def _layers(bound: LipschitzBound) -> Table:
-    layers = bound.network.layers
     return Table.of(
-        layer=[layer.name for layer in layers],
-        inputs=[layer.weight.shape[1] for layer in layers],
-        outputs=[layer.weight.shape[0] for layer in layers],
-        activation=[str(layer.activation or "none") for layer in layers],
+        layer=[each.name for each in bound.layers],
+        inputs=[each.inputs for each in bound.layers],
+        outputs=[each.outputs for each in bound.layers],
+        activation=[each.activation for each in bound.layers],
         spectral_norm=[each.spectral_norm for each in bound.layers],
         bound_so_far=[each.bound for each in bound.layers],
         product_so_far=[each.product for each in bound.layers],
@@ -139,7 +138,7 @@ def _remedy(bound: LipschitzBound) -> str | None:
 def _growth_figure(bound: LipschitzBound) -> Figure:
     depths = list(range(len(bound.layers) + 1))
     products, bounds = ([1.0, *(getattr(layer, part) for layer in bound.layers)] for part in ("product", "bound"))
-    if bound.network.layers[-1].activation:
+    if bound.layers[-1].activation != "none":
         depths, products, bounds = [*depths, len(depths)], [*products, bound.product], [*bounds, bound.upper]
     return Figure(
         kind="line",
@@ -159,7 +158,7 @@ def _growth_figure(bound: LipschitzBound) -> Figure:
 def _norms_figure(bound: LipschitzBound) -> Figure:
     norms = [layer.spectral_norm for layer in bound.layers]
     largest = sorted(sorted(range(len(norms)), key=norms.__getitem__)[-_MOST_BARS:])
-    names = [bound.network.layers[index].name for index in largest]
+    names = [bound.layers[index].name for index in largest]
     return Figure(
         kind="bar",
         title="Each layer's spectral norm" if len(norms) <= _MOST_BARS else "The largest spectral norms",

@@ -6,7 +6,7 @@ FLIP makes a backward pass, then solves one convex problem in one variable a lay
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -16,15 +16,20 @@ from scipy.linalg import blas, lapack
 from seatrial.core.arrays import FloatArray
 from seatrial.core.checks import require_range
 from seatrial.core.parallel import blas_threads
+from seatrial.models.lipschitz.graph import search as graphs
+from seatrial.models.lipschitz.graph.norms import Product
+from seatrial.models.lipschitz.graph.plan import plan
 from seatrial.models.lipschitz.interior import optimal_multipliers
-from seatrial.models.lipschitz.network.layers import Certificate
+from seatrial.models.lipschitz.network.folding import MAX_WIDTH, as_layers, unrolled
+from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
+from seatrial.models.lipschitz.network.steps import Graph
 from seatrial.models.lipschitz.refine import affordable_evaluations, refined_multipliers
 from seatrial.models.lipschitz.spectrum import DENSE_UP_TO, lanczos, strongest_output, times, top_eigenvalue
 from seatrial.models.lipschitz.sweep import Chain, Chooser, Slopes, Sweep, sweep
 
 _PROBES, _WIDE_PROBES, _LANCZOS_STEPS = 64, 2, 12
-_FLOOR_STEPS = 8
+_FLOOR_STEPS, _UNROLLED_UP_TO = 8, 1024
 _LOG_BOUND = attrgetter("log_bound")
 
 
@@ -35,8 +40,50 @@ def certify(network: Any, *, refine: bool = True, evaluations: int | None = None
     5.0
     """
     network = as_network(network)
+    if not network.layers:
+        return search_graph(network.graph, refine, evaluations, seed).certificate
     best, _, _ = search(Chain.of(network), refine, evaluations, seed)
     return replace(best.certificate, stated=network.stated)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class GraphSearch:
+    certificate: Certificate
+    evaluations: int
+    converged: bool
+    product: Product
+    so_far: dict[int, float]
+    """If asked for: estimates of the bound up to some tensors."""
+
+
+def search_graph(graph: Graph, refine: bool, evaluations: int | None, seed: int, profile: bool = False) -> GraphSearch:
+    """The best of three proofs: the product of the norms, a sweep on a torus, and one on the unrolled matrices.
+
+    A torus takes the border for an activation, and has one multiplier a channel, so on a tiny image unrolling is
+    tighter. It is also tried where the tensors share no torus.
+    """
+    require_range(0, evaluations=evaluations)
+    budget, laid = evaluations if refine else 0, plan(graph)
+    if laid:
+        graphs.require_affordable(laid)
+    product = Product.of(graph)
+    found, so_far = [(product.certificate, 0, True)], {}
+    if laid and product.certificate.bound:
+        proof, used, converged = graphs.search(laid, product, budget, profile=profile)
+        found.append((proof.certificate, used, converged))
+        so_far = proof.so_far
+    matrices = unrolled(graph, _UNROLLED_UP_TO if laid else MAX_WIDTH)
+    if matrices and matrices is not graph and product.certificate.bound:
+        if layers := as_layers(matrices):
+            best, used, converged = search(Chain.of(Network(layers)), refine, evaluations, seed)
+            found.append((best.certificate, used, converged))
+        elif (flat := plan(matrices)) and graphs.is_affordable(flat):
+            proof, used, converged = graphs.search(flat, Product.of(matrices), budget)
+            found.append((replace(proof.certificate, schedule=replace(flat.schedule, unrolled=True)), used, converged))
+    certificate, used, converged = min(found, key=lambda each: each[0].bound)
+    if certificate is product.certificate:
+        _, used, converged = found[-1]
+    return GraphSearch(certificate, used, converged, product, so_far)
 
 
 def search(

@@ -8,10 +8,14 @@ import numpy as np
 from scipy.linalg import LinAlgError, blas, cholesky, solve_triangular
 
 from seatrial.core.errors import InputError
+from seatrial.core.parallel import blas_threads
 from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import number
-from seatrial.models.lipschitz.network.layers import Certificate, Network
+from seatrial.models.lipschitz.graph.verifier import verify_product, verify_schedule
+from seatrial.models.lipschitz.network.folding import as_layers, unrolled
+from seatrial.models.lipschitz.network.layers import Certificate, Layer, Network
 from seatrial.models.lipschitz.network.models import as_network
+from seatrial.models.lipschitz.network.steps import Convolution, Dense
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -39,14 +43,38 @@ def verified_bound(network: Any, certificate: Certificate) -> VerifiedBound:
 
 
 def verify(network: Any, certificate: Certificate) -> bool:
-    """Whether `certificate` proves its bound for `network`, rounding included.
+    """Whether `certificate` proves its bound for `network`, rounding included."""
+    network = as_network(network)
+    if certificate.bound == math.inf:
+        return True
+    if certificate.norms is not None:
+        return verify_product(network.graph, certificate, _proves_norm)
+    if network.layers and not certificate.schedule:
+        return _verify_chain(network.layers, certificate)
+    schedule = certificate.schedule
+    graph = network.graph if schedule and not schedule.unrolled else unrolled(network.graph)
+    if not graph:
+        return False
+    if schedule:
+        with blas_threads(1 if schedule.torus else None):
+            return verify_schedule(graph, certificate)
+    return bool((layers := as_layers(graph)) and _verify_chain(layers, certificate))
 
-    Let E_0 = I, E_L = bound^2 I and V_k = E_k^-1/2 W_k E_{k-1}^1/2, and let [a, b] hold the slopes of the activation
+
+def _proves_norm(step: Dense | Convolution, certificate: Certificate) -> bool:
+    if not step.weight.any() and step.rounding is None:
+        return certificate.bound >= 0
+    if isinstance(step, Dense):
+        return _verify_chain((Layer(step.name, step.weight, step.bias, None, step.rounding),), certificate)
+    return certificate.bound == math.inf or bool(certificate.schedule and verify_schedule(step.alone(), certificate))
+
+
+def _verify_chain(layers: tuple[Layer, ...], certificate: Certificate) -> bool:
+    """Let E_0 = I, E_L = bound^2 I and V_k = E_k^-1/2 W_k E_{k-1}^1/2, and let [a, b] hold the slopes of the activation
     before layer k. The bound holds if the block-tridiagonal matrix with I + a b V_k V_k' on its diagonal and
     (a + b) / 2 V_k below it is positive definite. That is so if Cholesky succeeds with the diagonal lowered by more
     than its own backward error.
     """
-    layers = as_network(network).layers
     maps: list[tuple[Any, Any]] = [(layer.weight, layer.rounding) for layer in layers]
     # The input acts as an activation with a b = 0 and a middle slope of 1.
     slopes = [(0.0, 2.0)] + [layer.activation.slopes for layer in layers if layer.activation]

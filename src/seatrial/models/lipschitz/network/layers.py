@@ -1,5 +1,6 @@
-"""A feedforward network as a chain of affine layers and activations, and the certificate of a bound on it."""
+"""A feedforward network, as a chain of dense layers or a graph of steps, and the certificate of a bound on it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError
 from seatrial.models.lipschitz.network.activations import Activation
+from seatrial.models.lipschitz.network.steps import Activate, Dense, Graph, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,7 @@ class Network:
     """What `as_network` and `read_network` make. Call it on rows (n, inputs) to get its outputs."""
 
     layers: tuple[Layer, ...]
-    """In order, with any scaler or batch norm folded in."""
+    """For a chain of dense layers: those in order, with any scaler or batch norm folded in. Otherwise empty."""
     assumptions: tuple[str, ...] = ()
     """What its source did not show, in words. A bound holds only if these do."""
     head: str | None = None
@@ -58,18 +60,32 @@ class Network:
     """The factor and shift of an input scaler that was set apart: distances are measured after it."""
     stated: Architecture | None = None
     """What the user stated, if the source holds weights alone."""
+    _graph: Graph | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not self.layers or not all(layer.activation for layer in self.layers[:-1]):
+        if bool(self.layers) == bool(self._graph) or not all(layer.activation for layer in self.layers[:-1]):
             raise InputError("a Network needs an activation between every two layers.\nMake it with as_network.")
 
     @property
+    def graph(self) -> Graph:
+        """Its steps, whether or not they form a chain."""
+        if self._graph:
+            return self._graph
+        steps: list[Step] = []
+        for layer in self.layers:
+            shape = (len(layer.weight),)
+            steps.append(Dense(layer.name, (len(steps),), shape, layer.weight, layer.bias, layer.rounding))
+            if layer.activation:
+                steps.append(Activate(layer.name, (len(steps),), shape, layer.activation))
+        return Graph((self.inputs,), tuple(steps))
+
+    @property
     def inputs(self) -> int:
-        return int(self.layers[0].weight.shape[1])
+        return math.prod(self._graph.shape) if self._graph else int(self.layers[0].weight.shape[1])
 
     @property
     def outputs(self) -> int:
-        return int(self.layers[-1].weight.shape[0])
+        return self._graph.steps[-1].size if self._graph else int(self.layers[-1].weight.shape[0])
 
     def scaled(self, rows: Any) -> NDArray[np.float64]:
         """`rows` as the first layer takes them. A data frame's columns are matched by name."""
@@ -88,12 +104,34 @@ class Network:
         return matrix if self.scaler is None else matrix * self.scaler[0] + self.scaler[1]
 
     def __call__(self, rows: Any) -> NDArray[np.float64]:
-        values = self.scaled(rows)
-        for layer in self.layers:
-            values = values @ layer.weight.T + layer.bias
-            if layer.activation:
-                values = layer.activation(values)
-        return values
+        return self.graph(self.scaled(rows))
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One round of a graph's sweep. Tensors go by their numbers, and -t is a copy of t with zeros around it."""
+
+    steps: tuple[int, ...]
+    """The tensors that linear steps make first."""
+    kept: tuple[int, ...]
+    """The tensors that are then stacked, and carried on."""
+    spacing: tuple[int, ...]
+    """On each axis, the step between the positions of the torus that are then kept. With 0, only the first is."""
+    gate: int | None = None
+    """The tensor that takes the place of the first kept one, by a step that needs multipliers."""
+    clears: bool = False
+    """Whether the gate also sets all that lies outside the image to zero, for a later step's padding."""
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """The order of a graph's sweep. `verify` checks that it computes the network, and takes none of it on trust."""
+
+    torus: tuple[int, ...]
+    """The size of the periodic grid on which the input lies. Empty for a vector."""
+    stages: tuple[Stage, ...]
+    unrolled: bool = False
+    """Whether it is for the graph with a matrix in the place of each convolution."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -103,8 +141,12 @@ class Certificate:
     bound: float
     """What it claims. A certificate that was read from a file proves nothing until `verify` accepts it."""
     multipliers: tuple[NDArray[np.float64], ...] = field(repr=False)
-    """One for each neuron of each activation."""
+    """For each activation: one a neuron, or in an image one a channel."""
     exponents: tuple[int, ...] = field(repr=False)
     """Kept apart because E_k grows or shrinks exponentially with depth."""
     stated: Architecture | None = None
     """The architecture that the user stated, if the network's source does not show it."""
+    schedule: Schedule | None = field(default=None, repr=False)
+    """For a sweep over anything but a chain of dense layers: its order, with a gate for each set of multipliers."""
+    norms: "tuple[Certificate, ...] | None" = field(default=None, repr=False)
+    """If the bound is the product of the steps' norms: the proof for each matrix and kernel."""

@@ -19,6 +19,7 @@ def as_network(
     *,
     activation: str | Sequence[str] | None = None,
     biases: Sequence[Any] | None = None,
+    input_shape: Sequence[int] | None = None,
     logits: bool = False,
     after_scaler: bool = False,
 ) -> Network:
@@ -26,12 +27,15 @@ def as_network(
 
     A list of matrices, each outputs by inputs, defines a plain chain. Only it takes `biases` and `activation`: one name
     for all hidden layers (default: "relu"), or one for each and optionally the output.
+    A torch module that takes images or sequences needs `input_shape`, that of one item, such as (3, 32, 32).
     `logits` bounds the scores before a final log-softmax or sigmoid. `after_scaler` measures the input after the scaler
     that the model starts with. Any step that cannot be bounded raises `InputError`.
 
     >>> as_network([[[1.0, -1.0]], [[2.0]]], activation="relu")([[3.0, 1.0]]).tolist()
     [[4.0]]
     """
+    if input_shape is not None and not hasattr(model, "named_modules"):
+        raise InputError("input_shape is for a torch module.\nThis model shows its own.")
     if isinstance(model, list | tuple):
         return _from_matrices(model, activation, biases, logits=logits, after_scaler=after_scaler)
     if activation is not None or biases is not None:
@@ -43,7 +47,7 @@ def as_network(
     if hasattr(model, "named_modules"):
         from seatrial.models.lipschitz.network.torch_modules import from_torch
 
-        return from_torch(model, logits=logits, after_scaler=after_scaler)
+        return from_torch(model, input_shape, logits=logits, after_scaler=after_scaler)
     if hasattr(model, "get_params"):
         return from_estimator(model, "model", after_scaler=after_scaler)
     raise InputError(
