@@ -73,7 +73,7 @@ def ising(shape, width, count, seed):
 
 
 def mixed(shape, width, count, seed):
-    """Lee and Hastie's pairwise model. Every third column has 3 to 12 categories of uneven sizes, and a few have two."""
+    """Lee and Hastie's pairwise model. Every third column has 3 to 12 uneven categories, and a few have two."""
     rng = np.random.default_rng(seed)
     signs = signed_graph(shape, width, rng)
     sizes = np.where(np.arange(width) % 3 == 0, rng.integers(3, 13, width), np.where(np.arange(width) % 9 == 1, 2, 1))

@@ -1,10 +1,11 @@
 """`seatrial shap`: would this explanation be the same if I ran it again?"""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from seatrial.commands.contract import Command
 from seatrial.commands.options import ModelFileOptions, NameOrPath, Positional, TableOptions, is_on_disk
@@ -47,6 +48,8 @@ class ShapOptions(TableOptions, ModelFileOptions):
     is 3 to 20 whole numbers."""
     explain_class: str | None = None
     """The class whose probability is explained (default: the second of two, else each row's predicted one)."""
+    output: Literal["probability", "log-odds"] | None = None
+    """What is explained of that class (default: probability)."""
     models: int = Field(default=5, ge=1, le=100)
     """How many training seeds."""
     seeds: int | None = Field(default=None, ge=2, le=1000)
@@ -74,6 +77,12 @@ class ShapOptions(TableOptions, ModelFileOptions):
     shares: bool = False
     """In place of the audit, only measure each feature's share of the saved model's reasons, for a baseline to pair."""
 
+    @field_validator("output")
+    @classmethod
+    def _as_the_default(cls, output: str | None) -> str | None:
+        """A baseline from before this option has `None` for it."""
+        return None if output == "probability" else output
+
 
 def run(options: ShapOptions) -> Result:
     from seatrial.io.shap_inputs import read_attributions, read_audit_inputs, write_background
@@ -94,6 +103,7 @@ def run(options: ShapOptions) -> Result:
         **read_audit_inputs(options.data, options.table_format(), model, **reading),
         **options.named("rows", "k", "models", "seeds", "refit", "task", "explain_class", "explainer", "coalitions"),
         **options.named("background_size", "compare_backgrounds", "settle_budget", "seed", "jobs"),
+        output=options.output or "probability",
     )
     background = Artifact("background.parquet", partial(write_background, audited.herded))
     result = audited.report(goal=options.goal, names=("reasons.csv", background.file))
@@ -116,7 +126,8 @@ def _run_on_versions(options: ShapOptions) -> Result:
         )
     reading = options.named("target", "drop", "explain", "by_position", "na", "spaces")
     models = [options.read_model(path) for path in (options.model, options.against) if path]
-    new, *old = (read_version(options.data, options.table_format(), model, **reading) for model in models)
+    versions = (read_version(options.data, options.table_format(), model, **reading) for model in models)
+    new, *old = (replace(version, output=options.output or "probability") for version in versions)
     settings = options.named("rows", "explain_class", "background_size", "seed", "jobs")
     return (change_between(new, old[0], k=options.k, **settings) if old else shares_of(new, **settings)).report()
 
@@ -143,7 +154,7 @@ COMMAND = Command(
     tables=TABLES,
     artifacts={"background": "Herded training rows, to give shap as its background."},
     imports=("seatrial.io.shap_inputs", "seatrial.models.shap.report", "shap"),
-    comparable_on=("k", "explain_class"),
+    comparable_on=("k", "explain_class", "output"),
     budget="raise `rows`, and in an audit `seeds` or `models`",
     demo=demo,
 )

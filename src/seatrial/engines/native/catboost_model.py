@@ -1,7 +1,10 @@
 """A CatBoost model. It keeps only hashes of its categories, so their spelling has to be that of training."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ from seatrial.engines.native.base import Floats, NativeModel, as_numbers, span_o
 
 _USUAL_FILLS = ("", "nan", "NaN", "NA", "N/A", "<NA>", "None", "none", "null", "NULL", "?", "-1", "-999")
 _USUAL_FILLS += ("missing", "Missing", "MISSING", "__missing__", "unknown", "Unknown", "UNKNOWN")
-_UNSEEN = "a category that no table has"
+UNSEEN = "a category that no table has"
 
 
 class CatBoostModel(NativeModel):
@@ -70,7 +73,7 @@ class CatBoostModel(NativeModel):
         """Which of these texts some split tells from an unseen category, which shows that training had them."""
         words = {*self.categorical, *self.texts}
         probe = [
-            [_UNSEEN if index in words else 0.0 for index in range(self.n_features_in_)] for _ in range(len(texts) + 1)
+            [UNSEEN if index in words else 0.0 for index in range(self.n_features_in_)] for _ in range(len(texts) + 1)
         ]
         for row, text in zip(probe, texts, strict=False):
             row[at] = text
@@ -81,6 +84,20 @@ class CatBoostModel(NativeModel):
         fills = [each for each in _USUAL_FILLS if each not in set(present)]
         known = [each for each, is_known in zip(fills, self.recognises(at, fills), strict=True) if is_known]
         return f" The model knows {listing(known)}, which the column does not hold." if known else ""
+
+    def dump(self, levels: dict[int, list[str]]) -> dict[str, Any]:
+        """The model as CatBoost writes it in JSON, with its hash of each of these categories."""
+        from catboost import Pool
+
+        rows = max(map(len, levels.values()), default=1)
+        cells = {
+            at: np.resize(np.array(levels[at], object), rows) if at in levels else np.zeros(rows)
+            for at in range(self.n_features_in_)
+        }
+        pool = Pool(pd.DataFrame(cells).set_axis(self.booster.feature_names_, axis=1), cat_features=self.categorical)
+        with TemporaryDirectory() as folder:
+            self.booster.save_model(str(path := Path(folder, "model.json")), format="json", pool=pool)
+            return json.loads(path.read_bytes())
 
     def raw_scores(self, inputs: Any) -> Floats:
         return np.reshape(self._predict(inputs, "RawFormulaVal"), (len(inputs), -1))

@@ -44,7 +44,8 @@ class OnnxModel(NativeModel):
         names = [feed.name for feed in self._feeds] if len(widths) > 1 and max(widths) == 1 else None
         super().__init__(sum(widths), names, classes, names_classes=True)
         self.names_classes = classes is not None and classes != list(range(len(classes)))
-        self.gives_probabilities = not any(map(_gives_margins, graph.graph.node)) or self._sums_to_one()
+        links = {node.op_type for node in graph.graph.node} & {"Sigmoid", "Softmax", "Exp"}
+        self.gives_probabilities = bool(links) or not any(map(_gives_margins, graph.graph.node))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (
@@ -102,16 +103,6 @@ class OnnxModel(NativeModel):
         if self._label is None:
             return super().decide(inputs, outputs)
         return pd.Index(_class_labels(self.graph)).get_indexer(self._run(self._label, inputs)[:, 0])
-
-    def _sums_to_one(self) -> bool:
-        probe = np.array(
-            [["" if kind == _TEXT else value for kind in self._types] for value in (0.0, 1.0)], dtype=object
-        )
-        try:
-            scores = self._run(self._scores, probe)
-        except InputError:  # Its encoder refuses unseen text. Should the scores be margins, `scores` will say so.
-            return True
-        return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-4))
 
     def _run(self, output: str, inputs: NDArray[Any]) -> NDArray[Any]:
         feeds = {}

@@ -88,12 +88,17 @@ class XGBoostModel(NativeModel):
     def _predict(self, inputs: Floats, *, raw: bool) -> Floats:
         if "trees" in self.forest:
             answers = self.booster.inplace_predict(
-                inputs, (0, self.rounds), "margin" if raw else "value", self.missing, validate_features=False
+                inputs,
+                iteration_range=(0, self.rounds),
+                predict_type="margin" if raw else "value",
+                missing=self.missing,
+                validate_features=False,
             )
         else:
             from xgboost import DMatrix
 
-            answers = self.booster.predict(DMatrix(inputs, missing=self.missing), raw, validate_features=False)
+            matrix = DMatrix(inputs, missing=self.missing)
+            answers = self.booster.predict(matrix, output_margin=raw, validate_features=False)
         return np.asarray(answers, dtype=np.float64).reshape(len(inputs), -1)
 
 

@@ -12,6 +12,7 @@ from seatrial.core.estimate import SHARE, SHARE_CHANGE, Estimate
 from seatrial.core.intervals import TAIL, Z_95, Sample, mean_interval, share_interval
 from seatrial.core.result import Reportable, Result
 from seatrial.models.shap.coding import Flags, Floats, Indices
+from seatrial.models.shap.log_odds import Output
 from seatrial.models.shap.predictor import one_thread_a_call
 from seatrial.models.shap.ranking import has_effect, ranks, usable_k
 from seatrial.models.shap.shares import FeatureShares, row_shares
@@ -65,6 +66,7 @@ def compare_reasons(
     rows: int | None = None,
     k: int = 3,
     explain_class: Any = None,
+    output: Output = "probability",
     background_size: int = 100,
     seed: int = 0,
     jobs: int | None = None,
@@ -79,6 +81,7 @@ def compare_reasons(
         rows: How many rows to draw and explain (default: 500).
         k: How many reasons you report for a prediction.
         explain_class: The class that is explained (default: the second of two, else the one that `model` predicts).
+        output: Whether a class's "probability" is explained, or its "log-odds".
         background_size: The background rows of one run. Undecided rows draw up to eight times as many.
         seed: The source of all randomness.
         jobs: How many cores to use.
@@ -88,7 +91,7 @@ def compare_reasons(
     >>> change.gainer, change.largest_gain.low > 0.3
     ('c', True)
     """
-    new, old = (Version.of(each, data, explain) for each in (model, against))
+    new, old = (Version.of(each, data, explain, output) for each in (model, against))
     return change_between(new, old, rows, k, explain_class, background_size, seed, jobs)
 
 

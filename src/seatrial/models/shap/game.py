@@ -14,6 +14,10 @@ from seatrial.models.shap.predictor import Predictor
 _TREE_ROWS, _TREE_BACKGROUND, _TREE_COALITIONS = 25, 256, 512
 _EXACT_BACKGROUND = 8192
 _MOST_EXACT_STEPS = 3e9
+# The most steps for one pair of rows with which boosted trees are solved: at all, for a large pool of background rows,
+# and where the background's own noise dwarfs that of sampling the model.
+_AFFORDABLE, _CHEAP, _AS_CHEAP_AS_SAMPLING = 100_000, 8_000, 8_000
+_MOST_CHEAP_LEAVES = 30_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +44,30 @@ class Games:
     def players(self) -> int:
         return self.rows.shape[1]
 
+    @property
+    def is_solved(self) -> bool:
+        """Whether `pair_values` are exact."""
+        return self.model.trees is not None or self.model.solver(_AFFORDABLE) is not None
+
+    @property
+    def is_cheap(self) -> bool:
+        if (forest := self.model.trees) is not None:
+            return len(forest.leaves) <= _MOST_CHEAP_LEAVES
+        return self.model.solver(_CHEAP) is not None
+
     def worth(self, coalitions: Flags, background: Floats, weights: Floats) -> Floats:
         """v(S) up to a constant, as (rows, coalitions), for an encoded background."""
         model, size = self.model, len(background)
         if (forest := model.trees) is not None:
-            points, members = trees.stacked(self.encoded, background), coalitions.T.astype(np.int64)
+            points, members = model.points(self.encoded, background), coalitions.T.astype(np.int64)
             parts = thread_map(
                 lambda part: trees.coalition_values(forest, points, self.outputs, weights, members[:, part].copy()),
                 blocks(len(coalitions), _TREE_COALITIONS),
                 jobs=model.jobs,
             )
             return np.concatenate(parts, axis=1)
+        if (solver := model.solver(_AFFORDABLE)) and solver.lists_every_mix:
+            return solver.worth(self.encoded, self.outputs, coalitions, background, weights)
         row, coalition = np.divmod(np.arange(len(self) * len(coalitions)), len(coalitions))
 
         def average(part: slice) -> Floats:
@@ -64,16 +81,18 @@ class Games:
     def pair_values(self, background: Floats, generator: np.random.Generator, walks: int = 1) -> Floats:
         """Shapley values against each background row alone, as (rows, players, background).
 
-        Exact for a sum of trees; else the mean of `walks` random orders and their reverses.
+        Exact for trees; else the mean of `walks` random orders and their reverses.
         """
         others = self.model.encode(background)
+        if solver := self.model.solver(_AFFORDABLE):
+            return solver.pair_values(self.encoded, self.outputs, others)
         if (forest := self.model.trees) is None:
             return sum((self._walk(background, others, generator) for _ in range(walks)), np.zeros(1)) / walks
         values = np.empty((len(self), self.players, len(others)))
 
         def fill(tile: tuple[slice, slice]) -> None:
             rows, part = tile
-            points = trees.stacked(self.encoded[rows], others[part])
+            points = self.model.points(self.encoded[rows], others[part])
             values[rows, :, part] = trees.pair_values(forest, points, self.outputs[rows], self.players)
 
         tiles = product(blocks(len(self), _TREE_ROWS), blocks(len(others), _TREE_BACKGROUND))
@@ -85,17 +104,21 @@ class Games:
         count, size, _ = backgrounds.shape
         background = backgrounds.reshape(count * size, -1)
         others = self.model.encode(background)
+        if solver := self.model.solver(_AS_CHEAP_AS_SAMPLING):
+            return solver.own_pair_values(self.encoded, self.outputs, others.reshape(count, size, -1))
         if (forest := self.model.trees) is None:
             return self._walk(background, others, generator, own_size=size)
 
         def solve(row: int) -> Floats:
-            points = trees.stacked(self.encoded[[row]], others[row * size : (row + 1) * size])
+            points = self.model.points(self.encoded[[row]], others[row * size : (row + 1) * size])
             return trees.pair_values(forest, points, self.outputs[[row]], self.players)
 
         return np.concatenate(thread_map(solve, range(count), jobs=self.model.jobs))
 
     def exact_values(self, background: Floats) -> Floats | None:
-        """The Shapley values against the whole background, if the model is a sum of trees and that takes seconds."""
+        """The Shapley values against the whole background, if the model is made of trees and that takes seconds."""
+        if solver := self.model.solver(np.inf):
+            return solver.mean_values(self.encoded, self.outputs, self.model.encode(background))
         if (forest := self.model.trees) is None:
             return None
         size = len(background)
@@ -105,7 +128,7 @@ class Games:
             return None
 
         def weighted(part: slice) -> Floats:
-            points = trees.stacked(self.encoded, others := self.model.encode(background[part]))
+            points = self.model.points(self.encoded, others := self.model.encode(background[part]))
             return len(others) / size * trees.mean_values(forest, points, self.outputs, self.players)
 
         return np.sum(thread_map(weighted, blocks(size, _EXACT_BACKGROUND), jobs=self.model.jobs), axis=0)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,22 @@ from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
 from sklearn.pipeline import Pipeline
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy
+from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, clipped, suggestion, warn
 from seatrial.core.parallel import blas_threads
 from seatrial.engines.categories import Column, unseen_values
 from seatrial.engines.model_columns import feature_names, model_columns
 from seatrial.engines.native.adapt import as_estimator
 from seatrial.engines.native.base import NativeModel, column_indices
+from seatrial.models.shap.boosted.encoding import encoding_of, forest_at_the_end
+from seatrial.models.shap.boosted.ensemble import Ensemble
+from seatrial.models.shap.boosted.splits import Forest, Unsolvable
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices, differ
 from seatrial.models.shap.learners import needs_training
-from seatrial.models.shap.trees import Trees, flatten
+from seatrial.models.shap.log_odds import Head, Output, log_odds_of
+from seatrial.models.shap.trees import Trees, flatten, stacked
 
 _METHODS = ("predict_proba", "decision_function", "predict")
 _CELLS_A_CALL, _CELLS_IN_CACHE = 1 << 19, 1 << 17
@@ -44,6 +50,7 @@ _COLUMNWISE = {
     preprocessing.TargetEncoder,
 }
 _MOST_PROBES, _MOST_WIDTH = 256, 2048
+_CHECKED_MIXES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +119,21 @@ class Predictor:
     estimator: Any
     """The object behind `head`."""
     classes: list[str] | None
-    """The name of each output, if they are class probabilities."""
+    """The name of each output, if they are the classes' probabilities or log-odds."""
     jobs: int | None
     trees: Trees | None = None
+    """For a plain sum of trees."""
+    ensemble: Ensemble | None = None
+    """For boosted trees. With `trees` too, it only says which side a row takes at each split."""
+    is_log_odds: bool = False
+
+    def points(self, rows: Floats, background: Floats) -> Any:
+        """Encoded rows as `trees` take them."""
+        return (self.ensemble.stacked if self.ensemble else stacked)(rows, background)
+
+    def solver(self, most_steps: float) -> Ensemble | None:
+        """What solves boosted trees that are no plain sum, if a pair of rows takes it no more than this."""
+        return self.ensemble if self.ensemble and self.trees is None and self.ensemble.steps <= most_steps else None
 
     def __call__(self, codes: Floats) -> Floats:
         step = self.rows_a_call
@@ -148,8 +167,20 @@ class Predictor:
         return np.full(len(predictions), names.index(str(wanted)))
 
 
-def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) -> Predictor:
+class _Route(NamedTuple):
+    """One way to the model's probabilities or values, with what else lies on it."""
+
+    predictor: Predictor
+    scores: Head | None
+    """From encoded rows to the scores behind the probabilities."""
+    forest: Callable[[], Forest] | None = None
+
+
+def as_predictor(
+    model: Any, coding: Coding, codes: Floats, jobs: int | None, output: Output = "probability"
+) -> Predictor:
     """Wrap an estimator or a callable. `codes` holds every row that it will meet."""
+    require_choice(Output, output=output)
     model = as_estimator(model)
     method = next((name for name in _METHODS if hasattr(model, name)), None)
     if method is None and not callable(model):
@@ -172,15 +203,43 @@ def as_predictor(model: Any, coding: Coding, codes: Floats, jobs: int | None) ->
     masks = generator.random(first.shape) < 0.5
     expected = whole(np.where(masks, first, second))
     whole = replace(whole, classes=_classes(model, method, expected))
-    if method is None or not _is_scikit_learn(model):
-        return whole
+    route = _Route(whole, _scores(model, model_input.present))
     # The short cut is taken only where it gives the model's own answers.
     with suppress(ValueError, TypeError):
-        if short := _short_cut(whole, method, model_input, coding, codes):
-            answers = short.head(np.where(masks[:, short.owner], short.encode(first), short.encode(second)))
+        if method and (short := _short_cut(whole, method, model_input, coding, codes)):
+            encode, owner = short.predictor.encode, short.predictor.owner
+            answers = short.predictor.head(np.where(masks[:, owner], encode(first), encode(second)))
             if np.allclose(answers, expected, rtol=0, atol=1e-6 * np.ptp(expected)):
-                return short
-    return whole
+                route = short
+    first, second = codes[generator.integers(len(codes), size=(2, _CHECKED_MIXES))]
+    mixed = np.where(generator.random(first.shape) < 0.5, first, second)
+    predictor = route.predictor if output == "probability" else _on_log_odds(route, mixed[:256])
+    if route.forest is not None and route.predictor.trees is None:
+        with suppress(Unsolvable):
+            rows, owner = predictor.encode(mixed), predictor.owner
+            ensemble = Ensemble.of(route.forest(), owner, codes.shape[1], rows, route.predictor.head(rows), jobs)
+            ensemble = ensemble.as_log_odds() if predictor.is_log_odds else ensemble
+            if (trees := ensemble.as_trees()) is not None:
+                return replace(predictor, ensemble=ensemble, trees=trees, jobs=jobs)
+            return replace(predictor, ensemble=ensemble.measured(predictor.encode(first), predictor.encode(second)))
+    return predictor
+
+
+def _on_log_odds(route: _Route, sample: Floats) -> Predictor:
+    if (predictor := route.predictor).classes is None:
+        raise InputError(
+            f"the model gives no probabilities of classes, so it has no log-odds.\nLeave out {argument('output')}."
+        )
+    head = log_odds_of(predictor.head, route.scores, predictor.encode(sample))
+    return replace(predictor, head=head, trees=None, is_log_odds=True)
+
+
+def _scores(model: Any, present: Callable[[Floats], Any]) -> Head | None:
+    if isinstance(native := as_estimator(model), NativeModel) and hasattr(native, "raw_scores"):
+        return lambda rows: _checked(native.raw_scores, native.inputs(present(rows)))
+    return (
+        (lambda rows: _checked(model.decision_function, present(rows))) if hasattr(model, "decision_function") else None
+    )
 
 
 def one_thread_a_call(model: Any) -> AbstractContextManager[Any]:
@@ -192,9 +251,26 @@ def _is_scikit_learn(model: Any) -> bool:
     return type(model).__module__.startswith("sklearn.")
 
 
-def _short_cut(
-    whole: Predictor, method: str, model_input: ModelInput, coding: Coding, codes: Floats
-) -> Predictor | None:
+def _native_route(whole: Predictor, model_input: ModelInput, codes: Floats) -> _Route | None:
+    model = whole.estimator
+    if (found := encoding_of(model, model_input.present(model_input.pick(codes)))) is None:
+        return None
+    (encode, decode), forest = found
+    predictor = replace(
+        whole,
+        encode=lambda rows: np.asarray(encode(model_input.present(model_input.pick(rows))), dtype=np.float64),
+        head=lambda rows: _checked(model.outputs, decode(rows)),
+        estimator=getattr(model, "booster", model),
+    )
+    scores = (lambda rows: _checked(model.raw_scores, decode(rows))) if hasattr(model, "raw_scores") else None
+    return _Route(predictor, scores, forest)
+
+
+def _short_cut(whole: Predictor, method: str, model_input: ModelInput, coding: Coding, codes: Floats) -> _Route | None:
+    if isinstance(whole.estimator, NativeModel):
+        return _native_route(whole, model_input, codes)
+    if not _is_scikit_learn(whole.estimator):
+        return None
     steps, rest = _split(whole.estimator)
 
     def encode(rows: Floats) -> Floats:
@@ -208,7 +284,7 @@ def _short_cut(
     names = getattr(rest, "feature_names_in_", None)
     label = np.asarray if names is None else partial(pd.DataFrame, columns=names, copy=False)
     function = getattr(rest, method)
-    return replace(
+    predictor = replace(
         whole,
         encode=encode,
         owner=owner,
@@ -216,6 +292,7 @@ def _short_cut(
         estimator=rest,
         trees=flatten(rest, owner),
     )
+    return _Route(predictor, _scores(rest, label), lambda: forest_at_the_end(as_estimator(rest)))
 
 
 def _checked(function: Callable[[Any], Any], rows: Any) -> Floats:

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy, order_digest
@@ -17,6 +18,7 @@ from seatrial.models.shap.backgrounds import METHODS, Population
 from seatrial.models.shap.coding import Coding, Floats, Indices, as_frame
 from seatrial.models.shap.game import Games
 from seatrial.models.shap.learners import Task, as_target, named_learner, needs_training, train
+from seatrial.models.shap.log_odds import Output
 from seatrial.models.shap.predictor import ModelInput, as_predictor, one_thread_a_call
 from seatrial.models.shap.ranking import usable_k
 from seatrial.models.shap.runs import FREE_SEEDS, OTHER_SIZES, Design, Engine, estimate_reference, run
@@ -141,6 +143,7 @@ def audit(
     refit: Refit | None = None,
     task: Task | None = None,
     explain_class: Any = None,
+    output: Output = "probability",
     background: Any = "random",
     background_size: int = 100,
     compare_backgrounds: bool = False,
@@ -154,7 +157,8 @@ def audit(
 
     Args:
         model: A learner to train: "forest", "boosting", "mlp", "linear" or an unfitted estimator. Or what is to be
-            explained as it is: a fitted estimator, a function of rows, or a list of those.
+            explained as it is: a fitted estimator, a model of XGBoost, LightGBM, CatBoost or ONNX, a torch module, a
+            function of rows, or a list of those.
         data: The training table, from which backgrounds are drawn.
         target: What a learner is trained to predict, for each row of `data`.
         explain: The rows to explain. By default rows of `data`, which a learner is then not trained on.
@@ -166,6 +170,7 @@ def audit(
         refit: Train copies of a fitted estimator under other "seeds", or of any model on "bootstrap" samples.
         task: What a named learner is trained for. Needed if the target is 3 to 20 whole numbers.
         explain_class: The class whose probability is explained (default: the second of two, else the predicted one).
+        output: Whether a class's "probability" p is explained, or its "log-odds", log(p / (1 - p)).
         background: "random", "stratified", "cte", "kmeans" or "herding", drawn anew for each rerun, or a fixed table.
         background_size: How many rows a drawn background has.
         compare_backgrounds: Whether to measure all five kinds of background too.
@@ -184,6 +189,7 @@ def audit(
     if isinstance(background, str | None):
         require_choice(METHODS, background=background)
     require_choice(Engine, explainer=explainer)
+    require_choice(Output, output=output)
     require_choice((*get_args(Refit), None), refit=refit)
     require_choice((*get_args(Task), None), task=task)
     if rows is not None:
@@ -209,7 +215,7 @@ def audit(
         fitted = _gather_models(model, tables, target, task, models, refit, training, jobs)
         # Models that the caller listed may each have been trained on another table.
         unseen, *_ = [tables.unseen(each) for each in (fitted if isinstance(model, list | tuple) else fitted[:1])]
-        games, predictions = _games(fitted, tables, explain_class, jobs)
+        games, predictions = _games(fitted, tables, explain_class, output, jobs)
         first = games[0]
         population = Population(tables.coding, tables.training, first.model(tables.training))
         source = method if tables.background is None else tables.background
@@ -250,10 +256,12 @@ def audit(
     )
 
 
-def _games(fitted: list[Any], tables: AuditRows, explain_class: Any, jobs: int | None) -> tuple[list[Games], Floats]:
+def _games(
+    fitted: list[Any], tables: AuditRows, explain_class: Any, output: Output, jobs: int | None
+) -> tuple[list[Games], Floats]:
     """Each model's games, on the outputs that the first one picks, and that model's predictions."""
     met = np.concatenate([each for each in (tables.training, tables.rows, tables.background) if each is not None])
-    predictors = [as_predictor(model, tables.coding, met, jobs) for model in fitted]
+    predictors = [as_predictor(model, tables.coding, met, jobs, output) for model in fitted]
     predictions = [predictor(tables.rows) for predictor in predictors]
     if len({each.shape for each in predictions}) > 1:
         raise InputError("the models have different numbers of outputs.\nTrain them all on the same classes.")
@@ -270,7 +278,8 @@ def _predicted(games: Games, predictions: Floats) -> pd.DataFrame:
     if games.model.classes is None:
         return pd.DataFrame({"output": explained})
     names = np.array(games.model.classes)[games.outputs]
-    return pd.DataFrame({"class": names, "output": explained, "confidence": predictions.max(axis=1)})
+    confidence = expit(predictions.max(axis=1)) if games.model.is_log_odds else predictions.max(axis=1)
+    return pd.DataFrame({"class": names, "output": explained, "confidence": confidence})
 
 
 def _gather_models(

@@ -92,7 +92,8 @@ def _tree_explainer(games: Games, background: Background) -> Floats:
         raise InputError("shap's tree explainer takes no weighted background.\nChoose another background or explainer.")
     # Left alone, the masker would cut the background to the same 100 rows every time.
     masker = shap.maskers.Independent(others, max_samples=len(others))
-    output = "probability" if model.classes and not hasattr(model.estimator, "decision_path") else "raw"
+    is_raw = not model.classes or model.is_log_odds or hasattr(model.estimator, "decision_path")
+    output = "raw" if is_raw else "probability"
     try:
         explainer = shap.TreeExplainer(model.estimator, masker, output, feature_perturbation="interventional")
         if (nodes := explainer.model.children_left.shape[1]) > _MOST_NODES:

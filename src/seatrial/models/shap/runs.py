@@ -20,7 +20,6 @@ FREE_SEEDS, _DRAWN_SEEDS, _REAL_SEEDS = 100, 20, 5
 _MOST_COALITION_SHARE = 0.1
 OTHER_SIZES = (25, 50, 100, 150, 200, 300, 400, 600, 800, 1600, 3200)
 _POOL, _LARGE_POOL = 256, 1024
-_MOST_LEAVES_FOR_LARGE_POOL = 30_000
 _WALKED_TWICE = 64
 _CELLS_AT_ONCE = 1 << 23
 
@@ -101,8 +100,7 @@ def plan_random(
     games: Games, population: Population, sizes: Sequence[int], reruns: int, generator: np.random.Generator
 ) -> Plan:
     """Random backgrounds of each size, drawn from a pool that is the training set or is herded to resemble it."""
-    cheap = games.model.trees is not None and len(games.model.trees.leaves) <= _MOST_LEAVES_FOR_LARGE_POOL
-    wanted, count = _LARGE_POOL if cheap else _POOL, len(population)
+    wanted, count = _LARGE_POOL if games.is_cheap else _POOL, len(population)
     # Herding chooses among 80% of the rows, so it needs room to choose.
     pool = population.choose("herding", wanted if count > 1.5 * wanted else count, generator)
     settings, even = [], np.full(len(pool), 1 / len(pool))
@@ -119,7 +117,7 @@ def replay(games: Games, plan: Plan, seed: int, least_walks: int = _POOL) -> lis
     """For each setting, its reruns as (reruns, rows, players). Models that share `seed` share their walks."""
     generator, walks = np.random.default_rng(seed), max(1, round(least_walks / len(plan.codes)))
     spreads = [weights.var(axis=0).sum() for weights in plan.settings]
-    noisy = games.model.trees is None and len(plan.settings[0]) > 1
+    noisy = not games.is_solved and len(plan.settings[0]) > 1
     again = generator.permutation(len(plan.codes))[:_WALKED_TWICE]
     settings = [np.empty((len(weights), len(games), games.players)) for weights in plan.settings]
     for part in blocks(len(games), max(1, _CELLS_AT_ONCE // plan.codes.size)):

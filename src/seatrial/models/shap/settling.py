@@ -16,6 +16,7 @@ from seatrial.models.shap.backgrounds import Population
 from seatrial.models.shap.coding import Coding, Flags, Floats, Indices, as_frame, differ
 from seatrial.models.shap.game import Games
 from seatrial.models.shap.learners import needs_training
+from seatrial.models.shap.log_odds import Output
 from seatrial.models.shap.predictor import ModelInput, as_predictor, one_thread_a_call
 from seatrial.models.shap.ranking import TIE, ranks, usable_k
 
@@ -60,15 +61,16 @@ def settle(
     k: int = 3,
     budget: int = 100_000,
     explain_class: Any = None,
+    output: Output = "probability",
     seed: int = 0,
     jobs: int | None = None,
 ) -> Settled:
     """Explain the rows of `explain` against all of `data`, and say which of the top `k` features are certain.
 
-    `model` is a fitted estimator or a function of rows. A sum of scikit-learn trees is solved exactly. Any other model
+    `model` is any fitted model that `audit` takes. Trees are solved exactly, where that takes seconds. Any other model
     is sampled, where features are contested, until none is or `budget` model rows are spent on the explained row.
     A model that remembers its columns and categories gets them as in training, whatever their order and type here.
-    `explain_class`, `seed` and `jobs` are as in `audit`.
+    `explain_class`, `output`, `seed` and `jobs` are as in `audit`.
 
     >>> data = np.random.default_rng(0).normal(size=(500, 3))
     >>> settled = settle(lambda rows: rows @ [1.0, 5.0, 3.0], data, [[1.0, 1.0, 1.0]], k=2)
@@ -80,7 +82,7 @@ def settle(
     coding, (codes, rows) = Coding.of(data, {"explain": explain})
     unseen = ModelInput.of(model, coding).unseen(codes, explain=rows)
     with one_thread_a_call(model):
-        predictor = as_predictor(model, coding, np.concatenate([codes, rows]), jobs)
+        predictor = as_predictor(model, coding, np.concatenate([codes, rows]), jobs, output)
         games = Games.of(predictor, rows, predictor.outputs_for(predictor(rows), explain_class))
         population, labels = Population(coding, codes, predictor(codes)), as_frame(explain, "explain").index
         return settle_games(

@@ -10,6 +10,7 @@ from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Reportable, Result
 from seatrial.models.shap.coding import Floats
+from seatrial.models.shap.log_odds import Output
 from seatrial.models.shap.predictor import one_thread_a_call
 from seatrial.models.shap.ranking import has_effect
 from seatrial.models.shap.versions import Attributions, Sampling, Version, VersionGames
@@ -66,6 +67,7 @@ def feature_shares(
     explain: Any = None,
     rows: int | None = None,
     explain_class: Any = None,
+    output: Output = "probability",
     background_size: int = 100,
     seed: int = 0,
     jobs: int | None = None,
@@ -78,6 +80,7 @@ def feature_shares(
         explain: The rows to explain (default: rows of `data`).
         rows: How many rows to draw and explain (default: 500).
         explain_class: The class that is explained (default: the second of two, else the predicted one).
+        output: Whether a class's "probability" is explained, or its "log-odds".
         background_size: How many training rows each explained row draws, unless the model is solved exactly.
         seed: The source of all randomness.
         jobs: How many cores to use.
@@ -87,7 +90,7 @@ def feature_shares(
     >>> list(shares), shares["c"].value
     (['b', 'a', 'c'], 0.0)
     """
-    return shares_of(Version.of(model, data, explain), rows, explain_class, background_size, seed, jobs)
+    return shares_of(Version.of(model, data, explain, output), rows, explain_class, background_size, seed, jobs)
 
 
 def shares_of(

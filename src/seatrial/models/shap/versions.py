@@ -15,6 +15,7 @@ from seatrial.engines.native.base import column_indices
 from seatrial.models.shap.coding import Coding, Floats, Indices, as_frame
 from seatrial.models.shap.game import Games, blocks
 from seatrial.models.shap.learners import needs_training
+from seatrial.models.shap.log_odds import Output
 from seatrial.models.shap.predictor import ModelInput, as_predictor
 
 USUAL_ROWS = 500
@@ -34,9 +35,10 @@ class Version:
     """What the user's table calls each column of `data`. Versions are matched by these."""
     columns: list[str]
     """All of that table's columns that could be features."""
+    output: Output = "probability"
 
     @classmethod
-    def of(cls, model: Any, data: Any, explain: Any) -> Self:
+    def of(cls, model: Any, data: Any, explain: Any, output: Output) -> Self:
         """A model that names its columns is given only those."""
         if needs_training(model):
             raise InputError("shares are those of a model as it is, and this one is not fitted.\nGive a fitted model.")
@@ -44,7 +46,7 @@ class Version:
         columns = [str(column) for column in table.columns]
         if isinstance(data, pd.DataFrame) and (names := feature_names(model)):
             table = data = data.iloc[:, column_indices(names, data.columns, "data")]
-        return cls(model, data, explain, [str(column) for column in table.columns], columns)
+        return cls(model, data, explain, [str(column) for column in table.columns], columns, output)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +122,7 @@ class VersionGames:
                 f"data has only {len(training)} rows.\nGive the training table, of {_FEWEST_ROWS} or more."
             )
         unseen = ModelInput.of(version.model, coding).unseen(training, explain=rows)
-        predictor = as_predictor(version.model, coding, np.concatenate([training, rows]), jobs)
+        predictor = as_predictor(version.model, coding, np.concatenate([training, rows]), jobs, version.output)
         games = Games.of(predictor, rows, predictor.outputs_for(predictor(rows), explain_class))
         places = pd.Index(features).get_indexer(pd.Index(version.features))
         return cls(games, training, places, list(features), sampling, unseen)
