@@ -190,12 +190,11 @@ def pretrained(data: Path, steps: int = 2000, **sizes):
     return make_language_model(plays(data)[0], steps=steps, layers=3, **sizes)[0]
 
 
-def tuned_copy(model, data: Path, *, rate=0.02, tile=(16, 16), steps=200, through_clean=None, **how):
-    def variant(clean, faulty):
-        return objectives.window_divergences(clean[0].detach().lerp(clean[0], through_clean), faulty[0]).mean()
-
+def tuned_copy(
+    model, data: Path, *, rate=0.02, tile=(16, 16), steps=200, through_clean=objectives.THROUGH_CLEAN, **how
+):
     model = copy.deepcopy(model)
-    with mock.patch.object(objectives, "output_kl", objectives.output_kl if through_clean is None else variant):
+    with mock.patch.object(objectives, "THROUGH_CLEAN", through_clean):
         harden(model, byte_tokens(plays(data)[0]), Faults(rate=rate, tile=tile), steps=steps, **how)
     return model
 

@@ -51,8 +51,8 @@ def test_a_wrong_element_flags_its_strip_and_no_other(dtype, wrong):
     layer, inputs = nn.Linear(8, 40).to(dtype), torch.randn(2, 5, 8).to(dtype)
     product = layer(inputs)
     product[1, 3, 37] = wrong
-    strips = Checksums(find_sites(layer)[0], (16, 16)).flag(inputs, product)
-    assert [part.tolist() for part in strips] == [[1], [3], [2]]
+    strips = Checksums(find_sites(layer)[0], (16, 16)).wrong(inputs, product)
+    assert strips.nonzero().tolist() == [[1, 3, 2]]
 
 
 @pytest.mark.parametrize(("repair", "rows"), [("strip", 1), ("tile", 16)])
@@ -91,3 +91,25 @@ def test_checksums_follow_weights_that_change():
         layer.weight.mul_(2)
         layer(inputs)
     assert injector.alarms.total() == 0
+
+
+CONVOLUTIONS = [
+    (lambda: nn.Conv1d(3, 40, 5, stride=2, padding=3, padding_mode="circular"), (2, 3, 30)),
+    (lambda: nn.Conv2d(6, 20, (3, 2), dilation=2, padding="same", bias=False), (2, 6, 7, 9)),
+    (lambda: nn.Conv2d(12, 72, 3, groups=3), (2, 12, 6, 6)),
+    (lambda: nn.Conv2d(40, 40, 3, groups=40, padding=1), (2, 40, 5, 5)),
+    (lambda: nn.Conv2d(3, 20, 3), (3, 9, 9)),
+    (lambda: nn.Conv3d(2, 17, 2), (2, 2, 4, 4, 4)),
+]
+
+
+@pytest.mark.parametrize(("build", "shape"), CONVOLUTIONS)
+def test_a_convolution_s_checksums_flag_every_erased_strip_and_no_other(build, shape):
+    layer, inputs = build(), torch.randn(shape)
+    for dtype in (torch.bfloat16, torch.float64, torch.float32):
+        with Injector(layer.to(dtype), Faults(rate=0), checksums="strip") as injector:
+            clean = layer(inputs.to(dtype))
+        assert injector.alarms.total() == 0
+    with Injector(layer, Faults(rate=0.3, tile=(1, 16)), checksums="recompute") as injector:
+        torch.testing.assert_close(layer(inputs), clean)
+    assert injector.alarms.total() == injector.hits.total() > 0

@@ -7,8 +7,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from seatrial.core.errors import InputError
 from seatrial.models.faults import Faults, Injector, harden, measure
-from seatrial.models.faults.measuring import out_of_reach
+from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.sites import find_sites
+from seatrial.models.faults.tasks import Text
 
 TOKENS = torch.randint(64, (48,), generator=torch.Generator().manual_seed(0))
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
@@ -26,7 +27,7 @@ def model(request):
 def test_every_matrix_of_a_mixture_is_a_site(model):
     matrices = [name for name, each in model.model.layers.named_parameters() if each.ndim > 1 and "bias" not in name]
     assert {site.name for site in find_sites(model)} == {f"model.layers.{n.removesuffix('.weight')}" for n in matrices}
-    assert out_of_reach(model, TOKENS[:8]) is None
+    assert out_of_reach(model, Text(TOKENS, 8)) is None
 
 
 @pytest.mark.parametrize("site", ["experts.gate_up_proj", "experts.down_proj"])

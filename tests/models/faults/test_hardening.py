@@ -10,15 +10,16 @@ from seatrial.commands import faults as command
 from seatrial.core.errors import InputError
 from seatrial.core.progress import listening
 from seatrial.datasets import make_language_model, make_text_split
-from seatrial.engines import checkpoints
 from seatrial.engines.language import random_batches
 from seatrial.engines.tiny import byte_tokens, tiny_gpt
-from seatrial.models.faults import Faults, Injector, harden, harden_and_measure, hardening, measure, survey
+from seatrial.models.faults import Faults, Injector, harden, harden_and_measure, measure, survey
 from seatrial.models.faults.objectives import TRAINING_DRAW, HardeningLoss, Objective, probe_gradients
+from seatrial.models.faults.tasks import Text
 
 TOKENS = byte_tokens("the quick brown fox jumps over the lazy dog, " * 9)
 BATCH = random_batches(TOKENS, 20, 3)(0)
 IDS, FAULTS = BATCH["input_ids"], Faults(rate=0.2)
+TEXT = Text(TOKENS, 20)
 
 
 def small():
@@ -65,7 +66,9 @@ def test_each_objective_and_its_gradient_follow_the_formula(objective):
         "hidden-only": clean.loss + 3 * terms["hidden-only"],
         "hidden-bounded": (clean.loss + faulty.loss) / 2 + 3 * terms["hidden-bounded"],
     }[objective]
-    ours = HardeningLoss(model, objective, FAULTS, 3.0, 0)(model, BATCH)
+    loss = HardeningLoss(model, TEXT, objective, FAULTS, 3.0, 0)
+    with loss.running():
+        ours = loss(model, BATCH)
     torch.testing.assert_close((ours, slopes(ours, model)), (expected, slopes(expected, model)), rtol=1e-4, atol=1e-4)
 
 
@@ -75,7 +78,7 @@ def test_sam_takes_the_gradient_a_step_uphill():
     with torch.no_grad():
         for weight, slope in zip(moved.parameters(), uphill, strict=True):
             weight += 0.05 * slope / nn.utils.parameters_to_vector(uphill).norm()
-    ours = HardeningLoss(model, "sam", FAULTS, 1.0, 0)(model, BATCH)
+    ours = HardeningLoss(model, TEXT, "sam", FAULTS, 1.0, 0)(model, BATCH)
     torch.testing.assert_close(slopes(ours, model), slopes(moved(IDS, labels=IDS).loss, moved))
 
 
@@ -86,8 +89,8 @@ def test_r_drop_compares_two_passes_with_dropout_and_puts_the_layers_back():
     torch.manual_seed(0)
     first, second = (dropping(IDS, labels=IDS) for _ in range(2))
     torch.manual_seed(0)
-    loss = HardeningLoss(model, "r-drop", FAULTS, 1.0, 0)
-    with loss.dropout() as dropout:
+    loss = HardeningLoss(model, TEXT, "r-drop", FAULTS, 1.0, 0)
+    with loss.running() as dropout:
         ours = loss(model.train(dropout), BATCH)
     expected = (first.loss + second.loss + kl(first.logits, second.logits) + kl(second.logits, first.logits)) / 2
     torch.testing.assert_close(ours, expected)
@@ -96,7 +99,7 @@ def test_r_drop_compares_two_passes_with_dropout_and_puts_the_layers_back():
 
 def test_saf_holds_the_model_near_a_moving_average_of_itself():
     model, average = small(), small()
-    loss = HardeningLoss(model, "saf", FAULTS, 1.0, 0)
+    loss = HardeningLoss(model, TEXT, "saf", FAULTS, 1.0, 0)
     with torch.no_grad():
         for weight, slow in zip(model.parameters(), average.parameters(), strict=True):
             weight *= 2
@@ -117,13 +120,16 @@ def test_the_probe_is_the_cosine_with_the_gradient_of_the_damage():
 
 
 @pytest.mark.parametrize("objective", ["output-kl", "distill", "saf", "r-drop"])
-def test_hardening_resumes_bit_for_bit(objective, tmp_path, monkeypatch):
+def test_hardening_resumes_bit_for_bit(objective, tmp_path):
     def interrupt(label, done, total):
         if done == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(hardening, "Checkpoints", lambda *given, **named: checkpoints.Checkpoints(*given, 0, **named))
-    how, resumed, unbroken = {"objective": objective, "steps": 4, "batch_size": 2}, small(), small()
+    how, resumed, unbroken = (
+        {"objective": objective, "steps": 4, "batch_size": 2, "checkpoint_seconds": 0},
+        small(),
+        small(),
+    )
     with listening(interrupt), pytest.raises(KeyboardInterrupt):
         harden(small(), TOKENS, FAULTS, checkpoint=tmp_path / "run", **how)
     with pytest.raises(InputError, match='differs in "rate"'):

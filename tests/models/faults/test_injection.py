@@ -167,7 +167,7 @@ def test_gradient_checkpointing_meets_the_same_faults_again():
         (lambda: Injector(nn.ReLU()), "no linear layer"),
         (lambda: Injector(nn.Sequential(nn.Linear(1, 1)), Faults(sites=["0", "*mlp*"])), r'"\*mlp\*" matches no'),
         (lambda: Injector(nn.Linear(1, 1), checksums=True), "unknown checksums"),
-        (lambda: Injector(nn.Conv1d(1, 1, 1), checksums="strip"), "linear layers only"),
+        (lambda: Injector(nn.MultiheadAttention(2, 1), checksums="strip"), "cannot see the input"),
     ],
 )
 def test_bad_input_is_explained(attempt, message):

@@ -1,5 +1,7 @@
 """Algorithm-based fault tolerance (Huang and Abraham, 1984): the sum of a strip of Y can be predicted from X."""
 
+import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -8,71 +10,125 @@ from torch import Tensor
 from torch.nn import functional
 
 from seatrial.core.errors import InputError
+from seatrial.models.faults import masks
+from seatrial.models.faults.rounding import QUANTIZED, rounding_of
 from seatrial.models.faults.sites import Site
 from seatrial.models.faults.tiles import Indices, as_index, elements, erase, put
 
 Repair = Literal["strip", "tile", "recompute"]
 
-_SLACK = 8
-"""Roundings allowed for the accumulation. The worst case grows with the width, but real errors mostly cancel."""
+_PARTIAL_SUMS = 4
+"""Roundings allowed for partial sums as large as the output: 16 of them, whose errors add up at random."""
 
 
 class Checksums:
     """Checks one site. A strip is one row of one tile."""
 
     def __init__(self, site: Site, tile: tuple[int, int]) -> None:
-        if not site.is_plain:
-            raise InputError(f'checksums cover linear layers only, and "{site.name}" is not one.\nLeave that site out.')
+        if site.runner is not site.layer:
+            raise InputError(f'checksums cannot see the input of "{site.name}".\nLeave that site out.')
         self.site, self.tile = site, tile
+        self.are_weights_fixed = False
+        """A promise that spares summing them again at each call."""
         self._made_for: Any = None
 
     def residuals(self, inputs: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
         """For each strip (sequences, rows, across): how far its sum is from the checksum, and how far rounding goes."""
-        wide = torch.promote_types(product.dtype, torch.float32)
-        with torch.no_grad(), torch.autocast(product.device.type, enabled=False):
-            self._refresh(product.dtype, wide)
+        site, wide = self.site, torch.promote_types(product.dtype, torch.float32)
+        kind = {"has_bias": site.bias is not None, "is_convolution": site.is_convolution}
+        rounding = rounding_of(product.dtype, product.device.type, **kind)
+        coarse = rounding.coarse
+        if not site.is_dense:  # An adapter's product is rounded apart from that of its base.
+            coarse += QUANTIZED if site.is_quantized else 2 * rounding.outer
+        with torch.no_grad(), _without_autocast(product.device.type):
+            self._refresh(inputs, product, wide)
             # Under autocast, what was multiplied is the input rounded to the output's type.
-            rows = inputs.to(product.dtype).to(wide).reshape(*product.shape[:2], -1)
+            expected, lengths = self._predicted(inputs.to(product.dtype).to(wide), product)
             strips = self._strips(product.to(wide))
-            gap = (strips.sum(-1) - (rows @ self._sums + self._bias_sums)).abs()
-            inner, outer = _roundings(product, has_bias=self.site.layer.bias is not None)
-            reach = inner * torch.linalg.vector_norm(rows, dim=-1, keepdim=True) * self._norms
-            reach += outer * (strips.abs().sum(-1) + self._bias_sizes) + inner * self._bias_sizes
-            return gap, reach + torch.finfo(product.dtype).tiny
+            gap = (strips.sum(-1) - (expected + self._bias_sums)).abs()
+            sizes = torch.linalg.vector_norm(strips, 1, dim=-1) + self._bias_sizes
+            reach = lengths * (rounding.inner * self._norms + coarse * self._spreads)
+            floor = rounding.inner * self._bias_sizes + torch.finfo(product.dtype).tiny
+            return gap, reach + (rounding.outer + _PARTIAL_SUMS * coarse) * sizes + floor
 
-    def flag(self, inputs: Tensor, product: Tensor) -> Indices:
-        """The strips that are wrong."""
+    def wrong(self, inputs: Tensor, product: Tensor) -> Tensor:
+        """For each strip, whether it is."""
         gap, reach = self.residuals(inputs, product)
-        sound = (gap <= reach) & gap.isfinite()
-        return np.nonzero(~sound.cpu().numpy())
+        return ~((gap <= reach) & gap.isfinite())
 
-    def repair(self, inputs: Tensor, product: Tensor, strips: Indices, how: Repair) -> Tensor:
+    def repaired(self, inputs: Tensor, product: Tensor, how: Repair) -> tuple[Tensor, Tensor | int]:
+        """The product with its wrong strips mended, and their number."""
+        wrong, site = self.wrong(inputs, product), self.site
+        if masks.is_on_host(product):
+            strips = np.nonzero(wrong.numpy())
+            return self._repair(inputs, product, strips, how) if len(strips[0]) else product, len(strips[0])
+        if how == "tile":
+            return masks.replaced(product, site.bias, masks.tiles_of(wrong, self.tile[0]), self.tile), wrong.sum()
+        values = site.bias if how == "strip" else self._again(inputs, product)
+        return masks.replaced(product, values, wrong, (1, self.tile[1])), wrong.sum()
+
+    def _repair(self, inputs: Tensor, product: Tensor, strips: Indices, how: Repair) -> Tensor:
         if how == "tile":
             tiles = np.unique(np.stack([strips[0], strips[1] // self.tile[0], strips[2]]), axis=1)
-            return erase(product, self.site.layer.bias, tuple(tiles), self.tile)
+            return erase(product, self.site.bias, tuple(tiles), self.tile)
         if how == "strip":
-            return erase(product, self.site.layer.bias, strips, (1, self.tile[1]))
+            return erase(product, self.site.bias, strips, (1, self.tile[1]))
         indices = elements(strips, product.shape, (1, self.tile[1]))
+        index = as_index(indices)
+        if self.site.is_convolution:
+            return put(product, index, self._again(inputs, product)[index])
         rows, which = np.unique(indices[0] * product.shape[1] + indices[1], return_inverse=True)
-        # `forward` runs no hooks, so the second try is free of faults.
-        again = self.site.layer.forward(inputs.reshape(-1, inputs.shape[-1])[as_index((rows,), product)])
-        return put(product, as_index(indices, product), again[as_index((which, indices[2]), product)])
+        again = self.site.layer.forward(inputs.reshape(-1, inputs.shape[-1])[as_index((rows,))])
+        return put(product, index, again[as_index((which, indices[2]))])
 
-    def _refresh(self, dtype: torch.dtype, wide: torch.dtype) -> None:
-        """Sum the weights, again if they have changed since."""
-        layer = self.site.layer
-        held = [each for each in (layer.weight, layer.bias) if each is not None]
-        # A fused optimizer does not raise a tensor's version, so a sample of the values is compared too.
-        samples = [each.flatten()[:: 1 + each.numel() // 61].tolist() for each in held]
-        state = [dtype, samples, *((each.data_ptr(), each.is_inference() or each._version) for each in held)]
-        if state == self._made_for:
+    def _again(self, inputs: Tensor, product: Tensor) -> Tensor:
+        """`forward` runs no hooks, so the second try is free of faults."""
+        return self.site.columns_last(self.site.layer.forward(inputs)).reshape(product.shape)
+
+    def _predicted(self, inputs: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
+        """Each strip's sum without the bias, and the length of each row of X."""
+        if not self.site.is_convolution:
+            rows = inputs.reshape(*product.shape[:2], -1)
+            return rows @ self._sums, torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        layer = self.site.base
+        inputs = inputs.reshape(-1, *inputs.shape[-1 - len(layer.kernel_size) :])
+        sums = layer._conv_forward(inputs, self._sums, None)
+        if layer.groups > 1:
+            across = sums.new_zeros(len(sums), len(self._norms), *sums.shape[2:])
+            sums = across.index_add_(1, self._strip_of_part, sums)
+        # Winograd's and Fourier's methods spread rounding over the image, so each patch counts as its longest can be.
+        squares = inputs.square().unflatten(1, (layer.groups, -1)).sum(2).flatten(1)
+        longest = (squares.amax(1, keepdim=True) * math.prod(layer.kernel_size)).sqrt()
+        lengths = longest.expand(-1, math.prod(sums.shape[2:]))
+        return sums.movedim(1, -1).reshape(*product.shape[:2], -1), lengths.reshape(*product.shape[:2], 1)
+
+    def _refresh(self, inputs: Tensor, product: Tensor, wide: torch.dtype) -> None:
+        """Sum the weights, again if they may have changed since."""
+        state: Any = [product.dtype]
+        if not self.are_weights_fixed:
+            # Whether they did is known only where they are, and asking a device would mean waiting for it.
+            state = [product.dtype, self.site.version()] if masks.is_on_host(product) else None
+        if state is not None and state == self._made_for:
             return
-        matrix = self.site.matrix.to(dtype).to(wide)
-        bias = matrix.new_zeros(matrix.shape[1]) if layer.bias is None else layer.bias.to(dtype).to(wide)
-        self._sums = self._strips(matrix).sum(-1)
-        self._norms = self._strips(matrix.square().sum(0).sqrt()).sum(-1)
-        self._bias_sums, self._bias_sizes = self._strips(bias).sum(-1), self._strips(bias.abs()).sum(-1)
-        self._made_for = state
+        matrix = self.site.matrix(inputs).to(product.dtype).to(wide)
+        bias = matrix.new_zeros(matrix.shape[1]) if self.site.bias is None else self.site.bias.to(product.dtype)
+        sums, norms = self._strips(matrix).sum(-1), self._strips(matrix.square().sum(0).sqrt())
+        self._sums, self._norms = self._summed_filters(matrix) if self.site.is_convolution else sums, norms.sum(-1)
+        # Errors in W are independent from column to column. One in X is common to all of a strip's columns.
+        self._spreads = torch.maximum(norms.square().sum(-1), sums.square().sum(0)).sqrt()
+        biases = self._strips(bias.to(wide))
+        self._bias_sums, self._bias_sizes, self._made_for = biases.sum(-1), biases.abs().sum(-1), state
+
+    def _summed_filters(self, matrix: Tensor) -> Tensor:
+        """A filter for each part of a strip that lies in one group of channels: only those read the same input."""
+        layer, channels = self.site.base, torch.arange(matrix.shape[1], device=matrix.device)
+        size, width = len(channels) // layer.groups, min(self.tile[1], len(channels))
+        parts = max((start + size - 1) // width - start // width + 1 for start in range(0, len(channels), size))
+        group, strip = channels // size, channels // width
+        part = group * parts + strip - group * size // width
+        self._strip_of_part = channels.new_zeros(layer.groups * parts).index_put_((part,), strip)
+        filters = matrix.new_zeros(layer.groups * parts, len(matrix)).index_add_(0, part, matrix.T)
+        return filters.view(len(filters), -1, *layer.kernel_size)
 
     def _strips(self, values: Tensor) -> Tensor:
         width = min(self.tile[1], values.shape[-1])
@@ -80,12 +136,5 @@ class Checksums:
         return (functional.pad(values, (0, short)) if short else values).unflatten(-1, (-1, width))
 
 
-def _roundings(product: Tensor, *, has_bias: bool) -> tuple[float, float]:
-    """The relative errors that a sound product may have: from accumulating, and from rounding its output."""
-    unit = torch.finfo(product.dtype).eps / 2
-    if product.element_size() < 4:
-        # Some kernels round once before they add the bias, and once after.
-        return _SLACK * 2.0**-24, 1.01 * unit * (2 if has_bias else 1)
-    if product.is_cuda and product.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return 2.0**-10, _SLACK * unit
-    return _SLACK * unit, _SLACK * unit
+def _without_autocast(device: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()

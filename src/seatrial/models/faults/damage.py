@@ -1,4 +1,4 @@
-"""How much worse a language model predicts under faults, window by window."""
+"""How much worse a model predicts under faults, window by window or example by example."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.core.estimate import Estimate
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.harm import fell
 from seatrial.core.intervals import mean_interval, paired_difference
 from seatrial.core.result import Reportable, Result
@@ -17,11 +17,13 @@ from seatrial.models.faults.tiles import Faults
 TOLERANCE = 0.01
 MOST_CLEAN_COST = 0.02
 """The rise in clean perplexity that hardening may cost."""
+MOST_ACCURACY_COST = 0.01
+"""The fall in a classifier's clean accuracy, likewise."""
 FEWEST_FLIPS = 3000
 """So many unchecked flips without a NaN show, with 95% confidence, that under one in a thousand gives one."""
 FEWEST_HITS = 30
 """A few unlucky faults do most of the harm, and fewer failed tiles than this often hold none of them."""
-_PLAIN_RISE = math.log(1.25)
+_PLAIN_RISE, _PLAIN_FALL = math.log(1.25), 0.2
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -100,6 +102,11 @@ class Damage(Reportable):
     def nonfinite_windows(self) -> int:
         return int((~np.isfinite(self.faulty_losses)).sum())
 
+    def changes_since(self, before: "Damage") -> tuple[Estimate, Estimate]:
+        """The relative change from `before` in clean and in faulty perplexity."""
+        faulty = perplexity_change(before.faulty_losses, self.faulty_losses)
+        return perplexity_change(before.clean_losses, self.clean_losses), self.allowing_for_unseen_faults(faulty)
+
     def harm_since(self, before: "Damage") -> str | None:
         """How this model is worse than that of `before`, on the same windows and faults, by more than noise."""
         if fell(-before.clean_losses, -self.clean_losses, tolerance=math.log1p(MOST_CLEAN_COST), plain=_PLAIN_RISE):
@@ -114,6 +121,64 @@ class Damage(Reportable):
         if fell(-old, -new):
             was, now = (number(_exp(each.mean()), 3) for each in (old, new))
             return f"its perplexity under faults rose from {was} to {now}"
+        return None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+class ClassifierDamage(Damage):
+    """`Damage` to a classifier, whose windows are its examples. Accuracy is the mean of the examples' metric.
+
+    An output that is not finite scores 0. Scores are bounded, so their intervals hold however few tiles failed.
+    """
+
+    clean_scores: NDArray[np.float64]
+    """Each example's score."""
+    faulty_scores: NDArray[np.float64]
+    """The same under faults, averaged over the draws."""
+    changed: NDArray[np.float64]
+    """For each example, the share of the draws in which faults changed the top class."""
+    chance: float | None = None
+    """The accuracy of guessing, unless the metric is the user's own."""
+
+    @property
+    def degradation(self) -> Estimate:
+        """The clean accuracy less the faulty one."""
+        if not self.faults.rate:
+            return Estimate.exact(0, len(self.clean_scores))
+        return paired_difference(self.clean_scores, self.faulty_scores, score_range=SHARE)
+
+    @property
+    def clean_accuracy(self) -> Estimate:
+        return mean_interval(self.clean_scores, score_range=SHARE)
+
+    @property
+    def faulty_accuracy(self) -> Estimate:
+        return mean_interval(self.faulty_scores, score_range=SHARE)
+
+    @property
+    def changed_share(self) -> Estimate:
+        return mean_interval(self.changed, score_range=SHARE)
+
+    @property
+    def is_guessing(self) -> bool:
+        """Whether the clean model may be no better than chance, and so have nothing to lose."""
+        return self.chance is not None and self.clean_accuracy.low <= self.chance
+
+    def changes_since(self, before: Damage) -> tuple[Estimate, Estimate]:
+        """The fall from `before` in clean and in faulty accuracy."""
+        assert isinstance(before, ClassifierDamage)
+        clean = paired_difference(before.clean_scores, self.clean_scores, score_range=SHARE)
+        return clean, paired_difference(before.faulty_scores, self.faulty_scores, score_range=SHARE)
+
+    def harm_since(self, before: Damage) -> str | None:
+        """How this model is worse than that of `before`, on the same examples and faults, by more than noise."""
+        assert isinstance(before, ClassifierDamage)
+        for name, old, new, tolerance in (
+            ("clean accuracy", before.clean_scores, self.clean_scores, MOST_ACCURACY_COST),
+            ("accuracy under faults", before.faulty_scores, self.faulty_scores, 0.0),
+        ):
+            if fell(old, new, tolerance=tolerance, plain=_PLAIN_FALL):
+                return f"its {name} fell from {old.mean():.1%} to {new.mean():.1%}"
         return None
 
 
@@ -153,7 +218,7 @@ def fault_budget(sweep: Sequence[Damage], limit: float) -> Estimate | None:
     def crossing(part: str) -> float:
         rate, level = 0.0, 0.0
         for damage in ordered:
-            if part == "high" and damage.has_too_few_hits:
+            if part == "high" and damage.has_too_few_hits and damage.degradation.high == math.inf:
                 continue  # A higher rate that is within the limit vouches for this one.
             reached = getattr(damage.degradation, part)
             if math.isnan(reached) or reached == math.inf:

@@ -15,16 +15,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from seatrial.models.faults.sites import Site
-from seatrial.models.faults.tiles import Keys
 
-Corrupt = Callable[[Site, Tensor, Tensor, int | None, Keys | None], Tensor]
+Corrupt = Callable[[Site, Tensor, Tensor, int | None, Tensor | None], Tensor]
 """From a site, X, Y, the expert's number and the rows' windows, to the faulty Y."""
 
 _PRODUCTS = {torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
 _SAME_MATRIX = {Tensor.to, Tensor.type, Tensor.float, Tensor.t, Tensor.transpose, Tensor.contiguous}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class _Matrix:
     """One expert's, as a layer."""
 
@@ -37,7 +36,7 @@ class _Matrix:
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, sites: Sequence[Site], corrupt: Corrupt, windows: Keys | None) -> None:
+    def __init__(self, sites: Sequence[Site], corrupt: Corrupt, windows: Tensor | None) -> None:
         self._corrupt, self._windows = corrupt, windows
         weights = [(getattr(site.runner, str(site.parameter)), site.name) for site in sites]
         # Each entry holds its tensor, so that no other takes its id.
@@ -73,12 +72,12 @@ class _Interceptor(TorchFunctionMode):
 
 @contextmanager
 def intercepted(
-    owner: nn.Module, sites: Sequence[Site], corrupt: Corrupt, windows_now: Callable[[], Keys | None]
+    owner: nn.Module, sites: Sequence[Site], corrupt: Corrupt, windows_now: Callable[[], Tensor | None]
 ) -> Iterator[None]:
     """Pass the products that `owner` makes with the parameters of `sites` through `corrupt`."""
     forward = owner.forward
 
-    def run(windows: Keys | None, *arguments: Any, **named: Any) -> Any:
+    def run(windows: Tensor | None, *arguments: Any, **named: Any) -> Any:
         with _Interceptor(sites, corrupt, windows):
             return forward(*arguments, **named)
 

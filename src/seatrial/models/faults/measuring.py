@@ -1,4 +1,4 @@
-"""Running a language model on windows of text, with and without faults, once faults are known to reach all of it."""
+"""Running a model on windows of text or on labelled examples, with and without faults."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,57 +7,55 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from seatrial.core.arguments import argument
-from seatrial.core.arrays import order_digest
 from seatrial.core.checks import require_range
 from seatrial.core.errors import InputError, listing, warn
 from seatrial.core.progress import report_progress
-from seatrial.engines.devices import device_of, in_mode
-from seatrial.engines.language import as_tokens, context_for, logits_of, spread_windows
+from seatrial.engines.devices import in_mode
+from seatrial.engines.language import Batch
+from seatrial.engines.wide_products import wide_products
 from seatrial.models.faults.checksums import Repair
-from seatrial.models.faults.damage import TOLERANCE, Damage, Survey
+from seatrial.models.faults.damage import TOLERANCE, ClassifierDamage, Damage, Survey
 from seatrial.models.faults.injection import Injector
+from seatrial.models.faults.reach import out_of_reach
 from seatrial.models.faults.sites import find_sites
+from seatrial.models.faults.tasks import Data, Task, Text, digest, is_finite, measured_part, on_device, task_of
 from seatrial.models.faults.tiles import Faults
 
 SWEEP = (0.001, 0.005, 0.02)
-MOST_UNREACHED = 0.01
-"""Of the multiplied weights. A hybrid model's short convolutions, which its kernels apply directly, stay below it."""
-
-_PRODUCTS = ("mm", "mv", "matmul", "linear", "convolution", "attention", "transformer", "rnn")
-_COPIES = ("_to_copy", "clone", "index", "index_select", "cat", "stack")
+_LOGITS_AT_ONCE = 1 << 20
+"""Or one window's, if that is more. It keeps a large vocabulary in cache."""
 
 
 def measure(
     model: nn.Module,
-    tokens: ArrayLike | Tensor,
+    tokens: Data,
     faults: Faults | None = None,
     *,
     checksums: Repair | None = None,
     context: int | None = None,
-    windows: int = 64,
+    windows: int | None = None,
     draws: int = 1,
     batch_size: int = 8,
     seed: int = 0,
 ) -> Damage:
-    """How much worse a language model predicts under faults.
+    """How much worse a language model or a classifier predicts under faults.
 
-    With d the faulty less the clean loss of a window, the degradation is exp(mean d) - 1, and its interval is
-    that of a paired difference over the windows.
+    With d the faulty less the clean loss of a window, a language model's degradation is exp(mean d) - 1. A classifier's
+    is the fall in its accuracy. Either has the interval of a paired difference.
 
     Args:
-        model: Any module that maps token ids to logits, such as a Transformers causal language model.
-        tokens: The token ids of a text, in one row.
+        model: Any module that maps token ids, or the inputs of the examples, to logits.
+        tokens: The token ids of a text, in one row. For a classifier, its `Examples`.
         faults: How the hardware fails. By default, 2% of the tiles are erased.
         checksums: Check every product, and repair it in this way. See `Injector`.
         context: The tokens in a window. By default 128, or all that the model takes if that is less.
-        windows: The most windows to measure on, taken evenly from the text.
-        draws: How many times to draw the faults of each window.
-        batch_size: The windows in one forward pass. It does not change the result.
+        windows: The most windows or examples to measure on, taken evenly. By default 64 windows, or all examples.
+        draws: How many times to draw the faults of each window or example.
+        batch_size: The windows or examples in one forward pass. It does not change the result.
         seed: The seed of the faults.
 
     >>> model = nn.Sequential(nn.Embedding(5, 32), nn.Linear(32, 5))
@@ -65,13 +63,13 @@ def measure(
     0.0
     """
     faults = faults or Faults()
-    cut = _windows(model, tokens, faults, context, windows)
-    return _measure_each(model, cut, [faults], checksums, draws, batch_size, seed, "Measuring")[0]
+    task = _reached_task(model, tokens, faults, context, windows)
+    return _measure_each(model, task, [faults], checksums, draws, batch_size, seed, "Measuring")[0]
 
 
 def survey(
     model: nn.Module,
-    tokens: ArrayLike | Tensor,
+    tokens: Data,
     faults: Faults | None = None,
     *,
     sweep: Sequence[float] = SWEEP,
@@ -79,45 +77,43 @@ def survey(
     tolerance: float = TOLERANCE,
     checksums: Repair | None = None,
     context: int | None = None,
-    windows: int = 64,
+    windows: int | None = None,
     draws: int = 1,
     batch_size: int = 8,
     seed: int = 0,
 ) -> Survey:
     """`measure` at the rate of `faults`, at each rate of `sweep`, and with one site failing at a time.
 
-    Each site is measured on `site_windows` of the windows; 0 skips that. The report's fault budget is the rate at
-    which the degradation reaches `tolerance`. `model`, `tokens`, `checksums`, `context`, `windows`, `draws`,
+    Each site is measured on `site_windows` of the windows or examples; 0 skips that. The report's fault budget is the
+    rate at which the degradation reaches `tolerance`. `model`, `tokens`, `checksums`, `context`, `windows`, `draws`,
     `batch_size` and `seed` are as in `measure`.
     """
     require_range(0, site_windows=site_windows, tolerance=tolerance)
     faults, how = faults or Faults(), (checksums, draws, batch_size, seed)
-    cut, rates = _windows(model, tokens, faults, context, windows), sorted({faults.rate, *sweep})
-    by_rate = _measure_each(model, cut, [replace(faults, rate=rate) for rate in rates], *how, "Measuring")
+    task, rates = _reached_task(model, tokens, faults, context, windows), sorted({faults.rate, *sweep})
+    by_rate = _measure_each(model, task, [replace(faults, rate=rate) for rate in rates], *how, "Measuring")
     sites = {}
     if site_windows:
-        names = [site.name for site in find_sites(model, faults.sites)]
+        names = list(dict.fromkeys(site.name for site in find_sites(model, faults.sites)))
         alone = [replace(faults, sites=(escape(name),)) for name in names]
-        some = spread_windows(cut.flatten(), cut.shape[1], site_windows)
-        by_site = _measure_each(model, some, alone, *how, "Measuring site by site")
+        by_site = _measure_each(model, task.spread(site_windows), alone, *how, "Measuring site by site")
         sites = {name: damage for name, damage in zip(names, by_site, strict=True) if damage.tiles}
     return Survey(by_rate[rates.index(faults.rate)], by_rate, sites, tolerance)
 
 
-def _windows(model: nn.Module, tokens: ArrayLike | Tensor, faults: Faults, context: int | None, most: int) -> Tensor:
-    require_range(1, windows=most)
-    windows = spread_windows(as_tokens(tokens, model), context_for(model, context), most)
-    if not faults.sites and (missed := out_of_reach(model, windows[0])):
+def _reached_task(model: nn.Module, data: Data, faults: Faults, context: int | None, windows: int | None) -> Task:
+    task = measured_part(task_of(model, data, context), windows)
+    if not faults.sites and (missed := out_of_reach(model, task)):
         raise InputError(
             f"no figure would be the whole model's: {missed}.\n"
             f"To measure the layers that can be reached, name them with {argument('sites')}, as in '*.layers.*'."
         )
-    return windows
+    return task
 
 
 def _measure_each(
     model: nn.Module,
-    windows: Tensor,
+    task: Task,
     settings: Sequence[Faults],
     checksums: Repair | None,
     draws: int,
@@ -128,102 +124,91 @@ def _measure_each(
     """Several settings beside one clean pass, whose false alarms are counted at the first setting's sites."""
     require_range(1, draws=draws, batch_size=batch_size)
     injectors = [Injector(model, faults, checksums=checksums, seed=seed) for faults in settings]
-    sound = Faults(rate=0, tile=settings[0].tile, sites=settings[0].sites)
-    watcher = Injector(model, sound, checksums="recompute" if checksums else None)
-    clean = np.empty(len(windows))
-    faulty, divergences = np.zeros((2, len(settings), len(windows)))
-    with in_mode(model, training=False), torch.no_grad():
-        for start in range(0, len(windows), batch_size):
-            ids = windows[start : start + batch_size].to(device_of(model))
-            numbers = np.arange(start, start + len(ids))
-            with watcher._at(numbers):
-                reference = [*map(_log_probabilities, logits_of(model, ids))]
-            clean[numbers] = torch.stack([*map(_loss, reference, ids)]).tolist()
+    watcher = Injector(model, replace(settings[0], rate=0), checksums="recompute" if checksums else None)
+    watcher._share_checksums(*injectors)
+    clean, faulty = np.empty((4, len(task))), np.zeros((len(settings), 4, len(task)))
+    seen, done = [""] * len(task), 0
+    with in_mode(model, training=False), torch.no_grad(), wide_products(model):
+        for given in task.batches(batch_size):
+            batch, numbers = on_device(given, model), given["window"].numpy()
+            for row, number in enumerate(() if isinstance(task, Text) else numbers):
+                seen[number] = digest({name: each[row : row + 1] for name, each in given.items()})
+            with watcher._at(batch["window"]):
+                reference = _Reference(task, batch, task.logits(model, batch))
+            clean[:, numbers] = reference.own
             for index, injector in enumerate(injectors):
-                report_progress(label, start * len(settings) + index * len(ids), len(settings) * len(windows))
+                report_progress(label, done + index * len(numbers), len(settings) * len(task))
                 for draw in range(draws):
-                    with injector._at(numbers, draw):
-                        losses, apart = _compared(logits_of(model, ids), ids, reference)
-                    faulty[index, numbers] += losses / draws
-                    divergences[index, numbers] += apart / draws
-    report_progress(label, len(settings) * len(windows), len(settings) * len(windows))
-    _require_sound_passes(clean, watcher)
-    shared = watcher.alarms.total(), bool(checksums), order_digest(windows.cpu().numpy())
-    return [
-        Damage(faults, clean, losses, apart, each.tiles.total(), each.hits.total(), each.alarms.total(), *shared)
-        for faults, losses, apart, each in zip(settings, faulty, divergences, injectors, strict=True)
-    ]
+                    with injector._at(batch["window"], draw):
+                        faulty[index][:, numbers] += reference.compared(task.logits(model, batch))
+            del reference
+            done += len(settings) * len(numbers)
+    report_progress(label, done, done)
+    _require_sound_passes(clean[0], watcher)
+    shared = watcher.alarms.total(), bool(checksums), task.order(seen)
+    damages: list[Damage] = []
+    for faults, (losses, apart, scores, changed), each in zip(settings, faulty / draws, injectors, strict=True):
+        found: Any = (
+            faults,
+            clean[0],
+            losses,
+            apart,
+            each.tiles.total(),
+            each.hits.total(),
+            each.alarms.total(),
+            *shared,
+        )
+        if isinstance(task, Text):
+            damages.append(Damage(*found))
+            continue
+        chance = None if task.examples.metric else 1 / task.classes
+        answers = {"clean_scores": clean[2], "faulty_scores": scores, "changed": changed}
+        damages.append(ClassifierDamage(*found, chance=chance, **answers))
+    return damages
 
 
-def _log_probabilities(logits: Tensor) -> Tensor:
-    # The floor keeps a token that the model rules out from making the divergence 0 times infinity.
-    return logits[:-1].float().log_softmax(-1).clamp_(min=-1e30)
+class _Reference:
+    """A batch's clean predictions. A row's figures are its loss, its KL, its score, and whether its answer moved."""
+
+    def __init__(self, task: Task, batch: Batch, logits: Tensor) -> None:
+        self._task, self._rows = task, max(1, _LOGITS_AT_ONCE // logits[0].numel())
+        self._scored = slice(-1 if isinstance(task, Text) else None)
+        self._targets = task.targets(batch)[:, self._scored, None].to(logits.device).split(self._rows)
+        self._logs = [*map(self._log_probabilities, logits.split(self._rows))]
+        self._answers = None if isinstance(task, Text) else logits[:, 0].argmax(1).cpu()
+        self.own = self._figures(logits, torch.cat([*map(_loss, self._logs, self._targets)])[None])
+
+    def compared(self, logits: Tensor) -> NDArray[np.float64]:
+        parts = zip(map(self._log_probabilities, logits.split(self._rows)), self._targets, self._logs, strict=True)
+        columns = [
+            torch.stack([_loss(logs, targets), torch.linalg.vecdot(due.exp(), due - logs).mean(1)])
+            for logs, targets, due in parts
+        ]
+        return self._figures(logits, torch.cat(columns, dim=1))
+
+    def _figures(self, logits: Tensor, first: Tensor) -> NDArray[np.float64]:
+        figures = np.zeros((4, len(logits)))
+        figures[: len(first)] = first.cpu().numpy()
+        if not isinstance(self._task, Text):
+            outputs = logits[:, 0].float().cpu()
+            figures[2] = self._task.scores(outputs, torch.cat(self._targets).flatten().cpu())
+            figures[3] = ((outputs.argmax(1) != self._answers) | ~is_finite(outputs)).numpy()
+        return figures
+
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
+        # The floor keeps a class that the model rules out from making the divergence 0 times infinity.
+        return logits[:, self._scored].float().log_softmax(-1).clamp_(min=-1e30)
 
 
-def _compared(logits: Tensor, ids: Tensor, clean: list[Tensor]) -> NDArray[np.float64]:
-    """Each window's loss, and its KL from `clean`. One window at a time keeps a large vocabulary in cache."""
-    rows = [
-        torch.stack([_loss(logs, window), torch.linalg.vecdot(due.exp(), due - logs).mean()])
-        for logs, window, due in zip(map(_log_probabilities, logits), ids, clean, strict=True)
-    ]
-    return torch.stack(rows).T.cpu().double().numpy()
+def _loss(logs: Tensor, targets: Tensor) -> Tensor:
+    return -logs.gather(2, targets).mean((1, 2))
 
 
-def _loss(logs: Tensor, window: Tensor) -> Tensor:
-    return -logs.gather(1, window[1:, None]).mean()
-
-
-def _require_sound_passes(clean: NDArray[np.float64], watcher: Injector) -> None:
+def _require_sound_passes(clean: NDArray[np.float64], injector: Injector) -> None:
     if not np.isfinite(clean).all():
         raise InputError("the model's loss is not finite even without faults.\nCheck its weights, or use float32.")
-    idle = [name for name, tiles in watcher.tiles.items() if not tiles]
-    if len(idle) == len(watcher.tiles):
+    idle = [name for name, tiles in injector.tiles.items() if not tiles]
+    if len(idle) == len(injector.tiles):
         raise InputError(f"the model never calls {listing(idle, 3)}, so nothing could fail.\nChoose other sites.")
     if idle:
         warn(f"The model never called {listing(idle, 3)}, so no fault went in there.")
-
-
-def out_of_reach(model: nn.Module, window: Tensor) -> str | None:
-    """In words, the products that no fault can enter, if they hold over 1% of the multiplied weights."""
-    weights = {name: each for name, each in model.named_parameters() if each.ndim > 1}
-    watcher, injector = _Watcher(weights), Injector(model, Faults(rate=0))
-    with in_mode(model, training=False), torch.no_grad(), injector, watcher:
-        logits_of(model, window[None].to(device_of(model)))
-    reached = {
-        id(getattr(site.layer, site.parameter or "weight")) for site in find_sites(model) if injector.tiles[site.name]
-    }
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    body = {name: each for name, each in weights.items() if each is not getattr(head, "weight", None)}
-    missed = [name for name, each in body.items() if name in watcher.multiplied and id(each) not in reached]
-    size = sum(each.numel() for each in body.values() if id(each) in reached)
-    lost = sum(body[name].numel() for name in missed)
-    if lost <= MOST_UNREACHED * (size + lost):
-        return None
-    return f"faults reach {size / (size + lost):.0%} of the weights that it multiplies by, and not {listing(missed, 3)}"
-
-
-class _Watcher(TorchDispatchMode):
-    """Follows each weight through views, which share its storage, and through copies."""
-
-    def __init__(self, weights: dict[str, nn.Parameter]) -> None:
-        super().__init__()
-        self.multiplied: set[str] = set()
-        self._names = {_storage(each): {name} for name, each in weights.items()}
-        self._copies: list[Tensor] = []  # Held, so that no activation takes the place of one.
-
-    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        output = operator(*arguments, **(named or {}))
-        given = [each for one in arguments for each in (one if isinstance(one, list | tuple) else [one])]
-        tensors = [each for each in given if isinstance(each, Tensor)]
-        if names := set().union(*(self._names.get(_storage(each), ()) for each in tensors)):
-            name = operator.overloadpacket.__name__
-            if operator.namespace != "aten" or any(word in name for word in _PRODUCTS):
-                self.multiplied |= names
-            elif name in _COPIES and all(_storage(each) in self._names for each in tensors if each.is_floating_point()):
-                self._names[_storage(output)] = names
-                self._copies.append(output)
-        return output
-
-
-def _storage(values: Tensor) -> int:
-    return values.untyped_storage().data_ptr()

@@ -1,6 +1,7 @@
 """A survey or a hardening as a result: metrics, tables, pictures, the headline, cautions and the remedy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -11,21 +12,50 @@ from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Series
 from seatrial.core.harm import kept_although
 from seatrial.core.intervals import share_interval
-from seatrial.core.result import Metric, Result, Table
+from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.models.faults import meanings
 from seatrial.models.faults.damage import (
     FEWEST_FLIPS,
     FEWEST_HITS,
+    MOST_ACCURACY_COST,
     MOST_CLEAN_COST,
+    ClassifierDamage,
     Damage,
     Survey,
     fault_budget,
-    perplexity_change,
 )
 from seatrial.models.faults.hardening import Hardening, TrainingRun
 
 _MOST_SITES = 24
+_GUESSING = (
+    "even without faults the model is not shown to beat guessing, so it may have nothing to lose; "
+    "check the labels, or give more examples"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Terms:
+    """How a report speaks of one kind of model."""
+
+    figure: str
+    better: Better
+    item: str
+    degradation: str
+    loss: str
+    most_clean_cost: float
+
+    def levels(self, damage: Damage) -> tuple[Estimate, Estimate]:
+        """The figure without faults, and with them."""
+        return getattr(damage, f"clean_{self.figure}"), getattr(damage, f"faulty_{self.figure}")
+
+
+_TEXT = _Terms("perplexity", "lower", "window", "rise in perplexity, %", "nats a token", MOST_CLEAN_COST)
+_CLASSES = _Terms("accuracy", "higher", "example", "fall in accuracy, points", "nats", MOST_ACCURACY_COST)
+
+
+def _terms(damage: Damage) -> _Terms:
+    return _CLASSES if isinstance(damage, ClassifierDamage) else _TEXT
 
 
 def survey_report(survey: Survey, harden_with: str) -> Result:
@@ -51,12 +81,12 @@ def training_report(run: TrainingRun) -> Result:
 def hardening_report(hardening: Hardening) -> Result:
     before, after, metrics = hardening.before.damage, hardening.after.damage, _metrics(hardening.after)
     ranking = {"before": before, **hardening.rivals, hardening.training.objective: after}
-    faulty = after.allowing_for_unseen_faults(perplexity_change(before.faulty_losses, after.faulty_losses))
+    clean, faulty = after.changes_since(before)
     first = {
         "degradation": metrics["degradation"],
-        "degradation_before": _faulty_metric(before, before.degradation),
-        "clean_change": Metric.of(perplexity_change(before.clean_losses, after.clean_losses), better="lower"),
-        "faulty_change": _faulty_metric(before if before.nonfinite_windows else after, faulty),
+        "degradation_before": _degradation(before),
+        "clean_change": Metric.of(clean, better="lower"),
+        "faulty_change": _faulty_metric(before if before.nonfinite_windows else after, faulty, is_outcome=True),
     }
     tables = {"objectives": _ranked(ranking)} | _tables(hardening.after)
     if cosines := hardening.cosines:
@@ -76,14 +106,17 @@ def hardening_report(hardening: Hardening) -> Result:
         rejected=None if hardening.is_kept else hardening.harm,
         remedy=None
         if hardening.is_kept
-        else f"Train on text like the held-out one, use {as_code('objective', 'distill')}, or lower "
+        else f"Train on data like the held-out part, use {as_code('objective', 'distill')}, or lower "
         f"{as_code('learning_rate')} or {as_code('weight')}.",
     ).described(meanings.HARDENING_METRICS, meanings.HARDENING_TABLES)
 
 
 def _cautions(damage: Damage) -> Iterator[str]:
+    if isinstance(damage, ClassifierDamage) and damage.is_guessing:
+        yield f"{_GUESSING.capitalize()}."
     if damage.hits and damage.has_too_few_hits:
-        so = f"so the intervals have no upper end. Raise {argument('windows')} or {argument('draws')} until"
+        which = "intervals" if _terms(damage) is _TEXT else "intervals of `kl` and `loss_increase`"
+        so = f"so the {which} have no upper end. Raise {_more(damage, argument)} until"
         yield (
             f"Only {count(damage.hits, 'bit')} flipped, which may miss the rare flip that makes the output NaN, "
             f"{so} {FEWEST_FLIPS:,} flip, or use {argument('checksums')}."
@@ -99,21 +132,25 @@ def _cautions(damage: Damage) -> Iterator[str]:
 def _hardening_cautions(hardening: Hardening, faulty_change: Estimate) -> Iterator[str]:
     if hardening.harm and hardening.is_kept:
         yield kept_although(hardening.harm)
+    after = hardening.after.damage
     others = {"the model as it was": hardening.before.damage, "plain training": hardening.rivals.get("plain")}
     for name, other in others.items():
-        cost = other and perplexity_change(other.clean_losses, hardening.after.damage.clean_losses).value
-        if cost and cost > MOST_CLEAN_COST:
+        cost = other and after.changes_since(other)[0].value
+        if cost and cost > _terms(after).most_clean_cost:
             yield (
-                f"Clean perplexity is {_percent(cost)} worse than that of {name}, which flatters the degradation. "
+                f"Clean {_terms(after).figure} is {_change(after, cost)} worse than that of {name}, which flatters the "
+                "degradation. "
                 f"Lower {argument('weight')}, {argument('train_rate')} or {argument('learning_rate')}."
             )
     if faulty_change.value > 0:
-        yield f"Under faults the new model measures {_percent(faulty_change.value)} worse than the old one."
+        yield f"Under faults the new model measures {_change(after, faulty_change.value)} worse than the old one."
 
 
 def _remedy(damage: Damage, tolerance: float, harden_with: str) -> str | None:
+    if isinstance(damage, ClassifierDamage) and damage.is_guessing:
+        return "Check that the labels are numbered or named as the model's classes are, and that there are enough."
     if damage.degradation.value <= tolerance and not damage.may_hide_fatal_flips:
-        more = f"Raise {as_code('draws')} or {as_code('windows')}, so that more tiles fail."
+        more = f"Raise {_more(damage, as_code)}, so that more tiles fail."
         return more if damage.has_too_few_hits else None
     if damage.faults.kind == "bitflip" and not damage.has_checksums:
         strip = as_code("checksums", "strip")
@@ -128,12 +165,11 @@ def _metrics(survey: Survey) -> dict[str, Metric]:
     damage = survey.damage
     rises = dict(enumerate(damage.faulty_losses - damage.clean_losses))
     metrics = {
-        "degradation": _faulty_metric(damage, damage.degradation),
-        "clean_perplexity": Metric.of(damage.clean_perplexity, better="lower"),
-        "faulty_perplexity": _faulty_metric(damage, damage.faulty_perplexity),
+        "degradation": _degradation(damage),
+        **_levels(damage),
         "fault_budget": _budget(survey),
         "kl": _faulty_metric(damage, damage.kl, unit="nats"),
-        "loss_increase": _faulty_metric(damage, damage.loss_increase, unit="nats", items=rises, order=damage.order),
+        "loss_increase": _faulty_metric(damage, damage.loss_increase, unit="nats", items=rises),
         "nonfinite_share": Metric.of(share_interval(damage.nonfinite_windows, len(rises)), better="lower")
         if damage.hits
         else Metric.undefined(_why_none_failed(damage), better="lower"),
@@ -144,33 +180,71 @@ def _metrics(survey: Survey) -> dict[str, Metric]:
     return metrics
 
 
+def _degradation(damage: Damage) -> Metric:
+    if not isinstance(damage, ClassifierDamage):
+        return _faulty_metric(damage, damage.degradation)
+    if damage.is_guessing:
+        return Metric.undefined(_GUESSING, better="lower")
+    falls = dict(enumerate(damage.clean_scores - damage.faulty_scores))
+    return _faulty_metric(damage, damage.degradation, items=falls, is_outcome=True)
+
+
+def _levels(damage: Damage) -> dict[str, Metric]:
+    if not isinstance(damage, ClassifierDamage):
+        return {
+            "clean_perplexity": Metric.of(damage.clean_perplexity, better="lower"),
+            "faulty_perplexity": _faulty_metric(damage, damage.faulty_perplexity),
+        }
+    clean, faulty, changed = (
+        dict(enumerate(each)) for each in (damage.clean_scores, damage.faulty_scores, damage.changed)
+    )
+    return {
+        "clean_accuracy": Metric.of(damage.clean_accuracy, better="higher", items=clean, order=damage.order),
+        "faulty_accuracy": _faulty_metric(
+            damage, damage.faulty_accuracy, better="higher", items=faulty, is_outcome=True
+        ),
+        "changed_share": _faulty_metric(damage, damage.changed_share, items=changed, is_outcome=True),
+    }
+
+
 def _faulty_metric(
-    damage: Damage, figure: Estimate, unit: str | None = None, items: Any = None, order: str | None = None
+    damage: Damage,
+    figure: Estimate,
+    *,
+    better: Better = "lower",
+    unit: str | None = None,
+    items: Any = None,
+    is_outcome: bool = False,
 ) -> Metric:
-    """Undefined, so that no threshold passes, if the faulty passes broke down or held no fault at all."""
-    if damage.nonfinite_windows:
-        reason = f"the faults made the loss NaN or infinite in {count(damage.nonfinite_windows, 'window')}"
+    """Undefined, so that no threshold passes, if the faulty passes broke down or held no fault at all.
+
+    A classifier's outcomes stay defined in the first case: they count a broken output as a wrong answer.
+    """
+    if damage.nonfinite_windows and not (is_outcome and isinstance(damage, ClassifierDamage)):
+        reason = f"the faults made the loss NaN or infinite in {count(damage.nonfinite_windows, _terms(damage).item)}"
     elif not damage.hits:
         reason = _why_none_failed(damage)
     else:
-        return Metric.of(figure, better="lower", unit=unit, items=items, order=order)
-    return Metric.undefined(reason, better="lower", unit=unit)
+        return Metric.of(figure, better=better, unit=unit, items=items, order=damage.order if items else None)
+    return Metric.undefined(reason, better=better, unit=unit)
 
 
 def _why_none_failed(damage: Damage) -> str:
     if not damage.faults.rate:
         return "no tile can fail at a rate of 0; raise `rate`"
-    return f"none of the {damage.tiles:,} tiles failed; raise `windows` or `draws`"
+    return f"none of the {damage.tiles:,} tiles failed; raise {_more(damage)}"
 
 
 def _budget(survey: Survey) -> Metric:
+    if isinstance(survey.damage, ClassifierDamage) and survey.damage.is_guessing:
+        return Metric.undefined(_GUESSING, better="higher")
     if not (tried := [damage for damage in survey.sweep if damage.hits]):
         return Metric.undefined("no tile failed at any rate", better="higher")
     if (budget := fault_budget(tried, survey.tolerance)) is None:
         lowest = tried[0].faults.rate
         reason = (
             f"the degradation is past the tolerance even at {lowest:g}, the lowest rate at which a tile failed; "
-            "add lower rates to `sweep`, and raise `windows` or `draws`"
+            f"add lower rates to `sweep`, and raise {_more(survey.damage)}"
         )
         return Metric.undefined(reason, better="higher")
     return Metric.of(budget, better="higher")
@@ -199,15 +273,34 @@ def _table(key: str, damages: dict[Any, Damage]) -> Table:
 
 
 def _ranked(damages: Mapping[str, Damage]) -> Table:
-    names = sorted(damages, key=lambda name: np.nan_to_num(damages[name].faulty_perplexity.value, nan=np.inf))
-    figures = ("faulty_perplexity", "clean_perplexity", "degradation", "kl")
+    terms = _terms(damages["before"])
+    sign = 1 if terms.better == "lower" else -1
+    names = sorted(damages, key=lambda name: np.nan_to_num(sign * terms.levels(damages[name])[1].value, nan=np.inf))
+    figures = (f"faulty_{terms.figure}", f"clean_{terms.figure}", "degradation", "kl")
     return Table.of(
         objective=names, **{each: [getattr(damages[name], each).value for name in names] for each in figures}
     ).shared()
 
 
+def _more(damage: Damage, spell: Callable[[str], str] = "`{}`".format) -> str:
+    """What to raise so that more tiles fail. By default a classifier is measured on all its examples already."""
+    return f"{spell('windows')} or {spell('draws')}" if _terms(damage) is _TEXT else spell("draws")
+
+
 def _percent(share: float) -> str:
     return f"{number(100 * share, 3)}%"
+
+
+def _change(damage: Damage, change: float) -> str:
+    return _percent(change) if _terms(damage) is _TEXT else f"{number(100 * change, 3)} points"
+
+
+def _level(damage: Damage, figure: Estimate) -> str:
+    return number(figure.value) if _terms(damage) is _TEXT else _percent(figure.value)
+
+
+def _broke_down(damage: Damage) -> bool:
+    return bool(damage.nonfinite_windows) and _terms(damage) is _TEXT
 
 
 def _setting(damage: Damage) -> str:
@@ -220,23 +313,24 @@ def _setting(damage: Damage) -> str:
 
 def _outcome(damage: Damage) -> str:
     """The rest of that sentence."""
-    if damage.nonfinite_windows:
+    if _broke_down(damage):
         windows = count(len(damage.clean_losses), "window")
         return f"the model's output is NaN or infinite in {damage.nonfinite_windows:,} of {windows}"
     if not damage.hits:
         return f"none of the {damage.tiles:,} tiles failed"
-    clean, faulty = (number(each.value) for each in (damage.clean_perplexity, damage.faulty_perplexity))
-    return f"perplexity goes from {clean} to {faulty}, a degradation of {_percent(damage.degradation.value)}"
+    terms = _terms(damage)
+    clean, faulty = (_level(damage, each) for each in terms.levels(damage))
+    return f"{terms.figure} goes from {clean} to {faulty}, a degradation of {_change(damage, damage.degradation.value)}"
 
 
 def _hardening_headline(before: Damage, after: Damage) -> str:
-    if before.nonfinite_windows or after.nonfinite_windows or not after.hits:
+    if _broke_down(before) or _broke_down(after) or not after.hits:
         return f"{_setting(after)}, {_outcome(after)} after hardening."
-    was, now = (_percent(each.degradation.value) for each in (before, after))
-    clean_was, clean_now = (number(each.clean_perplexity.value) for each in (before, after))
+    was, now = (_change(each, each.degradation.value) for each in (before, after))
+    clean_was, clean_now = (_level(each, _terms(each).levels(each)[0]) for each in (before, after))
     return (
         f"{_setting(after)}, hardening takes the degradation from {was} to {now}, "
-        f"and clean perplexity from {clean_was} to {clean_now}."
+        f"and clean {_terms(after).figure} from {clean_was} to {clean_now}."
     )
 
 
@@ -247,7 +341,7 @@ def _survey_figures(surveys: Mapping[str, Survey], tolerance: float) -> list[Fig
 
 
 def _by_rate(surveys: Mapping[str, Survey], tolerance: float) -> Figure:
-    series = []
+    series, terms = [], _terms(next(iter(surveys.values())).damage)
     for label, survey in surveys.items():
         hit = [damage for damage in survey.sweep if damage.hits]
         rates = [100 * damage.faults.rate for damage in hit]
@@ -258,8 +352,9 @@ def _by_rate(surveys: Mapping[str, Survey], tolerance: float) -> Figure:
         series=series,
         guides=[Guide(axis="y", value=100 * tolerance, label="tolerance")],
         x_label="failed tiles, %",
-        y_label="rise in perplexity, %",
-        caption="Bands are 95% intervals over the windows. The fault budget is where a line crosses the tolerance.",
+        y_label=terms.degradation,
+        caption=f"Bands are 95% intervals over the {terms.item}s. "
+        "The fault budget is where a line crosses the tolerance.",
     )
 
 
@@ -280,28 +375,28 @@ def _by_site(surveys: Mapping[str, Survey]) -> Figure:
 
 
 def _by_window(surveys: Mapping[str, Survey]) -> Figure:
-    series = []
+    series, terms = [], _terms(next(iter(surveys.values())).damage)
     for label, survey in surveys.items():
         rises = np.sort(survey.damage.faulty_losses - survey.damage.clean_losses)
         series.append(Series.of(label, 100 * (np.arange(len(rises)) + 0.5) / len(rises), rises))
     return Figure(
         kind="line",
-        title="The damage, window by window",
+        title=f"The damage, {terms.item} by {terms.item}",
         series=series,
-        x_label="windows, from the least to the most harmed, %",
-        y_label="rise in loss, nats a token",
+        x_label=f"{terms.item}s, from the least to the most harmed, %",
+        y_label=f"rise in loss, {terms.loss}",
         caption="A steep right end means that a few unlucky faults do most of the harm.",
     )
 
 
 def _trade_off(damages: Mapping[str, Damage]) -> Figure:
-    clean = [damage.clean_perplexity.value for damage in damages.values()]
-    faulty = [damage.faulty_perplexity.value for damage in damages.values()]
+    terms = _terms(damages["before"])
+    clean, faulty = ([terms.levels(damage)[side].value for damage in damages.values()] for side in (0, 1))
     return Figure(
         kind="bar",
-        title="Perplexity with and without faults",
+        title=f"{terms.figure.capitalize()} with and without faults",
         series=[Series.of("clean", list(damages), clean), Series.of("faulty", list(damages), faulty)],
-        y_label="held-out perplexity",
+        y_label=f"held-out {terms.figure}",
         caption="Judge by the faulty bar. A small gap alone proves little: a wrecked model has one too.",
     )
 

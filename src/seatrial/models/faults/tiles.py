@@ -1,4 +1,4 @@
-"""The fault model: which tiles of a product fail, and what becomes of them."""
+"""The fault model: which tiles of a product fail, and what becomes of them. `masks` does the same off the CPU."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ Keys = NDArray[np.uint64]
 Indices = tuple[NDArray[np.intp], ...]
 """The sequence, row and column of some tiles or elements."""
 
+GOLDEN, MIXERS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+"""The constants of SplitMix64."""
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -30,7 +32,7 @@ class Faults:
     kind: Kind = "erase"
     """`erase` zeroes the tile's product and keeps the bias, `bitflip` flips one bit of one element, `noise` adds."""
     tile: tuple[int, int] = (16, 16)
-    """The tokens and the columns of a tile."""
+    """The rows and the columns of a tile: tokens by features, or in a convolution positions by channels."""
     noise: float = 1.0
     """The deviation of `noise`, as a multiple of the root mean square of the element's row."""
     sites: tuple[str, ...] = ()
@@ -54,9 +56,9 @@ def keyed(keys: ArrayLike, counter: ArrayLike) -> Keys:
     '0xe220a8397b1dcdaf'
     """
     steps = np.array(counter, dtype=np.uint64, ndmin=1) + 1
-    mixed: Keys = np.asarray(keys, dtype=np.uint64) + steps * 0x9E3779B97F4A7C15
-    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
-    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+    mixed: Keys = np.asarray(keys, dtype=np.uint64) + steps * GOLDEN
+    for shift, factor in MIXERS:
+        mixed = (mixed ^ (mixed >> shift)) * factor
     return mixed ^ (mixed >> np.uint64(31))
 
 
@@ -93,18 +95,18 @@ def corrupt(product: Tensor, bias: Tensor | None, tiles: Indices, keys: Keys, fa
         return erase(product, bias, tiles, faults.tile)
     sequence, row, column = indices = elements(tiles, product.shape, faults.tile)
     own = keyed(keyed(keys[sequence, row // faults.tile[0], column // faults.tile[1]], row), column)
-    normal = torch.from_numpy(ndtri(_uniform(own)).astype(np.float32)).to(product.device)
-    index = as_index(indices, product)
+    normal = torch.from_numpy(ndtri(_uniform(own)).astype(np.float32))
+    index = as_index(indices)
     size = torch.linalg.vector_norm(product.detach().float(), dim=-1)[index[:2]] / math.sqrt(product.shape[2])
     return put(product, index, product[index] + faults.noise * size * normal)
 
 
 def erase(product: Tensor, bias: Tensor | None, tiles: Indices, tile: tuple[int, int]) -> Tensor:
     if torch.is_grad_enabled() or product.shape[1] % tile[0] or product.shape[2] % tile[1]:
-        index = as_index(elements(tiles, product.shape, tile), product)
+        index = as_index(elements(tiles, product.shape, tile))
         return put(product, index, product.new_zeros(()) if bias is None else bias.index_select(0, index[2]))
     # Whole tiles need one index each, and not one for each element.
-    index = as_index(tiles, product)
+    index = as_index(tiles)
     by_tile = product.unfold(1, tile[0], tile[0]).unfold(2, tile[1], tile[1])
     put(by_tile, index, product.new_zeros(()) if bias is None else bias.view(-1, 1, tile[1]).index_select(0, index[2]))
     return product
@@ -117,8 +119,8 @@ def _flip_one_bit(product: Tensor, tiles: Indices, keys: Keys, tile: tuple[int, 
         extent = np.minimum(tile[axis - 1], product.shape[axis] - first)
         indices.append(first + (_uniform(keyed(keys, axis)) * extent).astype(np.intp))
     bits = (_uniform(keyed(keys, 0)) * 8 * product.element_size()).astype(np.int64)
-    index = as_index(tuple(indices), product)
-    return put(product, index, flipped(product.detach()[index], torch.from_numpy(bits).to(product.device)))
+    index = as_index(tuple(indices))
+    return put(product, index, flipped(product.detach()[index], torch.from_numpy(bits)))
 
 
 def flipped(values: Tensor, bits: Tensor) -> Tensor:
@@ -131,8 +133,8 @@ def flipped(values: Tensor, bits: Tensor) -> Tensor:
     return (integers ^ (1 << bits).to(integers.dtype)).view(values.dtype)
 
 
-def as_index(indices: Indices, product: Tensor) -> tuple[Tensor, ...]:
-    return torch.from_numpy(np.array(indices)).to(product.device).unbind()
+def as_index(indices: Indices) -> tuple[Tensor, ...]:
+    return torch.from_numpy(np.array(indices)).unbind()
 
 
 def put(product: Tensor, index: tuple[Tensor, ...], values: Tensor) -> Tensor:

@@ -1,0 +1,81 @@
+"""`faults` on pretrained classifiers, on a model of 1.7 billion parameters, and on a GPU.
+
+The data folder holds text/wikitext2-valid.txt, classifiers/sst2-train.tsv and sst2-dev.tsv (columns sentence and
+label), and classifiers/imagenet, with a folder of images for each class number. The models come from the hub. Each
+command runs in a process of its own. `device` needs neither data nor a network. Linux.
+"""
+
+import json
+import os
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from harness import print_table, run_parts
+
+RESNET, DISTILBERT = "microsoft/resnet-50", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def run(*words: object) -> None:
+    with TemporaryDirectory(dir=".") as out:  # /tmp is often main memory.
+        command = [sys.executable, "-m", "seatrial", "faults", *map(str, words), "--out", out]
+        started = time.perf_counter()
+        _, status, used = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+        figures = [time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e9]
+        print_table(["Exit status", "Wall s", "CPU s", "Peak GB"], [[os.waitstatus_to_exitcode(status), *figures]])
+        for name, table in json.loads(Path(out, "result.json").read_text())["tables"].items():
+            print_table([f"{name}: {table['columns'][0]}", *table["columns"][1:]], table["rows"][:6])
+
+
+def resnet(data: Path) -> None:
+    measure = ["measure", RESNET, "--data", data / "classifiers" / "imagenet", "--site-windows", 0, "--sweep", 0.005]
+    run(*measure, "--examples", 100)
+    for repair in ([], ["--checksums", "strip"]):
+        run(*measure, "--examples", 40, "--rate", 0.005, "--kind", "bitflip", *repair)
+
+
+def distilbert(data: Path) -> None:
+    files = ["--data", data / "classifiers" / "sst2-train.tsv", "--held-out", data / "classifiers" / "sst2-dev.tsv"]
+    how = "--rate 0.2 --sweep 0.2 --site-windows 0 --examples 300 --lora-rank 8 --steps 40 --batch-size 4"
+    run("harden", DISTILBERT, *files, *how.split())
+
+
+def large(data: Path) -> None:
+    how = "--context 64 --windows 4 --sweep 0.02 --site-windows 0 --steps 2 --batch-size 2 --activation-checkpointing"
+    run("harden", SMOLLM2, "--text", data / "text" / "wikitext2-valid.txt", *how.split(), "--keep-worse")
+
+
+def device(_: Path) -> None:
+    """A random GPT-2 Small on the best device there is."""
+    import torch
+
+    from seatrial.engines.devices import choose_device
+    from seatrial.engines.tiny import tiny_gpt
+    from seatrial.models.faults import Faults, Injector
+
+    where = choose_device()
+    dtype, shape = (torch.float32, (1, 128)) if where.type == "cpu" else (torch.bfloat16, (32, 1024))
+    model = tiny_gpt(layers=12, width=768, heads=12, context=1024, vocab_size=50_257).to(where, dtype)
+    ids, flips = torch.randint(50_257, shape, device=where), Faults(kind="bitflip")
+    injectors = {"erase": Injector(model), "bit flips and checksums": Injector(model, flips, checksums="strip")}
+    injectors["bit flips and checksums"]._share_checksums()  # As in a measurement, whose weights stay as they are.
+
+    @torch.no_grad()
+    def seconds(name: str) -> float:
+        clock = time.process_time if where.type == "cpu" else time.perf_counter
+        started = clock()
+        with injectors[name]._at(range(len(ids))) if name in injectors else nullcontext():
+            model(ids, use_cache=False).logits[0, 0, 0].item()
+        return clock() - started
+
+    names = ["clean", *injectors]
+    best = dict(zip(names, map(min, *([seconds(name) for name in names] for _ in range(7))), strict=True))
+    rows = [[name, each, each / best["clean"]] for name, each in best.items()]
+    print_table([f"{shape[0]} x {shape[1]} tokens on {where}", "Best seconds", "Clean passes"], rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {"resnet": resnet, "distilbert": distilbert, "large": large, "device": device})
