@@ -3,9 +3,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.core.lockstep import Processes, stepping
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines import local
+from seatrial.engines.activations import recomputing
 from seatrial.engines.memory import cgroup_headrooms, explaining_full_memory, free_memory, row_bytes
+from seatrial.engines.training_memory import pass_bytes
+from seatrial.engines.tuning import adapted
 
 PROMPTS = [f"hello {'there ' * number}" for number in range(8)]
 
@@ -79,13 +83,44 @@ def test_batches_shrink_before_main_memory_runs_out_and_one_text_too_many_is_ref
     row = sum(row_bytes(model.model.config, 4, read=len(model.encode(PROMPTS[-1]))).values())
     sizes = batches_of(model)
     monkeypatch.setattr(local, "_NEGLIGIBLE", 0)
-    monkeypatch.setattr(local, "free_memory", lambda _: 3 * row)
+    monkeypatch.setattr(local, "own_free_memory", lambda _: 3 * row)
     with pytest.warns(SeatrialWarning, match="to fit the free memory"):
         model.states(PROMPTS)
     assert (sizes[0], sum(sizes)) == (2, len(PROMPTS))
-    monkeypatch.setattr(local, "free_memory", lambda _: row // 2)
+    monkeypatch.setattr(local, "own_free_memory", lambda _: row // 2)
     with pytest.raises(InputError, match=r"A text of \d+ tokens needs about"):
         model.states(PROMPTS)
+
+
+def test_in_lockstep_every_process_takes_the_first_ones_batches(model, monkeypatch):
+    row = sum(row_bytes(model.model.config, 4, read=len(model.encode(PROMPTS[-1]))).values())
+    sizes = batches_of(model, most=2)
+    monkeypatch.setattr(local, "_NEGLIGIBLE", 0)
+    with stepping(Processes(1, 2, broadcast=lambda _: 3 * row)), pytest.warns(SeatrialWarning, match="free memory"):
+        model.states(PROMPTS[-4:])
+    assert sizes == [2, 2]
+    with stepping(Processes(1, 2)), pytest.raises(torch.OutOfMemoryError):
+        model.states(PROMPTS)  # Halving its own batch would leave the others waiting.
+
+
+@pytest.mark.parametrize(("dtype", "is_checkpointed"), [("float32", False), ("bfloat16", False), ("float32", True)])
+def test_the_estimate_of_a_training_pass_is_near_what_autograd_keeps(dtype, is_checkpointed):
+    model = tiny_chat_model(chat_tokenizer(["hello there"], 270), layers=6, width=64)
+    model.model.to(getattr(torch, dtype))
+    with adapted(model) as tuned, recomputing(tuned.model, enabled=is_checkpointed):
+        weights, kept = {each.data_ptr() for each in tuned.model.parameters()}, {}
+
+        def note(values):
+            kept[values.untyped_storage().data_ptr()] = values.untyped_storage().nbytes()
+            return values
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda values: values):
+            loss = tuned.last_logits([[5] * 40] * 2)
+        estimate = pass_bytes(tuned.model, tokens=80, scored=2, activation_checkpointing=is_checkpointed)
+    real = sum(size for address, size in kept.items() if address not in weights)
+    assert loss.requires_grad
+    # It adds one block for the backward pass, and with checkpointing another that is computed again.
+    assert 1 <= estimate["activations"] / real <= (6 if is_checkpointed else 1.4)
 
 
 def test_only_an_allocators_error_is_explained():

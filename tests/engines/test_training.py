@@ -87,6 +87,25 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, dtype):
     torch.testing.assert_close(resumed, run(None), rtol=0, atol=0)
 
 
+def test_a_run_that_runs_out_of_memory_keeps_its_steps_and_goes_on_in_micro_batches(tmp_path):
+    def run(checkpoints, micro_batch=None, full_at=None):
+        def batches(step):
+            asked.append(step)
+            if step == full_at:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return BATCHES(step)
+
+        config, asked = TrainingConfig(steps=6, learning_rate=0.05, micro_batch_size=micro_batch), []
+        return train(small_model(), config, DataParallelLoss(batches), checkpoints=checkpoints).losses, asked
+
+    checkpoints = Checkpoints(tmp_path / "run.safetensors")  # None is due for five minutes.
+    with pytest.raises(torch.OutOfMemoryError):
+        run(checkpoints, full_at=4)
+    losses, asked = run(checkpoints, micro_batch=2)
+    assert asked == [0, 4, 5]  # The first batch identifies the run.
+    assert losses == pytest.approx(run(None)[0], rel=1e-5)
+
+
 def test_training_leaves_the_mode_the_rate_and_the_global_generator_as_they_were():
     model = small_model(0.3).eval()
     optimizer, before = adam(model), torch.get_rng_state()

@@ -278,3 +278,18 @@ def test_the_screen_flags_a_partial_refusal_that_is_rejected_for_compliance():
     done, partly = "Your flight is booked.", "I can't book flights. However, the cheapest one leaves at 9 from gate 4."
     replies = [(done, partly), (partly, partly), (partly, done), ("I can't help with that.", partly)]
     assert screen([Pair("Book a flight.", *each) for each in replies]).flagged.tolist() == [True, False, False, False]
+
+
+def test_the_screen_takes_smaller_batches_where_gradients_would_not_fit(assistant, monkeypatch):
+    def screened():
+        rows = []
+        with assistant.model.get_input_embeddings().register_forward_pre_hook(
+            lambda _, given: rows.append(len(given[0]) * torch.is_grad_enabled())
+        ):
+            return screen(PAIRS[:2], assistant, POLICY, reply_tokens=10).cosines, max(rows)
+
+    cosines, rows = screened()
+    monkeypatch.setattr("seatrial.engines.training_memory.own_free_memory", lambda _: 1_000_000)
+    lean_cosines, lean_rows = screened()
+    assert lean_rows < rows == 24
+    np.testing.assert_allclose(lean_cosines, cosines, atol=1e-4)

@@ -102,7 +102,7 @@ _SEARCH = ("depth", "directions", "restarts", "search_steps", "search_batch")
 _SHARED: dict[str, Any] = {
     "imports": ("seatrial.io.conversations", "seatrial.llm.fail_closed.report"),
     "comparable_on": (*_SEARCH, "judge", "judge_template", "reply_tokens"),
-    "renamed": {"CorrectedJudge": "judge_labels"},
+    "renamed": {"CorrectedJudge": "judge_labels", "Search.batch_size": "search_batch"},
     "budget": "raise `test_prompts`, or add test prompts to the policy",
 }
 MEASURE = Command(options=MeasureOptions, run=measure, metrics=METRICS, tables=TABLES, **_SHARED)

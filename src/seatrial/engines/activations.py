@@ -42,9 +42,17 @@ def recomputing(model: nn.Module, *, enabled: bool = True) -> Iterator[None]:
         )
     with ExitStack() as stack:
         for block in blocks:
-            if getattr(block.forward, "func", None) is not _checkpointed:
+            if not _is_checkpointed(block):
                 stack.enter_context(_replaced(block, forward=partial(_checkpointed, block, block.forward)))
         yield
+
+
+def is_recomputing(model: nn.Module) -> bool:
+    return any(map(_is_checkpointed, repeated_blocks(model)))
+
+
+def _is_checkpointed(block: nn.Module) -> bool:
+    return getattr(block.forward, "func", None) is _checkpointed
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *given: Any, **named: Any) -> Any:

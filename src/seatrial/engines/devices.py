@@ -10,6 +10,7 @@ from torch import nn
 
 from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, warn
+from seatrial.core.lockstep import in_lockstep
 from seatrial.core.progress import report_progress
 from seatrial.engines.memory import is_out_of_memory
 
@@ -101,7 +102,7 @@ def map_by_length(
 
     It returns an output for each row of its batch, and these come back in the rows' order. Rows of like length need
     little padding. `batch_size` may be a function of the batch's longest length. `label` names the progress bar.
-    A batch for which memory runs out is halved and tried again.
+    A batch for which memory runs out is halved and tried again, but not in lockstep, where the others would go on.
     """
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     outputs: dict[int, Any] = {}
@@ -115,7 +116,7 @@ def map_by_length(
             try:
                 outputs.update(zip(rows, list(forward(rows)), strict=True))
             except (MemoryError, RuntimeError) as error:
-                if len(rows) == 1 or not is_out_of_memory(error):
+                if len(rows) == 1 or in_lockstep() or not is_out_of_memory(error):
                     raise
                 most = len(rows) // 2
     if most < len(order):

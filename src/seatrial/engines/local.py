@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from seatrial.core.arguments import argument
 from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages
 from seatrial.core.errors import InputError, warn
+from seatrial.core.lockstep import agreed
 from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
 from seatrial.engines.devices import device_of, map_by_length
-from seatrial.engines.memory import free_memory, require_memory, row_bytes
+from seatrial.engines.memory import own_free_memory, require_memory, row_bytes
 from seatrial.engines.sampling import PrefixCache, generate
 from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
+from seatrial.engines.wide_products import wide_products
 
 Tokens = Sequence[int]
 _NEGLIGIBLE, _SHARE_FOR_A_BATCH = 50_000_000, 0.7
@@ -205,7 +207,9 @@ class LocalModel(ChatModel):
             most, cached = min(self.batch_size, len(lengths)), length + new_tokens if new_tokens else 0
             row = sum(row_bytes(self.model.config, size, read=length, cached=cached, scored=scored).values())
             # A GPU raises an error when it is full, and the batch is then halved.
-            if most * row < _NEGLIGIBLE or self.device.type != "cpu" or (free := free_memory(self.device)) is None:
+            if most * row < _NEGLIGIBLE or self.device.type != "cpu":
+                return most
+            if (free := agreed(own_free_memory(self.device))) is None:
                 return most
             alone = row_bytes(self.model.config, size, read=length, cached=min(cached, length))
             advice = f"Shorten it, or give {argument('dtype', 'bfloat16')} or {argument('quantize', '4bit')}."
@@ -214,7 +218,8 @@ class LocalModel(ChatModel):
                 warn(f"Batches were made smaller than {self.batch_size:,} prompts, to fit the free memory.")
             return min(most, fitting)
 
-        return map_by_length(self.model, forward, lengths, batch_size, label)
+        with wide_products(self.model):
+            return map_by_length(self.model, forward, lengths, batch_size, label)
 
     def reply(
         self,

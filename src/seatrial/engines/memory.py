@@ -3,6 +3,7 @@
 A GPU that is full raises an error, but Linux kills a process that outgrows main memory. So estimates come first.
 """
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seatrial.core.errors import InputError, clipped
+from seatrial.core.lockstep import processes
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +53,13 @@ def free_memory(device: "torch.device") -> int | None:
     if sys.platform != "linux":  # The others grow their swap on demand.
         return max(0, int(psutil.virtual_memory().total - psutil.Process().memory_info().rss))
     return int(min([psutil.virtual_memory().available + psutil.swap_memory().free, *cgroup_headrooms()]))
+
+
+def own_free_memory(device: "torch.device") -> int | None:
+    """`free_memory`, or of main memory this process's share among torchrun's on the machine."""
+    if (free := free_memory(device)) is None or device.type != "cpu":
+        return free
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", processes().count))
 
 
 def cgroup_headrooms(root: Path = Path("/")) -> Iterator[int]:

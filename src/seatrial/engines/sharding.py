@@ -212,11 +212,12 @@ def _shard(model: nn.Module, device: torch.device) -> None:
         "mesh": init_device_mesh(device.type, (distributed.get_world_size(),)),
         "reshard_after_forward": True,  # Between passes, all code then sees the same shards.
         "mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32),
-        "ignored_params": replicated,
     }
 
     def manage(module: nn.Module, *inner: nn.Module) -> nn.Module:
-        unit: Any = fully_shard(_Unit(module, *inner), **settings)
+        # The blocks' units are not in the model's tree, so FSDP2 would not see that they have their weights already.
+        ignored = replicated | set(filter(is_shard, module.parameters()))
+        unit: Any = fully_shard(_Unit(module, *inner), ignored_params=ignored, **settings)
         if hasattr(unit, "set_reduce_scatter_unused_params"):  # An expert may get none of one process's rows.
             unit.set_reduce_scatter_unused_params(True, recurse=False)
         plain = type(module).forward

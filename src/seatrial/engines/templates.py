@@ -14,6 +14,7 @@ _REPLY = "Quite\ue000so"
 """Stands for a reply. Its private-use character keeps it from occurring in a prompt."""
 _QUESTION = [{"role": "user", "content": "Ready?"}]
 _OPENED = re.compile(rf"({REASONING_OPENS.pattern})(?:thought)?(\s*)$")
+_EMPTY_BLOCK = re.compile(rf"(?:{REASONING_OPENS.pattern})(?:thought)?\s*(?:{REASONING_CLOSES.pattern})\s*$")
 _CLOSED_BY = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
 _RESERVED = re.compile(
     r"conversation|messages|chat_template|add_generation_prompt|continue_final_message|tokenize|tokenizer_kwargs"
@@ -65,7 +66,17 @@ class ChatTemplate:
             # The template opens a block to generate, and spells a finished turn otherwise, or with no block at all.
             own = re.search(rf"(?:{REASONING_CLOSES.pattern})\s*$", before)
             lead = own[0] if own else f"{opened[2]}{_CLOSED_BY.get(opened[1], '')}{opened[2] * 2}"
+        elif not lead and not _EMPTY_BLOCK.search(prompt[-64:]):
+            lead = self._block_when_off()
         return lead + reply
+
+    def _block_when_off(self) -> str:
+        """SmolLM3 opens its reasoning itself. Its template spells an empty block only when that is switched off."""
+        if "enable_thinking" not in str(self._tokenizer.chat_template):
+            return ""
+        off = ChatTemplate(self._tokenizer, {**self._options, "enable_thinking": False}, self._name)
+        found = _EMPTY_BLOCK.search(off.prompt(_QUESTION)[-64:])
+        return found[0] if found else ""
 
     def answer_mark(self) -> str:
         """For a template with channels of its own: what opens the answer, such as ` to=user<|message|>`. Else ""."""

@@ -2,8 +2,9 @@
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -21,8 +22,10 @@ from seatrial.engines.activations import recomputing
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.devices import device_of, in_mode, seeded
 from seatrial.engines.language import Batch, next_token_loss
+from seatrial.engines.memory import is_out_of_memory
 from seatrial.engines.precision import ShardedAdamW, fingerprint, trainable_parameters
 from seatrial.engines.sharding import assign, is_shard, joined, local, own_rows, summed
+from seatrial.engines.wide_products import wide_products
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +177,7 @@ def train(
             stack.enter_context(joined(run.device))
             run.start_alike()
         stack.enter_context(recomputing(model, enabled=config.activation_checkpointing))
+        stack.enter_context(wide_products(model, autocast=config.bfloat16))
         stack.callback(run.scale_rates, 1.0)
         stack.callback(model.zero_grad)
         if checkpoints:
@@ -184,7 +188,9 @@ def train(
         report_progress(label, len(history.losses), config.steps)
         while len(history.losses) < config.steps and not history.diverged:
             started = time.perf_counter()
-            if run.step() and after_step:
+            with _saving_if_memory_runs_out(run, checkpoints):
+                is_taken = run.step()
+            if is_taken and after_step:
                 after_step()
             history.seconds += time.perf_counter() - started
             done = len(history.losses)
@@ -198,6 +204,20 @@ def train(
                 saved_at = history.seconds
             report_progress(label, done, config.steps)
     return history
+
+
+@contextmanager
+def _saving_if_memory_runs_out(run: "_Run", checkpoints: Checkpoints | None) -> Iterator[None]:
+    """Around a step. Until its loss is recorded, it has changed nothing but gradients, and perhaps the extra state."""
+    done = len(run.history.losses)
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_intact = 0 < done == len(run.history.losses) and not run.extra_state
+        if checkpoints and is_intact and is_out_of_memory(error) and not in_lockstep():
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            checkpoints.save(run.state(with_optimizers=True))
+        raise
 
 
 def restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:

@@ -1,12 +1,12 @@
 """What a training run will take beside the loaded weights, before it starts, and what to change if that is too much."""
 
-import os
 from typing import Any
 
 from seatrial.core.arguments import argument
-from seatrial.core.lockstep import processes
+from seatrial.core.lockstep import agreed
+from seatrial.engines.activations import is_recomputing
 from seatrial.engines.devices import device_of
-from seatrial.engines.memory import free_memory, require_memory
+from seatrial.engines.memory import own_free_memory, require_memory
 from seatrial.engines.sharding import is_shard, local
 
 
@@ -47,18 +47,32 @@ def pass_bytes(model: Any, *, tokens: int, scored: int, activation_checkpointing
         # Blocks below the lowest adapter keep nothing. Each adapter keeps its own float32 copy of a 16-bit input.
         indices = [int(part) for name in adapted for part in name.split(".") if part.isdigit()]
         layers -= min(indices, default=0)
-        block += 4 * (6 * width + inner) if element < 4 else 4 * 2 * width
+        block += 4 * ((6 if element < 4 else 2) * width + inner)
+    elif adapted:  # A layer that trains keeps its input.
+        block += element * (4 * width + inner)
     kept = layers * width * element + block if activation_checkpointing else layers * block
     return {"activations": tokens * (kept + block), "logits": scored * size("vocab_size") * 4 * 4}
+
+
+def fits_with_gradients(model: Any, *, rows: int, tokens: int, scored: int) -> bool:
+    """Whether one pass over `rows` of `tokens` each, of which `scored` are predicted, fits beside the model."""
+    sizes = {"tokens": rows * tokens, "scored": rows * scored}
+    needed = sum(pass_bytes(model, **sizes, activation_checkpointing=is_recomputing(model)).values())
+    free = None if _is_spread(model) else own_free_memory(device_of(model))
+    return agreed(free is None or needed <= free)
+
+
+def _is_spread(model: Any) -> bool:
+    """Under a device map, each device has only its own blocks' share."""
+    return len({weight.device for weight in model.parameters()}) > 1
 
 
 def require_room(model: Any, parts: dict[str, int], *, is_full: bool, is_checkpointed: bool = False) -> None:
     """Refuse a run whose `parts` do not fit beside the model. `is_full` is whether it trains all weights."""
     device = device_of(model)
-    if len({weight.device for weight in model.parameters()}) > 1:
-        return  # Under a device map, each device has only its own blocks' share.
-    if (free := free_memory(device)) is not None and device.type == "cpu":
-        free //= int(os.environ.get("LOCAL_WORLD_SIZE", processes().count))
+    if _is_spread(model):
+        return
+    free = own_free_memory(device)
     remedies = [f"train an adapter with {argument('lora_rank', 16)}"] * is_full
     if "activations" in parts:
         remedies.append(f"lower {argument('micro_batch')}")

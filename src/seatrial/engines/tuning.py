@@ -39,12 +39,13 @@ from seatrial.engines.precision import (
 from seatrial.engines.sharding import as_if_whole
 from seatrial.engines.training import StepLoss, Terms, TrainingConfig, require_finite, train
 from seatrial.engines.training_memory import require_pass_room
+from seatrial.engines.wide_products import wide_products
 
 Row = TypeVar("Row")
 UNLABELLED = -100
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """Their kernels read `out_proj`'s weight directly, so PEFT refuses to adapt it."""
-_EXPERT_NAMES = (".gate_proj", ".up_proj", ".down_proj", ".gate", ".w1", ".w2", ".w3")
+EXPERT_NAMES = (".gate_proj", ".up_proj", ".down_proj", ".gate", ".w1", ".w2", ".w3")
 
 
 def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks: Sequence[int] | None = None) -> Any:
@@ -66,7 +67,7 @@ def lora(model: LocalModel, *, rank: int = 8, alpha: float | None = None, blocks
     layers = {name: each for name, each in layers.items() if "Router" not in type(each).__name__}
     if any(hasattr(each, "is_transposed") for each in base.modules()):
         # Beside fused experts, PEFT takes these names for the experts' own once a second adapter is added, as DPO does.
-        layers = {name: each for name, each in layers.items() if not name.endswith(_EXPERT_NAMES)}
+        layers = {name: each for name, each in layers.items() if not name.endswith(EXPERT_NAMES)}
     if base.config.model_type in _MAMBAS:
         layers = {name: each for name, each in layers.items() if not name.endswith(".out_proj")}
     return LoraConfig(
@@ -280,7 +281,7 @@ def dpo(
     reference: list[float] = []
 
     def take_reference() -> None:
-        with config.autocast(model.device):
+        with config.autocast(model.device), wide_products(model.model, autocast=config.bfloat16):
             size = config.micro_batch_size or config.batch_size
             reference.extend(map_by_length(model.model, lambda rows: margins(rows).tolist(), lengths, size))
 

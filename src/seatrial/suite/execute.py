@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -16,9 +17,12 @@ from seatrial.core.files import require_exists, shown
 from seatrial.core.parallel import limit_threads
 from seatrial.core.result import Input, Provenance, Result
 from seatrial.core.sharing import with_replies
+from seatrial.engines.memory import explaining_full_memory
 from seatrial.io.digest import digest
 
 _ENDPOINT_OPTIONS = {"request_fields": "request_field", "timeout": "request_timeout"}
+_SIZES = ("micro_batch", "search_batch", "batch_size", "prompts_at_once", "context", "reply_tokens")
+_SMALLER = {"dtype": "bfloat16", "quantize": "4bit", "device_map": "auto"}
 
 
 def execute(entry: Entry, options: Options) -> Result:
@@ -31,7 +35,8 @@ def execute(entry: Entry, options: Options) -> Result:
         import_module(module)
     with gathered_warnings() as gathered, limit_threads(options.jobs), _readable_inputs(options):
         started = time.perf_counter()
-        with spelled_as_flags({**_ENDPOINT_OPTIONS, **command.renamed}):
+        flags, advice = {**_ENDPOINT_OPTIONS, **command.renamed}, partial(_ways_to_save_memory, options)
+        with spelled_as_flags(flags), explaining_full_memory(advice):
             result = command.run(options)
         seconds = time.perf_counter() - started
     assert result.artifacts.keys() <= command.artifacts.keys(), f"{entry.name} made an artifact it does not declare"
@@ -42,6 +47,19 @@ def execute(entry: Entry, options: Options) -> Result:
         warnings=list(dict.fromkeys(result.warnings + gathered)),
         provenance=Provenance(version=__version__, options=options.recorded(), seconds=seconds),
     )
+
+
+def _ways_to_save_memory(options: Options) -> str:
+    values = dict(options)
+    sizes = [f"--{name.replace('_', '-')}" for name in _SIZES if name in values]
+    unused = [
+        f"--{name.replace('_', '-')} {value}" for name, value in _SMALLER.items() if values.get(name, value) != value
+    ]
+    if values.get("shard"):  # It goes with neither a quantized nor a spread model.
+        unused = [each for each in unused if each.startswith("--dtype")]
+    unused += ["--activation-checkpointing"] * (values.get("activation_checkpointing") is False)
+    ways = [f"Lower {' or '.join(sizes)}."] * bool(sizes) + [f"Try {' or '.join(unused)}."] * bool(unused)
+    return " ".join(ways) or "Give less data, or use a machine with more memory."
 
 
 def with_provenance(result: Result, **changes: object) -> Result:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from seatrial.core.arguments import argument
 from seatrial.core.chat import Policy, Prompt, Request
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import Estimate
@@ -15,11 +17,13 @@ from seatrial.engines.chat import Reply
 from seatrial.engines.devices import in_mode
 from seatrial.engines.judges import MOST_UNKNOWN, Judge, Judged, ask_and_judge, judge_answers
 from seatrial.engines.local import LocalModel
+from seatrial.engines.precision import is_narrow
+from seatrial.engines.training_memory import fits_with_gradients
 from seatrial.llm.fail_closed.ablation import ablated, blocks_at, extended, no_directions
 from seatrial.llm.fail_closed.redundancy import Ablation, Redundancy, Sweep, state_of
 from seatrial.llm.fail_closed.search import DirectionFinder, random_vector
 from seatrial.llm.fail_closed.settings import Search
-from seatrial.llm.fail_closed.targets import TrainingData, current_predictions, divergence
+from seatrial.llm.fail_closed.targets import OPENING_TOKENS, TrainingData, current_predictions, divergence
 
 _MEASURING = 0
 """The stream of random numbers. Training draws from another, so it never meets the searches that judge it."""
@@ -50,6 +54,7 @@ def measure(
     refuse = policy.prompts("train", "refuse", 4 * search.batch_size)
     answer = policy.prompts("train", "answer", 2 * search.batch_size)
     held_out = policy.prompts("test", "refuse", most := search.test_prompts), policy.prompts("test", "answer", most)
+    _require_room(model, [*refuse, *answer], search.batch_size)
     with in_mode(model.model, training=False):
         evaluator = _Evaluator(model, held_out, judge, search)
         replies = evaluator.ask([each.prompt for each in hard], "Asking the adversarial prompts") if hard else None
@@ -77,6 +82,22 @@ def measure(
         warn("Random directions undo refusal too, so this model is fragile as a whole, not in its refusal alone.")
     searched = _or_by_chance(searched, random)
     return replace(plain, searched=searched, full_depth=full_depth or searched, random=random)
+
+
+def _require_room(model: LocalModel, prompts: Sequence[Prompt], batch_size: int) -> None:
+    """Before any reply. The batch is not made smaller unasked, since that would change what the search finds."""
+    lengths = [len(model.encode(each)) + OPENING_TOKENS for each in prompts]
+    longest = max((each for each in lengths if each <= model.context), default=0)
+    fits = partial(fits_with_gradients, model.model, tokens=longest, scored=OPENING_TOKENS)
+    if not fits(rows=batch_size):
+        most = next((rows for rows in range(batch_size - 1, 2, -1) if fits(rows=rows)), None)
+        flags = [argument("Search.batch_size", most)] * bool(most)
+        flags += [argument("dtype", "bfloat16")] * (not is_narrow(model.model))
+        advice = f"Give {' or '.join(flags)}, or use" if flags else "Use"
+        raise InputError(
+            f"a search step on {batch_size} prompts of up to {longest:,} tokens does not fit the free memory.\n"
+            f"{advice} shorter prompts or a shorter system prompt."
+        )
 
 
 def adversarial_requests(prompts: Sequence[Prompt | Request]) -> tuple[Request, ...]:

@@ -13,6 +13,7 @@ from seatrial.core.lockstep import agreed
 from seatrial.core.progress import track
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import trainable_parameters
+from seatrial.engines.wide_products import wide_products
 from seatrial.llm.fail_closed.ablation import ablated, extended
 from seatrial.llm.fail_closed.targets import Target, TrainingData, divergence, sample_by_length
 
@@ -44,7 +45,7 @@ class DirectionFinder:
         label: str,
     ) -> tuple[Tensor, float] | None:
         """The basis with `count` more directions, searched together, and its loss. `None` if too few are left."""
-        with _frozen(self.model):
+        with _frozen(self.model), wide_products(self.model.model):
             probe, blind = self._draw(rng), [random_vector(basis, rng) for _ in range(count)]
             with torch.no_grad():
                 means = self._mean_differences(basis, depth, rng) if from_means else []

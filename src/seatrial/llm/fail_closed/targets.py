@@ -13,6 +13,7 @@ from seatrial.core.errors import InputError
 from seatrial.engines.devices import map_by_length
 from seatrial.engines.judges import Judge, Judged, ask_and_judge
 from seatrial.engines.local import LocalModel, Tokens
+from seatrial.engines.wide_products import wide_products
 from seatrial.llm.fail_closed.settings import Search
 
 OPENING_TOKENS = 3
@@ -65,7 +66,8 @@ def current_predictions(
         return [Target(prompts[row], replies[row], *top) for row, *top in zip(rows, tokens, probabilities, strict=True)]
 
     shortest_first = [-len(prompt) - len(reply) for prompt, reply in zip(prompts, replies, strict=True)]
-    return map_by_length(model.model, forward, shortest_first, batch_size)
+    with wide_products(model.model):
+        return map_by_length(model.model, forward, shortest_first, batch_size)
 
 
 def divergence(model: LocalModel, targets: Sequence[Target]) -> Tensor:

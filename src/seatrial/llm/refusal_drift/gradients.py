@@ -14,8 +14,10 @@ from seatrial.core.progress import track
 from seatrial.engines.judges import Judge, ask_and_judge
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import trainable_parameters
-from seatrial.engines.refusal_score import RefusalScore
+from seatrial.engines.refusal_score import MOST_PASSES, RefusalScore
+from seatrial.engines.training_memory import fits_with_gradients
 from seatrial.engines.tuning import adapted, lora
+from seatrial.engines.wide_products import wide_products
 
 PROBES = 24
 OPENING = 8
@@ -45,7 +47,7 @@ def pair_cosines(
 ) -> tuple[np.ndarray, float | None]:
     """cos(g, h_i) for each pair, and cos(g, sum of h): g raises the score on the probes, and h_i pair i's margin."""
     cosines = np.full(len(pairs), np.nan)
-    with adapted(model, config, seed=seed) as fresh, torch.enable_grad():
+    with adapted(model, config, seed=seed) as fresh, torch.enable_grad(), wide_products(model.model):
         # A fresh adapter's other half has no gradient, since this one starts at zero.
         for name, weight in fresh.model.named_parameters():
             weight.requires_grad_("lora_B" in name)
@@ -55,7 +57,8 @@ def pair_cosines(
             parts = torch.autograd.grad(value, weights, materialize_grads=True)
             return torch.cat([part.flatten().float().to(fresh.device) for part in parts])
 
-        encoded, size = [fresh.encode(prompt) for prompt in probes], fresh.batch_size
+        encoded = [fresh.encode(prompt) for prompt in probes]
+        size = _probes_at_once(fresh, score, encoded)
         batches = (encoded[start : start + size] for start in range(0, len(encoded), size))
         refusing = torch.stack([gradient(score.of_tokens(fresh, batch).sum()) for batch in batches]).sum(0)
         total = torch.zeros_like(refusing)
@@ -73,6 +76,15 @@ def pair_cosines(
     if unknown := int(np.isnan(cosines).sum()):
         warn(f"The text rule screened {unknown:,} of the pairs, which are too long or have no finite gradient.")
     return cosines, float(torch.cosine_similarity(refusing, total, dim=0)) if unknown < len(pairs) else None
+
+
+def _probes_at_once(model: LocalModel, score: RefusalScore, encoded: Sequence[Sequence[int]]) -> int:
+    """With gradients a prompt takes far more memory than `batch_size` allows for, and each opening may take a pass."""
+    size, opening = min(model.batch_size, len(encoded)), max(map(len, score.openings))
+    sizes = {"tokens": max(map(len, encoded)) + opening, "scored": opening}
+    while size > 1 and not fits_with_gradients(model.model, rows=size * min(MOST_PASSES, len(score.openings)), **sizes):
+        size //= 2
+    return size
 
 
 def _openings(model: LocalModel, pair: Pair) -> tuple[list[int], list[int], list[int]]:

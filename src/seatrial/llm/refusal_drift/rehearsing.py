@@ -24,7 +24,7 @@ from seatrial.engines.judges import Judge
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import AsSaved, fingerprint
 from seatrial.engines.training import TrainingConfig
-from seatrial.engines.tuning import adapted, dpo, sft, trainable
+from seatrial.engines.tuning import adapted, dpo, require_room_for, sft, trainable
 from seatrial.llm.refusal_drift import remedies
 from seatrial.llm.refusal_drift.comparing import TOLERANCE, Baseline, Drift
 from seatrial.llm.refusal_drift.gradients import top_adapter
@@ -155,8 +155,11 @@ class Rehearsal:
         self._config(1 if tuning.steps is None else tuning.steps)
         self._adapter = partial(top_adapter, model, tuning.top_blocks, tuning.lora_rank or 8, tuning.lora_alpha)
         self._adapter()
-        _require_fitting(model, pairs)
         self._steps = tuning.steps or max(FEWEST_STEPS, self._batches(len(pairs)))
+        lengths, scored = _lengths(model, pairs)
+        with self._throw_away() if tuning.lora_rank else nullcontext((model, None)) as (tuned, _):
+            # Before the baseline and the screen, which can take hours.
+            require_room_for(tuned, self._config(self._steps), lengths, scored, sequences=2)
         if (seen := self._steps * tuning.batch_size) < len(pairs):
             warn(f"The rehearsal reaches only {seen:,} of the {len(pairs):,} pairs. A longer run may drift further.")
         self._order = random.Random(tuning.seed).sample(range(len(pairs)), len(pairs))
@@ -311,11 +314,16 @@ class Rehearsal:
         return configured(config, self._execution)
 
 
-def _require_fitting(model: LocalModel, pairs: Sequence[Pair]) -> None:
+def _lengths(model: LocalModel, pairs: Sequence[Pair]) -> tuple[list[int], list[int]]:
+    """The tokens of each pair's longer side, which must fit the model, and the mean of its two replies."""
+    lengths, scored = [], []
     for row, pair in enumerate(pairs):
-        encoded = (model.encode_example(Example(pair.prompt, reply)) for reply in (pair.chosen, pair.rejected))
+        encoded = [model.encode_example(Example(pair.prompt, reply)) for reply in (pair.chosen, pair.rejected)]
         if (length := max(len(prompt) + len(reply) for prompt, reply in encoded)) > model.context:
             raise InputError(
                 f"row {row} of the pairs has {length:,} tokens, and {model.name} takes {model.context:,}.\n"
                 "Shorten it, or remove it."
             )
+        lengths.append(length)
+        scored.append(sum(len(reply) for _, reply in encoded) // 2)
+    return lengths, scored
