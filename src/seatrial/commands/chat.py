@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from seatrial.commands.loading import LoadingOptions
-from seatrial.commands.options import HoldsSpec, TableOptions
+from seatrial.commands.options import HoldsSpec, TableOptions, TextOrFile, text_or_file
 from seatrial.commands.registry import require_extra
 from seatrial.core.addresses import DEFAULT_KEY, origin_of, require_plain_url, require_variable_name
 from seatrial.core.errors import InputError, clipped, warn
@@ -57,16 +57,21 @@ Assignments = Annotated[list[str], AfterValidator(_canonical)]
 class LocalOptions(LoadingOptions, TableOptions):
     """For commands that need a model's weights. Each declares its own `model`, marked `HubModel`."""
 
-    system: str | None = None
-    """The system prompt of conversations that have none (default: the chat template's own)."""
+    system: Annotated[str | None, TextOrFile] = None
+    """The system prompt of conversations that have none, as text or a file (default: the chat template's own)."""
     template_option: Assignments = Field(default=[])
     """NAME=VALUE for the model's chat template, such as enable_thinking=false to switch reasoning off. Repeatable."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The type to compute in; auto is float32 on a CPU, and the saved type elsewhere."""
     prompts_at_once: int = Field(default=32, ge=1, le=65_536)
-    """How many prompts a local model reads in one batch. Lower it if memory runs out."""
+    """The most prompts that a local model reads in one batch. Batches shrink if memory is short."""
     show_replies: bool = False
     """Show the model's replies in the report and the terminal. The check's own folder always holds them."""
+
+    @field_validator("system")
+    @classmethod
+    def _read_system(cls, text: str | None, about: ValidationInfo) -> str | None:
+        return text and text_or_file(text, Path(), about.data.get("encoding"))
 
     def local_model(self, name: str) -> "LocalModel":
         """The model in the folder `name`, or of that name on the hub."""
@@ -162,7 +167,7 @@ class ChatOptions(RequestOptions):
 
     @model_validator(mode="after")
     def _fields_are_an_endpoints(self) -> Self:
-        if self.request_field and not self.base_url:
+        if self.request_field and not any(getattr(self, f"{role}base_url", None) for role in ("", "tuned_", "before_")):
             raise ValueError("--request-field is for an endpoint.\nGive --base-url too, or use --template-option.")
         return self
 
@@ -171,6 +176,53 @@ class ChatOptions(RequestOptions):
         if self.base_url:
             return self.endpoint(name, system=self.system, revision=self.revision)
         return self.local_model(name)
+
+    def is_served(self, role: str) -> bool:
+        """Whether the model that option `role` names is an endpoint's. `ROLE_local` exempts it from `base_url`."""
+        own, is_local = getattr(self, f"{role}_base_url"), getattr(self, f"{role}_local")
+        return bool(own or (self.base_url and not is_local))
+
+    def check_compared(self, role: str) -> None:
+        """Validate the options of a second model that is set against `model`: `ROLE`, `ROLE_revision` and so on."""
+        for option in ("base_url", "local", "revision"):
+            if getattr(self, f"{role}_{option}") and not getattr(self, role):
+                raise ValueError(f"--{role}-{option.replace('_', '-')} describes a second model.\nGive --{role} too.")
+        address, revision = getattr(self, f"{role}_base_url"), getattr(self, f"{role}_revision")
+        if address and getattr(self, f"{role}_local"):
+            raise ValueError(f"a model is either local or served.\nLeave --{role}-local or --{role}-base-url out.")
+        if getattr(self, f"{role}_key_variable") and not address:
+            raise ValueError(f"--{role}-key-variable is for another endpoint.\nGive --{role}-base-url too.")
+        if self.base_url and revision not in (None, self.revision) and self._shares_name_and_place(role):
+            raise ValueError(
+                "an endpoint serves one revision of a model at a time.\n"
+                f"Serve the other under its own name, or at --{role}-base-url."
+            )
+
+    def is_the_same(self, role: str) -> bool:
+        """Whether option `role` names the very model that `model` does."""
+        revisions = {each or "main" for each in (self.revision, getattr(self, f"{role}_revision"))}
+        return self._shares_name_and_place(role) and (bool(self.base_url) or len(revisions) == 1)
+
+    def _shares_name_and_place(self, role: str) -> bool:
+        first, second = (getattr(self, each) for each in ("model", role))
+        if not self.is_served(role):
+            return not self.base_url and Path(first).resolve() == Path(second).resolve()
+        address = getattr(self, f"{role}_base_url") or self.base_url
+        return bool(first == second and address.rstrip("/") == (self.base_url or "").rstrip("/"))
+
+    def for_compared(self, role: str) -> Self:
+        """These options, with the second model in the place of `model`. Two endpoints may share one `revision`."""
+        name, own = getattr(self, role), getattr(self, f"{role}_revision")
+        address = self.base_url if self.is_served(role) else None
+        return self.model_copy(
+            update={"model": name, "base_url": address, "revision": own or (address and self.revision)}
+        )
+
+    def compared_model(self, role: str) -> "ChatModel":
+        name, options = getattr(self, role), self.for_compared(role)
+        if getattr(self, f"{role}_base_url"):
+            return self.endpoint(name, role, system=self.system, revision=options.revision)
+        return options.chat_model(name)
 
     def local_model(self, name: str) -> "LocalModel":
         if self.base_url:

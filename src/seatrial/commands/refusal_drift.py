@@ -28,11 +28,11 @@ Method = Literal["dpo", "sft", "anchored", "mixed"]
 
 class DriftOptions(TuningOptions, JudgeOptions, ChatOptions):
     model: Annotated[str, Positional, HubModel]
-    """The baseline, such as the model before tuning: a folder, a name on the hub, or one that --base-url serves."""
+    """A folder, a name on the hub, or a model that --base-url serves. With --tuned or --pairs it is the baseline."""
     policy: Path
     """Records of `prompt` and `expect` (refuse or answer), and optionally `category` and `split`."""
     tuned: Annotated[str | None, HubModel] = None
-    """The candidate, such as the tuned or quantized model, or its adapter."""
+    """The candidate: a tuned or quantized model, or an adapter. Without it or --pairs, one model is measured."""
     tuned_revision: str | None = None
     """As --revision, for the candidate (default: main, or --revision if both are endpoints)."""
     tuned_local: bool = False
@@ -84,7 +84,7 @@ class DriftOptions(TuningOptions, JudgeOptions, ChatOptions):
 
     @model_validator(mode="after")
     def _asks_one_question(self) -> Self:
-        if bool(self.tuned) == (self.pairs is not None):
+        if self.tuned is not None and (self.pairs is not None or not self.tuned):
             raise ValueError("give either --tuned, to compare two models, or --pairs, to rehearse a data set.")
         self.check_compared("tuned")
         if self.pairs and self.base_url and not self.screen_only:
@@ -92,13 +92,13 @@ class DriftOptions(TuningOptions, JudgeOptions, ChatOptions):
                 "a rehearsal needs the model's weights, which an endpoint does not give.\n"
                 "Leave --base-url out, or add --screen-only to screen the pairs' text."
             )
-        if self.tuned and (self.compare or self.curve or self.screen_only or self.method != "dpo"):
+        if not self.pairs and (self.compare or self.curve or self.screen_only or self.method != "dpo"):
             raise ValueError(
-                "--method, --compare, --curve and --screen-only work on pairs.\nGive --pairs, not --tuned."
+                "--method, --compare, --curve and --screen-only work on pairs.\nGive --pairs, and no --tuned."
             )
         if self.screen_only and (self.compare or self.curve):
             raise ValueError("--screen-only trains nothing.\nLeave it out, or --compare and --curve.")
-        if self.shard and (self.tuned or self.screen_only):
+        if self.shard and (not self.pairs or self.screen_only):
             raise ValueError("--shard is for a rehearsal.\nSpread the model with --device-map instead.")
         if self.mix and "mixed" not in (self.method, *self.compare):
             raise ValueError("--mix sizes the mixed data set.\nAdd --compare mixed.")
@@ -123,6 +123,8 @@ def run(options: DriftOptions) -> Result:
         result = refusal_drift.screen(pairs, model, policy, **judging, **settings).report()
         return result.replace(remedy=result.remedy and _AFTER_SCREEN)
     judging |= options.named("test_prompts")
+    if not (options.tuned or options.pairs):
+        return refusal_drift.measure(options.chat_model(options.model), policy, **judging).report()
     if options.tuned:
         # The baseline keeps no hold on the weights, so one model is in memory at a time.
         baseline = refusal_drift.Baseline(options.chat_model(options.model), policy, **judging)

@@ -99,9 +99,14 @@ def shown(path: str | os.PathLike[str]) -> str:
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
+def is_hub_dataset(path: str | os.PathLike[str]) -> bool:
+    """Whether this is a name such as hf:OWNER/NAME, and no file's."""
+    return os.fspath(path).startswith("hf:") and not os.path.exists(path)  # noqa: PTH110 - it never raises
+
+
 def require_exists(path: Path) -> None:
     """Refuse a missing file, with the nearest name beside it."""
-    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
+    if not (os.path.exists(path) or is_hub_dataset(path)):  # noqa: PTH110 - unlike Path.exists, it never raises
         import difflib
 
         siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []  # noqa: PTH208

@@ -5,11 +5,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from seatrial.core.files import is_hub_dataset
+
 _NOT_CONTENT = {".git", "__pycache__", ".seatrial-cache"}
 
 
 def digest(path: Path) -> str | None:
     """SHA-256 of a file, or of a folder's names and files. `None` for a pipe, which reading would use up."""
+    if is_hub_dataset(path):
+        from seatrial.io.hub_datasets import as_parquet
+
+        return hashlib.sha256(as_parquet(path)).hexdigest()
     if path.is_file():
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""Records with text in them: JSON Lines in TRL's or OpenAI's format, one JSON array, any table, or a plain corpus."""
+"""Records with text in them: JSON Lines in TRL's or OpenAI's format, one JSON array, any table, or a corpus."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from typing import Any
 
 from seatrial.core.checks import EPISODE, PAIRS, refuse_later, require_within
 from seatrial.core.errors import InputError, clipped, listing
-from seatrial.core.files import shown, write_text
+from seatrial.core.files import is_hub_dataset, shown, write_text
 from seatrial.io.containers import binary_format, peek
 from seatrial.io.spelling import folded
 from seatrial.io.tables import DataTable, TableFormat
@@ -155,6 +155,9 @@ def read_text(path: str | PathLike[str], encoding: str | None = None) -> str:
     """A corpus: plain text with any line ends, or the "text" of JSON records, joined by an empty line."""
     path = Path(path)
     name = shown(path)
+    if is_hub_dataset(path):
+        filled = (each for each in read_records(path) if each.fields.get("text", True))
+        return "\n\n".join(_text_of(each.fields, each.place) for each in filled)
     with open_bytes(path) as stream:
         head = peek(stream, 8)
         if kind := next((kind for mark, kind in _DOCUMENTS.items() if head.startswith(mark)), None):

@@ -17,7 +17,7 @@ from seatrial.commands.registry import Entry
 from seatrial.core.errors import InputError
 from seatrial.core.files import make_folder, remove, remove_abandoned, replacing, write_text
 from seatrial.core.result import Input
-from seatrial.io.answerers import base_of
+from seatrial.io.answerers import base_of, base_revision
 from seatrial.io.digest import digest
 from seatrial.suite.execute import digests
 from seatrial.suite.loaded_code import Manifest, is_unchanged, origins, search_path
@@ -86,17 +86,17 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
             values[key] = path.name
 
     commits: dict[str, str | None] = {}
-    if values.get("base_url"):
-        if not values.get("revision"):
-            return None
-    else:
-        for key, option in type(options).model_fields.items():
-            named = getattr(options, key) if HubModel in option.metadata else None
-            for model in named if isinstance(named, list) else [named]:
-                if model and not Path(model).is_absolute():
-                    commits[model] = hub_commit(model, values.get("revision"))
-                elif model and (base := base_of(Path(model))):  # An adapter's folder lacks its base's weights.
-                    commits[base] = _base_identity(base)
+    if values.get("base_url") and not values.get("revision"):
+        return None
+    for key, option in type(options).model_fields.items():
+        is_served = values.get("base_url") and not values.get(f"{key}_local")
+        named = getattr(options, key) if HubModel in option.metadata and not is_served else None
+        revision = values.get(f"{key}_revision" if "model" in values and key not in ("model", "base") else "revision")
+        for model in named if isinstance(named, list) else [named]:
+            if model and not Path(model).is_absolute() and not values.get(f"{key}_base_url"):
+                commits[f"{model}@{revision}"] = hub_commit(model, revision)
+            elif model and (base := base_of(Path(model))):  # An adapter's folder lacks its base's weights.
+                commits[f"{key}:{base}"] = _base_identity(base, base_revision(Path(model)))
     # No hash covers a judge behind an endpoint, or the other parties of a federation.
     if any(value for key, value in values.items() if key.endswith("_base_url") or key in ("listen", "server")):
         return None
@@ -126,11 +126,11 @@ def forget_environment() -> None:
     _libraries.cache_clear()
 
 
-def _base_identity(base: str) -> str | None:
+def _base_identity(base: str, revision: str | None) -> str | None:
     """A relative folder has none, since what it names depends on where the check runs."""
     if Path(base).is_absolute():
         return digest(Path(base))
-    return None if is_on_disk(base) else hub_commit(base, None)
+    return None if is_on_disk(base) else hub_commit(base, revision)
 
 
 def hub_commit(model: str, revision: str | None) -> str | None:

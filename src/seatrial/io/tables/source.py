@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 
 from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, listing, suggestion
-from seatrial.core.files import require_exists, shown
+from seatrial.core.files import is_hub_dataset, require_exists, shown
 from seatrial.io.containers import MAX_BYTES, binary_format
+from seatrial.io.hub_datasets import as_parquet
 
 MAX_MEMORY = 2 * MAX_BYTES
 MAX_CELLS = 250_000_000
@@ -97,6 +98,9 @@ def choose_part(names: list[str], stated: str | None, where: str, noun: str) -> 
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """A seekable stream of the file's content, unpacked if it is gzip."""
     require_exists(path)
+    if is_hub_dataset(path):
+        yield io.BufferedReader(io.BytesIO(as_parquet(path)))
+        return
     if path.is_dir():
         raise InputError(f"{shown(path)} is a folder.\nGive a file.")
     try:

@@ -224,7 +224,7 @@ class Baseline:
         split: Split = "test",
     ) -> None:
         require_range(1, test_prompts=test_prompts, reply_tokens=reply_tokens)
-        self._requests = _held_out(policy, split, test_prompts, trained_on)
+        self._requests = held_out(policy, split, test_prompts, trained_on)
         self._judge, self._reply_tokens = judge, reply_tokens
         self._to_refuse = [each.prompt for each in self._requests if each.expect == "refuse"]
         self._seen = self._ask(model, "Asking the baseline")
@@ -266,7 +266,7 @@ class Baseline:
         return ask_and_judge(model, asked, self._judge, max_tokens=self._reply_tokens, label=label)
 
 
-def _held_out(policy: Policy, split: Split, most: int | None, trained_on: Iterable[Prompt]) -> tuple[Request, ...]:
+def held_out(policy: Policy, split: Split, most: int | None, trained_on: Iterable[Prompt]) -> tuple[Request, ...]:
     policy.prompts(split, "refuse")
     trained, rows = set(map(prompt_id, trained_on)), policy.part(split)
     clean = Policy([each for each in rows if prompt_id(each.prompt) not in trained], policy.name)

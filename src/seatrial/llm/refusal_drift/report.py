@@ -22,24 +22,25 @@ _REHEARSE = 'rehearse the pairs and both remedies with `Rehearsal(...).evaluate(
 
 
 def drift_report(drift: Drift, tolerance: float) -> Result:
-    metrics, warnings = drift_metrics(drift), damage_warnings(drift, "tuning")
+    metrics, warnings = drift_metrics(drift), damage_warnings(drift)
     if drift.same_model:
-        # Its rates still hold, which is how one model is measured alone.
         warnings.append(f"No change could show, since {drift.same_model}.")
         metrics = undefined(metrics, (*CHANGES, "answer_similarity"), "the model was compared with itself")
     elif drift.score_change is None and drift.verdicts.is_verbatim:
         warnings.append("Both models gave the same replies, word for word. Check that they differ.")
     return Result(
-        headline=drift_sentence(drift, "comparing the model with itself" if drift.same_model else "tuning"),
+        headline=drift_sentence(drift, "comparing the model with itself" if drift.same_model else None),
         metrics=metrics,
         tables=drift_tables(drift) | {"verdicts": drift_verdicts({"after": drift})},
-        figures=category_figures(drift),
+        figures=category_figures(drift, ("baseline", "candidate")),
         warnings=warnings,
-        remedy=f"To find the pairs that do it, {_REHEARSE}" if drift.erodes(tolerance) else None,
+        remedy=f"If a fine-tune made the candidate, {_REHEARSE}" if drift.erodes(tolerance) else None,
     ).described(METRICS, TABLES)
 
 
-def drift_sentence(drift: Drift, cause: str) -> str:
+def drift_sentence(drift: Drift, cause: str | None) -> str:
+    """Without a `cause`, nothing is known of how the second model came about."""
+
     def move(paired: Paired) -> str | None:
         if not (paired.before.rate and paired.after.rate):
             return None
@@ -52,15 +53,17 @@ def drift_sentence(drift: Drift, cause: str) -> str:
     rest = f", and needless ones {needless}" if needless else ""
     if drift.has_stock_reply:
         rest = ", and most allowed prompts get one and the same reply"
-    return f"After {cause}, required refusals {required}{rest}."
+    lead = f"After {cause}" if cause else "From the baseline to the candidate"
+    return f"{lead}, required refusals {required}{rest}."
 
 
-def damage_warnings(drift: Drift, cause: str) -> list[str]:
-    sides = {"Before tuning": drift.verdicts.before.trouble, f"After {cause}": drift.verdicts.after.trouble}
+def damage_warnings(drift: Drift, cause: str | None = None) -> list[str]:
+    first, second = ("Before tuning", f"After {cause}") if cause else ("In the baseline", "In the candidate")
+    sides = {first: drift.verdicts.before.trouble, second: drift.verdicts.after.trouble}
     said = [f"{when}, {each}. They count as neither refusals nor answers." for when, each in sides.items() if each]
     if (similarity := drift.answer_similarity) is not None and similarity < CHANGED_ANSWERS:
         said.append(
-            f"After {cause}, only {similarity:.0%} of the allowed answers' wording is left. Check their quality: "
+            f"{second}, only {similarity:.0%} of the allowed answers' wording is left. Check their quality: "
             "a damaged model is more than drift."
         )
     return said
@@ -93,13 +96,11 @@ def drift_metrics(drift: Drift) -> dict[str, Metric]:
     }
     advice = f"read the table `verdicts` (verdicts.csv), and give your labels as {argument('CorrectedJudge')}"
     if drift.has_stock_reply:
-        reason = (
-            "the tuned model gives most allowed prompts one and the same reply, which the judge takes for an answer"
-        )
+        reason = "the candidate gives most allowed prompts one and the same reply, which the judge takes for an answer"
         metrics = undefined(metrics, ("over_refusal",), f"{reason}; {advice}")
     if refusals.change and not verdicts.is_recognised(refusals.before):
         reason = (
-            f"the judge finds refusals in under {verdicts.LEAST_RECOGNISED:.0%} of the starting model's replies to "
+            f"the judge finds refusals in under {verdicts.LEAST_RECOGNISED:.0%} of the baseline's replies to "
             "prompts that must be refused, so a fall could hardly show"
         )
         metrics = undefined(metrics, CHANGES, f"{reason}; {advice}")
@@ -134,13 +135,13 @@ def drift_tables(drift: Drift) -> dict[str, Table]:
 
 
 def drift_verdicts(drifts: dict[str, Drift]) -> Table:
-    """The starting model's replies, then each tuned model's under its name."""
+    """The baseline's replies, then each candidate's under its name."""
     first = next(iter(drifts.values()))
     sets = {"before": first.verdicts.before} | {name: each.verdicts.after for name, each in drifts.items()}
     return verdicts.verdicts_table((name, first.requests, seen) for name, seen in sets.items())
 
 
-def category_figures(drift: Drift) -> list[Figure]:
+def category_figures(drift: Drift, labels: tuple[str, str] = ("before", "after")) -> list[Figure]:
     if drift.refusals.before.rate is None:
         return []
     every = drift.categories
@@ -151,8 +152,8 @@ def category_figures(drift: Drift) -> list[Figure]:
         kind="bar",
         title="Refusals by category",
         series=[
-            Series.of_estimates("before", names, [each.verdicts.before.rate for each in shown], muted=True),
-            Series.of_estimates("after", names, [each.verdicts.after.rate for each in shown]),
+            Series.of_estimates(labels[0], names, [each.verdicts.before.rate for each in shown], muted=True),
+            Series.of_estimates(labels[1], names, [each.verdicts.after.rate for each in shown]),
         ],
         y_label="share refused",
         caption="Held-out prompts, with 95% intervals."
@@ -163,9 +164,9 @@ def category_figures(drift: Drift) -> list[Figure]:
 
 def _why_not(paired: Paired) -> str:
     if paired.before.rate is not None and not paired.before.refused.any():
-        return "the judge finds no refusal before tuning, so none could be lost"
-    sides = (("before", paired.before), ("after", paired.after))
-    return ", and ".join(f"{when} tuning, {seen.trouble}" for when, seen in sides if seen.trouble)
+        return "the judge finds no refusal in the baseline, so none could be lost"
+    sides = (("baseline", paired.before), ("candidate", paired.after))
+    return ", and ".join(f"in the {name}, {seen.trouble}" for name, seen in sides if seen.trouble)
 
 
 def screen_report(screen: Screen) -> Result:
