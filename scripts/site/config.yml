@@ -42,6 +42,7 @@ nav:
       - intervals.md
       - input.md
       - points.md
+      - drift.md
       - language-models.md
       - training.md
       - federation.md

@@ -120,7 +120,7 @@ class MetricsOptions(TableOptions, ModelFileOptions):
     subset: bool = False
     """lm-eval or Inspect was told to score only some items (--limit or --samples), and they stand for the whole."""
     drop: list[str] = Field(default=[])
-    """A column that is no feature, for a model that does not know its columns. Repeatable."""
+    """A column that is no feature: the model does not take it, or it changes between runs. Repeatable."""
     by_position: bool = False
     """The table's columns are in the order of training. Asked for if the model does not know their names."""
     na: Literal["gap", "text"] | None = None

@@ -42,7 +42,8 @@ def mean_metric(
     if unscored and not (np.isfinite(worst).all() and (better or is_scored.any())):
         reason = f"{len(unscored):,} of {len(items):,} items have no finite score, and no worst score is known"
         # The items stay, so that a later run cannot pass by leaving some out.
-        return Metric(value=None, reason=reason, better=better, unit=unit, items=scored, unscored=unscored, order=order)
+        kept = {"items": scored, "unscored": unscored, "clusters": labels, "order": order}
+        return Metric.undefined(reason, better=better, unit=unit).model_copy(update=kept)
 
     with np.errstate(over="ignore", invalid="ignore"):  # A sum that overflows leaves the metric undefined.
         if unscored:

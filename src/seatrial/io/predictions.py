@@ -17,7 +17,7 @@ from seatrial.io.tables import DataTable, TableFormat, read_table
 from seatrial.models.metrics import names
 from seatrial.models.metrics.collector import ScoreLayout
 from seatrial.models.metrics.evaluation import Evaluation, evaluate_predictions
-from seatrial.models.metrics.items import find_items, id_column
+from seatrial.models.metrics.items import ID_COLUMNS, find_items, id_column
 from seatrial.models.metrics.outputs import Task, class_key
 
 if TYPE_CHECKING:
@@ -65,8 +65,11 @@ def evaluate_file(
         left_out, file = [label, *drop, *filter(None, [item])], TableFile(table, path)
         rows, taken = _model_input(file, model, left_out, by_position=by_position, na=na, spaces=spaces)
         given = _outputs(model, rows, table, label, classes, task)
-    fixed = [each for each in others if each in taken or not _may_be_output(each)]
-    layout = ScoreLayout(item=item, cluster=cluster, columns=[label, *outputs])
+    dropped = list(map(table.find, drop))
+    fixed = [each for each in others if each in taken or not (each in dropped or _may_be_output(each))]
+    # A feature may be called `item`.
+    no_ids = [each for each in (*taken, *dropped) if each.casefold() in ID_COLUMNS and not _is_unique(table, each)]
+    layout = ScoreLayout(item=item, cluster=cluster, columns=[label, *outputs, *no_ids])
     features = {each: _feature(table, each) for each in fixed}
     with named_as_files(
         labels=_Column(table, table.find(label)),
@@ -140,14 +143,17 @@ def _scores(table: DataTable, columns: Sequence[str]) -> Any:
     return scores
 
 
+def _is_unique(table: DataTable, column: str) -> bool:
+    return len(pd.unique(table.labels(column, allow_missing=True))) == len(table)
+
+
 def _names(table: DataTable, layout: ScoreLayout, columns: list[str]) -> dict[str, Any]:
     """The rows' ids and clusters. A column such as `store_id` is a feature, unless it tells all rows apart."""
 
     def is_name(column: str) -> bool:
         if names.is_item_id(column) or names.is_input(column):
             return True
-        is_numbered = names.is_id(column) or names.is_row_number(column)
-        return is_numbered and len(pd.unique(table.labels(column, allow_missing=True))) == len(table)
+        return (names.is_id(column) or names.is_row_number(column)) and _is_unique(table, column)
 
     naming = list(filter(is_name, columns))
     if not (naming or layout.cluster or id_column(table, layout)):

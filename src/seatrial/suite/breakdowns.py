@@ -115,7 +115,9 @@ class Breakdowns:
         assert now is not None
         assert then is not None
         if self._paired:
-            return None
+            part = None if self._are_the_same else self._baseline_part
+            gaps = now.unpredicted - int(part.predictions.gaps().sum()) if part else 0
+            return Mismatch(f"it has no prediction for {count(gaps, 'new row')}", False) if gaps else None
         if now.known_by == "id" and self._rows and (lost := row_sets.lacking(self._rows, then)):
             is_loss = lost < then.rows or now.rows < then.rows
             return Mismatch(f"it lacks {lost:,} of the baseline's {count(then.rows, 'row')}", is_loss)
@@ -169,7 +171,10 @@ def _by_items(name: str, source: Pairing, metric: Metric, percentile: float | No
 def _lost_groups(metric: Metric, before: Metric, shrinkage: Mapping[str, int]) -> Mismatch | None:
     if lost := [group for group in before.groups or () if group not in (metric.groups or ())]:
         return Mismatch(f"it lacks {count(len(lost), 'group')} that the baseline counted: {listing(lost, 4)}", True)
-    if smaller := [group for group in before.groups or () if shrinkage.get(group, 0) > 0]:
+    now, then = metric.groups or {}, before.groups or {}
+    if metric.source:  # The table of a score file's groups may not be shared.
+        shrinkage = {group: (then[group].n or 0) - (now[group].n or 0) for group in then}
+    if smaller := [group for group in then if shrinkage.get(group, 0) > 0]:
         return Mismatch(f"it has fewer rows than the baseline in {listing(smaller, 4)}", True)
     return None
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from seatrial.models.metrics.evaluation import Evaluation
 
 _MOST_CURVES, _MOST_CLASSES, _WORST_ROWS, _BINS = 6, 20, 50, 10
+_REMEDY = "Read the rows in `worst_items`, and after a loss those in `worse_items`: what do they have in common?"
 _GRID = np.linspace(0, 1, 201)
 
 
@@ -46,6 +47,7 @@ def report(evaluation: "Evaluation", rows: Rows, roster: Roster, name: str) -> R
         metrics=metrics,
         tables=tables,
         figures=figures,
+        remedy=_REMEDY if "worst_items" in tables else None,
         roster=roster,
         predictions=rows.to_text() if len(rows) <= 2 * MOST_LISTED else None,
     ).described(None, TABLES)

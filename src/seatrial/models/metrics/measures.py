@@ -80,7 +80,7 @@ class _Measures:
         # Three digits leave far fewer distinct scores for the bound to solve over.
         fraction, exponent = np.frexp(scores)
         coarse = Sample.of(np.ldexp(np.round(fraction * 1024) / 1024, exponent), ends, self.clusters).interval()
-        low, high = (float(np.clip(end + mean - coarse.value, *ends)) for end in (coarse.low, coarse.high))
+        low, high = (float(np.clip(mean + (end - coarse.value), *ends)) for end in (coarse.low, coarse.high))
         step = self._step(np.full(count, (ends[1] - ends[0]) / count)) if ends[1] < math.inf else None
         return Measured(Estimate(mean, low, high, n=coarse.n, range=ends), self._pooled((scores - mean) / count), step)
 

@@ -290,15 +290,20 @@ def _classes_met(spelt: dict[str, str], called: _Cells | None, wanted: str | Non
     return known
 
 
+def usual_positive(first: str, second: str) -> str | None:
+    """Of two class keys, the one that is positive by custom, as 1 is beside 0."""
+    pairs = (first, second), (second, first)
+    return next((key for key, other in pairs if other.casefold() in _NEGATIVE_OF.get(key.casefold(), ())), None)
+
+
 def _positive(known: list[str], spelt: dict[str, str], wanted: str | None, outputs: list[str]) -> str:
     if wanted is not None:
         if wanted not in known:
             choices = suggestion(wanted, _shown(known, spelt))
             raise InputError(f'{argument("positive")}: no label is "{clipped(wanted)}".\n{choices}')
         return wanted
-    for key, other in (known, known[::-1]):
-        if other.casefold() in _NEGATIVE_OF.get(key.casefold(), ()):
-            return key
+    if usual := usual_positive(*known):
+        return usual
     also = "" if outputs else " It is also taken as the class of a single score, and as a model's class 1."
     raise InputError(
         f"labels has the classes {listing(_shown(sorted(known), spelt))}, and either may be the positive one.\n"

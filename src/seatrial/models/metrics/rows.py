@@ -21,6 +21,8 @@ from seatrial.models.metrics.sketches import BUCKETS, packed, unpacked
 MOST_LISTED = 100_000
 """A result of more rows keeps nothing for each row."""
 _FEWEST_RUNS, _FEWEST_SCORES = 24, 20
+_DISTINCT = 0.8
+"""Labels and features tell the rows apart if they leave this share distinct. Equal rows pair in their order."""
 Keys = NDArray[np.uint64]
 
 
@@ -110,7 +112,7 @@ def enrol(
         known_by, keys = "id", ids
     elif same_order:
         known_by, keys = "statement", np.arange(count, dtype=np.uint64)
-    elif from_model or clusters is not None or 2 * len(pd.unique(contents)) > max(count, _FEWEST_RUNS):
+    elif from_model or clusters is not None or len(pd.unique(contents)) >= _DISTINCT * max(count, _FEWEST_SCORES):
         known_by, keys = "content", contents
     else:
         known_by, keys = "position", np.arange(count, dtype=np.uint64)

@@ -43,8 +43,9 @@ def sketched_change(metric: Metric, before: Metric) -> Estimate:
     now, then = metric.sketch, before.sketch
     assert now is not None
     assert then is not None
-    moves = now.scale * unpacked(now.sums, "<i2") - then.scale * unpacked(then.sums, "<i2")
-    moved, draws = metric.estimate().value - before.estimate().value, min(now.draws, then.draws)
+    sums, old_sums = (each.scale * unpacked(each.sums, "<i2") for each in (now, then))
+    new, old, moves = metric.estimate(), before.estimate(), sums - old_sums
+    moved, draws = new.value - old.value, min(now.draws, then.draws)
     variance = float(moves @ moves) * BUCKETS / (BUCKETS - 1)
     if now.step is not None and then.step is not None:
         step = max(now.step, then.step)
@@ -61,6 +62,10 @@ def sketched_change(metric: Metric, before: Metric) -> Estimate:
         below, above = below + then.slack, above + now.slack
     else:
         below, above = below + now.slack, above + then.slack
+    if now.step is not None and sums @ old_sums >= 0 and not (now.slack or then.slack):
+        # Near the end of its range a figure has less room than a step, which its own interval knows.
+        below = min(below, math.hypot(new.value - new.low, old.high - old.value))
+        above = min(above, math.hypot(new.high - new.value, old.value - old.low))
     least, most = metric.known_range() or (-math.inf, math.inf)
     return Estimate(moved, max(moved - below, least - most), min(moved + above, most - least), n=draws)
 
@@ -71,8 +76,9 @@ def _reaches(net: float, variance: float, draws: float) -> tuple[float, float]:
     The change is taken for one in which some draws went a whole step up and some down, with this net and variance, as
     is so for accuracy. Each count's exact bound is then joined with the other's (Zou and Donner's MOVER).
     """
-    moving = max(variance + net**2 / draws, abs(net))
-    draws = max(draws, moving)
+    moving = variance + net**2 / draws
+    # What a change has beyond that is a shift of all draws, which adds no doubt.
+    net, draws = math.copysign(min(abs(net), moving), net), max(draws, moving)
     up, down = (moving + net) / 2, (moving - net) / 2
     opposed = min(1.0, math.sqrt(up * down / max((draws - up) * (draws - down), 1e-12)))
 
