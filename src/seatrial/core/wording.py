@@ -7,12 +7,12 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 def number(value: float, digits: int = 4) -> str:
     """A number to `digits` significant figures, without an exponent at everyday sizes.
 
-    >>> number(0.912345), number(81234.5), number(3.0), number(1.5e-7)
-    ('0.9123', '81,234', '3', '1.5e-07')
+    >>> number(0.912345), number(81234.5), number(3.0), number(1.5e-7), number(603, 2), number(99.7, 2)
+    ('0.9123', '81,234', '3', '1.5e-07', '603', '100')
     """
     if math.isinf(value):
         return "∞" if value > 0 else "-∞"
-    if 1000 <= abs(value) < 1e12:
+    if min(1000, 10**digits - 0.5) <= abs(value) < 1e12:
         text = f"{value:,.{max(0, digits - len(str(int(abs(value)))))}f}"
         return text.rstrip("0").rstrip(".") if "." in text else text
     return f"{value + 0.0:.{digits}g}"

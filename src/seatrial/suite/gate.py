@@ -1,7 +1,7 @@
 """Judging a result against its thresholds. Whatever cannot be judged does not pass."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -66,9 +66,31 @@ def judge(
         strict=strict,
         advisory=advisory,
         changes=comparison.changes,
-        notes=list(dict.fromkeys(comparison.notes + case.notes)),
+        notes=_merged(comparison.notes + case.notes, result.metrics),
         result=with_worse(result, comparison, [allowance.metric for allowance in allowances]),
     )
+
+
+def _merged(notes: Iterable[str], metrics: Container[str]) -> list[str]:
+    """What is said of several metrics is said once.
+
+    >>> _merged(["f1 was paired.", "A note.", "mcc was paired."], ["f1", "mcc"])
+    ['f1 and mcc were paired.', 'A note.']
+    """
+    subjects: dict[str, list[str]] = {}
+    for note in dict.fromkeys(notes):
+        name, _, said = note.partition(" was ")
+        if name in metrics and " its " not in said:
+            subjects.setdefault(said, []).append(name)
+        else:
+            subjects[note] = []
+    return [_subject(names) + said for said, names in subjects.items()]
+
+
+def _subject(names: list[str]) -> str:
+    if len(names) < 2:
+        return f"{names[0]} was " if names else ""
+    return f"{', '.join(names[:-1])} and {names[-1]} were "
 
 
 def _for_each_member(rules: Sequence[Rule], result: Result) -> list[Rule]:
