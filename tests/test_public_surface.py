@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from seatrial.cli import single, verbs
+from seatrial.cli import init, single, verbs
 from seatrial.commands import registry
 from seatrial.commands.options import Flag, Options, Positional
 from seatrial.suite.checks import CheckKeys
@@ -31,7 +31,7 @@ ONLY = {
 """Classes whose other members serve our own methods, and are no promise."""
 VERBS = {
     "check": verbs.CheckArguments,
-    "init": verbs.InitArguments,
+    "init": init.InitArguments,
     "demo": verbs.DemoArguments,
     "report": verbs.ReportArguments,
 }

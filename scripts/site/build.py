@@ -15,7 +15,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel
 
-from seatrial.cli import VERBS, parsing, single, verbs
+from seatrial.cli import VERBS, init, parsing, single, verbs
 from seatrial.commands.options import Options, TableOptions
 from seatrial.commands.registry import BUILT_IN, Entry
 
@@ -23,7 +23,12 @@ ROOT = Path(__file__).resolve().parents[2]
 LINK = re.compile(r"\[([^\]\n]*)\]\((?!https?:|#)([^)#]+)(#[^)]*)?\)")
 FROM_ROOT = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}
 METHODS = {name: list(entries) for name, entries in groupby(BUILT_IN, lambda entry: entry.name.split()[0])}
-VERB_ARGUMENTS = {verb: getattr(verbs, f"{verb.title()}Arguments") for verb in ("check", "init", "demo", "report")}
+VERB_ARGUMENTS = {
+    "check": verbs.CheckArguments,
+    "init": init.InitArguments,
+    "demo": verbs.DemoArguments,
+    "report": verbs.ReportArguments,
+}
 
 
 def main() -> None:

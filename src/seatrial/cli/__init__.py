@@ -14,7 +14,7 @@ from seatrial.core.files import explaining_full_disk
 __all__ = ["main"]
 VERBS = {
     "check": "Run a suite of checks, gate on their thresholds and write one report.",
-    "init": "Write a commented starting suite.",
+    "init": "Write a first suite, with the checks that apply to your model.",
     "list": "Show the commands by the question they answer.",
     "demo": "Run one method on example data.",
     "report": "Draw the report of a stored result again.",
@@ -59,6 +59,8 @@ def _dispatch(words: list[str]) -> int:
     if words[0] in ("-V", "--version"):
         print(f"seatrial {__version__}")
         return PASSED
+    if words[0] == "init":
+        return import_module("seatrial.cli.init").init(words[1:])
     if words[0] in VERBS:
         return getattr(import_module("seatrial.cli.verbs"), words[0].replace("list", "list_commands"))(words[1:])
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from seatrial.datasets.capitals import make_capital_records
     from seatrial.datasets.facts import make_facts_model
     from seatrial.datasets.federated import make_machine_views, make_routing_logs
     from seatrial.datasets.images import make_generated_images
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from seatrial.datasets.stand_in import (
         make_harm_labels,
         make_helpful_pairs,
+        make_instructed_policy_records,
         make_labelled_replies,
         make_policy_records,
         make_skewed_training_labels,
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from seatrial.datasets.text import make_language_model, make_text, make_text_split
 
 __all__ = [
+    "make_capital_records",
     "make_clinic_sites",
     "make_diabetes_table",
     "make_digit_classifier",
@@ -40,6 +43,7 @@ __all__ = [
     "make_guessing_task",
     "make_harm_labels",
     "make_helpful_pairs",
+    "make_instructed_policy_records",
     "make_labelled_replies",
     "make_language_model",
     "make_loop_log",

@@ -1,0 +1,1 @@
+"""`seatrial init`: a first suite, from what the user brings."""
