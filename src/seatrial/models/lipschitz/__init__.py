@@ -13,9 +13,10 @@ from seatrial.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from seatrial.models.lipschitz.bound import LipschitzBound, lipschitz_bound
+    from seatrial.models.lipschitz.local.rows import LocalCertificate, local_bounds
     from seatrial.models.lipschitz.network.layers import Certificate, Network
     from seatrial.models.lipschitz.network.models import as_network
-    from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii
+    from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii, verified_radii
     from seatrial.models.lipschitz.search import certify
     from seatrial.models.lipschitz.verifier import VerifiedBound, verified_bound, verify
 
@@ -23,13 +24,16 @@ __all__ = [
     "Certificate",
     "CertifiedRadii",
     "LipschitzBound",
+    "LocalCertificate",
     "Network",
     "VerifiedBound",
     "as_network",
     "certified_radii",
     "certify",
     "lipschitz_bound",
+    "local_bounds",
     "verified_bound",
+    "verified_radii",
     "verify",
 ]
 __getattr__, __dir__ = lazy_exports(__name__)

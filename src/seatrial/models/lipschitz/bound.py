@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.result import Reportable, Result
+from seatrial.models.lipschitz.local.verifier import Norm
 from seatrial.models.lipschitz.lower import steepest_input
 from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
 from seatrial.models.lipschitz.network.steps import Activate, Convolution, Dense, MaxPool, Sum
-from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii
+from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii, has_global_bound, item_shape
 from seatrial.models.lipschitz.search import GraphSearch, fitting_threads, search, search_graph
 from seatrial.models.lipschitz.spectrum import spectral_norm
 from seatrial.models.lipschitz.sweep import Chain, scaled_up
@@ -39,6 +40,7 @@ class LipschitzBound(Reportable):
     """The smallest L with |f(x) - f(y)| <= L |x - y| for all x and y lies between `lower` and `upper`."""
 
     upper: float
+    """Infinite for a network with a layer norm, which has only local bounds."""
     lower: float
     """The norm of the Jacobian at `witness`."""
     product: float
@@ -72,6 +74,8 @@ def lipschitz_bound(
     labels: Any = None,
     *,
     classes: Sequence[Any] | None = None,
+    norm: Norm = "euclidean",
+    local: bool | None = None,
     refine: bool = True,
     evaluations: int | None = None,
     seed: int = 0,
@@ -83,6 +87,8 @@ def lipschitz_bound(
         data: Real inputs (n, inputs) or images, which help the search for the lower bound.
         labels: The class of each row. Each then gets a certified radius.
         classes: The classes' names in order, as in `certified_radii`.
+        norm: The norm of the radii: "euclidean" or "max". The bounds themselves are always Euclidean.
+        local: Whether the radii use local bounds too. The default does where that is affordable.
         refine: Whether to tighten the bound toward that of the full semidefinite program.
         evaluations: The most steps of refinement. The default is 600, or fewer for a large network.
         seed: The source of all randomness.
@@ -92,7 +98,7 @@ def lipschitz_bound(
     >>> round(bound.lower, 3), round(bound.upper, 3), round(bound.product, 3)
     (1.0, 1.0, 2.0)
     """
-    network = as_network(network, input_shape=_item_shape(network, data))
+    network = as_network(network, input_shape=item_shape(network, data))
     rows = None if data is None else network.scaled(data)
     if network.layers:
         chain = Chain.of(network)
@@ -102,6 +108,9 @@ def lipschitz_bound(
             lower, witness = steepest_input(network, rows, seed)
         certificate = replace(best.certificate, stated=network.stated)
         layers, product = _chain_bounds(network, chain, norms, best.so_far)
+    elif labels is not None and not has_global_bound(network):
+        lower, witness = steepest_input(network, rows, seed)
+        certificate, used, converged, layers, product = Certificate(math.inf, (), ()), 0, True, (), math.inf
     else:
         found = search_graph(network.graph, refine, evaluations, seed, profile=True)
         lower, witness = steepest_input(network, rows, seed)
@@ -110,16 +119,11 @@ def lipschitz_bound(
     if network.scaler is not None:
         factor, shift = network.scaler
         witness = (witness - shift) / np.where(factor == 0, 1, factor)
-    radii = None if labels is None else certified_radii(network, data, labels, certificate=certificate, classes=classes)
+    how: dict[str, Any] = {"certificate": certificate, "classes": classes, "norm": norm, "local": local, "seed": seed}
+    radii = None if labels is None else certified_radii(network, data, labels, **how)
     return LipschitzBound(
         certificate.bound, lower, product, used, converged, witness, layers, certificate, network, radii, refine
     )
-
-
-def _item_shape(model: Any, data: Any) -> tuple[int, ...] | None:
-    """A torch module with convolutions takes its input's shape from the data."""
-    is_convolutional = hasattr(model, "named_modules") and any(each.ndim > 2 for each in model.parameters())
-    return tuple(data.shape[1:]) if is_convolutional and getattr(data, "ndim", 0) > 2 else None
 
 
 def _chain_bounds(

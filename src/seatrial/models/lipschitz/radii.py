@@ -1,6 +1,7 @@
 """How far each row can move before the network's class for it could change."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +10,22 @@ from numpy.typing import NDArray
 
 from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_numpy, order_digest
+from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.result import Reportable, Result
-from seatrial.models.lipschitz.network.activations import Activation
-from seatrial.models.lipschitz.network.layers import Certificate, Layer, Network
+from seatrial.models.lipschitz.graph.plan import require_bounded
+from seatrial.models.lipschitz.leads import lead_bounds, logits_of
+from seatrial.models.lipschitz.local.rows import MAX_BYTES, NORMS, LocalCertificate, LocalRows
+from seatrial.models.lipschitz.local.verifier import Norm
+from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
-from seatrial.models.lipschitz.search import certify, fitting_threads
-from seatrial.models.lipschitz.sweep import Chain, sweep
+from seatrial.models.lipschitz.network.steps import LayerNorm
+from seatrial.models.lipschitz.search import certify
+from seatrial.models.lipschitz.verifier import verified_bound
 
-_ROWS_AT_ONCE = 4096
+LOCAL_BUDGET = 3e12
+"""The most floating-point operations that local bounds take unasked."""
+_NEURONS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -32,6 +40,14 @@ class CertifiedRadii(Reportable):
     """The classes' names, in the order of the outputs."""
     correct: NDArray[np.bool_] | None
     """Whether that class is the row's label, if labels were given."""
+    norm: Norm
+    """The norm in which moves are measured."""
+    global_radius: NDArray[np.float64]
+    """What the bound over all inputs gives alone. `radius` is never below it."""
+    local_certificate: LocalCertificate | None
+    """If local bounds were used: the proofs of the radii that they raised, which `verified_radii` checks."""
+    _skipped_cost: float | None
+    """If local bounds were left out for their cost alone: that cost."""
     _labels: NDArray[Any] | None
     _order: str
     _is_scaled: bool
@@ -56,29 +72,105 @@ def certified_radii(
     *,
     certificate: Certificate | None = None,
     classes: Sequence[Any] | None = None,
+    norm: Norm = "euclidean",
+    local: bool | None = None,
+    seed: int = 0,
 ) -> CertifiedRadii:
-    """Certify each row of `data` (n, inputs): the least, over rival classes, of its lead over the bound on that lead.
+    """Certify each row: the least, over rival classes, of its lead over the bound on that lead.
 
-    The class is the largest output of `network`, or the sign of a single logit. `classes` names them, if the network
-    does not and they are not 0, 1, 2 and so on. `labels` holds each row's true class. A `certificate` saves the search;
-    its multipliers are proved again, not trusted.
+    Args:
+        network: Anything that `as_network` takes. The class is its largest output, or the sign of a single logit.
+        data: The rows (n, inputs), or images as the network takes them.
+        labels: Each row's true class. A row that is classified wrongly then gets no local bound.
+        certificate: That of the global bound, which saves its search. Its multipliers are proved again, not trusted.
+        classes: The classes' names in order, if the network does not name them and they are not 0, 1, 2 and so on.
+        norm: How a move is measured: "euclidean", or "max" for the largest change of any one input.
+        local: Whether to bound the network on a ball around each row too. The default does where that is affordable.
+        seed: The source of all randomness.
 
     >>> certified_radii([[[3.0, 4.0]]], [[1.0, 0.5], [-2.0, -1.0]]).radius.round(6).tolist()
     [1.0, 2.0]
     """
-    network = as_network(network)
-    names = _class_names(network, classes)
-    rows = network.scaled(data)
+    require_choice(NORMS, norm=norm)
+    network = as_network(network, input_shape=item_shape(network, data))
+    if not has_global_bound(network):
+        if local is False:
+            require_bounded(network.graph)
+        local = True
+    radii = _global_radii(network, data, labels, classes, norm, lambda: certificate or certify(network, seed=seed))
+    if local is False:
+        return radii
+    chosen = np.flatnonzero(np.isfinite(radii.radius) & (True if radii.correct is None else radii.correct))
+    balls = LocalRows(logits_of(network).graph, norm)
+    if not local and balls.bytes > MAX_BYTES:
+        return radii
+    if not local and balls.cost * len(chosen) > LOCAL_BUDGET:
+        return replace(radii, _skipped_cost=balls.cost * len(chosen))
+    return _raised(radii, balls.radii(network.scaled(data), radii.predicted, radii.radius, chosen, seed))
+
+
+def verified_radii(
+    network: Any,
+    data: Any,
+    labels: Any = None,
+    *,
+    local_certificate: LocalCertificate,
+    certificate: Certificate | None = None,
+    classes: Sequence[Any] | None = None,
+) -> CertifiedRadii:
+    """The radii that saved proofs show, with no search. Raises `InputError` if one of them does not hold.
+
+    `local_certificate` is that of a `CertifiedRadii` for the same `network` and `data`. A row that it does not cover
+    gets its radius from `certificate`, or else 0. `labels` and `classes` are as in `certified_radii`.
+    """
+    network, norm = as_network(network, input_shape=item_shape(network, data)), local_certificate.norm
+    require_choice(NORMS, norm=norm)
+    if certificate:
+        verified_bound(network, certificate)
+    radii = _global_radii(network, data, labels, classes, norm, lambda: certificate)
+    LocalRows(logits_of(network).graph, norm).check(network.scaled(data), radii.predicted, local_certificate)
+    return _raised(radii, local_certificate)
+
+
+def has_global_bound(network: Network) -> bool:
+    return not any(isinstance(step, LayerNorm) for step in network.graph.steps)
+
+
+def item_shape(model: Any, data: Any) -> tuple[int, ...] | None:
+    """A torch module with convolutions takes its input's shape from the data."""
+    is_convolutional = hasattr(model, "named_modules") and any(each.ndim > 2 for each in model.parameters())
+    return tuple(data.shape[1:]) if is_convolutional and getattr(data, "ndim", 0) > 2 else None
+
+
+def _raised(radii: CertifiedRadii, certificate: LocalCertificate) -> CertifiedRadii:
+    radius = radii.radius.copy()
+    for row, claim in certificate.rows.items():
+        radius[row] = max(radius[row], claim.radius)
+    return replace(radii, radius=radius, local_certificate=certificate)
+
+
+def _global_radii(
+    network: Network,
+    data: Any,
+    labels: Any,
+    classes: Sequence[Any] | None,
+    norm: Norm,
+    find_certificate: Callable[[], Certificate | None],
+) -> CertifiedRadii:
+    """The certificate is asked for only once the rows and labels are known to be good."""
+    names, rows, logits = _class_names(network, classes), network.scaled(data), logits_of(network)
     labels = None if labels is None else as_numpy(labels)
     truth = None if labels is None else _class_indices(labels, names, len(rows))
-    certificate = certificate or certify(network)
-    logits = replace(network, layers=_without_final_squashing(network), scaler=None, features=None)
-    bounds = _lead_bounds(Chain.of(logits), certificate)
+    certificate = find_certificate() if has_global_bound(network) else None
+    bounds = lead_bounds(logits, certificate) if certificate else np.full((len(names), 1), np.inf)
+    if norm == "max":
+        bounds = bounds * math.sqrt(network.inputs) * (1 + 2.0**-50)
     radius, predicted = np.empty(len(rows)), np.empty(len(rows), dtype=np.intp)
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
+    at_once = max(1, _NEURONS_AT_ONCE // max(map(math.prod, logits.graph.shapes)))
+    for start in range(0, len(rows), at_once):
+        part = slice(start, start + at_once)
         with np.errstate(all="ignore"):
-            scores = logits(rows[part])
+            scores = logits.graph(rows[part])
             if network.outputs == 1:
                 scores = np.column_stack([np.zeros(len(scores)), scores])
             predicted[part] = scores.argmax(axis=1)
@@ -87,38 +179,8 @@ def certified_radii(
         reach[np.arange(len(reach)), predicted[part]] = np.inf
         radius[part] = np.where(np.isfinite(scores).all(axis=1), reach.min(axis=1), 0.0)
     correct, labels = (None, None) if labels is None else (predicted == truth, labels.ravel())
-    order = order_digest(replace(network, scaler=None).scaled(data), labels)
-    return CertifiedRadii(radius, predicted, names, correct, labels, order, network.scaler is not None)
-
-
-def _without_final_squashing(network: Network) -> tuple[Layer, ...]:
-    """A final sigmoid or tanh changes no decision, and the leads before it give larger radii."""
-    *before, last = network.layers
-    if last.activation in (Activation("sigmoid"), Activation("tanh")):
-        return (*before, replace(last, activation=None))
-    return network.layers
-
-
-def _lead_bounds(chain: Chain, certificate: Certificate) -> NDArray[np.float64]:
-    """The Lipschitz bound of output i minus output j, for all pairs from one sweep."""
-    outputs = len(chain.weights[-1])
-    if chain.constant:
-        return np.zeros((max(outputs, 2),) * 2)
-    widths = [len(weight) for weight in chain.weights[:-1]]
-    given = certificate.multipliers[: len(widths)]
-    if [len(each) for each in given] != widths or not all(np.isfinite(each).all() for each in given):
-        raise InputError("the certificate belongs to a network of another shape.\nLeave it out, or certify this one.")
-
-    def choose(k: int, _: Any, exponent: int) -> Any:
-        return np.ldexp(given[k], max(-500, min(500, 2 * (certificate.exponents[k] - exponent))))
-
-    with fitting_threads(chain):
-        proof = sweep(chain, choose)
-    gram = proof.output + np.triu(proof.output, 1).T
-    if outputs == 1:
-        return np.full((2, 2), proof.certificate.bound)
-    squares = gram.diagonal()[:, None] + gram.diagonal() - 2 * gram
-    return proof.certificate.bound * np.sqrt(np.maximum(squares, 0) + 3 * chain.slack)
+    order, is_scaled = order_digest(replace(network, scaler=None).scaled(data), labels), network.scaler is not None
+    return CertifiedRadii(radius, predicted, names, correct, norm, radius, None, None, labels, order, is_scaled)
 
 
 def _class_names(network: Network, stated: Sequence[Any] | None) -> tuple[str, ...]:
