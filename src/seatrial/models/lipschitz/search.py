@@ -23,6 +23,7 @@ from seatrial.models.lipschitz.interior import optimal_multipliers
 from seatrial.models.lipschitz.network.folding import MAX_WIDTH, as_layers, unrolled
 from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
+from seatrial.models.lipschitz.network.pools import with_pairs_spelt_out
 from seatrial.models.lipschitz.network.steps import Graph
 from seatrial.models.lipschitz.refine import affordable_evaluations, refined_multipliers
 from seatrial.models.lipschitz.spectrum import DENSE_UP_TO, lanczos, strongest_output, times, top_eigenvalue
@@ -54,6 +55,8 @@ class GraphSearch:
     product: Product
     so_far: dict[int, float]
     """If asked for: estimates of the bound up to some tensors."""
+    candidates: tuple[Certificate, ...]
+    """Each proof that was found."""
 
 
 def search_graph(graph: Graph, refine: bool, evaluations: int | None, seed: int, profile: bool = False) -> GraphSearch:
@@ -68,22 +71,33 @@ def search_graph(graph: Graph, refine: bool, evaluations: int | None, seed: int,
         graphs.require_affordable(laid)
     product = Product.of(graph)
     found, so_far = [(product.certificate, 0, True)], {}
-    if laid and product.certificate.bound:
-        proof, used, converged = graphs.search(laid, product, budget, profile=profile)
-        found.append((proof.certificate, used, converged))
+    if not product.certificate.bound:
+        return GraphSearch(*found[0], product, so_far, (product.certificate,))
+    spelt, originals = with_pairs_spelt_out(graph)
+    # Before refinement, the gates that a spelt-out pool adds cost more than they save.
+    if spelt is not graph and budget != 0 and (finer := plan(spelt)) and graphs.is_affordable(finer):
+        laid = finer
+    if laid:
+        is_spelt = laid.graph is not graph
+        guide = product.for_form(spelt) if is_spelt else product
+        proof, used, converged = graphs.search(laid, guide, budget, profile=profile)
+        found.append((replace(proof.certificate, schedule=replace(laid.schedule, pairs=is_spelt)), used, converged))
         so_far = proof.so_far
-    matrices = unrolled(graph, _UNROLLED_UP_TO if laid else MAX_WIDTH)
-    if matrices and matrices is not graph and product.certificate.bound:
+        if is_spelt:
+            so_far = {originals[tensor]: bound for tensor, bound in so_far.items() if tensor in originals}
+    matrices = unrolled(spelt, _UNROLLED_UP_TO if laid else MAX_WIDTH)
+    if matrices and matrices is not graph:
         if layers := as_layers(matrices):
             best, used, converged = search(Chain.of(Network(layers)), refine, evaluations, seed)
             found.append((best.certificate, used, converged))
         elif (flat := plan(matrices)) and graphs.is_affordable(flat):
             proof, used, converged = graphs.search(flat, Product.of(matrices), budget)
-            found.append((replace(proof.certificate, schedule=replace(flat.schedule, unrolled=True)), used, converged))
+            schedule = replace(flat.schedule, unrolled=True, pairs=spelt is not graph)
+            found.append((replace(proof.certificate, schedule=schedule), used, converged))
     certificate, used, converged = min(found, key=lambda each: each[0].bound)
     if certificate is product.certificate:
         _, used, converged = found[-1]
-    return GraphSearch(certificate, used, converged, product, so_far)
+    return GraphSearch(certificate, used, converged, product, so_far, tuple(each for each, _, _ in found))
 
 
 def search(

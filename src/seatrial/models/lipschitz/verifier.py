@@ -15,7 +15,8 @@ from seatrial.models.lipschitz.graph.verifier import verify_product, verify_sche
 from seatrial.models.lipschitz.network.folding import as_layers, unrolled
 from seatrial.models.lipschitz.network.layers import Certificate, Layer, Network
 from seatrial.models.lipschitz.network.models import as_network
-from seatrial.models.lipschitz.network.steps import Convolution, Dense
+from seatrial.models.lipschitz.network.pools import with_pairs_spelt_out
+from seatrial.models.lipschitz.network.steps import Convolution, Dense, Graph
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -51,14 +52,20 @@ def verify(network: Any, certificate: Certificate) -> bool:
         return verify_product(network.graph, certificate, _proves_norm)
     if network.layers and not certificate.schedule:
         return _verify_chain(network.layers, certificate)
-    schedule = certificate.schedule
-    graph = network.graph if schedule and not schedule.unrolled else unrolled(network.graph)
-    if not graph:
+    if not (graph := proved_graph(network.graph, certificate)):
         return False
-    if schedule:
+    if schedule := certificate.schedule:
         with blas_threads(1 if schedule.torus else None):
             return verify_schedule(graph, certificate)
     return bool((layers := as_layers(graph)) and _verify_chain(layers, certificate))
+
+
+def proved_graph(graph: Graph, certificate: Certificate) -> Graph | None:
+    """The form of `graph`, with the same function, to whose gates the certificate's multipliers belong."""
+    schedule = certificate.schedule
+    if schedule and schedule.pairs:
+        graph = with_pairs_spelt_out(graph)[0]
+    return graph if schedule and not schedule.unrolled else unrolled(graph)
 
 
 def _proves_norm(step: Dense | Convolution, certificate: Certificate) -> bool:

@@ -40,6 +40,16 @@ class Product:
         bound = _so_far(graph, gains, {})[-1]
         return cls(graph, gains, Certificate(bound, (), (), norms=tuple(filter(None, proofs))))
 
+    def for_form(self, graph: Graph) -> "Product":
+        """For another form of the same function, in which most steps have the same weights. It is only a guide."""
+        pairs = zip(self.graph.steps, self.gains, strict=True)
+        known = {id(step.weight): gain for step, gain in pairs if isinstance(step, Dense | Convolution)}
+        gains = [
+            known.get(id(step.weight)) or _norm(step).bound if isinstance(step, Dense | Convolution) else _gain(step)
+            for step in graph.steps
+        ]
+        return Product(graph, gains, self.certificate)
+
     def so_far(self, known: dict[int, float] | None = None) -> list[float]:
         """A bound up to each tensor, using any `known` ones that are lower."""
         return _so_far(self.graph, self.gains, known or {})

@@ -15,8 +15,8 @@ from seatrial.models.lipschitz.network.steps import Array
 from seatrial.models.lipschitz.refine import MOST_EVALUATIONS
 
 MAX_STATE_BYTES = 12 << 30
-_LEAST_BUDGET, _BUDGET_IN_SWEEPS, _MOST_BUDGET = 1e12, 8, 4e13
-_EVALUATIONS_WANTED, _FEWEST_EVALUATIONS = 100, 4
+_LEAST_BUDGET, _BUDGET_IN_SWEEPS, _MOST_BUDGET = 1e12, 2, 4e13
+_EVALUATIONS_WANTED, _FEWEST_EVALUATIONS = 30, 4
 _SINGLE_PRECISION_FROM, _REMEMBERED_BYTES, _MOST_TAPE_BYTES = 2e9, 1 << 29, 2 << 30
 _LEAST_HEADROOM, _MOST_HEADROOM = 0.02, 100.0
 
@@ -104,11 +104,12 @@ def search(
     budget = affordable if evaluations is None else evaluations
     if not (plan.gates and budget):
         return sweep(plan, choose, profile=profile), 0, not plan.gates
-    variances: list[Array] = []
+    first_point: list[tuple[Array, float]] = []
 
     def first(arrival: Arrival) -> Array:
-        variances.append(arrival.variances)
-        return choose(arrival)
+        multipliers = choose(arrival)
+        first_point.append((multipliers, 1 / arrival.top(multipliers) - 1))
+        return multipliers
 
     start = sweep(coarse, first, profile=profile and coarse is plan)
     if not math.isfinite(start.certificate.bound):
@@ -116,12 +117,12 @@ def search(
     precision = np.float32 if evaluation_cost(coarse) > _SINGLE_PRECISION_FROM else np.float64
     with np.errstate(all="ignore"):
         remember = 16 * _tape_entries(coarse) < _REMEMBERED_BYTES
-        objective = Objective(coarse, list(start.certificate.multipliers), variances, precision, remember=remember)
+        objective = Objective(coarse, first_point, precision, remember=remember)
     refine(objective, budget)
     if (best := objective.best) is not None:
 
         def choose(arrival: Arrival) -> Array:
-            return objective.multipliers(best, arrival.index, arrival.variances)
+            return objective.multipliers(*best, arrival.index, arrival.gram)[0]
 
         if coarse is not plan:
             choose = _with_the_same_headroom(coarse, choose)

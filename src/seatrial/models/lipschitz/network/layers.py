@@ -132,6 +132,8 @@ class Schedule:
     stages: tuple[Stage, ...]
     unrolled: bool = False
     """Whether it is for the graph with a matrix in the place of each convolution."""
+    pairs: bool = False
+    """Whether it is for the graph with its max pools of pairs spelt out."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
