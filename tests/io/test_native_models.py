@@ -13,12 +13,13 @@ import pytest
 import xgboost
 from scipy.special import expit
 from sklearn.base import is_classifier
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
-from sklearn.svm import SVC
+from sklearn.svm import SVC, LinearSVC
 
 from seatrial import InputError
 from seatrial.core.arguments import spelled_as_flags
@@ -194,6 +195,42 @@ def test_catboost_gets_numbers_in_the_spelling_that_it_hashed(spell, flag):
     assert_predicts_as(theirs, frame, "model.cbm", frame if spell(7) == "007" else FILLED)
 
 
+def test_a_category_that_training_never_had_is_taken_as_its_library_takes_it():
+    table = PLAIN.replace({"plan": {"gold": "platinum"}, "zone": {10: 11}})
+    theirs = xgboost.XGBClassifier(**XGBOOST).fit(TYPED, TWO)
+    theirs.save_model("model.json")
+    # XGBoost refuses a new category, so it is served under the types of training, which make one a gap.
+    gaps = TYPED.assign(plan=TYPED["plan"].mask(PLAIN["plan"] == "gold"), zone=TYPED["zone"].mask(PLAIN["zone"] == 10))
+    assert_predicts_as(theirs, gaps, "model.json", table)
+    theirs = lightgbm.LGBMClassifier(**LIGHTGBM).fit(TYPED, TWO)
+    theirs.booster_.save_model("model.txt")
+    assert_predicts_as(theirs, table.astype({"plan": "category", "zone": "category"}), "model.txt", table)
+    theirs = catboost.CatBoostClassifier(**CATBOOST, cat_features=["plan", "zone"]).fit(FILLED, TWO)
+    theirs.save_model("model.cbm")
+    assert_predicts_as(theirs, table.fillna({"plan": "missing"}), "model.cbm", table, fill="missing")
+
+
+def test_lightgbm_and_catboost_stopped_early_through_their_own_interfaces():
+    training = lightgbm.Dataset(TYPED[:200], TWO[:200])
+    settings = {"objective": "binary", "learning_rate": 1, "min_data_per_group": 5, "verbose": -1, "n_jobs": 1}
+    held_out, stop = training.create_valid(TYPED[200:], TWO[200:]), lightgbm.early_stopping(3, verbose=False)
+    theirs = lightgbm.train(settings, training, 50, [held_out], callbacks=[stop], keep_training_booster=True)
+    assert theirs.best_iteration < theirs.num_trees()
+    theirs.save_model("model.txt")
+    ours, rows = opened("model.txt")
+    assert ours.predict_proba(rows)[:, 1] == pytest.approx(theirs.predict(TYPED))
+
+    training, held_out = (
+        catboost.Pool(FILLED[part], TWO[part], ["plan", "zone"]) for part in (slice(200), slice(200, None))
+    )
+    settings = CATBOOST | {"iterations": 50, "learning_rate": 1, "loss_function": "Logloss"}
+    theirs = catboost.train(training, settings, eval_set=held_out, early_stopping_rounds=3)
+    assert theirs.tree_count_ < 50
+    theirs.save_model("model.cbm")
+    ours, rows = opened("model.cbm", fill="missing")
+    assert ours.predict_proba(rows) == pytest.approx(theirs.predict(FILLED, prediction_type="Probability"))
+
+
 def test_pickled_wrappers_take_categories_too():
     for theirs, frame, stated in [
         (xgboost.XGBClassifier(**XGBOOST, missing=0), TYPED, {}),
@@ -222,6 +259,16 @@ def test_an_onnx_pipeline_takes_its_columns_by_name(last, zipmap):
     )
     assert_predicts_as(theirs, frame, "model.onnx", frame.replace({"missing": None}).iloc[:, ::-1], fill="missing")
     assert hasattr(read_estimator("model.onnx"), "predict_proba") == hasattr(last, "predict_proba")
+
+
+@pytest.mark.parametrize("method", ["sigmoid", "isotonic"])
+def test_calibrated_margins_in_onnx_are_probabilities(method):
+    from skl2onnx import to_onnx
+
+    rows = NUMBERS.to_numpy(np.float32) / 100
+    theirs = CalibratedClassifierCV(LinearSVC(), method=method, cv=2).fit(rows, TWO)
+    Path("model.onnx").write_bytes(to_onnx(theirs, rows[:1]).SerializeToString())
+    assert read_estimator("model.onnx").predict_proba(rows).sum(axis=1) == pytest.approx(np.ones(ROWS), abs=1e-5)
 
 
 def test_boosters_in_onnx_need_their_order_and_categories_stated():

@@ -1,6 +1,7 @@
 """Boosted models' Shapley values, against every coalition put to the library's own `predict`."""
 
 import math
+from copy import deepcopy
 from itertools import product
 
 import catboost
@@ -110,10 +111,12 @@ CLASSIFIERS = {
 
 
 @pytest.mark.parametrize("kind", CLASSIFIERS)
-@pytest.mark.parametrize(("target", "of"), [(TWO, 0), (THREE, 2)], ids=["two", "three"])
+@pytest.mark.parametrize(
+    ("target", "of"), [(TWO, 0), pytest.param(THREE, 2, marks=pytest.mark.slow)], ids=["two", "three"]
+)
 def test_probabilities_and_log_odds_are_exact(kind, target, of):
     model, table = CLASSIFIERS[kind]
-    model.fit(table, target)
+    model = deepcopy(model).fit(table, target)
     assert_exact(model, table, chance(model, of), explain_class=of)
     assert_exact(model, table, lambda rows: logit(chance(model, of)(rows)), 1e-5, explain_class=of, output="log-odds")
 
@@ -147,6 +150,7 @@ def test_catboost_s_crossings_are_exact_for_unseen_categories_and_in_every_game(
         assert games.own_pair_values(others.reshape(4, 3, -1), None) == pytest.approx(own, abs=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["probability", "log-odds"])
 def test_shap_s_kernel_explainer_finds_the_same_values_in_our_game(output):
     model = lightgbm.LGBMClassifier(**LIGHTGBM, sigmoid=0.5).fit(TABLE, TWO)
@@ -197,6 +201,15 @@ def test_a_probability_over_many_features_is_sampled_and_its_log_odds_are_solved
     solved, scores = settle(model, table, table[:2], output="log-odds"), model.predict(table, output_margin=True)
     assert not solved.margin.any()
     assert solved.values.sum(axis=1) == pytest.approx(scores[:2] - scores.mean(), abs=1e-5)
+
+
+def test_without_the_remedy_the_estimand_gap_is_still_that_from_the_exact_values():
+    model = lightgbm.LGBMClassifier(**LIGHTGBM).fit(TABLE, TWO)
+    gaps = [
+        audit(model, TABLE, rows=5, explainer="replay", settle_budget=budget).estimand_gap.value
+        for budget in (0, 100_000)
+    ]
+    assert gaps[0] == pytest.approx(gaps[1])
 
 
 def test_log_odds_of_other_models():

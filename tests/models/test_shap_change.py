@@ -122,3 +122,21 @@ def test_a_model_must_be_fitted():
 
 def test_a_constant_model_has_no_reasons():
     assert feature_shares(lambda rows: np.zeros(len(rows)), DATA).report().headline == "No feature moves the model."
+
+
+def test_an_additive_model_behind_a_link_is_sampled_with_little_noise():
+    table = pd.DataFrame(np.random.default_rng(0).integers(5, size=(1500, 3)), columns=[*"abc"])
+
+    def model(rows):
+        chance = 1 / (1 + np.exp(2.5 - 0.6 * rows.a - 0.3 * (rows.b - 2) ** 2))
+        return np.column_stack([1 - chance, chance])
+
+    values = feature_shares(model, table, rows=40).values
+    rows, chance = table.loc[values.index], lambda rows: model(rows)[:, 1].mean()
+    # With two features at work, a's value is the mean of its gain before and after b.
+    truth = [
+        (chance(table.assign(a=a)) - chance(table) + chance(table.assign(a=a, b=b)) - chance(table.assign(b=b))) / 2
+        for a, b in zip(rows.a, rows.b, strict=True)
+    ]
+    assert np.abs(values["a"] - truth).max() < 0.005  # Plain sampling of 100 rows has a standard error of 0.017.
+    assert not values["c"].any()

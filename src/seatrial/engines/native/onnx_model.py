@@ -14,6 +14,8 @@ from seatrial.engines.native.base import Floats, NativeModel, as_numbers
 _TEXT = "tensor(string)"
 _TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16, _TEXT: object}
 _TYPES |= {"tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(bool)": np.bool_}
+_LINKS = {"Sigmoid", "Softmax", "Exp", "ArgMin"}
+"""The nodes that turn margins into probabilities. Isotonic calibration is exported as a look-up by ArgMin."""
 
 
 class OnnxModel(NativeModel):
@@ -44,7 +46,7 @@ class OnnxModel(NativeModel):
         names = [feed.name for feed in self._feeds] if len(widths) > 1 and max(widths) == 1 else None
         super().__init__(sum(widths), names, classes, names_classes=True)
         self.names_classes = classes is not None and classes != list(range(len(classes)))
-        links = {node.op_type for node in graph.graph.node} & {"Sigmoid", "Softmax", "Exp"}
+        links = {node.op_type for node in graph.graph.node} & _LINKS
         self.gives_probabilities = bool(links) or not any(map(_gives_margins, graph.graph.node))
 
     def __reduce__(self) -> tuple[Any, ...]:

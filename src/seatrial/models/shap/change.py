@@ -206,15 +206,19 @@ def _memberships(attributions: Attributions, k: int) -> tuple[Flags, Flags]:
     if attributions.is_exact:
         return (top := top_set(attributions.values, k)), ~top
     sizes, margin = np.abs(attributions.values), attributions.margin
-    least, most = np.maximum(sizes - margin, 0), sizes + margin
-    effective = has_effect(most)
-    is_in = effective & (least > np.sort(most, axis=1)[:, [-k - 1]])
-    return is_in, ~effective | (most < np.sort(least, axis=1)[:, [-k]])
+    effective, order = has_effect(sizes + margin), np.argsort(ranks(attributions.values), axis=1)
+    row, is_top = np.arange(len(sizes)), ranks(attributions.values) < k
+    is_in, is_out = np.zeros_like(is_top), ~is_top
+    for leader in order[:, :k].T:
+        beats = sizes[row, leader, None] - sizes > np.hypot(margin[row, leader, None], margin)
+        is_in[row, leader], is_out = (beats | is_top).all(axis=1), is_out & beats
+    return is_in & effective, is_out | ~effective
 
 
 def _rerun_changed(version: VersionGames, k: int) -> Estimate:
     which, size = np.arange(min(len(version.games), _RERUN_ROWS)), version.sampling.background_size
-    first, second = (top_set(version.sampled(which, size, len(_REFINEMENTS) + run).values, k) for run in (1, 2))
+    runs = (version.sampled(which, size, len(_REFINEMENTS) + run, plain=True) for run in (1, 2))
+    first, second = (top_set(run.values, k) for run in runs)
     return share_interval(int((first != second).any(axis=1).sum()), len(which))
 
 

@@ -115,7 +115,10 @@ def _remedy(change: ReasonChange) -> str | None:
             "what changed in its data or labels. Training again with another seed shows how far shares move by chance."
         )
     if (change.by_row["verdict"] == "undecided").any():
-        steps.append(f"To decide more rows, raise {as_code('background_size')}.")
+        steps.append(
+            f"To decide more rows, raise {as_code('background_size')}. For boosted trees, set {as_code('output')} to "
+            "log-odds, which are quick to solve exactly."
+        )
     return " ".join(steps) or None
 
 

@@ -221,8 +221,11 @@ def audit(
         source = method if tables.background is None else tables.background
         design = Design(population, source, background_size, seeds, int(drawing.integers(2**32)))
         runs = run(games, design, explainer, coalitions)
-        exact = first.exact_values(tables.training)
-        reference = estimate_reference(first, population, streams[0]) if exact is None else exact
+        # Solving every mix for a whole training set takes several times the audit, which only the remedy is worth.
+        exact = first.exact_values(tables.training) if settle_budget or first.model.trees is not None else None
+        reference = runs.reference if exact is None else exact
+        if reference is None:
+            reference = estimate_reference(first, population, streams[0])
         compared = {
             each: run([first], replace(design, source=each), "replay", coalitions).values[0]
             for each in (track(METHODS, "Comparing backgrounds") if compare_backgrounds else ())

@@ -48,6 +48,8 @@ class Runs:
     coalition_share: float | None
     by_size: dict[int, Floats] = field(default_factory=dict)
     """The first model's runs with random backgrounds of each size."""
+    reference: Floats | None = None
+    """What `estimate_reference` would give for the first model, if replay came by it."""
 
 
 def run(games: list[Games], design: Design, engine: Engine, coalitions: int) -> Runs:
@@ -61,6 +63,8 @@ def run(games: list[Games], design: Design, engine: Engine, coalitions: int) -> 
         plan = plan_random(games[0], design.population, sizes, design.seeds or FREE_SEEDS, generator)
     else:
         plan = plan_given([design.background(each) for each in range(design.seeds or _DRAWN_SEEDS)])
+    if has_reference := bool(sizes) and games[0].is_solved and games[0].is_cheap:
+        plan.settings.append(Background.even(plan.codes).weights[None])
     first, share = replay(games[0], plan, design.seed), None
     if engine == "auto":
         share = coalition_share(games[0], first[0], design.background(0), coalitions, design.seed)
@@ -68,7 +72,8 @@ def run(games: list[Games], design: Design, engine: Engine, coalitions: int) -> 
             return Runs(_real(games, design, "kernel", coalitions), "kernel", share)
     plan = plan._replace(settings=plan.settings[:1])
     rest = [replay(each, plan, design.seed)[0] for each in track(games[1:], "Replaying")]
-    return Runs(np.array([first[0], *rest]), "replay", share, dict(zip(sizes, first, strict=False)))
+    by_size, reference = dict(zip(sizes, first, strict=False)), first[-1][0] if has_reference else None
+    return Runs(np.array([first[0], *rest]), "replay", share, by_size, reference)
 
 
 def _real(games: list[Games], design: Design, explainer: Explainer, coalitions: int) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from seatrial.core.errors import InputError
 from seatrial.engines.model_columns import feature_names
 from seatrial.engines.native.base import column_indices
 from seatrial.models.shap.coding import Coding, Floats, Indices, as_frame
+from seatrial.models.shap.controls import Controls
 from seatrial.models.shap.game import Games, blocks
 from seatrial.models.shap.learners import needs_training
 from seatrial.models.shap.log_odds import Output
@@ -99,7 +101,7 @@ class Attributions:
         return Attributions(values, squares, draws)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class VersionGames:
     """A version's games, with attributions laid out under `features`. Those that it does not take get 0."""
 
@@ -136,13 +138,21 @@ class VersionGames:
         values = self._laid_out(exact)
         return Attributions(values, values**2, np.zeros(len(values), dtype=np.intp))
 
-    def sampled(self, which: Indices, size: int, stream: int) -> Attributions:
-        """Each row draws its own background, so that the spread between rows includes that of backgrounds."""
+    @cached_property
+    def _controls(self) -> Controls:
+        return Controls.of(self.games, self.training)
+
+    def sampled(self, which: Indices, size: int, stream: int, *, plain: bool = False) -> Attributions:
+        """Each row draws its own background, so that the spread between rows includes that of backgrounds.
+
+        A `plain` run is as noisy as shap's would be.
+        """
         drawing, walking = (np.random.default_rng([self.sampling.seed, 1, stream, part]) for part in range(2))
         drawn = drawing.integers(len(self.training), size=(len(which), size))
         moments = np.empty((2, len(which), self.games.players))
         for part in blocks(len(which), max(1, _CELLS_AT_ONCE // (size * len(self.games.model.owner)))):
             pairs = self.games.take(which[part]).own_pair_values(self.training[drawn[part]], walking)
+            pairs = pairs if plain else self._controls.steadied(pairs, which[part], drawn[part])
             moments[:, part] = pairs.mean(axis=2), (pairs**2).mean(axis=2)
         return Attributions(self._laid_out(moments[0]), self._laid_out(moments[1]), np.full(len(which), size))
 
