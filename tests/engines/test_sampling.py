@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -69,3 +70,20 @@ def test_looking_seldom_changes_no_reply(tokenizer, as_on_a_gpu, drawing):
     for ours, theirs in zip(model.reply(prompts, max_tokens=21, **drawing), expected, strict=True):
         assert (ours.tokens, ours.cut) == (theirs.tokens, theirs.cut)
         assert ours.log_probability == pytest.approx(theirs.log_probability, abs=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+def test_onednn_decodes_a_batch_as_the_default_blas_does(tokenizer, monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llama", vocab_size=len(tokenizer), attention_bias=True, **sizes)
+    model, prompts = LocalModel(AutoModelForCausalLM.from_config(config), tokenizer), [f"hi {n}" for n in range(6)]
+    model.blocks[0].self_attn.o_proj.bias.data.normal_()
+    expected = model.reply(prompts, max_tokens=5)
+    monkeypatch.setattr("seatrial.engines.onednn._NARROWEST", 0)
+    monkeypatch.setattr("seatrial.engines.onednn.suits_onednn", lambda: True)
+    with mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=torch.ops.mkldnn._linear_pointwise) as product:
+        replies = model.reply(prompts, max_tokens=5)
+    assert product.call_count >= 4 * 15
+    assert [each.tokens for each in replies] == [each.tokens for each in expected]
+    assert [each.log_probability for each in replies] == pytest.approx([each.log_probability for each in expected])

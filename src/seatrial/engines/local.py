@@ -16,6 +16,7 @@ from seatrial.core.lockstep import agreed
 from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
 from seatrial.engines.devices import device_of, map_by_length
 from seatrial.engines.memory import own_free_memory, require_memory, row_bytes
+from seatrial.engines.onednn import decoding_with_onednn
 from seatrial.engines.sampling import PrefixCache, generate
 from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
 from seatrial.engines.wide_products import wide_products
@@ -239,7 +240,7 @@ class LocalModel(ChatModel):
         def forward(indices: list[int]) -> list[Reply]:
             rows = [fitting[index] for index in indices]
             inputs, row_seeds = self._padded([encoded[row] for row in rows]), [seeds[row] for row in rows]
-            with before_output(self.model, Tensor.contiguous):
+            with before_output(self.model, Tensor.contiguous), decoding_with_onednn(self.model):
                 drawn = generate(
                     self.model, inputs, self.end_tokens, max_tokens, temperature, top_p, row_seeds, self._prefix_cache
                 )

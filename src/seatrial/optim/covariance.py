@@ -13,6 +13,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from seatrial.engines import onednn
+
 # Thinner or more strips save little more, and multiply less efficiently.
 _THINNEST, _MOST = 128, 8
 # With fewer multiplications, oneDNN's set-up costs about what it saves.
@@ -110,7 +112,4 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 @cache
 def _onednn_is_faster() -> bool:
-    """On Intel's processors the default BLAS is the faster. Only AMD's have SSE4a; an older torch cannot say."""
-    has_sse4a = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("sse4a"))
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_sse4a and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return onednn.suits_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
