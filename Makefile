@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # The tests run side by side, so each keeps its numerical libraries to one thread.
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo docs test test-slow test-install lint bench-tools
+.PHONY: demo docs test test-slow test-gpu test-install lint bench-tools
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/tabular-model/prepare.py
@@ -21,6 +21,10 @@ test: lint docs
 
 test-slow: lint docs
 	$(PYTEST) -m "slow or not slow"
+
+# One process, since the large model needs the whole GPU.
+test-gpu: $(VENV)/.test
+	$(BIN)/pytest -m gpu --device cuda --size 8b --durations 30
 
 test-install:
 	.ci/install

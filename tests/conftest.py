@@ -32,6 +32,40 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="what the `device` fixture gives, such as cuda")
+    parser.addoption("--size", default="tiny", choices=["tiny", "8b"], help="of the random model in tests/gpu")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: takes the `device` fixture; run on CUDA by `make test-gpu`")
+    if (name := config.getoption("device")) != "cpu":
+        from seatrial.core.errors import InputError
+        from seatrial.engines.devices import choose_device
+
+        try:
+            choose_device(name)
+        except InputError as error:
+            raise pytest.UsageError(
+                f'torch finds no device "{name}" on this machine, so nothing was tested.'
+            ) from error
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m chooses among the tests.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "device" in getattr(item, "fixturenames", ()):
+            item.add_marker("gpu")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """A `torch.device`: the CPU, and CUDA under `make test-gpu`, which runs every test that takes this fixture."""
+    import torch
+
+    return torch.device(request.config.getoption("device"))
+
+
 @dataclass
 class Run:
     status: int

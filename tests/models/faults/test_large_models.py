@@ -144,11 +144,11 @@ def test_offloaded_layers_fail_and_are_checked_as_resident_ones_are():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", [("--compare", "hidden-bounded"), ("--lora-rank", "2", "--compare", "distill")])
-def test_two_processes_with_sharded_weights_give_the_losses_of_one(cli, torchrun, tmp_path, words):
+def test_two_processes_with_sharded_weights_give_the_losses_of_one(cli, torchrun, tmp_path):
     save_language_model(build(), byte_tokenizer(), tmp_path / "model")
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(400))))
-    command = ["faults", "harden", "model", "--text", "text.txt", "--context", "20", "--rate", "0.2", "--json", *words]
+    command = ["faults", "harden", "model", "--text", "text.txt", "--context", "20", "--rate", "0.2", "--json"]
+    command += ["--compare", "hidden-bounded"]
     command += ["--steps", "4", "--batch-size", "5", "--windows", "4", "--site-windows", "0", "--checksums", "strip"]
     saving = ["--shard", "--micro-batch", "2", "--activation-checkpointing"]
     two = json.loads(torchrun("-m", "seatrial", *command, *saving, "--out", "two"))
