@@ -3,29 +3,46 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.contract import Command
 from seatrial.commands.options import Positional, SavedModelOptions, TableOptions
 from seatrial.core.arguments import named_as_files
+from seatrial.core.errors import InputError
 from seatrial.core.files import shown
 from seatrial.core.result import Artifact, Result
 from seatrial.models.lipschitz.meanings import METRICS, TABLES
 
+if TYPE_CHECKING:
+    from seatrial.models.lipschitz import Certificate, Network
+
+_NEED_LABELS = ("radius", "classes", "norm", "local")
+
 
 class LipschitzOptions(TableOptions, SavedModelOptions):
-    """Bounds a chain of linear layers and activations, and refuses by name any step that it cannot bound soundly."""
+    """Bounds dense, convolutional and residual networks, and refuses by name any step that it cannot bound soundly."""
 
     network: Annotated[Path, Positional]
     """An ONNX, safetensors or NPZ file, or a saved scikit-learn MLP."""
     data: Path | None = None
-    """A table of real inputs, which helps the search for the lower bound."""
+    """Real inputs, which help the search for the lower bound: a table, a folder of images, or an NPZ or NPY array of
+    images. Images in a folder for each class get certified radii."""
     target: str | None = None
-    """The column of --data that holds the labels. Each row then gets a certified radius."""
+    """The column or array of --data that holds the labels. Each row then gets a certified radius."""
     radius: float | None = Field(default=None, gt=0)
     """The length of move at which to report certified_accuracy."""
+    norm: Literal["euclidean", "max"] | None = None
+    """How the radii measure a move; max is the largest change of any one input (default: euclidean)."""
+    local: bool | None = None
+    """Raise each row's radius with bounds on a ball around it (default: if that takes about a minute or two)."""
+    mean: list[float] = Field(default=[])
+    """Needed for images: what is subtracted from pixels in [0, 1] before the network. Once, or for each channel."""
+    std: list[float] = Field(default=[])
+    """Needed for images: what they are then divided by. Bounds and radii are in the units before --mean and --std."""
+    channel_order: Literal["rgb", "bgr"] | None = None
+    """Needed for a folder of colour images: the order in which the network, --mean and --std take the colours."""
     drop: list[str] = Field(default=[])
     """A column of --data that is not an input. Repeatable."""
     classes: list[str] = Field(default=[])
@@ -50,15 +67,23 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
     refine: bool = True
     """Tighten the bound toward that of the full semidefinite program."""
     evaluations: int | None = Field(default=None, ge=1)
-    """The most steps of refinement, each worth about four sweeps (default: 600, or what fits in 400 GFLOP)."""
+    """The most steps of refinement, each worth about four sweeps (default: 600, or fewer for a large network)."""
     verify: Path | None = None
     """Check this saved certificate against the network, in place of the search. It brings the architecture that
     was stated when it was made, unless you state one."""
+    verify_radii: Path | None = None
+    """Check these saved proofs of local radii against the network and --data, in place of the search."""
 
-    @field_validator("activation", "drop", "layer", mode="before")
+    @field_validator("activation", "drop", "layer", "mean", "std", mode="before")
     @classmethod
     def _one_is_a_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str | int | float) else value
+
+    @field_validator("norm")
+    @classmethod
+    def _the_default_has_one_spelling(cls, value: str | None) -> str | None:
+        # So that it compares with a baseline that states no norm.
+        return None if value == "euclidean" else value
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -67,13 +92,21 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
 
     @model_validator(mode="after")
     def _options_fit_together(self) -> Self:
-        needs = {"target": "data", "drop": "data", "radius": "target", "classes": "target"}
+        needs = dict.fromkeys(("target", "drop", "channel_order", "verify_radii"), "data") | {
+            "mean": "std",
+            "std": "mean",
+        }
+        # A folder of images has its labels in its folders' names.
+        if not self.data or self.data.is_file():
+            needs |= dict.fromkeys(_NEED_LABELS, "target")
         for option, needed in needs.items():
-            if getattr(self, option) and getattr(self, needed) is None:
-                raise ValueError(f"--{option} needs --{needed}.")
+            if getattr(self, option) and getattr(self, needed) in (None, []):
+                raise ValueError(f"--{option.replace('_', '-')} needs --{needed}.")
         if self.evaluations and not self.refine:
             raise ValueError("--evaluations is the budget of refinement. Leave it out, or leave out --no-refine.")
-        if self.verify and (self.data or self.evaluations):
+        if self.verify_radii and (self.evaluations or self.local is not None):
+            raise ValueError("--verify-radii only checks the proofs. Leave out --evaluations and --local.")
+        if self.verify and not self.verify_radii and (self.data or self.evaluations):
             raise ValueError("--verify only checks the certificate. Leave out --data and --evaluations.")
         return self
 
@@ -85,8 +118,9 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
 
 def run(options: LipschitzOptions) -> Result:
     from seatrial.io.certificates import read_certificate, write_certificate
-    from seatrial.io.networks.read import read_network, read_rows, recorded_architecture
-    from seatrial.models.lipschitz import lipschitz_bound, verified_bound
+    from seatrial.io.local_certificates import write_local_certificate
+    from seatrial.io.networks.read import read_network, recorded_architecture
+    from seatrial.models.lipschitz import lipschitz_bound, verified_bound, with_normalisation
 
     saved = read_certificate(options.verify) if options.verify else None
     stated = options.named("activation", "transposed", "batch_norm", "batch_norm_epsilon")
@@ -96,15 +130,66 @@ def run(options: LipschitzOptions) -> Result:
     network = read_network(
         options.network, **stated, **options.named("logits", "after_scaler", "allow_pickle", "trust")
     )
+    if options.mean:
+        network = with_normalisation(network, options.mean, options.std)
     files = {name: str(shown(path)) for name, path in options.input_paths()}
-    with named_as_files(certificate=files.get("verify"), labels=f'{files.get("data")}, column "{options.target}"'):
+    column = f', column "{options.target}"' if options.target else ""
+    with named_as_files(
+        certificate=files.get("verify"),
+        local_certificate=files.get("verify_radii"),
+        data=files.get("data"),
+        labels=f"{files.get('data')}{column}",
+    ):
+        if options.verify_radii:
+            return _verified_radii(options.verify_radii, options, network, saved)
         if saved:
             return verified_bound(network, saved).report()
-        rows = read_rows(options.data, options.table_format(), network, options.target, options.drop)
-        how = options.named("refine", "evaluations", "seed")
-        bound = lipschitz_bound(network, *rows, classes=options.classes or None, **how)
-    artifacts = {"certificate": Artifact("certificate.json", partial(write_certificate, bound.certificate))}
-    return bound.report(radius=options.radius).replace(artifacts=artifacts if math.isfinite(bound.upper) else {})
+        how = options.named("local", "refine", "evaluations", "seed")
+        how |= {"classes": options.classes or None, "norm": options.norm or "euclidean"}
+        bound = lipschitz_bound(network, *_read_data(options, network), **how)
+    artifacts = {}
+    if math.isfinite(bound.upper):
+        artifacts["certificate"] = Artifact("certificate.json", partial(write_certificate, bound.certificate))
+    if proofs := bound.radii and bound.radii.local_certificate:
+        artifacts["local_certificate"] = Artifact("radii.safetensors", partial(write_local_certificate, proofs))
+    return bound.report(radius=options.radius).replace(artifacts=artifacts)
+
+
+def _read_data(options: LipschitzOptions, network: "Network") -> tuple[Any, Any]:
+    from seatrial.io.networks.images import holds_images, read_images
+    from seatrial.io.networks.read import read_rows
+
+    if not (options.data and holds_images(options.data)):
+        rows, labels = read_rows(options.data, options.table_format(), network, options.target, options.drop)
+        remedy = "Name their column with --target."
+    elif options.mean:
+        rows, labels = read_images(options.data, network, options.target, options.sheet, options.channel_order)
+        remedy = "Put each image in a folder named after its class."
+    else:
+        raise InputError(
+            f"{shown(options.data)} holds images, and the network does not show how they are normalised.\n"
+            "Bytes are divided by 255. Give the --mean and --std that then apply, as in training; with none, give "
+            "--mean 0 --std 1."
+        )
+    if labels is None and (option := next((each for each in _NEED_LABELS if getattr(options, each)), None)):
+        raise InputError(f"--{option} needs labels.\n{remedy}")
+    return rows, labels
+
+
+def _verified_radii(path: Path, options: LipschitzOptions, network: "Network", saved: "Certificate | None") -> Result:
+    from seatrial.io.local_certificates import read_local_certificate
+    from seatrial.models.lipschitz import verified_radii
+
+    proofs = read_local_certificate(path)
+    if proofs.norm != (options.norm or "euclidean"):
+        raise InputError(f"{shown(path)} is for the {proofs.norm} norm.\nGive --norm {proofs.norm}.")
+    data, classes = _read_data(options, network), options.classes or None
+    radii = verified_radii(network, *data, local_certificate=proofs, certificate=saved, classes=classes)
+    result = radii.report(radius=options.radius)
+    warnings = list(network.assumptions)
+    if not saved and radii.correct is not None and (radii.correct & (radii.radius == 0)).any():
+        warnings.append("Rows with no local proof count as radius 0. Any global bound for them needs --verify too.")
+    return result.replace(headline=f"The proofs hold. {result.headline}", warnings=warnings)
 
 
 def demo(folder: Path, seed: int) -> LipschitzOptions:
@@ -123,9 +208,17 @@ COMMAND = Command(
     run=run,
     metrics=METRICS,
     tables=TABLES,
-    artifacts={"certificate": "The multipliers that prove the bound, which --verify checks."},
-    imports=("seatrial.io.certificates", "seatrial.io.networks", "seatrial.models.lipschitz.report"),
-    comparable_on=("logits", "after_scaler", "radius"),
+    artifacts={
+        "certificate": "The multipliers that prove the bound, which --verify checks.",
+        "local_certificate": "Those that prove the local radii, which --verify-radii checks.",
+    },
+    imports=(
+        "seatrial.io.certificates",
+        "seatrial.io.local_certificates",
+        "seatrial.io.networks",
+        "seatrial.models.lipschitz.report",
+    ),
+    comparable_on=("logits", "after_scaler", "radius", "norm", "mean", "std"),
     budget="give more rows of data",
     demo=demo,
 )

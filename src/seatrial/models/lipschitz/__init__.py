@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from seatrial.models.lipschitz.local.rows import LocalCertificate, local_bounds
     from seatrial.models.lipschitz.network.layers import Certificate, Network
     from seatrial.models.lipschitz.network.models import as_network
+    from seatrial.models.lipschitz.network.normalisation import with_normalisation
     from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii, verified_radii
     from seatrial.models.lipschitz.search import certify
     from seatrial.models.lipschitz.verifier import VerifiedBound, verified_bound, verify
@@ -35,5 +36,6 @@ __all__ = [
     "verified_bound",
     "verified_radii",
     "verify",
+    "with_normalisation",
 ]
 __getattr__, __dir__ = lazy_exports(__name__)

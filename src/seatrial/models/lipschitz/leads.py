@@ -12,10 +12,11 @@ from seatrial.models.lipschitz.graph.norms import Product
 from seatrial.models.lipschitz.graph.plan import plan
 from seatrial.models.lipschitz.graph.search import require_affordable
 from seatrial.models.lipschitz.network.activations import Activation
-from seatrial.models.lipschitz.network.folding import EPSILON, as_layers, pruned, unrolled
+from seatrial.models.lipschitz.network.folding import EPSILON, as_layers, pruned
 from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.steps import Activate, Array, Graph
 from seatrial.models.lipschitz.search import fitting_threads
+from seatrial.models.lipschitz.verifier import proved_graph
 
 _SQUASHING = (Activation("sigmoid"), Activation("tanh"))
 _MISMATCH = "the certificate belongs to a network of another shape.\nLeave it out, or certify this one."
@@ -39,7 +40,7 @@ def lead_bounds(logits: Network, certificate: Certificate) -> Array:
         return _of_chain(chains.Chain.of(logits), certificate)
     if certificate.norms is not None or not np.isfinite(certificate.bound):
         return _of_whole(Product.of(graph).certificate.bound, logits.outputs)
-    swept = graph if schedule and not schedule.unrolled else unrolled(graph)
+    swept = proved_graph(graph, certificate)
     if swept and schedule:
         return _of_graph(swept, certificate)
     if swept and (layers := as_layers(swept)):

@@ -48,6 +48,7 @@ class CertifiedRadii(Reportable):
     """If local bounds were used: the proofs of the radii that they raised, which `verified_radii` checks."""
     _skipped_cost: float | None
     """If local bounds were left out for their cost alone: that cost."""
+    _has_global: bool
     _labels: NDArray[Any] | None
     _order: str
     _is_scaled: bool
@@ -180,7 +181,9 @@ def _global_radii(
         radius[part] = np.where(np.isfinite(scores).all(axis=1), reach.min(axis=1), 0.0)
     correct, labels = (None, None) if labels is None else (predicted == truth, labels.ravel())
     order, is_scaled = order_digest(replace(network, scaler=None).scaled(data), labels), network.scaler is not None
-    return CertifiedRadii(radius, predicted, names, correct, norm, radius, None, None, labels, order, is_scaled)
+    return CertifiedRadii(
+        radius, predicted, names, correct, norm, radius, None, None, bool(certificate), labels, order, is_scaled
+    )
 
 
 def _class_names(network: Network, stated: Sequence[Any] | None) -> tuple[str, ...]:

@@ -1,18 +1,19 @@
 """A bound, a checked certificate or the rows' radii as a result."""
 
 import math
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from seatrial.core.arguments import as_code
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
-from seatrial.core.figures import Figure, Guide, Series
+from seatrial.core.figures import Figure, Guide, Scale, Series
 from seatrial.core.intervals import median_interval, share_interval
 from seatrial.core.result import Metric, Result, Table
-from seatrial.core.wording import number, outward
+from seatrial.core.wording import count, number, outward
 from seatrial.models.lipschitz.bound import LipschitzBound
 from seatrial.models.lipschitz.meanings import METRICS, TABLES
 from seatrial.models.lipschitz.network.layers import Network
@@ -20,26 +21,39 @@ from seatrial.models.lipschitz.radii import CertifiedRadii
 from seatrial.models.lipschitz.verifier import VerifiedBound
 
 _WIDE_GAP, _CURVE_POINTS, _MOST_BARS = 10, 101, 12
+_OPERATIONS_A_MINUTE = 2e12
 
 
 def of_bound(bound: LipschitzBound, radius: float | None) -> Result:
     network, metrics, rows = bound.network, _bounds(bound), Result(headline="")
-    headline = f"{_claim(network, bound.upper)} (a real input reaches {outward(bound.lower, upper=False)})"
+    claim = _claim(network, bound.upper) if bound.layers else "A network with a layer norm has only local bounds"
+    headline = (
+        f"{claim} (a real input reaches {'' if bound.layers else 'a slope of '}{outward(bound.lower, upper=False)})"
+    )
     _require_labels(radius, bound.radii)
     if bound.radii:
         rows = of_radii(bound.radii, radius)
         first = next(iter(rows.metrics))
         metrics = {"upper_bound": metrics["upper_bound"], first: rows.metrics[first]} | metrics | rows.metrics
         if radius:
-            headline += f"; {bound.radii.accuracy(radius):.1%} of the rows are certified at {radius:g}"
+            headline += (
+                f"; {bound.radii.accuracy(radius):.1%} of the rows are certified at {radius:g}{_in_norm(bound.radii)}"
+            )
     witness = Table.of(input=network.features or range(network.inputs), value=bound.witness)
+    if not bound.layers:
+        return rows.replace(
+            headline=f"{headline}.",
+            metrics=metrics,
+            tables={**rows.tables, "witness": witness},
+            warnings=list(network.assumptions),
+        ).described(METRICS, TABLES)
     return Result(
         headline=f"{headline}.",
         metrics=metrics,
         tables={"layers": _layers(bound).shared(), **rows.tables, "witness": witness},
         figures=[*rows.figures, _growth_figure(bound), _norms_figure(bound)],
         warnings=list(network.assumptions),
-        remedy=_remedy(bound),
+        remedy=" ".join(filter(None, [rows.remedy, _remedy(bound)])) or None,
     ).described(METRICS, TABLES)
 
 
@@ -57,12 +71,15 @@ def of_radii(radii: CertifiedRadii, radius: float | None) -> Result:
     rows, predicted, correct = range(len(radii.radius)), np.array(radii.classes)[radii.predicted], radii.correct
     earned = radii.radius if correct is None else np.where(correct, radii.radius, 0.0)
     median = median_interval(earned, (0.0, np.inf))
-    headline = f"keep their class under every move shorter than {number(median.value)}."
+    headline = f"keep their class under every move shorter than {number(median.value)}{_in_norm(radii)}."
+    is_compared = radii.local_certificate is not None and radii._has_global
+    columns = {"radius": radii.radius} | ({"global_radius": radii.global_radius} if is_compared else {})
     if correct is None:
         result = Result(
             headline=f"Half of the rows {headline}",
             metrics={"median_radius": Metric.of(median, better="higher")},
-            tables={"radii": Table.of(row=rows, predicted=predicted, radius=radii.radius)},
+            tables={"radii": Table.of(row=rows, predicted=predicted, **columns)},
+            remedy=_local_remedy(radii),
         )
         return result.described({"median_radius": "The median radius."}, {"radii": "Each row's certified radius."})
 
@@ -73,13 +90,34 @@ def of_radii(radii: CertifiedRadii, radius: float | None) -> Result:
     metrics = {"certified_accuracy": share(earned >= radius)} if radius else {}
     grid = np.linspace(0, 1.02 * max(earned[np.isfinite(earned)].max(initial=0), radius or 0) or 1.0, _CURVE_POINTS)
     curve = Table.of(radius=grid, certified_accuracy=[radii.accuracy(each) for each in grid]).shared()
-    table = Table.of(row=rows, label=radii._labels, predicted=predicted, correct=correct, radius=radii.radius)
+    table = Table.of(row=rows, label=radii._labels, predicted=predicted, correct=correct, **columns)
+    metrics["median_radius"] = Metric.of(median, better="higher")
+    figures = [_accuracy_figure(radii, grid, radius, is_compared)]
+    if is_compared:
+        alone = median_interval(np.where(correct, radii.global_radius, 0.0), (0.0, np.inf))
+        metrics["median_global_radius"] = Metric.of(alone, better="higher")
+        figures += _gain_figures(radii, correct)
     return Result(
         headline=f"Half of the rows are right and {headline}" if median.value else "Half of the rows have no radius.",
-        metrics=metrics | {"median_radius": Metric.of(median, better="higher"), "accuracy": share(correct)},
+        metrics=metrics | {"accuracy": share(correct)},
         tables={"radii": table, "curve": curve},
-        figures=[_accuracy_figure(curve, radius, radii._is_scaled)],
+        figures=figures,
+        remedy=_local_remedy(radii),
     ).described(METRICS, TABLES)
+
+
+def _in_norm(radii: CertifiedRadii) -> str:
+    return " in the maximum norm" * (radii.norm == "max")
+
+
+def _local_remedy(radii: CertifiedRadii) -> str | None:
+    if radii._skipped_cost is None:
+        return None
+    minutes = count(math.ceil(radii._skipped_cost / _OPERATIONS_A_MINUTE), "minute")
+    return (
+        f"The radii come from the global bound alone. For larger ones, give {as_code('local', True)}, which may take "
+        f"about {minutes}, or give fewer rows."
+    )
 
 
 def _require_labels(radius: float | None, radii: CertifiedRadii | None) -> None:
@@ -96,14 +134,15 @@ def _claim(network: Network, upper: float) -> str:
 
 
 def _bounds(bound: LipschitzBound) -> dict[str, Metric]:
-    defined = partial(Metric.of, better="lower", reason="it is above 1e308")
+    why = "it is above 1e308" if bound.layers else "a layer norm is bounded only near each row"
+    defined = partial(Metric.of, better="lower", reason=why)
 
     gap = bound.upper / bound.lower if bound.lower else math.inf if bound.upper else 1.0
     return {
         "upper_bound": defined(Estimate(bound.upper, bound.lower, bound.upper, "certified")),
         "lower_bound": defined(bound.lower),
         "product_bound": defined(bound.product),
-        "bound_ratio": defined(gap, reason="no slope near the bound's size was found"),
+        "bound_ratio": defined(gap, reason="no slope near the bound's size was found" if bound.layers else why),
     }
 
 
@@ -168,13 +207,38 @@ def _norms_figure(bound: LipschitzBound) -> Figure:
     )
 
 
-def _accuracy_figure(curve: Table, radius: float | None, after_scaler: bool) -> Figure:
+def _accuracy_figure(radii: CertifiedRadii, grid: Any, radius: float | None, is_compared: bool) -> Figure:
+    name = "with local bounds" if is_compared else "certified accuracy"
+    series = [Series.of(name, grid, [radii.accuracy(each) for each in grid])]
+    if is_compared:
+        alone = replace(radii, radius=radii.global_radius)
+        series.append(Series.of("global bound alone", grid, [alone.accuracy(each) for each in grid], muted=True))
     return Figure(
         kind="line",
         title="Certified accuracy",
-        series=[Series.of("certified accuracy", curve.column("radius"), curve.column("certified_accuracy"))],
-        x_label=f"radius, in the {'scaled ' * after_scaler}input's units",
+        series=series,
+        x_label=f"radius{_in_norm(radii)}, in the {'scaled ' * radii._is_scaled}input's units",
         y_label="share of rows",
         guides=[Guide(axis="x", value=radius, label=f"radius {radius:g}")] if radius else [],
         caption="The share of rows that are right, and stay so under every move shorter than the radius.",
     )
+
+
+def _gain_figures(radii: CertifiedRadii, correct: Any) -> list[Figure]:
+    shown = correct & (radii.global_radius > 0) & np.isfinite(radii.radius)
+    before, after = radii.global_radius[shown], radii.radius[shown]
+    if not (after > before).any():
+        return []
+    ends, scale = [before.min(), before.max()], cast(Scale, "log" if after.max() > 100 * before.min() else "linear")
+    return [
+        Figure(
+            kind="scatter",
+            title="What local bounds add to each row's radius",
+            series=[Series.of("a row", before, after), Series.of("no gain", ends, ends, mark="dashed", muted=True)],
+            x_label="radius by the global bound",
+            y_label="radius with local bounds",
+            x_scale=scale,
+            y_scale=scale,
+            caption="One point for each row that is classified correctly.",
+        )
+    ]

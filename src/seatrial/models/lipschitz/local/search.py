@@ -9,15 +9,15 @@ from scipy.linalg import LinAlgError, blas, lapack, qr
 
 from seatrial.models.lipschitz.local.ascent import RANK, Ascent, squares
 from seatrial.models.lipschitz.local.lowering import absolute
-from seatrial.models.lipschitz.local.sectors import Gate, Sector, run_moves, sector, span_of
+from seatrial.models.lipschitz.local.sectors import Gate, Sector, run_lengths, run_moves, sector, span_of
 from seatrial.models.lipschitz.local.verifier import LocalProof, Norm
 from seatrial.models.lipschitz.network.steps import Array, Graph
 
 SWEEPS, ROUNDS = 5, 6
 _BOUND_SWEEPS, _BOUND_ROUNDS = 6, 20
 _MOST_FAILURES, _CLOSE_ENOUGH = 12, 0.02
-# So that the verifier, whose ranges hold its rounding too, finds no neuron unstable that has no multiplier.
-_WIDER = 1 + 1e-4
+# Room for the verifier's rounding, as shares of a neuron's move and of the largest move beside it.
+_WIDER, _LEAST_MOVE = 1 + 1e-4, 1e-5
 _EXACT_SPECTRUM_UP_TO, _KRYLOV_BLOCKS = 72, 5
 _HEADROOMS = 1 + np.geomspace(0.005, 1e6, 120)
 # The dual serves the output alone. These floors keep the ranges of the neurons that it overlooks narrow.
@@ -56,13 +56,13 @@ class Search:
                 return None
             ball = max(math.sqrt(known * reaches.min()), reaches.min() / (4 if self._norm == "euclidean" else 8))
             ascent, sectors = self._start(values)
-            best, tried = None, []
+            best, tried, too_large = None, [], math.inf
             for _ in range(SWEEPS + _MOST_FAILURES):
                 aim = np.zeros((RANK, aims.shape[1]))
                 aim[: len(aims)] = aims * ((reaches.min() / reaches) ** 3 * leads.min() / leads[nearest])[:, None]
                 ascent.climb(sectors, aim, ROUNDS)
                 if (swept := self._sweep(values, ascent, ball, from_centre=True)) is None:
-                    ball /= 3
+                    too_large, ball = ball, ball / 3
                     continue
                 each = np.fmin(leads / np.sqrt(squares(rivals(swept.generators))), 1e3 * ball)
                 if (radius := min(ball, each.min())) > known:
@@ -70,7 +70,8 @@ class Search:
                 tried.append((math.log(ball), math.log(max(each.min() / ball, 1e-300))))
                 if len(tried) == SWEEPS or (len(tried) > 1 and abs(tried[-1][1]) < _CLOSE_ENOUGH):
                     break
-                ball, sectors, reaches = _next_ball(tried), swept.sectors, each[nearest]
+                ball = min(_next_ball(tried), math.sqrt(ball * too_large))
+                sectors, reaches = swept.sectors, each[nearest]
         return best
 
     def for_bound(self, row: Array, ball: float) -> LocalProof | None:
@@ -108,6 +109,7 @@ class Search:
         for tensor, step in enumerate(self._graph.steps, 1):
             if isinstance(step, Gate):
                 live = _fewer_generators(live)
+                least = _LEAST_MOVE * max(math.sqrt(squares(each).max()) for each in live.values())
             given = [live[source] for source in step.sources]
             unread.subtract(step.sources)
             live = {each: kept for each, kept in live.items() if unread[each]}
@@ -116,15 +118,16 @@ class Search:
                 boxes.append(self._absolute[tensor - 1].push((), *(boxes[source] for source in step.sources)))
                 continue
             span, (source,) = span_of(step), step.sources
-            moves = run_moves(given[0], span)
-            moves = _WIDER * (np.fmin(moves, boxes[source][0]) if span == 1 else moves)
+            moves = _WIDER * np.fmin(run_moves(given[0], span) + least, run_lengths(boxes[source][0], span))
             allowed = sectors[tensor] = sector(step, values[source][0], 0.0, ball * moves, from_centre=from_centre)
             if not np.isfinite(allowed.reach * moves).all():
                 return None
             boxes.append((allowed.steepest * moves)[None])
             live[tensor] = allowed.linear(given[0])
             try:
-                roots.append(_pass(live, tensor, given[0], allowed.reach * (moves > 0), ascent, span)[::span])
+                roots.append(
+                    _pass(live, tensor, given[0], allowed.reach * (moves > 1e-80), least, ascent, span)[::span]
+                )
             except LinAlgError:
                 return None
         output = live[len(self._graph.steps)]
@@ -157,7 +160,9 @@ def _lifted(values: Array, floor: float, toward: Array | None = None) -> Array:
     return np.nan_to_num(values / (values.mean() or 1.0)) + floor * lift
 
 
-def _pass(live: dict[int, Array], tensor: int, given: Array, reach: Array, ascent: Ascent, span: int) -> Array:
+def _pass(
+    live: dict[int, Array], tensor: int, given: Array, reach: Array, least: float, ascent: Ascent, span: int
+) -> Array:
     """Choose a gate's multipliers and give their roots. The generators in `live` grow to hold its rest."""
     roots, taken = np.zeros(len(reach)), np.flatnonzero(reach > 1e-12)
     if not len(taken):
@@ -179,7 +184,7 @@ def _pass(live: dict[int, Array], tensor: int, given: Array, reach: Array, ascen
             break
         scale *= 1.1
     factor = np.linalg.cholesky(np.eye(len(gram)) - gram / scale)
-    roots[taken] = shape * np.sqrt(scale)
+    roots[taken] = np.maximum(shape * np.sqrt(scale), 10 * least + 1e-80)
     for each, kept in live.items():
         grown = np.zeros((len(kept) + len(taken), kept.shape[1]))
         moving = np.flatnonzero(kept.any(axis=0))

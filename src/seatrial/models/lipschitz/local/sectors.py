@@ -60,6 +60,11 @@ def run_moves(generators: Array, span: int) -> Array:
     return np.sqrt(np.linalg.norm(gram, axis=(1, 2)) + rounding + 1e-140).repeat(span) * UP
 
 
+def run_lengths(box: Array, span: int) -> Array:
+    """For each neuron, a bound on the length of its run, from one on each neuron."""
+    return box if span == 1 else np.linalg.norm(box.reshape(-1, span) + 1e-140, axis=1).repeat(span) * UP
+
+
 def sector(gate: Gate, centre: Array, doubt: float, moves: Array, *, from_centre: bool) -> Sector:
     """For inputs whose runs lie within `moves` of a centre, which itself lies within `doubt` of `centre`.
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import LinAlgError, cholesky, solve_triangular
 
 from seatrial.models.lipschitz.local.lowering import Selection, absolute
-from seatrial.models.lipschitz.local.sectors import UNIT, UP, Gate, run_moves, sector, span_of
+from seatrial.models.lipschitz.local.sectors import UNIT, UP, Gate, run_lengths, run_moves, sector, span_of
 from seatrial.models.lipschitz.network.steps import Array, Convolution, Dense, Graph, LayerNorm, Step, Weighted
 
 Norm = Literal["euclidean", "max"]
@@ -150,9 +150,8 @@ def _through_gate(
     waiting: dict[int, _Tensor], tensor: int, gate: Gate, given: _Tensor, roots: Array, ball: float, from_centre: bool
 ) -> dict[int, _Tensor]:
     span = span_of(gate)
-    moves, roots = run_moves(given.generators, span) + given.error + _FLOOR, roots.repeat(span)
-    if span == 1:
-        moves = np.fmin(moves, given.box)
+    moves = np.fmin(run_moves(given.generators, span) + given.error + _FLOOR, run_lengths(given.box, span))
+    roots = roots.repeat(span)
     allowed = sector(gate, given.centre, given.doubt, ball * moves * UP, from_centre=from_centre)
     steepest, share = float(allowed.steepest.max()), 16 * (span + 8) * UNIT
     centre, taken = gate(given.centre[None])[0], np.flatnonzero(roots)
