@@ -19,7 +19,7 @@ class ProcrustesOptions(PointOptions):
     x: Annotated[Path, Positional]
     """The cloud to move, one point a row."""
     y: Annotated[Path, Positional]
-    """The cloud to move it onto. It may have more rows or fewer."""
+    """The cloud to move it onto. It may have more rows or fewer, and embeddings may have another width."""
     reflection: bool = True
     """Allow a map that mirrors."""
     scale: bool = False
@@ -32,14 +32,14 @@ class ProcrustesOptions(PointOptions):
 
 def run(options: ProcrustesOptions) -> Result:
     from seatrial.data.procrustes import align
-    from seatrial.io.points import read_pairs, read_point_sets, write_map, write_mapped
+    from seatrial.io.points import read_clouds, read_pairs, write_map, write_mapped
 
     if options.apply and options.out is None:
         raise InputError("--apply has nowhere to write the mapped points.\nGive a folder with --out.")
     stated = options.point_format()
     if options.reflection and not options.apply:  # Another order of the columns is then just another map.
         stated = replace(stated, by_position=True)
-    x, y, *further = read_point_sets([options.x, options.y, *filter(None, [options.apply])], stated)
+    x, y, *further = read_clouds([options.x, options.y, *filter(None, [options.apply])], stated)
     pairs = read_pairs(options.pairs, stated.table, x, y) if options.pairs else None
     with named_as_files(x=x, y=y):
         fit = align(

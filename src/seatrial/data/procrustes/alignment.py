@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import FloatArray, as_matrix
 from seatrial.core.errors import InputError, warn
 from seatrial.core.parallel import blas_threads, worker_count
@@ -13,7 +14,14 @@ from seatrial.core.points import Gaps, PointPer, by_rows
 from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
 from seatrial.data.procrustes.axes import Frame
-from seatrial.data.procrustes.clouds import Cloud, checked_cloud, checked_pairs
+from seatrial.data.procrustes.clouds import (
+    FEWEST_UNEQUAL_DIMENSIONS,
+    Cloud,
+    checked_cloud,
+    checked_pairs,
+    may_be_two_encoders,
+)
+from seatrial.data.procrustes.confirmation import confirmed_pairs
 from seatrial.data.procrustes.judging import is_clear, outlier_cutoff
 from seatrial.data.procrustes.matching import best_matching
 from seatrial.data.procrustes.search import Search
@@ -44,7 +52,7 @@ class Alignment(Reportable):
     runner_up: Floats
     """To the next best partner; NaN without a partner, or where it was so obvious that no other was looked for."""
     outliers: NDArray[np.bool_]
-    """The rows that lie too far from their partner to be the same point. The map is fitted without them."""
+    """The rows whose partner is too far away, or in wide clouds not confirmed. The map is fitted without them."""
     cautions: list[str]
     """The warnings that `align` gave."""
     clouds: tuple[FloatArray, FloatArray]
@@ -103,7 +111,8 @@ def align(
 
     Args:
         x: The cloud to move, (n, d).
-        y: The cloud to move it onto, (m, d).
+        y: The cloud to move it onto, (m, d). Embeddings may have another width, (m, e): Q is then (d, e), with
+            orthonormal rows or columns.
         reflection: Allow a map that mirrors. Otherwise det Q = 1.
         scale: Also fit the factor s. Otherwise it is 1.
         pairs: (k, 2) rows of x and y that are known to be partners, to start from.
@@ -118,47 +127,58 @@ def align(
     """
     x, y = by_rows({"x": as_matrix(x, "x"), "y": as_matrix(y, "y")}, point_per)
     x, y = checked_cloud(x, "x"), checked_cloud(y, "y")
-    if x.shape[1] != y.shape[1]:
-        raise InputError(f"x has {count(x.shape[1], 'dimension')}, and y has {y.shape[1]:,}.\nGive both the same.")
+    _require_widths(x.shape[1], y.shape[1], reflection)
+    dimensions = min(x.shape[1], y.shape[1])
     known = None if pairs is None else checked_pairs(pairs, len(x), len(y), "pairs")
     swapped, workers = len(x) > len(y), worker_count(jobs)
-    with blas_threads(1 if x.shape[1] <= _THREADED_DIMENSIONS else jobs and workers):
+    with blas_threads(1 if dimensions <= _THREADED_DIMENSIONS else jobs and workers):
         ours, theirs = Cloud.of(x), Cloud.of(y)
         if not scale:
             ours = replace(ours, radius=theirs.radius)
         small, large = (theirs, ours) if swapped else (ours, theirs)
         # With fewer rows than dimensions, each cloud fits in a smaller space, and a mirror there is a turn here.
-        width = min(len(large.points), x.shape[1])
+        width = min(len(large.points), dimensions)
         search = Search(
             small.within(width),
             large.within(width),
             known[:, ::-1] if swapped and known is not None else known,
-            reflection=reflection or width < x.shape[1],
+            reflection=reflection or width < dimensions,
             scaled=scale,
             seed=seed,
             jobs=workers,
         )
         best, tied = best_matching(search)
-        doubt = find_doubt(search, best, tied, seed)
+        confirmed = confirmed_pairs(search, best)
+        doubt = find_doubt(search, best, tied, confirmed, seed)
+        if confirmed is not None and confirmed.mean() > 0.5:
+            best = replace(best, kept=confirmed)
         filled, contradicted = len(search.directions.order), contradicted_pairs(search, best.start)
+        # Most encoders leave a few dimensions empty, which is no cause for a caution.
+        is_full = filled > 0.95 * dimensions and confirmed is not None
         del search
         rows, partners = (best.partners, np.arange(len(y))) if swapped else (np.arange(len(x)), best.partners)
         transform, distances = _final_fit(ours, theirs, rows, partners, best.kept, reflection, scale)
-        open_axes = np.empty((x.shape[1], 0))
-        if x.shape[1] - filled > (not reflection):
+        runner_up = np.sqrt(best.runner_up) * theirs.radius / (best.scale if swapped else 1)
+        if x.shape[1] != y.shape[1]:  # The search saw only the leading axes of the wider cloud.
+            ours_next, theirs_next = (best.runners_up, partners) if swapped else (rows, best.runners_up)
+            misses = (transform(x[ours_next]) - y[theirs_next]) / theirs.radius
+            runner_up = np.where(best.runners_up < 0, np.nan, np.sqrt(squared_norms(misses)) * theirs.radius)
+        open_axes = np.empty((y.shape[1], 0))
+        if dimensions - filled > (not reflection):
             images = (transform(x[rows[best.kept]]) - theirs.centre) / theirs.radius
             reach = theirs.radius * np.sqrt(outlier_cutoff((distances / theirs.radius) ** 2))
             open_axes = Frame.of(images).axes[:, filled:] / reach
 
     cautions = []
     if far := int((~best.kept).sum()):
-        cautions.append(f"In {far:,} of {count(len(rows), 'pair')} the rows lie too far apart to be the same point.")
+        fault = "lie too far apart to be the same point" if confirmed is None else "may be different items"
+        cautions.append(f"In {far:,} of {count(len(rows), 'pair')} the rows {fault}.")
     if known is not None and contradicted:
         cautions.append(
             f"The map agrees with most known pairs, but contradicts {contradicted:,} of the {len(known):,}."
         )
-    if open_axes.size:
-        cautions.append(f"The points fill {filled:,} of {x.shape[1]:,} dimensions. In the rest, the map is arbitrary.")
+    if open_axes.size and not is_full:
+        cautions.append(f"The points fill {filled:,} of {dimensions:,} dimensions. In the rest, the map is arbitrary.")
     for caution in (cautions := [f"Do not trust this matching: {doubt[1]}"] if doubt else cautions):
         warn(caution)
     changed = {"reflection": not reflection, "scale": scale, "pairs": known is not None}
@@ -176,7 +196,7 @@ def align(
         contrast=best.start.contrast,
         doubt=doubt[0] if doubt else None,
         distances=by_row(distances, np.nan),
-        runner_up=by_row(np.sqrt(best.runner_up) * theirs.radius / (best.scale if swapped else 1), np.nan),
+        runner_up=by_row(runner_up, np.nan),
         outliers=by_row(~best.kept, False),
         cautions=cautions,
         clouds=(x.copy(), y.copy()),
@@ -184,6 +204,21 @@ def align(
         _open_axes=open_axes,
         _centre=theirs.centre,
     )
+
+
+def _require_widths(ours: int, theirs: int, reflection: bool) -> None:
+    if ours == theirs:
+        return
+    found = f"x has {count(ours, 'dimension')}, and y has {theirs:,}."
+    if not may_be_two_encoders(ours, theirs):
+        raise InputError(
+            f"{found}\nGive both the same. Only embeddings may differ: from {FEWEST_UNEQUAL_DIMENSIONS} dimensions, "
+            "and by more than 2."
+        )
+    if not reflection:
+        raise InputError(
+            f"{found}\nIn the wider space, a mirror image is just a turn. Leave out {argument('reflection', False)}."
+        )
 
 
 def _final_fit(

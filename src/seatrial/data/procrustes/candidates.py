@@ -37,7 +37,8 @@ class Candidates:
         self.directions = Directions.of(x, y, scaled=scaled)
         """Those of the whole clouds, until a match stands out; then those that found it."""
         # Maps are fitted on some rows and judged on others, as far as there are enough.
-        self._order = np.random.default_rng(seed).permutation(len(x))
+        self._rng = np.random.default_rng(seed)
+        self._order = self._rng.permutation(len(x))
         self._sample, self._training = x[self._order[:1000]], x[self._order[::-1][: max(1000, 4 * self.width)]]
         self._sampling_error = 3 / float(np.sqrt(len(self._sample)))
         # Chance gives up to 1, and another sampling of a regular mesh up to 1.7.

@@ -23,6 +23,8 @@ class Matching:
     partners: Rows
     squared: Floats
     runner_up: Floats
+    runners_up: Rows
+    """The rows of y that `runner_up` measures to, or -1."""
     kept: NDArray[np.bool_]
     """The pairs that are no outliers."""
 
@@ -73,4 +75,4 @@ def matched(search: Search, start: Candidate) -> Matching:
     other = np.where(first == columns, second, first)
     runner_up, searched = np.full(len(x), np.nan), np.flatnonzero(other >= 0)
     runner_up[searched] = squared_norms(image[searched] - y[other[searched]])
-    return Matching(start, fit.scale, columns, after, runner_up, after < cutoff)
+    return Matching(start, fit.scale, columns, after, runner_up, other, after < cutoff)

@@ -6,7 +6,7 @@ METRICS = {
     "trusted": "1 if the matching can be trusted, else 0.",
     "clear_share": "The share of pairs whose squared distance is under half the runner-up's.",
     "contrast": "How far a typical partner leads its runner-up, as a multiple of chance. Trust needs 1.4 or more.",
-    "outlier_share": "The share of pairs too far apart to be the same point. The map is fitted without them.",
+    "outlier_share": "The share of pairs that lie too far apart or are not confirmed. The map is fitted without them.",
     "scale": "The factor that carries X to the units of Y: 1 unless a scale is fitted.",
 }
 TABLES = {"matching": "Each pair of rows, its distance under the map, and that of the next best partner."}

@@ -59,7 +59,11 @@ def report(fit: Alignment, names: tuple[str, str], gaps: Sequence[Gaps]) -> Resu
 def _headline(fit: Alignment, x_name: str, y_name: str, inliers: int, relative: float | None) -> str:
     if fit.doubt:
         return f"{_DOUBTS[fit.doubt]}: the best map found leaves a residual of {number(fit.rms_residual, 3)}."
-    moves = "mirrored" if np.linalg.det(fit.transform.rotation) < 0 else "turned"
+    ours, theirs = fit.transform.rotation.shape
+    if ours == theirs:
+        moves = "mirrored" if np.linalg.det(fit.transform.rotation) < 0 else "turned"
+    else:
+        moves = f"carried from {ours:,} to {theirs:,} dimensions"
     moves += f" and scaled by {number(fit.transform.scale, 3)}" if "scale" in fit.given else ""
     residual = "" if relative is None else f" with a residual of {number(round(100 * relative, 4), 3)}% of its radius"
     return f"{count(inliers, 'row')} of {x_name}, {moves}, match {y_name}{residual}."
@@ -69,7 +73,7 @@ def _remedy(fit: Alignment) -> str:
     """Only what the user has not tried yet."""
     pairs, no_mirror = as_code("pairs"), as_code("reflection", False)
     if fit.doubt == "few_rows":
-        return "Match more rows, or keep only the leading dimensions of each cloud."
+        return "Match more rows, or keep only the leading dimensions of each cloud. Both must hold the same items."
     if fit.doubt == "contradicted":
         return f"Check that the rows in {pairs} count from 0, with the row of X first. If they do, give more of them."
     by_pairs = f"give {'more ' * ('pairs' in fit.given)}rows that you know to be partners with {pairs}."
@@ -103,6 +107,9 @@ def _before_and_after(fit: Alignment, x_name: str, y_name: str, inliers: NDArray
             raw=True,
         )
 
+    if x.shape[1] != y.shape[1]:
+        caption = "A sample of each cloud, with X under the map, on the plane where Y spreads most."
+        return [clouds("After", fit.transform(ours), caption)]
     return [
         clouds("Before", ours, "A sample of each cloud, without outliers, on the plane where Y spreads most."),
         clouds("After", fit.transform(ours), "The same rows, with X under the map. A true match covers Y."),

@@ -7,6 +7,7 @@ import numpy as np
 
 from seatrial.data.procrustes.axes import FEW_AXES, Directions, has_shape, trimmings
 from seatrial.data.procrustes.candidates import Candidates
+from seatrial.data.procrustes.growth import WIDE_AXES, grown_pairs
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.landmarks import MOST_ROWS, landmark_pairs, placements, rotation_from_pairs
 from seatrial.data.procrustes.moments import moment_turns, sign_patterns
@@ -39,6 +40,11 @@ class Search(Candidates):
 
     def _attempts(self) -> Iterator[Directions]:
         """Add candidates, pausing after each step with the rows and axes that it used."""
+        if len(self.directions.order) >= WIDE_AXES:
+            self._try([self.fit(*grown_pairs(self.directions, self._rng))])
+            # With few rows even a wrong start stands out, so the next one gets its turn first.
+            if self.known is None and len(self.x) >= 2 * self.width:
+                yield self.directions
         if self.known is not None:
             self._try([self._from_pairs(self.directions, *self.known.T)])
             yield self.directions

@@ -25,15 +25,16 @@ class Transform:
     """
 
     rotation: Floats
-    """(d, d) and orthogonal. Its determinant is -1 if the map mirrors."""
+    """(d, d) and orthogonal, with determinant -1 if the map mirrors. From d to e dimensions, it is (d, e), with
+    orthonormal rows or columns, whichever are fewer."""
     shift: Floats
-    """(d,), added last."""
+    """Added last."""
     scale: float = 1.0
     """The factor from the units of the points to those of their images."""
 
     def __call__(self, points: ArrayLike) -> Floats:
         """Map (n, d) points, or one point of shape (d,)."""
-        matrix, width = as_matrix(points, "points"), len(self.shift)
+        matrix, width = as_matrix(points, "points"), len(self.rotation)
         if width > 1 and matrix.shape == (width, 1) and as_numpy(points).ndim == 1:
             return moved(matrix[:, 0], self)
         if matrix.shape[1] != width:
@@ -41,7 +42,7 @@ class Transform:
         return moved(matrix, self)
 
     def inverse(self) -> "Transform":
-        """The map that goes back."""
+        """The map that goes back. What a map into fewer dimensions left out stays lost."""
         return Transform(self.rotation.T, -self.shift @ self.rotation.T / self.scale, 1 / self.scale)
 
     def then(self, other: "Transform") -> "Transform":
@@ -90,6 +91,7 @@ def fit_pairs(x: Floats, y: Floats, *, reflection: bool, scale: float | tuple[fl
     cross = x.T @ (y - y_centre)
     rotation = polar(cross, reflection)
     if isinstance(scale, tuple):
-        spread = np.vdot(x, x)
+        seen = x @ rotation if x.shape[1] > y.shape[1] else x
+        spread = np.vdot(seen, seen)
         scale = float(np.clip(np.vdot(rotation, cross) / spread if spread else 1.0, *scale))
     return Transform(rotation, y_centre - scale * x_centre @ rotation, scale)

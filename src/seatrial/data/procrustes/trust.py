@@ -3,6 +3,7 @@
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from seatrial.core.wording import count, number
 from seatrial.data.procrustes.axes import Frame, has_shape, robust_centre
@@ -16,10 +17,13 @@ from seatrial.data.procrustes.transform import Floats, middle, moved, squared_no
 
 Doubt = Literal["unclear", "symmetric", "few_rows", "misfit", "contradicted"]
 _MOST_EXCESS = 5
+_FEWEST_CONFIRMED, _FEWEST_TO_CONFIRM = 0.95, 50
 
 
-def find_doubt(search: Search, matching: Matching, tied: bool, seed: int) -> tuple[Doubt, str] | None:
-    """`tied` says that a different map fits as well as the best one."""
+def find_doubt(
+    search: Search, matching: Matching, tied: bool, confirmed: NDArray[np.bool_] | None, seed: int
+) -> tuple[Doubt, str] | None:
+    """`tied` says that a different map fits as well as the best one, and `confirmed` is from `confirmed_pairs`."""
     best = matching.start
     if not search.stands_out(best):
         return "unclear", (
@@ -27,7 +31,22 @@ def find_doubt(search: Search, matching: Matching, tied: bool, seed: int) -> tup
             f"up to 1 and trust needs {search.needed_contrast:.1f}). "
             f"{_why_unclear(search, matching, tied)}{_other_units(search.x, search.y, search.scaled)}"
         )
-    if _fits_by_chance(search, matching, seed):
+    if confirmed is not None:
+        if len(confirmed) < _FEWEST_TO_CONFIRM:  # A row that is left out finds its partner by elimination.
+            return "few_rows", (
+                f"with {count(len(confirmed), 'row')} in so many dimensions, wrong partners fit nearly as well."
+                f"{_other_units(search.x, search.y, search.scaled)}"
+            )
+        if (share := confirmed[matching.kept].mean()) < _FEWEST_CONFIRMED:
+            return "few_rows" if len(search.x) < search.width else "unclear", (
+                f"only {np.floor(100 * share):.0f}% of the pairs are found again by a map that was fitted without "
+                f"them, and trust needs {_FEWEST_CONFIRMED:.0%}. The clouds may have too few rows, or hold partly or "
+                f"wholly different items.{_other_units(search.x, search.y, search.scaled)}"
+            )
+        # Noise alone can make a rough copy a little wider.
+        if units := _other_units(search.x, search.y, search.scaled, ratio=1.5):
+            return "unclear", f"the directions of the rows agree, but their lengths do not.{units}"
+    elif _fits_by_chance(search, matching, seed):
         if units := _other_units(search.x, search.y[matching.partners], search.scaled):
             return "unclear", f"at this scale, a scrambled cloud fits about as well.{units}"
         return "few_rows", (
@@ -119,9 +138,9 @@ def _why_unclear(search: Search, matching: Matching, tied: bool) -> str:
     return "Either the clouds are unrelated, or the noise exceeds the spacing of their points."
 
 
-def _other_units(x: Floats, y: Floats, scaled: bool) -> str:
+def _other_units(x: Floats, y: Floats, scaled: bool, ratio: float = 1.15) -> str:
     narrow, wide = sorted(np.sqrt(middle(squared_norms(cloud - robust_centre(cloud)))) for cloud in (x, y))
-    if scaled or not wide > 1.15 * narrow > 0:
+    if scaled or not wide > ratio * narrow > 0:
         return ""
     return f" One cloud is {number(wide / narrow, 3)} times as wide as the other: is it in other units?"
 
