@@ -96,6 +96,15 @@ def test_the_column_that_moved_is_named(column, value):
     assert [each.name for each in drift.columns if each.p_value < 0.05] == [column]
 
 
+def test_one_new_category_among_many_is_drift():
+    batch, reference = (
+        pd.DataFrame(each).astype(str) for each in np.random.default_rng(0).integers(30, size=(2, 400, 8))
+    )
+    batch.loc[:19, 3] = "new"
+    drift = drift_test(batch, reference)
+    assert (drift.p_value < 0.01, drift.columns[0].name) == (True, "3")
+
+
 def test_columns_that_lost_their_dependence_are_drift():
     rng = np.random.default_rng(0)
     batch, reference = rng.normal(size=(2, 200, 1)) + 0.5 * rng.normal(size=(2, 200, 2))

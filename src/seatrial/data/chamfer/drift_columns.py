@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csc_array
-from scipy.special import ndtri
+from scipy.special import ndtri, rel_entr
 
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import TAIL, Z_95
@@ -66,10 +66,10 @@ class Columns:
         evidence[:numeric] = _standardised(sum(moments, evidence[:numeric]))
         for index, gaps in enumerate(self._pool.gaps):
             if index >= numeric:
-                evidence[index] = _chi_square(self._pool.categories[index - numeric], contrasts)
+                evidence[index] = _by_category(self._pool.categories[index - numeric], contrasts)
             elif gaps.any() or not self._is_wide:
                 bins = np.where(gaps, 0, 1 + np.searchsorted(_BIN_EDGES, self._scores[index]))
-                evidence[index] = np.maximum(evidence[index], _chi_square(bins, contrasts))
+                evidence[index] = np.maximum(evidence[index], _by_category(bins, contrasts))
         return evidence
 
     def drifts(self, p_values: NDArray[np.float64]) -> list[ColumnDrift]:
@@ -122,10 +122,14 @@ def _one_hot(codes: Rows) -> NDArray[np.bool_]:
     return np.unique(axes)[:, None] == axes
 
 
-def _chi_square(codes: Rows, contrasts: Singles) -> NDArray[np.float64]:
+def _by_category(codes: Rows, contrasts: Singles) -> NDArray[np.float64]:
     sizes, rows = np.bincount(codes), len(codes)
     members = csc_array((np.ones(rows, np.float32), codes, np.arange(rows + 1)), shape=(len(sizes), rows))
-    return _standardised((1 / np.maximum(sizes, 1)) @ (members @ contrasts) ** 2)
+    excess, expected = members @ contrasts, sizes[:, None] * -float(contrasts[:, 0].min())
+    # One new category drowns in a chi-square over all of them, so the largest likelihood ratio stands beside it.
+    counts = np.rint(expected + excess)
+    ratios = rel_entr(counts, expected) + rel_entr(sizes[:, None] - counts, sizes[:, None] - expected)
+    return np.maximum(_standardised((1 / np.maximum(sizes, 1)) @ excess**2), _standardised(ratios.max(axis=0)))
 
 
 def _over_spread(values: NDArray[np.floating]) -> NDArray[np.float64]:
