@@ -170,6 +170,19 @@ def test_a_stream_goes_on_from_its_history(sample):
     assert_holds(found, recorded, 1e-3)
 
 
+def test_a_local_certificate_proves_its_radii_for_its_own_rows(sample):
+    from seatrial.io.local_certificates import read_local_certificate
+    from seatrial.io.networks import read_network
+    from seatrial.models.lipschitz import verified_radii
+
+    recorded, network = sample("local-certificate-1"), read_network("network.onnx")
+    for file, radii in recorded["radii"].items():
+        proofs, rows = read_local_certificate(file), np.array(recorded["rows"])
+        assert verified_radii(network, rows, local_certificate=proofs).radius.tolist() == radii
+        with pytest.raises(seatrial.InputError, match="does not prove"):
+            verified_radii(network, rows[::-1], local_certificate=proofs)
+
+
 def test_a_certificate_proves_its_bound_and_no_other_networks(sample):
     from seatrial.io.certificates import read_certificate
     from seatrial.io.networks import read_network
@@ -181,6 +194,16 @@ def test_a_certificate_proves_its_bound_and_no_other_networks(sample):
     assert verify(read_network("network.npz", activation="relu"), certificate)
     assert verify(as_network(weights, activation="relu"), certificate)
     assert not verify(as_network([1.5 * weights[0], *weights[1:]], activation="relu"), certificate)
+
+
+def test_each_kind_of_certificate_for_a_graph_proves_its_bound(sample):
+    from seatrial.io.certificates import read_certificate
+    from seatrial.io.networks import read_network
+    from seatrial.models.lipschitz import verify
+
+    for file, bound in sample("lipschitz-certificate-2").items():
+        assert (certificate := read_certificate(file)).bound == bound
+        assert verify(read_network("network.onnx"), certificate)
 
 
 def test_foam_takes_the_steps_of_an_unbroken_run(sample):
@@ -360,6 +383,11 @@ READERS = [
         "lipschitz-certificate-1",
         "certificate.json",
         command("lipschitz", "network.npz", "--verify", "certificate.json"),
+    ),
+    (
+        "local-certificate-1",
+        "max.safetensors",
+        command("lipschitz", "network.onnx", "--data", "recorded.json", "--verify-radii", "max.safetensors"),
     ),
     ("checkpoint-1", "checkpoint-output-kl.safetensors", lambda _: hardened(read_json("recorded.json")["hardening"])),
     ("knowing-1", "model/knowing.json", answerer),

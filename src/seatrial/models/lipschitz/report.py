@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -169,7 +170,7 @@ def _remedy(bound: LipschitzBound) -> str | None:
     if bound.upper > _WIDE_GAP * bound.lower:
         return (
             "More refinement will not close the gap, which grows with depth. To lower the bound, retrain with weight "
-            "decay or spectral normalisation on the layers with the largest norms."
+            "decay or spectral normalisation on the layers at which it grows most."
         )
     return None
 
@@ -195,15 +196,19 @@ def _growth_figure(bound: LipschitzBound) -> Figure:
 
 
 def _norms_figure(bound: LipschitzBound) -> Figure:
-    norms = [layer.spectral_norm for layer in bound.layers]
-    largest = sorted(sorted(range(len(norms)), key=norms.__getitem__)[-_MOST_BARS:])
+    so_far = pairwise([1.0, *(layer.bound for layer in bound.layers)])
+    growth = [after / before if 0 < before < math.inf > after else 1.0 for before, after in so_far]
+    largest = sorted(sorted(range(len(growth)), key=growth.__getitem__)[-_MOST_BARS:])
     names = [bound.layers[index].name for index in largest]
     return Figure(
         kind="bar",
-        title="Each layer's spectral norm" if len(norms) <= _MOST_BARS else "The largest spectral norms",
-        series=[Series(x=names, y=[norms[index] for index in largest])],
-        y_label="spectral norm",
-        caption="The most that a layer stretches a move by itself, with any scaler or batch norm folded in.",
+        title="What each layer adds" if len(growth) <= _MOST_BARS else "The layers at which the bound grows most",
+        series=[
+            Series(name="growth of the bound", x=names, y=[growth[index] for index in largest]),
+            Series(name="spectral norm", x=names, y=[bound.layers[each].spectral_norm for each in largest], muted=True),
+        ],
+        y_label="factor",
+        caption="The bound after a layer over the bound before it, and the most that the layer stretches a move alone.",
     )
 
 

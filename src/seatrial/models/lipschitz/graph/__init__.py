@@ -1,1 +1,1 @@
-"""The bound for any graph, with convolutions taken by frequency. The proofs are in docs/methods/lipschitz-proofs.md."""
+"""The bound for any graph, with convolutions taken by frequency. The proofs are in docs/lipschitz-proofs.md."""

@@ -137,7 +137,7 @@ class _Reading:
     def __init__(self, graph: Graph, schedule: Schedule):
         self.graph, self.schedule, self.torus = graph, schedule, schedule.torus
         _require(len(self.torus) == len(graph.shape) - 1 and min(self.torus, default=1) > 0)
-        _require(math.prod(self.torus) <= _MOST_POSITIONS)
+        _require(math.prod(self.torus) <= _MOST_POSITIONS and len(self.torus) <= 3)
         self.tensors = {0: self._placed(graph.shape, tuple(int(size > 1) for size in graph.shape[1:]), clean=True)}
 
     def stages(self, certificate: Certificate) -> list[_Checked]:

@@ -236,6 +236,7 @@ class NetworkBuilder:
         size, positions = filters * math.prod(window.outputs), math.prod(window.inputs)
         require_within(size, MAX_NEURONS, where=self.place(name), unit="neurons", remedy="Use a smaller input.")
         require_within(math.prod(window.kernel), 1 << 20, where=self.place(name), unit="taps", remedy="Use fewer.")
+        require_within(len(window.inputs), 3, where=self.place(name), unit="axes", remedy="Use fewer.")
         if not any(isinstance(step, Convolution | MaxPool) for step in self._steps):
             plain = {0}
             for tensor, step in enumerate(self._steps, 1):
