@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 from harness import cpu_timed, print_table, run_parts
-from lipschitz_attacks import least_leads, random_classifier
+from lipschitz_attacks import least_leads, random_cases
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -106,6 +106,7 @@ def mnist(folder):
     file, run = PUBLISHED["2C2F"]
     module = Published(folder / f"Versatility/models/weights_mat/{file}.mat", run)
     module.weights = {key: each.astype(float) for key, each in module.weights.items() if key[0] != "_"}
+    module.precision = nn.Parameter(torch.zeros(1, dtype=torch.float64))  # A module is traced in its parameters' type.
     print_table(COLUMNS, list(measured("2C2F", module, pixels.reshape(-1, 1, 28, 28) / 255, labels, NORMS[:1])))
 
 
@@ -128,17 +129,13 @@ def peer(_):
         seconds, ours = cpu_timed(partial(local_bounds, network, row[None], ball))
         slope = torch.linalg.matrix_norm(torch.func.jacrev(module)(torch.as_tensor(row[None])).view(10, 64), 2)
         rows.append([ball, *bounds, float(ours[0]), float(slope), their_seconds[-1], seconds])
-        print(rows[-1], flush=True)
     print_table(["ball", "CF", "Fast", "Acc", "ours", "slope at the row", "Acc CPU s", "our CPU s"], rows)
     print(f"The global bound is {certify(network).bound:.4g}.")
 
 
 def random_graphs(_, count=300):
     flipped, raised, near, total = 0, 0, 0, 0
-    for seed in range(count):
-        module, shape = random_classifier(seed)
-        network, norm = as_network(module, input_shape=shape), NORMS[seed % 2]
-        rows = np.random.default_rng(seed).normal(size=(2, *shape))
+    for module, network, rows, norm in random_cases(range(count)):
         certificate = certify(network, evaluations=3) if has_global_bound(network) else None
         radii = certified_radii(network, rows, certificate=certificate, norm=norm, local=True)
         checked = verified_radii(network, rows, certificate=certificate, local_certificate=radii.local_certificate)
@@ -149,7 +146,7 @@ def random_graphs(_, count=300):
         flipped, near, total = flipped + inside, near + beyond, total + len(rows)
         raised += len(radii.local_certificate.rows)
     columns = ["graphs", "rows", "raised by local bounds", "flipped inside", "flipped at twice the radius"]
-    print_table(columns, [[count, total, raised, flipped, near]])
+    print_table(columns, [[total // 2, total, raised, flipped, near]])
 
 
 if __name__ == "__main__":

@@ -2,9 +2,26 @@
 
 import math
 
+import numpy as np
 import torch
 from lipschitz_graphs import Maker, random_module
 from torch import nn
+
+from seatrial import InputError
+from seatrial.models.lipschitz import as_network
+
+
+def random_cases(seeds):
+    """For each seed, a module, its network, two rows and a norm. A module that crops all of its input is left out."""
+    for seed in seeds:
+        module, shape = random_classifier(seed)
+        try:
+            network = as_network(module, input_shape=shape)
+        except InputError as error:
+            if "only padding" not in str(error):
+                raise
+            continue
+        yield module, network, np.random.default_rng(seed).normal(size=(2, *shape)), ("euclidean", "max")[seed % 2]
 
 
 def random_classifier(seed, largest=5):

@@ -37,10 +37,7 @@ def attacks(monkeypatch):
 
 def mlp(sizes, activation="relu", seed=0):
     random = np.random.default_rng(seed)
-    weights = [
-        random.normal(size=(after, before)) * (2 / before) ** 0.5
-        for before, after in pairwise(sizes)
-    ]
+    weights = [random.normal(size=(after, before)) * (2 / before) ** 0.5 for before, after in pairwise(sizes)]
     return as_network(weights, biases=[0.3 * random.normal(size=size) for size in sizes[1:]], activation=activation)
 
 
@@ -164,17 +161,14 @@ def test_a_linear_classifiers_radius_in_the_maximum_norm_is_its_lead_over_the_su
 @pytest.mark.parametrize("seeds", [range(9), pytest.param(range(9, 100), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_no_attack_flips_a_row_of_a_random_graph_inside_its_radius(attacks, seeds):
     flipped_beyond = 0
-    for seed in seeds:
-        module, shape = attacks.random_classifier(seed)
-        network, norm = as_network(module, input_shape=shape), NORMS[seed % 2]
-        rows = np.random.default_rng(seed).normal(size=(2, *shape))
+    for module, network, rows, norm in attacks.random_cases(seeds):
         certificate = certify(network, evaluations=2) if radii_module.has_global_bound(network) else None
         radii = certified_radii(network, rows, certificate=certificate, norm=norm)
         reach = np.minimum(radii.radius, 1e6) * (1 - 1e-9)
         twice = np.concatenate([rows, rows]), np.tile(radii.predicted, 2), np.concatenate([reach, 2 * reach])
         inside, beyond = attacks.least_leads(module, *twice, norm, steps=10).reshape(2, 2)
-        assert (inside >= 0).all(), seed
-        assert radii.radius[inside > 1e-6].all(), seed
+        assert (inside >= 0).all(), module
+        assert radii.radius[inside > 1e-6].all(), module
         flipped_beyond += (beyond < 0).sum()
     assert flipped_beyond >= len(seeds) / 3
 

@@ -8,13 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from seatrial.core.arguments import argument
 from seatrial.core.result import Reportable, Result
 from seatrial.models.lipschitz.local.verifier import Norm
 from seatrial.models.lipschitz.lower import steepest_input
 from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
 from seatrial.models.lipschitz.network.steps import Activate, Convolution, Dense, MaxPool, Sum
-from seatrial.models.lipschitz.radii import CertifiedRadii, certified_radii, has_global_bound, item_shape
+from seatrial.models.lipschitz.radii import (
+    CertifiedRadii,
+    certified_radii,
+    has_global_bound,
+    item_shape,
+    refuse_layer_norm,
+)
 from seatrial.models.lipschitz.search import GraphSearch, fitting_threads, search, search_graph
 from seatrial.models.lipschitz.spectrum import spectral_norm
 from seatrial.models.lipschitz.sweep import Chain, scaled_up
@@ -108,7 +115,11 @@ def lipschitz_bound(
             lower, witness = steepest_input(network, rows, seed)
         certificate = replace(best.certificate, stated=network.stated)
         layers, product = _chain_bounds(network, chain, norms, best.so_far)
-    elif labels is not None and not has_global_bound(network):
+    elif not has_global_bound(network):
+        if labels is None:
+            raise refuse_layer_norm(
+                network, f"Give {argument('data')} with labels, for a certified radius around each row."
+            )
         lower, witness = steepest_input(network, rows, seed)
         certificate, used, converged, layers, product = Certificate(math.inf, (), ()), 0, True, (), math.inf
     else:

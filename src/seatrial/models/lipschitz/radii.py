@@ -13,10 +13,10 @@ from seatrial.core.arrays import as_numpy, order_digest
 from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.result import Reportable, Result
-from seatrial.models.lipschitz.graph.plan import require_bounded
 from seatrial.models.lipschitz.leads import lead_bounds, logits_of
 from seatrial.models.lipschitz.local.rows import MAX_BYTES, NORMS, LocalCertificate, LocalRows
 from seatrial.models.lipschitz.local.verifier import Norm
+from seatrial.models.lipschitz.network.builder import refusal
 from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
 from seatrial.models.lipschitz.network.steps import LayerNorm
@@ -96,7 +96,7 @@ def certified_radii(
     network = as_network(network, input_shape=item_shape(network, data))
     if not has_global_bound(network):
         if local is False:
-            require_bounded(network.graph)
+            raise refuse_layer_norm(network, f"Leave out {argument('local', False)}.")
         local = True
     radii = _global_radii(network, data, labels, classes, norm, lambda: certificate or certify(network, seed=seed))
     if local is False:
@@ -135,6 +135,11 @@ def verified_radii(
 
 def has_global_bound(network: Network) -> bool:
     return not any(isinstance(step, LayerNorm) for step in network.graph.steps)
+
+
+def refuse_layer_norm(network: Network, remedy: str) -> InputError:
+    name = next(step.name for step in network.graph.steps if isinstance(step, LayerNorm))
+    return refusal(f'layer "{clipped(name)}"', "over all inputs, a layer norm", f"It has only local bounds. {remedy}")
 
 
 def item_shape(model: Any, data: Any) -> tuple[int, ...] | None:
