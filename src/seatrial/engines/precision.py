@@ -124,8 +124,17 @@ class ShardedAdamW(torch.optim.AdamW):
 def merge_adapters(model: nn.Module) -> None:
     """Add a PEFT model's active adapters to its weights. One layer is widened at a time."""
     for name, layer in _adapted_layers(model):
-        with gathered(layer.get_base_layer()), in_float32(layer.get_base_layer(), name):
+        with gathered(base := layer.get_base_layer()), _in_place(base), in_float32(base, name):
             layer.merge()
+
+
+@contextmanager
+def _in_place(layer: nn.Module) -> Iterator[None]:
+    """New values end up in the weights' old memory. As part of a mapped file it could not be freed."""
+    homes = [(weight, weight.data) for weight in layer.parameters()]
+    yield
+    for weight, home in homes:
+        weight.data = home.copy_(weight.data)
 
 
 @contextmanager
