@@ -91,9 +91,9 @@ def _aurocs(assessment: Assessment) -> Figure:
         return Series.of_estimates(label, list(now), areas)
 
     stages = {
-        "before the update": {name: each.before for name, each in drift.items()},
-        "after, unchanged": {name: each.stale for name, each in drift.items()},
-        "after, fitted anew": {name: each for name, each in now.items() if name in FITTED or name not in drift},
+        "baseline": {name: each.before for name, each in drift.items()},
+        "candidate, unchanged": {name: each.stale for name, each in drift.items()},
+        "candidate, fitted anew": {name: each for name, each in now.items() if name in FITTED or name not in drift},
     }
     return Figure(
         kind="bar",
@@ -117,6 +117,6 @@ def _drift_by_group(assessment: Assessment, update: Update, estimator: str) -> F
         kind="bar",
         title="Where knowledge and self-assessment came apart",
         series=[Series.of(key, names, [each[groups[name]].mean() for name in names]) for key, each in changes.items()],
-        y_label="change in the update",
-        caption=f"Where the two bars of a pair differ, {name_of(estimator, assessment)} did not follow the update.",
+        y_label="candidate less baseline",
+        caption=f"Where the two bars of a pair differ, {name_of(estimator, assessment)} did not follow the answers.",
     )

@@ -47,7 +47,8 @@ def assessment_report(assessment: Assessment, train_with: str) -> Result:
         metrics = _led_by(metrics, "auroc", "ece", "accuracy", *drifted)
         gained, lost = update.counts
         taken = f", and took {_fall(assessment, fallen[0])}" if fallen else ""
-        headline = f"The update gained {count(gained, 'answer')} and lost {lost:,}{taken}; the model now {now}."
+        moved = f"gained {count(gained, 'answer')} and lost {lost:,}{taken}"
+        headline = f"Against the baseline, the candidate {moved}; it {now}."
     return Result(
         headline=headline,
         metrics=metrics,
