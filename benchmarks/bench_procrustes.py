@@ -2,20 +2,23 @@
 
 Column i of a Gaussian cloud has variance i^-exponent. Noise is a multiple of the root mean variance of a column.
 `shapes` and `clutter` read DATA/shapes: spot, fish, koala, boot, wingnut and torus of github.com/odedstein/meshes.
+`encoders` embeds sentences from DATA/text.
 """
 
 import itertools
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import peak_memory, print_table, run_parts, timed
+from harness import cpu_timed, peak_memory, print_table, run_parts, timed
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from scipy.stats import ortho_group
+from sentence_embeddings import MINILM, MPNET, embeddings
 
 from seatrial.core.errors import SeatrialWarning
 from seatrial.data.procrustes import align
@@ -307,7 +310,73 @@ def repetitive(_: Path) -> None:
     print_table(["family", "runs", "trusted and right", "trusted and wrong", "doubted"], rows)
 
 
+def encoders(data):
+    """MiniLM's 384 dimensions against MPNet's 768, shuffled and with no pairs."""
+    articles, plays = data / "text" / "wikitext2-test.txt", data / "text" / "tinyshakespeare.txt"
+    texts = {
+        "Wikipedia": (embeddings(articles, MINILM, 4000)[:2000], embeddings(articles, MPNET, 2000)),
+        "Shakespeare": (embeddings(plays, MINILM, 2000)[:1000], embeddings(plays, MPNET, 1000)),
+    }
+    table = []
+    for name, rows, strays, seeds in [
+        ("Wikipedia", 1000, 0, 3),
+        ("Shakespeare", 1000, 0, 1),
+        ("Shakespeare", 500, 0, 3),
+        ("Wikipedia", 200, 0, 3),
+        ("Wikipedia", 800, 24, 2),
+        ("Shakespeare", 500, 100, 2),
+        ("Shakespeare", 500, 500, 2),
+        ("Shakespeare", 60, 60, 10),
+    ]:
+        (x, y), runs = texts[name], []
+        for seed in range(100, 100 + seeds):
+            random = np.random.default_rng(seed)
+            order = random.permutation(len(x))
+            ours, theirs, new = order[:rows], random.permutation(order[strays : rows + strays]), order[rows + strays :]
+            seconds, fit = cpu_timed(partial(align, x[ours], y[theirs], jobs=1))
+            wrong = theirs[fit.matching] != ours
+            found = cdist(fit.transform(x[new]), y[new], "cosine").argmin(axis=1) if len(new) >= 500 else None
+            new_right = np.nan if found is None else right(found, np.arange(len(new)))
+            runs.append(
+                [100 - 100 * wrong.mean(), fit.trusted, (wrong & ~fit.outliers).sum() * fit.trusted, new_right, seconds]
+            )
+        matched, trusted, unmarked, new_right, seconds = np.array(runs).T
+        cells = [
+            matched.min(),
+            matched.max(),
+            f"{trusted.sum():.0f} of {seeds}",
+            int(unmarked.sum()),
+            new_right.min(),
+            seconds.mean(),
+        ]
+        table.append([name, rows, strays, *cells])
+    print_table(
+        [
+            "text",
+            "rows",
+            "without a partner",
+            "% right: worst",
+            "best",
+            "trusted",
+            "trusted, wrong and no outlier",
+            "% of new rows right",
+            "CPU s",
+        ],
+        table,
+    )
+    x, y = (each[:1000].astype(float) for each in texts["Wikipedia"])
+    order = np.random.default_rng(0).permutation(1000)
+    for metric in ("sqeuclidean", "euclidean", "cosine"):
+        seconds, matching = cpu_timed(
+            partial(gromov_wasserstein, x - x.mean(axis=0), y[order] - y.mean(axis=0), metric)
+        )
+        print(
+            f"Gromov-Wasserstein, {metric}, 1,000 rows: {right(order[matching], np.arange(1000))}% in {seconds:.1f} s"
+        )
+
+
 if __name__ == "__main__":
     run_parts(
-        __doc__, {part.__name__: part for part in (peers, recovery, large, shapes, clutter, unrelated, repetitive)}
+        __doc__,
+        {part.__name__: part for part in (peers, recovery, large, shapes, clutter, unrelated, repetitive, encoders)},
     )

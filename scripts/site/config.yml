@@ -53,6 +53,7 @@ nav:
       - Models:
           - shap: methods/shap.md
           - lipschitz: methods/lipschitz.md
+          - lipschitz radii: methods/lipschitz-radii.md
           - margin: methods/margin.md
           - fare: methods/fare.md
           - metrics: methods/metrics.md
@@ -119,6 +120,7 @@ extra:
     - seatrial.io.conversations
     - seatrial.io.detectors
     - seatrial.io.images
+    - seatrial.io.local_certificates
     - seatrial.io.networks
     - seatrial.io.questions
     - seatrial.io.routers
