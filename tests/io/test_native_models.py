@@ -158,6 +158,12 @@ def test_lightgbm_tells_categories_from_numbers_that_it_split_as_categories():
     assert_predicts_as(theirs, frame, "model.txt")
 
 
+def test_a_stray_word_among_lightgbm_s_numbers_is_named():
+    lightgbm.LGBMClassifier(**LIGHTGBM).fit(TYPED, TWO).booster_.save_model("model.txt")
+    with pytest.raises(InputError, match=r"visits.*twice"):
+        opened("model.txt", PLAIN.assign(visits=["twice", *PLAIN["visits"][1:]]))
+
+
 def test_classes_that_a_file_only_numbers_can_be_named():
     theirs = lightgbm.LGBMClassifier(**LIGHTGBM).fit(TYPED, np.array(["bad", "fair", "good"])[THREE])
     theirs.booster_.save_model("model.txt")

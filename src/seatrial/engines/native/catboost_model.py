@@ -15,8 +15,8 @@ from seatrial.core.errors import InputError, listing
 from seatrial.engines.categories import Column
 from seatrial.engines.native.base import Floats, NativeModel, as_numbers, span_of_splits
 
-_USUAL_FILLS = ("", "nan", "NaN", "NA", "N/A", "<NA>", "None", "none", "null", "NULL", "?", "-1", "-999")
-_USUAL_FILLS += ("missing", "Missing", "MISSING", "__missing__", "unknown", "Unknown", "UNKNOWN")
+_USUAL_FILLS = ["", "nan", "NaN", "NA", "N/A", "<NA>", "None", "none", "null", "NULL", "?", "-1", "-999"]
+_USUAL_FILLS += ["missing", "Missing", "MISSING", "__missing__", "unknown", "Unknown", "UNKNOWN"]
 UNSEEN = "a category that no table has"
 
 

@@ -38,7 +38,8 @@ class LightGBMModel(NativeModel):
         typed = {at for at, dtype in enumerate(table.dtypes) if isinstance(dtype, pd.CategoricalDtype)}
         texts = {at for at, dtype in enumerate(table.dtypes) if dtype.kind == "O"}
         split = self._split_as_categories
-        for chosen in (set(self.categories), typed, texts | split | self._declared, texts | split, texts):
+        # The last fits only where a stray word made numbers text, which is then refused by its cell.
+        for chosen in (set(self.categories), typed, texts | split | self._declared, texts | split, texts, split):
             if len(chosen) == len(self._lists):
                 listed = dict(zip(sorted(chosen), self._lists, strict=True))
                 if all(self._ranges[at]["max_value"] < len(listed[at]) for at in chosen & self._ranges.keys()):

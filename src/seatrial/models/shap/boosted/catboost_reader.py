@@ -53,7 +53,7 @@ class _Splits:
         self.column = {each["feature_index"]: each["flat_feature_index"] for each in categorical}
         known = {each["value"]: each["hash"] for each in features.get("cat_features_hash") or ()}
         self.hashes = {at: np.array([known[text] for text in texts]).astype(np.int32) for at, texts in levels.items()}
-        self.listed = [
+        self.listed: list[tuple[Any, ...]] = [
             *(
                 (self._threshold, index, border)
                 for index, each in self.numbers.items()
@@ -164,4 +164,4 @@ def _looked_up(table: NDArray[Any], levels: Floats) -> NDArray[Any]:
 
 
 def _offset(terms: list[tuple[Any, int]], values: Floats) -> Indices:
-    return sum(position(values) * stride for position, stride in terms)
+    return np.sum([position(values) * stride for position, stride in terms], axis=0)

@@ -137,10 +137,11 @@ class Ensemble:
         )
 
         def solve(row: int) -> Floats:
-            return sum(
+            parts = (
                 weights[others] @ self._solve(points, len(background) + row, others, outputs[row], masks)[1]
                 for others in pieces
             )
+            return sum(parts, np.zeros(1))
 
         return np.array(thread_map(solve, range(len(rows)), jobs=self.jobs))
 
@@ -234,7 +235,7 @@ def _merged(digests: Any, weights: Floats) -> tuple[Indices, Floats]:
     kind, distinct = pd.factorize(digests)
     rows = np.empty(len(distinct), np.intp)
     rows[kind] = np.arange(len(kind))
-    return rows, np.bincount(kind, weights)
+    return rows, np.bincount(kind, weights).astype(np.float64)
 
 
 def _nodes(forest: Forest, splitter: Splitter) -> Nodes:

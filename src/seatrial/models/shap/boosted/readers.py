@@ -88,7 +88,8 @@ def _onnx(model: OnnxModel) -> Forest:
         *(stored[f"{leaf}_{each}"] for each in ("treeids", "nodeids", "ids", "weights")), strict=True
     ):
         weights[tree, group][node] += weight
-    index, roots = {}, {}
+    index: dict[tuple[int, int], int] = {}
+    roots: dict[int, int] = {}
     for at, (tree, node) in enumerate(zip(stored["nodes_treeids"], stored["nodes_nodeids"], strict=True)):
         index[tree, node] = at
         roots.setdefault(tree, at)
