@@ -97,6 +97,9 @@ def test_a_tournament_of_relus_is_torchs_max_pool(window):
 @pytest.mark.parametrize("activation", ["relu", "tanh", "gelu"])
 def test_no_point_of_the_plane_within_a_local_radius_has_another_class(norm, activation):
     network, rows = mlp((2, 10, 10, 10, 3), activation, seed=1), np.random.default_rng(0).normal(size=(8, 2))
+    *hidden, last = network.layers
+    # So that the classes' boundaries pass among the rows.
+    network = replace(network, layers=(*hidden, replace(last, bias=last.bias - network(rows).mean(axis=0))))
     radii = certified_radii(network, rows, norm=norm, certificate=certify(network, refine=False))
 
     def keeps_its_class(reach):
@@ -104,7 +107,7 @@ def test_no_point_of_the_plane_within_a_local_radius_has_another_class(norm, act
         return (scores.argmax(axis=2) == radii.predicted[:, None]).all(axis=1)
 
     assert keeps_its_class(radii.radius).all()
-    assert not keeps_its_class(5 * radii.radius).all()
+    assert not keeps_its_class(1.5 * radii.radius).all()
     assert (radii.radius >= radii.global_radius).all()
     assert np.median(radii.radius / radii.global_radius) > 2
 

@@ -159,7 +159,7 @@ def _read_data(options: LipschitzOptions, network: "Network") -> tuple[Any, Any]
     from seatrial.io.networks.images import holds_images, read_images
     from seatrial.io.networks.read import read_rows
 
-    if not (options.data and holds_images(options.data)):
+    if not (options.data and holds_images(options.data, options.sheet)):
         rows, labels = read_rows(options.data, options.table_format(), network, options.target, options.drop)
         remedy = "Name their column with --target."
     elif options.mean:
@@ -199,7 +199,7 @@ def demo(folder: Path, seed: int) -> LipschitzOptions:
 
     model, rows = make_digit_classifier(seed)
     skops.io.dump(model, folder / "digits.skops")
-    rows.to_csv(folder / "digits.csv", index=False)
+    rows[:150].to_csv(folder / "digits.csv", index=False)
     return LipschitzOptions(network=folder / "digits.skops", data=folder / "digits.csv", target="digit", radius=0.25)
 
 

@@ -17,9 +17,10 @@ from seatrial.models.lipschitz.network.layers import Network
 _FEWER = "Give a sample of the images."
 
 
-def holds_images(path: Path) -> bool:
-    """Whether this is a folder, or an NPY or NPZ file with an array of three axes or more."""
-    return path.is_dir() or (path.is_file() and any(len(shape) > 2 for shape in _shapes(path).values()))
+def holds_images(path: Path, sheet: str | None) -> bool:
+    """Whether this is a folder, or an NPY or NPZ file whose array `sheet`, or any, has three axes or more."""
+    shapes = _shapes(path) if path.is_file() else {}
+    return path.is_dir() or any(len(shape) > 2 for key, shape in shapes.items() if sheet not in shapes or key == sheet)
 
 
 def read_images(
