@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-SLOW = {"lipschitz", "margin", "multiview", "procrustes", "routing", "shap", "suite"}
+SLOW = {"lipschitz", "lipschitz-radii", "margin", "multiview", "procrustes", "routing", "shap", "suite"}
 BLOCK = re.compile(r"(<!-- not run[^\n]*\n)?^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
