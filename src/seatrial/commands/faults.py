@@ -97,7 +97,7 @@ class MeasureOptions(FaultOptions):
     """Windows or examples in one pass. It changes the memory and the speed, and not the result."""
 
 
-class HardenOptions(FaultOptions, TrainingOptions, TuningOptions, SavingOptions):  # type: ignore[misc]
+class HardenOptions(FaultOptions, TrainingOptions, TuningOptions, SavingOptions):
     """Trains the model under faults, and measures it on held-out data before and after, with the same faults."""
 
     held_out: Path | None = None
@@ -172,6 +172,7 @@ def measure(options: MeasureOptions) -> Result:
 
 
 def harden(options: HardenOptions) -> Result:
+    from seatrial.engines.placement import is_quantized
     from seatrial.engines.pretrained import save_language_model
     from seatrial.models.faults import harden_and_measure
 
@@ -179,6 +180,10 @@ def harden(options: HardenOptions) -> Result:
     options.protect_inputs(MODEL)
     texts = zip(options.split_names(), options.read_split(), strict=True) if options.text else ()
     model, tokenizer = _load(options, *options.placement(options.dtype))
+    if options.data and is_quantized(model):  # It would be saved as an adapter, which `measure` could not load.
+        raise InputError(
+            "a quantized classifier cannot be hardened.\nGive its unquantized weights, without --quantize."
+        )
     if options.data:
         training, held_out = _split(options, model, tokenizer, options.data)
     else:

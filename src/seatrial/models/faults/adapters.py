@@ -9,13 +9,12 @@ from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError
 from seatrial.models.faults.sites import find_sites
 
-_EXPERT_LAYER = re.compile(r"\.((gate|up|down)_proj|gate|w[123])$")
-"""Beside fused experts, PEFT takes a layer of such a name to mean the experts' own matrices too."""
-
 
 def adapter_for(model: nn.Module, rank: int) -> Any:
     """A `LoraConfig` for every site that is a layer of its own. A grouped convolution is too thin for one."""
     from peft import LoraConfig
+
+    from seatrial.engines.tuning import EXPERT_NAMES
 
     every = find_sites(model)
     sites = [
@@ -24,7 +23,8 @@ def adapter_for(model: nn.Module, rank: int) -> Any:
         if site.runner is site.layer and not site.parameter and getattr(site.base, "groups", 1) == 1
     ]
     if any(site.parameter for site in every):
-        sites = [site for site in sites if not _EXPERT_LAYER.search(site.name)]
+        # Beside fused experts, PEFT takes a layer of such a name to mean the experts' own matrices too.
+        sites = [site for site in sites if not site.name.endswith(EXPERT_NAMES)]
     if not sites:
         raise InputError(f"the model has no layer that takes an adapter.\nLeave {argument('lora_rank')} out.")
     # In a list, PEFT would take each name for a suffix.

@@ -288,6 +288,7 @@ def harden_and_measure(
         if run or isinstance(error, UnchangedError):
             _discard(files.values())
         raise
+    assert run is not None
     return Hardening(before, after, run, rivals, cosines, harm, is_kept, list(files.values()) * is_kept)
 
 

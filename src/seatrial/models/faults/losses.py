@@ -33,7 +33,7 @@ def mean_of(term: Term, targets: Tensor, *logits: Tensor) -> Tensor:
     >>> round(mean_of(cross_entropy, torch.tensor([[3, NO_TARGET]]), logits).exp().item())
     4
     """
-    mean: Tensor = _Sliced.apply(term, targets.flatten(), *(each.flatten(0, 1) for each in logits))  # type: ignore[no-untyped-call]
+    mean: Tensor = _Sliced.apply(term, targets.flatten(), *(each.flatten(0, 1) for each in logits))
     return mean
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from seatrial.engines.language import (
 from seatrial.engines.precision import fingerprint
 from seatrial.models.faults.examples import LABELS, Examples, Row
 
-Data = ArrayLike | Tensor | Examples
+Data: TypeAlias = ArrayLike | Tensor | Examples
 NO_TARGET = -100
 USUAL_WINDOWS = 64
 _WAITING_BATCHES, _SEARCHED, _PROBED = 32, 4096, 4
