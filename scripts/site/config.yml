@@ -81,6 +81,7 @@ nav:
   - Project:
       - CHANGELOG.md
       - formats.md
+      - lipschitz-proofs.md
       - architecture.md
 
 extra:

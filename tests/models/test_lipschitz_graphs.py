@@ -237,7 +237,8 @@ def test_scaled_weights_scale_the_bound(scale):
     module, network = small_cnn()
     bound = certify(network, evaluations=10).bound
     module[0].weight.data *= scale
-    assert verify(network := as_network(module, input_shape=(1, 6, 6)), proof := certify(network, evaluations=10))
+    network = as_network(module, input_shape=(1, 6, 6))
+    assert verify(network, proof := certify(network, evaluations=10))
     # A sweep holds squares, which overflow first.
     assert proof.bound == pytest.approx(scale * bound if scale < 1e150 else math.inf, rel=0.05, abs=0)
 
@@ -261,6 +262,8 @@ def test_report_shows_the_layer_at_which_the_bound_grows():
     assert [each.name for each in bound.layers] == ["0", "2", "3", "5"]
     assert np.argmax(np.diff(np.log(so_far))) == 2
     assert bound.lower <= bound.upper == so_far[-1] < bound.product
+    bars = bound.report().figures[-1].series[0]
+    assert (bars.label, bars.x[np.argmax(bars.y)]) == ("growth of the bound", "3: 3")
 
 
 def test_a_layer_norm_and_a_state_too_large_for_memory_are_refused():

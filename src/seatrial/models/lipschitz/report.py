@@ -199,16 +199,17 @@ def _norms_figure(bound: LipschitzBound) -> Figure:
     so_far = pairwise([1.0, *(layer.bound for layer in bound.layers)])
     growth = [after / before if 0 < before < math.inf > after else 1.0 for before, after in so_far]
     largest = sorted(sorted(range(len(growth)), key=growth.__getitem__)[-_MOST_BARS:])
-    names = [bound.layers[index].name for index in largest]
+    # A name can repeat, and the number is that in the figure before.
+    names = [f"{index + 1}: {bound.layers[index].name}" for index in largest]
     return Figure(
         kind="bar",
         title="What each layer adds" if len(growth) <= _MOST_BARS else "The layers at which the bound grows most",
         series=[
-            Series(name="growth of the bound", x=names, y=[growth[index] for index in largest]),
-            Series(name="spectral norm", x=names, y=[bound.layers[each].spectral_norm for each in largest], muted=True),
+            Series(label="growth of the bound", x=names, y=[growth[index] for index in largest]),
+            Series(label="spectral norm", x=names, y=[bound.layers[k].spectral_norm for k in largest], muted=True),
         ],
         y_label="factor",
-        caption="The bound after a layer over the bound before it, and the most that the layer stretches a move alone.",
+        caption="The bound after a layer and any sum that it enters, over the bound before; and the layer's own norm.",
     )
 
 
