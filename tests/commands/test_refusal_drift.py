@@ -188,7 +188,7 @@ def test_curve_and_scores_do_not_depend_on_batches_or_jobs(rehearse, jobs):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ((), "either --tuned"),
+        (("--curve",), "work on pairs"),
         (("--tuned", "new", "--pairs", "p"), "either --tuned"),
         (("--tuned", "new", "--curve"), "work on pairs"),
         (("--pairs", "p", "--mix", 2), "--compare mixed"),

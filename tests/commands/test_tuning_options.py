@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,12 +15,14 @@ from safetensors.torch import load_file
 from seatrial.cli import main
 from seatrial.commands import registry
 from seatrial.commands.training import TUNING, TuningOptions
-from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
+from seatrial.core.chat import Example
+from seatrial.datasets.tiny_chat import chat_tokenizer, teach, tiny_chat_model
 from seatrial.engines import training, training_memory
 from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.sharding import local
 from seatrial.io.records import write_records
+from seatrial.llm.knowing import recipe
 
 REWARDS = """
 import os
@@ -37,13 +40,14 @@ COMMANDS = {
     "--transfer-episodes 0 --steps 4 --batch-size 3 --learning-rate 0.01 --keep-worse",
     "fpo": "--model start --prompts prompts.txt --held-out held.txt --reward-model words --rounds 2 --reply-tokens 6 "
     "--warm-up 2 --candidates 3 --batch-size 3 --oracle python:rewards.py:long --learning-rate 0.01 --keep-worse",
-    "mora": "start --prompts prompts.txt --held-out held.txt --train --reward python:rewards.py:long --reward "
+    "mora": "brief --prompts prompts.txt --held-out held.txt --train --reward python:rewards.py:long --reward "
     "python:rewards.py:varied --judge phrases --samples 3 --reply-tokens 12 --steps 4 --batch-size 3 --rewrite none "
     "--no-front --learning-rate 0.003 --keep-worse",
     "refusal-drift": f"assistant {POLICY} --pairs pairs.jsonl --method anchored --compare sft --steps 2 --batch-size 3",
     "fail-closed harden": f"assistant {POLICY} --search-steps 2 --directions 1 --restarts 1 --rounds 3 --steps 2 "
     "--batch-size 7 --train-prompts 12 --learning-rate 1e-5",
     "knowing train": "facts/model --questions facts/q.jsonl --knowledge-epochs 1 --feeling-epochs 1 --states 2 "
+    "--knowledge-rate 0.002 --feeling-rate 0.001 "
     "--policy-steps 2 --reply-tokens 3 --batch-size 14 --compare probe --prompts-at-once 128 --keep-worse",
 }
 QUICK = "confirmation-bias distill"
@@ -68,7 +72,9 @@ def watched(stop_after=None):
 
 
 def trained(name, out, flags="", stop_after=None):
-    with watched(stop_after) as (losses, shares):
+    # At a tiny model's usual rate of 0.01, AdamW doubles a difference in rounding with every step.
+    calm = replace(recipe._TINY, policy=recipe.Stage(16, 1e-3, 4, 64))
+    with watched(stop_after) as (losses, shares), mock.patch.object(recipe, "_TINY", calm):
         status = main([*name.split(), *COMMANDS[name].split(), *flags.split(), "--out", out, "--quiet"])
     return {"status": status, "losses": losses, "shares": shares}
 
@@ -100,6 +106,10 @@ def prepare(folder, request, monkeypatch):
     monkeypatch.chdir(folder)
 
     def write(name):
+        if "brief" in COMMANDS[name] and not Path("brief").exists():  # Its replies end, and differ.
+            model, replies = LocalModel.load("start"), ["me", "ask me", "me ask me", "ask"]
+            teach(model, [Example(f"ask {n}", each) for n in range(8) for each in replies], steps=40, rate=0.02)
+            save_language_model(model.model, model.tokenizer, folder / "brief")
         if "assistant" in COMMANDS[name] and not Path("assistant").exists():
             from seatrial.datasets import make_helpful_pairs
 
@@ -230,7 +240,7 @@ SUITE = """
 [[check]]
 id = "tune"
 command = "mora"
-model = "start"
+model = "brief"
 prompts = "prompts.txt"
 held_out = "held.txt"
 reward = ["python:rewards.py:long", "python:crashing.py:varied"]
@@ -284,7 +294,9 @@ def assert_as_in_one_process(plain, torchrun, cases):
         assert (first["status"], second["status"]) == (0, 0), out
         assert first["losses"] == second["losses"] == pytest.approx(losses, rel=tolerance, abs=1e-5), out
         assert first["shares"][-1] == pytest.approx(0.5 if "--shard" in how else 1, abs=0.02), out
-        assert {each.name for each in Path(out).iterdir()} == {each.name for each in Path(whole).iterdir()}, out
+        # An interrupted run's episodes are kept on purpose.
+        files = {each.name for each in Path(out).iterdir() if not each.name.startswith("unfinished-")}
+        assert files == {each.name for each in Path(whole).iterdir()}, out
         if "bfloat16" not in what:
             assert metrics(out) == pytest.approx(metrics(whole), rel=0.01, abs=1e-3), out
             torch.testing.assert_close(saved(out), saved(whole), rtol=0, atol=5e-3)
@@ -297,7 +309,12 @@ def test_two_processes_under_fsdp2_give_one_processs_losses(plain, torchrun):
 @pytest.mark.slow
 def test_every_command_gives_one_processs_losses_in_two(plain, torchrun):
     cases = [(name, "", "--shard --micro-batch 2 --activation-checkpointing") for name in COMMANDS if name != QUICK]
-    cases += [
+    assert_as_in_one_process(plain, torchrun, cases)
+
+
+@pytest.mark.slow
+def test_adapters_all_weights_bfloat16_and_a_resume_give_one_processs_losses_in_two(plain, torchrun):
+    cases = [
         ("fail-closed harden", "--lora-rank 2", "--shard"),
         ("fpo", "--full-fine-tuning", "--shard"),
         ("mora", "", "--micro-batch 1"),

@@ -350,7 +350,7 @@ def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(cou
     assert said(again.original_before) != said(found.final("random").original)
 
 
-def instant_dpo(model, pairs, config, beta, label):
+def instant_dpo(model, pairs, config, beta, label, checkpoints=None):
     for weight in model.model.parameters():
         weight.data += 1e-4 * weight.requires_grad
     return [0.7] * config.steps
