@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9]*(?:-[a-z0-9]+)*(?![\w-])")
 OTHER_PROGRAMS = {
     "Flower": "--insecure --isolation --ssl-ca-certfile --ssl-certfile --ssl-keyfile --superexec-auth-secret-file",
+    "hf": "--repo-type",
     "lm-eval and Inspect": "--limit --samples",
     "pip": "--index-url --no-deps",
     "ray": "--head",
