@@ -44,6 +44,7 @@ nav:
       - points.md
       - drift.md
       - language-models.md
+      - large-models.md
       - training.md
       - federation.md
       - proxy.md
@@ -53,7 +54,7 @@ nav:
       - Models:
           - shap: methods/shap.md
           - lipschitz: methods/lipschitz.md
-          - lipschitz radii: methods/lipschitz-radii.md
+          - lipschitz radii: lipschitz-radii.md
           - margin: methods/margin.md
           - fare: methods/fare.md
           - metrics: methods/metrics.md

@@ -1,6 +1,6 @@
 """What an activation or a layer norm can do on a ball: a linear map, and a rest that is bounded by its input's move.
 
-Each rule is proved in docs/methods/lipschitz-radii.md.
+Each rule is proved in docs/lipschitz-radii.md.
 """
 
 import math

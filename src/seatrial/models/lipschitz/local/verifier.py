@@ -1,7 +1,7 @@
 """The proof of a bound on a ball, from multipliers that it does not trust, with an allowance for every rounding.
 
 For each move of the input inside the ball there is one vector w, no longer than the move, such that every tensor moves
-by w @ generators, give or take `error` times the input's move. docs/methods/lipschitz-radii.md shows that each step
+by w @ generators, give or take `error` times the input's move. docs/lipschitz-radii.md shows that each step
 keeps this true. The search shares only the sectors and the steps' own arithmetic with this module.
 """
 
