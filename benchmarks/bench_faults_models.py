@@ -33,13 +33,12 @@ def run(*words: object) -> None:
 def resnet(data: Path) -> None:
     measure = ["measure", RESNET, "--data", data / "classifiers" / "imagenet", "--site-windows", 0, "--sweep", 0.005]
     run(*measure, "--examples", 100)
-    for repair in ([], ["--checksums", "strip"]):
-        run(*measure, "--examples", 40, "--rate", 0.005, "--kind", "bitflip", *repair)
+    run(*measure, "--examples", 20, "--rate", 0.005, "--kind", "bitflip", "--checksums", "strip")
 
 
 def distilbert(data: Path) -> None:
     files = ["--data", data / "classifiers" / "sst2-train.tsv", "--held-out", data / "classifiers" / "sst2-dev.tsv"]
-    how = "--rate 0.2 --sweep 0.2 --site-windows 0 --examples 300 --lora-rank 8 --steps 40 --batch-size 4"
+    how = "--rate 0.2 --sweep 0.2 --site-windows 0 --examples 200 --lora-rank 8 --steps 30 --batch-size 4"
     run("harden", DISTILBERT, *files, *how.split())
 
 
