@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,10 @@ import pandas as pd
 from harness import run_parts
 
 import seatrial
+from seatrial.suite.baseline import compare
+from seatrial.suite.execute import execute
+from seatrial.suite.file import read_suite
+from seatrial.suite.gate import judge
 
 FILES = {"XGBoost": "model.json", "LightGBM": "model.txt", "CatBoost": "model.cbm"}
 GROUP, LATER_FEATURE = ("workclass", "Federal-gov"), "capital_loss"
@@ -49,19 +54,20 @@ class Release:
         if self.library == "XGBoost":
             from xgboost import XGBClassifier
 
-            return XGBClassifier(enable_categorical=True, **settings)
+            return XGBClassifier(enable_categorical=True, n_jobs=1, **settings)
         if self.library == "LightGBM":
             from lightgbm import LGBMClassifier
 
-            return LGBMClassifier(verbose=-1, subsample_freq=1, **settings)
+            return LGBMClassifier(verbose=-1, subsample_freq=1, n_jobs=1, **settings)
         from catboost import CatBoostClassifier
 
-        return CatBoostClassifier(200, cat_features=text, verbose=0, allow_writing_files=False, **settings)
+        settings |= {"verbose": 0, "allow_writing_files": False, "thread_count": 1}
+        return CatBoostClassifier(200, cat_features=text, **settings)
 
     def train_worse(self, before: float) -> float:
         """Relabels more and more of the group's training rows, until it has lost 15 points."""
         luck = np.random.default_rng(0).random(len(self.labels))
-        for share in np.arange(0.4, 1, 0.05):
+        for share in np.arange(0.45, 1, 0.05):
             if (loss := before - self.train(labels=self.labels ^ (self.in_group & (luck < share)))) >= 0.15:
                 break
         return loss
@@ -88,6 +94,16 @@ class Release:
         assert bool(failed) == bool(status)
         return seconds, [gate.message for check in failed for gate in check.gates if gate.status != "passed"]
 
+    def missed(self) -> list[str]:
+        """As `gate`, in this process, which spares each check its imports."""
+        baseline, outcomes = seatrial.load(self.folder / "first"), []
+        for check in read_suite(self.folder / "seatrial.toml", {}).checks:
+            if not check.advisory:
+                result, command = execute(check.entry, check.options()), check.entry.load()
+                comparison = compare(check.id, result, baseline, command)
+                outcomes.append(judge(check.id, "", command, result, check.thresholds, check.allowances, comparison))
+        return [gate.message for check in outcomes for gate in check.gates if gate.status != "passed"]
+
 
 def releases(library: str, data: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
@@ -99,11 +115,11 @@ def releases(library: str, data: Path) -> None:
         print(f"init and two checks: {started + seconds:.0f} s, {spent:.0f} CPU s")
         print(f"A loss of {loss:.3f} in {size} rows:", *in_group or ["passes"], sep="\n  ")
         release.train(without=())
-        print("A new feature:", *release.gate()[1] or ["passes"], sep="\n  ", flush=True)
+        print("A new feature:", *release.missed() or ["passes"], sep="\n  ", flush=True)
         passed = 0
         for seed in RETRAININGS:
             release.train(seed=seed)
-            missed = release.gate()[1]
+            missed = release.missed()
             passed += not missed
             print(f"Seed {seed}:", *missed or ["passes"], flush=True)
         print(f"{passed} of {len(RETRAININGS)} retrainings pass.")
@@ -115,4 +131,5 @@ def children_seconds() -> float:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", seatrial.SeatrialWarning)
     run_parts(__doc__, {library: partial(releases, library) for library in FILES})

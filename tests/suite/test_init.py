@@ -32,7 +32,7 @@ def customers(seed, rows=4000):
 def save(name="model.txt", *, seed=0, without="calls", spoilt=None, learner=LGBMClassifier, inverted=False):
     table, amount = customers(1)
     target = amount if learner is LGBMRegressor else (amount > 0) ^ (table.region == spoilt) ^ inverted
-    model = learner(n_estimators=30, subsample=0.8, subsample_freq=1, random_state=seed, verbose=-1)
+    model = learner(n_estimators=30, subsample=0.8, subsample_freq=1, random_state=seed, n_jobs=1, verbose=-1)
     model.fit(table.drop(columns=without), target).booster_.save_model(name)
 
 
