@@ -120,7 +120,7 @@ def test_a_silent_model_passes_no_gate(served):
         ((*BOTH, "--reward", "contains:anwser"), 'Did you mean "answer"'),
         ((*BOTH, "--bar", "shrot=1"), 'Did you mean "short"'),
         ((*BOTH, "--weight", "short=nan"), "expected a number"),
-        ((*BOTH, "--lora-rank", 4, "--full-fine-tuning"), "trains no adapter"),
+        ((*BOTH, "--lora-rank", 4, "--full-fine-tuning"), "is for an adapter"),
         ((*BOTH, "--min-passes", 3), "--min-passes must be from 1 to 2"),
         ((*BOTH, "--train"), "needs the model's weights"),
         ((*BOTH, "--compare", "dpo"), "--train"),

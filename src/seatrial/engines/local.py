@@ -163,7 +163,8 @@ class LocalModel(ChatModel):
     def _padded(self, rows: Sequence[Tokens]) -> dict[str, Tensor]:
         """The model's inputs, padded on the left, so that every row ends in the last column."""
         self.require_fit(width := max(map(len, rows)))
-        ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows], device=self.device)
+        # Not with the padding token, whose embedding may be zero: Gemma 3n then has no finite gradient.
+        ids = torch.tensor([[*row[:1]] * (width - len(row)) + list(row) for row in rows], device=self.device)
         mask = (torch.arange(width) >= torch.tensor([width - len(row) for row in rows])[:, None]).long().to(ids.device)
         return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
 

@@ -225,8 +225,8 @@ def _with_towers(model: Any, source: Source) -> Any:
         whole, account = AutoModelForImageTextToText.from_pretrained(source.name, config=bare, dtype="auto", **safely)
     if account["missing_keys"]:  # The checkpoint had no tower either.
         return model
-    if not is_quantized(model):
-        whole.to(model.dtype)
+    for weight in () if is_quantized(model) else whole.parameters():  # Not the buffers: Llama 4's are complex.
+        weight.data = weight.data.to(model.dtype)
     decoder = whole.get_decoder()
     path = next(name for name, each in whole.named_modules() if each is decoder)
     whole.set_submodule(path, model if type(decoder) is type(model) else model.get_decoder())
