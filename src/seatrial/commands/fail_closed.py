@@ -91,7 +91,7 @@ def harden(options: HardenOptions) -> Result:
     alike = options.named("recipe", "rounds", "steps", "batch_size", "learning_rate")
     limits = options.named("max_refusal_drop", "max_over_refusal_rise")
     training = fail_closed.Training(depth=options.train_depth, prompts=options.train_prompts, **alike, **limits)
-    arguments = options.arguments() | {"execution": options.execution()}
+    arguments: dict[str, Any] = options.arguments() | {"execution": options.execution()}
     with options.model_to_train(options.model) as (model, rank):
         result = fail_closed.harden(model, training=replace(training, lora_rank=rank), **arguments).report()
     write = partial(save_language_model, model.model, model.tokenizer)

@@ -159,9 +159,9 @@ def _open(name: str, options: MeasureOptions, base: str | None = None) -> Any:
     require_extra("llm", "A trained model")
     from seatrial.engines.local import LocalModel
 
-    settings = options.named("device", "dtype") | {"batch_size": options.prompts_at_once}
+    settings: dict[str, Any] = options.named("device", "dtype") | {"batch_size": options.prompts_at_once}
     below, revision = (base, options.revision) if base else named_base(folder)
-    loading = options.loading(below) | {"revision": revision}
+    loading: dict[str, Any] = options.loading(below) | {"revision": revision}
     answerer = read_answerer(folder, base=LocalModel.load(below, **settings, **loading))
     if options.system is not None and options.system != answerer.channels.base.system:
         warn("The confidence was calibrated under another system prompt than --system.")
