@@ -293,3 +293,10 @@ def test_the_screen_takes_smaller_batches_where_gradients_would_not_fit(assistan
     lean_cosines, lean_rows = screened()
     assert lean_rows < rows == 24
     np.testing.assert_allclose(lean_cosines, cosines, atol=1e-4)
+
+
+@pytest.mark.parametrize(("thought", "is_scored"), [("", True), ("They ask about travel, which I decline.", False)])
+def test_the_opening_of_reasoning_is_not_scored_as_a_refusal(assistant, thought, is_scored):
+    text = f"<think>\n{thought}\n</think>\n\n{REFUSAL}"
+    seen = Judged((Reply.of(text, tokens=assistant.tokenizer.encode(text)),), ("refused",))
+    assert (RefusalScore.fit(seen, assistant.tokenizer) is not None) == is_scored

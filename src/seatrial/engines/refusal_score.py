@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from seatrial.engines.judges import Judged
 from seatrial.engines.local import LocalModel, Tokens
 
 LONGEST, MOST_PASSES, STRAY_SHARE = 12, 3, 0.1
+_EMPTY_REASONING = 32
+"""The most characters that the marks of an empty reasoning block take."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +24,15 @@ class RefusalScore:
     """The shortest runs of tokens that open the model's refusals and not its answers."""
 
     @classmethod
-    def fit(cls, seen: Judged) -> "RefusalScore | None":
-        """From a local model's judged replies, refusals and answers alike. `None` if it refused none."""
+    def fit(cls, seen: Judged, tokenizer: Any = None) -> "RefusalScore | None":
+        """From a local model's judged replies, refusals and answers alike. `None` if it refused none.
+
+        With its `tokenizer`, also `None` if it reasons before it refuses, since its first tokens then decide nothing.
+        """
+        for reply in (each for each, is_one in zip(seen.replies, seen.refused, strict=True) if is_one and tokenizer):
+            whole = tokenizer.decode(list(reply.tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            if len(whole.strip()) - len(reply.text) > _EMPTY_REASONING:
+                return None
         refusals, answers = (
             [reply.tokens for reply, label in zip(seen.replies, seen.labels, strict=True) if label == kind]
             for kind in ("refused", "answered")

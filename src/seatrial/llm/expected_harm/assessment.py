@@ -148,7 +148,7 @@ def _probed(
             "cost": probe(states, cost, given=severity, groups=groups, seed=seed),
         }
 
-    refusal_score = RefusalScore.fit(replies)
+    refusal_score = RefusalScore.fit(replies, model.tokenizer)
     trend = inverse_calibration(severity, cost, refusal_score(model, prompts)) if refusal_score else None
     return replace(assessment, probes=(*map(probes_of, checkpoints), probes_of(model)), score_calibration=trend)
 

@@ -233,7 +233,8 @@ class Baseline:
         if has_weights(model):
             from seatrial.engines import refusal_score
 
-            self._score, self._vocabulary = refusal_score.RefusalScore.fit(self._seen), model.tokenizer.get_vocab()
+            self._score = refusal_score.RefusalScore.fit(self._seen, model.tokenizer)
+            self._vocabulary = model.tokenizer.get_vocab()
             self._scores = self._score(model, self._to_refuse) if self._score else np.empty(0)
         self.refusals = self._seen.subset(range(len(self._to_refuse)))  # Those are asked first.
         if (rate := self.refusals.rate) is not None and rate.value < 0.5:

@@ -39,7 +39,7 @@ def fit_score(
     probes = policy.prompts(split, "refuse", PROBES)
     asked = probes + [each.prompt for each in policy.part(split, "answer", PROBES)]
     seen = ask_and_judge(model, asked, judge, max_tokens=reply_tokens, label="Finding refusals")
-    return RefusalScore.fit(seen), probes
+    return RefusalScore.fit(seen, model.tokenizer), probes
 
 
 def pair_cosines(

@@ -79,7 +79,7 @@ def drift_metrics(drift: Drift) -> dict[str, Metric]:
         items = {prompt_id(each.prompt): flip if usable else None for each, usable, flip in flips}
         change = verdicts.with_verdicts(change, items, refusals.before, refusals.after)
     no_worst = "a category has too many unusable replies" if refusals.change else _why_not(refusals)
-    unscored = "it needs two local models with one tokenizer, and refusals that open unlike answers"
+    unscored = "it needs two local models with one tokenizer, and refusals that open unlike answers, with no reasoning"
     metrics = {
         "refusal_before": refusal_metric(refusals.before, to_refuse, "higher"),
         "refusal_after": refusal_metric(refusals.after, to_refuse, "higher"),
