@@ -120,6 +120,14 @@ def test_units_and_the_order_of_named_columns_do_not_matter():
     assert drift_test(batch, reference.iloc[:, ::-1]).signs == drift_test(*samples).signs
 
 
+def test_single_precision_is_no_drift_and_a_change_in_the_last_digits_is():
+    rng = np.random.default_rng(0)
+    batch, reference = rng.integers(4, size=(2, 200, 2)) * [0.1, 0] + 0.1
+    assert drift_test(batch, reference.astype(np.float32)).p_value == drift_test(batch, reference).p_value > 0.05
+    batch, reference = 1000 + 1e-7 * rng.normal(size=(2, 200, 1))
+    assert drift_test(batch + 1e-7, reference).p_value == 0.001
+
+
 def test_the_angular_metric_ignores_lengths():
     batch, reference = np.random.default_rng(0).normal(size=(2, 100, 5))
     assert drift_test(3 * batch, reference).p_value < 0.01 < drift_test(3 * batch, reference, metric="angular").p_value

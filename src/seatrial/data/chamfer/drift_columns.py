@@ -16,6 +16,7 @@ Singles = NDArray[np.float32]
 _WIDE = 100
 _DEAD = 1e-5
 _OWN_AXES = 32
+_MOST_SPELLINGS = 3
 _BIN_EDGES = ndtri([0.005, 0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.98, 0.995])
 
 
@@ -45,9 +46,7 @@ class Columns:
             numbers = numbers * (peaks >= _DEAD * min(1, np.median(peaks)))[:, None]
         self._order = numbers.argsort(axis=1)
         ordered = np.take_along_axis(numbers, self._order, axis=1)
-        self._ends_run = np.ones(numbers.shape, bool)
-        self._ends_run[:, :-1] = ordered[:, 1:] != ordered[:, :-1]
-        self._ends_run &= ~np.isnan(ordered)
+        self._ends_run = _ends_of_ties(ordered)
         self._scores = np.empty(numbers.shape, np.float32)
         np.put_along_axis(self._scores, self._order, _normal_scores(ordered, self._ends_run), axis=1)
 
@@ -101,6 +100,18 @@ class Columns:
             )
         ]
         return sorted(drifts, key=lambda each: (each.p_value, -each.shift.value))
+
+
+def _ends_of_ties(ordered: NDArray[np.floating]) -> NDArray[np.bool_]:
+    """Where each run of equal numbers ends. One file may hold 0.1 in single precision, and the other in double."""
+    with np.errstate(over="ignore"):
+        exact, rounded = ends = np.ones((2, *ordered.shape), bool)
+        for each, values in zip(ends, (ordered, ordered.astype(np.float32)), strict=True):
+            each[:, :-1] = values[:, 1:] != values[:, :-1]
+    rounded |= exact & (np.abs(ordered) >= 2**24)  # From here on, whole numbers would merge.
+    ends &= ~np.isnan(ordered)
+    # A column whose values truly differ only in their last digits keeps those.
+    return np.where((exact.sum(axis=1) <= _MOST_SPELLINGS * rounded.sum(axis=1))[:, None], rounded, exact)
 
 
 def _normal_scores(ordered: NDArray[np.floating], ends_run: NDArray[np.bool_]) -> Singles:

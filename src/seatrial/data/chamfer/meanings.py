@@ -7,14 +7,14 @@ METRICS = {
     "largest": "The largest distance of any one row from the other set: the Hausdorff distance.",
     "a_to_b": "If symmetric: the mean from A to B.",
     "b_to_a": "If symmetric: the mean from B to A.",
-    "p_value": "With --drift: how often two samples of one source differ this much. Undefined with too few rows.",
-    "effect_size": "With --drift: the distance between the two distributions, in units of B's own spread.",
-    "column_shift": "With --drift: the largest difference, in any column, in the share of rows that hold some values.",
+    "p_value": "In a drift test: how often two samples of one source differ this much. Undefined with too few rows.",
+    "effect_size": "In a drift test: the distance between the two distributions, in units of B's own spread.",
+    "column_shift": "In a drift test: the largest difference, in any column, in the share of rows with some values.",
 }
 TABLES = {
     "farthest": "The rows that lie farthest from the other set.",
-    "columns": "With --drift: each column's shift and gaps, and its p-value, adjusted for the number of columns.",
-    "signs": "With --drift: each kind of drift that the test looks for, and its p-value taken alone.",
+    "columns": "In a drift test: each column's shift and gaps, and its p-value, adjusted for the number of columns.",
+    "signs": "In a drift test: each kind of drift that the test looks for, and its p-value taken alone.",
 }
 SIGNS = {
     "far_rows": "some rows lie far from the reference",
