@@ -77,6 +77,14 @@ def test_a_regressor_gives_errors_and_a_model_of_labels_alone_no_auc(cli, table)
     assert (found["roc_auc"].value, found["accuracy"].value) == (None, model.score(table[["age", "item"]], table.churn))
 
 
+def test_a_regressor_of_two_labels_is_read_only_as_stated(cli, table):
+    table.assign(left=(left := (table.churn == "left") * 1)).to_csv("rows.csv", index=False)
+    scores = fitted(LinearRegression(), table, left).predict(table[["age", "item"]])
+    assert "--task classification" in cli(*RUN, "left").err
+    found = values(cli(*RUN, "left", "--task", "classification"))
+    assert found["roc_auc"] == pytest.approx(reference.roc_auc_score(left, scores))
+
+
 def test_a_word_among_scores_is_a_wrong_row_and_repeated_customers_are_clusters(cli):
     Path("rows.csv").write_text("customer_id;y;p\n1;TRUE;0,9\n1;TRUE;0,8\n2;FALSE;timeout\n3;FALSE;0,1\n")
     accuracy = cli("metrics", "rows.csv", "--label", "y", "--score", "p", "--json").json["metrics"]["accuracy"]

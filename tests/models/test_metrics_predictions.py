@@ -9,6 +9,7 @@ from sklearn import metrics as reference
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.core.intervals import paired_difference, percentile_interval, share_interval
 from seatrial.core.result import Metric
+from seatrial.core.sharing import shareable
 from seatrial.models.metrics import evaluate_predictions, summarize_scores
 from seatrial.models.metrics.groups import worst_group
 from seatrial.models.metrics.measures import measure
@@ -239,10 +240,19 @@ def test_each_group_has_its_own_figures_and_small_ones_are_left_out_only_on_requ
         0,
         "region=isle",
     )
-    with pytest.warns(SeatrialWarning, match='leave out 1 group .*"region=isle"'):
+    with pytest.warns(SeatrialWarning, match="leave out 1 group .*`tiny_groups`"):
         report = evaluate_predictions(labels, scores=scores, groups=region, min_group_size=50).report()
     assert report.metrics["worst_group_accuracy"].value > 0.6
-    assert report.tables["groups"].rows[-1][:4] == ["region=isle", 6, False, 0]
+    assert report.tables["tiny_groups"].rows[0][:4] == ["region=isle", 6, False, 0]
+    assert "isle" not in shareable(report).model_dump_json()
+
+
+def test_the_confidence_in_the_predicted_class_is_not_taken_for_a_score():
+    labels, scores = binary()
+    with pytest.raises(InputError, match="its row's predicted class"):
+        evaluate_predictions(labels, scores=np.maximum(scores, 1 - scores), predictions=scores > 0.5)
+    high = evaluate_predictions(labels, scores=0.5 + scores / 2, predictions=scores > 0.5)
+    assert high.metrics["roc_auc"].value == pytest.approx(reference.roc_auc_score(labels, scores))
 
 
 def test_a_group_without_a_figure_leaves_the_worst_undefined():

@@ -54,7 +54,7 @@ class Roster(Record):
     columns: list[str] = []
     """A digest of each feature column, in the file's order of rows."""
     is_orderly: bool = False
-    """Whether no other sample, and no sorting, would give the file's sequence of labels."""
+    """Whether no other sample, and no sorting, would give the file's sequence of labels or of a model's features."""
     is_telling: bool = False
     """Whether equal input files mean the same model, as a file of a few classes does not."""
     unpredicted: int = 0

@@ -202,6 +202,11 @@ def _outputs(
         # A booster that was trained on squared error, or saved without its classes, gives scores.
         if task == "classification":
             return {"scores": predicted, "classes": classes, "task": task}
+        if task is None and (_numbers(table, label) is None or len(pd.unique(table.labels(label))) == 2):
+            raise InputError(
+                f'{table.name}, column "{label}" seems to hold classes, and the model does not say that it is a '
+                "classifier.\nGive --task classification if its outputs are scores, or else --task regression."
+            )
         return {"predictions": predicted, "classes": classes, "task": kind}
     labels = {class_key(each) for each in pd.unique(table.labels(label))}
     keys = [class_key(each) for each in own]

@@ -9,7 +9,7 @@ from seatrial.core.figures import Figure, Guide, Series, thinned
 from seatrial.core.intervals import share_interval
 from seatrial.core.result import Result, Roster, Table
 from seatrial.core.wording import count, number
-from seatrial.models.metrics.groups import groups_figure, groups_table, members
+from seatrial.models.metrics.groups import groups_figure, groups_tables, members
 from seatrial.models.metrics.meanings import TABLES, WORST_GROUP
 from seatrial.models.metrics.measures import tallies
 from seatrial.models.metrics.predictions import NO_CLASS, Indices, Predictions
@@ -26,10 +26,11 @@ _GRID = np.linspace(0, 1, 201)
 def report(evaluation: "Evaluation", rows: Rows, roster: Roster, name: str) -> Result:
     metrics, given = evaluation.metrics, rows.predictions
     lead = [key for key, each in metrics.items() if each.value is not None and not key.startswith(WORST_GROUP)][:3]
-    tables, figures = {}, []
+    tables: dict[str, Table] = {}
+    figures = []
     if evaluation.groups:
         sizes = {group: len(part) for group, part in members(rows.groups)}
-        tables["groups"] = groups_table(evaluation.groups, sizes, evaluation.min_group_size)
+        tables = groups_tables(evaluation.groups, sizes, evaluation.min_group_size)
         figures += [
             figure for key in lead[:1] for figure in groups_figure(key, metrics[WORST_GROUP + key], metrics[key])
         ]

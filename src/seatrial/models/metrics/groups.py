@@ -22,6 +22,7 @@ from seatrial.models.metrics.predictions import Indices
 MAX_GROUPS = 1_000
 GAP = "(empty)"
 _MOST_DRAWN = 20
+_FEWEST_SHARED = 10
 Grouping = tuple[Indices, list[str]]
 """Each row's group in one column, and the groups' names."""
 ByGroup = Mapping[str, Mapping[str, Metric]]
@@ -56,9 +57,13 @@ def members(found: list[Grouping]) -> Iterator[tuple[str, Indices]]:
 
 def note_left_out(sizes: Mapping[str, int], least: int) -> None:
     if small := {name: size for name, size in sizes.items() if size < least}:
+        named = [name for name, size in small.items() if size >= _FEWEST_SHARED]
+        where = [f"The table `groups` has {listing(named, 4)}."] if named else []
+        if len(named) < len(small):
+            where.append(f"Those of fewer than {_FEWEST_SHARED} rows are in `tiny_groups`.")
         warn(
             f"The worst_group figures leave out {count(len(small), 'group')} of fewer than {least:,} rows, as "
-            f"{argument('min_group_size')} says: {listing(small, 4)}. The table `groups` has them."
+            f"{argument('min_group_size')} says. {' '.join(where)}"
         )
 
 
@@ -112,15 +117,21 @@ def among(estimate: Estimate, groups: int) -> Estimate:
     return replace(estimate, low=widened(estimate.low, -1), high=widened(estimate.high, 1))
 
 
-def groups_table(by_group: ByGroup, sizes: Mapping[str, int], least: int) -> Table:
-    """The counted groups first, each part from its worst in the first metric."""
+def groups_tables(by_group: ByGroup, sizes: Mapping[str, int], least: int) -> dict[str, Table]:
+    """The counted groups first, each part from its worst in the first metric.
+
+    The figures of a group of one row are its label and its score, and its name is a cell, so that is not shared.
+    """
     names = list(dict.fromkeys(name for figures in by_group.values() for name in figures))
     order = sorted(by_group, key=lambda group: (sizes[group] < least, _merit(by_group[group].get(names[0]))))
-    rows = [
-        [group, sizes[group], sizes[group] >= least, *(getattr(by_group[group].get(n), "value", None) for n in names)]
-        for group in order
-    ]
-    return Table(columns=["group", "rows", "counted", *names], rows=rows).shared()
+    columns = ["group", "rows", "counted", *names]
+    shared: list[list[Any]] = []
+    tiny: list[list[Any]] = []
+    for group in order:
+        size, figures = sizes[group], (getattr(by_group[group].get(name), "value", None) for name in names)
+        (tiny if size < min(least, _FEWEST_SHARED) else shared).append([group, size, size >= least, *figures])
+    tables = {"groups": Table(columns=columns, rows=shared).shared()}
+    return tables | ({"tiny_groups": Table(columns=columns, rows=tiny)} if tiny else {})
 
 
 def groups_figure(name: str, worst: Metric, overall: Metric) -> list[Figure]:

@@ -25,6 +25,7 @@ REGRESSION = {
 }
 TABLES = {
     "groups": "Each group's figures, worst first. Only those that are counted enter the worst_group figures.",
+    "tiny_groups": "The groups that are not counted, and so small that their figures would give their rows away.",
     "classes": "Each class's precision, recall and F1.",
     "worst_items": "The ten worst items of each metric that has items and a direction, or the worst predictions.",
 }

@@ -61,6 +61,8 @@ is_output = _named(
     rf"({_PROSE}|(\w+_)?(verdict|result|time|timestamp|date|at))(_\w+)?|(trace|span|request|call|run|job)_(uu)?id"
 )
 """What a run wrote, which the next run will not repeat."""
+is_prediction = _named(r"(\w+_)?(pred|predicted|prediction|y_?hat|output)s?(_\w+)?")
+"""A model's output beyond doubt, which `marital_status` and `signup_date` are not."""
 is_prose = _named(_PROSE)
 """Text, such as replies, though some of it may be numbers."""
 

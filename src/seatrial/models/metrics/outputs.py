@@ -211,6 +211,8 @@ def _classified(
         numbered_as = outputs if stated or len(order) == 2 else []
         predicted = called.indices(_predicted_indices(called, index_of, numbered_as, spelt))
     if scores is not None:
+        if predicted is not None and width == 1:
+            _require_not_confidence(scores[:, 0], predicted == index_of[outputs[-1]], predicted == index_of[outputs[0]])
         scores, are_probabilities = _arranged(scores, outputs, order)
         if threshold is not None or predicted is None:
             predicted = _decided(scores, threshold, are_probabilities or width > 1, are_probabilities)
@@ -358,6 +360,17 @@ def _decided(
     else:
         predicted = scores.argmax(axis=1)
     return np.where(np.isnan(scores[:, 0]), NO_CLASS, predicted)
+
+
+def _require_not_confidence(scores: NDArray[np.float64], above: NDArray[np.bool_], below: NDArray[np.bool_]) -> None:
+    """Many a pipeline saves the predicted class with its own probability. No threshold then parts the two classes."""
+    high, low = (scores[rows & ~np.isnan(scores)] for rows in (above, below))
+    if len(high) and len(low) and min(high.min(), low.min()) >= 0.5 and high.min() < low.max() <= 1:
+        raise InputError(
+            "no score is below 0.5, so each seems to be the probability of its row's predicted class.\n"
+            "Give that of the positive class, which is 1 minus the score where the other is predicted, or leave "
+            f"{argument('scores')} out."
+        )
 
 
 def _require_not_inverted(settled: Predictions) -> None:

@@ -8,7 +8,7 @@ from seatrial.core.figures import Figure, Series
 from seatrial.core.result import Metric, Reportable, Result, Table
 from seatrial.core.sharing import MOST_UNEXPLAINED, may_be_a_cell
 from seatrial.core.wording import count, number
-from seatrial.models.metrics.groups import groups_figure, groups_table
+from seatrial.models.metrics.groups import groups_figure, groups_tables
 from seatrial.models.metrics.meanings import TABLES, WORST_GROUP
 
 
@@ -33,10 +33,12 @@ class ScoreSummary(Reportable):
         sizes = {len(metric.items) + len(metric.unscored) for metric in metrics.values() if metric.items}
         over = f"Over {count(sizes.pop(), 'item')} in" if len(sizes) == 1 else "In"
         headline = f"{over} {name}, {', '.join(stated) or f'there are {others:,} figures'}{rest}."
-        tables, figures = {}, _figures(metrics, is_private)
+        tables: dict[str, Table] = {}
+        figures = _figures(metrics, is_private)
         if self.groups:
             rows = {group: max(len(each.members or ()) for each in own.values()) for group, own in self.groups.items()}
-            table = groups_table(self.groups, rows, self.min_group_size)
+            tables = groups_tables(self.groups, rows, self.min_group_size)
+            table = tables["groups"]
             # A column without a direction may be a salary, and a group may be one person.
             tables["groups"] = table.model_copy(
                 update={"shareable": all(metrics[key].better for key in table.columns[3:])}

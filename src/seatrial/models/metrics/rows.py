@@ -130,7 +130,7 @@ def enrol(
         labels=rows.label_digest(),
         keys=_digest(rows.keys.astype("<u8").tobytes()),
         columns=sorted(_digest(column.astype("<u8").tobytes()) for column in columns),
-        is_orderly=_is_orderly(labels, outputs),
+        is_orderly=_is_orderly(labels, outputs) or (from_model and _show_the_order(columns)),
         is_telling=from_model or len(pd.unique(outputs)) >= max(_FEWEST_SCORES, count / 2),
         unpredicted=int(predictions.gaps().sum()),
         ids=packed(rows.keys, "<u8") if is_listed and known_by == "id" else None,
@@ -193,6 +193,11 @@ def _is_orderly(labels: Keys, outputs: NDArray[Any]) -> bool:
     ups, downs = (int((is_run & moved).sum()) for moved in (outputs[1:] > outputs[:-1], outputs[1:] < outputs[:-1]))
     is_sorted = abs(ups - downs) > max(0.5 * (ups + downs), 4 * (ups + downs) ** 0.5)
     return int((~is_run).sum()) >= _FEWEST_RUNS and not is_sorted
+
+
+def _show_the_order(columns: list[Keys]) -> bool:
+    """A table may be sorted by its label. If most features are not, any half that two runs share fixes the order."""
+    return 2 * sum(int((each[1:] != each[:-1]).sum()) >= _FEWEST_RUNS for each in columns) > len(columns)
 
 
 def _shortened(errors: NDArray[np.float64]) -> NDArray[np.uint32]:
