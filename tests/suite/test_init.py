@@ -12,8 +12,14 @@ from lightgbm import LGBMClassifier, LGBMRegressor
 import seatrial
 from seatrial.core.intervals import share_interval
 from seatrial.core.result import Metric
+from seatrial.core.verdict import SuiteOutcome
 from seatrial.datasets import make_capital_records, make_instructed_policy_records
+from seatrial.suite.baseline import FIRST_RELEASE, compare
+from seatrial.suite.execute import execute
+from seatrial.suite.file import read_suite
+from seatrial.suite.gate import judge
 from seatrial.suite.init.margins import margin, tier
+from seatrial.suite.shared import shared_check
 
 INIT = ("init", "--model", "model.txt", "--data", "rows.csv", "--target", "plan")
 
@@ -77,6 +83,47 @@ def test_a_regressor_is_gated_on_its_errors(cli, rows):
     checks = written()[1]
     assert (list(checks["quality"]["regress"]), list(checks["quality"]["require"])) == (["mae", "rmse"], ["r2"])
     assert list(checks["groups"]["regress"]) == ["worst_group_mae"]
+
+
+def gated(model, baseline=None):
+    """The suite's verdict as it would be stored, without a process for each check."""
+    outcomes = []
+    for check in read_suite(Path("seatrial.toml"), {}).checks:
+        command, options = check.entry.load(), check.options()
+        result = execute(check.entry, options.model_copy(update={"model": type(options.model)(model)}))
+        comparison = compare(check.id, result, baseline, command) if baseline else FIRST_RELEASE
+        outcome = judge(check.id, "", command, result, check.thresholds, check.allowances, comparison)
+        outcomes.append(shared_check(outcome))
+    status = max(each.exit_status for each in outcomes)
+    return SuiteOutcome(name="", passed=not status, exit_status=status, checks=outcomes)
+
+
+def test_a_status_gives_groups_and_a_prediction_none_and_no_single_row_is_shared(cli, rows):
+    save()
+    table = pd.read_csv("rows.csv")[:600].rename(columns={"marital_status": "marital status"})
+    table = table.assign(job_status=table.index % 2, y_pred=table.plan, id=table.index // 2)
+    table.assign(contact=pd.Series({7: "ada@example.org"})).to_csv("rows.csv", index=False)
+    assert cli(*INIT, "--cluster", "id").status == 0
+    assert written()[1]["groups"]["group"] == ["marital status", "region", "job_status", "contact"]
+    assert "ada@" not in gated("model.txt").model_dump_json()
+
+
+def test_a_small_table_sorted_by_its_label_passes_a_version_that_only_takes_an_idle_column(cli, rows):
+    pd.read_csv("rows.csv")[:70].sort_values("plan").assign(last_status=0).to_csv("rows.csv", index=False)
+    table, amount = customers(1)
+    for name, columns in {"model.txt": table, "next.txt": table.assign(last_status=0)}.items():
+        LGBMClassifier(n_estimators=20, n_jobs=1, verbose=-1).fit(columns, amount > 0).booster_.save_model(name)
+    assert cli(*INIT, "--positive", "cancelled").status == 0
+    assert gated("next.txt", gated("model.txt")).passed
+
+
+def test_a_table_that_lacks_the_third_class_has_no_positive_one(cli, rows):
+    table, amount = customers(1)
+    model = LGBMClassifier(n_estimators=5, n_jobs=1, verbose=-1).fit(table, np.digitize(amount, [0, 5]))
+    model.booster_.save_model("model.txt")
+    pd.read_csv("rows.csv")[:100].to_csv("rows.csv", index=False)
+    assert cli(*INIT, "--classes", "kept", "--classes", "cancelled", "--classes", "sued").status == 0
+    assert "positive" not in written()[0]
 
 
 @pytest.mark.slow

@@ -47,6 +47,12 @@ class InitArguments(TableOptions, ModelFileOptions):
     """A column whose groups must not get worse. Repeatable (default: every column with a few values)."""
     positive: str | None = None
     """The positive class of two (default: 1, true or yes, and else the rarer one)."""
+    task: Literal["classification", "regression"] | None = None
+    """Asked for if the target seems to hold classes, and the model does not say that it is a classifier."""
+    item: str | None = None
+    """The column that names the rows (default: an id)."""
+    cluster: str | None = None
+    """The column whose rows are repeats of one item, such as a customer, and count as one draw."""
     drop: list[str] = Field(default=[])
     """A column that is no feature, and gives no groups. Repeatable."""
     by_position: bool = False

@@ -8,7 +8,7 @@ from seatrial.suite.init.draft import rounded_up
 
 # Retraining with another seed changes up to a third as many predictions as are wrong. The paired difference then has
 # two thirds of the figure's own standard error, and the margin must hold its interval (1.96) and its luck (2.6).
-_REACHES = 1.5
+REACHES = 1.5
 # A retraining also shifts a figure by an amount that no number of test rows shrinks.
 _LEAST_OF_A_SHARE, _LEAST_OF_A_LOSS = 0.01, 0.05
 
@@ -17,9 +17,9 @@ def margin(metric: Metric) -> float:
     """For a defined metric. Infinite where its interval is unbounded."""
     estimate = metric.estimate()
     if metric.better == "higher":
-        needed = max(_REACHES * (estimate.value - estimate.low), _LEAST_OF_A_SHARE)
+        needed = max(REACHES * (estimate.value - estimate.low), _LEAST_OF_A_SHARE)
     else:
-        needed = max(_REACHES * (estimate.high - estimate.value), _LEAST_OF_A_LOSS * abs(estimate.value))
+        needed = max(REACHES * (estimate.high - estimate.value), _LEAST_OF_A_LOSS * abs(estimate.value))
     return rounded_up(needed) if 0 < needed < float("inf") else needed
 
 

@@ -12,15 +12,18 @@ from seatrial.commands import registry
 from seatrial.commands.metrics import MetricsOptions
 from seatrial.commands.options import Options, validated
 from seatrial.core.errors import InputError, clipped, gathered_warnings, warn
+from seatrial.core.estimate import SHARE
+from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Metric, Result
 from seatrial.core.wording import count, number
 from seatrial.engines.model_columns import feature_names
+from seatrial.io.model_tables import find_stored
 from seatrial.io.tables import DataTable, read_table
 from seatrial.models.metrics import names
 from seatrial.models.metrics.outputs import class_key, usual_positive
 from seatrial.suite.execute import execute
 from seatrial.suite.init.draft import Draft, DraftCheck, rounded_up
-from seatrial.suite.init.margins import Tier, margin, tier
+from seatrial.suite.init.margins import REACHES, Tier, margin, tier
 
 _Options = TypeVar("_Options", bound=Options)
 _GATED = ("accuracy", "f1", "roc_auc", "log_loss", "mae", "rmse")
@@ -55,14 +58,20 @@ def tabular_draft(
     options = _options(MetricsOptions, defaults)
     with gathered_warnings():  # The checks give them again.
         table = read_table(data, options.table_format())
-        features = feature_names(options.model_copy(update={"classes": []}).read_model(model)) or []
+        fitted = options.model_copy(update={"classes": []}).read_model(model)
     defaults["label"] = defaults["target"] = target = table.find(target)
-    if "positive" not in stated and (positive := _rarer_of_two(table, target)):
+    # The table may lack a rare third class, and a regressor's amounts may take only two values.
+    classes = len(getattr(fitted, "classes_", ()))
+    is_binary = classes == 2 or (not classes and options.task == "classification")
+    if is_binary and "positive" not in stated and (positive := _rarer_of_two(table, target)):
         defaults["positive"] = positive
         warn(f'The suite takes "{clipped(positive)}", the rarer class, as the positive one. Choose with --positive.')
     if groups is None:
-        outputs = [each for each in table.columns if names.is_output(each) and each not in features]
-        groups = _group_columns(table, [target, *outputs, *stated.get("drop", [])])
+        features = [find_stored(table, each) for each in feature_names(fitted) or ()]
+        outputs = [each for each in table.columns if names.is_prediction(each) and each not in features]
+        groups = _group_columns(
+            table, [target, *outputs, *options.drop, *filter(None, [options.item, options.cluster])]
+        )
     columns = [table.find(each) for each in groups]
     measured = _run("metrics", defaults | {"group": columns})
     for caution in measured.warnings:
@@ -197,12 +206,16 @@ def _reasons(defaults: Mapping[str, Any]) -> Iterator[DraftCheck]:
     estimates = {name: each.estimate() for name, each in shares.items() if name.startswith("share.")}
     used = {name: each for name, each in estimates.items() if each.value >= _USED}
     others = [each.high - each.value for name, each in estimates.items() if name not in used]
-    regress = {name: rounded_up(max(_MARGIN_OF_USED, each.high - each.value)) for name, each in used.items()}
+    # With few rows, even a share that is 0 in all of them may be some points.
+    unseen = mean_interval([0.0] * max(each.n or 1 for each in estimates.values()), score_range=SHARE).high
+    reaches = {name: max(each.high - each.value, unseen) for name, each in used.items()}
+    regress = {name: rounded_up(max(_MARGIN_OF_USED, REACHES * reach)) for name, reach in reaches.items()}
+    regress["share.*"] = rounded_up(max(_MARGIN_OF_OTHERS, REACHES * max([unseen, *others])))
     yield DraftCheck(
         "reasons",
         "The model leans on the same features",
         "shap",
-        {"shares": True, "regress": regress | {"share.*": rounded_up(max([_MARGIN_OF_OTHERS, *others]))}},
+        {"shares": True, "regress": regress},
         "How far each column's share of the SHAP values may rise. The last rule is for those that the model hardly "
         "uses or does not take, and for new ones.",
     )
