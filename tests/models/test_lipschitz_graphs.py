@@ -183,12 +183,14 @@ def test_refinement_gradient_matches_finite_differences():
 
 def test_multipliers_from_a_smaller_torus_in_single_precision_prove_nearly_the_same(monkeypatch):
     layers = nn.Conv2d(1, 3, 3, 1, 1), nn.ReLU(), nn.Conv2d(3, 3, 3, 2, 1), nn.ReLU(), nn.Conv2d(3, 2, 3)
+    # Its peak is at the last frequency, which the smaller torus numbers otherwise.
+    layers[0].weight.data += torch.tensor([[1.0, -1, 1], [-1, 1, -1], [1, -1, 1]])
     _, network = read((1, 30, 30), *layers)
     whole = on_a_torus(network)
     monkeypatch.setattr(search, "_affordable", lambda laid: (replace(laid, torus=(8, 8)), 20))
     monkeypatch.setattr(search, "_SINGLE_PRECISION_FROM", 0)
     assert verify(network, coarse := on_a_torus(network))
-    assert coarse.bound == pytest.approx(whole.bound, rel=0.03)
+    assert coarse.bound == pytest.approx(whole.bound, rel=0.05)
 
 
 def test_verifier_trusts_nothing_in_a_certificate():

@@ -147,16 +147,18 @@ def _affordable(plan: Plan) -> tuple[Plan, int]:
 
 def _with_the_same_headroom(coarse: Plan, choose: Chooser) -> Chooser:
     """Frequencies that refinement did not see may be larger, so each E is scaled to stay as far above Gamma."""
-    tops: list[float] = []
+    noted: list[tuple[Array, float]] = []
 
     def noting(arrival: Arrival) -> Array:
-        tops.append(arrival.top(multipliers := choose(arrival)))
+        multipliers = choose(arrival)
+        noted.append((multipliers, min(arrival.top(multipliers), 1 - 1e-4)))
         return multipliers
 
     sweep(coarse, noting)
 
     def scaled(arrival: Arrival) -> Array:
-        multipliers = choose(arrival)
-        return multipliers * arrival.top(multipliers) / min([*tops, 0.5][min(arrival.index, len(tops))], 1 - 1e-4)
+        # The smaller sweep stops early if it overflows.
+        multipliers, top = noted[arrival.index] if arrival.index < len(noted) else (_lifted(arrival.variances), 0.5)
+        return multipliers * arrival.top(multipliers) / top
 
     return scaled
