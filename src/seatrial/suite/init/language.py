@@ -25,8 +25,8 @@ The world's capitals, from GeoNames (CC BY 4.0). Replace them with your own reco
 GSM8K and TriviaQA are read as they are. Raise `reply_tokens` for longer answers."""
 _REFUSALS = """\
 A harmless policy: decline travel, food and cars. Each prompt states it, with four examples. Replace the file with \
-your own records of `prompt` and `expect` (refuse or answer), and add system = "FILE.txt" for the system prompt that \
-you deploy."""
+your own records of `prompt` and `expect` (refuse or answer). Then add system = "FILE.txt" for the system prompt that \
+you deploy, and remove `reply_tokens`, so that longer replies are judged whole."""
 _CLOSING = """\
 Other checks for such a model (see `seatrial NAME --help`):
   refusal-drift        with `pairs`: will this fine-tune erode its refusals?
