@@ -12,6 +12,7 @@ from seatrial.commands.knowing import demo as write_facts
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.local import LocalModel
 from seatrial.engines.pretrained import save_language_model
+from seatrial.io.answerers import read_answerer
 from seatrial.io.records import write_records
 
 REWARDS = """
@@ -205,6 +206,41 @@ def test_knowing_reports_the_saved_answerers_figures_in_bfloat16(cli, world):
     again = cli("knowing", "measure", "out/model", *same)
     for name in ("auroc", "ece", "accuracy", "coverage"):
         assert again.value(name) == pytest.approx(run.value(name), abs=5e-3)  # Other batches round otherwise.
+
+
+@pytest.mark.usefixtures("start")
+def test_knowing_opens_a_qlora_folder_on_the_quantized_base_that_it_was_trained_on(cli):
+    pytest.importorskip("bitsandbytes")
+    write_records(
+        Path("q.jsonl"), [{"question": f"ask {each}", "answer": "me" if each % 2 else "ask"} for each in range(40)]
+    )
+    given = ("--questions", "q.jsonl", "--reply-tokens", 1, "--compare", "likelihood", "--json")
+    quick = (
+        "--feeling-epochs",
+        1,
+        "--states",
+        0,
+        "--policy-steps",
+        0,
+        "--knowledge-epochs",
+        20,
+        "--knowledge-rate",
+        0.02,
+    )
+    run = cli("knowing", "train", "start", *given, *quick, "--quantize", "4bit", "--keep-worse", "--out", "out")
+    again = cli("knowing", "measure", "out/model", *given)
+    assert again.value("brier") == pytest.approx(run.value("brier"), abs=1e-6)
+    assert not any("other weights" in each for each in again.json["warnings"])
+    assert read_answerer("out").channels.base.model.is_quantized
+
+
+@pytest.mark.usefixtures("start")
+def test_training_does_not_overwrite_the_base_of_the_adapter_that_it_is_given(cli):
+    earlier_model()
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "out/model"}))
+    run = cli("faults", "harden", "adapter", "--text", "held.txt", "--out", "out")
+    assert (run.status, "is an input" in run.err, Path("out/model/earlier").exists()) == (2, True, True)
 
 
 @pytest.mark.slow

@@ -217,6 +217,23 @@ def test_an_adapters_key_follows_the_model_that_it_adapts(tmp_path):
     assert keys[0] == keys[2] != keys[1]
 
 
+@pytest.mark.parametrize("given", [{"model": "{}"}, {"grader": "model:{}"}], ids=["model", "grader"])
+def test_a_key_follows_the_model_below_two_adapters(tmp_path, given):
+    base, lower, upper = (tmp_path / name for name in ("base", "lower", "upper"))
+    for folder in (base, lower, upper, tmp_path / "other"):
+        folder.mkdir()
+    for adapter, below in ((lower, base), (upper, lower)):
+        (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(below)}))
+    (questions := tmp_path / "questions.jsonl").touch()
+    values = {"model": str(tmp_path / "other")} | {key: text.format(upper) for key, text in given.items()}
+    entry, keys = registry.find("knowing measure"), []
+    options = entry.load().options(questions=questions, **values)
+    for weights in "121":
+        (base / "weights").write_text(weights)
+        keys.append(cache_module.cache_key(entry, options, hash_inputs(options)))
+    assert keys[0] == keys[2] != keys[1]
+
+
 def test_a_package_installed_between_two_runs_of_one_process_is_seen(suite, tmp_path, monkeypatch):
     path = suite(only="")
     seatrial.check(path, out=tmp_path / "out")

@@ -13,7 +13,7 @@ from seatrial.commands.registry import require_extra
 from seatrial.commands.training import MODEL, SavingOptions, TuningOptions
 from seatrial.core.errors import InputError, warn
 from seatrial.core.result import Result
-from seatrial.io.answerers import answerer_in, base_of, named_base, read_answerer, write_answerer
+from seatrial.io.answerers import answerer_in, named_base, read_answerer, write_answerer
 from seatrial.io.specs import Spec
 from seatrial.llm import knowing
 from seatrial.llm.knowing import meanings
@@ -157,11 +157,13 @@ def _open(name: str, options: MeasureOptions, base: str | None = None) -> Any:
     if options.base_url or not (folder := answerer_in(name)):
         return options.chat_model(name)
     require_extra("llm", "A trained model")
+    from seatrial.engines.adapter_bases import noted_quantization
     from seatrial.engines.local import LocalModel
 
     settings: dict[str, Any] = options.named("device", "dtype") | {"batch_size": options.prompts_at_once}
     below, revision = (base, options.revision) if base else named_base(folder)
     loading: dict[str, Any] = options.loading(below) | {"revision": revision}
+    loading["quantize"] = options.quantize or noted_quantization(folder)
     answerer = read_answerer(folder, base=LocalModel.load(below, **settings, **loading))
     if options.system is not None and options.system != answerer.channels.base.system:
         warn("The confidence was calibrated under another system prompt than --system.")
@@ -174,8 +176,7 @@ def _open(name: str, options: MeasureOptions, base: str | None = None) -> Any:
 
 def train(options: TrainOptions) -> Result:
     options.require_out()
-    below = base_of(Path(options.model))
-    options.protect_inputs(MODEL, also=[Path(below)] if below else [])
+    options.protect_inputs(MODEL)
     reasoning = {"auto": None, "short": False, "reasoned": True}[options.policy_form]
     recipe = knowing.Recipe(reasoning=reasoning, **options.model_dump(include=set(knowing.Recipe.__slots__)))
     arguments = options.arguments()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -94,10 +94,11 @@ class Options(Arguments):
             raise InputError(f"{what} would be lost.\nGive a folder for it with --out.")
         return folder
 
-    def protect_inputs(self, *outputs: str, also: Iterable[Path] = ()) -> None:
+    def protect_inputs(self, *outputs: str) -> None:
         """Refuse a run whose files or folders of these names, in `out`, would replace what it reads."""
         targets = [(self.out / name).resolve() for name in outputs] if self.out else []
-        for path in (*(path for _, path in self.input_paths()), *also):
+        named = [*(path for _, path in self.input_paths()), *self._spec_targets()]
+        for path in (*named, *(base for each in named for base in _local_bases(each))):
             if any(path.resolve().is_relative_to(target) for target in targets):
                 raise InputError(f"{shown(path)} is an input, and the run would overwrite it.\nChoose another --out.")
 
@@ -118,6 +119,9 @@ class Options(Arguments):
 
     def side_files(self) -> list[Path]:
         """Files that the run reads though no option names them, such as an ONNX file's external weights."""
+        return self._spec_targets()
+
+    def _spec_targets(self) -> list[Path]:
         named = (spec.target for spec in self.specs() if spec.names_a_file or spec.names_a_model)
         return [Path(target) for target in named if is_on_disk(target)]
 
@@ -215,6 +219,12 @@ def is_on_disk(name: object) -> bool:
         return isinstance(name, str | Path) and name != "" and Path(name).exists()
     except (OSError, ValueError):
         return False
+
+
+def _local_bases(folder: Path) -> list[Path]:
+    from seatrial.io.answerers import bases_of
+
+    return [Path(name) for name in bases_of(folder) if is_on_disk(name)]
 
 
 def text_or_file(text: str, folder: Path, encoding: str | None) -> str:

@@ -74,6 +74,14 @@ def base_of(folder: Path) -> str | None:
     return name if name and isinstance(name, str) else None
 
 
+def bases_of(folder: Path) -> dict[str, str | None]:
+    """Each model below an adapter's folder, with its revision. `knowing train` can put one adapter on another."""
+    bases: dict[str, str | None] = {}
+    while (name := base_of(folder)) and name not in bases:
+        bases[name], folder = base_revision(folder), Path(name)
+    return bases
+
+
 def base_revision(folder: Path) -> str | None:
     """The revision of `base_of(folder)`, which must have been read."""
     revision = json.loads((folder / _CONFIG).read_bytes()).get("revision")
@@ -143,6 +151,7 @@ def read_answerer(
 
     from transformers import AutoTokenizer
 
+    from seatrial.engines.adapter_bases import noted_quantization
     from seatrial.engines.local import LocalModel
     from seatrial.engines.placement import require_resident
     from seatrial.engines.pretrained import explained
@@ -152,7 +161,10 @@ def read_answerer(
 
     if not isinstance(base, LocalModel):
         name, revision = (str(base), None) if base else named_base(folder)
-        base = LocalModel.load(name, revision=revision, device=device, dtype=dtype, batch_size=batch_size)
+        bits = noted_quantization(folder)
+        base = LocalModel.load(
+            name, revision=revision, quantize=bits, device=device, dtype=dtype, batch_size=batch_size
+        )
     require_resident(base.model, "A trained model")
     require_exists(folder / "tokenizer_config.json")
     with explained(f"the tokenizer in {shown(folder)} cannot be read", _ADVICE):

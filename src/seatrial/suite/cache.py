@@ -17,7 +17,7 @@ from seatrial.commands.registry import Entry
 from seatrial.core.errors import InputError
 from seatrial.core.files import make_folder, remove, remove_abandoned, replacing, write_text
 from seatrial.core.result import Input
-from seatrial.io.answerers import base_of, base_revision
+from seatrial.io.answerers import bases_of
 from seatrial.io.digest import digest
 from seatrial.suite.execute import digests
 from seatrial.suite.loaded_code import Manifest, is_unchanged, origins, search_path
@@ -95,8 +95,8 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
         for model in named if isinstance(named, list) else [named]:
             if model and not Path(model).is_absolute() and not values.get(f"{key}_base_url"):
                 commits[f"{model}@{revision}"] = hub_commit(model, revision)
-            elif model and (base := base_of(Path(model))):  # An adapter's folder lacks its base's weights.
-                commits[f"{key}:{base}"] = _base_identity(base, base_revision(Path(model)))
+            elif model:
+                commits |= _base_identities(Path(model))
     # No hash covers a judge behind an endpoint, or the other parties of a federation.
     if any(value for key, value in values.items() if key.endswith("_base_url") or key in ("listen", "server")):
         return None
@@ -105,6 +105,8 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
             return None
         if spec.names_a_model and not Path(spec.target).is_absolute():
             commits[spec.target] = hub_commit(spec.target, None)
+        elif spec.names_a_model:
+            commits |= _base_identities(Path(spec.target))
     if None in commits.values():
         return None
 
@@ -124,6 +126,11 @@ def forget_environment() -> None:
     """A notebook outlives the packages and the code that it started with."""
     source_digests.cache_clear()
     _libraries.cache_clear()
+
+
+def _base_identities(folder: Path) -> dict[str, str | None]:
+    """An adapter's folder lacks its base's weights."""
+    return {f"{base}@{revision}": _base_identity(base, revision) for base, revision in bases_of(folder).items()}
 
 
 def _base_identity(base: str, revision: str | None) -> str | None:
