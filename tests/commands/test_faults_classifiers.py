@@ -93,6 +93,8 @@ def classes(names, *labels):
 def test_labels_are_never_guessed():
     assert classes(["2", "1"], "1", "2") == [1, 0]
     assert classes(["1.0", "0"], "bad", "good") == [1, 0]
+    assert classes(["1.0", "2"], "1.0", "2.0", "3.0") == classes(["1.0", "2.0"], "1", "2") == [0, 1]
+    assert classes(["Cardigan", "cardigan"], "cardigan", "Cardigan, corgi") == classes(["a", "A"], "A", "a") == [1, 0]
     with pytest.raises(InputError, match='"0" is none'):
         classes(["0", "1"], "1", "2")
     with pytest.raises(InputError, match='"-1" is none'):

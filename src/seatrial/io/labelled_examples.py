@@ -18,12 +18,13 @@ from seatrial.core.wording import count
 from seatrial.engines.classifiers import Classifier
 from seatrial.engines.placement import Placement
 from seatrial.engines.pretrained import load_pretrained
+from seatrial.engines.sources import ADAPTER, holds
 from seatrial.io.records import Record, read_records
 from seatrial.io.spelling import folded
 from seatrial.io.tables import TableFormat
 from seatrial.models.faults.examples import LABELS, Examples
 
-_NUMERAL = re.compile(r"-?[0-9]{1,9}(\.0+)?")
+_NUMERAL = re.compile(r"[-+]?[0-9]{1,9}(\.0+)?")
 _INPUTS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
@@ -55,6 +56,11 @@ def load_classifier(
     name: str, data: Path, device: Any, dtype: str, *, revision: str | None, **placement: Any
 ) -> tuple[Any, Any]:
     """The model, and its image processor or tokenizer. A folder as `data` asks for a model of images."""
+    if holds(name, ADAPTER) and not holds(name, "config.json"):
+        raise InputError(
+            f"{shown(Path(name))} is an adapter, and a classifier must be whole.\n"
+            "Merge it with PEFT's merge_and_unload, and give the merged model."
+        )
     kind = "an image classifier" if data.is_dir() else "a text classifier"
     advice = (
         f"Give a classifier as save_pretrained writes it, or its name on the hub. As {argument('data')}, one of "
@@ -114,7 +120,9 @@ def read_labelled_texts(
 
     def inputs(index: int) -> Any:
         encoded = tokenizer(*texts[index], return_attention_mask=True, return_tensors="pt", verbose=False)
-        if encoded["input_ids"].shape[1] <= limit:
+        if not (length := encoded["input_ids"].shape[1]):
+            raise InputError(f"{records[index].place}: the text has no token.\nFill it in, or remove the record.")
+        if length <= limit:
             return encoded
         note_a_cut()
         cut = {"truncation": True, "max_length": limit}
@@ -134,29 +142,37 @@ def _input_columns(record: Record, name: str) -> Sequence[str]:
 
 def _classes(names: Sequence[str], place: Callable[[int], str], config: Any) -> list[int]:
     """All labels are the model's names for its classes, or else all are their numbers."""
-    whole: dict[str, set[int]] = {}
-    synonyms: dict[str, set[int]] = {}
-    for number, name in config.id2label.items():
-        whole.setdefault(_spelled(name), set()).add(int(number))
-        for synonym in name.split(","):  # ImageNet's classes have several names.
-            synonyms.setdefault(_spelled(synonym), set()).add(int(number))
-    known = synonyms | whole
+    exact, loose = _by_name(config, str.strip), _by_name(config, _spelled)
     # Where classes are named by numerals, as "1" to "5" are, a numeral is never a position.
-    is_numbered = not any(name.isdigit() for name in whole) and all(map(_NUMERAL.fullmatch, names))
-    positions, classes = {number: {number} for number in range(config.num_labels)}, {}
+    has_numerals = any(map(_NUMERAL.fullmatch, config.id2label.values()))
+    is_numbered = not has_numerals and all(map(_NUMERAL.fullmatch, names))
+    positions, classes = {str(number): {number} for number in range(config.num_labels)}, {}
     for name in dict.fromkeys(names):
-        found = positions.get(int(name.partition(".")[0])) if is_numbered else known.get(_spelled(name))
+        found = positions.get(_spelled(name)) if is_numbered else exact.get(name) or loose.get(_spelled(name))
         if not found or len(found) > 1:
             where = f'{place(names.index(name))}: the label "{clipped(name)}"'
             if found:
                 raise InputError(f"{where} names the classes {sorted(found)}.\nGive every label as a number.")
+            or_numbers = f", or all as numbers from 0 to {config.num_labels - 1:,}" * (not has_numerals)
             raise InputError(
                 f"{where} is none of the model's classes, which are {listing(config.id2label.values(), 4)}.\n"
-                f"Give all labels by those names, or all as numbers from 0 to {config.num_labels - 1:,}."
+                f"Give all labels by those names{or_numbers}."
             )
         classes[name] = min(found)
     return [classes[name] for name in names]
 
 
+def _by_name(config: Any, spell: Callable[[str], str]) -> dict[str, set[int]]:
+    whole: dict[str, set[int]] = {}
+    synonyms: dict[str, set[int]] = {}
+    for number, name in config.id2label.items():
+        whole.setdefault(spell(name), set()).add(int(number))
+        for synonym in name.split(","):  # ImageNet's classes have several names.
+            synonyms.setdefault(spell(synonym), set()).add(int(number))
+    return synonyms | whole
+
+
 def _spelled(name: str) -> str:
+    if _NUMERAL.fullmatch(name):
+        return str(int(name.partition(".")[0]))
     return " ".join(name.casefold().replace("_", " ").split())

@@ -86,6 +86,34 @@ def test_a_classifier_that_only_guesses_passes_no_threshold(model):
     assert "check the labels" in result.metrics["degradation"].reason
 
 
+def test_always_giving_the_commonest_class_is_guessing_too(model):
+    model[-1].bias.data[3] = 1e3
+    skewed = Examples([(IMAGES[:60], torch.tensor([3] * 54 + [0] * 6))])
+    assert measure(model, skewed, FAULTS).report().metrics["degradation"].value is None
+
+
+def test_a_decoder_without_a_padding_token_scores_a_batch_as_it_does_each_text():
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("gpt2", vocab_size=6, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
+    decoder = AutoModelForSequenceClassification.from_config(config).eval()
+    texts = [torch.randint(3, (1, 2 + number % 3)) for number in range(9)]
+    rows = [{"input_ids": each, "attention_mask": torch.ones_like(each), "labels": LABELS[:1]} for each in texts]
+    with torch.no_grad():
+        due = [decoder(**row).loss.item() for row in rows]
+    assert measure(decoder, Examples(rows), FAULTS).clean_losses == pytest.approx(due, abs=1e-5)
+    run = harden(decoder, Examples(rows), FAULTS, objective="plain", steps=1, batch_size=9)
+    assert (run.losses[0], decoder.config.pad_token_id) == (pytest.approx(np.mean(due), abs=1e-5), None)
+
+
+def test_a_run_does_not_resume_once_any_example_that_it_trains_on_has_changed(model, trained, tmp_path):
+    how = {"steps": 2, "batch_size": 100, "checkpoint": tmp_path / "run"}
+    harden(copy.deepcopy(trained), Examples([(IMAGES[:200], LABELS[:200])]), FAULTS, **how)
+    for row in (1, 2, 4, 5, 7):
+        mended = LABELS[:200].index_fill(0, torch.tensor(row), 0)
+        with pytest.raises(InputError, match=r"differs in .*examples"):
+            harden(model, Examples([(IMAGES[:200], mended)]), FAULTS, **how)
+
+
 def test_a_survey_ranks_the_convolutions_too(model, displayed):
     result = displayed(survey(model, HELD_OUT, FAULTS, sweep=[0.05], site_windows=30, batch_size=30))
     assert sorted(result.tables["sites"].column("site")) == ["0.0", "1.0", "3"]

@@ -148,7 +148,7 @@ def harden(
     loss = HardeningLoss(model, task, objective, faults, weight, seed)
     checkpoints, start = None, fingerprint(weights)
     if checkpoint is not None:
-        identity = asdict(faults) | {"objective": objective, "weight": weight} | task.identity()
+        identity = asdict(faults) | {"objective": objective, "weight": weight} | task.identity(steps * batch_size, seed)
         checkpoints = Checkpoints(Path(checkpoint), checkpoint_seconds, identity=identity)
     with loss.running() as dropout:
         config = TrainingConfig(

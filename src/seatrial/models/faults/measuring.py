@@ -128,6 +128,7 @@ def _measure_each(
     watcher._share_checksums(*injectors)
     clean, faulty = np.empty((4, len(task))), np.zeros((len(settings), 4, len(task)))
     seen, done = [""] * len(task), 0
+    labels, guesses = np.zeros((2, len(task)), np.intp)
     with in_mode(model, training=False), torch.no_grad(), wide_products(model):
         for given in task.batches(batch_size):
             batch, numbers = on_device(given, model), given["window"].numpy()
@@ -136,6 +137,8 @@ def _measure_each(
             with watcher._at(batch["window"]):
                 reference = _Reference(task, batch, task.logits(model, batch))
             clean[:, numbers] = reference.own
+            if reference.answers is not None:
+                labels[numbers], guesses[numbers] = task.targets(given)[:, 0].numpy(), reference.answers.numpy()
             for index, injector in enumerate(injectors):
                 report_progress(label, done + index * len(numbers), len(settings) * len(task))
                 for draw in range(draws):
@@ -161,10 +164,16 @@ def _measure_each(
         if isinstance(task, Text):
             damages.append(Damage(*found))
             continue
-        chance = None if task.examples.metric else 1 / task.classes
+        chance = None if task.examples.metric else _chance(labels, guesses, task.classes)
         answers = {"clean_scores": clean[2], "faulty_scores": scores, "changed": changed}
         damages.append(ClassifierDamage(*found, chance=chance, **answers))
     return damages
+
+
+def _chance(labels: NDArray[np.intp], answers: NDArray[np.intp], classes: int) -> float:
+    """The accuracy of guessing evenly, or of the model's own answers in a random order, as in Cohen's kappa."""
+    due, given = (np.bincount(each, minlength=classes) / len(each) for each in (labels, answers))
+    return max(1 / classes, float(due @ given))
 
 
 class _Reference:
@@ -175,7 +184,7 @@ class _Reference:
         self._scored = slice(-1 if isinstance(task, Text) else None)
         self._targets = task.targets(batch)[:, self._scored, None].to(logits.device).split(self._rows)
         self._logs = [*map(self._log_probabilities, logits.split(self._rows))]
-        self._answers = None if isinstance(task, Text) else logits[:, 0].argmax(1).cpu()
+        self.answers = None if isinstance(task, Text) else logits[:, 0].argmax(1).cpu()
         self.own = self._figures(logits, torch.cat([*map(_loss, self._logs, self._targets)])[None])
 
     def compared(self, logits: Tensor) -> NDArray[np.float64]:
@@ -192,7 +201,7 @@ class _Reference:
         if not isinstance(self._task, Text):
             outputs = logits[:, 0].float().cpu()
             figures[2] = self._task.scores(outputs, torch.cat(self._targets).flatten().cpu())
-            figures[3] = ((outputs.argmax(1) != self._answers) | ~is_finite(outputs)).numpy()
+            figures[3] = ((outputs.argmax(1) != self.answers) | ~is_finite(outputs)).numpy()
         return figures
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:

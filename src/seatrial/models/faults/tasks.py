@@ -1,8 +1,9 @@
 """What a model is run on and scored by: the next tokens of a text, or the labels of examples."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,7 +65,7 @@ class Text:
         """(rows, positions)."""
         return functional.pad(batch["input_ids"][:, 1:], (0, 1), value=NO_TARGET)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self, rows: int, seed: int) -> dict[str, Any]:
         return {"text": fingerprint([self.tokens])}
 
     def order(self, seen: list[str]) -> str:
@@ -111,9 +112,7 @@ class Classification:
         yield from map(self._stacked, waiting.values())
 
     def training_batches(self, size: int, seed: int) -> Callable[[int], Batch]:
-        @lru_cache(maxsize=2)
-        def epoch(number: int) -> NDArray[np.intp]:
-            return np.random.default_rng([seed, number]).permutation(len(self))
+        epoch = lru_cache(maxsize=2)(partial(self._epoch, seed))
 
         def batch(step: int) -> Batch:
             serials = range(step * size, (step + 1) * size)
@@ -121,6 +120,9 @@ class Classification:
             return self._stacked(rows) | {"window": torch.tensor(serials)}
 
         return batch
+
+    def _epoch(self, seed: int, number: int) -> NDArray[np.intp]:
+        return np.random.default_rng([seed, number]).permutation(len(self))
 
     def _stacked(self, rows: list[Row]) -> Row:
         stacked = {}
@@ -146,7 +148,8 @@ class Classification:
         given = [inputs.pop(name) for name in list(inputs) if name.isdigit()]
         # A decoder's cache would be written twice by a checkpointed block.
         uncached = {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) is True else {}
-        output = model(*given, **inputs, **uncached)
+        with _with_padding_token(model, inputs) as padded:
+            output = model(*given, **padded, **uncached)
         logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != rows or logits.shape[1] < 2:
             found = f"the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(output).__name__}"
@@ -173,9 +176,10 @@ class Classification:
             scores[is_answer.numpy()] = found
         return scores
 
-    def identity(self) -> dict[str, Any]:
-        """With the first batch, which the training loop adds. Reading every example could take as long as the run."""
-        return {"examples": [len(self), order_digest(self.spread(64).digests())]}
+    def identity(self, rows: int, seed: int) -> dict[str, Any]:
+        """Of a run that trains on so many `rows`. Only the examples that it gets to are read."""
+        reached = replace(self, numbers=self.numbers[self._epoch(seed, 0)[:rows]])
+        return {"examples": [len(self), order_digest(reached.digests())]}
 
     def order(self, seen: list[str]) -> str:
         return order_digest(seen)
@@ -185,6 +189,28 @@ class Classification:
 
 
 Task = Text | Classification
+
+
+def _text_config(model: nn.Module) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+@contextmanager
+def _with_padding_token(model: nn.Module, inputs: Row) -> Iterator[Row]:
+    """A decoder classifies a row at its last token that is no padding, and without such a token takes no batch."""
+    config = _text_config(model)
+    if getattr(config, "pad_token_id", 0) is not None or "input_ids" not in inputs:
+        yield inputs
+        return
+    tokens = inputs["input_ids"]
+    is_own = inputs.get("attention_mask", torch.ones_like(tokens)) != 0
+    ends = tokens.gather(1, is_own.cumsum(1).argmax(1, keepdim=True))
+    config.pad_token_id = min(set(range(len(tokens) + 1)) - set(ends.flatten().tolist()))
+    try:
+        yield inputs | {"input_ids": tokens.masked_fill(~is_own, config.pad_token_id)}
+    finally:
+        config.pad_token_id = None
 
 
 def is_finite(logits: Tensor) -> Tensor:
@@ -210,7 +236,7 @@ def task_of(model: nn.Module, data: Data, context: int | None) -> Task:
         return Text(as_tokens(data, model), context_for(model, context))
     if context is not None:
         raise InputError(f"{argument('context')} cuts a text into windows, and examples are whole.\nLeave it out.")
-    padding = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
+    padding = getattr(_text_config(model), "pad_token_id", None) or 0
     task = Classification(data, np.arange(len(data)), padding)
     with in_mode(model, training=False), torch.no_grad():
         some = task.spread(_PROBED).batches(1)
