@@ -82,6 +82,12 @@ def compare(
     if clashes := [f"{name} was {then[name]!r} and is {now[name]!r}" for name in changed if name in comparable_on]:
         return Comparison(obstacle=f"the baseline measured something else ({'; '.join(clashes)})", **terms)
 
+    is_renamed = now.get("base_url") and "model" in changed and "base_url" not in changed
+    if is_renamed and not acknowledged and _has_the_same_scores(result, old):
+        terms["remedy"] = f"Check which model the server runs. If it was only renamed, give `{flag}`."
+        same = f"{now['model']!r} scores exactly as {then['model']!r} did, so the server may ignore the name"
+        return Comparison(obstacle=same, **terms)
+
     breakdowns = None
     if any(_is_breakdown(metric) for each in (result, old) for metric in each.metrics.values()):
         from seatrial.suite.breakdowns import Breakdowns  # Late, since it loads NumPy and pandas.
@@ -145,6 +151,15 @@ def lost_checks(baseline: SuiteOutcome, kept: set[str]) -> list[CheckOutcome]:
 
 def _is_breakdown(metric: Metric) -> bool:
     return bool(metric.sketch or metric.groups or metric.source)
+
+
+def _has_the_same_scores(result: Result, old: Result) -> bool:
+    scores = [
+        (metric.items or {}, old.metrics[name].items or {})
+        for name, metric in result.metrics.items()
+        if name in old.metrics
+    ]
+    return all(now == then for now, then in scores) and any(len({*now.values()}) >= _CONTINUOUS for now, _ in scores)
 
 
 def _is_rerun(result: Result, metric: Metric, before: Metric, is_imported: bool) -> bool:
