@@ -117,6 +117,13 @@ def test_a_small_table_sorted_by_its_label_passes_a_version_that_only_takes_an_i
     assert gated("next.txt", gated("model.txt")).passed
 
 
+def test_float_labels_with_a_decimal_comma_are_their_classes(cli, rows):
+    save()
+    rows.assign(plan=(rows.plan > 0) * 1.0)[:100].to_csv("rows.csv", sep=";", decimal=",", index=False)
+    assert cli(*INIT).status == 0
+    assert "positive" not in written()[0]
+
+
 def test_a_table_that_lacks_the_third_class_has_no_positive_one(cli, rows):
     table, amount = customers(1)
     model = LGBMClassifier(n_estimators=5, n_jobs=1, verbose=-1).fit(table, np.digitize(amount, [0, 5]))

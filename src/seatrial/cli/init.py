@@ -61,7 +61,7 @@ class InitArguments(TableOptions, ModelFileOptions):
     """What NA, None or null in a column of text were in training. Asked for if the model does not show it."""
     spaces: Literal["keep", "strip"] | None = None
     """What became of spaces around text in training. Asked for if the model does not show it."""
-    out: ClassVar[None] = None  # type: ignore[assignment,misc]
+    out: ClassVar[None] = None  # type: ignore[misc]
 
     @model_validator(mode="after")
     def _describes_a_model(self) -> Self:

@@ -57,8 +57,8 @@ def evaluate_file(
     others = table.without([label, *outputs])
     if model is None:
         given: dict[str, Any] = {"classes": classes, "task": task, "scores": _scores(table, score) if score else None}
-        given["predictions"] = _cells(table, prediction, allow_missing=True) if prediction else None
-        taken = []
+        given["predictions"] = label_cells(table, prediction, allow_missing=True) if prediction else None
+        taken: list[str] = []
     else:
         from seatrial.io.model_tables import TableFile  # Late, since it loads scikit-learn.
 
@@ -76,7 +76,7 @@ def evaluate_file(
         predictions=_Column(table, table.find(prediction)) if prediction else "the model",
     ):
         return evaluate_predictions(
-            _cells(table, label, allow_missing=False),
+            label_cells(table, label, allow_missing=False),
             **given,
             **_names(table, layout, [each for each in features if each not in taken or names.is_item_id(each)]),
             positive=positive,
@@ -107,7 +107,7 @@ def _may_be_output(column: str) -> bool:
     return names.is_output(column) or bool(names.direction(column) or _MAY_BE_OUTPUT.search(column.casefold()))
 
 
-def _cells(table: DataTable, column: str, *, allow_missing: bool) -> Any:
+def label_cells(table: DataTable, column: str, *, allow_missing: bool) -> Any:
     """A column of labels or predictions: text where that spells classes, and else numbers."""
     text, numbers = table.labels(column, allow_missing=allow_missing), _numbers(table, column)
     is_plain = all(each is None or _CLASS.fullmatch(each) for each in pd.unique(text))
@@ -208,7 +208,7 @@ def _outputs(
                 "classifier.\nGive --task classification if its outputs are scores, or else --task regression."
             )
         return {"predictions": predicted, "classes": classes, "task": kind}
-    labels = {class_key(each) for each in pd.unique(table.labels(label))}
+    labels = {class_key(each) for each in pd.unique(label_cells(table, label, allow_missing=False))}
     keys = [class_key(each) for each in own]
     if classes and len(classes) != len(keys):
         raise InputError(f"--classes: the model has {len(keys)} classes, {listing(own)}.\nName the label of each.")

@@ -31,7 +31,7 @@ ByGroup = Mapping[str, Mapping[str, Metric]]
 
 def groupings(columns: Mapping[str, Any]) -> list[Grouping]:
     """The groups of each column, named `COLUMN=VALUE`. Its gaps are a group."""
-    found = []
+    found: list[Grouping] = []
     for column, cells in columns.items():
         codes, values = pd.factorize(pd.Series(cells), use_na_sentinel=False)
         remedy = "Group by a column with fewer values, or cut this one into bands."

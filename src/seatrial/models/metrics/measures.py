@@ -68,7 +68,7 @@ class _Measures:
         if self.clusters is None:
             return values
         sums = np.bincount(self.clusters, values)
-        return sums * math.sqrt(len(sums) / max(len(sums) - 1, 1))
+        return np.asarray(sums * math.sqrt(len(sums) / max(len(sums) - 1, 1)), np.float64)
 
     def _step(self, reach: Floats) -> float:
         return float((reach if self.clusters is None else np.bincount(self.clusters, reach)).max())
@@ -173,7 +173,7 @@ class _Classes(_Measures):
 
     def balanced_accuracy(self) -> Measured:
         self._require_two_classes()
-        return self._bounded(self._macro(self.labels, self._actual, np.count_nonzero(self._actual)))
+        return self._bounded(self._macro(self.labels, self._actual, int(np.count_nonzero(self._actual))))
 
     def recall(self) -> Measured:
         if self._is_binary:
@@ -283,8 +283,8 @@ class _Classes(_Measures):
         influence, width = self._pooled(figure.influence), ends[1] - ends[0]
         step = min(self._step(figure.reach), width)
         share = float(np.clip((figure.value - ends[0]) / width, 0, 1))
-        trials = (share * (1 - share) + step / width) / ((influence @ influence + step**2) / width**2)
-        exact = share_interval(share * trials, trials)
+        trials = (share * (1 - share) + step / width) / ((float(influence @ influence) + step**2) / width**2)
+        exact = share_interval(share * trials, trials)  # type: ignore[arg-type]
         low, high = ends[0] + width * exact.low, ends[0] + width * exact.high
         value = ends[0] + width * share
         return Measured(Estimate(value, low, high, n=len(influence), range=ends), influence, step)
@@ -297,7 +297,8 @@ def _through(rising: Callable[[float], float], estimate: Estimate) -> Estimate:
 def tallies(is_positive: NDArray[np.bool_], scores: Floats) -> tuple[Indices, Floats, Floats]:
     """Each row's rank among the distinct scores, from the highest, and the positives and negatives at each rank."""
     ranks = np.unique(-scores, return_inverse=True)[1]
-    return ranks, np.bincount(ranks, is_positive), np.bincount(ranks, ~is_positive)
+    positives, negatives = (np.asarray(np.bincount(ranks, rows), np.float64) for rows in (is_positive, ~is_positive))
+    return ranks, positives, negatives
 
 
 def _areas(is_positive: NDArray[np.bool_], scores: Floats) -> tuple[_Linear, _Linear]:

@@ -97,7 +97,7 @@ def interpret(
         raise InputError(f"labels, row {int(truth.codes.argmin())}: the label is missing.\nFill it in.")
     called = None if predictions is None else _Cells(predictions, "predictions")
     matrix, columns = _matrix(scores) if scores is not None else (None, [])
-    for name, given in {"predictions": called and called.codes, "scores": matrix}.items():
+    for name, given in {"predictions": called.codes if called else None, "scores": matrix}.items():
         if given is not None and len(given) != len(truth.codes):
             raise InputError(f"{name} has {len(given):,} rows, and labels {len(truth.codes):,}.\nGive one a label.")
     is_for_classes = matrix is not None or positive is not None or threshold is not None or len(classes) > 0

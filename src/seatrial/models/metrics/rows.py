@@ -43,7 +43,8 @@ class Rows:
         return len(self.keys)
 
     def take(self, rows: Indices) -> Self:
-        names, clusters = (None if each is None else each[rows] for each in (self.names, self.clusters))
+        names = None if self.names is None else self.names[rows]
+        clusters = None if self.clusters is None else self.clusters[rows]
         groups = [(codes[rows], group_names) for codes, group_names in self.groups]
         return type(self)(self.predictions.take(rows), self.keys[rows], self.places[rows], names, clusters, groups)
 
@@ -200,7 +201,7 @@ def _show_the_order(columns: list[Keys]) -> bool:
     return 2 * sum(int((each[1:] != each[:-1]).sum()) >= _FEWEST_RUNS for each in columns) > len(columns)
 
 
-def _shortened(errors: NDArray[np.float64]) -> NDArray[np.uint32]:
+def _shortened(errors: NDArray[np.float64]) -> NDArray[np.integer]:
     """As bfloat16."""
     return (np.minimum(errors, 1e38).astype(np.float32).view(np.uint32) + 0x8000) >> 16
 

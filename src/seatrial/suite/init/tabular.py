@@ -18,6 +18,7 @@ from seatrial.core.result import Metric, Result
 from seatrial.core.wording import count, number
 from seatrial.engines.model_columns import feature_names
 from seatrial.io.model_tables import find_stored
+from seatrial.io.predictions import label_cells
 from seatrial.io.tables import DataTable, read_table
 from seatrial.models.metrics import names
 from seatrial.models.metrics.outputs import class_key, usual_positive
@@ -123,7 +124,7 @@ def _group_columns(table: DataTable, left_out: Sequence[str]) -> list[str]:
 
 
 def _shares(table: DataTable, target: str) -> pd.Series:
-    return pd.Series(table.labels(target)).value_counts(normalize=True)
+    return pd.Series(label_cells(table, target, allow_missing=False)).value_counts(normalize=True)
 
 
 def _usable(metrics: Mapping[str, Metric], name: str) -> bool:
