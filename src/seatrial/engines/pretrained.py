@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from seatrial.engines.adapter_bases import note_base, noted_quantization
 from seatrial.engines.devices import choose_device, is_offloaded
 from seatrial.engines.language import require_causal
 from seatrial.engines.placement import Placement, is_quantized
-from seatrial.engines.precision import merge_adapters
+from seatrial.engines.precision import adapted_weights, merge_adapters
 from seatrial.engines.sources import (
     ADAPTER,
     ADAPTER_WEIGHTS,
@@ -127,6 +127,8 @@ def _with_adapter(folder: Path, load: Callable[..., tuple[Any, Any]]) -> tuple[A
         base = None
     if not base or not isinstance(base, str) or holds(base, ADAPTER):
         raise InputError(f'{shown(folder / ADAPTER)} names no whole model.\nSet its "base_model_name_or_path".')
+    if settings.get("layer_replication"):  # The copies share their weights, and each would get the others' changes.
+        raise InputError(f"{shown(folder)} repeats layers of its base model.\nServe the model behind an endpoint.")
     failure = f'{shown(folder)} cannot be merged into "{clipped(base)}"'
     advice = f'Check "base_model_name_or_path" in its {ADAPTER}.'
     with explained(failure, advice), safe_open(folder / ADAPTER_WEIGHTS, "pt") as stored:
@@ -152,10 +154,21 @@ def _with_adapter(folder: Path, load: Callable[..., tuple[Any, Any]]) -> tuple[A
             )
         if is_quantized(model):  # Quantizing the sum again would round the adapter away.
             return wrapped.eval(), tokenizer
+        _untie(model, adapted_weights(wrapped))
         merge_adapters(wrapped)
         model = wrapped.merge_and_unload()
     vars(model).pop("peft_config", None)
     return model.requires_grad_().eval(), tokenizer
+
+
+def _untie(model: Any, changing: Sequence[torch.Tensor]) -> None:
+    """Merged into a weight that the embedding and the output layer share, an adapter of one would change both."""
+    seen, changed = set(), set(changing)
+    for layer in model.modules():
+        if (weight := layer._parameters.get("weight")) in seen and weight in changed:
+            layer.weight = torch.nn.Parameter(weight.detach().clone(), requires_grad=False)
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        seen.add(weight)
 
 
 def _beside_offloaded(model: Any, folder: Path) -> Any:
