@@ -7,7 +7,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from onnx import numpy_helper
-from PIL import Image
+from PIL import ExifTags, Image
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.25, 0.5])
 NORMALISED = [word for flag, values in (("--mean", MEAN), ("--std", STD)) for each in values for word in (flag, each)]
@@ -34,7 +34,7 @@ def images(cli):
     pixels, labels = pixels[np.argsort(labels)], np.sort(labels)
     for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
         Path(f"images/{label}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(f"images/{label}/{index}.png")
+        Image.fromarray(image).save(f"images/{label}/{index}.png", exif=b"damaged" * index)
     return pixels, labels
 
 
@@ -75,7 +75,28 @@ def test_local_radii_in_the_maximum_norm_verify_until_an_image_or_the_normalisat
     assert "not a certificate of local radii" in cli(*QUICK, *words, "--verify-radii", "out/certificate.json").err
 
 
+def test_a_dense_network_takes_images_in_the_shape_that_its_file_states(cli, images):
+    pixels, _ = images
+    text = """<ir_version: 9, opset_import: ["": 18]> g (float[n, 3, 4, 6] x) => (float[n, 3] y) {
+        f = Flatten(x)
+        y = MatMul(f, W)
+    }"""
+    model, weight = onnx.parser.parse_model(text), np.random.default_rng(0).normal(size=(72, 3)).astype("f4")
+    model.graph.initializer.append(numpy_helper.from_array(weight, "W"))
+    onnx.save(model, "net.onnx")
+    expected = (((pixels / 255 - MEAN) / STD).transpose(0, 3, 1, 2).reshape(5, -1) @ weight).argmax(axis=1)
+    found = radii(cli(*QUICK, *NORMALISED, "--no-local", "--data", "images", "--channel-order", "rgb"))
+    assert found["predicted"].astype(int).tolist() == expected.tolist()
+
+
+def tag_as_rotated(file):
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 3
+    Image.new("RGB", (6, 4)).save(file, exif=tags)
+
+
 STATED = "--data images --mean 0 --std 1 --channel-order rgb"
+UNIT_PIXELS = "--data a.npy --mean 0.45 --std 0.25"
 
 
 @pytest.mark.parametrize(
@@ -86,6 +107,12 @@ STATED = "--data images --mean 0 --std 1 --channel-order rgb"
         ("--data images --mean 0 --std 0", None, "--std above 0"),
         ("--data images --mean 0 --mean 1 --std 1", None, "3 channels"),
         ("--data images --mean 0 --std 1", None, "--channel-order rgb"),
+        ("--data images --mean 115 --std 58 --channel-order rgb", None, "Divide both by 255"),
+        ("--data images --mean 0 --std 255 --channel-order rgb", None, "Divide both by 255"),
+        (UNIT_PIXELS, lambda _: np.save("a.npy", np.arange(144.0).reshape(2, 3, 4, 6)), "a.npy: its values run from 0"),
+        (UNIT_PIXELS, lambda _: np.save("a.npy", np.arange(144, dtype="u1").reshape(2, 72)), "Divide pixels by 255"),
+        (UNIT_PIXELS, lambda _: np.save("a.npy", np.linspace(-1.7, 1.7, 72).reshape(1, 3, 4, 6)), "normalised already"),
+        (STATED, tag_as_rotated, "EXIF orientation"),
         (f"{STATED} --target y", None, "name the classes"),
         (STATED, lambda file: Image.new("RGB", (4, 6)).save(file), "6 pixels high and 4 wide"),
         (STATED, lambda file: file.write_bytes(file.read_bytes()[:60]), "damaged"),

@@ -165,6 +165,7 @@ def test_bound_of_a_convolution_is_above_its_kernel_norm(tmp_path):
         ("y = LogSoftmax x", {}, "logits=True"),
         ("y = ArgMax x axis=1", {}, "ArgMax"),
         ("a = Gemm x W; y = Relu a", {"outputs": "ay"}, 'further output "a"'),
+        ("a = Gemm x W; s = Softmax a; y = Flatten x", {"outputs": "sy"}, 'further output "s"'),
         ("y = Gemm x W", {"shape": ("n", "d")}, "not fixed"),
         ("y = Gemm x W", {"shape": (1, 5)}, "takes 5 inputs"),
         ("y = Gemm x W", {"W": np.full((4, 4), np.inf)}, "found inf"),

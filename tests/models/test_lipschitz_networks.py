@@ -86,6 +86,7 @@ class Louder(nn.Linear):
         hooked,
         lambda: between(Louder(4, 4)),
         lambda: between(nn.LayerNorm(4)),
+        lambda: Custom(lambda self, x: 1000 + torch.sub(other=x, input=self.first(x))),
         lambda: Custom(lambda self, x: x + self.first(x).relu_() - (1 - torch.cat([x], 1))),
         lambda: Custom(lambda self, x: self.first(x) * (2 if type(x) is torch.Tensor else 1)),
         lambda: between(nn.ReLU(inplace=True), nn.Dropout(), nn.Flatten(), nn.Tanh(), nn.Sigmoid()),
@@ -152,6 +153,7 @@ def test_batch_norm_counts_in_the_bound():
         (lambda: Custom(lambda self, x: self.first(x).view(-1, 2, 2).softmax(1)), "part of the outputs"),
         (lambda: Custom(lambda self, x: self.first(x).view(-1, 2).relu()), "mixes the items"),
         (lambda: Custom(lambda self, x: torch.add(x, self.first(x), alpha=3)), "this use of add"),
+        (lambda: between(nn.Unflatten(1, (2, 2)), nn.AvgPool2d(3, 1, 1), nn.Flatten()), "across the channels"),
         (lambda: Custom(changes_a_view), "through another view"),
         (lambda: Custom(hides_a_refusal), "exp"),
         (lambda: nn.Linear(3, 3, device="meta"), "without values"),
@@ -161,6 +163,24 @@ def test_batch_norm_counts_in_the_bound():
 def test_torch_steps_without_a_bound_are_refused_by_name(make, message):
     with pytest.raises(InputError, match=message):
         as_network(make())
+
+
+@pytest.mark.parametrize("first", [nn.Identity, lambda: nn.Conv2d(3, 3, 1)])
+def test_images_in_another_layout_than_the_modules_are_refused(first):
+    module, images = nn.Sequential(first(), nn.Flatten(), nn.Linear(24, 2)).double(), torch.rand(2, 3, 2, 4).double()
+    network = as_network(module, input_shape=(3, 2, 4))
+    assert network(images) == pytest.approx(module(images).detach().numpy())
+    with pytest.raises(InputError, match=r"\(2, 4, 3\), and the network takes \(3, 2, 4\)"):
+        certified_radii(network, images.permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda p: p.clamp(1e-6, 1 - 1e-6), lambda p: (p + p) / 2, lambda p: functional.linear(p, torch.eye(1))]
+)
+def test_a_probability_that_was_worked_on_is_not_taken_for_a_logit(step):
+    module = Custom(lambda self, x: step(functional.linear(x, self.first.weight[:1]).sigmoid()))
+    with pytest.raises(InputError, match="always positive"):
+        certified_radii(module, ROWS)
 
 
 @pytest.mark.parametrize("last", [nn.LogSoftmax(1), nn.Sigmoid()])

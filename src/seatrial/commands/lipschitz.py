@@ -158,6 +158,7 @@ def run(options: LipschitzOptions) -> Result:
 def _read_data(options: LipschitzOptions, network: "Network") -> tuple[Any, Any]:
     from seatrial.io.networks.images import holds_images, read_images
     from seatrial.io.networks.read import read_rows
+    from seatrial.models.lipschitz.network.normalisation import require_same_units
 
     if not (options.data and holds_images(options.data, options.sheet)):
         rows, labels = read_rows(options.data, options.table_format(), network, options.target, options.drop)
@@ -169,10 +170,12 @@ def _read_data(options: LipschitzOptions, network: "Network") -> tuple[Any, Any]
         raise InputError(
             f"{shown(options.data)} holds images, and the network does not show how they are normalised.\n"
             "Bytes are divided by 255. Give the --mean and --std that then apply, as in training; with none, give "
-            "--mean 0 --std 1."
+            "--mean 0 --std 1, or if the network takes 0 to 255, --mean 0 --std 0.00392157."
         )
     if labels is None and (option := next((each for each in _NEED_LABELS if getattr(options, each)), None)):
         raise InputError(f"--{option} needs labels.\n{remedy}")
+    if rows is not None and options.mean:
+        require_same_units(rows, options.mean, options.std)
     return rows, labels
 
 

@@ -1,6 +1,8 @@
 """Images as a network's inputs: a folder for each class, or an array. They are never resized or cropped."""
 
 import math
+import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +14,7 @@ from seatrial.core.checks import require_within
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.files import shown
 from seatrial.io.containers import MAX_BYTES, binary_format, npy_header, open_archive, read_array
-from seatrial.models.lipschitz.network.layers import Network
+from seatrial.models.lipschitz.network.layers import Network, long_axes
 
 _FEWER = "Give a sample of the images."
 
@@ -39,7 +41,7 @@ def read_images(
 def _from_folder(folder: Path, network: Network, channel_order: str | None) -> tuple[NDArray[np.float64], Any]:
     from seatrial.io.images import ImageFolder
 
-    images, shape = ImageFolder(folder), network.graph.shape
+    images, shape = ImageFolder(folder), network.input_shape
     loose = [name for name in images.names if "/" not in name]
     if 0 < len(loose) < len(images):
         raise InputError(f"{shown(folder / loose[0])} has no class.\nPut each image in a folder named after its class.")
@@ -57,6 +59,11 @@ def _from_folder(folder: Path, network: Network, channel_order: str | None) -> t
             raise InputError(f"{where}: {images.problems[index]}.\nReplace or remove it.")
         if images.deliveries[index].colour.startswith("16-bit"):
             raise InputError(f"{where} has 16 bits a sample.\nSave the images as an array of floats, in an NPZ file.")
+        if _is_tagged_as_turned(folder / name):
+            raise InputError(
+                f"{where} has an EXIF orientation, which some loaders apply and others ignore.\n"
+                "Save the images as the network sees them, without that tag."
+            )
         if not is_colour and (pixels != pixels[:, :, :1]).any():
             raise InputError(
                 f"{where} is in colour, and the network takes {_sides(shape)} inputs.\n"
@@ -70,6 +77,15 @@ def _from_folder(folder: Path, network: Network, channel_order: str | None) -> t
             )
         rows[index] = planes.ravel() / 255
     return rows, None if loose else np.array([name.partition("/")[0] for name in images.names])
+
+
+def _is_tagged_as_turned(path: Path) -> bool:
+    from PIL import ExifTags, Image
+
+    # Damaged tags turn nothing.
+    with suppress(SyntaxError, struct.error), Image.open(path) as image:
+        return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+    return False
 
 
 def _from_arrays(path: Path, network: Network, target: str | None, sheet: str | None) -> tuple[Any, Any]:
@@ -88,20 +104,20 @@ def _from_arrays(path: Path, network: Network, target: str | None, sheet: str | 
     if not images.size:
         raise InputError(f"{name} holds no images.\nGive at least one.")
     require_within(8 * images.size, MAX_BYTES, where=name, unit="bytes", remedy=_FEWER)
-    rows = _channels_first(images, network.graph.shape, name).reshape(len(images), -1).astype(np.float64)
+    rows = _channels_first(images, network.input_shape, name).reshape(len(images), -1).astype(np.float64)
     return rows / 255 if images.dtype == np.uint8 else rows, None if target is None else _array(path, target)
 
 
 def _channels_first(images: NDArray[Any], shape: tuple[int, ...], name: str) -> NDArray[Any]:
-    def sides(sizes: tuple[int, ...]) -> list[int]:
-        return [size for size in sizes if size != 1]
-
     given = images.shape[1:]
+    axes = long_axes(given)
     # A flat input shows no layout, and only an image of one channel has just one.
-    is_plain = len(shape) == 1 and math.prod(given) == shape[0] and len(sides(given)) <= 2
-    is_first, is_last = is_plain or sides(given) == sides(shape), sides(given) == sides((*shape[1:], shape[0]))
+    is_plain = len(shape) == 1 and math.prod(given) == shape[0] and len(axes) <= 2
+    is_first, is_last = is_plain or axes == long_axes(shape), axes == long_axes((*shape[1:], shape[0]))
     if is_first and is_last and len(shape) > 1 and 1 < shape[0] < math.prod(shape):
-        raise InputError(f"{name}: its channels may come first or last.\nSave one flat row an image, channels first.")
+        raise InputError(
+            f"{name}: its channels may come first or last.\nSave one flat row of floats an image, channels first."
+        )
     if is_first:
         return images
     if is_last:

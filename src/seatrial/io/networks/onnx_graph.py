@@ -89,7 +89,7 @@ class _Walk:
         self.builder, self.nodes, self.constants = builder, deque(nodes), dict(constants)
         self.current, self.element = start.name, start.type.tensor_type.elem_type
         self.shape = (first_axis, *(each.dim_value for each in start.type.tensor_type.shape.dim[1:]))
-        self.batch = first_axis if len(self.shape) > 1 else 1
+        self.batch, self.item = first_axis if len(self.shape) > 1 else 1, self.shape[1:]
         self.values = {self.current: _Value(0, self.shape, self.element)}
         self.forms: dict[str, dict[str, onnx_gates.Sum]] = {}
         """Each value as a formula in earlier ones, by their names."""
@@ -109,10 +109,12 @@ class _Walk:
             # The checker does not look at shapes or values, so an inconsistent graph surfaces here.
             assert self.node
             raise self._refusal(self.node, f"this {self.node.op} ({error})") from error
-        if stray := [name for name in outputs if name != self.current and name not in self.derived]:
+        # The class scores' labels and probabilities may come along, but not with the bound of another tensor.
+        covered = self.derived if self.current in self.derived else {self.current}
+        if stray := [name for name in outputs if name not in covered]:
             raise refusal(self.builder.source, f"the further output {listing(stray)}", "Export one output.")
         self._take(self.current)
-        return self.builder.finish(classes=self.classes)
+        return self.builder.finish(classes=self.classes, _stated_shape=self.item)
 
     def _refusal(self, node: Node, what: str) -> InputError:
         return refusal(self.builder.place(node.name), what)

@@ -14,7 +14,7 @@ from seatrial.models.lipschitz.graph.search import require_affordable
 from seatrial.models.lipschitz.network.activations import Activation
 from seatrial.models.lipschitz.network.folding import EPSILON, as_layers, pruned
 from seatrial.models.lipschitz.network.layers import Certificate, Network
-from seatrial.models.lipschitz.network.steps import Activate, Array, Graph
+from seatrial.models.lipschitz.network.steps import Activate, Array, Graph, LayerNorm, Weighted
 from seatrial.models.lipschitz.search import fitting_threads
 from seatrial.models.lipschitz.verifier import proved_graph
 
@@ -31,6 +31,17 @@ def logits_of(network: Network) -> Network:
     if isinstance(last_step, Activate) and last_step.activation in _SQUASHING and last_step.sources[0]:
         graph = pruned(graph.shape, graph.steps, last_step.sources[0])
     return Network((), _graph=graph)
+
+
+def is_always_positive(graph: Graph) -> bool:
+    """Whether its steps show it, as when a sigmoid's probabilities are clamped or averaged."""
+    positive = [False]
+    for step in graph.steps:
+        follows = all(positive[source] for source in step.sources) and not isinstance(step, LayerNorm)
+        if follows and isinstance(step, Weighted):
+            follows = bool(step.weight.any() and (step.weight >= 0).all() and (step.bias >= 0).all())
+        positive.append(follows or (isinstance(step, Activate) and step.activation.name in ("sigmoid", "softplus")))
+    return positive[-1]
 
 
 def lead_bounds(logits: Network, certificate: Certificate) -> Array:

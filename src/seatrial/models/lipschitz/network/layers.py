@@ -13,6 +13,11 @@ from seatrial.models.lipschitz.network.activations import Activation
 from seatrial.models.lipschitz.network.steps import Activate, Dense, Graph, Step
 
 
+def long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Without the axes of length 1, which change no value's place."""
+    return tuple(size for size in shape if size != 1)
+
+
 @dataclass(frozen=True, slots=True)
 class Architecture:
     """What a user states about weights that come alone, and thereby that they form a plain chain."""
@@ -61,6 +66,7 @@ class Network:
     stated: Architecture | None = None
     """What the user stated, if the source holds weights alone."""
     _graph: Graph | None = field(default=None, repr=False)
+    _stated_shape: tuple[int, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if bool(self.layers) == bool(self._graph) or not all(layer.activation for layer in self.layers[:-1]):
@@ -84,6 +90,14 @@ class Network:
         return math.prod(self._graph.shape) if self._graph else int(self.layers[0].weight.shape[1])
 
     @property
+    def input_shape(self) -> tuple[int, ...]:
+        """That of one input, channels first. Where the first step flattens or reshapes it, that in its source."""
+        stated, used = long_axes(self._stated_shape), self._graph.shape if self._graph else (self.inputs,)
+        if len(stated) < 2 or stated == long_axes(used):
+            return used
+        return stated if len(stated) > 2 else (1, *stated)
+
+    @property
     def outputs(self) -> int:
         return self._graph.steps[-1].size if self._graph else int(self.layers[-1].weight.shape[0])
 
@@ -94,6 +108,12 @@ class Network:
                 raise InputError(f'data has no column "{missing[0]}", which the network takes.\nAdd it.')
             rows = rows[list(self.features)]
         if getattr(rows, "ndim", 0) > 2:
+            given, taken = tuple(rows.shape[1:]), self.input_shape
+            if min(len(long_axes(given)), len(long_axes(taken))) > 1 and long_axes(given) != long_axes(taken):
+                raise InputError(
+                    f"data holds items of shape {given}, and the network takes {taken}.\n"
+                    "Give them in that shape, with the channels first."
+                )
             rows = rows.reshape(len(rows), -1)
         matrix = as_matrix(rows, "data").astype(np.float64)
         if matrix.shape[1] != self.inputs:

@@ -7,11 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from seatrial.core.arguments import argument
+from seatrial.core.arrays import FloatArray
 from seatrial.core.errors import InputError
 from seatrial.core.wording import count
 from seatrial.models.lipschitz.network.folding import EPSILON, as_layers, folded
 from seatrial.models.lipschitz.network.layers import Network
 from seatrial.models.lipschitz.network.steps import Graph, Scale
+
+_ROWS_LOOKED_AT = 256
+# In standard deviations. Inputs that fit lie 1 from the mean, and those normalised twice over 3 at the usual settings.
+_FARTHEST_SPREAD = 2.5
 
 
 def with_normalisation(network: Network, mean: Sequence[float], std: Sequence[float]) -> Network:
@@ -24,7 +29,7 @@ def with_normalisation(network: Network, mean: Sequence[float], std: Sequence[fl
     [[6.0]]
     """
     graph = network.graph
-    channels = graph.shape[0] if len(graph.shape) > 1 else 1
+    channels = network.input_shape[0] if len(network.input_shape) > 1 else 1
     for name, given in (("mean", mean), ("std", std)):
         if len(given) not in (1, channels):
             raise InputError(
@@ -44,3 +49,21 @@ def with_normalisation(network: Network, mean: Sequence[float], std: Sequence[fl
     graph = folded(Graph(graph.shape, (first, *later)))
     layers = as_layers(graph)
     return replace(network, layers=layers or (), _graph=None if layers else graph)
+
+
+def require_same_units(rows: FloatArray, mean: Sequence[float], std: Sequence[float]) -> None:
+    """Refuse pixels in [0, 1] with the statistics of bytes, and the reverse. Either scales every result by 255."""
+    sample = rows[:: max(1, len(rows) // _ROWS_LOOKED_AT)]
+    centres, spreads = (np.repeat(each, rows.shape[1] // len(each)) for each in (mean, std))
+    both = f"{argument('mean')} and {argument('std')}"
+    if ((sample >= 0) & (sample <= 1)).all():
+        if max(mean) > 1 or max(std) > 10:
+            raise InputError(
+                f"data: its values lie in [0, 1], as bytes are divided by 255, and {both} are for larger ones.\n"
+                "Divide both by 255."
+            )
+    elif min(mean) > 0 and max(*mean, *std) < 1 and (((sample - centres) / spreads) ** 2).mean() > _FARTHEST_SPREAD**2:
+        raise InputError(
+            f"data: its values run from {rows.min():g} to {rows.max():g}, and {both} are for values in [0, 1].\n"
+            f"Divide pixels by 255. If they are normalised already, give {argument('mean', 0)} {argument('std', 1)}."
+        )

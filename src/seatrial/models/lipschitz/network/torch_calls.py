@@ -121,6 +121,9 @@ class Recorder(TorchFunctionMode):
             raise self._refusal(f"this use of {called}")
         if result.shape[:1] != (self._batch,):
             raise self._refusal(f"a {called} that mixes the items of a batch")
+        # Given one axis too few, torch takes the batch for the channels, and the channels for an axis of the image.
+        if "pool" in called and not called.endswith(f"{len(shapes[0]) - 2}d"):
+            raise self._refusal(f"a {called} across the channels", "Give it a batch of (channels, *sizes).")
         try:
             if called == "cat":
                 self._concatenate(tensors, shapes, *given, **keywords)
@@ -158,7 +161,8 @@ class Recorder(TorchFunctionMode):
         if called == "div" and id(other) in self._made:
             raise self._refusal("a division by the data")
         if len(tensors) == 2:
-            builder.current, waiting = tensors if called == "rsub" else tensors[::-1]
+            operands = [self._made[id(each)].tensor for each in (input, other)]
+            builder.current, waiting = operands if called == "rsub" else operands[::-1]
             builder.scale(name, 1 if called == "add" else -1)
             builder.add(name, waiting)
             return

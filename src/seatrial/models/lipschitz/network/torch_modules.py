@@ -104,7 +104,7 @@ def _follow(module: Any, shape: tuple[int, ...], source: str, reading: dict[str,
     recorder.end_at(output)
     # Any forward can ask which mode it is in.
     taken = "rows (n, inputs)" if len(shape) == 2 else f"inputs of shape {shape[1:]}"
-    network = builder.finish(assumptions=(f"The module runs in evaluation mode, on {taken}.",))
+    network = builder.finish(assumptions=(f"The module runs in evaluation mode, on {taken}.",), _stated_shape=shape[1:])
     _require_same_outputs(network, rows, output, source)
     return network
 
