@@ -115,6 +115,15 @@ def test_a_quantized_checkpoint_loads_as_it_was_saved(folder, tmp_path, bits):
         LocalModel.load(str(tmp_path), quantize="4bit")
 
 
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_whole_weights_under_a_quantized_models_config_are_explained(folder, tmp_path, bits):
+    config = shutil.copytree(folder, tmp_path / "merged") / "config.json"
+    stated = {"quant_method": "bitsandbytes", f"load_in_{bits}": True}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": stated}))
+    with pytest.raises(InputError, match="weights are not quantized"):
+        LocalModel.load(str(config.parent))
+
+
 def test_an_adapter_on_a_quantized_base_is_not_rounded_away(whole, folder, adapter):
     from peft import PeftModel
 

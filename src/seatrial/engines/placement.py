@@ -100,6 +100,11 @@ class Placement:
             # At its first use on such a CPU, bitsandbytes repacks a layer into a form that passes no gradient on.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
+            if _is_left_unpacked(layer):
+                raise InputError(
+                    f"{source.shown} names bitsandbytes in its config, and its weights are not quantized.\n"
+                    'Remove "quantization_config" from its config.json.'
+                )
         return model, account
 
     def _quantization(self, config: Any, source: Source) -> str | None:
@@ -194,6 +199,12 @@ def require_resident(model: Any, what: str) -> None:
             f"{what} needs all weights in memory, and {argument('device_map')} had to offload some.\n"
             f"Give {argument('dtype', 'bfloat16')} or {argument('quantize', '4bit')}, or use more GPUs."
         )
+
+
+def _is_left_unpacked(layer: Any) -> bool:
+    """A model that was dequantized to merge an adapter is often saved with its old config."""
+    is_packing = type(layer).__name__ in ("Linear4bit", "Linear8bitLt")
+    return is_packing and type(layer.weight) is torch.nn.Parameter and not layer.weight.is_meta
 
 
 def _stated_quantization(config: Any) -> dict[str, Any]:
