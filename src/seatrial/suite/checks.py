@@ -16,14 +16,16 @@ from seatrial.commands.options import (
     HoldsSpec,
     HubModel,
     Options,
+    TextOrFile,
     is_on_disk,
     is_path,
     may_be_path,
+    text_or_file,
     validated,
 )
 from seatrial.commands.registry import Entry
 from seatrial.core.errors import InputError, gathered_warnings, suggestion
-from seatrial.core.files import require_exists
+from seatrial.core.files import is_hub_dataset, require_exists
 from seatrial.io.specs import Spec
 from seatrial.suite.thresholds import Allowance, Threshold, parse_allowance, parse_threshold, require_known_metrics
 
@@ -116,7 +118,7 @@ def add_options(
 ) -> bool:
     """Resolve and validate the check's options. Returns whether all were right."""
     fields, before = option_fields(check.entry), len(mistakes)
-    is_remote = "base_url" in settings
+    stated = {key: setting.value for key, setting in settings.items()}
     for key, setting in settings.items():
         if key not in fields:
             advice = suggestion(key, [*fields, *CheckKeys.model_fields])
@@ -126,6 +128,7 @@ def add_options(
                 f'{where}: unknown key "{key}". {"Give --out to `seatrial check`." if key == "out" else advice}'
             )
             continue
+        is_remote = f"{key}_base_url" in stated or ("base_url" in stated and not stated.get(f"{key}_local"))
         many = isinstance(setting.value, list)
         values = list(setting.value) if many else [setting.value]
         for place, value in enumerate(values):
@@ -134,6 +137,8 @@ def add_options(
                     values[place] = _locate(value, fields[key], setting.folder, earlier, is_remote)
                 elif isinstance(value, str) and HoldsSpec in fields[key].metadata:
                     values[place] = _locate_spec(Spec.parse(value), setting.folder)
+                elif isinstance(value, str) and TextOrFile in fields[key].metadata:
+                    values[place] = text_or_file(value, setting.folder, str(stated.get("encoding") or "utf-8"))
         check.references += [value for value in values if isinstance(value, Reference)]
         check.values[key] = values if many or _takes_only_lists(fields[key].annotation) else values[0]
     with mistakes.noted(where):
@@ -184,6 +189,8 @@ def _locate(
         return _reference(text, earlier)
     if not text or "\0" in text:
         raise InputError(f"expected a name or a path, found {text!r}.")
+    if is_hub_dataset(text):
+        return text
     path = folder / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown user
     if may_be_path(option):
         if HubModel in option.metadata:
