@@ -175,7 +175,13 @@ def test_images_in_another_layout_than_the_modules_are_refused(first):
 
 
 @pytest.mark.parametrize(
-    "step", [lambda p: p.clamp(1e-6, 1 - 1e-6), lambda p: (p + p) / 2, lambda p: functional.linear(p, torch.eye(1))]
+    "step",
+    [
+        lambda p: p.clamp(1e-6, 1 - 1e-6),
+        lambda p: 1 - p,
+        lambda p: (p + p) / 2,
+        lambda p: functional.linear(p, torch.eye(1)),
+    ],
 )
 def test_a_probability_that_was_worked_on_is_not_taken_for_a_logit(step):
     module = Custom(lambda self, x: step(functional.linear(x, self.first.weight[:1]).sigmoid()))

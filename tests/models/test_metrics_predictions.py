@@ -251,6 +251,8 @@ def test_the_confidence_in_the_predicted_class_is_not_taken_for_a_score():
     labels, scores = binary()
     with pytest.raises(InputError, match="its row's predicted class"):
         evaluate_predictions(labels, scores=np.maximum(scores, 1 - scores), predictions=scores > 0.5)
+    with pytest.raises(InputError, match="its row's predicted class"):
+        evaluate_predictions(labels, scores=pd.Series(np.maximum(scores, 1 - scores), name="Confidence"))
     high = evaluate_predictions(labels, scores=0.5 + scores / 2, predictions=scores > 0.5)
     assert high.metrics["roc_auc"].value == pytest.approx(reference.roc_auc_score(labels, scores))
 

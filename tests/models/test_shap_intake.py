@@ -1,6 +1,5 @@
 """A saved model gets the columns, order, types and gaps that it was trained on, however the table comes."""
 
-
 from importlib import import_module
 
 import joblib

@@ -33,15 +33,17 @@ def logits_of(network: Network) -> Network:
     return Network((), _graph=graph)
 
 
-def is_always_positive(graph: Graph) -> bool:
-    """Whether its steps show it, as when a sigmoid's probabilities are clamped or averaged."""
-    positive = [False]
+def is_no_logit(graph: Graph) -> bool:
+    """Whether its one output is always positive, or is computed from a single probability, as 1 - sigmoid(z) is."""
+    positive, from_probability = [False], [False]
     for step in graph.steps:
         follows = all(positive[source] for source in step.sources) and not isinstance(step, LayerNorm)
         if follows and isinstance(step, Weighted):
             follows = bool(step.weight.any() and (step.weight >= 0).all() and (step.bias >= 0).all())
         positive.append(follows or (isinstance(step, Activate) and step.activation.name in ("sigmoid", "softplus")))
-    return positive[-1]
+        is_probability = isinstance(step, Activate) and step.activation.name == "sigmoid" and step.size == 1
+        from_probability.append(is_probability or all(from_probability[source] for source in step.sources))
+    return positive[-1] or from_probability[-1]
 
 
 def lead_bounds(logits: Network, certificate: Certificate) -> Array:

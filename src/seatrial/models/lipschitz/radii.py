@@ -13,7 +13,7 @@ from seatrial.core.arrays import as_numpy, order_digest
 from seatrial.core.checks import require_choice
 from seatrial.core.errors import InputError, clipped, listing
 from seatrial.core.result import Reportable, Result
-from seatrial.models.lipschitz.leads import is_always_positive, lead_bounds, logits_of
+from seatrial.models.lipschitz.leads import is_no_logit, lead_bounds, logits_of
 from seatrial.models.lipschitz.local.rows import MAX_BYTES, NORMS, LocalCertificate, LocalRows
 from seatrial.models.lipschitz.local.verifier import Norm
 from seatrial.models.lipschitz.network.builder import refusal
@@ -194,9 +194,9 @@ def _global_radii(
 def _class_names(network: Network, stated: Sequence[Any] | None) -> tuple[str, ...]:
     if network.classes == ():
         raise InputError("this model does not pick one class for a row, so it has no radii.\nLeave out the labels.")
-    if network.outputs == 1 and not network.head and is_always_positive(logits_of(network).graph):
+    if network.outputs == 1 and not network.head and is_no_logit(logits_of(network).graph):
         raise InputError(
-            "the network's one output is always positive, so its sign is no class.\n"
+            "the network's one output is always positive, or made from a probability, so its sign is no class.\n"
             "End the network at its logit, or at that logit's sigmoid."
         )
     count = max(network.outputs, 2)

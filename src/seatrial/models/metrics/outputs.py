@@ -213,6 +213,8 @@ def _classified(
     if scores is not None:
         if predicted is not None and width == 1:
             _require_not_confidence(scores[:, 0], predicted == index_of[outputs[-1]], predicted == index_of[outputs[0]])
+        elif width == 1 and threshold is None and "confidence" in "".join(columns).casefold():
+            _require_not_confidence(scores[:, 0], labels == 1, labels == 0)
         scores, are_probabilities = _arranged(scores, outputs, order)
         if threshold is not None or predicted is None:
             predicted = _decided(scores, threshold, are_probabilities or width > 1, are_probabilities)
