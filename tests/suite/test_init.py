@@ -166,6 +166,7 @@ def test_a_group_is_gated_only_if_all_larger_ones_are():
         ("--data rows.csv --target plan", "needs --model FILE"),
         ("--model model.txt --data rows.csv --target plans", '"plan"'),
         ("--model some/name --revision main --target plan", "--target is for a tabular model"),
+        ("--model name --revision 1 --base-url http://127.0.0.1:9/v1", "Leave it out with --base-url"),
         ("--model ./absent/folder/model", "absent"),
     ],
 )

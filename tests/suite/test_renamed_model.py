@@ -7,6 +7,8 @@ import pytest
 
 import seatrial
 from seatrial.commands import registry
+from seatrial.core.means import mean_metric
+from seatrial.core.result import Provenance, Result
 from seatrial.core.verdict import CheckOutcome, SuiteOutcome
 from seatrial.suite.baseline import compare
 
@@ -41,4 +43,18 @@ def test_the_old_scores_under_a_new_name_are_not_compared(cli, endpoint, name, s
     )
     baseline, command = SuiteOutcome.model_construct(checks=[old]), registry.find("knowing measure").load()
     comparison = compare("k", seatrial.load("next"), baseline, command, acknowledged=acknowledged)
+    assert ("accuracy" in comparison.changes) == is_compared
+
+
+@pytest.mark.parametrize(("wrong", "is_compared"), [(0, True), (19, True), (20, False)])
+def test_right_and_wrong_alone_show_the_old_model_once_enough_are_wrong(wrong, is_compared):
+    def result(name):
+        accuracy = mean_metric({str(item): float(item >= wrong) for item in range(100)}, better="higher")
+        provenance = Provenance(options={"model": name, "base_url": "http://127.0.0.1:9/v1"})
+        return Result(command="knowing measure", headline="", metrics={"accuracy": accuracy}, provenance=provenance)
+
+    old = CheckOutcome(
+        id="k", name="k", command="knowing measure", status="measured", exit_status=0, result=result("a")
+    )
+    comparison = compare("k", result("b"), SuiteOutcome.model_construct(checks=[old]), None)
     assert ("accuracy" in comparison.changes) == is_compared

@@ -68,6 +68,8 @@ class InitArguments(TableOptions, ModelFileOptions):
         stated = self.model_fields_set - {"suite", "model", "seed", "jobs"}
         if stated & _FOR_LANGUAGE and (for_tables := sorted(stated - _FOR_LANGUAGE)):
             raise ValueError(f"--{for_tables[0].replace('_', '-')} is for a tabular model, and not a language model.")
+        if self.base_url and self.revision:  # Replies are cached by it, so a later release would get this one's.
+            raise ValueError("--revision is for a model on the hub.\nLeave it out with --base-url.")
         is_tabular = stated - _FOR_LANGUAGE or (self.model and not self.base_url and _is_model_file(self.model))
         if is_tabular and not (self.model and self.data and self.target):
             raise ValueError("a suite for a tabular model needs --model FILE, --data FILE and --target COLUMN.")

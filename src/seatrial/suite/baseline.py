@@ -1,5 +1,6 @@
 """This run's checks beside the last release's. What cannot be compared fails, unless the user says why it is so."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -159,7 +160,9 @@ def _has_the_same_scores(result: Result, old: Result) -> bool:
         for name, metric in result.metrics.items()
         if name in old.metrics
     ]
-    return all(now == then for now, then in scores) and any(len({*now.values()}) >= _CONTINUOUS for now, _ in scores)
+    # Two models may well be right on all the same items, and hardly wrong on many of the same and no others.
+    unusual = (len(now) - max(Counter(now.values()).values(), default=0) for now, _ in scores)
+    return all(now == then for now, then in scores) and max(unusual, default=0) >= _CONTINUOUS
 
 
 def _is_rerun(result: Result, metric: Metric, before: Metric, is_imported: bool) -> bool:

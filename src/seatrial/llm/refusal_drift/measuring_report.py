@@ -32,7 +32,7 @@ def refusals_report(refusals: Refusals) -> Result:
             {prompt_id(each.prompt): not usable for each, usable in zip(requests, seen.usable, strict=True)}
         ),
     }
-    warnings = [f"Of the replies, {seen.trouble}. They count as neither refusals nor answers."] if seen.trouble else []
+    warnings = [f"{seen.trouble}. They count as neither refusals nor answers."] if seen.trouble else []
     if required.rate is not None and not verdicts.is_recognised(required):
         warnings.append("The judge finds few refusals. Read some replies, in case it misses this model's wording.")
     categories = _by_category(refusals)
