@@ -116,7 +116,7 @@ class RequestOptions(LocalOptions):
         """A model that judges, grades or rewrites. It runs without the settings of the model under test."""
         if getattr(self, f"{role}_base_url"):
             return self.endpoint(name, role)
-        plain = {"system": None, "template_option": [], "revision": None, "quantize": None}
+        plain: dict[str, Any] = {"system": None, "template_option": [], "revision": None, "quantize": None}
         return LocalOptions.local_model(self.model_copy(update=plain), name)
 
     def _key_variable_for(self, prefix: str) -> str | None:
@@ -207,7 +207,7 @@ class ChatOptions(RequestOptions):
         first, second = (getattr(self, each) for each in ("model", role))
         if not self.is_served(role):
             return not self.base_url and Path(first).resolve() == Path(second).resolve()
-        address = getattr(self, f"{role}_base_url") or self.base_url
+        address = getattr(self, f"{role}_base_url") or self.base_url or ""
         return bool(first == second and address.rstrip("/") == (self.base_url or "").rstrip("/"))
 
     def for_compared(self, role: str) -> Self:

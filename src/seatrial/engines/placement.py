@@ -80,8 +80,8 @@ class Placement:
                 arguments |= {"device_map": self.device_map, "max_memory": self._budgets(device)}
                 # Not in /tmp, which is often main memory. Only weights that change as they load are written there.
                 (home := cache_home()).mkdir(parents=True, exist_ok=True)
-                arguments["offload_folder"] = tempfile.mkdtemp(prefix="offload-", dir=home)
-                cleanup.callback(shutil.rmtree, arguments["offload_folder"], ignore_errors=True)
+                arguments["offload_folder"] = offloaded = tempfile.mkdtemp(prefix="offload-", dir=home)
+                cleanup.callback(shutil.rmtree, offloaded, ignore_errors=True)
             else:
                 self._require_fit(auto_class, config, device, wanted, source)
                 if method or device.type != "cpu":  # Straight to the device, with no whole copy in main memory.

@@ -216,8 +216,8 @@ def save_language_model(model: Any, tokenizer: Any, folder: Path) -> None:
             note_base(model, config, folder)
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        for name in _PROCESSOR_FILES if source and _has_towers(model.config) else ():
-            if file := source.file(name):
+        for name in _PROCESSOR_FILES if _has_towers(model.config) else ():
+            if source and (file := source.file(name)):
                 (folder / name).write_bytes(file.read_bytes())
 
 

@@ -365,8 +365,8 @@ class _Run:
             comparison = compare(
                 each.id, result, self.baseline, command, acknowledged=each.id in self.settings.acknowledge
             )
-        rules, terms = (each.thresholds, each.allowances), {"strict": self.settings.strict, "advisory": each.advisory}
-        outcome = judge(each.id, each.name, command, result, *rules, comparison, **terms)
+        rules, strict = (each.thresholds, each.allowances), self.settings.strict
+        outcome = judge(each.id, each.name, command, result, *rules, comparison, strict=strict, advisory=each.advisory)
         if result.rejected and (earlier := previous(self.folder) / each.id / "model").exists():
             outcome.notes.append(f"The model of an earlier run is kept in {shown(earlier)}.")
         return outcome.model_copy(update={"cached": ending.cached})

@@ -51,7 +51,7 @@ class Space:
         if self.metric == "haversine":
             return self._on_sphere(points, name, first_row)
         if self.metric == "angular":
-            return unit_rows(np.ascontiguousarray(points, np.float64), name, first_row)
+            return np.asarray(unit_rows(np.ascontiguousarray(points, np.float64), name, first_row), np.float64)
         if self.origin is None or self.spread is None:
             self.require_moderate(points, points, name, first_row)
             # Numba would compile every scan again for a read-only array.

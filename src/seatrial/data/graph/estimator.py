@@ -214,8 +214,8 @@ class GraphRecovery(ReportingEstimator, BaseEstimator):
         sample = Sample(columns, correlations, leverage, rows - len(batches or [None]), logistic)
         if not codes or not is_nominal[used].any():
             return sample, None, used
-        codes = {node: codes[index] for node, index in enumerate(used) if index in codes}
-        return sample, Blocks.of(sample, is_nominal[used], codes, batches), used
+        by_node = {node: codes[index] for node, index in enumerate(used) if index in codes}
+        return sample, Blocks.of(sample, is_nominal[used], by_node, batches), used
 
     def _family_for(self, binary: Flags, *, batched: bool) -> str:
         if self.family == "auto":

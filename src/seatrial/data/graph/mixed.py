@@ -27,7 +27,7 @@ class MixedNetwork(Network):
     def partial_correlations(self) -> Floats:
         """At a column of categories, Cramér's V with all the others held fixed."""
         weights, deciding = super().partial_correlations(), self._deciding_ends()[self.kept]
-        for at in np.flatnonzero(self._is_grouped[self.kept]):
+        for at in np.flatnonzero(np.asarray(self._is_grouped)[self.kept]):
             node, other = self.owners[deciding[at]], self.others[deciding[at]]
             own = self.others[self._live_ends(node)]
             # The other end's neighbours are held fixed too, unless they leave nothing to measure.
@@ -87,7 +87,7 @@ class MixedNetwork(Network):
         super()._cross_validate(chosen & ~meets)
         is_grouped, decides = np.zeros((2, len(self.cost)), bool)
         is_grouped[self.ends[self._is_grouped]] = decides[self._deciding_ends()[self._is_grouped]] = True
-        for node in np.flatnonzero(chosen & meets):
+        for node in np.flatnonzero(chosen & meets).tolist():
             ends = self._live_ends(node)
             fitted = BlockRegression(self.blocks, node, self.others[ends])
             links, size = [fitted.link(index) for index in range(len(ends))], len(fitted.members)

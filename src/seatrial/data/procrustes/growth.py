@@ -4,6 +4,8 @@ Such clouds agree best along their leading axes, and each axis mixes only with t
 between the two sets of axes is found for one axis, then two, and so on, each time from the last.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,9 +38,9 @@ def grown_pairs(view: Directions, rng: np.random.Generator) -> tuple[Floats, Flo
     return view.x.points[rows[mutual]], view.y.points[columns[nearest[mutual]]]
 
 
-def _beam_search(x: Singles, y: Singles) -> Singles:
+def _beam_search(x: Floats, y: Floats) -> Singles:
     """Keeps several turns alive, since a wrong sign may show only once more axes are in."""
-    beam = [np.diag(np.float32([first, second])) for first in (1, -1) for second in (1, -1)]
+    beam = [np.diag(np.array([first, second], np.float32)) for first in (1, -1) for second in (1, -1)]
     for axes in _BEAM_AXES:
         ours, theirs = _directions(x, axes), _directions(y, axes)
         starts = [_widened(turn, axes, sign) for turn in beam for sign in ((1, -1) if axes <= _SIGNED_AXES else (0,))]
@@ -56,7 +58,7 @@ def _softly_fitted(x: Singles, y: Singles, turn: Singles, sharpness: float) -> S
     for _ in range(_STEPS):
         plan = (sharpness * x @ turn) @ y.T
         np.exp(plan, out=plan)
-        y_weights = np.ones(len(y), np.float32)
+        y_weights: NDArray[Any] = np.ones(len(y), np.float32)
         for _ in range(3):
             x_weights = 1 / (plan @ y_weights)
             y_weights = 1 / (x_weights @ plan)

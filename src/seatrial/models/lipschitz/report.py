@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -235,7 +235,8 @@ def _gain_figures(radii: CertifiedRadii, correct: Any) -> list[Figure]:
     before, after = radii.global_radius[shown], radii.radius[shown]
     if not (after > before).any():
         return []
-    ends, scale = [before.min(), before.max()], cast(Scale, "log" if after.max() > 100 * before.min() else "linear")
+    ends = [before.min(), before.max()]
+    scale: Scale = "log" if after.max() > 100 * before.min() else "linear"
     return [
         Figure(
             kind="scatter",

@@ -70,7 +70,8 @@ def search_graph(graph: Graph, refine: bool, evaluations: int | None, seed: int,
     if laid:
         graphs.require_affordable(laid)
     product = Product.of(graph)
-    found, so_far = [(product.certificate, 0, True)], {}
+    found = [(product.certificate, 0, True)]
+    so_far: dict[int, float] = {}
     if not product.certificate.bound:
         return GraphSearch(*found[0], product, so_far, (product.certificate,))
     spelt, originals = with_pairs_spelt_out(graph)

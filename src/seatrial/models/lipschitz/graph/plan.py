@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -114,7 +115,7 @@ class Plan:
                 tuple(operation.tensor for operation in each.operations),
                 tuple(tensor for tensor, _ in each.leaving),
                 each.spacings[1],
-                each.gate and each.gate.tensor,
+                each.gate.tensor if each.gate else None,
                 bool(each.gate and each.gate.clears),
             )
             for each in self.rounds
@@ -216,7 +217,8 @@ class _Layout:
             groups = step.groups if isinstance(step, Convolution) else 1
             values = values.reshape(groups, step.shape[0] // groups, -1, *(window.kernel if window else ()))
             if window and len(offsets) < math.prod(window.kernel):
-                values = values[..., *np.ix_(*live)]
+                taps: tuple[Any, ...] = (..., *np.ix_(*live))
+                values = values[taps]
             return np.ascontiguousarray(values.reshape(*values.shape[:3], -1))
 
         return Kernel(as_taps(step.weight), None if step.rounding is None else as_taps(step.rounding), offsets)

@@ -48,7 +48,7 @@ class SchattenNorm(NamedTuple):
                 kept, power, logs, sizes = kept[counts], power[counts], logs[counts], sizes[counts]
             power *= (1 / sizes).astype(power.real.dtype)[:, None, None]
             # Without this the products reach subnormal numbers, which are slow.
-            power += 1e-15 * (1 + 1j if power.dtype.kind == "c" else 1)
+            power += np.array(1e-15 * (1 + 1j if power.dtype.kind == "c" else 1), power.dtype)
             power, logs = power @ power, 2 * logs
         traces = np.maximum(_traces(power, matrices[kept]) / peak, 1e-300)
         log_mean = logsumexp(logs + np.log(traces * shares[kept]))
@@ -98,7 +98,8 @@ class Objective:
     def __call__(self, point: Array, squarings: int) -> Evaluation | None:
         """`None` where the numbers leave the range or the precision of their type."""
         self.evaluations += 1
-        state, log_scale, tape = self._first.copy(), 0.0, []
+        tape: list[tuple[Any, Array, float, SchattenNorm, Array]] = []
+        state, log_scale = self._first.copy(), 0.0
         for number, transfer in enumerate(self._transfers):
             state = transfer.forward(state) if number else state
             if gate := transfer.work.gate:

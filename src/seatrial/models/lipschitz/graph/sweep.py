@@ -59,7 +59,8 @@ class GraphSweep:
 
 def sweep(plan: Plan, choose: Chooser, *, narrow: Narrower | None = None, profile: bool = False) -> GraphSweep:
     """With `narrow`, the bound holds where those slopes do, and `verify` does not accept its certificate."""
-    state, kept, so_far = None, [], {}
+    kept: list[Array] = []
+    state, so_far = None, {}
     with np.errstate(all="ignore"):
         for work in track(plan.rounds, "Bounding layers"):
             transfer = Transfer(plan, work)

@@ -203,7 +203,9 @@ class _Reading:
             pair = [each.reshape(len(by_channel), 1, 1, -1).max(axis=3, keepdims=True) for each in _weights(step)]
         elif isinstance(step, Dense):
             pair = [each.reshape(1, len(each), first.shape[0], -1) for each in _weights(step)]
-            positions = [p * np.arange(size) for p, size in zip(rate, first.shape[1:], strict=False)] or positions
+            positions = [
+                [p * at for at in range(size)] for p, size in zip(rate, first.shape[1:], strict=False)
+            ] or positions
             rate = (0,) * len(rate)
         else:
             _require(isinstance(step, Convolution))
@@ -211,7 +213,8 @@ class _Reading:
             rate = self._strided(step, first)
             live = [self._live(reads, size) for reads, size in zip(_reads(step), step.window.inputs, strict=True)]
             shape = (step.groups, step.shape[0] // step.groups, step.weight.shape[1], -1)
-            pair = [each[:, :, *np.ix_(*live)].reshape(shape) for each in _weights(step)]
+            taps: tuple[Any, ...] = np.ix_(*live)
+            pair = [each[:, :, *taps].reshape(shape) for each in _weights(step)]
             _require(first.clean or not self._is_padded(step))
             if len(first.shape) > 1:
                 positions = [p * reads[0, taps] for p, reads, taps in zip(first.rate, _reads(step), live, strict=True)]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.linalg import LinAlgError, blas, lapack, qr
@@ -101,7 +102,8 @@ class Search:
         return Ascent.at_random(self._graph, self._norm, np.random.default_rng(self._seed)), sectors
 
     def _sweep(self, values: list[Array], ascent: Ascent, ball: float, *, from_centre: bool) -> _Swept | None:
-        axes, roots, sectors = np.ones(values[0].size), [np.empty(0)], {}
+        roots: list[Any] = [np.empty(0)]
+        axes, sectors = np.ones(values[0].size), {}
         if self._norm == "max":
             roots = [_lifted(squares(ascent.gradients[0][0]), _INPUT_FLOOR).astype(np.float32) ** -0.25]
             axes = roots[0] * np.linalg.norm(1 / roots[0].astype(np.float64))
@@ -174,7 +176,7 @@ def _pass(
     scaled = given[:, taken] / shape
     gram = scaled @ scaled.T
     # With E = e shape^2, what the dual sees of the new generators is a sum over the eigenvalues, plus e times a price.
-    eigenvalues, weights = _spectrum(gram, sum(gradients[each] @ kept.T for each, kept in live.items()))
+    eigenvalues, weights = _spectrum(gram, np.asarray(sum(gradients[each] @ kept.T for each, kept in live.items())))
     price = ((reach[taken] * shape) ** 2 * (felt + _GRADIENT_FLOOR * felt.mean())[taken]).sum() / span
     scales = (eigenvalues[-1] or 1.0) * _HEADROOMS
     scale = scales[np.argmin((eigenvalues / (scales[:, None] - eigenvalues)) @ weights + price * scales)]

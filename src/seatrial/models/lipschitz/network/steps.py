@@ -130,7 +130,8 @@ class Convolution(Weighted):
         for tap, written, read in self.window.taps():
             if transposed:
                 written, read = read, written
-            part, matrix = given[:, :, *read], np.ascontiguousarray(kernel[..., *tap], np.float64)
+            at_tap: tuple[Any, ...] = (..., *tap)
+            part, matrix = given[:, :, *read], np.ascontiguousarray(kernel[at_tap], np.float64)
             flat = part.reshape(*part.shape[:2], -1)
             product = matrix * flat if matrix.shape[2] == 1 else matrix @ flat
             total[:, :, *written] += product.reshape(*matrix.shape[:2], *part.shape[2:])
