@@ -38,6 +38,7 @@ nav:
   - Guide:
       - getting-started.md
       - suite.md
+      - predictions.md
       - python.md
       - intervals.md
       - input.md
