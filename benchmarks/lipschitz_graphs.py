@@ -59,10 +59,7 @@ class Maker:
             strides, pads = self.each_axis(shape, 1, 1, 2, 2, 3), self.each_axis(shape, 0, 1, 1, 2)
         window = kernel, strides or 1, tuple(map(int, pads)), dilations, groups
         kind = getattr(nn, f"Conv{len(shape) - 1}d")
-        layer = self.filled(kind(shape[0], filters or groups * self.pick(1, 2), *window))
-        if torch.equal(layer(ones := torch.ones(1, *shape, dtype=torch.float64)), layer(0 * ones)):
-            raise ValueError("it reads only padding")
-        return layer
+        return _reading(self.filled(kind(shape[0], filters or groups * self.pick(1, 2), *window)), shape)
 
     def batch_norm(self, shape):
         norm = self.filled(nn.BatchNorm2d(shape[0]) if len(shape) == 3 else nn.BatchNorm1d(shape[0]))
@@ -84,7 +81,8 @@ class Maker:
         return kind(tuple(self.pick(1, 1, 1, size) for size in shape[1:]))
 
     def pad(self, shape):
-        return Apply(partial(functional.pad, pad=[self.pick(-1, 0, 1, 2) for _ in range(2 * len(shape) - 2)]))
+        pads = [self.pick(-1, 0, 1, 2) for _ in range(2 * len(shape) - 2)]
+        return _reading(Apply(partial(functional.pad, pad=pads)), shape)
 
     def scale(self, shape):
         factors = self.normal(*self.pick(shape, (shape[0], *[1] * (len(shape) - 1))))
@@ -123,6 +121,12 @@ class Maker:
 _ON_ANY = ("activation", "activation", "activation", "batch_norm", "scale", "residual", "residual", "concatenation")
 _ON_IMAGES = (*["convolution"] * 5, *["max_pool"] * 3, "average_pool", "global_pool", "pad", "two_scales", "dense")
 _ON_VECTORS = ("dense", "dense", "image")
+
+
+def _reading(layer, shape):
+    if torch.equal(layer(ones := torch.ones(1, *shape, dtype=torch.float64)), layer(0 * ones)):
+        raise ValueError("it reads only padding")
+    return layer
 
 
 def _shape_after(layer, shape):
