@@ -27,7 +27,7 @@ from seatrial.suite.gate import judge
 
 FILES = {"XGBoost": "model.json", "LightGBM": "model.txt", "CatBoost": "model.cbm"}
 GROUP, LATER_FEATURE = ("workclass", "Federal-gov"), "capital_loss"
-RETRAININGS = range(100, 110)
+RETRAININGS = range(200, 210)  # The margins of the reasons were chosen on 100 to 109.
 
 
 class Release:

@@ -65,7 +65,9 @@ def test_the_suite_gates_large_groups_and_only_warns_of_small_ones(cli, rows):
     sizes = rows.region.value_counts()
     assert sizes["abroad"] < checks["groups"]["min_group_size"] <= sizes["isles"]
     assert [name for name, check in checks.items() if check.get("advisory")] == ["small-groups"]
-    assert {"quality", "reasons"} <= checks.keys()
+    margins = checks["reasons"]["regress"]
+    assert margins["share.*"] == 0.02
+    assert 0.2 < margins["share.age"] < 0.5  # It has two thirds, and can take over no more than tenure has.
     assert cli("check", "gates/release.toml", "--dry-run").status == 0
 
 

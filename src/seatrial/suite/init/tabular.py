@@ -12,7 +12,7 @@ from seatrial.commands import registry
 from seatrial.commands.metrics import MetricsOptions
 from seatrial.commands.options import Options, validated
 from seatrial.core.errors import InputError, clipped, gathered_warnings, warn
-from seatrial.core.estimate import SHARE
+from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.result import Metric, Result
 from seatrial.core.wording import count, number
@@ -34,6 +34,7 @@ _WIDEST_OF_A_SHARE, _WIDEST_OF_A_LOSS = 0.1, 0.25
 _RARE_CLASS = 0.1
 # A retraining moves credit between related features that the model uses, and hardly any to the others.
 _USED, _MARGIN_OF_USED, _MARGIN_OF_OTHERS = 0.01, 0.05, 0.02
+_MOST_GROWTH = 1.5
 
 _OPENING = """\
 Written by `seatrial init`. The table must hold rows that the model was not trained on, and stay the same between \
@@ -198,6 +199,12 @@ class _Groups:
         return DraftCheck(check_id, title, "metrics", keys | {"regress": {f"worst_group_{name}": held.margin}}, note)
 
 
+def _inheritance(name: str, shares: Mapping[str, Estimate]) -> float:
+    """What a leading feature may take over from one that says much the same, as a retraining lets it."""
+    largest_other = max((each.value for other, each in shares.items() if other != name), default=0.0)
+    return min(_MOST_GROWTH * shares[name].value, largest_other)
+
+
 def _reasons(defaults: Mapping[str, Any]) -> Iterator[DraftCheck]:
     try:
         shares = _run("shap", {**defaults, "shares": True}).metrics
@@ -210,7 +217,10 @@ def _reasons(defaults: Mapping[str, Any]) -> Iterator[DraftCheck]:
     # With few rows, even a share that is 0 in all of them may be some points.
     unseen = mean_interval([0.0] * max(each.n or 1 for each in estimates.values()), score_range=SHARE).high
     reaches = {name: max(each.high - each.value, unseen) for name, each in used.items()}
-    regress = {name: rounded_up(max(_MARGIN_OF_USED, REACHES * reach)) for name, reach in reaches.items()}
+    regress = {
+        name: rounded_up(max(_MARGIN_OF_USED, REACHES * reach, _inheritance(name, estimates)))
+        for name, reach in reaches.items()
+    }
     regress["share.*"] = rounded_up(max(_MARGIN_OF_OTHERS, REACHES * max([unseen, *others])))
     yield DraftCheck(
         "reasons",
