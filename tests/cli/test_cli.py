@@ -76,7 +76,7 @@ def test_bad_usage_is_one_message_and_status_2(cli, words, message):
 
 def test_a_fault_of_ours_is_status_3(cli, monkeypatch):
     Path("scores.json").write_text('{"accuracy": 0.9}')
-    monkeypatch.setattr("seatrial.io.scores.read_scores", lambda *_: 1 / 0)
+    monkeypatch.setattr("seatrial.io.scores.read.read_summary", lambda *_: 1 / 0)
     run = cli("metrics", "scores.json")
     assert (run.status, "ZeroDivisionError" in run.err) == (3, True)
 

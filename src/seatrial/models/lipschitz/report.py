@@ -22,6 +22,7 @@ from seatrial.models.lipschitz.radii import CertifiedRadii
 from seatrial.models.lipschitz.verifier import VerifiedBound
 
 _WIDE_GAP, _CURVE_POINTS, _MOST_BARS = 10, 101, 12
+_HOPELESS_GAP = 1e6
 _OPERATIONS_A_MINUTE = 2e12
 
 
@@ -164,7 +165,7 @@ def _remedy(bound: LipschitzBound) -> str | None:
         return None
     if not bound._refined:
         return f"Leave out {as_code('refine', False)} for a tighter bound."
-    if not bound.converged:
+    if not bound.converged and not bound.upper > _HOPELESS_GAP * bound.lower > 0:
         more = max(10, 4 * bound.evaluations)
         return f"Refinement stopped at its budget. For a tighter bound, give {as_code('evaluations', more)}."
     if bound.upper > _WIDE_GAP * bound.lower:
