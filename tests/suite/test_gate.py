@@ -35,7 +35,9 @@ class ProbeOptions(Options):
 OURS = SimpleNamespace(
     options=ProbeOptions, comparable_on=["k", "reasoning"], own_metrics=None, budget=None, metrics={}
 )
-THEIRS = SimpleNamespace(options=ProbeOptions, comparable_on=["k"], own_metrics=list, budget=None, metrics={})
+THEIRS = SimpleNamespace(
+    options=ProbeOptions, sample_figures={}, comparable_on=["k"], own_metrics=list, budget=None, metrics={}
+)
 
 
 def regress(new, old, allowed, old_id="check", *, command=OURS, rules=(), strict=False, acknowledged=False):
