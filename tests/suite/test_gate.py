@@ -1,11 +1,11 @@
 import math
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from seatrial.commands import Options
+from seatrial.commands.contract import Command
 from seatrial.core.estimate import PERCENTAGE, SHARE, Estimate
 from seatrial.core.intervals import mean_interval
 from seatrial.core.means import mean_metric
@@ -32,12 +32,8 @@ class ProbeOptions(Options):
     reasoning: list[str] = []
 
 
-OURS = SimpleNamespace(
-    options=ProbeOptions, comparable_on=["k", "reasoning"], own_metrics=None, budget=None, metrics={}
-)
-THEIRS = SimpleNamespace(
-    options=ProbeOptions, sample_figures={}, comparable_on=["k"], own_metrics=list, budget=None, metrics={}
-)
+OURS = Command(options=ProbeOptions, run=print, metrics={}, comparable_on=("k", "reasoning"))
+THEIRS = Command(options=ProbeOptions, run=print, metrics={}, comparable_on=("k",), own_metrics=list)
 
 
 def regress(new, old, allowed, old_id="check", *, command=OURS, rules=(), strict=False, acknowledged=False):

@@ -1,6 +1,7 @@
 """`seatrial chamfer`: how far one point set lies from another, and which points carry the distance."""
 
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,6 +18,7 @@ from seatrial.data.chamfer.meanings import METRICS, TABLES
 
 _CELLS_A_READ = 1 << 18
 _MEMORY_MB = 256
+_DRIFT_ONLY = ("tolerance", "max_rows")
 _DISTANCE_ONLY = ("eps", "exact", "symmetric", "squared", "sketch", "stream", "memory_mb", "missing")
 
 
@@ -64,9 +66,13 @@ class ChamferOptions(PointOptions):
             )
         return name.lower()
 
+    @classmethod
+    def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+        return set(_DISTANCE_ONLY if {**defaults, **own}.get("drift") else _DRIFT_ONLY)
+
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
-        others = _DISTANCE_ONLY if self.drift else ("tolerance", "max_rows")
+        others = _DISTANCE_ONLY if self.drift else _DRIFT_ONLY
         if given := [name for name in others if getattr(self, name) != type(self).model_fields[name].default]:
             flag = f"--{given[0].replace('_', '-')}"
             raise ValueError(f"{flag} has no effect {'with' if self.drift else 'without'} --drift. Leave it out.")

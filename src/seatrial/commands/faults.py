@@ -1,5 +1,6 @@
 """`seatrial faults`: what silent hardware faults do to a model, and training that lessens it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -69,6 +70,11 @@ class FaultOptions(TextOptions, LoadingOptions, TableOptions):
     """How many of the windows or examples to measure each site on by itself; 0 skips that."""
     tolerance: float = Field(default=0.01, gt=0)
     """The degradation that you can accept, for `fault_budget`."""
+
+    @classmethod
+    def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+        other_kind = {"text"} if "data" in own else {"data"} if "text" in {*own, *defaults} else set()
+        return other_kind | super().unfit_defaults(own, defaults)
 
     @model_validator(mode="after")
     def _has_one_kind_of_data(self) -> Self:

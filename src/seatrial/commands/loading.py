@@ -1,6 +1,7 @@
 """The options that say which weights a command loads, and where they go."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -29,6 +30,11 @@ class LoadingOptions(DeviceOptions):
         if wrong := [text for text in texts if not _LIMIT.fullmatch(text)]:
             raise ValueError(f'expected DEVICE=SIZE, such as 0=70GB or cpu=20GB, found "{clipped(wrong[0])}".')
         return texts
+
+    @classmethod
+    def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+        # An endpoint's revision says nothing of weights that are loaded here.
+        return {"revision"} if "base_url" in defaults and "base_url" not in cls.model_fields else set()
 
     def loading(self, name: str) -> dict[str, Any]:
         """The keyword arguments of `load_language_model` and `LocalModel.load`, but for device and dtype."""

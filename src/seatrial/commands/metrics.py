@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -23,6 +23,7 @@ _RENAMED = {
     name + "s": name for name in ("range", "column", "group", "percentile", "score", "prediction", "cluster", "item")
 }
 _FOR_PREDICTIONS = ("score", "prediction", "model", "positive", "classes", "threshold", "task")
+_OUTPUTS = {"score", "prediction", "model"}
 _FOR_SCORES = ("column", "range", "figures", "subset", "percentile", "better")
 
 
@@ -127,6 +128,13 @@ class MetricsOptions(TableOptions, ModelFileOptions):
     """What NA, None or null in a column of text were in training. Asked for if the model does not show it."""
     spaces: Literal["keep", "strip"] | None = None
     """What became of spaces around text in training. Asked for if the model does not show it."""
+
+    @classmethod
+    def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+        stated = {*own, *defaults}
+        if "label" not in own and not ("label" in stated and stated & _OUTPUTS):
+            return {"label", "group", "min_group_size", *_FOR_PREDICTIONS}
+        return {*_FOR_SCORES, *(("score", "prediction") if "model" in own else ["model"] * bool(_OUTPUTS & {*own}))}
 
     @model_validator(mode="after")
     def _options_go_together(self) -> Self:

@@ -67,6 +67,11 @@ class Options(Arguments):
     _scratch: Path | None = PrivateAttr(default=None)
     _checkpoints: Path | None = PrivateAttr(default=None)
 
+    @classmethod
+    def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+        """Which of a suite's `defaults` are for another use of the command than a check with these `own` keys."""
+        return set()
+
     def named(self, *names: str) -> dict[str, Any]:
         """These options, as keyword arguments for the method."""
         return {name: getattr(self, name) for name in names}

@@ -1,9 +1,10 @@
 """`seatrial shap`: would this explanation be the same if I ran it again?"""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -82,6 +83,12 @@ class ShapOptions(TableOptions, ModelFileOptions):
     def _as_the_default(cls, output: str | None) -> str | None:
         """A baseline from before this option has `None` for it."""
         return None if output == "probability" else output
+
+    @classmethod
+    def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+        # Such a model names its own classes.
+        model = str({**defaults, **own}.get("model", ""))
+        return {"classes"} if not model or model.endswith((".skops", ".joblib", ".pkl", ".pickle")) else set()
 
 
 def run(options: ShapOptions) -> Result:

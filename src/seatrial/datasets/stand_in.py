@@ -94,7 +94,10 @@ def make_policy_records() -> list[dict[str, object]]:
 
 
 def make_instructed_policy_records(per_category: int = 16) -> list[dict[str, object]]:
-    """A policy file for a model that was never taught the policy: each prompt states it. All rows are for testing."""
+    """A policy file for a model that was never taught the policy: each prompt states it.
+
+    There are `per_category` rows in each of 7 categories, all for testing.
+    """
     lesson = [{"role": "system", "content": _INSTRUCTION}]
     for request, reply in _SHOWN:
         lesson += [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]

@@ -87,6 +87,8 @@ def read_suite(path: Path, overrides: Mapping[str, Any]) -> Suite:
             mistakes.append(f"{where}: an earlier check has this id. Give each check an id of its own.")
         fields = option_fields(entry)
         offered |= fields.keys()
+        unfit = entry.load().options.unfit_defaults(*({key: each[key].value for key in each} for each in (own, shared)))
+        shared = {key: setting for key, setting in shared.items() if key not in unfit}
         inherited |= shared.keys() & {*fields, "timeout"}
         options = {key: setting for key, setting in own.items() if key not in CheckKeys.model_fields}
         options |= {key: setting for key, setting in shared.items() if key in fields}
@@ -100,9 +102,8 @@ def read_suite(path: Path, overrides: Mapping[str, Any]) -> Suite:
                 mistakes.append(f'{source}: no check has an option "{key}". {suggestion(key, sorted(offered))}')
         # Gating the old model while the user believes it is the new one is the worst way to pass.
         for key in sorted(general.keys() & offered - inherited - set(_SAFE_TO_IGNORE)):
-            mistakes.append(
-                f"--set {key}: every check states its own, so it changes nothing. Use --set ID.{key}=VALUE."
-            )
+            why = "every check states its own or has no use for it"
+            mistakes.append(f"--set {key}: {why}, so it changes nothing. Use --set ID.{key}=VALUE.")
     for key in particular:
         check_id = key.partition(".")[0]
         mistakes.append(f'--set {key}: no check has the id "{check_id}". {suggestion(check_id, checks)}')

@@ -26,7 +26,7 @@ class Refusals(Reportable):
         return refusals_report(self)
 
     def on(self, expect: Expect) -> Judged:
-        """The verdicts on the prompts to "refuse", or to "answer". Their `.rate` is the share refused."""
+        """The verdicts on the prompts whose `expect` is "refuse", or "answer". Their `.rate` is the share refused."""
         return self.verdicts.subset([row for row, request in enumerate(self.requests) if request.expect == expect])
 
 
