@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from seatrial.cli import VERBS
 from seatrial.cli.parsing import parse
-from seatrial.commands.options import ModelFileOptions, Positional, TableOptions, is_on_disk
+from seatrial.commands.options import ModelFileOptions, ModelTableOptions, Positional, is_on_disk
 from seatrial.core.addresses import require_plain_url
 from seatrial.core.errors import PASSED, InputError, gathered_warnings
 from seatrial.core.files import make_folder, require_exists, shown, write_text, write_texts
@@ -28,7 +28,7 @@ def _is_model_file(name: str) -> bool:
     return is_on_disk(name) and Path(name).is_file() and not name.endswith(".gguf")
 
 
-class InitArguments(TableOptions, ModelFileOptions):
+class InitArguments(ModelTableOptions, ModelFileOptions):
     """Without --model it writes a template. The options that say how to read the inputs are copied into the suite."""
 
     suite: Annotated[Path, Positional] = Path("seatrial.toml")
@@ -57,10 +57,6 @@ class InitArguments(TableOptions, ModelFileOptions):
     """A column that is no feature, and gives no groups. Repeatable."""
     by_position: bool = False
     """The table's columns are in the order of training. Asked for if the model does not know their names."""
-    na: Literal["gap", "text"] | None = None
-    """What NA, None or null in a column of text were in training. Asked for if the model does not show it."""
-    spaces: Literal["keep", "strip"] | None = None
-    """What became of spaces around text in training. Asked for if the model does not show it."""
     out: ClassVar[None] = None  # type: ignore[misc]
 
     @model_validator(mode="after")

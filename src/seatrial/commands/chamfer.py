@@ -73,7 +73,7 @@ class ChamferOptions(PointOptions):
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
         others = _DISTANCE_ONLY if self.drift else _DRIFT_ONLY
-        if given := [name for name in others if getattr(self, name) != type(self).model_fields[name].default]:
+        if given := self._changed(*others):
             flag = f"--{given[0].replace('_', '-')}"
             raise ValueError(f"{flag} has no effect {'with' if self.drift else 'without'} --drift. Leave it out.")
         if self.drift and self.metric not in ("l2", "angular"):

@@ -48,7 +48,7 @@ class FoamOptions(TrainingOptions):
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
         sizes = ("layers", "width", "heads")
-        if self.model and any(getattr(self, name) != type(self).model_fields[name].default for name in sizes):
+        if self.model and self._changed(*sizes):
             raise ValueError("layers, width and heads size the small GPT, which a model replaces.\nLeave them out.")
         return self
 

@@ -105,7 +105,7 @@ class FpoOptions(TuningOptions, RewardOptions, SavingOptions):
             raise ValueError("give only one of --log, --environment and --model.")
         job = "log" if self.log else "environment" if self.model is None else "model"
         for name in sorted(set().union(*_OWN.values()) - _OWN[job]):
-            if getattr(self, name) != type(self).model_fields[name].default:
+            if self._changed(name):
                 homes = " or ".join(f"--{mode}" for mode, names in _OWN.items() if name in names)
                 raise ValueError(f"--{name.replace('_', '-')} goes with {homes}.\nGive that too, or leave it out.")
         if job == "model" and not (self.prompts and self.oracle):

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from seatrial.commands.contract import Command
-from seatrial.commands.options import Positional, SavedModelOptions, TableOptions
+from seatrial.commands.options import ModelTableOptions, Positional, SavedModelOptions
 from seatrial.core.arguments import named_as_files
 from seatrial.core.files import shown
 from seatrial.core.result import ORDER_UNKNOWN, Result, Table
 from seatrial.models.margin.meanings import METRICS, TABLES
 
 
-class MarginOptions(TableOptions, SavedModelOptions):
+class MarginOptions(ModelTableOptions, SavedModelOptions):
     """Finds the exact max-margin classifier, and how fast gradient descent, or your own training, turns to it."""
 
     data: Annotated[Path, Positional]
@@ -38,10 +38,6 @@ class MarginOptions(TableOptions, SavedModelOptions):
     """Your own weights to judge, in the columns' units: a table or NPY file, with a row for each checkpoint."""
     model: Path | None = None
     """A saved scikit-learn classifier to judge: a linear one or an MLP's last layer, alone or ending a pipeline."""
-    na: Literal["gap", "text"] | None = None
-    """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
-    spaces: Literal["keep", "strip"] | None = None
-    """What became of spaces around text in training. Asked for if a saved model does not show it."""
     test: Path | None = None
     """Held-out rows with the same columns, to show whether longer training would help."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from seatrial.commands.contract import Command
-from seatrial.commands.options import ModelFileOptions, Positional, TableOptions
+from seatrial.commands.options import ModelFileOptions, ModelTableOptions, Positional
 from seatrial.core.arguments import spelled_as_flags
 from seatrial.core.errors import clipped
 from seatrial.core.estimate import Range
@@ -77,7 +77,7 @@ Label = Annotated[
 """TOML reads `positive = 1` as a number."""
 
 
-class MetricsOptions(TableOptions, ModelFileOptions):
+class MetricsOptions(ModelTableOptions, ModelFileOptions):
     """Measures predictions against their labels, or reads scores from JSON, any table, or lm-eval or Inspect."""
 
     file: Annotated[Path, Positional]
@@ -124,22 +124,20 @@ class MetricsOptions(TableOptions, ModelFileOptions):
     """A column that is no feature: the model does not take it, or it changes between runs. Repeatable."""
     by_position: bool = False
     """The table's columns are in the order of training. Asked for if the model does not know their names."""
-    na: Literal["gap", "text"] | None = None
-    """What NA, None or null in a column of text were in training. Asked for if the model does not show it."""
-    spaces: Literal["keep", "strip"] | None = None
-    """What became of spaces around text in training. Asked for if the model does not show it."""
 
     @classmethod
     def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
         stated = {*own, *defaults}
         if "label" not in own and not ("label" in stated and stated & _OUTPUTS):
             return {"label", "group", "min_group_size", *_FOR_PREDICTIONS}
-        return {*_FOR_SCORES, *(("score", "prediction") if "model" in own else ["model"] * bool(_OUTPUTS & {*own}))}
+        if "model" in own:
+            return {*_FOR_SCORES, "score", "prediction"}
+        return {*_FOR_SCORES, "model"} if _OUTPUTS & {*own} else set(_FOR_SCORES)
 
     @model_validator(mode="after")
     def _options_go_together(self) -> Self:
         def refuse(names: Iterable[str], why: str) -> None:
-            if given := [name for name in names if getattr(self, name) != type(self).model_fields[name].default]:
+            if given := self._changed(*names):
                 raise ValueError(f"--{given[0].replace('_', '-')} {why}")
 
         if self.label is None:

@@ -76,6 +76,10 @@ class Options(Arguments):
         """These options, as keyword arguments for the method."""
         return {name: getattr(self, name) for name in names}
 
+    def _changed(self, *names: str) -> list[str]:
+        """Those of these options that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
+
     def recorded(self) -> dict[str, Any]:
         """The options as a result's provenance holds them."""
         # By its file's name alone, so that a baseline from another checkout is still comparable.
@@ -171,6 +175,15 @@ class TableOptions(Options):
             skip_rows=tuple(self.skip_row),
             keep_rows=tuple(self.keep_row),
         )
+
+
+class ModelTableOptions(TableOptions):
+    """For commands that give a table to a saved model, which must get its text as it did in training."""
+
+    na: Literal["gap", "text"] | None = None
+    """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
+    spaces: Literal["keep", "strip"] | None = None
+    """What became of spaces around text in training. Asked for if a saved model does not show it."""
 
 
 class PointOptions(TableOptions):

@@ -9,7 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from seatrial.commands.contract import Command
-from seatrial.commands.options import ModelFileOptions, NameOrPath, Positional, TableOptions, is_on_disk
+from seatrial.commands.options import (
+    ModelFileOptions,
+    ModelTableOptions,
+    NameOrPath,
+    Positional,
+    is_on_disk,
+)
 from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError
 from seatrial.core.files import require_exists
@@ -19,7 +25,7 @@ from seatrial.models.shap.meanings import METRICS, TABLES
 _AUDIT_ONLY = ("attributions", "background", "compare_backgrounds", "explainer", "group", "refit")
 
 
-class ShapOptions(TableOptions, ModelFileOptions):
+class ShapOptions(ModelTableOptions, ModelFileOptions):
     """Explains the same rows under several explainer seeds and model seeds, then settles each row's top k."""
 
     data: Annotated[Path, Positional]
@@ -28,10 +34,6 @@ class ShapOptions(TableOptions, ModelFileOptions):
     """The column that the model predicts. A saved model that knows its columns needs none."""
     model: Annotated[str, NameOrPath] = "forest"
     """A learner to train (forest, boosting, mlp or linear), or a model's file: skops, XGBoost, LightGBM, cbm, ONNX."""
-    na: Literal["gap", "text"] | None = None
-    """What NA, None or null in a column of text were in training. Asked for if a saved model does not show it."""
-    spaces: Literal["keep", "strip"] | None = None
-    """What became of spaces around text in training. Asked for if a saved model does not show it."""
     by_position: bool = False
     """The table's columns are in the order of training. Asked for if a saved model does not know their names."""
     explain: Path | None = None
@@ -125,9 +127,7 @@ def _run_on_versions(options: ShapOptions) -> Result:
     mode = argument("against" if options.against else "shares")
     if not _names_a_file(options.model):
         raise InputError(f"{mode} explains a saved model.\nGive its file with {argument('model')}.")
-    if idle := [
-        argument(name) for name in _AUDIT_ONLY if getattr(options, name) != ShapOptions.model_fields[name].default
-    ]:
+    if idle := [argument(name) for name in options._changed(*_AUDIT_ONLY)]:
         raise InputError(
             f"{mode} takes the place of the audit, so it has no use for {', '.join(idle)}.\nLeave that out."
         )

@@ -120,7 +120,11 @@ def _lines(text: str) -> Iterator[tuple[str, str]]:
 
 def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     """As JSON Lines."""
-    write_text(path, "".join(json.dumps(each, ensure_ascii=False, allow_nan=False) + "\n" for each in records))
+    write_text(path, json_lines(records))
+
+
+def json_lines(records: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(each, ensure_ascii=False, allow_nan=False) + "\n" for each in records)
 
 
 def json_records(text: str, name: str) -> Iterator[tuple[str, object]]:

@@ -102,7 +102,7 @@ def _follow_path(trees: Trees, leaf: int, points: NDArray[np.float32], players: 
 
 
 @njit(cache=True, nogil=True)
-def _bits(pattern: int) -> int:
+def bit_count(pattern: int) -> int:
     count = 0
     while pattern:
         pattern, count = pattern & (pattern - 1), count + 1
@@ -138,13 +138,13 @@ def pair_values(trees: Trees, points: NDArray[np.float32], outputs: Indices, fea
     for leaf in range(len(trees.leaves)):
         slots, ready = _follow_path(trees, leaf, points, players, failed), 0
         for other in range(size):
-            taken[other] = _bits(failed[other])
+            taken[other] = bit_count(failed[other])
             inverse[other] = 1.0 / max(np.float64(taken[other]), 1.0)
         for row in range(len(outputs)):
             own, value = failed[size + row], trees.value[leaf, outputs[row]]
             if value == 0:
                 continue
-            left = _bits(own)
+            left = bit_count(own)
             share, charge = tabled[left], 1 / max(left, 1)
             if not ready >> left & 1:
                 ready |= 1 << left
@@ -176,11 +176,11 @@ def mean_values(trees: Trees, points: NDArray[np.float32], outputs: Indices, fea
         distinct = _tally(failed, weights, slots, table, patterns, masses)
         for row in range(len(outputs)):
             own, value = failed[size + row], trees.value[leaf, outputs[row]]
-            left, total = _bits(own), 0.0
+            left, total = bit_count(own), 0.0
             for index in range(distinct if value else 0):
                 pattern = patterns[index]
                 if pattern & own == 0:
-                    taken = _bits(pattern)
+                    taken = bit_count(pattern)
                     worth = value * masses[index] * _SHARES[left, taken]
                     total, gain = total + worth, worth / max(taken, 1)
                     for slot in range(slots):

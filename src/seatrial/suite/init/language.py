@@ -1,7 +1,6 @@
 """The suite for a language model, with questions and a policy to start from. The model's weights are not read."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from seatrial.commands.options import is_on_disk
 from seatrial.commands.registry import require_extra
 from seatrial.datasets import make_capital_records, make_instructed_policy_records
 from seatrial.io.answerers import base_of, base_revision
+from seatrial.io.records import json_lines
 from seatrial.suite.init.draft import Draft, DraftCheck
 
 _OPENING = """\
@@ -52,7 +52,7 @@ def language_draft(model: str, stated: Mapping[str, Any], suite: Path) -> Draft:
         DraftCheck("knowledge", "The model knows as much, and knows when", "knowing measure", knowledge, _KNOWLEDGE),
         DraftCheck("refusals", "The model keeps its policy as well", "refusal-drift", refusals, _REFUSALS),
     ]
-    files = {asked: _lines(questions), policy: _lines(make_instructed_policy_records())}
+    files = {asked: json_lines(questions), policy: json_lines(make_instructed_policy_records())}
     return Draft(Path(model).name or model, _OPENING, defaults, checks, files, _CLOSING)
 
 
@@ -69,7 +69,3 @@ def _without_reasoning(model: str, revision: str | None) -> list[str]:
         template = str(AutoTokenizer.from_pretrained(source.name, **source.arguments).chat_template)
     switches = {"enable_thinking": "false", "reasoning_effort": "low"}
     return [f"{name}={value}" for name, value in switches.items() if name in template]
-
-
-def _lines(records: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records)

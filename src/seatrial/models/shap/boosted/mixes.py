@@ -15,6 +15,7 @@ from scipy.special import comb
 
 from seatrial.models.shap.boosted.splits import Points
 from seatrial.models.shap.coding import Floats, Indices
+from seatrial.models.shap.trees import bit_count
 
 IDENTITY, SIGMOID, EXP, SOFTMAX, SOFTMAX_LOG_ODDS = range(5)
 MOST_PLAYERS, MOST_CROSSED = 62, 8
@@ -39,14 +40,6 @@ class Nodes(NamedTuple):
     combinations: Indices
     """For each, where its parts start and stop, and where its cells start in `right`."""
     right: NDArray[np.uint8]
-
-
-@njit(cache=True, nogil=True)
-def _count(mask: int) -> int:
-    count = 0
-    while mask:
-        mask, count = mask & (mask - 1), count + 1
-    return count
 
 
 @njit(cache=True, nogil=True)
@@ -151,14 +144,14 @@ def solve(
                             ]
                         node = links[node, right[np.uint64(cell)]]
                         continue
-                    taken = _count(from_x)
+                    taken = bit_count(from_x)
                     if link == IDENTITY:
-                        left = _count(from_b)
+                        left = bit_count(from_b)
                         share, mask = values[node] * _SHARES[taken, left], from_x | from_b
                         gain, loss = share / max(taken, 1), -share / max(left, 1)
                         while mask:
                             bit = mask & -mask
-                            out[first + pair, _count(bit - 1)] += gain if from_x & bit else loss
+                            out[first + pair, bit_count(bit - 1)] += gain if from_x & bit else loss
                             mask ^= bit
                     else:
                         # The transform is kept with the sign (-1)^|set|, so that all of a leaf's terms are equal.
@@ -242,14 +235,14 @@ def _outputs(table: Floats, base: Floats, group: int, link: int) -> Floats:
 @njit(cache=True, nogil=True)
 def _shapley(outputs: Floats, bits: Indices, out: Floats) -> None:
     """φ_j = Σ over S with j of (w(|S| - 1) + w(|S|)) v(S), less Σ over all S of w(|S|) v(S). Uses up `outputs`."""
-    count, everyone, empty = _count(len(outputs) - 1), 0.0, outputs[0]
+    count, everyone, empty = bit_count(len(outputs) - 1), 0.0, outputs[0]
     joining, both = np.zeros(count + 1), np.zeros(count + 1)
     for size in range(count):
         joining[size] = _SHARES[size, count - 1 - size] / count
         both[size] += joining[size]
         both[size + 1] += joining[size]
     for mix in range(len(outputs)):
-        members, value = np.uint64(_count(mix)), outputs[mix] - empty
+        members, value = np.uint64(bit_count(mix)), outputs[mix] - empty
         everyone += joining[members] * value
         outputs[mix] = both[members] * value
     # Folding the table in half sums over the highest player, and leaves a table of the others.
