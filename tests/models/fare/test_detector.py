@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -133,6 +135,26 @@ def test_scores_survive_storage_exactly_and_follow_the_seed(parameters, tmp_path
         filters = fitted.to_state()["scorer.bayar.weight"]
         assert (filters[:, 0, 2, 2] == -1).all()
         assert filters.sum(axis=(2, 3)) == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_network_ignores_reduced_precision_and_leaves_it_set(device, request, jobs):
+    fitted = Detector("network-small", alpha=0.1, steps=2, device=str(device), n_jobs=jobs).fit(OWN[:40])
+    expected, seen = fitted.score_samples(HONEST[:30]), set()
+    switches = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    for switch in switches:
+        request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+        switch.fp32_precision = "tf32"
+    # A CPU has no TF32, so the switches are read where a GPU would read them.
+    spy = torch.nn.modules.module.register_module_forward_hook(
+        lambda *_: seen.update(switch.fp32_precision for switch in switches)
+    )
+    with spy, torch.autocast(device.type, torch.bfloat16):
+        scores = fitted.score_samples(HONEST[:30])
+        clone(fitted).fit(OWN[:40])
+        assert torch.is_autocast_enabled(device.type)
+    assert np.array_equal(scores, expected)
+    assert (seen, {switch.fp32_precision for switch in switches}) == ({"ieee"}, {"tf32"})
 
 
 def test_a_broken_state_is_refused_and_never_accepts(detector):

@@ -1,5 +1,6 @@
 """The paper's scorer: a patch classifier behind Bayar filters, trained against altered enrolled images."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,12 +13,14 @@ from torch.nn.functional import softplus
 
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.devices import choose_device, device_of, seeded
+from seatrial.engines.full_precision import full_precision
 from seatrial.engines.training import TrainingConfig, train
 from seatrial.models.fare.pixels import CONTRADICTIONS, Floats, Pixels, contradictions, map_indices
 
 RADII = 0.03, 0.036
 _MINING_RATE, _HARD_WEIGHT, _TOP_PATCHES, _BATCH_IMAGES = 0.005, 0.1, 10, 32
 _TRAINING_BYTES = 2 << 30
+_SCORING = threading.Lock()  # The precision is set for the whole process, so one thread's exit would undo another's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +127,8 @@ class Network:
             lambda index: np.array([image := load(index), *contradictions(image, seed + index)]), held, jobs, "Reading"
         )
         module = _new(name, seed).to(choose_device(device))
-        _train(module, versions, steps or preset.steps, mining, np.random.default_rng(seed))
+        with full_precision(device_of(module)):
+            _train(module, versions, steps or preset.steps, mining, np.random.default_rng(seed))
         return cls(module.requires_grad_(False))
 
     def describe(self, image: Pixels) -> Floats:
@@ -132,8 +136,10 @@ class Network:
         size, stride = self.module.preset.patch, self.module.preset.stride
         whole = _tensor(image[None], self.module)
         patches = whole[0].unfold(1, size, stride).unfold(2, size, stride)
-        logits = torch.cat([self.module(part) for part in patches.flatten(1, 2).transpose(0, 1).split(256)])
-        power = self.module.bayar(whole)[:, :, 2:-2, 2:-2].square().mean().item()
+        # The traces are a fraction of a grey level, which is what TF32 rounds off a pixel.
+        with _SCORING, full_precision(whole.device):
+            logits = torch.cat([self.module(part) for part in patches.flatten(1, 2).transpose(0, 1).split(256)])
+            power = self.module.bayar(whole)[:, :, 2:-2, 2:-2].square().mean().item()
         return np.array([logits.topk(min(_TOP_PATCHES, len(logits))).values.mean().item(), np.log(power + 1e-12)])
 
     def measures(self, features: Floats) -> Floats:
