@@ -39,7 +39,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: takes the `device` fixture; run on CUDA by `make test-gpu`")
-    if (name := config.getoption("device")) != "cpu":
+    if (name := config.getoption("device")) == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, which torch may do at any time.
+    else:
         from seatrial.core.errors import InputError
         from seatrial.engines.devices import choose_device
 
