@@ -52,6 +52,20 @@ def cpu_timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any
     return best, answer
 
 
+def device_timed(function: Callable[[], Any], device: str, repeats: int = 3) -> tuple[float, Any]:
+    """As `timed`, after a first call that compiles and warms up, and until the torch `device` has finished."""
+    import torch
+
+    def finished() -> Any:
+        answer = function()
+        if torch.device(device).type != "cpu":
+            torch.accelerator.synchronize(device)
+        return answer
+
+    finished()
+    return timed(finished, repeats)
+
+
 def peak_memory(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     """The peak resident megabytes of a fresh process that calls a module-level function, and its answer. Linux."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
