@@ -1,15 +1,14 @@
-"""`faults` on pretrained classifiers, on a model of 1.7 billion parameters, and on a GPU.
+"""`faults` on pretrained classifiers, and on a model of 1.7 billion parameters.
 
 The data folder holds text/wikitext2-valid.txt, classifiers/sst2-train.tsv and sst2-dev.tsv (columns sentence and
 label), and classifiers/imagenet, with a folder of images for each class number. The models come from the hub. Each
-command runs in a process of its own. `device` needs neither data nor a network. Linux.
+command runs in a process of its own. Linux.
 """
 
 import json
 import os
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -47,34 +46,5 @@ def large(data: Path) -> None:
     run("harden", SMOLLM2, "--text", data / "text" / "wikitext2-valid.txt", *how.split(), "--keep-worse")
 
 
-def device(_: Path) -> None:
-    """A random GPT-2 Small on the best device there is."""
-    import torch
-
-    from seatrial.engines.devices import choose_device
-    from seatrial.engines.tiny import tiny_gpt
-    from seatrial.models.faults import Faults, Injector
-
-    where = choose_device()
-    dtype, shape = (torch.float32, (1, 128)) if where.type == "cpu" else (torch.bfloat16, (32, 1024))
-    model = tiny_gpt(layers=12, width=768, heads=12, context=1024, vocab_size=50_257).to(where, dtype)
-    ids, flips = torch.randint(50_257, shape, device=where), Faults(kind="bitflip")
-    injectors = {"erase": Injector(model), "bit flips and checksums": Injector(model, flips, checksums="strip")}
-    injectors["bit flips and checksums"]._share_checksums()  # As in a measurement, whose weights stay as they are.
-
-    @torch.no_grad()
-    def seconds(name: str) -> float:
-        clock = time.process_time if where.type == "cpu" else time.perf_counter
-        started = clock()
-        with injectors[name]._at(range(len(ids))) if name in injectors else nullcontext():
-            model(ids, use_cache=False).logits[0, 0, 0].item()
-        return clock() - started
-
-    names = ["clean", *injectors]
-    best = dict(zip(names, map(min, *([seconds(name) for name in names] for _ in range(7))), strict=True))
-    rows = [[name, each, each / best["clean"]] for name, each in best.items()]
-    print_table([f"{shape[0]} x {shape[1]} tokens on {where}", "Best seconds", "Clean passes"], rows)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, {"resnet": resnet, "distilbert": distilbert, "large": large, "device": device})
+    run_parts(__doc__, {"resnet": resnet, "distilbert": distilbert, "large": large})
