@@ -34,6 +34,7 @@ REPEATABLE = {
     "knowing measure": "knowing measure facts/model --questions facts/q.jsonl --reply-tokens 3",
     "expected-harm": "expected-harm graded.jsonl --model assistant --judge phrases --reply-tokens 12",
     "judge": "judge replies.jsonl --judge classifier:classifier",
+    "lipschitz": "lipschitz dense.npz --activation relu --no-transposed --evaluations 5",
     "fare verify": "fare verify detector images",
     "confirmation-bias measure": f"confirmation-bias measure random {GAME}",
 }
@@ -91,6 +92,9 @@ def models(inputs, stand_in):
     for number, pixels in enumerate(np.random.default_rng(0).integers(255, size=(20, 12, 12, 3), dtype="u1")):
         (folder := inputs / "classes" / str(number % 2)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{number}.png")
+
+    weights = np.random.default_rng(0).normal(size=(3, 100, 100))
+    np.savez(inputs / "dense.npz", **{f"{k}.weight": weight for k, weight in enumerate(weights)})
 
     for name, seed in (("images", 1), ("enrolled", 2)):
         write_images(make_generated_images(40, seed, side=32), inputs / name)

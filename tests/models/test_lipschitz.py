@@ -13,7 +13,7 @@ from seatrial.models.lipschitz import as_network, certified_radii, certify, lips
 from seatrial.models.lipschitz.interior import optimal_multipliers
 from seatrial.models.lipschitz.lower import _probe
 from seatrial.models.lipschitz.network.activations import Activation
-from seatrial.models.lipschitz.refine import Objective, refined_multipliers
+from seatrial.models.lipschitz.refine import BlasObjective, refined_multipliers
 from seatrial.models.lipschitz.search import best_multiplier, flip, uniform, uniform_floor
 from seatrial.models.lipschitz.sweep import Chain, Slopes, sweep
 
@@ -96,7 +96,7 @@ def test_refined_bound_is_above_lipsdp_and_within_a_thousandth(widths, activatio
     assert 1 - 1e-5 < certify(network).bound / optimum < 1.0001
     assert steps < 15
     assert sweep(chain, interior).certificate.bound / optimum < 1.0001
-    assert 1 - 1e-5 < sweep(chain, refined_multipliers(chain, start, 600)[0]).certificate.bound / optimum < 1.001
+    assert 1 - 1e-5 < sweep(chain, refined_multipliers(BlasObjective(chain), start, 600)[0]).certificate.bound / optimum < 1.001
 
 
 @given(sizes, seeds, st.sampled_from(ACTIVATIONS), st.sampled_from([0, 15, 60]))
@@ -218,7 +218,7 @@ def test_secant_method_finds_the_minimum_of_a_grid(slopes):
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "leaky_relu:0.4"])
 def test_refinement_gradient_matches_finite_differences(activation):
-    objective = Objective(Chain.of(as_network(random_weights((3, 5, 4, 3)), activation=activation)))
+    objective = BlasObjective(Chain.of(as_network(random_weights((3, 5, 4, 3)), activation=activation)))
     point = 2 + 0.1 * np.random.default_rng(0).normal(size=9)
     steps = [objective(point + step, 0.1, 5)[0] - objective(point - step, 0.1, 5)[0] for step in 1e-5 * np.eye(9)]
     assert objective(point, 0.1, 5)[1] == pytest.approx(np.array(steps) / 2e-5, abs=1e-7)

@@ -1,6 +1,7 @@
 """`seatrial lipschitz`: a certified bound on how far a network's output can move when its input moves."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -68,6 +69,8 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
     """Tighten the bound toward that of the full semidefinite program."""
     evaluations: int | None = Field(default=None, ge=1)
     """The most steps of refinement, each worth about four sweeps (default: 600, or fewer for a large network)."""
+    device: str | None = None
+    """Search for the upper bound of a chain of dense layers on this device, such as cuda (default: the CPU)."""
     verify: Path | None = None
     """Check this saved certificate against the network, in place of the search. It brings the architecture that
     was stated when it was made, unless you state one."""
@@ -106,9 +109,16 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
             raise ValueError("--evaluations is the budget of refinement. Leave it out, or leave out --no-refine.")
         if self.verify_radii and (self.evaluations or self.local is not None):
             raise ValueError("--verify-radii only checks the proofs. Leave out --evaluations and --local.")
+        if self.device and (self.verify or self.verify_radii):
+            raise ValueError("A saved proof is checked on the CPU. Leave out --device.")
         if self.verify and not self.verify_radii and (self.data or self.evaluations):
             raise ValueError("--verify only checks the certificate. Leave out --data and --evaluations.")
         return self
+
+    @classmethod
+    def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
+        # A suite's device is for its torch models, and may have no float64.
+        return {"device"}
 
     def side_files(self) -> list[Path]:
         from seatrial.io.networks.read import side_files
@@ -144,7 +154,7 @@ def run(options: LipschitzOptions) -> Result:
             return _verified_radii(options.verify_radii, options, network, saved)
         if saved:
             return verified_bound(network, saved).report()
-        how = options.named("local", "refine", "evaluations", "seed")
+        how = options.named("local", "refine", "evaluations", "device", "seed")
         how |= {"classes": options.classes or None, "norm": options.norm or "euclidean"}
         bound = lipschitz_bound(network, *_read_data(options, network), **how)
     artifacts = {}

@@ -22,7 +22,14 @@ from seatrial.models.lipschitz.radii import (
     item_shape,
     refuse_layer_norm,
 )
-from seatrial.models.lipschitz.search import GraphSearch, fitting_threads, search, search_graph
+from seatrial.models.lipschitz.search import (
+    GraphSearch,
+    chain_on,
+    checked_search,
+    fitting_threads,
+    search_device,
+    search_graph,
+)
 from seatrial.models.lipschitz.spectrum import spectral_norm
 from seatrial.models.lipschitz.sweep import Chain, scaled_up
 
@@ -85,6 +92,7 @@ def lipschitz_bound(
     local: bool | None = None,
     refine: bool = True,
     evaluations: int | None = None,
+    device: Any = None,
     seed: int = 0,
 ) -> LipschitzBound:
     """Bound how far a network's output can move when its input moves, both in Euclidean length.
@@ -98,6 +106,7 @@ def lipschitz_bound(
         local: Whether the radii use local bounds too. The default does where that is affordable.
         refine: Whether to tighten the bound toward that of the full semidefinite program.
         evaluations: The most steps of refinement. The default is 600, or fewer for a large network.
+        device: Where to search for the upper bound of a chain of dense layers, such as "cuda". The default is the CPU.
         seed: The source of all randomness.
 
     >>> absolute_value = as_network([[[1.0], [-1.0]], [[1.0, 1.0]]], activation="relu")
@@ -107,11 +116,12 @@ def lipschitz_bound(
     """
     network = as_network(network, input_shape=item_shape(network, data))
     rows = None if data is None else network.scaled(data)
+    device = search_device(network, device)
     if network.layers:
-        chain = Chain.of(network)
+        chain = chain_on(device, network)
         with fitting_threads(chain):
-            norms, strongest = zip(*map(spectral_norm, chain.weights), strict=True)
-            best, used, converged = search(chain, refine, evaluations, seed, strongest)
+            norms, strongest = zip(*map(spectral_norm, chain.matrices), strict=True)
+            best, used, converged = checked_search(network, chain, refine, evaluations, seed, strongest, device=device)
             lower, witness = steepest_input(network, rows, seed)
         certificate = replace(best.certificate, stated=network.stated)
         layers, product = _chain_bounds(network, chain, norms, best.so_far)

@@ -8,6 +8,7 @@ which tends to the log of the squared bound as p rises and mu falls.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import deque
 from itertools import accumulate, pairwise
 
@@ -36,16 +37,13 @@ def affordable_evaluations(chain: Chain) -> int:
     return evaluations if evaluations >= _FEWEST_WORTH_A_SWEEP else 0
 
 
-class Objective:
+class Objective(ABC):
     """Evaluates points, and remembers the one with the lowest bound."""
 
     def __init__(self, chain: Chain):
         self._slopes = [(each.middle**2, each.product) for each in chain.slopes]
-        self._transposes = [weight.T.astype(np.float64) for weight in chain.weights[1:]]
-        self._first = blas.dgemm(1.0, chain.weights[0].T, chain.weights[0].T, trans_a=1)
         widths = [len(weight) for weight in chain.weights[:-1]]
         self.parts = [slice(*ends) for ends in pairwise([0, *accumulate(widths)])]
-        self._identities = {width: np.eye(width, order="F") for width in widths}
         self._mean_width = sum(widths) / len(widths)
         self.evaluations, self.lowest = 0, math.inf
         self.best: FloatArray | None = None
@@ -53,7 +51,25 @@ class Objective:
     def __call__(self, point: FloatArray, barrier: float, power: float) -> tuple[float, FloatArray] | None:
         """The value and the gradient, or `None` where some E_k - G_k is not positive definite."""
         self.evaluations += 1
-        barrier /= self._mean_width
+        if (found := self._evaluate(point, barrier / self._mean_width, power)) is None:
+            return None
+        if found[0] < self.lowest:
+            self.lowest, self.best = found[0], point
+        return found[1:]
+
+    @abstractmethod
+    def _evaluate(self, point: FloatArray, barrier: float, power: float) -> tuple[float, float, FloatArray] | None:
+        """The log of the squared bound, the value and the gradient."""
+
+
+class BlasObjective(Objective):
+    def __init__(self, chain: Chain):
+        super().__init__(chain)
+        self._transposes = [weight.T.astype(np.float64) for weight in chain.weights[1:]]
+        self._first = blas.dgemm(1.0, chain.weights[0].T, chain.weights[0].T, trans_a=1)
+        self._identities = {width: np.eye(width, order="F") for width in set(map(len, chain.weights[:-1]))}
+
+    def _evaluate(self, point: FloatArray, barrier: float, power: float) -> tuple[float, float, FloatArray] | None:
         roots, gram = np.exp(point / 2), self._first
         log_scale, log_determinant, tape = 0.0, 0.0, []
         for part, transpose, (gain, product) in zip(self.parts, self._transposes, self._slopes, strict=True):
@@ -79,8 +95,6 @@ class Objective:
         if not 0 < values[-1] < math.inf:
             return None
         log_squared = log_scale + math.log(values[-1])
-        if log_squared < self.lowest:
-            self.lowest, self.best = log_squared, point
         shares = np.maximum(values / values[-1], 0)
         powers = shares ** (power - 1)
         total = blas.ddot(powers, shares)
@@ -95,12 +109,11 @@ class Objective:
             slope = np.einsum("ij,ij->i", pulled, scaled) - np.einsum("ij,ij->j", inner, taken)
             gradient[part] = slope
             pull = inner * unscale + identity * (slope.sum() / (mean * len(slope)))
-        return log_squared + math.log(total) / power - barrier * log_determinant, gradient
+        return log_squared, log_squared + math.log(total) / power - barrier * log_determinant, gradient
 
 
-def refined_multipliers(chain: Chain, start: Sweep, evaluations: int) -> tuple[Chooser | None, int]:
+def refined_multipliers(objective: Objective, start: Sweep, evaluations: int) -> tuple[Chooser | None, int]:
     """The best multipliers found on the way from those of `start`, and the evaluations that it took."""
-    objective = Objective(chain)
     point = np.log(np.concatenate(start.relative))
     with np.errstate(all="ignore"):
         for barrier, power, share, progress in _STAGES:

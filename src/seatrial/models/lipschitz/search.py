@@ -7,15 +7,19 @@ import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import FloatArray
 from seatrial.core.checks import require_range
+from seatrial.core.errors import InputError, warn
 from seatrial.core.parallel import blas_threads
+from seatrial.engines.neighbours import choose_backend
 from seatrial.models.lipschitz.graph import search as graphs
 from seatrial.models.lipschitz.graph.norms import Product
 from seatrial.models.lipschitz.graph.plan import plan
@@ -25,26 +29,70 @@ from seatrial.models.lipschitz.network.layers import Certificate, Network
 from seatrial.models.lipschitz.network.models import as_network
 from seatrial.models.lipschitz.network.pools import with_pairs_spelt_out
 from seatrial.models.lipschitz.network.steps import Graph
-from seatrial.models.lipschitz.refine import affordable_evaluations, refined_multipliers
-from seatrial.models.lipschitz.spectrum import DENSE_UP_TO, lanczos, strongest_output, times, top_eigenvalue
+from seatrial.models.lipschitz.refine import BlasObjective, affordable_evaluations, refined_multipliers
+from seatrial.models.lipschitz.spectrum import (
+    DENSE_UP_TO,
+    Matrix,
+    gram_times,
+    lanczos,
+    strongest_output,
+    times,
+    top_eigenvalue,
+)
 from seatrial.models.lipschitz.sweep import Chain, Chooser, Slopes, Sweep, sweep
+from seatrial.models.lipschitz.verifier import verify_chain
 
 _PROBES, _WIDE_PROBES, _LANCZOS_STEPS = 64, 2, 12
 _FLOOR_STEPS, _UNROLLED_UP_TO = 8, 1024
 _LOG_BOUND = attrgetter("log_bound")
 
 
-def certify(network: Any, *, refine: bool = True, evaluations: int | None = None, seed: int = 0) -> Certificate:
-    """The certified upper bound alone. `network`, `refine`, `evaluations` and `seed` are as in `lipschitz_bound`.
+def certify(
+    network: Any, *, refine: bool = True, evaluations: int | None = None, device: Any = None, seed: int = 0
+) -> Certificate:
+    """The certified upper bound alone.
+
+    `network`, `refine`, `evaluations`, `device` and `seed` are as in `lipschitz_bound`.
 
     >>> round(certify([[[3.0, 4.0]]]).bound, 9)
     5.0
     """
     network = as_network(network)
+    device = search_device(network, device)
     if not network.layers:
         return search_graph(network.graph, refine, evaluations, seed).certificate
-    best, _, _ = search(Chain.of(network), refine, evaluations, seed)
+    best, _, _ = checked_search(network, chain_on(device, network), refine, evaluations, seed, device=device)
     return replace(best.certificate, stated=network.stated)
+
+
+def search_device(network: Network, name: Any) -> Any:
+    """The `torch.device` to search on, or `None` for the CPU, which needs no torch."""
+    if (backend := choose_backend(name, None)) is None:
+        return None
+    if (device := backend.device).type == "mps":
+        raise InputError(f"the proof needs float64, which mps does not have.\nLeave {argument('device')} out.")
+    if not network.layers:
+        warn(f"Only a chain of dense layers is searched on {device}, so this network's search ran on the CPU.")
+        return None
+    return device
+
+
+def chain_on(device: Any, network: Network) -> Chain:
+    chain = Chain.of(network)
+    if device is None:
+        return chain
+    from seatrial.models.lipschitz.device import DeviceMatrix
+
+    return replace(chain, resident=[DeviceMatrix.of(weight, device) for weight in chain.weights])
+
+
+def checked_search(network: Network, chain: Chain, *how: Any, device: Any) -> tuple[Sweep, int, bool]:
+    """`search`. The sweep's allowance for rounding is derived for LAPACK, so a device's result is only a proposal."""
+    found = search(chain, *how)
+    if device is None or verify_chain(network.layers, found[0].certificate, device):
+        return found
+    warn(f"The proof that was found on {device} failed its check, so the search ran again on the CPU.")
+    return search(replace(chain, resident=()), *how)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -111,18 +159,24 @@ def search(
         zero = Sweep(Certificate(0.0, (), ()), -math.inf, [], [math.inf] * len(chain.weights), np.zeros((0, 0)))
         return zero, 0, True
     budget = 0 if not refine else affordable_evaluations(chain) if evaluations is None else evaluations
+    swept: Any = partial(sweep, chain, profile=profile)
+    objective: Any = BlasObjective
+    if chain.resident:
+        from seatrial.models.lipschitz.device import DeviceGram, DeviceObjective
+
+        swept, objective = partial(swept, products=DeviceGram), DeviceObjective
     with fitting_threads(chain):
-        best, used = sweep(chain, flip(chain, seed), profile=profile), 0
+        best, used = swept(flip(chain, seed)), 0
         if chain.slopes and budget:
             choose, used = optimal_multipliers(chain, best.certificate, budget)
             if choose is None:
-                choose, more = refined_multipliers(chain, best, budget - used)
+                choose, more = refined_multipliers(objective(chain), best, budget - used)
                 used += more
             if choose:
-                best = min(best, sweep(chain, choose, profile=profile), key=_LOG_BOUND)
+                best = min(best, swept(choose), key=_LOG_BOUND)
         # The uniform rule sometimes wins on trained networks. It is skipped only where it provably cannot.
         if chain.slopes and (chain.widest <= DENSE_UP_TO or best.log_bound > uniform_floor(chain, strongest) - 0.01):
-            best = min(best, sweep(chain, uniform(chain), profile=profile), key=_LOG_BOUND)
+            best = min(best, swept(uniform(chain)), key=_LOG_BOUND)
     return best, used, used < budget or not chain.slopes
 
 
@@ -136,7 +190,7 @@ def flip(chain: Chain, seed: int) -> Chooser:
     random = np.random.default_rng(seed)
     probes, influences = _backward(chain, random)
 
-    def choose(k: int, negated: FloatArray, _: int) -> FloatArray:
+    def choose(k: int, negated: Matrix, _: int) -> FloatArray:
         balance = np.sqrt(_lifted(-negated.diagonal()) / _lifted(influences[k]))
         eigenvalues, weights = _spectrum(negated, np.sqrt(balance), probes[k], random)
         return best_multiplier(eigenvalues, weights, chain.slopes[k]) * balance
@@ -155,14 +209,17 @@ def _backward(chain: Chain, random: np.random.Generator) -> tuple[list[FloatArra
     influence: FloatArray = np.ones(rows.shape[1])
     probes, influences = [], []
     squares = np.empty(0)
-    for weight, slopes in zip(chain.weights[:0:-1], chain.slopes[::-1], strict=True):
-        if any_narrow:
-            rows = blas.get_blas_funcs("gemm", (weight,))(1.0, weight.T, rows.T).T.astype(np.float64)
+    for weight, slopes in zip(chain.matrices[:0:-1], chain.slopes[::-1], strict=True):
+        if isinstance(weight, np.ndarray):
+            if any_narrow:
+                rows = blas.get_blas_funcs("gemm", (weight,))(1.0, weight.T, rows.T).T.astype(np.float64)
+            else:
+                rows = np.array([times(weight, row, transposed=True) for row in rows])
+            same = (squares.shape, squares.dtype) == (weight.shape, weight.dtype)
+            squares = np.square(weight, out=squares if same else None)
+            influence = times(squares, influence, transposed=True)
         else:
-            rows = np.array([times(weight, row, transposed=True) for row in rows])
-        same = (squares.shape, squares.dtype) == (weight.shape, weight.dtype)
-        squares = np.square(weight, out=squares if same else None)
-        influence = times(squares, influence, transposed=True)
+            rows, influence = weight.times(rows.T, True).T, weight.squared().times(influence, True)
         rows /= np.abs(rows).max() or 1.0
         influence /= influence.max() or 1.0
         probes.append(rows)
@@ -175,20 +232,18 @@ def _backward(chain: Chain, random: np.random.Generator) -> tuple[list[FloatArra
 
 
 def _spectrum(
-    negated: FloatArray, root: FloatArray, probes: FloatArray, random: np.random.Generator
+    negated: Matrix, root: FloatArray, probes: FloatArray, random: np.random.Generator
 ) -> tuple[FloatArray, FloatArray]:
     """Eigenvalues of D^-1/2 G D^-1/2, and how much of the probes lies on each."""
     probes, inverse = probes * root, 1 / root
     if len(root) <= DENSE_UP_TO:
-        values, vectors, _ = lapack.dsyevd(negated * -inverse * inverse[:, None])
+        values, vectors, _ = lapack.dsyevd(np.asarray(negated) * -inverse * inverse[:, None])
         return values, (blas.dgemm(1.0, probes, vectors) ** 2).sum(axis=0)
     nodes, weights = [], []
     for probe in probes[:_WIDE_PROBES]:
         # The noise lets Lanczos find a top eigenvector that the probe misses.
         start = probe / (np.abs(probe).max() or 1.0) + 1e-3 * random.normal(size=len(root))
-        values, coordinates, _ = lanczos(
-            lambda v: inverse * blas.dsymv(-1.0, negated, inverse * v), start, _LANCZOS_STEPS
-        )
+        values, coordinates, _ = lanczos(lambda v: inverse * gram_times(negated, inverse * v), start, _LANCZOS_STEPS)
         nodes.append(values)
         weights.append(coordinates[0] ** 2)
     return np.concatenate(nodes), np.concatenate(weights)
@@ -236,7 +291,7 @@ def uniform_floor(chain: Chain, strongest: Sequence[FloatArray | None] = ()) -> 
     """
     # In units of the floor on lambda_max(G_k), `least` is a floor on the eigenvalues of P_{k-1}.
     log_squared, least = 0.0, 1.0
-    for k, weight in enumerate(chain.weights):
+    for k, weight in enumerate(chain.matrices):
         known = strongest[k] if strongest else None
         pulled = times(weight, strongest_output(weight, _FLOOR_STEPS)[1] if known is None else known, transposed=True)
         top = squared = blas.dnrm2(pulled) ** 2
@@ -244,7 +299,7 @@ def uniform_floor(chain: Chain, strongest: Sequence[FloatArray | None] = ()) -> 
             return -math.inf
         if k:
             slopes = chain.slopes[k - 1]
-            seen = least * blas.dnrm2(times(chain.weights[k - 1], pulled, transposed=True)) ** 2 / squared
+            seen = least * blas.dnrm2(times(chain.matrices[k - 1], pulled, transposed=True)) ** 2 / squared
             top *= slopes.gain(1 + slopes.headroom, min(seen, 1.0))
             least = slopes.gain(1 + slopes.headroom, 0.0)
         log_squared += math.log2(top) + 2 * chain.exponents[k]

@@ -4,6 +4,7 @@ Like the sweep, they use SciPy's BLAS alone: NumPy ships another, and the two th
 """
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -14,6 +15,21 @@ DENSE_UP_TO = 256
 """Wider matrices go to Lanczos."""
 _CHECK_EVERY = 8
 Operator = Callable[[FloatArray], FloatArray]
+
+
+class Resident(Protocol):
+    """A matrix that stays on a device. Vectors go to it, and come back, as arrays."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __len__(self) -> int: ...
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> FloatArray: ...
+    def diagonal(self) -> FloatArray: ...
+    def squared(self) -> "Resident": ...
+    def times(self, columns: FloatArray, transposed: bool = False) -> FloatArray: ...
+
+
+Matrix = FloatArray | Resident
 
 
 def lanczos(
@@ -41,21 +57,27 @@ def lanczos(
         basis.append(vector / size)
 
 
-def top_eigenvalue(negated: FloatArray, tolerance: float) -> float:
+def top_eigenvalue(negated: Matrix, tolerance: float) -> float:
     """The largest eigenvalue of G, from the upper triangle of -G."""
     if len(negated) <= DENSE_UP_TO:
-        return -float(lapack.dsyevd(negated, compute_v=False)[0][0])
+        return -float(lapack.dsyevd(np.asarray(negated), compute_v=False)[0][0])
     start = np.random.default_rng(0).normal(size=len(negated))
-    return float(lanczos(lambda vector: blas.dsymv(-1.0, negated, vector), start, 400, tolerance)[0][-1])
+    return float(lanczos(lambda vector: gram_times(negated, vector), start, 400, tolerance)[0][-1])
 
 
-def times(weight: FloatArray, vector: FloatArray, *, transposed: bool = False) -> FloatArray:
+def gram_times(negated: Matrix, vector: FloatArray) -> FloatArray:
+    return blas.dsymv(-1.0, negated, vector) if isinstance(negated, np.ndarray) else -negated.times(vector)
+
+
+def times(weight: Matrix, vector: FloatArray, *, transposed: bool = False) -> FloatArray:
     """weight @ vector in the weight's own precision, without a copy of it."""
+    if not isinstance(weight, np.ndarray):
+        return weight.times(vector, transposed)
     gemv = blas.sgemv if weight.dtype == np.float32 else blas.dgemv
     return gemv(1.0, weight.T, vector, trans=not transposed).astype(np.float64)
 
 
-def strongest_output(weight: FloatArray, steps: int, tolerance: float = 0.0) -> tuple[float, FloatArray]:
+def strongest_output(weight: Matrix, steps: int, tolerance: float = 0.0) -> tuple[float, FloatArray]:
     """The spectral norm from below, and a unit vector near the top left singular one."""
     start = np.random.default_rng(0).normal(size=len(weight))
     values, coordinates, basis = lanczos(
@@ -65,9 +87,9 @@ def strongest_output(weight: FloatArray, steps: int, tolerance: float = 0.0) -> 
     return max(float(values[-1]), 0.0) ** 0.5, direction / blas.dnrm2(direction)
 
 
-def spectral_norm(weight: FloatArray) -> tuple[float, FloatArray | None]:
+def spectral_norm(weight: Matrix) -> tuple[float, FloatArray | None]:
     """To rounding if a side is at most `DENSE_UP_TO`. Else to about four digits, with the vector that shows it."""
     if min(weight.shape) > DENSE_UP_TO:
         return strongest_output(weight, 400, 3e-3)
-    negated = blas.dsyrk(-1.0, weight.T, trans=len(weight) <= weight.shape[1])
+    negated = blas.dsyrk(-1.0, np.asarray(weight).T, trans=len(weight) <= weight.shape[1])
     return max(top_eigenvalue(negated, 0.0), 0.0) ** 0.5, None

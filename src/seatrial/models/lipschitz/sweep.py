@@ -9,8 +9,9 @@ which exceeds the factorisation's backward error, so success in floating point i
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -18,12 +19,12 @@ from scipy.linalg import blas, lapack
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import track
 from seatrial.models.lipschitz.network.layers import Certificate, Network
-from seatrial.models.lipschitz.spectrum import top_eigenvalue
+from seatrial.models.lipschitz.spectrum import Matrix, Resident, top_eigenvalue
 
 UNIT_ROUNDOFF = 2.0**-53
 _RESCALE_BEYOND = 20
 _LEAST_FOLD_ALLOWANCE = 1e-9
-Chooser = Callable[[int, FloatArray, int], FloatArray]
+Chooser = Callable[[int, Matrix, int], FloatArray]
 """Given k, the upper triangle of -G_k / 4^x, and x, returns the diagonal of E_k / 4^x."""
 
 # Limits on the multipliers' range keep underflow far below the slack.
@@ -62,6 +63,12 @@ class Chain:
     """The share of each multiplier that is given up to cover rounding: twice what `verify` asks for."""
     fold_allowance: float
     """The norm, in the scaled block matrix, that a folded layer's rounding is held to."""
+    resident: Sequence[Resident] = ()
+    """The weights on a device, if the search runs on one."""
+
+    @property
+    def matrices(self) -> Sequence[Matrix]:
+        return self.resident or self.weights
 
     @property
     def widest(self) -> int:
@@ -115,8 +122,21 @@ class Sweep:
     """The upper triangle of G_L / bound^2. The exact matrix is below this one plus slack times the identity."""
 
 
-class _Gram:
-    """-G for one layer after another, in buffers that are used again: fresh pages cost a tenth of a sweep."""
+class Gram(Protocol):
+    """The products of a sweep: -G for one layer after another."""
+
+    def negated(self) -> Any:
+        """A `Matrix`, of which at least the upper triangle is filled."""
+
+    def factor(self, negated: Any, diagonal: FloatArray) -> Any:
+        """The Cholesky factor of `diagonal` - G, or `None`. It may overwrite `negated`."""
+
+    def advance(self, k: int, factor: Any, multipliers: FloatArray, exponent: int) -> None:
+        """From the Cholesky factor of E_k - G_k to G_{k+1} / 4^exponent."""
+
+
+class BlasGram:
+    """On the CPU, in buffers that are used again: fresh pages cost a tenth of a sweep."""
 
     def __init__(self, chain: Chain):
         self._chain = chain
@@ -139,8 +159,13 @@ class _Gram:
             square = blas.dsyrk(*self._extra, beta=1.0, trans=1, c=square, overwrite_c=1)
         return square
 
+    def factor(self, negated: FloatArray, diagonal: FloatArray) -> FloatArray | None:
+        np.einsum("ii->i", negated)[:] += diagonal
+        factor, failed = lapack.dpotrf(negated, clean=0, overwrite_a=1)
+        # Some LAPACKs let NaN through.
+        return factor if not failed and np.isfinite(factor.diagonal()).all() else None
+
     def advance(self, k: int, factor: FloatArray, multipliers: FloatArray, exponent: int) -> None:
-        """From the Cholesky factor of E_k - G_k to G_{k+1} / 4^exponent."""
         slopes = self._chain.slopes[k]
         scaled = self._scaled(k + 1, np.ldexp(multipliers, -exponent))
         self._solved, self._gain = blas.dtrsm(1.0, factor, scaled, trans_a=1, overwrite_b=1), slopes.middle**2
@@ -149,8 +174,10 @@ class _Gram:
             self._extra = slopes.product, (self._chain.weights[k + 1] * np.ldexp(np.sqrt(multipliers), -exponent)).T
 
 
-def sweep(chain: Chain, choose: Chooser, *, profile: bool = False) -> Sweep:
-    gram, last = _Gram(chain), len(chain.slopes)
+def sweep(
+    chain: Chain, choose: Chooser, *, profile: bool = False, products: Callable[[Chain], Gram] = BlasGram
+) -> Sweep:
+    gram, last = products(chain), len(chain.slopes)
     exponent, entering = 0, np.ones(chain.weights[0].shape[1])
     kept, exponents, relative, so_far = [], [], [], []
     for k in track(range(last), "Bounding layers"):
@@ -172,7 +199,7 @@ def sweep(chain: Chain, choose: Chooser, *, profile: bool = False) -> Sweep:
 
     exponent += chain.exponents[last]
     negated = gram.negated()
-    output = np.triu(-negated)
+    output = np.triu(-np.asarray(negated))
     top = max(top_eigenvalue(negated, 1e-11), float(_least_multipliers(chain, last, entering).max()))
     squared = _factor(gram, negated, np.full(len(negated), top * (1 + 2 * chain.slack)), chain.slack)[1][0]
     root = math.nextafter(math.sqrt(squared), math.inf)
@@ -188,14 +215,11 @@ def _least_multipliers(chain: Chain, k: int, entering: FloatArray) -> FloatArray
     return np.einsum("ij,ij,j->i", rounding, rounding, entering) * (width / chain.fold_allowance**2) + _NEGLIGIBLE
 
 
-def _factor(gram: _Gram, negated: FloatArray, multipliers: FloatArray, slack: float) -> tuple[FloatArray, FloatArray]:
+def _factor(gram: Gram, negated: Matrix, multipliers: FloatArray, slack: float) -> tuple[Any, FloatArray]:
     """The Cholesky factor of (1 - slack) E - G, and the E, raised if need be, at which there is one."""
     # A near miss is rounding. Anything more is a poor estimate, and a nearly singular factor would loosen the bound.
     for growth in (4 * slack, 1e-6, 1e-3, *[0.2] * 5, *[3.0] * 600):
-        np.einsum("ii->i", negated)[:] += multipliers * (1 - slack)
-        factor, failed = lapack.dpotrf(negated, clean=0, overwrite_a=1)
-        # Some LAPACKs let NaN through.
-        if not failed and np.isfinite(factor.diagonal()).all():
+        if (factor := gram.factor(negated, multipliers * (1 - slack))) is not None:
             return factor, multipliers
         negated, multipliers = gram.negated(), multipliers * (1 + growth)
     raise AssertionError("no multiplier made the matrix positive definite")

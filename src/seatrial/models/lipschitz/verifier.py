@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -51,13 +52,13 @@ def verify(network: Any, certificate: Certificate) -> bool:
     if certificate.norms is not None:
         return verify_product(network.graph, certificate, _proves_norm)
     if network.layers and not certificate.schedule:
-        return _verify_chain(network.layers, certificate)
+        return verify_chain(network.layers, certificate)
     if not (graph := proved_graph(network.graph, certificate)):
         return False
     if schedule := certificate.schedule:
         with blas_threads(1 if schedule.torus else None):
             return verify_schedule(graph, certificate)
-    return bool((layers := as_layers(graph)) and _verify_chain(layers, certificate))
+    return bool((layers := as_layers(graph)) and verify_chain(layers, certificate))
 
 
 def proved_graph(graph: Graph, certificate: Certificate) -> Graph | None:
@@ -72,15 +73,15 @@ def _proves_norm(step: Dense | Convolution, certificate: Certificate) -> bool:
     if not step.weight.any() and step.rounding is None:
         return certificate.bound >= 0
     if isinstance(step, Dense):
-        return _verify_chain((Layer(step.name, step.weight, step.bias, None, step.rounding),), certificate)
+        return verify_chain((Layer(step.name, step.weight, step.bias, None, step.rounding),), certificate)
     return certificate.bound == math.inf or bool(certificate.schedule and verify_schedule(step.alone(), certificate))
 
 
-def _verify_chain(layers: tuple[Layer, ...], certificate: Certificate) -> bool:
+def verify_chain(layers: tuple[Layer, ...], certificate: Certificate, device: Any = None) -> bool:
     """Let E_0 = I, E_L = bound^2 I and V_k = E_k^-1/2 W_k E_{k-1}^1/2, and let [a, b] hold the slopes of the activation
     before layer k. The bound holds if the block-tridiagonal matrix with I + a b V_k V_k' on its diagonal and
     (a + b) / 2 V_k below it is positive definite. That is so if Cholesky succeeds with the diagonal lowered by more
-    than its own backward error.
+    than its own backward error. With `device`, it is factored there.
     """
     maps: list[tuple[Any, Any]] = [(layer.weight, layer.rounding) for layer in layers]
     # The input acts as an activation with a b = 0 and a middle slope of 1.
@@ -101,9 +102,10 @@ def _verify_chain(layers: tuple[Layer, ...], certificate: Certificate) -> bool:
     roots = [np.ones(sizes[0]), *(np.sqrt(each.astype(np.float64)) for each in certificate.multipliers)]
     roots.append(np.full(sizes[-1], mantissa))
 
+    shifts = [max(-4000, min(4000, before - after)) for before, after in pairwise(exponents)]
+
     def scaled(matrix: Any, k: int) -> Any:
-        shift = max(-4000, min(4000, exponents[k] - exponents[k + 1]))
-        return np.ldexp(matrix, shift, dtype=np.float64) * roots[k] / roots[k + 1][:, None]
+        return np.ldexp(matrix, shifts[k], dtype=np.float64) * roots[k] / roots[k + 1][:, None]
 
     with np.errstate(all="ignore"):
         steepest = [1.0] + [max(high, -low) for low, high in slopes[1:]]
@@ -113,6 +115,11 @@ def _verify_chain(layers: tuple[Layer, ...], certificate: Certificate) -> bool:
         cancellation = max(((low + high) ** 2 + 4 * abs(low * high)) / (high - low) ** 2 for low, high in slopes)
         backward_error = 16 * (max(sizes[1:]) + 2) * (max(sizes) + 2) * 2.0**-53
         slack = cancellation * (backward_error + 5 * max(folding, default=0.0))
+        if device is not None:
+            from seatrial.models.lipschitz.device_verifier import factors_on
+
+            weights, residual = [weight for weight, _ in maps], cancellation * backward_error / 2
+            return bool(slack < 0.01) and factors_on(device, weights, shifts, roots, slopes, slack, residual)
         factor: Any = None
         for k, ((weight, _), (low, high)) in enumerate(zip(maps, slopes, strict=True)):
             block = scaled(weight, k)
