@@ -1,0 +1,72 @@
+"""The steps of the loss that `torch.compile` must leave whole: the search, a repeatable gather, and checks."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from seatrial.core.errors import InputError
+from seatrial.engines.neighbours import Kernel, nearest
+
+
+@torch.library.custom_op("seatrial::nearest_points", mutates_args=())
+def nearest_points(x: Tensor, y: Tensor, x_lengths: Tensor, y_lengths: Tensor, p: float, kernel: str | None) -> Tensor:
+    """(N, P1): the index of each point's neighbour. Points that are not finite are searched as zeros."""
+    x, y = (each.nan_to_num(0.0, 0.0, 0.0).contiguous() for each in (x, y))
+    if x.is_cpu and kernel is None:
+        from seatrial.data.chamfer.loss_search import nearest_in_batch
+
+        arrays = (each.numpy(force=True) for each in (x, x_lengths.contiguous(), y, y_lengths.contiguous()))
+        return torch.from_numpy(nearest_in_batch(*arrays, p, torch.get_num_threads()))
+    return nearest(
+        x, y, x_lengths=x_lengths, y_lengths=y_lengths, p=p, kernel=cast(Kernel, kernel or "torch")
+    ).contiguous()
+
+
+@nearest_points.register_fake
+def _(x: Tensor, y: Tensor, x_lengths: Tensor, y_lengths: Tensor, p: float, kernel: str | None) -> Tensor:
+    return x.new_empty(x.shape[:2], dtype=torch.int64)
+
+
+@torch.library.custom_op("seatrial::take_rows", mutates_args=())
+def take_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """rows[index], with a gradient that is summed in a fixed order."""
+    return rows.index_select(0, index)
+
+
+@torch.library.custom_op("seatrial::sum_rows", mutates_args=())
+def sum_rows(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """The transpose of `take_rows`."""
+    sums = rows.new_zeros(count, rows.shape[1])
+    # Each call is repeatable on its own kind of device, and uses atomic additions on the other.
+    return sums.index_add_(0, index, rows) if rows.is_cpu else sums.index_put_((index,), rows, accumulate=True)
+
+
+def _keep_index(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.count = inputs[0].shape[0]
+    ctx.save_for_backward(inputs[1])
+
+
+take_rows.register_fake(lambda rows, index: rows.new_empty(index.shape[0], rows.shape[1]))
+sum_rows.register_fake(lambda rows, index, count: rows.new_empty(count, rows.shape[1]))
+take_rows.register_autograd(
+    lambda ctx, gradient: (sum_rows(gradient, *ctx.saved_tensors, ctx.count), None), setup_context=_keep_index
+)
+sum_rows.register_autograd(
+    lambda ctx, gradient: (take_rows(gradient, *ctx.saved_tensors), None, None), setup_context=_keep_index
+)
+
+
+@torch.library.custom_op("seatrial::within", mutates_args=())
+def within(values: Tensor, most: int | None, name: str) -> Tensor:
+    """A copy of `values`, once they are seen to lie from 0 to `most`. Tensors on a device are waited for."""
+    outside = ~(values >= 0) | (values > most if most is not None else values.isinf())
+    if outside.any():
+        cloud = int(outside.nonzero()[0])
+        rule = "a finite number, 0 or more" if most is None else f"a number of points from 0 to {most:,}"
+        raise InputError(f"{name}[{cloud}] is {values[cloud].item()}.\nGive {rule}.")
+    return values.clone()
+
+
+within.register_fake(lambda values, most, name: torch.empty_like(values))
+within.register_autograd(lambda ctx, gradient: (gradient, None, None))
