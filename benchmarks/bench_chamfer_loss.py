@@ -11,29 +11,37 @@ from harness import cpu_timed, print_table, run_parts
 
 from seatrial.data.chamfer import chamfer_loss
 
+CACHED = 2**20
+
 
 def ours(x, y):
     loss, _ = chamfer_loss(x, y)
     return loss.item(), torch.autograd.grad(loss, x)[0]
 
 
-def with_cdist(x, y, gather):
-    """Through the matrix, as it is usually written; or faster, with the matrix only choosing the neighbours."""
-    total, gradients = 0.0, []
-    at_once = max(1, 2**20 // (x.shape[1] * y.shape[1]))  # Small matrices stay in the cache, and large ones fit.
-    for a, b in zip(x.detach().split(at_once), y.split(at_once), strict=True):
-        a.requires_grad_()
-        if gather:
-            matrix = torch.cdist(a.detach(), b)
-            gaps = (a - b.take_along_dim(matrix.min(2).indices[..., None], 1)).square().sum(2)
-            back = (b - a.take_along_dim(matrix.min(1).indices[..., None], 1)).square().sum(2)
-        else:
-            matrix = torch.cdist(a, b)
-            gaps, back = matrix.min(2).values.square(), matrix.min(1).values.square()
-        loss = (gaps.mean(1) + back.mean(1)).sum() / len(x)
-        total += loss.item()
-        gradients.append(torch.autograd.grad(loss, a)[0])
-    return total, torch.cat(gradients)
+def through_the_matrix(x, y):
+    """As it is usually written."""
+    matrix = torch.cdist(x, y)
+    return matrix.min(2).values.square().mean(1) + matrix.min(1).values.square().mean(1)
+
+
+def in_chunks(x, y):
+    """Faster: blocks that fit the cache only choose the neighbours."""
+
+    def one_way(a, b):
+        with torch.no_grad():
+            parts = a.split(CACHED // b.shape[1], 1)
+            index = torch.cat([torch.cdist(part, b).min(2).indices for part in parts], 1)
+        return (a - b.take_along_dim(index[..., None], 1)).square().sum(2).mean(1)
+
+    return one_way(x, y) + one_way(y, x)
+
+
+def with_cdist(by_cloud, x, y):
+    at_once = max(1, CACHED // (x.shape[1] * y.shape[1]))
+    losses = (by_cloud(a, b).sum() / len(x) for a, b in zip(x.split(at_once), y.split(at_once), strict=True))
+    loss = sum(losses)
+    return loss.item(), torch.autograd.grad(loss, x)[0]
 
 
 def surfaces(data, batch, size):
@@ -50,15 +58,16 @@ def loss(data):
     rows = []
     for kind, batch, size, columns in cases:
         x, y = torch.randn(2, batch, size, columns) if kind == "Gaussian" else surfaces(data, batch, size)
-        seconds, (value, gradient) = cpu_timed(partial(ours, x.requires_grad_(), y), 4)
-        ratios = []
-        for gather in (False, True):
-            theirs, (wanted, its_gradient) = cpu_timed(partial(with_cdist, x, y, gather), 1 if size > 4096 else 3)
+        seconds, _ = cpu_timed(partial(ours, x.requires_grad_(), y), 4)
+        some = 1 if size > 4096 else batch  # The peers take as long for each cloud.
+        (value, gradient), ratios = ours(x[:some], y[:some]), []
+        for peer in (through_the_matrix, in_chunks):
+            theirs, (wanted, its_gradient) = cpu_timed(partial(with_cdist, peer, x[:some], y[:some]), min(some, 3))
             assert abs(value - wanted) < 1e-3 * wanted
             assert (gradient - its_gradient).norm() < 0.05 * gradient.norm()  # Products choose a few wrong neighbours.
-            ratios.append(theirs / seconds)
+            ratios.append(theirs * batch / some / seconds)
         rows.append([f"{kind}, {batch:,} x {size:,} x {columns}", seconds, *ratios])
-    print_table(["clouds", "CPU seconds", "times faster than cdist", "than cdist for the indices alone"], rows)
+    print_table(["clouds", "CPU seconds", "times faster than cdist", "than cdist in chunks"], rows)
 
 
 if __name__ == "__main__":
