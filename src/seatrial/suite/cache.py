@@ -115,7 +115,7 @@ def cache_key(entry: Entry, options: Options, inputs: Mapping[str, Input]) -> st
         "options": values,
         "inputs": digests(inputs),
         "commits": commits,
-        "device": _accelerator() if "device" in values else None,
+        "device": _accelerator() if values.get("device", "cpu") != "cpu" else None,
         "code": [source_digests(package) for package in ("seatrial", entry.path.partition(":")[0].partition(".")[0])],
         "libraries": _libraries(),
     }
