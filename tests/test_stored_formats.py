@@ -156,6 +156,18 @@ def test_a_detector_scores_as_it_did(sample, cli, scorer):
     assert_holds(columns_of(run, "images"), recorded, 1e-3)
 
 
+@pytest.mark.parametrize("scorer", ["closed-form", "network-small"])
+def test_a_detector_of_version_2_scores_as_it_did_and_knows_its_content(sample, scorer):
+    from seatrial.io.detectors import read_detector
+    from seatrial.io.images import ImageFolder
+    from seatrial.models.fare import Detector
+
+    recorded = sample("fare-detector-2")[scorer]
+    detector = Detector.from_state(read_detector(f"{scorer}.safetensors"), device="cpu", n_jobs=1)
+    audit = detector.verify(ImageFolder(STORED / "fare-detector-1" / "images"), shuffle=False)
+    assert_holds({"verdicts": audit.verdicts} | audit.history.to_state(), recorded, 1e-3)
+
+
 def test_a_stream_goes_on_from_its_history(sample):
     from PIL import Image
 

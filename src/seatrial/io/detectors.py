@@ -22,7 +22,11 @@ from seatrial.core.record import plain
 __all__ = ["read_detector", "read_history", "write_detector", "write_history"]
 
 DETECTOR_FILE, HISTORY_FILE = "detector.safetensors", "history.safetensors"
-_FORMATS = {"detector": "seatrial.fare-detector/1", "history": "seatrial.fare-history/1"}
+_FORMATS = {
+    "detector": ("seatrial.fare-detector/1", "seatrial.fare-detector/2"),
+    "history": ("seatrial.fare-history/1",),
+}
+"""The last is written. Version 2 adds arrays that change the scores, which a reader of version 1 would pass over."""
 _MAX_BYTES = 1 << 30
 
 
@@ -56,7 +60,7 @@ def _checksum(values: str, arrays: Mapping[str, Any]) -> str:
 def _write(state: Mapping[str, Any], path: Path, kind: str) -> None:
     arrays = {key: np.ascontiguousarray(value) for key, value in state.items() if isinstance(value, np.ndarray)}
     values = json.dumps({key: value for key, value in state.items() if key not in arrays}, default=plain)
-    header = {"format": _FORMATS[kind], "values": values, "sha256": _checksum(values, arrays)}
+    header = {"format": _FORMATS[kind][-1], "values": values, "sha256": _checksum(values, arrays)}
     with replacing(path) as partial:
         partial.write_bytes(save(arrays, header))
 
@@ -72,8 +76,8 @@ def _read(path: Path, kind: str, file_name: str, command: str) -> dict[str, Any]
     try:
         with safe_open(file, "numpy") as stored:
             header = stored.metadata() or {}
-            if (version := header.get("format", "")) != _FORMATS[kind]:
-                refuse_later(version, name, _FORMATS[kind])
+            if (version := header.get("format", "")) not in _FORMATS[kind]:
+                refuse_later(version, name, *_FORMATS[kind])
                 raise InputError(f"{name} is not a {kind}.\n{advice}")
             arrays = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118 - it is no mapping
         if header["sha256"] != _checksum(header["values"], arrays):

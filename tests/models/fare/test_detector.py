@@ -10,7 +10,6 @@ from seatrial.core.errors import InputError
 from seatrial.datasets import make_generated_images
 from seatrial.io.detectors import read_detector, write_detector
 from seatrial.models.fare import Detector
-from seatrial.models.fare.network import PRESETS, RADII, PatchNetwork, near_boundary
 from seatrial.models.fare.pixels import ALTER, as_pixels
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
@@ -163,16 +162,6 @@ def test_a_broken_state_is_refused_and_never_accepts(detector):
         Detector.from_state(state | {"scorer.filters": np.zeros((3, 3, 3))})
     with pytest.raises(InputError, match="not finite"):
         Detector.from_state(state | {"scorer.grain.level": np.full(2, np.nan)}).verify(SWAPPED)
-
-
-def test_mined_patches_stay_in_the_shell_and_look_more_accepted_than_random_ones():
-    torch.manual_seed(0)
-    network, patches = PatchNetwork(PRESETS["network-small"]), torch.tensor(OWN[:8, :20, :20]).permute(0, 3, 1, 2) / 255
-    noise = torch.nn.functional.normalize(torch.randn(8, 1200)).reshape(patches.shape)
-    mined = near_boundary(network, patches, noise)
-    lengths = (mined - patches).flatten(1).norm(dim=1)
-    assert ((lengths > RADII[0] - 1e-4) & (lengths < RADII[1] + 1e-4)).all()
-    assert (network(mined) < network(patches + RADII[0] * noise)).all()
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+from math import comb
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -41,7 +43,11 @@ def by_the_formulas(image, period):
         features += [np.log(np.mean(variance**power)) for power in (1, -0.5, -1)]
         features += [products[2 + down, 2 + right] for down, right in LAGS]
         normals.append(normal)
-    return features + [np.mean(normals[a] * normals[b]) for a, b in ((0, 1), (0, 2), (1, 2))]
+    features += [np.mean(normals[a] * normals[b]) for a, b in ((0, 1), (0, 2), (1, 2))]
+    for mix in PLANES:
+        wide, narrow = (np.diff(np.diff(image @ mix, n, axis=0), n, axis=1) / comb(2 * n, n) for n in (4, 8))
+        features.append(np.log(np.mean(narrow**2) + 0.02) - np.log(wide**2 + 0.1).mean())
+    return features
 
 
 @given(st.integers(0, 99), st.integers(24, 45), st.integers(24, 45), st.sampled_from([4, 8]))

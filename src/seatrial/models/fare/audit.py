@@ -18,7 +18,9 @@ from seatrial.models.fare.selection import SKETCH_BYTES
 if TYPE_CHECKING:
     from seatrial.models.fare.detector import Detector
 
-Verdict = Literal["accepted", "rejected", "duplicate", "enrolled", "seen before", "too small", "unreadable"]
+Verdict = Literal[
+    "accepted", "rejected", "new content", "duplicate", "enrolled", "seen before", "too small", "unreadable"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,8 @@ class History:
     """Hashes of the pixels, by which no image is counted twice."""
     sketches: NDArray[np.uint8]
     """Hashes that are alike for near copies."""
+    novelties: Floats
+    """How far each image's content is from the enrolled content."""
 
     @property
     def scores(self) -> Floats:
@@ -52,7 +56,8 @@ class History:
             digests = np.asarray(state["digests"], np.uint8).reshape(len(measures), DIGEST_BYTES)
             shape = len(measures), SKETCH_BYTES
             sketches = np.asarray(state.get("sketches", np.zeros(shape)), np.uint8).reshape(shape)
-            return cls(str(state["detector"]), abs(int(state["seed"])), measures, digests, sketches)
+            novelties = np.asarray(state.get("novelties", np.zeros(len(measures))), np.float64).reshape(len(measures))
+            return cls(str(state["detector"]), abs(int(state["seed"])), measures, digests, sketches, novelties)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"the history is not whole ({error!r}).\nStart a new stream.") from error
 
@@ -62,7 +67,7 @@ class Audit(Reportable):
     """The first four fields have an entry for each image given; the rest describe the stream, with its history."""
 
     verdicts: list[Verdict]
-    """Accepted or rejected, or else why the image was not judged."""
+    """Accepted or rejected, or else why not. "new content" is past the threshold, but unlike all that was enrolled."""
     scores: Floats
     """Higher is less like the enrolled generator. NaN for an image that was not judged."""
     p_values: Floats
@@ -72,15 +77,19 @@ class Audit(Reportable):
     order: NDArray[np.intp]
     """The indices of the judged images, in the order in which they joined the stream."""
     rejected_duplicates: list[int]
-    """The indices of the duplicates of rejected images."""
+    """The indices of the duplicates of images past the threshold."""
     is_original: NDArray[np.bool_]
     """For each image of the stream, whether it is no near copy of one before it. Only those count as evidence."""
+    is_new_content: NDArray[np.bool_]
+    """For each image of the stream, whether it is past the threshold and the stream's new content may be why."""
+    content_explains_alarm: bool
+    """Whether the alarm rests on content that was not enrolled. It then shows no swap, and rules none out."""
     alpha: float
     """The false-alarm rate, of single images and of the stream."""
     threshold: float
     """The score above which an image is rejected."""
     rejected_share: Estimate | None
-    """`None` if no image could be judged."""
+    """`None` if no image could be judged, or the content explains the alarm. Its interval allows for new content."""
     least_swapped_share: float
     """A 95% lower bound, for one look, on the share of images that are not as enrolled."""
     log_evidence: Floats
@@ -109,7 +118,7 @@ class Audit(Reportable):
 
     @property
     def p_value(self) -> float:
-        """Of "every image is from the enrolled generator". It holds however often it is read as the stream grows."""
+        """Of "the generator and the content are as enrolled". It holds however often it is read as the stream grows."""
         return stream_p_value(self.log_evidence)
 
     @property

@@ -12,11 +12,17 @@ from sklearn.covariance import ledoit_wolf
 from seatrial.models.fare.features import describe, detail, feature_groups, fit_filters
 from seatrial.models.fare.pixels import CONTRADICTIONS, Floats, Pixels, contradictions, map_indices
 
-WEIGHTS = {"checkerboard": 1.0, "pattern": 1.0, "grain": 0.25, "texture": 1.0}
+WEIGHTS = {"checkerboard": 1.0, "pattern": 1.0, "grain": 0.25, "texture": 1.0, "floor": 1.0}
 TIGHTENING = 3.0
 _FILTER_IMAGES, _CONTRADICTED_IMAGES, _FOLDS = 100, 150, 4
 _ALIKE = 0.75  # The cosine from which a texture is said to resemble a contradiction's.
-_REASONS = {"checkerboard": "2-pixel pattern", "pattern": "periodic pattern", "grain": "periodic grain"}
+_REASONS = {
+    "checkerboard": "2-pixel pattern",
+    "pattern": "periodic pattern",
+    "grain": "periodic grain",
+    "texture": "texture",
+    "floor": "noise floor",
+}
 
 
 @dataclass(frozen=True)
@@ -104,24 +110,25 @@ class ClosedForm:
         return describe(image, self._unit_filters, self.period)
 
     def surprises(self, features: Floats) -> Floats:
-        """One column for each of `WEIGHTS`."""
+        """One column for each of `regions`."""
         groups = feature_groups(self.period)
-        return np.column_stack([self.regions[name].surprise(features[:, groups[name]]) for name in WEIGHTS])
+        return np.column_stack([region.surprise(features[:, groups[name]]) for name, region in self.regions.items()])
 
     def measures(self, features: Floats) -> Floats:
         """Each image's score and its amount of fine detail, (n, 2)."""
-        return np.column_stack([(self.surprises(features) * list(WEIGHTS.values())).sum(axis=1), detail(features)])
+        weights = [WEIGHTS[name] for name in self.regions]
+        return np.column_stack([(self.surprises(features) * weights).sum(axis=1), detail(features)])
 
     def reasons(self, features: Floats) -> list[str]:
         """The contradiction that each image's texture resembles, if that is unusual; else the most unusual group."""
         surprises, texture = self.surprises(features), self.regions["texture"]
         white = texture.whitened(features[:, feature_groups(self.period)["texture"]])
         cosines = white @ texture.directions.T / np.maximum(np.linalg.norm(white, axis=1, keepdims=True), 1e-12)
-        groups, kinds = list(WEIGHTS), list(CONTRADICTIONS)
+        groups, kinds = list(self.regions), list(CONTRADICTIONS)
         return [
             f"like {kinds[cosine.argmax()]}"
             if cosine.max() >= _ALIKE and surprise[groups.index("texture")] >= surprise.max() / 2
-            else _REASONS.get(groups[surprise.argmax()], "texture")
+            else _REASONS[groups[surprise.argmax()]]
             for surprise, cosine in zip(surprises, cosines, strict=True)
         ]
 
@@ -131,7 +138,7 @@ class ClosedForm:
 
     @classmethod
     def restore(cls, arrays: Mapping[str, NDArray[Any]], period: int) -> "ClosedForm":
-        """Reshaping checks the sizes, which the compiled loops trust."""
+        """Reshaping checks the sizes, which the compiled loops trust. A detector of version 1 has no floor."""
         regions = {
             name: Region(
                 arrays[f"{name}.mean"].reshape(len(indices)),
@@ -140,5 +147,6 @@ class ClosedForm:
                 arrays[f"{name}.level"].reshape(2),
             )
             for name, indices in feature_groups(period).items()
+            if name != "floor" or "floor.mean" in arrays
         }
         return cls(arrays["filters"].reshape(3, 5, 5), arrays["spreads"].reshape(3), period, regions)

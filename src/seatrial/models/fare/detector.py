@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,12 @@ from sklearn.utils.validation import check_is_fitted
 from seatrial.core.checks import require_choice, require_positive, require_range, require_whole
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE, Estimate
-from seatrial.core.intervals import mean_interval, share_interval
+from seatrial.core.intervals import for_unscored, mean_interval, share_interval
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.models.fare import conformal
 from seatrial.models.fare.audit import Audit, History, Verdict
 from seatrial.models.fare.closed_form import ClosedForm
+from seatrial.models.fare.content import KNOWN_IMAGES, Content, describe_content
 from seatrial.models.fare.features import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
 from seatrial.models.fare.pixels import (
     ALTER,
@@ -45,6 +46,13 @@ _ADVISED_FALSE_ALARMS = 5  # Among the calibration images. The rate is then know
 _TRIED_IMAGES = 40
 
 
+class _Examined(NamedTuple):
+    digest: bytes
+    features: Floats
+    sketch: bytes
+    content: Floats
+
+
 class Detector(ReportingEstimator, BaseEstimator):
     """Learn what one generator's images look like below their content, and reject images that differ.
 
@@ -52,8 +60,8 @@ class Detector(ReportingEstimator, BaseEstimator):
 
     >>> rng = np.random.default_rng(0)
     >>> detector = Detector(alpha=0.05).fit(rng.integers(100, 140, (120, 32, 32, 3)))
-    >>> upsampled = rng.integers(100, 140, (10, 16, 16, 3)).repeat(2, axis=1).repeat(2, axis=2)
-    >>> audit = detector.verify(upsampled)
+    >>> striped = rng.integers(100, 140, (10, 32, 32, 3)) + np.resize([8, -8], (32, 1))
+    >>> audit = detector.verify(striped)
     >>> audit.rejected_share.value, audit.p_value < 0.001
     (1.0, True)
 
@@ -78,6 +86,7 @@ class Detector(ReportingEstimator, BaseEstimator):
         spectrum_: The mean power spectrum in decibels, with frequency 0 at the centre.
         roles_: After `fit`, whether each image was "fitted", kept for "calibration", or why it was left out.
         sensitivity_: After `fit`, the share of held-out images that is rejected after each (alteration, strength).
+        content_: The coarse content of the enrolled images. `None` for a stored detector of version 1.
         deliveries_: The sizes, colours and compressions that were enrolled, if the images were an `ImageFolder`.
     """
 
@@ -122,9 +131,16 @@ class Detector(ReportingEstimator, BaseEstimator):
             training: Any = {"name": self.scorer, "steps": self.steps, "mining": self.mining, "device": self.device}
             scorer = _network().fit(fitted, len(chosen.fitted), seed=seed, jobs=jobs, **training)
         held = chosen.held_out
-        features = map_indices(lambda order: scorer.describe(load(held[order])), len(held), jobs, "Calibrating")
+
+        def calibrated(order: int) -> tuple[Floats, Floats]:
+            return scorer.describe(image := load(held[order])), describe_content(image)
+
+        features, shown = zip(*map_indices(calibrated, len(held), jobs, "Calibrating"), strict=True)
+        known = min(len(chosen.fitted), KNOWN_IMAGES)
+        contents = map_indices(lambda order: describe_content(fitted(order)), known, jobs, "Reading the content")
+        self.content_: Content | None = Content.fit(np.array(contents), np.array(shown))
         spectrum = mean_spectrum(map(load, held[:SPECTRUM_IMAGES]), spectrum_side(chosen.crop))
-        self._adopt(scorer, chosen.crop, _measures(scorer, features), chosen.digests, spectrum)
+        self._adopt(scorer, chosen.crop, _measures(scorer, [*features]), chosen.digests, spectrum)
         self.roles_, self._files = chosen.roles, files_of(images)
         self.deliveries_ = {self._files.deliveries[each] for each in held + chosen.fitted if self._files.deliveries}
         self.sensitivity_ = self._sensitivity([load(index).copy() for index in held[:_TRIED_IMAGES]])
@@ -155,6 +171,7 @@ class Detector(ReportingEstimator, BaseEstimator):
         """Judge each image, and the stream that they form.
 
         An image counts once, and not at all if it was enrolled. A near copy gets a verdict, and adds no evidence.
+        If the stream shows content that was not enrolled, such images are not held against the generator.
 
         Args:
             images: As for `fit`, with `None` for one that cannot be read.
@@ -166,47 +183,63 @@ class Detector(ReportingEstimator, BaseEstimator):
         check_is_fitted(self)
         images, alpha = as_sequence(images), self.alpha if alpha is None else alpha
         threshold = conformal.threshold(self.calibration_, alpha)
-        history = history or History(self._fingerprint, seed, np.empty((0, 2)), _rows([]), _rows([], SKETCH_BYTES))
+        history = history or History(
+            self._fingerprint, seed, np.empty((0, 2)), _rows([]), _rows([], SKETCH_BYTES), np.empty(0)
+        )
         if history.detector != self._fingerprint:
             raise InputError("the stream to resume was judged by another detector.\nUse that one, or start anew.")
         verdicts, fresh, duplicates = self._examine(images, set(map(bytes, history.digests)))
-        order = sorted(fresh, key=lambda index: lot(fresh[index][0], history.seed)) if shuffle else list(fresh)
-        scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
-        measures = _measures(self._scorer, [fresh[index][1] for index in order])
-        scores[order], p_values[order] = measures[:, 0], conformal.p_values(self.calibration_, measures[:, 0])
-        if rejected := np.flatnonzero(scores > threshold).tolist():
-            causes = self._scorer.reasons(np.array([fresh[index][1] for index in rejected]))
-            for index, reason in zip(rejected, causes, strict=True):
-                verdicts[index], reasons[index] = "rejected", reason
-        stream = np.concatenate([history.measures, measures])
-        sketches = np.concatenate([history.sketches, _rows([fresh[index][2] for index in order], SKETCH_BYTES)])
-        pictures = originals([*map(bytes, sketches)])
+        order = sorted(fresh, key=lambda index: lot(fresh[index].digest, history.seed)) if shuffle else list(fresh)
+        earlier, history = len(history.scores), self._extended(history, [fresh[index] for index in order])
+        stream, above = history.measures, history.scores > threshold
+        pictures = originals([*map(bytes, history.sketches)])
         is_original = pictures == np.arange(len(stream))
         evidence = with_copies = conformal.stream_evidence(self.reference_, stream[is_original], history.seed)
         if not is_original.all():
             with_copies = conformal.stream_evidence(self.reference_, stream, history.seed)
         less, more = (conformal.stream_p_value(each) <= alpha for each in evidence[1:])
-        digests = np.concatenate([history.digests, _rows([fresh[index][0] for index in order])])
-        above = stream[:, 0] > threshold
+
+        is_new, is_explained, novelties = np.zeros_like(above), False, history.novelties[is_original]
+        if self.content_ and self.content_.has_changed(novelties, history.seed):
+            is_explained = conformal.stream_p_value(evidence) <= alpha and self.content_.could_explain(
+                self.reference_, stream[is_original], novelties, alpha, history.seed
+            )
+            is_familiar = history.novelties <= self.content_.limit
+            # Where most familiar images fail as well, the content is not the cause.
+            if is_explained or (above & is_familiar).sum() <= is_familiar.sum() / 2:
+                is_new = above & ~is_familiar
+        rejected_share = None
+        if not is_explained and not is_new.all():
+            of_the_rest = mean_interval(above[~is_new], score_range=SHARE, clusters=pictures[~is_new])
+            rejected_share = for_unscored(of_the_rest, SHARE, float(is_new.mean()))
+        swapped = 0 if is_explained else int((above & ~is_new)[is_original].sum())
         honest_rate = conformal.false_alarm_rate(len(self.calibration_), alpha)
+
+        scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
+        scores[order] = history.scores[earlier:]
+        p_values[order] = conformal.p_values(self.calibration_, scores[order])
+        if failed := [index for index in order if scores[index] > threshold]:
+            causes = self._scorer.reasons(np.array([fresh[index].features for index in failed]))
+            for index, reason, new in zip(failed, causes, is_new[earlier:][above[earlier:]], strict=True):
+                verdicts[index], reasons[index] = "new content" if new else "rejected", reason
         return Audit(
             verdicts=verdicts,
             scores=scores,
             p_values=p_values,
             reasons=reasons,
             order=np.array(order, np.intp),
-            rejected_duplicates=[index for index, first in duplicates.items() if verdicts[first] == "rejected"],
+            rejected_duplicates=[index for index, first in duplicates.items() if scores[first] > threshold],
             is_original=is_original,
+            is_new_content=is_new,
+            content_explains_alarm=is_explained,
             alpha=alpha,
             threshold=threshold,
-            rejected_share=mean_interval(above, score_range=SHARE, clusters=pictures) if len(stream) else None,
-            least_swapped_share=conformal.least_swapped_share(
-                int(above[is_original].sum()), int(is_original.sum()), honest_rate
-            ),
+            rejected_share=rejected_share,
+            least_swapped_share=conformal.least_swapped_share(swapped, int(is_original.sum()), honest_rate),
             log_evidence=evidence.max(axis=0)[is_original.cumsum() - 1],
             p_value_with_copies=min(map(conformal.stream_p_value, (evidence, with_copies))),
             drift="less detail" if less else "more detail" if more else None,
-            history=History(self._fingerprint, history.seed, stream, digests, sketches),
+            history=history,
             detector=copy.copy(self),
             images=images,
         )
@@ -227,13 +260,14 @@ class Detector(ReportingEstimator, BaseEstimator):
         return -_measures(self._scorer, map_indices(describe, len(images), self.n_jobs, "Scoring"))[:, 0]
 
     def predict(self, images: Any) -> NDArray[np.int_]:
-        """For each of `images`, 1 if it is accepted and -1 if it is rejected."""
+        """For each of `images`, 1 if it is accepted, else -1. Only `verify` tells new content from a rejection."""
         return np.where(-self.score_samples(images) > self.threshold_, -1, 1)
 
     def to_state(self) -> dict[str, Any]:
         """Arrays and plain values, for `seatrial.io.detectors.write_detector`."""
         check_is_fitted(self)
         parameters = {key: value for key, value in self.get_params().items() if key not in ("device", "n_jobs")}
+        arrays = {f"scorer.{key}": array for key, array in self._scorer.arrays().items()}
         return {
             "parameters": parameters,
             "crop": list(self.crop_),
@@ -241,7 +275,9 @@ class Detector(ReportingEstimator, BaseEstimator):
             "digests": _rows(sorted(self._enrolled)),
             "spectrum": self.spectrum_,
             "deliveries": sorted(map(asdict, self.deliveries_), key=str),
-        } | {f"scorer.{key}": array for key, array in self._scorer.arrays().items()}
+            **arrays,
+            **(self.content_.arrays() if self.content_ else {}),
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], *, device: str | None = None, n_jobs: int | None = None) -> Self:
@@ -261,6 +297,7 @@ class Detector(ReportingEstimator, BaseEstimator):
             digests = [*map(bytes, state["digests"].reshape(-1, DIGEST_BYTES))]
             spectrum = state["spectrum"].reshape((spectrum_side((height, width)),) * 2)
             detector._adopt(scorer, (height, width), state["reference"].reshape(-1, 2), digests, spectrum)
+            detector.content_ = Content.restore(state, len(detector.reference_))
             detector.deliveries_ = TypeAdapter(set[Delivery]).validate_python(state.get("deliveries", []))
         except InputError:
             raise
@@ -297,22 +334,36 @@ class Detector(ReportingEstimator, BaseEstimator):
         corner = pixels[: self.crop_[0], : self.crop_[1]]
         return self._scorer.describe(corner) if corner.shape[:2] == self.crop_ else None
 
+    def _extended(self, history: History, images: list[_Examined]) -> History:
+        contents = np.array([each.content for each in images])
+        novelties = self.content_.novelty(contents) if self.content_ else np.zeros(len(images))
+        return History(
+            history.detector,
+            history.seed,
+            np.concatenate([history.measures, _measures(self._scorer, [each.features for each in images])]),
+            np.concatenate([history.digests, _rows([each.digest for each in images])]),
+            np.concatenate([history.sketches, _rows([each.sketch for each in images], SKETCH_BYTES)]),
+            np.concatenate([history.novelties, novelties]),
+        )
+
     def _examine(
         self, images: Sequence[Any], earlier: set[bytes]
-    ) -> tuple[list[Verdict], dict[int, tuple[bytes, Floats, bytes]], dict[int, int]]:
+    ) -> tuple[list[Verdict], dict[int, _Examined], dict[int, int]]:
         """Why each image is left out, else "accepted" for now.
 
-        Then, by index, the digest, features and sketch of each of the latter, and the image that a duplicate repeats.
+        Then, by index, what was found in each of the latter, and the image that a duplicate repeats.
         """
 
-        def examine(index: int) -> Verdict | tuple[bytes, Floats, bytes]:
+        def examine(index: int) -> Verdict | _Examined:
             if (image := images[index]) is None:
                 return "unreadable"
             pixels = as_pixels(image, f"image {index}")
             if (identity := digest(pixels)) in self._enrolled or identity in earlier:
                 return "seen before" if identity in earlier else "enrolled"
-            features = self._describe(pixels)
-            return "too small" if features is None else (identity, features, sketch(pixels))
+            if (features := self._describe(pixels)) is None:
+                return "too small"
+            content = describe_content(pixels[: self.crop_[0], : self.crop_[1]])
+            return _Examined(identity, features, sketch(pixels), content)
 
         verdicts: list[Verdict] = []
         met: dict[bytes, int] = {}
@@ -320,7 +371,7 @@ class Detector(ReportingEstimator, BaseEstimator):
         for index, seen in enumerate(map_indices(examine, len(images), self.n_jobs, "Judging")):
             if isinstance(seen, str):
                 verdicts.append(seen)
-            elif (first := met.setdefault(seen[0], index)) == index:
+            elif (first := met.setdefault(seen.digest, index)) == index:
                 verdicts.append("accepted")
                 fresh[index] = seen
             else:

@@ -5,6 +5,7 @@ of R^2 (plus a floor), N = R / sqrt(v) has the content divided out, and M = R / 
 faint pattern in noise of uneven strength. Spectra are for the eye: upsampling and compression show in them.
 """
 
+import math
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -23,6 +24,9 @@ _LEAST_SPREAD = 0.1  # Grey levels. The colour planes of grey images have none.
 Reals = NDArray[Any]
 FLOOR = 0.05
 LAGS = ((0, 0), (0, 1), (0, 2), *((down, right) for down in (1, 2) for right in range(-2, 3)))
+CORNER = (np.outer([1, -4, 6, -4, 1], [1, -4, 6, -4, 1]) / 70).astype(np.float32)
+"""The fourth difference along both axes, of norm 1."""
+WIDE_FLOOR, NARROW_FLOOR = 0.1, 0.02
 _TEXTURE = 3 + len(LAGS)
 _MIX = PLANES.astype(np.float32)
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -83,12 +87,13 @@ def feature_groups(period: int) -> dict[str, NDArray[np.intp]]:
         "pattern": pattern,
         "grain": grain,
         "texture": np.concatenate([texture, indices.size + np.arange(3)]),
+        "floor": indices.size + 3 + np.arange(3),
     }
 
 
 def detail(features: Floats) -> Floats:
     """For each row of features, the log of the residual's power, averaged over the planes."""
-    size = features.shape[1] // 3 - 1
+    size = features.shape[1] // 3 - 2
     return features[:, size - _TEXTURE : 3 * size : size].mean(axis=1)
 
 
@@ -96,7 +101,40 @@ def describe(image: Pixels, filters: NDArray[np.float32], period: int) -> Floats
     """The features of an image, given filters whose residuals have a spread of about 1."""
     rows = np.ascontiguousarray(image).reshape(len(image), -1)
     rows.flags.writeable = False  # Decoded images are read-only, and one compilation should serve all.
-    return _describe(rows, filters, _hartley(period))
+    return np.concatenate([_describe(rows, filters, _hartley(period)), _noise_floor(rows)])
+
+
+def _noise_floor(rows: Reals) -> list[float]:
+    """For each plane, the log power in a narrow band at the spectrum's far corner, less that in a wider one.
+
+    Content hardly reaches the narrow band, so it holds little but the generator's own noise and the rounding.
+    """
+    wide = np.empty((rows.shape[0] - 4, rows.shape[1] // 3 - 4), np.float32)
+    floors = []
+    for mix in _MIX:
+        _filter(rows, mix, CORNER, wide)
+        narrow = _narrow_power(wide)
+        np.square(wide, out=wide)
+        wide += WIDE_FLOOR
+        floors.append(math.log(narrow + NARROW_FLOOR) - float(np.log(wide, out=wide).sum()) / wide.size)
+    return floors
+
+
+@_kernel
+def _narrow_power(wide: Reals) -> float:
+    """The mean square after a second pass of `CORNER`, scaled so that white noise keeps its power."""
+    height, width = wide.shape[0] - 4, wide.shape[1] - 4
+    line, total, four, six = np.empty(width + 4, np.float32), 0.0, np.float32(4), np.float32(6)
+    for y in range(height):
+        a, b, c, d, e = wide[y], wide[y + 1], wide[y + 2], wide[y + 3], wide[y + 4]
+        for x in range(width + 4):
+            line[x] = a[x] + e[x] - four * (b[x] + d[x]) + six * c[x]
+        power = _ZERO
+        for x in range(width):
+            value = line[x] + line[x + 4] - four * (line[x + 1] + line[x + 3]) + six * line[x + 2]
+            power += value * value
+        total += power
+    return total / (height * width) * (70 / 12870) ** 2  # The squared norms of the 4th and 8th differences.
 
 
 @cache

@@ -8,6 +8,7 @@ import numpy as np
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Picture, Series
 from seatrial.models.fare.audit import Audit
+from seatrial.models.fare.content import Content
 from seatrial.models.fare.detector import Detector
 from seatrial.models.fare.features import SPECTRUM_IMAGES, mean_spectrum, radial_profile
 from seatrial.models.fare.pixels import Floats, Pixels, as_pixels, rounded
@@ -36,15 +37,32 @@ def scores(detector: Detector, threshold: float, audited: Floats | None = None) 
     return Figure(
         kind="histogram",
         title="The scores",
-        caption="Higher is less like the enrolled generator. An image beyond the line is rejected.",
+        caption="Higher is less like the enrolled generator. No image beyond the line is accepted.",
         x_label="score",
         y_label="share of images",
         x_scale="log" if logarithmic else "linear",
-        series=[
-            Series(label=label, x=edges, y=np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / len(values))
-            for label, values in sets.items()
-        ],
+        series=_histograms(sets, edges),
         guides=[Guide(axis="x", value=threshold, label="threshold")],
+    )
+
+
+def _histograms(sets: Mapping[str, Floats], edges: Floats) -> list[Series]:
+    return [
+        Series(label=label, x=edges, y=np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / len(values))
+        for label, values in sets.items()
+    ]
+
+
+def _novelties(content: Content, audited: Floats) -> Figure:
+    edges = np.linspace(0, max(np.quantile(audited, 0.98), 1.5 * content.limit, 1e-6), _BINS + 1)
+    return Figure(
+        kind="histogram",
+        title="The content has changed",
+        caption="By colours, contrast and edges. Beyond the line, a high score is not held against the generator.",
+        x_label="distance from the nearest enrolled images",
+        y_label="share of images",
+        series=_histograms({"enrolled, held out": content.reference, "audited": audited}, edges),
+        guides=[Guide(axis="x", value=content.limit, label="new content")],
     )
 
 
@@ -54,6 +72,8 @@ def of_audit(
     if not len(audit.history.scores):
         return []
     drawn = [scores(audit.detector, audit.threshold, audit.history.scores), _evidence(audit)]
+    if audit.detector.content_ and (audit.content_explains_alarm or audit.is_new_content.any()):
+        drawn.insert(0, _novelties(audit.detector.content_, audit.history.novelties))
     side = len(audit.detector.spectrum_)
 
     @cache
@@ -81,7 +101,7 @@ def _pixels(audit: Audit, index: int) -> Pixels | None:
 def _evidence(audit: Audit) -> Figure:
     return Figure(
         kind="line",
-        title="The evidence of a swap, image by image",
+        title="The evidence of a change, image by image",
         caption=f"An honest stream of any length reaches the line with a chance of at most {audit.alpha:g}.",
         x_label="images judged",
         y_label="evidence, in powers of ten",

@@ -2,23 +2,24 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import conv2d, softplus
 
 from seatrial.core.errors import InputError, warn
 from seatrial.engines.devices import choose_device, device_of, seeded
 from seatrial.engines.full_precision import full_precision
 from seatrial.engines.training import TrainingConfig, train
+from seatrial.models.fare.features import PLANES, fit_filters
+from seatrial.models.fare.hard_samples import near_boundary, with_traces
 from seatrial.models.fare.pixels import CONTRADICTIONS, Floats, Pixels, contradictions, map_indices
 
-RADII = 0.03, 0.036
-_MINING_RATE, _HARD_WEIGHT, _TOP_PATCHES, _BATCH_IMAGES = 0.005, 0.1, 10, 32
+_HARD_WEIGHT, _TOP_PATCHES, _BATCH_IMAGES, _FILTER_IMAGES = 0.1, 10, 32, 100
 _TRAINING_BYTES = 2 << 30
 _SCORING = threading.Lock()  # The precision is set for the whole process, so one thread's exit would undo another's.
 
@@ -28,9 +29,12 @@ class Preset:
     patch: int
     stride: int
     """Between the patches that are scored."""
+    training_stride: int
     filters: int
     """For each colour channel."""
     padding: int
+    whitened: bool
+    """Filter brightness and colour differences, scale each residual to a spread of 1, and bound it."""
     gain: float
     widths: tuple[int, ...]
     strides: tuple[int, ...]
@@ -43,22 +47,30 @@ class Preset:
     patches_an_image: int
     hard_share: float
     """The near-boundary samples of a step, and its contradictions, as a share of its enrolled patches."""
+    trace_weight: float
+    """Of the loss on patches with made-up traces."""
 
 
 PRESETS = {
     "network-small": Preset(
-        patch=20, stride=12, filters=4, padding=0, gain=64, widths=(16, 32, 32, 32), strides=(2, 2, 1), groups=4,
-        steps=700, warmup=0, rate=3e-3, schedule="linear", mining_steps=2, patches_an_image=1, hard_share=0.5,
+        patch=20, stride=12, training_stride=4, filters=4, padding=0, whitened=True, gain=1,
+        widths=(16, 32, 32, 32), strides=(2, 2, 1), groups=4, steps=700, warmup=0, rate=3e-3, schedule="linear",
+        mining_steps=0, patches_an_image=1, hard_share=0.5, trace_weight=0.5,
     ),
     "network": Preset(
-        patch=32, stride=32, filters=8, padding=2, gain=1, widths=(64, 64, 128, 128, 256, 256, 256),
-        strides=(1, 2, 1, 2, 1, 1), groups=32,
-        steps=20_000, warmup=2000, rate=1e-3, schedule="constant", mining_steps=5, patches_an_image=64, hard_share=1,
+        patch=32, stride=32, training_stride=32, filters=8, padding=2, whitened=False, gain=1,
+        widths=(64, 64, 128, 128, 256, 256, 256), strides=(1, 2, 1, 2, 1, 1), groups=32,
+        steps=20_000, warmup=2000, rate=1e-3, schedule="constant",
+        mining_steps=5, patches_an_image=64, hard_share=1, trace_weight=0,
     ),
 }  # fmt: skip
+SMALL_OF_VERSION_1 = replace(PRESETS["network-small"], whitened=False, gain=64)
 
 
 class PatchNetwork(nn.Module):
+    planes: Tensor
+    spreads: Tensor
+
     def __init__(self, preset: Preset) -> None:
         super().__init__()
         self.preset = preset
@@ -67,10 +79,31 @@ class PatchNetwork(nn.Module):
         for inputs, outputs, stride in zip(preset.widths[:-1], preset.widths[1:], preset.strides, strict=True):
             layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(preset.groups, outputs), nn.ReLU()]
         self.body, self.head = nn.Sequential(*layers), nn.Linear(preset.widths[-1], 1)
+        if preset.whitened:
+            self.register_buffer("planes", torch.tensor(PLANES, dtype=torch.float32)[:, :, None, None], False)
+            self.register_buffer("spreads", torch.ones(3 * preset.filters, 1, 1))
         self.project()
 
+    @torch.no_grad()
+    def start_from(self, filters: Floats, spreads: Floats) -> None:
+        """Each plane's first filter becomes the least-squares one, and its others that plus a little noise."""
+        count = self.preset.filters
+        self.bayar.weight *= 0.2
+        self.bayar.weight[::count] = 0
+        self.bayar.weight += torch.tensor(filters.repeat(count, axis=0))[:, None]
+        self.spreads[:, 0, 0] = torch.tensor(spreads.repeat(count))
+        self.project()
+
+    def residuals(self, images: Tensor) -> Tensor:
+        if not self.preset.whitened:
+            return self.bayar(images)
+        return self.bayar(conv2d(255 * images - 128, self.planes)) / self.spreads
+
     def forward(self, patches: Tensor) -> Tensor:
-        return self.head(self.body(self.preset.gain * self.bayar(patches)).mean(dim=(2, 3)))[:, 0]
+        residuals = self.preset.gain * self.residuals(patches)
+        if self.preset.whitened:  # Unbounded, the content's edges drown the traces.
+            residuals = residuals * (1 + residuals.square()).rsqrt()
+        return self.head(self.body(residuals).mean(dim=(2, 3)))[:, 0]
 
     @torch.no_grad()
     def project(self) -> None:
@@ -79,22 +112,6 @@ class PatchNetwork(nn.Module):
         weight[:, :, 2, 2] = 0
         weight += (1 - weight.sum(dim=(2, 3), keepdim=True)) / 24
         weight[:, :, 2, 2] = -1
-
-
-def near_boundary(network: PatchNetwork, patches: Tensor, noise: Tensor) -> Tensor:
-    """Patches moved by a length within `RADII`, the way that leaves them looking most accepted (as in DROCC)."""
-
-    def lengths(moves: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(moves, dim=(1, 2, 3), keepdim=True).clamp_min(1e-20)
-
-    move = noise * RADII[0] / lengths(noise)
-    for _ in range(network.preset.mining_steps):
-        move.requires_grad_()
-        # Normalised, the gradient of the cross-entropy is that of the logit, which cannot underflow.
-        (slope,) = torch.autograd.grad(network(patches + move).sum(), move)
-        move = move.detach() - _MINING_RATE * slope / lengths(slope)
-        move = move * lengths(move).clamp(*RADII) / lengths(move)
-    return patches + move
 
 
 @dataclass(frozen=True)
@@ -126,7 +143,10 @@ class Network:
         versions = map_indices(
             lambda index: np.array([image := load(index), *contradictions(image, seed + index)]), held, jobs, "Reading"
         )
-        module = _new(name, seed).to(choose_device(device))
+        module = _new(preset, seed)
+        if preset.whitened:
+            module.start_from(*fit_filters((each[0] for each in versions[:_FILTER_IMAGES]), seed))
+        module.to(choose_device(device))
         with full_precision(device_of(module)):
             _train(module, versions, steps or preset.steps, mining, np.random.default_rng(seed))
         return cls(module.requires_grad_(False))
@@ -139,7 +159,7 @@ class Network:
         # The traces are a fraction of a grey level, which is what TF32 rounds off a pixel.
         with _SCORING, full_precision(whole.device):
             logits = torch.cat([self.module(part) for part in patches.flatten(1, 2).transpose(0, 1).split(256)])
-            power = self.module.bayar(whole)[:, :, 2:-2, 2:-2].square().mean().item()
+            power = self.module.residuals(whole)[:, :, 2:-2, 2:-2].square().mean().item()
         return np.array([logits.topk(min(_TOP_PATCHES, len(logits))).values.mean().item(), np.log(power + 1e-12)])
 
     def measures(self, features: Floats) -> Floats:
@@ -153,15 +173,15 @@ class Network:
 
     @classmethod
     def restore(cls, arrays: Mapping[str, NDArray[Any]], name: str, device: str | None) -> "Network":
-        module = _new(name, 0)
+        module = _new(SMALL_OF_VERSION_1 if name == "network-small" and "spreads" not in arrays else PRESETS[name], 0)
         blank = module.state_dict()
         module.load_state_dict({key: torch.tensor(arrays[key].reshape(blank[key].shape)) for key in blank})
         return cls(module.requires_grad_(False).to(choose_device(device)))
 
 
-def _new(name: str, seed: int) -> PatchNetwork:
+def _new(preset: Preset, seed: int) -> PatchNetwork:
     with seeded(seed):
-        return PatchNetwork(PRESETS[name])
+        return PatchNetwork(preset)
 
 
 def _tensor(images: Pixels, module: PatchNetwork) -> Tensor:
@@ -171,29 +191,32 @@ def _tensor(images: Pixels, module: PatchNetwork) -> Tensor:
 def _train(module: PatchNetwork, versions: list[Pixels], steps: int, mining: bool, rng: np.random.Generator) -> None:
     """`versions` holds each image followed by its contradictions."""
     preset, size = module.preset, module.preset.patch
-    rows, columns = ((side - size) // preset.stride + 1 for side in versions[0].shape[1:3])
+    rows, columns = ((side - size) // preset.training_stride + 1 for side in versions[0].shape[1:3])
     each = min(preset.patches_an_image, rows * columns)
 
     def draw(images: int, altered: bool) -> Tensor:
         patches = []
         for image in rng.integers(len(versions), size=images):
             version = versions[image][rng.integers(1, len(versions[image])) if altered else 0]
-            corners = preset.stride * np.array(np.divmod(rng.permutation(rows * columns)[:each], columns))
+            corners = preset.training_stride * np.array(np.divmod(rng.choice(rows * columns, each, False), columns))
             patches += [version[top : top + size, left : left + size] for top, left in corners.T]
         return _tensor(np.array(patches), module)
 
     hard_images, warmup = round(preset.hard_share * _BATCH_IMAGES), min(preset.warmup, steps // 10)
 
     def loss(step: int) -> Tensor:
-        enrolled, hard = draw(_BATCH_IMAGES, altered=False), []
+        enrolled, hard = draw(_BATCH_IMAGES, altered=False), list[tuple[float, Tensor]]()
         if step >= warmup:
-            hard.append(draw(hard_images, altered=True))
+            start = enrolled[: hard_images * each]
+            hard.append((_HARD_WEIGHT, draw(hard_images, altered=True)))
             if mining:
-                start = enrolled[: hard_images * each]
-                noise = torch.from_numpy(rng.standard_normal(tuple(start.shape), np.float32)).to(start.device)
-                hard.append(near_boundary(module, start, noise))
-        accept, *reject = module(torch.cat([enrolled, *hard])).split([len(part) for part in (enrolled, *hard)])
-        return softplus(accept).mean() + _HARD_WEIGHT * sum(softplus(-logits).mean() for logits in reject)
+                hard.append((_HARD_WEIGHT, near_boundary(module, start, preset.mining_steps, rng)))
+            if preset.trace_weight:
+                hard.append((preset.trace_weight, with_traces(start, rng)))
+        batches = [enrolled, *(patches for _, patches in hard)]
+        accept, *reject = module(torch.cat(batches)).split([*map(len, batches)])
+        terms = (weight * softplus(-logits).mean() for (weight, _), logits in zip(hard, reject, strict=True))
+        return softplus(accept).mean() + sum(terms)
 
     config = TrainingConfig(
         steps=steps, learning_rate=preset.rate, weight_decay=0.01, max_grad_norm=None, schedule=preset.schedule

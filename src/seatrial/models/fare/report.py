@@ -104,6 +104,11 @@ def _cautions(audit: Audit, changed: _Changes, expected: Expected, doubt: str | 
             )
     if n := int((~audit.is_original).sum()):
         yield f"The stream has {count(n, 'image')} with nearly the same picture as another, and counts such as one."
+    if not doubt and (n := int(audit.is_new_content.sum())):
+        yield (
+            f"The content changed: {count(n, 'image')} past the threshold {'shows' if n == 1 else 'show'} what the "
+            "enrolment did not. They count neither for the generator nor against it."
+        )
     if not doubt and not len(audit.order):
         yield "No image is new to this stream, so the figures are those of the last look."
 
@@ -116,6 +121,8 @@ def _why_undefined(audit: Audit) -> str | None:
     if lost > _MOST_LOST * offered:
         causes = " or ".join(cause for cause in _LOST if tally[cause])
         return f"{lost:,} of {count(offered, 'image')} {'is' if lost == 1 else 'are'} {causes}"
+    if audit.content_explains_alarm:
+        return "the images differ from the enrolled ones, but so does their content, which can be the only cause"
     if offered:
         return None
     return "every image is one that the detector was enrolled on" if tally else "there are no images"
@@ -144,8 +151,16 @@ def _finding(audit: Audit, changed: _Changes, doubt: str | None, enrol_with: str
     )
     if doubt:
         cause = f", and the {aspects} changed" if changed else ""
-        return f"There is no verdict: {doubt}{cause}.", as_enrolled if changed else "Verify new, whole images."
-    judged, rejected = len(audit.history.scores), int((audit.history.scores > audit.threshold).sum())
+        remedy = (
+            "Draw the prompts as at enrolment and start a new stream, or run "
+            f"`{enrol_with}` on the certified generator's images for the new prompts. If they were drawn so "
+            "already, the generator has changed: ask the provider how."
+            if audit.content_explains_alarm
+            else "Verify new, whole images."
+        )
+        return f"There is no verdict: {doubt}{cause}.", as_enrolled if changed else remedy
+    judged = len(audit.history.scores)
+    rejected = int(((audit.history.scores > audit.threshold) & ~audit.is_new_content).sum())
     tally = f"{rejected:,} of {count(judged, 'image')} {'is' if 1 in (rejected, judged) else 'are'} rejected"
     if audit.alarm_after is None:
         more = "Verify more images, each from a seed of its own."
@@ -196,7 +211,8 @@ def _alarms_without(audit: Audit, changed: _Changes) -> bool:
 
 def _metrics(audit: Audit, files: Files, doubt: str | None, changed: Metric) -> dict[str, Metric]:
     if doubt or audit.rejected_share is None:
-        metrics = dict.fromkeys(("p_value", "rejected_share", "least_swapped_share"), Metric.undefined(doubt or ""))
+        undefined = Metric.undefined(doubt or "every image shows content that was not enrolled")
+        metrics = dict.fromkeys(("p_value", "rejected_share", "least_swapped_share"), undefined)
     else:
         lost = [name for name, verdict in zip(files.names, audit.verdicts, strict=True) if verdict in _LOST]
         lost += [files.names[index] for index in audit.rejected_duplicates]
@@ -204,8 +220,11 @@ def _metrics(audit: Audit, files: Files, doubt: str | None, changed: Metric) -> 
         rejected = Metric.of(for_unscored(audit.rejected_share, SHARE, share), better="lower")
         if len(audit.order) == len(audit.history.scores):
             items = {files.names[index]: audit.verdicts[index] == "rejected" for index in np.sort(audit.order)}
-            rejected = rejected.with_items(items | dict.fromkeys(lost))
-        at_least = for_unscored(Estimate(swapped, swapped, swapped, "certified"), SHARE, share) if lost else swapped
+            new = [files.names[index] for index in audit.order[audit.is_new_content]]
+            rejected = rejected.with_items(items | dict.fromkeys(lost + new))
+        unknown = share + (1 - share) * float(audit.is_new_content.mean())
+        bound = Estimate(swapped, swapped, swapped, "certified")
+        at_least = for_unscored(bound, SHARE, unknown) if unknown else swapped
         p_value = _p_value(audit, len(lost))
         is_sharp = not lost and p_value.low == p_value.value
         metrics = {
