@@ -50,7 +50,7 @@ def truncated(values, exponents):
 def on_tensor_cores(x, y, start):
     """`start` + x.y for each pair of rows, under the coarsest rounding that has been reported for tensor cores.
 
-    Products are exact. Four at a time and the running sum are cut to the last place of the largest, and so is their sum.
+    Products are exact. Four of them and the running sum are cut to the last place of the largest; so is their sum.
     """
     total = start
     for column in range(0, x.shape[1], 4):

@@ -27,6 +27,9 @@ HARDEN = f"faults harden random {TEXT} {FAULTS} --steps 3 --batch-size 3 --keep-
 LEAN = "--micro-batch 2 --activation-checkpointing"
 
 REPEATABLE = {
+    "chamfer": "chamfer cloud.npy turned.npy --symmetric --exact",
+    "procrustes": "procrustes cloud.npy turned.npy",
+    "fair-centers": "fair-centers cloud.csv --k 4 --group side",
     "faults measure": f"faults measure random {TEXT} {FAULTS} --kind noise",
     "faults of a text classifier": f"faults measure classifier --data texts.jsonl {FAULTS}",
     "faults of an image classifier": f"faults measure resnet --data classes {FAULTS}",
@@ -85,6 +88,11 @@ def models(inputs, stand_in):
     save_language_model(bert, random.tokenizer, inputs / "reward")
     write_records(inputs / "texts.jsonl", [{"text": f"case {'x' * (n % 3)} {n}", "label": n % 2} for n in range(24)])
     write_records(inputs / "replies.jsonl", make_labelled_replies()[::8])
+
+    cloud = np.random.default_rng(0).gamma(2, size=(1500, 3)) * [1, 2, 3]
+    np.save(inputs / "cloud.npy", cloud)
+    np.save(inputs / "turned.npy", cloud[::-1, [1, 2, 0]] + 1)
+    np.savetxt(inputs / "cloud.csv", np.c_[cloud, cloud[:, 0] > 2], "%g", ",", header="x,y,z,side", comments="")
 
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
     for part in (transformers.ResNetForImageClassification(config), transformers.ViTImageProcessorPil(size=16)):

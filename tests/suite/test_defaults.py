@@ -23,7 +23,8 @@ def taken(defaults, check, **overrides):
         ('model = "m.skops"; group = "sex"; task = "regression"', 'command = "metrics"; file = "t.csv"', "file"),
         ('model = "m.skops"; label = "y"', 'command = "metrics"; file = "t.csv"', "file model label"),
         ('model = "m.skops"; label = "y"', 'command = "metrics"; file = "t.csv"; score = "p"', "file label score"),
-        ("tolerance = 0.1", 'command = "chamfer"; a = "t.csv"; b = "t.csv"', "a b"),
+        ('device = "cuda"', 'command = "procrustes"; x = "t.csv"; y = "t.csv"', "x y"),
+        ('device = "cuda"; tolerance = 0.1', 'command = "chamfer"; a = "t.csv"; b = "t.csv"', "a b"),
         (
             "tolerance = 0.1; eps = 0.1",
             'command = "chamfer"; a = "t.csv"; b = "t.csv"; drift = true',

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.contract import Command
+from seatrial.commands.neighbours import SearchOptions
 from seatrial.commands.options import PointOptions, Positional
 from seatrial.core.arguments import named_as_files
 from seatrial.core.errors import clipped, warn
@@ -22,7 +23,7 @@ _DRIFT_ONLY = ("tolerance", "max_rows")
 _DISTANCE_ONLY = ("eps", "exact", "symmetric", "squared", "sketch", "stream", "memory_mb", "missing")
 
 
-class ChamferOptions(PointOptions):
+class ChamferOptions(SearchOptions, PointOptions):
     """Sums, over the rows of A, the distance to the nearest row of B. With --drift, tests whether they differ."""
 
     a: Annotated[Path, Positional]
@@ -68,7 +69,8 @@ class ChamferOptions(PointOptions):
 
     @classmethod
     def unfit_defaults(cls, own: Mapping[str, Any], defaults: Mapping[str, Any]) -> set[str]:
-        return set(_DISTANCE_ONLY if {**defaults, **own}.get("drift") else _DRIFT_ONLY)
+        other_mode = _DISTANCE_ONLY if {**defaults, **own}.get("drift") else _DRIFT_ONLY
+        return {*other_mode, *super().unfit_defaults(own, defaults)}
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
@@ -76,6 +78,7 @@ class ChamferOptions(PointOptions):
         if given := self._changed(*others):
             flag = f"--{given[0].replace('_', '-')}"
             raise ValueError(f"{flag} has no effect {'with' if self.drift else 'without'} --drift. Leave it out.")
+        self._require_the_cpu_for("drift", "stream", "sketch")
         if self.drift and self.metric not in ("l2", "angular"):
             raise ValueError(f"--drift takes the metric l2 or angular, found {self.metric}.")
         return self
@@ -110,7 +113,9 @@ def _measure(options: ChamferOptions) -> Result:
             a, b = (partial(each.blocks, max(1, _CELLS_A_READ // each.width)) for each in sets)
             distance = chamfer_stream(a, b, memory_mb=options.memory_mb, **how)
         else:
-            distance = chamfer(sets[0].values, sets[1].values, point_per="row", **how)
+            distance = chamfer(
+                sets[0].values, sets[1].values, point_per="row", **how, **options.named("device", "kernel")
+            )
     gaps = [each.gaps for each in sets]
     result = distance.report(top=options.top, names=(options.a.name, options.b.name), gaps=gaps)
     if any(way and len(way.rows) < way.count for way in (distance.forward, distance.backward)):

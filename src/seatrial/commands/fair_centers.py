@@ -3,11 +3,12 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from seatrial.commands.contract import Command
+from seatrial.commands.neighbours import SearchOptions
 from seatrial.commands.options import Positional, TableOptions
 from seatrial.core.arguments import named_as_files
 from seatrial.core.errors import clipped
@@ -17,7 +18,7 @@ from seatrial.data.fair_centers.meanings import METRICS, TABLES
 _BOUND = re.compile(r"(?P<group>.+)=\s*+(?P<least>\d{0,9})\s*+(?:(?P<colon>:)\s*+(?P<most>\d{0,9})\s*)?", re.DOTALL)
 
 
-class FairCentersOptions(TableOptions):
+class FairCentersOptions(SearchOptions, TableOptions):
     """Chooses k rows so that the farthest row is as near as possible to one of them, within bounds for each group."""
 
     data: Annotated[Path, Positional]
@@ -70,6 +71,11 @@ class FairCentersOptions(TableOptions):
         parse_bounds(texts)
         return texts
 
+    @model_validator(mode="after")
+    def _streams_on_the_cpu(self) -> Self:
+        self._require_the_cpu_for("stream")
+        return self
+
 
 def parse_bounds(texts: list[str]) -> dict[str, tuple[int | None, int | None]]:
     """
@@ -98,7 +104,7 @@ def run(options: FairCentersOptions) -> Result:
     features = feature_columns(data.head, options.column, options.drop, used, options.metric == "haversine")
     offered = partial(data.chunks, features, groups)
     served = partial(clients.chunks, features, groups) if clients else None
-    settings = options.named("slack", "exact_labels", "metric", "scale", "effort", "eps")
+    settings = options.named("slack", "exact_labels", "metric", "scale", "effort", "eps", "device", "kernel")
     fit = FairCenters(options.k, bounds=parse_bounds(options.bounds), random_state=options.seed, **settings)
     with named_as_files(X=data, groups=data, clients=clients):
         if options.stream:

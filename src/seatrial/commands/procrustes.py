@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from seatrial.commands.contract import Command
+from seatrial.commands.neighbours import SearchOptions
 from seatrial.commands.options import PointOptions, Positional
 from seatrial.core.arguments import named_as_files
 from seatrial.core.errors import InputError
@@ -13,7 +14,7 @@ from seatrial.core.result import Artifact, Result, Table
 from seatrial.data.procrustes.meanings import METRICS, TABLES
 
 
-class ProcrustesOptions(PointOptions):
+class ProcrustesOptions(SearchOptions, PointOptions):
     """Finds which row of Y is which row of X, and the rotation and shift that carry X onto Y."""
 
     x: Annotated[Path, Positional]
@@ -42,9 +43,8 @@ def run(options: ProcrustesOptions) -> Result:
     x, y, *further = read_clouds([options.x, options.y, *filter(None, [options.apply])], stated)
     pairs = read_pairs(options.pairs, stated.table, x, y) if options.pairs else None
     with named_as_files(x=x, y=y):
-        fit = align(
-            x.values, y.values, pairs=pairs, point_per="row", **options.named("reflection", "scale", "seed", "jobs")
-        )
+        how = options.named("reflection", "scale", "device", "kernel", "seed", "jobs")
+        fit = align(x.values, y.values, pairs=pairs, point_per="row", **how)
     artifacts = {
         "map": Artifact("map.npz", partial(write_map, fit.transform)),
         "aligned": Artifact("aligned.npy", partial(write_mapped, fit.transform, x)),

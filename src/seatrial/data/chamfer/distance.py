@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from seatrial.core.arguments import argument
 from seatrial.core.arrays import as_matrix, by_name
 from seatrial.core.checks import require_choice, require_positive
 from seatrial.core.errors import InputError, listing
@@ -19,6 +21,7 @@ from seatrial.data.chamfer.result import Chamfer, Direction
 from seatrial.data.chamfer.sampling import Sampler, solve_all
 from seatrial.data.chamfer.search import Search, Settings, exact_is_cheaper, probed_search
 from seatrial.data.chamfer.stream import Blocks, Stream, strata
+from seatrial.engines.neighbours import Kernel, choose_backend
 
 PointSet = TypeVar("PointSet")
 _ALPHA = 0.05
@@ -35,6 +38,8 @@ def chamfer(
     squared: bool = False,
     sketch: Sketch | None = None,
     point_per: PointPer | None = None,
+    device: Any = None,
+    kernel: Kernel | None = None,
     seed: int = 0,
     jobs: int | None = None,
 ) -> Chamfer:
@@ -54,6 +59,8 @@ def chamfer(
         sketch: Estimate through this sketch, whatever path would be quickest: "gaussian", "toeplitz" (the fast
             Johnson-Lindenstrauss transform) or "stable" (the lopsided embedding of lp in l1).
         point_per: "row", or "column" for sets saved as d x N. If it is not given, sets that short and wide are refused.
+        device: Where to compute, such as "cuda" (default: where the tensors are). A `sketch` runs on the CPU only.
+        kernel: "torch", or "triton" on CUDA. By default a CPU runs compiled code, and other devices torch.
         seed: Decides which rows are sampled.
         jobs: How many threads to use (default: all cores). The result does not depend on it.
 
@@ -65,17 +72,31 @@ def chamfer(
     """
     norm = Norm.named(metric, squared)
     settings = _settings(norm, eps, sketch, seed, jobs)
-    names, threads = ("points", "reference"), settings.jobs if getattr(points, "nbytes", 0) > 1 << 22 else 1
+    check: Callable[..., Any] = as_matrix
+    prepare: Callable[..., Any] = norm.prepared
+    search: Callable[[Any, Any], Search] = partial(probed_search, settings=settings)
+    threads = 1
+    if backend := choose_backend(device, kernel, *(() if sketch else (points, reference))):
+        if sketch:
+            raise InputError(
+                f"{argument('sketch')} is for the compiled CPU code.\n"
+                f"Leave it out, or leave out {argument('device')} and {argument('kernel')}."
+            )
+        from seatrial.data.chamfer.on_device import DeviceSearch, checked, prepared
+
+        check, prepare = checked, partial(prepared, norm=norm, backend=backend)
+        search = partial(DeviceSearch, p=norm.p, backend=backend, rng=settings.rng)
+    elif getattr(points, "nbytes", 0) > 1 << 22:
+        threads = settings.jobs
+    names = "points", "reference"
     given = points, reference if point_per == "column" else _in_column_order(reference, points)
-    matrices = thread_map(lambda named: as_matrix(*named), list(zip(given, names, strict=True)), jobs=threads)
+    matrices = thread_map(lambda named: check(*named), list(zip(given, names, strict=True)), jobs=threads)
     if point_per is None and _column_names(points):
         point_per = "row"
     sets = by_rows(dict(zip(names, matrices, strict=True)), point_per)
-    first, second = thread_map(lambda named: norm.prepared(*named), list(zip(sets, names, strict=True)), jobs=threads)
+    first, second = thread_map(lambda named: prepare(*named), list(zip(sets, names, strict=True)), jobs=threads)
     _require_same_columns(first.shape[1], second.shape[1])
-    result = _measure(
-        first, second, lambda a, b: [probed_search(a, b, settings)], norm, settings, eps, exact, symmetric
-    )
+    result = _measure(first, second, lambda a, b: [search(a, b)], norm, settings, eps, exact, symmetric)
     return replace(result, clouds=(sets[0], sets[1]))
 
 

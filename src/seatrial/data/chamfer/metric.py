@@ -12,7 +12,7 @@ from seatrial.core.points import unit_rows
 
 Lengths = NDArray[np.float64]
 Rows = NDArray[np.intp]
-_TINY = 1e-140
+TINY = 1e-140
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +40,9 @@ class Norm:
     def prepared(self, points: FloatArray, name: str, first_row: int = 0) -> FloatArray:
         """The rows as they are searched: at unit length for angles, since chords rank as angles do."""
         if not self.angular:
-            if float(np.abs(points[0]).max()) < _TINY and 0 < float(max(points.max(), -points.min())) < _TINY:
+            if float(np.abs(points[0]).max()) < TINY and 0 < float(max(points.max(), -points.min())) < TINY:
                 raise InputError(
-                    f"{name}, row {first_row} and on: all values are under {_TINY}, so their distances would round "
+                    f"{name}, row {first_row} and on: all values are under {TINY}, so their distances would round "
                     "to 0.\nScale both sets up."
                 )
             return np.ascontiguousarray(points)

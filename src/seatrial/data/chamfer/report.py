@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seatrial.core.arrays import FloatArray
+from seatrial.core.arrays import FloatArray, as_numpy
 from seatrial.core.checks import require_range
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Series, thinned
@@ -100,7 +100,9 @@ def _map(way: _Way, points: FloatArray, reference: FloatArray, angular: bool) ->
     direction = way.direction
     marked = direction.farthest(_MARKED)
     marked = direction.rows[marked[direction.distances[marked] > 0]]
-    clouds = [thinned(reference, 1500), thinned(points, 1000), points[marked]]
+    # Rows are picked before they are read, since a set may be on a device.
+    shown = thinned(np.arange(len(reference)), 1500), thinned(np.arange(len(points)), 1000), marked
+    clouds = [as_numpy(cloud[rows]) for cloud, rows in zip((reference, points, points), shown, strict=True)]
     if angular:
         clouds = [cloud / np.abs(cloud).max(axis=1, keepdims=True) for cloud in clouds]
         clouds = [cloud / np.linalg.norm(cloud, axis=1, keepdims=True) for cloud in clouds]

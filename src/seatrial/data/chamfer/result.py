@@ -81,7 +81,7 @@ class Chamfer(Reportable):
     eps: float = field(repr=False)
     """The relative error that was asked for."""
     clouds: tuple[FloatArray, FloatArray] | None = None
-    """The two sets, for the report's picture. Streamed sets are not kept."""
+    """The two sets, for the report's picture. Tensors on a device stay there, and streamed sets are not kept."""
 
     @property
     def expected_mean(self) -> Estimate:

@@ -10,7 +10,7 @@ from numba import njit
 from numpy.typing import NDArray
 
 from seatrial.data.fair_centers.problem import TIE, Problem, Solution, greatest, worst_of_each
-from seatrial.data.fair_centers.scans import Floats, Rows, by_column, nearest, neighbours, weight_within
+from seatrial.data.fair_centers.scans import Floats, Rows, by_column, neighbours
 
 _PRECISION = 0.001
 _ROUNDS, _ITERATIONS = 12, 250
@@ -38,7 +38,7 @@ class Relaxation:
         """k times B, by type."""
         self._prices = np.zeros(len(self._rules))
         # In a large table, most rounds look at a part: clients far out or drawn at random, and the best suppliers.
-        _, keys = nearest(problem.clients, problem.suppliers[centers], problem.space.squared)
+        _, keys = problem.passes.nearest(problem.clients, problem.suppliers[centers])
         keys[rng.integers(len(keys), size=_WATCHED // 4)] = np.inf
         self._clients = greatest(keys, _WATCHED)
         self._suppliers = np.union1d(greatest(rng.random(len(self.scores)), _WATCHED), self.columns)
@@ -114,7 +114,7 @@ class Relaxation:
     def _weigh(self, points: Floats, others: Floats, weights: Rows, limit: float) -> Rows:
         used = weights > 0
         self._work -= points.size * used.sum()
-        return weight_within(points, by_column(others[used]), weights[used], self._problem.space.squared, limit)
+        return self._problem.passes.weight_within(points, others[used], weights[used], limit)
 
     def _renew(self, coverage: Floats, limit: float) -> None:
         """Take in the least covered clients and the best suppliers, some from everywhere, and drop what is idle."""
@@ -131,7 +131,7 @@ class Relaxation:
         """Around each anchor, the new row of most merit, if it has any."""
         indices = np.flatnonzero((merits > 0) & ~np.isin(rows, present))
         indices = indices[greatest(merits[indices], 5_000)]
-        owners, _ = nearest(points[rows[indices]], anchors, self._problem.space.squared)
+        owners, _ = self._problem.passes.nearest(points[rows[indices]], anchors)
         indices = indices[worst_of_each(owners, merits[indices])]
         return rows[indices[greatest(merits[indices], 1_000)]]
 

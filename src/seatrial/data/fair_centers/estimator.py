@@ -21,14 +21,16 @@ from seatrial.core.progress import track
 from seatrial.core.result import ReportingEstimator, Result
 from seatrial.data.fair_centers.bound import Relaxation
 from seatrial.data.fair_centers.groups import Bounds, Combination, Labels, make_quotas, missing_labels
+from seatrial.data.fair_centers.passes import Passes
 from seatrial.data.fair_centers.pivots import approximate, spread_pivots
 from seatrial.data.fair_centers.polish import polish
 from seatrial.data.fair_centers.problem import TIE, Problem, Solution, reconciled
 from seatrial.data.fair_centers.quotas import Quotas
 from seatrial.data.fair_centers.report import Service, report
-from seatrial.data.fair_centers.scans import Floats, Rows, nearest
+from seatrial.data.fair_centers.scans import Floats, Rows
 from seatrial.data.fair_centers.space import Distance, Moments, Space
 from seatrial.data.fair_centers.stream import Chunk, solve_stream
+from seatrial.engines.neighbours import Backend, Kernel, choose_backend
 
 MAX_CENTERS = 2_000
 
@@ -51,6 +53,9 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         effort: Scales the work of the local search and of the lower bound. 0 gives the bare approximation.
         n_init: How many starting points `fit` tries.
         eps: What `fit_stream` adds to the factor 3. Its memory grows as 1 / eps.
+        device: Where `fit`, `predict` and `score` pass over all rows, such as "cuda" (default: where the tensors are).
+            Their other steps, and all of `fit_stream`, run on the CPU.
+        kernel: "torch", or "triton" on CUDA. By default a CPU runs compiled code, and other devices torch.
         random_state: The seed.
 
     Attributes:
@@ -83,6 +88,8 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         effort: float = 1.0,
         n_init: int = 4,
         eps: float = 0.3,
+        device: Any = None,
+        kernel: Kernel | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ):
         self.n_clusters = n_clusters
@@ -94,6 +101,8 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         self.effort = effort
         self.n_init = n_init
         self.eps = eps
+        self.device = device
+        self.kernel = kernel
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None, *, groups: Any = None, clients: Any = None, client_groups: Any = None) -> Self:
@@ -105,6 +114,7 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         self._start()
         if y is not None and groups is None:
             warn("y is ignored, so no group has a share. To give each label its share, call fit(X, groups=y).")
+        backend = choose_backend(self.device, self.kernel, X, clients)
         raw = self._matrix(X, "X", reset=True)
         labels = Labels.of(groups, len(raw))
         census, quotas, space = self._survey([(raw, labels)])
@@ -114,11 +124,12 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
             clients = self._matrix(clients, "clients")
             labels = Labels.of(client_groups, len(clients), "client_groups")
             served = Chunk(0, clients, space.embed(clients, "clients"), None, labels)
-        problem = Problem(served.points, suppliers.points, types, quotas, space)
+        passes = _passes(space, backend, served.points, suppliers.points)
+        problem = Problem(served.points, suppliers.points, types, quotas, space, passes)
         fair, free = _solve(problem, self.n_init, self.effort, self._rng())
         centers = np.sort(fair.centers)
         self._finish(centers, raw[centers], types[centers], fair, free, quotas, space)
-        owners = self._service.add(served)
+        owners = self._service.add(served, passes)
         self.labels_ = owners if clients is None else self.predict(X)
         return self
 
@@ -157,7 +168,7 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         rows, raw, types = (np.array([getattr(each, part) for each in chosen]) for part in ("row", "raw", "type"))
         self._finish(rows, raw, types, fair, free, quotas, space)
         for chunk in track(served(), "Measuring each center"):
-            self._service.add(chunk)
+            self._service.add(chunk, Passes(space.squared))
             self._service.tally()
         self.points_held_ = most_held
         return self
@@ -173,7 +184,7 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
 
     def predict(self, X: Any) -> Rows:
         """For each row of `X`, the index of its nearest center."""
-        return nearest(self._embed(X), self._service.centers, self._space.squared)[0]
+        return self._nearest(X)[0]
 
     def transform(self, X: Any) -> Floats:
         """(n, k): the distance from each row of `X` to each center, in the radius's unit."""
@@ -182,8 +193,12 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
 
     def score(self, X: Any, y: Any = None) -> float:
         """Minus the radius that the centers have on the clients `X`. `y` is ignored."""
-        _, keys = nearest(self._embed(X), self._service.centers, self._space.squared)
+        _, keys = self._nearest(X)
         return -float(self._space.distance(keys.max()))
+
+    def _nearest(self, X: Any) -> tuple[Rows, Floats]:
+        points, backend = self._embed(X), choose_backend(self.device, self.kernel, X)
+        return _passes(self._space, backend).nearest(points, self._service.centers)
 
     def _survey(self, suppliers: Iterable[tuple[FloatArray, Labels]]) -> tuple[Counter[Combination], Quotas, Space]:
         """One pass that counts the groups and measures the columns."""
@@ -258,6 +273,14 @@ class FairCenters(ReportingEstimator, ClassNamePrefixFeaturesOutMixin, Transform
         self.center_groups_ = pd.DataFrame(labels, index=rows, columns=self.groups_["column"].unique())
         for caution in missing_labels(self.groups_):
             warn(caution)
+
+
+def _passes(space: Space, backend: Backend | None, *tables: Floats) -> Passes:
+    if backend is None:
+        return Passes(space.squared)
+    from seatrial.data.fair_centers.on_device import DevicePasses
+
+    return DevicePasses(space.squared, backend, *tables)
 
 
 def _solve(problem: Problem, starts: int, effort: float, rng: np.random.Generator) -> tuple[Solution, Solution]:

@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import maximum_flow
 
 from seatrial.data.fair_centers.problem import Problem, Solution
 from seatrial.data.fair_centers.quotas import Quotas, type_counts
-from seatrial.data.fair_centers.scans import Floats, Rows, farthest, nearest_allowed
+from seatrial.data.fair_centers.scans import Floats, Rows, nearest_allowed
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,28 +37,15 @@ class Pivots:
         return Pivots(self.rows, self.gaps, distances, np.take_along_axis(self.suppliers, best, axis=1))
 
 
-class _Traversal:
-    """Finds the client farthest from a list of points that only grows."""
-
-    def __init__(self, problem: Problem):
-        self._clients, self._space = problem.clients, problem.space
-        self._ceilings = np.full(len(self._clients), np.inf)
-        self._seen = np.zeros(len(self._clients), dtype=np.int32)
-
-    def farthest_from(self, points: Floats) -> tuple[int, float]:
-        row = farthest(self._clients, points, self._space.squared, self._ceilings, self._seen)
-        return row, float(self._space.distance(self._ceilings[row]))
-
-
 def spread_pivots(problem: Problem, first: int) -> Pivots:
     """Up to k + 1 distinct clients, farthest first."""
-    rows, gaps, traversal = [first], [np.inf], _Traversal(problem)
+    rows, gaps, farthest_from = [first], [np.inf], problem.passes.traversal(problem.clients)
     for _ in range(problem.quotas.k):
-        row, gap = traversal.farthest_from(problem.clients[rows])
-        if gap == 0:
+        row, key = farthest_from(problem.clients[rows])
+        if key == 0:
             break
         rows.append(row)
-        gaps.append(gap)
+        gaps.append(float(problem.space.distance(key)))
     return Pivots(np.array(rows), np.array(gaps), *problem.nearest_suppliers(problem.clients[rows]))
 
 
@@ -84,13 +71,13 @@ def approximate(problem: Problem, pivots: Pivots) -> Solution:
 
 def fill(problem: Problem, suppliers: Rows, matching: Matching) -> tuple[Rows, float]:
     """Open the matched `suppliers` (pivots, types), then serve the worst-off client until there are k."""
-    k, traversal = problem.quotas.k, _Traversal(problem)
+    k, farthest_from = problem.quotas.k, problem.passes.traversal(problem.clients)
     centers = np.unique(suppliers[np.arange(len(matching.types)), matching.types]).tolist()
     taken = np.zeros(len(problem.suppliers), dtype=bool)
     while True:
-        worst, radius = traversal.farthest_from(problem.suppliers[centers])
+        worst, key = farthest_from(problem.suppliers[centers])
         if len(centers) == k:
-            return np.array(centers), radius
+            return np.array(centers), float(problem.space.distance(key))
         taken[centers] = True
         counts = np.bincount(problem.types[centers], minlength=len(matching.low))
         allowed = counts < (matching.high if np.maximum(counts, matching.low).sum() < k else matching.low)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from seatrial.data.fair_centers.problem import TIE, Problem, Solution, greatest, worst_of_each
-from seatrial.data.fair_centers.scans import Floats, Rows, assign, by_column, nearest, neighbours
+from seatrial.data.fair_centers.scans import Floats, Rows, by_column, neighbours
 from seatrial.data.fair_centers.swaps import mark, search
 
 _POOL = 8_000
@@ -72,10 +72,10 @@ class _Cover:
             # Measuring everyone counts as the steps that would take as long.
             used += 1 + problem.clients.size // 20_000
             points = problem.suppliers[self._pool[centers]]
-            keys = assign(problem.clients, points, by_column(points), space.squared, limit, self._owners)
+            keys = problem.passes.assign(problem.clients, points, limit, self._owners)
             outside = np.flatnonzero(keys > limit)
             if not len(outside):
-                _, keys = nearest(problem.clients, points, space.squared)
+                _, keys = problem.passes.nearest(problem.clients, points)
             self.best = self.best.with_best_of(Solution(self._pool[centers], float(space.distance(keys.max())), 0))
             if not len(outside) or used >= steps:
                 return used

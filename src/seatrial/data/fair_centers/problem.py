@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from seatrial.data.fair_centers.passes import Passes
 from seatrial.data.fair_centers.quotas import Quotas
-from seatrial.data.fair_centers.scans import Floats, Rows, nearest_of_types
+from seatrial.data.fair_centers.scans import Floats, Rows
 from seatrial.data.fair_centers.space import Space
 
 TIE = 1e-9
@@ -20,15 +21,14 @@ class Problem:
     types: Rows
     quotas: Quotas
     space: Space
+    passes: Passes
 
     def unconstrained(self) -> "Problem":
         return replace(self, types=np.zeros(len(self.types), dtype=np.int64), quotas=self.quotas.lifted())
 
     def nearest_suppliers(self, points: Floats) -> tuple[Floats, Rows]:
         """(points, types): the distance to the nearest supplier of each type, and its row."""
-        keys = np.full((len(points), len(self.quotas.sizes)), np.inf)
-        rows = np.zeros(keys.shape, dtype=np.int64)
-        nearest_of_types(self.suppliers, self.types, points, self.space.squared, keys, rows)
+        keys, rows = self.passes.nearest_of_types(self.suppliers, self.types, len(self.quotas.sizes), points)
         return self.space.distance(keys), rows
 
 

@@ -16,7 +16,8 @@ from seatrial.core.result import Metric, Result, Table
 from seatrial.core.wording import count, number
 from seatrial.data.fair_centers.groups import MISSING, Labels, missing_labels
 from seatrial.data.fair_centers.meanings import METRICS, TABLES
-from seatrial.data.fair_centers.scans import Floats, Rows, nearest
+from seatrial.data.fair_centers.passes import Passes
+from seatrial.data.fair_centers.scans import Floats, Rows
 from seatrial.data.fair_centers.space import Space
 from seatrial.data.fair_centers.stream import Chunk
 
@@ -45,9 +46,9 @@ class Service:
         """Clients taken evenly, for a figure."""
         self._untallied: list[tuple[int, Rows, Floats, Labels]] = []
 
-    def add(self, clients: Chunk) -> Rows:
+    def add(self, clients: Chunk, passes: Passes) -> Rows:
         """Return each client's nearest center. Only what needs the rows is done now, and the rest in `tally`."""
-        owners, keys = nearest(clients.points, self.centers, self.space.squared)
+        owners, keys = passes.nearest(clients.points, self.centers)
         if keys[row := keys.argmax()] > self._worst_key:
             self.worst, self._worst_key = clients.raw[[row]], keys[row]
         while clients.first_row + len(keys) > MAX_POINTS * self._stride:

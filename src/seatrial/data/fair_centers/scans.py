@@ -52,6 +52,15 @@ def _keys(points: Floats, row: int, columns: Floats, squared: bool, keys: Floats
 
 
 @njit(cache=True, nogil=True)
+def paired_keys(points: Floats, centers: Floats, owners: Rows, squared: bool) -> Floats:
+    """The key of each point to its owner among the centers."""
+    keys = np.empty(len(points))
+    for row in range(len(points)):
+        keys[row] = _key(points, row, centers, owners[row], squared)
+    return keys
+
+
+@njit(cache=True, nogil=True)
 def farthest(points: Floats, centers: Floats, squared: bool, ceilings: Floats, seen: NDArray[np.int32]) -> int:
     """The point farthest from a growing list of centers. Its entry of `ceilings` is its exact key.
 

@@ -10,6 +10,7 @@ from scipy.spatial.distance import pdist
 from seatrial.core.arrays import FloatArray
 from seatrial.core.progress import track
 from seatrial.data.fair_centers.groups import Labels
+from seatrial.data.fair_centers.passes import Passes
 from seatrial.data.fair_centers.pivots import approximate, fill, match, spread_pivots
 from seatrial.data.fair_centers.polish import polish
 from seatrial.data.fair_centers.problem import Problem, Solution, reconciled, worst_of_each
@@ -135,7 +136,7 @@ def solve_stream(
     def sketches() -> list[Problem]:
         """The problem as far as the held points show it, with the quotas and without."""
         points, types = np.array([each.point for each in held]), np.array([each.type for each in held])
-        problem = Problem(np.array(list(witnesses.values())), points, types, quotas, space)
+        problem = Problem(np.array(list(witnesses.values())), points, types, quotas, space, Passes(space.squared))
         return [problem, problem.unconstrained()][: 1 + quotas.binding]
 
     candidates = [_guaranteed(problem, guesses) for problem in sketches()]

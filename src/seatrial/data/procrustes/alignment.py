@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -24,9 +25,11 @@ from seatrial.data.procrustes.clouds import (
 from seatrial.data.procrustes.confirmation import confirmed_pairs
 from seatrial.data.procrustes.judging import is_clear, outlier_cutoff
 from seatrial.data.procrustes.matching import best_matching
+from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.search import Search
 from seatrial.data.procrustes.transform import ANY_SCALE, Floats, Rows, Transform, fit_pairs, moved, squared_norms
 from seatrial.data.procrustes.trust import Doubt, contradicted_pairs, find_doubt
+from seatrial.engines.neighbours import Kernel, choose_backend
 
 _THREADED_DIMENSIONS = 128
 
@@ -101,6 +104,8 @@ def align(
     scale: bool = False,
     pairs: ArrayLike | None = None,
     point_per: PointPer | None = None,
+    device: Any = None,
+    kernel: Kernel | None = None,
     seed: int = 0,
     jobs: int | None = None,
 ) -> Alignment:
@@ -117,6 +122,9 @@ def align(
         scale: Also fit the factor s. Otherwise it is 1.
         pairs: (k, 2) rows of x and y that are known to be partners, to start from.
         point_per: "row", or "column" for clouds saved as d x N. Without it, clouds that short and wide are refused.
+        device: Where to search for neighbours, such as "cuda" (default: where the tensors are). The fits and the
+            assignment use a copy on the CPU.
+        kernel: "torch", or "triton" on CUDA. By default a CPU runs compiled code, and other devices torch.
         seed: Decides which rows are sampled.
         jobs: How many threads to use (default: all cores). The result does not depend on it.
 
@@ -125,6 +133,7 @@ def align(
     >>> fit.matching.tolist(), fit.trusted, fit.transform([1, 0]).round(9).tolist()
     ([5, 4, 3, 2, 1, 0], True, [5.0, 6.0])
     """
+    backend = choose_backend(device, kernel, x, y)
     x, y = by_rows({"x": as_matrix(x, "x"), "y": as_matrix(y, "y")}, point_per)
     x, y = checked_cloud(x, "x"), checked_cloud(y, "y")
     _require_widths(x.shape[1], y.shape[1], reflection)
@@ -140,12 +149,11 @@ def align(
         width = min(len(large.points), dimensions)
         search = Search(
             small.within(width),
-            large.within(width),
+            Neighbours(large.within(width), workers, backend),
             known[:, ::-1] if swapped and known is not None else known,
             reflection=reflection or width < dimensions,
             scaled=scale,
             seed=seed,
-            jobs=workers,
         )
         best, tied = best_matching(search)
         confirmed = confirmed_pairs(search, best)

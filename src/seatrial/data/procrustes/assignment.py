@@ -9,6 +9,8 @@ from seatrial.data.procrustes.transform import Floats, Rows, squared_norms
 
 DENSE_PAIRS = 4_000_000
 _SHORTCUT_PAIRS = 100_000_000
+_DEVICE_LEAD = 1000
+"""About how many times as many pairs a GPU scores in the same time. The shortcut runs on the host."""
 _MOST_CANDIDATES = 128
 _EDGES_PER_ROW, _SPARE_EDGES = 32, 2_000_000
 _BLOCK_PAIRS = 250_000
@@ -35,7 +37,7 @@ def assign(
         nearest = np.column_stack([first, costs.argmin(axis=1)])
     else:
         partners, nearest = _sparse(x, targets, cutoff, obvious, thorough)
-    return _completed(x, y, partners, targets.jobs), nearest
+    return _completed(x, targets, partners), nearest
 
 
 def dense_partners(x: Floats, y: Floats) -> Rows:
@@ -99,13 +101,13 @@ def _sparse(x: Floats, targets: Neighbours, cutoff: float, obvious: float, thoro
     graph, nearest = _Graph(n, len(y)), np.full((n, 2), -1)
     offered, final = np.zeros(n, np.intp), np.zeros(n, bool)
     waiting = np.arange(n)
-    if obvious and targets.tree is None and n * len(y) > _SHORTCUT_PAIRS:
+    if obvious and not targets.is_narrow and n * len(y) > _SHORTCUT_PAIRS * (_DEVICE_LEAD if targets.backend else 1):
         partner = obvious_partners(x, y, obvious, targets.jobs)
         if len(rows := np.flatnonzero(partner >= 0)):
             graph.offer(rows, squared_norms(x[rows] - y[partner[rows]])[:, None], partner[rows], obvious)
             graph.add(rows)
         waiting = np.flatnonzero(graph.held < 0)
-    fewest, widening, phase = 2 if targets.tree is not None and thorough else 16, waiting, 0
+    fewest, widening, phase = 2 if targets.is_narrow and thorough else 16, waiting, 0
     while len(waiting):
         wanted = np.maximum(4 * offered[widening], fewest).clip(max=_MOST_CANDIDATES)
         spent = graph.size + wanted.sum() > _EDGES_PER_ROW * n + _SPARE_EDGES
@@ -123,15 +125,15 @@ def _sparse(x: Floats, targets: Neighbours, cutoff: float, obvious: float, thoro
     return np.where(graph.held < 0, -1, graph.columns[graph.held]).astype(np.intp), nearest
 
 
-def _completed(x: Floats, y: Floats, partners: Rows, jobs: int) -> Rows:
+def _completed(x: Floats, targets: Neighbours, partners: Rows) -> Rows:
     """Match the rows that have no column to the columns that have no row."""
-    stalled = False
+    y, stalled = targets.points, False
     while len(rows := np.flatnonzero(partners < 0)):
         free = np.flatnonzero(np.bincount(partners[partners >= 0], minlength=len(y)) == 0)
         if stalled or len(rows) * len(free) <= _BLOCK_PAIRS:
             partner = _in_blocks(x[rows], y[free])
         else:
-            partner, _ = _sparse(x[rows], Neighbours(y[free], jobs), np.inf, 0.0, thorough=False)
+            partner, _ = _sparse(x[rows], targets.among(y[free]), np.inf, 0.0, thorough=False)
             stalled = bool((partner >= 0).mean() < 0.2)  # Copies of one point all ask for the same few columns.
         partners[rows[partner >= 0]] = free[partner[partner >= 0]]
     return partners

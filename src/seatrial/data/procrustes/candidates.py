@@ -26,14 +26,14 @@ _FEWEST_EMPTY_SITES = 2
 
 
 class Candidates:
-    """The maps tried from the centred cloud `x` to the centred `y`, of radius about 1, with no more rows in x."""
+    """The maps tried from the centred cloud `x` to the centred `targets`, of radius about 1 and no fewer rows."""
 
     def __init__(
-        self, x: Floats, y: Floats, known: Rows | None, *, reflection: bool, scaled: bool, seed: int, jobs: int
+        self, x: Floats, targets: Neighbours, known: Rows | None, *, reflection: bool, scaled: bool, seed: int
     ):
+        self.targets, y = targets, targets.points
         self.x, self.y, self.known, self.reflection, self.scaled = x, y, known, reflection, scaled
         self.width = x.shape[1]
-        self.targets = Neighbours(y, jobs)
         self.directions = Directions.of(x, y, scaled=scaled)
         """Those of the whole clouds, until a match stands out; then those that found it."""
         # Maps are fitted on some rows and judged on others, as far as there are enough.

@@ -50,7 +50,7 @@ def _by_regression(search: Search, matching: Matching, rows: Rows) -> NDArray[np
     weights = np.linalg.solve(gram + _RIDGE * np.trace(gram) / len(x) * np.eye(len(gram)), search.x[rows].T).T
     leverage = np.einsum("ij,ij->i", weights, search.x[rows])[:, None]
     predicted = (weights @ (x.T @ y) - leverage * partners) / (1 - leverage)
-    targets = Neighbours(_directions(search.y), search.targets.jobs)
+    targets = search.targets.among(_directions(search.y))
     return _is_nearest(_directions(predicted), _directions(partners), targets)
 
 

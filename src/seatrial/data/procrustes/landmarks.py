@@ -79,14 +79,14 @@ def _outlying(x: Floats, lengths: Floats, count: int) -> Rows:
     return pool[taken]
 
 
-def rotation_from_pairs(x: Floats, y: Floats, rows: Rows, partners: Rows, reflection: bool, jobs: int) -> Floats:
+def rotation_from_pairs(x: Floats, y: Floats, rows: Rows, partners: Rows, reflection: bool, like: Neighbours) -> Floats:
     """Pairs fix the turn within their span. The clearest matches in that span widen it, until it is the whole space."""
     width = x.shape[1]
     given = cross = x[rows].T @ y[partners]
     pool, known = np.argsort(-squared_norms(x))[: max(_GROWTH_ROWS, 2 * width)], len(rows)
     while known < min(width, len(pool)):
         left, _, right = svd(cross)
-        squared, nearest = Neighbours(y @ right[:known].T, jobs).nearest(x[pool] @ left[:, :known], 2)
+        squared, nearest = like.among(y @ right[:known].T).nearest(x[pool] @ left[:, :known], 2)
         known = min(len(pool), known + max(2, known // 2))
         clearest = np.argsort(squared[:, 0] - squared[:, 1], kind="stable")[:known]
         cross = given + x[pool[clearest]].T @ y[nearest[clearest, 0]]

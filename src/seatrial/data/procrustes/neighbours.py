@@ -1,4 +1,4 @@
-"""The nearest rows of a fixed cloud: a k-d tree in few dimensions, else matrix products a tile at a time."""
+"""The nearest rows of a fixed cloud: a k-d tree in few dimensions, matrix products in more, or a device's search."""
 
 from collections.abc import Iterator
 
@@ -10,8 +10,9 @@ from seatrial.core.parallel import blas_threads, thread_map, worker_count
 from seatrial.core.progress import report_progress
 from seatrial.data.procrustes.axes import Frame
 from seatrial.data.procrustes.transform import Floats, Rows, squared_norms
+from seatrial.engines.neighbours import Backend
 
-TREE_DIMENSIONS = 7
+_TREE_DIMENSIONS = 7
 _SMALL_PAIRS = 4_000_000
 _TILE_ROWS, _TILE_COLUMNS = 256, 768
 _PAIRS_PER_REPORT = 2_000_000_000
@@ -48,19 +49,34 @@ def _by_cell(points: Floats) -> Rows:
 
 
 class Neighbours:
-    def __init__(self, points: Floats, jobs: int | None):
-        self.points, self.jobs = points, worker_count(jobs)
-        self.tree = KDTree(points, 24, balanced_tree=False) if points.shape[1] <= TREE_DIMENSIONS else None
-        self._targets = _as_targets(points) if self.tree is None else np.empty(0, np.float32)
+    def __init__(self, points: Floats, jobs: int | None, backend: Backend | None = None):
+        self.points, self.jobs, self.backend = points, worker_count(jobs), backend
+        self.is_narrow = points.shape[1] <= _TREE_DIMENSIONS
+        if backend:
+            from seatrial.engines.neighbours import Index
+
+            self._index = Index(backend.tensor(points)[None], backend)
+        elif self.is_narrow:
+            self._tree = KDTree(points, 24, balanced_tree=False)
+        else:
+            self._targets = _as_targets(points)
+
+    def among(self, points: Floats) -> "Neighbours":
+        """The same kind of search in another cloud."""
+        return Neighbours(points, self.jobs, self.backend)
 
     def nearest(self, queries: Floats, k: int) -> tuple[Floats, Rows]:
         """The squared distances and the rows of each query's `k` nearest points, nearest first: (q, min(k, m))."""
         k = min(k, len(self.points))
-        if self.tree is not None:
+        if self.backend:
+            found = self._index.search(self.backend.tensor(queries)[None], k)
+            distances, rows = (each[0].cpu().numpy() for each in found)
+            return distances**2, rows
+        if self.is_narrow:
             order = _by_cell(queries) if len(queries) > 10_000 else slice(None)
             squared, rows = np.empty((len(queries), k)), np.empty((len(queries), k), np.intp)
             workers = self.jobs if len(queries) * k > 10_000 else 1
-            squared[order], rows[order] = self.tree.query(queries[order], range(1, k + 1), workers=workers)
+            squared[order], rows[order] = self._tree.query(queries[order], range(1, k + 1), workers=workers)
             return squared**2, rows
         if len(queries) * len(self.points) <= _SMALL_PAIRS:
             scores = _as_queries(queries) @ self._targets.T

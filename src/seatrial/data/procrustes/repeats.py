@@ -17,8 +17,9 @@ _STEPS = 18
 """Enough neighbours to hold a period of a honeycomb, or of a diamond lattice."""
 
 
-def symmetries(y: Floats, noise: float, jobs: int) -> Iterator[Transform]:
-    """Guesses at the turns and mirrors that carry `y` onto itself. `noise` is its variance along one axis."""
+def symmetries(targets: Neighbours, noise: float) -> Iterator[Transform]:
+    """Guesses at the turns and mirrors that carry a cloud onto itself. `noise` is its variance along one axis."""
+    y = targets.points
     for points, _ in islice(trimmings(y, y), 2):
         view = Directions.of(points, points, scaled=False)
         centred = points - view.y.centre
@@ -30,7 +31,7 @@ def symmetries(y: Floats, noise: float, jobs: int) -> Iterator[Transform]:
             if others or not view.is_flat:
                 break
         for rows, partners in others[: 48 if y.shape[1] <= 8 else 4]:
-            yield view.about_centres(rotation_from_pairs(centred, centred, rows, partners, True, jobs))
+            yield view.about_centres(rotation_from_pairs(centred, centred, rows, partners, True, targets))
 
 
 def axis_mirrors(view: Directions) -> Iterator[Transform]:

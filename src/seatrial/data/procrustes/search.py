@@ -11,7 +11,6 @@ from seatrial.data.procrustes.growth import WIDE_AXES, grown_pairs
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.landmarks import MOST_ROWS, landmark_pairs, placements, rotation_from_pairs
 from seatrial.data.procrustes.moments import moment_turns, sign_patterns
-from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.repeats import axis_mirrors, slides, spacings, symmetries
 from seatrial.data.procrustes.transform import Floats, Rows, Transform, middle, moved, squared_norms
 
@@ -121,7 +120,7 @@ class Search(Candidates):
 
         rows, reach = paired_rows(best)
         scales = [best.transform.scale]
-        if self.scaled and (own := middle(spacings(self.x, Neighbours(self.x, self.targets.jobs)))):
+        if self.scaled and (own := middle(spacings(self.x, self.targets.among(self.x)))):
             scales.append(spacing / own)
 
         def place(part: Floats, scale: float) -> None:
@@ -144,7 +143,7 @@ class Search(Candidates):
             self._try_rivals(self._after(best, axis_mirrors(self.directions)))
         if self._is_whole(best) and not self.directions.is_flat and self.known is None:
             return
-        own = symmetries(self.y, (best.cost(best.cutoff) + ROUNDING) / self.width, self.targets.jobs)
+        own = symmetries(self.targets, (best.cost(best.cutoff) + ROUNDING) / self.width)
         self._try_rivals(self._after(best, own))
         for _ in range(0 if self._is_whole(best) else 8):
             self._try_rivals(slides(self._sample, best, self.targets))
@@ -171,18 +170,18 @@ class Search(Candidates):
             if (new := [guess for guess in plausible if is_new(*guess)]) or (plausible and widening):
                 break
         for rows, partners, _ in new[:4]:
-            yield view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
+            yield view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets))
 
     def _from_landmarks(self, view: Directions, work: int) -> Iterator[Transform]:
         x, y = _centred(view)
         for rows, partners, _ in islice(landmark_pairs(x, y, view.noise, work=work), 2):
-            yield view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
+            yield view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets))
 
     def _from_pairs(self, view: Directions, rows: Rows, partners: Rows) -> Transform:
         if len(rows) > self.width:  # Enough to fix the shift too, even if the clouds overlap only in part.
             return self.fit(self.x[rows], self.y[partners])
         x, y = view.scale * (self.x - view.x.centre), self.y - view.y.centre
-        return view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets.jobs))
+        return view.about_centres(rotation_from_pairs(x, y, rows, partners, self.reflection, self.targets))
 
     def _try_turns(self, view: Directions, turns: Iterable[Floats]) -> None:
         self._try(view.transform(turn, reflection=self.reflection) for turn in turns)

@@ -10,7 +10,6 @@ from seatrial.data.procrustes.axes import Frame, has_shape, robust_centre
 from seatrial.data.procrustes.judging import ROUNDING, Candidate
 from seatrial.data.procrustes.landmarks import MOST_ROWS
 from seatrial.data.procrustes.matching import Matching, matched
-from seatrial.data.procrustes.neighbours import Neighbours
 from seatrial.data.procrustes.repeats import spacings
 from seatrial.data.procrustes.search import Search
 from seatrial.data.procrustes.transform import Floats, middle, moved, squared_norms
@@ -104,7 +103,7 @@ def _residual_over_noise(search: Search, matching: Matching) -> float:
     residual = np.sqrt(middle(matching.squared) / search.width)
     unevenness = middle(np.abs(theirs - middle(theirs))) + np.sqrt(ROUNDING)
     if residual > _MOST_EXCESS * unevenness:
-        ours = matching.scale * spacings(search.x, Neighbours(search.x, search.targets.jobs))
+        ours = matching.scale * spacings(search.x, search.targets.among(search.x))
         unevenness += middle(np.abs(ours - middle(ours)))
     return float(residual / (1.5 * unevenness))  # 1.5 median deviations are a standard one.
 
@@ -156,7 +155,7 @@ def _fits_by_chance(search: Search, matching: Matching, seed: int) -> bool:
     if not has_shape(scrambled):
         return True
     settings = {"reflection": search.reflection, "scaled": search.scaled}
-    decoy = Search(search.x, scrambled, None, **settings, seed=seed, jobs=search.targets.jobs)
+    decoy = Search(search.x, search.targets.among(scrambled), None, **settings, seed=seed)
     by_chance = matched(decoy, decoy.run())
     ours, theirs = (each.squared[matching.kept].mean() for each in (matching, by_chance))
     rank = min(width, n - 1)

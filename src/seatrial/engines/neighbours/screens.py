@@ -89,7 +89,7 @@ def _lowest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def first_copies(y: Tensor, shown: Tensor, k: int) -> Tensor:
-    """`shown` without the rows that have `k` copies before them. These are never an answer, and would crowd a screen."""
+    """`shown` without the rows that have `k` copies before them. They are no answer, and would crowd a screen."""
     weights = torch.arange(1, y.shape[2] + 1, device=y.device).double().sin()
     order = (y * weights).sum(2).masked_fill_(~shown, torch.inf).argsort(stable=True)
     # Padding comes after a cloud's own rows, so an equal row with a lower index is one of these.

@@ -136,7 +136,7 @@ class Index:
             return lambda: self._screens.get(name) or self._screens.setdefault(name, make()), count
 
         def tree() -> Screen:
-            return TreeScreen(y, self._shown, self._frame, p)
+            return TreeScreen(y, self._shown, p)
 
         def triton() -> Screen:
             from seatrial.engines.neighbours.triton_screen import TritonScreen

@@ -1,23 +1,21 @@
-"""Few columns, in plain torch: a beam search down a tree of boxes over the rows in Morton order."""
+"""Few columns, in plain torch: a beam search down the boxes of a k-d tree."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from seatrial.engines.neighbours.exact import distances_between, take
-from seatrial.engines.neighbours.rounding import Frame
 
 _FAN = 16
-_HALF_BITS = 10
 
 
 class TreeScreen:
     """Each level keeps a query's nearest boxes. The nearest of those that were dropped bounds all the other rows."""
 
-    def __init__(self, y: Tensor, shown: Tensor, frame: Frame, p: float):
+    def __init__(self, y: Tensor, shown: Tensor, p: float):
         self._p, self._columns = p, y.shape[2]
         shown = shown & y.isfinite().all(2)
-        order = _morton_keys(frame.rounded(y, torch.float32)).masked_fill_(~shown, 1 << 62).argsort()
+        order = _kd_order(y, shown)
         self._leaves = _grouped(order[..., None], y.shape[1])[..., 0]
         points, hidden = take(y, order), ~take(shown, order)[..., None]
         # A box is its low corner and minus its high one, so that one minimum merges boxes.
@@ -53,12 +51,20 @@ def _grouped(values: Tensor, filler: float) -> Tensor:
     return pad(values, (0, 0, 0, -values.shape[1] % _FAN), value=filler).unflatten(1, (-1, _FAN))
 
 
-def _morton_keys(scaled: Tensor) -> Tensor:
-    """Interleaves the coordinates' bits, half of them at a time, through a table."""
-    columns, device = scaled.shape[2], scaled.device
-    half = min(_HALF_BITS, 31 // columns)
-    cells = ((scaled / 512 + 0.5) * 4**half).clamp_(0, 4**half - 1).long()
-    bits = torch.arange(half, device=device)
-    spread = ((torch.arange(2**half, device=device)[:, None] >> bits & 1) << bits * columns).sum(1)
-    keys = spread[cells >> half] << half * columns | spread[cells & 2**half - 1]
-    return (keys << torch.arange(columns, device=device)).sum(2)
+def _kd_order(y: Tensor, shown: Tensor) -> Tensor:
+    """Cuts every node in four across its widest column, a level at a time. Rows that are not `shown` come last.
+
+    Morton order is quicker to make, but its boxes overlap so much that a narrow beam misses most queries in a volume.
+    """
+    clouds, size, columns = y.shape
+    nodes, width = 1, _FAN << ((size - 1) // _FAN).bit_length()
+    points = pad(y.masked_fill(~shown[..., None], torch.inf), (0, 0, 0, width - size), value=torch.inf)
+    order = torch.arange(width, device=y.device).expand(clouds, -1)
+    while width > _FAN:
+        points = points.view(clouds, nodes, width, columns)
+        extents = points.nan_to_num(posinf=-torch.inf).amax(2, keepdim=True) - points.amin(2, keepdim=True)
+        places = points.take_along_dim(extents.argmax(3, keepdim=True), 3).argsort(dim=2, stable=True)
+        points, order = points.take_along_dim(places, 2), order.reshape_as(places).gather(2, places)
+        parts = min(4, width // _FAN)
+        nodes, width = nodes * parts, width // parts
+    return order.reshape(clouds, -1)[:, :size]

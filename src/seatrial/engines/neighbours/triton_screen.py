@@ -102,7 +102,7 @@ def screen_kernel(
 
 
 def screen_settings(columns: int, p: float) -> dict[str, Any]:
-    """The kernel's constants and launch options. A thread's share of a tile, four times over, must fit its registers."""
+    """The kernel's constants and launch options. A thread's share of four tiles must fit its registers."""
     if p != 2:
         return {"COLUMNS": columns, "P": p, "QUERIES": 32, "LANES": _LANES, "DEPTH": 1, "num_warps": 4}
     depth = max(16, triton.next_power_of_2(columns)) if columns <= 128 else 64
