@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-CLAIMS = (DOCS / "claims.md").read_text(encoding="utf-8").partition("## Attacks")[0]
+CLAIMS = (DOCS / "claims.md").read_text(encoding="utf-8").partition("## The papers")[0]
 ROW = re.compile(r"^\| `(?P<method>[\w-]+)` \|[^|]+\| \[(?P<verdict>[^]]+)\]\((?P<page>[^)#]+)#[\w-]+\) \|$", re.M)
 ROWS = list(ROW.finditer(CLAIMS))
 

@@ -61,6 +61,7 @@ def test_a_logs_collapse_is_found_with_the_round_to_go_back_to(cli, name, text, 
     names = ("collapsed", "best_round", "given_back", "true_reward", "proxy_gap", "standard_true_reward")
     assert [run.value(each) for each in names] == [1, 20, 0.375, 3.5, 4.5, None]
     assert run.json["remedy"].startswith("Go back to round 20,")
+    assert "oresight" not in run.json["remedy"]  # It has shown no gain on a pretrained model.
 
 
 def test_a_fall_within_the_tolerance_is_no_collapse(cli):

@@ -144,9 +144,7 @@ def run(options: MoraOptions) -> Result:
     if not options.train:
         model: Any = options.chat_model(options.model)
         assimilation = assimilate(model, prompts, rewards, **given)
-        result = assimilation.report().replace(artifacts=_pairs_file(assimilation.pairs, model))
-        remedy = "Train on the pairs: add `--train --out DIR`, or give `pairs.jsonl` from `--out` to TRL's DPOTrainer."
-        return result.replace(remedy=remedy) if assimilation.kept else result
+        return assimilation.report().replace(artifacts=_pairs_file(assimilation.pairs, model))
 
     from seatrial.engines.pretrained import save_language_model
     from seatrial.llm.mora import align

@@ -51,8 +51,8 @@ def _in_words(collapse: Collapse, name: str) -> tuple[str, str | None]:
         )
     return (
         f"The loop in {name} has collapsed: its audited score {fall}.",
-        f"Go back to round {best}, with its reward model. From there, refit the reward model faster, or train on "
-        "`seatrial.llm.fpo.ForesightedReward`.",
+        f"Go back to round {best}, with its reward model. From there, refit the reward model faster, or strengthen "
+        "your KL penalty.",
     )
 
 

@@ -133,7 +133,11 @@ def _remedy(assimilation: Assimilation) -> str | None:
     reasons = Counter(assimilation.skipped.values())
     instruct = as_code("rewrite", "instruct")
     if assimilation.kept:
-        return "Train on the pairs with `mora.align`, or give each one's `record()` to TRL's DPOTrainer."
+        return (
+            "Read the rewrites that opened a prompt, and word such prompts that way. Training on their pairs has shown "
+            f"a gain only on a tiny model, so if you try it{with_flag('train')}, measure it against "
+            f"{as_code('compare', 'dpo')}."
+        )
     if reasons["no open partner"]:
         return f"There is no open prompt to join the others to. Add some, or use {instruct} with a {as_code('hint')}."
     if reasons["no hint"]:
