@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from seatrial.engines.neighbours.rounding import Frame
-from seatrial.engines.neighbours.search import TREE_COLUMNS
+from seatrial.engines.neighbours.search import TRITON_TREE_COLUMNS
 from seatrial.engines.neighbours.triton_screen import TritonScreen
 from seatrial.engines.neighbours.triton_tree import TritonTree
 
@@ -51,7 +51,7 @@ if __name__ == "__main__":
     for case in sys.argv[2:]:
         columns, p, dtype = case.split(":")
         y, lengths = torch.randn(2, 100, int(columns), dtype=getattr(torch, dtype)), torch.tensor([100, 100])
-        if int(columns) <= TREE_COLUMNS:
+        if int(columns) <= TRITON_TREE_COLUMNS and p in ("1", "2"):
             TritonTree(y, lengths, float(p)).search(y, lengths)
         else:
             TritonScreen(y, lengths, y[..., 0].isfinite(), Frame.of(y, lengths), float(p)).nominate(y, 8)

@@ -14,7 +14,7 @@ from seatrial.engines.neighbours import screens
 from seatrial.engines.neighbours.rounding import Frame
 
 SEARCHES = ["128:2:float32", "3:2:float32"]
-MORE_SEARCHES = ["768:2:float16", "9:1:float32", "9:1.3:float64", "2:1:bfloat16"]
+MORE_SEARCHES = ["768:2:float16", "9:1:float32", "9:1.3:float64", "3:1:bfloat16"]
 
 
 @pytest.mark.parametrize(

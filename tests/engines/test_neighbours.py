@@ -31,7 +31,6 @@ MORE_PATHS = {
     "Triton's l1.5": ("triton", 5, 1.5),
     "Triton's tree on a line": ("triton", 1, 2.0),
     "Triton's tree in l1": ("triton", 2, 1.0),
-    "Triton's tree in 4 columns": ("triton", 4, 2.0),
     "tree in l1.7": ("triton", 4, 1.7),
 }
 

@@ -22,7 +22,9 @@ from seatrial.engines.neighbours.tree import TreeScreen
 if TYPE_CHECKING:
     from seatrial.engines.neighbours.triton_tree import TritonTree
 
-TREE_COLUMNS = 4
+_TREE_COLUMNS = 4
+TRITON_TREE_COLUMNS = 3
+"""With more, the kernel spills its registers."""
 _TREE_ROWS = 32_768
 """In plain torch, scoring fewer rows than this moves less memory than walking a tree does."""
 _BRUTE_FORCE_CELLS = 1 << 21
@@ -81,8 +83,8 @@ class Index:
         self._lengths = _lengths_of(self._y, lengths, "y")
         self._screens: dict[object, Screen] = {}
         _, rows, columns = self._y.shape
-        self._has_tree = columns <= TREE_COLUMNS and rows >= _TREE_ROWS
-        self._has_triton_tree = columns <= TREE_COLUMNS and backend.kernel == "triton" and p in (1, 2)
+        self._has_tree = columns <= _TREE_COLUMNS and rows >= _TREE_ROWS
+        self._has_triton_tree = columns <= TRITON_TREE_COLUMNS and backend.kernel == "triton" and p in (1, 2)
 
     @property
     def prunes(self) -> bool:
@@ -152,7 +154,7 @@ class Index:
         stages = []
         if self._has_tree:
             stages = [stage("tree", beam * (128 + 16 * (k // 2)), tree) for beam in (1, 8)]
-        elif self._backend.kernel == "triton" and k <= _MOST_FOR_TRITON and (y.shape[2] > TREE_COLUMNS or p != 2):
+        elif self._backend.kernel == "triton" and k <= _MOST_FOR_TRITON and (y.shape[2] > _TREE_COLUMNS or p != 2):
             # In few columns, neighbours lie closer than float16 resolves.
             stages = [stage("triton", k + 7, triton)]
         return [*stages, stage("single", k + (31 if stages else 7), single), stage(("double", k), k + 63, double)]
