@@ -240,6 +240,22 @@ def test_foam_takes_the_steps_of_an_unbroken_run(sample):
         optimizer.load_state_dict(saved["optimizer"])
 
 
+def test_foam_resumes_with_a_stack_of_experts(sample):
+    import torch
+
+    from seatrial.optim import FOAM
+
+    recorded, saved = sample("foam-2"), torch.load("state.pt", weights_only=True)
+    weights = torch.nn.ParameterDict(saved["weights"].items())
+    optimizer = FOAM(weights.values())  # The treatments, too, must come from the file.
+    optimizer.load_state_dict(saved["optimizer"])
+    for _ in range(recorded["steps"]):
+        optimizer.zero_grad()
+        (weights["experts"] @ weights["wide"] + weights["bias"]).sin().sum().backward()
+        optimizer.step()
+    assert_holds(weights.state_dict(), recorded["weights"], 1e-3)
+
+
 def hardened(recorded):
     from seatrial.models.faults import Faults, harden
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from seatrial import InputError
 from seatrial.optim import FOAM, treatments
 
 
@@ -92,11 +91,7 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
 
 
 if __name__ == "__main__":
-    from torch.distributed.fsdp import fully_shard
-
     folder, rank = sys.argv[1], int(sys.argv[2])
     distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
     torch.save([regression(torch.float64, rank), regression(torch.bfloat16, rank)], f"{folder}/{rank}.pt")
-    with pytest.raises(InputError, match="sharded"):
-        FOAM(fully_shard(nn.Linear(4, 4), mesh=distributed.init_device_mesh("cpu", (2,))))
     distributed.destroy_process_group()

@@ -141,7 +141,7 @@ def test_a_closure_and_autocast_change_nothing():
 def test_resume_is_bit_exact(dtype, stop):
     def start():
         model = language_model(dtype)
-        optimizer = FOAM(model, max_block=6)
+        optimizer = FOAM(model, max_block=6, refresh_every=5)
         return model, optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=25)
 
     whole, first, second, file = start(), start(), start(), io.BytesIO()
@@ -157,13 +157,13 @@ def test_resume_is_bit_exact(dtype, stop):
     assert backward(second[0], 99) < 0.5 * backward(language_model(dtype), 99)
 
 
-def test_the_stored_layout_is_that_of_format_1():
+def test_the_stored_layout_is_that_of_format_2():
     layer = nn.Linear(600, 2)
     optimizer = FOAM(layer, max_block=300)
     layer(torch.ones(600)).sum().backward()
     optimizer.step()
     stored = optimizer.state_dict()
-    assert stored["param_groups"][0]["format"] == "seatrial.foam/1"
+    assert stored["param_groups"][0]["format"] == "seatrial.foam/2"
     assert [
         {key: getattr(each, "shape", each) for key, each in state.items()} for state in stored["state"].values()
     ] == [
@@ -175,8 +175,9 @@ def test_the_stored_layout_is_that_of_format_1():
             "columns": (2, 300),
             "step": 1,
             "turn": 0,
+            "skipped": (),
         },
-        {"exp_avg": (2,), "exp_avg_sq": (2,), "step": 1, "turn": 1},
+        {"exp_avg": (2,), "exp_avg_sq": (2,), "step": 1, "turn": 1, "skipped": ()},
     ]
 
 
@@ -197,7 +198,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     advance(model, optimizer, [0])
     advance(other, narrower, [0])
     before, later = copy.deepcopy(optimizer.state_dict()), copy.deepcopy(optimizer.state_dict())
-    later["param_groups"][0]["format"] = "seatrial.foam/2"
+    later["param_groups"][0]["format"] = "seatrial.foam/3"
     for stored, message in (
         (torch.optim.AdamW(model.parameters()).state_dict(), "not the state of a FOAM"),
         (model.state_dict(), "not the state of a FOAM"),
@@ -236,14 +237,14 @@ def test_a_gradient_scaler_gives_the_unscaled_path():
     assert_identical(model.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("max_block", [1, 4, 6, 2048])
+@pytest.mark.parametrize("max_block", [1, 4, 6, None])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_predicted_state_is_the_state_held(max_block, dtype):
     model = language_model(dtype)
     model[3].requires_grad_(False)
     optimizer = FOAM(model, max_block=max_block)
     advance(model, optimizer, range(2))
-    held = [each for state in optimizer.state.values() for each in state.values() if torch.is_tensor(each)]
+    held = [each for state in optimizer.state.values() for each in state.values() if getattr(each, "ndim", 0)]
     assert sum(each.untyped_storage().nbytes() for each in held) == state_bytes(model, max_block=max_block)
 
 
@@ -251,8 +252,8 @@ def test_predicted_state_is_the_state_held(max_block, dtype):
 def test_state_of_a_transformer_layer_beside_soaps_and_adamws(width):
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, device="meta")
     soap, adamw = 4 * 116 * width**2, 8 * sum(weight.numel() for weight in layer.parameters())
-    assert state_bytes(layer) <= 0.45 * soap
-    assert state_bytes(layer, max_block=width) <= 1.1 * adamw
+    assert state_bytes(layer, max_block=2048) <= 0.45 * soap
+    assert state_bytes(layer) == state_bytes(layer, max_block=width) <= 1.1 * adamw
     assert max_block_within(layer, 1.1 * adamw) == width
     with pytest.raises(InputError, match="even with max_block=16"):
         max_block_within(layer, 0.5 * adamw)
@@ -267,6 +268,7 @@ def test_state_of_a_transformer_layer_beside_soaps_and_adamws(width):
         {"max_block": 0},
         {"refresh_every": 2.5},
         {"treatment": "fom"},
+        {"treatment": "experts"},
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ from torch import nn
 
 from seatrial.optim import FOAM, covariance
 from seatrial.optim.covariance import product
-from seatrial.optim.update import factor_roots
+from seatrial.optim.update import DAMPING, factor_roots, flattened
 
 
 def normal(*shape, seed=0, dtype=torch.float64):
@@ -26,7 +26,13 @@ def moved(gradients, **settings):
     return weight.detach()
 
 
-def by_the_formulas(gradients, *, blocks, every, nesterov, lr, decay, b1=0.9, b2=0.95, eps=1e-8):
+def flattened_by_svd(update):
+    left, values, right = np.linalg.svd(update, full_matrices=False)
+    even = values / (values**2 + DAMPING * (values**4).sum() / (values**2).sum())
+    return left * even @ right * np.linalg.norm(update) / np.linalg.norm(even)
+
+
+def by_the_formulas(gradients, *, blocks, every, nesterov, flatten, lr, decay, b1=0.9, b2=0.95, eps=1e-8):
     """The manual's formulas, one block at a time. The momentum is kept unrotated, and c is always read from R."""
     weight, momentum = np.zeros((2, *gradients[0].shape))
     parts = np.split(np.arange(weight.shape[1]), blocks)
@@ -36,6 +42,7 @@ def by_the_formulas(gradients, *, blocks, every, nesterov, lr, decay, b1=0.9, b2
         momentum = b1 * momentum + (1 - b1) * gradient
         ahead = (b1 * momentum + (1 - b1) * gradient) / (1 - b1 ** (t + 1)) if nesterov else momentum / (1 - b1**t)
         weight *= 1 - lr * decay
+        updates = []
         for k, part in enumerate(parts):
             r = covariances[k] = b2 * covariances[k] + (1 - b2) * gradient[:, part].T @ gradient[:, part]
             if t == 1:
@@ -45,7 +52,10 @@ def by_the_formulas(gradients, *, blocks, every, nesterov, lr, decay, b1=0.9, b2
             q = bases[k]
             columns = np.diag(q.T @ r @ q)
             moment = np.outer(rows / rows.sum(), np.maximum(columns, 1e-7 * columns.max())) / (1 - b2**t)
-            weight[:, part] -= lr * np.clip(ahead[:, part] @ q / (np.sqrt(moment) + eps), -10, 10) @ q.T
+            updates.append(np.clip(ahead[:, part] @ q / (np.sqrt(moment) + eps), -10, 10) @ q.T)
+        if len(weight) <= len(parts[0]):
+            updates = [np.hstack(updates)]
+        weight -= lr * np.hstack([flattened_by_svd(each) if flatten else each for each in updates])
     return weight
 
 
@@ -55,27 +65,40 @@ def by_the_formulas(gradients, *, blocks, every, nesterov, lr, decay, b1=0.9, b2
     blocks=st.integers(1, 3),
     every=st.integers(1, 7),
     nesterov=st.booleans(),
+    flatten=st.booleans(),
     seed=st.integers(0, 99),
 )
-def test_path_follows_the_formulas(width, extra, blocks, every, nesterov, seed):
+def test_path_follows_the_formulas(width, extra, blocks, every, nesterov, flatten, seed):
     gradients = normal(22, width + extra, width * blocks, seed=seed)
-    ours = moved(gradients, lr=0.1, weight_decay=0.2, max_block=width, refresh_every=every, nesterov=nesterov)
-    expected = by_the_formulas(gradients.numpy(), blocks=blocks, every=every, nesterov=nesterov, lr=0.1, decay=0.2)
+    shared = {"nesterov": nesterov, "flatten": flatten, "lr": 0.1}
+    ours = moved(gradients, weight_decay=0.2, max_block=width, refresh_every=every, **shared)
+    expected = by_the_formulas(gradients.numpy(), blocks=blocks, every=every, decay=0.2, **shared)
     np.testing.assert_allclose(ours, expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("shape", [(4, 5), (270, 259)], ids=["wide", "packed in strips"])
 def test_other_shapes_follow_the_formulas(shape):
     gradients = normal(12, *shape)
-    expected = by_the_formulas(gradients.numpy(), blocks=1, every=10, nesterov=True, lr=1.0, decay=0.0)
-    np.testing.assert_allclose(moved(gradients), expected, atol=1e-7)
+    expected = by_the_formulas(gradients.numpy(), blocks=1, every=10, nesterov=True, flatten=True, lr=1.0, decay=0.0)
+    np.testing.assert_allclose(moved(gradients, refresh_every=10), expected, atol=1e-7)
 
 
 def test_first_step_is_the_polar_factor_with_rescaled_rows():
     gradient = normal(9, 5)
     left, _, right = torch.linalg.svd(gradient, full_matrices=False)
     shares = gradient.square().sum(1, keepdim=True) / gradient.square().sum()
-    torch.testing.assert_close(moved([gradient], eps=0.0), -left @ right / shares.sqrt(), atol=1e-12, rtol=0)
+    torch.testing.assert_close(
+        moved([gradient], eps=0.0, flatten=False), -left @ right / shares.sqrt(), atol=1e-12, rtol=0
+    )
+
+
+@pytest.mark.parametrize("shape", [(40, 16), (16, 40)], ids=["tall", "wide"])
+def test_flattening_evens_the_singular_values_and_keeps_the_norm(shape):
+    left, _, right = torch.linalg.svd(normal(*shape), full_matrices=False)
+    update = left * torch.linspace(1, 0.1, 16) @ right
+    result = flattened(update[None, None], torch.eye(shape[1]).double()[None])[0]
+    assert torch.linalg.cond(result) < 3.5  # It was 10.
+    assert result.norm() == pytest.approx(update.norm())
 
 
 def factored_and_dense(gradients):
@@ -135,7 +158,9 @@ def test_a_rank_one_gradient_moves_only_its_own_direction(scale):
 
 def test_a_rare_row_that_meets_a_rare_column_takes_a_bounded_step():
     # The factored moment alone would move the second entry by 1,000.
-    assert moved([torch.diag(torch.tensor([1.0, 1e-3]))]).diag().tolist() == pytest.approx([-1, -10], rel=1e-4)
+    assert moved([torch.diag(torch.tensor([1.0, 1e-3]))], flatten=False).diag().tolist() == pytest.approx(
+        [-1, -10], rel=1e-4
+    )
 
 
 @given(inputs=st.integers(2, 23), max_block=st.integers(1, 9))
@@ -150,9 +175,16 @@ def test_unequal_blocks_are_equal_ones_filled_with_zeros(inputs, max_block):
 def test_packed_covariance_is_the_whole_one(width):
     gradients, directions = normal(2, 5, width), normal(2, width, width)
     packed = torch.zeros(2, covariance.packed_size(width), dtype=torch.float64)
-    covariance.accumulate(packed, gradients, 0.75)
+    covariance.accumulate(packed, gradients, 0.25)
     torch.testing.assert_close(covariance.unpacked(packed, width), 0.25 * gradients.mT @ gradients)
     torch.testing.assert_close(covariance.along(packed, directions), 0.25 * (directions @ gradients.mT).square().sum(2))
+
+
+def test_the_inverse_that_devices_take_is_the_inverse(monkeypatch):
+    halves = normal(2, 9, 5)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.delattr(torch, "cholesky_inverse")
+    np.testing.assert_allclose(covariance.inverse(halves.mT @ halves), np.linalg.inv(halves.mT @ halves), atol=1e-10)
 
 
 def test_a_failed_eigensolver_is_retried_in_float64(monkeypatch):

@@ -34,8 +34,8 @@ class FoamOptions(TrainingOptions):
     """The small GPT's width."""
     heads: int = Field(default=4, ge=1)
     """The small GPT's attention heads."""
-    max_block: int = Field(default=2048, ge=1)
-    """FOAM cuts a matrix with more inputs than this into blocks. The model's width gives about AdamW's memory."""
+    max_block: int | None = Field(default=None, ge=1)
+    """FOAM cuts a matrix with more inputs than this into blocks (default: by its shape, for about AdamW's memory)."""
     weight_decay: float = Field(default=0.0, ge=0, le=10)
     """The weight decay of every optimizer. Biases and norms get none."""
     muon: bool = True

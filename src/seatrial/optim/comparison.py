@@ -7,7 +7,6 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from seatrial.core.result import Reportable, Result
-from seatrial.optim.state import DEFAULT_MAX_BLOCK
 
 FOAM, ADAMW, MUON = "FOAM", "AdamW", "Muon"
 Point = tuple[float, float, float]
@@ -69,7 +68,7 @@ class Comparison(Reportable):
     """Whether the model was the caller's, and not the small GPT."""
     weight_decay: float = 0.0
     """That of every optimizer."""
-    max_block: int = DEFAULT_MAX_BLOCK
+    max_block: int | None = None
     """FOAM's setting of that name."""
 
     def report(self) -> Result:

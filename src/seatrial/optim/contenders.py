@@ -58,7 +58,8 @@ def muon(model: nn.Module, rate: float, *, weight_decay: float = 0.0, float32: b
     if float32 is None:
         # Every x86 processor with AMX has these instructions too. torch has no public test before 2.11.
         float32 = next(model.parameters()).is_cpu and not getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    kind = partial(Float32Muon if float32 else Muon, adjust_lr_fn="match_rms_adamw")
+    # Its own default of 0.95 would handicap it in runs as short as the sweep's.
+    kind = partial(Float32Muon if float32 else Muon, momentum=BETAS[0], adjust_lr_fn="match_rms_adamw")
     return on_the_body(kind, model, rate, weight_decay=weight_decay)
 
 

@@ -29,10 +29,10 @@ def packed_size(width: int) -> int:
     return sum((end - start) * (width - start) for start, end in _bounds(width))
 
 
-def accumulate(packed: Tensor, gradients: Tensor, decay: float) -> None:
-    """R = decay R + (1 - decay) G'G, for `gradients` (blocks, outputs, width)."""
+def accumulate(packed: Tensor, gradients: Tensor, share: float | Tensor) -> None:
+    """R = (1 - share) R + share G'G, for `gradients` (blocks, outputs, width)."""
     for start, end, strip in _strips(packed, gradients.shape[-1]):
-        strip.lerp_(product(gradients[..., start:end].mT, gradients[..., start:]), 1 - decay)
+        strip.lerp_(product(gradients[..., start:end].mT, gradients[..., start:]), share)
 
 
 def unpacked(packed: Tensor, width: int) -> Tensor:
@@ -85,6 +85,17 @@ def next_basis(covariance: Tensor, basis: Tensor) -> Tensor:
     images = images.flatten(0, 1).index_select(0, (firsts + order).flatten()).view_as(basis)
     # QR, without the copy that would hold R.
     return torch.linalg.householder_product(*torch.geqrf(_for_lapack(images).mT)).mT.to(basis)
+
+
+def inverse(matrices: Tensor) -> Tensor:
+    """Of matrices that are well inside the positive definite ones, so that no failure need be waited for."""
+    factors = torch.linalg.cholesky_ex(matrices).L
+    if factors.is_cpu:
+        return torch.cholesky_inverse(factors)
+    # cholesky_inverse would read its status back.
+    identity = torch.eye(factors.shape[-1], dtype=factors.dtype, device=factors.device)
+    halves = torch.linalg.solve_triangular(factors, identity.expand_as(factors), upper=False)
+    return halves.mT @ halves
 
 
 def _traces(matrices: Tensor) -> Tensor:

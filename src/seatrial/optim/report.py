@@ -12,7 +12,6 @@ from seatrial.core.record import plain_list
 from seatrial.core.result import Better, Metric, Result, Table
 from seatrial.optim.comparison import ADAMW, FOAM, MUON, Comparison, Trial, mean_curve, reaching, winning_rates
 from seatrial.optim.meanings import METRICS, TABLES
-from seatrial.optim.state import DEFAULT_MAX_BLOCK
 
 _RIVALS = dict.fromkeys(("gain", "step_share", "time_share", "rate_range"), ADAMW) | {"gain_over_muon": MUON}
 _MOST_RELAPSE = 0.1
@@ -136,7 +135,7 @@ def _remedy(metrics: Mapping[str, Metric], comparison: Comparison) -> str | None
     if gain.estimate().low <= 0:
         return f"Raise {as_code('seeds')} to tell the gain from noise."
     settings = f"lr={metrics['best_rate'].value:g}, weight_decay={comparison.weight_decay:g}"
-    if comparison.max_block != DEFAULT_MAX_BLOCK:
+    if comparison.max_block is not None:
         settings += f", max_block={comparison.max_block}"
     larger = (
         "" if comparison.has_given_model else " A larger model needs a lower rate: start from the one you give AdamW."

@@ -5,11 +5,13 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-Treatment = Literal["foam", "transposed", "adamw"]
-"""FOAM on a weight stored outputs by inputs, FOAM on one stored inputs by outputs, or plain AdamW."""
+Treatment = Literal["foam", "transposed", "experts", "transposed_experts", "adamw"]
+"""FOAM on a weight stored outputs by inputs, or inputs by outputs; on each matrix of a stack of either; or AdamW."""
+STACKED, TRANSPOSED = ("experts", "transposed_experts"), ("transposed", "transposed_experts")
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _HEAD_NAMES = ("head", "lm_head", "classifier", "score")
+_LONGEST_KERNEL = 63
 
 
 def treatments(model: nn.Module) -> dict[str, Treatment]:
@@ -26,7 +28,7 @@ def sort_parameters(model: nn.Module) -> dict[Tensor, Treatment]:
     treated: dict[Tensor, Treatment] = dict.fromkeys(model.parameters(), "adamw")
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
-            if treatment := _by_owner(module, name):
+            if treatment := _by_owner(module, name, weight):
                 treated[weight] = treatment
     # Last, so that a weight tied to an embedding is left out whoever else holds it.
     for module in _ends(model):
@@ -36,10 +38,20 @@ def sort_parameters(model: nn.Module) -> dict[Tensor, Treatment]:
 
 def by_shape(weight: Tensor) -> Treatment:
     """For a parameter that comes without its module. Depthwise kernels and broadcast vectors have a side of 1."""
-    return "foam" if weight.ndim >= 2 and min(weight.shape[:2]) > 1 else "adamw"
+    if weight.ndim < 2 or min(weight.shape[:2]) <= 1:
+        return "adamw"
+    return "experts" if weight.ndim == 3 and min(weight.shape[1:]) > _LONGEST_KERNEL else "foam"
 
 
-def _by_owner(module: nn.Module, name: str) -> Treatment | None:
+def fits(weight: Tensor, treatment: Treatment) -> bool:
+    return treatment == "adamw" or weight.ndim >= 2 + (treatment in STACKED)
+
+
+def _by_owner(module: nn.Module, name: str, weight: Tensor) -> Treatment | None:
+    if weight.ndim == 3 and min(weight.shape[1:]) > 1 and _holds_experts(module, len(weight)):
+        # Transformers states the layout of its experts, but for Llama 4's.
+        is_transposed = getattr(module, "is_transposed", _is_a(module, "Llama4TextExperts"))
+        return "transposed_experts" if is_transposed else "experts"
     if isinstance(module, nn.MultiheadAttention):
         return "foam" if name.endswith("proj_weight") else None
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
@@ -51,10 +63,17 @@ def _by_owner(module: nn.Module, name: str) -> Treatment | None:
         return "foam" if module.groups == 1 else None
     if isinstance(module, nn.Linear):
         return "foam"
-    # GPT-2's layer, known by its name so that Transformers need not be imported.
-    return (
-        "transposed" if hasattr(module, "nf") and "Conv1D" in (kind.__name__ for kind in type(module).__mro__) else None
-    )
+    return "transposed" if hasattr(module, "nf") and _is_a(module, "Conv1D") else None  # GPT-2's layer.
+
+
+def _holds_experts(module: nn.Module, count: int) -> bool:
+    is_named = getattr(module, "num_experts", None) == count or "Experts" in type(module).__name__
+    return is_named and not isinstance(module, nn.modules.conv._ConvNd)
+
+
+def _is_a(module: nn.Module, name: str) -> bool:
+    """By the name of its class, so that Transformers need not be imported."""
+    return any(kind.__name__ == name for kind in type(module).__mro__)
 
 
 def _ends(model: nn.Module) -> Iterator[nn.Module]:

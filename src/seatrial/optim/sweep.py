@@ -39,7 +39,6 @@ from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
 from seatrial.optim import contenders
 from seatrial.optim.comparison import ADAMW, FOAM, MUON, Comparison, Run, Trial
 from seatrial.optim.contenders import Contender, held_bytes
-from seatrial.optim.state import DEFAULT_MAX_BLOCK
 
 RATES_FROM_SCRATCH = (0.002, 0.005, 0.01, 0.025, 0.05)
 RATES_FOR_A_MODEL = (0.00003, 0.0001, 0.0003, 0.001, 0.003)
@@ -63,7 +62,7 @@ def compare_optimizers(
     layers: int = 2,
     width: int = 64,
     heads: int = 4,
-    max_block: int = DEFAULT_MAX_BLOCK,
+    max_block: int | None = None,
     weight_decay: float = 0.0,
     muon: bool = True,
     precision: Literal["float32", "bfloat16"] = "float32",

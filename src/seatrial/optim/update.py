@@ -1,18 +1,19 @@
 """One FOAM step for matrices of equal shape, taken together. The letters are those of docs/methods/foam.md."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from seatrial.engines.full_precision import full_precision
 from seatrial.optim import covariance
+from seatrial.optim.blocks import Blocks
 from seatrial.optim.covariance import first_basis, next_basis, product
 
 State = dict[str, Any]
 
+MOMENTS = ("momentum", "covariance", "basis", "rows", "columns")
 EARLY_REFRESHES = 9
 """The basis moves most at the start, so each of the first steps refreshes it."""
 FLOOR = 1e-7
@@ -20,40 +21,17 @@ FLOOR = 1e-7
 LARGEST = 10.0
 """No entry of the rotated update exceeds this. A factored moment can be far too low where a rare row meets a rare
 column, which Adam's dense one never is."""
+DAMPING = 0.05
+"""Flattening lifts no direction more than 1 + 1 / DAMPING times as much as the typical one."""
 
 
-class Blocks(NamedTuple):
-    """A weight as a matrix of outputs by inputs, with the inputs cut into equal blocks."""
+class Matrices(NamedTuple):
+    """One matrix, or several experts of one stack. The tensors have a row for each block."""
 
-    number: int
-    outputs: int
-    width: int
-    """The inputs in each block. Zeros fill up the last, so that all can be multiplied in one batch."""
-
-    @classmethod
-    def of(cls, weight: Tensor, transposed: bool, max_block: int) -> "Blocks":
-        """
-        >>> Blocks.of(Tensor(3, 5, 2), transposed=False, max_block=4)
-        Blocks(number=3, outputs=3, width=4)
-        """
-        outputs = weight.shape[1 if transposed else 0]
-        inputs = weight.numel() // outputs
-        number = math.ceil(inputs / max_block)
-        return cls(number, outputs, math.ceil(inputs / number))
-
-    def cut(self, values: Tensor, transposed: bool) -> Tensor:
-        """A tensor of the weight's shape as (number, outputs, width); a view where that is possible."""
-        matrix = (values.transpose(0, 1) if transposed else values).flatten(1)
-        if missing := self.number * self.width - matrix.shape[1]:
-            matrix = functional.pad(matrix, (0, missing))
-        return matrix.unflatten(1, (self.number, self.width)).transpose(0, 1)
-
-    def join(self, blocks: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-        """The inverse of `cut`."""
-        matrix = blocks.transpose(0, 1).flatten(1)[:, : weight.numel() // self.outputs]
-        if transposed:
-            return matrix.reshape(weight.transpose(0, 1).shape).transpose(0, 1)
-        return matrix.reshape(weight.shape)
+    gradient: Tensor
+    moments: dict[str, Tensor]
+    """Views of the state's `MOMENTS`."""
+    state: State
 
 
 def state_shapes(blocks: Blocks) -> dict[str, tuple[int, ...]]:
@@ -67,39 +45,51 @@ def state_shapes(blocks: Blocks) -> dict[str, tuple[int, ...]]:
     }
 
 
-def directions(gradients: Sequence[Tensor], states: Sequence[State], settings: Mapping[str, Any]) -> Tensor:
-    """Advance the states, which are all at the same step, and give the updates (matrices, blocks, outputs, width)."""
-    step, (beta1, beta2) = states[0]["step"], settings["betas"]
-    shape = (len(states), *gradients[0].shape)
-    gradient = _joined(gradients).to(states[0]["momentum"].dtype)
-    moments = {key: _joined([state[key] for state in states]) for key in state_shapes(Blocks(*shape[1:]))}
+def directions(batch: Sequence[Matrices], settings: Mapping[str, Any], accepted: Tensor | None) -> Sequence[Tensor]:
+    """Advance the states, which are all at the same step, and give the updates, in the shapes of the gradients.
+
+    Where `accepted` holds False, the states keep their values, and the updates are finite but mean nothing.
+    """
+    step, (beta1, beta2) = batch[0].state["step"], settings["betas"]
+    moments = {key: _joined([each.moments[key] for each in batch]) for key in MOMENTS}
     momentum, packed, basis, rows, columns = moments.values()
+    shape = (len(rows), len(momentum) // len(rows), *momentum.shape[1:])
+    counts = [each.moments["rows"].shape[0] for each in batch]
+    sizes = [count * shape[1] for count in counts]
+    gradient = _joined([each.gradient for each in batch]).to(momentum.dtype)
+    fast, slow = 1 - beta1, 1 - beta2
+    if accepted is not None:
+        gradient = torch.where(accepted, gradient, 0)
+        fast, slow = accepted.to(momentum.dtype) * fast, accepted.to(momentum.dtype) * slow
 
-    covariance.accumulate(packed, gradient, beta2)
-    refreshed = _due(states, settings["refresh_every"], shape[1])
-    for part in refreshed:
-        _refresh(packed[part], basis[part], momentum[part], step)
+    covariance.accumulate(packed, gradient, slow)
+    refreshed = list(_due(batch, settings["refresh_every"]))
+    along = [_refresh(packed[part], basis[part], momentum[part], step, accepted) for part in refreshed]
     rotated = product(gradient, basis.mT)  # H
-    momentum.lerp_(rotated, 1 - beta1)
-    ahead = momentum.lerp(rotated, 1 - beta1) if settings["nesterov"] else momentum
+    momentum.lerp_(rotated, fast)
+    ahead = momentum.lerp(rotated, fast) if settings["nesterov"] else momentum
     squares = rotated.square_()
-    rows.lerp_(squares.view(shape).sum((1, 3)), 1 - beta2)
-    columns.lerp_(squares.sum(1), 1 - beta2)
-    for part in refreshed:
+    rows.lerp_(squares.view(shape).sum((1, 3)), slow)
+    columns.lerp_(squares.sum(1), slow)
+    for part, renewed in zip(refreshed, along, strict=True):
         # R and c decay alike, so this is the moment that the new basis would have gathered all along.
-        columns[part] = covariance.along(packed[part], basis[part])
+        _assign(columns[part], renewed, accepted)
 
-    if len(states) > 1:
+    if len(batch) > 1:
         for key, joined in moments.items():
             if refreshed or key != "basis":
-                torch._foreach_copy_([state[key] for state in states], joined.chunk(len(states)))
+                parts = joined.split_with_sizes(counts if key == "rows" else sizes)
+                torch._foreach_copy_([each.moments[key] for each in batch], parts)
 
-    row_roots, column_roots = factor_roots(rows, columns.view(shape[0], shape[1], -1) / (1 - beta2**step))
-    tiny = torch.finfo(rows.dtype).tiny
-    correction = 1 - beta1 ** (step + 1 if settings["nesterov"] else step)
-    scale = torch.mul(row_roots * correction, column_roots, out=squares.view(shape)).view_as(momentum)
-    update = torch.div(ahead, scale.add_(settings["eps"] * correction + tiny), out=scale).clamp_(-LARGEST, LARGEST)
-    return product(update, basis).view(shape)
+    skipped = [each.state["skipped"] for each, count in zip(batch, counts, strict=True) for _ in range(count)]
+    taken = (step - torch.stack(skipped)).view(-1, 1, 1)
+    row_roots, column_roots = factor_roots(rows, columns.view(shape[0], shape[1], -1) / (1 - beta2**taken))
+    correction = (1 - beta1 ** (taken + settings["nesterov"]))[..., None]
+    scale = torch.mul(row_roots * correction, column_roots, out=squares.view(shape))
+    scale = scale.add_(settings["eps"] * correction + torch.finfo(rows.dtype).tiny).view_as(momentum)
+    update = torch.div(ahead, scale, out=scale).clamp_(-LARGEST, LARGEST)  # U
+    update = flattened(update.view(shape), basis) if settings["flatten"] else product(update, basis)
+    return update.split_with_sizes(sizes)
 
 
 def factor_roots(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,56 +99,68 @@ def factor_roots(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     return shares.sqrt_()[:, None, :, None], floored.sqrt_()[:, :, None, :]
 
 
+def flattened(update: Tensor, basis: Tensor) -> Tensor:
+    """Turn `update` (matrices, blocks, outputs, width) back, with each singular value s as s / (s² + DAMPING typical).
+
+    The moments and the basis lag behind the gradient, so a few directions would take much of the step, and limit the
+    learning rate. The typical s² is the mean weighted by s², so that empty directions do not count. The Gram matrix is
+    that of the shorter side: of a whole matrix's outputs, or of each block's inputs. The norm is kept.
+    """
+    count, number, outputs, width = update.shape
+    update, tiny = update.flatten(0, 1), torch.finfo(update.dtype).tiny
+    if is_tall := outputs > width:
+        gram = product(update.mT, update)
+    else:
+        gram = product(update, update.mT).view(count, number, outputs, outputs).sum(1)
+    diagonal = gram.diagonal(dim1=1, dim2=2)
+    energy = diagonal.sum(1, keepdim=True)
+    gram /= energy.clamp_min(tiny)[..., None]
+    # At a trace of 1 the sum of squares is at least 1 / size, unless the update is zero.
+    diagonal.add_(_norms(gram, len(gram)).square_().clamp_min_(1 / gram.shape[1]), alpha=DAMPING)
+    inverse = covariance.inverse(gram)
+    if is_tall:
+        result = product(update, product(inverse, basis))
+    else:
+        result = product(product(inverse[:, None].expand(-1, number, -1, -1).flatten(0, 1), update), basis)
+    result.view(len(gram), -1).mul_(energy.sqrt_() / _norms(result, len(gram)).clamp_min_(tiny**0.5))
+    return result
+
+
+def _norms(values: Tensor, parts: int) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(values.view(parts, -1), dim=1, keepdim=True)
+    return norms
+
+
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     """A matrix on its own is worked on in place."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-def _due(states: Sequence[State], every: int, blocks: int) -> list[slice]:
-    """The blocks to refresh now. Matrices take turns, so that no step is much slower than the others."""
-    step = states[0]["step"]
+def _due(batch: Sequence[Matrices], every: int) -> Iterator[slice]:
+    """The blocks to refresh now. Weights take turns, so that no step is much slower than the others."""
+    step, start = batch[0].state["step"], 0
     if step <= EARLY_REFRESHES or every == 1:
-        return [slice(None)]
-    turns = (index for index, state in enumerate(states) if (step + state["turn"]) % every == 0)
-    return [slice(index * blocks, (index + 1) * blocks) for index in turns]
+        yield slice(None)
+        return
+    for each in batch:
+        if (step + each.state["turn"]) % every == 0:
+            yield slice(start, start + each.gradient.shape[0])
+        start += each.gradient.shape[0]
 
 
-def _refresh(packed: Tensor, basis: Tensor, momentum: Tensor, step: int) -> None:
+def _refresh(packed: Tensor, basis: Tensor, momentum: Tensor, step: int, accepted: Tensor | None) -> Tensor:
+    """Renew the basis, turn the momentum with it, and give diag(Q'RQ). TF32 would drown the small eigenvalues."""
     outputs, width = momentum.shape[1:]
-    whole = covariance.unpacked(packed, width)
-    if step == 1:
-        basis.copy_(first_basis(whole))
-        return
-    renewed = next_basis(whole, basis)
-    if outputs < width:
-        momentum.copy_(product(product(momentum, basis), renewed.mT))
-    else:
-        momentum.copy_(product(momentum, product(basis, renewed.mT)))
-    basis.copy_(renewed)
+    with full_precision(basis.device):
+        whole = covariance.unpacked(packed, width)
+        renewed = first_basis(whole) if step == 1 else next_basis(whole, basis)
+        if step > 1 and outputs < width:
+            _assign(momentum, product(product(momentum, basis), renewed.mT), accepted)
+        elif step > 1:
+            _assign(momentum, product(momentum, product(basis, renewed.mT)), accepted)
+        _assign(basis, renewed, accepted)
+        return covariance.along(packed, basis)
 
 
-def working_dtype(weight: Tensor) -> torch.dtype:
-    """The state and the arithmetic of 16-bit weights stay in float32."""
-    return torch.float64 if weight.dtype == torch.float64 else torch.float32
-
-
-def widened(weight: Tensor) -> Tensor:
-    """The weight itself if it is wide enough to be updated in place, and else a copy to hand to `store`."""
-    return weight.to(working_dtype(weight))
-
-
-def store(weight: Tensor, updated: Tensor, step: int, position: int) -> None:
-    """Write back what `widened` gave.
-
-    bfloat16 keeps 8 bits, so rounding to the nearest would drop every change below about 0.3% of a weight: all of
-    weight decay, and most of fine-tuning. Rounding up or down at random keeps them on average. The draws follow from
-    the step and the weight's position alone, so replicas and resumed runs agree bit for bit.
-    """
-    if updated is weight:
-        return
-    if weight.dtype == torch.bfloat16:
-        # The CPU's generator uses 32 bits of its seed. This multiplier keeps nearby pairs apart within them.
-        draws = torch.Generator(weight.device).manual_seed((step * 2_654_435_761 + position) % 2**32)
-        noise = torch.randint(1 << 16, weight.shape, generator=draws, dtype=torch.int32, device=weight.device)
-        updated.view(torch.int32).add_(noise).bitwise_and_(-(1 << 16))
-    weight.copy_(updated)
+def _assign(home: Tensor, values: Tensor, accepted: Tensor | None) -> None:
+    home.copy_(values if accepted is None else torch.where(accepted, values, home))
