@@ -83,7 +83,7 @@ class Audit(Reportable):
     is_new_content: NDArray[np.bool_]
     """For each image of the stream, whether it is past the threshold and the stream's new content may be why."""
     content_explains_alarm: bool
-    """Whether the alarm rests on content that was not enrolled. It then shows no swap, and rules none out."""
+    """Whether a change of content can be the alarm's whole cause. It then shows no swap, and rules none out."""
     alpha: float
     """The false-alarm rate, of single images and of the stream."""
     threshold: float

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.spatial import KDTree
 
+from seatrial.core.estimate import Estimate
 from seatrial.models.fare import conformal
 from seatrial.models.fare.features import PLANES
 from seatrial.models.fare.pixels import Floats, Pixels
@@ -65,13 +66,16 @@ class Content:
         evidence = conformal.log_evidence(np.sort(self.reference), novelties, seed)
         return conformal.stream_p_value(evidence) <= _LEVEL
 
-    def could_explain(self, reference: Floats, measures: Floats, novelties: Floats, alpha: float, seed: int) -> bool:
-        """Whether a stream's alarm rests on its unfamiliar images. Where they are most, the rest are borderline."""
-        is_familiar = novelties <= self.limit
-        if is_familiar.mean() < 0.5:
+    def could_explain(self, novelties: Floats, above: NDArray[np.bool_], honest_rate: Estimate) -> bool:
+        """Whether a change of content can be the whole cause of an alarm, given which images are past the threshold.
+
+        Any change voids the stream's test, so a swap must show in single familiar images. Where those are the fewer,
+        they are borderline themselves.
+        """
+        familiar = above[novelties <= self.limit]
+        if len(familiar) < len(above) / 2:
             return True
-        evidence = conformal.stream_evidence(reference[self.reference <= self.limit], measures[is_familiar], seed)
-        return conformal.stream_p_value(evidence) > alpha
+        return not conformal.least_swapped_share(int(familiar.sum()), len(familiar), honest_rate)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {f"content.{key}": array for key, array in vars(self).items()}

@@ -199,10 +199,11 @@ class Detector(ReportingEstimator, BaseEstimator):
             with_copies = conformal.stream_evidence(self.reference_, stream, history.seed)
         less, more = (conformal.stream_p_value(each) <= alpha for each in evidence[1:])
 
+        honest_rate = conformal.false_alarm_rate(len(self.calibration_), alpha)
         is_new, is_explained, novelties = np.zeros_like(above), False, history.novelties[is_original]
         if self.content_ and self.content_.has_changed(novelties, history.seed):
             is_explained = conformal.stream_p_value(evidence) <= alpha and self.content_.could_explain(
-                self.reference_, stream[is_original], novelties, alpha, history.seed
+                novelties, above[is_original], honest_rate
             )
             is_familiar = history.novelties <= self.content_.limit
             # Where most familiar images fail as well, the content is not the cause.
@@ -213,7 +214,6 @@ class Detector(ReportingEstimator, BaseEstimator):
             of_the_rest = mean_interval(above[~is_new], score_range=SHARE, clusters=pictures[~is_new])
             rejected_share = for_unscored(of_the_rest, SHARE, float(is_new.mean()))
         swapped = 0 if is_explained else int((above & ~is_new)[is_original].sum())
-        honest_rate = conformal.false_alarm_rate(len(self.calibration_), alpha)
 
         scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
         scores[order] = history.scores[earlier:]

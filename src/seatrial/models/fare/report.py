@@ -122,7 +122,7 @@ def _why_undefined(audit: Audit) -> str | None:
         causes = " or ".join(cause for cause in _LOST if tally[cause])
         return f"{lost:,} of {count(offered, 'image')} {'is' if lost == 1 else 'are'} {causes}"
     if audit.content_explains_alarm:
-        return "the images differ from the enrolled ones, but so does their content, which can be the only cause"
+        return "new content can be why the images differ"
     if offered:
         return None
     return "every image is one that the detector was enrolled on" if tally else "there are no images"
