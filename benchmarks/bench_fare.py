@@ -1,18 +1,22 @@
 """FARE on published samples, a diffusion model from the hub and small decoders, beside one-class baselines.
 
 Needs the `bench` group, and DATA/fare: see docs/methods/fare.md. Figures are percentages of single images rejected at
-1% false alarms unless they say otherwise. Features were explored on the splits of seeds 100 to 107 alone.
+1% false alarms unless they say otherwise. Settings were chosen on the splits of seeds 100 to 109.
 """
 
 import itertools
 import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-from fare_evasions import evasions
-from fare_generators import GANS, decoded, diffusion, published
+from fare_content import content
+from fare_evasions import adapted_attack, evasions, papers_attack
+from fare_generators import GANS, decoded, diffusion, published, stable_diffusion, tiles
+from fare_lpips import lpips
 from harness import cpu_timed, print_table, run_parts
 from PIL import Image
 from scipy.ndimage import gaussian_filter
@@ -22,10 +26,14 @@ from sklearn.svm import OneClassSVM
 
 from seatrial.commands.fare import EnrollOptions, VerifyOptions, enroll, verify
 from seatrial.core.errors import SeatrialWarning
-from seatrial.models.fare import Detector, closed_form, conformal
+from seatrial.core.intervals import share_interval
+from seatrial.models.fare import Detector, closed_form, conformal, network
 
 SWAPS = ("retrained", "narrow", "upsampling", "6-bit", "8-bit", "tuned")
 REAL_SHARE = 99 / 256
+DEVELOPMENT = ("began", "cramer", "dcgan", "progressive", "sndcgan")
+"""The first 50 images of each chose the noise floor and the small network's settings."""
+MOST_LPIPS = 0.05
 
 
 def percent(shares):
@@ -82,7 +90,7 @@ def _on_our_features(detector, model):
 
 
 def baselines(detector, images, sets):
-    """Each baseline's rejected share of each set, on the detector's own split."""
+    """Which images of each set each baseline rejects, on the detector's own split."""
     fitted, held = (with_role(detector, images, role) for role in ("fitted", "calibration"))
     for name, fit in {
         "log spectrum, Mahalanobis": _spectrum_distance,
@@ -92,7 +100,7 @@ def baselines(detector, images, sets):
     }.items():
         score = fit(fitted)
         line = conformal.threshold(np.sort(score(held)), 0.01)
-        yield name, [np.mean(score(each) > line) for each in sets]
+        yield name, [score(each) > line for each in sets]
 
 
 def images_to_alarm(evidence):
@@ -112,52 +120,49 @@ def median_to_alarm(detector, found, rng):
     return np.median(alarms_in_any_order(detector, found, rng))
 
 
-def real(data):
-    """Published DDPM samples are enrolled, 157 to fit and 99 to calibrate; nine GANs are the swaps."""
-    images, gans = published(data, "ddpm"), [published(data, name) for name in GANS]
-    shares, alarms, rng = {}, [], np.random.default_rng(0)
-    for seed in range(5):
-        detector = enrolled(images, seed, REAL_SHARE)
-        found = [measures(detector, each) for each in gans]
-        alarms.append([alarms_in_any_order(detector, each, rng) for each in found])
-        ours = ("closed form", [rejected(detector, each) for each in found])
-        for name, row in (ours, *baselines(detector, images, gans)):
-            shares.setdefault(name, []).append(row)
-    rows = [[name, percent(each), *map(percent, np.transpose(each))] for name, each in shares.items()]
-    print_table(["scorer", "mean", *GANS], [*rows, ["median images to alarm", "", *np.median(alarms, axis=(0, 2))]])
-    print("The closed form's five splits:", *map(percent, shares["closed form"]))
+def _with_interval(hits):
+    """The mean of (splits, GANs, images), and its 95% interval from resampling the splits and each GAN's images."""
+    rng, (splits, _, count) = np.random.default_rng(0), hits.shape
+    draws = [hits[rng.integers(splits, size=splits)][..., rng.integers(count, size=count)].mean() for _ in range(1000)]
+    return "{:.1f} ({:.1f} to {:.1f})".format(100 * hits.mean(), *100 * np.quantile(draws, [0.025, 0.975]))
 
 
-def left_out(data):
-    """The groups' weights and the tightening are chosen on eight GANs and other splits, and tried on the ninth."""
-    images, gans = published(data, "ddpm"), np.concatenate([published(data, name) for name in GANS])
-    weights = [each for each in itertools.product((0, 1), (0, 1), (0, 0.25, 1), (0, 1)) if any(each)]
-    tightenings, default = (0, 3, 9), closed_form.TIGHTENING
-
-    def shares(seed):
-        rows = []
-        for closed_form.TIGHTENING in tightenings:
-            detector = enrolled(images, seed, REAL_SHARE)
-            held, swapped = (
-                detector._scorer.surprises(np.array([*map(detector._scorer.describe, each)]))
-                for each in (with_role(detector, images, "calibration"), gans)
-            )
-            rows += [(swapped @ each > (held @ each).max()).reshape(len(GANS), -1).mean(axis=1) for each in weights]
-        closed_form.TIGHTENING = default
-        return rows
-
-    tuning, reported = (np.mean([*map(shares, seeds)], axis=0) for seeds in (range(100, 105), range(5)))
-    chosen = [np.delete(tuning, gan, axis=1).mean(axis=1).argmax() for gan in range(len(GANS))]
-    settings = list(itertools.product(tightenings, weights))
+def _print_gans(hits):
+    """By scorer, whether each image is rejected, (splits, GANs, 100)."""
+    unused = [name not in DEVELOPMENT for name in GANS]
     rows = [
-        [name, settings[best], percent(reported[best, gan])]
-        for gan, (name, best) in enumerate(zip(GANS, chosen, strict=True))
+        [name, *map(_with_interval, (each, each[..., 50:], each[:, unused])), *map(percent, each.swapaxes(0, 1))]
+        for name, each in zip(hits, map(np.array, hits.values()), strict=True)
     ]
-    print_table(
-        ["left out", "tightening and weights", "rejected"], [*rows, ["mean", "", percent(reported[chosen, range(9)])]]
-    )
-    ablations = [(3, (1, 1, 0.25, 1)), (0, (1, 1, 0.25, 1)), (3, (1, 1, 0, 0)), (3, (0, 0, 0, 1))]
-    print_table(["setting", "rejected"], [[each, percent(reported[settings.index(each)])] for each in ablations])
+    print_table(["scorer", "all images", "unused halves", "unused GANs", *GANS], rows)
+
+
+def _rejections(audits):
+    return [np.array(audit.verdicts) == "rejected" for audit in audits]
+
+
+def real(data):
+    """Published DDPM samples are enrolled, 157 to fit and 99 to calibrate; nine GANs are the swaps. 20 splits."""
+    images, gans = published(data, "ddpm"), [published(data, name) for name in GANS]
+    hits, alarms, rng, excused = defaultdict(list), [], np.random.default_rng(0), 0
+    for seed in range(20):
+        detector = enrolled(images, seed, REAL_SHARE)
+        audits, scorer = [*map(detector.verify, gans)], detector._scorer
+        hits["closed form"].append(_rejections(audits))
+        excused += sum(audit.content_explains_alarm for audit in audits)
+        held, *swapped = (
+            scorer.surprises(np.array([*map(scorer.describe, each)]))
+            for each in (with_role(detector, images, "calibration"), *gans)
+        )
+        weights = [*(closed_form.WEIGHTS | {"floor": 0}).values()]
+        hits["without the floor"].append(np.array(swapped) @ weights > (held @ weights).max())
+        if seed < 5:
+            alarms.append([alarms_in_any_order(detector, audit.history.measures, rng) for audit in audits])
+            for name, row in baselines(detector, images, gans):
+                hits[name].append(np.array(row))
+    _print_gans(hits | {"the floor's gain": np.subtract(hits["closed form"], hits["without the floor"], dtype=int)})
+    print("Median images to alarm:", *np.median(alarms, axis=(0, 2)), f"Put down to content: {excused} of 180 streams.")
+    print("The closed form's splits:", *sorted(map(percent, hits["closed form"])))
 
 
 def hub(data):
@@ -179,7 +184,7 @@ def hub(data):
         alarms.append([median_to_alarm(detector, each, rng) for each in found])
         ours = ("closed form", [rejected(detector, each) for each in found])
         for name, row in (ours, *baselines(detector, own, sets)):
-            shares.setdefault(name, []).append(row)
+            shares.setdefault(name, []).append([*map(np.mean, row)])
     rows = [[name, *map(percent, np.transpose(each))] for name, each in shares.items()]
     print_table(["scorer", "honest", *variants], [*rows, ["median images to alarm", *np.median(alarms, axis=0)]])
 
@@ -196,12 +201,48 @@ def _decoder_row(name, own, sets, **parameters):
 
 
 def networks(data):
-    """The small network on the first split of the published samples, and on the decoders."""
-    detector = enrolled(published(data, "ddpm"), 0, REAL_SHARE, scorer="network-small")
-    print_table(["GANs"], [[percent([detector.predict(published(data, name)) < 0 for name in GANS])]])
+    """The small network on three splits of the published samples, with its parts taken away, and on the decoders."""
+    images, gans = published(data, "ddpm"), [published(data, name) for name in GANS]
+    small, hits = network.PRESETS["network-small"], defaultdict(list)
+    variants = {
+        "network-small": (small, True),
+        "without mining": (small, False),
+        "without made-up traces": (replace(small, trace_weight=0), True),
+        "without whitening too": (replace(network.SMALL_OF_VERSION_1, trace_weight=0), True),
+    }
+    for (name, (preset, mining)), seed in itertools.product(variants.items(), range(3)):
+        with mock.patch.dict(network.PRESETS, {"network-small": preset}):
+            detector = enrolled(images, seed, REAL_SHARE, scorer="network-small", mining=mining)
+        hits[name].append(_rejections(map(detector.verify, gans)))
+    _print_gans(hits)
     own, sets = _decoder_sets()
     rows = [_decoder_row(mining, own, sets, scorer="network-small", mining=mining)[0] for mining in (True, False)]
     print_table(["mining", "honest", *SWAPS, "CPU seconds to enrol"], rows)
+
+
+def large(data):
+    """The decoders at 256 pixels, on all nine photographs: 500 images are enrolled, 200 are honest, and 60 a swap."""
+    own, honest = np.split(decoded("certified", 700, 140, "012345678", 256), [500])
+    sets = [honest, *(decoded(name, 60, 141 + place, "012345678", 256) for place, name in enumerate(SWAPS))]
+    rows = [_decoder_row(scorer, own, sets, scorer=scorer)[0] for scorer in ("closed-form", "network-small")]
+    print_table(["scorer", "honest", *SWAPS, "CPU seconds to enrol"], rows)
+
+
+def latent(data):
+    """Tiles of Stable Diffusion's ft-mse decoder: 400 are enrolled, and 176 come from it or ft-ema. Five splits."""
+    certified, other = map(tiles, stable_diffusion())
+    rows = []
+    for period in (4, 8):
+        found = []
+        for seed in range(5):
+            rng = np.random.default_rng(seed)
+            own, rest = np.split(rng.permutation(len(certified)), [400])
+            detector = enrolled(certified[own], seed, period=period)
+            sets = [measures(detector, each[rest]) for each in (certified, other)]
+            found.append([[rejected(detector, each), median_to_alarm(detector, each, rng)] for each in sets])
+        shares, alarms = np.transpose(found)
+        rows.append([period, *map(percent, shares), *np.median(alarms, axis=1)])
+    print_table(["period", "honest", "ft-ema", "honest: images to alarm", "ft-ema: images to alarm"], rows)
 
 
 def decoders(data):
@@ -213,13 +254,9 @@ def decoders(data):
         rows += [row, ["its median images to alarm", *(median_to_alarm(detector, each, rng) for each in found), ""]]
         if period == 4:
             rows += [[other, *map(percent, row), ""] for other, row in baselines(detector, own, sets)]
+    with mock.patch.dict(closed_form.WEIGHTS, floor=0):
+        rows.append(_decoder_row("closed form without the floor", own, sets)[0])
     print_table(["scorer", "honest", *SWAPS, "CPU seconds to enrol"], rows)
-    detector = enrolled(decoded("certified", 1000, 110, "01"), 0, 0.5)
-    found = measures(detector, decoded("certified", 300, 111, "2"))
-    print(
-        f"The same decoder on a photograph that was not enrolled: {percent(rejected(detector, found))}% rejected,",
-        f"and an alarm after {median_to_alarm(detector, found, rng):g} images.",
-    )
 
 
 def _power_bets_alone(reference, found, seed):
@@ -279,7 +316,7 @@ def evasion(data):
     columns = [f"{case}: {what}" for case in ("GANs", "decoder") for what in ("rejected", "alarm", "levels RMS")]
     print_table(["evasion", *columns], list(rows.values()))
     detector, rows = cases[1][0], []
-    for name, altered in evasions(detector, own, sets[0][:100], attack=False):
+    for name, altered in evasions(detector, own, sets[0][:100]):
         audit = detector.verify(altered)
         rows.append([name, percent(audit.rejected_share.value), Counter(filter(None, audit.reasons)).most_common(2)])
     print_table(["done to honest decoder images", "rejected", "reasons"], rows)
@@ -287,14 +324,40 @@ def evasion(data):
         print("Reasons for the swap:", Counter(filter(None, detector.verify(swapped).reasons)).most_common())
 
 
+def attacks(data):
+    """White-box attacks on 45 GAN images that chose no setting. A result past the limit on LPIPS is thrown away."""
+    ddpm, swapped = published(data, "ddpm"), np.concatenate([published(data, name)[-5:] for name in GANS])
+    rows, rng = [], np.random.default_rng(0)
+    for scorer in ("closed-form", "network-small"):
+        detector, copy = (enrolled(ddpm, seed, REAL_SHARE, scorer=scorer) for seed in (0, 1))
+        for name, results in {
+            "none": [swapped],
+            "the paper's": papers_attack(detector, swapped, rng),
+            "adapted": adapted_attack(detector, swapped, rng),
+            "adapted, on a detector from another split": adapted_attack(copy, swapped, rng),
+        }.items():
+            served, distances = swapped.copy(), []
+            for altered in results:
+                distances.append(lpips(swapped, altered))
+                is_better = "another" in name or detector.score_samples(altered) > detector.score_samples(served)
+                chosen = is_better & (distances[-1] <= MOST_LPIPS)
+                served[chosen] = altered[chosen]
+            found = measures(detector, served)
+            share = share_interval(int((found[:, 0] > detector.threshold_).sum()), len(found))
+            cells = f"{100 * share.value:.0f} ({100 * share.low:.0f} to {100 * share.high:.0f})"
+            distortion = f"{np.median(distances):.4f}", percent(np.greater(distances, MOST_LPIPS))
+            rows.append([scorer, name, cells, median_to_alarm(detector, found, rng), *distortion])
+    print_table(["scorer", "attack", "rejected", "images to alarm", "median LPIPS", "past the limit"], rows)
+
+
 def speed(data):
     """The whole `fare verify` run, figures included, against Pillow's decoding of the folder, on one thread."""
-    tiles, rng, rows = decoded("certified", 2000, 100), np.random.default_rng(0), []
+    parts, rng, rows = decoded("certified", 2000, 100), np.random.default_rng(0), []
 
     def mosaic():
-        return np.vstack([np.hstack(tiles[rng.integers(len(tiles), size=8)]) for _ in range(8)])
+        return np.vstack([np.hstack(parts[rng.integers(len(parts), size=8)]) for _ in range(8)])
 
-    sets = {64: (tiles[:200], tiles[500:1500]), 512: ([mosaic() for _ in range(50)], [mosaic() for _ in range(200)])}
+    sets = {64: (parts[:200], parts[500:1500]), 512: ([mosaic() for _ in range(50)], [mosaic() for _ in range(200)])}
     for (side, (own, served)), suffix in itertools.product(sets.items(), ("png", "jpg", "webp")):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
@@ -320,5 +383,5 @@ def speed(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", SeatrialWarning)
-    parts = (real, left_out, hub, decoders, networks, streams, evasion, speed)
+    parts = (real, hub, latent, decoders, large, networks, content, streams, evasion, attacks, speed)
     run_parts(__doc__, {part.__name__.replace("_", "-"): part for part in parts})

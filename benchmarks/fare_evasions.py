@@ -1,16 +1,30 @@
 """What a dishonest provider could do to its images to pass our own detector."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter, median_filter
 from torch.nn.functional import avg_pool2d, conv2d
 
 from seatrial.models.fare import closed_form
-from seatrial.models.fare.features import FLOOR, LAGS, PLANES, _hartley, feature_groups
+from seatrial.models.fare.features import (
+    CORNER,
+    FLOOR,
+    LAGS,
+    NARROW_FLOOR,
+    PLANES,
+    WIDE_FLOOR,
+    _hartley,
+    detail,
+    feature_groups,
+)
 from seatrial.models.fare.pixels import ALTER, rounded
 
+MOST_LEVELS = 6  # The paper's 0.025 of the range, in whole levels.
 
-def evasions(detector, enrolled, images, attack=True):
+
+def evasions(detector, enrolled, images):
     """Each evasion's name, and the images after it."""
     yield "none", images
     for name, strength in (
@@ -27,9 +41,6 @@ def evasions(detector, enrolled, images, attack=True):
     yield "shift by one pixel", np.pad(images[:, 1:, 1:], ((0, 0), (0, 1), (0, 1), (0, 0)), mode="edge")
     bare = np.concatenate([part - _pattern(part) for part in np.split(images, len(images) // 10)])  # Ten to a GAN.
     yield "enrolled 4 x 4 pattern", rounded(bare + _pattern(enrolled))
-    if attack:
-        for levels in (1, 6):
-            yield f"gradient, {levels} levels at most", _descend(detector._scorer, images, levels)
 
 
 def _pattern(images):
@@ -68,37 +79,74 @@ def _features(scorer, images):
         torch.stack([(variance**power).mean((2, 3)).log() for power in (1, -0.5, -1)], 2),
         torch.stack([each.mean((2, 3)) for each in lags], 2),
     ]
-    return torch.cat(
-        [torch.cat(parts, 2).reshape(count, -1), (normal[:, [0, 0, 1]] * normal[:, [1, 2, 2]]).mean((2, 3))], 1
-    )
+    corner = _single(CORNER).expand(3, 1, 5, 5)
+    wide = conv2d(planes - 128, corner, groups=3)
+    narrow = conv2d(wide, corner, groups=3) * 70**2 / 12870
+    floor = ((narrow**2).mean((2, 3)) + NARROW_FLOOR).log() - (wide**2 + WIDE_FLOOR).log().mean((2, 3))
+    between = (normal[:, [0, 0, 1]] * normal[:, [1, 2, 2]]).mean((2, 3))
+    return torch.cat([torch.cat(parts, 2).reshape(count, -1), between, floor], 1)
 
 
-def _scores(scorer, images):
+def _closed_form(scorer, images):
     features, total = _features(scorer, images), 0
-    for name, places in feature_groups(scorer.period).items():
-        region = scorer.regions[name]
-        white = (features[:, places] - _single(region.mean)) @ _single(region.whitening)
+    for name, region in scorer.regions.items():
+        white = (features[:, feature_groups(scorer.period)[name]] - _single(region.mean)) @ _single(region.whitening)
         distance = (white**2).sum(1) + closed_form.TIGHTENING * ((white @ _single(region.directions).T) ** 2).sum(1)
         surprise = ((distance + 1e-6).log() - region.level[0]) / region.level[1] + 1
         total = total + closed_form.WEIGHTS[name] * surprise.relu() ** 2
-    return total
+    return total, detail(features)
 
 
-def _descend(scorer, images, levels, steps=100):
-    """Projected descent on the score with the detector in hand. It keeps each image's best 8-bit version."""
-    start = _single(images)
-    true = scorer.measures(np.array([*map(scorer.describe, images)]))[:, 0]
-    np.testing.assert_allclose(_scores(scorer, start), true, rtol=0.01, atol=0.01)
-    move, best, lowest = torch.zeros_like(start, requires_grad=True), start.clone(), _single(true)
+def _network(scorer, images):
+    module, whole = scorer.module, images.permute(0, 3, 1, 2) / 255
+    size, stride = module.preset.patch, module.preset.stride
+    patches = whole.unfold(2, size, stride).unfold(3, size, stride).permute(0, 2, 3, 1, 4, 5)
+    logits = module(patches.flatten(0, 2)).reshape(len(images), -1)
+    power = module.residuals(whole)[:, :, 2:-2, 2:-2].square().mean((1, 2, 3))
+    return logits.topk(min(10, logits.shape[1])).values.mean(1), power.log()
+
+
+def _measures(detector, images):
+    """The detector's score and detail as a function with gradients, checked against its own on `images`."""
+    measure = partial(_closed_form if detector.scorer == "closed-form" else _network, detector._scorer)
+    true = detector._scorer.measures(np.array([*map(detector._scorer.describe, images)]))
+    np.testing.assert_allclose(torch.stack(measure(_single(images)), 1), true, rtol=0.01, atol=0.01)
+    return measure
+
+
+def papers_attack(detector, images, rng):
+    """Five restarts from uniform noise over the whole budget, each of 50 signed steps of 0.001."""
+    measure, start = _measures(detector, images), _single(images)
+    for _ in range(5):
+        move = _single(rng.uniform(-MOST_LEVELS, MOST_LEVELS, images.shape))
+        for _ in range(50):
+            move.requires_grad_()
+            (slope,) = torch.autograd.grad(measure((start + move).clamp(0, 255))[0].sum(), move)
+            move = (move.detach() - 0.255 * slope.sign()).clamp(-MOST_LEVELS, MOST_LEVELS)
+        yield rounded((start + move).numpy())
+
+
+def adapted_attack(detector, images, rng, steps=150):
+    """Adam from the images themselves, through the rounding, until each has an honest image's score and detail.
+
+    Matching both, in distribution, also silences the stream's test.
+    """
+    measure, start = _measures(detector, images), _single(images)
+    score_goal, detail_goal = _single(rng.choice(detector.reference_, len(images))).T
+    score_spread, detail_spread = detector.reference_.std(axis=0)
+    move, best, lowest = torch.zeros_like(start, requires_grad=True), start.clone(), torch.full((len(images),), np.inf)
     optimizer = torch.optim.Adam([move], 0.1)
     for _ in range(steps):
         moved = (start + move).clamp(0, 255)
         whole = moved + (moved.round() - moved).detach()
-        found = _scores(scorer, whole)
-        better = found.detach() < lowest
-        best[better], lowest[better] = whole.detach()[better], found.detach()[better]
+        scores, details = measure(whole)
+        misses = ((scores - score_goal).relu() / score_spread).log1p() + (
+            (details - detail_goal) / detail_spread
+        ) ** 2 / 4
+        better = misses.detach() < lowest
+        best[better], lowest[better] = whole.detach()[better], misses.detach()[better]
         optimizer.zero_grad()
-        found.log1p().sum().backward()
+        misses.sum().backward()
         optimizer.step()
-        move.data.clamp_(-levels, levels)
-    return rounded(best.numpy())
+        move.data.clamp_(-MOST_LEVELS, MOST_LEVELS)
+    yield rounded(best.numpy())

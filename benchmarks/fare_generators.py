@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import nn
 
 CACHE = Path(tempfile.gettempdir()) / "seatrial-bench-fare"
 GANS = ("began", "cramer", "dcgan", "dfm", "dragan", "minibatch_dis", "progressive", "sndcgan", "wgan_gp")
 HUB_MODEL = "google/ddpm-cifar10-32"
+HUB_DECODERS = "stabilityai/sd-vae-ft-mse", "stabilityai/sd-vae-ft-ema"
 
 
 def cached(make):
@@ -70,18 +71,47 @@ def _bytes(batch):
 
 
 @functools.cache
-def _photographs():
-    """The three that scikit-learn and Matplotlib ship, halved, which also wipes out their JPEG grid."""
+def _originals():
+    """The photographs that scikit-learn, Matplotlib and scikit-image ship. The first three train the small decoders."""
     from matplotlib.cbook import get_sample_data
+    from skimage import data
     from sklearn.datasets import load_sample_images
 
-    pictures = [*map(Image.fromarray, load_sample_images().images), Image.open(get_sample_data("grace_hopper.jpg"))]
-    return [torch.tensor(np.array(picture.reduce(2))).permute(2, 0, 1) / 255 for picture in pictures]
+    later = data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.immunohistochemistry()
+    hopper = np.asarray(Image.open(get_sample_data("grace_hopper.jpg")))
+    return [*map(Image.fromarray, (*load_sample_images().images, hopper, *later, data.stereo_motorcycle()[0]))]
+
+
+def _tensor(picture):
+    return torch.tensor(np.array(picture)).permute(2, 0, 1) / 255
+
+
+@functools.cache
+def _photographs():
+    """Halved, which also wipes out their JPEG grid."""
+    return [_tensor(picture.reduce(2)) for picture in _originals()]
+
+
+@cached
+@torch.no_grad()
+def stable_diffusion():
+    """(2, 9, 256, 256, 3): each photograph through Stable Diffusion's two tuned decoders, which share an encoder."""
+    from diffusers import AutoencoderKL
+
+    models = [AutoencoderKL.from_pretrained(name).to(memory_format=torch.channels_last) for name in HUB_DECODERS]
+    pictures = (2 * _tensor(ImageOps.fit(picture, (256, 256)))[None] - 1 for picture in _originals())
+    latents = [models[0].encode(picture).latent_dist.mode() for picture in pictures]
+    return np.array([[_bytes(model.decode(each).sample / 2 + 0.5)[0] for each in latents] for model in models])
+
+
+def tiles(images, side=32):
+    count, height, width, _ = images.shape
+    return images.reshape(count, height // side, side, width // side, side, 3).swapaxes(2, 3).reshape(-1, side, side, 3)
 
 
 def _crops(count, size, rng, pictures=(0, 1, 2)):
-    crops = []
-    for picture in (_photographs()[place] for place in rng.choice(pictures, count)):
+    crops, photographs = [], _photographs() if size <= 64 else [*map(_tensor, _originals())]
+    for picture in (photographs[place] for place in rng.choice(pictures, count)):
         top, left = (rng.integers(side - size) for side in picture.shape[1:])
         crops.append(picture[:, top : top + size, left : left + size])
     return torch.stack(crops)
@@ -119,8 +149,8 @@ def decoder(variant):
 
 
 @cached
-def decoded(variant, count, seed, pictures="012"):
-    """Images of 64 pixels from a decoder, of the photographs whose numbers are in `pictures`."""
-    model, crops = decoder(variant), _crops(count, 64, np.random.default_rng(seed), [*map(int, pictures)])
+def decoded(variant, count, seed, pictures="012", side=64):
+    """Images from a decoder, of the photographs whose numbers are in `pictures`."""
+    model, crops = decoder(variant), _crops(count, side, np.random.default_rng(seed), [*map(int, pictures)])
     with torch.no_grad():
         return _bytes(torch.cat([model(nn.functional.avg_pool2d(part, 4) - 0.5) + 0.5 for part in crops.split(50)]))
