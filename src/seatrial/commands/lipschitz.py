@@ -69,8 +69,8 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
     """Tighten the bound toward that of the full semidefinite program."""
     evaluations: int | None = Field(default=None, ge=1)
     """The most steps of refinement, each worth about four sweeps (default: 600, or fewer for a large network)."""
-    device: str | None = None
-    """Search for the upper bound of a chain of dense layers on this device, such as cuda (default: the CPU)."""
+    device: str = "cpu"
+    """Search for the upper bound of a chain of dense layers on this device, such as cuda. Any but cpu needs torch."""
     verify: Path | None = None
     """Check this saved certificate against the network, in place of the search. It brings the architecture that
     was stated when it was made, unless you state one."""
@@ -109,7 +109,7 @@ class LipschitzOptions(TableOptions, SavedModelOptions):
             raise ValueError("--evaluations is the budget of refinement. Leave it out, or leave out --no-refine.")
         if self.verify_radii and (self.evaluations or self.local is not None):
             raise ValueError("--verify-radii only checks the proofs. Leave out --evaluations and --local.")
-        if self.device and (self.verify or self.verify_radii):
+        if self.device != "cpu" and (self.verify or self.verify_radii):
             raise ValueError("A saved proof is checked on the CPU. Leave out --device.")
         if self.verify and not self.verify_radii and (self.data or self.evaluations):
             raise ValueError("--verify only checks the certificate. Leave out --data and --evaluations.")
