@@ -160,6 +160,91 @@ def test_nothing_to_measure_is_a_loss_of_zero_that_can_be_differentiated(device,
     assert not x.grad.any()
 
 
+def test_torch_func_finds_the_derivatives_of_autograd(device):
+    x, y, weights = clouds((2, 4, 2), (2, 3, 2), (2,), device=device)
+    given = x, y, weights.abs()
+
+    def loss(x, y, weights):
+        return sum(chamfer_loss(x, y, [4, 2], None, x, y, weights))
+
+    wanted = torch.autograd.functional.jacobian(loss, given)
+    for transform in (torch.func.grad, torch.func.jacfwd):
+        torch.testing.assert_close(transform(loss, (0, 1, 2))(*given), wanted)
+
+
+def test_vmap_gives_each_sample_s_gradient_from_one_search(device, capfd):
+    xs, y = clouds((2, 3, 5, 2), (2, 4, 2), device=device)
+    lengths = torch.tensor([[5, 1, 3], [2, 5, 4]])
+    gradient = torch.func.grad(lambda x, lengths: chamfer_loss(x, y, lengths)[0])
+    wanted = torch.stack([gradient(xs[:, each], lengths[:, each]) for each in range(3)])
+    torch.testing.assert_close(torch.vmap(gradient, 1)(xs, lengths), wanted)
+    assert "batching rule" not in capfd.readouterr().err
+    with pytest.raises(InputError, match=r"x_lengths\[1\] is 6"):
+        torch.vmap(gradient, 1)(xs, lengths + torch.tensor([[0], [1]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integer_coordinates_keep_their_digits(device, dtype):
+    millimetres = torch.tensor([[[500_000_001, 400_000_000, 3]]], dtype=dtype, device=device)
+    moved = millimetres + millimetres.new_tensor([3, 4, 0])
+    assert (chamfer_loss(millimetres, moved)[0].item(), hausdorff(millimetres, moved).item()) == (50, 5)
+    assert f_score(millimetres, moved, 1).f_score.item() == 0
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_a_distance_that_float32_holds_is_found_though_its_square_is_out_of_range(device, scale):
+    x = torch.tensor([[[3 * scale, 4 * scale]]], device=device, requires_grad=True)
+    for found in (hausdorff(x, 0 * x), chamfer_loss(x, 0 * x, root=True, single_directional=True)[0]):
+        assert found.item() == pytest.approx(5 * scale, abs=0, rel=1e-6)
+        assert torch.autograd.grad(found, x)[0].flatten().tolist() == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+def test_lengths_may_have_any_integer_type(dtype):
+    x, y = clouds((1, 300, 3), (1, 9, 3))
+    torch.testing.assert_close(chamfer_loss(x, y, np.array([200], dtype)), chamfer_loss(x[:, :200], y))
+
+
+def test_weights_in_a_list_are_not_rounded_to_float32():
+    x, y = clouds((1, 4, 3), (1, 4, 3))
+    assert chamfer_loss(x, y, weights=[0.1], batch_reduction="sum")[0].item() == pytest.approx(
+        0.1 * chamfer_loss(x, y)[0].item(), rel=1e-14
+    )
+
+
+def test_f_score_asks_for_one_threshold():
+    with pytest.raises(InputError, match="one number"):
+        f_score(*clouds((1, 4, 3), (1, 4, 3)), [0.1, 0.2])
+
+
+@pytest.mark.slow
+def test_compiled_torch_func_finds_the_derivative_too(device):
+    x, y, step = clouds((2, 4, 3), (2, 5, 3), (2, 4, 3), device=device)
+
+    def slope(x):
+        return torch.func.jvp(lambda x: chamfer_loss(x, y)[0], (x,), (step,))[1]
+
+    torch.testing.assert_close(torch.compile(slope, fullgraph=True, backend="aot_eager")(x), slope(x))
+
+
+@pytest.mark.slow
+def test_steps_that_wait_for_the_device_stay_out_of_cuda_graphs():
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    called = set()
+
+    def recorded(graph, _):
+        called.update(node.target for node in graph.graph.nodes if str(node.target).startswith("seatrial."))
+        return make_boxed_func(graph)
+
+    x, y = clouds((2, 4, 3), (2, 5, 3))
+    compiled = torch.compile(chamfer_loss, fullgraph=True, backend=aot_autograd(fw_compiler=recorded))
+    compiled(x.requires_grad_(), y, torch.tensor([4, 2]))[0].backward()
+    assert len(called) == 4
+    assert [str(op) for op in called if torch.Tag.cudagraph_unsafe not in op.tags] == ["seatrial.take_rows.default"]
+
+
 def test_weights_of_zero_give_zero():
     assert chamfer_loss(*clouds((2, 3, 3), (2, 3, 3)), weights=torch.zeros(2))[0].item() == 0
 
@@ -223,6 +308,10 @@ def test_predicting_nothing_is_the_worst_score():
         ({"weights": [1.0, -1.0]}, r"weights\[1\]"),
         ({"weights": [torch.nan, 1.0]}, r"weights\[0\]"),
         ({"x_normals": torch.zeros(2, 5, 3)}, "a normal for each point"),
+        ({"x_normals": np.zeros((2, 4, 3))}, r"as_tensor\(x_normals\)"),
+        ({"x_normals": torch.zeros(2, 4, 3, device="meta")}, "one device"),
+        ({"x": [torch.zeros(3, 3), torch.zeros(4, 3)]}, "pad_sequence"),
+        ({"x": torch.zeros(2, 4, 3, dtype=torch.complex64)}, "real numbers"),
         ({"norm": 3}, "from 1 to 2"),
         ({"kernel": "cuda"}, "triton"),
         ({"point_reduction": None}, "batch_reduction=None too"),

@@ -74,22 +74,54 @@ def as_clouds(
         )
     if x.device != y.device:
         raise InputError(f"x is on {x.device}, and y on {y.device}.\nMove both to one device.")
-    # Sums of squares overflow float16 from a distance of 256, and bfloat16 has three digits.
-    dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
+    dtype = torch.promote_types(_working_type(x), _working_type(y))
     return _padded("x", *first, dtype), _padded("y", *second, dtype)
+
+
+def _working_type(points: Tensor) -> torch.dtype:
+    """Sums of squares overflow float16 from a distance of 256, and float32 rounds integers from 2^24."""
+    is_wide = points.element_size() > (4 if points.is_floating_point() else 2)
+    return _widest_type(points) if is_wide else torch.float32
+
+
+def _widest_type(values: Tensor) -> torch.dtype:
+    return torch.float32 if values.device.type == "mps" else torch.float64
+
+
+def lengths_of(gaps: Tensor, p: float) -> Tensor:
+    """The lp lengths along the last axis. In float32, the squares of 1e19 would overflow and those of 1e-23 vanish."""
+    lengths: Tensor = torch.linalg.vector_norm(gaps.to(_widest_type(gaps)), p, dim=-1)
+    return lengths.to(gaps.dtype)
 
 
 def _unpacked(name: str, points: Any, lengths: Any, normals: Tensor | None) -> tuple[Tensor, Any, Tensor | None]:
     if hasattr(points, "points_padded"):  # pytorch3d's Pointclouds
         return points.points_padded(), points.num_points_per_cloud(), points.normals_padded()
-    if not isinstance(points, Tensor):
-        raise InputError(f"{name} is a {type(points).__name__}.\nGive a tensor, as from torch.as_tensor({name}).")
+    if isinstance(points, list | tuple) or getattr(points, "is_nested", False):
+        raise InputError(
+            f"{name} is a list or a nested tensor.\nGive one padded tensor, as from "
+            f"torch.nn.utils.rnn.pad_sequence(clouds, batch_first=True), and each cloud's size in {name}_lengths."
+        )
+    _require_real_tensor(name, points)
+    if normals is not None:
+        _require_real_tensor(f"{name}_normals", normals)
+        if normals.device != points.device:
+            raise InputError(
+                f"{name}_normals is on {normals.device}, and {name} on {points.device}.\nMove both to one device."
+            )
     if points.ndim != 3:
         raise InputError(
             f"{name} has the shape {tuple(points.shape)}.\n"
             f"Give (clouds, points, columns); {name}[None] is a batch of one."
         )
     return points, lengths, normals
+
+
+def _require_real_tensor(name: str, values: Any) -> None:
+    if not isinstance(values, Tensor):
+        raise InputError(f"{name} is a {type(values).__name__}.\nGive a tensor, as from torch.as_tensor({name}).")
+    if values.is_complex():
+        raise InputError(f"{name} holds {values.dtype}.\nGive real numbers, as from torch.view_as_real({name}).")
 
 
 def _padded(name: str, points: Tensor, lengths: Any, normals: Tensor | None, dtype: torch.dtype) -> Clouds:
@@ -102,10 +134,10 @@ def _padded(name: str, points: Tensor, lengths: Any, normals: Tensor | None, dty
     if lengths is None:
         counts = torch.full((batch,), size, device=points.device)
     else:
-        counts = per_cloud(lengths, f"{name}_lengths", batch, size)
+        counts = torch.as_tensor(lengths)
         if counts.is_floating_point() or counts.dtype == torch.bool:
             raise InputError(f"{name}_lengths holds {counts.dtype}.\nGive whole numbers of points.")
-        counts = counts.to(points.device, torch.int64)
+        counts = per_cloud(counts.long(), f"{name}_lengths", points, size)
     is_real = torch.arange(size, device=points.device) < counts[:, None]
 
     def cleared(values: Tensor) -> Tensor:
@@ -115,12 +147,12 @@ def _padded(name: str, points: Tensor, lengths: Any, normals: Tensor | None, dty
     return Clouds(cleared(points), None if normals is None else cleared(normals), counts, is_real)
 
 
-def per_cloud(values: Any, name: str, batch: int, most: int | None = None) -> Tensor:
-    """One number for each cloud, from 0 to `most`. It is checked where it lies, so one on the CPU costs no wait."""
-    values = torch.as_tensor(values)
+def per_cloud(values: Tensor, name: str, points: Tensor, most: int | None = None) -> Tensor:
+    """One number for each cloud, from 0 to `most`, beside `points`. Those from the CPU cost no wait for a GPU."""
+    batch = points.shape[0]
     if values.shape != (batch,):
         raise InputError(f"{name} has the shape {tuple(values.shape)}.\nGive one number for each of {batch} clouds.")
-    return within(values, most, name)
+    return within(values, most, name).to(points.device, non_blocking=points.is_cuda)
 
 
 def require_search(norm: float, kernel: str | None) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seatrial.core.errors import InputError
-from seatrial.data.chamfer.clouds import Matching, as_clouds, per_cloud, require_search
+from seatrial.data.chamfer.clouds import Matching, as_clouds, lengths_of, per_cloud, require_search
 from seatrial.engines.neighbours.backend import Kernel
 
 Loss = Tensor | tuple[Tensor, Tensor]
@@ -68,7 +68,7 @@ def chamfer_loss(
     factors = torch.where(first.is_finite & second.is_finite, 1.0, torch.nan).to(first.points.dtype)
     total: Any = max(len(factors), 1)
     if weights is not None:
-        weights = per_cloud(weights, "weights", len(factors)).to(factors)
+        weights = per_cloud(torch.as_tensor(weights, dtype=factors.dtype), "weights", first.points)
         factors, total = factors * weights, weights.sum().where(weights.sum() > 0, 1.0)
 
     pairs = [(first, second)] if single_directional else [(first, second), (second, first)]
@@ -97,7 +97,7 @@ def chamfer_loss(
 
 def _distance_terms(gaps: Tensor, p: float, root: bool) -> Tensor:
     if root:
-        return torch.linalg.vector_norm(gaps, p, dim=2)
+        return lengths_of(gaps, p)
     return (gaps.square() if p == 2 else gaps.abs() if p == 1 else gaps.abs() ** p).sum(2)
 
 

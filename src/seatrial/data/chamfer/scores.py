@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seatrial.core.errors import InputError
-from seatrial.data.chamfer.clouds import Clouds, Matching, as_clouds, require_search
+from seatrial.data.chamfer.clouds import Clouds, Matching, as_clouds, lengths_of, require_search
 from seatrial.engines.neighbours.backend import Kernel
 
 
@@ -40,6 +40,8 @@ def f_score(
     >>> [round(each.item(), 3) for each in f_score(predicted, true, 0.5)]
     [0.667, 0.5, 1.0]
     """
+    if isinstance(threshold, list | tuple) or getattr(threshold, "ndim", 0):
+        raise InputError("threshold must be one number.\nCall f_score once for each threshold.")
     if not threshold > 0:
         raise InputError(f"threshold must be above 0, found {threshold}.")
     require_search(norm, kernel)
@@ -83,4 +85,4 @@ def hausdorff(
 def _distances(source: Clouds, target: Clouds, p: float, kernel: Kernel | None) -> Tensor:
     """(N, P1): 0 for padding, and infinite where the other cloud is empty."""
     matching = Matching.of(source, target, p, kernel)
-    return torch.linalg.vector_norm(matching.gaps(), p, dim=2).where(matching.is_matched == source.is_real, torch.inf)
+    return lengths_of(matching.gaps(), p).where(matching.is_matched == source.is_real, torch.inf)
