@@ -219,3 +219,10 @@ chamfer(x, x + 1, device="cpu").report(), align(x, x + 1), FairCenters(2, effort
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (5, 1)])
+def test_reversed_views_reach_the_device(device, rng, shape):
+    points, reference = rng.normal(size=shape), rng.normal(size=(4, shape[1]))
+    found = chamfer(points[::-1, ::-1], reference[:, ::-1], point_per="row", device=device, kernel="torch")
+    assert float(found) == pytest.approx(cdist(points, reference).min(1).sum())

@@ -111,6 +111,18 @@ def test_a_library_that_errs_in_the_ninth_digit_certifies_nothing(name, monkeypa
     assert found.bound == certify(network, refine=False).bound
 
 
+def test_refinement_runs_in_inference_mode(name):
+    network = network_of((4, 280, 9, 2))
+    with torch.inference_mode():
+        found = certify(network, evaluations=5, device=name)
+    assert found.bound == certify(network, evaluations=5, device=name).bound
+
+
+@pytest.mark.parametrize("weight", [[[2.0]], [[1.2, 1.6]], [[1.2], [1.6]]])
+def test_reversed_views_of_weights_are_certified(name, weight):
+    assert certify([np.array(weight)[::-1, ::-1]], device=name).bound == pytest.approx(2)
+
+
 def test_a_convolutional_network_says_that_it_ran_on_the_cpu(name):
     network = as_network(nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU()), input_shape=(1, 40, 40))
     with pytest.warns(SeatrialWarning, match="ran on the CPU"):

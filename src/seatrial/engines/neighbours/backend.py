@@ -34,7 +34,8 @@ class Backend:
             return values.detach().to(home)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Nothing writes to it.
-            return torch.from_numpy(values if values.flags.c_contiguous else values.copy()).to(home)
+            # torch refuses a reversed axis, which counts as contiguous if its length is 1.
+            return torch.from_numpy(values.ravel().reshape(values.shape)).to(home)
 
 
 def choose_backend(device: "torch.device | str | None", kernel: Kernel | None, *inputs: Any) -> Backend | None:

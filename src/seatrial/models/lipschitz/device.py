@@ -11,9 +11,11 @@ from seatrial.models.lipschitz.refine import Objective
 from seatrial.models.lipschitz.sweep import Chain
 
 
+@torch.inference_mode(False)  # Or refinement could not differentiate through the result.
 def _sent(values: FloatArray, device: torch.device) -> Tensor:
     """Widened on arrival, so that float32 weights cross at half the cost."""
-    return torch.tensor(np.ascontiguousarray(values), device=device).double()
+    # torch refuses a reversed axis, which `ascontiguousarray` keeps if its length is 1.
+    return torch.tensor(values.ravel().reshape(values.shape), device=device).double()
 
 
 class DeviceMatrix:
@@ -73,6 +75,7 @@ class DeviceGram:
 class DeviceObjective(Objective):
     """The gradient comes from autograd, and Python waits for the device only after the last layer."""
 
+    @torch.inference_mode(False)
     def __init__(self, chain: Chain):
         super().__init__(chain)
         first, *self._weights = _weights(chain)

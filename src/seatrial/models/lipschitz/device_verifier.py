@@ -8,7 +8,6 @@ ordinary products.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 _LARGEST_SHIFT = 1000
@@ -30,7 +29,7 @@ def factors_on(
     scales = [torch.tensor(each, device=device) for each in roots]
     factor, on_diagonal, beside = None, [], [scales[0].new_zeros(())]
     for k, (weight, shift, (low, high)) in enumerate(zip(weights, shifts, slopes, strict=True)):
-        block = torch.tensor(np.ascontiguousarray(weight), device=device).double()
+        block = torch.tensor(weight.ravel().reshape(weight.shape), device=device).double()
         while shift:
             part = max(-_LARGEST_SHIFT, min(_LARGEST_SHIFT, shift))
             block, shift = block * 2.0**part, shift - part
