@@ -19,9 +19,9 @@ _TEMPLATE = (
 )
 
 
-def smollm2(dtype: str = "bfloat16", batch_size: int = 64) -> LocalModel:
+def smollm2(dtype: str = "bfloat16", batch_size: int = 64, name: str = SMOLLM2) -> LocalModel:
     """Without the template's default system prompt, which would more than double a short request."""
-    model = LocalModel.load(SMOLLM2, dtype=dtype, batch_size=batch_size)
+    model = LocalModel.load(name, dtype=dtype, batch_size=batch_size)
     model.tokenizer.chat_template = _TEMPLATE
     return model
 
