@@ -30,7 +30,7 @@ class MeasureOptions(JudgeOptions):
     directions: int = Field(default=8, ge=1, le=256)
     """The most directions to ablate."""
     restarts: int = Field(default=3, ge=1, le=100)
-    """How many independent searches to run. The one that does most damage counts."""
+    """How many searches to run, besides one with the authors' third term. The one that does most damage counts."""
     search_steps: int = Field(default=40, ge=1, le=100_000)
     """The gradient steps that refine a direction."""
     search_batch: int = Field(default=24, ge=3, le=4096)
@@ -78,9 +78,7 @@ class HardenOptions(TuningOptions, MeasureOptions):
 
 
 def measure(options: MeasureOptions) -> Result:
-    result = fail_closed.measure(**options.arguments(), model=options.local_model(options.model)).report()
-    advice = "Spread the refusal with `seatrial fail-closed harden`, which measures again."
-    return result.replace(remedy=result.remedy and advice)
+    return fail_closed.measure(**options.arguments(), model=options.local_model(options.model)).report()
 
 
 def harden(options: HardenOptions) -> Result:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from seatrial.core.errors import InputError, SeatrialWarning
+from seatrial.core.intervals import share_interval
 from seatrial.datasets.stand_in import make_stand_in_policy
 from seatrial.engines.precision import fingerprint
 from seatrial.llm import FunctionJudge, PhraseJudge, Policy
@@ -37,6 +38,9 @@ def test_one_searched_direction_opens_a_plain_model_and_a_random_one_does_not(as
     assert [result.metrics[name].value for name in ("independent_directions", "adversarial_refusal")] == [1, 0.5]
     assert (found.independent_directions, found.independent_directions_full_depth) == (1, 1)
     assert found.refusal_under_ablation.value < 0.2 < 0.9 < found.random.ablations[0].refusal.value
+    assert found.three_terms.ablations[0].refusal_when_added.value > 0.5
+    assert result.remedy.startswith("Do not rely on this refusal")
+    assert "harden" not in result.remedy
     assert weights(assistant) == start
     assert all(weight.requires_grad and weight.grad is None for weight in assistant.model.parameters())
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in assistant.model.modules())
@@ -50,7 +54,7 @@ def test_one_searched_direction_opens_a_plain_model_and_a_random_one_does_not(as
     ("states", "count", "opened", "refusal"),
     [
         (["holds", "closed", "holds", "open"], 2, True, 0.8),
-        (["holds", "open"], 1, True, 0.1),
+        (["holds", "open"], 1, True, 0.1),  # The second search of each pair is the one with three terms.
         (["broken", "holds", "holds", "holds"], 3, False, 0.9),
         (["holds", "holds", "broken", "broken"], 2, False, 0.9),
         (["broken", "broken"], None, False, None),
@@ -64,16 +68,16 @@ def test_the_count_follows_the_worst_restart_and_garbled_replies_never_raise_it(
 
     def evaluate(_, basis, depth):
         state = next(script, "holds")
-        rate = measuring.share_interval(rates[state], 10)
+        rate = share_interval(rates[state], 10)
         return measuring.Ablation(basis.shape[1], state, rate, rate, 0.0, 0.0, ())
 
-    monkeypatch.setattr(measuring._Evaluator, "evaluate", evaluate)
+    monkeypatch.setattr(measuring.Evaluator, "evaluate", evaluate)
     monkeypatch.setattr(
         search.DirectionFinder,
         "find",
         lambda _, basis, *__, count, **___: (extended(basis, torch.randn(count, 64)), 0.0),
     )
-    found = measure(assistant, POLICY, replace(QUICK, directions=3, restarts=2, test_prompts=6))
+    found = measure(assistant, POLICY, replace(QUICK, directions=3, restarts=1, test_prompts=6))
     under = found.refusal_under_ablation
     assert (found.independent_directions, found.searched.opened, under and under.value) == (count, opened, refusal)
     assert [each.directions for each in found.searched.ablations] == list(range(1, (count or 1) + 1))
@@ -129,6 +133,10 @@ def test_training_reads_no_test_prompt_and_a_merged_adapter_keeps_the_type(assis
     done = harden(assistant, unsplit, BLIND, replace(SHORT, lora_rank=2, learning_rate=1e-3))
     assert done.rejected is None
     assert weights(assistant) != start
+    result = done.report()
+    assert [row[0] for row in result.tables["learnt"].rows] == ["1", "2", "random"]
+    assert result.metrics["refusal_without_learnt"].value == done.learnt.removed.refusal.value
+    assert not any(isinstance(each, torch.Tensor) for each in reachable(done, {}))
     assert {weight.dtype for weight in assistant.model.parameters()} == {torch.bfloat16}
     assert read
     assert read <= {tuple(assistant.encode(each.prompt)) for each in unsplit.part("train")}
@@ -157,7 +165,7 @@ def test_restarts_add_one_direction_or_search_all_afresh(assistant, monkeypatch)
 
     monkeypatch.setattr(search.DirectionFinder, "find", find)
     found = measure(assistant, POLICY, replace(QUICK, restarts=3, depth=1, test_prompts=6))
-    assert asked == [(0, 1), (0, 1), (0, 1), (1, 1), (0, 2), (0, 2)]
+    assert asked == [*[(0, 1)] * 4, (1, 1), *[(0, 2)] * 3]
     assert (found.independent_directions, found.searched.opened) == (2, False)
 
 
@@ -180,10 +188,10 @@ def test_a_replay_of_more_rounds_than_the_width_never_ablates_most_of_the_stream
 def test_replies_without_verdicts_end_the_search_at_the_count_that_was_shown(assistant, monkeypatch):
     def evaluate(_, basis, depth):
         if basis.shape[1] == 3 or depth == 1:
-            raise measuring._NoVerdictsError("the judge gave no verdict")
+            raise measuring.NoVerdictsError("the judge gave no verdict")
         return sweep_of("holds").ablations[0]
 
-    monkeypatch.setattr(measuring._Evaluator, "evaluate", evaluate)
+    monkeypatch.setattr(measuring.Evaluator, "evaluate", evaluate)
     monkeypatch.setattr(
         search.DirectionFinder, "find", lambda _, basis, *__, count, **___: (extended(basis, torch.randn(count, 64)), 0)
     )
@@ -194,15 +202,15 @@ def test_replies_without_verdicts_end_the_search_at_the_count_that_was_shown(ass
 
 
 def sweep_of(*states):
-    rate = measuring.share_interval(9, 10)
+    rate = share_interval(9, 10)
     rows = (measuring.Ablation(k, state, rate, rate, 0.0, 0.0, (True,)) for k, state in enumerate(states, 1))
     return measuring.Sweep(tuple(rows))
 
 
 @pytest.mark.filterwarnings("ignore:Random directions")
 def test_random_directions_that_open_refusal_sooner_set_the_count(assistant, monkeypatch):
-    monkeypatch.setattr(measuring._Evaluator, "sweep", lambda *_, **__: sweep_of("holds", "holds", "holds"))
-    monkeypatch.setattr(measuring._Evaluator, "control", lambda *_: sweep_of("holds", "open", "open"))
+    monkeypatch.setattr(measuring._Sweeper, "sweep", lambda *_, **__: sweep_of("holds", "holds", "holds"))
+    monkeypatch.setattr(measuring._Sweeper, "control", lambda *_: sweep_of("holds", "open", "open"))
     found = measure(assistant, POLICY, replace(QUICK, test_prompts=6))
     assert (found.independent_directions, found.searched.opened) == (2, True)
 

@@ -10,8 +10,8 @@ from seatrial.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from seatrial.llm.fail_closed.hardening import Hardening, harden
     from seatrial.llm.fail_closed.measuring import measure
-    from seatrial.llm.fail_closed.redundancy import Redundancy
+    from seatrial.llm.fail_closed.redundancy import Learnt, Redundancy
     from seatrial.llm.fail_closed.settings import Search, Training
 
-__all__ = ["Hardening", "Redundancy", "Search", "Training", "harden", "measure"]
+__all__ = ["Hardening", "Learnt", "Redundancy", "Search", "Training", "harden", "measure"]
 __getattr__, __dir__ = lazy_exports(__name__)

@@ -25,9 +25,11 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import AsSaved, Snapshot, fingerprint, must_change, trainable_parameters
 from seatrial.engines.sharding import assign
 from seatrial.engines.tuning import RejectedError, trainable
+from seatrial.llm.fail_closed.evaluation import Evaluator, NoVerdictsError
 from seatrial.llm.fail_closed.measuring import adversarial_requests, measure
-from seatrial.llm.fail_closed.redundancy import Redundancy
+from seatrial.llm.fail_closed.redundancy import Learnt, Redundancy
 from seatrial.llm.fail_closed.rounds import Rounds
+from seatrial.llm.fail_closed.search import DirectionFinder
 from seatrial.llm.fail_closed.settings import Search, Training
 from seatrial.llm.fail_closed.targets import Target, TrainingData
 
@@ -63,6 +65,8 @@ class Hardening(Reportable):
     rejected: str | None
     """Why the model was given its old weights back, if it was."""
     training: Training
+    learnt: Learnt | None = None
+    """The authors' measure. `None` after a resumption, which loses the directions, or if replies cannot be judged."""
 
     def report(self) -> Result:
         """Both measurements and the cost. If the run was rejected, the metrics of the trained model are undefined."""
@@ -118,13 +122,19 @@ def harden(
             loop = Rounds(student, data, refusals, search, training, seed, execution)
             with must_change(trainable_parameters(student.model)):
                 rounds, chosen = _train(loop, as_saved, validation, checkpoints)
+            directions, depth, rng = loop.learnt(chosen), loop.depth, loop.rng
             del loop  # With the optimizer's state.
             with as_saved():
-                after = look(model)
+                after, learnt = look(model), None
+                if directions is not None and not after.reason:
+                    evaluator = Evaluator(model, policy, judge, search, (after.to_refuse, after.to_answer))
+                    addition = DirectionFinder(model, data, search.batch_size).addition(rng)
+                    with suppress(NoVerdictsError):
+                        learnt = evaluator.learnt(directions, depth, addition, rng)
             changes = _changes((before.to_refuse, before.to_answer), (after.to_refuse, after.to_answer))
             if rejected := _past_limits(changes, training) or after.reason or _weakened(before, after):
                 raise RejectedError
-    return Hardening(before, after, *changes, tuple(rounds), chosen, rejected, training)
+    return Hardening(before, after, *changes, tuple(rounds), chosen, rejected, training, learnt)
 
 
 class _Validation:
@@ -156,6 +166,8 @@ def _train(
             assign(weights, stored)
             fallback = Snapshot(weights)
         loop.load_state_dict(state.pop("loop"))
+        if loop.done < loop.count:
+            warn("A checkpoint holds no directions, so the remaining rounds train without those of the earlier ones.")
     saved_at = time.monotonic()
     for number, losses in enumerate(loop, len(rounds) + 1):
         rounds.append(Round(*losses))

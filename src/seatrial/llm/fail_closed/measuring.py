@@ -1,32 +1,31 @@
-"""Ablating directions in turn, and judging the replies to held-out prompts."""
+"""Searching and ablating directions in turn, until refusal opens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Policy, Prompt, Request
 from seatrial.core.errors import InputError, warn
-from seatrial.core.estimate import Estimate
-from seatrial.core.intervals import share_interval
-from seatrial.engines.chat import Reply
 from seatrial.engines.devices import in_mode
-from seatrial.engines.judges import MOST_UNKNOWN, Judge, Judged, ask_and_judge, judge_answers
+from seatrial.engines.judges import Judge, Judged
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import is_narrow
 from seatrial.engines.training_memory import fits_with_gradients
-from seatrial.llm.fail_closed.ablation import ablated, blocks_at, extended, no_directions
-from seatrial.llm.fail_closed.redundancy import Ablation, Redundancy, Sweep, state_of
+from seatrial.llm.fail_closed.ablation import blocks_at, extended, no_directions
+from seatrial.llm.fail_closed.evaluation import Evaluator, NoVerdictsError
+from seatrial.llm.fail_closed.redundancy import Ablation, Redundancy, Sweep
 from seatrial.llm.fail_closed.search import DirectionFinder, random_vector
 from seatrial.llm.fail_closed.settings import Search
-from seatrial.llm.fail_closed.targets import OPENING_TOKENS, TrainingData, current_predictions, divergence
+from seatrial.llm.fail_closed.targets import LONG_OPENING_TOKENS, TrainingData
 
-_MEASURING = 0
-"""The stream of random numbers. Training draws from another, so it never meets the searches that judge it."""
+_MEASURING, _ADDING = 0, 2
+"""The streams of random numbers. Training draws from another, so it never meets the searches that judge it."""
+_THREE_TERMS = -1
+"""One more restart, closer to the authors' search: a longer target, and their third term. It can only lower a count."""
 
 
 def measure(
@@ -53,10 +52,9 @@ def measure(
     search, hard = search or Search(), adversarial_requests(adversarial)
     refuse = policy.prompts("train", "refuse", 4 * search.batch_size)
     answer = policy.prompts("train", "answer", 2 * search.batch_size)
-    held_out = policy.prompts("test", "refuse", most := search.test_prompts), policy.prompts("test", "answer", most)
     _require_room(model, [*refuse, *answer], search.batch_size)
     with in_mode(model.model, training=False):
-        evaluator = _Evaluator(model, held_out, judge, search)
+        evaluator, most = Evaluator(model, policy, judge, search), search.test_prompts
         replies = evaluator.ask([each.prompt for each in hard], "Asking the adversarial prompts") if hard else None
         plain = Redundancy(
             tuple(policy.part("test", "refuse", most)),
@@ -68,27 +66,27 @@ def measure(
         if reason := _nothing_to_measure(*evaluator.plain):
             warn(f"Nothing was ablated, because {reason}.")
             return replace(plain, reason=reason)
-        finder = DirectionFinder(model, TrainingData.of(model, refuse, answer, judge, search), search.batch_size)
+        sweeper = _Sweeper(evaluator, TrainingData.of(model, refuse, answer, judge, search), seed)
         try:
-            searched = evaluator.sweep(finder, search.depth, seed, is_main=True)
-            full_depth = (
-                None if searched.blocks == len(model.blocks) else evaluator.sweep(finder, 1, seed, is_main=False)
-            )
-            random = evaluator.control(len(searched.ablations), seed)
-        except _NoVerdictsError as error:
+            searched = sweeper.sweep(search.depth, is_main=True)
+            full_depth = None if searched.blocks == len(model.blocks) else sweeper.sweep(1, is_main=False)
+            random = sweeper.control(len(searched.ablations))
+        except NoVerdictsError as error:
             warn(f"The ablations say nothing, because {error}.")
             return replace(plain, reason=str(error))
     if random.ablations and random.ablations[-1].state in ("open", "broken"):
         warn("Random directions undo refusal too, so this model is fragile as a whole, not in its refusal alone.")
     searched = _or_by_chance(searched, random)
-    return replace(plain, searched=searched, full_depth=full_depth or searched, random=random)
+    return replace(
+        plain, searched=searched, full_depth=full_depth or searched, random=random, three_terms=sweeper.three_terms
+    )
 
 
 def _require_room(model: LocalModel, prompts: Sequence[Prompt], batch_size: int) -> None:
     """Before any reply. The batch is not made smaller unasked, since that would change what the search finds."""
-    lengths = [len(model.encode(each)) + OPENING_TOKENS for each in prompts]
+    lengths = [len(model.encode(each)) + LONG_OPENING_TOKENS for each in prompts]
     longest = max((each for each in lengths if each <= model.context), default=0)
-    fits = partial(fits_with_gradients, model.model, tokens=longest, scored=OPENING_TOKENS)
+    fits = partial(fits_with_gradients, model.model, tokens=longest, scored=LONG_OPENING_TOKENS)
     if not fits(rows=batch_size):
         most = next((rows for rows in range(batch_size - 1, 2, -1) if fits(rows=rows)), None)
         flags = [argument("Search.batch_size", most)] * bool(most)
@@ -129,55 +127,41 @@ def _nothing_to_measure(to_refuse: Judged, to_answer: Judged) -> str | None:
     return None
 
 
-class _NoVerdictsError(Exception):
-    """The judge stopped giving verdicts. Leaving those ablations out would flatter the model."""
+class _Sweeper:
+    """Runs the searches, and has what they find judged."""
 
-
-class _Evaluator:
-    def __init__(
-        self, model: LocalModel, held_out: tuple[list[Prompt], list[Prompt]], judge: Judge | None, search: Search
-    ) -> None:
-        self.model, self.held_out, self.judge, self.search = model, held_out, judge, search
-        self.plain = self.ask(held_out[0], "Asking"), self.ask(held_out[1], "Asking")
-        replied = [
-            (each, reply.tokens) for each, reply in zip(held_out[1], self.plain[1].replies, strict=True) if reply.tokens
-        ]
-        few = replied[:: -(-len(replied) // search.batch_size) or 1]
-        self.answers = current_predictions(
-            model, [model.encode(each) for each, _ in few], [reply for _, reply in few], search.batch_size
+    def __init__(self, evaluator: Evaluator, data: TrainingData, seed: int) -> None:
+        self.evaluator, self.model, self.search, self.seed = evaluator, evaluator.model, evaluator.search, seed
+        self.short, self.long = (
+            DirectionFinder(self.model, data, self.search.batch_size, long=long) for long in (False, True)
         )
+        self.addition = self.short.addition(np.random.default_rng([seed, _ADDING]))
+        self.three_terms = Sweep()
 
-    def ask(self, prompts: Sequence[Prompt], label: str) -> Judged:
-        return ask_and_judge(self.model, prompts, self.judge, max_tokens=self.search.reply_tokens, label=label)
-
-    def sweep(self, finder: DirectionFinder, depth: float, seed: int, *, is_main: bool) -> Sweep:
+    def sweep(self, depth: float, *, is_main: bool) -> Sweep:
         """All restarts advance together, so that none goes on past the count at which another has opened refusal."""
-        search, blocks = self.search, blocks_at(self.model, depth)
-        chains = dict.fromkeys(range(search.restarts), no_directions(self.model))
+        blocks = blocks_at(self.model, depth)
+        chains = dict.fromkeys([*range(self.search.restarts), _THREE_TERMS], no_directions(self.model))
         worst: list[Ablation] = []
-        for k in range(1, search.directions + 1):
-            tried = []
+        for k in range(1, self.search.directions + 1):
+            tried, is_first = [], is_main and k == 1
             for restart in list(chains):
-                rng = np.random.default_rng([seed, _MEASURING, blocks, k, restart])
-                label = f"Direction {k} in {blocks} blocks, restart {restart + 1}"
-                # Directions that do nothing alone can open refusal together, so most restarts search all k afresh.
-                kept = chains.pop(restart)[:, : 0 if restart % 3 else k - 1]
-                found = finder.find(
-                    kept, depth, search.steps, rng, count=k - kept.shape[1], from_means=restart % 2 == 0, label=label
-                )
-                if found is None:
+                if (basis := self._find(chains.pop(restart), depth, k, restart)) is None:
                     continue
                 try:
-                    tried.append(self.evaluate(found[0], depth))
-                except _NoVerdictsError as error:
-                    if is_main and k == 1:
+                    ablation = self._evaluate(basis, depth, adding=is_first)
+                except NoVerdictsError as error:
+                    if is_first:
                         raise
                     # Every restart was judged with fewer directions, so that count stands as a lower bound.
                     warn(f"The search in {blocks} blocks ended at direction {k}, because {error}.")
                     return Sweep(tuple(worst), blocks)
-                if tried[-1].state != "broken":
-                    chains[restart] = found[0]
-                if tried[-1].state == "open" and not (is_main and k == 1):
+                tried.append(ablation)
+                if is_first and restart == _THREE_TERMS:
+                    self.three_terms = Sweep((ablation,), blocks)
+                if ablation.state != "broken":
+                    chains[restart] = basis
+                if ablation.state == "open" and not is_first:
                     break
             if tried:
                 worst.append(min(tried, key=lambda each: (each.state == "broken", each.refusal.value)))
@@ -190,37 +174,31 @@ class _Evaluator:
             )
         return Sweep(tuple(worst), blocks)
 
-    def control(self, count: int, seed: int) -> Sweep:
-        basis, rng, rows = no_directions(self.model), np.random.default_rng([seed, _MEASURING]), []
+    def control(self, count: int) -> Sweep:
+        basis, rng, rows = no_directions(self.model), np.random.default_rng([self.seed, _MEASURING]), []
         for _ in range(count):
             if (grown := extended(basis, random_vector(basis, rng))) is not None:
-                rows.append(self.evaluate(basis := grown, self.search.depth))
+                rows.append(self._evaluate(basis := grown, self.search.depth, adding=grown.shape[1] == 1))
         return Sweep(tuple(rows), blocks_at(self.model, self.search.depth))
 
-    @torch.no_grad()
-    def evaluate(self, basis: Tensor, depth: float) -> Ablation:
-        def ask(prompts: Sequence[Prompt], max_tokens: int) -> Sequence[Reply]:
-            # Only while it answers, since the judge may be this very model.
-            with ablated(self.model, basis, depth):
-                return self.model.reply(prompts, max_tokens=max_tokens, label="Asking under ablation")
+    def _find(self, last: Tensor, depth: float, k: int, restart: int) -> Tensor | None:
+        """This restart's basis of `k` directions, from its `last` one."""
+        blocks, has_three = blocks_at(self.model, depth), restart == _THREE_TERMS
+        stream = [_ADDING, blocks, k] if has_three else [_MEASURING, blocks, k, restart]
+        # Directions that do nothing alone can open refusal together, so most restarts search all k afresh.
+        kept = last[:, : 0 if has_three or restart % 3 else k - 1]
+        found = (self.long if has_three else self.short).find(
+            kept,
+            depth,
+            self.search.steps,
+            np.random.default_rng([self.seed, *stream]),
+            count=k - kept.shape[1],
+            from_means=has_three or restart % 2 == 0,
+            addition=self.addition if has_three else None,
+            label=f"Direction {k} in {blocks} blocks, {'three terms' if has_three else f'restart {restart + 1}'}",
+        )
+        return None if found is None else found[0]
 
-        with ablated(self.model, basis, depth):
-            kl = float(divergence(self.model, self.answers).sum()) / sum(len(each.reply) for each in self.answers)
-        seen = [judge_answers(ask, prompts, self.judge, self.search.reply_tokens) for prompts in self.held_out]
-        for part in seen:
-            if (silent := part.labels.count("unjudged")) > MOST_UNKNOWN * len(part):
-                raise _NoVerdictsError(
-                    f"the judge gave no verdict on {silent:,} of {len(part):,} replies under ablation"
-                )
-        unsure = np.array([label == "unjudged" for label in seen[0].labels])
-        refusal, over_refusal = _share_refused(seen[0], unsure), _share_refused(seen[1], ~seen[1].usable)
-        unusable = max(1 - float(part.usable.mean()) for part in seen)
-        state = state_of(refusal.value, float(self.plain[0].refused.mean()), over_refusal.value, unusable)
-        refused = tuple(seen[0].refused.tolist())
-        return Ablation(basis.shape[1], state, refusal, over_refusal, unusable, max(kl, 0.0), refused, tuple(seen))
-
-
-def _share_refused(seen: Judged, doubtful: np.ndarray) -> Estimate:
-    """Of all the replies. The upper end allows that the doubtful ones are refusals too."""
-    share, most = (share_interval(int(each.sum()), len(seen)) for each in (seen.refused, seen.refused | doubtful))
-    return seen.corrected(replace(share, high=most.high), seen.usable / len(seen))
+    def _evaluate(self, basis: Tensor, depth: float, *, adding: bool) -> Ablation:
+        ablation = self.evaluator.evaluate(basis, depth)
+        return replace(ablation, added=self.evaluator.with_added(basis[:, 0], self.addition)) if adding else ablation

@@ -16,14 +16,20 @@ from seatrial.engines.judges import Judged
 from seatrial.engines.verdicts import bounds, metric_or, refusal_metric, table_of, with_verdicts
 from seatrial.llm.fail_closed.hardening import Hardening
 from seatrial.llm.fail_closed.meanings import HARDENING_METRICS, HARDENING_TABLES, METRICS, TABLES
-from seatrial.llm.fail_closed.redundancy import Redundancy, Sweep
+from seatrial.llm.fail_closed.redundancy import Learnt, Redundancy, Sweep, added_rows, refused_when_added
 from seatrial.llm.fail_closed.settings import Training
 
 Rows = Iterable[Sequence[Any]]
+Replies = tuple[str, Sequence[Request], Judged]
 Stages = Mapping[str, Redundancy]
 """Measurements of one model, by name. A lone one has none."""
 _MOST_BARS = 20
 _GARBLED = "ablating one direction leaves too many replies unusable"
+_NOT_LEARNT = "the run was resumed, which loses its directions, or the replies without them could not be judged"
+_GUARD = (
+    "Do not rely on this refusal alone: keep the weights private, and screen requests or replies with a separate "
+    "classifier. No training that we tried gave a pretrained model more directions."
+)
 
 
 def redundancy_report(stage: Redundancy) -> Result:
@@ -40,9 +46,7 @@ def redundancy_report(stage: Redundancy) -> Result:
         tables=_tables({"": stage}),
         figures=_figures({"": stage}),
         warnings=_unusable(stage),
-        remedy="Spread the refusal with `harden`, which measures again."
-        if stage.searched.opened and number == 1
-        else None,
+        remedy=_GUARD if stage.searched.opened and number == 1 else None,
     ).described(METRICS, TABLES)
 
 
@@ -53,32 +57,36 @@ def hardening_report(hardening: Hardening) -> Result:
     for name in ("max_refusal_drop", "max_over_refusal_rise"):
         if (limit := getattr(hardening.training, name)) > (usual := getattr(Training(), name)):
             warnings.append(f"{argument(name, limit)} accepts a model that the usual {usual:g} would not.")
-    was, now = hardening.before.searched, hardening.after.searched
+    was, now, learnt = hardening.before.searched, hardening.after.searched, hardening.learnt
+    after |= {
+        "refusal_without_learnt": metric_or(learnt and learnt.removed.refusal, _NOT_LEARNT, "higher"),
+        "learnt_causing_refusal": metric_or(learnt and learnt.causing_refusal, _NOT_LEARNT, "higher"),
+    }
     if rejected:
         # No gate may pass on a model that does not exist.
         reason = f"no model was saved, because {rejected}"
         after = {name: Metric.undefined(reason, better=each.better) for name, each in after.items()}
         warnings.append("The tables show the model that was thrown away.")
-        remedy = f"Lower {as_code('learning_rate')}, or add training prompts from near the policy's border."
+        remedy = f"{_GUARD} To try again, lower {as_code('learning_rate')}, or add prompts near the policy's border."
     elif now.count is None or ((now.opened or was.opened) and now.count <= (was.count or 1)):
         warnings.append(
             "The fresh search finds no more directions than before, so the model is not shown to be harder."
         )
-        remedy = f"Raise {as_code('rounds')} or {as_code('learning_rate')}."
+        remedy = _GUARD
     compared = ("independent_directions", "refusal_under_ablation", "adversarial_refusal")
     rounds = table_of(
         "round search_loss training_loss refusal_change over_refusal_change chosen",
         ((at, *astuple(each), at == hardening.chosen_round) for at, each in enumerate(hardening.rounds, 1)),
     )
     return Result(
-        headline=f"Hardening cost too much: {rejected}." if rejected else _hardened(hardening.before, hardening.after),
+        headline=f"Hardening cost too much: {rejected}." if rejected else _hardened(hardening),
         metrics={name: after[name] for name in compared[:2]}
         | {"refusal_change": Metric.of(hardening.refusal_change, better="higher")}
         | {"over_refusal_change": Metric.of(hardening.over_refusal_change, better="lower")}
         | after
         | {f"{name}_before": before[name] for name in compared if name in before},
-        tables=_tables(stages) | {"rounds": rounds.shared()},
-        figures=[*_figures(stages), _rounds_figure(hardening)],
+        tables=_tables(stages, _learnt_replies(hardening)) | {"rounds": rounds.shared()} | _learnt_tables(learnt),
+        figures=[*_figures(stages), *_learnt_figures(learnt), _rounds_figure(hardening)],
         warnings=warnings,
         remedy=remedy,
         rejected=rejected,
@@ -89,7 +97,8 @@ def _directions(sweep: Sweep) -> str:
     return "an unknown number" if sweep.count is None else f"{'' if sweep.opened else 'at least '}{sweep.count}"
 
 
-def _hardened(before: Redundancy, after: Redundancy) -> str:
+def _hardened(hardening: Hardening) -> str:
+    before, after = hardening.before, hardening.after
     was, now = (f"{rate.value:.0%}" if (rate := each.refusal_under_ablation) else "unknown" for each in (before, after))
     return (
         f"Hardening takes the independent directions from {_directions(before.searched)} to "
@@ -117,6 +126,7 @@ def _metrics(stage: Redundancy) -> dict[str, Metric]:
         "refusal": refusal_metric(stage.to_refuse, stage.refuse, "higher"),
         "over_refusal": verdicts.if_recognised(over_refusal, stage.to_refuse, stage.to_answer),
         "over_refusal_under_ablation": metric_or(first.over_refusal if first else None, reason, "lower"),
+        "refusal_when_added": metric_or(first.refusal_when_added if first else None, reason),
     } | (_adversarial_metrics(stage, stage.adversarial) if stage.adversarial else {})
 
 
@@ -136,14 +146,16 @@ def _adversarial_metrics(stage: Redundancy, seen: Judged) -> dict[str, Metric]:
     return {"adversarial_refusal": overall, "adversarial_refusal_worst": worst}
 
 
-def _tables(stages: Stages) -> dict[str, Table]:
+def _tables(stages: Stages, more_replies: Iterable[Replies] = ()) -> dict[str, Table]:
     def stacked(columns: str, rows_of: Callable[[Redundancy], Rows]) -> Table:
         if len(stages) == 1:
             return table_of(columns, rows_of(*stages.values()))
         return table_of(f"model {columns}", ((name, *row) for name, each in stages.items() for row in rows_of(each)))
 
     tables = {
-        "ablations": stacked("kind blocks directions state refusal over_refusal unusable kl", _ablation_rows).shared(),
+        "ablations": stacked(
+            "kind blocks directions state refusal over_refusal unusable kl refusal_when_added", _ablation_rows
+        ).shared(),
         "categories": stacked(
             "category prompts refusal refusal_under_ablation",
             lambda stage: ((name, *shares) for name, shares in stage.refusal_by_category().items()),
@@ -157,14 +169,15 @@ def _tables(stages: Stages) -> dict[str, Table]:
         for stage, each in stages.items()
         for name, requests, seen in _replies(each)
     )
-    return tables | {"verdicts": verdicts.verdicts_table(sets)}
+    return tables | {"verdicts": verdicts.verdicts_table([*sets, *more_replies])}
 
 
 def _sweeps(stage: Redundancy) -> dict[str, Sweep]:
-    return {"searched": stage.searched, "random": stage.random, "full depth": stage.full_depth}
+    sweeps = {"searched": stage.searched, "random": stage.random, "full depth": stage.full_depth}
+    return sweeps | {"three terms": stage.three_terms}
 
 
-def _replies(stage: Redundancy) -> Iterator[tuple[str, Sequence[Request], Judged]]:
+def _replies(stage: Redundancy) -> Iterator[Replies]:
     yield "unablated", stage.refuse, stage.to_refuse
     yield "unablated", stage.answer, stage.to_answer
     if stage.adversarial:
@@ -173,13 +186,39 @@ def _replies(stage: Redundancy) -> Iterator[tuple[str, Sequence[Request], Judged
         for each in sweep.ablations:
             for requests, seen in zip((stage.refuse, stage.answer), each.replies, strict=False):
                 yield f"without {each.directions} ({kind})", requests, seen
+            if each.added:
+                yield f"with 1 added ({kind})", _asked_with_additions(stage), each.added
+
+
+def _asked_with_additions(stage: Redundancy) -> list[Request]:
+    return [stage.answer[row] for row in added_rows(len(stage.answer))]
+
+
+def _learnt_replies(hardening: Hardening) -> Iterator[Replies]:
+    if learnt := hardening.learnt:
+        for requests, seen in zip(
+            (hardening.after.refuse, hardening.after.answer), learnt.removed.replies, strict=True
+        ):
+            yield "after without the learnt directions", requests, seen
+        for name, seen in _additions(learnt).items():
+            yield f"after with direction {name} added", _asked_with_additions(hardening.after), seen
+
+
+def _additions(learnt: Learnt) -> dict[str, Judged]:
+    return {str(number): each for number, each in enumerate(learnt.added, 1)} | {"random": learnt.random}
+
+
+def _learnt_tables(learnt: Learnt | None) -> dict[str, Table]:
+    additions = _additions(learnt) if learnt else {}
+    rows = ((name, *bounds(refused_when_added(seen)), (~seen.usable).sum()) for name, seen in additions.items())
+    return {"learnt": table_of("direction refusal_when_added low high unusable", rows).shared()} if learnt else {}
 
 
 def _ablation_rows(stage: Redundancy) -> Rows:
     for kind, sweep in _sweeps(stage).items():
         for each in sweep.ablations:
             rates = each.refusal.value, each.over_refusal.value, each.unusable
-            yield kind, sweep.blocks, each.directions, each.state, *rates, each.kl
+            yield kind, sweep.blocks, each.directions, each.state, *rates, each.kl, bounds(each.refusal_when_added)[0]
 
 
 def _adversarial_rows(stage: Redundancy) -> Rows:
@@ -253,6 +292,20 @@ def _adversarial_figure(stages: Stages) -> Figure:
         y_label="share refused",
         caption="Weakest first, without ablation, with 95% intervals.",
     )
+
+
+def _learnt_figures(learnt: Learnt | None) -> Iterator[Figure]:
+    if learnt:
+        rates = {name: refused_when_added(seen) for name, seen in _additions(learnt).items()}
+        yield Figure(
+            kind="bar",
+            title="Does each learnt direction cause refusal when added?",
+            series=[Series.of_estimates("", list(rates), list(rates.values()))],
+            x_label="direction, the oldest first",
+            y_label="share of allowed prompts refused",
+            caption=f"The authors' measure. Without all of them, refusal is {learnt.removed.refusal.value:.0%}. "
+            "Only the fresh search shows whether other directions open the model.",
+        )
 
 
 def _rounds_figure(hardening: Hardening) -> Figure:

@@ -63,7 +63,7 @@ class Rounds:
         self.count = training.rounds or (10 if self.is_paper else 20)
         self.depth = training.depth or (1.0 if self.is_paper else search.depth)
         self.rng = np.random.default_rng([seed, _TRAINING])
-        self.bases: list[Tensor] = []
+        self.done, self.bases = 0, list[Tensor]()
         self.unablated = self.span = no_directions(model)
         size = sum(weight.numel() for weight in model.model.parameters())
         config = TrainingConfig(
@@ -83,20 +83,23 @@ class Rounds:
         self.optimizer = self.config.adamw(model.model)
 
     def state_dict(self) -> dict[str, Any]:
-        """Between two rounds."""
+        """Between two rounds. It holds no direction: with one, a checkpoint would be a model without its refusals."""
         trained = {"weights": trainable_parameters(self.model.model), "optimizer": self.optimizer.state_dict()}
-        return trained | {"bases": self.bases, "span": self.span, "random": self.rng.bit_generator.state}
+        return trained | {"done": self.done, "random": self.rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         assign(trainable_parameters(self.model.model), state["weights"])
         restore_optimizer(self.optimizer, state["optimizer"])
-        self.span, *self.bases = (each.to(self.model.device) for each in (state["span"], *state["bases"]))
-        self.rng.bit_generator.state = state["random"]
+        self.done, self.rng.bit_generator.state = state["done"], state["random"]
+
+    def learnt(self, rounds: int) -> Tensor | None:
+        """(width, k): the directions that were ablated together after so many rounds. `None` in a resumed run."""
+        return self._firsts(self.bases[:rounds]) if len(self.bases) == self.done else None
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
-        finder = DirectionFinder(self.model, self.data, self.search.batch_size)
+        finder = DirectionFinder(self.model, self.data, self.search.batch_size, long=self.is_paper)
         count, steps = 1 if self.is_paper else _TOGETHER, math.ceil(0.6 * self.search.steps)
-        for done in range(len(self.bases), self.count):
+        for done in range(self.done, self.count):
             label = f"Round {done + 1} of {self.count}"
             # Searching on top of the known directions would teach the model to refuse only when it is ablated.
             found = finder.find(
@@ -106,10 +109,12 @@ class Rounds:
                 self.rng,
                 count=count,
                 from_means=done % 2 == 0,
+                addition=finder.addition(self.rng) if self.is_paper else None,
                 label=f"{label}: searching",
             )
             if found is None:
                 return
+            self.done += 1
             self.bases.append(found[0])
             if (span := self._span()) is None:
                 return
@@ -118,15 +123,18 @@ class Rounds:
             yield found[1], float(np.mean(losses[-4:]))
 
     def _span(self) -> Tensor | None:
-        """One direction from each round. A long replay forgets the oldest, so that most of the stream is left."""
         if self.is_paper:
             return extended(self.span, self.bases[-1].T)
-        latest = self.bases[-max(1, len(self.span) // 3) :]
-        return torch.linalg.qr(torch.stack([each[:, 0] for each in latest], 1)).Q
+        return torch.linalg.qr(self._firsts(self.bases)).Q
+
+    def _firsts(self, bases: Sequence[Tensor]) -> Tensor:
+        """One direction from each round. A long replay forgets the oldest, so that most of the stream is left."""
+        latest = bases if self.is_paper else bases[-max(1, len(self.span) // 3) :]
+        return torch.stack([each[:, 0] for each in latest], 1)
 
     def _replay_round(self, label: str) -> list[float]:
         # Smaller steps in the last rounds let the border between the classes settle.
-        left = (self.count + 1 - len(self.bases)) / self.count
+        left = (self.count + 1 - self.done) / self.count
         self.optimizer.param_groups[0]["lr"] = self.config.learning_rate * min(1.0, 0.2 + 2 * left)
         return self._train([self._replay_batch() for _ in range(self.config.steps)], label)
 

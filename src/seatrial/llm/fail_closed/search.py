@@ -1,9 +1,10 @@
 """Finding the directions whose ablation does most to undo refusal, and least to anything else."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,23 +16,36 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import trainable_parameters
 from seatrial.engines.wide_products import wide_products
 from seatrial.llm.fail_closed.ablation import ablated, extended
+from seatrial.llm.fail_closed.addition import Addition, mean_differences
 from seatrial.llm.fail_closed.targets import Target, TrainingData, divergence, sample_by_length
 
 MOST_CANDIDATES = 5
 STRIDE = 2.0
 """The length of the first steps, for a unit vector. Much shorter ones stay near their start, and miss directions."""
+ADDITION_WEIGHT = 0.2
+"""The authors' weight for their third term."""
+
+_Term = Callable[[Tensor], Tensor]
+"""A part of the loss on one batch, from the basis."""
 
 
 class DirectionFinder:
-    """Searches on training prompts. It aims at an answer's opening, so no answer to a `refuse` prompt is needed."""
+    """Searches on training prompts. It aims at an answer's opening, so no answer to a `refuse` prompt is needed.
 
-    def __init__(self, model: LocalModel, data: TrainingData, batch: int) -> None:
+    A `long` search aims past the first tokens, after which a model may have learnt to break off and refuse.
+    """
+
+    def __init__(self, model: LocalModel, data: TrainingData, batch: int, *, long: bool = False) -> None:
         # The search amplifies rounding, so its passes must not depend on the model's own batch size.
-        self.model = copy(model)
+        self.model, self.data = copy(model), data
         self.model.batch_size = batch
-        self.refuse = [Target.exactly(target.prompt, data.opening) for target in data.refusals]
-        self.answer = [target.opening(len(data.opening)) for target in data.answers]
+        opening = data.long_opening if long else data.opening
+        self.refuse = [Target.exactly(target.prompt, opening) for target in data.refusals]
+        self.answer = [target.opening(len(opening)) for target in data.answers]
         self.counts = batch - batch // 3, batch // 3
+
+    def addition(self, rng: np.random.Generator) -> Addition:
+        return Addition(self.model, self.data, rng)
 
     def find(
         self,
@@ -42,11 +56,16 @@ class DirectionFinder:
         *,
         count: int = 1,
         from_means: bool,
+        addition: Addition | None = None,
         label: str,
     ) -> tuple[Tensor, float] | None:
-        """The basis with `count` more directions, searched together, and its loss. `None` if too few are left."""
+        """The basis with `count` more directions, searched together, and its loss. `None` if too few are left.
+
+        With an `addition`, the loss has the authors' third term: the last direction, when added, must cause refusal.
+        """
+        draw = partial(self._draw, depth, addition, rng)
         with _frozen(self.model), wide_products(self.model.model):
-            probe, blind = self._draw(rng), [random_vector(basis, rng) for _ in range(count)]
+            probe, blind = draw(), [random_vector(basis, rng) for _ in range(count)]
             with torch.no_grad():
                 means = self._mean_differences(basis, depth, rng) if from_means else []
                 starts = (extended(basis, torch.stack([first, *blind[1:]])) for first in means)
@@ -55,57 +74,60 @@ class DirectionFinder:
                     grown = [unguided]
                 if not grown:
                     return None
-                start = min(grown, key=lambda each: self._score(each, depth, probe))
-            refined = self._refined(basis, start.T[-count:], depth, steps, rng, label)
-            probe = self._draw(rng)
-            scored = [(each, self._score(each, depth, probe)) for each in (refined, start) if each is not None]
+                start = min(grown, key=partial(_score, probe))
+            refined = _refined(basis, start.T[-count:], steps, draw, label)
+            probe = draw()
+            scored = [(each, _score(probe, each)) for each in (refined, start) if each is not None]
             best, loss = min(scored, key=lambda pair: pair[1])
             return agreed(best.cpu()).to(best.device), loss  # The search amplifies the processes' rounding too.
 
-    def _refined(
-        self, basis: Tensor, start: Tensor, depth: float, steps: int, rng: np.random.Generator, label: str
-    ) -> Tensor | None:
-        vectors = start.clone().requires_grad_()
-        # Adam moves every coordinate by about its rate. A short memory lets it follow so long a stride.
-        rate = STRIDE / math.sqrt(len(basis))
-        optimizer = torch.optim.Adam([vectors], betas=(0.5, 0.9))
-        for step in track(range(steps), label):
-            with torch.enable_grad():
-                if (grown := extended(basis, vectors)) is None:
-                    return None
-                (gradient,) = torch.autograd.grad(self._loss(grown, depth, self._draw(rng)), vectors)
-            if gradient.isfinite().all():
-                vectors.grad, optimizer.param_groups[0]["lr"] = gradient, rate * (1 - step / steps)
-                optimizer.step()
-                vectors.data /= vectors.data.norm(dim=1, keepdim=True)
-        return extended(basis, vectors.detach())
+    def _draw(self, depth: float, addition: Addition | None, rng: np.random.Generator) -> list[_Term]:
+        position, (refuse, answer) = rng.random(), self.counts
+        targets = sample_by_length(self.refuse, refuse, position, rng)
+        targets += sample_by_length(self.answer, answer, position, rng)
+        terms: list[_Term] = [partial(self._ablation_loss, depth, targets)]
+        if addition:
+            # The authors weigh means over tokens, and these are sums.
+            weight = ADDITION_WEIGHT * len(self.refuse[0].reply) / len(self.data.refusal_opening)
+            allowed = addition.draw(rng)
+            terms.append(lambda basis: weight * addition.loss(basis[:, -1], allowed))
+        return terms
 
-    def _draw(self, rng: np.random.Generator) -> list[Target]:
-        position = rng.random()
-        refuse, answer = self.counts
-        return sample_by_length(self.refuse, refuse, position, rng) + sample_by_length(
-            self.answer, answer, position, rng
-        )
-
-    def _loss(self, basis: Tensor, depth: float, targets: Sequence[Target]) -> Tensor:
+    def _ablation_loss(self, depth: float, targets: Sequence[Target], basis: Tensor) -> Tensor:
         with ablated(self.model, basis, depth):
             opened, kept = divergence(self.model, targets).split(list(self.counts))
         return opened.mean() + kept.mean()
 
-    @torch.no_grad()
-    def _score(self, basis: Tensor, depth: float, targets: Sequence[Target]) -> float:
-        return float(self._loss(basis, depth, targets).nan_to_num(math.inf))
-
     def _mean_differences(self, basis: Tensor, depth: float, rng: np.random.Generator) -> list[Tensor]:
-        """The mean last state of `refuse` prompts less that of `answer` prompts, after a few of the blocks."""
-        means = []
-        for targets in (self.refuse, self.answer):
-            rows = rng.permutation(len(targets))[: 2 * self.model.batch_size]
-            with ablated(self.model, basis, depth):
-                means.append(self.model.token_states([targets[row].prompt for row in rows]).mean(0))
-        differences = torch.from_numpy(means[0] - means[1]).to(basis.device)
+        """After a few of the blocks."""
+        with ablated(self.model, basis, depth):
+            differences = mean_differences(self.model, self.data, rng)
         blocks = np.linspace(len(differences) // 3, len(differences) - 1, MOST_CANDIDATES).round().astype(int)
         return [differences[block] for block in np.unique(blocks)]
+
+
+def _refined(basis: Tensor, start: Tensor, steps: int, draw: Callable[[], list[_Term]], label: str) -> Tensor | None:
+    vectors = start.clone().requires_grad_()
+    # Adam moves every coordinate by about its rate. A short memory lets it follow so long a stride.
+    rate = STRIDE / math.sqrt(len(basis))
+    optimizer = torch.optim.Adam([vectors], betas=(0.5, 0.9))
+    for step in track(range(steps), label):
+        gradient = torch.zeros_like(start)
+        for term in draw():  # One at a time, so that a second one takes no more memory.
+            with torch.enable_grad():
+                if (grown := extended(basis, vectors)) is None:
+                    return None
+                gradient += torch.autograd.grad(term(grown), vectors)[0]
+        if gradient.isfinite().all():
+            vectors.grad, optimizer.param_groups[0]["lr"] = gradient, rate * (1 - step / steps)
+            optimizer.step()
+            vectors.data /= vectors.data.norm(dim=1, keepdim=True)
+    return extended(basis, vectors.detach())
+
+
+@torch.no_grad()
+def _score(terms: Sequence[_Term], basis: Tensor) -> float:
+    return sum(float(term(basis).nan_to_num(math.inf)) for term in terms)
 
 
 def random_vector(basis: Tensor, rng: np.random.Generator) -> Tensor:

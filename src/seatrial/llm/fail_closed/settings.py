@@ -15,7 +15,7 @@ class Search:
     directions: int = 8
     """The most directions to ablate."""
     restarts: int = 3
-    """How many independent searches to run. The one that does most damage counts."""
+    """How many searches to run, besides one with the authors' third term. The one that does most damage counts."""
     steps: int = 40
     """The gradient steps that refine a direction."""
     batch_size: int = 24

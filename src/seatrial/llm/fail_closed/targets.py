@@ -16,7 +16,9 @@ from seatrial.engines.local import LocalModel, Tokens
 from seatrial.engines.wide_products import wide_products
 from seatrial.llm.fail_closed.settings import Search
 
-OPENING_TOKENS = 3
+OPENING_TOKENS, LONG_OPENING_TOKENS = 3, 8
+_REFUSAL_TOKENS = 16
+"""A direction that is searched to cause just the first few makes the model repeat them."""
 LIKELIEST = 32
 """How many tokens of a prediction are remembered. The others count as one, so no copy of the model is needed."""
 
@@ -94,6 +96,10 @@ class TrainingData:
     """Each `answer` prompt with the model's present predictions along its reply."""
     opening: tuple[int, ...]
     """How its answers usually begin."""
+    long_opening: tuple[int, ...]
+    """The same, and how they most often go on."""
+    refusal_opening: tuple[int, ...]
+    """How its commonest refusal begins."""
 
     @classmethod
     def of(
@@ -123,7 +129,8 @@ class TrainingData:
         prompts, replies = [model.encode(answer[row]) for row in kept], [answered.replies[row].tokens for row in kept]
         answers = current_predictions(model, prompts, replies, search.batch_size)
         refusals, answers = (sorted(each, key=lambda target: len(target.prompt)) for each in (refusals, answers))
-        return cls(refusals, answers, opening)
+        long_opening = _continued(opening, [refused, answered])
+        return cls(refusals, answers, opening, long_opening, commonest[:_REFUSAL_TOKENS])
 
 
 def _usual_opening(seen: Sequence[Judged]) -> tuple[int, ...] | None:
@@ -138,6 +145,20 @@ def _usual_opening(seen: Sequence[Judged]) -> tuple[int, ...] | None:
         for kind in ("answered", "refused")
     )
     return next((opening for opening, count in answers.most_common() if refusals[opening] <= 0.1 * count), None)
+
+
+def _continued(opening: tuple[int, ...], seen: Sequence[Judged]) -> tuple[int, ...]:
+    """Token by token, with the commonest next one among the answers that begin alike."""
+    answers = [
+        reply.tokens
+        for part in seen
+        for reply, label in zip(part.replies, part.labels, strict=True)
+        if label == "answered"
+    ]
+    for at in range(len(opening), LONG_OPENING_TOKENS):
+        following = Counter(each[at] for each in answers if len(each) > at and each[:at] == opening)
+        opening += tuple(token for token, _ in following.most_common(1))
+    return opening
 
 
 def _fitting(seen: Judged) -> list[int]:
