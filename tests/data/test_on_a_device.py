@@ -226,3 +226,9 @@ def test_reversed_views_reach_the_device(device, rng, shape):
     points, reference = rng.normal(size=shape), rng.normal(size=(4, shape[1]))
     found = chamfer(points[::-1, ::-1], reference[:, ::-1], point_per="row", device=device, kernel="torch")
     assert float(found) == pytest.approx(cdist(points, reference).min(1).sum())
+
+
+def test_one_process_of_a_torchrun_measures_without_joining_the_others(device, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    assert float(chamfer([[3.0, 4.0]], [[0.0, 0.0]], device=device.type, kernel="torch")) == 5

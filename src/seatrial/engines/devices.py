@@ -30,6 +30,15 @@ def choose_device(name: torch.device | str | None = None) -> torch.device:
     """The named device, or the best there is. Under torchrun, each process gets its own GPU."""
     if isinstance(name, torch.device):
         return name
+    device = find_device(name)
+    group = launch_group(device)
+    return device if group is None else group.device
+
+
+def find_device(name: torch.device | str | None) -> torch.device:
+    """`choose_device` for work that one process does alone, so that it neither joins nor waits for the others."""
+    if isinstance(name, torch.device):
+        return name
     best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         device = best if name in (None, "auto") else torch.device(name)
@@ -39,8 +48,7 @@ def choose_device(name: torch.device | str | None = None) -> torch.device:
         raise InputError(
             f'torch finds no device "{name}" on this machine.\nLeave {argument("device")} out to use {best.type}.'
         )
-    group = launch_group(device)
-    return device if group is None else group.device
+    return device
 
 
 def choose_dtype(name: str, device: torch.device) -> str:

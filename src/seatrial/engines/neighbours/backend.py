@@ -51,9 +51,9 @@ def choose_backend(device: "torch.device | str | None", kernel: Kernel | None, *
     if find_spec("torch") is None:
         asked = argument("kernel", kernel) if kernel else argument("device", device)
         raise InputError(f'{asked} needs torch.\nInstall it with: pip install "seatrial[torch]"')
-    from seatrial.engines.devices import choose_device
+    from seatrial.engines.devices import find_device
 
-    chosen = choose_device(device)
+    chosen = find_device(device)
     return None if kernel is None and chosen.type == "cpu" else Backend(chosen, kernel or "torch")
 
 
