@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # The tests run side by side, so each keeps its numerical libraries to one thread.
 PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo docs test test-slow test-gpu test-install lint bench-tools
+.PHONY: demo docs test test-slow test-gpu test-install lint bench-tools bench-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/tabular-model/prepare.py
@@ -37,6 +37,10 @@ lint: $(VENV)/.test
 
 bench-tools: $(VENV)/.test
 	$(PIP) --group bench
+
+# It installs nothing, so that it runs on a machine with no network.
+bench-gpu:
+	HF_HUB_OFFLINE=1 PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/bench_gpu.py
 
 # Dependency groups need pip 25.1.
 $(VENV)/.pip:

@@ -44,9 +44,11 @@ nav:
       - input.md
       - points.md
       - drift.md
+      - chamfer-loss.md
       - language-models.md
       - large-models.md
       - training.md
+      - gpu.md
       - federation.md
       - proxy.md
       - cluster.md

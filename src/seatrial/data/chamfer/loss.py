@@ -1,6 +1,6 @@
 """The Chamfer distance as a training loss, with the arguments and conventions of pytorch3d's `chamfer_distance`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from seatrial.core.errors import InputError
 from seatrial.data.chamfer.clouds import Matching, as_clouds, lengths_of, per_cloud, require_search
 from seatrial.engines.neighbours.backend import Kernel
 
-Loss = Tensor | tuple[Tensor, Tensor]
+Loss: TypeAlias = Tensor | tuple[Tensor, Tensor]
 PointReduction = Literal["mean", "sum", "max"] | None
 BatchReduction = Literal["mean", "sum"] | None
 _SHORTEST_NORMAL = 1e-6

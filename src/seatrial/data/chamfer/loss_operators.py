@@ -19,8 +19,8 @@ def nearest_points(x: Tensor, y: Tensor, x_lengths: Tensor, y_lengths: Tensor, p
     if x.is_cpu and kernel is None:
         from seatrial.data.chamfer.loss_search import nearest_in_batch
 
-        arrays = (each.numpy(force=True) for each in (x, x_lengths.contiguous(), y, y_lengths.contiguous()))
-        return torch.from_numpy(nearest_in_batch(*arrays, p, torch.get_num_threads()))
+        mine, theirs = ((a.numpy(force=True), b.contiguous().numpy()) for a, b in ((x, x_lengths), (y, y_lengths)))
+        return torch.from_numpy(nearest_in_batch(*mine, *theirs, p, torch.get_num_threads()))
     return nearest(
         x, y, x_lengths=x_lengths, y_lengths=y_lengths, p=p, kernel=cast(Kernel, kernel or "torch")
     ).contiguous()

@@ -33,7 +33,7 @@ def nearest_in_batch(
 
         thread_map(scan_part, even_slices(len(points), min(jobs, 1 + work // _CELLS_A_THREAD)), jobs=jobs)
 
-    large = np.flatnonzero(~is_small)
+    large = np.flatnonzero(~is_small).tolist()
     jobs_each = max(1, jobs // max(1, len(large)))
 
     def search(cloud: int) -> None:

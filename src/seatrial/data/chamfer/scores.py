@@ -40,7 +40,7 @@ def f_score(
     >>> [round(each.item(), 3) for each in f_score(predicted, true, 0.5)]
     [0.667, 0.5, 1.0]
     """
-    if isinstance(threshold, list | tuple) or getattr(threshold, "ndim", 0):
+    if isinstance(threshold, list | tuple) or getattr(threshold, "ndim", 0) > 0:
         raise InputError("threshold must be one number.\nCall f_score once for each threshold.")
     if not threshold > 0:
         raise InputError(f"threshold must be above 0, found {threshold}.")

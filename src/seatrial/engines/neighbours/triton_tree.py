@@ -147,7 +147,7 @@ def search_kernel(
     places = (tl.program_id(0) % tiles).to(tl.int64) * _FAN + fan
     slots = cloud * size + tl.load(order + cloud * size + places, places < size, 0)
     is_live = places < tl.load(x_lengths + cloud)
-    query = ()
+    query = ()  # type: tuple[tl.tensor, ...]
     for column in tl.static_range(COLUMNS):
         values = tl.load(x + slots * COLUMNS + column, is_live, 0).to(tl.float64)
         is_live &= tl.abs(values) < _INF

@@ -189,7 +189,8 @@ class Detector(ReportingEstimator, BaseEstimator):
         if history.detector != self._fingerprint:
             raise InputError("the stream to resume was judged by another detector.\nUse that one, or start anew.")
         verdicts, fresh, duplicates = self._examine(images, set(map(bytes, history.digests)))
-        order = sorted(fresh, key=lambda index: lot(fresh[index].digest, history.seed)) if shuffle else list(fresh)
+        lots = {index: lot(each.digest, history.seed) for index, each in fresh.items()}
+        order = sorted(fresh, key=lots.__getitem__) if shuffle else list(fresh)
         earlier, history = len(history.scores), self._extended(history, [fresh[index] for index in order])
         stream, above = history.measures, history.scores > threshold
         pictures = originals([*map(bytes, history.sketches)])

@@ -133,7 +133,7 @@ def _narrow_power(wide: Reals) -> float:
         for x in range(width):
             value = line[x] + line[x + 4] - four * (line[x + 1] + line[x + 3]) + six * line[x + 2]
             power += value * value
-        total += power
+        total += np.float64(power)
     return total / (height * width) * (70 / 12870) ** 2  # The squared norms of the 4th and 8th differences.
 
 

@@ -205,7 +205,7 @@ def _lifted(values: FloatArray) -> FloatArray:
 def _backward(chain: Chain, random: np.random.Generator) -> tuple[list[FloatArray], list[FloatArray]]:
     """For each hidden layer: rows of the later layers' Jacobian under random slopes, and each neuron's mean square."""
     any_narrow = any(len(weight) <= DENSE_UP_TO for weight in chain.weights[:-1])
-    rows = random.normal(size=(_PROBES if any_narrow else _WIDE_PROBES, len(chain.weights[-1])))
+    rows: FloatArray = random.normal(size=(_PROBES if any_narrow else _WIDE_PROBES, len(chain.weights[-1])))
     influence: FloatArray = np.ones(rows.shape[1])
     probes, influences = [], []
     squares = np.empty(0)
