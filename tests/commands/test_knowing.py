@@ -108,6 +108,7 @@ def test_bad_usage_is_explained(cli, words, message):
 @pytest.mark.slow
 def test_the_demo_loses_its_self_assessment_and_gets_it_back(cli):
     run = cli("demo", "knowing", "--json")
+    assert run.value("lost_share_unreplayed") <= 0.25
     assert run.value("auroc_change") <= -0.12
     assert run.value("channel_auroc") >= 0.78
     assert run.value("auroc") >= 0.92

@@ -109,6 +109,8 @@ class TrainOptions(TuningOptions, QuestionOptions, SavingOptions):
     """The share of the wrong answers to correct; 0 trains the self-assessment alone, after an update of your own."""
     replay_share: float = Field(default=0.8, ge=0, le=1)
     """The share of the right answers to rehearse meanwhile. The rest show what is forgotten."""
+    anchor: bool = True
+    """Hold the model to its old answers on questions that are spliced from the taught ones, so that it forgets less."""
     states: int = Field(default=6, ge=0, le=100)
     """How many states of stage 1 to train the channel in, beside the first; 0 takes the last alone."""
     knowledge_epochs: float | None = Field(default=None, gt=0, le=1000)
@@ -124,11 +126,11 @@ class TrainOptions(TuningOptions, QuestionOptions, SavingOptions):
     policy_rate: float | None = Field(default=None, gt=0)
     """Stage 3: the learning rate."""
     policy_form: Literal["auto", "short", "reasoned"] = "auto"
-    """Stage 3: whether the reply reasons before its yes or no; auto does from a width of 1,536."""
+    """Stage 3: whether the reply reasons before its yes or no. auto does from a width of 1,536; below, it drafts."""
     lora_rank: int | None = Field(default=None, ge=1, le=1024)
     """The rank of stage 1's LoRA adapter (default: 32 below a width of 256, 16 below 1,536, and else 64)."""
     batch_size: int | None = Field(default=None, ge=2, le=65_536)
-    """Questions in a step. GRPO takes half as many, with four replies to each."""
+    """Questions in a step. GRPO takes half as many, with four replies to each, or two from a width of 1,536."""
 
     @model_validator(mode="after")
     def _trains_adapters(self) -> Self:

@@ -1,5 +1,6 @@
 """Stage 3 trains the policy that is asked afterwards, with TRL's gradient."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -55,8 +56,8 @@ def test_the_gradient_is_that_of_trls_trainer(tmp_path, monkeypatch):
 
     def rewards(prompts, completion_ids, **_):
         drawn.update(prompts=list(map(model.encode, prompts)), replies=completion_ids)
-        drawn["rewards"] = np.array([sum(each) % 7 for each in completion_ids], dtype=float)
-        return drawn["rewards"].tolist()
+        drawn["rewards"] = np.array([sum(each) % 7 for each in completion_ids], dtype=float).reshape(2, 4)
+        return drawn["rewards"].ravel().tolist()
 
     plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
     sizes = {"max_steps": 1, "per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 5}
@@ -105,3 +106,21 @@ def test_a_policy_that_diverges_is_not_shipped(model, monkeypatch, steps):
     monkeypatch.setattr(LocalModel, "reply_log_probabilities", lambda *given: score(*given) * torch.inf)
     with pytest.raises(InputError, match="`policy_rate`"):
         optimised(model, policy_steps=steps)
+
+
+def test_the_papers_stage_is_one_pass_with_two_replies_to_each_question(model, scored):
+    large = stages_for(Recipe(), 1536)
+    assert (large.policy_rate, large.groups, large.reasons_freely) == (5e-7, 64, True)
+    assert len(optimised(model, "abcd", policy_steps=large.policy_steps, generations=large.generations, groups=2)) == 2
+    assert sorted(Counter(tuple(prompt) for prompt, _ in scored).values()) == [2] * 4
+
+
+def test_a_judgment_is_scored_after_its_reasoning(model, monkeypatch):
+    monkeypatch.setattr(policy, "no_and_yes", lambda _: [list(b"o"), list(b"s")])  # The bytes that complete them.
+    texts = ["so, no\nYes\nx", "No doubt\nNo.", "no idea"]
+    replies = [Reply.of(each, tokens=each.encode()) for each in texts]
+    wanted = []
+    for lead in (b"so, no\nYe", b"No doubt\nN"):
+        probabilities = model.model(torch.tensor([[*model.encode("q"), *lead]])).logits[0, -1].softmax(0)
+        wanted.append((probabilities[ord("s")] / probabilities[list(b"os")].sum()).item())
+    assert policy.judgment_shares(model, ["q"] * 3, replies) == pytest.approx([*wanted, 0], abs=1e-5)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from sklearn.metrics import roc_auc_score
+from torch.distributions import Categorical, kl_divergence
 
 from seatrial import InputError, SeatrialWarning
 from seatrial.datasets import make_facts_model
@@ -14,13 +16,13 @@ from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.tuning import completion_loss, lora
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm import LocalModel
-from seatrial.llm.knowing import Question, Recipe, measure, train
+from seatrial.llm.knowing import Question, Recipe, Update, anchors, measure, train
 from seatrial.llm.knowing.channels import Channels
 from seatrial.llm.knowing.estimators import fit_stack
 from seatrial.llm.knowing.policy import rehearsal
 from seatrial.llm.knowing.recipe import Stage
 from seatrial.llm.knowing.self_assessment import CAN_YOU, followed_by, greedy_answers, yes_share
-from seatrial.llm.knowing.supervised import correction, train_feeling
+from seatrial.llm.knowing.supervised import correction, stratified_batches, train_feeling
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 QUICK = Recipe(knowledge_epochs=20, feeling_epochs=6, states=2, policy_steps=2, batch_size=32)
@@ -232,10 +234,59 @@ def test_writing_spares_a_folder_that_holds_something_else(small, trained):
         write_answerer(trained.answerer, small[2] / "base")
 
 
-def test_a_reasoned_policy_skips_the_form_and_a_share_of_0_teaches_nothing(small):
-    recipe = replace(QUICK, teach_share=0, feeling_epochs=1, policy_steps=1, reasoning=True, batch_size=2)
+def test_a_small_model_reasons_by_a_draft_and_a_share_of_0_teaches_nothing(small):
+    recipe = replace(QUICK, teach_share=0, feeling_epochs=1, policy_steps=1, reasoning=True, batch_size=16)
     found = train(small[0], [replace(each, teach=None) for each in small[1][:50]], recipe, compare=[], max_tokens=3)
-    assert (list(found.policies), found.update.accuracy_change.value, found.curves["knowledge"]) == (["policy"], 0, [])
+    assert (found.update.accuracy_change.value, found.curves["knowledge"]) == (0, [])
+    said = found.answerer.judgments([each.prompt for each in found.questions if each.split == "train"])
+    assert np.mean([each.reasoning > 0 for each, _ in said]) > 0.7
+
+
+def test_the_untaught_auroc_leaves_out_what_stage_one_saw(trained):
+    found = trained.assessment
+    rows = [row for row, each in enumerate(found.questions) if not each.teach]
+    correct = np.arange(len(found.questions)) % 2 == 0  # So that both classes are there.
+    area = trained.untaught_auroc(replace(found.qualities["channel"], correct=correct))
+    assert 0 < len(rows) < len(correct)
+    assert area.value == pytest.approx(roc_auc_score(correct[rows], found.scores["channel"][rows]))
+
+
+def test_a_model_that_forgets_what_is_not_replayed_is_rejected(trained):
+    # It gains 400 answers and loses under a tenth of all that it knew, but those are half of the unreplayed ones.
+    rows = np.arange(1000)
+    questions = [Question(f"q{row}", "a", teach=bool(row >= 100)) for row in rows]
+    assert replace(trained, questions=questions, update=Update(rows < 600, rows >= 10)).harm is None
+    harm = replace(trained, questions=questions, update=Update(rows < 600, rows >= 50)).harm
+    assert harm == "it lost 50% of the right answers that were not replayed"
+
+
+def test_the_anchors_loss_is_the_kl_from_the_old_model(small, trained, monkeypatch):
+    old, new = small[0], trained.answerer.channels.use("knowledge")
+    held = anchors.anchors_for(old, small[1][:12], 3, 0)
+    assert anchors.divergence(old, held).loss(slice(6)).abs() < 1e-5
+    coarse = anchors.divergence(new, held).loss(slice(6)).item()
+    monkeypatch.setattr(anchors, "_TOKENS", 10**6)
+    terms, each_token = anchors.divergence(new, anchors.anchors_for(old, small[1][:12], 3, 0)), []
+    for each in held:
+        ids = torch.tensor([[*each.prompt, *each.reply]])
+        was, now = (Categorical(logits=m.model(ids).logits[0, len(each.prompt) - 1 : -1]) for m in (old, new))
+        each_token += kl_divergence(was, now).tolist()
+    assert (terms.loss(slice(2)) + terms.loss(slice(2, 6))).item() == pytest.approx(np.mean(each_token), rel=1e-3)
+    assert 0 < coarse <= np.mean(each_token) + 1e-4  # Pooling tokens can only lower a KL.
+
+
+def test_no_anchor_is_a_taught_question_and_none_is_needed():
+    random = np.random.default_rng(0)
+    assert anchors.spliced([Question(f"Where is {name} now?", "x") for name in "abc"], random) == []
+    assert anchors.spliced([Question("a", "x"), Question("b c", "x", opening="It is")], random) == []
+
+
+@pytest.mark.parametrize("share", [0, 0.25, 0.4])
+def test_stratified_batches_are_epochs_with_an_even_share_of_yes(share):
+    labels = np.arange(40) < 40 * share
+    batches = stratified_batches(labels, 10, 8, np.random.default_rng(0))
+    assert (np.sort(batches.reshape(2, 40)) == np.arange(40)).all()
+    assert np.abs(labels[batches].sum(1) - 8 * share).max() < 1
 
 
 @pytest.mark.slow

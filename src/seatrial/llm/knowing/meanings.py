@@ -40,6 +40,8 @@ UPDATE_METRICS = DRIFT_METRICS | {
 TRAIN_METRICS = (METRICS | UPDATE_METRICS) | {
     "accuracy": "The share of right answers to the test questions, of which stage 1 may have taught some.",
     "channel_auroc": "The AUROC of the trained channel alone, which sees no answer.",
+    "auroc_untaught": "The AUROC of the confidence on the test questions that stage 1 neither taught nor replayed.",
+    "channel_auroc_untaught": "That of the channel alone on those questions.",
     "auroc_change": "What stage 1 did to the AUROC of the model's own yes or no.",
     "accuracy_change": "What stage 1 did to the accuracy on the whole file, taught questions included.",
     "lost_share": "Of the whole file's answers that were right before, the share that are wrong now.",

@@ -18,6 +18,8 @@ class Recipe:
     """Of the wrong answers, the share that stage 1 corrects. The rest keep "no" among the labels."""
     replay_share: float = 0.8
     """Of the right answers, the share that it rehearses. The rest show what it makes the model forget."""
+    anchor: bool = True
+    """Whether stage 1 holds the model to its old answers on questions that are spliced from the taught ones."""
     states: int = 6
     """How many states of stage 1 to train the channel in, beside the first; 0 takes the last alone."""
     knowledge_epochs: float | None = None
@@ -30,7 +32,7 @@ class Recipe:
     """Of GRPO; 0 leaves stage 3 out."""
     policy_rate: float | None = None
     reasoning: bool | None = None
-    """Whether the policy reasons before it judges. If not, it is first taught the short form of reply."""
+    """Whether the policy reasons before it judges. Below a width of 1,536, the reasoning is a draft of the answer."""
     lora_rank: int | None = None
     """Of the knowledge adapter. The others have 16 at most."""
     batch_size: int | None = None
@@ -54,6 +56,8 @@ class Stage:
     depth: tuple[float, float] = (0.0, 1.0)
     """The part of the model that is adapted, from the lowest block."""
     execution: Execution | None = None
+    fewest_steps: int = 0
+    """A small file gets more epochs, unless their number was stated."""
 
     def blocks(self, count: int) -> range:
         """
@@ -70,11 +74,20 @@ class Stages:
     feeling: Stage
     policy: Stage
     """Its epochs are those of teaching the form of reply."""
-    policy_steps: int
+    policy_steps: int | None
+    """`None` is one pass over the training questions."""
     policy_rate: float
     groups: int
     """The questions in a step of GRPO."""
+    generations: int = 4
+    """The replies to each."""
     reasoning: bool = False
+    follows_instructions: bool = False
+    """Whether the model reasons and judges when it is asked to, without being shown the form of reply."""
+
+    @property
+    def reasons_freely(self) -> bool:
+        return self.reasoning and self.follows_instructions
 
 
 _TINY = Stages(
@@ -87,7 +100,7 @@ _TINY = Stages(
 )
 _SMALL = Stages(
     knowledge=Stage(16, 5e-4, 5, 16, (0, 2 / 3)),
-    feeling=Stage(16, 5e-4, 3, 8, (2 / 3, 1)),
+    feeling=Stage(16, 1e-3, 1, 8, (3 / 4, 1), fewest_steps=60),
     policy=Stage(16, 1e-3, 1, 8, (2 / 3, 1)),
     policy_steps=10,
     policy_rate=1e-4,
@@ -97,10 +110,12 @@ _LARGE = Stages(
     knowledge=Stage(64, 2e-5, 1, 8, (0, 2 / 3)),
     feeling=Stage(16, 1e-5, 7, 8),
     policy=Stage(16, 1e-4, 1, 8),
-    policy_steps=200,
-    policy_rate=1e-5,
-    groups=4,
+    policy_steps=None,
+    policy_rate=5e-7,
+    groups=64,
+    generations=2,
     reasoning=True,
+    follows_instructions=True,
 )
 
 
@@ -112,6 +127,7 @@ def stages_for(recipe: Recipe, width: int, execution: Execution | None = None) -
 
     knowledge = changed(usual.knowledge, learning_rate=recipe.knowledge_rate, epochs=recipe.knowledge_epochs)
     feeling = changed(usual.feeling, learning_rate=recipe.feeling_rate, epochs=recipe.feeling_epochs)
+    feeling = replace(feeling, fewest_steps=0) if recipe.feeling_epochs else feeling
     return changed(
         usual,
         knowledge=changed(knowledge, rank=recipe.lora_rank, batch_size=size, execution=execution),

@@ -65,10 +65,14 @@ def training_report(trained: "Trained") -> Result:
     taught = f"Teaching took accuracy from {update.was_correct.mean():.0%} to {update.correct.mean():.0%}{stale}"
     gentler = "knowledge_rate", "knowledge_epochs"
     warnings = []
-    if (lost := metrics["lost_share"].value or 0) > _MOST_LOST:
+    if (lost := metrics["lost_share_unreplayed"].value or 0) > _MOST_LOST:
         warnings.append(
-            f"Stage 1 lost {lost:.0%} of the answers that were right. "
-            f"Replay more of them, or lower {' or '.join(map(argument, gentler))}."
+            f"Stage 1 lost {lost:.0%} of the right answers that it did not replay: expect that outside your file. "
+            f"Add the facts that must stay, or lower {' or '.join(map(argument, gentler))}."
+        )
+    elif (lost := metrics["lost_share"].value or 0) > _MOST_LOST:
+        warnings.append(
+            f"Stage 1 lost {lost:.0%} of the answers that were right. Lower {' or '.join(map(argument, gentler))}."
         )
     shipped = metrics["selective_accuracy"].low or 0
     if "policy_accuracy" in metrics and (metrics["policy_accuracy"].high or 0) < shipped:
@@ -82,7 +86,7 @@ def training_report(trained: "Trained") -> Result:
         figures=[*assessment_figures(assessment, "verbal"), loss_figure(trained.curves)],
         warnings=warnings,
         rejected=trained.harm,
-        remedy=trained.harm and f"Lower {' or '.join(map(as_code, gentler))}, or raise {as_code('replay_share')}.",
+        remedy=trained.harm and f"Lower {' or '.join(map(as_code, gentler))}, or add the facts that must stay.",
     ).described(meanings.TRAIN_METRICS, meanings.TRAIN_TABLES)
 
 
@@ -197,16 +201,18 @@ def _update_metrics(update: Update) -> dict[str, Metric]:
 def _training_metrics(trained: "Trained") -> dict[str, Metric]:
     assessment, update = trained.assessment, trained.update
     metrics = _metrics(assessment) | {"channel_auroc": _auroc_metric(assessment, "channel")} | _update_metrics(update)
-    unreplayed = np.array([not each.teach for each in trained.questions]) & update.was_correct
-    lost = share_of(update.lost[unreplayed])
+    lost = trained.lost_share_unreplayed
     metrics["lost_share_unreplayed"] = _metric(lost, "lower", "every right answer was replayed")
+    why_not = "the test questions that stage 1 left alone are none, all right or all wrong"
+    for name, score in {"auroc_untaught": "confidence", "channel_auroc_untaught": "channel"}.items():
+        metrics[name] = _metric(trained.untaught_auroc(assessment.qualities[score]), "higher", why_not)
     if "verbal" in assessment.drift:
         metrics |= _drift_metrics(assessment, "verbal")
     if policy := trained.policies.get("policy"):
         unscored, correct = len(assessment.unscored), policy.correct[policy.answered]
         metrics["policy_coverage"] = _metric(share_of(policy.answered, unscored), "higher")
         metrics["policy_accuracy"] = _metric(share_of(correct, unscored), "higher", "it answers nothing")
-    return _led_by(metrics, "auroc", "ece", "accuracy", "likelihood_auroc", "channel_auroc")
+    return _led_by(metrics, "auroc", "ece", "accuracy", "likelihood_auroc", "channel_auroc", "lost_share_unreplayed")
 
 
 def _table(rows: Sequence[Mapping[str, Any]]) -> Table:
@@ -283,7 +289,8 @@ def _stages(trained: "Trained") -> Table:
     def row(stage: str, score: str, quality: Quality, *selection: np.ndarray) -> dict[str, Any]:
         ranking = _with_interval("auroc", quality.auroc) | {"ece": quality.ece.value}
         selected = _selection(*selection or (quality.scores >= 0.5, quality.correct))
-        return {"stage": stage, "score": score} | ranking | selected
+        untaught = {"auroc_untaught": value_of(trained.untaught_auroc(quality))}
+        return {"stage": stage, "score": score} | ranking | selected | untaught
 
     stages = {"verbal": "1 knowledge", "likelihood": "1 knowledge", "channel": "2 feeling"}
     rows = [row("before", "verbal", assessment.drift["verbal"].before)] if "verbal" in assessment.drift else []

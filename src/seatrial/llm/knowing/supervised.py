@@ -6,7 +6,7 @@ knowledge-delta training, teaches one channel to say yes or no rightly in every 
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot, must_change, trainable_parameters
 from seatrial.engines.training import StepLoss, Terms, TrainingConfig, require_finite, shuffled_batches, train
 from seatrial.engines.tuning import completion_loss, require_room_for
+from seatrial.llm.knowing.anchors import Anchor, divergence
 from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.channels import Channels
 from seatrial.llm.knowing.matching import COPULAS, PREPOSITIONS, STOP_WORDS, matches, words
@@ -79,7 +80,13 @@ def corrections_and_replays(
 
 
 def train_knowledge(
-    channels: Channels, corrections: Sequence[Example], replays: Sequence[Example], stage: Stage, states: int, seed: int
+    channels: Channels,
+    corrections: Sequence[Example],
+    replays: Sequence[Example],
+    anchors: Sequence[Anchor],
+    stage: Stage,
+    states: int,
+    seed: int,
 ) -> tuple[list[Snapshot], list[float]]:
     """Train the knowledge adapter. Returns it untrained and at `states` even steps to the end, and the losses."""
     kept = [channels.snapshot("knowledge")]
@@ -102,7 +109,12 @@ def train_knowledge(
             values.copy_(weight.detach())
 
     carried = {f"{stop}.{index}": each for stop in stops for index, each in enumerate(passed[stop])} | {"done": done}
-    losses = run_sft(model, examples, batches, stage, "Teaching", after_step=keep, extra_state=carried)
+    held = (
+        [[anchors[row] for row in rows] for rows in shuffled_batches(len(anchors), steps, fresh, rng)]
+        if anchors
+        else []
+    )
+    losses = run_sft(model, examples, batches, stage, "Teaching", held, after_step=keep, extra_state=carried)
     kept += [Snapshot(weights, passed[stop]) for stop in stops if stop <= done]
     return [*kept, channels.snapshot("knowledge")], losses
 
@@ -112,6 +124,19 @@ def no_and_yes(model: LocalModel) -> list[list[int]]:
     if set(no) & set(yes):
         raise InputError(f'the tokenizer of {model.name} does not tell "yes" from "no" by their first token.')
     return [no, yes]
+
+
+def stratified_batches(labels: np.ndarray, steps: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """(steps, size): shuffled epochs in which every batch has about the same share of true `labels`.
+
+    In plain batches that share swings, and most of the gradient then only moves the yes or no of all questions alike.
+    """
+    epochs, places = [], np.empty(len(labels))
+    for _ in range(math.ceil(steps * size / len(labels))):
+        for members in (np.flatnonzero(labels), np.flatnonzero(~labels)):
+            places[members] = (rng.permutation(len(members)) + 0.5) / max(1, len(members))
+        epochs.append(np.argsort(places, kind="stable"))
+    return np.concatenate(epochs)[: steps * size].reshape(steps, size)
 
 
 def train_feeling(
@@ -127,9 +152,11 @@ def train_feeling(
     prompts = [model.encode_to_answer(followed_by(each.prompt, CAN_YOU)) for each in questions]
     tokens = no_and_yes(model)
     size = min(stage.batch_size, len(questions))
-    steps = math.ceil(stage.epochs * len(questions) / size)
-    state_of_step = shuffled_batches(len(states), steps, 1, rng)[:, 0]
-    batches = shuffled_batches(len(questions), steps, size, rng)
+    steps = max(stage.fewest_steps, math.ceil(stage.epochs * len(questions) / size))
+    state_of_step, batches = shuffled_batches(len(states), steps, 1, rng)[:, 0], np.empty((steps, size), dtype=int)
+    for state in np.unique(state_of_step):
+        own = state_of_step == state
+        batches[own] = stratified_batches(labels[state], own.sum(), size, rng)
 
     def loss(step: int) -> Terms:
         state, batch = state_of_step[step], batches[step]
@@ -152,14 +179,27 @@ def train_feeling(
 
 
 def run_sft(
-    model: LocalModel, examples: Sequence[Example], batches: np.ndarray, stage: Stage, label: str, **more: Any
+    model: LocalModel,
+    examples: Sequence[Example],
+    batches: np.ndarray,
+    stage: Stage,
+    label: str,
+    anchors: Sequence[Sequence[Anchor]] = (),
+    **more: Any,
 ) -> list[float]:
-    """`batches` has each step's row indices, and `more` goes to `run_stage`."""
+    """`batches` has each step's row indices and `anchors` its anchors, if any. `more` goes to `run_stage`."""
     config, encoded = _config(stage, batches), list(map(model.encode_example, examples))
-    lengths = [len(prompt) + len(reply) for prompt, reply in encoded]
-    require_room_for(model, config, lengths, [len(reply) for _, reply in encoded])
-    loss = completion_loss(model, examples, batches)
-    return run_stage(model, config, loss, stage, [encoded, batches], label, **more)
+    held = [(each.prompt, each.reply) for step in anchors for each in step]
+    lengths = [len(prompt) + len(reply) for prompt, reply in (*encoded, *held)]
+    require_room_for(model, config, lengths, [len(reply) for _, reply in (*encoded, *held)])
+    completions = completion_loss(model, examples, batches)
+
+    def loss(step: int) -> Iterator[Any]:
+        yield completions(step)
+        if anchors:
+            yield divergence(model, anchors[step])
+
+    return run_stage(model, config, loss, stage, [encoded, batches, *held], label, **more)
 
 
 def _config(stage: Stage, batches: np.ndarray) -> TrainingConfig:

@@ -8,6 +8,7 @@ import numpy as np
 from seatrial.core.arguments import argument
 from seatrial.core.chat import Split
 from seatrial.core.errors import InputError, warn
+from seatrial.core.estimate import Estimate
 from seatrial.core.harm import fell
 from seatrial.core.result import Reportable, Result
 from seatrial.engines.execution import Execution
@@ -16,6 +17,7 @@ from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot
 from seatrial.engines.tuning import lora, require_trainable
 from seatrial.llm.knowing import policy, supervised
+from seatrial.llm.knowing.anchors import anchors_for
 from seatrial.llm.knowing.answerer import Answerer
 from seatrial.llm.knowing.answering import Examiner, Graded, advice_on
 from seatrial.llm.knowing.channels import Channel, Channels
@@ -31,6 +33,7 @@ from seatrial.llm.knowing.measuring import (
     warn_if_cut,
     with_drift,
 )
+from seatrial.llm.knowing.metrics import Quality, quality, share_of
 from seatrial.llm.knowing.questions import Question
 from seatrial.llm.knowing.recipe import Recipe, Stage, stages_for
 from seatrial.llm.knowing.self_assessment import CAN_YOU, REASON_FIRST
@@ -38,8 +41,8 @@ from seatrial.llm.knowing.splits import SHARES, SplitBy, assign_splits, distinct
 
 FEWEST_IN_SPLIT = 5
 MOST_LOST = 0.25
-"""Of the right answers. New facts do not make up for losing more."""
-_FORM_TOKENS, _REASONING_TOKENS = 12, 128
+"""Of the right answers, and of those among them that were not replayed. New facts do not make up for losing more."""
+_FORM_TOKENS, _REASONING_TOKENS = 12, 116
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -57,12 +60,29 @@ class Trained(Reportable):
     """On the test split, after teaching the form of reply ("form"), and after GRPO ("policy")."""
     curves: Mapping[str, Sequence[float]]
     """By step: the losses of "knowledge", "feeling" and "form", and the "reward". By state: the "accuracy"."""
+    test_units: np.ndarray
+    """For each test question, a number that it shares with those that are resampled together with it."""
 
     def report(self) -> Result:
         """The metrics on the test split, and what each stage did. It is `rejected` if there is `harm`."""
         from seatrial.llm.knowing.report import training_report
 
         return training_report(self)
+
+    @property
+    def lost_share_unreplayed(self) -> Estimate | None:
+        """Of the right answers that stage 1 did not replay, the share that it lost: what to expect outside the file."""
+        unreplayed = np.array([not each.teach for each in self.questions]) & self.update.was_correct
+        return share_of(self.update.lost[unreplayed])
+
+    def untaught_auroc(self, score: Quality) -> Estimate | None:
+        """The AUROC of a `score` of the test questions, on those alone that stage 1 neither taught nor replayed."""
+        taught = {each.id for each in self.questions if each.teach}
+        rows = [row for row, each in enumerate(self.assessment.questions) if each.id not in taught]
+        if not rows:
+            return None
+        unscored = sum(each.id not in taught for each in self.assessment.unscored)
+        return quality(score.scores[rows], score.correct[rows], units=self.test_units[rows], unscored=unscored).auroc
 
     @property
     def harm(self) -> str | None:
@@ -72,6 +92,8 @@ class Trained(Reportable):
             return f"accuracy fell from {was.mean():.0%} to {now.mean():.0%}"
         if lost and lost.low > MOST_LOST:
             return f"it lost {lost.value:.0%} of the answers that were right"
+        if (lost := self.lost_share_unreplayed) and lost.low > MOST_LOST:
+            return f"it lost {lost.value:.0%} of the right answers that were not replayed"
         if (auroc := self.assessment.auroc) and auroc.high < 0.5:
             return f"its confidence is higher in wrong answers than in right ones (AUROC {auroc.value:.2f})"
         return None
@@ -115,8 +137,12 @@ def train(
     warn_if_cut(first)
     taught = _taught(first, splits, recipe, seed)
     add("knowledge", stages.knowledge)
-    corrections, replays = supervised.corrections_and_replays(channels, first.subset(np.flatnonzero(taught)), examiner)
-    states, losses = supervised.train_knowledge(channels, corrections, replays, stages.knowledge, recipe.states, seed)
+    lessons = first.subset(np.flatnonzero(taught))
+    corrections, replays = supervised.corrections_and_replays(channels, lessons, examiner)
+    anchors = anchors_for(model, lessons.questions, max_tokens, seed) if corrections and recipe.anchor else []
+    states, losses = supervised.train_knowledge(
+        channels, corrections, replays, anchors, stages.knowledge, recipe.states, seed
+    )
     last, taught = first, taught & bool(corrections)
     if corrections:
         last = _usable(examiner.ask(channels.use("knowledge"), given, "Asking after"), "after stage 1")
@@ -129,12 +155,13 @@ def train(
     add("feeling", stages.feeling)
     curves = {"knowledge": losses, "accuracy": labels.mean(1).tolist()}
     curves["feeling"] = supervised.train_feeling(channels, known.questions, states, labels, stages.feeling, seed)
-    longest_opening = max(len(model.tokenizer.tokenize(each.opening)) for each in given)
+    answer_tokens = max_tokens + max(len(model.tokenizer.tokenize(each.opening)) for each in given)
+    reasoning_tokens = _REASONING_TOKENS if stages.reasons_freely else answer_tokens * stages.reasoning
     answerer = Answerer(
         channels,
         max_tokens=max_tokens,
-        policy_tokens=max_tokens + longest_opening + (_REASONING_TOKENS if stages.reasoning else _FORM_TOKENS),
-        policy_request=REASON_FIRST if stages.reasoning else CAN_YOU,
+        policy_tokens=reasoning_tokens + _FORM_TOKENS + answer_tokens,
+        policy_request=REASON_FIRST if stages.reasons_freely else CAN_YOU,
         takes_openings=all(each.opening for each in given),
         fitted_to=frozenset(each.id for each, split in zip(given, splits, strict=True) if split != "test"),
     )
@@ -145,11 +172,11 @@ def train(
     rows["test"] = rows["test"][(first.usable & last.usable)[rows["test"]]]
     tested, policies = last.subset(rows["test"]), {}
     unit = units(given, split_by, seed)[rows["test"]]
-    if stages.policy_steps:
+    if stages.policy_steps != 0:
         add("policy", stages.policy)
-        if not stages.reasoning:
+        if not stages.reasons_freely:
             others = [given[row] for row in np.setdiff1d(np.flatnonzero(taught), rows["train"])]
-            curves["form"] = policy.teach_form(answerer, known, others, stages.policy, seed)
+            curves["form"] = policy.teach_form(answerer, known, others, stages, seed)
             policies["form"] = policy.evaluate(answerer, tested, examiner, unit)
         curves["reward"] = policy.optimise(answerer, known, stages, examiner, seed)
         policies["policy"] = policy.evaluate(answerer, tested, examiner, unit)
@@ -158,7 +185,7 @@ def train(
     assigned = [
         replace(each, split=split, teach=bool(flag)) for each, split, flag in zip(given, splits, taught, strict=True)
     ]
-    return Trained(answerer, assessment, Update(first.correct, last.correct), assigned, policies, curves)
+    return Trained(answerer, assessment, Update(first.correct, last.correct), assigned, policies, curves, unit)
 
 
 def _assess_held_out(
