@@ -1,114 +1,102 @@
 """FOAM beside AdamW, torch's Muon and pytorch-optimizer's SOAP: loss, state and step time.
 
-The data folder holds text/tinyshakespeare.txt. The training parts take about 20 minutes of one core in all.
+The data folder holds text/tinyshakespeare.txt. The training parts take about 15 minutes of one core in all.
 """
 
 import time
 from functools import partial
+from itertools import count
 from statistics import fmean, median
 
 import torch
 from harness import print_table, run_parts
 from pytorch_optimizer import SOAP
-from torch.optim import Optimizer
 
 from seatrial.commands.foam import FoamOptions
-from seatrial.optim import FOAM, contenders, state_bytes
+from seatrial.optim import contenders, state_bytes
 from seatrial.optim.comparison import mean_curve, reaching
 from seatrial.optim.contenders import BETAS, held_bytes, on_the_body
-from seatrial.optim.covariance import first_basis, next_basis
 from seatrial.optim.sweep import RATES_FROM_SCRATCH, SmallGPT, Sweep, prepare
-from seatrial.optim.update import EARLY_REFRESHES, FLOOR, LARGEST
 
 SHAKESPEARE = "text/tinyshakespeare.txt"
 FIELD = {
     "AdamW": contenders.adamw,
     "FOAM": contenders.foam,
+    "FOAM, unflattened": partial(contenders.foam, flatten=False, refresh_every=10, max_block=2048),
     "Muon": contenders.muon,
     "SOAP": partial(on_the_body, partial(SOAP, betas=BETAS)),
 }
 
 
-class DenseMoment(Optimizer):
-    """FOAM with a second moment for each entry, which follows its column when the basis is sorted, as in SOAP."""
-
-    def __init__(self, params, lr, weight_decay):
-        assert not weight_decay
-        super().__init__(params, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        (group,), (beta1, beta2) = self.param_groups, BETAS
-        for turn, weight in enumerate(group["params"]):
-            state, gradient = self.state[weight], weight.grad
-            step = state["step"] = state.get("step", 0) + 1
-            state["R"] = beta2 * state.get("R", 0) + (1 - beta2) * gradient.T @ gradient
-            if step == 1:
-                state.update(Q=first_basis(state["R"][None])[0].T, M=0 * gradient, V=0 * gradient)
-            elif step <= EARLY_REFRESHES or (step + turn) % 10 == 0:
-                old, new = state["Q"], next_basis(state["R"][None], state["Q"].T[None])[0].T
-                order = (old * (state["R"] @ old)).sum(0).argsort(descending=True)
-                state.update(Q=new, M=state["M"] @ old.T @ new, V=state["V"][:, order])
-            rotated = gradient @ state["Q"]
-            ahead = state["M"].lerp_(rotated, 1 - beta1).lerp(rotated, 1 - beta1) / (1 - beta1 ** (step + 1))
-            moment = state["V"].lerp_(rotated.square(), 1 - beta2) / (1 - beta2**step)
-            update = ahead / (moment.clamp_min(FLOOR * moment.mean(0).max()).sqrt() + 1e-8)
-            weight.sub_(update.clamp(-LARGEST, LARGEST) @ state["Q"].T, alpha=group["lr"])
-
-
-def output_side(body, **shared):
-    return FOAM([{"params": body, "treatment": "transposed"}], betas=BETAS, **shared)
-
-
-def compete(text, field, points=1, **sizes):
-    """The command's own sweep. Each row is printed as it ends, since the whole takes minutes."""
-    options = FoamOptions(text=text, **sizes)
+def sweep_of(data, points=1, **sizes):
+    """The command's own sweep."""
+    options = FoamOptions(text=data / SHAKESPEARE, **sizes)
     task = prepare(*options.read_split(), **options.named("layers", "width", "heads", "context", "windows"))
-    sweep, trials = Sweep(task, options.steps, options.batch_size, options.precision, evaluations=points), {}
-    rates = options.learning_rate or RATES_FROM_SCRATCH
-    print(f"{sum(weight.numel() for weight in sweep.task.build(0).parameters()):,} weights")
-    print("| optimizer | first seed at", *rates, "| best rate | each seed there | mean |")
-    for name, contender in field.items():
-        trials |= sweep.trials({name: contender}, rates, range(options.seeds), widen=not options.learning_rate)
-        trial = trials[name]
-        grid, best = (" ".join(f"{run.loss:.3f}" for run in runs) for runs in (trial.grid, trial.best))
-        print(f"| {name} | {grid} | {trial.rate:g} | {best} | {trial.loss:.3f} |", flush=True)
-    print()
-    return trials
+    print(f"{sum(weight.numel() for weight in task.build(0).parameters()):,} weights")
+    return Sweep(task, options.steps, options.batch_size, evaluations=points)
 
 
 def small(data):
-    field = FIELD | {"FOAM, low memory": partial(contenders.foam, max_block=64)}
-    trials = compete(data / SHAKESPEARE, field, points=10)
-    reached = {name: reaching(mean_curve(trial), trials["AdamW"].loss) for name, trial in trials.items()}
-    print_table(["optimizer", "steps to AdamW's final loss"], [[name, at and at[0]] for name, at in reached.items()])
+    """Each row is printed as it ends, since the whole takes minutes."""
+    sweep, trials = sweep_of(data, points=10), {}
+    print(
+        "| optimizer | first seed at", *RATES_FROM_SCRATCH, "| best rate | each seed there | mean | steps to AdamW's |"
+    )
+    for name, contender in FIELD.items():
+        trials |= sweep.trials({name: contender}, RATES_FROM_SCRATCH, range(3))
+        trial, reached = trials[name], reaching(mean_curve(trials[name]), trials["AdamW"].loss)
+        grid, best = (" ".join(f"{run.loss:.3f}" for run in runs) for runs in (trial.grid, trial.best))
+        steps = f"{reached[0]:.0f}" if reached else "never"
+        print(f"| {name} | {grid} | {trial.rate:g} | {best} | {trial.loss:.3f} | {steps} |", flush=True)
+
+
+def muon_with(momentum, model, rate, rest=None):
+    """`rest` is the rate of the parameters that take AdamW's step."""
+    body, others = contenders.muon(model, rate, float32=True)
+    body.param_groups[0]["momentum"] = momentum
+    for group in others.param_groups:
+        group["lr"] = rest or rate
+    return [body, others]
+
+
+def watched(contender, peaks, model, rate):
+    """At every 50th step, note each matrix's largest squared singular value of the update, over the mean one."""
+    optimizers, steps, before = contender(model, rate), count(1), {}
+    matrices = [weight for weight in model.body.h.parameters() if weight.ndim == 2]
+
+    def copy(*_):
+        if next(steps) % 50 == 0:
+            before.update({weight: weight.detach().clone() for weight in matrices})
+
+    def compare(*_):
+        for weight in list(before):
+            squares = torch.linalg.svdvals(weight.detach() - before.pop(weight)).square()
+            peaks.append(float(squares[0] / squares.mean()))
+
+    optimizers[0].register_step_pre_hook(copy)
+    optimizers[0].register_step_post_hook(compare)
+    return optimizers
+
+
+def on_fresh_seeds(data, field):
+    """The settings were chosen on seed 100 and the tuning windows."""
+    sweep = sweep_of(data, layers=6, width=128, steps=200)
+    print("| optimizer | rate | seeds 1 to 3 | mean | largest s² over the mean, median |")
+    for name, (contender, rate) in field.items():
+        peaks = []
+        losses = [sweep.run(name, partial(watched, contender, peaks), rate, seed).loss for seed in (1, 2, 3)]
+        each = " ".join(f"{loss:.3f}" for loss in losses)
+        print(f"| {name} | {rate} | {each} | {fmean(losses):.3f} | {median(peaks):.1f} |", flush=True)
 
 
 def large(data):
-    sizes = {"layers": 6, "width": 128, "steps": 200, "precision": "bfloat16"}
-    for name, contender in FIELD.items():
-        # Each grid reaches far enough that its best rate does not lie at the edge.
-        rates = [0.001] * (name in ("AdamW", "FOAM")) + [0.002, 0.005, 0.01] + [0.025] * (name == "Muon")
-        compete(data / SHAKESPEARE, {name: contender}, learning_rate=rates, seeds=1, **sizes)
+    field = {"FOAM": (FIELD["FOAM"], 0.005), "FOAM, unflattened": (FIELD["FOAM, unflattened"], 0.002)}
+    on_fresh_seeds(data, field | {"Muon, momentum 0.95": (partial(muon_with, 0.95), 0.01)})
 
 
-def sides(data):
-    compete(data / SHAKESPEARE, {"output side": partial(on_the_body, output_side)}, learning_rate=[0.005, 0.01, 0.025])
-
-
-def moments(data):
-    compete(data / SHAKESPEARE, {"dense moment": partial(on_the_body, DenseMoment)}, learning_rate=[0.005, 0.01, 0.025])
-
-
-def settings(data):
-    compete(
-        data / SHAKESPEARE, {"nesterov=False": partial(contenders.foam, nesterov=False)}, learning_rate=[0.01, 0.025]
-    )
-    others = {
-        "refresh_every=30": partial(contenders.foam, refresh_every=30),
-        "plain parameters()": lambda model, rate: [FOAM(model.parameters(), rate, BETAS, weight_decay=0)],
-    }
-    compete(data / SHAKESPEARE, others, learning_rate=[0.01])
+def tuned_muon(data):
+    """With a lower momentum, and a lower rate for the embeddings and the head. Neither helped FOAM."""
+    on_fresh_seeds(data, {"Muon, momentum 0.85": (partial(muon_with, 0.85, rest=0.002), 0.01)})
 
 
 def blocks(layers, width):
@@ -121,53 +109,44 @@ def stepper(contender, model):
     def step():
         for weight in weights:
             weight.grad = 0.01 * torch.randn_like(weight)
-        started = time.perf_counter()
+        started = time.process_time()
         for optimizer in optimizers:
             optimizer.step()
-        return 1e3 * (time.perf_counter() - started)
+        return 1e3 * (time.process_time() - started)
 
     return optimizers, step
 
 
 def state(_):
     rows = []
-    for name, width, build in (
-        ("small GPT", 64, partial(SmallGPT, 65, layers=2, width=64, heads=4, context=32, seed=0)),
-        ("one layer", 256, partial(blocks, 1, 256)),
+    for name, build in (
+        ("small GPT", partial(SmallGPT, 65, layers=2, width=64, heads=4, context=32, seed=0)),
+        ("one layer of width 256", partial(blocks, 1, 256)),
     ):
         held = {}
-        for label, contender in (FIELD | {"low memory": partial(contenders.foam, max_block=width)}).items():
+        for label, contender in FIELD.items():
             optimizers, step = stepper(contender, build())
             step()
             held[label] = held_bytes(optimizers)
         assert held["FOAM"] == state_bytes(build())
-        ratios = held["FOAM"] / held["SOAP"], held["FOAM"] / held["AdamW"], held["low memory"] / held["AdamW"]
-        rows.append([f"{name}, width {width}", *held.values(), *ratios])
-    print_table(["bytes", *held, "FOAM / SOAP", "FOAM / AdamW", "low memory / AdamW"], rows)
+        rows.append([name, *held.values(), held["FOAM"] / held["SOAP"], held["FOAM"] / held["AdamW"]])
+    print_table(["bytes", *held, "FOAM / SOAP", "FOAM / AdamW"], rows)
 
 
 def speed(_):
-    """The optimizer alone. Rounds of 30 steps hold whole cycles of refreshes, and the optimizers take turns."""
+    """The optimizer alone, in CPU time on one thread. They take turns, in rounds of whole cycles of refreshes."""
     torch.manual_seed(0)
-    for title, width, build in (
-        ("one layer of width 256", 256, partial(blocks, 1, 256)),
-        ("six layers of width 64", 64, partial(blocks, 6, 64)),
-    ):
-        field = FIELD | {
-            "Muon, float32": partial(contenders.muon, float32=True),
-            "FOAM, low memory": partial(contenders.foam, max_block=width),
-            "FOAM, refresh_every=30": partial(contenders.foam, refresh_every=30),
-        }
-        steps = {name: stepper(contender, build())[1] for name, contender in field.items()}
+    torch.set_num_threads(1)
+    field = FIELD | {"Muon": partial(contenders.muon, float32=True)}
+    for layers, width in ((1, 256), (6, 64), (1, 48)):
+        steps = {name: stepper(contender, blocks(layers, width))[1] for name, contender in field.items()}
         first = {name: fmean(step() for _ in range(10)) for name, step in steps.items()}
-        rounds = [{name: [step() for _ in range(30)] for name, step in steps.items()} for _ in range(3)]
+        rounds = [{name: [step() for _ in range(40)] for name, step in steps.items()} for _ in range(3)]
         means = {name: median(fmean(each[name]) for each in rounds) for name in field}
-        rows = [
-            [name, mean, mean / means["Muon, float32"], mean / means["SOAP"], first[name]]
-            for name, mean in means.items()
-        ]
+        rows = [[name, mean, mean / means["Muon"], mean / means["SOAP"], first[name]] for name, mean in means.items()]
+        title = f"{layers} layers of width {width}"
         print_table([title, "ms a step", "over float32 Muon", "over SOAP", "ms a step, first ten"], rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (state, speed, small, large, sides, moments, settings)})
+    run_parts(__doc__, {part.__name__: part for part in (state, speed, small, large, tuned_muon)})

@@ -41,11 +41,8 @@ def take_step(members: Sequence[Member], accepted: Tensor | None) -> None:
             counters = [member.state["skipped"] for member in alike]
             torch._foreach_add_(counters, [(~verdict).to(counters[0].dtype)] * len(counters))
         unrouted = [member for member in alike if member.route is None and member.weight.numel()]
-        with (
-            torch.autocast(device.type, enabled=False)
-            if torch.amp.is_autocast_available(device.type)
-            else nullcontext()
-        ):
+        has_autocast = torch.amp.is_autocast_available(device.type)
+        with torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
             _step_adamw([member for member in unrouted if "basis" not in member.state], verdict)
             matrices = [member for member in unrouted if "basis" in member.state]
             for done in _updates(matrices, [member.gradient for member in matrices], verdict):
