@@ -2,9 +2,9 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard
 
 import numpy as np
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Status = Literal["ok", "empty", "truncated", "filtered", "failed"]
 Seed = int | Sequence[int]
 """One seed for a list of prompts, or one for each."""
+Schema = Mapping[str, Any]
+"""The JSON schema of an object."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +75,7 @@ class ChatModel(Protocol):
         top_p: float = 1.0,
         seed: Seed = 0,
         with_probability: bool = False,
+        schema: Schema | None = None,
         label: str = "Generating",
     ) -> list[Reply]:
         """One reply for each prompt, in order. To sample a prompt several times, repeat it.
@@ -84,6 +87,7 @@ class ChatModel(Protocol):
             top_p: The probability mass for nucleus sampling.
             seed: One seed for the whole list, or one for each prompt.
             with_probability: Whether to ask an endpoint for `Reply.log_probability`. A local model always gives it.
+            schema: A JSON schema that each reply is held to, after any reasoning. The token limit can still cut one.
             label: The name of the progress bar.
         """
 
@@ -100,7 +104,7 @@ class ChatModel(Protocol):
 
 
 class FunctionModel(ChatModel):
-    """A `ChatModel` around any client. It ignores the sampling settings, and gives no probabilities.
+    """A `ChatModel` around any client. It ignores the sampling settings and any schema, and gives no probabilities.
 
     Args:
         function: Maps a conversation, a list of `{"role": ..., "content": ...}`, to the reply's text.

@@ -23,8 +23,17 @@ from seatrial.core.files import cache_home
 from seatrial.core.lockstep import computed_once
 from seatrial.core.progress import track
 from seatrial.core.sharing import private
-from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
-from seatrial.engines.responses import cause_of, is_filtered, message_of, reply_of, scored_records, token_records
+from seatrial.engines.chat import ChatModel, Reply, Schema, Seed, require_list, seeds_for
+from seatrial.engines.responses import (
+    breaks_schema,
+    cause_of,
+    is_filtered,
+    message_of,
+    rejects_schema,
+    reply_of,
+    scored_records,
+    token_records,
+)
 
 GIVE_UP_AFTER = 8
 """So many failed requests, before any has succeeded, mean that the endpoint is down."""
@@ -34,6 +43,7 @@ _ADVISED = ("base_url", "concurrency", "request_fields", "revision", "timeout")
 _FEW_LOGPROBS = 5
 """The API allows 20, and many models no more than this."""
 _OWN_FIELDS = ("model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "temperature", *_OPTIONAL)
+_SCHEMA_REMEDY = "Use a server that enforces a JSON schema in response_format, or let the model reply freely."
 _FILTERED = {"finish_reason": "content_filter"}
 _ALIKE = 0.8
 """Batching makes a server's greedy replies differ now and then, though the model is the same."""
@@ -118,11 +128,17 @@ class Endpoint(ChatModel):
         top_p: float = 1.0,
         seed: Seed = 0,
         with_probability: bool = False,
+        schema: Schema | None = None,
         label: str = "Generating",
     ) -> list[Reply]:
         # Left out, top_p is the server's to choose: vLLM takes the model's own, such as 0.8.
         settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
         settings |= {"logprobs": True} if with_probability else {}
+        if schema is not None:
+            if "response_format" in self._fields:
+                raise InputError("a schema is sent as response_format.\nLeave that out of the request fields.")
+            described = {"name": "reply", "strict": True, "schema": dict(schema)}
+            settings["response_format"] = {"type": "json_schema", "json_schema": described}
         each = [settings | ({"seed": own} if temperature else {}) for own in seeds_for(seed, len(prompts))]
         return [reply_of(choice) for choice in self._choices(prompts, each, label)]
 
@@ -168,6 +184,10 @@ class Endpoint(ChatModel):
                 self._answered += 1  # Or a resumed run would stop at the few requests that always fail.
             return stored
         choice = self._request(body)
+        if "response_format" in body and breaks_schema(choice, body["response_format"]["json_schema"]["schema"]):
+            raise InputError(
+                f'{self.base_url} took a JSON schema, and did not hold "{clipped(self.name)}" to it.\n{_SCHEMA_REMEDY}'
+            )
         with self._lock:
             self._failed += "error" in choice and "too_long" not in choice
             self._answered += "error" not in choice
@@ -243,6 +263,8 @@ class Endpoint(ChatModel):
         # OpenAI turns down a request for logprobs with 403.
         if status in (400, 403, 422) and not cause and (unwanted := _rejected_settings(sent, whole)):
             return self._request(body, without | unwanted)
+        if "response_format" in sent and not cause and rejects_schema(status, error.body):
+            raise InputError(f"{self.base_url} rejects the JSON schema ({status}): {said}\n{_SCHEMA_REMEDY}") from None
         if cause == "bad_key" or status == 403:
             # What is said of a bad key may show a part of it.
             why = "." if cause else f": {said}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,13 +13,16 @@ from seatrial.core.arguments import argument
 from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS, Example, Prompt, as_messages
 from seatrial.core.errors import InputError, warn
 from seatrial.core.lockstep import agreed
-from seatrial.engines.chat import ChatModel, Reply, Seed, require_list, seeds_for
+from seatrial.engines.chat import ChatModel, Reply, Schema, Seed, require_list, seeds_for
 from seatrial.engines.devices import device_of, map_by_length
 from seatrial.engines.memory import own_free_memory, require_memory, row_bytes
 from seatrial.engines.onednn import decoding_with_onednn
 from seatrial.engines.sampling import PrefixCache, generate
 from seatrial.engines.templates import ChatTemplate, leaves_reasoning_open
 from seatrial.engines.wide_products import wide_products
+
+if TYPE_CHECKING:
+    from seatrial.engines.grammars import Vocabulary
 
 Tokens = Sequence[int]
 _NEGLIGIBLE, _SHARE_FOR_A_BATCH = 50_000_000, 0.7
@@ -232,19 +235,21 @@ class LocalModel(ChatModel):
         top_p: float = 1.0,
         seed: Seed = 0,
         with_probability: bool = False,
+        schema: Schema | None = None,
         label: str = "Generating",
     ) -> list[Reply]:
         require_list(prompts)
         seeds, encoded = seeds_for(seed, len(prompts)), [self.encode(prompt) for prompt in prompts]
         fitting = [row for row, tokens in enumerate(encoded) if len(tokens) + max_tokens <= self.context]
+        hold = None if schema is None else self._vocabulary.holding(schema)
 
         def forward(indices: list[int]) -> list[Reply]:
             rows = [fitting[index] for index in indices]
             inputs, row_seeds = self._padded([encoded[row] for row in rows]), [seeds[row] for row in rows]
+            drawing = self.end_tokens, max_tokens, temperature, top_p, row_seeds
+            held = [hold(encoded[row]) for row in rows] if hold else []
             with before_output(self.model, Tensor.contiguous), decoding_with_onednn(self.model):
-                drawn = generate(
-                    self.model, inputs, self.end_tokens, max_tokens, temperature, top_p, row_seeds, self._prefix_cache
-                )
+                drawn = generate(self.model, inputs, *drawing, self._prefix_cache, held)
             return [self._decoded(*each, encoded[row]) for each, row in zip(drawn, rows, strict=True)]
 
         lengths = [len(encoded[row]) for row in fitting]
@@ -286,6 +291,13 @@ class LocalModel(ChatModel):
     @cached_property
     def _answer_mark(self) -> str:
         return self._template.answer_mark() if self.tokenizer.chat_template else ""
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        from seatrial.engines.grammars import Vocabulary
+
+        width = self.model.config.get_text_config().vocab_size
+        return Vocabulary(self.tokenizer, width, self.end_tokens, self._answer_mark, self.name)
 
     @cached_property
     def _silent_tokens(self) -> set[int]:

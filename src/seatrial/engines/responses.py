@@ -1,10 +1,11 @@
 """What providers mean by their replies and errors, whatever the status. It needs neither torch nor openai."""
 
+import json
 import re
 from dataclasses import replace
 from typing import Any, Literal
 
-from seatrial.engines.chat import Reply
+from seatrial.engines.chat import Reply, Schema
 
 Cause = Literal["bad_key", "no_credit", "too_long", "filtered"]
 
@@ -33,6 +34,7 @@ _FILTER_REASONS = re.compile(
     r"content_filter|(?:image_)?(?:safety|prohibited_content|recitation)|blocklist|spii|model_armor"
     r"|guardrail_intervened|sensitive"
 )
+_ABOUT_SCHEMAS = re.compile(r"response.?format|schema|grammar|guided|structured.output")
 
 
 def cause_of(status: int, body: object) -> Cause | None:
@@ -59,6 +61,25 @@ def cause_of(status: int, body: object) -> Cause | None:
 
 def message_of(body: object) -> str:
     return _own_message(_error_in(body)) or str(body)
+
+
+def rejects_schema(status: int, body: object) -> bool:
+    """Whether an error is about the `response_format`. Some servers fail with 500 on one that they cannot compile."""
+    return status in (400, 422, 500, 501) and _ABOUT_SCHEMAS.search(message_of(body).casefold()) is not None
+
+
+def breaks_schema(choice: dict[str, Any], schema: Schema) -> bool:
+    """Whether the reply shows that the server did not enforce the schema. Of one that is cut, only the start can."""
+    from jsonschema import Draft202012Validator
+
+    if (reply := reply_of(choice)).status != "ok" or reply.declined:
+        return False
+    if reply.cut:
+        return not reply.text.startswith("{")
+    try:
+        return not Draft202012Validator(schema).is_valid(json.loads(reply.text))
+    except (ValueError, RecursionError):
+        return True
 
 
 def is_filtered(finish_reason: object) -> bool:

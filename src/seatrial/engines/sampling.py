@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from seatrial.core.errors import InputError
 from seatrial.engines.devices import is_offloaded
+
+if TYPE_CHECKING:
+    from seatrial.engines.grammars import HeldReply
 
 LOOK_EVERY = 8
 """On a GPU, the tokens between two looks at which rows have ended. Python waits for the device only then."""
@@ -73,10 +76,12 @@ def generate(
     top_p: float,
     seeds: Sequence[int],
     prefix_cache: PrefixCache | None = None,
+    held: Sequence["HeldReply"] = (),
 ) -> list[tuple[list[int], float]]:
     """Each row's new tokens and their log-probability. The model's own generation settings play no part.
 
-    `inputs` are the `input_ids`, `attention_mask` and `position_ids` of a left-padded batch.
+    `inputs` are the `input_ids`, `attention_mask` and `position_ids` of a left-padded batch. `held` says for each row
+    which tokens it may draw. The log-probability is still the model's own, over all tokens.
     """
     if max_tokens < 1 or temperature < 0 or not 0 < top_p <= 1:
         raise InputError("max_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
@@ -89,7 +94,8 @@ def generate(
     cache, known = prefix_cache.recall(inputs) if prefix_cache else (None, 0)
     # A model without attention, such as Mamba, wants no mask once it has read the padding, and misreads one.
     is_recurrent = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) == {"linear_attention"}
-    interval, scores = LOOK_EVERY if _runs_ahead(model, device) else 1, []
+    # What a held row may draw depends on its last token, so Python cannot run ahead.
+    interval, scores = LOOK_EVERY if _runs_ahead(model, device) and not held else 1, []
     for step in range(max_tokens):
         is_decoding = step > 0 and cache is not None
         unread = slice(-1, None) if is_decoding else slice(known, None)
@@ -106,10 +112,14 @@ def generate(
         cache, logits = getattr(output, "cache", None), output.logits[:, -1].to(device).float()
         if prefix_cache and step == 0:
             prefix_cache.keep(inputs, cache)
+        drawable = logits
+        if held:
+            allowed = torch.from_numpy(np.stack([held[row].allowed() for row in live.tolist()])).to(device)
+            drawable = logits.masked_fill(~allowed, -torch.inf)
         if temperature:
-            chosen = _draw(logits / temperature, top_p, uniform[:, step], may_look=interval == 1)[:, None]
+            chosen = _draw(drawable / temperature, top_p, uniform[:, step], may_look=interval == 1)[:, None]
         else:
-            chosen = logits.argmax(-1, keepdim=True)
+            chosen = drawable.argmax(-1, keepdim=True)
         scores.append(logits.log_softmax(-1).gather(1, chosen))
         ids = torch.cat([ids, chosen], 1)
         mask = torch.cat([mask, torch.ones_like(chosen)], 1)
@@ -117,12 +127,14 @@ def generate(
         if len(scores) < interval and step + 1 < max_tokens:
             continue
         fresh = ids[:, -len(scores) :].tolist(), torch.cat(scores, 1).tolist()
-        for row, *drawn in zip(live, *fresh, strict=True):
+        for row, *drawn in zip(live.tolist(), *fresh, strict=True):
             for token, score in zip(*drawn, strict=True):
                 tokens[row].append(token)
                 totals[row] += score
                 if token in end_tokens:
                     break
+                if held:
+                    held[row].add(token)
         scores, going = [], [index for index, row in enumerate(live) if tokens[row][-1] not in end_tokens]
         if not going:
             break
