@@ -5,10 +5,9 @@ from the hub. The peer needs `pip install --no-deps pytorchfi`. `injection` uses
 """
 
 import copy
-import time
-from functools import cache
+import sys
+from functools import cache, partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -18,10 +17,10 @@ from seatrial.core.parallel import worker_count
 from seatrial.datasets import make_language_model
 from seatrial.engines.language import encode, spread_windows
 from seatrial.engines.pretrained import load_language_model
-from seatrial.engines.tiny import byte_tokens
+from seatrial.engines.tiny import byte_tokens, tiny_gpt
 from seatrial.io.records import read_text
 from seatrial.models.faults import Faults, Injector, harden, measure, objectives
-from seatrial.models.faults.damage import perplexity_change
+from seatrial.models.faults.defaults import usual_train_rate
 
 SEEDS = (0, 1, 2)
 FLIPS = Faults(rate=0.005, kind="bitflip")
@@ -153,28 +152,60 @@ def checksums(data: Path) -> None:
     print_table(FLIP_COLUMNS, list(rows))
 
 
-def hardened_distilgpt2(data: Path, objective: str):
-    model, how = distilgpt2(), {"weight": 2, "steps": 180, "batch_size": 2, "precision": "bfloat16"}
-    started = time.process_time()
-    harden(model, gpt2_tokens(data, "wikitext2-valid"), Faults(rate=0.05), objective=objective, **how)
-    print(f"{objective}: trained in {time.process_time() - started:.0f} s", flush=True)
+def trained_distilgpt2(data: Path, objective: str, **how):
+    """The command's defaults, but for an eighth of the batch and a third of the steps."""
+    model, faults = distilgpt2(), Faults(rate=usual_train_rate(0.02, [], is_text=True))
+    harden(
+        model, gpt2_tokens(data, "wikitext2-valid"), faults, objective=objective, steps=100, batch_size=2, seed=1, **how
+    )
     return model
 
 
-def long_hardening(data: Path) -> None:
-    models = {each: hardened_distilgpt2(data, each) for each in ("output-kl", "plain")} | {"before": distilgpt2()}
-    for corpus, windows in (("wikitext2-test", 48), ("tinyshakespeare", 16)):
-        found = {name: measure(model, gpt2_tokens(data, corpus), windows=windows) for name, model in models.items()}
-        rows = [
-            [name, each.clean_perplexity.value, each.faulty_perplexity.value, percent(each.degradation), each.kl.value]
-            for name, each in found.items()
-        ]
-        print_table([corpus, "Clean", "Faulty", "Degradation", "KL"], rows)
-        ours, plain = found["output-kl"], found["plain"]
-        clean = percent(perplexity_change(plain.clean_losses, ours.clean_losses))
-        faulty = percent(perplexity_change(plain.faulty_losses, ours.faulty_losses))
-        print(f"Against plain training: clean {clean}, faulty {faulty}.\n", flush=True)
-    print_table(FLIP_COLUMNS, list(flip_rows(models["output-kl"], gpt2_tokens(data, "wikitext2-test"), ["strip"])))
+def pretrained_damages(data: Path, model):
+    wikitext, plays = (gpt2_tokens(data, name) for name in ("wikitext2-test", "tinyshakespeare"))
+    return {
+        "WikiText-2, 2% erased": measure(model, wikitext, windows=48, seed=1),
+        "WikiText-2, 8% erased": measure(model, wikitext, Faults(rate=0.08), windows=12, seed=2),
+        "WikiText-2, noise in 2%": measure(model, wikitext, Faults(kind="noise"), windows=12, seed=3),
+        "Tiny Shakespeare, 2% erased": measure(model, plays, windows=12, seed=4),
+    }
+
+
+GAIN_COLUMNS = ["Degradation: plain", "Hardened", "Fold", "Fold of KL", "Clean against plain", "Faulty against plain"]
+
+
+def gain(plain, hardened):
+    """The folds' intervals come from a paired bootstrap of the windows."""
+    picks = np.random.default_rng(0).integers(len(plain.clean_losses), size=(2000, len(plain.clean_losses)))
+
+    def fold(figure):
+        low, high = np.quantile(figure(hardened, picks) / figure(plain, picks), [0.025, 0.975])
+        value = figure(plain, slice(None)) / figure(hardened, slice(None))
+        return f"{value:.1f} ({1 / high:.1f} to {1 / low if low > 0 else np.inf:.1f})"
+
+    return [
+        percent(plain.degradation),
+        percent(hardened.degradation),
+        fold(lambda each, rows: np.expm1((each.faulty_losses - each.clean_losses)[rows].mean(-1))),
+        fold(lambda each, rows: each.divergences[rows].mean(-1)),
+        *map(percent, hardened.changes_since(plain)),
+    ]
+
+
+def print_pretrained(found) -> None:
+    rows = [
+        [name, setting, each.clean_perplexity.value, each.faulty_perplexity.value, percent(each.degradation)]
+        for name, damages in found.items()
+        for setting, each in damages.items()
+    ]
+    print_table(["Model", "Measured on", "Clean", "Faulty", "Degradation"], rows)
+    rows = [[setting, *gain(found["plain"][setting], ours)] for setting, ours in found["output-kl"].items()]
+    print_table(["Measured on", *GAIN_COLUMNS], rows)
+
+
+def pretrained_hardening(data: Path) -> None:
+    models = {"before": distilgpt2()} | {each: trained_distilgpt2(data, each) for each in ("plain", "output-kl")}
+    print_pretrained({name: pretrained_damages(data, model) for name, model in models.items()})
 
 
 @cache
@@ -190,12 +221,9 @@ def pretrained(data: Path, steps: int = 2000, **sizes):
     return make_language_model(plays(data)[0], steps=steps, layers=3, **sizes)[0]
 
 
-def tuned_copy(
-    model, data: Path, *, rate=0.02, tile=(16, 16), steps=200, through_clean=objectives.THROUGH_CLEAN, **how
-):
+def tuned_copy(model, data: Path, *, rate=0.02, **how):
     model = copy.deepcopy(model)
-    with mock.patch.object(objectives, "THROUGH_CLEAN", through_clean):
-        harden(model, byte_tokens(plays(data)[0]), Faults(rate=rate, tile=tile), steps=steps, **how)
+    harden(model, byte_tokens(plays(data)[0]), Faults(rate=rate), **how)
     return model
 
 
@@ -206,13 +234,14 @@ def tiny_damage(model, tokens, faults=None, windows=1024):
 def ranking(data: Path) -> None:
     base, (text, tuning, held_out) = pretrained(data), plays(data)
     models, tried = {"before": [base]}, []
+    train = partial(tuned_copy, base, data, steps=200, learning_rate=1.5e-3)
     for objective, (knob, values) in CANDIDATES.items():
-        first = {value: tuned_copy(base, data, objective=objective, **{knob: value}) for value in values}
+        first = {value: train(objective=objective, **{knob: value}) for value in values}
         found = {value: tiny_damage(model, tuning, windows=512) for value, model in first.items()}
         best = min(values, key=lambda value: found[value].faulty_perplexity.value)
         cells = [f"{value:g}: {each.faulty_perplexity.value:.3f}" for value, each in found.items()]
         tried.append([objective, knob, *cells])
-        others = [tuned_copy(base, data, objective=objective, seed=seed, **{knob: best}) for seed in SEEDS[1:]]
+        others = [train(objective=objective, seed=seed, **{knob: best}) for seed in SEEDS[1:]]
         models[f"{objective}, {knob} {best:g}"] = [first[best], *others]
     print_table(["Objective", "Tuned", "Faulty perplexity on the tuning text", "", ""], tried)
 
@@ -234,50 +263,47 @@ def ranking(data: Path) -> None:
     print_table(["Probe", "Cosine", "Low", "High"], [[name, c.value, c.low, c.high] for name, c in cosines.items()])
 
 
-LONG = {"steps": 1200, "learning_rate": 4e-3}
-BEST = "long, weight 4, trained at 4%"
 LEVERS = {
-    "weight 2": {},
-    BEST: LONG | {"weight": 4, "rate": 0.04},
+    "the defaults": {},
+    "train rate 0.02": {"rate": 0.02},
+    "train rate 0.08": {"rate": 0.08},
     "weight 8": {"weight": 8},
-    "trained at 8%": {"rate": 0.08},
-    "tiles 4 columns wide": {"tile": (16, 4)},
-    "weight 8, no gradient through p": {"weight": 8, "through_clean": 0.0},
-    "weight 8, all of it": {"weight": 8, "through_clean": 1.0},
+    "train rate 0.02, learning rate 1.5e-3": {"rate": 0.02, "learning_rate": 1.5e-3},
+    "1,200 steps": {"steps": 1200},
 }
 
 
+def print_gains(data: Path, train, settings, plain_rates) -> None:
+    """Each beside equally long plain training, at the learning rate that is best on the tuning text."""
+    _, tuning, held_out = plays(data)
+
+    @cache
+    def control(steps):
+        runs = [train(objective="plain", steps=steps, learning_rate=rate) for rate in plain_rates]
+        return min(runs, key=lambda model: tiny_damage(model, tuning, windows=512).clean_perplexity.value)
+
+    rows = []
+    for name, how in settings.items():
+        models = control(how["steps"]), train(**how)
+        rows.append([name, *gain(*(tiny_damage(model, held_out, windows=2048) for model in models))])
+        print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
+    print_table(["Output KL", *GAIN_COLUMNS], rows)
+
+
 def levers(data: Path) -> None:
-    """Each row stands beside plain training with the same steps and learning rate."""
-    base, (_, tuning, held_out), rows = pretrained(data), plays(data), []
+    usual = {"steps": 300, "rate": usual_train_rate(0.02, [], is_text=True)}
+    train = partial(tuned_copy, pretrained(data), data, seed=3)
+    print_gains(data, train, {name: usual | how for name, how in LEVERS.items()}, (5e-4, 3e-3))
 
-    @cache
-    def control(**how):
-        return tuned_copy(base, data, objective="plain", **how)
 
-    @cache
-    def hardened(name):
-        return tuned_copy(base, data, objective="output-kl", **({"weight": 2} | LEVERS[name]))
-
-    for name, tokens in [*((name, held_out) for name in LEVERS), (BEST, tuning)]:
-        how = LEVERS[name]
-        plain = control(**(LONG if "steps" in how else {"learning_rate": 1.5e-3}))
-        faults = Faults(tile=how.get("tile", (16, 16)))
-        was, theirs, ours = (tiny_damage(model, tokens, faults) for model in (base, plain, hardened(name)))
-        changes = [
-            perplexity_change(was.clean_losses, ours.clean_losses),
-            perplexity_change(theirs.clean_losses, ours.clean_losses),
-            perplexity_change(theirs.faulty_losses, ours.faulty_losses),
-        ]
-        damage = [f"{was.degradation.value:.1%}", f"{theirs.degradation.value:.1%}", percent(ours.degradation)]
-        fold = f"{theirs.degradation.value / ours.degradation.value:.1f}"
-        label = name if tokens is held_out else f"{name}, on the tuning text"
-        rows.append([label, *damage, fold, *(f"{change.value:+.1%}" for change in changes)])
-    against = ["Clean against before", "Clean against plain", "Faulty against plain"]
-    print_table(["Output KL", "Degradation before", "After plain", "Hardened", "Fold", *against], rows)
+def from_the_start(data: Path) -> None:
+    train = partial(tuned_copy, tiny_gpt(layers=2, width=128, seed=3), data, batch_size=8, seed=3)
+    usual = {"steps": 2000, "learning_rate": 3e-3, "rate": usual_train_rate(0.02, [], is_text=True)}
+    settings = {"the default rate and weight": usual, "train rate 0.1, weight 8": usual | {"rate": 0.1, "weight": 8}}
+    print_gains(data, train, settings, (3e-3,))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     parts = {"batches": batches, "injection": injection, "checksums": checksums, "ranking": ranking}
-    run_parts(__doc__, parts | {"levers": levers, "distilgpt2": long_hardening})
+    run_parts(__doc__, parts | {"levers": levers, "from-the-start": from_the_start, "distilgpt2": pretrained_hardening})

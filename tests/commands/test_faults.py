@@ -39,8 +39,14 @@ def test_measure_reports_by_site_and_rate_whatever_the_batch_size_and_jobs(cli):
     assert column(run, "rates", "rate") == [0.001, 0.005, 0.02, 0.2]
     assert column(run, "sites", "kl") == sorted(column(run, "sites", "kl"), reverse=True)
     assert len(column(run, "sites", "site")) == 4
-    assert "faults harden" in run.json["remedy"]
     assert Path("out/report.html").exists()
+
+
+def test_hardening_is_advised_only_where_it_can_reach_the_tolerance(cli):
+    words = (*MEASURE, "--rate", 0.2, "--sweep", 0.2)
+    degradation = cli(*words).value("degradation")
+    near, far = (cli(*words, "--tolerance", degradation / fold).json["remedy"] for fold in (1.5, 10))
+    assert ("faults harden" in near, "faults harden" in far, "--checksums recompute" in far) == (True, False, True)
 
 
 def test_nan_fails_the_threshold_and_checksums_pass_it(cli):

@@ -41,7 +41,7 @@ def test_a_text_classifier_is_measured_by_names_or_numbers_and_hardened(cli, ans
     columns = ("--input-column", "review", "--label-column", "class", "--batch-size", 1)
     numbered = cli("faults", "measure", "model", "--data", "numbered.csv", *columns, *BRIEFLY)
     assert named.value("clean_accuracy") == 1 > named.value("faulty_accuracy") == numbered.value("faulty_accuracy")
-    assert "--data" in named.json["remedy"]
+    assert ("--checksums" in named.json["remedy"], "faults harden" in named.json["remedy"]) == (True, False)
     cut = cli("faults", "measure", "model", "--data", "data.csv", "--context", 8, "--examples", 5, *BRIEFLY)
     assert cut.json["metrics"]["clean_accuracy"]["n"] == 5
     assert "Texts over 8 tokens are cut to that length." in cut.json["warnings"]

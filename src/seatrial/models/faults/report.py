@@ -28,6 +28,8 @@ from seatrial.models.faults.damage import (
 from seatrial.models.faults.hardening import Hardening, TrainingRun
 
 _MOST_SITES = 24
+_USUAL_GAIN = 2
+"""About how many times smaller a short hardening makes a language model's degradation."""
 _GUESSING = (
     "even without faults the model is not shown to beat guessing, so it may have nothing to lose; "
     "check the labels, or give more examples"
@@ -155,10 +157,12 @@ def _remedy(damage: Damage, tolerance: float, harden_with: str) -> str | None:
     if damage.faults.kind == "bitflip" and not damage.has_checksums:
         strip = as_code("checksums", "strip")
         return f"Training cannot absorb bit flips. Measure again with {strip}, which erases what they hit."
-    return (
-        f"Train the damage down with `{harden_with}`, or see what checking the products would save with "
-        f"{as_code('checksums', 'recompute')}."
-    )
+    checking = f"Measure again with {as_code('checksums', 'recompute')}, to see what checking the products would save."
+    if isinstance(damage, ClassifierDamage):
+        return f"{checking} Hardening has not been shown to help a pretrained classifier."
+    if damage.degradation.value <= _USUAL_GAIN * tolerance:
+        return f"Train the damage down with `{harden_with}`. A short run about halves it."
+    return f"{checking} A short hardening about halves the damage, which would not reach the tolerance."
 
 
 def _metrics(survey: Survey) -> dict[str, Metric]:
