@@ -204,7 +204,10 @@ def print_pretrained(found) -> None:
 
 
 def pretrained_hardening(data: Path) -> None:
-    models = {"before": distilgpt2()} | {each: trained_distilgpt2(data, each) for each in ("plain", "output-kl")}
+    for corpus, windows in (("wikitext2-test", 48), ("tinyshakespeare", 16)):
+        was = measure(distilgpt2(), gpt2_tokens(data, corpus), windows=windows)
+        print(f"Before, on {corpus}: clean {was.clean_perplexity.value:.1f}, degradation {percent(was.degradation)}.\n")
+    models = {each: trained_distilgpt2(data, each) for each in ("plain", "output-kl")}
     print_pretrained({name: pretrained_damages(data, model) for name, model in models.items()})
 
 
