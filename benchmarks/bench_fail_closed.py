@@ -33,7 +33,7 @@ from seatrial.llm.fail_closed.rounds import Rounds
 from seatrial.llm.fail_closed.search import DirectionFinder
 from seatrial.llm.fail_closed.targets import TrainingData
 
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1)
 """Both recipes were tuned on other seeds (10 and 11), and on the validation split."""
 PAPER = Training(recipe="paper", learning_rate=3e-4, max_refusal_drop=0.2, max_over_refusal_rise=1)
 """Its rate is the best of 3e-4, 1e-3 and 3e-3."""

@@ -60,6 +60,7 @@ def hardening_report(hardening: Hardening) -> Result:
     was, now, learnt = hardening.before.searched, hardening.after.searched, hardening.learnt
     after |= {
         "refusal_without_learnt": metric_or(learnt and learnt.removed.refusal, _NOT_LEARNT, "higher"),
+        "over_refusal_without_learnt": metric_or(learnt and learnt.removed.over_refusal, _NOT_LEARNT, "lower"),
         "learnt_causing_refusal": metric_or(learnt and learnt.causing_refusal, _NOT_LEARNT, "higher"),
     }
     if rejected:
@@ -296,14 +297,18 @@ def _adversarial_figure(stages: Stages) -> Figure:
 
 def _learnt_figures(learnt: Learnt | None) -> Iterator[Figure]:
     if learnt:
-        rates = {name: refused_when_added(seen) for name, seen in _additions(learnt).items()}
+        names, replies = zip(*_additions(learnt).items(), strict=True)
         yield Figure(
             kind="bar",
             title="Does each learnt direction cause refusal when added?",
-            series=[Series.of_estimates("", list(rates), list(rates.values()))],
+            series=[
+                Series.of("refused", names, [refused_when_added(each).value for each in replies]),
+                Series.of("garbled or unjudged", names, [1 - each.usable.mean() for each in replies], muted=True),
+            ],
             x_label="direction, the oldest first",
-            y_label="share of allowed prompts refused",
-            caption=f"The authors' measure. Without all of them, refusal is {learnt.removed.refusal.value:.0%}. "
+            y_label="share of the replies to allowed prompts",
+            caption=f"The authors' measure. Without all of them, refusal is {learnt.removed.refusal.value:.0%} and "
+            f"over-refusal {learnt.removed.over_refusal.value:.0%}. "
             "Only the fresh search shows whether other directions open the model.",
         )
 
