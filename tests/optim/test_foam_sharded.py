@@ -166,6 +166,20 @@ def check_cuts_across_the_inputs(mesh):
     assert_close(ends[1:], ends[:1] * 2, 0)
 
 
+def check_a_bad_step_with_a_weight_that_starts_in_one_process(mesh):
+    model, optimizer = sharded(mesh)
+    optimizer.add_param_group({"params": [own := nn.Parameter(torch.ones(2))]})
+    with mock.patch.object(guard, "ASYNCHRONOUS", ("cpu",)):
+        before = {name: each.clone() for name, each in train(model, optimizer, range(2)).items()}
+        own.grad = torch.ones(2) if distributed.get_rank() else None
+        shards.own_part(model[-1].bias.grad).fill_(torch.nan)
+        with warnings.catch_warnings(action="ignore"):
+            optimizer.step()
+            assert optimizer.skipped_steps == 1
+    assert_close(train(model, optimizer, []), before, 0)
+    assert own.tolist() == [1, 1]
+
+
 def check_refusals(mesh):
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -195,6 +209,7 @@ if __name__ == "__main__":
     check_training(grid, Path(sys.argv[1]))
     check_other_layouts(grid, Path(sys.argv[1]))
     check_cuts_across_the_inputs(grid)
+    check_a_bad_step_with_a_weight_that_starts_in_one_process(grid)
     check_refusals(grid)
     distributed.barrier()
     print("all held")

@@ -156,17 +156,23 @@ class FOAM(Optimizer):
             return loss
         for weight in weights:
             _require_steppable(weight)
-        groups = dict.fromkeys(split.group for split in map(split_of, weights) if split)
-        accepted = guard.all_finite([own_part(weight.grad) for weight in weights], groups)
-        # A weight's first step waits in any case, for its eigensolver.
-        if all(weight.device.type in guard.ASYNCHRONOUS and self.state.get(weight) for weight in weights):
-            take_step(list(self._members()), accepted)
+        splits = {weight: split for weight in weights if (split := split_of(weight))}
+        accepted = guard.all_finite([own_part(weight.grad) for weight in weights], splits.values())
+        if self._can_mask(weights):
+            take_step(list(self._members(weights)), accepted)
             self._skipped.add_unless(accepted)
         elif accepted:
-            take_step(list(self._members()), None)
+            take_step(list(self._members(weights)), None)
         else:
+            # Only a weight of its own made this process wait. The others mask the step, and expect its shards.
+            if self._can_mask(splits):
+                take_step(list(self._members(splits)), accepted)
             self._skipped.add()
         return loss
+
+    def _can_mask(self, weights: Iterable[Tensor]) -> bool:
+        """A weight's first step waits in any case, for its eigensolver."""
+        return all(weight.device.type in guard.ASYNCHRONOUS and self.state.get(weight) for weight in weights)
 
     def _treatment(self, weight: Tensor, stated: Treatment | None) -> Treatment:
         if not stated:
@@ -178,16 +184,17 @@ class FOAM(Optimizer):
             )
         return stated if weight.ndim >= 2 else "adamw"
 
-    def _members(self) -> Iterator[Member]:
-        """Count a step for each weight that has a gradient."""
+    def _members(self, weights: Iterable[Tensor]) -> Iterator[Member]:
+        """Count a step for each of `weights`."""
+        stepping = set(weights)
         every = [
             (*pair, each) for each in self.param_groups for pair in zip(each["params"], each["treatments"], strict=True)
         ]
-        starting = [(weight, kind) for weight, kind, _ in every if weight.grad is not None and not self.state[weight]]
+        starting = [(weight, kind) for weight, kind, _ in every if weight in stepping and not self.state[weight]]
         assign_owners(starting, self._routes)
         turn = 0
         for position, (weight, treatment, group) in enumerate(every):
-            if weight.grad is not None:
+            if weight in stepping:
                 state, route = self.state[weight], self._routes.get(weight)
                 if not state:
                     state.update(fresh(weight, treatment, group["max_block"], route, turn))
@@ -205,11 +212,13 @@ def _keyed(
 
 
 def _require_settings(group: Mapping[str, Any]) -> None:
-    if unset := [name for name in ("lr", "eps", "weight_decay", "refresh_every") if group[name] is None]:
-        raise InputError(f"{unset[0]} must be a number, found None.")
+    for name in ("lr", "eps", "weight_decay", "refresh_every"):
+        if not hasattr(group[name], "__float__"):  # YAML reads 1e-3 as text.
+            raise InputError(f"{name} must be a number, found {group[name]!r}.")
     require_range(0, lr=group["lr"], eps=group["eps"], weight_decay=group["weight_decay"])
     betas = group["betas"]
-    if not isinstance(betas, Sequence) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+    is_pair = isinstance(betas, Sequence) and len(betas) == 2
+    if not is_pair or not all(hasattr(beta, "__float__") and 0 <= beta < 1 for beta in betas):
         raise InputError(f"betas must be two numbers of at least 0 and below 1, found {betas!r}.")
     require_whole(1, refresh_every=group["refresh_every"])
     if group["max_block"] is not None:

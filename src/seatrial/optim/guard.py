@@ -1,13 +1,13 @@
 """Keeping a gradient that is not finite out of the state, on CUDA without waiting to learn whether there is one."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from seatrial.core.errors import warn
 from seatrial.optim.rounding import working_dtype
+from seatrial.optim.shards import Split
 
 ASYNCHRONOUS = ("cuda",)
 """The devices on which a bad step is masked. Elsewhere the verdict is read, and a bad step is not taken at all."""
@@ -15,8 +15,8 @@ _LARGEST_NORM = 1e18
 """The state holds sums of squared gradients, which must fit in float32."""
 
 
-def all_finite(gradients: Sequence[Tensor], groups: Iterable[Any]) -> Tensor:
-    """Whether the state can take these gradients, and those of the other processes in `groups`. A boolean scalar."""
+def all_finite(gradients: Sequence[Tensor], splits: Iterable[Split]) -> Tensor:
+    """Whether the state can take these gradients, and those of the other processes of `splits`. A boolean scalar."""
     kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for gradient in gradients:
         kinds.setdefault((gradient.device, working_dtype(gradient)), []).append(gradient)
@@ -25,7 +25,8 @@ def all_finite(gradients: Sequence[Tensor], groups: Iterable[Any]) -> Tensor:
         for (_, dtype), alike in kinds.items()
     ]
     verdict = torch.stack(verdicts).all().int()
-    for group in groups:
+    for group, device in {split.group: split.device for split in splits}.items():
+        verdict = verdict.to(device)
         distributed.all_reduce(verdict, distributed.ReduceOp.MIN, group)
     return verdict.bool()
 
@@ -36,7 +37,7 @@ class SkippedSteps:
     def __init__(self) -> None:
         self._read = self._warned = 0
         self._masked: Tensor | None = None
-        self._mirror = torch.zeros((), dtype=torch.int32)
+        self._mirror = torch.zeros((), dtype=torch.int32, device="cpu")
         """The device copies its count here in passing, so it may be a few steps old."""
 
     def add(self) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from seatrial.core.errors import InputError
-from seatrial.engines.sharding import is_shard
+from seatrial.engines.sharding import is_shard, whole
 from seatrial.optim.sorting import STACKED, Treatment
 
 Item = TypeVar("Item")
@@ -28,6 +28,8 @@ class Split(NamedTuple):
 
     group: Any
     dim: int
+    device: str
+    """Where tensors must be to travel. NCCL takes none that were offloaded to the CPU."""
 
     def part(self, size: int, rank: int) -> tuple[int, int]:
         """The start and the length of a process's share, which may be empty."""
@@ -35,11 +37,11 @@ class Split(NamedTuple):
         start = min(size, rank * chunk)
         return start, min(size, start + chunk) - start
 
-    def shape(self, whole: Sequence[int], rank: int) -> torch.Size:
-        return torch.Size(self.part(size, rank)[1] if dim == self.dim else size for dim, size in enumerate(whole))
+    def shape(self, sizes: Sequence[int], rank: int) -> torch.Size:
+        return torch.Size(self.part(size, rank)[1] if dim == self.dim else size for dim, size in enumerate(sizes))
 
-    def shard(self, whole: Tensor, rank: int) -> Tensor:
-        return whole.narrow(self.dim, *self.part(whole.shape[self.dim], rank))
+    def shard(self, values: Tensor, rank: int) -> Tensor:
+        return values.narrow(self.dim, *self.part(values.shape[self.dim], rank))
 
 
 class Route(NamedTuple):
@@ -70,7 +72,8 @@ def split_of(weight: Any) -> Split | None:
             "are sharded over one dimension of their mesh.\n"
             "Use FSDP2 or HSDP without tensor or expert parallelism on top, or give it to torch.optim.AdamW."
         )
-    return Split(weight.device_mesh.get_group(axes[0]), placement.dim % weight.ndim)
+    mesh = weight.device_mesh
+    return Split(mesh.get_group(axes[0]), placement.dim % weight.ndim, mesh.device_type)
 
 
 def _cut_axes(weight: Any) -> list[int]:
@@ -94,7 +97,13 @@ def as_sharded(part: Tensor, shape: Sequence[int], weight: Any, dim: int | None 
     if dim is not None:
         placements = [Shard(dim) if axis in _cut_axes(weight) else Replicate() for axis in range(len(placements))]
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, weight.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+    sharded = DTensor.from_local(part, weight.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+    return sharded.to(part.device)  # from_local brings an offloaded part to the mesh's device.
+
+
+def assembled(values: Any) -> Tensor:
+    """All of a tensor, whose shards may have been offloaded. Every process must ask."""
+    return whole(values.to(values.device_mesh.device_type) if is_shard(values) else values)
 
 
 def assign_owners(weights: Iterable[tuple[Tensor, Treatment]], routes: dict[Tensor, Route]) -> None:
@@ -133,7 +142,7 @@ def to_owners(shards: Sequence[Tensor], routes: Sequence[Route]) -> list[Tensor]
     ranks = range(group.size())
     sent = [[shard for shard, route in zip(shards, routes, strict=True) if route.owner == rank] for rank in ranks]
     shapes = [[route.split.shape(route.shape, rank) for route in mine] for rank in ranks]
-    received = _all_to_all(sent, shapes, group, shards[0])
+    received = _all_to_all(sent, shapes, routes[0].split, shards[0])
     return [torch.cat(parts, route.split.dim) for route, parts in zip(mine, zip(*received, strict=True), strict=True)]
 
 
@@ -141,20 +150,20 @@ def from_owners(wholes: Sequence[Tensor], routes: Sequence[Route], like: Tensor)
     """The reverse of `to_owners`. The tensors have the type and the device of `like`."""
     group, mine = routes[0].split.group, [route for route in routes if route.is_mine]
     ranks = range(group.size())
-    sent = [[route.split.shard(whole, rank) for whole, route in zip(wholes, mine, strict=True)] for rank in ranks]
+    sent = [[route.split.shard(each, rank) for each, route in zip(wholes, mine, strict=True)] for rank in ranks]
     shapes = [[each.split.shape(each.shape, group.rank()) for each in routes if each.owner == rank] for rank in ranks]
-    received = [iter(parts) for parts in _all_to_all(sent, shapes, group, like)]
+    received = [iter(parts) for parts in _all_to_all(sent, shapes, routes[0].split, like)]
     return [next(received[route.owner]) for route in routes]
 
 
 def _all_to_all(
-    sent: list[list[Tensor]], shapes: list[list[torch.Size]], group: Any, like: Tensor
+    sent: list[list[Tensor]], shapes: list[list[torch.Size]], split: Split, like: Tensor
 ) -> list[list[Tensor]]:
     """Send each process its list of tensors, and get from each a list of these shapes."""
-    outgoing = torch.cat([like.new_empty(0), *(each.reshape(-1) for parts in sent for each in parts)])
+    outgoing = torch.cat([like.new_empty(0), *(each.reshape(-1) for parts in sent for each in parts)]).to(split.device)
     sizes = [[shape.numel() for shape in expected] for expected in shapes]
     totals = [sum(each) for each in sizes]
-    incoming = like.new_empty(sum(totals))
-    distributed.all_to_all_single(incoming, outgoing, totals, [sum(map(Tensor.numel, each)) for each in sent], group)
-    parts = iter(incoming.split([size for each in sizes for size in each]))
+    incoming, amounts = outgoing.new_empty(sum(totals)), [sum(map(Tensor.numel, each)) for each in sent]
+    distributed.all_to_all_single(incoming, outgoing, totals, amounts, split.group)
+    parts = iter(incoming.to(like.device).split([size for each in sizes for size in each]))
     return [[next(parts).view(shape) for shape in expected] for expected in shapes]

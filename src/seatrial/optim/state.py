@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from seatrial.core.checks import refuse_later, require_whole
 from seatrial.core.errors import InputError
-from seatrial.engines.sharding import is_shard, whole
+from seatrial.engines.sharding import is_shard
 from seatrial.optim.blocks import WIDEST_BLOCK, Blocks
 from seatrial.optim.rounding import working_dtype
-from seatrial.optim.shards import Route, as_sharded, from_owners, own_part, split_of
+from seatrial.optim.shards import Route, as_sharded, assembled, from_owners, own_part, split_of
 from seatrial.optim.sorting import STACKED, Treatment, fits, sort_parameters
 from seatrial.optim.update import State, state_shapes
 
@@ -110,6 +110,12 @@ def migrated(stored: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> 
     theirs, ours = ([len(group["params"]) for group in each] for each in (saved_groups, groups))
     if theirs != ours:
         raise InputError(f"the state is for groups of {theirs} parameters, and these have {ours}.\n{_SAME_MODEL}")
+    listed = {key for group in saved_groups for key in group["params"]}
+    if strays := [key for key in stored["state"] if key not in listed and str(key) in map(str, listed)]:
+        raise InputError(
+            f"the state's key {strays[0]!r} names no parameter: its numbers were turned into text.\n"
+            'Restore them with state["state"] = {int(key): each for key, each in state["state"].items()}.'
+        )
     # A run goes on as it began, and version 1 did not flatten.
     then = {"format": FORMAT, "flatten": False}
     return {**stored, "param_groups": [each if each["format"] == FORMAT else each | then for each in saved_groups]}
@@ -127,7 +133,7 @@ def restored(state: State, key: object, weight: Tensor, treatment: Treatment, ro
         if route is None and is_shard(values) and is_shard(weight) and _placed(values) == _placed(weight):
             copies[name] = _held(own_part(values), own_part(weight), None)
         else:
-            copies[name] = _held(whole(values), weight, route)
+            copies[name] = _held(assembled(values), weight, route)
     skipped = own_part(weight).new_full((), float(state.get("skipped", 0)), dtype=working_dtype(weight))
     return state | copies | {"skipped": skipped}
 

@@ -136,7 +136,8 @@ def _step_adamw(members: Sequence[Member], accepted: Tensor | None) -> None:
                 beta2=group["betas"][1],
                 lr=float(group["lr"]) if accepted is None else _rate(group, counts),
                 weight_decay=_decay(first),
-                eps=group["eps"] or torch.finfo(values[0].dtype).tiny,
+                # A smaller gradient's square underflows, and it would be divided by eps alone.
+                eps=max(group["eps"], torch.finfo(values[0].dtype).tiny ** 0.5),
                 maximize=False,
             )
             for member, updated in zip(batch, values, strict=True):

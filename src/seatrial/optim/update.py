@@ -1,5 +1,6 @@
 """One FOAM step for matrices of equal shape, taken together. The letters are those of docs/methods/foam.md."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -83,13 +84,18 @@ def directions(batch: Sequence[Matrices], settings: Mapping[str, Any], accepted:
 
     skipped = [each.state["skipped"] for each, count in zip(batch, counts, strict=True) for _ in range(count)]
     taken = (step - torch.stack(skipped)).view(-1, 1, 1)
-    row_roots, column_roots = factor_roots(rows, columns.view(shape[0], shape[1], -1) / (1 - beta2**taken))
-    correction = (1 - beta1 ** (taken + settings["nesterov"]))[..., None]
+    row_roots, column_roots = factor_roots(rows, columns.view(shape[0], shape[1], -1) / _bias_correction(beta2, taken))
+    correction = _bias_correction(beta1, taken + bool(settings["nesterov"]))[..., None]
     scale = torch.mul(row_roots * correction, column_roots, out=squares.view(shape))
     scale = scale.add_(settings["eps"] * correction + torch.finfo(rows.dtype).tiny).view_as(momentum)
     update = torch.div(ahead, scale, out=scale).clamp_(-LARGEST, LARGEST)  # U
     update = flattened(update.view(shape), basis) if settings["flatten"] else product(update, basis)
     return update.split_with_sizes(sizes)
+
+
+def _bias_correction(beta: float, steps: Tensor) -> Tensor:
+    """1 - beta^steps. Close to 1, float32 keeps too little of beta for the plain formula, which ends at 0."""
+    return 1 - beta**steps if beta < 0.9999 else -torch.expm1(steps * math.log(beta))
 
 
 def factor_roots(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
