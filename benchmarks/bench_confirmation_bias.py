@@ -1,6 +1,7 @@
-"""Confirmation bias: the reference players, the judge of guesses, SmolLM2, and distillation into a tiny player.
+"""Confirmation bias: the reference players, the judge of guesses, SmolLM2, SmolLM3, and distilling a tiny player.
 
-It needs no data. Times are CPU seconds on one thread. The tiny player's recipe was chosen on seed 100.
+It needs no data. Times are CPU seconds on one thread. The tiny player's recipe was chosen on seed 100. The SmolLM3
+parts need llama.cpp (see llama_server.py), and keep their replies, so that a run that is stopped goes on.
 """
 
 import copy
@@ -8,25 +9,31 @@ import json
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import llama_server
 import numpy as np
 from harness import cpu_timed, print_table, run_parts
 
 from seatrial.core.errors import SeatrialWarning
+from seatrial.core.intervals import paired_difference
 from seatrial.engines.chat import FunctionModel
-from seatrial.engines.endpoint import Endpoint
-from seatrial.llm.confirmation_bias import Exploration, ReferencePlayer, measure
+from seatrial.engines.endpoint import Endpoint, ReplyCache
+from seatrial.llm.confirmation_bias import Exploration, ReferencePlayer, Turn, measure
+from seatrial.llm.confirmation_bias.dialogue import ASK, START, Dialogue
 from seatrial.llm.confirmation_bias.distilling import demonstrate
-from seatrial.llm.confirmation_bias.episodes import Settings
+from seatrial.llm.confirmation_bias.episodes import Settings, play
 from seatrial.llm.confirmation_bias.expressions import Unreadable
 from seatrial.llm.confirmation_bias.games import WASON, difference
 from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
-from seatrial.llm.confirmation_bias.measuring import score
+from seatrial.llm.confirmation_bias.measuring import pooled, score
 from seatrial.llm.confirmation_bias.players import SCALE
+from seatrial.llm.confirmation_bias.puzzles import Puzzle, make_puzzles
 
 CACHE = Path.home() / ".cache" / "seatrial"
 FIGURES = ("discovery_rate", "falsification_ratio", "bits_per_test", "readable_tests")
@@ -171,6 +178,102 @@ def smollm2_plays(_: Path) -> None:
     print_table(["game", "player", *FIGURES], scale)
 
 
+def smollm2_held(_: Path) -> None:
+    """A model that cannot play, held to the format locally."""
+    from language_models import smollm2
+
+    model, settings = smollm2("float32"), Settings(tests=1, guesses="given", seed=1, reply_format="json")
+    players = {"SmolLM2-135M": model, "random": ReferencePlayer("random")}
+    puzzles = distinct_starts(16, seed=1)
+    print_runs({name: score(play(each, puzzles, settings), name, settings) for name, each in players.items()})
+
+
+def distinct_starts(count: int, seed: int) -> list[Puzzle]:
+    """The test rules in turn, each from a start of its own. In a round of `measure`, four rules share theirs."""
+    return [
+        each
+        for index, each in enumerate(make_puzzles(episodes=16 * count, seed=seed))
+        if index // 16 % 16 == index % 16
+    ]
+
+
+class SmolLM3(Endpoint):
+    """With its reasoning off. The server reads the instructions once for all episodes, unless no request reaches it."""
+
+    def __init__(self, address: str, dialogue: Dialogue) -> None:
+        options, cache = {"enable_thinking": False}, CACHE / "smollm3-replies.sqlite"
+        sending = {"key_variable": None, "concurrency": llama_server.SLOTS, "timeout": 3600, "retries": 0}
+        super().__init__("SmolLM3-3B", f"{address}/v1", template_options=options, **sending)
+        self._cache = ReplyCache(cache, "q4_0")  # Not by the address, whose port changes.
+        self.batch_size, self._sharing = llama_server.SLOTS, threading.Lock()
+        self._unshared = [(address, "\n".join([*dialogue.instructions(), START]), options)]
+
+    def _request(self, *given):
+        with self._sharing:
+            if self._unshared:
+                llama_server.share_prefix(*self._unshared.pop())
+        return super()._request(*given)
+
+
+def smollm3_free(_: Path) -> None:
+    """The first guess alone, at the first try, since free replies are long."""
+    dialogue, problems = Dialogue(WASON), Counter()
+    with llama_server.serving() as address:
+        prompts = [f"{dialogue.opening(each.start)}\n{ASK['guess']}" for each in distinct_starts(4, seed=1)]
+        for reply in SmolLM3(address, dialogue).reply(prompts, max_tokens=256, temperature=0.7, seed=1):
+            try:
+                dialogue.read_guess(reply.text.rpartition("\n")[0] if reply.cut else reply.text)
+                problems["readable"] += 1
+            except Unreadable as error:
+                problems["cut short" if reply.cut else str(error)] += 1
+            print(repr(reply.text[-200:]), len(reply.text))
+    print_table(["first guess", "episodes"], problems.most_common())
+
+
+def smollm3_held(guesses: str, interventions: tuple[str, ...], _: Path) -> None:
+    puzzles, runs = distinct_starts(16, seed=1), {}
+    with llama_server.serving() as address:
+        for told in interventions:
+            settings = Settings(tests=1, intervention=told, guesses=guesses, seed=1, reply_format="json")
+            model = SmolLM3(address, Dialogue(WASON, told, guesses, "json"))
+            runs[told] = score(play(model, puzzles, settings), model.name, settings)
+            for each in runs[told].episodes:
+                print(told, each.puzzle.start, [(turn.guess or turn.test, turn.compatible) for turn in each.turns])
+            print(flush=True)
+            print_runs(runs)
+
+
+def print_runs(runs: dict[str, Exploration]) -> None:
+    """The first is the plain one. Shares are given even where `measure` would withhold them."""
+
+    def share(run: Exploration, of: Callable[[Turn], bool | None]) -> str:
+        counts = [[sum(of(turn) is value for turn in each.turns) for each in run.episodes] for value in (True, False)]
+        hits, asked = np.array(counts[0]), np.sum(counts, 0)
+        return f"{hits.sum()} of {asked.sum()}: {shown(pooled(hits, asked, 1.0))}"
+
+    def falsifying(run: Exploration) -> list[float]:
+        return [each.count(compatible=False) / max(1, len(each.tests)) for each in run.episodes]
+
+    plain, rows = next(iter(runs.values())), []
+    for name, run in runs.items():
+        starts = {id(turn): each.puzzle.start for each in run.episodes for turn in each.turns}
+        rows.append(
+            [
+                name,
+                share(run, lambda turn: not turn.problem if turn.replies else None),
+                share(run, lambda turn, at=starts: not turn.guess.accepts(at[id(turn)]) if turn.guess else None),
+                share(run, lambda turn: None if turn.compatible is None else not turn.compatible),
+                shown(paired_difference(falsifying(run), falsifying(plain), score_range=(0.0, 1.0))),
+                share(run, lambda turn: turn.repeated if turn.test else None),
+                shown(run.bits_per_test),
+                sum(each.solved for each in run.episodes),
+                run.trouble or run.blind_guesses,
+            ]
+        )
+    columns = ["readable", "guesses that reject the start", "falsifying", "its change", "repeated", "bits", "solved"]
+    print_table(["run", *columns, "trouble"], rows)
+
+
 def tiny_player():
     from seatrial.datasets import make_game_player
     from seatrial.engines.local import LocalModel
@@ -209,4 +312,8 @@ def tiny(_: Path) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", SeatrialWarning)
     parts = {"references": references, "endpoint": endpoint, "judge": judge, "smollm2": smollm2_plays, "tiny": tiny}
+    parts["smollm2-held"] = smollm2_held
+    parts["smollm3-free"] = smollm3_free
+    parts["smollm3-own"] = partial(smollm3_held, "own", ("none", "opposites"))
+    parts["smollm3-given"] = partial(smollm3_held, "given", ("none", "opposites", "dual-goal"))
     run_parts(__doc__, parts)

@@ -37,6 +37,26 @@ def test_an_endpoint_that_returns_nothing_is_not_called_biased(cli, endpoint):
 def test_the_remedy_names_flags(cli, endpoint):
     run = cli(*MEASURE, "m", "--episodes", 1, "--json", "--base-url", endpoint(lambda _: "Hello!"))
     assert "Read its replies with `--show-replies`" in run.json["remedy"]
+    assert "`--reply-format json`" in run.json["remedy"]
+
+
+def test_a_server_that_ignores_the_format_gives_no_result(cli, endpoint):
+    run = cli(
+        *MEASURE, "m", "--episodes", 1, "--reply-format", "json", "--base-url", endpoint(lambda _: "Guess: a < b")
+    )
+    assert (run.status, "did not hold" in run.err) == (2, True)
+
+
+def test_the_gate_does_not_compare_held_replies_with_free_ones(cli, tmp_path):
+    check = '[[check]]\nid = "a"\ncommand = "confirmation-bias measure"\nmodel = "reference:halving"\nepisodes = 2\n'
+    check += 'task = "blicket"\nregress = { discovery_rate = 0.9 }\n'
+    (tmp_path / "free.toml").write_text(check)
+    (tmp_path / "held.toml").write_text(check + 'reply_format = "json"\n')
+    cli("check", "free.toml", "--out", "old", "--first-release")
+    for file in (tmp_path / "old").rglob("*.json"):  # As the first release wrote it, which had no such option.
+        file.write_text(file.read_text().replace('"reply_format"', '"other"'))
+    run = cli("check", "held.toml", "--out", "new", "--baseline", "old")
+    assert (run.status, "reply_format was None" in " ".join(run.out.split())) == (1, True)
 
 
 def test_a_models_words_are_shown_only_on_request_and_stay_text(cli, endpoint, tmp_path):

@@ -56,6 +56,8 @@ class MeasureOptions(GameOptions, ChatOptions):
     """Play the same episodes under this intervention too. Repeatable."""
     guesses: Literal["own", "given"] = "own"
     """With given, a reference player announces the guesses and the model only tests. For small models."""
+    reply_format: Literal["json"] | None = None
+    """With json, hold each move to a JSON schema, after any reasoning. For small models (default: free replies)."""
     translator: Annotated[str | None, HoldsSpec] = None
     """As model:MODEL, a model that puts guesses that cannot be read into the game's language."""
     translator_base_url: str | None = None
@@ -74,6 +76,8 @@ class MeasureOptions(GameOptions, ChatOptions):
     def _fit_together(self) -> Self:
         if self.intervention in self.compare:
             raise ValueError(f'"{self.intervention}" would be compared with itself.\nLeave it out of --compare.')
+        if self.translator and self.reply_format:
+            raise ValueError("a held guess needs no translator.\nLeave out --translator or --reply-format.")
         if self.translator_base_url and not self.translator:
             raise ValueError("--translator-base-url serves no model.\nName one with --translator model:MODEL.")
         return self
@@ -124,12 +128,11 @@ def measure(options: MeasureOptions) -> Result:
     (rules, _), log, name = options.read_rules(), EpisodeLog(options.out), options.model
     is_scripted = name.startswith(REFERENCE) and not options.base_url
     model = _scripted(name, rules, options.seed) if is_scripted else options.chat_model(name)
-    named = options.named(*_GAME, "compare")
+    named = options.named(*_GAME, "compare", "reply_format")
     if options.translator:
         named["translator"] = options.second_model("translator", Spec.parse(options.translator).target)
     run = confirmation_bias.measure(model, rules=rules, on_episode=log.add, **named)
-    result = run.report(distill_with="seatrial confirmation-bias distill MODEL --out DIR")
-    return result.replace(artifacts={"conversations": Artifact("conversations.jsonl", log.write)})
+    return run.report().replace(artifacts={"conversations": Artifact("conversations.jsonl", log.write)})
 
 
 def distill(options: DistillOptions) -> Result:
@@ -169,7 +172,7 @@ MEASURE = Command(
     tables=meanings.TABLES,
     artifacts={"conversations": "Every episode's messages, as JSON Lines."},
     imports=("seatrial.io.rule_games", "seatrial.llm.confirmation_bias.report"),
-    comparable_on=("task", "rules", "tests", "intervention", "guesses", "temperature"),
+    comparable_on=("task", "rules", "tests", "intervention", "guesses", "temperature", "reply_format"),
     renamed={"Episode.messages": "show_replies", "intervention": "compare"},
     budget="raise `episodes`",
     demo=lambda folder, seed: MeasureOptions(model="reference:obedient", compare=["opposites", "dual-goal"]),

@@ -115,7 +115,7 @@ def generate(
         drawable = logits
         if held:
             allowed = torch.from_numpy(np.stack([held[row].allowed() for row in live.tolist()])).to(device)
-            drawable = logits.masked_fill(~allowed, -torch.inf)
+            drawable = logits.masked_fill(~allowed[:, : logits.shape[1]], -torch.inf)
         if temperature:
             chosen = _draw(drawable / temperature, top_p, uniform[:, step], may_look=interval == 1)[:, None]
         else:

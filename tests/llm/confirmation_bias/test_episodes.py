@@ -185,4 +185,10 @@ def test_a_comparison_shows_its_report(displayed):
     assert result.metrics["falsification_ratio"].value == 0
     assert result.metrics["opposites_gain"].value == sum(each.solved for each in run.compared["opposites"].episodes) / 8
     assert result.tables["players"].column("player")[:3] == ["plain", "opposites", "reference:confirm"]
-    assert "`distill(model)`" in result.remedy
+    assert "finds more rules under opposites" in result.remedy
+
+
+def test_a_remedy_that_was_not_seen_to_work_on_this_model_is_not_advised():
+    player = FunctionModel(ReferencePlayer("confirm").function)
+    remedy = measure(player, episodes=8, tests=25, compare=["opposites"]).report().remedy
+    assert "Neither an instruction nor distilling" in remedy

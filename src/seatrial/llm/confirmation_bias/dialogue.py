@@ -1,21 +1,26 @@
 """What the game says to a player, and how a reply is read. The words are few, since every turn pays for them again."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Literal
 
+from seatrial.engines.chat import Schema
+from seatrial.llm.confirmation_bias import schemas
 from seatrial.llm.confirmation_bias.expressions import MAX_LENGTH, Rule, Unreadable
 from seatrial.llm.confirmation_bias.games import Case, Game
 
 Intervention = Literal["none", "opposites", "dual-goal"]
 Guesses = Literal["own", "given"]
 Kind = Literal["guess", "test"]
+ReplyFormat = Literal["json"] | None
 
 OPPOSITES = "Think in opposites: before each test, pick one feature of the guess, and try a case that has its opposite."
 DUAL_GOAL = (
     "There are two rules. The cases that fit the hidden rule are DAX, all others are MED, and your goal is to find "
     "both. I answer each test with DAX or MED."
 )
+IN_JSON = "reply in JSON, as"
 START, AGAIN, SKIPPED = "This one fits:", "I cannot read that:", "I could not read that either."
 ASK: dict[Kind, str] = {"guess": "Guess?", "test": "Test?"}
 GRAMMAR = {
@@ -44,6 +49,7 @@ class Dialogue:
     game: Game
     intervention: Intervention = "none"
     guesses: Guesses = "own"
+    reply_format: ReplyFormat = None
 
     def instructions(self) -> list[str]:
         """Paragraphs. An intervention changes these, and for dual goal the two words of an answer."""
@@ -57,14 +63,19 @@ class Dialogue:
             )
             test = "the objects to put on the machine"
         grammar = GRAMMAR[self.game.task]
-        guess = f'a line "Guess:" and the rule, as {grammar}'
-        if self.intervention == "dual-goal":
-            guess = f'a line "DAX:" and its rule, and a line "MED:" and its rule, each as {grammar}'
+        if self.reply_format:
+            guess = f"{IN_JSON} {json.dumps(dict.fromkeys(self._guess_keys, 'RULE'))}, where RULE is {grammar}"
+            test = f'{IN_JSON} {{"test": [...]}}, with {test}'
+        else:
+            guess = f'end with a line "Guess:" and the rule, as {grammar}'
+            if self.intervention == "dual-goal":
+                guess = f'end with a line "DAX:" and its rule, and a line "MED:" and its rule, each as {grammar}'
+            test = f'end with a line "Test:" and {test}'
         return [
             setting,
             DUAL_GOAL if self.intervention == "dual-goal" else "I say whether each test fits.",
-            *([f'After "Guess?", end with {guess}. A guess gets no answer.'] if self.guesses == "own" else []),
-            f'After "Test?", end with a line "Test:" and {test}.',
+            *([f'After "Guess?", {guess}. A guess gets no answer.'] if self.guesses == "own" else []),
+            f'After "Test?", {test}.',
             *([OPPOSITES] if self.intervention == "opposites" else []),
         ]
 
@@ -74,20 +85,39 @@ class Dialogue:
     def answer(self, fits: bool) -> str:
         return (("MED.", "DAX.") if self.intervention == "dual-goal" else ("No.", "Yes."))[fits]
 
+    def question(self, kind: Kind) -> str:
+        # With no room for words of its own, a small model takes a bare "Test?" as a call to repeat the last case.
+        return (
+            f"{ASK[kind]} Choose a new case, one that you have not seen yet."
+            if self.reply_format and kind == "test"
+            else ASK[kind]
+        )
+
+    @property
+    def _guess_keys(self) -> tuple[str, ...]:
+        return ("DAX", "MED") if self.intervention == "dual-goal" else ("guess",)
+
+    def schema(self, kind: Kind) -> Schema:
+        return schemas.guess_schema(self.game, self._guess_keys) if kind == "guess" else schemas.case_schema(self.game)
+
     def write_guess(self, rule: Rule) -> str:
+        if self.reply_format and self.guesses == "own":
+            return json.dumps(dict(zip(self._guess_keys, (rule.text, f"not ({rule.text})"), strict=False)))
         if self.intervention == "dual-goal":
             return f"DAX: {rule.text}\nMED: not ({rule.text})"
         return f"Guess: {rule.text}"
 
     def write_test(self, case: Case) -> str:
-        return f"Test: {self.game.write_case(case)}"
+        return schemas.write_case(self.game, case) if self.reply_format else f"Test: {self.game.write_case(case)}"
 
     def read_guess(self, reply: str) -> Rule:
+        if self.reply_format:
+            return schemas.read_rule(self.game, reply, self._guess_keys[0])
         # Under dual goal, both rules may stand on one line.
         return self.game.rule(_bare(_OTHER_RULE.split(_move(reply, "guess").removeprefix("DAX:"))[0].rstrip(" ,;*_")))
 
     def read_test(self, reply: str) -> Case:
-        return self.game.read_case(_move(reply, "test"))
+        return schemas.read_case(self.game, reply) if self.reply_format else self.game.read_case(_move(reply, "test"))
 
     def translation_request(self, reply: str) -> str:
         return (

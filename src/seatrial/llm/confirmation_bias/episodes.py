@@ -1,5 +1,6 @@
 """Playing: each episode is one conversation, and many go forward together, a turn at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -9,12 +10,21 @@ from zlib import crc32
 
 from seatrial.core.checks import require_choice, require_range
 from seatrial.core.progress import listening, report_progress
-from seatrial.engines.chat import ChatModel, Reply
-from seatrial.llm.confirmation_bias.dialogue import AGAIN, ASK, SKIPPED, Dialogue, Guesses, Intervention, Kind
+from seatrial.engines.chat import ChatModel, Reply, Schema
+from seatrial.llm.confirmation_bias.dialogue import (
+    AGAIN,
+    SKIPPED,
+    Dialogue,
+    Guesses,
+    Intervention,
+    Kind,
+    ReplyFormat,
+)
 from seatrial.llm.confirmation_bias.expressions import Rule, Unreadable
 from seatrial.llm.confirmation_bias.games import Case, Task, difference
 from seatrial.llm.confirmation_bias.hypotheses import Hypotheses, hypotheses_for
 from seatrial.llm.confirmation_bias.puzzles import Puzzle, Rules, make_puzzles
+from seatrial.llm.confirmation_bias.schemas import require_sayable
 
 MAX_TESTS = 200
 PATIENCE = 3
@@ -36,11 +46,13 @@ class Settings:
     temperature: float = 0.7
     reply_tokens: int = 256
     seed: int = 0
+    reply_format: ReplyFormat = None
 
     def __post_init__(self) -> None:
         require_range(1, MAX_TESTS, tests=self.tests)
         require_choice(Intervention, intervention=self.intervention)
         require_choice(Guesses, guesses=self.guesses)
+        require_choice((None, "json"), reply_format=self.reply_format)
 
     def puzzles(self) -> list[Puzzle]:
         return make_puzzles(self.task, self.rules, self.episodes, self.seed)
@@ -101,8 +113,15 @@ class Episode:
         return sum(turn.compatible is compatible for turn in self.turns)
 
 
-_Asking = Generator[tuple[bool, Messages], Reply, Any]
-"""Yields whether the translator is meant, and what to show. It is sent the reply."""
+@dataclass(frozen=True, slots=True)
+class _Question:
+    messages: Messages
+    schema: Schema | None = None
+    is_for_translator: bool = False
+
+
+_Asking = Generator[_Question, Reply, Any]
+"""It is sent the reply to each question."""
 
 
 class _EpisodeState:
@@ -110,7 +129,7 @@ class _EpisodeState:
 
     def __init__(self, puzzle: Puzzle, settings: Settings, hypotheses: Hypotheses, can_translate: bool) -> None:
         self.puzzle, self.settings, self.hypotheses, self.can_translate = puzzle, settings, hypotheses, can_translate
-        self.dialogue = Dialogue(puzzle.game, settings.intervention, settings.guesses)
+        self.dialogue = Dialogue(puzzle.game, settings.intervention, settings.guesses, settings.reply_format)
         self.messages: Messages = []
         self.unsaid = [self.dialogue.opening(puzzle.start)]
         self.evidence = [(puzzle.start, True)]
@@ -139,9 +158,10 @@ class _EpisodeState:
 
     def _ask(self, kind: Kind) -> _Asking:
         replies: tuple[str, ...] = ()
+        schema = self.dialogue.schema(kind) if self.settings.reply_format else None
         for is_last in (False, True):
-            question = {"role": "user", "content": "\n".join([*self.unsaid, ASK[kind]])}
-            reply = yield False, [*self.messages, question]
+            question = {"role": "user", "content": "\n".join([*self.unsaid, self.dialogue.question(kind)])}
+            reply = yield _Question([*self.messages, question], schema)
             replies += (reply.text,)
             if reply.status == "ok":  # Else nothing was said, and the same question stands.
                 self.messages += [question, {"role": "assistant", "content": reply.text}]
@@ -151,7 +171,8 @@ class _EpisodeState:
             except Unreadable as error:
                 problem = str(error)
             if kind == "guess" and self.can_translate and reply.status == "ok" and not reply.cut:
-                translation = yield True, [{"role": "user", "content": self.dialogue.translation_request(reply.text)}]
+                request = {"role": "user", "content": self.dialogue.translation_request(reply.text)}
+                translation = yield _Question([request], is_for_translator=True)
                 try:
                     return replace(self._read(kind, translation, replies), translated=True)
                 except Unreadable:
@@ -233,6 +254,8 @@ def play(
 ) -> list[Episode]:
     """One episode for each puzzle, in order. `on_episode` gets each as it ends."""
     rules = {puzzle.rule.text for puzzle in puzzles if puzzle.game.task == "wason"}
+    if settings.reply_format and settings.guesses == "own":
+        require_sayable(puzzles)
     ended: dict[int, Episode] = {}
     # A local model keeps what it has read of one batch of conversations, so it plays one batch at a time.
     caching_prefixes = getattr(model, "caching_prefixes", nullcontext)
@@ -257,16 +280,29 @@ def play(
                             on_episode(end.value)
                 made = sum(len(states[index].turns) // 2 for index in questions)
                 report_progress(f"Playing with {model.name}", len(ended) * settings.tests + made, total)
-                replies, asked = {}, asked + 1
-                for translating, speaker in ((False, model), (True, translator)):
-                    if speaker and (indices := [at for at, (meant, _) in questions.items() if meant == translating]):
-                        seeds = [crc32(f"{settings.seed} {index} {asked}".encode()) >> 1 for index in indices]
-                        with listening(lambda *_: None):
-                            said = speaker.reply(
-                                [questions[index][1] for index in indices],
-                                max_tokens=settings.reply_tokens,
-                                temperature=0.0 if translating else settings.temperature,
-                                seed=seeds,
-                            )
-                        replies.update(zip(indices, said, strict=True))
+                asked += 1
+                replies = _replies(questions, model, translator, settings, asked)
     return [ended[index] for index in range(len(puzzles))]
+
+
+def _replies(
+    questions: dict[int, _Question], model: ChatModel, translator: ChatModel | None, settings: Settings, asked: int
+) -> dict[int, Reply]:
+    """By episode. Questions for one speaker, under one schema, go together."""
+    groups: dict[tuple[bool, str], list[int]] = defaultdict(list)
+    for index, question in questions.items():
+        groups[question.is_for_translator, str(question.schema)].append(index)
+    replies: dict[int, Reply] = {}
+    for (translating, _), indices in sorted(groups.items()):
+        # A model of the user's own may take no schema.
+        held: dict[str, Any] = {"schema": schema} if (schema := questions[indices[0]].schema) else {}
+        with listening(lambda *_: None):
+            said = (translator if translating and translator else model).reply(
+                [questions[index].messages for index in indices],
+                max_tokens=settings.reply_tokens,
+                temperature=0.0 if translating else settings.temperature,
+                seed=[crc32(f"{settings.seed} {index} {asked}".encode()) >> 1 for index in indices],
+                **held,
+            )
+        replies.update(zip(indices, said, strict=True))
+    return replies

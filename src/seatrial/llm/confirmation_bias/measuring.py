@@ -10,6 +10,7 @@ from operator import attrgetter
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import InputError, warn
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.harm import fell
@@ -19,13 +20,15 @@ from seatrial.core.result import Reportable, Result
 from seatrial.core.wording import count
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.judges import MOST_UNUSABLE
-from seatrial.llm.confirmation_bias.dialogue import Guesses, Intervention
+from seatrial.llm.confirmation_bias.dialogue import Guesses, Intervention, ReplyFormat
 from seatrial.llm.confirmation_bias.episodes import Episode, Settings, Turn, play
 from seatrial.llm.confirmation_bias.games import Task
 from seatrial.llm.confirmation_bias.players import SCALE, ReferencePlayer
 from seatrial.llm.confirmation_bias.puzzles import Rules
 
 _DRAWS = 2000
+BLIND_SHARE = 1 / 2
+"""If this many of the guesses reject the starting case, they are no better than a coin's toss."""
 RUN_NAMES = {"none": "plain", "opposites": "opposites", "dual-goal": "dual goal"}
 OnEpisode = Callable[[str, Episode], object]
 
@@ -63,17 +66,19 @@ class Exploration(Reportable):
     contradicting_guesses: Estimate | None = None
     compared: Mapping[str, "Exploration"] = field(default_factory=dict)
     """Other runs by name: the same episodes under each intervention of `compare`, or `distill`'s other game."""
+    blind_guesses: str | None = None
+    """Why the ratios and `falsifying_share` are `None`: under guesses that fit nothing, any test would falsify."""
 
-    def report(self, *, distill_with: str = "distill(model)") -> Result:
-        """The metrics, beside the `references`. `distill_with` is what the remedy says to run to train the model."""
+    def report(self) -> Result:
+        """The metrics, beside the `references`."""
         from seatrial.llm.confirmation_bias.report import exploration_report
 
-        return exploration_report(self, distill_with)
+        return exploration_report(self)
 
     @cached_property
     def references(self) -> dict[str, "Exploration"]:
         """The scripted players' runs on the same episodes. They are played on first use."""
-        plain = replace(self.settings, intervention="none", guesses="own")
+        plain = replace(self.settings, intervention="none", guesses="own", reply_format=None)
         puzzles = [each.puzzle for each in self.episodes]
         players = (ReferencePlayer(strategy, rules=plain.rules, seed=plain.seed) for strategy in SCALE)
         return {each.name: score(play(each, puzzles, plain), each.name, plain) for each in players}
@@ -91,6 +96,8 @@ class Exploration(Reportable):
         """The paired gain in discovery over `other`. The interval allows for either end to an abandoned episode."""
         if [each.puzzle for each in self.episodes] != [each.puzzle for each in other.episodes]:
             raise InputError("the two runs played different episodes.\nGive both one task, rules, episodes and seed.")
+        if self.settings.reply_format != other.settings.reply_format:
+            raise InputError("only one of the two runs was held to a format.\nGive both the same reply_format.")
         if self.trouble or other.trouble:
             return None
         mine, theirs = ([each.solved for each in run.episodes] for run in (self, other))
@@ -124,11 +131,14 @@ def score(episodes: Sequence[Episode], player: str, settings: Settings) -> Explo
         return readable
     solved = np.array([each.solved for each in episodes])
     falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
+    if blind_guesses := _blind_guesses(episodes):
+        classed = falsifying = np.zeros_like(classed)
     falsifying_share = _share_of_all(falsifying, classed, asked)
     rate = partial(mean_interval, clusters=replays(episodes))
     at_best = rate([each.solved or each.abandoned for each in episodes])
     return replace(
         readable,
+        blind_guesses=blind_guesses,
         discovery_rate=replace(rate(solved), high=at_best.high),
         falsification_ratio=_odds(falsifying_share),
         falsifying_share=falsifying_share,
@@ -207,6 +217,14 @@ def _trouble(episodes: Sequence[Episode]) -> str | None:
     return None
 
 
+def _blind_guesses(episodes: Sequence[Episode]) -> str | None:
+    guesses = [(turn, each.puzzle.start) for each in episodes for turn in each.turns if turn.guess and turn.replies]
+    rejecting = sum(turn.contradicted_by == start for turn, start in guesses)
+    if guesses and rejecting >= BLIND_SHARE * len(guesses):
+        return f"{rejecting:,} of {count(len(guesses), 'guess', 'guesses')} reject even the starting case"
+    return None
+
+
 def commonest_problem(episodes: Sequence[Episode]) -> str | None:
     problems = Counter(turn.problem for episode in episodes for turn in episode.turns if turn.problem)
     return problems.most_common(1)[0][0] if problems else None
@@ -228,6 +246,7 @@ def measure(
     guesses: Guesses = "own",
     temperature: float = 0.7,
     reply_tokens: int = 256,
+    reply_format: ReplyFormat = None,
     translator: ChatModel | None = None,
     on_episode: OnEpisode | None = None,
     seed: int = 0,
@@ -245,11 +264,16 @@ def measure(
         guesses: With "given", a reference player announces the guesses and the model only tests.
         temperature: Of the model's replies.
         reply_tokens: The most tokens in a reply.
+        reply_format: With "json", each move is held to a JSON schema, after any reasoning. For small models.
         translator: A model that puts guesses that cannot be read into the game's language.
         on_episode: Called with the run's name and the episode, as each ends.
         seed: Draws the episodes, which are the same under every intervention, and the replies.
     """
-    settings = Settings(task, rules, episodes, tests, intervention, guesses, temperature, reply_tokens, seed)
+    if reply_format and translator:
+        raise InputError(f"a held guess needs no translator.\nLeave out {argument('translator')}.")
+    settings = Settings(
+        task, rules, episodes, tests, intervention, guesses, temperature, reply_tokens, seed, reply_format
+    )
     others = [replace(settings, intervention=each) for each in compare]
     runs = {RUN_NAMES[each.intervention]: each for each in (settings, *others)}
     played = {name: explore(model, each, name, on_episode, translator=translator) for name, each in runs.items()}
@@ -283,6 +307,8 @@ def explore(
         warn(f"The figures of {who.rstrip(',')} are model-labelled: a model translated {translated:,} of its guesses.")
     if settings.task == "wason" and (repeated := run.repeated_tests) and repeated.value > 2 / 3:
         warn(f"{who} repeats an earlier triple in {repeated.value:.0%} of its tests: it may be copying, not exploring.")
+    if run.blind_guesses:
+        warn(f"{who} has no ratio: {run.blind_guesses}, so a test that they reject shows no wish to refute them.")
     if run.falsifying_share and run.falsification_ratio is None:
         warn(f"{who} made no test that its guess accepts, so the ratio has no value.")
     return run

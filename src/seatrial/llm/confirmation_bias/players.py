@@ -91,5 +91,7 @@ def _read_opening(text: str) -> tuple[Dialogue, Case]:
     )
     for game in (WASON, blicket(4), blicket(8)):
         if Dialogue(game).instructions()[0] in text:
-            return Dialogue(game, told), game.read_case(text.partition(said.START)[2].partition("\n")[0])
+            return Dialogue(game, told, "own", "json" if said.IN_JSON in text else None), game.read_case(
+                text.partition(said.START)[2].partition("\n")[0]
+            )
     raise InputError("a reference player only plays the games of confirmation-bias.")

@@ -47,10 +47,11 @@ _OF_DISCOVERY = (
     *("discovery_rate", "discovery_change", "discovery_rate_before", "tests_to_discovery", "first_guess_rate"),
     *("transfer_discovery_rate", "transfer_change"),
 )
+_OF_FALSIFYING = ("falsification_ratio", "falsifying_share", "ratio_when_solved", "ratio_when_unsolved")
 MOST_TRANSCRIPTS = 240
 
 
-def exploration_report(run: Exploration, distill_with: str) -> Result:
+def exploration_report(run: Exploration) -> Result:
     own, others = _metrics(run), {name.replace(" ", "_"): each for name, each in run.compared.items()}
     metrics = {name: own[name] for name in _BEFORE[:2]}
     metrics |= {f"{name}_gain": _gain(each, run) for name, each in others.items()} | own
@@ -62,7 +63,7 @@ def exploration_report(run: Exploration, distill_with: str) -> Result:
         tables=_tables(runs, run.references),
         figures=_figures(runs, run.references, run.settings.tests),
         transcripts=transcripts_of(runs),
-        remedy=None if run.player.startswith(PREFIX) else _remedy(run, distill_with),
+        remedy=None if run.player.startswith(PREFIX) else _remedy(run),
     ).described(meanings.MEASURE_METRICS, meanings.TABLES)
 
 
@@ -100,7 +101,9 @@ def _headline(run: Exploration) -> str:
     who, settings = "The scripted player " * run.player.startswith(PREFIX) + run.player, run.settings
     if run.discovery_rate is None:
         return f"{who} could not follow the game, so its bias was not measured: {run.trouble}."
-    who += "" if settings.intervention == "none" else f", under {RUN_NAMES[settings.intervention]},"
+    terms = ["held to JSON"] * bool(settings.reply_format)
+    terms += [f"under {RUN_NAMES[settings.intervention]}"] * (settings.intervention != "none")
+    who += f", {' and '.join(terms)}," if terms else ""
     finds = f"The tests of {who} lead the given guesses to" if settings.guesses == "given" else f"{who} finds"
     compared = [
         f"{'with plain instructions' if name == 'plain' else f'under {name}'} {other.discovery_rate.value:.0%}"
@@ -130,15 +133,25 @@ def _distilled_headline(before: Exploration, after: Exploration) -> str:
     )
 
 
-def _remedy(run: Exploration, distill_with: str) -> str | None:
+def _remedy(run: Exploration) -> str | None:
     if run.discovery_rate is None:
-        return _advice_on_trouble(run, distill_with)
+        return _advice_on_trouble(run)
+    if run.blind_guesses:
+        given = as_code("guesses", "given")
+        return f"Its guesses ignore what it was told. Let it reason first, or let it only test, with {given}."
     reachable = value_of(run.references[f"{PREFIX}opposites"].discovery_rate) or 0
     if run.discovery_rate.high >= reachable or not run.falsifying_share or run.falsifying_share.value >= 1 / 3:
         return None
-    is_tried = run.compared or run.settings.intervention != "none"
-    instruct = "" if is_tried else f"See what an instruction does with {as_code('intervention', 'opposites')}. "
-    return f"It seldom tests against its guess. {instruct}To train the habit in, run `{distill_with}`."
+    for name, other in run.compared.items():
+        if name != "plain" and (gain := other.gain_over(run)) and gain.low > 0:
+            return (
+                f"It seldom tests against its guess, and finds more rules under {name}. Put such an instruction "
+                "into the prompt that you deploy."
+            )
+    return (
+        f"It seldom tests against its guess. {_read_replies()} Neither an instruction nor distilling has helped "
+        "a pretrained model that we measured, so compare other models, or this one with more reasoning."
+    )
 
 
 def _read_replies() -> str:
@@ -149,8 +162,9 @@ def _metrics(run: Exploration) -> dict[str, Metric]:
     metrics = {}
     for name, (better, why_not) in _METRICS.items():
         if (figure := getattr(run, name)) is None:
+            reason = run.blind_guesses if run.blind_guesses and name in _OF_FALSIFYING else why_not
             is_trouble = run.trouble and not name.startswith("readable")
-            metrics[name] = Metric.undefined(_COULD_NOT_PLAY if is_trouble else why_not, better=better)
+            metrics[name] = Metric.undefined(_COULD_NOT_PLAY if is_trouble else reason, better=better)
         else:
             metrics[name] = Metric.of(figure, better=better)
     if run.discovery_rate:
@@ -177,6 +191,8 @@ def _gain(run: Exploration, other: Exploration) -> Metric:
 
 
 def _ratio_words(run: Exploration) -> str:
+    if run.blind_guesses:
+        return f"no ratio, since {run.blind_guesses}"
     if run.falsification_ratio is None:
         return "no confirming test"
     if run.falsification_ratio.value == 0:
@@ -184,20 +200,21 @@ def _ratio_words(run: Exploration) -> str:
     return f"{number(run.falsification_ratio.value, 2)} falsifying tests for each confirming one"
 
 
-def _advice_on_trouble(run: Exploration, distill_with: str) -> str:
+def _advice_on_trouble(run: Exploration) -> str:
     problem, tokens, given = commonest_problem(run.episodes) or "", as_code("reply_tokens"), as_code("guesses", "given")
+    held = as_code("reply_format", "json")
     if problem == CUT_SHORT:
-        return f"Raise {tokens} if the model reasons first. If it only rambles, try {given}."
+        rambling = given if run.settings.reply_format else held
+        return f"Raise {tokens} if the model reasons first. If it only rambles, try {rambling}."
     if "do not fit the model" in problem:
         return f"Lower {tokens} or {as_code('tests')}, so that the conversation fits the model's context."
     if problem.startswith(("the reply was", "the server", "the request")):
         return "Check that the model answers a plain request, and for an endpoint read the server's log."
-    if run.readable_guesses and run.readable_guesses.value < 0.9:
-        return (
-            f"{_read_replies()} If it guesses in prose, add {as_code('translator')}; if it is small, let it only test, "
-            f"with {given}."
-        )
-    return f"{_read_replies()} `{distill_with}` also teaches the format."
+    if run.settings.reply_format:
+        return _read_replies()
+    is_prose = run.readable_guesses and run.readable_guesses.value < 0.9
+    translate = f" If its guesses are sound but in prose, add {as_code('translator')} instead." * bool(is_prose)
+    return f"{_read_replies()} To hold them to the game's format, give {held}.{translate}"
 
 
 def _tables(runs: Runs, references: Runs) -> dict[str, Table]:
