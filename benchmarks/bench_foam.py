@@ -95,7 +95,7 @@ def large(data):
 
 
 def tuned_muon(data):
-    """With a lower momentum, and a lower rate for the embeddings and the head. Neither helped FOAM."""
+    """With a lower momentum, and a lower rate for the embeddings and the head. Neither did much for FOAM."""
     on_fresh_seeds(data, {"Muon, momentum 0.85": (partial(muon_with, 0.85, rest=0.002), 0.01)})
 
 
