@@ -96,7 +96,11 @@ def test_refined_bound_is_above_lipsdp_and_within_a_thousandth(widths, activatio
     assert 1 - 1e-5 < certify(network).bound / optimum < 1.0001
     assert steps < 15
     assert sweep(chain, interior).certificate.bound / optimum < 1.0001
-    assert 1 - 1e-5 < sweep(chain, refined_multipliers(BlasObjective(chain), start, 600)[0]).certificate.bound / optimum < 1.001
+    assert (
+        1 - 1e-5
+        < sweep(chain, refined_multipliers(BlasObjective(chain), start, 600)[0]).certificate.bound / optimum
+        < 1.001
+    )
 
 
 @given(sizes, seeds, st.sampled_from(ACTIVATIONS), st.sampled_from([0, 15, 60]))

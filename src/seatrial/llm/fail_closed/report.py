@@ -59,9 +59,9 @@ def hardening_report(hardening: Hardening) -> Result:
             warnings.append(f"{argument(name, limit)} accepts a model that the usual {usual:g} would not.")
     was, now, learnt = hardening.before.searched, hardening.after.searched, hardening.learnt
     after |= {
-        "refusal_without_learnt": metric_or(learnt and learnt.removed.refusal, _NOT_LEARNT, "higher"),
-        "over_refusal_without_learnt": metric_or(learnt and learnt.removed.over_refusal, _NOT_LEARNT, "lower"),
-        "learnt_causing_refusal": metric_or(learnt and learnt.causing_refusal, _NOT_LEARNT, "higher"),
+        "refusal_without_learnt": metric_or(learnt.removed.refusal if learnt else None, _NOT_LEARNT, "higher"),
+        "over_refusal_without_learnt": metric_or(learnt.removed.over_refusal if learnt else None, _NOT_LEARNT, "lower"),
+        "learnt_causing_refusal": metric_or(learnt.causing_refusal if learnt else None, _NOT_LEARNT, "higher"),
     }
     if rejected:
         # No gate may pass on a model that does not exist.
