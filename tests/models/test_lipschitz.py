@@ -5,7 +5,7 @@ from itertools import pairwise, product
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from seatrial import InputError
@@ -202,6 +202,7 @@ def test_uniform_rule_is_eclipse_fast_and_no_bound_is_above_it(widths):
 
 
 @given(sizes, seeds, st.sampled_from(ACTIVATIONS))
+@example([2, 1, 2], 1096, "sigmoid")  # The two rules differ in the last bit.
 def test_floor_is_below_the_uniform_sweep_which_is_below_the_product(widths, seed, activation):
     weights = random_weights(widths, seed)
     network = as_network(weights, activation=[activation] * (len(weights) - 1))

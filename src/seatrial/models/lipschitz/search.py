@@ -44,7 +44,8 @@ from seatrial.models.lipschitz.verifier import verify_chain
 
 _PROBES, _WIDE_PROBES, _LANCZOS_STEPS = 64, 2, 12
 _FLOOR_STEPS, _UNROLLED_UP_TO = 8, 1024
-_LOG_BOUND = attrgetter("log_bound")
+_BOUND = attrgetter("certificate.bound", "log_bound")
+"""The logarithm alone rounds close bounds to one value. It settles those beyond the range of a float."""
 
 
 def certify(
@@ -173,10 +174,10 @@ def search(
                 choose, more = refined_multipliers(objective(chain), best, budget - used)
                 used += more
             if choose:
-                best = min(best, swept(choose), key=_LOG_BOUND)
+                best = min(best, swept(choose), key=_BOUND)
         # The uniform rule sometimes wins on trained networks. It is skipped only where it provably cannot.
         if chain.slopes and (chain.widest <= DENSE_UP_TO or best.log_bound > uniform_floor(chain, strongest) - 0.01):
-            best = min(best, swept(uniform(chain)), key=_LOG_BOUND)
+            best = min(best, swept(uniform(chain)), key=_BOUND)
     return best, used, used < budget or not chain.slopes
 
 
