@@ -20,7 +20,6 @@ from seatrial.engines.pretrained import load_language_model
 from seatrial.engines.tiny import byte_tokens, tiny_gpt
 from seatrial.io.records import read_text
 from seatrial.models.faults import Faults, Injector, harden, measure, objectives
-from seatrial.models.faults.defaults import usual_train_rate
 
 SEEDS = (0, 1, 2)
 FLIPS = Faults(rate=0.005, kind="bitflip")
@@ -153,8 +152,8 @@ def checksums(data: Path) -> None:
 
 
 def trained_distilgpt2(data: Path, objective: str, **how):
-    """The command's defaults, but for an eighth of the batch and a third of the steps."""
-    model, faults = distilgpt2(), Faults(rate=usual_train_rate(0.02, [], is_text=True))
+    """At twice the default fault rate and learning rate, for an eighth of the batch and a third of the steps."""
+    model, faults, how = distilgpt2(), Faults(rate=0.04), {"learning_rate": 2e-4} | how
     harden(
         model, gpt2_tokens(data, "wikitext2-valid"), faults, objective=objective, steps=100, batch_size=2, seed=1, **how
     )
@@ -267,7 +266,7 @@ def ranking(data: Path) -> None:
 
 
 LEVERS = {
-    "the defaults": {},
+    "train rate 0.04, learning rate 3e-3": {},
     "train rate 0.02": {"rate": 0.02},
     "train rate 0.08": {"rate": 0.08},
     "weight 8": {"weight": 8},
@@ -294,15 +293,15 @@ def print_gains(data: Path, train, settings, plain_rates) -> None:
 
 
 def levers(data: Path) -> None:
-    usual = {"steps": 300, "rate": usual_train_rate(0.02, [], is_text=True)}
+    usual = {"steps": 300, "rate": 0.04, "learning_rate": 3e-3}
     train = partial(tuned_copy, pretrained(data), data, seed=3)
     print_gains(data, train, {name: usual | how for name, how in LEVERS.items()}, (5e-4, 3e-3))
 
 
 def from_the_start(data: Path) -> None:
     train = partial(tuned_copy, tiny_gpt(layers=2, width=128, seed=3), data, batch_size=8, seed=3)
-    usual = {"steps": 2000, "learning_rate": 3e-3, "rate": usual_train_rate(0.02, [], is_text=True)}
-    settings = {"the default rate and weight": usual, "train rate 0.1, weight 8": usual | {"rate": 0.1, "weight": 8}}
+    usual = {"steps": 2000, "learning_rate": 3e-3, "rate": 0.04}
+    settings = {"train rate 0.04, weight 2": usual, "train rate 0.1, weight 8": usual | {"rate": 0.1, "weight": 8}}
     print_gains(data, train, settings, (3e-3,))
 
 

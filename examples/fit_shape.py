@@ -1,19 +1,19 @@
 """Fit a shape with the Chamfer loss: a small network learns to bend a sphere onto a cloud of points.
 
-Usage: python examples/fit_shape.py [FILE] [--steps N] [--device NAME]. FILE is a mesh or a point cloud in three
-dimensions; without one, the target is a torus. The picture goes to fit.png.
+Usage: python examples/fit_shape.py [FILE] [--steps N] [--device NAME]. FILE is text with a point a line, such as
+an XYZ file; without one, the target is a torus. The picture goes to fit.png.
 """
 
 import argparse
 import math
 from pathlib import Path
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import nn
 
 from seatrial.data.chamfer import chamfer_loss, f_score, hausdorff
-from seatrial.io.points import read_points
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", type=Path, nargs="?")
@@ -23,7 +23,7 @@ options = parser.parse_args()
 torch.manual_seed(0)
 
 if options.file:
-    target = torch.tensor(read_points(options.file).values, dtype=torch.float32)
+    target = torch.tensor(np.loadtxt(options.file, usecols=(0, 1, 2)), dtype=torch.float32)
 else:
     around, across = 2 * math.pi * torch.rand(2, 5000)
     radius = 1 + 0.4 * across.cos()

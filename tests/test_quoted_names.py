@@ -17,6 +17,7 @@ OTHER_PROGRAMS = {
     "pip": "--index-url --no-deps",
     "ray": "--head",
     "torchrun": "--nproc-per-node",
+    "vLLM": "--reasoning-parser",
 }
 
 

@@ -45,7 +45,7 @@ def test_measure_reports_by_site_and_rate_whatever_the_batch_size_and_jobs(cli):
 def test_hardening_is_advised_only_where_it_can_reach_the_tolerance(cli):
     words = (*MEASURE, "--rate", 0.2, "--sweep", 0.2)
     degradation = cli(*words).value("degradation")
-    near, far = (cli(*words, "--tolerance", degradation / fold).json["remedy"] for fold in (1.5, 10))
+    near, far = (cli(*words, "--tolerance", degradation / fold).json["remedy"] for fold in (1.3, 10))
     assert ("faults harden" in near, "faults harden" in far, "--checksums recompute" in far) == (True, False, True)
 
 

@@ -149,6 +149,6 @@ def test_another_kind_or_a_later_version_is_named(tmp_path):
     write_detector({"calibration": np.arange(9.0)}, file := tmp_path / "stored")
     with pytest.raises(InputError, match="is not a history"):
         read_history(file)
-    file.write_bytes(file.read_bytes().replace(b"detector/1", b"detector/2"))
+    file.write_bytes(file.read_bytes().replace(b"detector/2", b"detector/3"))
     with pytest.raises(InputError, match="later release"):
         read_detector(file)

@@ -115,9 +115,9 @@ class HardenOptions(FaultOptions, TrainingOptions, TuningOptions, SavingOptions)
     weight: float | None = Field(default=None, ge=0)
     """The penalty's weight (default: 2 for output-kl, else 1). More of it trades clean perplexity for tolerance."""
     train_rate: Rate | None = None
-    """The share of tiles that fail in training (default: --rate; for a language model twice that, as far as 0.1)."""
+    """The share of tiles that fail in training (default: --rate)."""
     learning_rate: float | None = Field(default=None, gt=0)
-    """The peak learning rate of AdamW (default: by size; for distilgpt2 2e-4, or 1e-3 with LoRA)."""
+    """The peak learning rate of AdamW (default: by the model's size; 1e-4 at 82 million weights, 1e-3 with LoRA)."""
     compare: list[Objective] = Field(default=[])
     """Also train on this objective, and rank it; `plain` shows what training alone does. Repeatable."""
     probe: bool = False

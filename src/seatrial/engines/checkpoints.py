@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -71,12 +70,6 @@ class Checkpoints:
         named = self.file.parent.glob(f"checkpoint-{'[0-9a-f]' * _DIGITS}.safetensors")
         for file in () if is_follower() else named if self.is_named_by_identity else [self.file]:
             remove(file)
-
-    def stored_identity(self) -> dict[str, Any]:
-        """That of the run in the file. It is empty if there is none to read, and `load` then says why."""
-        with suppress(SafetensorError, json.JSONDecodeError, KeyError, OSError), safe_open(self.file, "pt") as stored:
-            return dict(json.loads((stored.metadata() or {})["identity"]))
-        return {}
 
     def load(self) -> Any:
         """The state that this run saved last, or `None` if there is no file."""

@@ -140,22 +140,6 @@ def test_hardening_resumes_bit_for_bit(objective, tmp_path):
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
-def wide():
-    """Too large for the cap on the learning rate, which is 1.5e-3 * (218,560 / 170,000) ** -0.44 = 1.3e-3 undoubled."""
-    return tiny_gpt(layers=4, width=64)
-
-
-@pytest.mark.parametrize(
-    ("stated", "is_begun"),
-    [({"train_rate": 0.04, "learning_rate": 2.7e-3}, False), ({"train_rate": 0.02, "learning_rate": 1.3e-3}, True)],
-)
-def test_both_rates_are_doubled_unless_the_run_was_begun_without(stated, is_begun, tmp_path):
-    how = {"steps": 2, "batch_size": 2, "windows": 2, "sweep": [], "site_windows": 0, "keep_worse": True}
-    first = harden_and_measure(wide(), TOKENS[:-1], TOKENS, checkpoint_folder=tmp_path, **stated, **how)
-    again = harden_and_measure(wide(), TOKENS[:-1], TOKENS, checkpoint_folder=tmp_path if is_begun else None, **how)
-    assert again.training == first.training
-
-
 @pytest.mark.parametrize(
     ("prepare", "how", "message"),
     [

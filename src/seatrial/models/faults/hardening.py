@@ -26,11 +26,12 @@ from seatrial.engines.training_memory import require_pass_room
 from seatrial.models.faults.adapters import adapter_for
 from seatrial.models.faults.checksums import Repair
 from seatrial.models.faults.damage import TOLERANCE, Damage, Survey
-from seatrial.models.faults.defaults import usual_learning_rate, usual_train_rate
 from seatrial.models.faults.measuring import SWEEP, measure, survey
 from seatrial.models.faults.objectives import HardeningLoss, Objective, probe_gradients, require_possible
 from seatrial.models.faults.tasks import Data, Task, Text, require_held_out, task_of
 from seatrial.models.faults.tiles import Faults
+
+_ADAPTER_RATE, _HIGHEST_RATE = 10, 3e-3
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -75,6 +76,15 @@ class Hardening(Reportable):
         from seatrial.models.faults.report import hardening_report
 
         return hardening_report(self)
+
+
+def usual_learning_rate(model: nn.Module, *, for_adapter: bool = False) -> float:
+    """A power law in the model's size, through 1.5e-3 at 170,000 weights and 1e-4 at distilgpt2's 82 million.
+
+    An adapter takes ten times that.
+    """
+    size, factor = sum(weight.numel() for weight in model.parameters()), _ADAPTER_RATE if for_adapter else 1
+    return float(f"{min(_HIGHEST_RATE, factor * 1.5e-3 * (size / 170_000) ** -0.44):.1e}")
 
 
 def harden(
@@ -140,13 +150,10 @@ def harden(
     if checkpoint is not None:
         identity = asdict(faults) | {"objective": objective, "weight": weight} | task.identity(steps * batch_size, seed)
         checkpoints = Checkpoints(Path(checkpoint), checkpoint_seconds, identity=identity)
-    if learning_rate is None:
-        files = [checkpoints.file] if checkpoints else []
-        learning_rate = usual_learning_rate(model, files, is_text=isinstance(task, Text), is_adapter=False)
     with loss.running() as dropout:
         config = TrainingConfig(
             steps=steps,
-            learning_rate=learning_rate,
+            learning_rate=usual_learning_rate(model) if learning_rate is None else learning_rate,
             betas=(0.9, 0.95),
             warmup_ratio=0.1,
             decay_ratio=0.9,
@@ -219,8 +226,7 @@ def harden_and_measure(
         compare: Also train on each of these objectives, from the same start. "plain" shows what training alone does.
         probe: Also measure how well each consistency term's gradient points against the damage.
         keep_worse: Keep the trained weights even if they measure worse.
-        train_rate: The share of tiles that fail in training. By default the rate of `faults`; for a language model
-            twice that, as far as 0.1.
+        train_rate: The share of tiles that fail in training. By default the rate of `faults`.
         lora_rank: Train a LoRA adapter of this rank, and not all weights. It is merged in the end, but a quantized
             model keeps it as an adapter.
         checkpoint_folder: Where each run is saved, and resumes from.
@@ -228,7 +234,7 @@ def harden_and_measure(
     from seatrial.engines.tuning import RejectedError, trainable_module  # Late: `harden` does without Transformers.
 
     faults = faults or Faults()
-    if not (train_rate or faults.rate):
+    if not (rate := train_rate or faults.rate):
         advice = f"Raise {argument('rate')}, or give {argument('train_rate')}."
         raise InputError(f"at a rate of 0 there is nothing to harden against.\n{advice}")
     require_range(1, lora_rank=lora_rank)
@@ -237,12 +243,11 @@ def harden_and_measure(
     if probe and is_sharded(model):
         raise InputError(f"a sharded model cannot be probed.\nLeave {argument('probe')} out.")
     require_held_out(task := task_of(model, tokens, context), task_of(model, held_out, context))
-    folder, is_text = checkpoint_folder, isinstance(task, Text)
-    files = {name: Path(folder, f"checkpoint-{name}.safetensors") for name in objectives if folder is not None}
-    rate = train_rate or usual_train_rate(faults.rate, files.values(), is_text=is_text)
     in_training = replace(faults, kind="erase" if faults.kind == "bitflip" or checksums else faults.kind, rate=rate)
+    folder = checkpoint_folder
+    files = {name: Path(folder, f"checkpoint-{name}.safetensors") for name in objectives if folder is not None}
     if learning_rate is None:
-        learning_rate = usual_learning_rate(model, files.values(), is_text=is_text, is_adapter=bool(lora_rank))
+        learning_rate = usual_learning_rate(model, for_adapter=bool(lora_rank))
     at_once = min(batch_size, micro_batch or batch_size)
     batching: dict[str, Any] = {"batch_size": at_once, "context": context, "seed": seed}
     measuring: dict[str, Any] = batching | {"checksums": checksums, "windows": windows, "draws": draws}

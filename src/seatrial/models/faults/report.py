@@ -28,7 +28,7 @@ from seatrial.models.faults.damage import (
 from seatrial.models.faults.hardening import Hardening, TrainingRun
 
 _MOST_SITES = 24
-_USUAL_GAIN = 2
+_USUAL_GAIN = 1.5
 """About how many times smaller a short hardening makes a language model's degradation."""
 _GUESSING = (
     "even without faults the model is not shown to beat guessing, so it may have nothing to lose; "
@@ -161,8 +161,8 @@ def _remedy(damage: Damage, tolerance: float, harden_with: str) -> str | None:
     if isinstance(damage, ClassifierDamage):
         return f"{checking} Hardening has not been shown to help a pretrained classifier."
     if damage.degradation.value <= _USUAL_GAIN * tolerance:
-        return f"Train the damage down with `{harden_with}`. A short run about halves it."
-    return f"{checking} A short hardening about halves the damage, which would not reach the tolerance."
+        return f"Train the damage down with `{harden_with}`. A short run cuts it by about a third."
+    return f"{checking} A short hardening cuts the damage by about a third, which would not reach the tolerance."
 
 
 def _metrics(survey: Survey) -> dict[str, Metric]:
