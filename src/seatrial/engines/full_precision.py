@@ -1,12 +1,17 @@
 """float32 that is really float32: torch may round operands to TF32 or bfloat16, and cuDNN does by default."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 
 _REDUCED = ("tf32", "bf16")
+
+
+def without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    is_available = torch.amp.is_autocast_available(device_type)
+    return torch.autocast(device_type, enabled=False) if is_available else nullcontext()
 
 
 @contextmanager
@@ -18,9 +23,7 @@ def full_precision(device: torch.device | str) -> Iterator[None]:
     backends: Any = torch.backends
     switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
     with ExitStack() as undo:
-        device_type = torch.device(device).type
-        if torch.amp.is_autocast_available(device_type):
-            undo.enter_context(torch.autocast(device_type, enabled=False))
+        undo.enter_context(without_autocast(torch.device(device).type))
         before = [(switch, switch.fp32_precision) for switch in switches]
         if any(precision in _REDUCED for _, precision in before):
             for switch, precision in before:

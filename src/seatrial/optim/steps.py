@@ -1,13 +1,13 @@
 """Which weights step together, and the change to each."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from seatrial.engines.full_precision import without_autocast
 from seatrial.optim.blocks import Blocks
 from seatrial.optim.rounding import store, widened, working_dtype
 from seatrial.optim.shards import Route, from_owners, in_rounds, to_owners
@@ -41,8 +41,7 @@ def take_step(members: Sequence[Member], accepted: Tensor | None) -> None:
             counters = [member.state["skipped"] for member in alike]
             torch._foreach_add_(counters, [(~verdict).to(counters[0].dtype)] * len(counters))
         unrouted = [member for member in alike if member.route is None and member.weight.numel()]
-        has_autocast = torch.amp.is_autocast_available(device.type)
-        with torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
+        with without_autocast(device.type):
             _step_adamw([member for member in unrouted if "basis" not in member.state], verdict)
             matrices = [member for member in unrouted if "basis" in member.state]
             for done in _updates(matrices, [member.gradient for member in matrices], verdict):

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seatrial.core.checks import require_range
 from seatrial.core.errors import InputError
-from seatrial.data.chamfer.loss_operators import nearest_points, take_rows, within
+from seatrial.data.chamfer.loss_operators import checked_range, nearest_points, take_rows
 from seatrial.engines.neighbours.backend import Kernel
+from seatrial.engines.neighbours.exact import within
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def _padded(name: str, points: Tensor, lengths: Any, normals: Tensor | None, dty
         if counts.is_floating_point() or counts.dtype == torch.bool:
             raise InputError(f"{name}_lengths holds {counts.dtype}.\nGive whole numbers of points.")
         counts = per_cloud(counts.long(), f"{name}_lengths", points, size)
-    is_real = torch.arange(size, device=points.device) < counts[:, None]
+    is_real = within(counts, size)
 
     def cleared(values: Tensor) -> Tensor:
         """Padding may hold NaN, which a product with 0 would pass on to the gradient."""
@@ -152,11 +154,10 @@ def per_cloud(values: Tensor, name: str, points: Tensor, most: int | None = None
     batch = points.shape[0]
     if values.shape != (batch,):
         raise InputError(f"{name} has the shape {tuple(values.shape)}.\nGive one number for each of {batch} clouds.")
-    return within(values, most, name).to(points.device, non_blocking=points.is_cuda)
+    return checked_range(values, most, name).to(points.device, non_blocking=points.is_cuda)
 
 
 def require_search(norm: float, kernel: str | None) -> None:
-    if not 1 <= norm <= 2:
-        raise InputError(f"norm must be from 1 to 2, found {norm}.")
+    require_range(1, 2, norm=norm)
     if kernel not in (None, "torch", "triton"):
         raise InputError(f'unknown kernel "{kernel}".\nGive "torch" or "triton".')

@@ -21,9 +21,7 @@ def nearest_points(x: Tensor, y: Tensor, x_lengths: Tensor, y_lengths: Tensor, p
 
         mine, theirs = ((a.numpy(force=True), b.contiguous().numpy()) for a, b in ((x, x_lengths), (y, y_lengths)))
         return torch.from_numpy(nearest_in_batch(*mine, *theirs, p, torch.get_num_threads()))
-    return nearest(
-        x, y, x_lengths=x_lengths, y_lengths=y_lengths, p=p, kernel=cast(Kernel, kernel or "torch")
-    ).contiguous()
+    return nearest(x, y, x_lengths=x_lengths, y_lengths=y_lengths, p=p, kernel=cast(Kernel, kernel or "torch"))
 
 
 @nearest_points.register_fake
@@ -77,7 +75,7 @@ _sum_rows.register_autograd(
 )
 
 
-def within(values: Tensor, most: int | None, name: str) -> Tensor:
+def checked_range(values: Tensor, most: int | None, name: str) -> Tensor:
     """A copy of `values`, once they are seen to lie from 0 to `most`. Tensors on a device are waited for."""
     # The sum keeps a compiler from dropping the check, and derivatives go around it.
     return values + cast(Tensor, _zeros_if_within(values.detach(), most, name))

@@ -1,7 +1,6 @@
 """Algorithm-based fault tolerance (Huang and Abraham, 1984): the sum of a strip of Y can be predicted from X."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seatrial.core.errors import InputError
+from seatrial.engines.full_precision import without_autocast
 from seatrial.models.faults import masks
 from seatrial.models.faults.rounding import QUANTIZED, rounding_of
 from seatrial.models.faults.sites import Site
@@ -40,7 +40,7 @@ class Checksums:
         coarse = rounding.coarse
         if not site.is_dense:  # An adapter's product is rounded apart from that of its base.
             coarse += QUANTIZED if site.is_quantized else 2 * rounding.outer
-        with torch.no_grad(), _without_autocast(product.device.type):
+        with torch.no_grad(), without_autocast(product.device.type):
             self._refresh(inputs, product, wide)
             # Under autocast, what was multiplied is the input rounded to the output's type.
             expected, lengths = self._predicted(inputs.to(product.dtype).to(wide), product)
@@ -134,7 +134,3 @@ class Checksums:
         width = min(self.tile[1], values.shape[-1])
         short = -values.shape[-1] % width
         return (functional.pad(values, (0, short)) if short else values).unflatten(-1, (-1, width))
-
-
-def _without_autocast(device: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
