@@ -1,6 +1,6 @@
 """Audits whose content was not enrolled.
 
-The rule was set on photographs 0 to 2 of the small decoder, and on other folds of Stable Diffusion's.
+The rule was set on other crops of the small decoder's photographs, and on other folds of Stable Diffusion's.
 """
 
 import numpy as np
@@ -18,9 +18,18 @@ def _cases(data):
         audits = [(decoded("certified", 100, 130, each), decoded("6-bit", 100, 131, each)) for each in unseen]
         return decoded("certified", 1000, 110, known), 4, audits
 
-    yield "small decoder, 2 photographs enrolled (development)", [small("01", "2")]
+    yield "small decoder, 2 photographs enrolled", [small("01", "2")]
     yield "small decoder, 3 enrolled", [small("012", "345678")]
     yield "small decoder, 6 enrolled", [small("012345", "678"), small("012678", "345")]
+    yield "small decoder, 6 enrolled, and one of them audited", [small("012345", "2345"), small("012678", "678")]
+    own, period, audits = small("012", "345678")
+    usual = decoded("certified", 2000, 100), decoded("6-bit", 300, 104)
+    for new, familiar in ((10, 190), (100, 50)):
+        mixed = [
+            [np.concatenate([each[:new], pool[:familiar]]) for each, pool in zip(pair, usual, strict=True)]
+            for pair in audits
+        ]
+        yield f"small decoder, 3 enrolled, {new} new images among {familiar} others", [(own, period, mixed)]
     certified, other = stable_diffusion()
     folds = np.arange(9).reshape(3, 3).T
     yield (
@@ -48,7 +57,7 @@ def _outcome(audit):
 
 
 def content(data):
-    """Each audit shows one new subject. The intervals are over images, for these subjects."""
+    """Each audit brings a new subject, or keeps to an enrolled one. The intervals are over images, for these subjects."""
     rows = []
     for name, enrolments in _cases(data):
         audits = []

@@ -165,7 +165,8 @@ def test_a_detector_of_version_2_scores_as_it_did_and_knows_its_content(sample, 
     recorded = sample("fare-detector-2")[scorer]
     detector = Detector.from_state(read_detector(f"{scorer}.safetensors"), device="cpu", n_jobs=1)
     audit = detector.verify(ImageFolder(STORED / "fare-detector-1" / "images"), shuffle=False)
-    assert_holds({"verdicts": audit.verdicts} | audit.history.to_state(), recorded, 1e-3)
+    found = {"verdicts": audit.verdicts, "novelties": detector.content_.novelty(audit.history.contents)}
+    assert_holds(found | audit.history.to_state(), recorded, 1e-3)
 
 
 def test_a_stream_goes_on_from_its_history(sample):

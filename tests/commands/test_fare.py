@@ -10,6 +10,7 @@ from seatrial.datasets import make_generated_images
 from seatrial.io.detectors import read_detector, write_detector
 from seatrial.io.images import ImageFolder, write_images
 from seatrial.models.fare import Detector
+from seatrial.models.fare.pixels import ALTER
 
 HONEST, SWAPPED = make_generated_images(40, 1, side=32), make_generated_images(20, 2, side=32, bits=5)
 
@@ -85,8 +86,15 @@ def test_a_stream_of_usual_but_smooth_images_alarms_and_says_why(cli, detector, 
         images[audit.order[(scores < audit.threshold) & (details < np.quantile(details, 0.2))]], tmp_path / "smooth"
     )
     run = cli("fare", "verify", detector, "smooth", "--json")
-    assert (run.value("rejected_share"), run.value("p_value") < 0.01) == (0, True)
-    assert "less detail" in run.json["headline"]
+    # The enrolled generator drew them, and its smooth subjects are a change of content.
+    assert (run.value("p_value"), "less detail" in run.json["headline"]) == (None, True)
+
+
+def test_a_generator_that_draws_the_same_subjects_a_little_smoother_alarms_and_says_why(cli, detector, tmp_path):
+    images = np.array([ALTER["blur"](image, 0.5, 0) for image in make_generated_images(300, 5, side=32)])
+    write_images(images, tmp_path / "smooth")
+    run = cli("fare", "verify", detector, "smooth", "--json")
+    assert (run.value("p_value") < 0.01, "no verdict" in run.json["headline"]) == (True, False)
 
 
 def test_images_that_cannot_be_judged_fail_the_gate(cli, detector, served):

@@ -57,6 +57,11 @@ def test_the_compiled_features_are_those_of_scipy(seed, height, width, period):
     assert describe(image, UNIT, period) == pytest.approx(by_the_formulas(image, period), abs=1e-3)
 
 
+def test_the_noise_floor_of_the_harshest_image_does_not_overflow():
+    board = (255 * (np.indices((80, 80, 3))[:2].sum(axis=0) % 2)).astype(np.uint8)
+    assert describe(board, UNIT, 4)[-3] == pytest.approx(by_the_formulas(board, 4)[-3], abs=1e-3)
+
+
 @pytest.mark.parametrize("period", [4, 8])
 def test_every_feature_is_in_one_group(period):
     places = np.concatenate(list(feature_groups(period).values()))

@@ -1,6 +1,5 @@
 """What a verification finds: a verdict for each image, and one for the stream."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from seatrial.core.errors import InputError
 from seatrial.core.estimate import Estimate
 from seatrial.core.result import Reportable, Result
-from seatrial.models.fare.conformal import stream_p_value
+from seatrial.models.fare.conformal import alarm_after, stream_p_value
 from seatrial.models.fare.pixels import DIGEST_BYTES, Floats
 from seatrial.models.fare.selection import SKETCH_BYTES
 
@@ -37,8 +36,10 @@ class History:
     """Hashes of the pixels, by which no image is counted twice."""
     sketches: NDArray[np.uint8]
     """Hashes that are alike for near copies."""
-    novelties: Floats
-    """How far each image's content is from the enrolled content."""
+    contents: Floats
+    """A row of numbers on each image's coarse content. The rows are empty if the detector knows no content."""
+    alarm_stood_at: int = 0
+    """The stream's length at the first look whose alarm the content did not explain, or 0. That alarm stays."""
 
     @property
     def scores(self) -> Floats:
@@ -56,8 +57,11 @@ class History:
             digests = np.asarray(state["digests"], np.uint8).reshape(len(measures), DIGEST_BYTES)
             shape = len(measures), SKETCH_BYTES
             sketches = np.asarray(state.get("sketches", np.zeros(shape)), np.uint8).reshape(shape)
-            novelties = np.asarray(state.get("novelties", np.zeros(len(measures))), np.float64).reshape(len(measures))
-            return cls(str(state["detector"]), abs(int(state["seed"])), measures, digests, sketches, novelties)
+            contents = np.asarray_chkfinite(state.get("contents", np.zeros((len(measures), 0))), np.float64)
+            if contents.ndim != 2 or len(contents) != len(measures):
+                raise ValueError("the contents do not match the images")
+            seed, stood_at = abs(int(state["seed"])), int(state.get("alarm_stood_at", 0))
+            return cls(str(state["detector"]), seed, measures, digests, sketches, contents, stood_at)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"the history is not whole ({error!r}).\nStart a new stream.") from error
 
@@ -124,5 +128,4 @@ class Audit(Reportable):
     @property
     def alarm_after(self) -> int | None:
         """How many images it took for `p_value` to reach `alpha`, if it did."""
-        reached = np.flatnonzero(self.log_evidence >= -math.log(self.alpha))
-        return int(reached[0]) + 1 if len(reached) else None
+        return alarm_after(self.log_evidence, self.alpha)

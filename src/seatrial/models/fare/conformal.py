@@ -123,6 +123,12 @@ def stream_evidence(reference: Floats, measures: Floats, seed: int) -> Floats:
     )
 
 
+def alarm_after(evidence: Floats, alpha: float) -> int | None:
+    """How many images it takes for the log evidence (t,) to reach 1 / `alpha`, if it does."""
+    reached = np.flatnonzero(evidence >= -math.log(alpha))
+    return int(reached[0]) + 1 if len(reached) else None
+
+
 def stream_p_value(evidence: Floats) -> float:
     """1 over the highest evidence so far. It stops at 1e-300, since 0 would claim a proof."""
     return max(1e-300, math.exp(-evidence.max(initial=0.0)))

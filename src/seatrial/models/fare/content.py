@@ -12,26 +12,54 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.spatial import KDTree
 
-from seatrial.core.estimate import Estimate
 from seatrial.models.fare import conformal
-from seatrial.models.fare.features import PLANES
+from seatrial.models.fare.features import PLANES, kernel
 from seatrial.models.fare.pixels import Floats, Pixels
 
 KNOWN_IMAGES, SIZE = 2000, 13
-_NEIGHBOURS, _FAMILIAR_SHARE = 3, 0.95
+NAMES = (
+    *(
+        f"{plane}: {what}"
+        for what in ("mean", "contrast", "typical edge", "mean edge")
+        for plane in ("brightness", "red-blue", "purple-green")
+    ),
+    "edge direction",
+)
+_NEIGHBOURS, _FAMILIAR_SHARE, _DECIMALS = 3, 0.95, 6
 _LEVEL = 0.05  # Of the test for a change. Finding one never lets a stream pass, so it can be lenient.
+_AROUND_ALARM = 500  # The images on each side of an alarm in which a shift of content is sought.
 
 
 def describe_content(image: Pixels) -> Floats:
     """The colours, contrast and edges of a thumbnail, which is too coarse to hold the generator's traces."""
     block = max(4, min(image.shape[:2]) // 32)
-    planes = np.einsum("pc,yxc->pyx", PLANES, np.asarray(Image.fromarray(image).reduce(block), np.float64), order="C")
-    corner = planes[:, 1:, 1:]
-    down, across = ((corner - other).reshape(3, -1) ** 2 for other in (planes[:, :-1, 1:], planes[:, 1:, :-1]))
-    edges, planes = down + across + 1, planes.reshape(3, -1)
-    direction = np.log((down[:1] + 1) / (across[:1] + 1)).mean(axis=1)
-    contrasts = np.log(planes.std(axis=1) + 1), np.log(edges).mean(axis=1), np.log(edges.mean(axis=1))
-    return np.concatenate([planes.mean(axis=1), *contrasts, direction])
+    return _describe(np.array(Image.fromarray(image).reduce(block)))
+
+
+@kernel
+def _describe(thumbnail: Pixels) -> Floats:
+    """The numbers of `NAMES`. All but the planes' means are logarithms."""
+    height, width, _ = thumbnail.shape
+    values, numbers, edges = np.empty((height, width)), np.zeros(SIZE), (height - 1) * (width - 1)
+    for plane in range(3):
+        red, green, blue = PLANES[plane, 0], PLANES[plane, 1], PLANES[plane, 2]
+        mean = variance = logs = total = 0.0
+        for y in range(height):
+            for x in range(width):
+                values[y, x] = red * thumbnail[y, x, 0] + green * thumbnail[y, x, 1] + blue * thumbnail[y, x, 2]
+                mean += values[y, x] / values.size
+        for y in range(height):
+            for x in range(width):
+                variance += (values[y, x] - mean) ** 2 / values.size
+                if x and y:
+                    down, across = (values[y, x] - values[y - 1, x]) ** 2, (values[y, x] - values[y, x - 1]) ** 2
+                    logs += np.log(down + across + 1)
+                    total += down + across + 1
+                    if not plane:
+                        numbers[12] += np.log((down + 1) / (across + 1)) / edges
+        numbers[plane], numbers[3 + plane] = mean, np.log(np.sqrt(variance) + 1)
+        numbers[6 + plane], numbers[9 + plane] = logs / edges, np.log(total / edges)
+    return numbers
 
 
 @dataclass(frozen=True)
@@ -57,25 +85,51 @@ class Content:
         return np.mean(KDTree(self.known).query(white, _NEIGHBOURS)[0], axis=1)
 
     @property
+    def descriptions(self) -> Floats:
+        """Of the fitted images. Rounded, so that a number that never varies, such as grey images' colour, ties."""
+        return (self.known @ np.linalg.inv(self.whitening)).round(_DECIMALS)
+
+    @property
     def limit(self) -> float:
         """The highest novelty that is familiar."""
         return float(np.quantile(self.reference, _FAMILIAR_SHARE))
 
-    def has_changed(self, novelties: Floats, seed: int) -> bool:
+    def is_novel(self, novelties: Floats, seed: int) -> bool:
         """Whether a stream is more novel than a fresh sample of the enrolled content would be."""
-        evidence = conformal.log_evidence(np.sort(self.reference), novelties, seed)
-        return conformal.stream_p_value(evidence) <= _LEVEL
+        return _p_value(self.reference, novelties, seed) <= _LEVEL
 
-    def could_explain(self, novelties: Floats, above: NDArray[np.bool_], honest_rate: Estimate) -> bool:
-        """Whether a change of content can be the whole cause of an alarm, given which images are past the threshold.
+    def has_shifted(self, descriptions: Floats, seed: int) -> bool:
+        """Whether any one number runs higher or lower than enrolled, as when a stream keeps to one known subject."""
+        known, seen = self.descriptions.T, descriptions.round(_DECIMALS).T
+        pairs = ((sign * known[number], sign * seen[number]) for number in range(SIZE) for sign in (1, -1))
+        return any(_p_value(*pair, seed) <= _LEVEL / (2 * SIZE) for pair in pairs)
 
-        Any change voids the stream's test, so a swap must show in single familiar images. Where those are the fewer,
-        they are borderline themselves.
+    def explains_alarm(
+        self, descriptions: Floats, measures: Floats, reference: Floats, alpha: float, seed: int
+    ) -> bool:
+        """Whether a stream raises an alarm of which its content can be the whole cause.
+
+        Any change of content voids the stream's test, so a swap must then show in single familiar images.
+        `measures` and `reference` are as in `conformal.stream_evidence`.
         """
-        familiar = above[novelties <= self.limit]
-        if len(familiar) < len(above) / 2:
-            return True
-        return not conformal.least_swapped_share(int(familiar.sum()), len(familiar), honest_rate)
+        evidence = conformal.stream_evidence(reference, measures, seed)
+        if (alarm := conformal.alarm_after(evidence.max(axis=0), alpha)) is None:
+            return False
+        novelties = self.novelty(descriptions)
+        familiar = novelties <= self.limit
+        # Where the familiar images are the fewer, those near the limit belong to the new content.
+        witnesses = familiar if familiar.mean() >= 0.5 else novelties <= np.median(self.reference)
+        failed = measures[witnesses, 0] > conformal.threshold(np.sort(reference[:, 0]), alpha)
+        honest_rate = conformal.false_alarm_rate(len(reference), alpha)
+        if conformal.least_swapped_share(int(failed.sum()), len(failed), honest_rate):
+            return False
+        # A handful of unfamiliar images can raise the alarm, and be too few for the tests of content.
+        without = conformal.stream_evidence(reference[self.reference <= self.limit], measures[familiar], seed)
+        return (
+            (conformal.stream_p_value(without) > max(alpha, _LEVEL) and not familiar.all())
+            or self.is_novel(novelties, seed)
+            or self.has_shifted(descriptions[max(0, alarm - _AROUND_ALARM) : alarm + _AROUND_ALARM], seed)
+        )
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {f"content.{key}": array for key, array in vars(self).items()}
@@ -87,3 +141,7 @@ class Content:
             return None
         shapes = {"whitening": (SIZE, SIZE), "known": (-1, SIZE), "reference": (calibration_count,)}
         return cls(**{key: np.asarray_chkfinite(state[f"content.{key}"]).reshape(shapes[key]) for key in shapes})
+
+
+def _p_value(reference: Floats, values: Floats, seed: int) -> float:
+    return conformal.stream_p_value(conformal.log_evidence(np.sort(reference), values, seed))

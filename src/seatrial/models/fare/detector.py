@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ from seatrial.core.result import ReportingEstimator, Result
 from seatrial.models.fare import conformal
 from seatrial.models.fare.audit import Audit, History, Verdict
 from seatrial.models.fare.closed_form import ClosedForm
-from seatrial.models.fare.content import KNOWN_IMAGES, Content, describe_content
+from seatrial.models.fare.content import KNOWN_IMAGES, SIZE, Content, describe_content
 from seatrial.models.fare.features import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
 from seatrial.models.fare.pixels import (
     ALTER,
@@ -183,10 +183,11 @@ class Detector(ReportingEstimator, BaseEstimator):
         check_is_fitted(self)
         images, alpha = as_sequence(images), self.alpha if alpha is None else alpha
         threshold = conformal.threshold(self.calibration_, alpha)
+        numbers = SIZE if self.content_ else 0
         history = history or History(
-            self._fingerprint, seed, np.empty((0, 2)), _rows([]), _rows([], SKETCH_BYTES), np.empty(0)
+            self._fingerprint, seed, np.empty((0, 2)), _rows([]), _rows([], SKETCH_BYTES), np.empty((0, numbers))
         )
-        if history.detector != self._fingerprint:
+        if history.detector != self._fingerprint or history.contents.shape[1] != numbers:
             raise InputError("the stream to resume was judged by another detector.\nUse that one, or start anew.")
         verdicts, fresh, duplicates = self._examine(images, set(map(bytes, history.digests)))
         lots = {index: lot(each.digest, history.seed) for index, each in fresh.items()}
@@ -200,20 +201,11 @@ class Detector(ReportingEstimator, BaseEstimator):
             with_copies = conformal.stream_evidence(self.reference_, stream, history.seed)
         less, more = (conformal.stream_p_value(each) <= alpha for each in evidence[1:])
 
+        is_new, is_explained = self._put_down_to_content(history, is_original, above, alpha)
+        if conformal.stream_p_value(evidence) <= alpha and not is_explained:
+            history = replace(history, alarm_stood_at=history.alarm_stood_at or len(stream))
+        rejected_share = None if is_explained else _rejected_share(above, is_new, pictures)
         honest_rate = conformal.false_alarm_rate(len(self.calibration_), alpha)
-        is_new, is_explained, novelties = np.zeros_like(above), False, history.novelties[is_original]
-        if self.content_ and self.content_.has_changed(novelties, history.seed):
-            is_explained = conformal.stream_p_value(evidence) <= alpha and self.content_.could_explain(
-                novelties, above[is_original], honest_rate
-            )
-            is_familiar = history.novelties <= self.content_.limit
-            # Where most familiar images fail as well, the content is not the cause.
-            if is_explained or (above & is_familiar).sum() <= is_familiar.sum() / 2:
-                is_new = above & ~is_familiar
-        rejected_share = None
-        if not is_explained and not is_new.all():
-            of_the_rest = mean_interval(above[~is_new], score_range=SHARE, clusters=pictures[~is_new])
-            rejected_share = for_unscored(of_the_rest, SHARE, float(is_new.mean()))
         swapped = 0 if is_explained else int((above & ~is_new)[is_original].sum())
 
         scores, p_values, reasons = np.full(len(images), np.nan), np.full(len(images), np.nan), [""] * len(images)
@@ -335,16 +327,33 @@ class Detector(ReportingEstimator, BaseEstimator):
         corner = pixels[: self.crop_[0], : self.crop_[1]]
         return self._scorer.describe(corner) if corner.shape[:2] == self.crop_ else None
 
+    def _put_down_to_content(
+        self, history: History, is_original: NDArray[np.bool_], above: NDArray[np.bool_], alpha: float
+    ) -> tuple[NDArray[np.bool_], bool]:
+        """Which images past the threshold the stream's content may explain, and whether it explains an alarm."""
+        if not (content := self.content_):
+            return np.zeros_like(above), False
+        is_explained = not history.alarm_stood_at and content.explains_alarm(
+            history.contents[is_original], history.measures[is_original], self.reference_, alpha, history.seed
+        )
+        novelties = content.novelty(history.contents)
+        is_familiar = novelties <= content.limit
+        # Where most familiar images fail as well, the content is not the cause.
+        may_be_content = is_explained or (
+            (above & is_familiar).sum() <= is_familiar.sum() / 2
+            and content.is_novel(novelties[is_original], history.seed)
+        )
+        return above & ~is_familiar & may_be_content, is_explained
+
     def _extended(self, history: History, images: list[_Examined]) -> History:
-        contents = np.array([each.content for each in images])
-        novelties = self.content_.novelty(contents) if self.content_ else np.zeros(len(images))
         return History(
             history.detector,
             history.seed,
             np.concatenate([history.measures, _measures(self._scorer, [each.features for each in images])]),
             np.concatenate([history.digests, _rows([each.digest for each in images])]),
             np.concatenate([history.sketches, _rows([each.sketch for each in images], SKETCH_BYTES)]),
-            np.concatenate([history.novelties, novelties]),
+            np.vstack([history.contents, *(each.content for each in images)]),
+            history.alarm_stood_at,
         )
 
     def _examine(
@@ -363,7 +372,7 @@ class Detector(ReportingEstimator, BaseEstimator):
                 return "seen before" if identity in earlier else "enrolled"
             if (features := self._describe(pixels)) is None:
                 return "too small"
-            content = describe_content(pixels[: self.crop_[0], : self.crop_[1]])
+            content = describe_content(pixels[: self.crop_[0], : self.crop_[1]]) if self.content_ else np.empty(0)
             return _Examined(identity, features, sketch(pixels), content)
 
         verdicts: list[Verdict] = []
@@ -395,6 +404,17 @@ def _network() -> "type[Network]":
     from seatrial.models.fare.network import Network  # Late: the closed form runs without torch.
 
     return Network
+
+
+def _rejected_share(above: NDArray[np.bool_], is_new: NDArray[np.bool_], pictures: NDArray[np.intp]) -> Estimate | None:
+    """Its upper end is never below that of all images past the threshold, or new content would help a gate to pass."""
+    if is_new.all():
+        return None
+    of_the_rest = mean_interval(above[~is_new], score_range=SHARE, clusters=pictures[~is_new])
+    share = for_unscored(of_the_rest, SHARE, float(is_new.mean()))
+    if not is_new.any():
+        return share
+    return replace(share, high=max(share.high, mean_interval(above, score_range=SHARE, clusters=pictures).high))
 
 
 def _rows(digests: list[bytes], width: int = DIGEST_BYTES) -> NDArray[np.uint8]:

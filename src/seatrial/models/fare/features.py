@@ -5,7 +5,6 @@ of R^2 (plus a floor), N = R / sqrt(v) has the content divided out, and M = R / 
 faint pattern in noise of uneven strength. Spectra are for the eye: upsampling and compression show in them.
 """
 
-import math
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -29,9 +28,10 @@ CORNER = (np.outer([1, -4, 6, -4, 1], [1, -4, 6, -4, 1]) / 70).astype(np.float32
 WIDE_FLOOR, NARROW_FLOOR = 0.1, 0.02
 _TEXTURE = 3 + len(LAGS)
 _MIX = PLANES.astype(np.float32)
+_ROWS_A_LOG = 32  # A product of so many squares of `CORNER`, each under 1e7, fits into float64.
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
-_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nsz", "nnan", "reassoc"})
+kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "nsz", "nnan", "reassoc"})
 
 
 def fit_filters(images: Iterable[Pixels], seed: int) -> tuple[Floats, Floats]:
@@ -104,23 +104,37 @@ def describe(image: Pixels, filters: NDArray[np.float32], period: int) -> Floats
     return np.concatenate([_describe(rows, filters, _hartley(period)), _noise_floor(rows)])
 
 
-def _noise_floor(rows: Reals) -> list[float]:
+@kernel
+def _noise_floor(rows: Reals) -> Reals:
     """For each plane, the log power in a narrow band at the spectrum's far corner, less that in a wider one.
 
     Content hardly reaches the narrow band, so it holds little but the generator's own noise and the rounding.
     """
     wide = np.empty((rows.shape[0] - 4, rows.shape[1] // 3 - 4), np.float32)
-    floors = []
-    for mix in _MIX:
-        _filter(rows, mix, CORNER, wide)
-        narrow = _narrow_power(wide)
-        np.square(wide, out=wide)
-        wide += WIDE_FLOOR
-        floors.append(math.log(narrow + NARROW_FLOOR) - float(np.log(wide, out=wide).sum()) / wide.size)
+    floors = np.empty(3)
+    for plane in range(3):
+        _filter(rows, _MIX[plane], CORNER, wide)
+        floors[plane] = np.log(_narrow_power(wide) + NARROW_FLOOR) - _mean_log_power(wide)
     return floors
 
 
-@_kernel
+@kernel
+def _mean_log_power(wide: Reals) -> float:
+    """Logarithms are slow, so one is taken of the product of many rows."""
+    products, total = np.empty(wide.shape[1]), 0.0
+    for top in range(0, len(wide), _ROWS_A_LOG):
+        for x in range(len(products)):
+            products[x] = 1
+        for y in range(top, min(top + _ROWS_A_LOG, len(wide))):
+            line = wide[y]
+            for x in range(len(products)):
+                products[x] *= line[x] * line[x] + WIDE_FLOOR
+        for x in range(len(products)):
+            total += np.log(products[x])
+    return total / wide.size
+
+
+@kernel
 def _narrow_power(wide: Reals) -> float:
     """The mean square after a second pass of `CORNER`, scaled so that white noise keeps its power."""
     height, width = wide.shape[0] - 4, wide.shape[1] - 4
@@ -144,7 +158,7 @@ def _hartley(period: int) -> NDArray[np.float32]:
     return ((np.cos(angles) + np.sin(angles)) / np.sqrt(period)).astype(np.float32)
 
 
-@_kernel
+@kernel
 def _describe(rows: Reals, filters: Reals, basis: Reals) -> Reals:
     height, width, period = rows.shape[0] - 4, rows.shape[1] // 3 - 4, len(basis)
     cells = period * period
@@ -174,7 +188,7 @@ def _describe(rows: Reals, filters: Reals, basis: Reals) -> Reals:
     return features
 
 
-@_kernel
+@kernel
 def _filter(rows: Reals, mix: Reals, weights: Reals, residual: Reals) -> None:
     width = residual.shape[1]
     recent = np.empty((5, width + 4), np.float32)
@@ -198,7 +212,7 @@ def _filter(rows: Reals, mix: Reals, weights: Reals, residual: Reals) -> None:
                     out[x] += a * line[x] + b * line[x + 1] + c * line[x + 2] + d * line[x + 3] + e * line[x + 4]
 
 
-@_kernel
+@kernel
 def _normalise(residual: Reals, normal: Reals, weighted: Reals, levels: Reals) -> None:
     """Fill N and M, and the logarithms of the means of v, 1 / sqrt(v) and 1 / v. Edges are mirrored."""
     height, width = residual.shape
@@ -230,7 +244,7 @@ def _normalise(residual: Reals, normal: Reals, weighted: Reals, levels: Reals) -
         levels[index] = np.log(levels[index] / residual.size)
 
 
-@_kernel
+@kernel
 def _periodic(weighted: Reals, basis: Reals, checkerboard: Reals, pattern: Reals) -> None:
     """Transform each tile of M; a frequency's feature is its mean over the tiles, over its spread.
 
@@ -280,7 +294,7 @@ def _periodic(weighted: Reals, basis: Reals, checkerboard: Reals, pattern: Reals
     checkerboard[2] = means[half, half] / strength
 
 
-@_kernel
+@kernel
 def _grain(normal: Reals, period: int, grain: Reals) -> None:
     """The log of the mean of N^2 at each place in the tile, less the mean of these logs."""
     bands, across = (normal.shape[0] - 2) // period, (normal.shape[1] - 4) // period
@@ -296,7 +310,7 @@ def _grain(normal: Reals, period: int, grain: Reals) -> None:
         grain[index] -= level
 
 
-@_kernel
+@kernel
 def _tile_sum(line: Reals, phase: int, period: int) -> float:
     total = 0.0
     for x in range(phase, len(line), period):
@@ -304,7 +318,7 @@ def _tile_sum(line: Reals, phase: int, period: int) -> float:
     return total
 
 
-@_kernel
+@kernel
 def _lags(normal: Reals, means: Reals) -> None:
     """The mean product of N with its shift by each of `LAGS`."""
     height, width = normal.shape[0] - 2, normal.shape[1] - 4

@@ -8,12 +8,12 @@ import numpy as np
 from seatrial.core.estimate import Estimate
 from seatrial.core.figures import Figure, Guide, Picture, Series
 from seatrial.models.fare.audit import Audit
-from seatrial.models.fare.content import Content
+from seatrial.models.fare.content import NAMES, Content
 from seatrial.models.fare.detector import Detector
 from seatrial.models.fare.features import SPECTRUM_IMAGES, mean_spectrum, radial_profile
 from seatrial.models.fare.pixels import Floats, Pixels, as_pixels, rounded
 
-_SUSPECTS, _BINS = 8, 40
+_SUSPECTS, _SHIFTS, _BINS = 8, 6, 40
 _FULL_DECIBELS = 10  # Fixed, so that the noise of an honest sample is not stretched into a pattern.
 _LOUDER, _QUIETER = np.array([226, 113, 29]), np.array([42, 111, 219])
 
@@ -53,16 +53,31 @@ def _histograms(sets: Mapping[str, Floats], edges: Floats) -> list[Series]:
     ]
 
 
-def _novelties(content: Content, audited: Floats) -> Figure:
+def _novelties(content: Content, contents: Floats) -> Figure:
+    audited = content.novelty(contents)
     edges = np.linspace(0, max(np.quantile(audited, 0.98), 1.5 * content.limit, 1e-6), _BINS + 1)
     return Figure(
         kind="histogram",
-        title="The content has changed",
+        title="How new the content is",
         caption="By colours, contrast and edges. Beyond the line, a high score is not held against the generator.",
         x_label="distance from the nearest enrolled images",
         y_label="share of images",
         series=_histograms({"enrolled, held out": content.reference, "audited": audited}, edges),
         guides=[Guide(axis="x", value=content.limit, label="new content")],
+    )
+
+
+def _shifts(content: Content, contents: Floats) -> Figure:
+    known = content.descriptions
+    spreads = np.sqrt((known.var(axis=0) + contents.var(axis=0)) / 2 + 1e-6)
+    shifts = (contents.mean(axis=0) - known.mean(axis=0)) / spreads
+    largest = np.argsort(-np.abs(shifts), kind="stable")[:_SHIFTS]
+    return Figure(
+        kind="bar",
+        title="How the content has moved",
+        caption="The largest changes in the thumbnails. They also show a stream that keeps to one enrolled subject.",
+        y_label="audited less enrolled, in standard deviations",
+        series=[Series.of("", [NAMES[index] for index in largest], shifts[largest])],
     )
 
 
@@ -73,7 +88,7 @@ def of_audit(
         return []
     drawn = [scores(audit.detector, audit.threshold, audit.history.scores), _evidence(audit)]
     if audit.detector.content_ and (audit.content_explains_alarm or audit.is_new_content.any()):
-        drawn.insert(0, _novelties(audit.detector.content_, audit.history.novelties))
+        drawn[:0] = (draw(audit.detector.content_, audit.history.contents) for draw in (_novelties, _shifts))
     side = len(audit.detector.spectrum_)
 
     @cache

@@ -18,6 +18,7 @@ from seatrial.models.fare.pixels import Delivery, Expected, Files, files_of
 
 _MOST_LOST = 0.2  # Past this, the images that could be judged do not speak for the folder.
 _SHORT_STREAM = 12  # Fewer images cannot show most swaps, and one can show none.
+_CONTENT = "a change of content can be the whole cause of the alarm"
 _LOST = ("unreadable", "too small")
 _UNITS = {"blur": "sigma {:g}", "noise": "{:g} levels", "JPEG": "quality {:g}"}
 _Changes = dict[int, dict[str, str]]
@@ -109,6 +110,8 @@ def _cautions(audit: Audit, changed: _Changes, expected: Expected, doubt: str | 
             f"The content changed: {count(n, 'image')} past the threshold {'shows' if n == 1 else 'show'} what the "
             "enrolment did not. They count neither for the generator nor against it."
         )
+    if not doubt and audit.alarm_after and not audit.detector.content_:
+        yield "This detector is of version 1, which takes new content for a swap. Enrol again to tell them apart."
     if not doubt and not len(audit.order):
         yield "No image is new to this stream, so the figures are those of the last look."
 
@@ -122,7 +125,7 @@ def _why_undefined(audit: Audit) -> str | None:
         causes = " or ".join(cause for cause in _LOST if tally[cause])
         return f"{lost:,} of {count(offered, 'image')} {'is' if lost == 1 else 'are'} {causes}"
     if audit.content_explains_alarm:
-        return "new content can be why the images differ"
+        return _CONTENT
     if offered:
         return None
     return "every image is one that the detector was enrolled on" if tally else "there are no images"
@@ -149,19 +152,20 @@ def _finding(audit: Audit, changed: _Changes, doubt: str | None, enrol_with: str
     as_enrolled = (
         "Get the images as they were delivered at enrolment, or enrol the certified generator in the new form."
     )
+    judged, new = len(audit.history.scores), int(audit.is_new_content.sum())
+    failed = int((audit.history.scores > audit.threshold).sum())
     if doubt:
-        cause = f", and the {aspects} changed" if changed else ""
-        remedy = (
-            "Draw the prompts as at enrolment and start a new stream, or run "
-            f"`{enrol_with}` on the certified generator's images for the new prompts. If they were drawn so "
-            "already, the generator has changed: ask the provider how."
-            if audit.content_explains_alarm
-            else "Verify new, whole images."
-        )
+        cause, remedy = f", and the {aspects} changed" if changed else "", "Verify new, whole images."
+        if doubt == _CONTENT:
+            cause += f"; {_of(failed, judged)} past the threshold"
+            cause += f", and together they have {audit.drift} than enrolled" if audit.drift else ""
+            remedy = (
+                "Draw the prompts as at enrolment and start a new stream, or run "
+                f"`{enrol_with}` on the certified generator's images for the new prompts. If they were drawn so "
+                "already, the generator has changed: ask the provider how."
+            )
         return f"There is no verdict: {doubt}{cause}.", as_enrolled if changed else remedy
-    judged = len(audit.history.scores)
-    rejected = int(((audit.history.scores > audit.threshold) & ~audit.is_new_content).sum())
-    tally = f"{rejected:,} of {count(judged, 'image')} {'is' if 1 in (rejected, judged) else 'are'} rejected"
+    tally = f"{_of(failed - new, judged)} rejected" + f" (besides {new:,} with new content)" * bool(new)
     if audit.alarm_after is None:
         more = "Verify more images, each from a seed of its own."
         if short := _why_too_short(audit):
@@ -174,11 +178,13 @@ def _finding(audit: Audit, changed: _Changes, doubt: str | None, enrol_with: str
         if _p_value(audit, len(audit.rejected_duplicates)).low <= audit.alpha:
             return f"There is no verdict: rejected images come again and again; {tally}.", more
         chance = judged * conformal.false_alarm_rate(len(audit.detector.calibration_), audit.alpha).value
-        opening = "The stream raises no alarm" if rejected > 2 * chance else "No sign of a swap"
+        opening = "The stream raises no alarm" if failed > 2 * chance else "No sign of a swap"
         aside = f", but the {aspects} changed" if changed else ""
         return f"{opening}{aside}: {tally}, where chance would reject {number(chance, 2)}.", None
     alarm = f"{tally}, and the alarm came after {audit.alarm_after:,}"
-    if audit.alarm_after <= judged - len(audit.order):
+    # An earlier look that put its alarm down to content has not told of a swap.
+    told_at = audit.history.alarm_stood_at if audit.detector.content_ else audit.alarm_after
+    if told_at <= judged - len(audit.order):
         return (
             f"The stream had raised the alarm before these images: {alarm}.",
             "See the earlier report for the cause. An alarm stays; once it is settled, start a new stream.",
@@ -199,6 +205,10 @@ def _finding(audit: Audit, changed: _Changes, doubt: str | None, enrol_with: str
         "Check that the prompts are drawn as at enrolment, and that nothing filtered or recompressed the images on "
         f"their way. If so, ask the provider what changed. Run `{enrol_with}` on a version that you certify.",
     )
+
+
+def _of(some: int, judged: int) -> str:
+    return f"{some:,} of {count(judged, 'image')} {'is' if 1 in (some, judged) else 'are'}"
 
 
 def _alarms_without(audit: Audit, changed: _Changes) -> bool:
