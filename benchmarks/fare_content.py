@@ -57,7 +57,7 @@ def _outcome(audit):
 
 
 def content(data):
-    """Each audit brings a new subject, or keeps to an enrolled one. The intervals are over images, for these subjects."""
+    """Each audit has a new subject, or one enrolled one. The intervals are over images, for these subjects."""
     rows = []
     for name, enrolments in _cases(data):
         audits = []

@@ -8,6 +8,7 @@ from seatrial.core.intervals import share_interval
 from seatrial.datasets import make_generated_images
 from seatrial.io.detectors import read_detector, read_history, write_detector, write_history
 from seatrial.models.fare import Detector, History
+from seatrial.models.fare.conformal import stream_evidence, stream_p_value
 from seatrial.models.fare.content import SIZE, Content, describe_content
 from seatrial.models.fare.features import PLANES
 from seatrial.models.fare.pixels import ALTER
@@ -129,14 +130,20 @@ def test_a_fresh_sample_of_the_enrolled_content_has_not_shifted(channels):
     assert not Content.fit(numbers[:100], numbers[100:200]).has_shifted(numbers[200:], 0)
 
 
-def test_a_few_new_images_after_a_long_honest_stream_are_no_swap(detector):
-    failing = PETALS[detector.predict(PETALS) < 0]
-    history = detector.verify(USUAL[250:]).history
-    for image in failing:
-        if (audit := detector.verify([image], history=history)).alarm_after:
-            break
-        history = audit.history
-    assert audit.content_explains_alarm
+def test_new_images_that_are_too_few_for_the_tests_of_content_are_no_swap():
+    """A dozen images top all scores, and are only just unfamiliar."""
+    rng = np.random.default_rng(0)
+    fitted, held_out, honest = rng.normal(size=(3, 1000, SIZE))
+    content, (reference, measures) = Content.fit(fitted, held_out), rng.normal(size=(2, 1000, 2))
+    novelties, measures = content.novelty(honest[:300]), measures[:300]
+    borderline = np.flatnonzero(novelties > content.limit)[:12]
+    assert not content.is_novel(novelties, 0)
+    assert not content.has_shifted(honest[:300], 0)
+    for odd, is_explained in ((borderline, True), (np.flatnonzero(novelties < content.limit)[:8], False)):
+        raised = measures.copy()
+        raised[odd, 0] = 10
+        assert stream_p_value(stream_evidence(reference, raised, 0)) < 0.01
+        assert content.explains_alarm(honest[:300], raised, reference, 0.01, 0) == is_explained
 
 
 def test_new_content_never_lowers_the_upper_end_of_the_rejected_share(detector):
