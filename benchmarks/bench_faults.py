@@ -210,6 +210,24 @@ def pretrained_hardening(data: Path) -> None:
     print_pretrained({name: pretrained_damages(data, model) for name, model in models.items()})
 
 
+def recomputing(data: Path) -> None:
+    model, tokens, rows = distilgpt2(), gpt2_tokens(data, "wikitext2-test"), []
+    for kind in ("erase", "noise"):
+        found = measure(model, tokens, Faults(kind=kind), checksums="recompute", windows=16, context=64)
+        rows.append([kind, found.hits, f"{found.degradation.value:.1g}", found.false_alarms])
+    print_table(["Recomputed", "Failed tiles", "Degradation", "False alarms"], rows)
+
+
+def distilling(data: Path) -> None:
+    """What the report advises when the default objective costs clean perplexity, at the default rates."""
+    model, how = distilgpt2(), {"context": 64, "seed": 1}
+    look = partial(measure, model, gpt2_tokens(data, "wikitext2-test"), windows=32, **how)
+    before = look()
+    harden(model, gpt2_tokens(data, "wikitext2-valid"), objective="distill", steps=40, batch_size=2, **how)
+    columns = "Degradation: before", "After", "Fold", "Fold of KL", "Clean change", "Faulty change"
+    print_table(columns, [gain(before, look())])
+
+
 @cache
 def plays(data: Path):
     """Tiny Shakespeare: 85% to train on, 5% to tune on, and the last 10% to report on."""
@@ -308,4 +326,5 @@ def from_the_start(data: Path) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     parts = {"batches": batches, "injection": injection, "checksums": checksums, "ranking": ranking}
+    parts |= {"recompute": recomputing, "distill": distilling}
     run_parts(__doc__, parts | {"levers": levers, "from-the-start": from_the_start, "distilgpt2": pretrained_hardening})

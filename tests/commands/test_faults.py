@@ -1,6 +1,7 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -8,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from seatrial.datasets import make_language_model
 from seatrial.engines.pretrained import save_language_model
 from seatrial.engines.tiny import byte_tokenizer
+from seatrial.models.faults import Damage, Faults
 
 TEXT = "".join(f"the {number} quick brown foxes jump over the lazy dog.\n" for number in range(99))
 MEASURE = ("faults", "measure", "model", "--text", "text.txt", "--windows", 12, "--site-windows", 4, "--json")
@@ -47,6 +49,21 @@ def test_hardening_is_advised_only_where_it_can_reach_the_tolerance(cli):
     degradation = cli(*words).value("degradation")
     near, far = (cli(*words, "--tolerance", degradation / fold).json["remedy"] for fold in (1.3, 10))
     assert ("faults harden" in near, "faults harden" in far, "--checksums recompute" in far) == (True, False, True)
+
+
+def test_recomputing_is_not_advised_where_it_is_on_already(cli):
+    exact = cli(*MEASURE, "--rate", 0.2, "--checksums", "recompute")
+    assert exact.value("degradation") < 1e-6 < 0.01 < exact.json["metrics"]["degradation"]["high"]
+    assert "Raise `--windows`" in exact.json["remedy"]
+    unseen = Damage(Faults(), *np.array([[1.0, 1.0], [1.2, 1.3], [0.1, 0.1]]), 999, 99, 0, 0, True, is_recomputed=True)
+    assert "recompute" not in unseen.report().remedy
+
+
+def test_a_rejected_model_is_advised_only_what_its_objective_can_change(cli):
+    wrecking = (*HARDEN, "--learning-rate", 3, "--out", "out", "--objective")
+    default, distilled = (cli(*wrecking, objective).json for objective in ("output-kl", "distill"))
+    assert ["distill" in default["remedy"], "--weight" in default["remedy"]] == [True, True]
+    assert ["distill" in distilled["remedy"], "--weight" in str([distilled["remedy"], distilled["warnings"]])] == [0, 0]
 
 
 def test_nan_fails_the_threshold_and_checksums_pass_it(cli):

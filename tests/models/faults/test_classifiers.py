@@ -151,6 +151,7 @@ def test_a_wrecked_classifier_is_put_back_whole(model, trained, how):
     how = how | {"steps": 3, "learning_rate": 3.0, "sweep": [], "site_windows": 0}
     hardening = harden_and_measure(model, Examples([(IMAGES[:64], LABELS[:64])]), HELD_OUT, FAULTS, **how)
     assert hardening.harm.startswith("its clean accuracy fell")
+    assert "not been shown to help" in hardening.report().remedy
     torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
 
 

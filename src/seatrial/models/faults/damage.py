@@ -50,6 +50,8 @@ class Damage(Reportable):
     """Whether the products were checked."""
     order: str | None = None
     """A digest of the windows. A baseline is paired with them only if it has the same."""
+    is_recomputed: bool = False
+    """Whether what the checksums flagged was computed again."""
 
     def report(self, *, tolerance: float = TOLERANCE) -> Result:
         """As `Survey.report`, for this one rate. `tolerance` is the degradation that you can accept."""

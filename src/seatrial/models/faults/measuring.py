@@ -148,7 +148,7 @@ def _measure_each(
             done += len(settings) * len(numbers)
     report_progress(label, done, done)
     _require_sound_passes(clean[0], watcher)
-    shared = watcher.alarms.total(), bool(checksums), task.order(seen)
+    shared = watcher.alarms.total(), bool(checksums), task.order(seen), checksums == "recompute"
     damages: list[Damage] = []
     for faults, (losses, apart, scores, changed), each in zip(settings, faulty / draws, injectors, strict=True):
         found: Any = (

@@ -40,7 +40,7 @@ agree is to flatten both. Half costs less perplexity than either, clean and faul
 """
 _SAM_RADIUS, _DROPOUT = 0.05, 0.1
 _SAF_WEIGHT, _SAF_TEMPERATURE, _SAF_MEMORY = 0.3, 5.0, 0.99
-_WITHOUT_FAULTS = ("plain", "sam", "r-drop", "saf")
+WITHOUT_FAULTS, WITHOUT_WEIGHT = ("plain", "sam", "r-drop", "saf"), ("plain", "distill", "faulty-ce")
 
 
 def output_kl(clean: Tensor, faulty: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class HardeningLoss:
     @contextmanager
     def running(self) -> Iterator[bool]:
         """Around all passes, backward too. It yields whether dropout is on: only for R-Drop, at its own rate."""
-        with nullcontext() if self.objective in _WITHOUT_FAULTS else self.passes.running(), ExitStack() as stack:
+        with nullcontext() if self.objective in WITHOUT_FAULTS else self.passes.running(), ExitStack() as stack:
             for layer in self.model.modules() if self.objective == "r-drop" else ():
                 if isinstance(layer, nn.Dropout):
                     stack.callback(setattr, layer, "p", layer.p)

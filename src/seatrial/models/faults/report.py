@@ -26,10 +26,12 @@ from seatrial.models.faults.damage import (
     fault_budget,
 )
 from seatrial.models.faults.hardening import Hardening, TrainingRun
+from seatrial.models.faults.objectives import WITHOUT_FAULTS, WITHOUT_WEIGHT
 
 _MOST_SITES = 24
 _USUAL_GAIN = 1.5
 """About how many times smaller a short hardening makes a language model's degradation."""
+_UNPROVEN = "Hardening has not been shown to help a pretrained classifier."
 _GUESSING = (
     "even without faults the model is not shown to beat guessing, so it may have nothing to lose; "
     "check the labels, or give more examples"
@@ -106,10 +108,7 @@ def hardening_report(hardening: Hardening) -> Result:
         ],
         warnings=[*_cautions(after), *_hardening_cautions(hardening, faulty)],
         rejected=None if hardening.is_kept else hardening.harm,
-        remedy=None
-        if hardening.is_kept
-        else f"Train on data like the held-out part, use {as_code('objective', 'distill')}, or lower "
-        f"{as_code('learning_rate')} or {as_code('weight')}.",
+        remedy=None if hardening.is_kept else _after_harm(hardening),
     ).described(meanings.HARDENING_METRICS, meanings.HARDENING_TABLES)
 
 
@@ -142,27 +141,51 @@ def _hardening_cautions(hardening: Hardening, faulty_change: Estimate) -> Iterat
             yield (
                 f"Clean {_terms(after).figure} is {_change(after, cost)} worse than that of {name}, which flatters the "
                 "degradation. "
-                f"Lower {argument('weight')}, {argument('train_rate')} or {argument('learning_rate')}."
+                f"Lower {_gentler(hardening, argument)}."
             )
     if faulty_change.value > 0:
         yield f"Under faults the new model measures {_change(after, faulty_change.value)} worse than the old one."
+
+
+def _gentler(hardening: Hardening, spell: Callable[[str], str]) -> str:
+    """The settings to lower, of those that the objective has."""
+    objective = hardening.training.objective
+    names = ["weight"] * (objective not in WITHOUT_WEIGHT) + ["train_rate"] * (objective not in WITHOUT_FAULTS)
+    return f"{', '.join(map(spell, names))} or " * bool(names) + spell("learning_rate")
+
+
+def _after_harm(hardening: Hardening) -> str:
+    if isinstance(before := hardening.before.damage, ClassifierDamage):
+        return _UNPROVEN + f" {_try_recomputing()}" * (not before.is_recomputed)
+    other = f"use {as_code('objective', 'distill')}, " * (hardening.training.objective != "distill")
+    return f"Train on data like the held-out part, {other}or lower {_gentler(hardening, as_code)}."
+
+
+def _try_recomputing() -> str:
+    return f"Measure again with {as_code('checksums', 'recompute')}, to see what checking the products would save."
 
 
 def _remedy(damage: Damage, tolerance: float, harden_with: str) -> str | None:
     if isinstance(damage, ClassifierDamage) and damage.is_guessing:
         return "Check that the labels are numbered or named as the model's classes are, and that there are enough."
     if damage.degradation.value <= tolerance and not damage.may_hide_fatal_flips:
-        more = f"Raise {_more(damage, as_code)}, so that more tiles fail."
-        return more if damage.has_too_few_hits else None
+        if damage.has_too_few_hits:
+            return f"Raise {_more(damage, as_code)}, so that more tiles fail."
+        more = f"Raise {_more(damage, as_code)}" if _terms(damage) is _TEXT else "Give more examples"
+        return (
+            f"{more}: the interval still reaches past the tolerance." if damage.degradation.high > tolerance else None
+        )
     if damage.faults.kind == "bitflip" and not damage.has_checksums:
         strip = as_code("checksums", "strip")
         return f"Training cannot absorb bit flips. Measure again with {strip}, which erases what they hit."
-    checking = f"Measure again with {as_code('checksums', 'recompute')}, to see what checking the products would save."
+    if damage.is_recomputed:
+        return "The faults that remain are too small for the checksums, which see more in 32 bits than in 16."
     if isinstance(damage, ClassifierDamage):
-        return f"{checking} Hardening has not been shown to help a pretrained classifier."
+        return f"{_try_recomputing()} {_UNPROVEN}"
+    gain = "On distilgpt2 a short hardening cuts the damage by a third to a half"
     if damage.degradation.value <= _USUAL_GAIN * tolerance:
-        return f"Train the damage down with `{harden_with}`. A short run cuts it by about a third."
-    return f"{checking} A short hardening cuts the damage by about a third, which would not reach the tolerance."
+        return f"Train the damage down with `{harden_with}`, and measure the new model as this one. {gain}."
+    return f"{_try_recomputing()} {gain}, and this model needs more than a third."
 
 
 def _metrics(survey: Survey) -> dict[str, Metric]:
