@@ -52,7 +52,32 @@ def test_the_probability_of_a_held_reply_is_the_models_own(untrained):
 
 def test_a_schema_that_cannot_be_compiled_is_explained(untrained):
     with pytest.raises(InputError, match="cannot be held to this schema"):
-        untrained.reply(["hello"], schema={"type": "string", "pattern": "(?=a)b"})
+        untrained.reply(["hello"], schema=holding({"type": "string", "pattern": "(?=a)b"}))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"name": "reply", "schema": SCHEMA}, {}, {"type": "array"}, json.dumps(SCHEMA), SCHEMA | {"required": {"n"}}],
+)
+def test_what_is_no_schema_of_an_object_is_refused(untrained, endpoint, schema):
+    for model in (untrained, Endpoint("m", endpoint(lambda _: ANSWER))):
+        with pytest.raises(InputError, match=r"JSON object|must be a dict|is not JSON"):
+            model.reply(["hello"], schema=schema)
+
+
+def holding(value):
+    return {"properties": {"x": value}, "required": ["x"], "additionalProperties": False}
+
+
+def test_a_mark_for_reasoning_inside_the_answer_is_text(untrained, endpoint):
+    answer = {"x": "<think>a</think>b"}
+    for model in (untrained, Endpoint("m", endpoint(lambda _: f"<think>Well.</think>{json.dumps(answer)}"))):
+        assert json.loads(model.reply(["hello"], schema=holding({"const": answer["x"]}))[0].text) == answer
+
+
+def test_a_schema_that_spells_out_the_end_of_a_reply_gives_no_half_answer(untrained):
+    with pytest.raises(InputError, match="cannot be held to this schema"):
+        untrained.reply(["hello"], schema=holding({"const": untrained.tokenizer.eos_token}))
 
 
 def wishing(template, marks, wish, **options):
@@ -121,7 +146,11 @@ def test_a_server_that_ignores_the_schema_stops_the_run_and_its_reply_is_not_kep
 
 
 @pytest.mark.parametrize(
-    "answer", [said('{"n": 4', "length"), said(None, "length"), said(None, refusal="No."), said("So", "content_filter")]
+    "answer",
+    [
+        *(said('{"n": 4', word) for word in ("length", "model_length", "MAX_TOKENS")),
+        *(said(None, "length"), said(None, refusal="No."), said("So", "content_filter")),
+    ],
 )
 def test_a_reply_that_is_cut_refused_or_filtered_is_not_blamed_on_the_server(endpoint, answer):
     (reply,) = Endpoint("m", endpoint(lambda _: answer)).reply(["hello"], schema=SCHEMA)
@@ -130,7 +159,11 @@ def test_a_reply_that_is_cut_refused_or_filtered_is_not_blamed_on_the_server(end
 
 @pytest.mark.parametrize(
     ("status", "message"),
-    [(400, "'response_format' of type 'json_schema' is not supported"), (500, "Failed to parse grammar")],
+    [
+        (400, "'response_format' of type 'json_schema' is not supported"),
+        (500, "Failed to parse grammar"),
+        (200, "Structured outputs are not supported"),
+    ],
 )
 def test_a_server_that_rejects_the_schema_is_not_asked_again_without_it(endpoint, status, message):
     address = endpoint(
@@ -138,6 +171,31 @@ def test_a_server_that_rejects_the_schema_is_not_asked_again_without_it(endpoint
     )
     with pytest.raises(InputError, match="rejects the JSON schema"):
         Endpoint("m", address, retries=0).reply(["hello"], schema=SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"type": "str"}, r"at \$.properties.x.type"),
+        ({"pattern": r"\p{L}"}, r"at \$.properties.x.pattern"),
+        ({"$ref": "#/$defs/pet"}, 'has no "/\\$defs/pet"'),
+        ({"type": "number", "maximum": 1}, "did not hold"),
+    ],
+)
+def test_a_reply_that_cannot_be_checked_does_not_pass(endpoint, value, message):
+    address = endpoint(lambda _: '{"x": NaN}' if "maximum" in value else '{"x": "a"}')
+    with pytest.raises(InputError, match=message):
+        Endpoint("m", address).reply(["hello"], schema=holding(value))
+
+
+def test_the_cache_tells_schemas_apart_by_the_order_of_their_properties(endpoint, tmp_path):
+    def in_order(request):
+        return json.dumps(dict.fromkeys(request["response_format"]["json_schema"]["schema"]["properties"]))
+
+    model = Endpoint("m", endpoint(in_order), cache=tmp_path / "replies.sqlite", revision="1")
+    for names in (["why", "answer"], ["answer", "why"]):
+        (reply,) = model.reply(["hello"], schema={"properties": {name: {} for name in names}})
+        assert list(json.loads(reply.text)) == names
 
 
 def test_a_request_field_cannot_replace_the_schema(endpoint):

@@ -1,10 +1,12 @@
 """Conversations, and the records made of them: policies, preference pairs and examples."""
 
 import hashlib
+import json
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -71,7 +73,16 @@ def visible_text(text: str) -> str:
 
     >>> visible_text("<think>I cannot be sure.</think> Lima.")
     'Lima.'
+    >>> visible_text('<think>A tag.</think> {"tag": "</think>"}')
+    '{"tag": "</think>"}'
     """
+    # Inside an answer that is a JSON object, a mark is part of a string.
+    first = REASONING_CLOSES.search(text)
+    for answer in map(str.strip, (text, text[first.end() :] if first else "")):
+        if answer.startswith("{"):
+            with suppress(ValueError, RecursionError):
+                json.loads(answer)
+                return answer
     # Some chat templates open the block themselves, so the reply only closes it.
     return REASONING_OPENS.split(REASONING_CLOSES.split(text)[-1], maxsplit=1)[0].strip()
 

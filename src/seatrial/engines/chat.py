@@ -1,5 +1,6 @@
 """The one interface to a language model, wherever it runs. It needs no torch."""
 
+import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ Seed = int | Sequence[int]
 """One seed for a list of prompts, or one for each."""
 Schema = Mapping[str, Any]
 """The JSON schema of an object."""
+_OBJECT_KEYWORDS = {"properties", "$ref", "anyOf", "oneOf", "allOf"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,7 @@ class ChatModel(Protocol):
             top_p: The probability mass for nucleus sampling.
             seed: One seed for the whole list, or one for each prompt.
             with_probability: Whether to ask an endpoint for `Reply.log_probability`. A local model always gives it.
-            schema: A JSON schema that each reply is held to, after any reasoning. The token limit can still cut one.
+            schema: The JSON schema of an object. Each reply is held to it after any reasoning, up to the token limit.
             label: The name of the progress bar.
         """
 
@@ -143,6 +145,20 @@ def has_weights(model: object) -> "TypeGuard[LocalModel]":
 def require_list(prompts: Sequence[Prompt]) -> None:
     if isinstance(prompts, str) or any(isinstance(each, dict) for each in prompts):
         raise InputError("expected a list of prompts, found a single one.\nWrite it as [prompt].")
+
+
+def checked_schema(schema: Schema) -> dict[str, Any]:
+    """A plain copy. Unknown keywords constrain nothing, so a wrapper around a schema would let any reply through."""
+    remedy = 'Give a dict with "type": "object" and "properties", such as a pydantic model\'s model_json_schema().'
+    if not isinstance(schema, Mapping):
+        raise InputError(f"a schema must be a dict, found a {type(schema).__name__}.\n{remedy}")
+    if schema.get("type", "object" if schema.keys() & _OBJECT_KEYWORDS else None) != "object":
+        raise InputError(f"the schema does not describe a JSON object.\n{remedy}")
+    try:
+        # Without the type, "properties" lets through whatever is no object.
+        return {**json.loads(json.dumps(dict(schema), allow_nan=False)), "type": "object"}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the schema is not JSON: {error}.\nGive plain values.") from error
 
 
 def seeds_for(seed: Seed, count: int) -> list[int]:

@@ -23,7 +23,7 @@ from seatrial.core.files import cache_home
 from seatrial.core.lockstep import computed_once
 from seatrial.core.progress import track
 from seatrial.core.sharing import private
-from seatrial.engines.chat import ChatModel, Reply, Schema, Seed, require_list, seeds_for
+from seatrial.engines.chat import ChatModel, Reply, Schema, Seed, checked_schema, require_list, seeds_for
 from seatrial.engines.responses import (
     breaks_schema,
     cause_of,
@@ -31,6 +31,7 @@ from seatrial.engines.responses import (
     message_of,
     rejects_schema,
     reply_of,
+    require_checkable,
     scored_records,
     token_records,
 )
@@ -137,7 +138,8 @@ class Endpoint(ChatModel):
         if schema is not None:
             if "response_format" in self._fields:
                 raise InputError("a schema is sent as response_format.\nLeave that out of the request fields.")
-            described = {"name": "reply", "strict": True, "schema": dict(schema)}
+            require_checkable(schema := checked_schema(schema))
+            described = {"name": "reply", "strict": True, "schema": schema}
             settings["response_format"] = {"type": "json_schema", "json_schema": described}
         each = [settings | ({"seed": own} if temperature else {}) for own in seeds_for(seed, len(prompts))]
         return [reply_of(choice) for choice in self._choices(prompts, each, label)]
@@ -179,6 +181,8 @@ class Endpoint(ChatModel):
         """The response's first choice, or `{"error": why}`."""
         # A greedy reply does not depend on a top_p of 1.
         key = {name: value for name, value in body.items() if body["temperature"] or (name, value) != ("top_p", 1)}
+        if "response_format" in key:  # As text, since a model writes the properties in the schema's order.
+            key["response_format"] = json.dumps(key["response_format"])
         if self._cache and (stored := self._cache.get(key)) is not None:
             with self._lock:
                 self._answered += 1  # Or a resumed run would stop at the few requests that always fail.
@@ -199,6 +203,8 @@ class Endpoint(ChatModel):
                     else "Check the server and {base_url}. For a slow or busy one, lower {concurrency} or raise "
                     "{timeout}."
                 ).format_map(self._spelt)
+                if "response_format" in body:
+                    remedy += " If the server takes no JSON schema, let the model reply freely."
                 raise InputError(
                     f"{self.base_url} answered none of the first {GIVE_UP_AFTER} requests: {choice['error']}\n{remedy}"
                 )
@@ -244,6 +250,7 @@ class Endpoint(ChatModel):
             return kept | _FILTERED if is_filtered(choices[0].get("native_finish_reason")) else kept
         if cause_of(200, answer) == "filtered":
             return _FILTERED
+        self._require_schema_taken(sent, 200, answer)
         return {"error": f"the response holds no reply: {self._safe(str(answer))}"}
 
     def _after_error(self, body: dict[str, Any], sent: dict[str, Any], without: Set[str], error: Any) -> dict[str, Any]:
@@ -263,8 +270,8 @@ class Endpoint(ChatModel):
         # OpenAI turns down a request for logprobs with 403.
         if status in (400, 403, 422) and not cause and (unwanted := _rejected_settings(sent, whole)):
             return self._request(body, without | unwanted)
-        if "response_format" in sent and not cause and rejects_schema(status, error.body):
-            raise InputError(f"{self.base_url} rejects the JSON schema ({status}): {said}\n{_SCHEMA_REMEDY}") from None
+        if not cause:
+            self._require_schema_taken(sent, status, error.body)
         if cause == "bad_key" or status == 403:
             # What is said of a bad key may show a part of it.
             why = "." if cause else f": {said}"
@@ -275,6 +282,11 @@ class Endpoint(ChatModel):
                 f"Check the model's name, and that {self._spelt['base_url']} ends as it should, usually in /v1."
             ) from None
         return {"error": f"status {status}: {said}"}
+
+    def _require_schema_taken(self, sent: dict[str, Any], status: int, error: object) -> None:
+        if "response_format" in sent and rejects_schema(status, error):
+            said = self._safe(message_of(error))
+            raise InputError(f"{self.base_url} rejects the JSON schema ({status}): {said}\n{_SCHEMA_REMEDY}") from None
 
     def takes_any_name(self) -> bool:
         """Whether the server answers for a model that it cannot have, as one that serves a single model does."""

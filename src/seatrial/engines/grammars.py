@@ -12,11 +12,12 @@ from llguidance.hf import from_tokenizer
 
 from seatrial.core.chat import REASONING_CLOSES, REASONING_OPENS
 from seatrial.core.errors import InputError, clipped
-from seatrial.engines.chat import Schema
+from seatrial.engines.chat import Schema, checked_schema
 from seatrial.engines.templates import leaves_reasoning_open
 
 # Where any white space is allowed, a small model may write nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_UNHELD = "a reply cannot be held to this schema: {}\nGive a simpler one."
 _LONGEST_MARK = 64
 """In tokens, of which each may be one character."""
 
@@ -41,6 +42,7 @@ class Vocabulary:
                 f"{clipped(str(error), 200)}\nLet it reply freely."
             ) from error
         self.tokenizer, self.width, self.answer_mark = tokenizer, width, answer_mark
+        self.end_tokens = [each for each in end_tokens if each < width]
         known = " ".join([str(tokenizer.chat_template or ""), *tokenizer.get_added_vocab()])
         self.openers = [self.encode(mark) for mark in sorted(set(REASONING_OPENS.findall(known)))]
         self.closes = re.compile(re.escape(answer_mark)) if answer_mark else REASONING_CLOSES
@@ -53,7 +55,8 @@ class Vocabulary:
 
     def holding(self, schema: Schema) -> Callable[[Sequence[int]], "HeldReply"]:
         """Makes the `HeldReply` to a prompt's tokens."""
-        grammar = f"start: /[ \\n]{{1,4}}/? answer\nanswer: %json {json.dumps({**schema, 'x-guidance': _SPACING})}"
+        spaced = json.dumps(checked_schema(schema) | {"x-guidance": _SPACING})
+        grammar = f"start: /[ \\n]{{1,4}}/? answer\nanswer: %json {spaced}"
         matcher = LLMatcher(self.tokens, LLMatcher.grammar_from_lark(grammar), log_level=0)
         _require_sound(matcher)
         return partial(HeldReply, self, matcher)
@@ -82,6 +85,9 @@ class HeldReply:
         else:
             allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[:width] > 0
             _require_sound(self._matcher)
+            # Text that a schema spells out is tokenized as a prompt is, so it may become a token that ends a reply.
+            if not self._matcher.is_accepting() and allowed[self._vocabulary.end_tokens].any():
+                raise InputError(_UNHELD.format("it spells out a token that ends the model's replies."))
         allowed[[mark[0] for mark in self._marks or self._openers]] = True
         return allowed
 
@@ -112,4 +118,4 @@ class HeldReply:
 def _require_sound(matcher: LLMatcher) -> None:
     if matcher.is_error():
         cause = clipped(" ".join(matcher.get_error().split()), 200)
-        raise InputError(f"a reply cannot be held to this schema: {cause}\nGive a simpler one.")
+        raise InputError(_UNHELD.format(cause))

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any, Literal
 
+from seatrial.core.errors import InputError, clipped
 from seatrial.engines.chat import Reply, Schema
 
 Cause = Literal["bad_key", "no_credit", "too_long", "filtered"]
@@ -34,6 +35,8 @@ _FILTER_REASONS = re.compile(
     r"content_filter|(?:image_)?(?:safety|prohibited_content|recitation)|blocklist|spii|model_armor"
     r"|guardrail_intervened|sensitive"
 )
+_CUT_REASONS = {"length", "model_length", "max_tokens"}
+"""OpenAI's word, Mistral's for a full context, and that of gateways which pass on Anthropic's or Gemini's."""
 _ABOUT_SCHEMAS = re.compile(r"response.?format|schema|grammar|guided|structured.output")
 
 
@@ -64,20 +67,40 @@ def message_of(body: object) -> str:
 
 
 def rejects_schema(status: int, body: object) -> bool:
-    """Whether an error is about the `response_format`. Some servers fail with 500 on one that they cannot compile."""
-    return status in (400, 422, 500, 501) and _ABOUT_SCHEMAS.search(message_of(body).casefold()) is not None
+    """Whether an error is about the `response_format`. Some servers send it with 500, and gateways with 200."""
+    said = _own_message(_error_in(body)) if status == 200 else message_of(body)
+    return status in (200, 400, 422, 500, 501) and _ABOUT_SCHEMAS.search(said.casefold()) is not None
+
+
+def require_checkable(schema: Schema) -> None:
+    """Before any request is paid for."""
+    from jsonschema import Draft202012Validator, SchemaError
+
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        raise InputError(
+            f"replies cannot be checked against the schema, at {error.json_path}: {clipped(error.message, 200)}.\n"
+            "Give a valid JSON schema, with patterns that Python's re module reads."
+        ) from None
 
 
 def breaks_schema(choice: dict[str, Any], schema: Schema) -> bool:
     """Whether the reply shows that the server did not enforce the schema. Of one that is cut, only the start can."""
     from jsonschema import Draft202012Validator
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
 
     if (reply := reply_of(choice)).status != "ok" or reply.declined:
         return False
     if reply.cut:
         return not reply.text.startswith("{")
     try:
-        return not Draft202012Validator(schema).is_valid(json.loads(reply.text))
+        answer = json.loads(reply.text, parse_constant=int)  # JSON has no NaN, and int() refuses it.
+        # With a registry of its own, the validator downloads no reference.
+        return not Draft202012Validator(schema, registry=Registry()).is_valid(answer)
+    except Unresolvable as error:
+        raise InputError(f'the schema has no "{clipped(error.ref)}".\nPut what it refers to under "$defs".') from None
     except (ValueError, RecursionError):
         return True
 
@@ -115,7 +138,8 @@ def reply_of(choice: dict[str, Any]) -> Reply:
     if isinstance(content, list):
         parts = (part for part in content if isinstance(part, dict))
         content = "".join(str(each.get("text") or "") for each in parts if each.get("type") not in _REASONING)
-    reply = Reply.of(content if isinstance(content, str) else None, cut=choice.get("finish_reason") == "length")
+    is_cut = str(choice.get("finish_reason")).casefold() in _CUT_REASONS
+    reply = Reply.of(content if isinstance(content, str) else None, cut=is_cut)
     tokens = token_records(choice)
     return replace(reply, log_probability=sum(each["logprob"] for each in tokens)) if tokens else reply
 
