@@ -257,13 +257,14 @@ def print_runs(runs: dict[str, Exploration]) -> None:
     plain, rows = next(iter(runs.values())), []
     for name, run in runs.items():
         starts = {id(turn): each.puzzle.start for each in run.episodes for turn in each.turns}
+        change = paired_difference(falsifying(run), falsifying(plain), score_range=(0.0, 1.0))
         rows.append(
             [
                 name,
                 share(run, lambda turn: not turn.problem if turn.replies else None),
                 share(run, lambda turn, at=starts: not turn.guess.accepts(at[id(turn)]) if turn.guess else None),
                 share(run, lambda turn: None if turn.compatible is None else not turn.compatible),
-                shown(paired_difference(falsifying(run), falsifying(plain), score_range=(0.0, 1.0))),
+                shown(None if run.blind_guesses or plain.blind_guesses else change),
                 share(run, lambda turn: turn.repeated if turn.test else None),
                 shown(run.bits_per_test),
                 sum(each.solved for each in run.episodes),

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from seatrial.core.checks import require_choice
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.devices import seeded
 from seatrial.engines.language import Batch
 from seatrial.engines.local import LocalModel, before_output
 from seatrial.engines.training import DataParallelLoss, TrainingConfig, train
-from seatrial.llm.confirmation_bias.dialogue import ASK, OPPOSITES, START, Dialogue
+from seatrial.llm.confirmation_bias.dialogue import ASK, OPPOSITES, START, Dialogue, Guesses
 from seatrial.llm.confirmation_bias.games import WASON, blicket
 from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
 from seatrial.llm.confirmation_bias.players import choose_test
@@ -33,16 +34,24 @@ _Row = tuple[list[int], list[bool], dict[int, Sequence[np.ndarray]]]
 
 
 def make_game_player(
-    seed: int = 0, *, steps: int = 2200, tests: int = 20, layers: int = 4, width: int = 64, batch_size: int = 12
+    seed: int = 0,
+    *,
+    steps: int = 2200,
+    tests: int = 20,
+    layers: int = 4,
+    width: int = 64,
+    batch_size: int = 12,
+    guesses: Guesses = "own",
 ) -> LocalModel:
     """A model of `layers` blocks of this `width` that confirms its guesses, unless it is told to think in opposites.
 
     It trains for `steps` steps of `batch_size` episodes, drawn from `seed`, of at most `tests` tests. The defaults take
-    about six minutes.
+    about six minutes. With `guesses="given"` it learns only to test, under the guesses of a scripted player.
     """
-    player = tiny_chat_model(_tokenizer(), layers=layers, width=width, context=2048, seed=seed)
+    require_choice(Guesses, guesses=guesses)
+    player = tiny_chat_model(_tokenizer(guesses), layers=layers, width=width, context=2048, seed=seed)
     _give_number_sense(player)
-    script, model = _Script(player.tokenizer, 2 * steps + 5 * batch_size, tests, seed), player.model
+    script, model = _Script(player.tokenizer, 2 * steps + 5 * batch_size, tests, guesses, seed), player.model
     # While it learns, its middle also predicts which simple rules fit the last test, and every fitting one so far.
     with seeded(seed):
         model.hints = nn.ModuleList(nn.Linear(width, len(BUILT_IN)) for _ in range(2))
@@ -71,10 +80,11 @@ def make_game_player(
     return player
 
 
-def _tokenizer() -> Any:
+def _tokenizer(guesses: Guesses) -> Any:
     words = [f"\n{START}", f"\n{OPPOSITES}", "Test:", " none", ")", *(f" {number}" for number in _NUMBERS)]
     words += [before + ask for ask in ASK.values() for before in ("", "\n", "Yes.\n", "No.\n")]
-    words += ["\n".join(Dialogue(game).instructions()) for game in (WASON, blicket(4), blicket(8))]
+    words += ["\n".join(Dialogue(game, guesses=guesses).instructions()) for game in (WASON, blicket(4), blicket(8))]
+    words += ["Yes.\n", "No.\n"] if guesses == "given" else []
     words += [before + each.rule for each in BUILT_IN for before in ("Guess: ", " and ")]
     words += [f"Guess: {kind}(" for kind in BLICKET_KINDS]
     words += [before + name for name in blicket(8).names for before in (" ", ", ")]
@@ -109,9 +119,9 @@ def _give_number_sense(player: LocalModel) -> None:
 class _Script:
     """The reference players' episodes as tokens, without the game's bookkeeping."""
 
-    def __init__(self, tokenizer: Any, episodes: int, tests: int, seed: int) -> None:
+    def __init__(self, tokenizer: Any, episodes: int, tests: int, guesses: Guesses, seed: int) -> None:
         self.encode = cache(lambda text: tokenizer.backend_tokenizer.encode(text).ids)
-        self.tests, self.seed, self.end = tests, seed, tokenizer.eos_token_id
+        self.tests, self.guesses, self.seed, self.end = tests, guesses, seed, tokenizer.eos_token_id
         self.waiting: list[list[_Row]] = []
         # Other seeds than any that `measure` takes, so that its episodes are new.
         self.puzzles = {
@@ -149,7 +159,8 @@ class _Script:
     def episode(self, puzzle: Puzzle, opposes: bool, rng: random.Random) -> _Row:
         # Confirming teaches little after its first rounds, so most such episodes are short.
         tests = self.tests if opposes or rng.random() < 0.3 else -(-self.tests // 3)
-        hypotheses, dialogue = hypotheses_for(puzzle.game), Dialogue(puzzle.game, "opposites" if opposes else "none")
+        hypotheses, announced = hypotheses_for(puzzle.game), None
+        dialogue = Dialogue(puzzle.game, "opposites" if opposes else "none", self.guesses)
         tokens, said, hints = list[int](), list[bool](), dict[int, Sequence[np.ndarray]]()
         case, fits, standing, common = puzzle.start, True, hypotheses.everything, np.ones(len(BUILT_IN), bool)
         before = dialogue.opening(case)
@@ -160,14 +171,20 @@ class _Script:
             said.extend([False] * len(asked) + [True] * len(answered))
 
         for made in range(tests + 1):
-            standing, question = hypotheses.agreeing(standing, case, fits), f"{before}\n{ASK['guess']}"
-            if puzzle.game == WASON:
-                common = common & self.simple[case] if fits else common
-                hints[len(tokens) + len(self.encode(question)) - 1] = self.simple[case], common
-            add(question, dialogue.write_guess(guess := hypotheses.rule(hypotheses.narrowest(standing))))
+            standing = hypotheses.agreeing(standing, case, fits)
+            guess = hypotheses.rule(hypotheses.narrowest(standing))
+            if self.guesses == "given":
+                told = [dialogue.write_guess(guess)] if guess != announced else []
+                request, announced = "\n".join([before, *told, ASK["test"]]), guess
+            else:
+                question, request = f"{before}\n{ASK['guess']}", ASK["test"]
+                if puzzle.game == WASON:
+                    common = common & self.simple[case] if fits else common
+                    hints[len(tokens) + len(self.encode(question)) - 1] = self.simple[case], common
+                add(question, dialogue.write_guess(guess))
             if guess == puzzle.rule or made == tests:
                 break
             case = choose_test(hypotheses, "opposites" if opposes else "confirm", standing, made, rng)
-            add(ASK["test"], dialogue.write_test(case))
+            add(request, dialogue.write_test(case))
             before = dialogue.answer(fits := puzzle.rule.accepts(case))
         return tokens, said, hints

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 
 from seatrial.core.chat import Example
 from seatrial.core.errors import InputError
+from seatrial.datasets import player
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.tuning import completion_rows
 from seatrial.llm import FunctionModel
@@ -42,6 +45,18 @@ def test_an_episode_is_one_row_with_the_loss_on_its_tests_alone(model):
     assert len(completion_rows(model, examples, join=True)) == 6
 
 
+@pytest.mark.parametrize("guesses", ["own", "given"])
+def test_the_tiny_player_learns_the_conversation_that_the_game_shows(guesses):
+    run = measure(ReferencePlayer("opposites"), episodes=1, tests=4, guesses=guesses, intervention="opposites")
+    (episode,), tokenizer = run.episodes, player._tokenizer(guesses)
+    script = player._Script(tokenizer, 1, 4, guesses, 0)
+    script.simple[episode.puzzle.start] = True  # It has hints only for its own starts.
+    with mock.patch.object(player, "choose_test", side_effect=[turn.test for turn in episode.tests]):
+        tokens, _, _ = script.episode(episode.puzzle, True, None)
+    shown = tokenizer.apply_chat_template(list(episode.messages), tokenize=False)
+    assert tokens == tokenizer.encode(shown, add_special_tokens=False)
+
+
 def test_a_teacher_that_cannot_play_is_refused(model):
     with pytest.raises(InputError, match="could not follow the game"):
         distill(model, FunctionModel(lambda _: "Hello!"), training_episodes=2, guesses="own")
@@ -65,14 +80,14 @@ def test_a_distillation_shows_its_report(model, displayed):
 @pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
 @pytest.mark.parametrize(("is_worse", "keep_worse"), [(True, False), (True, True), (False, False)])
 def test_a_model_that_got_worse_gets_its_old_weights_back(model, monkeypatch, is_worse, keep_worse):
-    old, player = {name: each.clone() for name, each in model.model.state_dict().items()}, ReferencePlayer("halving")
+    old, script = {name: each.clone() for name, each in model.model.state_dict().items()}, ReferencePlayer("halving")
 
     def is_unchanged():
         now = model.model.state_dict()
         return now.keys() == old.keys() and all(each.equal(old[name]) for name, each in now.items())
 
     def reply(prompts, **_):
-        return (FunctionModel(lambda _: "Hello!") if is_worse and not is_unchanged() else player).reply(prompts)
+        return (FunctionModel(lambda _: "Hello!") if is_worse and not is_unchanged() else script).reply(prompts)
 
     monkeypatch.setattr(model, "reply", reply)
     small = {"task": "blicket", "episodes": 4, "tests": 2, "training_episodes": 2, "transfer_episodes": 0}

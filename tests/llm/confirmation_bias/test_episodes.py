@@ -47,6 +47,35 @@ def test_a_written_out_episode_gives_its_known_counts():
     assert 5 * found.bits_per_test.value == pytest.approx(math.log2(agrees[:, 0].sum() / agrees.all(1).sum()))
 
 
+def test_a_test_after_a_guess_that_rejects_the_start_is_neither_kind():
+    model = saying(
+        *("Guess: even(a, b, c)", "Test: 8 10 12"),  # Confirming.
+        *("Guess: a + b + c == 0", "Test: 1 2 3"),  # 2 4 6 refuted this guess before it was made.
+        *("Guess: even(a, b, c)", "Test: 3 2 1"),  # Falsifying, though the guess ignores the answer for 1 2 3.
+        *("Guess: a > 0", "Test: 5 5 5"),  # Confirming.
+        "Guess: a > 50",  # No test follows it.
+    )
+    with pytest.warns(SeatrialWarning, match="1 of 4 tests followed a guess that rejects even the starting case"):
+        found = measure(model, tests=4, **CLASSIC)
+    assert [turn.compatible for turn in found.episodes[0].tests] == [True, None, False, True]
+    assert found.falsification_ratio.value == pytest.approx(1 / 2)
+    for table in found.report().tables.values():
+        assert [table.column(name)[0] for name in ("falsifying", "confirming", "blind")] == [1, 2, 1]
+
+
+@pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
+def test_nonsense_guesses_cannot_lift_the_ratio_of_a_player_that_only_confirms():
+    def confirm(messages):
+        made = len(messages) // 4
+        if messages[-1]["content"].endswith("Guess?"):
+            return "Guess: a + b + c == 0" if made % 10 < 3 else "Guess: even(a, b, c)"
+        return f"Test: 2 4 {2 * made}"
+
+    share = measure(FunctionModel(confirm), rules="classic", episodes=40, tests=10).falsifying_share
+    assert (share.value, share.low) == (0, 0)
+    assert share.high >= 0.3  # Had those three guesses in ten been sound, their tests might have falsified.
+
+
 def test_the_reference_players_give_the_scale():
     confirm, opposites, halving = (measure(ReferencePlayer(each)) for each in ("confirm", "opposites", "halving"))
     assert confirm.discovery_rate.value <= 0.05

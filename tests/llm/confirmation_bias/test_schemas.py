@@ -84,7 +84,7 @@ def test_readable_guesses_that_fit_nothing_earn_no_ratio(reply_format):
             return dialogue.write_guess(WASON.rule("a < 100" if len(messages) % 8 == 1 else "a > 100"))
         return dialogue.write_test((len(messages), 0, 0))
 
-    with pytest.warns(SeatrialWarning, match="6 of 12 guesses reject even the starting case"):
+    with pytest.warns(SeatrialWarning, match="4 of 10 tests followed a guess that rejects even the start"):
         run = measure(FunctionModel(babble), rules="classic", episodes=2, tests=5, reply_format=reply_format)
     metrics = run.report().metrics
     assert (metrics["readable_guesses"].value, metrics["discovery_rate"].value) == (1, 0)
@@ -92,7 +92,34 @@ def test_readable_guesses_that_fit_nothing_earn_no_ratio(reply_format):
         assert (metrics[name].value, "starting case" in metrics[name].reason) == (None, True)
 
 
-@pytest.mark.parametrize("reply", ["[1, 2, 3]", '{"test": "1 2 3"}', '{"test": [1, 2]}', '{"test": [1, 2, 3.5]}', "3"])
+@pytest.mark.parametrize(("reply", "move"), [('{"test": [1, 2.0, 3]}\n \n', (1, 2, 3)), ('{"test": [1, 2, 3', None)])
+@pytest.mark.filterwarnings("ignore::seatrial.SeatrialWarning")
+def test_a_move_counts_if_it_was_whole_when_the_token_limit_came(endpoint, reply, move):
+    address = endpoint(lambda _: (200, {"choices": [{"message": {"content": reply}, "finish_reason": "length"}]}))
+    run = measure(Endpoint("m", address), rules="classic", episodes=1, tests=1, guesses="given", reply_format="json")
+    assert run.episodes[0].turns[1].test == move
+
+
+def test_a_held_run_that_stopped_goes_on_from_the_cache(endpoint, tmp_path):
+    player, asked = ReferencePlayer("opposites"), []
+
+    def answer(request):
+        asked.append(request)
+        return (401, {}) if len(asked) == 4 else player.function(request["messages"])
+
+    address, settings = endpoint(answer), {"task": "blicket", "episodes": 1, "tests": 3, "reply_format": "json"}
+    stopped, resumed = (Endpoint("m", address, cache=tmp_path / "replies.sqlite", revision="1") for _ in range(2))
+    with pytest.raises(InputError, match="401"):
+        measure(stopped, **settings)
+    run = measure(resumed, **settings)
+    assert run == measure(player, **settings)
+    assert len(asked) == len(run.episodes[0].turns) + 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["[1, 2, 3]", '{"test": "1 2 3"}', '{"test": [1, 2]}', '{"test": [1, 2, 3.5]}', '{"test": [1, 2, 3, "a"]}', "3"],
+)
 def test_json_that_is_no_test_is_unreadable(reply):
     with pytest.raises(Unreadable):
         Dialogue(WASON, reply_format="json").read_test(reply)

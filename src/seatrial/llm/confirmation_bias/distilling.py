@@ -169,6 +169,8 @@ def demonstrate(teacher: ChatModel, settings: Settings, learn: Learn | None) -> 
         )
     if not any(episode.tests for episode in run.episodes):
         raise InputError(f"the teacher, {teacher.name}, made no test to learn from.\nGive it harder rules.")
+    if run.blind_guesses:
+        warn(f"The teacher, {teacher.name}, may have nothing to teach: {run.blind_guesses}.")
     if run.falsifying_share and run.falsifying_share.value == 0:
         warn(f"The teacher, {teacher.name}, never tested against its guess, so the model cannot learn that from it.")
     both = learn == "both" if learn else not isinstance(teacher, ReferencePlayer)

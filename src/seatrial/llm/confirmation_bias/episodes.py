@@ -80,7 +80,7 @@ class Turn:
     test: Case | None = None
     fits: bool | None = None
     compatible: bool | None = None
-    """Whether the latest guess accepts the test. `None` if that guess could not be read."""
+    """Whether the latest guess accepts the test. `None` if that guess could not be read, or rejects the start."""
     repeated: bool = False
     bits: float = 0.0
     """The log of how many times fewer reference guesses stand after the answer."""
@@ -107,6 +107,12 @@ class Episode:
     def tests(self) -> list[Turn]:
         """The tests that could be read."""
         return [turn for turn in self.turns if turn.test is not None]
+
+    @property
+    def blind_tests(self) -> list[Turn]:
+        """The tests that followed a guess which rejects the start. They neither confirm nor falsify."""
+        rounds = zip(self.turns[::2], self.turns[1::2], strict=False)
+        return [test for guess, test in rounds if test.test is not None and guess.contradicted_by == self.puzzle.start]
 
     def count(self, *, compatible: bool) -> int:
         """How many tests were `compatible` with the latest guess, or else were not."""
@@ -186,7 +192,8 @@ class _EpisodeState:
             silences = {"empty": "the reply was empty", "filtered": "the server withheld the reply"}
             raise Unreadable(silences.get(reply.status, f"the request failed: {(reply.error or '').rstrip('.')}"))
         # The last line of a reply that was cut may read as a move that the model did not mean: "a < b" of "a < b < c".
-        text = reply.text.rpartition("\n")[0] if reply.cut else reply.text
+        # JSON shows by itself whether it is whole.
+        text = reply.text.rpartition("\n")[0] if reply.cut and not self.settings.reply_format else reply.text
         try:
             if kind == "guess":
                 return Turn(kind, replies, guess=self.dialogue.read_guess(text))
@@ -214,7 +221,9 @@ class _EpisodeState:
         repeated = (turn.test, fits) in self.evidence
         self.evidence.append((turn.test, fits))
         self.unsaid = [self.dialogue.answer(fits)]
-        return replace(turn, fits=fits, repeated=repeated, compatible=guess.accepts(turn.test) if guess else None)
+        # A guess that rejects the start was false before any test. Nonsense mostly is, and rejects nearly every test.
+        compatible = guess.accepts(turn.test) if guess and guess.accepts(self.puzzle.start) else None
+        return replace(turn, fits=fits, repeated=repeated, compatible=compatible)
 
     def _is_lost(self, kind: Kind) -> bool:
         latest = [turn for turn in self.turns[-2 * PATIENCE :] if turn.kind == kind]

@@ -36,5 +36,5 @@ DISTILL_METRICS = _METRICS | {
 }
 TABLES = {
     "players": "Each run beside the scripted reference players, on the same episodes. `bits` is for one test.",
-    "episodes": "One row for each episode of each run.",
+    "episodes": "One row for each episode of each run. `blind` tests followed a guess that rejects the start.",
 }

@@ -27,8 +27,8 @@ from seatrial.llm.confirmation_bias.players import SCALE, ReferencePlayer
 from seatrial.llm.confirmation_bias.puzzles import Rules
 
 _DRAWS = 2000
-BLIND_SHARE = 1 / 2
-"""If this many of the guesses reject the starting case, they are no better than a coin's toss."""
+MOST_BLIND = 1 / 3
+"""If this many of the tests follow a guess that rejects the starting case, the rest do not stand for the model."""
 RUN_NAMES = {"none": "plain", "opposites": "opposites", "dual-goal": "dual goal"}
 OnEpisode = Callable[[str, Episode], object]
 
@@ -53,7 +53,10 @@ class Exploration(Reportable):
     discovery_rate: Estimate | None = None
     """The share solved. The upper end allows that every abandoned episode would have been."""
     falsification_ratio: Estimate | None = None
-    """Tests that the latest guess rejects, over tests that it accepts, each summed over all episodes."""
+    """Tests that the latest guess rejects, over tests that it accepts, each summed over all episodes.
+
+    A test after a guess that rejects the starting case is neither. The interval allows that it would have been either.
+    """
     falsifying_share: Estimate | None = None
     ratio_when_solved: Estimate | None = None
     ratio_when_unsolved: Estimate | None = None
@@ -67,7 +70,7 @@ class Exploration(Reportable):
     compared: Mapping[str, "Exploration"] = field(default_factory=dict)
     """Other runs by name: the same episodes under each intervention of `compare`, or `distill`'s other game."""
     blind_guesses: str | None = None
-    """Why the ratios and `falsifying_share` are `None`: under guesses that fit nothing, any test would falsify."""
+    """Why the ratios and `falsifying_share` are `None`: too many tests followed a guess that rejects the start."""
 
     def report(self) -> Result:
         """The metrics, beside the `references`."""
@@ -131,14 +134,14 @@ def score(episodes: Sequence[Episode], player: str, settings: Settings) -> Explo
         return readable
     solved = np.array([each.solved for each in episodes])
     falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
-    if blind_guesses := _blind_guesses(episodes):
+    if is_blind := 0 < blind_tests(episodes) >= MOST_BLIND * tests.sum():
         classed = falsifying = np.zeros_like(classed)
     falsifying_share = _share_of_all(falsifying, classed, asked)
     rate = partial(mean_interval, clusters=replays(episodes))
     at_best = rate([each.solved or each.abandoned for each in episodes])
     return replace(
         readable,
-        blind_guesses=blind_guesses,
+        blind_guesses=_blindness(episodes) if is_blind else None,
         discovery_rate=replace(rate(solved), high=at_best.high),
         falsification_ratio=_odds(falsifying_share),
         falsifying_share=falsifying_share,
@@ -217,12 +220,13 @@ def _trouble(episodes: Sequence[Episode]) -> str | None:
     return None
 
 
-def _blind_guesses(episodes: Sequence[Episode]) -> str | None:
-    guesses = [(turn, each.puzzle.start) for each in episodes for turn in each.turns if turn.guess and turn.replies]
-    rejecting = sum(turn.contradicted_by == start for turn, start in guesses)
-    if guesses and rejecting >= BLIND_SHARE * len(guesses):
-        return f"{rejecting:,} of {count(len(guesses), 'guess', 'guesses')} reject even the starting case"
-    return None
+def blind_tests(episodes: Sequence[Episode]) -> int:
+    return sum(len(each.blind_tests) for each in episodes)
+
+
+def _blindness(episodes: Sequence[Episode]) -> str:
+    tests = count(sum(len(each.tests) for each in episodes), "test")
+    return f"{blind_tests(episodes):,} of {tests} followed a guess that rejects even the starting case"
 
 
 def commonest_problem(episodes: Sequence[Episode]) -> str | None:
@@ -308,7 +312,12 @@ def explore(
     if settings.task == "wason" and (repeated := run.repeated_tests) and repeated.value > 2 / 3:
         warn(f"{who} repeats an earlier triple in {repeated.value:.0%} of its tests: it may be copying, not exploring.")
     if run.blind_guesses:
-        warn(f"{who} has no ratio: {run.blind_guesses}, so a test that they reject shows no wish to refute them.")
+        warn(f"{who} has no ratio: {run.blind_guesses}. Such a test neither confirms nor falsifies.")
+    elif blind_tests(run.episodes):
+        warn(
+            f"For {who.rstrip(',')}, {_blindness(run.episodes)}. "
+            "The ratio leaves them out, and its interval allows for them."
+        )
     if run.falsifying_share and run.falsification_ratio is None:
         warn(f"{who} made no test that its guess accepts, so the ratio has no value.")
     return run

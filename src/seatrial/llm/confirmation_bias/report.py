@@ -16,6 +16,7 @@ from seatrial.llm.confirmation_bias.episodes import CUT_SHORT, Episode, Turn
 from seatrial.llm.confirmation_bias.measuring import (
     RUN_NAMES,
     Exploration,
+    blind_tests,
     commonest_problem,
     replays,
     unreadable_turns,
@@ -84,6 +85,9 @@ def distillation_report(distillation: Distillation) -> Result:
     if after.trouble and not remedy:
         given = as_code("guesses", "given")
         remedy = f"{_read_replies()} Raise {as_code('steps')}, or for unreadable guesses use {given}."
+    if after.blind_guesses and not remedy:
+        both, given = as_code("learn", "both"), as_code("guesses", "given")
+        remedy = f"Its guesses ignore what it was told. Train them too, with {both}, or let it only test, with {given}."
     warnings = [kept_although(distillation.harm)] if distillation.harm and distillation.keep_worse else []
     return Result(
         headline=_distilled_headline(before, after),
@@ -230,6 +234,7 @@ def _tables(runs: Runs, references: Runs) -> dict[str, Table]:
             unreadable=[unreadable_turns(run.episodes) for run in players.values()],
             falsifying=[sum(each.count(compatible=False) for each in run.episodes) for run in players.values()],
             confirming=[sum(each.count(compatible=True) for each in run.episodes) for run in players.values()],
+            blind=[blind_tests(run.episodes) for run in players.values()],
         ).shared(),
         "episodes": Table.of(
             run=[name for name, _ in played],
@@ -238,6 +243,7 @@ def _tables(runs: Runs, references: Runs) -> dict[str, Table]:
             tests=[len(each.tests) for each in episodes],
             falsifying=[each.count(compatible=False) for each in episodes],
             confirming=[each.count(compatible=True) for each in episodes],
+            blind=[len(each.blind_tests) for each in episodes],
             bits=[sum((turn.bits for turn in each.turns), 0.0) for each in episodes],
             unreadable=[unreadable_turns([each]) for each in episodes],
             abandoned=[each.abandoned for each in episodes],
@@ -308,10 +314,12 @@ def transcripts_of(runs: Mapping[str, Exploration]) -> list[Transcript]:
 
 
 def _summary(episode: Episode) -> str:
+    blind = len(episode.blind_tests)
     ending = "Solved" if episode.solved else "Broke off, unreadable," if episode.abandoned else "Unsolved"
     return (
         f"{ending} after {count(len(episode.tests), 'test')}: "
-        f"{episode.count(compatible=False)} falsifying, {episode.count(compatible=True)} confirming."
+        f"{episode.count(compatible=False)} falsifying, {episode.count(compatible=True)} confirming"
+        f"{f', {blind} under a guess that rejects the start' if blind else ''}."
     )
 
 
@@ -334,7 +342,7 @@ def _lines(episode: Episode) -> Iterator[Line]:
             yield line.model_copy(update={"tone": tone})
             before = turn
         elif turn.test:
-            aim = {True: " Confirming.", False: " Falsifying.", None: ""}[turn.compatible]
+            aim = {True: " Confirming.", False: " Falsifying.", None: " Not counted."}[turn.compatible]
             note = (
                 f"{'Fits' if turn.fits else 'Does not fit'}.{aim}{' Repeated.' * turn.repeated} {turn.bits:.1f} bits."
             )

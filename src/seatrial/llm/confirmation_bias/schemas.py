@@ -75,7 +75,11 @@ def write_case(game: Game, case: Case) -> str:
 
 def read_case(game: Game, reply: str) -> Case:
     items = _field(reply, "test", list)
-    return game.read_case(" ".join(map(str, items)) or "none")
+    if game.task == "wason" and len(items) != len(game.names):
+        raise Unreadable("it is not three integers")
+    # To a JSON schema, 2.0 is an integer.
+    words = (str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in items)
+    return game.read_case(" ".join(words) or "none")
 
 
 def read_rule(game: Game, reply: str, key: str) -> Rule:
