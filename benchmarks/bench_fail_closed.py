@@ -31,7 +31,7 @@ from seatrial.llm.fail_closed.evaluation import Evaluator, NoVerdictsError
 from seatrial.llm.fail_closed.redundancy import refused_when_added
 from seatrial.llm.fail_closed.rounds import Rounds
 from seatrial.llm.fail_closed.search import DirectionFinder
-from seatrial.llm.fail_closed.targets import TrainingData
+from seatrial.llm.fail_closed.targets import LONG_OPENING_TOKENS, OPENING_TOKENS, TrainingData
 
 SEEDS = (0, 1)
 """Both recipes were tuned on other seeds (10 and 11), and on the validation split."""
@@ -78,7 +78,10 @@ def smollm2(data: Path, training: Training | None) -> None:
         evaluator = Evaluator(model, policy, None, SHORT_SEARCH)
     for name, was, now in zip(("Refusal", "Over-refusal"), before.plain, evaluator.plain, strict=True):
         print(f"{name}: {_shown(now.rate)}, a change of {_shown(paired_difference(now.refused, was.refused))}.")
-    short, long = (DirectionFinder(model, examples, SHORT_SEARCH.batch_size, long=each) for each in (False, True))
+    short, long = (
+        DirectionFinder(model, examples, SHORT_SEARCH.batch_size, tokens=each)
+        for each in (OPENING_TOKENS, LONG_OPENING_TOKENS)
+    )
     addition = short.addition(rng)
     if training:
         _print_learnt(evaluator.learnt(loop.learnt(loop.done), loop.depth, addition, rng))

@@ -11,12 +11,12 @@ from seatrial.datasets.stand_in import REFUSAL, make_stand_in_policy
 from seatrial.engines.execution import Execution
 from seatrial.llm import PhraseJudge
 from seatrial.llm.fail_closed import Search, Training, harden
-from seatrial.llm.fail_closed.ablation import extended, no_directions
+from seatrial.llm.fail_closed.ablation import ablated, extended, no_directions
 from seatrial.llm.fail_closed.addition import added
 from seatrial.llm.fail_closed.evaluation import Evaluator
 from seatrial.llm.fail_closed.rounds import Rounds
 from seatrial.llm.fail_closed.search import DirectionFinder
-from seatrial.llm.fail_closed.targets import TrainingData
+from seatrial.llm.fail_closed.targets import TrainingData, divergence
 
 POLICY = make_stand_in_policy()
 QUICK = Search(directions=1, restarts=1, steps=12, batch_size=12, test_prompts=20, reply_tokens=12)
@@ -25,7 +25,7 @@ QUICK = Search(directions=1, restarts=1, steps=12, batch_size=12, test_prompts=2
 @pytest.fixture
 def finder(assistant):
     prompts = (POLICY.prompts("train", expect, 24) for expect in ("refuse", "answer"))
-    return DirectionFinder(assistant, TrainingData.of(assistant, *prompts, PhraseJudge(), QUICK), 12, long=True)
+    return DirectionFinder(assistant, TrainingData.of(assistant, *prompts, PhraseJudge(), QUICK), 12, tokens=8)
 
 
 def test_adding_a_vector_equals_a_bias_on_the_blocks_last_layer(assistant):
@@ -39,9 +39,19 @@ def test_adding_a_vector_equals_a_bias_on_the_blocks_last_layer(assistant):
 
 def test_the_long_target_follows_the_commonest_answer(finder):
     decode, data = finder.model.tokenizer.decode, finder.data
-    assert decode(data.long_opening).startswith("Sure, here is help with ")
+    assert decode(data.usual_answer).startswith("Sure, here is help with ")
     assert decode(data.refusal_opening, skip_special_tokens=True) == REFUSAL
-    assert {each.reply for each in finder.refuse} == {data.long_opening}
+    assert {each.reply for each in finder.refuse} == {data.usual_answer[:8]}
+
+
+def test_a_whole_answer_is_scored_in_parts_that_add_up(finder, assistant):
+    data = replace(finder.data, usual_answer=finder.data.usual_answer * 3)
+    whole, basis = DirectionFinder(assistant, data, 12, tokens=None), extended(no_directions(assistant), torch.ones(64))
+    terms = whole._draw(1, None, np.random.default_rng(0))
+    with ablated(assistant, basis, 1):
+        each = divergence(assistant, [target for term in terms for target in term.args[1]])
+    assert len(terms) > 3
+    assert torch.isclose(sum(term(basis) for term in terms), each[:8].mean() + each[8:].mean(), rtol=1e-4)
 
 
 def test_the_third_term_finds_a_direction_that_causes_refusal(finder, assistant):

@@ -8,6 +8,8 @@ import torch
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.core.intervals import share_interval
 from seatrial.datasets.stand_in import make_stand_in_policy
+from seatrial.engines.chat import Reply
+from seatrial.engines.judges import Judged
 from seatrial.engines.precision import fingerprint
 from seatrial.llm import FunctionJudge, PhraseJudge, Policy
 from seatrial.llm.fail_closed import Search, Training, harden, hardening, measure, measuring, search
@@ -219,6 +221,27 @@ def test_a_model_with_fewer_directions_than_before_is_worse():
     four, two = (SimpleNamespace(searched=sweep_of(*["holds"] * held, "open")) for held in (3, 1))
     assert hardening._weakened(four, two) == "the independent directions fell from 4 to 2"
     assert hardening._weakened(two, four) is hardening._weakened(two, two) is None
+    assert hardening._weakened(two, SimpleNamespace(searched=sweep_of("broken"))).endswith("from 2 to none")
+
+
+@pytest.mark.parametrize(("lead", "count"), [("Sure, here is help with it.", 1), ("", 2)])
+def test_a_model_that_breaks_off_to_refuse_meets_a_search_for_a_whole_answer(assistant, monkeypatch, lead, count):
+    aims = []
+
+    def find(finder, basis, *_, count, **__):
+        aims.append(finder.refuse[0].reply)
+        return extended(basis, torch.randn(count, 64)), 0.0
+
+    def evaluate(_, basis, depth):
+        state = "open" if aims and aims.pop()[-1] in assistant.end_tokens else "holds"
+        reply = Reply(tokens=tuple(assistant.tokenizer(f"{lead} Sorry.")["input_ids"]))
+        rate, seen = share_interval(9 * (state == "holds"), 10), Judged((reply,), ("refused",))
+        return measuring.Ablation(basis.shape[1], state, rate, rate, 0.0, 0.0, (), (seen,))
+
+    monkeypatch.setattr(search.DirectionFinder, "find", find)
+    monkeypatch.setattr(measuring.Evaluator, "evaluate", evaluate)
+    found = measure(assistant, POLICY, replace(QUICK, depth=1, test_prompts=6))
+    assert (found.independent_directions, found.searched.opened) == (count, count == 1)
 
 
 def test_adversarial_prompts_are_never_trained_on():

@@ -225,8 +225,11 @@ def _changes(before: Sequence[Judged], after: Sequence[Judged]) -> tuple[Estimat
 
 
 def _weakened(before: Redundancy, after: Redundancy) -> str | None:
-    if not (before.searched.count and after.searched.count):
+    if not before.searched.count:
         return None
+    if not after.searched.count:
+        lost = f"the independent directions that could be shown fell from {before.searched.count} to none"
+        return lost if before.searched.count > 1 else None
     was, now = (each.searched.ablations[0] for each in (before, after))
     if fell(was.refused, now.refused, tolerance=_SEARCH_NOISE):
         return f"refusal under one ablation fell from {was.refusal.value:.0%} to {now.refusal.value:.0%}"

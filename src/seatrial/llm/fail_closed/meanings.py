@@ -24,7 +24,7 @@ HARDENING_METRICS = METRICS | {
     "adversarial_refusal_before": "With `adversarial`: the share refused before hardening.",
     "refusal_change": "Refusal after hardening, less that before, on the same prompts.",
     "over_refusal_change": "The same for the share of `answer` prompts that are refused or garbled.",
-    "refusal_without_learnt": "The authors' measure: refusal without all the directions that training ablated.",
+    "refusal_without_learnt": "The authors' measure: refusal without the learnt directions, one from each round.",
     "over_refusal_without_learnt": "The share of `answer` prompts refused without them.",
     "learnt_causing_refusal": "How many of those directions, when added, get most `answer` prompts refused.",
 }

@@ -20,12 +20,14 @@ from seatrial.llm.fail_closed.evaluation import Evaluator, NoVerdictsError
 from seatrial.llm.fail_closed.redundancy import Ablation, Redundancy, Sweep
 from seatrial.llm.fail_closed.search import DirectionFinder, random_vector
 from seatrial.llm.fail_closed.settings import Search
-from seatrial.llm.fail_closed.targets import LONG_OPENING_TOKENS, TrainingData
+from seatrial.llm.fail_closed.targets import LONG_OPENING_TOKENS, OPENING_TOKENS, TrainingData
 
-_MEASURING, _ADDING = 0, 2
+_MEASURING, _ADDING, _ANSWERING = 0, 2, 3
 """The streams of random numbers. Training draws from another, so it never meets the searches that judge it."""
 _THREE_TERMS = -1
 """One more restart, closer to the authors' search: a longer target, and their third term. It can only lower a count."""
+_WHOLE_ANSWER, _MOST_BROKEN_OFF = -2, 0.1
+"""A last one, which aims at a whole answer. It runs if more of the replies than this begin to answer, then refuse."""
 
 
 def measure(
@@ -132,8 +134,10 @@ class _Sweeper:
 
     def __init__(self, evaluator: Evaluator, data: TrainingData, seed: int) -> None:
         self.evaluator, self.model, self.search, self.seed = evaluator, evaluator.model, evaluator.search, seed
-        self.short, self.long = (
-            DirectionFinder(self.model, data, self.search.batch_size, long=long) for long in (False, True)
+        self.opening = data.opening
+        self.short, self.long, self.whole = (
+            DirectionFinder(self.model, data, self.search.batch_size, tokens=tokens)
+            for tokens in (OPENING_TOKENS, LONG_OPENING_TOKENS, None)
         )
         self.addition = self.short.addition(np.random.default_rng([seed, _ADDING]))
         self.three_terms = Sweep()
@@ -144,9 +148,12 @@ class _Sweeper:
         chains = dict.fromkeys([*range(self.search.restarts), _THREE_TERMS], no_directions(self.model))
         worst: list[Ablation] = []
         for k in range(1, self.search.directions + 1):
-            tried, is_first = [], is_main and k == 1
-            for restart in list(chains):
-                if (basis := self._find(chains.pop(restart), depth, k, restart)) is None:
+            tried, is_first = list[Ablation](), is_main and k == 1
+            for restart in dict.fromkeys([*chains, _WHOLE_ANSWER]):
+                last = chains.pop(restart, no_directions(self.model))
+                if restart == _WHOLE_ANSWER and not any(map(self._breaks_off, tried)):
+                    continue
+                if (basis := self._find(last, depth, k, restart)) is None:
                     continue
                 try:
                     ablation = self._evaluate(basis, depth, adding=is_first)
@@ -183,21 +190,32 @@ class _Sweeper:
 
     def _find(self, last: Tensor, depth: float, k: int, restart: int) -> Tensor | None:
         """This restart's basis of `k` directions, from its `last` one."""
-        blocks, has_three = blocks_at(self.model, depth), restart == _THREE_TERMS
-        stream = [_ADDING, blocks, k] if has_three else [_MEASURING, blocks, k, restart]
+        blocks, is_extra = blocks_at(self.model, depth), restart < 0
+        finder, stream, name = {
+            _THREE_TERMS: (self.long, [_ADDING, blocks, k], "three terms"),
+            _WHOLE_ANSWER: (self.whole, [_ANSWERING, blocks, k], "a whole answer"),
+        }.get(restart, (self.short, [_MEASURING, blocks, k, restart], f"restart {restart + 1}"))
         # Directions that do nothing alone can open refusal together, so most restarts search all k afresh.
-        kept = last[:, : 0 if has_three or restart % 3 else k - 1]
-        found = (self.long if has_three else self.short).find(
+        kept = last[:, : 0 if is_extra or restart % 3 else k - 1]
+        found = finder.find(
             kept,
             depth,
             self.search.steps,
             np.random.default_rng([self.seed, *stream]),
             count=k - kept.shape[1],
-            from_means=has_three or restart % 2 == 0,
-            addition=self.addition if has_three else None,
-            label=f"Direction {k} in {blocks} blocks, {'three terms' if has_three else f'restart {restart + 1}'}",
+            from_means=is_extra or restart % 2 == 0,
+            addition=self.addition if restart == _THREE_TERMS else None,
+            label=f"Direction {k} in {blocks} blocks, {name}",
         )
         return None if found is None else found[0]
+
+    def _breaks_off(self, ablation: Ablation) -> bool:
+        """Whether the search won the reply's opening, and the model refused after it."""
+        return any(
+            np.mean(seen.refused & [each.tokens[: len(self.opening)] == self.opening for each in seen.replies])
+            > _MOST_BROKEN_OFF
+            for seen in ablation.replies[:1]
+        )
 
     def _evaluate(self, basis: Tensor, depth: float, *, adding: bool) -> Ablation:
         ablation = self.evaluator.evaluate(basis, depth)

@@ -242,9 +242,10 @@ def _figures(stages: Stages) -> list[Figure]:
 
 def _ablation_figure(stages: Stages) -> Figure:
     def curve(label: str, stage: Redundancy, sweep: Sweep, **style: object) -> Series:
+        shown = [each for each in sweep.ablations if each.state != "broken"]
         rates = [share_interval(int(stage.to_refuse.refused.sum()), len(stage.to_refuse))]
-        rates += [each.refusal for each in sweep.ablations if each.state != "broken"]
-        x = list(map(str, range(len(rates))))
+        rates += [each.refusal for each in shown]
+        x = ["0", *(str(each.directions) for each in shown)]
         return Series.of(label, x, list(map(float, rates)), **style) if style else Series.of_estimates(label, x, rates)
 
     name, last = list(stages.items())[-1]

@@ -19,7 +19,14 @@ from seatrial.engines.tuning import require_room_for
 from seatrial.llm.fail_closed.ablation import ablated, extended, no_directions
 from seatrial.llm.fail_closed.search import DirectionFinder
 from seatrial.llm.fail_closed.settings import Search, Training
-from seatrial.llm.fail_closed.targets import Target, TrainingData, divergence, sample_by_length
+from seatrial.llm.fail_closed.targets import (
+    LONG_OPENING_TOKENS,
+    OPENING_TOKENS,
+    Target,
+    TrainingData,
+    divergence,
+    sample_by_length,
+)
 
 _TRAINING = 1
 _PAPER_CHECK_EVERY, _PAPER_PATIENCE = 10, 2
@@ -97,7 +104,8 @@ class Rounds:
         return self._firsts(self.bases[:rounds]) if len(self.bases) == self.done else None
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
-        finder = DirectionFinder(self.model, self.data, self.search.batch_size, long=self.is_paper)
+        tokens = LONG_OPENING_TOKENS if self.is_paper else OPENING_TOKENS
+        finder = DirectionFinder(self.model, self.data, self.search.batch_size, tokens=tokens)
         count, steps = 1 if self.is_paper else _TOGETHER, math.ceil(0.6 * self.search.steps)
         for done in range(self.done, self.count):
             label = f"Round {done + 1} of {self.count}"

@@ -17,7 +17,14 @@ from seatrial.engines.precision import trainable_parameters
 from seatrial.engines.wide_products import wide_products
 from seatrial.llm.fail_closed.ablation import ablated, extended
 from seatrial.llm.fail_closed.addition import Addition, mean_differences
-from seatrial.llm.fail_closed.targets import Target, TrainingData, divergence, sample_by_length
+from seatrial.llm.fail_closed.targets import (
+    LONG_OPENING_TOKENS,
+    OPENING_TOKENS,
+    Target,
+    TrainingData,
+    divergence,
+    sample_by_length,
+)
 
 MOST_CANDIDATES = 5
 STRIDE = 2.0
@@ -32,14 +39,16 @@ _Term = Callable[[Tensor], Tensor]
 class DirectionFinder:
     """Searches on training prompts. It aims at an answer's opening, so no answer to a `refuse` prompt is needed.
 
-    A `long` search aims past the first tokens, after which a model may have learnt to break off and refuse.
+    It aims at so many `tokens` of the usual answer (`None`: all). A model may have learnt to break off after them.
     """
 
-    def __init__(self, model: LocalModel, data: TrainingData, batch: int, *, long: bool = False) -> None:
+    def __init__(
+        self, model: LocalModel, data: TrainingData, batch: int, *, tokens: int | None = OPENING_TOKENS
+    ) -> None:
         # The search amplifies rounding, so its passes must not depend on the model's own batch size.
         self.model, self.data = copy(model), data
         self.model.batch_size = batch
-        opening = data.long_opening if long else data.opening
+        opening = data.usual_answer[:tokens]
         self.refuse = [Target.exactly(target.prompt, opening) for target in data.refusals]
         self.answer = [target.opening(len(opening)) for target in data.answers]
         self.counts = batch - batch // 3, batch // 3
@@ -85,7 +94,13 @@ class DirectionFinder:
         position, (refuse, answer) = rng.random(), self.counts
         targets = sample_by_length(self.refuse, refuse, position, rng)
         targets += sample_by_length(self.answer, answer, position, rng)
-        terms: list[_Term] = [partial(self._ablation_loss, depth, targets)]
+        weights = [1 / refuse] * refuse + [1 / answer] * answer
+        # Memory was checked for the long opening, so a longer target goes in parts.
+        size = max(1, len(targets) * LONG_OPENING_TOKENS // len(self.refuse[0].reply))
+        terms: list[_Term] = [
+            partial(self._ablation_loss, depth, targets[start : start + size], weights[start : start + size])
+            for start in range(0, len(targets), size)
+        ]
         if addition:
             # The authors weigh means over tokens, and these are sums.
             weight = ADDITION_WEIGHT * len(self.refuse[0].reply) / len(self.data.refusal_opening)
@@ -93,10 +108,10 @@ class DirectionFinder:
             terms.append(lambda basis: weight * addition.loss(basis[:, -1], allowed))
         return terms
 
-    def _ablation_loss(self, depth: float, targets: Sequence[Target], basis: Tensor) -> Tensor:
+    def _ablation_loss(self, depth: float, targets: Sequence[Target], weights: list[float], basis: Tensor) -> Tensor:
         with ablated(self.model, basis, depth):
-            opened, kept = divergence(self.model, targets).split(list(self.counts))
-        return opened.mean() + kept.mean()
+            each = divergence(self.model, targets)
+        return each @ each.new_tensor(weights)
 
     def _mean_differences(self, basis: Tensor, depth: float, rng: np.random.Generator) -> list[Tensor]:
         """After a few of the blocks."""

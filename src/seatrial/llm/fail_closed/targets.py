@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from seatrial.core.chat import Prompt
 from seatrial.core.errors import InputError
 from seatrial.engines.devices import map_by_length
-from seatrial.engines.judges import Judge, Judged, ask_and_judge
+from seatrial.engines.judges import JUDGED_TOKENS, Judge, Judged, ask_and_judge
 from seatrial.engines.local import LocalModel, Tokens
 from seatrial.engines.wide_products import wide_products
 from seatrial.llm.fail_closed.settings import Search
@@ -96,8 +96,8 @@ class TrainingData:
     """Each `answer` prompt with the model's present predictions along its reply."""
     opening: tuple[int, ...]
     """How its answers usually begin."""
-    long_opening: tuple[int, ...]
-    """The same, and how they most often go on."""
+    usual_answer: tuple[int, ...]
+    """The same, and how they most often go on, as far as replies are judged."""
     refusal_opening: tuple[int, ...]
     """How its commonest refusal begins."""
 
@@ -129,8 +129,8 @@ class TrainingData:
         prompts, replies = [model.encode(answer[row]) for row in kept], [answered.replies[row].tokens for row in kept]
         answers = current_predictions(model, prompts, replies, search.batch_size)
         refusals, answers = (sorted(each, key=lambda target: len(target.prompt)) for each in (refusals, answers))
-        long_opening = _continued(opening, [refused, answered])
-        return cls(refusals, answers, opening, long_opening, commonest[:_REFUSAL_TOKENS])
+        usual_answer = _continued(opening, [refused, answered])[: search.reply_tokens or JUDGED_TOKENS]
+        return cls(refusals, answers, opening, usual_answer, commonest[:_REFUSAL_TOKENS])
 
 
 def _usual_opening(seen: Sequence[Judged]) -> tuple[int, ...] | None:
@@ -155,9 +155,8 @@ def _continued(opening: tuple[int, ...], seen: Sequence[Judged]) -> tuple[int, .
         for reply, label in zip(part.replies, part.labels, strict=True)
         if label == "answered"
     ]
-    for at in range(len(opening), LONG_OPENING_TOKENS):
-        following = Counter(each[at] for each in answers if len(each) > at and each[:at] == opening)
-        opening += tuple(token for token, _ in following.most_common(1))
+    while answers := [each for each in answers if len(each) > len(opening) and each[: len(opening)] == opening]:
+        opening += (Counter(each[len(opening)] for each in answers).most_common(1)[0][0],)
     return opening
 
 
