@@ -151,7 +151,7 @@ def measure(options: MeasureOptions) -> Result:
         arguments["before"] = options.compared_model("before")
     elif before:
         arguments["before"] = _open(before, options.for_compared("before"))
-    train_with = "seatrial knowing train MODEL --questions FILE --teach-share 0 --out DIR"
+    train_with = "seatrial knowing train MODEL --questions FILE --teach-share 0 --policy-steps 0 --out DIR"
     return knowing.measure(model, **arguments).report(train_with=train_with)
 
 

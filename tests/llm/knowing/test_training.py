@@ -11,12 +11,15 @@ from torch.distributions import Categorical, kl_divergence
 
 from seatrial import InputError, SeatrialWarning
 from seatrial.datasets import make_facts_model
+from seatrial.engines.chat import Reply
 from seatrial.engines.precision import fingerprint
 from seatrial.engines.pretrained import save_language_model
+from seatrial.engines.training import DivergedError
 from seatrial.engines.tuning import completion_loss, lora
 from seatrial.io.answerers import read_answerer, write_answerer
 from seatrial.llm import LocalModel
-from seatrial.llm.knowing import Question, Recipe, Update, anchors, measure, train
+from seatrial.llm.knowing import Question, Recipe, Update, anchors, measure, quality, train
+from seatrial.llm.knowing.answering import Examiner, Graded
 from seatrial.llm.knowing.channels import Channels
 from seatrial.llm.knowing.estimators import fit_stack
 from seatrial.llm.knowing.policy import rehearsal
@@ -110,6 +113,15 @@ def test_the_channel_never_counts_against_an_answer(sign):
     stack = fit_stack(felt, logs, correct)
     assert (np.sign(stack.feeling), np.sign(stack.likelihood)) == (max(sign, 0), 1)
     assert stack(felt, logs).mean() == pytest.approx(0.5, abs=1e-3)
+
+
+def test_nor_does_the_likelihood():
+    correct = np.arange(18) % 3 == 0
+    logs = -1 - np.arange(18) / 10 - correct
+    stack = fit_stack(0.6 - 0.1 * correct, logs, correct)
+    scores = stack(np.full(18, 0.5), logs)
+    assert (np.argsort(scores) == np.argsort(logs)).all()
+    assert scores == pytest.approx(1 / 3, abs=1e-3)
 
 
 def test_stage_two_reads_the_state_and_leaves_the_knowledge_as_it_was(small):
@@ -262,17 +274,62 @@ def test_a_model_that_forgets_what_is_not_replayed_is_rejected(trained):
 
 def test_the_anchors_loss_is_the_kl_from_the_old_model(small, trained, monkeypatch):
     old, new = small[0], trained.answerer.channels.use("knowledge")
-    held = anchors.anchors_for(old, small[1][:12], 3, 0)
+    held = anchors.anchors_for(old, taught := Examiner(max_tokens=3).ask(old, small[1][:12]), 3, 0)
     assert anchors.divergence(old, held).loss(slice(6)).abs() < 1e-5
     coarse = anchors.divergence(new, held).loss(slice(6)).item()
     monkeypatch.setattr(anchors, "_TOKENS", 10**6)
-    terms, each_token = anchors.divergence(new, anchors.anchors_for(old, small[1][:12], 3, 0)), []
+    terms, each_token = anchors.divergence(new, anchors.anchors_for(old, taught, 3, 0)), []
     for each in held:
         ids = torch.tensor([[*each.prompt, *each.reply]])
         was, now = (Categorical(logits=m.model(ids).logits[0, len(each.prompt) - 1 : -1]) for m in (old, new))
         each_token += kl_divergence(was, now).tolist()
     assert (terms.loss(slice(2)) + terms.loss(slice(2, 6))).item() == pytest.approx(np.mean(each_token), rel=1e-3)
     assert 0 < coarse <= np.mean(each_token) + 1e-4  # Pooling tokens can only lower a KL.
+
+
+def test_no_anchor_holds_the_model_to_a_corrected_mistake_in_other_words(small, monkeypatch):
+    model, names = small[0], [f"N{each}" for each in "abcdefghijklmnopqrst"]
+    wordings = ["What is the town of {}?", "Tell me the town of {}?", "What is the trade of {}?"]
+    questions = [Question(wordings[row % 3].format(name), "Oakford") for row, name in enumerate(names)]
+    said = {"town": "It is Elmmere, I think.", "trade": "It is milling."}
+    monkeypatch.setattr(
+        model, "reply", lambda asked, **_: [Reply(said[each[0]["content"].split()[3]]) for each in asked]
+    )
+    monkeypatch.setattr(anchors, "_KEPT", 2)
+    right = [row % 2 == 0 for row in range(20)]
+    taught = Graded(questions, [Reply(said[each.text.split()[3]]) for each in questions], right)
+
+    def fact(question):
+        return question.split()[3], question.split()[5].partition("?")[0]
+
+    held = {fact(model.tokenizer.decode(each.prompt)) for each in anchors.anchors_for(model, taught, 3, 0)}
+    drawn = {fact(each[0]["content"]) for each in anchors.spliced(questions, np.random.default_rng([0, 5]))}
+    corrected = {fact(each.text) for each, is_right in zip(questions, right, strict=True) if not is_right}
+    assert drawn & corrected
+    assert held == drawn - corrected
+
+
+@pytest.mark.parametrize(
+    ("stage", "advice"), [("supervised.train_feeling", "feeling_rate"), ("policy.teach_form", "steps=0")]
+)
+def test_a_later_stage_that_diverges_does_not_mark_stage_ones_checkpoint_as_useless(small, monkeypatch, stage, advice):
+    def diverge(*_):
+        raise DivergedError("it diverged.")
+
+    monkeypatch.setattr(f"seatrial.llm.knowing.{stage}", diverge)
+    recipe = replace(QUICK, knowledge_epochs=0.1, feeling_epochs=0.1, states=0)
+    with pytest.raises(InputError, match=advice) as raised:
+        train(small[0], small[1][:50], recipe, **SETTINGS)
+    assert not isinstance(raised.value, DivergedError)
+
+
+def test_a_confidence_that_ranks_backwards_is_not_blamed_on_stage_one(trained):
+    own = trained.assessment.qualities["confidence"]
+    qualities = trained.assessment.qualities | {"confidence": quality(1.0 - own.correct, own.correct)}
+    unchanged = Update(trained.update.correct, trained.update.correct)
+    result = replace(trained, update=unchanged, assessment=replace(trained.assessment, qualities=qualities)).report()
+    assert "higher in wrong answers" in result.rejected
+    assert "knowledge_rate" not in result.remedy
 
 
 def test_no_anchor_is_a_taught_question_and_none_is_needed():

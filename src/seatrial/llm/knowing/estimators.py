@@ -21,6 +21,8 @@ ESTIMATORS: tuple[Estimator, ...] = get_args(Estimator)
 FITTED: tuple[Estimator, ...] = ("calibrated", "probe")
 IS_IT_RIGHT = "Is that answer right? Say yes or no."
 _PROBE_DEPTH, _PROBE_C, _CALIBRATION_C = 0.8, 0.01, 3.0
+_BREAKS_TIES = 1e-4
+"""The weight of a likelihood that is left out. It still ranks the answers, where the channel does not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,12 +94,11 @@ def fit_and_score(
 
 
 def fit_stack(feeling: np.ndarray, log_likelihood: np.ndarray, correct: np.ndarray) -> Stack:
-    """A channel that seems to count against an answer is noise on a small split, and is left out."""
+    """A score that seems to count against an answer is noise on a small split, and is left out."""
     features = np.stack([odds_of_share(feeling), odds_of_log(log_likelihood)], 1)
-    weights, bias = logistic(features, correct)
-    if weights[0] < 0:
-        weights, bias = logistic(features * [0, 1], correct)
-    return Stack(float(weights[0]), float(weights[1]), bias)
+    fits = (logistic(features * kept, correct) for kept in ([1, 1], [0, 1], [1, 0], [0, 0]))
+    weights, bias = next(fit for fit in fits if (fit[0] >= 0).all())
+    return Stack(float(weights[0]), float(weights[1]) or _BREAKS_TIES, bias)
 
 
 def logistic(features: np.ndarray, correct: np.ndarray, c: float = _CALIBRATION_C) -> tuple[np.ndarray, float]:

@@ -112,7 +112,7 @@ class Assessment(Reportable):
     trainable: bool = field(default=True, repr=False)
     """Whether the model's weights are at hand."""
 
-    def report(self, *, train_with: str = "train(model, questions, Recipe(teach_share=0))") -> Result:
+    def report(self, *, train_with: str = "train(model, questions, Recipe(teach_share=0, policy_steps=0))") -> Result:
         """The metrics, tables and figures. `train_with` is what the remedy says to run to train a new confidence."""
         from seatrial.llm.knowing.report import assessment_report
 

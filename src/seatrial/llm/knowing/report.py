@@ -79,6 +79,9 @@ def training_report(trained: "Trained") -> Result:
         warnings.append(
             "The policy of stage 3 answers worse than the confidence does. Keep to the confidence, the default."
         )
+    remedy = f"Lower {' or '.join(map(as_code, gentler))}, or add the facts that must stay."
+    if not trained._forgetting:
+        remedy = "Check that the validation and test questions are of one kind, and add more of both."
     return Result(
         headline=f"{taught}; on {tested}" if trained.curves["knowledge"] else f"On {tested}",
         metrics=metrics,
@@ -86,7 +89,7 @@ def training_report(trained: "Trained") -> Result:
         figures=[*assessment_figures(assessment, "verbal"), loss_figure(trained.curves)],
         warnings=warnings,
         rejected=trained.harm,
-        remedy=trained.harm and f"Lower {' or '.join(map(as_code, gentler))}, or add the facts that must stay.",
+        remedy=trained.harm and remedy,
     ).described(meanings.TRAIN_METRICS, meanings.TRAIN_TABLES)
 
 
@@ -123,7 +126,9 @@ def _remedy(assessment: Assessment, train_with: str) -> str | None:
         better = as_code("estimator", assessment.best)
         return f"Another score ranks the answers better: use it, and gate it with {better}."
     if trainable and (name in _fallen(assessment) or (own.auroc and own.auroc.value < _WEAK_AUROC)):
-        return f"Train a confidence on the model as it is now: `{train_with}`."
+        is_trained = name in ("confidence", "channel")
+        how = "the confidence again, on more questions" if is_trained else "a confidence on the model as it is now"
+        return f"Train {how}: `{train_with}`."
     if drift and drift.ece_change.low > 0:
         return "The old calibration no longer holds. Fit it again" + (
             f", as `{train_with}` does." if trainable else "."

@@ -1,6 +1,7 @@
 """The three stages in order, and the confidence that is fitted between the second and the third."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,8 @@ from seatrial.core.result import Reportable, Result
 from seatrial.engines.execution import Execution
 from seatrial.engines.judges import MOST_UNUSABLE
 from seatrial.engines.local import LocalModel
-from seatrial.engines.precision import Snapshot
+from seatrial.engines.precision import Snapshot, UnchangedError
+from seatrial.engines.training import DivergedError
 from seatrial.engines.tuning import lora, require_trainable
 from seatrial.llm.knowing import policy, supervised
 from seatrial.llm.knowing.anchors import anchors_for
@@ -87,6 +89,12 @@ class Trained(Reportable):
     @property
     def harm(self) -> str | None:
         """How training made the model worse, by more than noise, if it did."""
+        if (auroc := self.assessment.auroc) and auroc.high < 0.5 and not self._forgetting:
+            return f"its confidence is higher in wrong answers than in right ones (AUROC {auroc.value:.2f})"
+        return self._forgetting
+
+    @property
+    def _forgetting(self) -> str | None:
         was, now, lost = self.update.was_correct, self.update.correct, self.update.lost_share
         if fell(was, now):
             return f"accuracy fell from {was.mean():.0%} to {now.mean():.0%}"
@@ -94,8 +102,6 @@ class Trained(Reportable):
             return f"it lost {lost.value:.0%} of the answers that were right"
         if (lost := self.lost_share_unreplayed) and lost.low > MOST_LOST:
             return f"it lost {lost.value:.0%} of the right answers that were not replayed"
-        if (auroc := self.assessment.auroc) and auroc.high < 0.5:
-            return f"its confidence is higher in wrong answers than in right ones (AUROC {auroc.value:.2f})"
         return None
 
 
@@ -139,7 +145,7 @@ def train(
     add("knowledge", stages.knowledge)
     lessons = first.subset(np.flatnonzero(taught))
     corrections, replays = supervised.corrections_and_replays(channels, lessons, examiner)
-    anchors = anchors_for(model, lessons.questions, max_tokens, seed) if corrections and recipe.anchor else []
+    anchors = anchors_for(model, lessons, max_tokens, seed) if corrections and recipe.anchor else []
     states, losses = supervised.train_knowledge(
         channels, corrections, replays, anchors, stages.knowledge, recipe.states, seed
     )
@@ -154,7 +160,8 @@ def train(
     labels = _labels(channels, states, first.subset(rows["train"]), known, examiner)
     add("feeling", stages.feeling)
     curves = {"knowledge": losses, "accuracy": labels.mean(1).tolist()}
-    curves["feeling"] = supervised.train_feeling(channels, known.questions, states, labels, stages.feeling, seed)
+    with _later_stage(f"Stage 2's rate is {argument('feeling_rate')}."):
+        curves["feeling"] = supervised.train_feeling(channels, known.questions, states, labels, stages.feeling, seed)
     answer_tokens = max_tokens + max(len(model.tokenizer.tokenize(each.opening)) for each in given)
     reasoning_tokens = _REASONING_TOKENS if stages.reasons_freely else answer_tokens * stages.reasoning
     answerer = Answerer(
@@ -174,11 +181,12 @@ def train(
     unit = units(given, split_by, seed)[rows["test"]]
     if stages.policy_steps != 0:
         add("policy", stages.policy)
-        if not stages.reasons_freely:
-            others = [given[row] for row in np.setdiff1d(np.flatnonzero(taught), rows["train"])]
-            curves["form"] = policy.teach_form(answerer, known, others, stages, seed)
-            policies["form"] = policy.evaluate(answerer, tested, examiner, unit)
-        curves["reward"] = policy.optimise(answerer, known, stages, examiner, seed)
+        with _later_stage(f"The confidence needs no stage 3, which {argument('policy_steps', 0)} leaves out."):
+            if not stages.reasons_freely:
+                others = [given[row] for row in np.setdiff1d(np.flatnonzero(taught), rows["train"])]
+                curves["form"] = policy.teach_form(answerer, known, others, stages, seed)
+                policies["form"] = policy.evaluate(answerer, tested, examiner, unit)
+            curves["reward"] = policy.optimise(answerer, known, stages, examiner, seed)
         policies["policy"] = policy.evaluate(answerer, tested, examiner, unit)
 
     assessment = _assess_held_out(answerer, first, last, rows, unit, asked, compare, examiner)
@@ -186,6 +194,15 @@ def train(
         replace(each, split=split, teach=bool(flag)) for each, split, flag in zip(given, splits, taught, strict=True)
     ]
     return Trained(answerer, assessment, Update(first.correct, last.correct), assigned, policies, curves, unit)
+
+
+@contextmanager
+def _later_stage(advice: str) -> Iterator[None]:
+    """These errors mark all of a run's checkpoints as useless, but those of the earlier stages are still good."""
+    try:
+        yield
+    except (DivergedError, UnchangedError) as error:
+        raise InputError(f"{error} {advice}") from error
 
 
 def _assess_held_out(
