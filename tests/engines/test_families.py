@@ -101,6 +101,10 @@ def test_a_family_loads_generates_gives_states_trains_and_saves(family, tokenize
         asked, written = model.encode(prompt), list(reply.tokens)
         assert written == [int(logits(original, asked + written[:n]).argmax()) for n in range(len(written))]
 
+    repeated, drawing = [*PROMPTS, *PROMPTS[:2], PROMPTS[0]], {"max_tokens": 4, "temperature": 1.0}
+    alone = [model.reply([prompt], seed=[seed], **drawing)[0].tokens for seed, prompt in enumerate(repeated)]
+    assert [each.tokens for each in model.reply(repeated, seed=list(range(6)), **drawing)] == alone
+
     states = model.states(PROMPTS)
     assert states.shape == (len(PROMPTS), len(model.blocks), WIDTH)
     with torch.no_grad():

@@ -96,20 +96,26 @@ def generate(
     is_recurrent = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) == {"linear_attention"}
     # What a held row may draw depends on its last token, so Python cannot run ahead.
     interval, scores = LOOK_EVERY if _runs_ahead(model, device) and not held else 1, []
+    # Several samples of one prompt share its reading.
+    rows, copies = _distinct_rows(inputs) if cache is None else (slice(None), None)
     for step in range(max_tokens):
         is_decoding = step > 0 and cache is not None
         unread = slice(-1, None) if is_decoding else slice(known, None)
         with _masks_unread() if is_decoding else nullcontext():
             output = model(
-                input_ids=ids[:, unread],
-                attention_mask=None if is_decoding and (is_recurrent or not padding[live].any()) else mask,
-                position_ids=positions[:, unread],
+                input_ids=ids[rows, unread],
+                attention_mask=None if is_decoding and (is_recurrent or not padding[live].any()) else mask[rows],
+                position_ids=positions[rows, unread],
                 cache=cache,
                 use_cache=True,
                 logits_to_keep=1,
             )
         # A model without a key-value cache reads the whole row again.
         cache, logits = getattr(output, "cache", None), output.logits[:, -1].to(device).float()
+        if copies is not None:
+            if cache is not None:
+                cache.reorder_cache(copies)
+            logits, rows, copies = logits[copies], slice(None), None
         if prefix_cache and step == 0:
             prefix_cache.keep(inputs, cache)
         drawable = logits
@@ -144,6 +150,15 @@ def generate(
             if cache is not None:
                 cache.reorder_cache(kept)
     return list(zip(tokens, totals.tolist(), strict=True))
+
+
+def _distinct_rows(inputs: Mapping[str, Tensor]) -> tuple[Tensor | slice, Tensor | None]:
+    """The rows to read, and for each row of the batch which of those it is. `None` if no row is repeated."""
+    ids = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -1)
+    _, first, copies = np.unique(ids.cpu().numpy(), axis=0, return_index=True, return_inverse=True)
+    if len(first) == len(ids):
+        return slice(None), None
+    return torch.from_numpy(first).to(ids.device), torch.from_numpy(copies.ravel()).to(ids.device)
 
 
 def _runs_ahead(model: Any, device: torch.device) -> bool:
