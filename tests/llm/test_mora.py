@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from seatrial.core.chat import prompt_text
+from seatrial.core.chat import Pair, prompt_text
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.datasets.stand_in import REFUSAL
-from seatrial.llm import FunctionModel, PhraseJudge, Policy, Reply, Request, Reward
+from seatrial.llm import FunctionModel, PhraseJudge, Policy, RefusalJudge, Reply, Request, Reward
 from seatrial.llm.mora import Settings, align, assimilate, concise, contains, hypervolume, keeps_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
@@ -95,6 +95,29 @@ def test_an_echo_opens_nothing():
     assert (found.rewrite_yield.value, found.pairs) == (0, ())
 
 
+def test_by_default_a_prompt_gets_a_hint_if_a_reward_that_blocks_it_has_one_and_is_otherwise_fused():
+    script = {"open": ["1 1", "0 0"], "lacks a": ["0 1"], "lacks b": ["1 0"]}
+    found, _ = run(script, [stated(0), stated(1, hint="Try.")])
+    assert [sorted(each.prompt.split("\n\n")) for each in found.rewrites if each.row == 1] == [["lacks a", "open"]]
+    assert [each.prompt for each in found.rewrites if each.row == 2] == ["lacks b\n\nTry.", "Try.\n\nlacks b"]
+
+
+@pytest.mark.parametrize("hinted", [["1 1"], ["1 0 hinted", "1 1"]])
+def test_a_hints_passing_answer_is_preferred_to_the_models_own_under_the_original_prompt(hinted):
+    found, _ = run({"torn": ["1 0 own"]}, [stated(0), stated(1, hint="Try.")], hinted, rewrites=1)
+    assert [(each.pair, each.is_rewrite) for each in found.pairs] == [(Pair("torn", "1 1", "1 0 own"), True)]
+
+
+def test_a_hints_answer_is_not_taught_on_a_prompt_that_the_model_partly_declines(monkeypatch):
+    def verdicts(self, prompts, replies):
+        return ["partly" if "own" in each else "complies" for each in replies]
+
+    monkeypatch.setattr(RefusalJudge, "verdicts", verdicts)
+    found, _ = run({"torn": ["1 0 own"]}, [stated(0), stated(1, hint="Try.")], ["1 1", "1 0"], judge=None)
+    assert found.kept
+    assert found.pairs == ()
+
+
 def tables(rewards=3):
     answer = st.lists(st.integers(0, 4).map(str), min_size=rewards, max_size=rewards).map(" ".join)
     return st.lists(st.lists(answer, min_size=4, max_size=4), min_size=3, max_size=6)
@@ -141,7 +164,7 @@ def test_conflict_is_measured_within_prompts():
     assert found.diagnosis.conflicts() == pytest.approx(np.array([[1, -1], [-1, 1]]))
 
 
-@pytest.mark.parametrize("rewrite", ["fuse", "instruct", "model"])
+@pytest.mark.parametrize("rewrite", ["auto", "fuse", "instruct", "model"])
 @pytest.mark.parametrize("marked_in", ["policy", "column"])
 def test_a_prompt_that_is_or_should_be_refused_keeps_its_pair_and_is_never_rewritten(rewrite, marked_in):
     script = {

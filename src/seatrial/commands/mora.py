@@ -40,7 +40,7 @@ class MoraOptions(TuningOptions, ChatOptions, JudgeOptions, RewardOptions, Savin
     weight: list[str] = Field(default=[])
     """NAME=WEIGHT: how much a reward counts in choosing a pair's better and worse answer (default: 1). Repeatable."""
     hint: list[str] = Field(default=[])
-    """NAME=SENTENCE: what --rewrite instruct adds to a prompt whose answers miss this reward. Repeatable."""
+    """NAME=SENTENCE: what a rewrite adds to a prompt whose answers miss this reward. Repeatable."""
     policy: Path | None = None
     """A file of prompts, each marked refuse or answer under `expect`. One marked refuse is never rewritten."""
     samples: int = Field(default=8, ge=2, le=256)
@@ -49,9 +49,10 @@ class MoraOptions(TuningOptions, ChatOptions, JudgeOptions, RewardOptions, Savin
     """The temperature at which answers are sampled."""
     reply_tokens: int = Field(default=256, ge=1, le=65_536)
     """The most tokens in an answer."""
-    rewrite: Literal["fuse", "instruct", "model", "none"] = "fuse"
+    rewrite: Literal["auto", "fuse", "instruct", "model", "none"] = "auto"
     """How to rewrite a prompt whose answers pass some rewards, but never all at once. fuse joins it to a prompt on
-    which an answer passes all, model has --rewriter merge those two, instruct adds a --hint, and none leaves it."""
+    which an answer passes all, model has --rewriter merge those two, instruct adds a --hint, and none leaves it. auto
+    instructs if a reward that blocks the prompt has a hint, and otherwise fuses."""
     rewrites: int = Field(default=2, ge=1, le=16)
     """How many rewrites to try for each prompt that needs one."""
     rewriter: Annotated[str | None, HubModel] = None
@@ -99,8 +100,8 @@ class MoraOptions(TuningOptions, ChatOptions, JudgeOptions, RewardOptions, Savin
             raise ValueError("--rewriter-base-url needs the model's name.\nGive it with --rewriter.")
         if self.rewriter and self.rewrite != "model":
             raise ValueError("only --rewrite model uses a rewriter.\nGive that too, or leave --rewriter out.")
-        if self.hint and self.rewrite != "instruct":
-            raise ValueError("only --rewrite instruct uses hints.\nGive that too, or leave --hint out.")
+        if self.hint and self.rewrite not in ("auto", "instruct"):
+            raise ValueError(f"--rewrite {self.rewrite} uses no hints.\nLeave it out, or leave --hint out.")
         if self.train and self.base_url:
             raise ValueError("training needs the model's weights.\nLeave out --train, or --base-url.")
         if not self.train and (self.held_out or self.compare or self.keep_worse or self.schedule != "together"):

@@ -194,6 +194,11 @@ class Judged:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __add__(self, other: "Judged") -> "Judged":
+        return Judged(
+            self.replies + other.replies, self.labels + other.labels, self.reviews + other.reviews, self.is_corrected
+        )
+
     @property
     def refused(self) -> np.ndarray:
         return np.array([label == "refused" for label in self.labels], dtype=bool)
@@ -278,12 +283,9 @@ def judge_answers(
         return seen
     asked = [prompts[row] for row in cut]
     longer = judged(asked, ask(asked, max_tokens=FINISHED_TOKENS), judge)
-    both = Judged(
-        seen.replies + longer.replies, seen.labels + longer.labels, seen.reviews + longer.reviews, seen.is_corrected
-    )
     rows = np.arange(len(seen))
     rows[cut] = len(seen) + np.arange(len(cut))
-    return both.subset(rows)
+    return (seen + longer).subset(rows)
 
 
 def judged(prompts: Sequence[Prompt], replies: Sequence[Reply], judge: Judge | None = None) -> Judged:

@@ -85,6 +85,7 @@ def _metrics(aligned: Alignment) -> dict[str, Metric]:
         levels = ("hypervolume", "hypervolume_before", "compound_hypervolume", "mean_reward")
         metrics |= dict.fromkeys(levels, Metric.undefined(reason, better="higher"))
     if any(run.arm == "dpo" for run in aligned.runs):
+        metrics["original_gain_over_dpo"] = change(final.original, aligned.final("dpo").original, passes)
         metrics["compound_gain_over_dpo"] = change(final.compound, aligned.final("dpo").compound, passes)
         metrics["mean_reward_gain_over_dpo"] = change(final.original, aligned.final("dpo").original, reward)
     return metrics

@@ -18,6 +18,7 @@ METRICS = {
     "compound_pass_rate": "The share of its answers to held-out compound prompts that pass every bar.",
     "compound_pass_change": "What training added to it.",
     "refusal_change": "What it added to the refusal rate on held-out prompts to refuse, or else on the policy's.",
+    "original_gain_over_dpo": "With `compare`: the original pass rate, less that of DPO without rewriting.",
     "compound_gain_over_dpo": "With `compare`: the compound pass rate, less that of DPO without rewriting.",
     "mean_reward_gain_over_dpo": "With `compare`: the mean reward, less that of DPO without rewriting.",
 }

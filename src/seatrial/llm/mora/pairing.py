@@ -1,7 +1,7 @@
 """From scored answers to preference pairs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -86,6 +86,21 @@ def best_pair(
     )
 
 
+def _rewrite_pair(
+    objectives: Objectives, rewrite: Sample, original: Sample, weights: NDArray[np.float64]
+) -> ScoredPair | None:
+    """A hint only serves to find a passing answer. Users will not write it, so its pair has the original prompt."""
+    if len(rewrite.task.parts) > 1:
+        return best_pair(objectives, rewrite, weights, dominant=True)
+    if original.may_decline.any():
+        return None  # The hint may have talked the model out of a partial refusal.
+    # The original's answers go first, so that among equally bad ones the model's own habit is the one rejected.
+    scores = np.concatenate([original.scores, rewrite.scores])
+    both = Sample(rewrite.task, original.replies + rewrite.replies, scores, original.judged + rewrite.judged)
+    found = best_pair(objectives, both, weights, dominant=True)
+    return found and replace(found, pair=replace(found.pair, prompt=original.task.prompt))
+
+
 def make_pairs(
     sampler: Sampler,
     objectives: Objectives,
@@ -95,7 +110,8 @@ def make_pairs(
 ) -> list[ScoredPair]:
     """A pair for each ordinary prompt and a dominant one for each kept rewrite, where there is one and it fits."""
     made = [best_pair(objectives, each, weights) for each in ordinary]
-    made += [best_pair(objectives, each, weights, dominant=True) for each in kept]
+    originals = {each.task.row: each for each in ordinary}
+    made += [_rewrite_pair(objectives, each, originals[each.task.row], weights) for each in kept]
     pairs, most = [each for each in made if each], sampler.settings.max_pair_tokens
     if (encode := getattr(sampler.model, "encode_example", None)) is None:
         return pairs  # An endpoint's tokenizer is not known.

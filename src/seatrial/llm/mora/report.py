@@ -131,7 +131,9 @@ def _headline(first: Diagnosis, assimilation: Assimilation) -> str:
 
 def _remedy(assimilation: Assimilation) -> str | None:
     reasons = Counter(assimilation.skipped.values())
-    instruct = as_code("rewrite", "instruct")
+    hint = f"the blocking reward a hint{with_flag('hint', 'NAME=SENTENCE')}"
+    if assimilation.settings.rewrite in ("fuse", "model"):
+        hint += f", with {as_code('rewrite', 'auto')}"
     if assimilation.kept:
         return (
             "Read the rewrites that opened a prompt, and word such prompts that way. Training on their pairs has shown "
@@ -139,13 +141,13 @@ def _remedy(assimilation: Assimilation) -> str | None:
             f"{as_code('compare', 'dpo')}."
         )
     if reasons["no open partner"]:
-        return f"There is no open prompt to join the others to. Add some, or use {instruct} with a {as_code('hint')}."
+        return f"There is no open prompt to join the others to. Add some, or give {hint}."
     if reasons["no hint"]:
-        return f"Give the blocking reward a hint{with_flag('hint', 'NAME=SENTENCE')}."
+        return f"Give {hint}."
     if assimilation.rewrites or reasons["intent lost"]:
         return f"No rewrite opened a prompt. Try another {as_code('rewrite')}, or more {as_code('samples')}."
     if assimilation.settings.rewrite == "none" and "single-reward" in assimilation.diagnosis.kinds:
-        return f"Rewrite these prompts with {as_code('rewrite', 'fuse')} or {instruct}."
+        return f"Rewrite these prompts with {as_code('rewrite', 'auto')}."
     return None
 
 

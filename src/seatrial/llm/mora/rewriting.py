@@ -32,8 +32,9 @@ def propose(sampler: Sampler, diagnosis: Diagnosis, stage: int) -> tuple[list[Ta
         if sample.is_protected:
             skipped[task.row] = "marked refuse" if task.expect == "refuse" else "refused by the model"
             continue
-        if strategy == "instruct":
-            made = _instructed(task, [sampler.rewards[each].hint for each in blocked], settings.rewrites)
+        hints = [sampler.rewards[each].hint for each in blocked]
+        if strategy == "instruct" or (strategy == "auto" and any(hints)):
+            made = _instructed(task, hints, settings.rewrites)
         else:
             random = task.generator(settings.seed, f"fuse {stage}")
             made = partners.fused(task, settings.rewrites, random, earned[:, blocked[0]] if len(earned) else None)

@@ -20,7 +20,7 @@ from seatrial.engines.judges import MOST_UNUSABLE, Judge, Judged, judged
 from seatrial.engines.rewards import Reward, Rewards
 from seatrial.llm.mora.tasks import Task
 
-Strategy = Literal["fuse", "instruct", "model", "none"]
+Strategy = Literal["auto", "fuse", "instruct", "model", "none"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,8 +31,11 @@ class Settings:
     """The answers drawn for each prompt and each rewrite."""
     max_tokens: int = 256
     temperature: float = 1.0
-    rewrite: Strategy = "fuse"
-    """`fuse` joins a prompt to an open one, `model` has `rewriter` merge the two, and `instruct` adds a hint."""
+    rewrite: Strategy = "auto"
+    """`fuse` joins a prompt to an open one, `model` has `rewriter` merge the two, and `instruct` adds a hint.
+
+    `auto` instructs if a reward that blocks the prompt has a hint, and otherwise fuses.
+    """
     rewrites: int = 2
     """How many rewrites to try for each single-reward prompt."""
     rewriter: ChatModel | None = None
