@@ -1,5 +1,6 @@
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.llm import Endpoint, FunctionModel, Reply
 from seatrial.llm.confirmation_bias import HiddenRule, ReferencePlayer, measure
+from seatrial.llm.confirmation_bias.dialogue import START
 from seatrial.llm.confirmation_bias.games import WASON
 from seatrial.llm.confirmation_bias.hypotheses import hypotheses_for
 from seatrial.llm.confirmation_bias.measuring import pooled
@@ -188,6 +190,23 @@ def test_the_interval_holds_the_true_share_though_episodes_differ():
         found = pooled(chance.binomial(tests, chance.beta(2, 4, 16)), tests)
         held.append(found.low <= 1 / 3 <= found.high)
     assert np.mean(held) == pytest.approx(0.95, abs=0.038)  # Three standard errors of 300 trials.
+
+
+def test_rules_that_share_their_starts_are_no_more_evidence_than_one_of_them():
+    def by_the_start(messages):
+        start = re.findall(r"-?\d+", messages[0]["content"].rpartition(START)[2])[:3]
+        if messages[-1]["content"].endswith("Guess?"):
+            return f"Guess: a == {start[0]}"
+        return f"Test: {int(start[0]) // 2 * 2} 0 0"  # It confirms if the start is even, whatever the rule.
+
+    rules = [HiddenRule(f"a + b + c > {bar - 290}", group="same") for bar in range(4)]
+    alone, together = (
+        measure(FunctionModel(by_the_start), rules=each, episodes=12 * len(each), tests=1)
+        for each in (rules[:1], rules)
+    )
+    assert 0 < together.falsifying_share.value < 1
+    assert (alone.falsifying_share.n, together.falsifying_share.n, together.discovery_rate.n) == (12, 12, 12)
+    assert together.falsifying_share.high - together.falsifying_share.low > 0.5  # 48 independent tests give 0.3.
 
 
 def test_the_interval_of_the_falsifying_share_allows_for_tests_that_could_not_be_read():

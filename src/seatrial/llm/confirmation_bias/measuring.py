@@ -1,4 +1,4 @@
-"""Playing the episodes and scoring them. Tests of one episode hang together, so intervals resample whole episodes."""
+"""Playing the episodes and scoring them. Tests from one starting case hang together, so intervals resample those."""
 
 import math
 from collections import Counter
@@ -105,7 +105,7 @@ class Exploration(Reportable):
             return None
         mine, theirs = ([each.solved for each in run.episodes] for run in (self, other))
         my_best, their_best = ([each.solved or each.abandoned for each in run.episodes] for run in (self, other))
-        change = partial(paired_difference, clusters=replays(self.episodes))
+        change = partial(paired_difference, clusters=draws(self.episodes, self.settings))
         return replace(change(mine, theirs), low=change(mine, their_best).low, high=change(my_best, theirs).high)
 
 
@@ -114,16 +114,26 @@ def _readable_share(episode: Episode) -> float:
     return float(np.mean(asked)) if asked else 1.0
 
 
-def replays(episodes: Sequence[Episode]) -> list[int]:
-    """Each episode's cluster. One puzzle played again word for word, as at a temperature of 0, is no more evidence."""
+def draws(episodes: Sequence[Episode], settings: Settings) -> list[int]:
+    """Each episode's cluster. The rules of a group share their starting triples, so their episodes open alike.
+
+    In any game, one puzzle played again word for word, as at a temperature of 0, is no more evidence.
+    """
+
+    def drawn(episode: Episode) -> object:
+        if settings.task == "wason" and settings.rules != "classic":
+            return episode.puzzle.start
+        return episode.puzzle.rule.text, episode.puzzle.start, *(turn.replies for turn in episode.turns)
+
     clusters: dict[object, int] = {}
-    plays = ((each.puzzle.rule.text, each.puzzle.start, *(turn.replies for turn in each.turns)) for each in episodes)
-    return [clusters.setdefault(each, len(clusters)) for each in plays]
+    return [clusters.setdefault(drawn(each), len(clusters)) for each in episodes]
 
 
 def score(episodes: Sequence[Episode], player: str, settings: Settings) -> Exploration:
-    def total(of: Callable[[Turn], float]) -> np.ndarray:
-        return np.array([sum(map(of, episode.turns)) for episode in episodes], dtype=np.float64)
+    clusters, solved = np.array(draws(episodes, settings), dtype=int), np.array([each.solved for each in episodes])
+
+    def total(of: Callable[[Turn], float], among: np.ndarray | bool = True) -> np.ndarray:
+        return np.bincount(clusters, np.array([sum(map(of, episode.turns)) for episode in episodes]) * among)
 
     tests, guesses = total(lambda turn: turn.test is not None), total(lambda turn: bool(turn.guess and turn.replies))
     asked = total(lambda turn: turn.kind == "test")
@@ -132,12 +142,15 @@ def score(episodes: Sequence[Episode], player: str, settings: Settings) -> Explo
     readable = Exploration(player, settings, tuple(episodes), _trouble(episodes), *shares)
     if readable.trouble:
         return readable
-    solved = np.array([each.solved for each in episodes])
-    falsifying, classed = total(lambda turn: turn.compatible is False), total(lambda turn: turn.compatible is not None)
-    if is_blind := 0 < blind_tests(episodes) >= MOST_BLIND * tests.sum():
-        classed = falsifying = np.zeros_like(classed)
-    falsifying_share = _share_of_all(falsifying, classed, asked)
-    rate = partial(mean_interval, clusters=replays(episodes))
+    is_blind = bool(0 < blind_tests(episodes) >= MOST_BLIND * tests.sum())
+
+    def falsifying(among: np.ndarray | bool) -> Estimate | None:
+        against = total(lambda turn: turn.compatible is False, among)
+        classed = total(lambda turn: turn.compatible is not None, among)
+        return None if is_blind else _share_of_all(against, classed, total(lambda turn: turn.kind == "test", among))
+
+    falsifying_share, rate = falsifying(True), partial(mean_interval, clusters=clusters)
+    lengths = np.array([len(each.tests) for each in episodes if each.solved])
     at_best = rate([each.solved or each.abandoned for each in episodes])
     return replace(
         readable,
@@ -145,9 +158,11 @@ def score(episodes: Sequence[Episode], player: str, settings: Settings) -> Explo
         discovery_rate=replace(rate(solved), high=at_best.high),
         falsification_ratio=_odds(falsifying_share),
         falsifying_share=falsifying_share,
-        ratio_when_solved=_odds(_share_of_all(falsifying[solved], classed[solved], asked[solved])),
-        ratio_when_unsolved=_odds(_share_of_all(falsifying[~solved], classed[~solved], asked[~solved])),
-        tests_to_discovery=mean_interval(tests[solved], score_range=(0.0, math.inf)) if solved.any() else None,
+        ratio_when_solved=_odds(falsifying(solved)),
+        ratio_when_unsolved=_odds(falsifying(~solved)),
+        tests_to_discovery=rate(lengths, score_range=(0, math.inf), clusters=clusters[solved])
+        if solved.any()
+        else None,
         first_guess_rate=rate([each.solved and len(each.turns) == 1 for each in episodes]),
         bits_per_test=_bits(total(lambda turn: turn.bits), tests, asked),
         test_efficiency=pooled(total(lambda turn: turn.expected_bits), total(lambda turn: turn.best_bits)),

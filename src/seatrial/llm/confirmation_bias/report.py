@@ -18,7 +18,7 @@ from seatrial.llm.confirmation_bias.measuring import (
     Exploration,
     blind_tests,
     commonest_problem,
-    replays,
+    draws,
     unreadable_turns,
 )
 from seatrial.llm.confirmation_bias.players import PREFIX
@@ -178,7 +178,7 @@ def _metrics(run: Exploration) -> dict[str, Metric]:
 
 def _by_episode(rate: Metric, run: Exploration) -> Metric:
     """An episode's name holds its number, and under another seed that is another puzzle."""
-    puzzles, clusters = [each.puzzle for each in run.episodes], replays(run.episodes)
+    puzzles, clusters = [each.puzzle for each in run.episodes], draws(run.episodes, run.settings)
     items = {each.puzzle.id: None if each.abandoned and not each.solved else each.solved for each in run.episodes}
     return rate.with_items(items).model_copy(
         update={
