@@ -228,10 +228,10 @@ def test_the_interval_of_the_falsifying_share_allows_for_tests_that_could_not_be
 
 def test_a_comparison_shows_its_report(displayed):
     player = FunctionModel(ReferencePlayer("obedient").function)
-    run = measure(player, episodes=8, tests=25, compare=["opposites"])
+    run = measure(player, episodes=32, tests=20, compare=["opposites"])
     result = displayed(run)
     assert result.metrics["falsification_ratio"].value == 0
-    assert result.metrics["opposites_gain"].value == sum(each.solved for each in run.compared["opposites"].episodes) / 8
+    assert result.metrics["opposites_gain"].value == sum(each.solved for each in run.compared["opposites"].episodes) / 32
     assert result.tables["players"].column("player")[:3] == ["plain", "opposites", "reference:confirm"]
     assert "finds more rules under opposites" in result.remedy
 
