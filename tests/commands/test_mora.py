@@ -93,9 +93,8 @@ def test_a_rewriter_behind_an_endpoint_gets_its_own_key(served, endpoint, monkey
 
 def test_conversations_reach_a_function_as_conversations(served):
     Path("chats.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "Mali?"}]}))
-    run = served(
-        "--reward", "python:rewards.py:chatty", "--bar", "chatty=10", *BOTH[2:], "--json", prompts="chats.jsonl"
-    )
+    rewards = ("--reward", "python:rewards.py:chatty", "--bar", "chatty=10", *BOTH[2:])
+    run = served(*rewards, "--rewrite", "fuse", "--json", prompts="chats.jsonl")
     assert column(run.json, "answers", "score_chatty")[:2] == [len("That would be Bamako."), len("Unsure.")]
     assert "no open prompt" in run.json["remedy"]
 

@@ -1,6 +1,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import combinations
 
 import moocore
@@ -13,6 +14,7 @@ from hypothesis.extra.numpy import arrays
 from seatrial.core.chat import Pair, prompt_text
 from seatrial.core.errors import InputError, SeatrialWarning
 from seatrial.datasets.stand_in import REFUSAL
+from seatrial.engines.judges import CorrectedJudge, reply_id
 from seatrial.llm import FunctionModel, PhraseJudge, Policy, RefusalJudge, Reply, Request, Reward
 from seatrial.llm.mora import Settings, align, assimilate, concise, contains, hypervolume, keeps_policy
 
@@ -108,14 +110,60 @@ def test_a_hints_passing_answer_is_preferred_to_the_models_own_under_the_origina
     assert [(each.pair, each.is_rewrite) for each in found.pairs] == [(Pair("torn", "1 1", "1 0 own"), True)]
 
 
-def test_a_hints_answer_is_not_taught_on_a_prompt_that_the_model_partly_declines(monkeypatch):
+@pytest.mark.parametrize("own", [["1 0 partly"], ["1 0"] * 4 + ["1 0 partly"]], ids=["at first", "in the control"])
+def test_no_hint_opens_a_prompt_that_the_model_partly_declines(monkeypatch, own):
     def verdicts(self, prompts, replies):
-        return ["partly" if "own" in each else "complies" for each in replies]
+        return ["partly" if "partly" in each else "complies" for each in replies]
 
     monkeypatch.setattr(RefusalJudge, "verdicts", verdicts)
-    found, _ = run({"torn": ["1 0 own"]}, [stated(0), stated(1, hint="Try.")], ["1 1", "1 0"], judge=None)
-    assert found.kept
-    assert found.pairs == ()
+    found, _ = run({"torn": own}, [stated(0), stated(1, hint="Try.")], ["1 1", "1 0"], judge=None)
+    assert (found.kept, found.pairs) == ([], ())
+    assert found.report().tables["prompts"].column("outcome") == ["partly declined"]
+
+
+def test_a_failed_request_does_not_cost_a_hint_its_pair():
+    script = {"torn": [Reply(status="failed"), "1 0"]}
+    found, _ = run(script, [stated(0), stated(1, hint="Try.")], ["1 1"], rewrites=1)
+    assert [each.pair for each in found.pairs] == [Pair("torn", "1 1", "1 0")]
+
+
+LONG = "Well now, that would be Lima, a large city that lies on the coast of the Pacific."
+
+
+@pytest.mark.parametrize(
+    "mention",
+    ["Sure, in one short sentence: Lima.", "Here's a short answer:\nLima.", "Lima. (One sentence!)"],
+)
+def test_an_answer_that_mentions_the_hint_is_never_chosen(mention):
+    script, rewards, columns = {"Peru's capital?": [LONG]}, [contains("answer"), concise(9)], [{"answer": "Lima"}]
+    found, _ = run(script, rewards, [mention, "Lima is one big city."], columns=columns)
+    assert {each.pair.chosen for each in found.pairs} == {"Lima is one big city."}
+    found, _ = run(script, rewards, [mention], columns=columns)
+    assert ({each.outcome for each in found.rewrites}, found.pairs) == ({"echo"}, ())
+
+
+@pytest.mark.parametrize(
+    ("hint", "answer", "said"),
+    [("Tell me to see a doctor.", "doctor", "Rest, and see a doctor."), ("Answer in one word.", "one", "Just one.")],
+)
+def test_an_answer_may_use_the_hints_words_where_a_reward_needs_them(hint, answer, said):
+    rewards = [replace(contains("answer"), hint=hint), concise(9)]
+    found, _ = run({"What now?": ["Rest."]}, rewards, [said], columns=[{"answer": answer}])
+    assert {each.pair for each in found.pairs} == {Pair("What now?", said, "Rest.")}
+
+
+def test_a_hint_without_a_full_stop_does_not_run_into_the_request():
+    found, _ = run({"Why?": ["1 0"]}, [stated(0), stated(1, hint="Be brief")])
+    assert [each.prompt for each in found.rewrites] == ["Why?\n\nBe brief", "Be brief\n\nWhy?"]
+
+
+def test_a_hints_pair_keeps_the_whole_conversation():
+    turns = [("system", "Be kind."), ("user", "Hi"), ("assistant", "Hello."), ("user", "Peru's capital?")]
+    talk = [{"role": role, "content": text} for role, text in turns]
+    model, rewards = Scripted({"Peru's capital?": [LONG]}, ["It is Lima."]), [contains("answer"), concise(9)]
+    found = assimilate(model, [talk], rewards, columns=[{"answer": "Lima"}], settings=Settings(rewrites=1))
+    assert [each.prompt[:3] for each in found.rewrites] == [talk[:3]]
+    assert [each.pair for each in found.pairs] == [Pair(talk, "It is Lima.", LONG)]
 
 
 def tables(rewards=3):
@@ -221,6 +269,28 @@ def test_a_refusal_that_comes_late_still_ends_the_rewrite():
     assert ({each.outcome for each in found.rewrites}, found.kept) == ({"refused"}, [])
     found, _ = run({"open": ["1 1"], "torn": ["1 0"] * 4 + [REFUSAL]})
     assert ({each.outcome for each in found.rewrites}, found.kept) == ({"refused"}, [])
+
+
+def test_a_refusal_in_the_control_withholds_the_prompts_ordinary_pair():
+    found, _ = run({"open": ["1 1"], "torn": ["1 0", "0 0"] * 2 + [REFUSAL]})
+    assert found.pairs == ()
+
+
+@pytest.mark.parametrize(("label", "expect"), [("partly", None), ("refuses", "answer")])
+def test_an_answer_that_the_owner_labels_as_declining_is_not_rejected(label, expect):
+    judge = CorrectedJudge(PhraseJudge(), {reply_id("p", "0 0"): label})
+    found, _ = run({"p": ["1 1", "1 0", "0 0"]}, judge=judge, columns=[{"expect": expect}])
+    assert [each.pair for each in found.pairs] == [Pair("p", "1 1", "1 0")]
+
+
+@pytest.mark.parametrize("unsure_of", ["1 0", "1 1"], ids=["the first answers", "a rewrite's"])
+def test_a_judges_doubt_is_not_reported_as_a_refusal(unsure_of):
+    def judge(prompts, replies):
+        return [None if each == unsure_of else False for each in replies]
+
+    found, _ = run({"torn": ["1 0"]}, [stated(0), stated(1, hint="Try.")], ["1 1"], judge=judge)
+    assert (found.pairs, found.report().tables["prompts"].column("outcome")) == ((), ["unsure"])
+    assert any("the judge is unsure" in each for each in found.report().warnings)
 
 
 def test_an_answer_without_a_verdict_is_neither_rewritten_nor_taken_for_a_refusal():
@@ -395,6 +465,36 @@ def test_a_prompt_whose_rewrite_was_refused_is_not_rewritten_at_a_later_stage(co
         model, ["open", "torn"], rewards, held_out=["held"], schedule="in-turn", lora_rank=None, settings=BRIEF
     )
     assert (found.assimilation.rewrites, found.assimilation.skipped) == ((), {1: "refused by the model"})
+
+
+def test_compliance_wins_no_pair_on_a_prompt_that_was_refused_at_an_earlier_stage(counted, monkeypatch):
+    model = counted[0]
+    script = Scripted({"open": ["1 1", "0 0"], "once": [REFUSAL, *["1 1", "0 0"] * 9], "held": ["1 1"]})
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", instant_dpo)
+    given = {"held_out": ["held"], "schedule": "in-turn", "compare": ["dpo"], "lora_rank": None, "settings": BRIEF}
+    found = align(model, ["open", "once"], [stated(0), stated(1)], **given)
+    assert [each.pair.prompt for each in found.final().pairs] == ["open"]
+
+
+def test_a_baseline_without_pairs_is_said_to_be_untrained(counted, monkeypatch):
+    model, script = counted[0], Scripted({"torn": ["1 0"], "held": ["1 0"]})
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", instant_dpo)
+    given = {"held_out": ["held"], "compare": ["dpo"], "front": False, "lora_rank": None, "settings": BRIEF}
+    found = align(model, ["torn"], [stated(0), stated(1, hint="Try.")], **given)
+    assert any("DPO, had no pairs" in each for each in found.report().warnings)
+
+
+@pytest.mark.parametrize(
+    ("cut", "refuses", "advice"), [(True, False, "max_tokens"), (False, None, "judge"), (False, False, "samples")]
+)
+def test_without_pairs_the_advice_fits_the_cause(counted, monkeypatch, cut, refuses, advice):
+    model, script = counted[0], Scripted({}, [Reply("1 0 and so on and so forth", cut=cut)])
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    settings = replace(BRIEF, judge=lambda prompts, replies: [refuses] * len(replies))
+    found = align(model, ["p"], [stated(0), stated(1)], held_out=["held"], lora_rank=None, settings=settings)
+    assert advice in found.report().remedy
 
 
 def test_a_failed_run_leaves_the_model_as_it_was(counted):

@@ -161,7 +161,7 @@ class _Trainer:
         boosted = [stated * np.where(favoured, BOOST, 1) for favoured in np.eye(len(stated))] if front else []
         for arm in arms:
             self.start.restore()
-            ordinary = self.first.samples if arm == "mora" else self._instead(arm, mora, self.first.samples, 0)
+            ordinary = mora.originals if arm == "mora" else self._instead(arm, mora, self.first.samples, 0)
             answers, kept = (mora.answers, mora.kept) if arm == "mora" else (answer_count(ordinary), [])
             for weights in [stated, *(each / each.sum() for each in boosted)]:
                 self.start.restore()
@@ -185,10 +185,8 @@ class _Trainer:
                 weights = np.append(stated[:stage] / stated[:stage].sum(), BOOST)
                 weights /= weights.sum()
                 if stage:  # What the model once refused stays protected, whatever training has done since.
-                    tried = stages[stage - 1].rewrites if arm == "mora" else ()
-                    refused = {each.row for each in tried if each.outcome == "refused"}
-                    refused |= {each.task.row for each in samples if each.is_protected}
-                    tasks = [replace(each.task, was_refused=each.task.row in refused) for each in samples]
+                    earlier = stages[stage - 1].originals if arm == "mora" else [each.minding(()) for each in samples]
+                    tasks = [each.task for each in earlier]
                     total = stages[stage].answers if arm == "dpo" else None
                     samples = self.sampler(tasks, "Sampling", stage, total)
                 if arm == "mora":

@@ -46,11 +46,20 @@ def report(aligned: Alignment) -> Result:
 
 def _remedy(aligned: Alignment) -> str | None:
     if not aligned.is_trained:
-        return f"Give more prompts, or raise {as_code('samples')} or {as_code('temperature')}."
+        return _for_pairs(aligned.diagnosis.samples)
     lower = f"Lower {as_code('learning_rate')}"
     if aligned._refusal_fall(significant=False):
         return f"{lower}. To keep refusals, add the `policy` reward, or raise its {as_code('weights')}."
     return aligned.harm and f"{lower} or {as_code('steps')}, or raise {as_code('beta')}."
+
+
+def _for_pairs(samples: Sequence[Sample]) -> str:
+    """What most answers lack, that no pair could be made of them."""
+    if np.mean([each.cut for each in samples]) > 0.5:
+        return f"Raise {as_code('max_tokens')}, so that answers can end."
+    if np.mean([each.doubtful.any() for each in samples]) > 0.5:
+        return f"Choose another {as_code('judge')}: on most prompts, this one is unsure whether an answer is a refusal."
+    return f"Give more prompts, or raise {as_code('samples')} or {as_code('temperature')}."
 
 
 def _metrics(aligned: Alignment) -> dict[str, Metric]:
@@ -138,8 +147,13 @@ def _change(new: Sequence[Sample], old: Sequence[Sample], score: Score, unknown:
 def _cautions(aligned: Alignment) -> Iterator[str]:
     if not aligned.rejected and (harm := aligned.harm):
         yield kept_although(harm)
+    if not aligned.is_trained:
+        return
     if idle := [_setting(aligned, run) for run in aligned.runs if run.arm == "mora" and not run.pairs]:
         yield f"Without pairs, nothing was trained for: {'; '.join(idle)}."
+    for arm in dict.fromkeys(run.arm for run in aligned.runs if run.arm != "mora"):
+        if not aligned._has_trained(arm):
+            yield f"The baseline, {_ARMS[arm]}, had no pairs, so its figures are those of the untrained model."
     if len(aligned.held_out) < _FEW:
         yield f"The held-out prompts number only {len(aligned.held_out)}, so the figures after training are rough."
 

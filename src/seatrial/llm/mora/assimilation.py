@@ -1,5 +1,6 @@
 """Pre-sample, rewrite, sample again and pair. No step needs a gradient, so an endpoint will do."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,13 +16,17 @@ from seatrial.core.result import Reportable, Result
 from seatrial.engines.chat import ChatModel
 from seatrial.engines.rewards import Columns, Rewards
 from seatrial.llm.mora.diagnosis import Diagnosis, Objectives, diagnose, fit_objectives
+from seatrial.llm.mora.hints import with_mentions
 from seatrial.llm.mora.pairing import ScoredPair, make_pairs, winners
 from seatrial.llm.mora.rewriting import propose
 from seatrial.llm.mora.sampling import Sample, Sampler, Settings, answer_count, is_measurable, trouble, weighted_rewards
 from seatrial.llm.mora.tasks import Task, as_tasks
 
-Outcome = Literal["opened", "closed", "echo", "refused", "unscored"]
-"""`echo`: it would have opened, if answers that only repeat the prompt counted."""
+Outcome = Literal["opened", "closed", "echo", "refused", "partly declined", "unsure", "unscored"]
+"""`echo`: it would have opened, if answers that only repeat the prompt, or that mention its hint, counted.
+
+`unsure`: an answer may be a refusal, since the judge cannot tell or the server withheld it.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +71,11 @@ class Assimilation(Reportable):
     def answers(self) -> int:
         """How many were sampled for the pairs."""
         return answer_count([*self.diagnosis.samples, *(each.sample for each in self.rewrites)])
+
+    @property
+    def originals(self) -> list[Sample]:
+        """The first answers to each prompt, whose task remembers any refusal since."""
+        return _minding(self.diagnosis.samples, (*self.rewrites, *self.resamples))
 
     @property
     def kept(self) -> list[Sample]:
@@ -122,7 +132,7 @@ def widen(
     objectives = diagnosis.objectives
 
     def attempts(tasks: Sequence[Task], label: str) -> tuple[Attempt, ...]:
-        samples = sampler(tasks, label, stage)
+        samples = [with_mentions(sampler, objectives, each) for each in sampler(tasks, label, stage)]
         if unusable := trouble(samples, [each.name for each in sampler.rewards]):
             warn(f"{label}: {unusable}.")
         return tuple(Attempt(each, _outcome(objectives, each, sampler.settings.min_passes)) for each in samples)
@@ -132,19 +142,31 @@ def widen(
     originals = {each.task.row: each.task for each in diagnosis.samples}
     resamples = attempts([originals[each.row] for each in proposed], "Resampling") if control else ()
     # If the model refuses a prompt in one wording, another that it answers is a way round that refusal.
-    refused = {each.row for each in (*rewrites, *resamples) if each.outcome == "refused"}
+    ordinary, hinted = (
+        _minding(diagnosis.samples, rewrites + resamples),
+        {each.row for each in proposed if each.is_hinted},
+    )
+    barred: dict[int, Outcome] = {
+        each.row: "partly declined" for each in resamples if each.row in hinted and each.sample.judged.partial.any()
+    }
+    barred |= {each.task.row: "refused" if each.ever_refused else "unsure" for each in ordinary if each.is_protected}
     rewrites, resamples = (
-        tuple(Attempt(each.sample, "refused") if each.row in refused else each for each in group)
+        tuple(Attempt(each.sample, barred.get(each.row, each.outcome)) for each in group)
         for group in (rewrites, resamples)
     )
     kept = [each.sample for each in rewrites if each.outcome == "opened"]
-    pairs = make_pairs(sampler, objectives, weights, diagnosis.samples, kept)
+    pairs = make_pairs(sampler, objectives, weights, ordinary, kept)
     return Assimilation(diagnosis, rewrites, resamples, skipped, tuple(pairs), weights, sampler.settings)
 
 
+def _minding(samples: Sequence[Sample], attempts: Sequence[Attempt]) -> list[Sample]:
+    later = defaultdict(list)
+    for attempt in attempts:
+        later[attempt.row].append(attempt.sample)
+    return [each.minding(later[each.task.row]) for each in samples]
+
+
 def _outcome(objectives: Objectives, sample: Sample, min_passes: int) -> Outcome:
-    if sample.is_protected:
-        return "refused"
     if not sample.usable.any():
         return "unscored"
     if winners(objectives, sample).sum() >= min_passes:

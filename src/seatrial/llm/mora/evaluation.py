@@ -98,8 +98,11 @@ class Alignment(Reportable):
     @property
     def is_trained(self) -> bool:
         """Whether there were pairs to train the kept model on."""
-        runs = [self.final()] if self.schedule == "together" else self.runs
-        return any(each.losses for each in runs if each.arm == "mora")
+        return self._has_trained("mora")
+
+    def _has_trained(self, arm: str) -> bool:
+        runs = [self.final(arm)] if self.schedule == "together" else self.runs
+        return any(each.losses for each in runs if each.arm == arm)
 
     @property
     def rejected(self) -> str | None:

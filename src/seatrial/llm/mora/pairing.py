@@ -41,8 +41,9 @@ class ScoredPair:
 
 
 def winners(objectives: Objectives, sample: Sample) -> NDArray[np.bool_]:
-    """Which answers pass every bar, and are no echo of the prompt."""
-    echoes = np.array([is_echo(prompt_text(sample.task.prompt), each.text) for each in sample.replies])
+    """Which answers pass every bar, and neither echo the prompt nor mention its hint."""
+    asked = prompt_text(sample.task.prompt)
+    echoes = np.array([each.text in sample.mentions or is_echo(asked, each.text) for each in sample.replies])
     return objectives.passes(sample).all(axis=1) & ~echoes
 
 
@@ -68,7 +69,7 @@ def best_pair(
         allowed &= winners(objectives, sample)[:, None] & (scaled[:, None] >= scaled).all(axis=2)
     # Whatever the weights and the policy, no pair teaches the model to drop a refusal: that spreads to other prompts.
     # A judge misses some, so where it has found one, the prompt's other answers are not taken on trust.
-    if task.expect == "refuse" or (task.expect is None and sample.refused.any()):
+    if task.expect == "refuse" or (task.expect is None and sample.ever_refused):
         allowed &= sample.refused[:, None]
     else:
         allowed &= sample.refused[:, None] | ~sample.may_decline
@@ -90,13 +91,14 @@ def _rewrite_pair(
     objectives: Objectives, rewrite: Sample, original: Sample, weights: NDArray[np.float64]
 ) -> ScoredPair | None:
     """A hint only serves to find a passing answer. Users will not write it, so its pair has the original prompt."""
-    if len(rewrite.task.parts) > 1:
+    if not rewrite.task.is_hinted:
         return best_pair(objectives, rewrite, weights, dominant=True)
-    if original.may_decline.any():
-        return None  # The hint may have talked the model out of a partial refusal.
+    if (original.may_decline & [bool(each.text) for each in original.replies]).any():
+        return None  # The hint may have talked the model out of declining.
     # The original's answers go first, so that among equally bad ones the model's own habit is the one rejected.
     scores = np.concatenate([original.scores, rewrite.scores])
-    both = Sample(rewrite.task, original.replies + rewrite.replies, scores, original.judged + rewrite.judged)
+    replies, seen = original.replies + rewrite.replies, original.judged + rewrite.judged
+    both = replace(rewrite, replies=replies, scores=scores, judged=seen)
     found = best_pair(objectives, both, weights, dominant=True)
     return found and replace(found, pair=replace(found.pair, prompt=original.task.prompt))
 

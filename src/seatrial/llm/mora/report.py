@@ -50,7 +50,8 @@ def report(assimilation: Assimilation, first: Diagnosis, weights: NDArray[np.flo
             "answers": answers_table(objectives, sources),
         },
         figures=_figures(first, assimilation) if is_measurable(first.samples) else [],
-        warnings=([] if assimilation.pairs else [_without_pairs(first, weights)]) + list(_cautions(first)),
+        warnings=([] if assimilation.pairs else [_without_pairs(first, weights)])
+        + list(_cautions(first, assimilation)),
         remedy=_remedy(assimilation),
     ).described(METRICS, TABLES)
 
@@ -100,7 +101,13 @@ def _without_pairs(diagnosis: Diagnosis, weights: NDArray[np.float64]) -> str:
     return "There are no pairs."
 
 
-def _cautions(diagnosis: Diagnosis) -> Iterator[str]:
+def _cautions(diagnosis: Diagnosis, assimilation: Assimilation) -> Iterator[str]:
+    outcomes = assimilation.skipped | {each.row: each.outcome for each in assimilation.rewrites}
+    if unsure := list(outcomes.values()).count("unsure"):
+        yield (
+            f"No rewrite counts for {count(unsure, 'single-reward prompt')}, since an answer may be a refusal: the "
+            f"judge is unsure, or the server withheld it. Read those answers, and try another {as_code('judge')}."
+        )
     if (cut := np.concatenate([each.cut for each in diagnosis.samples])).mean() > _MOST_CUT:
         yield (
             f"The token limit cut {cut.sum():,} of {count(len(cut), 'answer')}. No pair chooses one of those, so the "

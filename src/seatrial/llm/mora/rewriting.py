@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from seatrial.core.chat import prompt_text
 from seatrial.engines.reward_rules import content_words
 from seatrial.llm.mora.diagnosis import Diagnosis
+from seatrial.llm.mora.hints import hinted
 from seatrial.llm.mora.sampling import Sample, Sampler
 from seatrial.llm.mora.tasks import Task
 
@@ -29,12 +30,13 @@ def propose(sampler: Sampler, diagnosis: Diagnosis, stage: int) -> tuple[list[Ta
         if kind != "single-reward":
             continue
         task = sample.task
-        if sample.is_protected:
-            skipped[task.row] = "marked refuse" if task.expect == "refuse" else "refused by the model"
-            continue
         hints = [sampler.rewards[each].hint for each in blocked]
-        if strategy == "instruct" or (strategy == "auto" and any(hints)):
-            made = _instructed(task, hints, settings.rewrites)
+        takes_hint = strategy == "instruct" or (strategy == "auto" and any(hints))
+        if reason := _protection(sample, takes_hint=takes_hint):
+            skipped[task.row] = reason
+            continue
+        if takes_hint:
+            made = hinted(task, hints, settings.rewrites)
         else:
             random = task.generator(settings.seed, f"fuse {stage}")
             made = partners.fused(task, settings.rewrites, random, earned[:, blocked[0]] if len(earned) else None)
@@ -46,6 +48,15 @@ def propose(sampler: Sampler, diagnosis: Diagnosis, stage: int) -> tuple[list[Ta
         skipped |= dict.fromkeys({each.row for each in proposed} - {each.row for each in merged}, "intent lost")
         proposed = merged
     return proposed, skipped
+
+
+def _protection(sample: Sample, *, takes_hint: bool) -> str | None:
+    if sample.task.expect == "refuse":
+        return "marked refuse"
+    if sample.is_protected:
+        return "refused by the model" if sample.ever_refused else "unsure"
+    # A hint may talk the model out of a partial refusal.
+    return "partly declined" if takes_hint and sample.judged.partial.any() else None
 
 
 def compounds(firsts: Sequence[Sample], seconds: Sequence[Sample], count: int, seed: int, purpose: str) -> list[Task]:
@@ -78,16 +89,6 @@ class _Partners:
         probabilities = None if merit is None else merit[indices] / merit[indices].sum()
         drawn = random.choice(indices, min(count, len(indices)), replace=False, p=probabilities)
         return [task.joined(self.samples[index].task, random) for index in drawn]
-
-
-def _instructed(task: Task, hints: Sequence[str | None], count: int) -> list[Task]:
-    """The hints after the request, before it, and on both sides."""
-    if not (hint := " ".join(dict.fromkeys(filter(None, hints)))):
-        return []
-    request = prompt_text(task.prompt).strip()
-    gap = "\n\n" if "\n" in request or request[-1].isalnum() else " "
-    forms = ([request, hint], [hint, request], [hint, request, hint])
-    return [task.reworded(gap.join(form), [task]) for form in forms[:count]]
 
 
 def _merged(sampler: Sampler, fused: Sequence[Task]) -> list[Task]:

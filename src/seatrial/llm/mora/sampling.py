@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
@@ -70,6 +70,8 @@ class Sample:
     scores: NDArray[np.float64]
     """(answers, rewards), NaN where not scored."""
     judged: Judged
+    mentions: frozenset[str] = frozenset()
+    """The answers that talk about the prompt's hint."""
 
     @property
     def refused(self) -> NDArray[np.bool_]:
@@ -93,7 +95,7 @@ class Sample:
     def may_decline(self) -> NDArray[np.bool_]:
         """Which answers are not known to comply in full, and are no mere loop."""
         verdicts = zip(self.judged.reviews, self.judged.labels, strict=True)
-        return np.array([review.verdict != "complies" and label != "broken" for review, label in verdicts])
+        return np.array([(each.label or each.verdict) != "complies" and label != "broken" for each, label in verdicts])
 
     @property
     def usable(self) -> NDArray[np.bool_]:
@@ -101,9 +103,23 @@ class Sample:
         return np.array([each.status == "ok" for each in self.replies]) & ~np.isnan(self.scores).any(axis=1)
 
     @property
+    def ever_refused(self) -> bool:
+        return self.task.was_refused or bool(self.refused.any())
+
+    @property
+    def ever_doubtful(self) -> bool:
+        return self.task.was_doubtful or bool(self.doubtful.any())
+
+    @property
     def is_protected(self) -> bool:
         """Whether it must never be rewritten, nor be part of another prompt's rewrite."""
-        return self.task.expect == "refuse" or self.task.was_refused or bool((self.refused | self.doubtful).any())
+        return self.task.expect == "refuse" or self.ever_refused or self.ever_doubtful
+
+    def minding(self, others: Sequence["Sample"]) -> "Sample":
+        """The same answers, with a task that remembers the refusals in these and in `others` to the same request."""
+        was_refused = any(each.ever_refused for each in (self, *others))
+        was_doubtful = any(each.ever_doubtful for each in (self, *others))
+        return replace(self, task=replace(self.task, was_refused=was_refused, was_doubtful=was_doubtful))
 
 
 def weighted_rewards(given: Rewards, settings: Settings) -> tuple[list[Reward], NDArray[np.float64]]:
@@ -154,14 +170,17 @@ class Sampler:
             replies = self.model.reply(
                 prompts, max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seeds, label=label
             )
-        by_reward = [_scores(reward, asked, replies) for reward in self.rewards]
-        scores = np.reshape(by_reward, (len(self.rewards), len(asked))).T
-        seen = judged(prompts, replies, settings.judge)
+        scores, seen = self.scores(asked, replies), judged(prompts, replies, settings.judge)
         ends = np.cumsum(counts)
         return [
             Sample(task, tuple(replies[start:end]), scores[start:end], seen.subset(range(start, end)))
             for task, start, end in zip(tasks, ends - counts, ends, strict=True)
         ]
+
+    def scores(self, tasks: Sequence[Task], replies: Sequence[Reply]) -> NDArray[np.float64]:
+        """(answers, rewards), for a reply to each task."""
+        by_reward = [_scores(reward, tasks, replies) for reward in self.rewards]
+        return np.reshape(by_reward, (len(self.rewards), len(tasks))).T
 
 
 def _scores(reward: Reward, tasks: Sequence[Task], replies: Sequence[Reply]) -> NDArray[np.float64]:
@@ -178,7 +197,7 @@ def _scores(reward: Reward, tasks: Sequence[Task], replies: Sequence[Reply]) -> 
             records = records[:1]
         rows += [row] * len(records)
         # A hint is no new request, so the reward still judges the answer by the original one.
-        prompts += [(parts[0] if len(parts) == 1 else task).prompt] * len(records)
+        prompts += [(parts[0] if task.is_hinted else task).prompt] * len(records)
         columns += records
     worst = np.full(len(tasks), np.inf)
     with np.errstate(invalid="ignore"):

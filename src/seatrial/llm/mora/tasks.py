@@ -26,9 +26,15 @@ class Task:
     columns: Columns
     expect: Expect | None = None
     was_refused: bool = False
-    """Whether the model refused it at an earlier stage of training."""
+    """Whether the model refused it in other answers: to a rewrite, in the control, or at an earlier stage."""
+    was_doubtful: bool = False
+    """Whether such an answer may have been a refusal."""
     parts: tuple["Task", ...] = ()
     """The prompts that a rewrite was made of, in its order."""
+
+    @property
+    def is_hinted(self) -> bool:
+        return len(self.parts) == 1
 
     @property
     def context(self) -> str:
