@@ -486,6 +486,21 @@ def test_a_baseline_without_pairs_is_said_to_be_untrained(counted, monkeypatch):
     assert any("DPO, had no pairs" in each for each in found.report().warnings)
 
 
+@pytest.mark.parametrize("after", ["1 1", "0 0"])
+def test_a_baseline_that_training_made_worse_is_said_to_be(counted, monkeypatch, after):
+    model, script = counted[0], Scripted({"open": ["1 1", "0 0"], "held": ["1 1"]})
+
+    def train(*given, label, **named):
+        script.script["held"] = [after if "dpo" in label else "1 1"]
+        return instant_dpo(*given, label=label, **named)
+
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", train)
+    given = {"held_out": ["held"], "compare": ["dpo"], "front": False, "lora_rank": None, "settings": BRIEF}
+    found = align(model, ["open"], [stated(0), stated(1)], **given)
+    assert any("down from 100% to 0%" in each for each in found.report().warnings) == (after == "0 0")
+
+
 @pytest.mark.parametrize(
     ("cut", "refuses", "advice"), [(True, False, "max_tokens"), (False, None, "judge"), (False, False, "samples")]
 )

@@ -154,6 +154,13 @@ def _cautions(aligned: Alignment) -> Iterator[str]:
     for arm in dict.fromkeys(run.arm for run in aligned.runs if run.arm != "mora"):
         if not aligned._has_trained(arm):
             yield f"The baseline, {_ARMS[arm]}, had no pairs, so its figures are those of the untrained model."
+        elif (
+            (old := aligned.original_before) and (new := aligned.final(arm).original) and new.pass_rate < old.pass_rate
+        ):
+            yield (
+                f"The baseline, {_ARMS[arm]}, took the held-out pass rate down from {old.pass_rate:.0%} to "
+                f"{new.pass_rate:.0%}, so a lead over it overstates the gain. Read the change metrics."
+            )
     if len(aligned.held_out) < _FEW:
         yield f"The held-out prompts number only {len(aligned.held_out)}, so the figures after training are rough."
 
