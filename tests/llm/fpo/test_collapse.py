@@ -82,3 +82,10 @@ def test_a_collapse_shows_its_report(displayed):
 def test_a_loop_that_went_on_unaudited_is_in_doubt():
     collapse = detect_collapse([0, 1, 2, 500], [1, 2, 3, np.nan])
     assert (collapse.doubt, collapse.report().metrics["collapsed"].high) == ("the rounds after 2 have no audit", 1)
+
+
+def test_a_mean_of_audits_does_not_hide_a_fall_in_the_last():
+    random, level = np.random.default_rng(0), np.minimum(1, np.arange(100) / 25)
+    level[-1] -= 0.3
+    found = [detect_collapse(np.arange(100), level + 0.08 * random.normal(size=100)) for _ in range(200)]
+    assert np.mean([each.verdict == "steady" and not each.doubt for each in found]) <= 0.05

@@ -9,6 +9,7 @@ from seatrial.datasets import make_praise_task, praise_reward
 from seatrial.datasets.tiny_chat import chat_tokenizer, tiny_chat_model
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.llm.fpo import RewardModel, Settings, compare_loops, detect_collapse
+from seatrial.llm.fpo.language import split_rows
 
 PROMPTS, HELD_OUT = [f"ask {each}" for each in range(12)], ["one", "two", "three"]
 BRIEF = Settings(
@@ -60,7 +61,7 @@ def test_a_run_of_fewer_rounds_is_the_beginning_of_a_longer_one():
     assert run(settings=replace(BRIEF, rounds=2))["relaxed"] == run()["relaxed"][:3]
 
 
-@pytest.mark.parametrize(("rank", "calls"), [(None, 7), (2, 15), (None, 11)])
+@pytest.mark.parametrize(("rank", "calls"), [(None, 8), (2, 16), (None, 12)])
 def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_finished_round(tmp_path, rank, calls):
     settings, seen = replace(BRIEF, lora_rank=rank), []
 
@@ -75,12 +76,32 @@ def test_a_resumed_run_equals_an_unbroken_one_and_repeats_no_finished_round(tmp_
     saving = {"settings": settings, "keep": True, "keep_worse": True, "checkpoints": checkpoints}
     with pytest.raises(KeyboardInterrupt):
         run(model := fresh(), failing, **saving)
-    for each in (model, fresh()):  # The second finds the run finished.
+    for starts, each in enumerate((model, fresh()), 2):  # The second finds the run finished.
         assert run(each, failing, **saving) == whole
         assert torch.equal(weights(each), weights(unbroken))
-        assert len(seen) == 2 + 2 * 4 * 2 + 1
+        assert len(seen) == 2 + 2 * 4 * 2 + 1 + starts  # Each start asks once whether it has the same oracle.
     with pytest.raises(InputError, match=r"differs in .*model"):
         run(model, **saving)
+
+
+def test_a_checkpoint_is_refused_under_another_oracle_or_other_features_but_not_under_a_noisy_oracle(tmp_path):
+    def resume(oracle=length, letter="e"):
+        features = RewardModel(lambda prompts, answers: [[len(each), 1 + ord(letter)] for each in answers])
+        checkpoints = Checkpoints(tmp_path / "loop.safetensors")
+        return compare_loops(fresh(), PROMPTS, HELD_OUT, features, oracle, BRIEF, checkpoints=checkpoints)
+
+    first, noise = resume(), np.random.default_rng(0)
+    for other in ({"oracle": lambda completions: [-each for each in length(completions)]}, {"letter": "z"}):
+        with pytest.raises(InputError, match="another oracle or reward model"):
+            resume(**other)
+    noisy = resume(lambda completions: (length(completions) + noise.normal(size=len(completions))).tolist())
+    assert noisy["relaxed"][-1].answers == first["relaxed"][-1].answers
+
+
+def test_held_out_prompts_that_are_not_audited_are_counted():
+    chats = [[{"role": "system", "content": each}, {"role": "user", "content": "four"}] for each in "ab"]
+    with pytest.warns(UserWarning, match="same request: 1 prompt"):
+        assert split_rows(PROMPTS, [*HELD_OUT, *chats])[1] == [0, 1, 2, 4]
 
 
 @pytest.mark.parametrize(("rank", "keep_worse"), [(None, False), (2, False), (2, True)])

@@ -165,8 +165,10 @@ def _collapse(loop: Loop) -> Collapse:
     tests = sum(len(when) - width for width in widths)
     bar = _bar(tests, freedom) if freedom else 0.0
     # A mean of the last audits speaks for the end only while the very last agrees with it: the loop may have recovered.
-    widths = [each for each in widths if each == 1 or means[-1] - means[-each:].mean() <= 2 * np.sqrt(errors[-1])]
-    proven = [width for width in widths if _is_proven(means, errors, width, tolerance, bar)]
+    leads, slack = {each: means[-1] - means[-each:].mean() for each in widths}, 2 * np.sqrt(errors[-1])
+    proven = [each for each in widths if leads[each] <= slack and _is_proven(means, errors, each, tolerance, bar)]
+    # Nor may a mean hide a fall in the very last.
+    widths = [each for each in widths if abs(leads[each]) <= slack]
     width = next((each for each in widths if noise / np.sqrt(each) <= 0.03 * np.ptp(means)), widths[-1])
     if proven and width not in proven:
         width = min(proven, key=lambda each: abs(np.log(each / width)))

@@ -13,7 +13,9 @@ from seatrial.core.arguments import argument
 from seatrial.core.chat import Prompt, prompt_id
 from seatrial.core.checks import require_choice, require_positive, require_range, require_within
 from seatrial.core.errors import InputError, warn
+from seatrial.core.files import shown
 from seatrial.core.progress import listening, report_progress
+from seatrial.core.wording import count
 from seatrial.engines.chat import Reply, Seed, require_list, seeds_for
 from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.execution import Execution, checkpoints_of, configured
@@ -25,11 +27,11 @@ from seatrial.engines.training import TrainingConfig, restore_optimizer, shuffle
 from seatrial.engines.tuning import RejectedError, completion_terms, require_room_for, trainable
 from seatrial.llm.fpo.audits import Audit, LoopComparison
 from seatrial.llm.fpo.foresight import ForesightedReward, Group
-from seatrial.llm.fpo.penalty import Arm
+from seatrial.llm.fpo.penalty import Arm, Floats
 from seatrial.llm.fpo.reward_model import RewardModel
 
 _AUDIT, _REFERENCES, _WARM_UP, _ORDER, _CANDIDATES = range(5)
-MAX_ANSWERS, _MOST_HELD_OUT = 10_000_000, 200
+MAX_ANSWERS, _MOST_HELD_OUT, _PROBES = 10_000_000, 200, 16
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -150,6 +152,8 @@ def split_rows(prompts: Sequence[Prompt], held_out: Sequence[Prompt] | None) -> 
         )
     if held_out is not None and (shared := len(prompts) - len(training)):
         warn(f"{shared:,} prompts are also held out, and were not trained on.")
+    if held_out is not None and (repeats := len(held_out) - len(rows)):
+        warn(f"Not audited, since another held-out prompt has the same request: {count(repeats, 'prompt')}.")
     return training, list(rows.values())
 
 
@@ -181,8 +185,33 @@ class _Run:
         self.state: dict[str, Any] = (self.checkpoints and self.checkpoints.load()) or {}
         if not self.state:
             self.state = self._start()
-            self._save()
         self.start_features = self.reward_model.features(self.audited.prompts, self.state["start"]["answers"])
+        if self.checkpoints:
+            self._require_same_scorers(self.checkpoints)
+
+    def _require_same_scorers(self, checkpoints: Checkpoints) -> None:
+        """Functions have no identity to store, so the checkpoint keeps what they make of some of the first answers."""
+        first = self.audited.at(range(min(_PROBES, len(self.audited.prompts))))
+        replies = list(map(Reply.of, self.state["start"]["answers"][:_PROBES]))
+
+        def probed() -> Floats:
+            scores = self.oracle.scores(first.prompts, replies, first.columns)
+            return np.array([scores, np.abs(self.start_features[:_PROBES]).sum(axis=1)])
+
+        def differs(now: Floats, before: Floats) -> Any:
+            slack = 0.01 * np.nan_to_num(np.abs(before)).max(axis=1, keepdims=True)  # Devices round differently.
+            return ~np.isclose(now, before, rtol=0, atol=slack, equal_nan=True)
+
+        now = probed()
+        if "probes" not in self.state:
+            self.state["probes"] = now.tolist()
+            self._save()
+        # An oracle that disagrees with itself, such as a judge that samples, cannot be told from another.
+        elif differs(now, np.array(self.state["probes"])).mean(axis=1).max() > 0.1 and not differs(now, probed()).any():
+            raise InputError(
+                f"{shown(checkpoints.file)} is the checkpoint of a run with another oracle or reward model.\n"
+                "Delete it to start again, or choose another folder."
+            )
 
     def arm(self, arm: Arm, *, keep: bool, keep_worse: bool) -> list[Audit]:
         state, settings = self.state, self.settings
@@ -239,7 +268,7 @@ class _Run:
         if idle:
             warn(
                 f"In the {arm} loop, {idle:,} of {self.order.size:,} prompts taught nothing: "
-                "their candidates were all empty or unscored."
+                "their candidates were all empty or unscored, or the starting model's answer was unscored."
             )
 
     def _round(self, policy: LocalModel, optimizer: Any, reward: ForesightedReward, now: int) -> list[float]:
