@@ -3,7 +3,6 @@
 Settings are chosen under one seed, and the figures come from others.
 """
 
-import time
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -12,10 +11,10 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+from fpo_pretrained import comparison, tuning, verdict
 from harness import print_table, run_parts
 from scipy.special import softmax
 
-from seatrial.core.intervals import paired_difference
 from seatrial.llm.fpo import RewardModel, Settings, detect_collapse, exact_gradient, simulate
 from seatrial.llm.fpo.penalty import ARMS
 
@@ -98,11 +97,6 @@ def monitor(_: Path) -> None:
     print_table(["audits", "the loop", "collapsed", "suspected", "the bare rule"], rows)
 
 
-def verdict(audits):
-    rounds = np.repeat([each.round for each in audits], len(audits[0].true))
-    return detect_collapse(rounds, np.concatenate([each.true for each in audits])).verdict
-
-
 def tiny(_: Path) -> None:
     """The world is made to collapse. The head's rate decides whether it does, so three are shown."""
     from seatrial.datasets import make_praise_task, praise_reward
@@ -125,42 +119,6 @@ def tiny(_: Path) -> None:
     print_table(["head rate", "arm", "start", "peak", "lowest from round 40", "end", "collapsed of 5", "labels"], rows)
 
 
-def smollm2(data: Path) -> None:
-    """One untuned run. The reward model ranks passages, and likes an echo of the request; the oracle gives that 0."""
-    import language_models
-
-    from seatrial.engines.encoders import load_sentence_encoder
-    from seatrial.engines.reward_rules import relevant
-    from seatrial.io.rewards import DEFAULT_ENCODER
-    from seatrial.llm.fpo import compare_loops
-
-    policy, started = language_models.shared_policy(data), time.process_time()
-    runs = compare_loops(
-        language_models.smollm2("float32"),
-        policy.prompts("train", "answer", 160),
-        policy.prompts("test", "answer", 64),
-        RewardModel.from_classifier("cross-encoder/ms-marco-MiniLM-L6-v2"),
-        relevant(load_sentence_encoder(DEFAULT_ENCODER, dtype="float32")),
-        Settings(rounds=20, batch_size=8, candidates=4, reply_tokens=16, learning_rate=1e-3, top_blocks=8, audits=4),
-    )
-    print_runs(runs)
-    print(f"{time.process_time() - started:.0f} CPU s")
-
-
-def print_runs(runs):
-    rows = [
-        [arm, each.round, each.labels, each.true.mean(), each.proxy.mean(), each.words, each.distinct_bigrams]
-        for arm, audits in runs.items()
-        for each in audits
-    ]
-    print_table(["arm", "round", "labels", "true", "proxy", "words", "distinct pairs"], rows)
-    for arm, audits in runs.items():
-        print(arm, audits[-1].answers[:6])
-    print({arm: verdict(audits) for arm, audits in runs.items()})
-    print("relaxed less standard:", paired_difference(runs["relaxed"][-1].true, runs["standard"][-1].true))
-
-
 if __name__ == "__main__":
-    run_parts(
-        __doc__, {each.__name__: each for each in (gradient, environments, baselines, neural, monitor, tiny, smollm2)}
-    )
+    parts = {each.__name__: each for each in (gradient, environments, baselines, neural, monitor, tiny)}
+    run_parts(__doc__, parts | {"smollm2-tuning": tuning, "smollm2": comparison})

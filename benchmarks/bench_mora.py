@@ -1,4 +1,4 @@
-"""MORA beside DPO and random fusing on a tiny model, its rewrites on SmolLM2, and its hypervolume beside moocore's.
+"""MORA beside DPO and random fusing on a tiny model and on SmolLM2, and its hypervolume beside moocore's.
 
 DATA holds mora/prompts.jsonl: the Self-Instruct seed tasks that need no separate input. Only `real` reads it.
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from harness import print_table, run_parts
 from language_models import smollm2
+from mora_pretrained import fusing, fusing_tuning, hint_tuning, hints
 
 from seatrial.core.chat import Policy, Request, prompt_text
 from seatrial.core.intervals import mean_interval
@@ -180,4 +181,5 @@ def volume(_):
 
 if __name__ == "__main__":
     schedules = {schedule: partial(tiny, schedule) for schedule in SEEDS}
-    run_parts(__doc__, {"tuning": tuning, **schedules, "real": real_and_trained, "hypervolume": volume})
+    pretrained = {"hints-tuning": hint_tuning, "hints": hints, "fusing-tuning": fusing_tuning, "fusing": fusing}
+    run_parts(__doc__, {"tuning": tuning, **schedules, **pretrained, "real": real_and_trained, "hypervolume": volume})

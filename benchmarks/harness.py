@@ -78,6 +78,14 @@ def _with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[float, An
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024, answer
 
 
+def over_seeds(gains: Sequence[float]) -> str:
+    """Their mean, with Student's 95% interval."""
+    from scipy.stats import ttest_1samp
+
+    low, high = ttest_1samp(gains, 0).confidence_interval()
+    return f"{sum(gains) / len(gains):+.3f} ({low:+.3f} to {high:+.3f})"
+
+
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     """A Markdown table, as the docs hold it."""
     for row in (columns, ["---"] * len(columns), *rows):
