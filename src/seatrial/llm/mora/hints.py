@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from seatrial.core.chat import prompt_text
 from seatrial.engines.reward_rules import content_words
 from seatrial.llm.mora.diagnosis import Objectives
@@ -36,7 +38,7 @@ def with_mentions(sampler: Sampler, objectives: Objectives, sample: Sample) -> S
         return sample
     asked = content_words(prompt_text(task.parts[0].prompt))
     added = content_words(prompt_text(task.prompt)) - asked
-    passing = zip(sample.replies, objectives.passes(sample).all(axis=1), strict=True)
+    passing = zip(sample.replies, np.asarray(objectives.passes(sample).all(axis=1)), strict=True)
     suspects = {
         reply.text: replace(reply, text=rest)
         for reply, passed in passing
@@ -45,7 +47,7 @@ def with_mentions(sampler: Sampler, objectives: Objectives, sample: Sample) -> S
     if not suspects:
         return sample
     scores = sampler.scores([task] * len(suspects), list(suspects.values()))
-    still_pass = (scores[:, : len(objectives.names)] >= objectives.bars).all(axis=1)
+    still_pass = np.asarray((scores[:, : len(objectives.names)] >= objectives.bars).all(axis=1))
     return replace(
         sample, mentions=frozenset(text for text, passed in zip(suspects, still_pass, strict=True) if passed)
     )
