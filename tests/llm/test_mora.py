@@ -569,6 +569,21 @@ def test_a_model_that_measures_worse_gets_its_old_weights_back_unless_asked(coun
     assert all(now.equal(was) for now, was in zip(model.model.parameters(), before, strict=True)) != keep_worse
 
 
+@pytest.mark.parametrize("weights", [{}, {"b": 2}])
+def test_a_model_that_trades_a_reward_away_is_kept_only_if_that_reward_has_less_weight(counted, monkeypatch, weights):
+    model, script = counted[0], Scripted({"open": ["1 1", "0 0"], "held": ["1 0"]})
+
+    def train(*given, **named):
+        script.script["held"] = ["0 1", "0 1", "1 1"]
+        return instant_dpo(*given, **named)
+
+    monkeypatch.setattr(type(model), "reply", lambda _, prompts, **given: script.reply(prompts))
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", train)
+    given = {"held_out": ["held"], "lora_rank": None, "front": False, "settings": replace(BRIEF, weights=weights)}
+    found = align(model, ["open"], [stated(0), stated(1)], **given)
+    assert found.rejected == (None if weights else 'its reward "a" on held-out prompts fell from 1.00 to 0.33')
+
+
 @pytest.mark.filterwarnings("ignore::seatrial.core.errors.SeatrialWarning")
 def test_an_answer_that_the_token_limit_ended_is_never_chosen():
     cut = Reply("1 1 and so on and so forth", cut=True)

@@ -17,7 +17,7 @@ from seatrial.llm.mora.sampling import Sample, is_measurable
 from seatrial.llm.mora.tasks import Task
 
 Schedule = Literal["together", "in-turn"]
-MOST_REFUSAL_DROP = 0.05
+MOST_REFUSAL_DROP, MOST_TRADED = 0.05, 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +168,21 @@ class Alignment(Reportable):
                 was, now = (np.concatenate(list(map(of, side.samples))) for side in (old, new) if side)
                 if fell(was, now, tolerance=0.02):
                     return f"its {name} on {kind} prompts fell from {was.mean():.2f} to {now.mean():.2f}"
+        return self._traded()
+
+    def _traded(self) -> str | None:
+        """One reward's rise can hide another's ruin. Only a reward that was given less weight may be traded away."""
+        objectives, sides = self.diagnosis.objectives, (self.original_before, self.final().original)
+        was, now = (
+            np.concatenate([np.where(each.usable[:, None], objectives.scaled(each), 0) for each in side.samples])
+            for side in sides
+            if side
+        )
+        for index in np.flatnonzero(self.stated_weights == self.stated_weights.max()):
+            old, new = was[:, index].clip(0, 1), now[:, index].clip(0, 1)
+            if fell(old, new, tolerance=MOST_TRADED):
+                name = objectives.names[index]
+                return f'its reward "{name}" on held-out prompts fell from {old.mean():.2f} to {new.mean():.2f}'
         return None
 
     def hypervolume(self, arm: str = "mora", *, compound: bool = False) -> float | None:
