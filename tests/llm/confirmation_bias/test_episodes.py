@@ -231,7 +231,9 @@ def test_a_comparison_shows_its_report(displayed):
     run = measure(player, episodes=32, tests=20, compare=["opposites"])
     result = displayed(run)
     assert result.metrics["falsification_ratio"].value == 0
-    assert result.metrics["opposites_gain"].value == sum(each.solved for each in run.compared["opposites"].episodes) / 32
+    assert (
+        result.metrics["opposites_gain"].value == sum(each.solved for each in run.compared["opposites"].episodes) / 32
+    )
     assert result.tables["players"].column("player")[:3] == ["plain", "opposites", "reference:confirm"]
     assert "finds more rules under opposites" in result.remedy
 
