@@ -272,6 +272,13 @@ def test_a_model_that_forgets_what_is_not_replayed_is_rejected(trained):
     assert harm == "it lost 50% of the right answers that were not replayed"
 
 
+@pytest.mark.parametrize(("lost", "harm"), [(2, None), (4, "it lost 44% of the right answers that were not replayed")])
+def test_a_small_file_does_not_excuse_forgetting(trained, lost, harm):
+    rows = np.arange(100)
+    questions = [Question(f"q{row}", "a", teach=bool(row >= 9)) for row in rows]
+    assert replace(trained, questions=questions, update=Update(rows < 45, rows >= lost)).harm == harm
+
+
 def test_the_anchors_loss_is_the_kl_from_the_old_model(small, trained, monkeypatch):
     old, new = small[0], trained.answerer.channels.use("knowledge")
     held = anchors.anchors_for(old, taught := Examiner(max_tokens=3).ask(old, small[1][:12]), 3, 0)

@@ -88,7 +88,7 @@ class Trained(Reportable):
 
     @property
     def harm(self) -> str | None:
-        """How training made the model worse, by more than noise, if it did."""
+        """How training made the model worse, if it did."""
         if (auroc := self.assessment.auroc) and auroc.high < 0.5 and not self._forgetting:
             return f"its confidence is higher in wrong answers than in right ones (AUROC {auroc.value:.2f})"
         return self._forgetting
@@ -98,9 +98,10 @@ class Trained(Reportable):
         was, now, lost = self.update.was_correct, self.update.correct, self.update.lost_share
         if fell(was, now):
             return f"accuracy fell from {was.mean():.0%} to {now.mean():.0%}"
-        if lost and lost.low > MOST_LOST:
+        # No test here: few facts are left out of the replay, and a test on those would pass the loss of half.
+        if lost and lost.value > MOST_LOST:
             return f"it lost {lost.value:.0%} of the answers that were right"
-        if (lost := self.lost_share_unreplayed) and lost.low > MOST_LOST:
+        if (lost := self.lost_share_unreplayed) and lost.value > MOST_LOST:
             return f"it lost {lost.value:.0%} of the right answers that were not replayed"
         return None
 
