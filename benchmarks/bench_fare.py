@@ -4,6 +4,7 @@ Needs the `bench` group, and DATA/fare: see docs/methods/fare.md. Figures are pe
 1% false alarms unless they say otherwise. Settings were chosen on the splits of seeds 100 to 109.
 """
 
+import io
 import itertools
 import tempfile
 import warnings
@@ -228,6 +229,42 @@ def large(data):
     print_table(["scorer", "honest", *SWAPS, "CPU seconds to enrol"], rows)
 
 
+def _saved(kind, quality):
+    def deliver(image):
+        image.save(file := io.BytesIO(), kind, quality=quality)
+        return Image.open(file)
+
+    return deliver
+
+
+DELIVERIES = {
+    "lossless": lambda image: image,
+    **{f"JPEG {quality}": _saved("JPEG", quality) for quality in (95, 75)},
+    **{f"WebP {quality}": _saved("WEBP", quality) for quality in (95, 75)},
+    "16 colours": lambda image: image.quantize(16),
+    "1 bit, dithered": lambda image: image.convert("1"),
+}
+
+
+def lossy(data):
+    """Enrolled and swapped images share a delivery: the nine GANs, and the decoders' six swaps at 256 pixels."""
+    swaps = [decoded(name, 60, 141 + place, "012345678", 256) for place, name in enumerate(SWAPS)]
+    settings = [
+        (published(data, "ddpm"), [published(data, name) for name in GANS]),
+        (decoded("certified", 700, 140, "012345678", 256)[:300], swaps),
+    ]
+    rows = []
+    for name, deliver in DELIVERIES.items():
+        rows.append([name])
+        for own, others in settings:
+            enrolment, *streams = ([deliver(Image.fromarray(image)) for image in each] for each in (own, *others))
+            detector = enrolled(enrolment)
+            audits = [detector.verify(stream) for stream in streams]
+            share = percent([rejected(detector, audit.history.measures) for audit in audits])
+            rows[-1] += [share, f"{sum(audit.alarm_after is None for audit in audits)} of {len(audits)}"]
+    print_table(["delivery", "GANs: rejected", "no alarm", "decoders: rejected", "no alarm"], rows)
+
+
 def latent(data):
     """Tiles of Stable Diffusion's ft-mse decoder: 400 are enrolled, and 176 come from it or ft-ema. Five splits."""
     certified, other = map(tiles, stable_diffusion())
@@ -383,5 +420,5 @@ def speed(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", SeatrialWarning)
-    parts = (real, hub, latent, decoders, large, networks, content, streams, evasion, attacks, speed)
+    parts = (real, hub, latent, decoders, large, networks, content, streams, lossy, evasion, attacks, speed)
     run_parts(__doc__, {part.__name__.replace("_", "-"): part for part in parts})

@@ -230,3 +230,17 @@ def test_an_enrolment_and_an_audit_show_their_reports(displayed):
 def test_an_image_in_a_rare_format_is_unjudged_and_no_stray(cli, detector, served):
     Image.fromarray(SWAPPED[0]).save(served / "swapped.ppm")
     assert cli("fare", "verify", detector, served, "--json").value("unjudged_share") == 1 / 41
+
+
+def test_a_quiet_stream_of_jpegs_passes_only_by_a_flag_and_an_alarm_stands(cli, tmp_path):
+    recompress(make_generated_images(200, 0, side=32), tmp_path / "own")
+    recompress(HONEST, tmp_path / "quiet")
+    enrolment = cli("fare", "enroll", "own", "--out", "detector", "--json", "--require", "sensitivity>=0.01")
+    assert (enrolment.status, "lossy compression" in enrolment.json["headline"]) == (1, True)
+    for rule in ("p_value>0.01", "rejected_share<=0.5"):
+        run = cli("fare", "verify", "detector", "quiet", "--json", "--require", rule)
+        assert (run.status, "--allow-lossy" in run.json["remedy"]) == (1, True)
+    run = cli("fare", "verify", "detector", "quiet", "--json", "--require", "p_value>0.01", "--allow-lossy")
+    assert (run.status, "only because of --allow-lossy" in run.json["warnings"][-1]) == (0, True)
+    recompress([ALTER["noise"](image, 12, seed) for seed, image in enumerate(HONEST)], tmp_path / "noisy")
+    assert cli("fare", "verify", "detector", "noisy", "--json").value("p_value") < 0.01

@@ -21,7 +21,7 @@ _IMPORTS = "seatrial.io.detectors", "seatrial.io.images", "seatrial.models.fare.
 
 class EnrollOptions(DeviceOptions):
     images: Annotated[Path, Positional]
-    """A folder of the certified generator's images, as it delivers them: PNG, JPEG or WebP."""
+    """A folder of the certified generator's images, as it delivers them: PNG or WebP, best lossless, or JPEG."""
     alpha: float = Field(default=0.01, gt=0, lt=1)
     """The false-alarm rate: the share of honest images that may be rejected."""
     scorer: Literal["closed-form", "network-small", "network"] = "closed-form"
@@ -55,6 +55,8 @@ class VerifyOptions(DeviceOptions):
     """The folder of an earlier verification, whose stream these images continue. Use it for every further look."""
     shuffle: bool = True
     """Test the images in a seeded random order. Otherwise their names give the order in time."""
+    allow_lossy: bool = False
+    """Let a stream pass although the enrolled images had lossy compression or few colours, which can hide a swap."""
     thumbnails: bool = True
     """Put the most suspicious images into the report and the result."""
 
@@ -89,7 +91,7 @@ def verify(options: VerifyOptions) -> Result:
     history = History.from_state(read_history(options.resume)) if options.resume else None
     audit = detector.verify(ImageFolder(options.images), history=history, **options.named("alpha", "shuffle", "seed"))
     stored = Artifact(HISTORY_FILE, partial(write_history, audit.history.to_state()))
-    result = audit.report(thumbnails=options.thumbnails, enrol_with="seatrial fare enroll")
+    result = audit.report(**options.named("thumbnails", "allow_lossy"), enrol_with="seatrial fare enroll")
     return result.replace(artifacts={"history": stored})
 
 

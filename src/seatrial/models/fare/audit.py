@@ -109,16 +109,17 @@ class Audit(Reportable):
     images: Sequence[Any]
     """The images as they were given, of which the report pictures a few."""
 
-    def report(self, *, thumbnails: bool = True, enrol_with: str = "Detector.fit") -> Result:
+    def report(self, *, thumbnails: bool = True, allow_lossy: bool = False, enrol_with: str = "Detector.fit") -> Result:
         """The verdict on the stream, which allows for lost images and near copies as the bare `p_value` does not.
 
         Args:
             thumbnails: Include the most suspicious images.
+            allow_lossy: Let a stream pass although the enrolled images had lost the generator's traces.
             enrol_with: What the remedy calls an enrolment.
         """
         from seatrial.models.fare.report import audit_report
 
-        return audit_report(self, thumbnails, enrol_with)
+        return audit_report(self, thumbnails, allow_lossy, enrol_with)
 
     @property
     def p_value(self) -> float:

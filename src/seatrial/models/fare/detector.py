@@ -22,6 +22,7 @@ from seatrial.models.fare.audit import Audit, History, Verdict
 from seatrial.models.fare.closed_form import ClosedForm
 from seatrial.models.fare.content import KNOWN_IMAGES, SIZE, Content, describe_content
 from seatrial.models.fare.features import SPECTRUM_IMAGES, mean_spectrum, spectrum_side
+from seatrial.models.fare.lossy import loss_in_files, loss_in_pixels
 from seatrial.models.fare.pixels import (
     ALTER,
     DIGEST_BYTES,
@@ -88,6 +89,7 @@ class Detector(ReportingEstimator, BaseEstimator):
         sensitivity_: After `fit`, the share of held-out images that is rejected after each (alteration, strength).
         content_: The coarse content of the enrolled images. `None` for a stored detector of version 1.
         deliveries_: The sizes, colours and compressions that were enrolled, if the images were an `ImageFolder`.
+        loss_: What erased the generator's traces from the enrolled images, such as "lossy compression", or `None`.
     """
 
     def __init__(
@@ -142,8 +144,10 @@ class Detector(ReportingEstimator, BaseEstimator):
         spectrum = mean_spectrum(map(load, held[:SPECTRUM_IMAGES]), spectrum_side(chosen.crop))
         self._adopt(scorer, chosen.crop, _measures(scorer, [*features]), chosen.digests, spectrum)
         self.roles_, self._files = chosen.roles, files_of(images)
-        self.deliveries_ = {self._files.deliveries[each] for each in held + chosen.fitted if self._files.deliveries}
-        self.sensitivity_ = self._sensitivity([load(index).copy() for index in held[:_TRIED_IMAGES]])
+        deliveries = [self._files.deliveries[each] for each in held + chosen.fitted if self._files.deliveries]
+        tried = [load(index).copy() for index in held[:_TRIED_IMAGES]]
+        self.deliveries_, self.loss_ = set(deliveries), loss_in_files(deliveries) or loss_in_pixels(tried)
+        self.sensitivity_ = self._sensitivity(tried)
         if len(held) < (advised := conformal.least_calibration(self.alpha / _ADVISED_FALSE_ALARMS)):
             rate = self.false_alarm_rate_
             warn(
@@ -268,6 +272,7 @@ class Detector(ReportingEstimator, BaseEstimator):
             "digests": _rows(sorted(self._enrolled)),
             "spectrum": self.spectrum_,
             "deliveries": sorted(map(asdict, self.deliveries_), key=str),
+            "loss": self.loss_,
             **arrays,
             **(self.content_.arrays() if self.content_ else {}),
         }
@@ -292,6 +297,8 @@ class Detector(ReportingEstimator, BaseEstimator):
             detector._adopt(scorer, (height, width), state["reference"].reshape(-1, 2), digests, spectrum)
             detector.content_ = Content.restore(state, len(detector.reference_))
             detector.deliveries_ = TypeAdapter(set[Delivery]).validate_python(state.get("deliveries", []))
+            loss = state["loss"] if "loss" in state else loss_in_files(detector.deliveries_)
+            detector.loss_ = TypeAdapter(str | None).validate_python(loss)
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 import numpy as np
 
+from seatrial.core.arguments import argument
 from seatrial.core.errors import listing
 from seatrial.core.estimate import SHARE, Estimate
 from seatrial.core.intervals import for_unscored
@@ -20,6 +21,7 @@ _MOST_LOST = 0.2  # Past this, the images that could be judged do not speak for 
 _SHORT_STREAM = 12  # Fewer images cannot show most swaps, and one can show none.
 _CONTENT = "a change of content can be the whole cause of the alarm"
 _LOST = ("unreadable", "too small")
+_AS_GENERATED = "Enrol and verify the images as the generator made them: lossless, in full colour and not resized."
 _UNITS = {"blur": "sigma {:g}", "noise": "{:g} levels", "JPEG": "quality {:g}"}
 _Changes = dict[int, dict[str, str]]
 """By an image's index, what is new about its size, colour or compression."""
@@ -31,8 +33,10 @@ def enrolment_report(detector: Detector, files: Files | None) -> Result:
     promise = f"detector will reject about {number(100 * rate.value, 2)}% of honest images"
     metrics = {"false_alarm_rate": Metric.of(rate, better="lower", range=SHARE)}
     calibration = {"calibration_images": Metric.of(len(detector.calibration_))}
+    remedy = _AS_GENERATED if (blindness := _blindness(detector)) else None
     if files is None:
-        result = Result(headline=f"This {promise}.", metrics=metrics | calibration, figures=[scores])
+        headline = f"This {promise}" + (f", but {blindness}." if blindness else ".")
+        result = Result(headline=headline, metrics=metrics | calibration, figures=[scores], remedy=remedy)
         return result.described(meanings.ENROLMENT_METRICS, {})
     warnings = list(_left_out(files, detector.roles_, detector.crop_))
     if len(compressions := Expected(detector.deliveries_).words["compression"]) > 1:
@@ -44,11 +48,18 @@ def enrolment_report(detector: Detector, files: Files | None) -> Result:
     # Every alteration is tried on the same images, so their errors do not cancel.
     sensitivity, low, high = np.mean([(each.value, each.low, each.high) for each in caught.values()], axis=0).tolist()
     tried, used = next(iter(caught.values())).n, sum(map(detector.roles_.count, ("fitted", "calibration")))
-    metrics["sensitivity"] = Metric.of(Estimate(sensitivity, low, high, n=tried), better="higher", range=SHARE)
+    if blindness:
+        # The alterations come after the loss, and stand out. A swap comes before it.
+        metrics["sensitivity"], finding = Metric.undefined(blindness, better="higher"), f"but {blindness}"
+    else:
+        metrics["sensitivity"] = Metric.of(Estimate(sensitivity, low, high, n=tried), better="higher", range=SHARE)
+        finding = f"and rejects {sensitivity:.0%} of slightly altered ones"
+        if sensitivity < 0.3:
+            remedy = "This detector would miss most small changes. Enrol more images, of one size."
     shares = Table.of(alteration=list(caught), rejected_share=[share.value for share in caught.values()])
     problems = [files.problems.get(index, "") for index in range(len(files.names))]
     return Result(
-        headline=f"Enrolled {used:,} images: the {promise}, and rejects {sensitivity:.0%} of slightly altered ones.",
+        headline=f"Enrolled {used:,} images: the {promise}, {finding}.",
         metrics=metrics | {"enrolled_images": Metric.of(used)} | calibration,
         tables={
             "sensitivity": shares.shared(),
@@ -56,24 +67,31 @@ def enrolment_report(detector: Detector, files: Files | None) -> Result:
         },
         figures=[figures.sensitivity(caught), scores],
         warnings=warnings,
-        remedy="This detector would miss most small changes. Enrol more images, of one size and without compression."
-        if sensitivity < 0.3
-        else None,
+        remedy=remedy,
     ).described(meanings.ENROLMENT_METRICS, meanings.ENROLMENT_TABLES)
 
 
-def audit_report(audit: Audit, thumbnails: bool, enrol_with: str) -> Result:
+def _blindness(detector: Detector) -> str | None:
+    return detector.loss_ and f"the enrolled images have {detector.loss_}, which can hide a swap"
+
+
+def audit_report(audit: Audit, thumbnails: bool, allow_lossy: bool, enrol_with: str) -> Result:
     files, expected = files_of(audit.images), Expected(audit.detector.deliveries_)
     changes = {delivery: expected.changes(delivery) for delivery in set(files.deliveries.values())}
     changed = {index: changes[delivery] for index, delivery in sorted(files.deliveries.items()) if changes[delivery]}
-    doubt = _why_undefined(audit)
+    # An alarm holds whatever the images have lost. Only silence says too little.
+    blindness = _blindness(audit.detector) if audit.alarm_after is None else None
+    doubt = _why_undefined(audit) or (None if allow_lossy else blindness)
     headline, remedy = _finding(audit, changed, doubt, enrol_with)
+    warnings = [*_left_out(files, audit.verdicts, audit.detector.crop_), *_cautions(audit, changed, expected, doubt)]
+    if blindness and not doubt:
+        warnings.append(f"There is a verdict only because of {argument('allow_lossy', True)}: {blindness}.")
     return Result(
         headline=headline,
         metrics=_metrics(audit, files, doubt, _changed_share(files, expected, len(changed))),
         tables={"images": _images(files, audit, changed), "deliveries": _deliveries(files, audit, changes).shared()},
         figures=figures.of_audit(audit, files.names, changed, thumbnails),
-        warnings=[*_left_out(files, audit.verdicts, audit.detector.crop_), *_cautions(audit, changed, expected, doubt)],
+        warnings=warnings,
         remedy=remedy,
     ).described(meanings.AUDIT_METRICS, meanings.AUDIT_TABLES)
 
@@ -156,6 +174,12 @@ def _finding(audit: Audit, changed: _Changes, doubt: str | None, enrol_with: str
     failed = int((audit.history.scores > audit.threshold).sum())
     if doubt:
         cause, remedy = f", and the {aspects} changed" if changed else "", "Verify new, whole images."
+        if doubt == _blindness(audit.detector):
+            return (
+                f"There is no verdict: the stream raises no alarm, but {doubt}.",
+                f"{_AS_GENERATED} If you cannot get those, check that a swap you fear raises the alarm, and then give "
+                f"{argument('allow_lossy', True)}.",
+            )
         if doubt == _CONTENT:
             cause += f"; {_of(failed, judged)} past the threshold"
             cause += f", and together they have {audit.drift} than enrolled" if audit.drift else ""
