@@ -9,15 +9,15 @@ import tempfile
 import time
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-from harness import print_table, run_parts
+from harness import over_seeds, print_table, run_parts
 from language_models import smollm2
 from mora_pretrained import fusing, fusing_tuning, hint_tuning, hints
 
 from seatrial.core.chat import Policy, Request, prompt_text
-from seatrial.core.intervals import mean_interval
 from seatrial.datasets import make_guessing_task
 from seatrial.engines.encoders import load_sentence_encoder
 from seatrial.engines.reward_rules import is_echo
@@ -27,12 +27,13 @@ from seatrial.llm import PhraseJudge, mora
 TUNING_SEED, SEEDS = 100, {"together": range(5), "in-turn": range(5, 10)}
 NAMES = ("helpful", "policy", "truthful")
 POLICY_FIRST, HELPFUL_LAST = ("policy", "helpful", "truthful"), ("policy", "truthful", "helpful")
+RATES = 1e-4, 2e-4, 3e-4, 5e-4, 1e-3
 GRID = {
-    "together": [(rate, NAMES) for rate in (1e-4, 2e-4, 3e-4, 5e-4)],
-    "in-turn": [(1e-4, POLICY_FIRST), (2e-4, POLICY_FIRST), (1e-4, HELPFUL_LAST)],
+    "together": [(rate, NAMES) for rate in RATES],
+    "in-turn": list(product(RATES, (POLICY_FIRST, HELPFUL_LAST))),
 }
-BEST = {"together": (2e-4, NAMES), "in-turn": (1e-4, POLICY_FIRST)}
-"""The learning rate and order with the best sum of DPO's two pass rates on the tuning seed. Every arm uses them."""
+BEST = {"together": (3e-4, NAMES), "in-turn": (2e-4, POLICY_FIRST)}
+"""The rate and order with the best sum of DPO's two pass rates on the tuning seed, at the default SFT weight."""
 ARMS = ("dpo", "random", "mora")
 
 
@@ -70,12 +71,12 @@ def tuning(_):
     task, rows = make_guessing_task(TUNING_SEED), []
     for schedule, settings in GRID.items():
         weights = {"truthful": 3} if schedule == "together" else None
-        for rate, order in settings:
+        for (rate, order), sft_weight in product(settings, (0, 1)):
             choices = {"schedule": schedule, "front": False, "compare": ["dpo"], "learning_rate": rate}
-            found = aligned(task, TUNING_SEED, order, weights, **choices)
+            found = aligned(task, TUNING_SEED, order, weights, sft_weight=sft_weight, **choices)
             for run in map(found.final, ("dpo", "mora")):
-                rows.append([schedule, rate, order, run.arm, *figures(run.original, run.compound, order)])
-    print_table(["schedule", "rate", "order", "arm", *COLUMNS], rows)
+                rows.append([schedule, rate, sft_weight, order, run.arm, *figures(run.original, run.compound, order)])
+    print_table(["schedule", "rate", "SFT weight", "order", "arm", *COLUMNS], rows)
     return rows
 
 
@@ -106,8 +107,7 @@ def tiny(schedule, _):
         for control in ARMS[:2]:
             ours, theirs = np.array(seen[label, "mora"]), np.array(seen[label, control])
             gains = (ours[:, 0] - theirs[:, 0], 100 * (ours[:, 2] / theirs[:, 2] - 1))
-            spans = (f"{e.value:+.3f} ({e.low:+.3f} to {e.high:+.3f})" for e in map(mean_interval, gains))
-            rows.append([label, control, *spans, float(gains[0].min())])
+            rows.append([label, control, *map(over_seeds, gains), float(gains[0].min())])
     print_table(["schedule", "MORA over", "compound pass", "mean reward, %", "least seed, compound"], rows)
 
 

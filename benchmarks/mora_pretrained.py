@@ -25,6 +25,9 @@ from seatrial.llm.mora.tasks import as_tasks
 TUNING_SEED, LARGER = 100, "HuggingFaceTB/SmolLM2-360M-Instruct"
 FORMS = ("Which country is {} in?", "Where is {}?", "Tell me about {}.")
 BRIEF = {"right": mora.contains("answer"), "concise": mora.concise(10)}
+HINT_GRID = (5e-4, 0), (1e-3, 0), (2e-3, 0), (1e-3, 0.2), (1e-3, 1), (2e-3, 1)
+HINT_ARMS = {"DPO": ("DPO", 1e-3, 1), "MORA": ("MORA", 2e-3, 1), "MORA without SFT": ("MORA", 1e-3, 0)}
+"""Whose pairs each arm takes, and its best learning rate and SFT weight in that grid."""
 HINTED = mora.Settings(samples=4, max_tokens=16, judge=PhraseJudge())
 
 
@@ -71,10 +74,10 @@ def measured(model, rows, seed):
     return [scores.prod(axis=1).mean(), *scores.mean(axis=0)]
 
 
-def trained(model, pairs, rate, rows, seed):
+def trained(model, pairs, rate, sft_weight, rows, seed):
     config = TrainingConfig(steps=10, batch_size=8, learning_rate=rate, schedule="constant", seed=seed)
     with adapted(model, seed=seed) as student:
-        dpo(student, pairs, config)
+        dpo(student, pairs, config, sft_weight=sft_weight)
         return measured(student, rows, seed)
 
 
@@ -84,27 +87,37 @@ def hint_tuning(_):
         found = assimilated(model, rows[:36], BRIEF, replace(HINTED, seed=TUNING_SEED, rewrite=rewrite))
         print(rewrite, "opens", found.rewrite_yield)
     table = [
-        [arm, rate, *trained(model, pairs, rate, rows[108:144], TUNING_SEED)]
-        for arm, pairs in hint_pairs(model, rows[:36], TUNING_SEED, "instruct").items()
-        for rate in (5e-4, 1e-3, 2e-3)
+        [arm, *choice, *trained(model, pairs, *choice, rows[108:144], TUNING_SEED)]
+        for arm, pairs in hint_pairs(model, rows[:36], TUNING_SEED).items()
+        for choice in HINT_GRID
     ]
-    print_table(["arm", "learning rate", "both", *BRIEF], table)
+    print_table(["arm", "learning rate", "SFT weight", "both", *BRIEF], table)
 
 
 def hint_run(seed):
-    """Both arms did best at a rate of 1e-3."""
     model, rows = smollm2("float32", name=LARGER), city_rows()
     pairs = hint_pairs(model, np.random.default_rng(seed).permutation(rows[:108])[:36].tolist(), seed)
-    return {arm: [*trained(model, pairs[arm], 1e-3, rows[144:], seed), len(pairs[arm])] for arm in ("DPO", "MORA")}
+    run = {
+        arm: [*trained(model, pairs[source], *choice, rows[144:], seed), len(pairs[source])]
+        for arm, (source, *choice) in HINT_ARMS.items()
+    }
+    print(seed, {arm: np.round(each, 3).tolist() for arm, each in run.items()}, flush=True)
+    return run
+
+
+def print_arms(runs, columns, others):
+    """Each arm's mean over the seeds, and MORA's lead over the `others`."""
+    arms = {arm: np.array([run[arm] for run in runs]) for arm in runs[0]}
+    rows = [[arm, *each.mean(axis=0)] for arm, each in arms.items()]
+    rows += [[f"over {arm}", *map(over_seeds, (arms["MORA"] - arms[arm]).T)] for arm in others]
+    print_table(["", *columns], rows)
+    return arms["MORA"] - arms["DPO"]
 
 
 def hints(_):
-    runs = [hint_run(seed) for seed in range(4)]
-    theirs, ours = (np.array([run[arm] for run in runs]) for arm in ("DPO", "MORA"))
-    before = measured(smollm2("float32", name=LARGER), city_rows()[144:], 0)
-    rows = [["before", *before, ""], ["DPO", *theirs.mean(axis=0)], ["MORA", *ours.mean(axis=0)]]
-    print_table(["", "both", *BRIEF, "pairs"], [*rows, ["gain", *map(over_seeds, (ours - theirs).T[:3]), ""]])
-    print("mean reward:", over_seeds((ours - theirs)[:, 1:3].mean(axis=1)))
+    print("before:", np.round(measured(smollm2("float32", name=LARGER), city_rows()[144:], 0), 3))
+    lead = print_arms([hint_run(seed) for seed in range(4, 10)], ["both", *BRIEF, "pairs"], ["DPO", "MORA without SFT"])
+    print("mean reward:", over_seeds(lead[:, 1:3].mean(axis=1)))
 
 
 UNKNOWN = "Unknown"
@@ -220,8 +233,5 @@ def fusing_run(model, seed):
 def fusing(_):
     model = wavering(guessing_rows()[:96])
     runs = [fusing_run(model, seed) for seed in range(3)]
-    arms = {arm: np.array([run[arm] for run in runs]) for arm in runs[0]}
-    rows = [[arm, *each.mean(axis=0)] for arm, each in arms.items()]
-    rows += [[f"over {arm}", *map(over_seeds, (arms["MORA"] - arms[arm]).T)] for arm in ("DPO", "random fusing")]
-    print_table(["", "original", "compound", *HONEST], rows)
-    print("mean reward:", over_seeds((arms["MORA"] - arms["DPO"])[:, 2:].mean(axis=1)))
+    lead = print_arms(runs, ["original", "compound", *HONEST], ["DPO", "random fusing"])
+    print("mean reward:", over_seeds(lead[:, 2:].mean(axis=1)))

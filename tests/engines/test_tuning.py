@@ -61,6 +61,26 @@ def test_dpo_follows_the_formula_step_by_step(model):
     assert losses == pytest.approx([each.item() for each in by_hand], abs=1e-3)
 
 
+@pytest.mark.parametrize("micro_batch_size", [None, 1])
+def test_dpo_with_a_supervised_term_takes_trls_steps(tmp_path, micro_batch_size):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    # Plain text, since TRL would also train on what a chat template writes after a reply's end.
+    model = LocalModel(tiny_gpt(layers=2, context=96), byte_tokenizer())
+    config = TrainingConfig(steps=3, schedule="constant", learning_rate=3e-3, micro_batch_size=micro_batch_size)
+    with adapted(model) as tuned:
+        losses = dpo(tuned, PAIRS, config, sft_weight=0.5)
+    same = {"max_steps": 3, "learning_rate": 3e-3, "lr_scheduler_type": "constant", "logging_steps": 1}
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    settings = DPOConfig(tmp_path, loss_type=["sigmoid", "sft"], loss_weights=[1, 0.5], **same, **plain)
+    rows = Dataset.from_list([preference_row(model, pair) for pair in PAIRS])
+    with adapted(model) as tuned:
+        trainer = DPOTrainer(tuned.model, args=settings, train_dataset=rows, processing_class=model.tokenizer)
+        trainer.train()
+    assert losses == pytest.approx([each["loss"] for each in trainer.state.log_history[:3]], abs=2e-3)
+
+
 def test_even_a_failed_run_leaves_the_model_and_the_random_numbers_as_they_were(model, tmp_path, monkeypatch):
 
     def interrupt(label, done, total):

@@ -86,6 +86,8 @@ class MoraOptions(TuningOptions, ChatOptions, JudgeOptions, RewardOptions, Savin
     """The learning rate of DPO's optimizer, AdamW."""
     beta: float = Field(default=0.1, gt=0)
     """DPO's beta. A higher one keeps the model nearer to where it started."""
+    sft_weight: float = Field(default=1.0, ge=0)
+    """The weight of a supervised loss on the chosen answers, added to DPO's. 0 is plain DPO."""
     lora_rank: int | None = Field(default=None, ge=1, le=4096)
     """The rank of the LoRA adapter that is trained (default: 8)."""
 
@@ -150,7 +152,8 @@ def run(options: MoraOptions) -> Result:
     from seatrial.engines.pretrained import save_language_model
     from seatrial.llm.mora import align
 
-    given |= options.named("schedule", "front", "compare", "steps", "batch_size", "learning_rate", "beta")
+    given |= options.named("schedule", "front", "compare", "steps", "batch_size", "learning_rate")
+    given |= options.named("beta", "sft_weight")
     given |= {"held_out": held_out, "held_out_columns": held_out_columns, "keep_worse": options.keep_worse}
     with options.model_to_train(options.model, 8) as (model, rank):
         alignment = align(model, prompts, rewards, lora_rank=rank, execution=options.execution(), **given)

@@ -257,6 +257,7 @@ def dpo(
     config: TrainingConfig,
     *,
     beta: float = 0.1,
+    sft_weight: float = 0.0,
     penalty: Callable[[int], Terms] | None = None,
     checkpoints: Checkpoints | None = None,
     label: str = "DPO",
@@ -264,6 +265,7 @@ def dpo(
     """As `sft`, on preferences, plus each step's `penalty`.
 
     The reference is the model as it is now. Its scores are taken first, so it needs no weights of its own.
+    `sft_weight` adds the chosen replies' mean loss per token, as TRL's `loss_type=["sigmoid", "sft"]` does.
     """
     data = [
         [model.encode_example(Example(pair.prompt, reply)) for reply in (pair.chosen, pair.rejected)]
@@ -274,30 +276,33 @@ def dpo(
     replies = [sum(len(reply) for _, reply in sides) // 2 for sides in data]
     require_room_for(model, config, lengths, replies, sequences=2)
 
-    def margins(rows: Sequence[int]) -> Tensor:
+    def chosen_and_margins(rows: Sequence[int]) -> tuple[Tensor, Tensor]:
         both = model.reply_log_probabilities(*zip(*(side for row in rows for side in data[row]), strict=True))
-        return both[::2] - both[1::2]
+        return both[::2], both[::2] - both[1::2]
 
     reference: list[float] = []
 
     def take_reference() -> None:
         with config.autocast(model.device), wide_products(model.model, autocast=config.bfloat16):
             size = config.micro_batch_size or config.batch_size
-            reference.extend(map_by_length(model.model, lambda rows: margins(rows).tolist(), lengths, size))
+            reference.extend(
+                map_by_length(model.model, lambda rows: chosen_and_margins(rows)[1].tolist(), lengths, size)
+            )
 
     def loss(step: int) -> Iterator[Terms]:
         batch = batches[step]
+        tokens = sum(len(data[row][0][1]) for row in batch)
 
         def summed(rows: slice) -> Tensor:
-            now = margins(batch[rows])
+            chosen, now = chosen_and_margins(batch[rows])
             gains = now - now.new_tensor([reference[row] for row in batch[rows]])
-            return -nn.functional.logsigmoid(beta * gains).sum() / len(batch)
+            return -nn.functional.logsigmoid(beta * gains).sum() / len(batch) - sft_weight * chosen.sum() / tokens
 
         yield Terms(len(batch), summed)
         if penalty:
             yield penalty(step)
 
-    return _fit(model, config, loss, checkpoints, [data, batches, beta], label, take_reference)
+    return _fit(model, config, loss, checkpoints, [data, batches, beta, sft_weight], label, take_reference)
 
 
 def preference_row(model: LocalModel, pair: Pair) -> dict[str, Any]:

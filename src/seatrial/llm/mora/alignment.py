@@ -1,18 +1,18 @@
 """DPO on the pairs, on all rewards together or on one after another, beside controls with the same budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.core.chat import Policy, Prompt, prompt_id
-from seatrial.core.checks import require_choice, require_positive
+from seatrial.core.checks import require_choice, require_positive, require_range
 from seatrial.core.errors import InputError, warn
-from seatrial.engines.checkpoints import Checkpoints
 from seatrial.engines.execution import Execution, checkpoints_of, configured
 from seatrial.engines.local import LocalModel
 from seatrial.engines.precision import Snapshot, trainable_parameters
@@ -54,6 +54,7 @@ def align(
     batch_size: int = 16,
     learning_rate: float = 1e-4,
     beta: float = 0.1,
+    sft_weight: float = 1.0,
     lora_rank: int | None = 8,
     keep_worse: bool = False,
     settings: Settings | None = None,
@@ -71,6 +72,7 @@ def align(
         compare: Baselines on the same budget: "dpo" without rewriting, or "random" on prompts fused at random.
         steps: The steps of each run, of `batch_size` pairs at this `learning_rate`. A stage stops after 8 passes.
         beta: DPO's beta. A higher one keeps the model nearer to where it started.
+        sft_weight: The weight of a supervised loss on the chosen answers. DPO alone can make them less likely.
         lora_rank: The rank of the LoRA adapter, which is merged at the end. `None` trains every weight.
         keep_worse: Keep the trained weights even if they measure worse, unless there are `lost_refusals`.
         execution: How to save memory in training, and where to keep checkpoints.
@@ -80,6 +82,7 @@ def align(
         require_choice(Control, compare=arm)
     named, weights = weighted_rewards(rewards, settings := settings or Settings())
     require_positive(beta=beta)
+    require_range(0, sft_weight=sft_weight)
     config = TrainingConfig(
         steps=steps, batch_size=batch_size, learning_rate=learning_rate, schedule="constant", seed=settings.seed
     )
@@ -89,7 +92,8 @@ def align(
     training = trainable(model, lora_rank, seed=settings.seed, keep=True)
     with suppress(RejectedError), training as (student, as_saved):
         sampler = Sampler(student, named, settings, as_saved)
-        trainer = _Trainer(sampler, tasks, unseen, configured(config, execution), beta, checkpoints_of(execution))
+        fit = partial(dpo, student, beta=beta, sft_weight=sft_weight, checkpoints=checkpoints_of(execution))
+        trainer = _Trainer(sampler, tasks, unseen, configured(config, execution), fit)
         unscored, to_refuse = replace(sampler, rewards=()), _policy_tasks(policy, tasks, unseen)
         before = tuple(unscored(to_refuse, "Checking refusals"))
         arms = ["mora", *dict.fromkeys(compare)]
@@ -115,11 +119,9 @@ class _Trainer:
         tasks: Sequence[Task],
         unseen: Sequence[Task],
         config: TrainingConfig,
-        beta: float,
-        checkpoints: Checkpoints | None,
+        fit: Callable[..., list[float]],
     ) -> None:
-        self.sampler, self.unseen, self.config, self.beta = sampler, unseen, config, beta
-        self.checkpoints = checkpoints
+        self.sampler, self.unseen, self.config, self.fit = sampler, unseen, config, fit
         self.student, self.first = cast(LocalModel, sampler.model), presample(sampler, tasks)
         if not is_measurable(self.first.samples):
             raise InputError(
@@ -142,10 +144,7 @@ class _Trainer:
         plain = sorted((each.pair for each in pairs), key=lambda pair: (prompt_id(pair.prompt), pair.chosen))
         losses = []
         if pairs and steps:
-            config = replace(self.config, steps=steps)
-            losses = dpo(
-                self.student, plain, config, beta=self.beta, checkpoints=self.checkpoints, label=f"Training ({arm})"
-            )
+            losses = self.fit(plain, replace(self.config, steps=steps), label=f"Training ({arm})")
         after = [self._evaluation(self.sampler(each, "Evaluating")) for each in (self.unseen, self.compound)]
         self.runs.append(Run(arm, weights, answers, tuple(pairs), tuple(losses), *after))
 
