@@ -18,11 +18,13 @@ _FULL_DECIBELS = 10  # Fixed, so that the noise of an honest sample is not stret
 _LOUDER, _QUIETER = np.array([226, 113, 29]), np.array([42, 111, 219])
 
 
-def sensitivity(caught: Mapping[str, Estimate]) -> Figure:
+def sensitivity(caught: Mapping[str, Estimate], *, is_lossy: bool) -> Figure:
+    lossy = "These changes come after the loss, so they do not show that a swap would be caught."
+    reach = lossy if is_lossy else "A stream shows far smaller changes."
     return Figure(
         kind="bar",
         title="How small a change is caught",
-        caption="Held-out images, altered and judged one at a time. A stream shows far smaller changes.",
+        caption=f"Held-out images, altered and judged one at a time. {reach}",
         y_label="share rejected",
         series=[Series.of_estimates("", list(caught), caught.values())],
     )

@@ -15,12 +15,15 @@ from seatrial.core.wording import count, number
 from seatrial.models.fare import conformal, figures, meanings
 from seatrial.models.fare.audit import Audit
 from seatrial.models.fare.detector import Detector
-from seatrial.models.fare.pixels import Delivery, Expected, Files, files_of
+from seatrial.models.fare.lossy import loss_in_pixels
+from seatrial.models.fare.pixels import Delivery, Expected, Files, as_pixels, files_of
 
 _MOST_LOST = 0.2  # Past this, the images that could be judged do not speak for the folder.
 _SHORT_STREAM = 12  # Fewer images cannot show most swaps, and one can show none.
 _CONTENT = "a change of content can be the whole cause of the alarm"
 _LOST = ("unreadable", "too small")
+_HIDES = "which can hide a swap"
+_LOSS_SAMPLE = 40
 _AS_GENERATED = "Enrol and verify the images as the generator made them: lossless, in full colour and not resized."
 _UNITS = {"blur": "sigma {:g}", "noise": "{:g} levels", "JPEG": "quality {:g}"}
 _Changes = dict[int, dict[str, str]]
@@ -65,14 +68,26 @@ def enrolment_report(detector: Detector, files: Files | None) -> Result:
             "sensitivity": shares.shared(),
             "images": Table.of(file=files.names, role=detector.roles_, problem=problems),
         },
-        figures=[figures.sensitivity(caught), scores],
+        figures=[figures.sensitivity(caught, is_lossy=bool(blindness)), scores],
         warnings=warnings,
         remedy=remedy,
     ).described(meanings.ENROLMENT_METRICS, meanings.ENROLMENT_TABLES)
 
 
 def _blindness(detector: Detector) -> str | None:
-    return detector.loss_ and f"the enrolled images have {detector.loss_}, which can hide a swap"
+    return detector.loss_ and f"the enrolled images have {detector.loss_}, {_HIDES}"
+
+
+def _stream_blindness(audit: Audit) -> str | None:
+    """Version 1 did not look for loss in the enrolled pixels, but a quiet stream is delivered as they were."""
+    if audit.detector.loss_ or audit.detector.content_:
+        return _blindness(audit.detector)
+    height, width = audit.detector.crop_
+    whole = [index for index, fate in enumerate(audit.verdicts) if fate in ("accepted", "rejected", "seen before")]
+    images = (audit.images[index] for index in whole[:: len(whole) // _LOSS_SAMPLE or 1][:_LOSS_SAMPLE])
+    sample = [as_pixels(image, "images")[:height, :width].copy() for image in images if image is not None]
+    loss = loss_in_pixels(sample) if len(sample) >= _SHORT_STREAM else None
+    return loss and f"its images have {loss}, {_HIDES}"
 
 
 def audit_report(audit: Audit, thumbnails: bool, allow_lossy: bool, enrol_with: str) -> Result:
@@ -80,12 +95,12 @@ def audit_report(audit: Audit, thumbnails: bool, allow_lossy: bool, enrol_with: 
     changes = {delivery: expected.changes(delivery) for delivery in set(files.deliveries.values())}
     changed = {index: changes[delivery] for index, delivery in sorted(files.deliveries.items()) if changes[delivery]}
     # An alarm holds whatever the images have lost. Only silence says too little.
-    blindness = _blindness(audit.detector) if audit.alarm_after is None else None
+    blindness = _stream_blindness(audit) if audit.alarm_after is None else None
     doubt = _why_undefined(audit) or (None if allow_lossy else blindness)
     headline, remedy = _finding(audit, changed, doubt, enrol_with)
     warnings = [*_left_out(files, audit.verdicts, audit.detector.crop_), *_cautions(audit, changed, expected, doubt)]
     if blindness and not doubt:
-        warnings.append(f"There is a verdict only because of {argument('allow_lossy', True)}: {blindness}.")
+        warnings.append(f"The figures are given only because of {argument('allow_lossy', True)}: {blindness}.")
     return Result(
         headline=headline,
         metrics=_metrics(audit, files, doubt, _changed_share(files, expected, len(changed))),
@@ -174,7 +189,7 @@ def _finding(audit: Audit, changed: _Changes, doubt: str | None, enrol_with: str
     failed = int((audit.history.scores > audit.threshold).sum())
     if doubt:
         cause, remedy = f", and the {aspects} changed" if changed else "", "Verify new, whole images."
-        if doubt == _blindness(audit.detector):
+        if doubt.endswith(_HIDES):
             return (
                 f"There is no verdict: the stream raises no alarm, but {doubt}.",
                 f"{_AS_GENERATED} If you cannot get those, check that a swap you fear raises the alarm, and then give "
