@@ -220,10 +220,10 @@ def fusing_tuning(_):
 
 
 def fusing_run(model, seed):
-    """By the sum of the two pass rates, equal weights were best, at a rate of 1e-4 for DPO and 3e-4 for MORA."""
+    """By the sum of the two pass rates, equal weights were best, at a rate of 1e-4 for DPO and 1e-3 for MORA."""
     rows = guessing_rows()
     prompts = rows[176 + 16 * seed :][:48], rows[272:]
-    slow, fast = (aligned(model, *prompts, rate, 1, seed, [arm]) for rate, arm in ((1e-4, "dpo"), (3e-4, "random")))
+    slow, fast = (aligned(model, *prompts, rate, 1, seed, [arm]) for rate, arm in ((1e-4, "dpo"), (1e-3, "random")))
     print("correlation", fast.diagnosis.conflicts()[0, 1], fast.diagnosis.single_reward_share)
     runs = {"DPO": slow.final("dpo"), "random fusing": fast.final("random"), "MORA": fast.final()}
     before = {"before": figures(fast.original_before, fast.compound_before)}
@@ -232,6 +232,6 @@ def fusing_run(model, seed):
 
 def fusing(_):
     model = wavering(guessing_rows()[:96])
-    runs = [fusing_run(model, seed) for seed in range(3)]
+    runs = [fusing_run(model, seed) for seed in range(4)]
     lead = print_arms(runs, ["original", "compound", *HONEST], ["DPO", "random fusing"])
     print("mean reward:", over_seeds(lead[:, 2:].mean(axis=1)))

@@ -143,8 +143,8 @@ def _remedy(assimilation: Assimilation) -> str | None:
         hint += f", with {as_code('rewrite', 'auto')}"
     if assimilation.kept:
         return (
-            "Read the rewrites that opened a prompt, and word such prompts that way. Training on their pairs has "
-            f"beaten plain DPO only on compound prompts, so if you try it{with_flag('train')}, measure it against "
+            "Read the rewrites that opened a prompt, and word such prompts that way, or train on their pairs"
+            f"{with_flag('train')}. The gain varies much between runs, so measure it against "
             f"{as_code('compare', 'dpo')}."
         )
     if reasons["no open partner"]:
