@@ -417,9 +417,9 @@ QUICK = {"steps": 2, "batch_size": 4, "learning_rate": 0.1, "keep_worse": True, 
 @pytest.mark.slow
 def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(counted, schedule, rank):
     model, asked = counted
-    found = align(
-        model, PROMPTS, DIGITS, schedule=schedule, lora_rank=rank, front=False, compare=["dpo", "random"], **QUICK
-    )
+    # Without the supervised term, a run's first loss is log 2 if it starts at its own reference.
+    choices = {"schedule": schedule, "lora_rank": rank, "sft_weight": 0, "compare": ["dpo", "random"]}
+    found = align(model, PROMPTS, DIGITS, front=False, **choices, **QUICK)
 
     budgets = {arm: [run.answers for run in found.runs if run.arm == arm] for arm in ("mora", "dpo", "random")}
     assert budgets["mora"] == budgets["dpo"] == budgets["random"]
@@ -443,7 +443,19 @@ def test_arms_have_equal_budgets_start_alike_and_never_see_a_held_out_prompt(cou
     assert said(again.original_before) != said(found.final("random").original)
 
 
-def instant_dpo(model, pairs, config, beta, label, checkpoints=None):
+def test_the_baselines_get_the_supervised_term_too(counted, monkeypatch):
+    weights = []
+
+    def recorded(*arguments, sft_weight, **_):
+        weights.append(sft_weight)
+        return instant_dpo(*arguments)
+
+    monkeypatch.setattr("seatrial.llm.mora.alignment.dpo", recorded)
+    align(counted[0], PROMPTS, DIGITS, front=False, compare=["dpo", "random"], **QUICK)
+    assert weights == [1, 1, 1]
+
+
+def instant_dpo(model, pairs, config, **_):
     for weight in model.model.parameters():
         weight.data += 1e-4 * weight.requires_grad
     return [0.7] * config.steps
