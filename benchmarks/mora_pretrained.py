@@ -51,9 +51,9 @@ def assimilated(model, rows, rewards, settings):
     return mora.assimilate(model, prompts, rewards, columns=rows, control=False, settings=settings)
 
 
-def hint_pairs(model, rows, seed, rewrite="auto"):
+def hint_pairs(model, rows, seed):
     """Each arm's pairs, from equally many answers."""
-    settings = replace(HINTED, seed=seed, rewrite=rewrite)
+    settings = replace(HINTED, seed=seed)
     found = assimilated(model, rows, BRIEF, settings)
     first, objectives, weights = found.diagnosis.samples, found.diagnosis.objectives, found.weights
     more = sampler_of(model, BRIEF, settings)([each.task for each in first], "Sampling", total=found.answers)

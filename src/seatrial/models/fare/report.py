@@ -94,12 +94,14 @@ def audit_report(audit: Audit, thumbnails: bool, allow_lossy: bool, enrol_with: 
     files, expected = files_of(audit.images), Expected(audit.detector.deliveries_)
     changes = {delivery: expected.changes(delivery) for delivery in set(files.deliveries.values())}
     changed = {index: changes[delivery] for index, delivery in sorted(files.deliveries.items()) if changes[delivery]}
+    doubt = _why_undefined(audit)
     # An alarm holds whatever the images have lost. Only silence says too little.
-    blindness = _stream_blindness(audit) if audit.alarm_after is None else None
-    doubt = _why_undefined(audit) or (None if allow_lossy else blindness)
+    blindness = _stream_blindness(audit) if not doubt and audit.alarm_after is None else None
+    if blindness and not allow_lossy:
+        doubt = blindness
     headline, remedy = _finding(audit, changed, doubt, enrol_with)
     warnings = [*_left_out(files, audit.verdicts, audit.detector.crop_), *_cautions(audit, changed, expected, doubt)]
-    if blindness and not doubt:
+    if blindness and allow_lossy:
         warnings.append(f"The figures are given only because of {argument('allow_lossy', True)}: {blindness}.")
     return Result(
         headline=headline,
